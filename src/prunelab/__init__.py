@@ -1,0 +1,40 @@
+"""Make a trained PyTorch classifier smaller and faster, and measure what that cost."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from prunelab.artifact import Artifact, load
+    from prunelab.data import ArrayPreprocessing, Data, load_data
+    from prunelab.errors import PrunelabError
+    from prunelab.pipeline import evaluate, inspect, load_model, prune, train
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArrayPreprocessing",
+    "Artifact",
+    "Data",
+    "PrunelabError",
+    "evaluate",
+    "inspect",
+    "load",
+    "load_data",
+    "load_model",
+    "prune",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, which `prunelab --help` should not wait for.
+    if name in __all__:
+        for package in ("errors", "data", "artifact", "pipeline"):
+            module = import_module(f"prunelab.{package}")
+            if name in module.__all__:
+                return getattr(module, name)
+    raise AttributeError(f"module 'prunelab' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,48 @@
+"""The Artifact, and saving it."""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from prunelab.artifact.folder import MANIFEST, WEIGHTS, write_folder
+from prunelab.artifact.manifest import Manifest
+from prunelab.data import Preprocessing
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A model, with how its inputs are prepared, what its outputs mean and how it came about.
+
+    `trained` is False only for an architecture that was opened without weights.
+    """
+
+    model: nn.Module
+    manifest: Manifest
+    trained: bool = True
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.manifest.preprocessing
+
+    @property
+    def classes(self) -> list[str] | None:
+        return None if self.manifest.classes is None else list(self.manifest.classes)
+
+    def save(self, path: str | PathLike[str], *, force: bool = False) -> Path:
+        """Write the folder atomically. An existing one is replaced only with `force`."""
+
+        def write(folder: Path) -> None:
+            # Copies, because safetensors refuses tensors that share memory, as tied weights do.
+            state = self.model.state_dict()
+            layout = torch.contiguous_format
+            save_file({k: t.to("cpu", copy=True, memory_format=layout) for k, t in state.items()}, folder / WEIGHTS)
+            (folder / MANIFEST).write_text(self.manifest.model_dump_json(indent=1), encoding="utf-8")
+            (folder / WEIGHTS).chmod((folder / MANIFEST).stat().st_mode)
+
+        destination = Path(path).expanduser()
+        write_folder(destination, write, force)
+        return destination

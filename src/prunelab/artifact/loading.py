@@ -1,0 +1,51 @@
+"""Opening an artifact. Nothing that it names is imported or run."""
+
+from os import PathLike
+from pathlib import Path
+
+from safetensors import safe_open
+from torch import nn
+
+from prunelab.artifact.artifact import Artifact
+from prunelab.artifact.folder import MANIFEST, WEIGHTS, is_artifact
+from prunelab.artifact.manifest import read_manifest
+from prunelab.errors import PrunelabError, explained, first_line
+from prunelab.models import build, from_factory, mismatches, parameters_on_meta
+from prunelab.structure.running import clone
+from prunelab.structure.tensors import replace_tensors
+
+
+def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Artifact:
+    """Open an artifact folder. The model comes back on the CPU, in eval mode.
+
+    An artifact of the user's own class needs `base`: an unpruned instance, which is copied, or
+    "file.py:factory".
+    """
+    folder = Path(path).expanduser()
+    if not is_artifact(folder):
+        raise PrunelabError(f"{folder} is not an artifact: there is no {MANIFEST} in it.")
+    manifest = read_manifest(folder / MANIFEST)
+    if base is not None:
+        model = (from_factory(base) if isinstance(base, str) else clone(base)).cpu()
+    elif manifest.base.custom:
+        raise PrunelabError(
+            f"{folder} was made from your own model ({manifest.base.name}), and an artifact never runs code. "
+            "Name the unpruned model with --base file.py:factory, or with base= in Python."
+        )
+    else:
+        with parameters_on_meta():
+            model = build(manifest.base)
+    misfit = f"{folder} does not fit " + ("the base model given" if base is not None else "its own manifest")
+    try:
+        for edit in manifest.edits:
+            model = edit.apply(model)
+    except PrunelabError as error:
+        raise PrunelabError(f"{misfit}: {first_line(error)}.") from error
+    damaged = "The file is missing or truncated; copy or make the artifact again."
+    with explained(f"Cannot read {folder / WEIGHTS}", damaged), safe_open(folder / WEIGHTS, "pt") as file:
+        shapes = {key: tuple(file.get_slice(key).get_shape()) for key in list(file.keys())}
+        if problems := mismatches(model, shapes):
+            raise PrunelabError(f"{misfit}: {problems}.")
+        # Cloned, so that the model does not depend on a mapping of the file.
+        replace_tensors(model, {key: file.get_tensor(key).clone() for key in shapes})
+    return Artifact(model.eval(), manifest)

@@ -1,0 +1,34 @@
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from prunelab.cli import printing
+from prunelab.cli.flags import Common, DataFlags, DataSource, Model, ModelFlags
+
+
+def evaluate(
+    model: Model,
+    data: DataSource,
+    *,
+    against: Annotated[str | None, Option(help="The original, to compare with on the same samples.")] = None,
+    against_weights: Annotated[Path | None, Option(help="The original's weights.")] = None,
+    source: ModelFlags,
+    splits: DataFlags,
+    common: Common,
+) -> None:
+    """Measure a model's accuracy and size on the test split."""
+    from prunelab import pipeline
+    from prunelab.artifact import is_artifact
+
+    dataset = splits.read(data)
+    original = None
+    if against is not None:
+        if is_artifact(Path(model)) and against_weights is None:
+            # An artifact has its own weights, so --weights can only mean the original's.
+            against_weights, source = source.weights, replace(source, weights=None)
+        original = replace(source, weights=against_weights).open(against, dataset, common.seed)
+    opened = source.open(model, dataset, common.seed)
+    result = pipeline.evaluate(opened, dataset, against=original, limit=splits.limit, **common.settings())
+    printing.show(result.to_dict(), common.json, printing.comparison if original else printing.measurement)

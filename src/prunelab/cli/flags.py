@@ -1,0 +1,113 @@
+"""The groups of flags that several commands take."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from typer import Argument, Option
+
+from prunelab.errors import PrunelabError
+
+if TYPE_CHECKING:
+    from prunelab.artifact import Artifact
+    from prunelab.data import Data
+
+Number = TypeVar("Number", int, float)
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="An artifact folder, resnet20 to resnet110, mlp:256,128, timm:NAME, torchvision:NAME or file.py:factory.",
+    ),
+]
+DATA_HELP = "A path, or digits, mnist, fashion-mnist, cifar10 or cifar100."
+DataSource = Annotated[str, Option(help=DATA_HELP)]
+
+
+@dataclass(frozen=True)
+class Common:
+    seed: Annotated[int, Option(help="Seeds the split, the samples and training.")] = 0
+    threads: Annotated[int | None, Option(help="CPU threads. Default: all cores.")] = None
+    device: Annotated[str | None, Option(help="cpu, cuda or mps. Default: the best present.")] = None
+    json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
+    quiet: Annotated[bool, Option("--quiet", help="No progress bars or notes.")] = False
+
+    def settings(self) -> dict[str, Any]:
+        return {"seed": self.seed, "threads": self.threads, "device": self.device}
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    weights: Annotated[Path | None, Option(help="A safetensors file or a PyTorch checkpoint.")] = None
+    base: Annotated[str | None, Option(help="file.py:factory, for an artifact of your own class.")] = None
+    mean: Annotated[str | None, Option(help="Each channel's mean, for pixels in 0..1.")] = None
+    std: Annotated[str | None, Option(help="Each channel's deviation.")] = None
+    input_shape: Annotated[str | None, Option(help="As in 3,32,32, or 224 for square images.")] = None
+    pretrained: Annotated[bool, Option(help="Download timm or torchvision weights if none are given.")] = True
+
+    def open(self, name: str, data: "Data | None", seed: int, new_head: bool = False) -> "Artifact":
+        from prunelab.pipeline import load_model
+
+        return load_model(
+            name,
+            data,
+            weights=self.weights,
+            base=self.base,
+            mean=_numbers("--mean", self.mean, float),
+            std=_numbers("--std", self.std, float),
+            input_shape=_numbers("--input-shape", self.input_shape, int),
+            pretrained=self.pretrained,
+            new_head=new_head,
+            seed=seed,
+        )
+
+
+@dataclass(frozen=True)
+class DataFlags:
+    val: Annotated[str | None, Option(help="Separate validation data.")] = None
+    test: Annotated[str | None, Option(help="Separate test data.")] = None
+    limit: Annotated[int | None, Option(help="Evaluate on a seeded sample of this size.")] = None
+
+    def read(self, source: str) -> "Data":
+        from prunelab.data import as_data
+
+        return as_data(source, self.val, self.test)
+
+
+@dataclass(frozen=True)
+class TrainingFlags:
+    steps: Annotated[int | None, Option(help="Gradient steps, in all.")] = None
+    epochs: Annotated[int | None, Option(help="The same, in passes over the training split.")] = None
+    train_limit: Annotated[int | None, Option(help="Train and score on a seeded sample of this size.")] = None
+    batch_size: Annotated[int | None, Option(help="Samples in a step.")] = None
+    lr: Annotated[float | None, Option(help="The peak learning rate.")] = None
+    optimizer: Annotated[str | None, Option(help="sgd, adam or adamw.")] = None
+    schedule: Annotated[str | None, Option(help="cosine, onecycle, step or constant.")] = None
+    weight_decay: Annotated[float | None, Option(help="The optimiser's weight decay.")] = None
+    augment: Annotated[str | None, Option(help="crop,flip, crop, flip or none.")] = None
+
+    def settings(self) -> dict[str, Any]:
+        given = asdict(self)
+        return {name: given.pop(name) for name in ("steps", "epochs", "train_limit")} | {"training": given}
+
+
+@dataclass(frozen=True)
+class Destination:
+    out: Annotated[Path, Option(help="The artifact folder to write.")]
+    force: Annotated[bool, Option("--force", help="Replace an existing artifact.")] = False
+
+    def check(self) -> None:
+        from prunelab.artifact import check_destination
+
+        check_destination(self.out.expanduser(), self.force)
+
+
+def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list[Number] | None:
+    if text is None:
+        return None
+    try:
+        return [kind(part) for part in text.strip("[]() ").lower().replace("x", ",").split(",")]
+    except ValueError:
+        raise PrunelabError(f"Cannot read {flag} {text}. Give numbers with commas between them.") from None

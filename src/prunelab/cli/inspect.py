@@ -1,0 +1,59 @@
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from prunelab.cli import printing
+from prunelab.cli.flags import DATA_HELP, Common, DataFlags, Model, ModelFlags
+
+
+def inspect(
+    model: Model,
+    *,
+    data: Annotated[str | None, typer.Option(help=DATA_HELP)] = None,
+    source: ModelFlags,
+    splits: DataFlags,
+    common: Common,
+) -> None:
+    """Show each layer's cost, what can be removed, and what cannot and why."""
+    from prunelab import pipeline
+
+    dataset = None if data is None else splits.read(data)
+    # The structure does not depend on the weights, so none are downloaded.
+    opened = replace(source, pretrained=False).open(model, dataset, common.seed)
+    printing.show(pipeline.inspect(opened, dataset, **common.settings()), common.json, _describe)
+
+
+def _describe(found: dict[str, Any]) -> None:
+    def share(flops: int | None) -> str:
+        return "" if flops is None else f"{flops / max(found['flops'], 1):.2%}"
+
+    shape = " x ".join(map(str, found["input_shape"]))
+    typer.echo(f"Input {shape}: {found['flops']:,} FLOPs, {found['params']:,} parameters\n")
+    printing.table(
+        ["Layer", "Type", "FLOPs", "Share", "Parameters"],
+        [
+            [row["name"], row["type"], f"{row['flops']:,}", share(row["flops"]), f"{row['params']:,}"]
+            for row in found["layers"]
+        ],
+        right=(2, 3, 4),
+    )
+    typer.echo()
+    if found["export_error"]:
+        typer.echo(f"{found['export_error']}\n")
+    if not found["blocks"]:
+        typer.echo("No block can be removed: the model has no residual blocks.")
+    else:
+        printing.table(
+            ["Block", "Stage", "FLOPs", "Removable"],
+            [
+                [
+                    row["name"],
+                    str(row["stage"] or ""),
+                    share(row["flops"]),
+                    f"no: {row['reason']}" if row["reason"] else "yes",
+                ]
+                for row in found["blocks"]
+            ],
+            right=(1, 2),
+        )

@@ -1,0 +1,67 @@
+"""Results on stdout, as tables or as JSON."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+
+from prunelab.cli.command import COLLAPSED
+
+ROWS: dict[str, tuple[str, str]] = {
+    "accuracy": ("Accuracy", ".2%"),
+    "macro_f1": ("Macro-F1", ".4f"),
+    "flops": ("FLOPs", ","),
+    "params": ("Parameters", ","),
+    "nonzero_params": ("Non-zero parameters", ","),
+    "samples": ("Test samples", ","),
+}
+
+
+def show(result: dict[str, Any], as_json: bool, in_words: Callable[[dict[str, Any]], None]) -> None:
+    if as_json:
+        typer.echo(json.dumps(result))
+    else:
+        in_words(result)
+
+
+def exit_if_collapsed(collapsed: bool) -> None:
+    if collapsed:
+        raise typer.Exit(COLLAPSED)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]], right: Iterable[int] = ()) -> None:
+    numeric = set(right)
+    columns = (Column(h, justify="right" if i in numeric else "left", overflow="fold") for i, h in enumerate(headers))
+    drawn = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        drawn.add_row(*row)
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    console.print(drawn)
+
+
+def measurements(**named: dict[str, Any]) -> None:
+    rows = [[title, *(format(m[key], style) for m in named.values())] for key, (title, style) in ROWS.items()]
+    table(["", *(name.capitalize() for name in named)], rows, right=range(1, len(named) + 1))
+
+
+def measurement(result: dict[str, Any]) -> None:
+    measurements(model=result)
+
+
+def comparison(result: dict[str, Any]) -> None:
+    measurements(original=result["original"], pruned=result["pruned"])
+    delta, reduction = result["delta_accuracy_pp"], result["flops_reduction_pct"]
+    typer.echo(f"\nΔ accuracy {delta:+.2f} points, FLOPs reduction {reduction:.2f}%")
+
+
+def pruning(result: dict[str, Any]) -> None:
+    comparison(result)
+    budget = result["budget"]
+    achieved = ", ".join(f"{kind}={percent:.2f}%" for kind, percent in budget["achieved_pct"].items())
+    typer.echo(f"Requested {', '.join(budget['requested'])}; achieved {achieved}")
+    typer.echo(f"{result['method']} took {result['steps']:,} steps and {result['seconds']:.1f} s")

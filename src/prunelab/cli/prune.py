@@ -1,0 +1,54 @@
+from typing import Annotated
+
+from typer import Option
+
+from prunelab.cli import printing
+from prunelab.cli.flags import Common, DataFlags, DataSource, Destination, Model, ModelFlags, TrainingFlags
+from prunelab.console import note
+from prunelab.errors import PrunelabError
+
+
+def prune(
+    model: Model,
+    data: DataSource,
+    *,
+    method: Annotated[str | None, Option(help="See `prunelab methods`.")] = None,
+    keep: Annotated[list[str] | None, Option(help="What remains, as in flops=50%. Given twice, both hold.")] = None,
+    recovery: Annotated[str, Option(help="The fine-tuning loss: labels or distill.")] = "labels",
+    options: Annotated[list[str] | None, Option("--set", help="A method's OPTION=VALUE.")] = None,
+    protect: Annotated[list[str] | None, Option(help="Leave the layers that match this pattern alone.")] = None,
+    destination: Destination,
+    source: ModelFlags,
+    splits: DataFlags,
+    training: TrainingFlags,
+    common: Common,
+) -> None:
+    """Prune a model to a budget, and write it as an artifact."""
+    from prunelab import pipeline
+
+    request = pipeline.check_request(method, keep or (), recovery, _assignments(options or []))
+    destination.check()
+    dataset = splits.read(data)
+    result = pipeline.prune(
+        source.open(model, dataset, common.seed),
+        dataset,
+        method=method,
+        keep=keep or (),
+        recovery=request.recovery,
+        options=request.options.model_dump(),
+        protect=protect or (),
+        limit=splits.limit,
+        **training.settings(),
+        **common.settings(),
+    )
+    note(f"Saved {result.save(destination.out, force=destination.force)}")
+    printing.show(result.to_dict(), common.json, printing.pruning)
+    printing.exit_if_collapsed(result.collapsed)
+
+
+def _assignments(texts: list[str]) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise PrunelabError(f"--set {text} has no value. Write --set {text}=VALUE.")
+    pairs = (text.split("=", 1) for text in texts)
+    return {name.strip().lower().replace("-", "_"): value.strip() for name, value in pairs}

@@ -1,0 +1,42 @@
+"""Messages and progress bars. All of them go to stderr."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+Item = TypeVar("Item")
+
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_quiet = ContextVar("quiet", default=False)
+
+
+@contextmanager
+def quietly(quiet: bool = True) -> Iterator[None]:
+    token = _quiet.set(quiet or _quiet.get())
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
+
+def note(message: str) -> None:
+    if not _quiet.get():
+        _console.print(message)
+
+
+def warn(message: str) -> None:
+    """Shown even when quiet, since it bears on whether the figures can be trusted."""
+    _console.print(f"Warning: {message}", style="yellow")
+
+
+def progress(items: Iterable[Item], label: str, total: int) -> Iterator[Item]:
+    if _quiet.get() or not (_console.is_terminal or _console.is_jupyter):
+        yield from items
+        return
+    columns = TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=_console, transient=True, redirect_stdout=False) as bar:
+        yield from bar.track(items, total=total)

@@ -1,0 +1,22 @@
+"""Files and in-memory data, turned into splits and the preprocessing that a model needs."""
+
+from prunelab.data.dataset import Data, DataLike, Splits
+from prunelab.data.feed import Feed
+from prunelab.data.loading import as_data, load_data
+from prunelab.data.preprocessing import ArrayPreprocessing, Preprocessing
+from prunelab.data.samples import Samples
+from prunelab.data.splitting import SplitRecord, split
+
+__all__ = [
+    "ArrayPreprocessing",
+    "Data",
+    "DataLike",
+    "Feed",
+    "Preprocessing",
+    "Samples",
+    "SplitRecord",
+    "Splits",
+    "as_data",
+    "load_data",
+    "split",
+]

@@ -1,0 +1,71 @@
+"""A data set as it was published, and the three splits that are made of it."""
+
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from prunelab.data.samples import Samples
+from prunelab.errors import PrunelabError, listing
+
+
+@dataclass(frozen=True)
+class Data:
+    """What `load_data` returns. `main` is the training part, or all of a set that has no parts.
+
+    `classes` names the labels in order, where the files do. `kind` is "tensors" for data that came
+    from Python, which is used as given.
+    """
+
+    source: str
+    kind: Literal["images", "arrays", "tensors"]
+    main: Samples
+    val: Samples | None = None
+    test: Samples | None = None
+    classes: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for part in self.parts():
+            if len(part) == 0:
+                raise PrunelabError(f"{self.source} has a split with no samples.")
+
+    def parts(self) -> list[Samples]:
+        return [part for part in (self.main, self.val, self.test) if part is not None]
+
+    @property
+    def class_count(self) -> int:
+        if self.classes is not None:
+            return len(self.classes)
+        return max(int(part.labels.max()) for part in self.parts()) + 1
+
+    def labelled_as(self, classes: tuple[str, ...] | None) -> "Data":
+        """The same data, numbered by a model's class names instead of its own."""
+        if classes is None or self.classes is None or classes == self.classes:
+            return self
+        index = {name.strip().casefold(): i for i, name in enumerate(classes)}
+        exact = {name: i for i, name in enumerate(classes)}
+        numbers = torch.tensor([exact.get(n, index.get(n.strip().casefold(), -1)) for n in self.classes])
+        present = torch.cat([part.labels for part in self.parts()]).unique().tolist()
+        if strangers := [self.classes[label] for label in present if numbers[label] < 0]:
+            raise PrunelabError(
+                f"{self.source} has classes that the model does not know: {listing(strangers)}. "
+                f"Its {len(classes)} classes are {listing(classes, 10)}. Use data with those classes."
+            )
+
+        def renumber(part: Samples) -> Samples:
+            return replace(part, labels=numbers[part.labels])
+
+        val, test = (part and renumber(part) for part in (self.val, self.test))
+        return replace(self, main=renumber(self.main), val=val, test=test, classes=classes)
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Samples
+    val: Samples
+    test: Samples
+
+
+DataLike: TypeAlias = Data | str | PathLike[str] | Dataset[Any] | DataLoader[Any] | tuple[Any, Any]

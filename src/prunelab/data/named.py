@@ -1,0 +1,49 @@
+"""Data sets that are known by name: the embedded digits, and those that download to a cache."""
+
+import os
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from prunelab.console import note
+from prunelab.data.arrays import image_samples
+from prunelab.data.dataset import Data
+from prunelab.data.splitting import hold_out
+from prunelab.errors import explained
+
+DOWNLOADS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
+
+
+def read_digits() -> Data:
+    """Alpaydin and Kaynak's 8 x 8 digits, which ship inside scikit-learn, with a fixed test split."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    data = Data("digits", "images", image_samples((digits.images * 255 / 16).round(), digits.target, "digits"))
+    train, test = hold_out(data.main, 360, seed=0)
+    return replace(data, main=train, test=test, classes=tuple("0123456789"))
+
+
+def downloaded(name: str) -> Path:
+    """The folder of a named set. torchvision supplies the addresses and checksums, and reads nothing."""
+    cache = Path(os.environ.get("PRUNELAB_CACHE") or Path.home() / ".cache" / "prunelab")
+    folder = cache / name
+    if folder.exists():
+        return folder
+    from torchvision import datasets
+
+    source = getattr(datasets, DOWNLOADS[name])
+    note(f"Downloading {name} to {folder}")
+    with explained(f"Cannot download {name}", "Download it yourself and give its folder as the data."):
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            if hasattr(source, "resources"):
+                files = Path(scratch, name)
+                for file, checksum in source.resources:
+                    datasets.utils.download_url(source.mirrors[0] + file, files, file, checksum)
+            else:
+                datasets.utils.download_and_extract_archive(source.url, scratch, md5=source.tgz_md5)
+                files = Path(scratch, source.base_folder)
+            shutil.move(files, folder)
+    return folder

@@ -1,0 +1,59 @@
+"""NumPy archives of images or features."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from prunelab.data.arrays import image_samples, tensor_samples
+from prunelab.data.dataset import Data
+from prunelab.data.samples import Samples
+from prunelab.errors import PrunelabError, explained, listing
+
+INPUT_KEYS = ("images", "x", "inputs", "data", "features")
+LABEL_KEYS = ("labels", "y", "targets")
+
+
+def read_npz(path: Path) -> Data:
+    with (
+        explained(f"Cannot read {path} as an .npz archive", "It may be truncated; save it again."),
+        path.open("rb") as stream,
+        np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive,
+    ):
+        keys = {key.lower(): key for key in archive.files}
+        names = {part: _pair(keys, part) for part in ("", "train", "val", "test")}
+        arrays = {part: (archive[pair[0]], archive[pair[1]]) for part, pair in names.items() if pair}
+    if not arrays:
+        raise PrunelabError(
+            f"{path} has the arrays {listing(keys.values())}. Name them images and labels, or x and y, "
+            "or by split as in x_train, y_train, x_test and y_test."
+        )
+    first = next(iter(arrays.values()))[0]
+    images = first.ndim == 4 or (first.ndim == 3 and (first.dtype == np.uint8 or "image" in "".join(keys)))
+    classes = None
+    if all(labels.dtype.kind in "US" for _, labels in arrays.values()):
+        classes = np.unique(np.concatenate([labels.astype(str) for _, labels in arrays.values()]))
+
+    def samples(inputs: np.ndarray, labels: np.ndarray) -> Samples:
+        if inputs.dtype.kind not in "biuf":
+            raise PrunelabError(f"The inputs in {path} are not numbers.")
+        numbers = labels if classes is None else np.searchsorted(classes, labels.astype(str))
+        if images:
+            return image_samples(inputs, numbers, str(path))
+        return tensor_samples(torch.from_numpy(inputs.astype(np.float32)), numbers, str(path))
+
+    parts = {part: samples(*pair) for part, pair in arrays.items()}
+    main = parts.pop(next(iter(parts)))
+    test = parts.pop("test", None) or parts.pop("val", None)
+    named = None if classes is None else tuple(classes.tolist())
+    return Data(str(path), "images" if images else "arrays", main, parts.get("val"), test, named)
+
+
+def _pair(keys: dict[str, str], part: str) -> tuple[str, str] | None:
+    def find(stems: tuple[str, ...]) -> str | None:
+        forms = ("{stem}_{part}", "{part}_{stem}") if part else ("{stem}",)
+        spellings = (form.format(stem=stem, part=part) for stem in stems for form in forms)
+        return next((keys[spelling] for spelling in spellings if spelling in keys), None)
+
+    inputs, labels = find(INPUT_KEYS), find(LABEL_KEYS)
+    return (inputs, labels) if inputs and labels else None

@@ -1,0 +1,64 @@
+"""What turns stored inputs into a model's inputs."""
+
+import math
+from typing import Annotated, Literal, Self, TypeAlias
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, model_validator
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+MOST_VALUES_PER_INPUT = 2**27
+
+
+class ArrayPreprocessing(BaseModel):
+    """(x − mean) / std along the first axis of each input, after 8-bit pixels are scaled to 0..1.
+
+    Without `mean` and `std`, inputs are used as given. An image file is scaled so that `shape` covers
+    `crop` of it, then cut at its centre; an array of images is resized only if `resize` is set.
+
+    >>> scale = ArrayPreprocessing(mean=[0.5], std=[0.25])
+    >>> scale(torch.tensor([[0, 255]], dtype=torch.uint8)).tolist()
+    [[-2.0, 2.0]]
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kind: Literal["array"] = "array"
+    shape: tuple[PositiveInt, ...] | None = None
+    mean: tuple[FiniteFloat, ...] | None = None
+    std: tuple[Annotated[FiniteFloat, Field(gt=0)], ...] | None = None
+    crop: float = Field(1.0, ge=0.1, le=2)
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    resize: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.mean is None) != (self.std is None):
+            raise ValueError("give both mean and std, or neither")
+        if self.shape and math.prod(self.shape) > MOST_VALUES_PER_INPUT:
+            raise ValueError(f"an input may hold at most {MOST_VALUES_PER_INPUT:,} values")
+        for values in (self.mean, self.std):
+            if values is not None and self.shape and len(values) not in (1, self.shape[0]):
+                raise ValueError(f"{len(values)} values of mean or std do not fit inputs of shape {self.shape}")
+        return self
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if self.mean is None or self.std is None:
+            return inputs
+        x = inputs.float() / 255 if inputs.dtype == torch.uint8 else inputs.float()
+        if self.resize and self.shape and x.shape[2:] != self.shape[1:]:
+            x = interpolate(x, self.shape[1:], mode=self.interpolation, antialias=True)
+        per_channel = (-1,) + (1,) * (x.ndim - 2)
+        return (x - x.new_tensor(self.mean).view(per_channel)) / x.new_tensor(self.std).view(per_channel)
+
+    def describe(self) -> str:
+        if self.mean is None or self.std is None:
+            return "none"
+        if len(self.mean) > 4:
+            return f"a mean and std for each of {len(self.mean)} features"
+        mean, std = (",".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
+        return f"mean {mean}, std {std}"
+
+
+Preprocessing: TypeAlias = ArrayPreprocessing

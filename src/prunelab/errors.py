@@ -1,0 +1,63 @@
+"""The one exception that stands for a user's mistake, and the wording that its messages share."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+__all__ = ["PrunelabError"]
+
+Settings = TypeVar("Settings", bound="BaseModel")
+
+
+class PrunelabError(ValueError):
+    """Input that prunelab cannot use. The message gives the cause and the remedy."""
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def listing(names: Iterable[object], most: int = 5) -> str:
+    items = [str(name) for name in names]
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
+
+
+def unknown(what: str, name: str, valid: Iterable[str]) -> PrunelabError:
+    choices = list(valid)
+    near = get_close_matches(name, choices, n=1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    known = f" Choose from: {', '.join(choices)}." if 0 < len(choices) <= 30 else ""
+    return PrunelabError(f"Unknown {what} {name!r}.{hint}{known}")
+
+
+def validated(schema: type[Settings], values: Mapping[str, Any], what: str) -> Settings:
+    from pydantic import ValidationError
+
+    for name in values:
+        if name not in schema.model_fields:
+            raise unknown(what, name, schema.model_fields)
+    try:
+        return schema.model_validate(dict(values))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        reason = problem["msg"].removeprefix("Value error, ")
+        given = f" {place}={problem['input']!r}" if place else ""
+        raise PrunelabError(f"Bad {what}{given}: {reason}.") from None
+
+
+@contextmanager
+def explained(problem: str, remedy: str = "") -> Iterator[None]:
+    """For calls into readers and users' code, which fail with exceptions of any type."""
+    try:
+        yield
+    except PrunelabError:
+        raise
+    except Exception as error:
+        raise PrunelabError(f"{problem}: {first_line(error)}. {remedy}".strip()) from error

@@ -1,0 +1,114 @@
+"""`--keep KIND=VALUE`: what may remain of a model."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, TypeAlias
+
+from prunelab.errors import PrunelabError, unknown
+from prunelab.structure.cost import Cost
+
+KINDS = ("flops", "params", "width", "weights", "latency", "flash")
+NOUNS = {"flops": "FLOPs", "params": "parameters"}
+MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 1, "kb": 2**10, "mb": 2**20}
+VALUE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\d{1,2})?)\s*(%|[kmg]|[km]?b|)")
+
+Keep: TypeAlias = str | Sequence[str] | Mapping[str, str | int]
+
+
+@dataclass(frozen=True)
+class Limit:
+    """`shares` of the model's size, as exact fractions, or else a `count`."""
+
+    kind: str
+    text: str
+    shares: tuple[Fraction, ...] = ()
+    count: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> "Limit":
+        kind, equals, value = (part.strip() for part in text.lower().partition("="))
+        if not equals:
+            raise PrunelabError(f"--keep {text} does not say what to keep. Write {_respelt('flops', kind)}.")
+        if kind not in KINDS:
+            raise unknown("kind of budget", kind, KINDS)
+        plain = value.replace("_", "") if kind == "width" else re.sub(r"_|,(?=\d{3}(\D|$))", "", value)
+        matches = [VALUE.fullmatch(part.strip()) for part in plain.split(",")]
+        parts = [(Fraction(match[1]), match[2]) for match in matches if match]
+        if len(parts) == len(matches) <= (2 if kind == "width" else 1):
+            if all(unit == "%" for _, unit in parts):
+                if not all(0 < number <= 100 for number, _ in parts):
+                    raise PrunelabError(f"--keep {text} says what remains, so it must be above 0% and at most 100%.")
+                return cls(kind, f"{kind}={value}", shares=tuple(number / 100 for number, _ in parts))
+            count = parts[0][0] * MULTIPLES.get(parts[0][1], 0)
+            if kind not in ("width", "latency") and count.denominator == 1 and count > 1:
+                return cls(kind, f"{kind}={value}", count=int(count))
+        raise PrunelabError(f"Cannot read --keep {text}. Write {_respelt(kind, value)}.")
+
+    def ceiling(self, size: int) -> int:
+        return math.floor(self.shares[0] * size) if self.shares else self.count
+
+
+def _respelt(kind: str, value: str) -> str:
+    match = VALUE.fullmatch(value)
+    number = float(match[1]) if match else 0.5
+    percent = 100 * number if number <= 1 and not value.endswith("%") else number
+    return f"--keep {kind}={percent if 0 < percent <= 100 else 50:g}%"
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Limits that all hold. Shares are of `start`, the model that was given."""
+
+    limits: tuple[Limit, ...]
+    start: Cost
+
+    @staticmethod
+    def parse(keep: Keep) -> tuple[Limit, ...]:
+        if isinstance(keep, Mapping):
+            texts = [f"{kind}={value}" for kind, value in keep.items()]
+        else:
+            texts = [str(text) for text in keep] if isinstance(keep, list | tuple) else [str(keep)]
+        if not texts:
+            raise PrunelabError("Say what should remain, as in --keep flops=50%.")
+        limits = tuple(map(Limit.parse, texts))
+        if sum(limit.kind == "width" for limit in limits) > 1:
+            raise PrunelabError("Give width once. width=49%,45% sets the first layer and the rest.")
+        return limits
+
+    @property
+    def ceilings(self) -> dict[str, int]:
+        """The most FLOPs and parameters allowed, for those of the two that are limited."""
+        return {
+            kind: min(limit.ceiling(getattr(self.start, kind)) for limit in self.limits if limit.kind == kind)
+            for kind in NOUNS
+            if any(limit.kind == kind for limit in self.limits)
+        }
+
+    @property
+    def width(self) -> tuple[Fraction, ...]:
+        return next((limit.shares for limit in self.limits if limit.kind == "width"), ())
+
+    def allows(self, cost: Cost) -> bool:
+        return all(getattr(cost, kind) <= ceiling for kind, ceiling in self.ceilings.items())
+
+    def require_reachable(self, smallest: Cost, reason: str) -> None:
+        for kind, ceiling in self.ceilings.items():
+            if (least := getattr(smallest, kind)) > ceiling:
+                # Rounded up, so that asking for the figure shown succeeds.
+                percent = math.ceil(Fraction(10_000 * least, getattr(self.start, kind))) / 100
+                asked = " ".join(limit.text for limit in self.limits if limit.kind == kind)
+                raise PrunelabError(
+                    f"The budget {asked} is out of reach. The smallest size is {least:,} {NOUNS[kind]} "
+                    f"({kind}={percent:g}%): {reason}"
+                )
+
+    def report(self, achieved: Cost) -> dict[str, Any]:
+        return {
+            "requested": [limit.text for limit in self.limits],
+            "ceilings": self.ceilings,
+            "achieved": {kind: getattr(achieved, kind) for kind in NOUNS},
+            "achieved_pct": {kind: 100 * getattr(achieved, kind) / max(getattr(self.start, kind), 1) for kind in NOUNS},
+        }

@@ -1,0 +1,1 @@
+"""Methods that remove whole blocks or layers."""

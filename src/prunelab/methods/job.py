@@ -1,0 +1,48 @@
+"""What a method is given. It holds no test data, so the test split can decide nothing."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from torch import Tensor, nn
+
+from prunelab.data import Feed
+from prunelab.methods.budget import Budget
+from prunelab.structure.edits import Edit
+from prunelab.training import Loss, Trainer, distillation, label_loss
+
+Recovery: TypeAlias = Literal["labels", "distill"]
+
+
+@dataclass
+class Job:
+    """`model` is the method's own copy. `original` stays as it was given, in eval mode."""
+
+    model: nn.Module
+    original: nn.Module
+    example: Tensor
+    budget: Budget
+    train: Feed
+    val: Feed
+    trainer: Trainer
+    recovery: Recovery
+    seed: int
+    protect: tuple[str, ...] = ()
+    edits: list[Edit] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def apply(self, edit: Edit) -> None:
+        self.model = edit.apply(self.model)
+        self.edits.append(edit)
+
+    def calibration(self, samples: int) -> Feed:
+        """A class-balanced sample of the training data."""
+        return self.train.over(self.train.samples.balanced(samples, self.seed))
+
+    @property
+    def loss(self) -> Loss:
+        return distillation(self.original) if self.recovery == "distill" else label_loss
+
+    def fine_tune(self, steps: int | None = None) -> None:
+        """Train the model with the chosen recovery, by default for all the steps that are left."""
+        steps = self.trainer.remaining if steps is None else steps
+        self.trainer.fit(self.model, steps, self.loss, label="Fine-tuning")

@@ -1,0 +1,77 @@
+"""The methods by name, with what each declares about itself."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from prunelab.errors import PrunelabError, unknown
+from prunelab.methods.budget import Limit
+from prunelab.methods.job import Job
+
+
+class Options(BaseModel):
+    """A method's options. Each field's description is shown by `prunelab methods NAME`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    summary: str
+    applies_to: str
+    budgets: tuple[str, ...]
+    options: type[Options]
+    must_train: bool
+    run: Callable[[Job, Any], None]
+
+    def check(self, limits: Sequence[Limit]) -> None:
+        for limit in limits:
+            if limit.kind not in self.budgets:
+                others = [method.name for method in METHODS.values() if limit.kind in method.budgets]
+                remedy = f" Methods that do: {', '.join(others)}." if others else ""
+                raise PrunelabError(
+                    f"{self.name} takes budgets in {' or '.join(self.budgets)}, not in {limit.kind}.{remedy}"
+                )
+
+    def to_dict(self) -> dict[str, Any]:
+        defaults = self.options().model_dump(mode="json")
+        return {
+            "name": self.name,
+            "summary": self.summary,
+            "applies_to": self.applies_to,
+            "budgets": list(self.budgets),
+            "must_train": self.must_train,
+            "options": {
+                name: {"default": defaults[name], "description": field.description}
+                for name, field in self.options.model_fields.items()
+            },
+        }
+
+
+METHODS: dict[str, Method] = {}
+
+Run = TypeVar("Run", bound=Callable[[Job, Any], None])
+
+
+def register(
+    name: str, *, applies_to: str, budgets: tuple[str, ...], options: type[Options], must_train: bool = False
+) -> Callable[[Run], Run]:
+    """The function's docstring becomes the method's summary."""
+
+    def add(run: Run) -> Run:
+        METHODS[name] = Method(name, (run.__doc__ or "").strip(), applies_to, budgets, options, must_train, run)
+        return run
+
+    return add
+
+
+def find_method(name: str | None) -> Method:
+    if name is None:
+        raise PrunelabError(f"Choose a method with --method: {', '.join(sorted(METHODS))}.")
+    key = name.strip().lower().replace("_", "-")
+    if key not in METHODS:
+        raise unknown("method", name, sorted(METHODS))
+    return METHODS[key]

@@ -1,0 +1,106 @@
+"""Model names. `build` takes only names in a local registry; a factory runs only where the user names it."""
+
+import re
+import sys
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from torch import nn
+
+from prunelab.errors import PrunelabError, explained, unknown
+from prunelab.models.mlp import mlp
+from prunelab.models.resnet import DEPTHS, CifarResNet
+
+RESNETS = {f"resnet{depth}": depth for depth in DEPTHS}
+MLP = re.compile(r"mlp:[1-9]\d{0,6}(,[1-9]\d{0,6}){0,999}")
+
+Argument = Literal["num_classes", "in_chans", "in_features", "img_size", "aux_logits", "transform_input"]
+
+
+class ModelSpec(BaseModel):
+    """A registered name and its arguments; or, with `custom`, a label for the user's own class."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    arguments: dict[Argument, Annotated[int, Field(ge=0, le=2**27)]] = {}
+    custom: bool = False
+
+
+def is_factory(name: str) -> bool:
+    return name.rpartition(":")[0].lower().endswith(".py")
+
+
+def is_registered(name: str) -> bool:
+    return name in RESNETS or name.startswith(("mlp:", "timm:", "torchvision:"))
+
+
+def registered(name: str) -> str:
+    """The name, if it is in a local registry. timm would also follow `hf-hub:` names and paths."""
+    library, _, rest = name.partition(":")
+    if library == "timm":
+        import timm
+
+        architecture, dot, _ = rest.partition(".")
+        if architecture not in timm.list_models():
+            raise unknown("timm model", architecture, timm.list_models())
+        if dot and rest not in timm.list_pretrained():
+            raise unknown("timm weights", rest, timm.list_pretrained(f"{architecture}.*"))
+    elif library == "torchvision":
+        from torchvision import models
+
+        if rest not in models.list_models(models):
+            raise unknown("torchvision classifier", rest, models.list_models(models))
+    elif library == "mlp":
+        if not MLP.fullmatch(name):
+            raise PrunelabError(f"{name!r} does not give the hidden widths. Write mlp:300 or mlp:256,128.")
+    elif name not in RESNETS:
+        forms = [*RESNETS, "mlp:WIDTHS", "timm:NAME", "torchvision:NAME", "file.py:factory"]
+        raise PrunelabError(f"{unknown('model', name, forms)} There is no artifact folder of that name either.")
+    return name
+
+
+def build(spec: ModelSpec) -> nn.Module:
+    """The architecture, untrained. Nothing is downloaded."""
+    library, _, rest = registered(spec.name).partition(":")
+    arguments = {str(key): value for key, value in spec.arguments.items()}
+    model: nn.Module
+    with explained(f"Cannot build {spec.name} with {arguments}"):
+        if library == "timm":
+            import timm
+
+            model = timm.create_model(rest, pretrained=False, **arguments)  # type: ignore[arg-type]
+        elif library == "torchvision":
+            from torchvision import models
+
+            model = models.get_model(rest, weights=None, **arguments)
+        elif library == "mlp":
+            model = mlp(widths=[int(width) for width in rest.split(",")], **arguments)
+        else:
+            model = CifarResNet(RESNETS[spec.name], **arguments)
+    return model
+
+
+def from_factory(name: str) -> nn.Module:
+    """Run `file.py` and call its `factory` without arguments."""
+    file, _, function = name.rpartition(":")
+    path = Path(file).expanduser().resolve()
+    spec = spec_from_file_location(f"_prunelab_factory_{path.stem}", path)
+    if not is_factory(name) or not path.is_file() or spec is None or spec.loader is None:
+        raise PrunelabError(f"{name!r} does not name a function in an existing file. Write file.py:factory.")
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    # The file may import its neighbours, as it could if it were run as a script.
+    sys.path.insert(0, str(path.parent))
+    try:
+        with explained(f"{name} failed"):
+            spec.loader.exec_module(module)
+            if not hasattr(module, function):
+                raise unknown(f"factory in {file}:", function, (n for n in vars(module) if n[0] != "_"))
+            model = getattr(module, function)()
+    finally:
+        sys.path.remove(str(path.parent))
+    if not isinstance(model, nn.Module):
+        raise PrunelabError(f"{name} returned a {type(model).__name__}. It must return an nn.Module.")
+    return model

@@ -1,0 +1,83 @@
+"""Weights from a file, read without running code from it."""
+
+import json
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from prunelab.errors import PrunelabError, explained, listing
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`preprocessing` holds whichever fields of ArrayPreprocessing came with the weights."""
+
+    source: str
+    tensors: dict[str, Tensor]
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    if not path.is_file():
+        raise PrunelabError(f"There is no weights file at {path}.")
+    normalisation = {}
+    with explained(f"Cannot read the weights in {path}", "The file may be truncated; fetch or save it again."):
+        if path.suffix.lower() == ".safetensors":
+            with safe_open(path, "pt") as file:
+                tensors = {key: file.get_tensor(key) for key in list(file.keys())}
+                metadata = file.metadata() or {}
+            if "mean" in metadata and "std" in metadata:
+                normalisation = {k: json.loads(f"[{metadata[k].strip('[]() ')}]") for k in ("mean", "std")}
+        else:
+            tensors = _state_dict(path)
+    for prefix in ("module.", "_orig_mod."):
+        if all(key.startswith(prefix) for key in tensors):
+            tensors = {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+    return Checkpoint(str(path), tensors, normalisation)
+
+
+def _state_dict(path: Path) -> dict[str, Tensor]:
+    remedy = "Save model.state_dict() with torch.save, or use safetensors."
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise PrunelabError(f"{path} is damaged, or holds objects that only code could load. {remedy}") from error
+    if isinstance(saved, Mapping):
+        for candidate in (saved, *map(saved.get, ("state_dict", "model_state_dict", "model", "net"))):
+            if isinstance(candidate, Mapping) and candidate and all(map(torch.is_tensor, candidate.values())):
+                return dict(candidate)
+    raise PrunelabError(f"{path} holds no state_dict. {remedy}")
+
+
+def mismatches(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> str:
+    """How stored shapes differ from the model's, in words; empty if they fit."""
+    state = model.state_dict(keep_vars=True)
+    # A tied weight is often stored under only one of its names.
+    covered = {id(state[key]) for key in shapes if key in state}
+    missing = [k for k, t in state.items() if id(t) not in covered and not k.endswith("num_batches_tracked")]
+    problems = {
+        "missing": missing,
+        "unexpected": [key for key in shapes if key not in state],
+        "of another shape": [
+            f"{key} is {shape}, not {tuple(state[key].shape)}"
+            for key, shape in shapes.items()
+            if key in state and shape != state[key].shape
+        ],
+    }
+    return "; ".join(f"{len(keys)} {kind} ({listing(keys, 3)})" for kind, keys in problems.items() if keys)
+
+
+def fill(model: nn.Module, checkpoint: Checkpoint, name: str) -> None:
+    tensors = checkpoint.tensors
+    if problems := mismatches(model, {key: tuple(tensor.shape) for key, tensor in tensors.items()}):
+        raise PrunelabError(
+            f"The weights in {checkpoint.source} do not fit {name}: {problems}. "
+            "Name the model that they were trained for."
+        )
+    model.load_state_dict(tensors, strict=False)

@@ -1,0 +1,142 @@
+"""From a model's name and the data's sizes to a module with its weights."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from prunelab.errors import explained
+from prunelab.models.catalogue import Argument, ModelSpec, build, from_factory, is_factory, registered
+from prunelab.models.checkpoints import Checkpoint, fill
+
+OFFLINE = "Give a file with --weights, or start from random weights with --no-pretrained."
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    """`preprocessing` holds the fields of ArrayPreprocessing that the weights or their library give."""
+
+    model: nn.Module
+    spec: ModelSpec
+    trained: bool
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+
+
+def open_model(
+    name: str,
+    checkpoint: Checkpoint | None,
+    *,
+    shape: tuple[int, ...] | None,
+    classes: int | None,
+    pretrained: bool,
+    new_head: bool = False,
+) -> OpenedModel:
+    """Weights fix the model's sizes; without them the data's `shape` and `classes` do.
+
+    With `new_head`, pretrained weights for other classes get a fresh classifier.
+    """
+    if is_factory(name):
+        # A factory may load weights itself; the label leaves out the user's folders.
+        spec = ModelSpec(name=name.replace("\\", "/").rpartition("/")[2], custom=True)
+        return _filled(from_factory(name), spec, checkpoint, {}, trained=False)
+    library, _, rest = registered(name).partition(":")
+    if library in ("timm", "torchvision") and pretrained and checkpoint is None:
+        with explained(f"Cannot get the pretrained weights of {name}", OFFLINE):
+            return (_pretrained_timm if library == "timm" else _pretrained_torchvision)(
+                rest, classes if new_head else None
+            )
+    config = {"timm": _timm_config, "torchvision": _torchvision_config}.get(library, _builtin_config)(rest)
+    shape = shape or config["shape"]
+    arguments: dict[Argument, int] = {"num_classes": classes or (1000 if "mean" in config else 10)}
+    if library == "mlp":
+        arguments["in_features"] = math.prod(shape)
+    elif library != "torchvision":
+        arguments["in_chans"] = shape[0] if len(shape) == 3 else 3
+    spec = ModelSpec(name=name, arguments=arguments)
+    model = build(spec)
+    if checkpoint and (sizes := _sizes_in(checkpoint, model, arguments)) != arguments:
+        spec = ModelSpec(name=name, arguments=sizes)
+        model = build(spec)
+    return _filled(model, spec, checkpoint, config, trained=False)
+
+
+def _filled(
+    model: nn.Module, spec: ModelSpec, checkpoint: Checkpoint | None, config: dict[str, Any], trained: bool
+) -> OpenedModel:
+    if checkpoint is None:
+        return OpenedModel(model, spec, trained, config)
+    fill(model, checkpoint, spec.name)
+    return OpenedModel(model, spec, True, config | checkpoint.preprocessing)
+
+
+def _sizes_in(checkpoint: Checkpoint, model: nn.Module, arguments: dict[Argument, int]) -> dict[Argument, int]:
+    """Read off the first and last layers, so that a misfit is reported as the data's and not the weights'."""
+    layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    places: dict[Argument, tuple[str, int]] = {
+        "num_classes": (layers[-1], 0),
+        "in_chans": (layers[0], 1),
+        "in_features": (layers[0], 1),
+    }
+    sizes = dict(arguments)
+    for argument, size in arguments.items():
+        layer, axis = places[argument]
+        built, stored = model.get_parameter(f"{layer}.weight"), checkpoint.tensors.get(f"{layer}.weight")
+        if stored is not None and stored.ndim == built.ndim and built.shape[axis] == size:
+            sizes[argument] = stored.shape[axis]
+    return sizes
+
+
+def _builtin_config(widths: str) -> dict[str, Any]:
+    return {"shape": (1, 28, 28) if widths else (3, 32, 32)}
+
+
+def _timm_config(name: str) -> dict[str, Any]:
+    from timm.models import PretrainedCfg, get_pretrained_cfg
+
+    config = get_pretrained_cfg(name) or PretrainedCfg()
+    return {
+        "shape": config.input_size,
+        "mean": config.mean,
+        "std": config.std,
+        "crop": config.crop_pct,
+        "interpolation": "bicubic" if config.interpolation == "bicubic" else "bilinear",
+    }
+
+
+def _torchvision_config(name: str) -> dict[str, Any]:
+    from torchvision.models import get_model_weights
+
+    preset = get_model_weights(name).DEFAULT.transforms()
+    side = preset.crop_size[0]
+    return {
+        "shape": (3, side, side),
+        "mean": preset.mean,
+        "std": preset.std,
+        "crop": side / preset.resize_size[0],
+        "interpolation": preset.interpolation.value,
+    }
+
+
+def _pretrained_timm(name: str, classes: int | None) -> OpenedModel:
+    import timm
+
+    model = timm.create_model(name, pretrained=True, num_classes=classes)
+    spec = ModelSpec(name=f"timm:{name}", arguments={"num_classes": model.num_classes})  # type: ignore[dict-item]
+    return OpenedModel(model, spec, True, _timm_config(name) | {"resize": True})
+
+
+def _pretrained_torchvision(name: str, classes: int | None) -> OpenedModel:
+    from torchvision.models import get_model
+
+    published = get_model(name, weights="DEFAULT")
+    arguments: dict[Argument, int] = {"num_classes": classes or 1000}
+    # Loading weights switches these on or off in the Inception family.
+    flags: tuple[Argument, ...] = ("aux_logits", "transform_input")
+    arguments |= {flag: int(getattr(published, flag)) for flag in flags if hasattr(published, flag)}
+    spec = ModelSpec(name=f"torchvision:{name}", arguments=arguments)
+    model = build(spec)
+    state = model.state_dict()
+    fitting = {key: value for key, value in published.state_dict().items() if value.shape == state[key].shape}
+    model.load_state_dict(state | fitting)
+    return OpenedModel(model, spec, True, _torchvision_config(name) | {"resize": True})

@@ -1,0 +1,57 @@
+"""Tell which registered architecture a bare module is, so that its artifact opens without `base=`."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.errors import PrunelabError
+from prunelab.models.catalogue import Argument, ModelSpec, build
+from prunelab.models.resnet import CifarResNet
+from prunelab.models.skeleton import parameters_on_meta
+
+
+def recognise(model: nn.Module, shape: tuple[int, ...], logits: Callable[[nn.Module], Tensor]) -> ModelSpec:
+    """A name counts only if the model built from it, given these weights, has the same `logits`."""
+    expected = logits(model)
+    shapes = _shapes(model)
+    for spec in _candidates(model, shape, classes=expected.shape[1]):
+        try:
+            with parameters_on_meta():
+                skeleton = build(spec)
+            if _shapes(skeleton) != shapes or repr(skeleton) != repr(model):
+                continue
+            rebuilt = build(spec).to(expected.device)
+            rebuilt.load_state_dict(model.state_dict())
+            if torch.equal(logits(rebuilt), expected):
+                return spec
+        except (PrunelabError, RuntimeError, AssertionError):
+            continue
+    return ModelSpec(name=type(model).__name__, custom=True)
+
+
+def _shapes(model: nn.Module) -> dict[str, torch.Size]:
+    return {key: tensor.shape for key, tensor in model.state_dict().items()}
+
+
+def _candidates(model: nn.Module, shape: tuple[int, ...], classes: int) -> Iterator[ModelSpec]:
+    home = type(model).__module__
+    arguments: dict[Argument, int] = {"num_classes": classes}
+    if isinstance(model, CifarResNet):
+        yield ModelSpec(name=f"resnet{model.depth}", arguments=arguments | {"in_chans": shape[0]})
+    elif type(model) is nn.Sequential:
+        if len(layers := [layer for layer in model if isinstance(layer, nn.Linear)]) > 1:
+            name = "mlp:" + ",".join(str(layer.out_features) for layer in layers[:-1])
+            yield ModelSpec(name=name, arguments=arguments | {"in_features": layers[0].in_features})
+    elif home.startswith("timm.") and (architecture := getattr(model, "pretrained_cfg", {}).get("architecture")):
+        arguments["in_chans"] = shape[0]
+        yield ModelSpec(name=f"timm:{architecture}", arguments=arguments)
+        yield ModelSpec(name=f"timm:{architecture}", arguments=arguments | {"img_size": shape[-1]})
+    elif home.startswith("torchvision."):
+        from torchvision import models
+
+        flags: tuple[Argument, ...] = ("aux_logits", "transform_input")
+        arguments |= {flag: int(getattr(model, flag)) for flag in flags if hasattr(model, flag)}
+        for name in models.list_models(models):
+            if models.get_model_builder(name).__module__ == home:
+                yield ModelSpec(name=f"torchvision:{name}", arguments=arguments)

@@ -1,0 +1,29 @@
+"""Build a model without allocating its parameters."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from prunelab.errors import PrunelabError
+
+MOST_PARAMETERS = 2**31
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Buffers and plain tensors stay real, since many models compute them and never store them."""
+    total = 0
+
+    def to_meta(module: nn.Module, name: str, parameter: Tensor | None) -> nn.Parameter | None:
+        nonlocal total
+        if parameter is None or parameter.is_meta:
+            return None
+        total += parameter.numel()
+        if total > MOST_PARAMETERS:
+            raise PrunelabError(f"The model has more than {MOST_PARAMETERS:,} parameters, which is the limit.")
+        return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        yield

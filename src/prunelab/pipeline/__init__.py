@@ -1,0 +1,19 @@
+"""The flows that the Python API and the command line share."""
+
+from prunelab.pipeline.evaluating import evaluate
+from prunelab.pipeline.fitting import train
+from prunelab.pipeline.inspecting import inspect
+from prunelab.pipeline.opening import load_model
+from prunelab.pipeline.pruning import check_request, prune
+from prunelab.pipeline.results import PruneResult, TrainResult
+
+__all__ = [
+    "PruneResult",
+    "TrainResult",
+    "check_request",
+    "evaluate",
+    "inspect",
+    "load_model",
+    "prune",
+    "train",
+]

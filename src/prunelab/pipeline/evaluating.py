@@ -1,0 +1,46 @@
+"""evaluate()"""
+
+import torch
+
+from prunelab.console import warn
+from prunelab.data import DataLike, as_data
+from prunelab.errors import PrunelabError
+from prunelab.evaluation import Comparison, Measurement, measure
+from prunelab.pipeline.runtime import require_at_least, runtime
+from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject
+
+
+def evaluate(
+    model: ModelLike,
+    data: DataLike,
+    *,
+    against: ModelLike | None = None,
+    val: DataLike | None = None,
+    test: DataLike | None = None,
+    preprocessing: PreprocessingLike | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    device: str | torch.device | None = None,
+    quiet: bool = False,
+) -> Measurement | Comparison:
+    """Measure a model on the test split; with `against`, beside that original on the same samples.
+
+    >>> evaluate("resnet20", "digits", limit=100).samples
+    100
+    """
+    require_at_least(1, limit=limit)
+    with runtime(seed, threads, device, quiet) as chosen:
+        dataset = as_data(data, val, test)
+        models = [model] if against is None else [against, model]
+        subjects = [Subject.of(each, dataset, preprocessing, chosen, seed) for each in models]
+        tests = [subject.test_samples() for subject in subjects]
+        if not tests[0].rows.equal(tests[-1].rows):
+            shared = [part.subset(torch.isin(part.rows, other.rows)) for part, other in (tests, tests[::-1])]
+            if not shared[0]:
+                raise PrunelabError("The two models have no test samples in common. Name some with --test.")
+            if len(shared[0]) < min(map(len, tests)):
+                warn(f"The two models split this data differently. The {len(shared[0])} test samples of both are used.")
+            tests = shared
+        found = [measure(s.model, s.feed(part.limited(limit, seed))) for s, part in zip(subjects, tests, strict=True)]
+    return found[0] if against is None else Comparison(*found)

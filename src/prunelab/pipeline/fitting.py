@@ -1,0 +1,69 @@
+"""train()"""
+
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from prunelab.data import DataLike, Feed, as_data
+from prunelab.evaluation import measure
+from prunelab.evaluation.measurement import predictions
+from prunelab.pipeline.results import TrainResult, finished, has_collapsed
+from prunelab.pipeline.runtime import require_at_least, runtime
+from prunelab.pipeline.schedule import Schedule
+from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject
+
+DEFAULT_EPOCHS = 10
+
+
+def train(
+    model: ModelLike,
+    data: DataLike,
+    *,
+    epochs: int | None = None,
+    steps: int | None = None,
+    training: Mapping[str, Any] | None = None,
+    val: DataLike | None = None,
+    test: DataLike | None = None,
+    preprocessing: PreprocessingLike | None = None,
+    limit: int | None = None,
+    train_limit: int | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    device: str | torch.device | None = None,
+    quiet: bool = False,
+) -> TrainResult:
+    """Train a copy of the model, for 10 epochs by default. A trained one is fine-tuned, and its zeros stay.
+
+    >>> train("mlp:64", "digits", epochs=5).measurement.accuracy > 0.8
+    True
+    """
+    schedule = Schedule(steps, DEFAULT_EPOCHS if steps is None and epochs is None else epochs, training)
+    require_at_least(1, limit=limit, train_limit=train_limit)
+    with runtime(seed, threads, device, quiet) as chosen:
+        subject = Subject.of(model, as_data(data, val, test), preprocessing, chosen, seed, new_head=True)
+        splits, manifest = subject.splits(seed)
+        started = time.perf_counter()
+        feed = subject.feed(splits.train.limited(train_limit, seed)).resident()
+        fresh = not subject.given.trained and _at_chance(subject, feed)
+        trainer = schedule.trainer(subject, feed, fresh)
+        trainer.fit(subject.model, trainer.allowed, keep_zeros=not fresh)
+        seconds = time.perf_counter() - started
+
+        measurement = measure(subject.model, subject.feed(splits.test.limited(limit, seed)))
+        collapsed = has_collapsed(trainer.diverged, measurement)
+        summary = measurement.to_dict() | {"steps": trainer.spent, "seconds": seconds, "collapsed": collapsed}
+        step = {"command": "train", "seed": seed, "steps": trainer.spent, "training": asdict(trainer.recipe)}
+        artifact = finished(subject, subject.model, manifest, summary, step)
+    return TrainResult(artifact, trainer.spent, seconds, collapsed, measurement)
+
+
+def _at_chance(subject: Subject, feed: Feed) -> bool:
+    """A bare module or a factory does not say whether it is trained, which decides the default rate."""
+    sample = feed.over(feed.samples.balanced(128, seed=0))
+    labels = sample.samples.labels
+    accuracy = float((predictions(subject.model, sample) == labels).float().mean())
+    chance = 1 / len(labels.unique())
+    return accuracy < chance + (1 - chance) / 3

@@ -1,0 +1,88 @@
+"""inspect()"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.artifact import Artifact
+from prunelab.data import DataLike, as_data
+from prunelab.errors import PrunelabError, explained
+from prunelab.pipeline.opening import load_model
+from prunelab.pipeline.runtime import runtime
+from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject
+from prunelab.structure.blocks import BlockMap, find_blocks
+from prunelab.structure.cost import count_params, flops_by_module
+from prunelab.structure.running import clone, infer
+
+
+def inspect(
+    model: ModelLike,
+    data: DataLike | None = None,
+    *,
+    preprocessing: PreprocessingLike | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    device: str | torch.device | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """The cost of each layer, what can be removed, and what cannot and why.
+
+    >>> inspect("resnet56")["flops"]
+    125485696
+    """
+    with runtime(seed, threads, device, quiet) as chosen:
+        if not isinstance(model, Artifact | nn.Module):
+            model = load_model(model, data, pretrained=False, seed=seed)
+        if data is None:
+            module, example = _without_data(model, chosen)
+        else:
+            subject = Subject.of(model, as_data(data), preprocessing, chosen, seed)
+            module, example = subject.model, subject.example
+        flops = flops_by_module(module, example)
+        block_map = find_blocks(module, example)
+        return {
+            "input_shape": list(example.shape[1:]),
+            "flops": flops[""],
+            "params": count_params(module),
+            "layers": _layers(module, flops),
+            "blocks": _blocks(block_map),
+            "export_error": block_map.export_error,
+        }
+
+
+def _without_data(model: Artifact | nn.Module, device: torch.device) -> tuple[nn.Module, Tensor]:
+    if not isinstance(model, Artifact) or model.preprocessing.shape is None:
+        raise PrunelabError("The model's input shape is not known. Give --data, or --input-shape as in 3,32,32.")
+    module, example = clone(model.model).to(device), torch.randn(2, *model.preprocessing.shape, device=device)
+    with explained(f"The model cannot run on inputs of shape {model.preprocessing.shape}", "Give --data."):
+        infer(module, example)
+    return module, example
+
+
+def _layers(model: nn.Module, flops: dict[str, int]) -> list[dict[str, Any]]:
+    """Each module's own share, which leaves out its children's."""
+    names = {module: name for name, module in model.named_modules()}
+
+    def below(module: nn.Module) -> int:
+        # A ModuleList is never called itself.
+        return sum(flops.get(names[child]) or below(child) for child in module.children())
+
+    rows = []
+    for module, name in names.items():
+        params = sum(parameter.numel() for parameter in module.parameters(recurse=False))
+        own = max(flops.get(name, 0) - below(module), 0)
+        if own or params:
+            rows.append({"name": name, "type": type(module).__name__, "flops": own, "params": params})
+    return rows
+
+
+def _blocks(block_map: BlockMap) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    for number, stage in enumerate(block_map.stages, 1):
+        for position, block in enumerate(stage.blocks, stage.fixed):
+            reason = None if position else "the first of its stage; min_blocks=0 lets it go"
+            cost = {"flops": block.cost.flops, "params": block.cost.params}
+            rows.append({"name": block.name, "stage": number, **cost, "removable": not reason, "reason": reason})
+    held = {"stage": None, "flops": None, "params": None, "removable": False}
+    return rows + [{"name": name, **held, "reason": reason} for name, reason in block_map.held.items()]

@@ -1,0 +1,72 @@
+"""What `train` and `prune` return."""
+
+from dataclasses import dataclass
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from prunelab.artifact import Artifact, Manifest
+from prunelab.console import warn
+from prunelab.evaluation import Comparison, Measurement
+from prunelab.pipeline.subject import RETURNED, Subject
+from prunelab.structure.running import device_of
+
+
+@dataclass(frozen=True)
+class Result:
+    """`seconds` leaves out the final evaluation."""
+
+    artifact: Artifact
+    steps: int
+    seconds: float
+    collapsed: bool
+
+    @property
+    def model(self) -> nn.Module:
+        return self.artifact.model
+
+    def save(self, path: str | PathLike[str], *, force: bool = False) -> Path:
+        return self.artifact.save(path, force=force)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return self.artifact.manifest.model_dump(mode="json", include={"measurements"})["measurements"]  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class TrainResult(Result):
+    measurement: Measurement
+
+
+@dataclass(frozen=True)
+class PruneResult(Result, Comparison):
+    """`details` is the method's own record, such as each round's distances, ranks and choice."""
+
+    method: str
+    budget: dict[str, Any]
+    details: dict[str, Any]
+
+
+def has_collapsed(diverged: bool, measurement: Measurement) -> bool:
+    if diverged:
+        warn("The run collapsed: the loss became NaN or infinite, and that phase was undone. Try a lower --lr.")
+    elif measurement.collapsed:
+        warn("The run collapsed: the model predicts one class for everything, or NaN. Train longer, or keep more.")
+    return diverged or measurement.collapsed
+
+
+def finished(
+    subject: Subject, model: nn.Module, manifest: Manifest, measurements: dict[str, Any], step: dict[str, Any]
+) -> Artifact:
+    """The model on the caller's device and in the caller's modes, with a record of how it was made."""
+    given = dict(subject.given.model.named_modules())
+    for name, module in model.named_modules():
+        module.training = given.get(name, subject.given.model).training
+    versions = {package: version(package) for package in ("prunelab", "torch", "torchvision", "timm")}
+    step = step | {"data_fingerprint": subject.data.main.fingerprint(), "versions": versions}
+    update = {"measurements": measurements, "provenance": (*manifest.provenance, step)}
+    RETURNED[model] = manifest = manifest.model_copy(update=update)
+    return Artifact(model.to(device_of(subject.given.model)), manifest)

@@ -1,0 +1,34 @@
+"""From `steps` or `epochs` and the training options to a Trainer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from prunelab.data import Feed
+from prunelab.errors import PrunelabError, validated
+from prunelab.pipeline.runtime import require_at_least
+from prunelab.pipeline.subject import Subject
+from prunelab.training import Trainer, TrainingOptions
+
+
+class Schedule:
+    """Checked when it is made, which is before any data is read."""
+
+    def __init__(self, steps: int | None, epochs: int | None, training: Mapping[str, Any] | None) -> None:
+        if steps is not None and epochs is not None:
+            raise PrunelabError("Give --steps or --epochs, not both.")
+        require_at_least(0, steps=steps, epochs=epochs)
+        self._steps, self._epochs = steps or 0, epochs or 0
+        self._options = validated(TrainingOptions, training or {}, "training setting")
+
+    @property
+    def trains(self) -> bool:
+        return bool(self._steps or self._epochs)
+
+    def trainer(self, subject: Subject, feed: Feed, fresh: bool) -> Trainer:
+        shape = subject.given.preprocessing.shape or ()
+        if self._options.augment not in (None, "none") and len(shape) != 3:
+            raise PrunelabError(f"--augment {self._options.augment} needs images. Use --augment none.")
+        # Mirrored digits and letters are other symbols, and grey images are mostly those.
+        photos = subject.data.kind == "images" and shape[0] == 3
+        recipe = self._options.recipe(subject.model, fresh=fresh, photos=photos, device=feed.device)
+        return Trainer(feed, recipe, self._steps or self._epochs * feed.steps_per_epoch(recipe.batch_size))

@@ -1,0 +1,156 @@
+"""A model and its data, checked against each other before any long work."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.artifact import Artifact, Manifest
+from prunelab.console import note, warn
+from prunelab.data import ArrayPreprocessing, Data, Feed, Preprocessing, Samples, SplitRecord, Splits, split
+from prunelab.data.folders import FolderStore
+from prunelab.errors import PrunelabError, explained, validated
+from prunelab.models import ModelSpec, recognise
+from prunelab.pipeline.opening import load_model
+from prunelab.structure.running import clone, infer
+
+ModelLike: TypeAlias = Artifact | nn.Module | str | PathLike[str]
+PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any]
+
+# What earlier runs returned, so that `result.model`, passed back bare, still saves with all its edits.
+RETURNED: WeakKeyDictionary[nn.Module, Manifest] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`model` is a copy, in eval mode on `device`. `given` is the caller's, which is never run or changed."""
+
+    given: Artifact
+    model: nn.Module
+    data: Data
+    device: torch.device
+    bare: bool
+
+    @classmethod
+    def of(
+        cls,
+        model: ModelLike,
+        data: Data,
+        preprocessing: PreprocessingLike | None,
+        device: torch.device,
+        seed: int,
+        new_head: bool = False,
+    ) -> "Subject":
+        if isinstance(model, str | PathLike):
+            model = load_model(model, data, seed=seed, new_head=new_head)
+        bare = isinstance(model, nn.Module)
+        artifact = _wrapped(model, data, preprocessing) if isinstance(model, nn.Module) else model
+        if not isinstance(artifact, Artifact):
+            raise PrunelabError(f"A model is an nn.Module, an Artifact or a name, not a {type(model).__name__}.")
+        data = data.labelled_as(artifact.manifest.classes)
+        if isinstance(preprocessing, Mapping):
+            preprocessing = validated(ArrayPreprocessing, preprocessing, "preprocessing")
+        chosen = preprocessing or artifact.preprocessing
+        if chosen.shape is None:
+            chosen = chosen.model_copy(update={"shape": data.main.store.shape()})
+        settled = {"preprocessing": chosen, "classes": artifact.manifest.classes or data.classes}
+        artifact = replace(artifact, manifest=artifact.manifest.model_copy(update=settled))
+        subject = cls(artifact, clone(artifact.model).to(device).eval(), data, device, bare)
+        subject._check()
+        return subject
+
+    def feed(self, samples: Samples) -> Feed:
+        return Feed(samples, self.given.preprocessing, self.device)
+
+    @property
+    def example(self) -> Tensor:
+        return self.feed(self.data.main).example()
+
+    def remembered_split(self, fingerprint: str) -> SplitRecord | None:
+        return next((record for record in self.given.manifest.splits if record.fingerprint == fingerprint), None)
+
+    def splits(self, seed: int) -> tuple[Splits, Manifest]:
+        """The splits, and the manifest that a result of training on them starts from."""
+        manifest, fingerprint = self.given.manifest, self.data.main.fingerprint()
+        record = self.remembered_split(fingerprint)
+        if record is None:
+            record = SplitRecord.plan(self.data, fingerprint, seed)
+            if manifest.splits and record.test:
+                warn("This is not the data that the model was trained on. Samples in both may be tested on.")
+            manifest = manifest.model_copy(update={"splits": (*manifest.splits, record)})
+        if self.bare and manifest.base.custom and not manifest.edits:
+            example = self.example
+            base = recognise(self.model, tuple(example.shape[1:]), lambda model: infer(model, example))
+            manifest = manifest.model_copy(update={"base": base})
+        return split(self.data, record), manifest
+
+    def test_samples(self) -> Samples:
+        """The data's test part; else what the model's training held out; else all of it."""
+        if self.data.test:
+            return self.data.test
+        record = self.remembered_split(self.data.main.fingerprint())
+        if record is None:
+            note(f"{self.data.source} has no test split, so all of it is used.")
+            return self.data.main
+        if not record.test and record.val:
+            warn("The model was trained on this data without a test split. Its validation split stands in.")
+            return record.apply(self.data.main).val
+        return split(self.data, record).test
+
+    def _check(self) -> None:
+        data, preprocessing = self.data, self.given.preprocessing
+        if data.kind == "images" and preprocessing.mean is None:
+            raise PrunelabError("The model has no stored normalisation for images. Give --mean and --std.")
+        for name, parameter in self.model.named_parameters():
+            if not parameter.isfinite().all():
+                raise PrunelabError(f"The model's weight {name} holds NaN or infinite values. Use other weights.")
+        for part in data.parts():
+            shape, expected = part.store.shape(), preprocessing.shape or ()
+            resized = preprocessing.resize and len(shape) == 3 and shape[0] == expected[0]
+            if shape != expected and not resized and not isinstance(part.store, FolderStore):
+                raise PrunelabError(
+                    f"{data.source} has inputs of shape {shape}, and the model takes {expected}. "
+                    "Use data of that shape."
+                )
+        inputs = self.example
+        remedy = "Use data that the model was made for; --input-shape resizes images."
+        with explained(
+            f"The model cannot run on the inputs of {data.source}, of shape {tuple(inputs.shape[1:])}", remedy
+        ):
+            logits = infer(self.model, inputs)
+        if logits.ndim != 2 or len(logits) != len(inputs) or logits.shape[1] < 2:
+            raise PrunelabError(
+                f"For {len(inputs)} inputs of shape {tuple(inputs.shape[1:])} the model returns shape "
+                f"{tuple(logits.shape)}. A classifier returns one row for each input, with a score for each class."
+            )
+        if not _classes_fit(data, logits.shape[1]):
+            raise PrunelabError(
+                f"The model has {logits.shape[1]} classes, and {data.source} has {data.class_count}. "
+                "Use data with the model's classes, or train a model on this data first."
+            )
+
+
+def _classes_fit(data: Data, outputs: int) -> bool:
+    if data.class_count >= outputs or data.classes is not None:
+        return data.class_count == outputs
+    # Numbered labels in a file may lack the last classes by chance, but not if there are many of them.
+    samples = sum(map(len, data.parts()))
+    return data.kind == "tensors" or samples * math.log(data.class_count / outputs) > math.log(1e-3)
+
+
+def _wrapped(model: nn.Module, data: Data, preprocessing: PreprocessingLike | None) -> Artifact:
+    if preprocessing is None and data.kind != "tensors":
+        raise PrunelabError(
+            f"A bare module does not say how {data.source} should be scaled, and a guess would cost accuracy. "
+            "Pass preprocessing=prunelab.ArrayPreprocessing(mean=..., std=...), or an Artifact."
+        )
+    unscaled = ArrayPreprocessing()
+    if model in RETURNED:
+        return Artifact(model, RETURNED[model].model_copy(update={"preprocessing": unscaled}))
+    base = ModelSpec(name=type(model).__name__, custom=True)
+    return Artifact(model, Manifest(base=base, preprocessing=unscaled), trained=False)

@@ -1,0 +1,126 @@
+"""A model's graph from `torch.export`, tied back to the model's own modules."""
+
+import io
+import logging
+import re
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from prunelab.errors import PrunelabError, first_line
+from prunelab.structure.running import evaluating, logits_of
+
+CONVOLUTION_OPS = {"conv1d", "conv2d", "conv3d"}
+TRANSPOSED_OPS = {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
+WEIGHT_OPS = {"linear"} | CONVOLUTION_OPS | TRANSPOSED_OPS
+
+
+class ExportError(PrunelabError):
+    """The model has no graph. Width pruning needs one; block removal can do without."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Shapes in it are those of the example it was captured with, batch size included."""
+
+    model: nn.Module
+    nodes: list[Node]
+    input: Node
+    outputs: list[Node]
+    logits: Node
+    names: dict[Node, str]
+    owners: dict[Node, tuple[nn.Module, str]]
+    constants: dict[Node, Any]
+
+    def state(self) -> dict[Node, Any]:
+        """The values of all that is not computed from the input, as the model holds them now."""
+        return self.constants | {node: getattr(*owner).detach() for node, owner in self.owners.items()}
+
+
+def capture(model: nn.Module, example: Tensor) -> Graph:
+    try:
+        with evaluating(model), _silenced():
+            exported = torch.export.export(model, (example.clone(),), strict=False)
+    except Exception as error:
+        raise ExportError(_export_failure(error)) from error
+    by_name = {node.name: node for node in exported.graph.nodes}
+    names, owners = {}, {}
+    constants = {
+        node: getattr(exported.graph_module, node.target) for node in by_name.values() if node.op == "get_attr"
+    }
+    for spec in exported.graph_signature.input_specs:
+        node, target = by_name[spec.arg.name], spec.target or ""
+        if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
+            path, _, attribute = target.rpartition(".")
+            names[node], owners[node] = target, (model.get_submodule(path), attribute)
+        elif spec.kind == InputKind.USER_INPUT:
+            user_input = node
+        else:
+            constants[node] = exported.constants[target]
+    leaves = list(exported.graph.output_node().args[0])
+    marked = [torch.tensor(i) if isinstance(leaf, Node) else leaf for i, leaf in enumerate(leaves)]
+    logits = leaves[int(logits_of(pytree.tree_unflatten(marked, exported.call_spec.out_spec)))]
+    nodes = [node for node in by_name.values() if node.op == "call_function"]
+    outputs = [leaf for leaf in leaves if isinstance(leaf, Node)]
+    return Graph(model, nodes, user_input, outputs, logits, names, owners, constants)
+
+
+def operation(node: Node) -> str:
+    """The operation's plain name: `add` for aten.add.Tensor, and for aten.add_.Tensor too."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """A node's arguments by their names in the operation's schema, with the defaults filled in."""
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    defaults = {argument.name: argument.default_value for argument in schema}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def shape_of(node: Node) -> tuple[int, ...]:
+    """Empty for what is not a tensor. A size that depends on the data is given as -1."""
+    value = node.meta.get("val")
+    return tuple(n if isinstance(n, int) else -1 for n in value.shape) if isinstance(value, Tensor) else ()
+
+
+def module_calls(node: Node) -> dict[str, str]:
+    """The calls that enclose a node, outermost first: a key for each call, and its module's name."""
+    return {key: name for key, (name, _) in node.meta.get("nn_module_stack", {}).items()}
+
+
+def module_of(node: Node) -> str:
+    return next(reversed(module_calls(node).values()), "")
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """A failed export prints the partial graph and logs pages of advice."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _export_failure(error: Exception) -> str:
+    libraries = Path(torch.__file__).parent, Path(__file__).parent
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if not any(map(Path(f.filename).is_relative_to, libraries))]
+    place = f" at {own[-1].filename}, line {own[-1].lineno} ({own[-1].line})" if own else ""
+    if re.search("data-dependent|DataDependent", f"{type(error).__name__} {error}"):
+        cause = "its control flow depends on a tensor's values. Rewrite that with torch.where"
+    else:
+        cause = first_line(error)
+    return f"torch.export cannot capture the model{place}: {cause}."

@@ -1,0 +1,63 @@
+"""Run a graph's operations, or a stretch of them, with some replaced."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+Values = dict[Node, Any]
+
+
+@dataclass(frozen=True)
+class Step:
+    """`node` = function(*args, **kwargs), where any Node among the arguments stands for its value."""
+
+    node: Node
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, node: Node) -> "Step":
+        # `reshape` is `view` for any memory layout.
+        function: Any = torch.ops.aten.reshape.default if node.target is torch.ops.aten.view.default else node.target
+        return cls(node, function, node.args, node.kwargs)
+
+    def inputs(self) -> list[Node]:
+        found: list[Node] = []
+        map_arg((self.args, dict(self.kwargs)), found.append)
+        return found
+
+
+class Program:
+    """Steps that free each value after its last use, except those in `results`."""
+
+    def __init__(self, steps: Iterable[Step], results: Iterable[Node]) -> None:
+        self.steps = list(steps)
+        self.position = {step.node: i for i, step in enumerate(self.steps)}
+        last_use = self.position | {node: i for i, step in enumerate(self.steps) for node in step.inputs()}
+        self._expired: list[list[Node]] = [[] for _ in self.steps]
+        for node in last_use.keys() - set(results):
+            self._expired[last_use[node]].append(node)
+
+    def run(self, values: Values, state: Values, start: int = 0, stop: int | None = None) -> Values:
+        """Advance `values`, the live activations before step `start`, to those before step `stop`."""
+
+        def look_up(node: Node) -> Any:
+            return values[node] if node in values else state[node]
+
+        with torch.no_grad():
+            for step, expired in zip(self.steps[start:stop], self._expired[start:stop], strict=True):
+                args, kwargs = map_arg(step.args, look_up), map_arg(dict(step.kwargs), look_up)
+                values[step.node] = step.function(*args, **kwargs)
+                for node in expired:
+                    values.pop(node, None)
+        return values
+
+
+def forked(values: Values) -> Values:
+    """A copy that in-place operations can change without harm to the original."""
+    return {node: value.clone() if isinstance(value, torch.Tensor) else value for node, value in values.items()}

@@ -1,0 +1,22 @@
+"""A model's parameters and buffers by name, where one tensor may have several names."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+
+
+def replace_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> None:
+    """Put new tensors, of any shape, in the place of the named ones. Tied weights stay tied."""
+    current = named_tensors(model)
+    successors: dict[int, Tensor] = {}
+    for name, value in values.items():
+        old = current[name]
+        successors[id(old)] = nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
+    for name, old in current.items():
+        if id(old) in successors:
+            path, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(path), attribute, successors[id(old)])

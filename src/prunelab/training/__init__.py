@@ -1,0 +1,18 @@
+"""The one training loop. Losses and per-step hooks plug into it."""
+
+from prunelab.training.batchnorm import reestimate_batchnorm
+from prunelab.training.hooks import Hook
+from prunelab.training.loop import Trainer
+from prunelab.training.losses import Loss, distillation, label_loss
+from prunelab.training.settings import Recipe, TrainingOptions
+
+__all__ = [
+    "Hook",
+    "Loss",
+    "Recipe",
+    "Trainer",
+    "TrainingOptions",
+    "distillation",
+    "label_loss",
+    "reestimate_batchnorm",
+]

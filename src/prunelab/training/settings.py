@@ -1,0 +1,87 @@
+"""What the user may set about training, and the defaults for the rest."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+from torch import nn
+
+from prunelab.data.augmentation import Augmentation
+from prunelab.structure.running import CONVOLUTIONS
+
+Optimizer: TypeAlias = Literal["sgd", "adam", "adamw"]
+Schedule: TypeAlias = Literal["cosine", "onecycle", "step", "constant"]
+
+
+class TrainingOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    batch_size: int | None = Field(None, ge=1)
+    lr: float | None = Field(None, gt=0)
+    optimizer: Optimizer | None = None
+    schedule: Schedule | None = None
+    weight_decay: float | None = Field(None, ge=0)
+    augment: Augmentation | None = None
+    mixed_precision: bool | None = None
+
+    @field_validator("optimizer", "schedule", "augment", mode="before")
+    @classmethod
+    def _spelling(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            return "crop,flip" if value else "none"
+        if not isinstance(value, str):
+            return value
+        words = value.lower().replace("one-cycle", "onecycle").replace("-", ",").replace("+", ",").split(",")
+        return ",".join(sorted(word.strip() for word in words))
+
+    def recipe(self, model: nn.Module, *, fresh: bool, photos: bool, device: torch.device) -> "Recipe":
+        """Fill in what was left open. `fresh` is for untrained weights, `photos` for colour images."""
+        modules = list(model.modules())
+        batch_normed = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in modules)
+        convolutional = any(isinstance(module, CONVOLUTIONS) for module in modules)
+        attends = any(isinstance(module, nn.LayerNorm | nn.MultiheadAttention) for module in modules)
+        optimizer = self.optimizer or ("sgd" if convolutional and batch_normed and not attends else "adamw")
+        if optimizer == "sgd":
+            lr, decay = (0.1 if fresh else 0.01), 5e-4
+        else:
+            lr, decay = (1e-3 if fresh or not attends else 1e-4), (0.01 if optimizer == "adamw" else 0.0)
+        return Recipe(
+            batch_size=self.batch_size or 64,
+            lr=self.lr or lr,
+            optimizer=optimizer,
+            schedule=self.schedule or "cosine",
+            weight_decay=decay if self.weight_decay is None else self.weight_decay,
+            augment=self.augment or ("crop,flip" if photos else "none"),
+            mixed_precision=device.type == "cuda" if self.mixed_precision is None else self.mixed_precision,
+        )
+
+
+@dataclass(frozen=True)
+class Recipe:
+    batch_size: int
+    lr: float
+    optimizer: Optimizer
+    schedule: Schedule
+    weight_decay: float
+    augment: Augmentation
+    mixed_precision: bool
+
+    def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        if self.optimizer == "sgd":
+            return torch.optim.SGD(parameters, self.lr, 0.9, weight_decay=self.weight_decay, nesterov=True)
+        adam = torch.optim.AdamW if self.optimizer == "adamw" else torch.optim.Adam
+        return adam(parameters, self.lr, weight_decay=self.weight_decay, fused=True)
+
+    def rate(self, step: int, steps: int) -> float:
+        """The learning rate at `step` of a phase of `steps`."""
+        if self.schedule == "constant":
+            return self.lr
+        if self.schedule == "step":
+            return self.lr * 0.1 ** ((step >= 0.5 * steps) + (step >= 0.75 * steps))
+        rising = int(steps * (0.3 if self.schedule == "onecycle" else 0.05))
+        if step < rising:
+            return self.lr * (step + 1) / (rising + 1)
+        return self.lr * (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
