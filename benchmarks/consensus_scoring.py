@@ -29,7 +29,7 @@ def main() -> None:
 
     def score(name: str, features: torch.Tensor, without: list[torch.Tensor]) -> None:
         reference = Reference(features, feed.samples.labels)
-        found[name] = torch.tensor([list(reference.distances(y, options.metrics).values()) for y in without])
+        found[name] = torch.tensor([list(d.values()) for d in reference.distances_of_all(without, options.metrics)])
 
     def ours() -> None:
         features, without = head.measure(batches, candidates, [])
@@ -48,7 +48,8 @@ def main() -> None:
 
     whole, split = "plain, one batch", f"plain, batches of {size}"
     seconds = race(
-        {"prunelab": ours, whole: lambda: plain(whole, [torch.cat(batches)]), split: lambda: plain(split, batches)}
+        {"prunelab": ours, whole: lambda: plain(whole, [torch.cat(batches)]), split: lambda: plain(split, batches)},
+        repeats=5,
     )
     print(f"{len(candidates)} candidates, {len(feed)} samples, {torch.get_num_threads()} threads\n")
     print_table(

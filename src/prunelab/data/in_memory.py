@@ -44,10 +44,7 @@ def _from_loader(loader: DataLoader[Any]) -> Samples:
     if type(dataset) is TensorDataset and loader.collate_fn is default_collate:
         return tensor_samples(dataset.tensors[0], dataset.tensors[1], SOURCE).subset(torch.tensor(rows))
     listed = _listed_labels(dataset) if loader.collate_fn is default_collate else None
-    if listed is None:
-        found = torch.cat([loader.collate_fn([dataset[row]])[1] for row in rows])
-    else:
-        found = listed[rows]
+    found = torch.cat([loader.collate_fn([dataset[row]])[1] for row in rows]) if listed is None else listed[rows]
     return Samples(DatasetStore(dataset, loader.collate_fn), torch.tensor(rows), class_numbers(found, SOURCE))
 
 

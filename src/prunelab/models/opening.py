@@ -122,7 +122,7 @@ def _pretrained_timm(name: str, classes: int | None) -> OpenedModel:
     import timm
 
     model = timm.create_model(name, pretrained=True, num_classes=classes)
-    spec = ModelSpec(name=f"timm:{name}", arguments={"num_classes": model.num_classes})  # type: ignore[dict-item]
+    spec = ModelSpec(name=f"timm:{name}", arguments={"num_classes": model.num_classes})
     return OpenedModel(model, spec, True, _timm_config(name) | {"resize": True})
 
 

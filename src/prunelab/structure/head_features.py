@@ -11,6 +11,7 @@ from prunelab.console import progress
 from prunelab.structure.blocks import Block, BlockMap
 from prunelab.structure.folding import folded_steps
 from prunelab.structure.graph import WEIGHT_OPS, Graph, module_of, operation, shape_of
+from prunelab.structure.parallel import in_parallel
 from prunelab.structure.program import Program, Step, Values, forked
 from prunelab.structure.residuals import Span
 from prunelab.structure.running import close, find_head, infer
@@ -37,8 +38,11 @@ class HeadFeatures:
             if not close(swept, plain):
                 sweep = None
         found: dict[Block | None, list[Tensor]] = defaultdict(list)
-        for batch in progress(batches, "Scoring blocks", len(batches)):
-            features = sweep.run(batch) if sweep else self._plainly(batch, candidates)
+        if sweep:
+            passes = (in_parallel if batches[0].is_cpu else map)(sweep.run, batches)
+        else:
+            passes = (self._plainly(batch, candidates) for batch in batches)
+        for features in progress(passes, "Scoring blocks", len(batches)):
             for block, values in features.items():
                 found[block].append(self._pooled(values).cpu())
         return torch.cat(found[None]), {block: torch.cat(found[block]) for block in candidates}

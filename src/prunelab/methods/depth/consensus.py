@@ -5,9 +5,11 @@ block with the lowest rank sum goes. Which of the authors' eight distances made 
 known; the default vote is the first four.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from pydantic import Field, field_validator
 from scipy.stats import rankdata
 
@@ -56,7 +58,8 @@ def consensus(job: Job, options: ConsensusOptions) -> None:
         if reference.pooled and not removed and GAUSSIAN.keys() & options.metrics:
             note(f"{reference.pooled} classes have one sample each; the Gaussian distances pool them as one class.")
         measured = tuple(dict.fromkeys([*options.metrics, "cka"]))
-        by_block = {block.name: reference.distances(without[block], measured) for block in candidates}
+        scores = reference.distances_of_all([without[block] for block in candidates], measured)
+        by_block = dict(zip((block.name for block in candidates), scores, strict=True))
         distances = {metric: {name: found[metric] for name, found in by_block.items()} for metric in measured}
         record = vote(distances, options.metrics) | {"pooled_classes": reference.pooled}
         return next(block for block in candidates if block.name == record["removed"]), record
@@ -65,9 +68,10 @@ def consensus(job: Job, options: ConsensusOptions) -> None:
 
 
 def scoring_batch(samples: int, most: int) -> int:
-    """The batch size up to `most` that wastes least on filling the last batch."""
-    batches = -(-samples // most)
-    return max(2, -(-samples // batches))
+    """A batch size up to `most` that gives every core the same number of full batches."""
+    threads = torch.get_num_threads()
+    batches = threads * math.ceil(samples / most / threads)
+    return max(2, math.ceil(samples / batches))
 
 
 def vote(distances: Mapping[str, Mapping[str, float]], metrics: Sequence[str]) -> dict[str, Any]:

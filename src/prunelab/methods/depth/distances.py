@@ -14,6 +14,8 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.linalg import matrix_norm, svd
 
+from prunelab.structure.parallel import in_parallel
+
 GAUSSIAN = {"bures": 0.0, "interpolated": 1.0, "procrustes": 2.0}
 DISTANCES = ("cka", *GAUSSIAN, "angular", "cca", "permutation", "wasserstein")
 
@@ -30,6 +32,9 @@ class Reference:
         groups = inverse.where(sizes[inverse] >= 2, -1)
         self._classes = [(groups == group).nonzero()[:, 0] for group in groups.unique()]
         self._x = _Representation(features, self._classes)
+
+    def distances_of_all(self, others: Sequence[Tensor], metrics: Sequence[str]) -> list[dict[str, float]]:
+        return list(in_parallel(lambda features: self.distances(features, metrics), others))
 
     def distances(self, features: Tensor, metrics: Sequence[str]) -> dict[str, float]:
         if not features.isfinite().all():
