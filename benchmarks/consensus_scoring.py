@@ -3,9 +3,9 @@
 import copy
 
 import torch
-from harness import data_folder, print_table, race
 
 import prunelab
+from benchmarks.harness import data_folder, print_table, race
 from prunelab.data import Feed
 from prunelab.methods.depth.consensus import ConsensusOptions, scoring_batch
 from prunelab.methods.depth.distances import Reference

@@ -5,12 +5,14 @@ import typer
 
 from prunelab.cli import printing
 from prunelab.cli.flags import DATA_HELP, Common, DataFlags, Model, ModelFlags
+from prunelab.errors import listing
 
 
 def inspect(
     model: Model,
     *,
     data: Annotated[str | None, typer.Option(help=DATA_HELP)] = None,
+    protect: Annotated[list[str] | None, typer.Option(help="See the effect of this --protect.")] = None,
     source: ModelFlags,
     splits: DataFlags,
     common: Common,
@@ -21,7 +23,7 @@ def inspect(
     dataset = None if data is None else splits.read(data)
     # The structure does not depend on the weights, so none are downloaded.
     opened = replace(source, pretrained=False).open(model, dataset, common.seed)
-    printing.show(pipeline.inspect(opened, dataset, **common.settings()), common.json, _describe)
+    printing.show(pipeline.inspect(opened, dataset, protect=protect or (), **common.settings()), common.json, _describe)
 
 
 def _describe(found: dict[str, Any]) -> None:
@@ -57,3 +59,17 @@ def _describe(found: dict[str, Any]) -> None:
             ],
             right=(1, 2),
         )
+    if found["groups"]:
+        typer.echo()
+        rows = [
+            [listing(row["layers"], 3), str(row["units"]), str(row["channels_per_unit"]), share(row["flops"])]
+            for row in found["groups"]
+        ]
+        printing.table(["Channel group", "Units", "Channels each", "FLOPs touched"], rows, right=(1, 2, 3))
+    if found["held"]:
+        typer.echo()
+        rows = [
+            [listing(row["layers"], 3), row["operation"], row["module"], share(row["flops"]), row["reason"]]
+            for row in found["held"]
+        ]
+        printing.table(["Channels that stay", "Held by", "In", "FLOPs held", "Because"], rows, right=(3,))

@@ -27,6 +27,7 @@ class Job:
     recovery: Recovery
     seed: int
     protect: tuple[str, ...] = ()
+    round_to: int = 1
     edits: list[Edit] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
 

@@ -25,6 +25,7 @@ class Method:
     budgets: tuple[str, ...]
     options: type[Options]
     must_train: bool
+    fresh: bool
     run: Callable[[Job, Any], None]
 
     def check(self, limits: Sequence[Limit]) -> None:
@@ -57,12 +58,18 @@ Run = TypeVar("Run", bound=Callable[[Job, Any], None])
 
 
 def register(
-    name: str, *, applies_to: str, budgets: tuple[str, ...], options: type[Options], must_train: bool = False
+    name: str,
+    *,
+    applies_to: str,
+    budgets: tuple[str, ...],
+    options: type[Options],
+    must_train: bool = False,
+    fresh: bool = False,
 ) -> Callable[[Run], Run]:
-    """The function's docstring becomes the method's summary."""
+    """The function's docstring becomes the method's summary. A `fresh` method trains from scratch."""
 
     def add(run: Run) -> Run:
-        METHODS[name] = Method(name, (run.__doc__ or "").strip(), applies_to, budgets, options, must_train, run)
+        METHODS[name] = Method(name, (run.__doc__ or "").strip(), applies_to, budgets, options, must_train, fresh, run)
         return run
 
     return add

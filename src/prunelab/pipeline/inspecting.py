@@ -1,5 +1,6 @@
 """inspect()"""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.runtime import runtime
 from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject
 from prunelab.structure.blocks import BlockMap, find_blocks
+from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.cost import count_params, flops_by_module
 from prunelab.structure.running import clone, infer
 
@@ -21,6 +23,7 @@ def inspect(
     data: DataLike | None = None,
     *,
     preprocessing: PreprocessingLike | None = None,
+    protect: Sequence[str] = (),
     seed: int = 0,
     threads: int | None = None,
     device: str | torch.device | None = None,
@@ -47,6 +50,7 @@ def inspect(
             "params": count_params(module),
             "layers": _layers(module, flops),
             "blocks": _blocks(block_map),
+            **_channels(module, example, block_map, protect),
             "export_error": block_map.export_error,
         }
 
@@ -75,6 +79,23 @@ def _layers(model: nn.Module, flops: dict[str, int]) -> list[dict[str, Any]]:
         if own or params:
             rows.append({"name": name, "type": type(module).__name__, "flops": own, "params": params})
     return rows
+
+
+def _channels(model: nn.Module, example: Tensor, block_map: BlockMap, protect: Sequence[str]) -> dict[str, Any]:
+    if block_map.graph is None:
+        return {"groups": [], "held": []}
+    engine = ChannelEngine(model, example, protect, graph=block_map.graph)
+    groups = [
+        {
+            "name": group.name,
+            "layers": list(group.layers),
+            "units": len(group),
+            "channels_per_unit": group.channels_per_unit,
+            "flops": engine.map.flops_of(group.units),
+        }
+        for group in engine.map.groups
+    ]
+    return {"groups": groups, "held": [held.to_dict() for held in engine.held()]}
 
 
 def _blocks(block_map: BlockMap) -> list[dict[str, Any]]:

@@ -53,6 +53,7 @@ def prune(
     recovery: Recovery = "labels",
     options: Mapping[str, Any] | None = None,
     protect: str | Sequence[str] = (),
+    round_to: int = 1,
     training: Mapping[str, Any] | None = None,
     val: DataLike | None = None,
     test: DataLike | None = None,
@@ -75,7 +76,9 @@ def prune(
     schedule = Schedule(steps, epochs, training)
     if chosen.must_train and not schedule.trains:
         raise PrunelabError(f"{chosen.name} has to train. Say for how long with --steps or --epochs.")
-    require_at_least(1, limit=limit, train_limit=train_limit)
+    require_at_least(1, limit=limit, train_limit=train_limit, round_to=round_to)
+    if round_to > 1 and "width" not in chosen.budgets:
+        raise PrunelabError(f"--round-to rounds widths, which {chosen.name} does not change. Leave it out.")
 
     with runtime(seed, threads, device, quiet) as where:
         subject = Subject.of(model, as_data(data, val, test), preprocessing, where, seed)
@@ -92,10 +95,11 @@ def prune(
             budget=Budget(limits, measure_cost(subject.model, example)),
             train=feed,
             val=subject.feed(splits.val),
-            trainer=schedule.trainer(subject, feed, fresh=False),
+            trainer=schedule.trainer(subject, feed, fresh=chosen.fresh),
             recovery=recovery,
             seed=seed,
             protect=(protect,) if isinstance(protect, str) else tuple(protect),
+            round_to=round_to,
         )
         chosen.run(job, settings)
         seconds = time.perf_counter() - started
@@ -123,6 +127,7 @@ def prune(
             "options": settings.model_dump(mode="json"),
             "keep": [each.text for each in limits],
             "protect": job.protect,
+            "round_to": round_to,
             "recovery": recovery,
             "seed": seed,
             "steps": job.trainer.spent,

@@ -1,11 +1,9 @@
 """Removable blocks: residuals whose removal was confirmed by trial, sorted into stages."""
 
-import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from typing import Literal
 
 import torch
@@ -17,6 +15,7 @@ from prunelab.structure.graph import ExportError, Graph, capture
 from prunelab.structure.program import Program, Step
 from prunelab.structure.residuals import Residual, Span, residuals_by_zeroing, residuals_in_graph
 from prunelab.structure.running import Call, close, infer, record_calls
+from prunelab.structure.tensors import sharing_copy
 
 How = Literal["identity", "delete", "branch"]
 
@@ -111,8 +110,7 @@ def find_blocks(model: nn.Module, example: Tensor) -> BlockMap:
 
 
 def _removal_works(model: nn.Module, example: Tensor, blocks: Sequence[Block]) -> bool:
-    # The trial copy shares the model's tensors, which removal does not touch.
-    trial = copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
+    trial = sharing_copy(model)
     try:
         with ExitStack() as skips:
             for block in blocks:

@@ -3,10 +3,13 @@
 import math
 from typing import Annotated, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field
-from torch import nn
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from torch import Tensor, nn
 
 from prunelab.errors import PrunelabError
+from prunelab.structure.tensors import named_tensors, replace_tensors
 
 
 class RemoveBlock(BaseModel):
@@ -42,7 +45,66 @@ class RemoveBlock(BaseModel):
         return model
 
 
-Edit: TypeAlias = Annotated[RemoveBlock, Field(discriminator="kind")]
+class Selection(BaseModel):
+    """On each of `axes` (a tensor's name and a dimension of this `size`), the positions `keep`, as in "0-3,7"."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    size: int = Field(ge=1)
+    keep: str = Field(pattern=r"^\d{1,10}(-\d{1,10})?(,\d{1,10}(-\d{1,10})?)*$")
+    axes: tuple[tuple[str, NonNegativeInt], ...]
+
+    @classmethod
+    def of(cls, kept: np.ndarray, axes: list[tuple[str, int]]) -> "Selection":
+        runs = np.diff(kept, prepend=False, append=False).nonzero()[0].reshape(-1, 2)
+        keep = ",".join(f"{start}-{end - 1}" if end - start > 1 else str(start) for start, end in runs)
+        return cls(size=len(kept), keep=keep, axes=tuple(axes))
+
+    def positions(self) -> Tensor:
+        runs = [(int(run.split("-")[0]), int(run.split("-")[-1]) + 1) for run in self.keep.split(",")]
+        bounds = [0, *(bound for run in runs for bound in run), self.size]
+        if bounds != sorted(bounds) or any(start == end for start, end in runs):
+            raise PrunelabError(f"The channels to keep of {self.axes[0][0]} are not rising numbers below {self.size}.")
+        return torch.tensor([position for run in runs for position in range(*run)])
+
+
+class KeepChannels(BaseModel):
+    """Narrow tensors, and lower the whole-number attributes in which modules remember their sizes."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kind: Literal["keep_channels"] = "keep_channels"
+    selections: tuple[Selection, ...]
+    attributes: dict[str, dict[str, int | tuple[int, ...]]] = {}
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        tensors, narrowed = named_tensors(model), dict[str, Tensor]()
+        for selection in self.selections:
+            positions = None
+            for name, axis in selection.axes:
+                tensor = narrowed.get(name, tensors.get(name))
+                if tensor is None or tensor.shape[axis : axis + 1] != (selection.size,):
+                    raise PrunelabError(f"The model has no tensor {name} with {selection.size} along axis {axis}.")
+                # Only now is the size known to be a real one, which bounds the list.
+                positions = selection.positions() if positions is None else positions
+                narrowed[name] = tensor.detach().index_select(axis, positions.to(tensor.device))
+        replace_tensors(model, narrowed)
+        for path, values in self.attributes.items():
+            stored = vars(submodule(model, path) if path else model)
+            for name, value in values.items():
+                if name.startswith("_") or not _is_smaller_size(value, stored.get(name)):
+                    raise PrunelabError(f"{path or 'The model'} has no size {name} that can shrink to {value}.")
+                stored[name] = value
+        return model
+
+
+def _is_smaller_size(new: int | tuple[int, ...], old: object) -> bool:
+    if isinstance(new, int):
+        return type(old) is int and (new == old or 0 <= new < old)
+    return isinstance(old, tuple | list) and len(old) == len(new) and all(map(_is_smaller_size, new, old))
+
+
+Edit: TypeAlias = Annotated[RemoveBlock | KeepChannels, Field(discriminator="kind")]
 
 
 def submodule(model: nn.Module, name: str) -> nn.Module:

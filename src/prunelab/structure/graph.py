@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,15 @@ class Graph:
     names: dict[Node, str]
     owners: dict[Node, tuple[nn.Module, str]]
     constants: dict[Node, Any]
+
+    @cached_property
+    def fed(self) -> set[Node]:
+        """The nodes that depend on the input."""
+        fed = {self.input}
+        for node in self.nodes:
+            if fed.intersection(node.all_input_nodes):
+                fed.add(node)
+        return fed
 
     def state(self) -> dict[Node, Any]:
         """The values of all that is not computed from the input, as the model holds them now."""
@@ -114,13 +124,17 @@ def _silenced() -> Iterator[None]:
         logging.disable(level)
 
 
-def _export_failure(error: Exception) -> str:
+def place_of(error: Exception) -> str:
+    """The line of the model's own code that an error came from, as words to follow a verb."""
     libraries = Path(torch.__file__).parent, Path(__file__).parent
     frames = traceback.extract_tb(error.__traceback__)
     own = [f for f in frames if not any(map(Path(f.filename).is_relative_to, libraries))]
-    place = f" at {own[-1].filename}, line {own[-1].lineno} ({own[-1].line})" if own else ""
+    return f" at {Path(own[-1].filename).name}, line {own[-1].lineno} ({own[-1].line})" if own else ""
+
+
+def _export_failure(error: Exception) -> str:
     if re.search("data-dependent|DataDependent", f"{type(error).__name__} {error}"):
         cause = "its control flow depends on a tensor's values. Rewrite that with torch.where"
     else:
         cause = first_line(error)
-    return f"torch.export cannot capture the model{place}: {cause}."
+    return f"torch.export cannot capture the model{place_of(error)}: {cause}."

@@ -36,13 +36,11 @@ def residuals_in_graph(graph: Graph) -> list[list[Residual]]:
     """For each block, in order, the ways to take it out, the most complete first."""
     members: dict[str, list[Node]] = defaultdict(list)
     names: dict[str, str] = {}
-    fed = {graph.input}
+    fed = graph.fed
     for node in graph.nodes:
         names |= module_calls(node)
         for key in module_calls(node):
             members[key].append(node)
-        if fed.intersection(node.all_input_nodes):
-            fed.add(node)
     order = {node: i for i, node in enumerate([graph.input, *graph.nodes])}
     once = {name for name, count in Counter(names.values()).items() if count == 1 and name}
 
@@ -73,7 +71,7 @@ def residuals_in_graph(graph: Graph) -> list[list[Residual]]:
 
     found: list[list[Residual]] = []
     for add in graph.nodes:
-        if operation(add) == "add" and (parts := _skip_and_branch(add, fed, order, graph)):
+        if operation(add) == "add" and (parts := _skip_and_branch(add, order, graph)):
             ways = [way for way in (whole_module(add, *parts), branch_modules(add, *parts)) if way]
             # A transformer layer's second sum belongs to the block that its first one found.
             if ways and not (found and (span := found[-1][0].span) and add in span.nodes):
@@ -81,7 +79,8 @@ def residuals_in_graph(graph: Graph) -> list[list[Residual]]:
     return _innermost(found)
 
 
-def _skip_and_branch(add: Node, fed: set[Node], order: dict[Node, int], graph: Graph) -> tuple[Node, set[Node]] | None:
+def _skip_and_branch(add: Node, order: dict[Node, int], graph: Graph) -> tuple[Node, set[Node]] | None:
+    fed = graph.fed
     terms = [term for term in add.args[:2] if isinstance(term, Node) and term in fed]
     if len(terms) != 2 or arguments(add).get("alpha", 1) != 1:
         return None

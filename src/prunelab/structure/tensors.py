@@ -1,5 +1,6 @@
 """A model's parameters and buffers by name, where one tensor may have several names."""
 
+import copy
 from collections.abc import Mapping
 
 from torch import Tensor, nn
@@ -7,6 +8,11 @@ from torch import Tensor, nn
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+
+
+def sharing_copy(model: nn.Module) -> nn.Module:
+    """New modules around the same tensors: cheap, and safe to edit, since edits replace tensors."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in named_tensors(model).values()})
 
 
 def replace_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> None:

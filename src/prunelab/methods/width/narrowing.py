@@ -1,0 +1,84 @@
+"""What width methods share: the analysis, the budget, and the checked cut."""
+
+from collections.abc import Callable
+
+import numpy as np
+from pydantic import Field
+
+from prunelab.console import note
+from prunelab.errors import PrunelabError
+from prunelab.methods.job import Job
+from prunelab.methods.registry import Options
+from prunelab.methods.width.allocation import Allocation
+from prunelab.structure.channels.engine import ChannelEngine
+from prunelab.structure.channels.groups import Held
+from prunelab.training import reestimate_batchnorm
+
+APPLIES_TO = "any model that torch.export captures"
+BUDGETS = ("flops", "params", "width")
+
+
+class WidthOptions(Options):
+    min_width: float = Field(0.1, ge=0, le=1, description="The share of its units that a group keeps at least.")
+
+
+class OneShotOptions(WidthOptions):
+    batchnorm_samples: int = Field(
+        0, ge=0, description="Training samples for new BatchNorm statistics after the cut; 0 keeps the old."
+    )
+
+
+class Narrowing:
+    """Analyses the model and checks the budget when it is made, so that a refusal comes before any long work."""
+
+    def __init__(self, job: Job, options: WidthOptions, thorough: bool = False) -> None:
+        self._job, self._options = job, options
+        self.engine = ChannelEngine(job.model, job.example, job.protect, thorough)
+        self.map = self.engine.map
+        self._allocation = Allocation(self.map, job.budget, job.round_to, options.min_width, self.engine.frozen)
+        self._require_reachable()
+
+    def counts(self, scores: np.ndarray | None = None) -> np.ndarray:
+        """Units left in each group: by `scores` across groups, or else the same share of each."""
+        self._require_reachable()
+        return self._allocation.solve(scores)
+
+    def best(self, scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """The cut that keeps the highest scores in each group."""
+        cut = self.map.everything()
+        for group, count in zip(self.map.groups, counts, strict=True):
+            cut[group.units[np.argsort(-scores[group.units], kind="stable")[count:]]] = False
+        return cut
+
+    def cut(self, choose: Callable[[], np.ndarray], before: Callable[[], None] | None = None) -> np.ndarray:
+        """Make the cut that `choose` gives, once it has passed the check. `before` may refit the weights first."""
+        job = self._job
+        cut, edit = self.engine.checked(choose)
+        if before:
+            before()
+        if edit.selections:
+            job.apply(edit)
+        held = self.engine.held()
+        job.details["groups"] = [
+            {"name": group.name, "units": len(group), "kept": int(cut[group.units].sum())} for group in self.map.groups
+        ]
+        job.details["held"] = [each.to_dict() for each in held]
+        if unasked := [each for each in held if each.hold.operation != "protect"]:
+            note(f"Some channels stay. {self._explain(unasked)}")
+        if isinstance(self._options, OneShotOptions):
+            reestimate_batchnorm(job.model, job.calibration(self._options.batchnorm_samples))
+        return cut
+
+    def _require_reachable(self) -> None:
+        held = self._explain(self.engine.held())
+        if len(self.engine.frozen) == len(self.map.groups):
+            cause = held or "It has no layer between its inputs and its outputs."
+            raise PrunelabError(f"No channel of this model can be cut. {cause}")
+        rounded = f" in multiples of {self._job.round_to}" if self._job.round_to > 1 else ""
+        reason = f"each group keeps at least {self._options.min_width:.0%} of its units{rounded} (option min_width)."
+        self._job.budget.require_reachable(self.map.cost(self._allocation.smallest()), f"{reason} {held}".strip())
+
+    def _explain(self, held: list[Held], most: int = 2) -> str:
+        sentences = [each.describe(self.map.full_cost.flops) for each in held[:most]]
+        more = [f"`prunelab inspect` lists {len(held) - most} more."] if len(held) > most else []
+        return " ".join(sentences + more)

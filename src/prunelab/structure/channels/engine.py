@@ -1,0 +1,104 @@
+"""Analyse a model's channels, confirm the groups by trial, and hand out only cuts that passed the check."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from torch import Tensor, nn
+from torch.fx import Node
+
+from prunelab.errors import PrunelabError
+from prunelab.structure.channels.cutting import edit_for
+from prunelab.structure.channels.groups import ChannelGroup, ChannelMap, Held
+from prunelab.structure.channels.ledger import Hold, Ids
+from prunelab.structure.channels.tracing import OUTPUT, trace
+from prunelab.structure.channels.twin import Failure, TwinCheck
+from prunelab.structure.cost import measure_cost
+from prunelab.structure.edits import KeepChannels
+from prunelab.structure.graph import Graph, capture
+from prunelab.structure.protection import protected_modules
+
+
+class ChannelEngine:
+    """`map` has the groups that passed a trial cut. `frozen` has those that failed a real cut afterwards.
+
+    Without `thorough`, the trial is left out where no group passes an operation with written sizes: little can
+    then go wrong, and every real cut is checked anyway.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Tensor,
+        protect: Sequence[str] = (),
+        thorough: bool = True,
+        graph: Graph | None = None,
+    ) -> None:
+        protected = protected_modules(model, protect)
+        graph = graph or capture(model, example)
+        cost = measure_cost(model, example)
+        self._check = TwinCheck(graph, example)
+        self.frozen: dict[ChannelGroup, Hold] = {}
+        readings: dict[Node, int] = {}
+        holds: list[tuple[Ids, Hold]] = []
+        while True:
+            ledger = trace(graph, readings, protected)
+            ledger.holds += holds
+            self.map = ChannelMap(ledger, cost)
+            failures = self._failures(self._trial_cut()) if thorough or ledger.guesses else {}
+            if not failures:
+                return
+            tried = dict(readings)
+            for group, failure in failures.items():
+                met = [g for g in ledger.guesses if np.isin(self.map.unit_of[g.ids], group.units).any()]
+                if others := [guess.node for guess in met if tried.get(guess.node, 0) + 1 < guess.readings]:
+                    readings |= {node: tried.get(node, 0) + 1 for node in others}
+                else:
+                    ids = np.isin(self.map.unit_of, group.units).nonzero()[0]
+                    holds.append((ids, self.map.suspect(group.units, failure.reason, failure.module)))
+
+    def checked(self, choose: Callable[[], np.ndarray]) -> tuple[np.ndarray, KeepChannels]:
+        """Ask for a cut until one passes. Groups that fail join `frozen`, which `choose` must leave whole."""
+        while failures := self._failures(cut := choose()):
+            for group, failure in failures.items():
+                self.frozen[group] = self.map.suspect(group.units, failure.reason, failure.module)
+        return cut, edit_for(self.map, cut)
+
+    def held(self) -> list[Held]:
+        """What stays, other than the model's outputs; the costliest first."""
+        late = [Held(hold, group.layers, self.map.flops_of(group.units)) for group, hold in self.frozen.items()]
+        return sorted((held for held in self.map.held() + late if held.hold != OUTPUT), key=lambda held: -held.flops)
+
+    def _trial_cut(self) -> np.ndarray:
+        generator, cut = np.random.RandomState(0), self.map.everything()
+        for group in self.map.groups:
+            share = generator.uniform(0.2, 0.45)
+            cut[generator.permutation(group.units)[: max(1, int(share * len(group)))]] = False
+        return cut
+
+    def _failures(self, cut: np.ndarray) -> dict[ChannelGroup, Failure]:
+        """Halve the cut groups until those at fault stand alone. Each is tried on top of those that passed."""
+        failures: dict[ChannelGroup, Failure] = {}
+        passed = self.map.everything()
+
+        def sift(groups: list[ChannelGroup], first: bool = False) -> None:
+            attempt = passed.copy()
+            for group in groups:
+                attempt[group.units] = cut[group.units]
+            failure = self._check.failure(self.map, attempt, doubtful=not first)
+            if failure is None:
+                passed[:] = attempt
+                return
+            if first and (uncut := self._check.failure(self.map, passed)):
+                raise PrunelabError(
+                    f"No cut of this model can be checked, since it does not follow its own graph even uncut "
+                    f"({uncut.reason}). Switch off whatever is random or stateful in eval mode."
+                )
+            if len(groups) == 1:
+                failures[groups[0]] = failure
+            else:
+                sift(groups[: len(groups) // 2])
+                sift(groups[len(groups) // 2 :])
+
+        if cut_groups := [group for group in self.map.groups if not cut[group.units].all()]:
+            sift(cut_groups, first=True)
+        return failures

@@ -1,0 +1,188 @@
+"""From a ledger to channel groups and their analytic cost.
+
+A unit is a set of tied ids: the smallest thing that can be cut. Units that occur in the same axes, equally
+often, form a group. The cost of a cut therefore depends only on how many units each group keeps.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+from torch import nn
+
+from prunelab.errors import listing
+from prunelab.structure.channels.ledger import FIXED, Consumer, Hold, Ids, Ledger
+from prunelab.structure.cost import Cost
+from prunelab.structure.graph import shape_of
+
+INSEPARABLE = "they are all tied to one another"
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelGroup:
+    """`layers` produce its channels, `channels_per_unit` (or a multiple) for each of `units`."""
+
+    layers: tuple[str, ...]
+    units: np.ndarray
+    channels_per_unit: int
+
+    @property
+    def name(self) -> str:
+        return self.layers[0]
+
+    def __len__(self) -> int:
+        return len(self.units)
+
+
+@dataclass(frozen=True)
+class Held:
+    """Channels that stay. `flops` is what the model spends on making and reading them."""
+
+    hold: Hold
+    layers: tuple[str, ...]
+    flops: int
+
+    def describe(self, total: int) -> str:
+        place = f" in {self.hold.module}" if self.hold.module else ""
+        share = f"{self.flops / max(total, 1):.1%} of the FLOPs"
+        return f"`{self.hold.operation}`{place} holds those of {listing(self.layers, 3)} ({share}): {self.hold.reason}."
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self.hold) | {"layers": list(self.layers), "flops": self.flops}
+
+
+class ChannelMap:
+    """A cut is a boolean array over units, True for those that stay. `unit_of[id]` is a unit's index."""
+
+    def __init__(self, ledger: Ledger, cost: Cost) -> None:
+        self.ledger, self.full_cost = ledger, cost
+        pairs = np.hstack([np.full((2, 1), FIXED), *(np.stack(pair) for pair in ledger.ties)])
+        links = sparse.coo_matrix((np.ones(pairs.shape[1], bool), tuple(pairs)), shape=(ledger.size, ledger.size))
+        self.unit_count, self.unit_of = connected_components(links, directed=False)
+        self._holds = [hold for _, hold in ledger.holds]
+        # For each unit, the first hold on it.
+        self._hold_of = np.full(self.unit_count, -1)
+        for number, (ids, _) in reversed(list(enumerate(ledger.holds))):
+            self._hold_of[self.unit_of[ids[ids != FIXED]]] = number
+        self.groups = self._find_groups()
+        self._terms = _CostTerms(ledger, self.unit_of, self.unit_count)
+        members = [sparse.csc_matrix((self._terms.occurrences.shape[0], 0), dtype=np.int64)]
+        self._per_unit = sparse.hstack(
+            members + [self._terms.occurrences[:, [g.units[0]]] for g in self.groups]
+        ).tocsr()
+        self.sizes = np.array([len(group) for group in self.groups], np.int64)
+
+    def everything(self) -> np.ndarray:
+        return np.ones(self.unit_count, bool)
+
+    def kept(self, ids: Ids, cut: np.ndarray) -> np.ndarray:
+        """Which positions of an axis stay."""
+        positions: np.ndarray = cut[self.unit_of[ids]]
+        return positions
+
+    def readers(self, group: ChannelGroup) -> list[Consumer]:
+        """The layers that sum over the group's channels with a parameter, in the graph's order."""
+        return [consumer for consumer, units in self._read_units if group.units[0] in units]
+
+    @cached_property
+    def _read_units(self) -> list[tuple[Consumer, set[int]]]:
+        graph = self.ledger.graph
+        return [
+            (consumer, set(self.unit_of[self.ledger.ids(consumer.source, consumer.axis)].tolist()))
+            for consumer in self.ledger.consumers
+            if consumer.weight in graph.owners and isinstance(getattr(*graph.owners[consumer.weight]), nn.Parameter)
+            if consumer.source in graph.fed
+        ]
+
+    def cost(self, counts: Sequence[int] | np.ndarray) -> Cost:
+        """With `counts[g]` units left in group g."""
+        return self.full_cost - self._terms.saving(self._per_unit @ (self.sizes - np.asarray(counts)))
+
+    def held(self) -> list[Held]:
+        """The costliest first."""
+        layers: dict[Hold, dict[str, None]] = defaultdict(dict)
+        for ids, layer in self.ledger.producers:
+            for number in np.unique(self._hold_of[self.unit_of[ids[ids != FIXED]]]):
+                if number >= 0:
+                    layers[self._holds[number]][layer] = None
+        found = []
+        for hold, names in layers.items():
+            numbers = [number for number, other in enumerate(self._holds) if other == hold]
+            found.append(Held(hold, tuple(names), self.flops_of(np.isin(self._hold_of, numbers))))
+        return sorted(found, key=lambda held: -held.flops)
+
+    def flops_of(self, units: np.ndarray) -> int:
+        """What cutting all these units would save."""
+        chosen = np.zeros(self.unit_count, np.int64)
+        chosen[units] = 1
+        chosen[self.unit_of[FIXED]] = 0
+        return self._terms.saving(self._terms.occurrences @ chosen).flops
+
+    def _find_groups(self) -> list[ChannelGroup]:
+        # Each axis adds its own random number to a unit's signature, once for each occurrence.
+        generator = np.random.default_rng(0)
+        signatures = np.zeros(self.unit_count, np.uint64)
+        layouts = [a for each in self.ledger.layouts.values() for a in (each if isinstance(each, list) else [each])]
+        for ids in {id(ids): ids for axes in layouts for ids in axes.values()}.values():
+            np.add.at(signatures, self.unit_of[ids], generator.integers(2**64, dtype=np.uint64))
+        free = self._hold_of < 0
+        free[self.unit_of[FIXED]] = False
+        found: dict[int, tuple[np.ndarray, dict[str, int]]] = {}
+        for ids, layer in self.ledger.producers:
+            units = self.unit_of[ids][free[self.unit_of[ids]]]
+            for signature in dict.fromkeys(signatures[units].tolist()):
+                rows = units[signatures[units] == signature]
+                members, layers = found.setdefault(signature, (rows[np.sort(np.unique(rows, True)[1])], {}))
+                layers[layer] = len(rows) // len(members)
+        groups = []
+        for members, layers in found.values():
+            if len(members) > 1:
+                groups.append(ChannelGroup(tuple(layers), members, math.gcd(*layers.values())))
+            else:
+                self._hold_of[members] = len(self._holds)
+                self._holds.append(self.suspect(members, INSEPARABLE, next(iter(layers))))
+        return groups
+
+    def suspect(self, units: np.ndarray, reason: str, place: str) -> Hold:
+        """A hold on the operation with written sizes that these units pass, nearest to the module `place`."""
+        touched = [g.node for g in self.ledger.guesses if np.isin(self.unit_of[g.ids], units).any()]
+        holds = [Hold.at(node, reason) for node in touched]
+        near = [hold for hold in holds if hold.module == place]
+        return next(iter(near or holds), Hold("forward", place, reason))
+
+
+class _CostTerms:
+    """FLOPs and parameters as sums of products of axis widths."""
+
+    def __init__(self, ledger: Ledger, unit_of: np.ndarray, unit_count: int) -> None:
+        graph = ledger.graph
+        self._batch = shape_of(graph.input)[0]
+        parameters = dict(graph.model.named_parameters(remove_duplicate=False))
+        # What does not depend on the input is computed once, whatever the batch.
+        flops = [(count * (1 if n in graph.fed else self._batch), widths) for n, count, widths in ledger.products]
+        params = [(parameters[n].numel(), list(axes.values())) for n, axes in ledger.tensors.items() if n in parameters]
+        terms = flops + params
+        self._is_flops = np.arange(len(terms)) < len(flops)
+        # Axis 0 has width 1, and fills up the terms that have fewer factors.
+        axes = [np.array([FIXED]), *(ids for _, widths in terms for ids in widths)]
+        self._widths = np.array([len(ids) for ids in axes], np.int64)
+        rows, columns = np.repeat(np.arange(len(axes)), self._widths), unit_of[np.concatenate(axes)]
+        self.occurrences = sparse.csc_matrix((np.ones(len(rows), np.int64), (rows, columns)), (len(axes), unit_count))
+        self._factors = np.zeros((len(terms), max((len(widths) for _, widths in terms), default=1)), np.int64)
+        first = 1
+        for term, (_, widths) in enumerate(terms):
+            self._factors[term, : len(widths)] = range(first, first + len(widths))
+            first += len(widths)
+        self._full = np.array([count for count, _ in terms], np.int64)
+        self._coefficients = self._full // self._widths[self._factors].prod(1)
+
+    def saving(self, removed: np.ndarray) -> Cost:
+        """`removed` counts the positions that each axis loses."""
+        saved = self._full - self._coefficients * (self._widths - removed)[self._factors].prod(1)
+        return Cost(int(saved[self._is_flops].sum()) // self._batch, int(saved[~self._is_flops].sum()))

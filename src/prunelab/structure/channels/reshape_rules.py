@@ -1,0 +1,117 @@
+"""Rules for operations that rearrange a tensor's axes."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from torch import nn
+from torch.fx import Node
+
+from prunelab.structure.channels.ledger import Axes, Ids, Ledger, rule
+from prunelab.structure.graph import arguments, module_of, operation, shape_of
+
+HEAD_COUNT = re.compile(r"(num?_|n_?)?(attention_|attn_)?heads?|h")
+
+
+@rule("view", "reshape", "unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
+def _reshape(ledger: Ledger, node: Node) -> Axes:
+    source, *like = node.all_input_nodes
+    before, after, given = shape_of(source), shape_of(node), ledger.of(source)
+    axes = {}
+    for old, new in _matching_runs(before, after):
+        carrying = [axis for axis in old if axis in given]
+        if not carrying:
+            continue
+        ledger.pass_on(node, source, carrying[1:], "it merges them with another axis of channels")
+        column = given[carrying[0]].reshape([-1 if axis == carrying[0] else 1 for axis in old])
+        ids = np.broadcast_to(column, [before[axis] for axis in old]).reshape([after[axis] for axis in new])
+        varying = [axis for place, axis in enumerate(new) if np.diff(ids, axis=place).any()] or new[:1]
+        likely = _likeliest_first(ledger, node, varying)
+        sized = operation(node) in ("view", "reshape", "unsafe_view", "unflatten")
+        free = likely[ledger.guess(node, ids.ravel(), len(likely)) if sized else 0]
+        axes[free] = ledger.tie_along(node, ids, new.index(free))
+        if free != new[-1]:
+            for name, count in _head_counts(ledger.module(node)).items():
+                if after[free] == count:
+                    ledger.attribute(node, name, count, axes[free])
+    if like:
+        axes = {axis: ledger.tie(node, [ids, ledger.ids(like[0], axis)]) for axis, ids in axes.items()}
+    if isinstance(module := ledger.module(node), nn.Unflatten) and isinstance(module.dim, int):
+        first = module.dim % len(before)
+        sizes = [axes.get(first + i) if size != -1 else None for i, size in enumerate(module.unflattened_size)]
+        ledger.attributes[module_of(node), "unflattened_size"] = sizes
+    return axes
+
+
+def _matching_runs(before: tuple[int, ...], after: tuple[int, ...]) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements on both sides. Axes of size 1 belong to none."""
+    old, new = ([axis for axis, size in enumerate(shape) if size > 1] for shape in (before, after))
+    while old and new:
+        left, right = [old.pop(0)], [new.pop(0)]
+        while difference := np.prod([before[a] for a in left]) - np.prod([after[a] for a in right]):
+            (left if difference < 0 else right).append((old if difference < 0 else new).pop(0))
+        yield left, right
+
+
+def _head_counts(module: nn.Module) -> dict[str, int]:
+    return {name: value for name, value in vars(module).items() if type(value) is int and HEAD_COUNT.fullmatch(name)}
+
+
+def _likeliest_first(ledger: Ledger, node: Node, axes: list[int]) -> list[int]:
+    """Channels are split over several axes, of which the model's code lets only one shrink. Guess which."""
+    if len(axes) == 1:
+        return axes
+    module, shape, given = ledger.module(node), shape_of(node), arguments(node)
+    if isinstance(module, nn.MultiheadAttention):
+        return [axes[-1] if operation(node) == "unflatten" else axes[0]]
+    written = given.get("size") or given.get("shape") or given.get("sizes") or []
+    offset = given["dim"] % len(shape_of(node.all_input_nodes[0])) if "sizes" in given else 0
+    inferred = [offset + place for place, size in enumerate(written) if size == -1]
+    heads = [axis for axis in axes[:-1] if shape[axis] in _head_counts(module).values()]
+    return sorted(axes, key=lambda axis: (axis in heads[-1:], axis in inferred, shape[axis], axis), reverse=True)[:2]
+
+
+@rule("permute", "transpose", "swapaxes", "swapdims", "t", "numpy_T", "mT", "movedim", "moveaxis")
+def _permute(ledger: Ledger, node: Node) -> Axes:
+    source, name = node.all_input_nodes[0], operation(node)
+    rank = len(shape_of(node))
+    # An array whose every axis has its own number for a size shows where each one goes.
+    marked = np.empty(range(rank))
+    if name in ("permute", "t", "numpy_T"):
+        moved = marked.transpose(*node.args[1:])  # type: ignore[arg-type]
+    elif name in ("movedim", "moveaxis"):
+        moved = np.moveaxis(marked, *node.args[1:])  # type: ignore[arg-type]
+    else:
+        moved = marked.swapaxes(*(node.args[1:] or (-1, -2)))  # type: ignore[arg-type]
+    return {moved.shape.index(axis): ids for axis, ids in ledger.of(source).items()}
+
+
+@rule("expand", "broadcast_to")
+def _expand(ledger: Ledger, node: Node) -> Axes:
+    source = node.all_input_nodes[0]
+    added = len(shape_of(node)) - len(shape_of(source))
+    return {axis + added: ids for axis, ids in ledger.of(source).items()}
+
+
+@rule("repeat")
+def _repeat(ledger: Ledger, node: Node) -> Axes:
+    repeats = arguments(node)["repeats"]
+    return {axis: np.tile(ids, repeats[axis]) for axis, ids in _expand(ledger, node).items()}  # type: ignore[union-attr]
+
+
+@rule("pixel_shuffle", "pixel_unshuffle")
+def _pixel_shuffle(ledger: Ledger, node: Node) -> Axes:
+    source, channel = node.all_input_nodes[0], len(shape_of(node)) - 3
+    axes = ledger.pass_on(node, source, [-2, -1], "it treats them as positions")
+    ids, count = ledger.ids(source, channel), shape_of(node)[channel]
+    moved: Ids = (
+        ledger.tie_along(node, ids.reshape(count, -1), 0) if count < len(ids) else ids.repeat(count // len(ids))
+    )
+    return axes | {channel: moved}
+
+
+@rule("channel_shuffle")
+def _channel_shuffle(ledger: Ledger, node: Node) -> Axes:
+    source, groups = node.all_input_nodes[0], arguments(node)["groups"]
+    places = ledger.tie(node, list(ledger.ids(source, 1).reshape(groups, -1)))
+    return ledger.of(source) | {1: places.repeat(groups)}

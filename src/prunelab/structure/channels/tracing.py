@@ -1,0 +1,59 @@
+"""The walk over a graph that fills a ledger."""
+
+from collections.abc import Collection, Mapping
+
+from torch import nn
+from torch.fx import Node
+
+from prunelab.structure.channels import norm_rules, reshape_rules, slicing_rules  # noqa: F401 (they register rules)
+from prunelab.structure.channels.elementwise_rules import POOLING, elementwise, is_elementwise, pooling
+from prunelab.structure.channels.layer_rules import unknown_operation
+from prunelab.structure.channels.ledger import RULES, Axes, Hold, Ledger
+from prunelab.structure.graph import Graph, module_of, operation, shape_of
+
+OUTPUT = Hold("output", "", "they are the model's outputs")
+
+
+def trace(graph: Graph, readings: Mapping[Node, int], protected: Collection[nn.Module]) -> Ledger:
+    ledger = Ledger(graph, readings)
+    for node in graph.nodes:
+        layout = _apply_rule(ledger, node)
+        ledger.layouts[node] = [_moving(axes) for axes in layout] if isinstance(layout, list) else _moving(layout)
+    ledger.holds[:0] = [(ids, OUTPUT) for node in graph.outputs for ids in ledger.of(node).values()]
+    for node, (owner, _) in graph.owners.items():
+        if owner in protected and node.users:
+            hold = Hold("protect", graph.names[node].rpartition(".")[0], "it is protected")
+            ledger.holds += [(ids, hold) for ids in ledger.of(node).values()]
+    _tie_attention_modules(ledger)
+    return ledger
+
+
+def _apply_rule(ledger: Ledger, node: Node) -> Axes | list[Axes]:
+    name = operation(node)
+    sized_by_data = any(-1 in shape_of(each) for each in (node, *node.all_input_nodes))
+    if sized_by_data or (name != "getitem" and not str(node.target).startswith("aten.")):
+        return unknown_operation(ledger, node)
+    if name in RULES:
+        return RULES[name](ledger, node)
+    if match := POOLING.fullmatch(name):
+        return pooling(ledger, node, int(match[1]))
+    return (elementwise if is_elementwise(node) else unknown_operation)(ledger, node)
+
+
+def _moving(axes: Axes) -> Axes:
+    return {axis: ids for axis, ids in axes.items() if ids.any()}
+
+
+def _tie_attention_modules(ledger: Ledger) -> None:
+    """nn.MultiheadAttention has one `embed_dim` for its input, its heads and its output."""
+    for node in ledger.graph.nodes:
+        if operation(node) == "linear" and isinstance(module := ledger.module(node), nn.MultiheadAttention):
+            if not module._qkv_same_embed_dim:
+                unknown_operation(ledger, node)
+                continue
+            weight = node.all_input_nodes[1]
+            rows = ledger.ids(weight, 0).reshape(-1, module.embed_dim)
+            width = ledger.tie(node, [ledger.ids(weight, 1), *rows])
+            name = module_of(node)
+            ledger.attributes |= {(name, key): width for key in ("embed_dim", "kdim", "vdim", "num_heads")}
+            ledger.attributes |= {(f"{name}.out_proj", key): width for key in ("in_features", "out_features")}

@@ -1,0 +1,72 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from typer.testing import CliRunner
+
+import prunelab
+from prunelab.cli import app
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real():
+    return Path(os.environ["PRUNELAB_DATA"])
+
+
+@pytest.fixture(scope="session")
+def digits_resnet(tmp_path_factory):
+    """The folder of a ResNet-20 trained on the digits."""
+    return prunelab.train("resnet20", "digits", epochs=4).save(tmp_path_factory.mktemp("trained") / "resnet")
+
+
+class Cli:
+    def __call__(self, *arguments):
+        return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+    def json(self, *arguments):
+        result = self(*arguments, "--json")
+        assert result.exit_code == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def refusal(self, *arguments):
+        """The one line that a mistake gives."""
+        result = self(*arguments, "--quiet")
+        assert (result.exit_code, result.stdout) == (2, "")
+        (message,) = result.stderr.splitlines()
+        return message
+
+
+@pytest.fixture
+def cli():
+    return Cli()
+
+
+@pytest.fixture
+def logits_in_new_process(tmp_path):
+    """From (artifact folder, base or None, inputs) triples to the logits that another process gets."""
+
+    def run(cases):
+        torch.save([(str(folder), base, inputs) for folder, base, inputs in cases], tmp_path / "cases.pt")
+        script = (
+            "import sys, torch, prunelab; torch.set_grad_enabled(False);"
+            "torch.save([prunelab.load(f, b).model(x) for f, b, x in torch.load(sys.argv[1])], sys.argv[2])"
+        )
+        subprocess.run([sys.executable, "-c", script, tmp_path / "cases.pt", tmp_path / "logits.pt"], check=True)
+        return torch.load(tmp_path / "logits.pt")
+
+    return run
