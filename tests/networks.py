@@ -43,6 +43,19 @@ def small_resnet(width=12, blocks=4, channels=1, classes=10):
     return nn.Sequential(*stem, *(Residual(width) for _ in range(blocks)), *head)
 
 
+def inline(gate=lambda y: y):
+    """Residual sums written in the forward pass, with no module for a block."""
+
+    def forward(m, x):
+        x = m.stem(x)
+        for first, second in zip(m.firsts, m.seconds, strict=True):
+            x = x + gate(second(first(x).relu()))
+        return m.head(x)
+
+    firsts, seconds = (nn.ModuleList(conv(*size) for _ in range(3)) for size in ((6, 9), (9, 6)))
+    return Net(forward, stem=conv(1, 6), firsts=firsts, seconds=seconds, head=pooled_head(6))
+
+
 class LeNet(nn.Module):
     def __init__(self):
         super().__init__()

@@ -12,18 +12,7 @@ from prunelab.structure.blocks import find_blocks
 from prunelab.structure.cost import measure_cost
 from prunelab.structure.head_features import HeadFeatures
 from tests.masked_twin import randomised
-from tests.networks import Branching, EncoderClassifier, Net, conv, noise_data, pooled_head, small_resnet
-
-
-def inline(gate=lambda y: y):
-    def forward(m, x):
-        x = m.stem(x)
-        for first, second in zip(m.firsts, m.seconds, strict=True):
-            x = x + gate(second(first(x).relu()))
-        return m.head(x)
-
-    firsts, seconds = (nn.ModuleList(conv(*size) for _ in range(3)) for size in ((6, 9), (9, 6)))
-    return Net(forward, stem=conv(1, 6), firsts=firsts, seconds=seconds, head=pooled_head(6))
+from tests.networks import Branching, EncoderClassifier, Net, conv, inline, noise_data, pooled_head, small_resnet
 
 
 def names(stage):
@@ -52,6 +41,7 @@ def test_a_vits_blocks_are_its_whole_layers():
 
 MODELS = {
     "padded shortcuts": (lambda: CifarResNet(20), (3, 8, 8), 7),
+    "Winograd": (lambda: small_resnet(width=72), (1, 9, 9), 4),
     "encoder": (EncoderClassifier, (5, 8), 3),
     "inline sums": (inline, (1, 8, 8), 3),
     "no graph": (Branching, (1, 8, 8), 4),
@@ -62,13 +52,13 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_features_and_costs_are_those_of_models_really_cut(name):
     make, shape, count = MODELS[name]
-    model, inputs = randomised(make()), torch.randn(7, *shape)
-    block_map = find_blocks(model, inputs[:4])
+    model, inputs = randomised(make()), torch.randn(11, *shape)
+    block_map = find_blocks(model, inputs[:6])
     assert len(block_map.blocks) == count
     head = HeadFeatures(model, block_map, inputs[:2])
     gone, *candidates = block_map.blocks
     gone.removal(model).apply(model)
-    features, without = head.measure(inputs.split(4), candidates, [gone])
+    features, without = head.measure(inputs.split(6), candidates, [gone])
 
     def head_input(network):
         seen = []

@@ -1,10 +1,11 @@
 """Rewrite a graph's steps for fast inference.
 
 BatchNorm is folded into the convolution before it. On a CPU, oneDNN then does the convolution, a residual sum
-and a ReLU in one pass over channels-last memory, with the kernel packed once.
+and a ReLU in one pass over channels-last memory, with the kernel packed once. Small maps with many channels go
+through Winograd's algorithm instead.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from prunelab.structure import winograd
 from prunelab.structure.graph import arguments, operation, shape_of
 from prunelab.structure.program import Step, Values
 
@@ -94,14 +96,32 @@ def _fused(chain: _Chain, state: Values) -> Step:
         rest = [given[key] for key in ("stride", "padding", "dilation", "groups")]
         return Step(result, lambda x: target(x, weight, bias, *rest), (source,))
 
+    inputs = (source, chain.addend) if chain.addend else (source,)
     geometry = [*((list(given[key]) * 2)[:2] for key in ("padding", "stride", "dilation")), given["groups"]]
+    if geometry == [[1, 1], [1, 1], [1, 1], 1] and winograd.is_faster(weight, shape_of(source)):
+        return Step(result, _by_winograd(weight, bias, shape_of(source)[2], chain.relu), inputs)
     packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, list(shape_of(source)))
     pointwise = torch.ops.mkldnn._convolution_pointwise
 
-    def convolve(x: Tensor) -> Any:
-        return pointwise(x, packed, bias, *geometry, "relu" if chain.relu else "none", [], "")
-
-    def convolve_and_add(x: Tensor, addend: Tensor) -> Any:
+    def convolve(x: Tensor, addend: Tensor | None = None) -> Any:
+        x = x.contiguous(memory_format=torch.channels_last)
+        if addend is None:
+            return pointwise(x, packed, bias, *geometry, "relu" if chain.relu else "none", [], "")
+        addend = addend.contiguous(memory_format=torch.channels_last)
         return pointwise.binary(x, addend, packed, bias, *geometry, "add", 1.0, "relu" if chain.relu else None, [], "")
 
-    return Step(result, convolve_and_add, (source, chain.addend)) if chain.addend else Step(result, convolve, (source,))
+    return Step(result, convolve, inputs)
+
+
+def _by_winograd(weight: Tensor, bias: Tensor | None, side: int, relu: bool) -> Callable[..., Tensor]:
+    convolution = winograd.WinogradConvolution(weight, side)
+
+    def convolve(x: Tensor, addend: Tensor | None = None) -> Tensor:
+        y = convolution(x)
+        if bias is not None:
+            y += bias[:, None, None]
+        if addend is not None:
+            y += addend
+        return y.relu_() if relu else y
+
+    return convolve

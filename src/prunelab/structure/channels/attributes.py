@@ -10,7 +10,7 @@ from torch.fx import Node
 from prunelab.structure.channels.groups import ChannelMap
 from prunelab.structure.channels.ledger import Ids, Ledger
 from prunelab.structure.channels.reshape_rules import HEAD_COUNT
-from prunelab.structure.graph import WEIGHT_OPS, module_calls, module_of, operation
+from prunelab.structure.graph import WEIGHT_OPS, module_calls, module_of, operation, shape_of
 
 WIDTH = re.compile(r"(\w+_)?(dim|channels?|chans|chs|features|planes|width|filters|units|hidden(_size)?)|d_\w+")
 NOT_A_WIDTH = re.compile(r"\w*(head_dim|dim_head|d_head|d_k|d_v|group_width|base_width|(image|img|input)_width)|_\w*")
@@ -78,5 +78,10 @@ def _meanings(ledger: Ledger, name: str, nodes: list[Node], attribute: str, valu
         return [outputs]
     if attribute in ("num_features", "head_hidden_size"):
         return [outputs, axes(node.all_input_nodes[0] for node in layers[-1:]), axes(nodes)]
-    written = axes(guess.node for guess in ledger.guesses if module_of(guess.node) == name)
+    written = axes(
+        node
+        for guess in ledger.guesses
+        if module_of(guess.node) == name
+        for node in ([guess.node] if shape_of(guess.node) else guess.node.users)
+    )
     return [axes(nodes), written, inputs, axes(layers[:1])]

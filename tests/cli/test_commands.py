@@ -1,0 +1,118 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from prunelab.methods import METHODS
+from prunelab.models.resnet import CifarResNet
+from tests import networks
+
+MEASUREMENT = {"accuracy", "macro_f1", "flops", "params", "nonzero_params", "samples"}
+
+
+def test_prune_then_evaluate(cli, digits_resnet, tmp_path):
+    pruned = cli.json(
+        *("prune", digits_resnet, "--data", "digits", "--method", "consensus", "--keep", "flops=80%"),
+        *("--epochs", 1, "--recovery", "distill", "--set", "samples=64", "--out", tmp_path / "small"),
+    )
+    before, after = pruned["original"], pruned["pruned"]
+    assert after.keys() >= MEASUREMENT
+    assert after["accuracy"] > 0.9
+    assert pruned["delta_accuracy_pp"] == pytest.approx(100 * (after["accuracy"] - before["accuracy"]))
+    assert pruned["flops_reduction_pct"] == pytest.approx(100 * (1 - after["flops"] / before["flops"]))
+    assert (pruned["method"], pruned["steps"], pruned["collapsed"]) == ("consensus", 21, False)
+    compared = cli.json("evaluate", tmp_path / "small", "--data", "digits", "--against", digits_resnet)
+    assert compared == {key: pruned[key] for key in ("original", "pruned", "delta_accuracy_pp", "flops_reduction_pct")}
+    assert f"{after['accuracy']:.2%}" in cli("evaluate", tmp_path / "small", "--data", "digits").stdout
+
+
+def test_a_factory_is_trained_and_needs_its_base_afterwards(cli, tmp_path):
+    factory = f"{networks.__file__}:small_resnet"
+    trained = cli.json("train", factory, "--data", "digits", "--epochs", 2, "--out", tmp_path / "a")
+    assert "--base" in cli.refusal("evaluate", tmp_path / "a", "--data", "digits")
+    assert (
+        cli.json("evaluate", tmp_path / "a", "--data", "digits", "--base", factory)["accuracy"] == trained["accuracy"]
+    )
+
+
+def test_a_collapse_exits_with_3(cli, tmp_path):
+    result = cli("train", "mlp:16", "--data", "digits", "--lr", 1e30, "--out", tmp_path / "a", "--json")
+    assert (result.exit_code, json.loads(result.stdout)["collapsed"]) == (3, True)
+    assert "collapsed" in result.stderr
+
+
+def test_inspect(cli):
+    found = cli.json("inspect", "resnet20")
+    assert sum(row["flops"] for row in found["layers"]) == found["flops"] == 40_551_040
+    assert sum(row["params"] for row in found["layers"]) == found["params"]
+    assert (sum(row["removable"] for row in found["blocks"]), len(found["groups"])) == (6, 12)
+    assert "x.view(-1, 400)" in cli("inspect", f"{networks.__file__}:LeNet", "--input-shape", "1,32,32").stdout
+
+
+def test_methods(cli):
+    assert [method["name"] for method in cli.json("methods")["methods"]] == sorted(METHODS)
+    for name, method in METHODS.items():
+        assert name in cli("methods").stdout
+        assert all(option in cli("methods", name).stdout for option in method.options.model_fields)
+
+
+def test_demo(cli, tmp_path):
+    result = cli.json("demo", "--out", tmp_path / "demo")
+    assert result["flops_reduction_pct"] >= 45
+    assert cli.json("evaluate", tmp_path / "demo", "--data", "digits")["accuracy"] > 0.95
+
+
+def test_help_does_not_import_torch():
+    script = "import sys, prunelab.cli; prunelab.cli.app(['prune', '--help'], standalone_mode=False);"
+        "assert 'torch' not in sys.modules"
+    assert "--keep" in subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("resnet32 --weights w.safetensors", "do not fit resnet32"),
+        ("resnet20 --weights cut.safetensors", "may be truncated"),
+        ("resnet20 --weights nan.safetensors", "conv1.weight holds NaN"),
+        ("resnet20 --weights w.safetensors --data colour.npz", "of shape (3, 8, 8)"),
+        ("resnet20 --weights w.safetensors --data three.npz", "has 10 classes, and three.npz has 3"),
+        ("resnet20 --data nowhere", "no data at nowhere"),
+        ("mlp:16 --weights mlp.pt", "no removable block"),
+        ("resnet20 --weights w.safetensors --keep flops=5%", "The smallest size is 747,136 FLOPs"),
+        ("resnet20 --keep 0.5", "Write --keep flops=50%"),
+        ("resnet20 --method concensus", "Did you mean 'consensus'"),
+        ("resnet20 --set sample=3", "Did you mean 'samples'"),
+        ("resnet20 --set metrics=ckaa", "Did you mean 'cka'"),
+        ("resnet20 --steps 1 --epochs 1", "not both"),
+        ("resnet20 --optimizer lion", "'sgd', 'adam' or 'adamw'"),
+        ("resnet20 --mean 0.5", "both --mean and --std"),
+        ("resnet20 --device abacus", "not available"),
+        ("resnet20 --round-to 8", "does not change"),
+        ("resnet20 --out .", "--force"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_nothing(cli, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    state = CifarResNet(20, in_chans=1).state_dict()
+    save_file(state, "w.safetensors")
+    save_file(state | {"conv1.weight": state["conv1.weight"] * torch.nan}, "nan.safetensors")
+    (tmp_path / "cut.safetensors").write_bytes((tmp_path / "w.safetensors").read_bytes()[:-9])
+    torch.save(
+        {
+            "1.weight": torch.ones(16, 64),
+            "1.bias": torch.ones(16),
+            "3.weight": torch.ones(10, 16),
+            "3.bias": torch.ones(10),
+        },
+        "mlp.pt",
+    )
+    np.savez("colour.npz", x=np.zeros((50, 8, 8, 3), np.uint8), y=np.arange(50) % 10)
+    np.savez("three.npz", x=np.zeros((50, 8, 8), np.uint8), y=np.arange(50) % 3)
+    before = set(tmp_path.iterdir())
+    usual = ["prune", "--data", "digits", "--method", "consensus", "--keep", "flops=80%", "--out", "out"]
+    assert message in cli.refusal(*usual, *arguments.split())
+    assert set(tmp_path.iterdir()) == before

@@ -1,0 +1,166 @@
+"""The seven rules that hold for every method, over the whole registry."""
+
+import copy
+import math
+import re
+from fractions import Fraction
+from functools import cache
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.flop_counter import FlopCounterMode
+
+import prunelab
+from prunelab.methods import METHODS
+from prunelab.methods.budget import KINDS
+from tests.networks import digit_tensors, small_resnet
+
+TRAIN, TEST = digit_tensors()
+STEPS = 23
+every_method = pytest.mark.parametrize("method", sorted(METHODS))
+
+
+@cache
+def trained():
+    torch.manual_seed(0)
+    return prunelab.train(small_resnet(), TRAIN, test=TEST, steps=80, training={"lr": 0.03}).model.eval()
+
+
+def prune(method, model=None, **settings):
+    defaults = {"keep": "flops=60%", "steps": STEPS, "test": TEST, "train_limit": 256}
+    return prunelab.prune(
+        copy.deepcopy(trained()) if model is None else model, TRAIN, method=method, **defaults | settings
+    )
+
+
+@cache
+def usual(method):
+    """A run, with the model that it was given and the optimiser steps seen from outside."""
+    given, steps = copy.deepcopy(trained()).train(), []
+    with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
+        return prune(method, given), given, len(steps)
+
+
+def same_weights(first, second):
+    a, b = first.state_dict(), second.state_dict()
+    return a.keys() == b.keys() and all(a[key].equal(b[key]) for key in a)
+
+
+@every_method
+def test_1_the_callers_model_stays_and_the_result_is_ordinary(method, tmp_path):
+    result, given, _ = usual(method)
+    assert same_weights(given, trained())
+    assert all(module.training for module in given.modules())
+    assert not {p.data_ptr() for p in given.parameters()} & {p.data_ptr() for p in result.model.parameters()}
+    known = {type(module) for module in given.modules()}
+    for module in [*result.model.modules(), *given.modules()]:
+        assert type(module) in known or type(module).__module__.startswith("torch.nn.modules")
+        assert not any([module._forward_hooks, module._forward_pre_hooks, module._backward_hooks])
+        assert set(module._parameters) <= {"weight", "bias"}
+        assert set(module._buffers) <= {"running_mean", "running_var", "num_batches_tracked"}
+    assert all(p.grad is None and p.is_contiguous() for p in result.model.parameters())
+
+    again, inputs = copy.deepcopy(result.model).eval(), TEST[0][:5]
+    assert again(inputs).shape == (5, 10)
+    torch.testing.assert_close(torch.export.export(again, (inputs,)).module()(inputs), again(inputs))
+    assert prunelab.load(result.save(tmp_path / "a"), base=small_resnet()).model(inputs).equal(again(inputs))
+    again.train()(inputs).square().sum().backward()
+    assert all(parameter.grad is not None for parameter in again.parameters())
+
+
+@every_method
+def test_2_sizes_are_those_of_the_tensors(method):
+    result = usual(method)[0]
+    with FlopCounterMode(display=False) as counter:
+        copy.deepcopy(result.model).eval()(TEST[0][:1])
+    parameters = torch.cat([parameter.flatten() for parameter in result.model.parameters()])
+    assert result.pruned.flops == counter.get_total_flops() // 2 < result.original.flops
+    assert result.pruned.params == len(parameters) < result.original.params
+    assert result.pruned.nonzero_params == (parameters != 0).sum()
+
+
+def test_2_zeros_are_not_fewer_flops():
+    sparse = copy.deepcopy(trained())
+    sparse[0].weight.data[:6] = 0
+    dense, zeroed = (prunelab.evaluate(model, TEST) for model in (trained(), sparse))
+    assert (zeroed.flops, zeroed.params, zeroed.nonzero_params) == (dense.flops, dense.params, dense.params - 54)
+
+
+@every_method
+def test_3_a_budget_is_a_ceiling_and_is_shown(method):
+    result = usual(method)[0]
+    # One channel of one block, or else a whole block.
+    grain = 0.025 if "width" in METHODS[method].budgets else 0.25
+    assert 0.6 - grain < result.pruned.flops / result.original.flops <= 0.6
+    budget = result.to_dict()["budget"]
+    assert (budget["requested"], budget["achieved"]["flops"]) == (["flops=60%"], result.pruned.flops)
+    both = prune(method, keep=["flops=90%", "params=5000"])
+    assert both.pruned.params <= 5000
+
+
+@every_method
+def test_3_a_budget_out_of_reach_is_refused_before_training_with_the_smallest_size(method):
+    steps = []
+    with (
+        register_optimizer_step_post_hook(lambda *_: steps.append(1)),
+        pytest.raises(prunelab.PrunelabError) as refusal,
+    ):
+        prune(method, keep="flops=0.1%")
+    assert not steps
+    count, keep = re.search(r"smallest size is ([\d,]+) FLOPs \((.*?)\)", str(refusal.value)).groups()
+    smallest = prune(method, keep=keep)
+    assert smallest.pruned.flops == int(count.replace(",", ""))
+    assert all(layer.out_channels >= 2 for layer in smallest.model.modules() if isinstance(layer, nn.Conv2d))
+
+
+@every_method
+def test_3_only_the_declared_kinds_of_budget_are_taken(method):
+    for kind in set(KINDS) - set(METHODS[method].budgets):
+        with pytest.raises(prunelab.PrunelabError, match=f"not in {kind}"):
+            prune(method, keep=f"{kind}=50%")
+
+
+@pytest.mark.parametrize("method", [name for name in sorted(METHODS) if "width" in METHODS[name].budgets])
+def test_3_width_is_exact(method):
+    assert math.ceil(0.28 * 25) != math.ceil(Fraction("0.28") * 25) == 7
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 25), nn.ReLU(), nn.Linear(25, 40), nn.ReLU(), nn.Linear(40, 10))
+    pruned = prune(method, model, keep="width=28%,4%").model
+    assert [layer.out_features for layer in pruned if isinstance(layer, nn.Linear)] == [7, 2, 10]
+
+
+@every_method
+def test_4_steps_are_a_total(method):
+    result, _, seen = usual(method)
+    assert result.to_dict()["steps"] == seen == STEPS
+    if METHODS[method].must_train:
+        with pytest.raises(prunelab.PrunelabError, match="--steps"):
+            prune(method, steps=None)
+    else:
+        assert prune(method, steps=None).steps == 0
+
+
+@every_method
+def test_5_and_6_the_seed_decides_and_the_test_split_does_not(method):
+    torch.manual_seed(99)
+    state = torch.get_rng_state()
+    other_test = (TEST[0].flip(2), TEST[1].roll(1))
+    assert same_weights(prune(method, test=other_test).model, usual(method)[0].model)
+    assert torch.get_rng_state().equal(state)
+    assert not same_weights(prune(method, seed=1).model, usual(method)[0].model)
+
+
+@every_method
+def test_7_a_collapse_is_reported(method):
+    assert not usual(method)[0].collapsed
+    result = prune(method, training={"lr": 1e30})
+    assert result.to_dict()["collapsed"] is True
+    assert all(tensor.isfinite().all() for tensor in result.model.state_dict().values())
+
+
+@every_method
+def test_protected_layers_keep_their_shape(method):
+    result = prune(method, keep="flops=80%", protect=["4"])
+    assert [p.shape for p in result.model[4].parameters()] == [p.shape for p in trained()[4].parameters()]
+    assert result.pruned.flops <= 0.8 * result.original.flops

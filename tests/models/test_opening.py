@@ -1,0 +1,74 @@
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from prunelab import PrunelabError, load_model
+from prunelab.models.resnet import CifarResNet
+
+
+@pytest.mark.parametrize(("depth", "params"), [(20, 269_722), (32, 464_154), (44, 658_586), (110, 1_727_962)])
+def test_resnet_sizes(depth, params):
+    assert sum(p.numel() for p in load_model(f"resnet{depth}").model.parameters()) == params
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda s: s, lambda s: {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in s.items()}}]
+)
+def test_a_checkpoint_fixes_weights_and_sizes(tmp_path, wrap):
+    state = CifarResNet(20, num_classes=7, in_chans=2).state_dict()
+    torch.save(wrap(state), tmp_path / "w.pt")
+    torch.testing.assert_close(load_model("resnet20", weights=tmp_path / "w.pt").model.state_dict(), state)
+
+
+def test_a_checkpoint_cannot_run_code(tmp_path):
+    marker = tmp_path / "ran"
+
+    class Touch:
+        def __reduce__(self):
+            return marker.touch, ()
+
+    torch.save({"state_dict": Touch()}, tmp_path / "w.pt")
+    with pytest.raises(PrunelabError, match="only code could load"):
+        load_model("resnet20", weights=tmp_path / "w.pt")
+    assert not marker.exists()
+
+
+def test_normalisation_comes_from_the_options_then_the_weights_then_the_data(tmp_path, capsys):
+    state = CifarResNet(20, in_chans=1).state_dict()
+    save_file(state, tmp_path / "w.safetensors", {"mean": "0.25", "std": "[0.5]"})
+    opened = [
+        load_model("resnet20", "digits", weights=tmp_path / "w.safetensors", mean=[0.1], std=[0.2]),
+        load_model("resnet20", "digits", weights=tmp_path / "w.safetensors"),
+        load_model("resnet20", "digits"),
+    ]
+    assert [each.preprocessing.mean[0] for each in opened] == pytest.approx([0.1, 0.25, 4.884 / 16], abs=0.003)
+    assert [line.split("from the ")[1] for line in capsys.readouterr().err.splitlines()] == [
+        "options)",
+        "weights)",
+        "training split)",
+    ]
+
+
+def test_a_factory_may_import_its_neighbours(tmp_path):
+    (tmp_path / "neighbouring_sizes.py").write_text("WIDTH = 7")
+    (tmp_path / "net.py").write_text(
+        "import torch, neighbouring_sizes as s\ndef make(): return torch.nn.Linear(s.WIDTH, 2)"
+    )
+    assert load_model(f"{tmp_path}/net.py:make").model.in_features == 7
+    with pytest.raises(PrunelabError, match="Did you mean 'make'"):
+        load_model(f"{tmp_path}/net.py:mak")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("resnet57", "Did you mean 'resnet56'"),
+        ("mlp:", "Write mlp:300"),
+        ("timm:resnet18.nothing", "Unknown timm weights"),
+        ("torchvision:fcn_resnet50", "Unknown torchvision classifier"),
+        ("missing.py:make", "existing file"),
+    ],
+)
+def test_bad_names(name, message):
+    with pytest.raises(PrunelabError, match=message):
+        load_model(name)
