@@ -67,8 +67,10 @@ def test_demo(cli, tmp_path):
 
 
 def test_help_does_not_import_torch():
-    script = "import sys, prunelab.cli; prunelab.cli.app(['prune', '--help'], standalone_mode=False);"
+    script = (
+        "import sys, prunelab.cli; prunelab.cli.app(['prune', '--help'], standalone_mode=False);"
         "assert 'torch' not in sys.modules"
+    )
     assert "--keep" in subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
 
 

@@ -36,11 +36,23 @@ def _reshape(ledger: Ledger, node: Node) -> Axes:
                     ledger.attribute(node, name, count, axes[free])
     if like:
         axes = {axis: ledger.tie(node, [ids, ledger.ids(like[0], axis)]) for axis, ids in axes.items()}
-    if isinstance(module := ledger.module(node), nn.Unflatten) and isinstance(module.dim, int):
-        first = module.dim % len(before)
-        sizes = [axes.get(first + i) if size != -1 else None for i, size in enumerate(module.unflattened_size)]
-        ledger.attributes[module_of(node), "unflattened_size"] = sizes
+    written = _written_sizes(node)
+    for name, value in vars(ledger.module(node)).items():
+        if (
+            re.search("shape|unflattened", name)
+            and isinstance(value, tuple | list)
+            and list(value) == [*written.values()]
+        ):
+            scaling = [None if size == -1 else axes.get(axis) for axis, size in written.items()]
+            ledger.attributes[module_of(node), name] = scaling
     return axes
+
+
+def _written_sizes(node: Node) -> dict[int, int]:
+    """The sizes in the call, by the axis of the result."""
+    given = arguments(node)
+    first = given["dim"] % len(shape_of(node.all_input_nodes[0])) if "sizes" in given else 0
+    return dict(enumerate(given.get("size") or given.get("shape") or given.get("sizes") or [], first))
 
 
 def _matching_runs(before: tuple[int, ...], after: tuple[int, ...]) -> Iterator[tuple[list[int], list[int]]]:
@@ -61,12 +73,10 @@ def _likeliest_first(ledger: Ledger, node: Node, axes: list[int]) -> list[int]:
     """Channels are split over several axes, of which the model's code lets only one shrink. Guess which."""
     if len(axes) == 1:
         return axes
-    module, shape, given = ledger.module(node), shape_of(node), arguments(node)
+    module, shape = ledger.module(node), shape_of(node)
     if isinstance(module, nn.MultiheadAttention):
         return [axes[-1] if operation(node) == "unflatten" else axes[0]]
-    written = given.get("size") or given.get("shape") or given.get("sizes") or []
-    offset = given["dim"] % len(shape_of(node.all_input_nodes[0])) if "sizes" in given else 0
-    inferred = [offset + place for place, size in enumerate(written) if size == -1]
+    inferred = [axis for axis, size in _written_sizes(node).items() if size == -1]
     heads = [axis for axis in axes[:-1] if shape[axis] in _head_counts(module).values()]
     return sorted(axes, key=lambda axis: (axis in heads[-1:], axis in inferred, shape[axis], axis), reverse=True)[:2]
 
