@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from prunelab.artifact import Artifact, load
     from prunelab.data import ArrayPreprocessing, Data, load_data
     from prunelab.errors import PrunelabError
-    from prunelab.pipeline import evaluate, inspect, load_model, prune, train
+    from prunelab.pipeline import evaluate, inspect, load_model, predict, prune, train
 
 __version__ = "0.1.0"
 
@@ -21,6 +21,7 @@ __all__ = [
     "load",
     "load_data",
     "load_model",
+    "predict",
     "prune",
     "train",
 ]

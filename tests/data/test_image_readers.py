@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import pickle
+import shutil
 import struct
 import tarfile
 
@@ -178,7 +179,9 @@ def test_a_named_set_is_downloaded_once(tmp_path, monkeypatch):
     with tarfile.open(archive, "w:gz") as tar:
         tar.add(cifar(tmp_path / "source", "python 10"), torchvision.datasets.CIFAR10.base_folder)
     monkeypatch.setenv("PRUNELAB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(torchvision.datasets.CIFAR10, "url", archive.as_uri())
+    monkeypatch.setattr(torchvision.datasets.CIFAR10, "url", "https://example.invalid/cifar.tar.gz")
+    monkeypatch.setattr(torchvision.datasets.utils, "_get_redirect_url", lambda url, max_hops: url)
+    monkeypatch.setattr(torchvision.datasets.utils, "_urlretrieve", lambda url, target: shutil.copy(archive, target))
     with pytest.raises(PrunelabError, match="Cannot download cifar10"):
         load_data("cifar10")
     assert not list((tmp_path / "cache").iterdir())

@@ -22,8 +22,8 @@ def test_splits_partition_the_data_in_proportion(sizes, seed):
 
 
 def test_what_a_stored_record_gives_never_changes():
-    splits = SplitRecord(fingerprint="", seed=7, test=4, val=3).apply(numbered(torch.arange(20) % 2).main)
-    assert (splits.test.rows.tolist(), splits.val.rows.tolist()) == ([0, 1, 2, 17], [0, 0, 0])
+    splits = SplitRecord(fingerprint="", seed=7, test=4, val=3).apply(numbered(torch.arange(20) % 2))
+    assert (splits.test.rows.tolist(), splits.val.rows.tolist()) == ([0, 1, 2, 17], [8, 11, 13])
 
 
 def test_classes_of_one_sample_still_give_a_validation_split():

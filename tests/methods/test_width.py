@@ -45,12 +45,12 @@ def test_random_shrinks_every_layer_alike():
 
 
 def test_recreation_keeps_no_trained_weight_and_trains_a_deep_network():
-    model, (x, _) = deep_mlp(), noise_data((40,), count=600)
+    model, (x, y) = deep_mlp(), noise_data((40,), classes=2, count=600)
     for parameter in model.parameters():
         parameter.data.fill_(7)
-    result = prunelab.prune(model, (x, (x[:, 0] > 0).long()), method="recreation", keep="width=50%", steps=200)
+    result = prunelab.prune(model, (x + y[:, None], y), method="recreation", keep="width=50%", steps=200)
     assert max(float(parameter.detach().abs().max()) for parameter in result.model.parameters()) < 3
-    assert result.pruned.accuracy > 0.8
+    assert result.pruned.accuracy > 0.9
 
 
 def test_a_pattern_that_protects_nothing_is_refused():

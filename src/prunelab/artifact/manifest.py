@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
-from prunelab.data import Preprocessing, SplitRecord
+from prunelab.data import Preprocessing, SplitRecord, TableOptions
 from prunelab.errors import PrunelabError, explained, validated
 from prunelab.models import ModelSpec
 from prunelab.structure.edits import Edit
@@ -29,9 +29,10 @@ class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     base: ModelSpec
     edits: tuple[Edit, ...] = ()
-    preprocessing: Preprocessing
+    preprocessing: Preprocessing = Field(discriminator="kind")
     classes: tuple[str, ...] | None = None
     splits: tuple[SplitRecord, ...] = ()
+    readings: dict[str, TableOptions] = {}
     baseline: Baseline | None = None
     measurements: dict[str, Any] = {}
     provenance: tuple[dict[str, Any], ...] = ()

@@ -2,7 +2,7 @@
 
 import typer
 
-from prunelab.cli import demo, evaluate, inspect, methods, prune, train
+from prunelab.cli import demo, evaluate, inspect, methods, predict, prune, train
 from prunelab.cli.command import command
 
 app = typer.Typer(
@@ -12,7 +12,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for function in (demo.demo, methods.methods, inspect.inspect, train.train, prune.prune, evaluate.evaluate):
+for function in (
+    demo.demo,
+    methods.methods,
+    inspect.inspect,
+    train.train,
+    prune.prune,
+    evaluate.evaluate,
+    predict.predict,
+):
     app.command()(command(function))
 
 

@@ -14,6 +14,7 @@ def evaluate(
     *,
     against: Annotated[str | None, Option(help="The original, to compare with on the same samples.")] = None,
     against_weights: Annotated[Path | None, Option(help="The original's weights.")] = None,
+    confusion: Annotated[bool, Option("--confusion", help="Also print the confusion matrix.")] = False,
     source: ModelFlags,
     splits: DataFlags,
     common: Common,
@@ -22,7 +23,7 @@ def evaluate(
     from prunelab import pipeline
     from prunelab.artifact import is_artifact
 
-    dataset = splits.read(data)
+    dataset = splits.read(data, common.seed, *filter(None, [against, model]))
     original = None
     if against is not None:
         if is_artifact(Path(model)) and against_weights is None:
@@ -32,3 +33,5 @@ def evaluate(
     opened = source.open(model, dataset, common.seed)
     result = pipeline.evaluate(opened, dataset, against=original, limit=splits.limit, **common.settings())
     printing.show(result.to_dict(), common.json, printing.comparison if original else printing.measurement)
+    if confusion and not common.json:
+        printing.confusion(result.to_dict().get("pruned", result.to_dict()))

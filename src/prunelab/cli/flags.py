@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
-from prunelab.errors import PrunelabError
+from prunelab.errors import PrunelabError, validated
 
 if TYPE_CHECKING:
     from prunelab.artifact import Artifact
@@ -19,7 +19,8 @@ Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="An artifact folder, resnet20 to resnet110, mlp:256,128, timm:NAME, torchvision:NAME or file.py:factory.",
+        help="An artifact folder, resnet20 to resnet110, mlp:256,128, ids-small, ids-big, "
+        "timm:NAME, torchvision:NAME or file.py:factory.",
     ),
 ]
 DATA_HELP = "A path, or digits, mnist, fashion-mnist, cifar10 or cifar100."
@@ -65,15 +66,34 @@ class ModelFlags:
 
 
 @dataclass(frozen=True)
-class DataFlags:
+class Spelling:
+    decimal_comma: Annotated[bool, Option("--decimal-comma", help="Tables: 1,5 means one and a half.")] = False
+    encoding: Annotated[str | None, Option(help="Tables: utf-8, utf-16 or latin-1.")] = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value}
+
+
+@dataclass(frozen=True)
+class DataFlags(Spelling):
     val: Annotated[str | None, Option(help="Separate validation data.")] = None
     test: Annotated[str | None, Option(help="Separate test data.")] = None
     limit: Annotated[int | None, Option(help="Evaluate on a seeded sample of this size.")] = None
+    label: Annotated[str | None, Option(help="Tables: the column with the classes. Default: label.")] = None
+    drop: Annotated[list[str] | None, Option(help="Columns to leave out; for packets also addresses, ports.")] = None
+    categorical: Annotated[list[str] | None, Option(help="Columns of numbers that are categories.")] = None
+    group: Annotated[list[str] | None, Option(help="Merge labels, as in 'Flood=*Flood'.")] = None
+    undersample: Annotated[str | None, Option(help="The most rows for a class: 5800, or 10x the smallest.")] = None
+    split: Annotated[str | None, Option(help="distinct keeps identical rows on one side; rows does not.")] = None
 
-    def read(self, source: str) -> "Data":
-        from prunelab.data import as_data
+    def read(self, source: str, seed: int, *models: str) -> "Data":
+        from prunelab.data import TableOptions
+        from prunelab.pipeline.subject import gather
 
-        return as_data(source, self.val, self.test)
+        given = {name: value for name, value in self.given().items() if name in TableOptions.model_fields}
+        return gather(
+            models, source, self.val, self.test, validated(TableOptions, given | {"seed": seed}, "data option")
+        )
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def inspect(
     """Show each layer's cost, what can be removed, and what cannot and why."""
     from prunelab import pipeline
 
-    dataset = None if data is None else splits.read(data)
+    dataset = None if data is None else splits.read(data, common.seed, model)
     # The structure does not depend on the weights, so none are downloaded.
     opened = replace(source, pretrained=False).open(model, dataset, common.seed)
     printing.show(pipeline.inspect(opened, dataset, protect=protect or (), **common.settings()), common.json, _describe)

@@ -10,9 +10,11 @@ from rich.table import Column, Table
 
 from prunelab.cli.command import COLLAPSED
 
+MOST_CLASSES_SHOWN = 40
 ROWS: dict[str, tuple[str, str]] = {
     "accuracy": ("Accuracy", ".2%"),
     "macro_f1": ("Macro-F1", ".4f"),
+    "false_alarm_rate": ("False-alarm rate", ".2%"),
     "flops": ("FLOPs", ","),
     "params": ("Parameters", ","),
     "nonzero_params": ("Non-zero parameters", ","),
@@ -45,12 +47,32 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]], right: Iterable
 
 
 def measurements(**named: dict[str, Any]) -> None:
-    rows = [[title, *(format(m[key], style) for m in named.values())] for key, (title, style) in ROWS.items()]
+    known = {key: row for key, row in ROWS.items() if all(m.get(key) is not None for m in named.values())}
+    rows = [[title, *(format(m[key], style) for m in named.values())] for key, (title, style) in known.items()]
     table(["", *(name.capitalize() for name in named)], rows, right=range(1, len(named) + 1))
 
 
 def measurement(result: dict[str, Any]) -> None:
+    if len(result["per_class"]) <= MOST_CLASSES_SHOWN:
+        rows = [
+            [name, *(f"{scores[key]:.4f}" for key in ("precision", "recall", "f1")), f"{scores['support']:,}"]
+            for name, scores in result["per_class"].items()
+        ]
+        table(["Class", "Precision", "Recall", "F1", "Support"], rows, right=range(1, 5))
+        typer.echo()
     measurements(model=result)
+
+
+def confusion(result: dict[str, Any]) -> None:
+    if result["confusion_matrix"] is None:
+        typer.echo("\nThere is no confusion matrix: the model has too many classes, or gives NaN.")
+        return
+    numbers = range(1, len(result["per_class"]) + 1)
+    rows = zip(numbers, result["per_class"], result["confusion_matrix"], strict=True)
+    typer.echo()
+    table(
+        ["True \\ predicted", *map(str, numbers)], [[f"{n} {name}", *map(str, row)] for n, name, row in rows], numbers
+    )
 
 
 def comparison(result: dict[str, Any]) -> None:

@@ -29,7 +29,7 @@ def prune(
 
     request = pipeline.check_request(method, keep or (), recovery, _assignments(options or []))
     destination.check()
-    dataset = splits.read(data)
+    dataset = splits.read(data, common.seed, model)
     result = pipeline.prune(
         source.open(model, dataset, common.seed),
         dataset,

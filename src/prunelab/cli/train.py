@@ -16,7 +16,7 @@ def train(
     from prunelab import pipeline
 
     destination.check()
-    dataset = splits.read(data)
+    dataset = splits.read(data, common.seed, model)
     opened = source.open(model, dataset, common.seed, new_head=True)
     result = pipeline.train(opened, dataset, limit=splits.limit, **training.settings(), **common.settings())
     note(f"Saved {result.save(destination.out, force=destination.force)}")

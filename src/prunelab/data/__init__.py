@@ -6,6 +6,7 @@ from prunelab.data.loading import as_data, load_data
 from prunelab.data.preprocessing import ArrayPreprocessing, Preprocessing
 from prunelab.data.samples import Samples
 from prunelab.data.splitting import SplitRecord, split
+from prunelab.data.tables.options import TableOptions
 
 __all__ = [
     "ArrayPreprocessing",
@@ -16,6 +17,7 @@ __all__ = [
     "Samples",
     "SplitRecord",
     "Splits",
+    "TableOptions",
     "as_data",
     "load_data",
     "split",

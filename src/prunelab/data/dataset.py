@@ -2,13 +2,30 @@
 
 from dataclasses import dataclass, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from prunelab.data.samples import Samples
+from prunelab.data.tables.options import TableOptions
 from prunelab.errors import PrunelabError, listing
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Where rows came from and how they were read.
+
+    `undersampling` is set if that is still to be finished after the split: the most training rows of a class,
+    and each class's test rows at the natural mix.
+    """
+
+    path: Path
+    digest: str
+    options: TableOptions
+    undersampling: tuple[int, np.ndarray] | None = None
 
 
 @dataclass(frozen=True)
@@ -20,11 +37,12 @@ class Data:
     """
 
     source: str
-    kind: Literal["images", "arrays", "tensors"]
+    kind: Literal["images", "arrays", "tensors", "packets", "table"]
     main: Samples
     val: Samples | None = None
     test: Samples | None = None
     classes: tuple[str, ...] | None = None
+    reading: Reading | None = None
 
     def __post_init__(self) -> None:
         for part in self.parts():
@@ -41,14 +59,21 @@ class Data:
         return max(int(part.labels.max()) for part in self.parts()) + 1
 
     def labelled_as(self, classes: tuple[str, ...] | None) -> "Data":
-        """The same data, numbered by a model's class names instead of its own."""
+        """The same data, numbered by a model's class names instead of its own.
+
+        In traffic, new labels turn up all the time. They are numbered after the model's.
+        """
         if classes is None or self.classes is None or classes == self.classes:
             return self
         index = {name.strip().casefold(): i for i, name in enumerate(classes)}
         exact = {name: i for i, name in enumerate(classes)}
         numbers = torch.tensor([exact.get(n, index.get(n.strip().casefold(), -1)) for n in self.classes])
         present = torch.cat([part.labels for part in self.parts()]).unique().tolist()
-        if strangers := [self.classes[label] for label in present if numbers[label] < 0]:
+        strangers = [self.classes[label] for label in present if numbers[label] < 0]
+        if self.reading:
+            numbers[[self.classes.index(name) for name in strangers]] = len(classes) + torch.arange(len(strangers))
+            classes = (*classes, *strangers)
+        elif strangers:
             raise PrunelabError(
                 f"{self.source} has classes that the model does not know: {listing(strangers)}. "
                 f"Its {len(classes)} classes are {listing(classes, 10)}. Use data with those classes."
@@ -58,7 +83,12 @@ class Data:
             return replace(part, labels=numbers[part.labels])
 
         val, test = (part and renumber(part) for part in (self.val, self.test))
-        return replace(self, main=renumber(self.main), val=val, test=test, classes=classes)
+        reading = self.reading
+        if reading and reading.undersampling:
+            sizes = np.zeros(len(classes), np.int64)
+            sizes[numbers.numpy()] = reading.undersampling[1]
+            reading = replace(reading, undersampling=(reading.undersampling[0], sizes))
+        return replace(self, main=renumber(self.main), val=val, test=test, classes=classes, reading=reading)
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,9 @@ class Feed:
 
     def inference_batch(self) -> int:
         scale = 1 if self.device.type == "cpu" else 16
-        values = math.prod(self.preprocessing.shape or self.samples.store.shape())
+        shape = self.preprocessing.shape or self.samples.store.shape()
+        # Rows of features do not grow into large activations as images do.
+        values = math.prod(shape) if len(shape) > 1 else shape[0] // 8 + 1
         return min(max(VALUES_PER_BATCH // values, 4), 1024) * scale
 
     def batches(self, size: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:

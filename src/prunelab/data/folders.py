@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from prunelab.data.dataset import Data
-from prunelab.data.preprocessing import Preprocessing
+from prunelab.data.preprocessing import ArrayPreprocessing, Preprocessing
 from prunelab.data.samples import Samples
 from prunelab.errors import PrunelabError, explained
 
@@ -26,6 +26,7 @@ class FolderStore:
     files: list[str]
 
     def read(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
+        assert isinstance(preprocessing, ArrayPreprocessing)
         shape = preprocessing.shape or self.shape()
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             paths = [self.root / self.files[row] for row in rows.tolist()]
@@ -71,10 +72,15 @@ def _subfolders(folder: Path) -> list[Path]:
 def _images_by_class(folder: Path) -> dict[str, list[str]]:
     found = {}
     for child in _subfolders(folder):
-        files = (file.relative_to(folder) for file in child.rglob("*") if file.suffix.lower() in EXTENSIONS)
-        if visible := [f.as_posix() for f in files if not any(part.startswith(".") for part in f.parts)]:
-            found[child.name] = sorted(visible)
+        if files := image_files(child, folder):
+            found[child.name] = files
     return found
+
+
+def image_files(folder: Path, root: Path) -> list[str]:
+    """The images below `folder` that are not hidden, as paths from `root`."""
+    files = (file.relative_to(root) for file in folder.rglob("*") if file.suffix.lower() in EXTENSIONS)
+    return sorted(file.as_posix() for file in files if not any(part.startswith(".") for part in file.parts))
 
 
 def _class_list(names: list[str], root: Path) -> tuple[str, ...]:
@@ -96,7 +102,7 @@ def _open(path: Path) -> Image.Image:
         return ImageOps.exif_transpose(image)
 
 
-def _decode(path: Path, shape: tuple[int, ...], preprocessing: Preprocessing) -> Tensor:
+def _decode(path: Path, shape: tuple[int, ...], preprocessing: ArrayPreprocessing) -> Tensor:
     from torchvision.transforms import functional
 
     if len(shape) != 3 or shape[0] not in (1, 3):

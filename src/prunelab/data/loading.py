@@ -1,9 +1,12 @@
 """From a path or a name to the reader that fits it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
+from prunelab.console import warn
 from prunelab.data.cifar import read_cifar
 from prunelab.data.dataset import Data, DataLike
 from prunelab.data.folders import read_folders
@@ -11,43 +14,90 @@ from prunelab.data.idx import read_idx
 from prunelab.data.in_memory import from_python
 from prunelab.data.named import DOWNLOADS, downloaded, read_digits
 from prunelab.data.npz import read_npz
-from prunelab.errors import PrunelabError
+from prunelab.data.tables.options import TableOptions
+from prunelab.data.tables.reading import file_digest, holds_rows, read_rows
+from prunelab.errors import PrunelabError, listing, validated
 
 
-def load_data(source: str | PathLike[str]) -> Data:
+def load_data(source: str | PathLike[str], **options: Any) -> Data:
     """Read a data set from a path, or by name: digits, mnist, fashion-mnist, cifar10 or cifar100.
+
+    Tables and captures take the options `label`, `drop`, `categorical`, `decimal_comma`, `encoding`, `group`,
+    `undersample`, `split` and `seed`.
 
     >>> len(load_data("digits").test)
     360
     """
-    path = Path(source).expanduser()
+    return as_data(source, options=validated(TableOptions, options, "data option"))
+
+
+def as_data(
+    data: DataLike,
+    val: DataLike | None = None,
+    test: DataLike | None = None,
+    options: TableOptions | None = None,
+    readings: Mapping[str, TableOptions] | None = None,
+) -> Data:
+    """Any accepted form of data, with separate validation and test sets joined to it.
+
+    `readings` are an artifact's: how it read each table that it was trained on, by the file's digest.
+    """
+    joined = _one(data, options or TableOptions(), readings or {})
+    alike = {"": joined.reading.options} if joined.reading else {}
+    spelling = joined.reading.options.model_dump(include={"decimal_comma", "encoding"}) if joined.reading else {}
+    for part, source in (("val", val), ("test", test)):
+        if source is not None:
+            other = _one(source, TableOptions(**spelling), alike).labelled_as(joined.classes)
+            if other.kind != joined.kind and (other.reading or joined.reading):
+                raise PrunelabError(f"{other.source} is not the same kind of data as {joined.source}.")
+            samples = getattr(other, part) or other.main
+            joined = replace(joined, val=samples) if part == "val" else replace(joined, test=samples)
+            joined = replace(joined, classes=other.classes) if joined.reading else joined
+    return joined
+
+
+def _one(data: DataLike, options: TableOptions, readings: Mapping[str, TableOptions]) -> Data:
+    if isinstance(data, Data):
+        reading = data.reading
+        if reading is None or readings.get(reading.digest, reading.options) == reading.options:
+            return data
+        again = _rows(reading.path, reading.options, readings)
+        return replace(again, val=data.val, test=data.test) if again.classes == data.classes else again
+    if not isinstance(data, str | PathLike):
+        return from_python(data)
+    path = Path(data).expanduser()
+    if path.exists() and holds_rows(path):
+        return _rows(path, options, readings)
+    found = _images(path, str(data))
+    if given := sorted(options.model_fields_set - {"seed"}):
+        raise PrunelabError(f"--{given[0].replace('_', '-')} applies to tables and captures, and {data} is neither.")
+    return found
+
+
+def _rows(path: Path, options: TableOptions, readings: Mapping[str, TableOptions]) -> Data:
+    if remembered := readings.get(file_digest(path)):
+        # Read any other way, the rows would split differently, and some that were trained on would be tested.
+        asked = options.model_dump(exclude_unset=True, exclude={"seed", "categorical"})
+        if overruled := [f"--{name}" for name, value in asked.items() if value != getattr(remembered, name)]:
+            warn(f"{path} is read as it was when the model was trained on it, whatever {listing(overruled)} says.")
+        return read_rows(path, remembered, remembered)
+    return read_rows(path, options, next(reversed(list(readings.values())), None))
+
+
+def _images(path: Path, name: str) -> Data:
     if not path.exists():
-        if source == "digits":
+        if name == "digits":
             return read_digits()
-        if source not in DOWNLOADS:
+        if name not in DOWNLOADS:
             raise PrunelabError(f"There is no data at {path}. Give a path, or one of digits, {', '.join(DOWNLOADS)}.")
-        path = downloaded(str(source))
+        path = downloaded(name)
     if path.is_dir():
         data = read_cifar(path) or read_idx(path) or read_folders(path)
     else:
         data = read_npz(path) if path.suffix.lower() == ".npz" else read_idx(path)
     if data is None:
         raise PrunelabError(
-            f"{path} is not data that prunelab reads. Give an .npz file, the folder that holds CIFAR batches "
-            "or IDX files, or a folder with one subfolder of images for each class."
+            f"{path} is not data that prunelab reads. Give a CSV, TSV, Parquet or .npz file, the folder that holds "
+            "CIFAR batches or IDX files, or a folder with one subfolder of images or captures for each class."
         )
     return data
-
-
-def as_data(data: DataLike, val: DataLike | None = None, test: DataLike | None = None) -> Data:
-    """Any accepted form of data, with separate validation and test sets joined to it."""
-    if isinstance(data, str | PathLike):
-        data = load_data(data)
-    joined = data if isinstance(data, Data) else from_python(data)
-    if val is not None:
-        other = as_data(val).labelled_as(joined.classes)
-        joined = replace(joined, val=other.val or other.main)
-    if test is not None:
-        other = as_data(test).labelled_as(joined.classes)
-        joined = replace(joined, test=other.test or other.main)
-    return joined

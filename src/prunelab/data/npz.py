@@ -14,7 +14,7 @@ INPUT_KEYS = ("images", "x", "inputs", "data", "features")
 LABEL_KEYS = ("labels", "y", "targets")
 
 
-def read_npz(path: Path) -> Data:
+def read_npz(path: Path, labelled: bool = True) -> Data:
     with (
         explained(f"Cannot read {path} as an .npz archive", "It may be truncated; save it again."),
         path.open("rb") as stream,
@@ -23,6 +23,9 @@ def read_npz(path: Path) -> Data:
         keys = {key.lower(): key for key in archive.files}
         names = {part: _pair(keys, part) for part in ("", "train", "val", "test")}
         arrays = {part: (archive[pair[0]], archive[pair[1]]) for part, pair in names.items() if pair}
+        if not labelled and not arrays:
+            inputs = archive[next((keys[key] for key in INPUT_KEYS if key in keys), archive.files[0])]
+            arrays = {"": (inputs, np.zeros(len(inputs)))}
     if not arrays:
         raise PrunelabError(
             f"{path} has the arrays {listing(keys.values())}. Name them images and labels, or x and y, "

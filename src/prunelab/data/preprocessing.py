@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, mod
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from prunelab.data.tables.scaling import PacketPreprocessing, TablePreprocessing
+
 MOST_VALUES_PER_INPUT = 2**27
 
 
@@ -61,4 +63,4 @@ class ArrayPreprocessing(BaseModel):
         return f"mean {mean}, std {std}"
 
 
-Preprocessing: TypeAlias = ArrayPreprocessing
+Preprocessing: TypeAlias = ArrayPreprocessing | PacketPreprocessing | TablePreprocessing

@@ -1,10 +1,13 @@
 """Seeded splits. An artifact stores a `SplitRecord`, so what a record gives must never change."""
 
+from typing import cast
+
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from prunelab.data.dataset import Data, Splits
 from prunelab.data.samples import Samples
+from prunelab.data.tables.chunks import RowStore
 from prunelab.errors import PrunelabError
 
 TEST_SHARE = 0.2
@@ -32,22 +35,26 @@ class SplitRecord(BaseModel):
             )
         return cls(fingerprint=fingerprint, seed=seed, test=test, val=val)
 
-    def apply(self, samples: Samples) -> Splits:
-        rest, test = hold_out(samples, self.test, self.seed)
+    def apply(self, data: Data) -> Splits:
+        if data.reading and data.reading.options.split == "distinct":
+            return _split_distinct(data.main, data.reading.undersampling, self)
+        rest, test = hold_out(data.main, self.test, self.seed)
         train, val = hold_out(rest, self.val, self.seed)
         return Splits(train, val, test)
 
 
 def split(data: Data, record: SplitRecord) -> Splits:
     """The data's own validation and test parts where it has them, else those that the record holds out."""
-    held = record.apply(data.main)
+    held = record.apply(data)
     train, val, test = held.train, data.val or held.val, data.test or held.test
+    if not test and record.test:
+        raise PrunelabError(f"{data.source} has too few distinct rows to hold any out. Use more data, or --split rows.")
     if not test:
         raise PrunelabError(
             f"The model was trained on all of {data.source}, so none of it can serve as a test split. "
             "Name separate data with --test."
         )
-    if not val:
+    if not val and len(train) > 1:
         train, val = hold_out(train, max(1, round(VAL_SHARE * len(train))), record.seed)
     return Splits(train, val, test)
 
@@ -65,3 +72,44 @@ def hold_out(samples: Samples, count: int, seed: int) -> tuple[Samples, Samples]
             place[labels == label] = (np.arange(size) + 0.5) / size
         order = order[np.argsort(place, kind="stable")]
     return samples.subset(np.sort(order[count:])), samples.subset(np.sort(order[:count]))
+
+
+def _split_distinct(samples: Samples, undersampling: tuple[int, np.ndarray] | None, record: SplitRecord) -> Splits:
+    """Stratified, with identical rows on one side. Undersampling spares the test split."""
+    identities = cast(RowStore, samples.store).identities()[samples.rows.numpy()]
+    labels = samples.labels.numpy()
+    test_share = record.test / len(samples)
+    test_sizes = undersampling[1] if undersampling and record.test else np.bincount(labels) * test_share
+    in_test = _whole_sets(identities, labels, test_sizes, record.seed, each_class=record.test > 0)
+    rest = (~in_test).nonzero()[0]
+    if undersampling:
+        rest = rest[np.random.RandomState(record.seed).permutation(len(rest))]
+        rest = np.sort(np.concatenate([rest[labels[rest] == c][: undersampling[0]] for c in np.unique(labels)]))
+    val_sizes = np.bincount(labels[rest]) * record.val / (len(samples) - record.test)
+    in_val = _whole_sets(identities[rest], labels[rest], val_sizes, record.seed, each_class=False)
+    return Splits(samples.subset(rest[~in_val]), samples.subset(rest[in_val]), samples.subset(in_test.nonzero()[0]))
+
+
+def _whole_sets(
+    identities: np.ndarray, labels: np.ndarray, wanted: np.ndarray, seed: int, each_class: bool
+) -> np.ndarray:
+    """Which rows to hold out: whole sets of identical rows, until class c has about `wanted[c]`.
+
+    A set counts for the class of its first row. No class gives up its last set; with `each_class`, every class
+    that has two gives up one.
+    """
+    _, first, set_of, sizes = np.unique(identities, return_index=True, return_inverse=True, return_counts=True)
+    order = np.random.RandomState(seed).permutation(len(sizes))
+    held = np.zeros(len(sizes), bool)
+    for label in np.unique(labels):
+        sets = order[labels[first[order]] == label]
+        room, taken = wanted[label], []
+        for each, size in zip(sets.tolist(), sizes[sets].tolist(), strict=True):
+            if size < 2 * room and size <= room + wanted[label] / 4 + 1:
+                taken.append(each)
+                room -= size
+        if each_class and not taken and len(sets):
+            taken = [sets[sizes[sets].argmin()]]
+        held[taken[: len(sets) - 1]] = True
+    rows: np.ndarray = held[set_of]
+    return rows

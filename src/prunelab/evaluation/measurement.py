@@ -1,14 +1,15 @@
 """A model's accuracy and size on a test split, and the difference between two models."""
 
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import torch
-from sklearn.metrics import f1_score
 from torch import Tensor, nn
 
 from prunelab.console import progress
 from prunelab.data import Feed
+from prunelab.evaluation.classes import class_scores
 from prunelab.structure.cost import count_nonzero_params, measure_cost
 from prunelab.structure.running import channels_last, evaluating, logits_of
 
@@ -17,7 +18,10 @@ NO_PREDICTION = -1
 
 @dataclass(frozen=True)
 class Measurement:
-    """`collapsed` is set where scores are not finite, or one class is predicted for a test set of several."""
+    """`collapsed` is set where scores are not finite, or one class is predicted for a test set of several.
+
+    The confusion matrix has a row for each true class, in the order of `per_class`.
+    """
 
     accuracy: float
     macro_f1: float
@@ -26,13 +30,16 @@ class Measurement:
     nonzero_params: int
     samples: int
     collapsed: bool = False
+    false_alarm_rate: float | None = None
+    per_class: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)
+    confusion_matrix: list[list[int]] | None = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Measurement":
-        return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
+        return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
 
     def __getitem__(self, key: str) -> Any:
         return self.to_dict()[key]
@@ -73,14 +80,12 @@ def predictions(model: nn.Module, feed: Feed) -> Tensor:
     return torch.cat(found).cpu()
 
 
-def measure(model: nn.Module, feed: Feed) -> Measurement:
-    """Macro-F1 is the mean over the classes that the test samples have."""
+def measure(model: nn.Module, feed: Feed, classes: Sequence[str]) -> Measurement:
     predicted, labels = predictions(model, feed), feed.samples.labels
     cost = measure_cost(model, feed.example())
     constant = len(predicted.unique()) == 1 < len(labels.unique())
     return Measurement(
-        accuracy=int((predicted == labels).sum()) / len(labels),
-        macro_f1=float(f1_score(labels, predicted, labels=labels.unique(), average="macro", zero_division=0)),
+        **class_scores(labels.numpy(), predicted.numpy(), classes),
         flops=cost.flops,
         params=cost.params,
         nonzero_params=count_nonzero_params(model),

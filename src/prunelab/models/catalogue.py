@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import nn
 
 from prunelab.errors import PrunelabError, explained, unknown
+from prunelab.models.intrusion import WIDTHS, intrusion_detector
 from prunelab.models.mlp import mlp
 from prunelab.models.resnet import DEPTHS, CifarResNet
 
@@ -34,7 +35,7 @@ def is_factory(name: str) -> bool:
 
 
 def is_registered(name: str) -> bool:
-    return name in RESNETS or name.startswith(("mlp:", "timm:", "torchvision:"))
+    return name in RESNETS or name in WIDTHS or name.startswith(("mlp:", "timm:", "torchvision:"))
 
 
 def registered(name: str) -> str:
@@ -56,8 +57,8 @@ def registered(name: str) -> str:
     elif library == "mlp":
         if not MLP.fullmatch(name):
             raise PrunelabError(f"{name!r} does not give the hidden widths. Write mlp:300 or mlp:256,128.")
-    elif name not in RESNETS:
-        forms = [*RESNETS, "mlp:WIDTHS", "timm:NAME", "torchvision:NAME", "file.py:factory"]
+    elif not is_registered(name):
+        forms = [*RESNETS, *WIDTHS, "mlp:WIDTHS", "timm:NAME", "torchvision:NAME", "file.py:factory"]
         raise PrunelabError(f"{unknown('model', name, forms)} There is no artifact folder of that name either.")
     return name
 
@@ -78,6 +79,8 @@ def build(spec: ModelSpec) -> nn.Module:
             model = models.get_model(rest, weights=None, **arguments)
         elif library == "mlp":
             model = mlp(widths=[int(width) for width in rest.split(",")], **arguments)
+        elif library in WIDTHS:
+            model = intrusion_detector(WIDTHS[library], **arguments)
         else:
             model = CifarResNet(RESNETS[spec.name], **arguments)
     return model

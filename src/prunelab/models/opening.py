@@ -10,6 +10,9 @@ from prunelab.errors import explained
 from prunelab.models.catalogue import Argument, ModelSpec, build, from_factory, is_factory, registered
 from prunelab.models.checkpoints import Checkpoint, fill
 
+# Sizes for a model that is opened without data or weights: MNIST's, and the intrusion paper's.
+USUAL_SHAPES = {"mlp": (1, 28, 28), "ids-small": (1515,), "ids-big": (1515,)}
+USUAL_CLASSES = {"ids-small": 5}
 OFFLINE = "Give a file with --weights, or start from random weights with --no-pretrained."
 
 
@@ -46,10 +49,13 @@ def open_model(
             return (_pretrained_timm if library == "timm" else _pretrained_torchvision)(
                 rest, classes if new_head else None
             )
-    config = {"timm": _timm_config, "torchvision": _torchvision_config}.get(library, _builtin_config)(rest)
+    libraries = {"timm": _timm_config, "torchvision": _torchvision_config}
+    config = libraries[library](rest) if library in libraries else {"shape": USUAL_SHAPES.get(library, (3, 32, 32))}
     shape = shape or config["shape"]
-    arguments: dict[Argument, int] = {"num_classes": classes or (1000 if "mean" in config else 10)}
-    if library == "mlp":
+    arguments: dict[Argument, int] = {
+        "num_classes": classes or (1000 if library in libraries else USUAL_CLASSES.get(name, 10))
+    }
+    if library in USUAL_SHAPES:
         arguments["in_features"] = math.prod(shape)
     elif library != "torchvision":
         arguments["in_chans"] = shape[0] if len(shape) == 3 else 3
@@ -85,10 +91,6 @@ def _sizes_in(checkpoint: Checkpoint, model: nn.Module, arguments: dict[Argument
         if stored is not None and stored.ndim == built.ndim and built.shape[axis] == size:
             sizes[argument] = stored.shape[axis]
     return sizes
-
-
-def _builtin_config(widths: str) -> dict[str, Any]:
-    return {"shape": (1, 28, 28) if widths else (3, 32, 32)}
 
 
 def _timm_config(name: str) -> dict[str, Any]:

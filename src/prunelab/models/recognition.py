@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from prunelab.errors import PrunelabError
 from prunelab.models.catalogue import Argument, ModelSpec, build
+from prunelab.models.intrusion import WIDTHS, IntrusionDetector
 from prunelab.models.resnet import CifarResNet
 from prunelab.models.skeleton import parameters_on_meta
 
@@ -39,6 +40,8 @@ def _candidates(model: nn.Module, shape: tuple[int, ...], classes: int) -> Itera
     arguments: dict[Argument, int] = {"num_classes": classes}
     if isinstance(model, CifarResNet):
         yield ModelSpec(name=f"resnet{model.depth}", arguments=arguments | {"in_chans": shape[0]})
+    elif isinstance(model, IntrusionDetector):
+        yield from (ModelSpec(name=name, arguments=arguments | {"in_features": shape[0]}) for name in WIDTHS)
     elif type(model) is nn.Sequential:
         if len(layers := [layer for layer in model if isinstance(layer, nn.Linear)]) > 1:
             name = "mlp:" + ",".join(str(layer.out_features) for layer in layers[:-1])

@@ -4,16 +4,19 @@ from prunelab.pipeline.evaluating import evaluate
 from prunelab.pipeline.fitting import train
 from prunelab.pipeline.inspecting import inspect
 from prunelab.pipeline.opening import load_model
+from prunelab.pipeline.predicting import Prediction, predict
 from prunelab.pipeline.pruning import check_request, prune
 from prunelab.pipeline.results import PruneResult, TrainResult
 
 __all__ = [
+    "Prediction",
     "PruneResult",
     "TrainResult",
     "check_request",
     "evaluate",
     "inspect",
     "load_model",
+    "predict",
     "prune",
     "train",
 ]

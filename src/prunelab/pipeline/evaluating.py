@@ -3,11 +3,11 @@
 import torch
 
 from prunelab.console import warn
-from prunelab.data import DataLike, as_data
+from prunelab.data import DataLike, TableOptions
 from prunelab.errors import PrunelabError
-from prunelab.evaluation import Comparison, Measurement, measure
+from prunelab.evaluation import Comparison, Measurement
 from prunelab.pipeline.runtime import require_at_least, runtime
-from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject
+from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject, gather
 
 
 def evaluate(
@@ -31,8 +31,8 @@ def evaluate(
     """
     require_at_least(1, limit=limit)
     with runtime(seed, threads, device, quiet) as chosen:
-        dataset = as_data(data, val, test)
         models = [model] if against is None else [against, model]
+        dataset = gather(models, data, val, test, TableOptions(seed=seed))
         subjects = [Subject.of(each, dataset, preprocessing, chosen, seed) for each in models]
         tests = [subject.test_samples() for subject in subjects]
         if not tests[0].rows.equal(tests[-1].rows):
@@ -42,5 +42,5 @@ def evaluate(
             if len(shared[0]) < min(map(len, tests)):
                 warn(f"The two models split this data differently. The {len(shared[0])} test samples of both are used.")
             tests = shared
-        found = [measure(s.model, s.feed(part.limited(limit, seed))) for s, part in zip(subjects, tests, strict=True)]
+        found = [s.measure(s.model, part.limited(limit, seed)) for s, part in zip(subjects, tests, strict=True)]
     return found[0] if against is None else Comparison(*found)

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from prunelab.data import DataLike, Feed, as_data
-from prunelab.evaluation import measure
+from prunelab.data import DataLike, Feed, TableOptions
 from prunelab.evaluation.measurement import predictions
 from prunelab.pipeline.results import TrainResult, finished, has_collapsed
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.schedule import Schedule
-from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject
+from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject, gather
 
 DEFAULT_EPOCHS = 10
 
@@ -43,7 +42,9 @@ def train(
     schedule = Schedule(steps, DEFAULT_EPOCHS if steps is None and epochs is None else epochs, training)
     require_at_least(1, limit=limit, train_limit=train_limit)
     with runtime(seed, threads, device, quiet) as chosen:
-        subject = Subject.of(model, as_data(data, val, test), preprocessing, chosen, seed, new_head=True)
+        subject = Subject.of(
+            model, gather([model], data, val, test, TableOptions(seed=seed)), preprocessing, chosen, seed, new_head=True
+        )
         splits, manifest = subject.splits(seed)
         started = time.perf_counter()
         feed = subject.feed(splits.train.limited(train_limit, seed)).resident()
@@ -52,7 +53,7 @@ def train(
         trainer.fit(subject.model, trainer.allowed, keep_zeros=not fresh)
         seconds = time.perf_counter() - started
 
-        measurement = measure(subject.model, subject.feed(splits.test.limited(limit, seed)))
+        measurement = subject.measure(subject.model, splits.test.limited(limit, seed))
         collapsed = has_collapsed(trainer.diverged, measurement)
         summary = measurement.to_dict() | {"steps": trainer.spent, "seconds": seconds, "collapsed": collapsed}
         step = {"command": "train", "seed": seed, "steps": trainer.spent, "training": asdict(trainer.recipe)}

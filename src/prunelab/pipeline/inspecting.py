@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.artifact import Artifact
-from prunelab.data import DataLike, as_data
+from prunelab.data import DataLike
 from prunelab.errors import PrunelabError, explained
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.runtime import runtime
-from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject
+from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject, gather
 from prunelab.structure.blocks import BlockMap, find_blocks
 from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.cost import count_params, flops_by_module
@@ -35,12 +35,13 @@ def inspect(
     125485696
     """
     with runtime(seed, threads, device, quiet) as chosen:
+        dataset = None if data is None else gather([model], data)
         if not isinstance(model, Artifact | nn.Module):
-            model = load_model(model, data, pretrained=False, seed=seed)
-        if data is None:
+            model = load_model(model, dataset, pretrained=False, seed=seed)
+        if dataset is None:
             module, example = _without_data(model, chosen)
         else:
-            subject = Subject.of(model, as_data(data), preprocessing, chosen, seed)
+            subject = Subject.of(model, dataset, preprocessing, chosen, seed)
             module, example = subject.model, subject.example
         flops = flops_by_module(module, example)
         block_map = find_blocks(module, example)

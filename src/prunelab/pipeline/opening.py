@@ -9,10 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from prunelab.artifact import Artifact, Manifest, load
+from prunelab.artifact import Artifact, Manifest, is_artifact, load
 from prunelab.console import note
-from prunelab.data import ArrayPreprocessing, Data, DataLike, Feed, SplitRecord, as_data, split
+from prunelab.data import (
+    ArrayPreprocessing,
+    Data,
+    DataLike,
+    Feed,
+    Preprocessing,
+    SplitRecord,
+    TableOptions,
+    as_data,
+    split,
+)
 from prunelab.data.folders import FolderStore
+from prunelab.data.tables.fitting import fit_rows
 from prunelab.errors import PrunelabError, validated
 from prunelab.models import open_model, read_checkpoint
 from prunelab.models.catalogue import is_registered
@@ -45,17 +56,24 @@ def load_model(
         raise PrunelabError("Give both --mean and --std, or neither.")
     given: dict[str, Any] = {} if mean is None else {"mean": mean, "std": std}
     folder = Path(name).expanduser()
-    if (folder / "prunelab.json").is_file() or (folder.is_dir() and not is_registered(str(name))):
+    if is_artifact(folder) or (folder.is_dir() and not is_registered(str(name))):
         if weights is not None or input_shape is not None:
             raise PrunelabError(f"{name} is an artifact, with its own weights and input shape. Leave those out.")
         artifact = load(folder, base)
-        preprocessing = validated(ArrayPreprocessing, artifact.preprocessing.model_dump() | given, "normalisation")
+        stored_kind = type(artifact.preprocessing)
+        preprocessing: Any = validated(stored_kind, artifact.preprocessing.model_dump() | given, "normalisation")
         _announce(preprocessing, "the options" if given else "the artifact")
         return replace(artifact, manifest=artifact.manifest.model_copy(update={"preprocessing": preprocessing}))
 
-    dataset = None if data is None else as_data(data)
+    dataset = None if data is None else as_data(data, options=TableOptions(seed=seed))
     checkpoint = None if weights is None else read_checkpoint(Path(weights).expanduser())
     stored = dataset.main.store.shape() if dataset else None
+    rows = None
+    if dataset and dataset.reading:
+        if given or input_shape:
+            raise PrunelabError("--mean, --std and --input-shape are for images. A table's scaling is fitted to it.")
+        rows = fitted(dataset, seed)
+        stored = rows["preprocessing"].shape
     asked = _full_shape(input_shape, stored) if input_shape else None
     with runtime(seed):
         opened = open_model(
@@ -74,10 +92,11 @@ def load_model(
         fields = given | {"shape": stored}
     elif dataset and not ((from_files or fields.get("resize")) and "shape" in fields):
         fields["shape"] = stored
-    manifest = Manifest(base=opened.spec, preprocessing=_checked(fields, str(name)))
-    source = "the options" if given else "the weights"
-    if dataset and dataset.kind != "tensors" and "mean" not in fields:
-        manifest, source = _fitted(manifest, dataset, seed), "the training split"
+    settled = rows or {"preprocessing": _checked(fields, str(name))}
+    if dataset and not rows and dataset.kind != "tensors" and "mean" not in fields:
+        settled = fitted(dataset, seed, settled["preprocessing"])
+    manifest = Manifest(base=opened.spec, **settled)
+    source = "the options" if given else "the training split" if manifest.splits else "the weights"
     if dataset:
         _announce(manifest.preprocessing, source)
     return Artifact(opened.model.eval(), manifest, trained=opened.trained)
@@ -99,14 +118,16 @@ def _checked(fields: dict[str, Any], name: str) -> ArrayPreprocessing:
     return validated(ArrayPreprocessing, fields, "preprocessing")
 
 
-def _fitted(manifest: Manifest, data: Data, seed: int) -> Manifest:
-    """The split is remembered, since the statistics have seen its training part."""
+def fitted(data: Data, seed: int, geometry: ArrayPreprocessing | None = None) -> dict[str, Any]:
+    """Manifest fields: preprocessing fitted on the training split, and that split, which it has now seen."""
     record = SplitRecord.plan(data, data.main.fingerprint(), seed)
-    scaled = manifest.preprocessing.model_copy(update={"mean": (0.0,), "std": (1.0,)})
-    mean, std = Feed(split(data, record).train, scaled, torch.device("cpu")).moments()
-    preprocessing = scaled.model_copy(update={"mean": mean, "std": std})
-    return manifest.model_copy(update={"preprocessing": preprocessing, "splits": (record,)})
+    train = split(data, record).train
+    if reading := data.reading:
+        return {"preprocessing": fit_rows(train), "splits": (record,), "readings": {reading.digest: reading.options}}
+    scaled = (geometry or ArrayPreprocessing()).model_copy(update={"mean": (0.0,), "std": (1.0,)})
+    mean, std = Feed(train, scaled, torch.device("cpu")).moments()
+    return {"preprocessing": scaled.model_copy(update={"mean": mean, "std": std}), "splits": (record,)}
 
 
-def _announce(preprocessing: ArrayPreprocessing, source: str) -> None:
+def _announce(preprocessing: Preprocessing, source: str) -> None:
     note(f"Normalisation: {preprocessing.describe()} (from {source})")

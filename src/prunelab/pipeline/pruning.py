@@ -9,9 +9,9 @@ import torch
 
 from prunelab.artifact import Baseline, Manifest
 from prunelab.console import note, warn
-from prunelab.data import DataLike, Feed, as_data
+from prunelab.data import DataLike, Samples, TableOptions
 from prunelab.errors import PrunelabError, unknown, validated
-from prunelab.evaluation import Comparison, Measurement, measure
+from prunelab.evaluation import Comparison, Measurement
 from prunelab.methods import Budget, Job, find_method
 from prunelab.methods.budget import Keep, Limit
 from prunelab.methods.job import Recovery
@@ -19,7 +19,7 @@ from prunelab.methods.registry import Method, Options
 from prunelab.pipeline.results import PruneResult, finished, has_collapsed
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.schedule import Schedule
-from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject
+from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject, gather
 from prunelab.structure.cost import Cost, measure_cost
 from prunelab.structure.running import clone
 
@@ -81,7 +81,9 @@ def prune(
         raise PrunelabError(f"--round-to rounds widths, which {chosen.name} does not change. Leave it out.")
 
     with runtime(seed, threads, device, quiet) as where:
-        subject = Subject.of(model, as_data(data, val, test), preprocessing, where, seed)
+        subject = Subject.of(
+            model, gather([model], data, val, test, TableOptions(seed=seed)), preprocessing, where, seed
+        )
         splits, manifest = subject.splits(seed)
         if not subject.given.trained and not subject.bare and not manifest.base.custom:
             warn(f"{manifest.base.name} has no weights, so a random model is pruned. Give --weights, or train it.")
@@ -106,9 +108,9 @@ def prune(
         if not job.edits:
             note("The model already meets the budget, so nothing was removed.")
 
-        tested = subject.feed(splits.test.limited(limit, seed))
+        tested = splits.test.limited(limit, seed)
         original, manifest, compared_with = _original(subject, manifest, tested)
-        pruned = measure(job.model, tested)
+        pruned = subject.measure(job.model, tested)
         achieved = Cost(pruned.flops, pruned.params)
         if not job.budget.allows(achieved):
             raise RuntimeError(f"{chosen.name} ended at {achieved}, over the ceilings {job.budget.ceilings}.")
@@ -138,11 +140,11 @@ def prune(
     return PruneResult(original=original, pruned=pruned, artifact=artifact, **outcome)
 
 
-def _original(subject: Subject, manifest: Manifest, tested: Feed) -> tuple[Measurement, Manifest, str]:
+def _original(subject: Subject, manifest: Manifest, tested: Samples) -> tuple[Measurement, Manifest, str]:
     """The unpruned model's measurement, which a pruned artifact carries with it."""
-    fingerprint, baseline = tested.samples.fingerprint(), manifest.baseline
+    fingerprint, baseline = tested.fingerprint(), manifest.baseline
     if baseline is None:
-        original = measure(subject.model, tested)
+        original = subject.measure(subject.model, tested)
         baseline = Baseline(test_fingerprint=fingerprint, measurement=original.to_dict())
         return original, manifest.model_copy(update={"baseline": baseline}), "unpruned"
     if baseline.test_fingerprint == fingerprint:
@@ -151,4 +153,4 @@ def _original(subject: Subject, manifest: Manifest, tested: Feed) -> tuple[Measu
         "The unpruned model was measured on other test samples, so the changes shown are from the pruned model "
         "that was given. `evaluate --against` compares with the unpruned one."
     )
-    return measure(subject.model, tested), manifest, "given"
+    return subject.measure(subject.model, tested), manifest, "given"

@@ -30,5 +30,7 @@ class Schedule:
             raise PrunelabError(f"--augment {self._options.augment} needs images. Use --augment none.")
         # Mirrored digits and letters are other symbols, and grey images are mostly those.
         photos = subject.data.kind == "images" and shape[0] == 3
-        recipe = self._options.recipe(subject.model, fresh=fresh, photos=photos, device=feed.device)
+        recipe = self._options.recipe(
+            subject.model, fresh=fresh, photos=photos, rows=bool(subject.data.reading), device=feed.device
+        )
         return Trainer(feed, recipe, self._steps or self._epochs * feed.steps_per_epoch(recipe.batch_size))

@@ -1,26 +1,45 @@
 """A model and its data, checked against each other before any long work."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from prunelab.artifact import Artifact, Manifest
+from prunelab.artifact import Artifact, Manifest, is_artifact
+from prunelab.artifact.folder import MANIFEST
+from prunelab.artifact.manifest import read_manifest
 from prunelab.console import note, warn
-from prunelab.data import ArrayPreprocessing, Data, Feed, Preprocessing, Samples, SplitRecord, Splits, split
+from prunelab.data import (
+    ArrayPreprocessing,
+    Data,
+    DataLike,
+    Feed,
+    Preprocessing,
+    Samples,
+    SplitRecord,
+    Splits,
+    TableOptions,
+    as_data,
+    split,
+)
 from prunelab.data.folders import FolderStore
-from prunelab.errors import PrunelabError, explained, validated
+from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
+from prunelab.data.tables.leaks import warn_of_giveaways, warn_of_small_classes
+from prunelab.data.tables.scaling import TablePreprocessing
+from prunelab.errors import PrunelabError, explained, listing, unknown, validated
+from prunelab.evaluation import Measurement, measure
 from prunelab.models import ModelSpec, recognise
-from prunelab.pipeline.opening import load_model
+from prunelab.pipeline.opening import fitted, load_model
 from prunelab.structure.running import clone, infer
 
 ModelLike: TypeAlias = Artifact | nn.Module | str | PathLike[str]
-PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any]
+PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit"]
 
 # What earlier runs returned, so that `result.model`, passed back bare, still saves with all its edits.
 RETURNED: WeakKeyDictionary[nn.Module, Manifest] = WeakKeyDictionary()
@@ -53,6 +72,11 @@ class Subject:
         if not isinstance(artifact, Artifact):
             raise PrunelabError(f"A model is an nn.Module, an Artifact or a name, not a {type(model).__name__}.")
         data = data.labelled_as(artifact.manifest.classes)
+        if isinstance(preprocessing, str):
+            if preprocessing != "fit":
+                raise unknown("preprocessing", preprocessing, ["fit"])
+            artifact = replace(artifact, manifest=artifact.manifest.model_copy(update=fitted(data, seed)))
+            preprocessing = None
         if isinstance(preprocessing, Mapping):
             preprocessing = validated(ArrayPreprocessing, preprocessing, "preprocessing")
         chosen = preprocessing or artifact.preprocessing
@@ -66,6 +90,17 @@ class Subject:
 
     def feed(self, samples: Samples) -> Feed:
         return Feed(samples, self.given.preprocessing, self.device)
+
+    def measure(self, model: nn.Module, samples: Samples) -> Measurement:
+        if isinstance(preprocessing := self.given.preprocessing, TablePreprocessing) and isinstance(
+            samples.store, ColumnStore
+        ):
+            warn_of_unseen(samples.store.select(samples.rows.numpy()).unseen(preprocessing))
+        known = self.given.classes or [str(number) for number in range(infer(model, self.example).shape[1])]
+        classes = self.data.classes or known
+        if strangers := int((samples.labels >= len(known)).sum()):
+            warn(f"{strangers:,} test rows count as errors: the model has no class {listing(classes[len(known) :])}.")
+        return measure(model, self.feed(samples), classes)
 
     @property
     def example(self) -> Tensor:
@@ -87,7 +122,17 @@ class Subject:
             example = self.example
             base = recognise(self.model, tuple(example.shape[1:]), lambda model: infer(model, example))
             manifest = manifest.model_copy(update={"base": base})
-        return split(self.data, record), manifest
+        splits = split(self.data, record)
+        if (reading := self.data.reading) and (classes := self.data.classes):
+            if splits.train.labels.max() >= (known := len(manifest.classes or classes)):
+                raise PrunelabError(
+                    f"The model cannot learn from {self.data.source}: it has no class {listing(classes[known:])}. "
+                    "Merge those labels into its classes with --group, or train a new model."
+                )
+            manifest = manifest.model_copy(update={"readings": manifest.readings | {reading.digest: reading.options}})
+            warn_of_giveaways(splits)
+            warn_of_small_classes(splits, classes)
+        return splits, manifest
 
     def test_samples(self) -> Samples:
         """The data's test part; else what the model's training held out; else all of it."""
@@ -99,19 +144,20 @@ class Subject:
             return self.data.main
         if not record.test and record.val:
             warn("The model was trained on this data without a test split. Its validation split stands in.")
-            return record.apply(self.data.main).val
+            return record.apply(self.data).val
         return split(self.data, record).test
 
     def _check(self) -> None:
         data, preprocessing = self.data, self.given.preprocessing
+        require_kind(data.kind, data.source, preprocessing)
         if data.kind == "images" and preprocessing.mean is None:
             raise PrunelabError("The model has no stored normalisation for images. Give --mean and --std.")
         for name, parameter in self.model.named_parameters():
             if not parameter.isfinite().all():
                 raise PrunelabError(f"The model's weight {name} holds NaN or infinite values. Use other weights.")
-        for part in data.parts():
+        for part in data.parts() if isinstance(preprocessing, ArrayPreprocessing) else ():
             shape, expected = part.store.shape(), preprocessing.shape or ()
-            resized = preprocessing.resize and len(shape) == 3 and shape[0] == expected[0]
+            resized = getattr(preprocessing, "resize", False) and len(shape) == 3 and shape[0] == expected[0]
             if shape != expected and not resized and not isinstance(part.store, FolderStore):
                 raise PrunelabError(
                     f"{data.source} has inputs of shape {shape}, and the model takes {expected}. "
@@ -128,11 +174,38 @@ class Subject:
                 f"For {len(inputs)} inputs of shape {tuple(inputs.shape[1:])} the model returns shape "
                 f"{tuple(logits.shape)}. A classifier returns one row for each input, with a score for each class."
             )
-        if not _classes_fit(data, logits.shape[1]):
+        known = self.given.classes
+        if not (len(known) == logits.shape[1] if data.reading and known else _classes_fit(data, logits.shape[1])):
             raise PrunelabError(
                 f"The model has {logits.shape[1]} classes, and {data.source} has {data.class_count}. "
                 "Use data with the model's classes, or train a model on this data first."
             )
+
+
+def gather(
+    models: Sequence[ModelLike],
+    data: DataLike,
+    val: DataLike | None = None,
+    test: DataLike | None = None,
+    options: TableOptions | None = None,
+) -> Data:
+    """The data, read as these models' artifacts say that it must be."""
+    readings: dict[str, TableOptions] = {}
+    for model in models:
+        if isinstance(model, Artifact):
+            readings |= model.manifest.readings
+        elif isinstance(model, nn.Module):
+            readings |= RETURNED[model].readings if model in RETURNED else {}
+        elif isinstance(model, str | PathLike) and is_artifact(folder := Path(model).expanduser()):
+            readings |= read_manifest(folder / MANIFEST).readings
+    return as_data(data, val, test, options, readings)
+
+
+def require_kind(kind: str, source: str, preprocessing: Preprocessing) -> None:
+    nouns = {"packets": "packets", "table": "a general table"}
+    held, taken = (nouns.get(each, "images or arrays") for each in (kind, preprocessing.kind))
+    if held != taken and kind != "tensors":
+        raise PrunelabError(f"{source} holds {held}, and the model takes {taken}.")
 
 
 def _classes_fit(data: Data, outputs: int) -> bool:
@@ -147,7 +220,8 @@ def _wrapped(model: nn.Module, data: Data, preprocessing: PreprocessingLike | No
     if preprocessing is None and data.kind != "tensors":
         raise PrunelabError(
             f"A bare module does not say how {data.source} should be scaled, and a guess would cost accuracy. "
-            "Pass preprocessing=prunelab.ArrayPreprocessing(mean=..., std=...), or an Artifact."
+            "Pass preprocessing=prunelab.ArrayPreprocessing(mean=..., std=...), preprocessing='fit' to take it from "
+            "the training split, or an Artifact."
         )
     unscaled = ArrayPreprocessing()
     if model in RETURNED:

@@ -37,8 +37,8 @@ class TrainingOptions(BaseModel):
         words = value.lower().replace("one-cycle", "onecycle").replace("-", ",").replace("+", ",").split(",")
         return ",".join(sorted(word.strip() for word in words))
 
-    def recipe(self, model: nn.Module, *, fresh: bool, photos: bool, device: torch.device) -> "Recipe":
-        """Fill in what was left open. `fresh` is for untrained weights, `photos` for colour images."""
+    def recipe(self, model: nn.Module, *, fresh: bool, photos: bool, rows: bool, device: torch.device) -> "Recipe":
+        """Fill in the rest. `fresh` is for untrained weights, `photos` for colour images, `rows` for tables."""
         modules = list(model.modules())
         batch_normed = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in modules)
         convolutional = any(isinstance(module, CONVOLUTIONS) for module in modules)
@@ -48,11 +48,13 @@ class TrainingOptions(BaseModel):
             lr, decay = (0.1 if fresh else 0.01), 5e-4
         else:
             lr, decay = (1e-3 if fresh or not attends else 1e-4), (0.01 if optimizer == "adamw" else 0.0)
+        if rows and optimizer != "sgd":
+            lr = 2e-3
         return Recipe(
-            batch_size=self.batch_size or 64,
+            batch_size=self.batch_size or (100 if rows else 64),
             lr=self.lr or lr,
             optimizer=optimizer,
-            schedule=self.schedule or "cosine",
+            schedule=self.schedule or ("onecycle" if rows else "cosine"),
             weight_decay=decay if self.weight_decay is None else self.weight_decay,
             augment=self.augment or ("crop,flip" if photos else "none"),
             mixed_precision=device.type == "cuda" if self.mixed_precision is None else self.mixed_precision,

@@ -1,0 +1,84 @@
+import csv
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TextIO
+
+from typer import Argument, Option
+
+from prunelab.cli.flags import Common, Spelling
+from prunelab.errors import PrunelabError, explained
+
+if TYPE_CHECKING:
+    from prunelab.pipeline import Prediction
+
+
+def predict(
+    model: Annotated[Path, Argument(metavar="MODEL", help="An artifact folder.")],
+    inputs: Annotated[Path, Argument(metavar="INPUT", help="A table, captures, images or an .npz file.")],
+    *,
+    out: Annotated[Path | None, Option(help="Write to this file instead of stdout.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace an existing file.")] = False,
+    base: Annotated[str | None, Option(help="file.py:factory, for an artifact of your own class.")] = None,
+    spelling: Spelling,
+    common: Common,
+) -> None:
+    """Classify each row, packet or image, as CSV with the columns row, label and confidence."""
+    from prunelab import pipeline
+    from prunelab.artifact import load
+    from prunelab.pipeline.runtime import runtime
+
+    if out is not None and out.exists() and not force:
+        raise PrunelabError(f"{out} already exists. Choose another --out, or add --force to replace it.")
+    with runtime(common.seed, common.threads, common.device) as device, _destination(out) as stream:
+        found = pipeline.predict(load(model, base), inputs, device=device, **spelling.given())
+        # Nothing is printed until the input has proved readable.
+        predictions = chain(list(islice(found, 1)), found)
+        if common.json and out is None:
+            _write_json(predictions, stream)
+        else:
+            rows = _write_csv(predictions, stream, with_files=inputs.is_dir())
+    if common.json and out is not None:
+        print(json.dumps({"out": str(out), "rows": rows}))
+
+
+@contextmanager
+def _destination(out: Path | None) -> Iterator[TextIO]:
+    if out is None:
+        yield sys.stdout
+        return
+    partial = out.with_name(f".{out.name}.partial")
+    try:
+        with explained(f"Cannot write {out}"):
+            with partial.open("w", encoding="utf-8", newline="") as stream:
+                yield stream
+            partial.replace(out)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _write_csv(predictions: Iterable["Prediction"], stream: TextIO, with_files: bool) -> int:
+    writer = csv.writer(stream, lineterminator="\n")
+    writer.writerow(["row", "label", "confidence", *["file"] * with_files])
+    rows = 0
+    for each in predictions:
+        writer.writerow([each.row, _text(each.label), f"{each.confidence:.4f}", *[_text(each.file or "")] * with_files])
+        rows += 1
+    return rows
+
+
+def _write_json(predictions: Iterable["Prediction"], stream: TextIO) -> None:
+    stream.write('{"predictions": [')
+    for number, each in enumerate(predictions):
+        stream.write(", " * bool(number) + json.dumps(asdict(each)))
+    stream.write("]}\n")
+
+
+def _text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if re.match(r"[=+\-@\t\r]", cell) and not re.fullmatch(r"[+-][\d.]+", cell) else cell

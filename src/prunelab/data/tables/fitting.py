@@ -1,0 +1,24 @@
+"""Preprocessing for rows, fitted on the training split."""
+
+import torch
+
+from prunelab.data.feed import Feed
+from prunelab.data.preprocessing import ArrayPreprocessing
+from prunelab.data.samples import Samples
+from prunelab.data.tables.columns import ColumnStore
+from prunelab.data.tables.packets import PacketStore
+from prunelab.data.tables.scaling import HEADER_FEATURES, PacketPreprocessing, TablePreprocessing, kept_features
+
+# Standardised, the 1,500 payload bytes drown out the header, and a rarely used one is scaled up hundreds of times.
+PAYLOAD_SCALE = 255.0
+
+
+def fit_rows(train: Samples) -> PacketPreprocessing | TablePreprocessing:
+    store = train.store
+    if isinstance(store, ColumnStore):
+        return store.fit(train.rows.numpy())
+    assert isinstance(store, PacketStore)
+    mean, std = Feed(train, ArrayPreprocessing(), torch.device("cpu")).moments(most=50_000)
+    kept = kept_features(store.drop).tolist()
+    scales = (std[i] if i < HEADER_FEATURES else PAYLOAD_SCALE for i in kept)
+    return PacketPreprocessing(drop=store.drop, mean=tuple(mean[i] for i in kept), std=tuple(scales))

@@ -1,0 +1,69 @@
+"""How a table is to be read, labelled, sampled and split."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+
+def column_key(name: str) -> str:
+    """Columns are the same if they differ only in letter case, spaces and underscores."""
+    return re.sub(r"[\s_]+", "_", name.strip()).casefold()
+
+
+class TableOptions(BaseModel):
+    """The keyword arguments of `load_data`. Those left unset are taken from an artifact, if there is one."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    label: str | None = None
+    drop: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    decimal_comma: bool = False
+    encoding: Literal["utf-8", "utf-16", "latin-1"] = "utf-8"
+    group: dict[str, tuple[str, ...]] = {}
+    undersample: str | None = None
+    split: Literal["distinct", "rows"] = "distinct"
+    seed: int = Field(0, ge=0, lt=2**32)
+
+    @field_validator("drop", "categorical", mode="before")
+    @classmethod
+    def _columns(cls, value: Any) -> Any:
+        return tuple(sorted({column_key(name) for name in _items(value) if name.strip()}))
+
+    @field_validator("label")
+    @classmethod
+    def _column(cls, value: str | None) -> str | None:
+        return value and column_key(value)
+
+    @field_validator("group", mode="before")
+    @classmethod
+    def _groups(cls, value: Any) -> Any:
+        """From "Flood=*Flood,Slowloris", or "Flood" for every label with that word in it."""
+        if isinstance(value, Mapping):
+            return {name: tuple(_items(patterns)) for name, patterns in value.items()}
+        groups: dict[str, tuple[str, ...]] = {}
+        for text in [value] if isinstance(value, str) else value:
+            names, equals, patterns = text.partition("=")
+            for name in [names.strip()] if equals else _items(names):
+                groups[name] = (*groups.get(name, ()), *(_items(patterns) if equals else [f"*{name}*"]))
+        return groups
+
+    @field_validator("undersample", mode="before")
+    @classmethod
+    def _cap_or_multiple(cls, value: Any) -> Any:
+        text = None if value is None else re.sub("[_, ]", "", str(value).lower())
+        if text is not None and not re.fullmatch(r"[1-9]\d*((\.\d+)?x)?", text):
+            raise ValueError("give the most rows for a class, as in 5800, or a multiple of the smallest, as in 10x")
+        return text
+
+    def over(self, earlier: "TableOptions") -> "TableOptions":
+        """For another file of the same kind: what an earlier reading says of the columns and labels still holds."""
+        meaning = earlier.model_dump(include={"label", "drop", "categorical", "group"})
+        return TableOptions(**meaning | self.model_dump(exclude_unset=True))
+
+
+def _items(value: Any) -> list[str]:
+    texts = [value] if isinstance(value, str) else value
+    return [item.strip() for text in texts for item in str(text).split(",")]

@@ -1,0 +1,67 @@
+"""The 1,515 features of a packet (Broggi et al. 2025), and how packets are held in memory."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prunelab.data.preprocessing import Preprocessing
+from prunelab.data.tables.chunks import numbered
+from prunelab.data.tables.scaling import HEADER_FEATURES, PACKET_FIELDS, PAYLOAD_BYTES, kept_features
+
+PROTOCOL_FLAGS = {"tcp": (1, 0, 0), "udp": (0, 1, 0), "other": (0, 0, 1)}
+
+
+@dataclass(frozen=True)
+class PacketStore:
+    """`headers` is (packets, 15) uint16. `payloads` holds bytes objects, so a short packet takes little room."""
+
+    headers: np.ndarray
+    payloads: np.ndarray
+    drop: tuple[str, ...] = ()
+
+    def read(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
+        chosen = rows.numpy()
+        padded = np.array(self.payloads[chosen], f"S{PAYLOAD_BYTES}").view(np.uint8).reshape(-1, PAYLOAD_BYTES)
+        return torch.from_numpy(np.concatenate([self.headers[chosen], padded], axis=1, dtype=np.float32))
+
+    def shape(self) -> tuple[int, ...]:
+        return (HEADER_FEATURES + PAYLOAD_BYTES,)
+
+    def digest(self) -> bytes:
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> bytes:
+        content = hashlib.sha256(self.headers.tobytes())
+        for payload in self.payloads:
+            content.update(payload)
+        return content.digest()
+
+    def select(self, rows: np.ndarray) -> Self:
+        return replace(self, headers=self.headers[rows], payloads=self.payloads[rows])
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        headers, payloads = (np.concatenate([getattr(part, key) for part in parts]) for key in ("headers", "payloads"))
+        return cls(headers, payloads, parts[0].drop)
+
+    def identities(self) -> np.ndarray:
+        kept = kept_features(self.drop)
+        headers = np.ascontiguousarray(self.headers[:, kept[kept < HEADER_FEATURES]])
+        used = 0 if "payload" in self.drop else PAYLOAD_BYTES
+        pairs = zip(headers, self.payloads, strict=True)
+        return numbered((header.tobytes(), payload[:used].rstrip(b"\0")) for header, payload in pairs)
+
+    def views(self) -> dict[str, np.ndarray]:
+        kept = set(kept_features(self.drop).tolist())
+        return {
+            name: self.headers[:, list(features)]
+            for name, features in PACKET_FIELDS.items()
+            if name not in ("payload", "ports", "stime") and kept.issuperset(features)
+        }

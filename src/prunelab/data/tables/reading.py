@@ -1,0 +1,141 @@
+"""From a table or captures to labelled data, undersampled as it streams past."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from prunelab.console import note, warn
+from prunelab.data.dataset import Data, Reading
+from prunelab.data.samples import Samples
+from prunelab.data.splitting import TEST_SHARE
+from prunelab.data.tables.captures import Captures, capture_files
+from prunelab.data.tables.chunks import Chunk, RowStore, Source
+from prunelab.data.tables.general_table import GeneralTable
+from prunelab.data.tables.labels import class_cap, class_names, in_order, natural_test_sizes
+from prunelab.data.tables.options import TableOptions
+from prunelab.data.tables.packet_table import PacketTable, is_packet_table
+from prunelab.data.tables.scaling import kept_features
+from prunelab.data.tables.table_file import SUFFIXES, TableFile
+from prunelab.errors import PrunelabError, listing
+
+MOST_CLASSES = 10_000
+DIGEST_BYTES = 2**20
+
+
+def holds_rows(path: Path) -> bool:
+    table = path.is_file() and path.suffix.lower() in SUFFIXES and "-ubyte" not in path.name
+    return table or bool(capture_files(path))
+
+
+def file_digest(path: Path) -> str:
+    """Tells a file again without reading all of it: its size, its start and its end."""
+    content = hashlib.sha256()
+    for file in capture_files(path) or [path]:
+        with file.open("rb") as stream:
+            content.update(b"%d" % (size := file.stat().st_size) + stream.read(DIGEST_BYTES))
+            stream.seek(max(size - DIGEST_BYTES, 0))
+            content.update(stream.read())
+    return content.hexdigest()[:24]
+
+
+def open_source(path: Path, options: TableOptions, labelled: bool = True) -> tuple[Source, TableOptions]:
+    """The source, and the options with the label column and the categorical ones filled in."""
+    if capture_files(path):
+        kept_features(options.drop)
+        captures = Captures(path, options.drop)
+        if labelled and (loose := [file.name for file, label in captures.labels.items() if label is None]):
+            raise PrunelabError(f"{listing(loose)} has no label. Put captures in one folder for each label.")
+        return captures, options
+    table = TableFile(path, options)
+    label = options.label or "label"
+    if labelled:
+        table.require([label], "Name the column with the classes with --label.")
+    present = label if label in table.columns else None
+    if is_packet_table(table):
+        kept_features(options.drop)
+        return PacketTable(table, present, options.drop), options.model_copy(update={"label": label})
+    general = GeneralTable(table, present, options)
+    return general, options.model_copy(update={"label": label, "categorical": general.categorical})
+
+
+def read_rows(path: Path, asked: TableOptions, earlier: TableOptions | None = None) -> Data:
+    """`earlier` is how the model's own training data was read; its columns and labels need not all be here."""
+    source, options = open_source(path, asked.over(earlier) if earlier else asked)
+    if isinstance(source, GeneralTable):
+        source.require(set(asked.drop + asked.categorical) - set(earlier.drop + earlier.categorical if earlier else ()))
+    # Without undersampling every row is kept, and one pass does for both counting and reading.
+    chunks = None if options.undersample else list(source.chunks())
+    counts = source.label_counts() if chunks is None else _label_counts(chunks)
+    names = class_names(counts, options.group)
+    classes = _classes(path, counts, names, [name for name in asked.group if not earlier or name not in earlier.group])
+    index = {name: i for i, name in enumerate(classes)}
+    number = {label: index[name] for label, name in names.items()}
+    sizes = np.bincount(list(number.values()), [counts[label] for label in number]).astype(np.int64)
+
+    cap = class_cap(options, sizes)
+    natural = natural_test_sizes(sizes, TEST_SHARE) if cap and options.split == "distinct" else None
+    wanted = sizes if cap is None else np.minimum(sizes, cap + (0 if natural is None else natural))
+    parts = list(_sampled(source.chunks() if chunks is None else iter(chunks), number, sizes, wanted, options.seed))
+    if cap is not None:
+        note(f"Undersampling to {cap:,} rows a class keeps {np.minimum(sizes, cap).sum():,} of {sizes.sum():,}.")
+    store = type(parts[0][0]).joined([store for store, _ in parts])
+    samples = Samples.of(store, torch.from_numpy(np.concatenate([labels for _, labels in parts])))
+    reading = Reading(path, file_digest(path), options, None if natural is None else (cap or 0, natural))
+    return Data(
+        str(path), "table" if isinstance(source, GeneralTable) else "packets", samples, classes=classes, reading=reading
+    )
+
+
+def _label_counts(chunks: list[Chunk]) -> Counter[str | None]:
+    counts: Counter[str | None] = Counter()
+    for chunk in chunks:
+        counts.update(dict(zip(chunk.labels, np.bincount(chunk.codes).tolist(), strict=True)))
+    return counts
+
+
+def _classes(
+    path: Path, counts: Counter[str | None], names: dict[str | None, str], groups: list[str]
+) -> tuple[str, ...]:
+    classes = in_order(set(names.values()))
+    if not 0 < len(classes) <= MOST_CLASSES:
+        raise PrunelabError(
+            f"{path} has {len(classes):,} different labels among {counts.total():,} usable rows. Check --label."
+        )
+    if empty := [name for name in groups if name not in classes]:
+        raise PrunelabError(f"--group {listing(empty)} matches no label. The labels are {listing(classes, 30)}.")
+    if unlabelled := sum(count for label, count in counts.items() if label not in names):
+        warn(f"{path}: {unlabelled:,} rows have no label, and are left out.")
+    return classes
+
+
+def _sampled(
+    chunks: Iterator[Chunk], number: dict[str | None, int], sizes: np.ndarray, wanted: np.ndarray, seed: int
+) -> Iterator[tuple[RowStore, np.ndarray]]:
+    """A uniform sample of exactly `wanted[c]` rows of each class c, without holding the others."""
+    # Which of a class's rows, by their order in the file; so the sample does not depend on the chunks.
+    generator = np.random.RandomState(seed)
+    chosen = {c: _choose(generator, sizes[c], wanted[c]) for c in (wanted < sizes).nonzero()[0]}
+    passed = np.zeros_like(sizes)
+    for chunk in chunks:
+        labels = np.array([number.get(label, -1) for label in chunk.labels])[chunk.codes]
+        keep = labels >= 0
+        for c, ranks in chosen.items():
+            rows = (labels == c).nonzero()[0]
+            start, stop = np.searchsorted(ranks, [passed[c], passed[c] + len(rows)])
+            keep[rows] = False
+            keep[rows[ranks[start:stop] - passed[c]]] = True
+            passed[c] += len(rows)
+        yield (chunk.store, labels) if keep.all() else (chunk.store.select(keep), labels[keep])
+
+
+def _choose(generator: np.random.RandomState, size: int, count: int) -> np.ndarray:
+    """Floyd's sample of `count` numbers below `size`, in memory that does not grow with `size`."""
+    chosen: set[int] = set()
+    for top, draw in enumerate(generator.random_sample(count).tolist(), size - count):
+        pick = int(draw * (top + 1))
+        chosen.add(top if pick in chosen else pick)
+    return np.array(sorted(chosen))

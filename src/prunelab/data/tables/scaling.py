@@ -1,0 +1,124 @@
+"""Preprocessing for packets and for tables. Both are fitted on the training split."""
+
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+from torch import Tensor
+
+from prunelab.errors import unknown
+
+HEADER_FEATURES = 15
+PAYLOAD_BYTES = 1500
+# What `--drop` can name, and the features that each name stands for.
+PACKET_FIELDS = {
+    "sport": range(1),
+    "dsport": range(1, 2),
+    "sttl": range(2, 3),
+    "total_len": range(3, 4),
+    "srcip": range(4, 8),
+    "dstip": range(8, 12),
+    "protocol_m": range(12, 15),
+    "payload": range(HEADER_FEATURES, HEADER_FEATURES + PAYLOAD_BYTES),
+    "ports": range(2),
+    "addresses": range(4, 12),
+    "stime": range(0),
+}
+
+
+def kept_features(drop: tuple[str, ...]) -> np.ndarray:
+    kept = np.ones(HEADER_FEATURES + PAYLOAD_BYTES, bool)
+    for name in drop:
+        if name not in PACKET_FIELDS:
+            raise unknown("packet field in --drop:", name, PACKET_FIELDS)
+        kept[list(PACKET_FIELDS[name])] = False
+    return kept.nonzero()[0]
+
+
+class _Standardised(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    mean: tuple[FiniteFloat, ...] = Field(min_length=1)
+    std: tuple[Annotated[FiniteFloat, Field(gt=0)], ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.mean),)
+
+    @cached_property
+    def _moments(self) -> Tensor:
+        return torch.tensor([self.mean, self.std])
+
+    def _scaled(self, features: Tensor) -> Tensor:
+        mean, std = self._moments.to(features.device).unbind()
+        return (features - mean) / std
+
+    def describe(self) -> str:
+        return f"a mean and std for each of {len(self.mean):,} features"
+
+    def __eq__(self, other: object) -> bool:
+        # pydantic's own comparison would reach the cached tensors.
+        return isinstance(other, _Standardised) and self.model_dump() == other.model_dump()
+
+
+class PacketPreprocessing(_Standardised):
+    """Takes a packet's 1,515 raw features, leaves out those in `drop`, and gives (x − mean) / std."""
+
+    kind: Literal["packets"] = "packets"
+    drop: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not len(self.mean) == len(self.std) == len(kept_features(self.drop)):
+            raise ValueError("there must be a mean and a std for each feature")
+        return self
+
+    @cached_property
+    def _kept(self) -> Tensor:
+        return torch.from_numpy(kept_features(self.drop))
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self._scaled(inputs[:, self._kept] if self.drop else inputs)
+
+
+class Column(BaseModel):
+    """A number, whose infinities become `low` and `high`; or one feature for each of `categories`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    categories: tuple[str, ...] | None = None
+    low: FiniteFloat = 0.0
+    high: FiniteFloat = 1.0
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return {category: place for place, category in enumerate(self.categories or ())}
+
+    @property
+    def width(self) -> int:
+        return 1 if self.categories is None else len(self.categories)
+
+
+class TablePreprocessing(_Standardised):
+    """Takes the columns' features, in order, and gives (x − mean) / std. A missing number becomes the mean."""
+
+    kind: Literal["table"] = "table"
+    columns: tuple[Column, ...]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not len(self.mean) == len(self.std) == sum(column.width for column in self.columns):
+            raise ValueError("there must be a mean and a std for each feature")
+        return self
+
+    @cached_property
+    def _bounds(self) -> Tensor:
+        return torch.tensor([(column.low, column.high) for column in self.columns for _ in range(column.width)]).T
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        low, high = self._bounds.to(inputs.device)
+        scaled = self._scaled(inputs.where(~inputs.isinf(), inputs.clamp(low, high)))
+        return scaled.nan_to_num(0.0)
