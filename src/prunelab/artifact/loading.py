@@ -37,8 +37,9 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
             model = build(manifest.base)
     misfit = f"{folder} does not fit " + ("the base model given" if base is not None else "its own manifest")
     try:
-        for edit in manifest.edits:
-            model = edit.apply(model)
+        with parameters_on_meta():
+            for edit in manifest.edits:
+                model = edit.apply(model)
     except PrunelabError as error:
         raise PrunelabError(f"{misfit}: {first_line(error)}.") from error
     damaged = "The file is missing or truncated; copy or make the artifact again."

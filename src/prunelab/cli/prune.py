@@ -14,7 +14,7 @@ def prune(
     *,
     method: Annotated[str | None, Option(help="See `prunelab methods`.")] = None,
     keep: Annotated[list[str] | None, Option(help="What remains, as in flops=50%. Given twice, both hold.")] = None,
-    recovery: Annotated[str, Option(help="The fine-tuning loss: labels or distill.")] = "labels",
+    recovery: Annotated[str, Option(help="The fine-tuning loss: labels, distill or tofd.")] = "labels",
     options: Annotated[list[str] | None, Option("--set", help="A method's OPTION=VALUE.")] = None,
     protect: Annotated[list[str] | None, Option(help="Leave the layers that match this pattern alone.")] = None,
     round_to: Annotated[int, Option(help="Make each cut width a multiple of this.")] = 1,

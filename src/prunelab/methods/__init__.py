@@ -1,19 +1,23 @@
 """The pruning methods. Importing a method's file registers it."""
 
 from prunelab.methods.budget import Budget
-from prunelab.methods.depth import consensus, first_blocks, random_blocks
+from prunelab.methods.depth import bert_theseus, consensus, first_blocks, random_blocks
 from prunelab.methods.job import Job
 from prunelab.methods.registry import METHODS, Method, find_method
-from prunelab.methods.width import magnitude, random_units, recreation, thinet
+from prunelab.methods.width import admm_joint, dais, iterative_theseus, magnitude, random_units, recreation, thinet
 
 __all__ = [
     "METHODS",
     "Budget",
     "Job",
     "Method",
+    "admm_joint",
+    "bert_theseus",
     "consensus",
+    "dais",
     "find_method",
     "first_blocks",
+    "iterative_theseus",
     "magnitude",
     "random_blocks",
     "random_units",

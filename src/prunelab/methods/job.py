@@ -1,5 +1,6 @@
 """What a method is given. It holds no test data, so the test split can decide nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -8,9 +9,10 @@ from torch import Tensor, nn
 from prunelab.data import Feed
 from prunelab.methods.budget import Budget
 from prunelab.structure.edits import Edit
-from prunelab.training import Loss, Trainer, distillation, label_loss
+from prunelab.training import Hook, Loss, Trainer, distillation, label_loss
+from prunelab.training.tofd import fit_with_tofd
 
-Recovery: TypeAlias = Literal["labels", "distill"]
+Recovery: TypeAlias = Literal["labels", "distill", "tofd"]
 
 
 @dataclass
@@ -41,9 +43,13 @@ class Job:
 
     @property
     def loss(self) -> Loss:
-        return distillation(self.original) if self.recovery == "distill" else label_loss
+        """For a method's own phases, where `tofd`, which needs a phase to itself, falls back on the logits."""
+        return label_loss if self.recovery == "labels" else distillation(self.original)
 
-    def fine_tune(self, steps: int | None = None) -> None:
+    def fine_tune(self, steps: int | None = None, hooks: Sequence[Hook] = (), keep_zeros: bool = True) -> None:
         """Train the model with the chosen recovery, by default for all the steps that are left."""
         steps = self.trainer.remaining if steps is None else steps
-        self.trainer.fit(self.model, steps, self.loss, label="Fine-tuning")
+        if self.recovery == "tofd" and steps:
+            fit_with_tofd(self.trainer, self.model, self.original, steps, hooks, keep_zeros)
+        else:
+            self.trainer.fit(self.model, steps, self.loss, hooks=hooks, keep_zeros=keep_zeros, label="Fine-tuning")

@@ -16,6 +16,11 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    @property
+    def sets_size(self) -> bool:
+        """Whether these options say by themselves how large the result is, so that no budget is needed."""
+        return False
+
 
 @dataclass(frozen=True)
 class Method:

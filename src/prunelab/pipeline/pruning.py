@@ -34,11 +34,12 @@ class Request:
 
 def check_request(method: str | None, keep: Keep, recovery: str, options: Mapping[str, Any] | None) -> Request:
     """All that can be refused without reading a model or data."""
-    chosen, limits = find_method(method), Budget.parse(keep)
+    chosen = find_method(method)
+    settings = validated(chosen.options, options or {}, f"{chosen.name} option")
+    limits = () if settings.sets_size and not keep else Budget.parse(keep)
     chosen.check(limits)
     if recovery not in get_args(Recovery):
         raise unknown("recovery", recovery, get_args(Recovery))
-    settings = validated(chosen.options, options or {}, f"{chosen.name} option")
     return Request(chosen, limits, cast(Recovery, recovery), settings)
 
 

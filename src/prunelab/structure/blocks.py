@@ -48,10 +48,14 @@ class Block:
 
 @dataclass(frozen=True)
 class Stage:
-    """A run of blocks with one output shape. `fixed` is 1 if it opens with one that changes the shape."""
+    """A run of blocks with one output shape. `opener` is the block before them that changes the shape, if any."""
 
     blocks: list[Block]
-    fixed: int
+    opener: nn.Module | None
+
+    @property
+    def fixed(self) -> int:
+        return int(self.opener is not None)
 
 
 @dataclass(frozen=True)
@@ -101,9 +105,9 @@ def find_blocks(model: nn.Module, example: Tensor) -> BlockMap:
         if block is None or (block.how == "branch" and not _is_skip(block, graph, example)):
             held[blocks[0].name] = "the model does not run as it should without it"
             continue
-        opened = _follows_opening_block(block, calls, [b for stage in stages[-1:] for b in stage.blocks])
-        if residual.shape != last_shape or opened:
-            stages.append(Stage([], fixed=int(opened)))
+        opener = _opening_block(block, calls, [b for stage in stages[-1:] for b in stage.blocks])
+        if residual.shape != last_shape or opener is not None:
+            stages.append(Stage([], opener))
         stages[-1].blocks.append(block)
         last_shape = residual.shape
     return BlockMap(stages, held, graph, export_error)
@@ -133,11 +137,11 @@ def _is_skip(block: Block, graph: Graph | None, example: Tensor) -> bool:
         return close(infer(graph.model, example), without[graph.logits])
 
 
-def _follows_opening_block(block: Block, calls: list[Call], earlier: list[Block]) -> bool:
-    """Whether its input comes straight from a module of its own class that is not a removable block."""
+def _opening_block(block: Block, calls: list[Call], earlier: list[Block]) -> nn.Module | None:
+    """The module of its own class, if not a removable block, that its input comes straight from."""
     module = block.modules[0]
     position = next(i for i, call in enumerate(calls) if call.module is module)
     feeders = [c.module for c in calls[:position] if c.output is not None and c.output is calls[position].input]
     if block.how == "branch" or any(b.modules[0] in feeders for b in earlier):
-        return False
-    return any(type(feeder) is type(module) for feeder in feeders)
+        return None
+    return next((feeder for feeder in feeders if type(feeder) is type(module)), None)

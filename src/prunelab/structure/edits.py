@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from prunelab.errors import PrunelabError
@@ -104,7 +104,36 @@ def _is_smaller_size(new: int | tuple[int, ...], old: object) -> bool:
     return isinstance(old, tuple | list) and len(old) == len(new) and all(map(_is_smaller_size, new, old))
 
 
-Edit: TypeAlias = Annotated[RemoveBlock | KeepChannels, Field(discriminator="kind")]
+class LinearLayer(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    type: Literal["linear"] = "linear"
+    in_features: PositiveInt
+    out_features: PositiveInt
+
+
+class ReplaceLayers(BaseModel):
+    """Put a new layer, untrained, in the place of each named module. None stands for nn.Identity."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kind: Literal["replace_layers"] = "replace_layers"
+    layers: dict[str, LinearLayer | None]
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        for name, layer in self.layers.items():
+            old = submodule(model, name)
+            like = next(old.parameters(), torch.empty(0))
+            new = (
+                nn.Linear(layer.in_features, layer.out_features, True, like.device, like.dtype)
+                if layer
+                else nn.Identity()
+            )
+            model.set_submodule(name, new.train(old.training))
+        return model
+
+
+Edit: TypeAlias = Annotated[RemoveBlock | KeepChannels | ReplaceLayers, Field(discriminator="kind")]
 
 
 def submodule(model: nn.Module, name: str) -> nn.Module:

@@ -2,7 +2,7 @@
 
 from prunelab.training.batchnorm import reestimate_batchnorm
 from prunelab.training.hooks import Hook
-from prunelab.training.loop import Trainer
+from prunelab.training.loop import Trainer, Turn
 from prunelab.training.losses import Loss, distillation, label_loss
 from prunelab.training.settings import Recipe, TrainingOptions
 
@@ -12,6 +12,7 @@ __all__ = [
     "Recipe",
     "Trainer",
     "TrainingOptions",
+    "Turn",
     "distillation",
     "label_loss",
     "reestimate_batchnorm",

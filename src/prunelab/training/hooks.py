@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class Hook:
-    """Override what is needed. `step` counts from 0 within one call of `Trainer.fit`."""
+    """Override what is needed. `step` counts from 0 within one phase."""
 
     def before_step(self, step: int) -> None:
         """Before the forward pass."""
@@ -13,6 +13,9 @@ class Hook:
     def penalty(self) -> Tensor | float:
         """Added to the loss."""
         return 0.0
+
+    def after_backward(self) -> None:
+        """While the gradients can be changed."""
 
     def after_step(self, step: int) -> None:
         """After the optimiser has moved the weights."""

@@ -1,7 +1,6 @@
 """What the user may set about training, and the defaults for the rest."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -26,6 +25,7 @@ class TrainingOptions(BaseModel):
     weight_decay: float | None = Field(None, ge=0)
     augment: Augmentation | None = None
     mixed_precision: bool | None = None
+    clip: float | None = Field(None, ge=0)
 
     @field_validator("optimizer", "schedule", "augment", mode="before")
     @classmethod
@@ -58,6 +58,7 @@ class TrainingOptions(BaseModel):
             weight_decay=decay if self.weight_decay is None else self.weight_decay,
             augment=self.augment or ("crop,flip" if photos else "none"),
             mixed_precision=device.type == "cuda" if self.mixed_precision is None else self.mixed_precision,
+            clip=(1.0 if rows else 0.0) if self.clip is None else self.clip,
         )
 
 
@@ -70,8 +71,10 @@ class Recipe:
     weight_decay: float
     augment: Augmentation
     mixed_precision: bool
+    # The largest norm of a step's gradient; 0 for no limit.
+    clip: float = 0.0
 
-    def make_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+    def make_optimizer(self, parameters: list[dict[str, Any]]) -> torch.optim.Optimizer:
         if self.optimizer == "sgd":
             return torch.optim.SGD(parameters, self.lr, 0.9, weight_decay=self.weight_decay, nesterov=True)
         adam = torch.optim.AdamW if self.optimizer == "adamw" else torch.optim.Adam

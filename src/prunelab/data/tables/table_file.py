@@ -91,7 +91,7 @@ class TableFile:
         dialect = "$path, encoding = $encoding, compression = $compression, quote = '\"', escape = '\"', comment = ''"
         lenient = "all_varchar = true, null_padding = true, ignore_errors = true, sample_size = 200"
         with self._query(f"SELECT Delimiter FROM sniff_csv({dialect}, {lenient})") as result:
-            (separator,) = result.fetchone()
+            ((separator,),) = result.fetchall()
         # The header is the first line that is nearly full; a title above it has one cell or few.
         rows = [next(csv.reader([line], delimiter=separator), []) for line in lines]
         filled = [sum(bool(cell.strip()) for cell in row) for row in rows]

@@ -15,4 +15,4 @@ def recreation(job: Job, options: WidthOptions) -> None:
     narrowing = Narrowing(job, options)
     narrowing.cut(lambda: narrowing.best(np.zeros(narrowing.map.unit_count), narrowing.counts()))
     reinitialise(job.model, protected_modules(job.model, job.protect))
-    job.trainer.fit(job.model, job.trainer.remaining, job.loss, keep_zeros=False)
+    job.fine_tune(keep_zeros=False)

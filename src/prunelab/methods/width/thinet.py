@@ -15,6 +15,7 @@ from prunelab.methods.job import Job
 from prunelab.methods.registry import register
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, OneShotOptions
 from prunelab.structure.channels.calibration import CalibrationSweep
+from prunelab.structure.channels.refitting import ridge_fit
 
 
 class ThiNetOptions(OneShotOptions):
@@ -59,8 +60,6 @@ def least_needed_removed(gram: Tensor, count: int) -> Tensor:
 
 def scales(gram: Tensor, kept: Tensor, ridge: float) -> Tensor:
     """s = 1 + (G_SS + λI)⁻¹ G_SR 1 for the kept channels S, and 0 for the removed ones R."""
-    own = gram[kept][:, kept]
-    damping = ridge * float(own.diagonal().mean()) or 1.0
     found = torch.zeros(len(gram), dtype=gram.dtype)
-    found[kept] = 1 + torch.linalg.solve(own + damping * torch.eye(len(own)), gram[kept][:, ~kept].sum(1))
+    found[kept] = 1 + ridge_fit(gram[kept][:, kept], gram[kept][:, ~kept].sum(1), ridge)
     return found

@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
-from torch import nn
+from torch import Tensor, nn
 
 from prunelab.errors import listing
+from prunelab.structure.channels.cost_terms import CostTerms
 from prunelab.structure.channels.ledger import FIXED, Consumer, Hold, Ids, Ledger
 from prunelab.structure.cost import Cost
-from prunelab.structure.graph import shape_of
+from prunelab.structure.graph import operation
 
 INSEPARABLE = "they are all tied to one another"
 
@@ -71,7 +72,7 @@ class ChannelMap:
         for number, (ids, _) in reversed(list(enumerate(ledger.holds))):
             self._hold_of[self.unit_of[ids[ids != FIXED]]] = number
         self.groups = self._find_groups()
-        self._terms = _CostTerms(ledger, self.unit_of, self.unit_count)
+        self._terms = CostTerms(ledger, self.unit_of, self.unit_count)
         members = [sparse.csc_matrix((self._terms.occurrences.shape[0], 0), dtype=np.int64)]
         self._per_unit = sparse.hstack(
             members + [self._terms.occurrences[:, [g.units[0]]] for g in self.groups]
@@ -103,6 +104,27 @@ class ChannelMap:
     def cost(self, counts: Sequence[int] | np.ndarray) -> Cost:
         """With `counts[g]` units left in group g."""
         return self.full_cost - self._terms.saving(self._per_unit @ (self.sizes - np.asarray(counts)))
+
+    def expected_cost(self, counts: Tensor) -> dict[str, Tensor]:
+        """`cost`, by kind, for fractional counts and with a gradient."""
+        removed = counts.new_tensor(self._per_unit.toarray()) @ (counts.new_tensor(self.sizes) - counts)
+        flops, params = self._terms.smooth_saving(removed)
+        return {"flops": self.full_cost.flops - flops, "params": self.full_cost.params - params}
+
+    def projections(self) -> list[tuple[int, int]]:
+        """For each residual block whose shortcut is a layer, the numbers of the groups at its two ends."""
+        number = {unit: i for i, group in enumerate(self.groups) for unit in group.units.tolist()}
+        pairs = []
+        for consumer in self.ledger.consumers:
+            after = next(iter(consumer.node.users), consumer.node)
+            after = next(iter(after.users), after) if operation(after) == "batch_norm" else after
+            if consumer.weight and len(consumer.source.users) > 1 and operation(after) == "add":
+                ends = [
+                    int(self.unit_of[self.ledger.ids(n, consumer.axis)[0]]) for n in (consumer.source, consumer.node)
+                ]
+                if all(end in number for end in ends) and number[ends[0]] != number[ends[1]]:
+                    pairs.append((number[ends[0]], number[ends[1]]))
+        return pairs
 
     def held(self) -> list[Held]:
         """The costliest first."""
@@ -155,34 +177,3 @@ class ChannelMap:
         holds = [Hold.at(node, reason) for node in touched]
         near = [hold for hold in holds if hold.module == place]
         return next(iter(near or holds), Hold("forward", place, reason))
-
-
-class _CostTerms:
-    """FLOPs and parameters as sums of products of axis widths."""
-
-    def __init__(self, ledger: Ledger, unit_of: np.ndarray, unit_count: int) -> None:
-        graph = ledger.graph
-        self._batch = shape_of(graph.input)[0]
-        parameters = dict(graph.model.named_parameters(remove_duplicate=False))
-        # What does not depend on the input is computed once, whatever the batch.
-        flops = [(count * (1 if n in graph.fed else self._batch), widths) for n, count, widths in ledger.products]
-        params = [(parameters[n].numel(), list(axes.values())) for n, axes in ledger.tensors.items() if n in parameters]
-        terms = flops + params
-        self._is_flops = np.arange(len(terms)) < len(flops)
-        # Axis 0 has width 1, and fills up the terms that have fewer factors.
-        axes = [np.array([FIXED]), *(ids for _, widths in terms for ids in widths)]
-        self._widths = np.array([len(ids) for ids in axes], np.int64)
-        rows, columns = np.repeat(np.arange(len(axes)), self._widths), unit_of[np.concatenate(axes)]
-        self.occurrences = sparse.csc_matrix((np.ones(len(rows), np.int64), (rows, columns)), (len(axes), unit_count))
-        self._factors = np.zeros((len(terms), max((len(widths) for _, widths in terms), default=1)), np.int64)
-        first = 1
-        for term, (_, widths) in enumerate(terms):
-            self._factors[term, : len(widths)] = range(first, first + len(widths))
-            first += len(widths)
-        self._full = np.array([count for count, _ in terms], np.int64)
-        self._coefficients = self._full // self._widths[self._factors].prod(1)
-
-    def saving(self, removed: np.ndarray) -> Cost:
-        """`removed` counts the positions that each axis loses."""
-        saved = self._full - self._coefficients * (self._widths - removed)[self._factors].prod(1)
-        return Cost(int(saved[self._is_flops].sum()) // self._batch, int(saved[~self._is_flops].sum()))

@@ -1,0 +1,91 @@
+"""DAIS: Differentiable Annealing Indicator Search (Guan et al. 2022, arXiv:2011.02166).
+
+Two departures. A gate acts relative to the most open one in its group: σ(1) = 0.73 on every layer would leave
+no signal after 27 layers without normalisation, and no gradient to search with. And the ends of an identity block
+are one group here, so the symmetry term concerns only blocks with a projection, whose ends it compares as shares.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
+
+from prunelab.methods.job import Job
+from prunelab.methods.registry import register
+from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, WidthOptions
+from prunelab.structure.channels.gates import Gates
+from prunelab.training import Hook, Turn
+
+WEIGHT_SHARE = 0.7
+# Folded into the weights of a unit that stays, a shut gate would leave it nothing to learn from.
+LEAST_FOLDED = 0.05
+
+
+class DaisOptions(WidthOptions):
+    search: float = Field(0.4, gt=0, le=1, description="The share of the steps spent searching; the rest fine-tune.")
+    gate_lr: float = Field(0.003, gt=0, description="Adam's rate for the gates.")
+    budget_weight: float = Field(2.0, ge=0, description="The weight of ± log E, the expected cost.")
+    symmetry: float = Field(0.01, ge=0, description="The weight of the symmetry term.")
+    lasso: float = Field(0.0, ge=0, description="The weight of the sum of the gates.")
+
+
+class Indicators(Hook):
+    def __init__(self, job: Job, narrowing: Narrowing, options: DaisOptions, steps: int) -> None:
+        self.gates = Gates(narrowing.map)
+        self.logits = nn.Parameter(self.gates.filled(1.0) + 0.01 * torch.randn_like(self.gates.filled(1.0)))
+        self._job, self._map, self._options, self._steps = job, narrowing.map, options, steps
+        self._widths = self.logits.new_tensor(narrowing.counts()) if job.budget.width else None
+        self._ends = narrowing.map.projections()
+        self._sharpness = 1.0
+
+    def before_step(self, step: int) -> None:
+        # 1 / T
+        self._sharpness = 1 + 49 * step / max(self._steps - 1, 1)
+
+    def relative(self) -> Tensor:
+        groups = logsigmoid(self.logits * self._sharpness).split(self.gates.sizes)
+        return torch.cat([group - group.max() for group in groups]).clamp(min=-20).exp()
+
+    def penalty(self) -> Tensor:
+        options = self._options
+        sums = torch.stack([g.sum() for g in (self.logits * self._sharpness).sigmoid().split(self.gates.sizes)]) + 1e-6
+        if self._widths is not None:
+            budget = _towards(sums, self._widths).mean()
+        else:
+            costs, ceilings = self._map.expected_cost(sums), self._job.budget.ceilings
+            fullest = torch.stack([costs[kind] / ceiling for kind, ceiling in ceilings.items()]).max()
+            budget = _towards(fullest, 1.0)
+        shares = sums / sums.new_tensor(self.gates.sizes)
+        symmetry = sum((shares[first] - shares[second]).abs() * self.gates.sizes[first] for first, second in self._ends)
+        return options.budget_weight * budget + options.symmetry * symmetry + options.lasso * sums.sum()
+
+
+def _towards(expected: Tensor, target: Tensor | float) -> Tensor:
+    """log E above the target and −log E below 95% of it, shifted to be zero between."""
+    excess = (expected / target).log()
+    return excess.relu() + (math.log(0.95) - excess).relu()
+
+
+@register("dais", applies_to=APPLIES_TO, budgets=BUDGETS, options=DaisOptions, must_train=True)
+def dais(job: Job, options: DaisOptions) -> None:
+    """Learn a gate for each channel, annealed towards 0 or 1 under a penalty on the cost."""
+    narrowing = Narrowing(job, options, thorough=True)
+    steps = math.ceil(options.search * job.trainer.remaining)
+    indicators = Indicators(job, narrowing, options, steps)
+    order = torch.randperm(len(job.train))
+    border = min(max(round(WEIGHT_SHARE * len(order)), 1), len(order) - 1)
+    for_weights, for_gates = (job.train.over(job.train.samples.subset(part)) for part in order.tensor_split([border]))
+    gate_recipe = replace(job.trainer.recipe, optimizer="adam", lr=options.gate_lr, schedule="constant")
+    turns = [
+        Turn(for_weights, job.trainer.recipe),
+        Turn(for_gates, gate_recipe, weights=False, aids=[indicators.logits], hooks=[indicators]),
+    ]
+    with indicators.gates.applied(indicators.relative):
+        job.trainer.take_turns(job.model, steps, job.loss, turns, label="Searching")
+    scores = indicators.gates.by_unit(indicators.logits.nan_to_num())
+    indicators.gates.fold(indicators.relative().nan_to_num(1.0).clamp(min=LEAST_FOLDED))
+    narrowing.cut(lambda: narrowing.best(scores, narrowing.counts(scores)))
+    job.fine_tune()

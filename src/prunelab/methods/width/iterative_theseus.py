@@ -1,0 +1,81 @@
+"""Iterative Theseus (Broggi et al. 2025).
+
+Sweep from input to output, each time making one layer narrower by a step, with the whole network training in
+between. The paper trains for 50 epochs after each replacement. Here the replacements share the first part of
+one schedule, and units are masked as they go and cut together at its end.
+"""
+
+import math
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from prunelab.methods.job import Job
+from prunelab.methods.registry import register
+from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, WidthOptions
+from prunelab.models.initialisation import reinitialise
+from prunelab.structure.channels.gates import Gates
+from prunelab.structure.channels.refitting import absorb_units
+from prunelab.training import Hook
+
+
+class IterativeTheseusOptions(WidthOptions):
+    step: int = Field(30, ge=1, description="Units that a replacement takes from a layer.")
+    first_step: int = Field(10, ge=1, description="The same, for the first layer.")
+    init: Literal["fit", "fresh"] = Field(
+        "fit", description="fit: least squares to the layer replaced. fresh: new random weights, as published."
+    )
+    sweep: float = Field(0.5, gt=0, le=1, description="The share of the steps over which the replacements are spread.")
+    samples: int = Field(512, ge=2, description="Training samples for each fit.")
+
+
+def replacements(sizes: list[int], targets: list[int], options: IterativeTheseusOptions) -> list[tuple[int, int]]:
+    """(group, its new width), in order."""
+    widths, order = list(sizes), []
+    while widths != targets:
+        for group, target in enumerate(targets):
+            if widths[group] > target:
+                widths[group] = max(target, widths[group] - (options.step if group else options.first_step))
+                order.append((group, widths[group]))
+    return order
+
+
+class Sweep(Hook):
+    def __init__(self, job: Job, narrowing: Narrowing, options: IterativeTheseusOptions) -> None:
+        self._job, self._map, self._options = job, narrowing.map, options
+        self._gates = Gates(narrowing.map)
+        self._open = self._gates.filled(1.0)
+        self._order = replacements(self._gates.sizes, narrowing.counts().tolist(), options)
+        self._steps = math.ceil(options.sweep * job.trainer.remaining)
+        self._batches = [inputs for inputs, _ in job.calibration(options.samples).batches()]
+        self.done = 0
+
+    def before_step(self, step: int) -> None:
+        self.replace_up_to(math.ceil(len(self._order) * (step + 1) / self._steps))
+
+    def after_step(self, step: int) -> None:
+        self._gates.fold(self._open)
+
+    def replace_up_to(self, count: int | None = None) -> None:
+        for number, width in self._order[self.done : count]:
+            group, mask = self._map.groups[number], self._open.split(self._gates.sizes)[number]
+            if self._options.init == "fit":
+                absorb_units(self._map, group.units[width : int(mask.sum())], group.units[:width], self._batches)
+            else:
+                for name in group.layers:
+                    reinitialise(self._job.model.get_submodule(name))
+            mask[width:] = 0
+            self._gates.fold(self._open)
+            self.done += 1
+
+
+@register("iterative-theseus", applies_to=APPLIES_TO, budgets=BUDGETS, options=IterativeTheseusOptions, must_train=True)
+def iterative_theseus(job: Job, options: IterativeTheseusOptions) -> None:
+    """Replace one layer at a time by a slightly narrower one, training the whole network in between."""
+    narrowing = Narrowing(job, options, thorough=True)
+    sweep = Sweep(job, narrowing, options)
+    job.fine_tune(hooks=[sweep])
+    sweep.replace_up_to()
+    job.details["replacements"] = sweep.done
+    narrowing.cut(lambda: narrowing.best(np.zeros(narrowing.map.unit_count), narrowing.counts()))

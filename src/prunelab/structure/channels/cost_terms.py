@@ -1,0 +1,48 @@
+"""FLOPs and parameters as sums of products of axis widths."""
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from prunelab.structure.channels.ledger import FIXED, Ledger
+from prunelab.structure.cost import Cost
+from prunelab.structure.graph import shape_of
+
+
+class CostTerms:
+    """`occurrences[axis, unit]` says how many positions of an axis a unit has."""
+
+    def __init__(self, ledger: Ledger, unit_of: np.ndarray, unit_count: int) -> None:
+        graph = ledger.graph
+        self._batch = shape_of(graph.input)[0]
+        parameters = dict(graph.model.named_parameters(remove_duplicate=False))
+        # What does not depend on the input is computed once, whatever the batch.
+        flops = [(count * (1 if n in graph.fed else self._batch), widths) for n, count, widths in ledger.products]
+        params = [(parameters[n].numel(), list(axes.values())) for n, axes in ledger.tensors.items() if n in parameters]
+        terms = flops + params
+        self._is_flops = np.arange(len(terms)) < len(flops)
+        # Axis 0 has width 1, and fills up the terms that have fewer factors.
+        axes = [np.array([FIXED]), *(ids for _, widths in terms for ids in widths)]
+        self._widths = np.array([len(ids) for ids in axes], np.int64)
+        rows, columns = np.repeat(np.arange(len(axes)), self._widths), unit_of[np.concatenate(axes)]
+        self.occurrences = sparse.csc_matrix((np.ones(len(rows), np.int64), (rows, columns)), (len(axes), unit_count))
+        self._factors = np.zeros((len(terms), max((len(widths) for _, widths in terms), default=1)), np.int64)
+        first = 1
+        for term, (_, widths) in enumerate(terms):
+            self._factors[term, : len(widths)] = range(first, first + len(widths))
+            first += len(widths)
+        self._full = np.array([count for count, _ in terms], np.int64)
+        self._coefficients = self._full // self._widths[self._factors].prod(1)
+
+    def saving(self, removed: np.ndarray) -> Cost:
+        """`removed` counts the positions that each axis loses."""
+        saved = self._full - self._coefficients * (self._widths - removed)[self._factors].prod(1)
+        return Cost(int(saved[self._is_flops].sum()) // self._batch, int(saved[~self._is_flops].sum()))
+
+    def smooth_saving(self, removed: Tensor) -> tuple[Tensor, Tensor]:
+        """The FLOPs and the parameters of `saving`, with a gradient."""
+        widths = (removed.new_tensor(self._widths) - removed)[torch.from_numpy(self._factors)]
+        saved = removed.new_tensor(self._full) - removed.new_tensor(self._coefficients) * widths.prod(1)
+        flops = int(self._is_flops.sum())
+        return saved[:flops].sum() / self._batch, saved[flops:].sum()
