@@ -1,6 +1,9 @@
 import pytest
+import torch
 
 import prunelab
+from prunelab.data import Feed
+from prunelab.data.tables.fitting import fit_rows
 
 pytestmark = pytest.mark.realdata
 
@@ -37,3 +40,40 @@ def test_mnist(real):
 def test_the_imagenet_sample_keeps_imagenets_indices(real):
     data = prunelab.load_data(real / "imagenet-sample")
     assert (data.class_count, len(data.test), len(data.test.labels.unique())) == (1000, 1000, 430)
+
+
+def test_the_tables_rows_are_those_of_the_captures(real):
+    def rows(data, label):
+        store = data.main.store
+        chosen = (data.main.labels == data.classes.index(label)).numpy()
+        return {(h.tobytes(), p) for h, p in zip(store.headers[chosen], store.payloads[chosen], strict=True) if p}
+
+    captures = prunelab.load_data(real / "packets/pcaps", drop="addresses")
+    table = prunelab.load_data(real / "packets/iot-devices.csv.gz")
+    assert len(rows(captures, "Benign") & rows(table, "Aria")) > 5
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "rows"),
+    [
+        ("flows/unsw-nb15.csv.gz", {"label": "attack_cat", "drop": "id,label"}, 82_332),
+        ("flows/cic-ids2017-sample.csv.gz", {}, 6311),
+        ("flows/cic-ids2017-raw-head.csv", {}, None),
+        ("packets/attacks.csv.gz", {}, 22_927),
+        ("packets/aci-first-rows.csv", {"split": "rows"}, 5),
+    ],
+)
+def test_tables_load_whole_and_finite(real, name, options, rows):
+    data = prunelab.load_data(real / name, **options)
+    assert len(data.main) == (rows or len((real / name).read_bytes().splitlines()) - 1)
+    feed = Feed(data.main, fit_rows(data.main), torch.device("cpu"))
+    assert all(inputs.isfinite().all() for inputs, _ in feed.batches())
+
+
+def test_a_detector_is_trained_and_pruned(cli, real, tmp_path):
+    usual = "--data", real / "packets/iot-devices.csv.gz", "--epochs", 15, "--out"
+    trained = cli.json("train", "ids-small", *usual, tmp_path / "base")
+    pruned = cli.json(
+        "prune", tmp_path / "base", "--method", "thinet", "--keep", "params=50%", *usual, tmp_path / "small"
+    )
+    assert min(trained["macro_f1"], pruned["pruned"]["macro_f1"]) > 0.8

@@ -5,6 +5,7 @@ from typing import cast
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
+from prunelab.console import warn
 from prunelab.data.dataset import Data, Splits
 from prunelab.data.samples import Samples
 from prunelab.data.tables.chunks import RowStore
@@ -49,6 +50,9 @@ def split(data: Data, record: SplitRecord) -> Splits:
     train, val, test = held.train, data.val or held.val, data.test or held.test
     if not test and record.test:
         raise PrunelabError(f"{data.source} has too few distinct rows to hold any out. Use more data, or --split rows.")
+    if not test and held.val:
+        warn("The model was trained on this data without a test split, so its validation split stands in.")
+        test, val = held.val, data.val or held.test
     if not test:
         raise PrunelabError(
             f"The model was trained on all of {data.source}, so none of it can serve as a test split. "

@@ -142,9 +142,6 @@ class Subject:
         if record is None:
             note(f"{self.data.source} has no test split, so all of it is used.")
             return self.data.main
-        if not record.test and record.val:
-            warn("The model was trained on this data without a test split. Its validation split stands in.")
-            return record.apply(self.data).val
         return split(self.data, record).test
 
     def _check(self) -> None:

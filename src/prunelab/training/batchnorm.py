@@ -9,9 +9,13 @@ from prunelab.structure.running import channels_last, evaluating
 SMALLEST_BATCH = 32
 
 
+def batch_norms(model: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:
+    return [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+
+
 def reestimate_batchnorm(model: nn.Module, feed: Feed) -> None:
     """Replace the running statistics by their mean over the feed's batches. No weight changes."""
-    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.track_running_stats]
+    norms = [norm for norm in batch_norms(model) if norm.track_running_stats]
     if not norms or len(feed) < 2:
         return
     momenta = [norm.momentum for norm in norms]

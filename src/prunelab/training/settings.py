@@ -10,6 +10,7 @@ from torch import nn
 
 from prunelab.data.augmentation import Augmentation
 from prunelab.structure.running import CONVOLUTIONS
+from prunelab.training.batchnorm import batch_norms
 
 Optimizer: TypeAlias = Literal["sgd", "adam", "adamw"]
 Schedule: TypeAlias = Literal["cosine", "onecycle", "step", "constant"]
@@ -40,10 +41,9 @@ class TrainingOptions(BaseModel):
     def recipe(self, model: nn.Module, *, fresh: bool, photos: bool, rows: bool, device: torch.device) -> "Recipe":
         """Fill in the rest. `fresh` is for untrained weights, `photos` for colour images, `rows` for tables."""
         modules = list(model.modules())
-        batch_normed = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in modules)
         convolutional = any(isinstance(module, CONVOLUTIONS) for module in modules)
         attends = any(isinstance(module, nn.LayerNorm | nn.MultiheadAttention) for module in modules)
-        optimizer = self.optimizer or ("sgd" if convolutional and batch_normed and not attends else "adamw")
+        optimizer = self.optimizer or ("sgd" if convolutional and batch_norms(model) and not attends else "adamw")
         if optimizer == "sgd":
             lr, decay = (0.1 if fresh else 0.01), 5e-4
         else:

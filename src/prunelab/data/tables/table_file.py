@@ -119,6 +119,8 @@ class TableFile:
 
     def _explain(self, error: Exception) -> str:
         line = re.search(r"CSV Error on Line: (\d+)", str(error))
+        if "sniffing" in str(error):
+            return f"Cannot read {self.path} as a table. Check that all its lines end alike, and its quotation marks."
         if line is None:
             return f"Cannot read {self.path}: {first_line(error)}. The file may be truncated."
         if counts := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", str(error)):

@@ -26,7 +26,7 @@ LEAST_FOLDED = 0.05
 
 class DaisOptions(WidthOptions):
     search: float = Field(0.4, gt=0, le=1, description="The share of the steps spent searching; the rest fine-tune.")
-    gate_lr: float = Field(0.003, gt=0, description="Adam's rate for the gates.")
+    travel: float = Field(4.0, gt=0, description="How far a gate's logit can move in the search; sets Adam's rate.")
     budget_weight: float = Field(2.0, ge=0, description="The weight of ± log E, the expected cost.")
     symmetry: float = Field(0.01, ge=0, description="The weight of the symmetry term.")
     lasso: float = Field(0.0, ge=0, description="The weight of the sum of the gates.")
@@ -78,7 +78,9 @@ def dais(job: Job, options: DaisOptions) -> None:
     order = torch.randperm(len(job.train))
     border = min(max(round(WEIGHT_SHARE * len(order)), 1), len(order) - 1)
     for_weights, for_gates = (job.train.over(job.train.samples.subset(part)) for part in order.tensor_split([border]))
-    gate_recipe = replace(job.trainer.recipe, optimizer="adam", lr=options.gate_lr, schedule="constant")
+    gate_recipe = replace(
+        job.trainer.recipe, optimizer="adam", lr=2 * options.travel / max(steps, 40), schedule="constant"
+    )
     turns = [
         Turn(for_weights, job.trainer.recipe),
         Turn(for_gates, gate_recipe, weights=False, aids=[indicators.logits], hooks=[indicators]),

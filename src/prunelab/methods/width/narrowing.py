@@ -12,7 +12,8 @@ from prunelab.methods.registry import Options
 from prunelab.methods.width.allocation import Allocation
 from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.channels.groups import Held
-from prunelab.training import reestimate_batchnorm
+from prunelab.structure.channels.signal import revive_signal
+from prunelab.training.batchnorm import batch_norms, reestimate_batchnorm
 
 APPLIES_TO = "any model that torch.export captures"
 BUDGETS = ("flops", "params", "width")
@@ -67,6 +68,10 @@ class Narrowing:
             note(f"Some channels stay. {self._explain(unasked)}")
         if isinstance(self._options, OneShotOptions):
             reestimate_batchnorm(job.model, job.calibration(self._options.batchnorm_samples))
+            # BatchNorm does the same by itself as soon as training starts.
+            if job.trainer.remaining and not batch_norms(job.model):
+                inputs, _ = next(job.calibration(job.train.inference_batch()).batches())
+                job.details["revived"] = revive_signal(job.model, job.original, edit, inputs)
         return cut
 
     def _require_reachable(self) -> None:

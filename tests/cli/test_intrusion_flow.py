@@ -1,0 +1,97 @@
+import csv
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.datasets import load_digits
+
+import prunelab
+from tests.packets import ethernet, packet_lines, udp, write_capture, write_lines
+
+COUNTS = {"Benign": 600, "=cmd|Flood": 200, "Scan": 200}
+
+
+def rows_of(result):
+    assert result.exit_code == 0, result.stderr
+    return list(csv.DictReader(io.StringIO(result.stdout)))
+
+
+@pytest.fixture
+def table(tmp_path):
+    return write_lines(tmp_path / "packets.csv", packet_lines(COUNTS))
+
+
+def test_from_a_table_to_verdicts_on_a_capture(cli, table, tmp_path):
+    base, small = tmp_path / "base", tmp_path / "small"
+    trained = cli.json(
+        "train", "ids-small", "--data", table, "--undersample", 150, "--drop", "ports", "--epochs", 20, "--out", base
+    )
+    pruned = cli.json(
+        "prune", base, "--data", table, "--method", "thinet", "--keep", "width=25%", "--epochs", 20, "--out", small
+    )
+    assert (
+        pruned["original"]["confusion_matrix"] == trained["confusion_matrix"] == [[40, 0, 0], [0, 120, 0], [0, 0, 40]]
+    )
+    assert (pruned["pruned"]["macro_f1"], pruned["pruned"]["false_alarm_rate"]) == (1, 0)
+    assert prunelab.evaluate(small, prunelab.load_data(table)).to_dict() == pruned["pruned"]
+
+    payloads = [b"\0" * 4 * number + b"\xff" * 4 + b"\x80" * 4 for number in range(3)]
+    frames = [
+        ethernet(udp(payload).replace(b"\x45\0\0" + bytes([28 + len(payload)]), b"\x45\0\0\x64"))
+        for payload in payloads
+    ]
+    capture = write_capture(tmp_path / "c.pcap", [frames[0], ethernet(b"\0" * 28, kind=0x0806), *frames[1:]])
+    result = cli("predict", small, capture)
+    assert [(row["row"], row["label"]) for row in rows_of(result)] == [
+        ("1", "Benign"),
+        ("3", "'=cmd|Flood"),
+        ("4", "Scan"),
+    ]
+    assert "1 not IPv4" in result.stderr
+    assert cli.json("predict", small, capture)["predictions"][1]["label"] == "=cmd|Flood"
+
+
+def test_unseen_labels_and_categories(cli, tmp_path):
+    known = [f"{row},{proto},{label}" for row in range(100) for proto, label in (("tcp", "normal"), ("udp", "dos"))]
+    write_lines(tmp_path / "a.csv", ["size,proto,kind", *known])
+    write_lines(
+        tmp_path / "b.csv",
+        ["Kind,proto,size,extra", "normal,tcp,1,1", "normal,udp,2,1", "worm,udp,3,1", "dos,sctp,4,1"],
+    )
+    cli.json(
+        "train", "mlp:16", "--data", tmp_path / "a.csv", "--label", "kind", "--epochs", 60, "--out", tmp_path / "m"
+    )
+    found = cli.json("evaluate", tmp_path / "m", "--data", tmp_path / "b.csv")
+    assert (found["samples"], found["false_alarm_rate"]) == (4, 0.5)
+    assert found["per_class"]["normal"]["recall"] == 0.5
+    assert found["per_class"]["worm"] == {"precision": 0, "recall": 0, "f1": 0, "support": 1}
+    assert "3 worm" in cli("evaluate", tmp_path / "m", "--data", tmp_path / "b.csv", "--confusion").stdout
+    write_lines(tmp_path / "c.csv", ["proto,size", "udp,5", "sctp,"])
+    result = cli("predict", tmp_path / "m", tmp_path / "c.csv")
+    assert (rows_of(result)[0]["label"], len(rows_of(result))) == ("dos", 2)
+    assert "1 cells, in proto" in result.stderr
+    assert "no column size" in cli.refusal(
+        "predict", tmp_path / "m", write_lines(tmp_path / "d.csv", ["proto,x", "udp,1"])
+    )
+
+
+def test_predict_streams_and_a_late_error_leaves_no_file(cli, table, tmp_path):
+    model = prunelab.train("mlp:4", table, steps=1).save(tmp_path / "m")
+    lines = packet_lines({"a": 20_000})
+    late = write_lines(tmp_path / "late.csv", [*lines, lines[1].replace("10.0.0.1", "ten")])
+    assert next(prunelab.predict(model, late)).row == 1
+    before = set(tmp_path.iterdir())
+    assert "row 20001" in cli.refusal("predict", model, late, "--out", tmp_path / "out.csv")
+    assert set(tmp_path.iterdir()) == before
+
+
+def test_predict_on_images(cli, digits_resnet, table, tmp_path):
+    pixels = (load_digits().images[:3] * 255 / 16).astype(np.uint8)
+    np.savez(tmp_path / "x.npz", pixels)
+    (tmp_path / "pictures").mkdir()
+    for number, image in enumerate(pixels):
+        Image.fromarray(image).save(tmp_path / f"pictures/{number}.png")
+    for source in ("x.npz", "pictures"):
+        assert [row["label"] for row in rows_of(cli("predict", digits_resnet, tmp_path / source))] == ["0", "1", "2"]
+    assert "holds packets, and the model takes images" in cli.refusal("predict", digits_resnet, table)

@@ -1,0 +1,158 @@
+import gzip
+import struct
+
+import dpkt
+import duckdb
+import numpy as np
+import pytest
+
+from prunelab import PrunelabError, load_data
+from prunelab.data import ArrayPreprocessing
+from prunelab.data.tables.frames import Skip, parse_frame
+from tests.packets import HEADER, ethernet, ip, packet_lines, udp, write_capture, write_lines
+
+ADDRESSES = (10, 0, 0, 1, 192, 168, 1, 200)
+TCP_WITH_OPTIONS = dpkt.tcp.TCP(sport=80, dport=443, off=6, opts=b"\1" * 4, data=b"hi")
+ECHO = dpkt.icmp.ICMP(type=8, data=dpkt.icmp.ICMP.Echo(id=1, seq=2, data=b"ping"))
+PLAIN = ((5353, 60000, 63, 31, *ADDRESSES, 0, 1, 0), b"abc")
+
+
+def features(data):
+    return data.main.store.read(data.main.rows, ArrayPreprocessing()).numpy()
+
+
+@pytest.mark.parametrize(
+    ("frame", "link", "expected"),
+    [
+        (ethernet(udp(b"abc")), 1, PLAIN),
+        (ethernet(udp(b"abc"), tags=[0x88A8, 0x8100]), 1, PLAIN),
+        (bytes(dpkt.sll.SLL(ethtype=0x0800)) + udp(b"abc"), 113, PLAIN),
+        (bytes(dpkt.sll2.SLL2(ethtype=0x0800)) + udp(b"abc"), 276, PLAIN),
+        (udp(b"abc"), 101, PLAIN),
+        (ethernet(udp(b"abc")) + b"\0\7", 1, (PLAIN[0], b"abc\0\7")),
+        (ethernet(udp(b"")), 1, ((5353, 60000, 63, 28, *ADDRESSES, 0, 1, 0), b"")),
+        (ethernet(ip(TCP_WITH_OPTIONS, 6, hl=6, opts=b"\1" * 4)), 1, ((80, 443, 63, 50, *ADDRESSES, 1, 0, 0), b"hi")),
+        (ethernet(ip(ECHO, 1)), 1, ((0, 0, 63, 32, *ADDRESSES, 0, 0, 1), b"ping")),
+        (ethernet(ip(b"igmp", 2)), 1, ((0, 0, 63, 24, *ADDRESSES, 0, 0, 1), b"igmp")),
+        (ethernet(ip(b"later", 17, offset=185)), 1, ((0, 0, 63, 25, *ADDRESSES, 0, 1, 0), b"later")),
+        (ethernet(b"\0" * 28, kind=0x0806), 1, Skip.NOT_IPV4),
+        (b"\x60" + b"\0" * 47, 101, Skip.NOT_IPV4),
+        (ethernet(b"\x44" + udp(b"abc")[1:]), 1, Skip.MALFORMED),
+    ],
+)
+def test_frames(frame, link, expected):
+    assert parse_frame(frame, link) == expected
+
+
+def test_a_frame_cut_inside_its_headers_is_malformed():
+    frame = ethernet(ip(TCP_WITH_OPTIONS, 6), tags=[0x8100])
+    assert {parse_frame(frame[:length], 1) for length in range(len(frame) - 2)} == {Skip.MALFORMED}
+
+
+@pytest.mark.parametrize("name", ["a.pcap", "a.pcapng"])
+def test_a_capture_gives_what_the_table_would(tmp_path, name, capsys):
+    payloads = [b"\x12\x34", b"\xab" * 1600]
+    frames = [ethernet(udp(payloads[0])), ethernet(b"\0" * 40, kind=0x86DD), ethernet(udp(payloads[1]))]
+    write_capture(tmp_path / "captures/Web DDoS" / name, frames)
+    rows = [f"10.0.0.1,5353,192.168.1.200,60000,udp,63,{28 + len(p)},{p.hex()},0,Web DDoS" for p in payloads]
+    captured, table = load_data(tmp_path / "captures"), load_data(write_lines(tmp_path / "t.csv", [HEADER, *rows]))
+    np.testing.assert_equal(features(captured), features(table))
+    assert features(table)[0].tolist() == [5353, 60000, 63, 30, *ADDRESSES, 0, 1, 0, 0x12, 0x34] + [0] * 1498
+    assert captured.classes == table.classes == ("Web DDoS",)
+    assert "of 3 frames, skipped 1 not IPv4" in capsys.readouterr().err
+
+
+def test_each_interface_of_a_pcapng_has_its_own_link_type(tmp_path):
+    path = write_capture(tmp_path / "x/a.pcapng", [ethernet(udp(b"abc"))])
+    second = dpkt.pcapng.InterfaceDescriptionBlockLE(linktype=101)
+    packet = dpkt.pcapng.EnhancedPacketBlockLE(iface_id=1, pkt_data=udp(b"abc"))
+    path.write_bytes(path.read_bytes() + bytes(second) + bytes(packet))
+    first, other = features(load_data(tmp_path))
+    np.testing.assert_equal(first, other)
+
+
+def test_a_big_endian_pcap(tmp_path):
+    (tmp_path / "x").mkdir()
+    start = struct.pack(">IHHIIII", 0xA1B2C3D4, 2, 4, 0, 0, 65535, 101)
+    (tmp_path / "x/a.pcap").write_bytes(start + struct.pack(">IIII", 0, 0, 31, 31) + udp(b"abc"))
+    assert tuple(features(load_data(tmp_path))[0, :15]) == PLAIN[0]
+
+
+@pytest.mark.parametrize("name", ["a.pcap", "a.pcapng"])
+@pytest.mark.parametrize("missing", [1, 30, 50])
+def test_a_cut_off_capture_is_reported_with_its_packet(tmp_path, name, missing):
+    path = write_capture(tmp_path / "x" / name, [ethernet(udp(b"abc"))] * 3)
+    path.write_bytes(path.read_bytes()[:-missing])
+    with pytest.raises(PrunelabError, match=f"{name} is cut off in packet 3"):
+        load_data(tmp_path)
+
+
+LINES = packet_lines({"Benign": 3, "SYN Flood": 3})
+
+
+def recelled(change):
+    return [",".join(change(line.split(","))) for line in LINES]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\n".join(LINES).replace(",", ";"),
+        "\n".join(LINES).replace(",", "\t"),
+        "\ufeff" + "\r\n".join(LINES) + "\r\n",
+        "\n".join(["Capture of May, lab 2", "", *LINES[:3], "", ",,,,,,,,,", *LINES[3:]]),
+        "\n".join([HEADER.upper().replace(",", ", ").replace("_", " "), *LINES[1:]]),
+        "\n".join(recelled(reversed)),
+        "\n".join(
+            [*LINES[:-1], LINES[-1].replace("SYN Flood", " syn flood ").replace("udp", "UDP").replace("ff", "FF")]
+        ),
+        "\n".join(
+            [HEADER, *recelled(lambda c: [*c[:7], bytes.fromhex(c[7]).hex(":") if c[1] != "sport" else "", *c[8:]])[1:]]
+        ),
+    ],
+)
+def test_a_table_as_people_save_it(tmp_path, text):
+    clean = load_data(write_lines(tmp_path / "clean.csv", LINES))
+    (tmp_path / "it's [1].csv").write_bytes(text.encode())
+    other = load_data(tmp_path / "it's [1].csv")
+    assert (other.main.fingerprint(), other.classes) == (clean.main.fingerprint(), clean.classes)
+
+
+def test_gzip_and_parquet_and_a_payload_of_digits(tmp_path):
+    plain = write_lines(
+        tmp_path / "t.csv", [HEADER, "1.2.3.4,1,5.6.7.8,2,tcp,3,4,0012,0,a", "1.2.3.4,1,5.6.7.8,2,other,3,4,,0,b"]
+    )
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(plain.read_bytes()))
+    duckdb.read_csv(str(plain), dtype={"payload": "VARCHAR"}).write_parquet(str(tmp_path / "t.parquet"))
+    for name in ("t.csv", "t.csv.gz", "t.parquet"):
+        assert features(load_data(tmp_path / name))[:, 12:17].tolist() == [[1, 0, 0, 0, 0x12], [0, 0, 1, 0, 0]]
+
+
+def test_a_truncated_gzip_is_refused(tmp_path):
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress("\n".join(packet_lines({"a": 9000})).encode())[:-2000])
+    with pytest.raises(PrunelabError, match=r"t\.csv\.gz"):
+        load_data(tmp_path / "t.csv.gz")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("ffffffff", "ffxxffff", "row 20002: payload is 'ffxx"),
+        ("ffffffff", "fffffff", "row 20002: payload"),
+        ("10.0.0.1", "10.0.0.256", "row 20002: srcip is '10.0.0.256', not an IPv4 address"),
+        ("192.168.1.200", "", "row 20002: dstip is ''"),
+        ("5353", "70000", "row 20002: sport is '70000'"),
+        (",63,", ",6.5,", "row 20002: sttl"),
+        (",udp,63", "", "line 20003: the row has 8 cells, and the header has 10"),
+    ],
+)
+def test_a_bad_cell_is_reported_with_its_file_and_row(tmp_path, old, new, message):
+    lines = [HEADER, *[LINES[1]] * 20_001, LINES[1].replace(old, new), LINES[2]]
+    with pytest.raises(PrunelabError, match=f"t.csv, {message}"):
+        load_data(write_lines(tmp_path / "t.csv", lines))
+
+
+@pytest.mark.parametrize(("column", "name"), [(5, "sttl"), (7, "payload"), (9, "label")])
+def test_a_missing_column_is_named(tmp_path, column, name):
+    with pytest.raises(PrunelabError, match=f"t.csv has no column {name}"):
+        load_data(write_lines(tmp_path / "t.csv", recelled(lambda cells: cells[:column] + cells[column + 1 :])))
