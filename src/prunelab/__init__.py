@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from prunelab.artifact import Artifact, load
     from prunelab.data import ArrayPreprocessing, Data, load_data
     from prunelab.errors import PrunelabError
+    from prunelab.methods import PercentilePruner
     from prunelab.pipeline import evaluate, inspect, load_model, predict, prune, train
 
 __version__ = "0.1.0"
@@ -15,6 +16,7 @@ __all__ = [
     "ArrayPreprocessing",
     "Artifact",
     "Data",
+    "PercentilePruner",
     "PrunelabError",
     "evaluate",
     "inspect",
@@ -30,7 +32,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `prunelab --help` should not wait for.
     if name in __all__:
-        for package in ("errors", "data", "artifact", "pipeline"):
+        for package in ("errors", "data", "artifact", "pipeline", "methods"):
             module = import_module(f"prunelab.{package}")
             if name in module.__all__:
                 return getattr(module, name)

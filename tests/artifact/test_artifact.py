@@ -16,7 +16,7 @@ STORED = Path(__file__).parent / "stored"
 def test_stored_artifacts_open_to_their_logits(folder):
     expected = json.loads((folder / "expected.json").read_text())
     artifact = prunelab.load(folder, base=expected["base"] and eval(expected["base"], vars(networks)))
-    logits = artifact.model(torch.tensor(expected["inputs"]))
+    logits = artifact.model(artifact.preprocessing(torch.tensor(expected["inputs"])))
     torch.testing.assert_close(logits, torch.tensor(expected["logits"]), atol=1e-5, rtol=1e-4)
 
 
@@ -99,11 +99,11 @@ def test_replacing_needs_force_spares_other_files_and_survives_a_failed_write(tm
     before = {file.name: file.read_bytes() for file in out.iterdir()}
     assert before["notes.txt"] == b"mine"
 
-    def full_disk(tensors, path):
+    def full_disk(tensors, path, metadata):
         path.write_bytes(b"half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("prunelab.artifact.artifact.save_file", full_disk)
+    monkeypatch.setattr("prunelab.artifact.tensor_file.save_file", full_disk)
     with pytest.raises(PrunelabError, match="No space left"):
         artifact.save(out, force=True)
     assert {file.name: file.read_bytes() for file in out.iterdir()} == before

@@ -28,8 +28,22 @@ def trained():
     return prunelab.train(small_resnet(), TRAIN, test=TEST, steps=80, training={"lr": 0.03}).model.eval()
 
 
+def kind(method):
+    return "weights" if "weights" in METHODS[method].budgets else "flops"
+
+
+def nonzero_weights(model):
+    return sum(
+        int(layer.weight.count_nonzero()) for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)
+    )
+
+
+def size(result, method):
+    return nonzero_weights(result.model) if kind(method) == "weights" else result.pruned.flops
+
+
 def prune(method, model=None, **settings):
-    defaults = {"keep": "flops=60%", "steps": STEPS, "test": TEST, "train_limit": 256}
+    defaults = {"keep": f"{kind(method)}=60%", "steps": STEPS, "test": TEST, "train_limit": 64}
     return prunelab.prune(
         copy.deepcopy(trained()) if model is None else model, TRAIN, method=method, **defaults | settings
     )
@@ -76,8 +90,10 @@ def test_2_sizes_are_those_of_the_tensors(method):
     with FlopCounterMode(display=False) as counter:
         copy.deepcopy(result.model).eval()(TEST[0][:1])
     parameters = torch.cat([parameter.flatten() for parameter in result.model.parameters()])
-    assert result.pruned.flops == counter.get_total_flops() // 2 < result.original.flops
-    assert result.pruned.params == len(parameters) < result.original.params
+    assert result.pruned.flops == counter.get_total_flops() // 2
+    assert result.pruned.params == len(parameters)
+    shrunk = result.pruned.flops < result.original.flops, result.pruned.params < result.original.params
+    assert shrunk == (kind(method) == "flops",) * 2
     assert result.pruned.nonzero_params == (parameters != 0).sum()
 
 
@@ -93,11 +109,14 @@ def test_3_a_budget_is_a_ceiling_and_is_shown(method):
     result = usual(method)[0]
     # One channel of one block, or else a whole block.
     grain = 0.025 if "width" in METHODS[method].budgets else 0.25
-    assert 0.6 - grain < result.pruned.flops / result.original.flops <= 0.6
     budget = result.to_dict()["budget"]
-    assert (budget["requested"], budget["achieved"]["flops"]) == (["flops=60%"], result.pruned.flops)
-    both = prune(method, keep=["flops=90%", "params=5000"])
-    assert both.pruned.params <= 5000
+    assert (budget["requested"], budget["achieved"][kind(method)]) == ([f"{kind(method)}=60%"], size(result, method))
+    if kind(method) == "weights":
+        assert size(result, method) == nonzero_weights(trained()) * 6 // 10
+        assert size(prune(method, keep=["weights=90%", "weights=5000"]), method) == 5000
+    else:
+        assert 0.6 - grain < result.pruned.flops / result.original.flops <= 0.6
+        assert prune(method, keep=["flops=90%", "params=5000"]).pruned.params <= 5000
 
 
 @every_method
@@ -107,19 +126,19 @@ def test_3_a_budget_out_of_reach_is_refused_before_training_with_the_smallest_si
         register_optimizer_step_post_hook(lambda *_: steps.append(1)),
         pytest.raises(prunelab.PrunelabError) as refusal,
     ):
-        prune(method, keep="flops=0.1%")
+        prune(method, keep=f"{kind(method)}=0.001%")
     assert not steps
-    count, keep = re.search(r"smallest size is ([\d,]+) FLOPs \((.*?)\)", str(refusal.value)).groups()
+    count, keep = re.search(r"smallest size is ([\d,]+) \w+ \((.*?)\)", str(refusal.value)).groups()
     smallest = prune(method, keep=keep)
-    assert smallest.pruned.flops == int(count.replace(",", ""))
+    assert size(smallest, method) == int(count.replace(",", ""))
     assert all(layer.out_channels >= 2 for layer in smallest.model.modules() if isinstance(layer, nn.Conv2d))
 
 
 @every_method
 def test_3_only_the_declared_kinds_of_budget_are_taken(method):
-    for kind in set(KINDS) - set(METHODS[method].budgets):
-        with pytest.raises(prunelab.PrunelabError, match=f"not in {kind}"):
-            prune(method, keep=f"{kind}=50%")
+    for other in set(KINDS) - set(METHODS[method].budgets):
+        with pytest.raises(prunelab.PrunelabError, match=f"not in {other}"):
+            prune(method, keep=f"{other}=50%")
 
 
 @pytest.mark.parametrize("method", [name for name in sorted(METHODS) if "width" in METHODS[name].budgets])
@@ -161,6 +180,7 @@ def test_7_a_collapse_is_reported(method):
 
 @every_method
 def test_protected_layers_keep_their_shape(method):
-    result = prune(method, keep="flops=80%", protect=["4"])
+    result = prune(method, keep=f"{kind(method)}=80%", protect=["4"])
     assert [p.shape for p in result.model[4].parameters()] == [p.shape for p in trained()[4].parameters()]
-    assert result.pruned.flops <= 0.8 * result.original.flops
+    assert nonzero_weights(result.model[4]) == nonzero_weights(trained()[4])
+    assert result.budget["achieved_pct"][kind(method)] <= 80

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
 from torch import nn
 
 from prunelab.artifact.folder import MANIFEST, WEIGHTS, write_folder
 from prunelab.artifact.manifest import Manifest
+from prunelab.artifact.tensor_file import write_tensors
 from prunelab.data import Preprocessing
 
 
@@ -36,10 +35,7 @@ class Artifact:
         """Write the folder atomically. An existing one is replaced only with `force`."""
 
         def write(folder: Path) -> None:
-            # Copies, because safetensors refuses tensors that share memory, as tied weights do.
-            state = self.model.state_dict()
-            layout = torch.contiguous_format
-            save_file({k: t.to("cpu", copy=True, memory_format=layout) for k, t in state.items()}, folder / WEIGHTS)
+            write_tensors(self.model.state_dict(), folder / WEIGHTS)
             (folder / MANIFEST).write_text(self.manifest.model_dump_json(indent=1), encoding="utf-8")
             (folder / WEIGHTS).chmod((folder / MANIFEST).stat().st_mode)
 

@@ -3,12 +3,12 @@
 from os import PathLike
 from pathlib import Path
 
-from safetensors import safe_open
 from torch import nn
 
 from prunelab.artifact.artifact import Artifact
 from prunelab.artifact.folder import MANIFEST, WEIGHTS, is_artifact
 from prunelab.artifact.manifest import read_manifest
+from prunelab.artifact.tensor_file import read_tensors
 from prunelab.errors import PrunelabError, explained, first_line
 from prunelab.models import build, from_factory, mismatches, parameters_on_meta
 from prunelab.structure.running import clone
@@ -42,11 +42,11 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
                 model = edit.apply(model)
     except PrunelabError as error:
         raise PrunelabError(f"{misfit}: {first_line(error)}.") from error
-    damaged = "The file is missing or truncated; copy or make the artifact again."
-    with explained(f"Cannot read {folder / WEIGHTS}", damaged), safe_open(folder / WEIGHTS, "pt") as file:
-        shapes = {key: tuple(file.get_slice(key).get_shape()) for key in list(file.keys())}
+
+    def check(shapes: dict[str, tuple[int, ...]]) -> None:
         if problems := mismatches(model, shapes):
             raise PrunelabError(f"{misfit}: {problems}.")
-        # Cloned, so that the model does not depend on a mapping of the file.
-        replace_tensors(model, {key: file.get_tensor(key).clone() for key in shapes})
+
+    with explained(f"Cannot read {folder / WEIGHTS}", "It is missing or damaged; copy or make the artifact again."):
+        replace_tensors(model, read_tensors(folder / WEIGHTS, check))
     return Artifact(model.eval(), manifest)

@@ -46,6 +46,7 @@ class ModelFlags:
     mean: Annotated[str | None, Option(help="Each channel's mean, for pixels in 0..1.")] = None
     std: Annotated[str | None, Option(help="Each channel's deviation.")] = None
     input_shape: Annotated[str | None, Option(help="As in 3,32,32, or 224 for square images.")] = None
+    normalise: Annotated[bool, Option(help="--no-normalise trains on raw values.")] = True
     pretrained: Annotated[bool, Option(help="Download timm or torchvision weights if none are given.")] = True
 
     def open(self, name: str, data: "Data | None", seed: int, new_head: bool = False) -> "Artifact":
@@ -59,6 +60,7 @@ class ModelFlags:
             mean=_numbers("--mean", self.mean, float),
             std=_numbers("--std", self.std, float),
             input_shape=_numbers("--input-shape", self.input_shape, int),
+            normalise=self.normalise,
             pretrained=self.pretrained,
             new_head=new_head,
             seed=seed,

@@ -57,6 +57,8 @@ class ArrayPreprocessing(BaseModel):
     def describe(self) -> str:
         if self.mean is None or self.std is None:
             return "none"
+        if not any(self.mean) and set(self.std) == {1 / 255}:
+            return "none, raw pixels from 0 to 255"
         if len(self.mean) > 4:
             return f"a mean and std for each of {len(self.mean)} features"
         mean, std = (",".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))

@@ -4,6 +4,8 @@ from prunelab.methods.budget import Budget
 from prunelab.methods.depth import bert_theseus, consensus, first_blocks, random_blocks
 from prunelab.methods.job import Job
 from prunelab.methods.registry import METHODS, Method, find_method
+from prunelab.methods.weights import class_blind, han, obd, percentile, surgery
+from prunelab.methods.weights.pruner import PercentilePruner
 from prunelab.methods.width import admm_joint, dais, iterative_theseus, magnitude, random_units, recreation, thinet
 
 __all__ = [
@@ -11,16 +13,22 @@ __all__ = [
     "Budget",
     "Job",
     "Method",
+    "PercentilePruner",
     "admm_joint",
     "bert_theseus",
+    "class_blind",
     "consensus",
     "dais",
     "find_method",
     "first_blocks",
+    "han",
     "iterative_theseus",
     "magnitude",
+    "obd",
+    "percentile",
     "random_blocks",
     "random_units",
     "recreation",
+    "surgery",
     "thinet",
 ]

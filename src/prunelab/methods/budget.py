@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from fractions import Fraction
 from typing import Any, TypeAlias
 
@@ -60,10 +60,11 @@ def _respelt(kind: str, value: str) -> str:
 
 @dataclass(frozen=True)
 class Budget:
-    """Limits that all hold. Shares are of `start`, the model that was given."""
+    """Limits that all hold. Shares are of `start`, the model that was given, or of its `weights`, zeros included."""
 
     limits: tuple[Limit, ...]
     start: Cost
+    weights: int = 0
 
     @staticmethod
     def parse(keep: Keep) -> tuple[Limit, ...]:
@@ -91,6 +92,10 @@ class Budget:
     def width(self) -> tuple[Fraction, ...]:
         return next((limit.shares for limit in self.limits if limit.kind == "width"), ())
 
+    @property
+    def tightest_on_weights(self) -> Limit:
+        return min((limit for limit in self.limits if limit.kind == "weights"), key=lambda x: x.ceiling(self.weights))
+
     def allows(self, cost: Cost) -> bool:
         return all(getattr(cost, kind) <= ceiling for kind, ceiling in self.ceilings.items())
 
@@ -105,10 +110,14 @@ class Budget:
                     f"({kind}={percent:g}%): {reason}"
                 )
 
-    def report(self, achieved: Cost) -> dict[str, Any]:
+    def report(self, cost: Cost, nonzero_weights: int) -> dict[str, Any]:
+        ceilings, achieved, start = self.ceilings, asdict(cost), asdict(self.start)
+        if any(limit.kind == "weights" for limit in self.limits):
+            ceilings["weights"] = self.tightest_on_weights.ceiling(self.weights)
+            achieved["weights"], start["weights"] = nonzero_weights, self.weights
         return {
             "requested": [limit.text for limit in self.limits],
-            "ceilings": self.ceilings,
-            "achieved": {kind: getattr(achieved, kind) for kind in NOUNS},
-            "achieved_pct": {kind: 100 * getattr(achieved, kind) / max(getattr(self.start, kind), 1) for kind in NOUNS},
+            "ceilings": ceilings,
+            "achieved": achieved,
+            "achieved_pct": {kind: 100 * size / max(start[kind], 1) for kind, size in achieved.items()},
         }

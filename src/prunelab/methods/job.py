@@ -30,6 +30,7 @@ class Job:
     seed: int
     protect: tuple[str, ...] = ()
     round_to: int = 1
+    untrained: bool = False
     edits: list[Edit] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
 

@@ -5,11 +5,15 @@ from itertools import pairwise
 
 from torch import nn
 
+# PyTorch's small default weights leave magnitudes to say what was learnt, but lose the signal beyond this depth.
+MOST_LAYERS_AT_DEFAULT = 3
+
 
 def mlp(in_features: int, widths: Sequence[int], num_classes: int) -> nn.Sequential:
     layers: list[nn.Module] = [nn.Flatten()]
-    for inputs, outputs in pairwise([in_features, *widths]):
+    for inputs, outputs in pairwise([in_features, *widths, num_classes]):
         layer = nn.Linear(inputs, outputs)
-        nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+        if len(widths) > MOST_LAYERS_AT_DEFAULT:
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
         layers += [layer, nn.ReLU()]
-    return nn.Sequential(*layers, nn.Linear(widths[-1], num_classes))
+    return nn.Sequential(*layers[:-1])

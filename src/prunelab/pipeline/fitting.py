@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from prunelab.data import DataLike, Feed, TableOptions
-from prunelab.evaluation.measurement import predictions
+from prunelab.data import DataLike, TableOptions
 from prunelab.pipeline.results import TrainResult, finished, has_collapsed
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.schedule import Schedule
@@ -48,7 +47,7 @@ def train(
         splits, manifest = subject.splits(seed)
         started = time.perf_counter()
         feed = subject.feed(splits.train.limited(train_limit, seed)).resident()
-        fresh = not subject.given.trained and _at_chance(subject, feed)
+        fresh = subject.is_untrained(feed)
         trainer = schedule.trainer(subject, feed, fresh)
         trainer.fit(subject.model, trainer.allowed, keep_zeros=not fresh)
         seconds = time.perf_counter() - started
@@ -59,12 +58,3 @@ def train(
         step = {"command": "train", "seed": seed, "steps": trainer.spent, "training": asdict(trainer.recipe)}
         artifact = finished(subject, subject.model, manifest, summary, step)
     return TrainResult(artifact, trainer.spent, seconds, collapsed, measurement)
-
-
-def _at_chance(subject: Subject, feed: Feed) -> bool:
-    """A bare module or a factory does not say whether it is trained, which decides the default rate."""
-    sample = feed.over(feed.samples.balanced(128, seed=0))
-    labels = sample.samples.labels
-    accuracy = float((predictions(subject.model, sample) == labels).float().mean())
-    chance = 1 / len(labels.unique())
-    return accuracy < chance + (1 - chance) / 3

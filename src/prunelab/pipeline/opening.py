@@ -39,6 +39,7 @@ def load_model(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     input_shape: Sequence[int] | None = None,
+    normalise: bool = True,
     pretrained: bool = True,
     new_head: bool = False,
     seed: int = 0,
@@ -46,7 +47,8 @@ def load_model(
     """Open an artifact folder, a built-in, `timm:NAME`, `torchvision:NAME` or `file.py:factory`.
 
     `data` sizes a model that has no weights, and gives the normalisation if nothing else does.
-    `input_shape` is (channels, height, width), or the last one or two of those. With `new_head`, published
+    `input_shape` is (channels, height, width), or the last one or two of those. Without `normalise`, inputs keep their
+    raw values. With `new_head`, published
     weights get a fresh classifier if the data has other classes.
 
     >>> load_model("mlp:32", "digits").preprocessing.shape
@@ -54,12 +56,16 @@ def load_model(
     """
     if (mean is None) != (std is None):
         raise PrunelabError("Give both --mean and --std, or neither.")
+    if not normalise and mean is not None:
+        raise PrunelabError("--no-normalise contradicts --mean and --std. Give one or the other.")
     given: dict[str, Any] = {} if mean is None else {"mean": mean, "std": std}
     folder = Path(name).expanduser()
     if is_artifact(folder) or (folder.is_dir() and not is_registered(str(name))):
         if weights is not None or input_shape is not None:
             raise PrunelabError(f"{name} is an artifact, with its own weights and input shape. Leave those out.")
         artifact = load(folder, base)
+        if not normalise and any(artifact.preprocessing.mean or ()):
+            raise PrunelabError(f"{name} was trained on normalised inputs. Leave out --no-normalise.")
         stored_kind = type(artifact.preprocessing)
         preprocessing: Any = validated(stored_kind, artifact.preprocessing.model_dump() | given, "normalisation")
         _announce(preprocessing, "the options" if given else "the artifact")
@@ -95,8 +101,10 @@ def load_model(
     settled = rows or {"preprocessing": _checked(fields, str(name))}
     if dataset and not rows and dataset.kind != "tensors" and "mean" not in fields:
         settled = fitted(dataset, seed, settled["preprocessing"])
+    if not normalise and dataset and dataset.kind != "tensors":
+        settled["preprocessing"] = _raw(settled["preprocessing"], dataset)
     manifest = Manifest(base=opened.spec, **settled)
-    source = "the options" if given else "the training split" if manifest.splits else "the weights"
+    source = "the options" if given or not normalise else "the training split" if manifest.splits else "the weights"
     if dataset:
         _announce(manifest.preprocessing, source)
     return Artifact(opened.model.eval(), manifest, trained=opened.trained)
@@ -127,6 +135,14 @@ def fitted(data: Data, seed: int, geometry: ArrayPreprocessing | None = None) ->
     scaled = (geometry or ArrayPreprocessing()).model_copy(update={"mean": (0.0,), "std": (1.0,)})
     mean, std = Feed(train, scaled, torch.device("cpu")).moments()
     return {"preprocessing": scaled.model_copy(update={"mean": mean, "std": std}), "splits": (record,)}
+
+
+def _raw(preprocessing: Preprocessing, data: Data) -> Preprocessing:
+    """The values as they are stored. For 8-bit pixels that undoes the scaling to 0..1."""
+    pixels = data.main.store.read(data.main.rows[:1], preprocessing).dtype == torch.uint8
+    count = len(preprocessing.mean or ())
+    raw = {"mean": (0.0,) * count, "std": (1 / 255 if pixels else 1.0,) * count}
+    return type(preprocessing).model_validate(preprocessing.model_dump() | raw)
 
 
 def _announce(preprocessing: Preprocessing, source: str) -> None:

@@ -1,5 +1,6 @@
 """prune()"""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -12,6 +13,7 @@ from prunelab.console import note, warn
 from prunelab.data import DataLike, Samples, TableOptions
 from prunelab.errors import PrunelabError, unknown, validated
 from prunelab.evaluation import Comparison, Measurement
+from prunelab.evaluation.history import History
 from prunelab.methods import Budget, Job, find_method
 from prunelab.methods.budget import Keep, Limit
 from prunelab.methods.job import Recovery
@@ -22,6 +24,10 @@ from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject, gather
 from prunelab.structure.cost import Cost, measure_cost
 from prunelab.structure.running import clone
+from prunelab.structure.weights import count_nonzero_weights, prunable_weights
+from prunelab.training import Trainer
+
+MOST_STORED_EVENTS = 50
 
 
 @dataclass(frozen=True)
@@ -86,44 +92,61 @@ def prune(
             model, gather([model], data, val, test, TableOptions(seed=seed)), preprocessing, where, seed
         )
         splits, manifest = subject.splits(seed)
-        if not subject.given.trained and not subject.bare and not manifest.base.custom:
+        feed = subject.feed(splits.train.limited(train_limit, seed)).resident()
+        untrained = "weights" in chosen.budgets and schedule.trains and subject.is_untrained(feed)
+        if untrained and recovery != "labels":
+            raise PrunelabError(f"--recovery {recovery} learns from the original, which is untrained. Use labels.")
+        if not (untrained or subject.given.trained or subject.bare or manifest.base.custom):
             warn(f"{manifest.base.name} has no weights, so a random model is pruned. Give --weights, or train it.")
         started = time.perf_counter()
-        feed = subject.feed(splits.train.limited(train_limit, seed)).resident()
         example = feed.example()
         job = Job(
             model=clone(subject.model),
             original=subject.model,
             example=example,
-            budget=Budget(limits, measure_cost(subject.model, example)),
+            budget=Budget(
+                limits,
+                measure_cost(subject.model, example),
+                sum(map(torch.numel, prunable_weights(subject.model).values())),
+            ),
             train=feed,
             val=subject.feed(splits.val),
-            trainer=schedule.trainer(subject, feed, fresh=chosen.fresh),
+            trainer=schedule.trainer(subject, feed, fresh=chosen.fresh or untrained),
             recovery=recovery,
             seed=seed,
             protect=(protect,) if isinstance(protect, str) else tuple(protect),
             round_to=round_to,
+            untrained=untrained,
         )
-        chosen.run(job, settings)
+        with torch.random.fork_rng([where] if where.type == "cuda" else []):
+            chosen.run(job, settings)
         seconds = time.perf_counter() - started
-        if not job.edits:
+        if untrained:
+            job.details["control_history"] = _train_control(job)
+        if not job.edits and "weights" not in chosen.budgets:
             note("The model already meets the budget, so nothing was removed.")
 
         tested = splits.test.limited(limit, seed)
         original, manifest, compared_with = _original(subject, manifest, tested)
         pruned = subject.measure(job.model, tested)
         achieved = Cost(pruned.flops, pruned.params)
-        if not job.budget.allows(achieved):
-            raise RuntimeError(f"{chosen.name} ended at {achieved}, over the ceilings {job.budget.ceilings}.")
+        budget = job.budget.report(achieved, count_nonzero_weights(job.model))
+        if any(budget["achieved"][kind] > ceiling for kind, ceiling in budget["ceilings"].items()):
+            raise RuntimeError(f"{chosen.name} ended over its budget: {budget}")
         outcome: dict[str, Any] = {
             "method": chosen.name,
-            "budget": job.budget.report(achieved),
+            "budget": budget,
             "steps": job.trainer.spent,
             "seconds": seconds,
             "collapsed": has_collapsed(job.trainer.diverged, pruned),
             "details": job.details,
         }
-        summary = Comparison(original, pruned).to_dict() | {"compared_with": compared_with} | outcome
+        summary = (
+            Comparison(original, pruned).to_dict()
+            | {"compared_with": "control" if untrained else compared_with}
+            | outcome
+            | {"details": _abridged(job.details)}
+        )
         step = {
             "command": "prune",
             "method": chosen.name,
@@ -139,6 +162,25 @@ def prune(
         manifest = manifest.model_copy(update={"edits": (*manifest.edits, *job.edits)})
         artifact = finished(subject, job.model, manifest, summary, step)
     return PruneResult(original=original, pruned=pruned, artifact=artifact, **outcome)
+
+
+def _train_control(job: Job) -> list[dict[str, float | None]]:
+    """Train `job.original` as the method's model was trained, but for the pruning: same start, batches and steps."""
+    history = History(job.original, job.train, job.val)
+    trainer = Trainer(job.train, job.trainer.recipe, job.trainer.allowed)
+    trainer.fit(job.original, trainer.allowed, hooks=[history], keep_zeros=False, label="Training the control")
+    return history.epochs
+
+
+def _abridged(details: dict[str, Any]) -> dict[str, Any]:
+    """For the artifact, which an event for every step would make larger than the dense model."""
+    events = details.get("events", ())
+    if len(events) <= MOST_STORED_EVENTS:
+        return details
+    return details | {
+        "events": events[:: -math.ceil(len(events) / MOST_STORED_EVENTS)][::-1],
+        "event_count": len(events),
+    }
 
 
 def _original(subject: Subject, manifest: Manifest, tested: Samples) -> tuple[Measurement, Manifest, str]:

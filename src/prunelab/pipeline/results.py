@@ -1,5 +1,6 @@
 """What `train` and `prune` return."""
 
+import copy
 from dataclasses import dataclass
 from importlib.metadata import version
 from os import PathLike
@@ -48,6 +49,9 @@ class PruneResult(Result, Comparison):
     method: str
     budget: dict[str, Any]
     details: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"details": copy.deepcopy(self.details)}
 
 
 def has_collapsed(diverged: bool, measurement: Measurement) -> bool:

@@ -34,6 +34,7 @@ from prunelab.data.tables.leaks import warn_of_giveaways, warn_of_small_classes
 from prunelab.data.tables.scaling import TablePreprocessing
 from prunelab.errors import PrunelabError, explained, listing, unknown, validated
 from prunelab.evaluation import Measurement, measure
+from prunelab.evaluation.measurement import predictions
 from prunelab.models import ModelSpec, recognise
 from prunelab.pipeline.opening import fitted, load_model
 from prunelab.structure.running import clone, infer
@@ -105,6 +106,15 @@ class Subject:
     @property
     def example(self) -> Tensor:
         return self.feed(self.data.main).example()
+
+    def is_untrained(self, feed: Feed) -> bool:
+        """A bare module or a factory does not say, so it counts as untrained if it does little better than chance."""
+        if self.given.trained:
+            return False
+        sample = feed.over(feed.samples.balanced(128, seed=0))
+        labels = sample.samples.labels
+        chance = 1 / len(labels.unique())
+        return float((predictions(self.model, sample) == labels).float().mean()) <= chance + (1 - chance) / 3
 
     def remembered_split(self, fingerprint: str) -> SplitRecord | None:
         return next((record for record in self.given.manifest.splits if record.fingerprint == fingerprint), None)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from prunelab.structure.weights import prunable_weights, pruned_zeros
+
 
 class Hook:
     """Override what is needed. `step` counts from 0 within one phase."""
@@ -25,11 +27,12 @@ class Hook:
 
 
 class KeepZeros(Hook):
-    """Hold the zeros of sparse weights. A weight that is all zero is an initialisation, and is left to learn."""
+    """Hold the zeros that pruning left."""
 
     def __init__(self, model: nn.Module) -> None:
-        weights = [p for name, p in model.named_parameters() if p.ndim > 1 and "weight" in name]
-        self._masks = [(weight, weight != 0) for weight in weights if weight.any() and not weight.all()]
+        weights = list(prunable_weights(model).values())
+        pairs = zip(weights, pruned_zeros(weights), strict=True)
+        self._masks = [(weight, mask.to(weight.dtype)) for weight, mask in pairs if mask is not None]
 
     @torch.no_grad()
     def after_step(self, step: int) -> None:

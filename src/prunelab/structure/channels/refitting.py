@@ -42,9 +42,9 @@ def absorb_units(channel_map: ChannelMap, going: np.ndarray, staying: np.ndarray
         gone, kept = (torch.from_numpy(np.isin(units, chosen)) for chosen in (going, staying))
         if moment.isfinite().all():
             weight = layer.get_parameter("weight").movedim(reader.weight_axis, -1)
-            weight[..., kept] += weight[..., gone] @ ridge_fit(moment[kept][:, kept], moment[kept][:, gone]).T.to(
-                weight
-            )
+            moved = weight[..., gone] @ ridge_fit(moment[kept][:, kept], moment[kept][:, gone]).T.to(weight)
+            # A sparse layer's zeros stay.
+            weight[..., kept] += moved * (weight[..., kept] != 0)
 
 
 def ridge_fit(inputs: Tensor, targets: Tensor, ridge: float = 1e-4) -> Tensor:

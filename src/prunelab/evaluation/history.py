@@ -1,0 +1,36 @@
+"""Loss and accuracy, epoch by epoch."""
+
+import math
+
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from prunelab.data import Feed
+from prunelab.structure.running import infer
+from prunelab.training import Hook
+
+MOST_SAMPLES = 5000
+
+
+class History(Hook):
+    """Training data is measured as validation data is, in eval mode on a fixed sample, so the two compare."""
+
+    def __init__(self, model: nn.Module, train: Feed, val: Feed) -> None:
+        self._model = model
+        self._feeds = {
+            "train": train.over(train.samples.limited(min(MOST_SAMPLES, max(len(val), 1000)), 0)),
+            "val": val,
+        }
+        self.epochs: list[dict[str, float | None]] = []
+
+    def after_epoch(self, epoch: int) -> None:
+        record: dict[str, float | None] = {"epoch": epoch + 1}
+        for name, feed in self._feeds.items():
+            loss = correct = 0.0
+            for inputs, labels in feed.batches() if len(feed) else ():
+                logits = infer(self._model, inputs).float()
+                known = labels.where(labels < logits.shape[1], -100)
+                loss += float(cross_entropy(logits, known, reduction="sum")) / len(feed)
+                correct += int((logits.argmax(1) == labels).sum()) / len(feed)
+            record |= {f"{name}_loss": loss if math.isfinite(loss) else None, f"{name}_accuracy": correct}
+        self.epochs.append(record)

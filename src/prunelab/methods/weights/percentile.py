@@ -1,0 +1,42 @@
+"""Percentile Pruning: class-blind pruning during training, in which cut weights can come back.
+
+After "Effects of Pruning while Training Using Percentile Pruning: A Proposed Magnitude-based Pruning Method".
+`update_pruned` and the cubic schedule (Zhu and Gupta 2017) are additions, and off by default.
+"""
+
+from contextlib import suppress
+
+from prunelab.methods.job import Job
+from prunelab.methods.registry import register
+from prunelab.methods.weights.pruner import NonFiniteError, PercentileOptions, PercentilePruner
+from prunelab.methods.weights.sparsifying import APPLIES_TO, target_of, train_with
+from prunelab.training import Hook
+
+
+class Pruning(Hook):
+    def __init__(self, pruner: PercentilePruner) -> None:
+        self._pruner = pruner
+
+    def after_step(self, step: int) -> None:
+        self._pruner.step()
+
+    def after_epoch(self, epoch: int) -> None:
+        # The trainer reports this itself, as a collapse.
+        with suppress(NonFiniteError):
+            self._pruner.epoch_end()
+
+
+@register("percentile", applies_to=APPLIES_TO, budgets=("weights",), options=PercentileOptions)
+def percentile(job: Job, options: PercentileOptions) -> None:
+    """Prune the smallest weights again and again while training; no fine-tuning is needed afterwards."""
+
+    def new_pruner() -> PercentilePruner:
+        keep, steps = job.budget.tightest_on_weights.text, job.trainer.allowed
+        return PercentilePruner(job.model, keep=keep, total_steps=steps, protect=job.protect, **options.model_dump())
+
+    pruner = new_pruner()
+    train_with(job, [Pruning(pruner)])
+    if job.trainer.diverged:
+        pruner = new_pruner()
+    pruner.finish()
+    job.details |= {"events": pruner.events, "emptied": target_of(job).weights.emptied()}

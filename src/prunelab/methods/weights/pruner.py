@@ -1,0 +1,219 @@
+"""Percentile Pruning for any training loop."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from pydantic import Field, field_validator
+from torch import Tensor, nn
+
+from prunelab.errors import PrunelabError, validated
+from prunelab.methods.budget import Limit
+from prunelab.methods.registry import Options
+from prunelab.methods.weights.selection import highest
+from prunelab.methods.weights.target import WeightTarget
+
+# Beside the kept weights, this share more of the largest cut ones is watched for a return.
+RESERVE = 0.15
+
+
+class NonFiniteError(PrunelabError):
+    pass
+
+
+class PercentileOptions(Options):
+    timing: Literal["step", "epoch", "end"] | int = Field(
+        "epoch", description="When to prune: step, epoch, end, or a number of steps."
+    )
+    update_pruned: bool = Field(False, description="Let cut weights go on learning, by a straight-through gradient.")
+    schedule: Literal["constant", "cubic"] = Field("constant", description="cubic ramps the share that is cut up.")
+    ramp: float = Field(0.6, gt=0, le=1, description="The share of the steps over which cubic ramps.")
+
+    @field_validator("timing", mode="before")
+    @classmethod
+    def _known(cls, value: Any) -> Any:
+        text = str(value).strip().lower()
+        if text not in ("step", "epoch", "end") and not (text.isdecimal() and int(text) > 0):
+            raise ValueError("use step, epoch, end, or a number of steps")
+        return int(text) if text.isdecimal() else text
+
+
+class PercentilePruner:
+    """Call `step()` after each optimiser step, `epoch_end()` after each epoch, and `finish()` after training.
+
+    At each pruning event the cut weights get their old values back, and all but the largest are cut again. The
+    model gains no hook, mask or key: the pruner holds the cut values and writes zeros over them, which undoes
+    whatever momentum or weight decay did. Make it once the model is on its device. `cubic` needs `total_steps`.
+
+    >>> model = nn.Linear(20, 5)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    >>> pruner = PercentilePruner(model, optimizer, keep="10%", timing="step")
+    >>> model(torch.ones(20)).sum().backward()
+    >>> optimizer.step()
+    >>> pruner.step()
+    >>> int(pruner.finish().weight.count_nonzero())
+    10
+    """
+
+    # Over the watched weights: their values, cut or not; which are kept; and the values at the last event.
+    _values: Tensor
+    _kept: Tensor
+    _last: Tensor
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None = None,
+        keep: str | int = "10%",
+        *,
+        timing: str | int = "epoch",
+        update_pruned: bool = False,
+        schedule: str = "constant",
+        ramp: float = 0.6,
+        total_steps: int | None = None,
+        protect: Sequence[str] = (),
+    ) -> None:
+        given = {"timing": timing, "update_pruned": update_pruned, "schedule": schedule, "ramp": ramp}
+        self._options = validated(PercentileOptions, given, "percentile option")
+        if self._options.schedule == "cubic" and total_steps is None:
+            raise PrunelabError("The cubic schedule needs total_steps, the length of the training.")
+        self._model, self._total_steps = model, total_steps or 0
+        self._target = WeightTarget(model, Limit.parse(f"weights={str(keep).removeprefix('weights=')}"), protect)
+        self._weights = self._target.weights
+        trained = {id(p) for group in (optimizer.param_groups if optimizer else ()) for p in group["params"]}
+        if optimizer is not None and trained.isdisjoint(map(id, self._weights.tensors)):
+            raise PrunelabError("The optimiser holds none of this model's weights. Make it from model.parameters().")
+        self._eligible = self._weights.eligible().nonzero()[:, 0]
+        self._steps = self._epochs = 0
+        self._log: list[tuple[int, int, Tensor]] = []
+        self._watch_all(self._weights.read(), None, None)
+        self._require_finite()
+
+    def step(self) -> None:
+        self._steps += 1
+        timing = self._options.timing
+        due = timing == "step" or (isinstance(timing, int) and self._steps % timing == 0)
+        if due or self._log or len(self._eligible) < len(self._output):
+            self._absorb()
+            if due:
+                self._prune(self._scheduled_count())
+            self._write()
+
+    def epoch_end(self) -> None:
+        self._require_finite()
+        if self._options.timing == "epoch":
+            self._event(self._scheduled_count())
+        self._epochs += 1
+
+    def finish(self) -> nn.Module:
+        """Make the last cut, if one is due, and return the model: ordinary, with zeros where weights were cut."""
+        self._require_finite()
+        if not self._log or self._log[-1][0] < self._steps or int(self._kept.sum()) != self._target.count:
+            self._event(self._target.count)
+        self._target.report_emptied()
+        return self._model
+
+    @property
+    def events(self) -> list[dict[str, Any]]:
+        """`cut` and `recovered` count changes at that event. `movement` is the L2 distance since the one before."""
+        rows = torch.stack([figures for _, _, figures in self._log]).tolist() if self._log else []
+        layers = self._weights.names, self._weights.sizes
+        return [
+            {
+                "step": step,
+                "epoch": epoch,
+                "threshold": threshold,
+                "kept": round(ends[-1]),
+                "cut": round(before + recovered - ends[-1]),
+                "recovered": round(recovered),
+                "movement": movement,
+                "density": {n: (b - a) / size for n, size, a, b in zip(*layers, [0, *ends], ends, strict=False)},
+            }
+            for (step, epoch, _), (threshold, movement, before, recovered, *ends) in zip(self._log, rows, strict=True)
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and numbers only. `values` has every weight, cut or not, in the order of the model's layers."""
+        values, kept, last = self._spread()
+        state = {"values": values, "kept": kept, "last": last, "eligible": self._eligible.clone()}
+        return state | {"steps": self._steps, "epochs": self._epochs, "log": list(self._log)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The model's own state is loaded separately."""
+        if state["values"].shape != self._output.shape:
+            raise PrunelabError(f"The state is of {len(state['values']):,} weights, not {len(self._output):,}.")
+        device = self._output.device
+        self._eligible, self._steps, self._epochs = state["eligible"].to(device), state["steps"], state["epochs"]
+        self._log = [(step, epoch, figures.to(device)) for step, epoch, figures in state["log"]]
+        self._watch_all(*(state[key].to(device, copy=True) for key in ("values", "kept", "last")))
+
+    def _scheduled_count(self) -> int:
+        length = self._options.ramp * self._total_steps
+        left = max(0.0, 1 - self._steps / length) if self._options.schedule == "cubic" and length else 0.0
+        return self._target.count + math.floor((len(self._eligible) - self._target.count) * left**3)
+
+    def _event(self, count: int) -> None:
+        self._absorb()
+        self._prune(count)
+        self._write()
+
+    def _absorb(self) -> None:
+        """Take in what the optimiser did. It moved each cut weight from zero, so that value is its step."""
+        current = self._weights.read().index_select(0, self._watched)
+        held = self._values + current if self._options.update_pruned else self._values
+        self._values = torch.where(self._kept, current, held)
+
+    def _write(self) -> None:
+        self._weights.write(self._output.index_copy_(0, self._watched, self._values * self._kept))
+
+    def _prune(self, count: int) -> None:
+        kept, threshold = highest(self._values.abs(), count)
+        if self._outside is not None and not threshold > self._outside:
+            self._watch_all(*self._spread())
+            kept, threshold = highest(self._values.abs(), count)
+        movement = torch.dist(self._values, self._last)
+        counts = torch.stack([self._kept.count_nonzero(), (kept > self._kept).count_nonzero()])
+        ends = torch.stack([kept[:end].count_nonzero() for end in self._ends])
+        exact = torch.float32 if kept.is_mps else torch.float64
+        self._log.append(
+            (self._steps, self._epochs, torch.cat([torch.stack([threshold, movement]).to(exact), counts, ends]))
+        )
+        self._kept, self._last = kept, self._values
+        # Cut weights do not move, so only the largest of them can return soon. Leaving the others out takes a
+        # look at values, which a GPU would have to wait for.
+        near = math.ceil((1 + RESERVE) * count) + 16
+        if kept.is_cpu and not self._options.update_pruned and len(kept) > 1.25 * near:
+            self._watch_largest(near)
+
+    def _watch_all(self, values: Tensor, kept: Tensor | None, last: Tensor | None) -> None:
+        self._stored, self._output = values, torch.zeros_like(values)
+        self._outside: Tensor | None = None
+        self._watch(self._eligible)
+        self._values = values[self._watched]
+        self._kept = torch.ones_like(self._watched, dtype=torch.bool) if kept is None else kept[self._watched]
+        self._last = self._values if last is None else last[self._watched]
+
+    def _watch_largest(self, count: int) -> None:
+        self._stored[self._watched] = self._values
+        chosen, bound = highest(self._values.abs(), count)
+        self._outside = bound if self._outside is None else bound.maximum(self._outside)
+        self._values, self._kept, self._last = self._values[chosen], self._kept[chosen], self._last[chosen]
+        self._watch(self._watched[chosen])
+        self._output.zero_()
+
+    def _watch(self, positions: Tensor) -> None:
+        self._watched = positions
+        self._ends = torch.searchsorted(positions, positions.new_tensor(self._weights.ends)).tolist()
+
+    def _spread(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The values, the mask and the values at the last event, for all weights."""
+        values, last = (self._stored.index_copy(0, self._watched, each) for each in (self._values, self._last))
+        return values, torch.zeros_like(values, dtype=torch.bool).index_copy_(0, self._watched, self._kept), last
+
+    def _require_finite(self) -> None:
+        for name, weight in zip(self._weights.names, self._weights.tensors, strict=True):
+            if not weight.isfinite().all():
+                raise NonFiniteError(
+                    f"The weights of {name or 'the model'} hold NaN or infinite values. Lower the rate."
+                )

@@ -1,0 +1,91 @@
+"""Dynamic Network Surgery (Guo et al. 2016, arXiv:1608.04493).
+
+Each layer's threshold is t = mean|w| + c·std|w|. A weight is cut at 0.9 t and spliced back above 1.1 t, and goes
+on learning while it is cut. Here c is solved for the budget at each update of the masks, and the surgery ends
+with an exact cut, early enough for the last steps to retrain it.
+"""
+
+from random import Random
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from prunelab.methods.job import Job
+from prunelab.methods.registry import register
+from prunelab.methods.weights.selection import highest
+from prunelab.methods.weights.sparsifying import APPLIES_TO, RetrainingOptions, target_of, train_with
+from prunelab.training import Hook
+
+CUT_BELOW, SPLICE_ABOVE = 0.9, 1.1
+
+
+class SurgeryOptions(RetrainingOptions):
+    gamma: float = Field(0.001, ge=0, description="Masks are updated with probability 1 / (1 + gamma x step).")
+    settle: float = Field(0.2, ge=0, le=1, description="The share of the steps that follow the exact cut.")
+
+
+def updated_mask(magnitudes: Tensor, thresholds: Tensor, kept: Tensor) -> Tensor:
+    return (kept & (magnitudes > CUT_BELOW * thresholds)) | (magnitudes > SPLICE_ABOVE * thresholds)
+
+
+class Surgery(Hook):
+    def __init__(self, job: Job, options: SurgeryOptions) -> None:
+        self.target, self._gamma, self._random = target_of(job), options.gamma, Random(job.seed)
+        self._first = options.first_cut(job)
+        self._last = max(self._first, round((1 - options.settle) * job.trainer.remaining))
+        self._eligible = self._kept = self.target.weights.eligible()
+        self._held = torch.zeros_like(self._kept, dtype=torch.float32)
+        self.closed, self.spliced = False, 0
+
+    def before_step(self, step: int) -> None:
+        if step >= self._last and not self.closed:
+            self.close()
+        elif self._first <= step < self._last and self._random.random() < 1 / (1 + self._gamma * (step - self._first)):
+            values = self._values()
+            mean, deviation = self._moments(values.abs())
+            _, c = highest(self._scores(values), self.target.count)
+            self._apply(values, updated_mask(values.abs(), mean + c * deviation, self._kept) & self._eligible)
+
+    def after_step(self, step: int) -> None:
+        if step >= self._first:
+            self._apply(self._values(), self._kept)
+
+    def close(self) -> None:
+        """Among the weights in use first, so that the cut disturbs the network least."""
+        values = self._values()
+        scores = self._scores(values).nan_to_num(0.0, neginf=-torch.inf)
+        self._apply(values, highest(scores + self._kept * 2 * scores[self._eligible].abs().max(), self.target.count)[0])
+        self.closed = True
+
+    def _values(self) -> Tensor:
+        # The optimiser moved each cut weight from zero, so that is its step.
+        return (self._held + self.target.weights.read()) * self._eligible
+
+    def _apply(self, values: Tensor, kept: Tensor) -> None:
+        if kept is not self._kept:
+            self.spliced += int((kept > self._kept).sum())
+        self._kept, self._held = kept, values * ~kept
+        self.target.weights.write(values * kept)
+
+    def _moments(self, magnitudes: Tensor) -> tuple[Tensor, Tensor]:
+        layers = magnitudes.split(self.target.weights.sizes)
+        mean = torch.cat([layer.mean().expand_as(layer) for layer in layers])
+        return mean, torch.cat([layer.std(correction=0).clamp(min=1e-12).expand_as(layer) for layer in layers])
+
+    def _scores(self, values: Tensor) -> Tensor:
+        """The c at which each weight sits exactly on its layer's threshold."""
+        mean, deviation = self._moments(values.abs())
+        return ((values.abs() - mean) / deviation).where(self._eligible, -torch.inf)
+
+
+@register("surgery", applies_to=APPLIES_TO, budgets=("weights",), options=SurgeryOptions)
+def surgery(job: Job, options: SurgeryOptions) -> None:
+    """Cut small weights and splice back those that grow again, while training."""
+    operation = Surgery(job, options)
+    train_with(job, [operation])
+    if job.trainer.diverged:
+        operation = Surgery(job, options)
+    if not operation.closed:
+        operation.close()
+    job.details |= {"spliced": operation.spliced, "emptied": operation.target.report_emptied()}

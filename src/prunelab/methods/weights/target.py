@@ -1,0 +1,36 @@
+"""What a `weights=` budget asks of one model."""
+
+import math
+from collections.abc import Sequence
+
+from torch import nn
+
+from prunelab.console import warn
+from prunelab.errors import PrunelabError, listing
+from prunelab.methods.budget import Limit
+from prunelab.structure.protection import protected_modules
+from prunelab.structure.weights import FlatWeights, count_nonzero_weights, prunable_weights
+
+
+class WeightTarget:
+    """`count` of `weights` may stay: the budget, less what protected layers hold, and no more than are left."""
+
+    def __init__(self, model: nn.Module, limit: Limit, protect: Sequence[str]) -> None:
+        free = prunable_weights(model, protected_modules(model, protect))
+        if not free:
+            raise PrunelabError("The model has no Linear or convolutional weights to prune, or all are protected.")
+        self.weights = FlatWeights(free)
+        total = sum(weight.numel() for weight in prunable_weights(model).values())
+        fixed = count_nonzero_weights(model) - sum(int(weight.count_nonzero()) for weight in free.values())
+        if limit.ceiling(total) <= fixed:
+            percent = math.ceil(10**6 * (fixed + 1) / total) / 10**4
+            raise PrunelabError(
+                f"The budget {limit.text} is out of reach. The smallest size is {fixed + 1:,} weights "
+                f"(weights={percent:.4f}%){': protected layers count too' if fixed else ''}."
+            )
+        self.count = min(limit.ceiling(total) - fixed, int(self.weights.eligible().sum()))
+
+    def report_emptied(self) -> list[str]:
+        if emptied := self.weights.emptied():
+            warn(f"No weight is left in {listing(emptied)}. Keep more weights, or spare such layers with --protect.")
+        return emptied

@@ -1,0 +1,58 @@
+"""The weights that can be zeroed one by one: those of Linear layers, convolutions and attention. Biases stay."""
+
+from collections.abc import Collection
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.structure.running import WEIGHT_LAYERS
+
+
+def prunable_weights(model: nn.Module, protected: Collection[nn.Module] = ()) -> dict[str, nn.Parameter]:
+    """By layer name. A tied weight is listed once, and not at all if any of its layers is protected."""
+    found: dict[int, tuple[str, nn.Parameter]] = {}
+    spared = {id(parameter) for module in protected for parameter in module.parameters(recurse=False)}
+    for name, module in model.named_modules():
+        weight = module._parameters.get("weight" if isinstance(module, WEIGHT_LAYERS) else "in_proj_weight")
+        if weight is not None and id(weight) not in spared:
+            found.setdefault(id(weight), (name, weight))
+    return dict(found.values())
+
+
+def count_nonzero_weights(model: nn.Module) -> int:
+    return sum(int(weight.count_nonzero()) for weight in prunable_weights(model).values())
+
+
+def pruned_zeros(weights: Collection[Tensor]) -> list[Tensor | None]:
+    """For each weight, where it is not zero; or None if it has no zeros that pruning left.
+
+    In a model that is otherwise dense, a weight that is all zero is an initialisation, and is free to learn.
+    """
+    masks = [weight.detach() != 0 for weight in weights]
+    sparse = any(0 < mask.float().mean() < 0.99 for mask in masks)
+    return [None if mask.all() or not (sparse or mask.any()) else mask for mask in masks]
+
+
+class FlatWeights:
+    """Several weights, read and written as one float32 vector."""
+
+    def __init__(self, weights: dict[str, nn.Parameter]) -> None:
+        self.names, self.tensors = list(weights), list(weights.values())
+        self.sizes = [weight.numel() for weight in self.tensors]
+        self.ends = list(accumulate(self.sizes))
+
+    def read(self) -> Tensor:
+        return torch.cat([weight.detach().reshape(-1) for weight in self.tensors]).float()
+
+    def write(self, values: Tensor) -> None:
+        for weight, part in zip(self.tensors, values.split(self.sizes), strict=True):
+            weight.detach().copy_(part.view(weight.shape))
+
+    def eligible(self) -> Tensor:
+        """False where earlier pruning left a zero."""
+        masks = zip(self.tensors, pruned_zeros(self.tensors), strict=True)
+        return torch.cat([(torch.ones_like(w, dtype=torch.bool) if m is None else m).reshape(-1) for w, m in masks])
+
+    def emptied(self) -> list[str]:
+        return [name for name, weight in zip(self.names, self.tensors, strict=True) if not weight.any()]
