@@ -36,7 +36,12 @@ def test_blocks_then_channels_then_blocks_reload_in_a_new_process(digits_resnet,
 def test_a_returned_module_pruned_again_keeps_its_history(tmp_path):
     data = networks.noise_data((1, 8, 8))
     once = prunelab.prune(networks.small_resnet().eval(), data, method="first-blocks", keep="flops=80%")
-    twice = prunelab.prune(once.model, data, method="magnitude", keep="flops=80%")
+    twice = prunelab.prune(
+        prunelab.load(once.save(tmp_path / "once"), networks.small_resnet()).model,
+        data,
+        method="magnitude",
+        keep="flops=80%",
+    )
     loaded = prunelab.load(twice.save(tmp_path / "a"), base=networks.small_resnet())
     assert loaded.model(data[0]).equal(twice.model(data[0]))
     with pytest.raises(PrunelabError, match="--base"):

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 
 import numpy as np
@@ -95,3 +96,33 @@ def test_predict_on_images(cli, digits_resnet, table, tmp_path):
     for source in ("x.npz", "pictures"):
         assert [row["label"] for row in rows_of(cli("predict", digits_resnet, tmp_path / source))] == ["0", "1", "2"]
     assert "holds packets, and the model takes images" in cli.refusal("predict", digits_resnet, table)
+
+
+def test_the_same_rows_in_another_file_keep_their_split(table, tmp_path):
+    trained = prunelab.train("mlp:4", prunelab.load_data(table, split="rows"), steps=1, seed=5)
+    (tmp_path / "copy.csv.gz").write_bytes(gzip.compress(table.read_bytes()))
+    again = prunelab.prune(trained.artifact, tmp_path / "copy.csv.gz", method="random", keep="width=50%")
+    first = prunelab.prune(trained.artifact, table, method="random", keep="width=50%")
+    assert again.artifact.manifest.baseline == first.artifact.manifest.baseline
+
+
+def test_readings_that_contradict_the_model_are_refused(cli, table, tmp_path):
+    for name, flags in (("a", []), ("b", ["--undersample", 50])):
+        cli("train", "mlp:4", "--data", table, "--steps", 1, "--out", tmp_path / name, *flags)
+    assert "different options" in cli.refusal("evaluate", tmp_path / "a", "--data", table, "--against", tmp_path / "b")
+    other = write_lines(tmp_path / "other.csv", packet_lines({"Scan": 20}))
+    assert "reads addresses" in cli.refusal("evaluate", tmp_path / "a", "--data", other, "--drop", "addresses")
+    write_capture(tmp_path / "captures/train/Scan/a.pcap", [ethernet(udp(b"x"))])
+    assert "for each split" in cli.refusal("evaluate", tmp_path / "a", "--data", tmp_path / "captures")
+
+
+def test_a_new_group_joins_the_remembered_ones(cli, table, tmp_path):
+    cli("train", "mlp:4", "--data", table, "--group", "Flood", "--steps", 1, "--out", tmp_path / "a")
+    other = write_lines(tmp_path / "other.csv", packet_lines({"Normal": 3, "UDP Flood": 2}))
+    found = cli.json("evaluate", tmp_path / "a", "--data", other, "--group", "Benign=Normal")["per_class"]
+    assert {name: scores["support"] for name, scores in found.items()} == {"Benign": 3, "Flood": 2, "Scan": 0}
+
+
+def test_predict_refuses_arrays_of_another_shape(cli, digits_resnet, tmp_path):
+    np.savez(tmp_path / "x.npz", np.zeros((2, 16, 16), np.uint8))
+    assert "takes (1, 8, 8)" in cli.refusal("predict", digits_resnet, tmp_path / "x.npz")

@@ -152,6 +152,10 @@ def test_val_is_the_test_split_and_may_lack_classes(tmp_path):
     np.testing.assert_equal(Feed(data.main, ArrayPreprocessing(), torch.device("cpu")).example(3).numpy(), IMAGES[:3])
 
 
+def test_a_class_may_be_called_train(tmp_path):
+    assert load_data(folders(tmp_path, ["bus", "train"])).classes == ("bus", "train")
+
+
 def test_wordnet_folders_get_imagenets_indices(tmp_path):
     data = load_data(folders(tmp_path, ["n01443537", "n02099601", "n15075141"]))
     assert (data.main.labels.tolist(), data.class_count) == ([1, 207, 999], 1000)

@@ -104,6 +104,7 @@ def test_a_general_table_against_pandas_and_scikit_learn(tmp_path, capsys):
     [
         (["a,label", "1,x", "2,y", "oops,x"], {}, "row 3: a is 'oops', in a column of numbers"),
         (["a;label", "1,5;x", "2,25;y"], {}, "add --decimal-comma"),
+        (["a;label", "1,5;x", "0.5;y"], {"decimal_comma": True}, "row 2: a is '0.5'.*ambiguous"),
         (["a,label", "12%,x", "7%,y"], {}, "row 1: a is '12%'"),
         (["1,2,x", "3,4,y"], {}, "has no header"),
         (["a,b", "1,x"], {}, "--label"),
@@ -116,6 +117,10 @@ def test_a_general_table_against_pandas_and_scikit_learn(tmp_path, capsys):
 def test_what_is_ambiguous_or_wrong_is_named(tmp_path, lines, options, message):
     with pytest.raises(PrunelabError, match=message):
         load_data(write_lines(tmp_path / "t.csv", lines), **options)
+
+
+def test_columns_named_by_number(tmp_path):
+    assert load_data(write_lines(tmp_path / "t.csv", ["0,1,target", "5,6,x"]), label="target").classes == ("x",)
 
 
 def test_the_flags_that_settle_it(tmp_path):

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -24,7 +26,9 @@ def test_later_commands_never_test_on_what_was_trained_on(memorised, tmp_path):
     assert (
         prunelab.prune(folder, memorised, method="magnitude", keep="flops=90%", seed=9).original == trained.measurement
     )
-    everything = prunelab.evaluate(prunelab.load(folder).model, memorised, preprocessing=trained.artifact.preprocessing)
+    everything = prunelab.evaluate(
+        copy.deepcopy(trained.model), memorised, preprocessing=trained.artifact.preprocessing
+    )
     assert (everything.samples, everything.accuracy > 0.7) == (300, True)
 
 

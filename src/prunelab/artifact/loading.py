@@ -7,6 +7,7 @@ from torch import nn
 
 from prunelab.artifact.artifact import Artifact
 from prunelab.artifact.folder import MANIFEST, WEIGHTS, is_artifact
+from prunelab.artifact.lineage import RETURNED
 from prunelab.artifact.manifest import read_manifest
 from prunelab.artifact.tensor_file import read_tensors
 from prunelab.errors import PrunelabError, explained, first_line
@@ -49,4 +50,5 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
 
     with explained(f"Cannot read {folder / WEIGHTS}", "It is missing or damaged; copy or make the artifact again."):
         replace_tensors(model, read_tensors(folder / WEIGHTS, check))
+    RETURNED[model] = manifest
     return Artifact(model.eval(), manifest)

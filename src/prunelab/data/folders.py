@@ -46,8 +46,9 @@ class FolderStore:
 
 
 def read_folders(root: Path) -> Data | None:
-    children = _subfolders(root)
-    roots = {PARTS[child.name.lower()]: child for child in children if child.name.lower() in PARTS}
+    # A folder called "train" that holds images, and no folders, is a class.
+    named = (child for child in _subfolders(root) if child.name.lower() in PARTS and _subfolders(child))
+    roots = {PARTS[child.name.lower()]: child for child in named}
     found = {part: _images_by_class(folder) for part, folder in (roots or {"train": root}).items()}
     found = {part: found[part] for part in ("train", "val", "test") if found.get(part)}
     if not found:

@@ -80,7 +80,7 @@ def _rows(path: Path, options: TableOptions, readings: Mapping[str, TableOptions
         asked = options.model_dump(exclude_unset=True, exclude={"seed", "categorical"})
         if overruled := [f"--{name}" for name, value in asked.items() if value != getattr(remembered, name)]:
             warn(f"{path} is read as it was when the model was trained on it, whatever {listing(overruled)} says.")
-        return read_rows(path, remembered, remembered)
+        return read_rows(path, remembered.model_copy(update={"group": {}}), remembered)
     return read_rows(path, options, next(reversed(list(readings.values())), None))
 
 

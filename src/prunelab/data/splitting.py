@@ -25,6 +25,7 @@ class SplitRecord(BaseModel):
     seed: int = Field(ge=0, lt=2**32)
     test: int = Field(ge=0)
     val: int = Field(ge=0)
+    distinct: bool = False
 
     @classmethod
     def plan(cls, data: Data, fingerprint: str, seed: int) -> "SplitRecord":
@@ -34,10 +35,11 @@ class SplitRecord(BaseModel):
             raise PrunelabError(
                 f"{data.source} has {len(data.main)} samples, too few to split for training and testing."
             )
-        return cls(fingerprint=fingerprint, seed=seed, test=test, val=val)
+        distinct = data.reading is not None and data.reading.options.split == "distinct"
+        return cls(fingerprint=fingerprint, seed=seed, test=test, val=val, distinct=distinct)
 
     def apply(self, data: Data) -> Splits:
-        if data.reading and data.reading.options.split == "distinct":
+        if self.distinct and data.reading:
             return _split_distinct(data.main, data.reading.undersampling, self)
         rest, test = hold_out(data.main, self.test, self.seed)
         train, val = hold_out(rest, self.val, self.seed)

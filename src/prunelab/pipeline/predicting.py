@@ -19,7 +19,7 @@ from prunelab.data.tables.scaling import TablePreprocessing
 from prunelab.data.unlabelled import unlabelled_images
 from prunelab.errors import PrunelabError, explained, validated
 from prunelab.pipeline.runtime import choose_device
-from prunelab.pipeline.subject import require_kind
+from prunelab.pipeline.subject import require_kind, require_shape
 from prunelab.structure.running import clone, infer
 
 
@@ -57,6 +57,7 @@ def predict(
     for store, rows, files in _chunks(artifact, inputs, validated(TableOptions, options, "data option")):
         if isinstance(store, ColumnStore) and isinstance(preprocessing, TablePreprocessing):
             unseen += store.unseen(preprocessing)
+        require_shape(store, "The input", preprocessing)
         feed = Feed(Samples.of(store, torch.zeros(len(rows))), preprocessing, where)
         with explained(f"The model cannot run on these inputs, of shape {store.shape()}"):
             confidences, numbers = torch.cat([infer(module, x).float().softmax(1) for x, _ in feed.batches()]).max(1)

@@ -10,9 +10,10 @@ from typing import Any
 from torch import nn
 
 from prunelab.artifact import Artifact, Manifest
+from prunelab.artifact.lineage import RETURNED
 from prunelab.console import warn
 from prunelab.evaluation import Comparison, Measurement
-from prunelab.pipeline.subject import RETURNED, Subject
+from prunelab.pipeline.subject import Subject
 from prunelab.structure.running import device_of
 
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from prunelab.artifact import Artifact, Manifest, is_artifact
 from prunelab.artifact.folder import MANIFEST
+from prunelab.artifact.lineage import RETURNED
 from prunelab.artifact.manifest import read_manifest
 from prunelab.console import note, warn
 from prunelab.data import (
@@ -29,9 +29,10 @@ from prunelab.data import (
     split,
 )
 from prunelab.data.folders import FolderStore
+from prunelab.data.samples import Store
 from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
 from prunelab.data.tables.leaks import warn_of_giveaways, warn_of_small_classes
-from prunelab.data.tables.scaling import TablePreprocessing
+from prunelab.data.tables.scaling import PacketPreprocessing, TablePreprocessing, kept_features
 from prunelab.errors import PrunelabError, explained, listing, unknown, validated
 from prunelab.evaluation import Measurement, measure
 from prunelab.evaluation.measurement import predictions
@@ -41,9 +42,6 @@ from prunelab.structure.running import clone, infer
 
 ModelLike: TypeAlias = Artifact | nn.Module | str | PathLike[str]
 PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit"]
-
-# What earlier runs returned, so that `result.model`, passed back bare, still saves with all its edits.
-RETURNED: WeakKeyDictionary[nn.Module, Manifest] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -114,7 +112,11 @@ class Subject:
         sample = feed.over(feed.samples.balanced(128, seed=0))
         labels = sample.samples.labels
         chance = 1 / len(labels.unique())
-        return float((predictions(self.model, sample) == labels).float().mean()) <= chance + (1 - chance) / 3
+        accuracy = float((predictions(self.model, sample) == labels).float().mean())
+        untrained = accuracy <= chance + 4 * math.sqrt(chance * (1 - chance) / len(labels))
+        if untrained and self.given.manifest.base.custom:
+            note(f"The model scores {accuracy:.0%} on training samples, so it is taken to be untrained.")
+        return untrained
 
     def remembered_split(self, fingerprint: str) -> SplitRecord | None:
         return next((record for record in self.given.manifest.splits if record.fingerprint == fingerprint), None)
@@ -150,26 +152,26 @@ class Subject:
             return self.data.test
         record = self.remembered_split(self.data.main.fingerprint())
         if record is None:
-            note(f"{self.data.source} has no test split, so all of it is used.")
+            everything = f"{self.data.source} has no test split, so all of it is used."
+            if self.given.manifest.splits and self.data.kind != "tensors":
+                warn(f"{everything} If it shares samples with the model's training data, the figures are too good.")
+            else:
+                note(everything)
             return self.data.main
         return split(self.data, record).test
 
     def _check(self) -> None:
         data, preprocessing = self.data, self.given.preprocessing
         require_kind(data.kind, data.source, preprocessing)
+        if data.reading and isinstance(preprocessing, PacketPreprocessing | TablePreprocessing):
+            _require_dropped(data.reading.options.drop, preprocessing)
         if data.kind == "images" and preprocessing.mean is None:
             raise PrunelabError("The model has no stored normalisation for images. Give --mean and --std.")
         for name, parameter in self.model.named_parameters():
             if not parameter.isfinite().all():
                 raise PrunelabError(f"The model's weight {name} holds NaN or infinite values. Use other weights.")
-        for part in data.parts() if isinstance(preprocessing, ArrayPreprocessing) else ():
-            shape, expected = part.store.shape(), preprocessing.shape or ()
-            resized = getattr(preprocessing, "resize", False) and len(shape) == 3 and shape[0] == expected[0]
-            if shape != expected and not resized and not isinstance(part.store, FolderStore):
-                raise PrunelabError(
-                    f"{data.source} has inputs of shape {shape}, and the model takes {expected}. "
-                    "Use data of that shape."
-                )
+        for part in data.parts():
+            require_shape(part.store, data.source, preprocessing)
         inputs = self.example
         remedy = "Use data that the model was made for; --input-shape resizes images."
         with explained(
@@ -197,15 +199,30 @@ def gather(
     options: TableOptions | None = None,
 ) -> Data:
     """The data, read as these models' artifacts say that it must be."""
-    readings: dict[str, TableOptions] = {}
-    for model in models:
-        if isinstance(model, Artifact):
-            readings |= model.manifest.readings
-        elif isinstance(model, nn.Module):
-            readings |= RETURNED[model].readings if model in RETURNED else {}
-        elif isinstance(model, str | PathLike) and is_artifact(folder := Path(model).expanduser()):
-            readings |= read_manifest(folder / MANIFEST).readings
-    return as_data(data, val, test, options, readings)
+    each = [_readings(model) for model in models]
+    dataset = as_data(data, val, test, options, {key: how for readings in each for key, how in readings.items()})
+    if (reading := dataset.reading) and not dataset.test:
+        ways = [readings[reading.digest] for readings in each if reading.digest in readings]
+        if any(
+            way.model_dump(exclude={"seed"}) != ways[0].model_dump(exclude={"seed"})
+            or (way.undersample and way != ways[0])
+            for way in ways
+        ):
+            raise PrunelabError(
+                f"The two models read {dataset.source} with different options, so each was trained on some of the "
+                "other's test rows. Evaluate each by itself, or name separate data with --test."
+            )
+    return dataset
+
+
+def _readings(model: ModelLike) -> dict[str, TableOptions]:
+    if isinstance(model, Artifact):
+        return model.manifest.readings
+    if isinstance(model, nn.Module):
+        return RETURNED[model].readings if model in RETURNED else {}
+    if isinstance(model, str | PathLike) and is_artifact(folder := Path(model).expanduser()):
+        return read_manifest(folder / MANIFEST).readings
+    return {}
 
 
 def require_kind(kind: str, source: str, preprocessing: Preprocessing) -> None:
@@ -213,6 +230,24 @@ def require_kind(kind: str, source: str, preprocessing: Preprocessing) -> None:
     held, taken = (nouns.get(each, "images or arrays") for each in (kind, preprocessing.kind))
     if held != taken and kind != "tensors":
         raise PrunelabError(f"{source} holds {held}, and the model takes {taken}.")
+
+
+def require_shape(store: Store, source: str, preprocessing: Preprocessing) -> None:
+    if isinstance(preprocessing, ArrayPreprocessing) and preprocessing.shape and not isinstance(store, FolderStore):
+        shape, expected = store.shape(), preprocessing.shape
+        if shape != expected and not (preprocessing.resize and len(shape) == 3 and shape[0] == expected[0]):
+            raise PrunelabError(
+                f"{source} has inputs of shape {shape}, and the model takes {expected}. Use data of that shape."
+            )
+
+
+def _require_dropped(drop: tuple[str, ...], preprocessing: PacketPreprocessing | TablePreprocessing) -> None:
+    if isinstance(preprocessing, PacketPreprocessing):
+        read = [name for name in drop if len(kept_features((*preprocessing.drop, name))) < len(preprocessing.mean)]
+    else:
+        read = [column.name for column in preprocessing.columns if column.name in drop]
+    if read:
+        raise PrunelabError(f"The model reads {listing(read)}, so --drop cannot leave that out. Train a new model.")
 
 
 def _classes_fit(data: Data, outputs: int) -> bool:

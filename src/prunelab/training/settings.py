@@ -58,7 +58,7 @@ class TrainingOptions(BaseModel):
             weight_decay=decay if self.weight_decay is None else self.weight_decay,
             augment=self.augment or ("crop,flip" if photos else "none"),
             mixed_precision=device.type == "cuda" if self.mixed_precision is None else self.mixed_precision,
-            clip=(1.0 if rows else 0.0) if self.clip is None else self.clip,
+            clip=(1.0 if rows and not fresh else 0.0) if self.clip is None else self.clip,
         )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from prunelab.console import warn
+from prunelab.data.folders import PARTS
 from prunelab.data.tables.capture_file import frames, is_capture
 from prunelab.data.tables.chunks import Chunk
 from prunelab.data.tables.frames import RAW_LINKS, TYPED_LINKS, Skip, parse_frame
@@ -27,6 +28,8 @@ class Captures:
         self._path, self._drop = path, drop
         places = {file: file.relative_to(path).parts for file in capture_files(path)}
         self.labels = {file: parts[0] if len(parts) > 1 else None for file, parts in places.items()}
+        if any(len(parts) > 2 and parts[0].lower() in PARTS for parts in places.values()):
+            raise PrunelabError(f"{path} has a folder for each split. Name them apart: --data {path}/train --test ...")
 
     def label_counts(self) -> Counter[str | None]:
         return Counter(label for file, label in self.labels.items() for _ in _packets(file, Counter()))

@@ -11,6 +11,8 @@ from prunelab.data.tables.scaling import HEADER_FEATURES, PacketPreprocessing, T
 
 # Standardised, the 1,500 payload bytes drown out the header, and a rarely used one is scaled up hundreds of times.
 PAYLOAD_SCALE = 255.0
+# The 15 header features get this deviation, since they say more than any 15 payload bytes.
+HEADER_DEVIATION = 4.0
 
 
 def fit_rows(train: Samples) -> PacketPreprocessing | TablePreprocessing:
@@ -20,5 +22,5 @@ def fit_rows(train: Samples) -> PacketPreprocessing | TablePreprocessing:
     assert isinstance(store, PacketStore)
     mean, std = Feed(train, ArrayPreprocessing(), torch.device("cpu")).moments(most=50_000)
     kept = kept_features(store.drop).tolist()
-    scales = (std[i] if i < HEADER_FEATURES else PAYLOAD_SCALE for i in kept)
+    scales = (std[i] / HEADER_DEVIATION if i < HEADER_FEATURES else PAYLOAD_SCALE for i in kept)
     return PacketPreprocessing(drop=store.drop, mean=tuple(mean[i] for i in kept), std=tuple(scales))

@@ -21,7 +21,7 @@ class GeneralTable:
     """`categorical` is settled when it is made, by a pass over the whole file."""
 
     def __init__(self, table: TableFile, label: str | None, options: TableOptions) -> None:
-        self._table, self._decimal_comma = table, options.decimal_comma
+        self._table, self._decimal_comma = table, options.decimal_comma and not table.typed
         self._label = "NULL::VARCHAR" if label is None else table.columns[label]
         self._features = sorted(table.columns.keys() - {label, *options.drop})
         if not self._features:
@@ -66,7 +66,9 @@ class GeneralTable:
     def _number(self, name: str) -> str:
         text = self._table.columns[name]
         if self._decimal_comma:
-            text = f"replace(replace({text}, '.', ''), ',', '.')"
+            # Only a comma shows that the dots before it mark thousands. A dot alone is refused, as a word.
+            comma = f"replace(replace({text}, '.', ''), ',', '.')"
+            text = f"CASE WHEN contains({text}, ',') THEN {comma} WHEN NOT contains({text}, '.') THEN {text} END"
         return f"try_cast({text} AS DOUBLE)"
 
     def _is_word(self, name: str) -> str:
@@ -95,6 +97,8 @@ class GeneralTable:
             if (place := batch[0].index(True).as_py()) >= 0
         )
         comma = "If that comma is a decimal mark, add --decimal-comma. " if "," in text else ""
+        if self._decimal_comma:
+            comma = "With --decimal-comma, a dot alone is ambiguous. " if "." in text else ""
         return (
             f"{self._table.path}, row {row}: {self._table.names[name]} is {text!r}, in a column of numbers. {comma}"
             f"Correct it, or use --categorical {name} or --drop {name}."

@@ -60,8 +60,13 @@ class TableOptions(BaseModel):
 
     def over(self, earlier: "TableOptions") -> "TableOptions":
         """For another file of the same kind: what an earlier reading says of the columns and labels still holds."""
-        meaning = earlier.model_dump(include={"label", "drop", "categorical", "group"})
-        return TableOptions(**meaning | self.model_dump(exclude_unset=True))
+        meaning = {
+            "label": self.label or earlier.label,
+            "drop": earlier.drop + self.drop,
+            "categorical": earlier.categorical + self.categorical,
+            "group": {n: earlier.group.get(n, ()) + self.group.get(n, ()) for n in earlier.group | self.group},
+        }
+        return TableOptions(**self.model_dump() | meaning)
 
 
 def _items(value: Any) -> list[str]:

@@ -20,7 +20,7 @@ from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.packet_table import PacketTable, is_packet_table
 from prunelab.data.tables.scaling import kept_features
 from prunelab.data.tables.table_file import SUFFIXES, TableFile
-from prunelab.errors import PrunelabError, listing
+from prunelab.errors import PrunelabError, explained, listing
 
 MOST_CLASSES = 10_000
 DIGEST_BYTES = 2**20
@@ -35,7 +35,7 @@ def file_digest(path: Path) -> str:
     """Tells a file again without reading all of it: its size, its start and its end."""
     content = hashlib.sha256()
     for file in capture_files(path) or [path]:
-        with file.open("rb") as stream:
+        with explained(f"Cannot read {file}"), file.open("rb") as stream:
             content.update(b"%d" % (size := file.stat().st_size) + stream.read(DIGEST_BYTES))
             stream.seek(max(size - DIGEST_BYTES, 0))
             content.update(stream.read())

@@ -29,10 +29,8 @@ class TableFile:
         self.path = path
         self._parameters: dict[str, Any] = {"path": glob.escape(str(path.resolve()))}
         self.binary: set[str] = set()
-        if path.suffix.lower() in (".parquet", ".pq"):
-            names = self._open_parquet()
-        else:
-            names = self._open_text(options.encoding)
+        self.typed = path.suffix.lower() in (".parquet", ".pq")
+        names = self._open_parquet() if self.typed else self._open_text(options.encoding, options.label or "label")
         self.names: dict[str, str] = {}
         self.columns: dict[str, str] = {}
         seen: Counter[str] = Counter()
@@ -77,7 +75,7 @@ class TableFile:
         self._source = f"{source} AS t({', '.join(f'c{number}' for number in range(len(described)))})"
         return ["" if name.startswith("__index_level_") else name for name, *_ in described]
 
-    def _open_text(self, encoding: str) -> list[str]:
+    def _open_text(self, encoding: str, label: str) -> list[str]:
         zipped = self.path.suffix.lower() == ".gz"
         remedy = "Save it as UTF-8, or name its encoding with --encoding latin-1 or utf-16."
         with (
@@ -98,7 +96,7 @@ class TableFile:
         skip = next(number for number, count in enumerate(filled) if count > max(filled) / 2)
         names = rows[skip]
         numbers = sum(bool(re.fullmatch(r"\s*[-+]?[\d.,]+(e[-+]?\d+)?\s*", name, re.I)) for name in names)
-        if numbers >= len(names) / 2 and not any(column_key(name) == "label" for name in names):
+        if numbers >= len(names) / 2 and not any(column_key(name) == label for name in names):
             raise PrunelabError(f"{self.path} has no header: line {skip + 1} holds numbers. Add the columns' names.")
         self._parameters |= {"separator": separator, "skip": skip}
         columns = ", ".join(f"c{number}: 'VARCHAR'" for number in range(len(names)))
