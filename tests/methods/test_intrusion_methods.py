@@ -148,7 +148,7 @@ def test_gates_find_the_units_that_matter(method):
     model[0].weight.zero_()[useful] = torch.eye(4)
     model[2].weight.normal_()[:, useful] = torch.eye(4)
     x = torch.randn(400, 4).abs()
-    result = prunelab.prune(model, (x, x.argmax(1)), method=method, keep="width=33%", steps=200)
+    result = prunelab.prune(model, (x, x.argmax(1)), method=method, keep="width=33%", steps=600)
     assert result.artifact.manifest.edits[0].selections[0].positions().tolist() == useful
 
 

@@ -33,10 +33,11 @@ def test_later_commands_never_test_on_what_was_trained_on(memorised, tmp_path):
 
 
 def test_two_models_are_compared_on_what_neither_saw(memorised):
-    first, second = (prunelab.train("mlp:256", memorised, epochs=40, seed=s, training={"lr": 0.01}) for s in (1, 2))
+    first, second = (prunelab.train("mlp:256", memorised, epochs=1, seed=s) for s in (1, 2))
     both = prunelab.evaluate(first.artifact, memorised, against=second.artifact)
-    assert both.original.samples == both.pruned.samples < 30
-    assert max(both.original.accuracy, both.pruned.accuracy) < 0.5
+    data = prunelab.load_data(memorised)
+    held_out = [set(each.artifact.manifest.splits[0].apply(data).test.rows.tolist()) for each in (first, second)]
+    assert both.original.samples == both.pruned.samples == len(held_out[0] & held_out[1]) < 30
 
 
 def test_measurements_follow_their_definitions():

@@ -90,7 +90,7 @@ class DataFlags(Spelling):
 
     def read(self, source: str, seed: int, *models: str) -> "Data":
         from prunelab.data import TableOptions
-        from prunelab.pipeline.subject import gather
+        from prunelab.pipeline.gathering import gather
 
         given = {name: value for name, value in self.given().items() if name in TableOptions.model_fields}
         return gather(

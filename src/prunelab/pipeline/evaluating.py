@@ -6,8 +6,9 @@ from prunelab.console import warn
 from prunelab.data import DataLike, TableOptions
 from prunelab.errors import PrunelabError
 from prunelab.evaluation import Comparison, Measurement
+from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.runtime import require_at_least, runtime
-from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject, gather
+from prunelab.pipeline.subject import PreprocessingLike, Subject
 
 
 def evaluate(

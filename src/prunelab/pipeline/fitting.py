@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from prunelab.data import DataLike, TableOptions
+from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.results import TrainResult, finished, has_collapsed
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.schedule import Schedule
-from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject, gather
+from prunelab.pipeline.subject import PreprocessingLike, Subject
 
 DEFAULT_EPOCHS = 10
 

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from prunelab.artifact import Artifact
 from prunelab.data import DataLike
 from prunelab.errors import PrunelabError, explained
+from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.runtime import runtime
-from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject, gather
+from prunelab.pipeline.subject import PreprocessingLike, Subject
 from prunelab.structure.blocks import BlockMap, find_blocks
 from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.cost import count_params, flops_by_module

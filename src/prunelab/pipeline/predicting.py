@@ -18,8 +18,8 @@ from prunelab.data.tables.reading import holds_rows, open_source
 from prunelab.data.tables.scaling import TablePreprocessing
 from prunelab.data.unlabelled import unlabelled_images
 from prunelab.errors import PrunelabError, explained, validated
+from prunelab.pipeline.checks import require_kind, require_shape
 from prunelab.pipeline.runtime import choose_device
-from prunelab.pipeline.subject import require_kind, require_shape
 from prunelab.structure.running import clone, infer
 
 

@@ -18,10 +18,11 @@ from prunelab.methods import Budget, Job, find_method
 from prunelab.methods.budget import Keep, Limit
 from prunelab.methods.job import Recovery
 from prunelab.methods.registry import Method, Options
+from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.results import PruneResult, finished, has_collapsed
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.schedule import Schedule
-from prunelab.pipeline.subject import ModelLike, PreprocessingLike, Subject, gather
+from prunelab.pipeline.subject import PreprocessingLike, Subject
 from prunelab.structure.cost import Cost, measure_cost
 from prunelab.structure.running import clone
 from prunelab.structure.weights import count_nonzero_weights, prunable_weights

@@ -1,46 +1,39 @@
-"""A model and its data, checked against each other before any long work."""
+"""A model with its data: the splits, and measuring on them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from os import PathLike
-from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from prunelab.artifact import Artifact, Manifest, is_artifact
-from prunelab.artifact.folder import MANIFEST
+from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.lineage import RETURNED
-from prunelab.artifact.manifest import read_manifest
 from prunelab.console import note, warn
 from prunelab.data import (
     ArrayPreprocessing,
     Data,
-    DataLike,
     Feed,
     Preprocessing,
     Samples,
     SplitRecord,
     Splits,
-    TableOptions,
-    as_data,
     split,
 )
-from prunelab.data.folders import FolderStore
-from prunelab.data.samples import Store
 from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
 from prunelab.data.tables.leaks import warn_of_giveaways, warn_of_small_classes
-from prunelab.data.tables.scaling import PacketPreprocessing, TablePreprocessing, kept_features
-from prunelab.errors import PrunelabError, explained, listing, unknown, validated
+from prunelab.data.tables.scaling import TablePreprocessing
+from prunelab.errors import PrunelabError, listing, unknown, validated
 from prunelab.evaluation import Measurement, measure
 from prunelab.evaluation.measurement import predictions
 from prunelab.models import ModelSpec, recognise
+from prunelab.pipeline.checks import require_fit
+from prunelab.pipeline.gathering import ModelLike
 from prunelab.pipeline.opening import fitted, load_model
 from prunelab.structure.running import clone, infer
 
-ModelLike: TypeAlias = Artifact | nn.Module | str | PathLike[str]
 PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit"]
 
 
@@ -84,7 +77,7 @@ class Subject:
         settled = {"preprocessing": chosen, "classes": artifact.manifest.classes or data.classes}
         artifact = replace(artifact, manifest=artifact.manifest.model_copy(update=settled))
         subject = cls(artifact, clone(artifact.model).to(device).eval(), data, device, bare)
-        subject._check()
+        require_fit(artifact, subject.model, data, device)
         return subject
 
     def feed(self, samples: Samples) -> Feed:
@@ -159,103 +152,6 @@ class Subject:
                 note(everything)
             return self.data.main
         return split(self.data, record).test
-
-    def _check(self) -> None:
-        data, preprocessing = self.data, self.given.preprocessing
-        require_kind(data.kind, data.source, preprocessing)
-        if data.reading and isinstance(preprocessing, PacketPreprocessing | TablePreprocessing):
-            _require_dropped(data.reading.options.drop, preprocessing)
-        if data.kind == "images" and preprocessing.mean is None:
-            raise PrunelabError("The model has no stored normalisation for images. Give --mean and --std.")
-        for name, parameter in self.model.named_parameters():
-            if not parameter.isfinite().all():
-                raise PrunelabError(f"The model's weight {name} holds NaN or infinite values. Use other weights.")
-        for part in data.parts():
-            require_shape(part.store, data.source, preprocessing)
-        inputs = self.example
-        remedy = "Use data that the model was made for; --input-shape resizes images."
-        with explained(
-            f"The model cannot run on the inputs of {data.source}, of shape {tuple(inputs.shape[1:])}", remedy
-        ):
-            logits = infer(self.model, inputs)
-        if logits.ndim != 2 or len(logits) != len(inputs) or logits.shape[1] < 2:
-            raise PrunelabError(
-                f"For {len(inputs)} inputs of shape {tuple(inputs.shape[1:])} the model returns shape "
-                f"{tuple(logits.shape)}. A classifier returns one row for each input, with a score for each class."
-            )
-        known = self.given.classes
-        if not (len(known) == logits.shape[1] if data.reading and known else _classes_fit(data, logits.shape[1])):
-            raise PrunelabError(
-                f"The model has {logits.shape[1]} classes, and {data.source} has {data.class_count}. "
-                "Use data with the model's classes, or train a model on this data first."
-            )
-
-
-def gather(
-    models: Sequence[ModelLike],
-    data: DataLike,
-    val: DataLike | None = None,
-    test: DataLike | None = None,
-    options: TableOptions | None = None,
-) -> Data:
-    """The data, read as these models' artifacts say that it must be."""
-    each = [_readings(model) for model in models]
-    dataset = as_data(data, val, test, options, {key: how for readings in each for key, how in readings.items()})
-    if (reading := dataset.reading) and not dataset.test:
-        ways = [readings[reading.digest] for readings in each if reading.digest in readings]
-        if any(
-            way.model_dump(exclude={"seed"}) != ways[0].model_dump(exclude={"seed"})
-            or (way.undersample and way != ways[0])
-            for way in ways
-        ):
-            raise PrunelabError(
-                f"The two models read {dataset.source} with different options, so each was trained on some of the "
-                "other's test rows. Evaluate each by itself, or name separate data with --test."
-            )
-    return dataset
-
-
-def _readings(model: ModelLike) -> dict[str, TableOptions]:
-    if isinstance(model, Artifact):
-        return model.manifest.readings
-    if isinstance(model, nn.Module):
-        return RETURNED[model].readings if model in RETURNED else {}
-    if isinstance(model, str | PathLike) and is_artifact(folder := Path(model).expanduser()):
-        return read_manifest(folder / MANIFEST).readings
-    return {}
-
-
-def require_kind(kind: str, source: str, preprocessing: Preprocessing) -> None:
-    nouns = {"packets": "packets", "table": "a general table"}
-    held, taken = (nouns.get(each, "images or arrays") for each in (kind, preprocessing.kind))
-    if held != taken and kind != "tensors":
-        raise PrunelabError(f"{source} holds {held}, and the model takes {taken}.")
-
-
-def require_shape(store: Store, source: str, preprocessing: Preprocessing) -> None:
-    if isinstance(preprocessing, ArrayPreprocessing) and preprocessing.shape and not isinstance(store, FolderStore):
-        shape, expected = store.shape(), preprocessing.shape
-        if shape != expected and not (preprocessing.resize and len(shape) == 3 and shape[0] == expected[0]):
-            raise PrunelabError(
-                f"{source} has inputs of shape {shape}, and the model takes {expected}. Use data of that shape."
-            )
-
-
-def _require_dropped(drop: tuple[str, ...], preprocessing: PacketPreprocessing | TablePreprocessing) -> None:
-    if isinstance(preprocessing, PacketPreprocessing):
-        read = [name for name in drop if len(kept_features((*preprocessing.drop, name))) < len(preprocessing.mean)]
-    else:
-        read = [column.name for column in preprocessing.columns if column.name in drop]
-    if read:
-        raise PrunelabError(f"The model reads {listing(read)}, so --drop cannot leave that out. Train a new model.")
-
-
-def _classes_fit(data: Data, outputs: int) -> bool:
-    if data.class_count >= outputs or data.classes is not None:
-        return data.class_count == outputs
-    # Numbered labels in a file may lack the last classes by chance, but not if there are many of them.
-    samples = sum(map(len, data.parts()))
-    return data.kind == "tensors" or samples * math.log(data.class_count / outputs) > math.log(1e-3)
 
 
 def _wrapped(model: nn.Module, data: Data, preprocessing: PreprocessingLike | None) -> Artifact:

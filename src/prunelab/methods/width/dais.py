@@ -46,8 +46,9 @@ class Indicators(Hook):
         self._sharpness = 1 + 49 * step / max(self._steps - 1, 1)
 
     def relative(self) -> Tensor:
+        """The divisor has no gradient: through it, every gate's pull to open would push the most open one shut."""
         groups = logsigmoid(self.logits * self._sharpness).split(self.gates.sizes)
-        return torch.cat([group - group.max() for group in groups]).clamp(min=-20).exp()
+        return torch.cat([group - group.max().detach() for group in groups]).clamp(min=-20).exp()
 
     def penalty(self) -> Tensor:
         options = self._options
