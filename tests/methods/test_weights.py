@@ -289,3 +289,8 @@ def test_raw_values(cli, tmp_path):
     cli.json("train", "mlp:16", "--data", "digits", "--no-normalise", "--out", tmp_path / "a")
     pixels = torch.tensor([[[[0, 7, 255]]]], dtype=torch.uint8)
     torch.testing.assert_close(prunelab.load(tmp_path / "a").preprocessing(pixels), pixels.float())
+
+
+def test_surgery_lets_a_starved_layer_grow_back():
+    result = prunelab.prune("mlp:300", "digits", method="surgery", keep="weights=3%", epochs=30, training={"lr": 0.01})
+    assert (result.details["emptied"], result.pruned.accuracy > 0.8) == ([], True)

@@ -5,6 +5,7 @@ on learning while it is cut. Here c is solved for the budget at each update of t
 with an exact cut, early enough for the last steps to retrain it.
 """
 
+from functools import cached_property
 from random import Random
 
 import torch
@@ -43,7 +44,7 @@ class Surgery(Hook):
             self.close()
         elif self._first <= step < self._last and self._random.random() < 1 / (1 + self._gamma * (step - self._first)):
             values = self._values()
-            mean, deviation = self._moments(values.abs())
+            mean, deviation = self._moments
             _, c = highest(self._scores(values), self.target.count)
             self._apply(values, updated_mask(values.abs(), mean + c * deviation, self._kept) & self._eligible)
 
@@ -68,14 +69,16 @@ class Surgery(Hook):
         self._kept, self._held = kept, values * ~kept
         self.target.weights.write(values * kept)
 
-    def _moments(self, magnitudes: Tensor) -> tuple[Tensor, Tensor]:
-        layers = magnitudes.split(self.target.weights.sizes)
+    @cached_property
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        """Taken once, at the first cut. If they followed the weights, a starved layer could never grow back in."""
+        layers = self._values().abs().split(self.target.weights.sizes)
         mean = torch.cat([layer.mean().expand_as(layer) for layer in layers])
         return mean, torch.cat([layer.std(correction=0).clamp(min=1e-12).expand_as(layer) for layer in layers])
 
     def _scores(self, values: Tensor) -> Tensor:
         """The c at which each weight sits exactly on its layer's threshold."""
-        mean, deviation = self._moments(values.abs())
+        mean, deviation = self._moments
         return ((values.abs() - mean) / deviation).where(self._eligible, -torch.inf)
 
 
