@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from prunelab.errors import PrunelabError
 
@@ -15,15 +16,20 @@ MOST_PARAMETERS = 2**31
 def parameters_on_meta() -> Iterator[None]:
     """Buffers and plain tensors stay real, since many models compute them and never store them."""
     total = 0
+    # One stand-in for each parameter, so that tied weights stay tied.
+    stand_ins = WeakIdKeyDictionary()
 
     def to_meta(module: nn.Module, name: str, parameter: Tensor | None) -> nn.Parameter | None:
         nonlocal total
         if parameter is None or parameter.is_meta:
             return None
-        total += parameter.numel()
+        if parameter not in stand_ins:
+            total += parameter.numel()
+            stand_ins[parameter] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
         if total > MOST_PARAMETERS:
             raise PrunelabError(f"The model has more than {MOST_PARAMETERS:,} parameters, which is the limit.")
-        return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+        stand_in: nn.Parameter = stand_ins[parameter]
+        return stand_in
 
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
