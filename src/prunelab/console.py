@@ -12,6 +12,7 @@ Item = TypeVar("Item")
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _quiet = ContextVar("quiet", default=False)
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 @contextmanager
@@ -23,6 +24,17 @@ def quietly(quiet: bool = True) -> Iterator[None]:
         _quiet.reset(token)
 
 
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Within this, warnings go into the list instead of being shown."""
+    messages: list[str] = []
+    token = _collected.set(messages)
+    try:
+        yield messages
+    finally:
+        _collected.reset(token)
+
+
 def note(message: str) -> None:
     if not _quiet.get():
         _console.print(message)
@@ -30,7 +42,10 @@ def note(message: str) -> None:
 
 def warn(message: str) -> None:
     """Shown even when quiet, since it bears on whether the figures can be trusted."""
-    _console.print(f"Warning: {message}", style="yellow")
+    if (messages := _collected.get()) is None:
+        _console.print(f"Warning: {message}", style="yellow")
+    elif message not in messages:
+        messages.append(message)
 
 
 def progress(items: Iterable[Item], label: str, total: int) -> Iterator[Item]:

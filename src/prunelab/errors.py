@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -15,6 +17,10 @@ Settings = TypeVar("Settings", bound="BaseModel")
 
 class PrunelabError(ValueError):
     """Input that prunelab cannot use. The message gives the cause and the remedy."""
+
+
+class OutOfReachError(PrunelabError):
+    """A sound request that this method cannot meet on this model."""
 
 
 def first_line(error: BaseException) -> str:
@@ -30,7 +36,7 @@ def listing(names: Iterable[object], most: int = 5) -> str:
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> PrunelabError:
     choices = list(valid)
-    near = get_close_matches(name, choices, n=1)
+    near = get_close_matches(name, choices, n=1) or get_close_matches(name.lower(), choices, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
     known = f" Choose from: {', '.join(choices)}." if 0 < len(choices) <= 30 else ""
     return PrunelabError(f"Unknown {what} {name!r}.{hint}{known}")
@@ -61,3 +67,13 @@ def explained(problem: str, remedy: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         raise PrunelabError(f"{problem}: {first_line(error)}. {remedy}".strip()) from error
+
+
+def from_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise PrunelabError(
+            f"This needs {module}, which does not import ({first_line(error)}). "
+            f'In a clone of prunelab, run: pip install ".[{extra}]"'
+        ) from error

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from prunelab.cli import printing
-from prunelab.cli.flags import Common, DataFlags, DataSource, Model, ModelFlags
+from prunelab.cli.flags import Common, DataFlags, DataSource, Model, ModelFlags, RobustnessFlags
 
 
 def evaluate(
@@ -17,6 +17,7 @@ def evaluate(
     confusion: Annotated[bool, Option("--confusion", help="Also print the confusion matrix.")] = False,
     source: ModelFlags,
     splits: DataFlags,
+    benchmarks: RobustnessFlags,
     common: Common,
 ) -> None:
     """Measure a model's accuracy and size on the test split."""
@@ -31,7 +32,9 @@ def evaluate(
             against_weights, source = source.weights, replace(source, weights=None)
         original = replace(source, weights=against_weights).open(against, dataset, common.seed)
     opened = source.open(model, dataset, common.seed)
-    result = pipeline.evaluate(opened, dataset, against=original, limit=splits.limit, **common.settings())
+    result = pipeline.evaluate(
+        opened, dataset, against=original, limit=splits.limit, **benchmarks.settings(), **common.settings()
+    )
     printing.show(result.to_dict(), common.json, printing.comparison if original else printing.measurement)
     if confusion and not common.json:
         printing.confusion(result.to_dict().get("pruned", result.to_dict()))

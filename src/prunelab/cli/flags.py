@@ -116,6 +116,24 @@ class TrainingFlags:
 
 
 @dataclass(frozen=True)
+class RobustnessFlags:
+    robustness: Annotated[
+        list[str] | None,
+        Option(help="Also measure shift=PATH, cifar-c=PATH, imagenet-c=PATH, corruptions, fgsm or pgd."),
+    ] = None
+    epsilon: Annotated[str | None, Option(help="The attacks' reach, as a share of the range. Default: 8/255.")] = None
+    pgd_steps: Annotated[int | None, Option(help="Default: 10.")] = None
+    severity: Annotated[int | None, Option(help="1 to 5. Default: cifar-c 4, imagenet-c 5, corruptions 3.")] = None
+    corruption_limit: Annotated[int | None, Option(help="Images for each corruption. Default: all tested.")] = None
+
+    def settings(self) -> dict[str, Any]:
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        if given and not self.robustness:
+            raise PrunelabError(f"--{min(given).replace('_', '-')} has no effect without --robustness.")
+        return {"robustness": given.pop("robustness", ()), "robustness_options": given}
+
+
+@dataclass(frozen=True)
 class Destination:
     out: Annotated[Path, Option(help="The artifact folder to write.")]
     force: Annotated[bool, Option("--force", help="Replace an existing artifact.")] = False

@@ -1,6 +1,5 @@
 import csv
 import json
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +11,9 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 from typer import Argument, Option
 
 from prunelab.cli.flags import Common, Spelling
-from prunelab.errors import PrunelabError, explained
+from prunelab.csv_text import as_text
+from prunelab.errors import PrunelabError
+from prunelab.files import replacing
 
 if TYPE_CHECKING:
     from prunelab.pipeline import Prediction
@@ -52,14 +53,8 @@ def _destination(out: Path | None) -> Iterator[TextIO]:
     if out is None:
         yield sys.stdout
         return
-    partial = out.with_name(f".{out.name}.partial")
-    try:
-        with explained(f"Cannot write {out}"):
-            with partial.open("w", encoding="utf-8", newline="") as stream:
-                yield stream
-            partial.replace(out)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as stream:
+        yield stream
 
 
 def _write_csv(predictions: Iterable["Prediction"], stream: TextIO, with_files: bool) -> int:
@@ -67,7 +62,9 @@ def _write_csv(predictions: Iterable["Prediction"], stream: TextIO, with_files: 
     writer.writerow(["row", "label", "confidence", *["file"] * with_files])
     rows = 0
     for each in predictions:
-        writer.writerow([each.row, _text(each.label), f"{each.confidence:.4f}", *[_text(each.file or "")] * with_files])
+        writer.writerow(
+            [each.row, as_text(each.label), f"{each.confidence:.4f}", *[as_text(each.file or "")] * with_files]
+        )
         rows += 1
     return rows
 
@@ -77,8 +74,3 @@ def _write_json(predictions: Iterable["Prediction"], stream: TextIO) -> None:
     for number, each in enumerate(predictions):
         stream.write(", " * bool(number) + json.dumps(asdict(each)))
     stream.write("]}\n")
-
-
-def _text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if re.match(r"[=+\-@\t\r]", cell) and not re.fullmatch(r"[+-][\d.]+", cell) else cell

@@ -1,7 +1,7 @@
 """Results on stdout, as tables or as JSON."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import typer
@@ -61,6 +61,28 @@ def measurement(result: dict[str, Any]) -> None:
         table(["Class", "Precision", "Recall", "F1", "Support"], rows, right=range(1, 5))
         typer.echo()
     measurements(model=result)
+    robustness(model=result)
+
+
+def robustness(**named: dict[str, Any]) -> None:
+    """With two models, also the change."""
+    measured = {name: found for name, found in named.items() if found.get("robustness")}
+    if not measured:
+        return
+
+    def figures(found: dict[str, Any]) -> Iterator[tuple[str, float]]:
+        for benchmark, accuracy in found["robustness"].items():
+            yield benchmark, accuracy
+            yield from ((f"  {name}", part) for name, part in found.get("by_corruption", {}).get(benchmark, {}).items())
+        yield "Mean", found["mean_robust_accuracy"]
+
+    paired = len(measured) == 2
+    rows = [
+        [row[0][0], *(f"{value:.2%}" for _, value in row), *[f"{100 * (row[-1][1] - row[0][1]):+.2f}"] * paired]
+        for row in zip(*map(figures, measured.values()), strict=True)
+    ]
+    typer.echo()
+    table(["Benchmark", *map(str.capitalize, measured), *["Δ points"] * paired], rows, right=(1, 2, 3))
 
 
 def confusion(result: dict[str, Any]) -> None:
@@ -77,6 +99,7 @@ def confusion(result: dict[str, Any]) -> None:
 
 def comparison(result: dict[str, Any]) -> None:
     measurements(original=result["original"], pruned=result["pruned"])
+    robustness(original=result["original"], pruned=result["pruned"])
     delta, reduction = result["delta_accuracy_pp"], result["flops_reduction_pct"]
     typer.echo(f"\nΔ accuracy {delta:+.2f} points, FLOPs reduction {reduction:.2f}%")
 

@@ -3,7 +3,16 @@ from typing import Annotated
 from typer import Option
 
 from prunelab.cli import printing
-from prunelab.cli.flags import Common, DataFlags, DataSource, Destination, Model, ModelFlags, TrainingFlags
+from prunelab.cli.flags import (
+    Common,
+    DataFlags,
+    DataSource,
+    Destination,
+    Model,
+    ModelFlags,
+    RobustnessFlags,
+    TrainingFlags,
+)
 from prunelab.console import note
 from prunelab.errors import PrunelabError
 
@@ -22,6 +31,7 @@ def prune(
     source: ModelFlags,
     splits: DataFlags,
     training: TrainingFlags,
+    benchmarks: RobustnessFlags,
     common: Common,
 ) -> None:
     """Prune a model to a budget, and write it as an artifact."""
@@ -41,6 +51,7 @@ def prune(
         round_to=round_to,
         limit=splits.limit,
         **training.settings(),
+        **benchmarks.settings(),
         **common.settings(),
     )
     note(f"Saved {result.save(destination.out, force=destination.force)}")

@@ -13,7 +13,7 @@ from prunelab.data.folders import read_folders
 from prunelab.data.idx import read_idx
 from prunelab.data.in_memory import from_python
 from prunelab.data.named import DOWNLOADS, downloaded, read_digits
-from prunelab.data.npz import read_npz
+from prunelab.data.npz import read_npy_pair, read_npz
 from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.reading import file_digest, holds_rows, read_rows
 from prunelab.errors import PrunelabError, listing, validated
@@ -62,7 +62,10 @@ def _one(data: DataLike, options: TableOptions, readings: Mapping[str, TableOpti
         if reading is None or readings.get(reading.digest, reading.options) == reading.options:
             return data
         again = _rows(reading.path, reading.options, readings)
-        return replace(again, val=data.val, test=data.test) if again.classes == data.classes else again
+        if data.val is None and data.test is None:
+            return again
+        held = replace(data, main=data.val or data.test or data.main).labelled_as(again.classes)
+        return replace(again, val=held.val, test=held.test, classes=held.classes)
     if not isinstance(data, str | PathLike):
         return from_python(data)
     path = Path(data).expanduser()
@@ -92,9 +95,9 @@ def _images(path: Path, name: str) -> Data:
             raise PrunelabError(f"There is no data at {path}. Give a path, or one of digits, {', '.join(DOWNLOADS)}.")
         path = downloaded(name)
     if path.is_dir():
-        data = read_cifar(path) or read_idx(path) or read_folders(path)
+        data = read_cifar(path) or read_idx(path) or read_folders(path) or read_npy_pair(path)
     else:
-        data = read_npz(path) if path.suffix.lower() == ".npz" else read_idx(path)
+        data = read_npz(path) if path.suffix.lower() == ".npz" else read_npy_pair(path) or read_idx(path)
     if data is None:
         raise PrunelabError(
             f"{path} is not data that prunelab reads. Give a CSV, TSV, Parquet or .npz file, the folder that holds "

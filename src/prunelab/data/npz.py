@@ -1,4 +1,4 @@
-"""NumPy archives of images or features."""
+"""NumPy archives of images or features, and pairs of .npy files."""
 
 from pathlib import Path
 
@@ -60,3 +60,25 @@ def _pair(keys: dict[str, str], part: str) -> tuple[str, str] | None:
 
     inputs, labels = find(INPUT_KEYS), find(LABEL_KEYS)
     return (inputs, labels) if inputs and labels else None
+
+
+def read_npy_pair(path: Path) -> Data | None:
+    """NAME_data.npy with NAME_labels.npy, as CIFAR-10.1 has them. `path` is either file, or their folder."""
+    suffixes = ("_data.npy", "_labels.npy")
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    stems = sorted({file.name.removesuffix(end) for file in files for end in suffixes if file.name.endswith(end)})
+    if not stems:
+        return None
+    if len(stems) > 1:
+        raise PrunelabError(f"{path} holds several sets: {listing(stems)}. Name the _data.npy file of one.")
+    inputs, labels = (mapped_array(files[0].with_name(stems[0] + end)) for end in suffixes)
+    if inputs.ndim not in (3, 4) or inputs.dtype.kind not in "biuf":
+        raise PrunelabError(f"{stems[0]}_data.npy has shape {inputs.shape} and type {inputs.dtype}, so is not images.")
+    return Data(str(path), "images", image_samples(inputs, np.array(labels), str(path)))
+
+
+def mapped_array(path: Path) -> np.ndarray:
+    """Read from the disk only where it is indexed."""
+    with explained(f"Cannot read {path}", "It is missing, truncated or not a plain .npy array."):
+        array: np.ndarray = np.lib.format.open_memmap(path, "r")
+    return array

@@ -7,13 +7,17 @@ from torch.nn.functional import cross_entropy
 
 from prunelab.data import Feed
 from prunelab.structure.running import infer
+from prunelab.structure.weights import FlatWeights, prunable_weights
 from prunelab.training import Hook
 
 MOST_SAMPLES = 5000
 
 
 class History(Hook):
-    """Training data is measured as validation data is, in eval mode on a fixed sample, so the two compare."""
+    """Training data is measured as validation data is, in eval mode on a fixed sample, so the two compare.
+
+    `weight_change` is how far the weights moved in the epoch, relative to their norm before it.
+    """
 
     def __init__(self, model: nn.Module, train: Feed, val: Feed) -> None:
         self._model = model
@@ -21,6 +25,8 @@ class History(Hook):
             "train": train.over(train.samples.limited(min(MOST_SAMPLES, max(len(val), 1000)), 0)),
             "val": val,
         }
+        self._weights = FlatWeights(prunable_weights(model))
+        self._before = self._weights.read() if self._weights.tensors else None
         self.epochs: list[dict[str, float | None]] = []
 
     def after_epoch(self, epoch: int) -> None:
@@ -33,4 +39,8 @@ class History(Hook):
                 loss += float(cross_entropy(logits, known, reduction="sum")) / len(feed)
                 correct += int((logits.argmax(1) == labels).sum()) / len(feed)
             record |= {f"{name}_loss": loss if math.isfinite(loss) else None, f"{name}_accuracy": correct}
+        if self._before is not None:
+            now = self._weights.read()
+            change = float((now - self._before).norm() / self._before.norm())
+            record["weight_change"], self._before = change if math.isfinite(change) else None, now
         self.epochs.append(record)

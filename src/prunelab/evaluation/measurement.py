@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from prunelab.structure.cost import count_nonzero_params, measure_cost
 from prunelab.structure.running import channels_last, evaluating, logits_of
 
 NO_PREDICTION = -1
+WHEN_ASKED = ("robustness", "mean_robust_accuracy", "by_corruption")
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,12 @@ class Measurement:
     false_alarm_rate: float | None = None
     per_class: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)
     confusion_matrix: list[list[int]] | None = field(default=None, repr=False)
+    robustness: dict[str, float] | None = None
+    mean_robust_accuracy: float | None = None
+    by_corruption: dict[str, dict[str, float]] | None = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if value is not None or key not in WHEN_ASKED}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Measurement":
@@ -58,13 +63,21 @@ class Comparison:
     def flops_reduction_pct(self) -> float:
         return 100 * (self.original.flops - self.pruned.flops) / max(self.original.flops, 1)
 
+    @property
+    def delta_robustness_pp(self) -> dict[str, float]:
+        before, after = self.original.robustness or {}, self.pruned.robustness or {}
+        return {name: 100 * (after[name] - before[name]) for name in after if name in before}
+
     def to_dict(self) -> dict[str, Any]:
+        asked: dict[str, Any] = {}
+        if deltas := self.delta_robustness_pp:
+            asked |= {"delta_robustness_pp": deltas, "delta_mean_robust_accuracy_pp": fmean(deltas.values())}
         return {
             "original": self.original.to_dict(),
             "pruned": self.pruned.to_dict(),
             "delta_accuracy_pp": self.delta_accuracy_pp,
             "flops_reduction_pct": self.flops_reduction_pct,
-        }
+        } | asked
 
     def __getitem__(self, key: str) -> Any:
         return self.to_dict()[key]

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-from prunelab.errors import PrunelabError, unknown
+from prunelab.errors import OutOfReachError, PrunelabError, unknown
 from prunelab.structure.cost import Cost
 
 KINDS = ("flops", "params", "width", "weights", "latency", "flash")
@@ -105,7 +105,7 @@ class Budget:
                 # Rounded up, so that asking for the figure shown succeeds.
                 percent = math.ceil(Fraction(10_000 * least, getattr(self.start, kind))) / 100
                 asked = " ".join(limit.text for limit in self.limits if limit.kind == kind)
-                raise PrunelabError(
+                raise OutOfReachError(
                     f"The budget {asked} is out of reach. The smallest size is {least:,} {NOUNS[kind]} "
                     f"({kind}={percent:g}%): {reason}"
                 )

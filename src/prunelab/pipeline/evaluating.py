@@ -1,11 +1,16 @@
 """evaluate()"""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 
 from prunelab.console import warn
 from prunelab.data import DataLike, TableOptions
 from prunelab.errors import PrunelabError
 from prunelab.evaluation import Comparison, Measurement
+from prunelab.evaluation.robustness.request import Robustness, parse_requests
+from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.subject import PreprocessingLike, Subject
@@ -20,6 +25,8 @@ def evaluate(
     test: DataLike | None = None,
     preprocessing: PreprocessingLike | None = None,
     limit: int | None = None,
+    robustness: Robustness = (),
+    robustness_options: Mapping[str, Any] | None = None,
     seed: int = 0,
     threads: int | None = None,
     device: str | torch.device | None = None,
@@ -27,10 +34,14 @@ def evaluate(
 ) -> Measurement | Comparison:
     """Measure a model on the test split; with `against`, beside that original on the same samples.
 
+    `robustness` names benchmarks, as in ["fgsm", "cifar-c=CIFAR-10-C"]. Their options are `epsilon`, `pgd_steps`,
+    `severity` and `corruption_limit`.
+
     >>> evaluate("resnet20", "digits", limit=100).samples
     100
     """
     require_at_least(1, limit=limit)
+    parse_requests(robustness)
     with runtime(seed, threads, device, quiet) as chosen:
         models = [model] if against is None else [against, model]
         dataset = gather(models, data, val, test, TableOptions(seed=seed))
@@ -43,5 +54,10 @@ def evaluate(
             if len(shared[0]) < min(map(len, tests)):
                 warn(f"The two models split this data differently. The {len(shared[0])} test samples of both are used.")
             tests = shared
-        found = [s.measure(s.model, part.limited(limit, seed)) for s, part in zip(subjects, tests, strict=True)]
+        runs = [(subject, part.limited(limit, seed)) for subject, part in zip(subjects, tests, strict=True)]
+        benchmarks = [Benchmarks(robustness, robustness_options, *run, limit, seed) for run in runs]
+        found = [
+            each.added_to(subject.measure(subject.model, tested), subject.model)
+            for each, (subject, tested) in zip(benchmarks, runs, strict=True)
+        ]
     return found[0] if against is None else Comparison(*found)

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 
 from prunelab.data import DataLike, TableOptions
+from prunelab.evaluation.history import History
+from prunelab.evaluation.robustness.request import Robustness
+from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.results import TrainResult, finished, has_collapsed
 from prunelab.pipeline.runtime import require_at_least, runtime
@@ -29,12 +32,17 @@ def train(
     preprocessing: PreprocessingLike | None = None,
     limit: int | None = None,
     train_limit: int | None = None,
+    history: bool = False,
+    robustness: Robustness = (),
+    robustness_options: Mapping[str, Any] | None = None,
     seed: int = 0,
     threads: int | None = None,
     device: str | torch.device | None = None,
     quiet: bool = False,
 ) -> TrainResult:
     """Train a copy of the model, for 10 epochs by default. A trained one is fine-tuned, and its zeros stay.
+
+    With `history`, the result has each epoch's loss and accuracy on training and validation data.
 
     >>> train("mlp:64", "digits", epochs=5).measurement.accuracy > 0.8
     True
@@ -46,16 +54,20 @@ def train(
             model, gather([model], data, val, test, TableOptions(seed=seed)), preprocessing, chosen, seed, new_head=True
         )
         splits, manifest = subject.splits(seed)
+        tested = splits.test.limited(limit, seed)
+        benchmarks = Benchmarks(robustness, robustness_options, subject, tested, limit, seed)
         started = time.perf_counter()
         feed = subject.feed(splits.train.limited(train_limit, seed)).resident()
         fresh = subject.is_untrained(feed)
         trainer = schedule.trainer(subject, feed, fresh)
-        trainer.fit(subject.model, trainer.allowed, keep_zeros=not fresh)
+        hooks = [History(subject.model, feed, subject.feed(splits.val))] if history else []
+        trainer.fit(subject.model, trainer.allowed, hooks=hooks, keep_zeros=not fresh)
         seconds = time.perf_counter() - started
 
-        measurement = subject.measure(subject.model, splits.test.limited(limit, seed))
+        measurement = benchmarks.added_to(subject.measure(subject.model, tested), subject.model)
         collapsed = has_collapsed(trainer.diverged, measurement)
         summary = measurement.to_dict() | {"steps": trainer.spent, "seconds": seconds, "collapsed": collapsed}
+        summary |= {"history": hooks[0].epochs} if history else {}
         step = {"command": "train", "seed": seed, "steps": trainer.spent, "training": asdict(trainer.recipe)}
         artifact = finished(subject, subject.model, manifest, summary, step)
     return TrainResult(artifact, trainer.spent, seconds, collapsed, measurement)

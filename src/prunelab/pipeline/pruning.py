@@ -14,10 +14,13 @@ from prunelab.data import DataLike, Samples, TableOptions
 from prunelab.errors import PrunelabError, unknown, validated
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.history import History
+from prunelab.evaluation.measurement import WHEN_ASKED
+from prunelab.evaluation.robustness.request import Robustness
 from prunelab.methods import Budget, Job, find_method
 from prunelab.methods.budget import Keep, Limit
 from prunelab.methods.job import Recovery
 from prunelab.methods.registry import Method, Options
+from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.results import PruneResult, finished, has_collapsed
 from prunelab.pipeline.runtime import require_at_least, runtime
@@ -25,7 +28,7 @@ from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import PreprocessingLike, Subject
 from prunelab.structure.cost import Cost, measure_cost
 from prunelab.structure.running import clone
-from prunelab.structure.weights import count_nonzero_weights, prunable_weights
+from prunelab.structure.weights import count_nonzero_weights, count_weights
 from prunelab.training import Trainer
 
 MOST_STORED_EVENTS = 50
@@ -58,6 +61,7 @@ def prune(
     keep: Keep = (),
     steps: int | None = None,
     epochs: int | None = None,
+    per_phase: bool = False,
     recovery: Recovery = "labels",
     options: Mapping[str, Any] | None = None,
     protect: str | Sequence[str] = (),
@@ -68,6 +72,9 @@ def prune(
     preprocessing: PreprocessingLike | None = None,
     limit: int | None = None,
     train_limit: int | None = None,
+    robustness: Robustness = (),
+    robustness_options: Mapping[str, Any] | None = None,
+    original: Measurement | None = None,
     seed: int = 0,
     threads: int | None = None,
     device: str | torch.device | None = None,
@@ -75,13 +82,16 @@ def prune(
 ) -> PruneResult:
     """Prune a copy of the model to the budget `keep`, spending at most `steps` (or `epochs`) on training.
 
+    With `per_phase`, each of the method's phases gets that many, as in the papers. `original` is the measurement
+    to compare with, if it was made already on the same test samples; no control is trained then.
+
     >>> result = prune("resnet20", "digits", method="first-blocks", keep="flops=80%", steps=20)
     >>> round(result.flops_reduction_pct)
     23
     """
     request = check_request(method, keep, recovery, options)
     chosen, limits, settings = request.method, request.limits, request.options
-    schedule = Schedule(steps, epochs, training)
+    schedule = Schedule(steps, epochs, training, per_phase)
     if chosen.must_train and not schedule.trains:
         raise PrunelabError(f"{chosen.name} has to train. Say for how long with --steps or --epochs.")
     require_at_least(1, limit=limit, train_limit=train_limit, round_to=round_to)
@@ -93,6 +103,8 @@ def prune(
             model, gather([model], data, val, test, TableOptions(seed=seed)), preprocessing, where, seed
         )
         splits, manifest = subject.splits(seed)
+        tested = splits.test.limited(limit, seed)
+        benchmarks = Benchmarks(robustness, robustness_options, subject, tested, limit, seed)
         feed = subject.feed(splits.train.limited(train_limit, seed)).resident()
         untrained = "weights" in chosen.budgets and schedule.trains and subject.is_untrained(feed)
         if untrained and recovery != "labels":
@@ -105,11 +117,7 @@ def prune(
             model=clone(subject.model),
             original=subject.model,
             example=example,
-            budget=Budget(
-                limits,
-                measure_cost(subject.model, example),
-                sum(map(torch.numel, prunable_weights(subject.model).values())),
-            ),
+            budget=Budget(limits, measure_cost(subject.model, example), count_weights(subject.model)),
             train=feed,
             val=subject.feed(splits.val),
             trainer=schedule.trainer(subject, feed, fresh=chosen.fresh or untrained),
@@ -122,14 +130,13 @@ def prune(
         with torch.random.fork_rng([where] if where.type == "cuda" else []):
             chosen.run(job, settings)
         seconds = time.perf_counter() - started
-        if untrained:
+        if untrained and original is None:
             job.details["control_history"] = _train_control(job)
         if not job.edits and "weights" not in chosen.budgets:
             note("The model already meets the budget, so nothing was removed.")
 
-        tested = splits.test.limited(limit, seed)
-        original, manifest, compared_with = _original(subject, manifest, tested)
-        pruned = subject.measure(job.model, tested)
+        original, manifest, compared_with = _original(subject, manifest, tested, benchmarks, original)
+        pruned = benchmarks.added_to(subject.measure(job.model, tested), job.model)
         achieved = Cost(pruned.flops, pruned.params)
         budget = job.budget.report(achieved, count_nonzero_weights(job.model))
         if any(budget["achieved"][kind] > ceiling for kind, ceiling in budget["ceilings"].items()):
@@ -181,20 +188,31 @@ def _abridged(details: dict[str, Any]) -> dict[str, Any]:
     return details | {
         "events": events[:: -math.ceil(len(events) / MOST_STORED_EVENTS)][::-1],
         "event_count": len(events),
+        "recovered_total": sum(event["recovered"] for event in events),
     }
 
 
-def _original(subject: Subject, manifest: Manifest, tested: Samples) -> tuple[Measurement, Manifest, str]:
+def _original(
+    subject: Subject, manifest: Manifest, tested: Samples, benchmarks: Benchmarks, known: Measurement | None
+) -> tuple[Measurement, Manifest, str]:
     """The unpruned model's measurement, which a pruned artifact carries with it."""
     fingerprint, baseline = tested.fingerprint(), manifest.baseline
+
+    def of_given() -> Measurement:
+        return known or benchmarks.added_to(subject.measure(subject.model, tested), subject.model)
+
     if baseline is None:
-        original = subject.measure(subject.model, tested)
+        original = of_given()
         baseline = Baseline(test_fingerprint=fingerprint, measurement=original.to_dict())
         return original, manifest.model_copy(update={"baseline": baseline}), "unpruned"
+    if known:
+        return known, manifest, "given"
     if baseline.test_fingerprint == fingerprint:
-        return Measurement.from_dict(baseline.measurement), manifest, "unpruned"
+        # Its benchmarks may have had other settings than those asked for now.
+        plain = {key: value for key, value in baseline.measurement.items() if key not in WHEN_ASKED}
+        return Measurement.from_dict(plain), manifest, "unpruned"
     warn(
         "The unpruned model was measured on other test samples, so the changes shown are from the pruned model "
         "that was given. `evaluate --against` compares with the unpruned one."
     )
-    return subject.measure(subject.model, tested), manifest, "given"
+    return of_given(), manifest, "given"

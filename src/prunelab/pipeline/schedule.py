@@ -1,6 +1,7 @@
 """From `steps` or `epochs` and the training options to a Trainer."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from prunelab.data import Feed
@@ -13,11 +14,13 @@ from prunelab.training import Trainer, TrainingOptions
 class Schedule:
     """Checked when it is made, which is before any data is read."""
 
-    def __init__(self, steps: int | None, epochs: int | None, training: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, steps: int | None, epochs: int | None, training: Mapping[str, Any] | None, per_phase: bool = False
+    ) -> None:
         if steps is not None and epochs is not None:
             raise PrunelabError("Give --steps or --epochs, not both.")
         require_at_least(0, steps=steps, epochs=epochs)
-        self._steps, self._epochs = steps or 0, epochs or 0
+        self._steps, self._epochs, self._per_phase = steps or 0, epochs or 0, per_phase
         self._options = validated(TrainingOptions, training or {}, "training setting")
 
     @property
@@ -33,4 +36,6 @@ class Schedule:
         recipe = self._options.recipe(
             subject.model, fresh=fresh, photos=photos, rows=bool(subject.data.reading), device=feed.device
         )
-        return Trainer(feed, recipe, self._steps or self._epochs * feed.steps_per_epoch(recipe.batch_size))
+        epoch = feed.steps_per_epoch(recipe.batch_size)
+        steps, decay = self._steps or self._epochs * epoch, (self._options.decay_epochs or 0) * epoch
+        return Trainer(feed, replace(recipe, decay_steps=decay, period=steps if self._per_phase else 0), steps)

@@ -20,6 +20,10 @@ def prunable_weights(model: nn.Module, protected: Collection[nn.Module] = ()) ->
     return dict(found.values())
 
 
+def count_weights(model: nn.Module) -> int:
+    return sum(weight.numel() for weight in prunable_weights(model).values())
+
+
 def count_nonzero_weights(model: nn.Module) -> int:
     return sum(int(weight.count_nonzero()) for weight in prunable_weights(model).values())
 

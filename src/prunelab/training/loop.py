@@ -1,5 +1,6 @@
 """The training loop, which also keeps the count of gradient steps."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -49,6 +50,16 @@ class Trainer:
     @property
     def remaining(self) -> int:
         return self.allowed - self.spent
+
+    def expect(self, phases: int) -> None:
+        """Where steps were given for each phase and not in total, allow this many more phases."""
+        if self.recipe.period:
+            self.allowed = self.spent + phases * self.recipe.period
+
+    def before_last_phase(self, share: float, phases: int = 1) -> int:
+        """The steps for the `phases` that a last one follows: `share` of what is left, or each phase's own."""
+        self.expect(phases + 1)
+        return phases * self.recipe.period if self.recipe.period else math.ceil(share * self.remaining)
 
     def fit(
         self,

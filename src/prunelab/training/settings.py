@@ -27,6 +27,7 @@ class TrainingOptions(BaseModel):
     augment: Augmentation | None = None
     mixed_precision: bool | None = None
     clip: float | None = Field(None, ge=0)
+    decay_epochs: int | None = Field(None, ge=1)
 
     @field_validator("optimizer", "schedule", "augment", mode="before")
     @classmethod
@@ -54,7 +55,7 @@ class TrainingOptions(BaseModel):
             batch_size=self.batch_size or (100 if rows else 64),
             lr=self.lr or lr,
             optimizer=optimizer,
-            schedule=self.schedule or ("onecycle" if rows else "cosine"),
+            schedule=self.schedule or ("step" if self.decay_epochs else "onecycle" if rows else "cosine"),
             weight_decay=decay if self.weight_decay is None else self.weight_decay,
             augment=self.augment or ("crop,flip" if photos else "none"),
             mixed_precision=device.type == "cuda" if self.mixed_precision is None else self.mixed_precision,
@@ -73,6 +74,10 @@ class Recipe:
     mixed_precision: bool
     # The largest norm of a step's gradient; 0 for no limit.
     clip: float = 0.0
+    # For the step schedule: the steps between divisions by 10. By default they come at 50% and 75%.
+    decay_steps: int = 0
+    # The steps of each phase, if they are not shares of a total. The schedule starts again after so many.
+    period: int = 0
 
     def make_optimizer(self, parameters: list[dict[str, Any]]) -> torch.optim.Optimizer:
         if self.optimizer == "sgd":
@@ -82,6 +87,10 @@ class Recipe:
 
     def rate(self, step: int, steps: int) -> float:
         """The learning rate at `step` of a phase of `steps`."""
+        if self.period:
+            step, steps = step % self.period, self.period
+        if self.schedule == "step" and self.decay_steps:
+            return self.lr * 0.1 ** (step // self.decay_steps)
         if self.schedule == "constant":
             return self.lr
         if self.schedule == "step":

@@ -4,14 +4,13 @@ Each run of g layers gets one successor, which replaces it with a probability th
 successors learn. Then the runs go, and everything is fine-tuned.
 """
 
-import math
 from typing import Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from prunelab.errors import PrunelabError
+from prunelab.errors import OutOfReachError
 from prunelab.methods.job import Job
 from prunelab.methods.registry import Options, register
 from prunelab.structure.blocks import find_blocks
@@ -62,7 +61,7 @@ def bert_theseus(job: Job, options: BertTheseusOptions) -> None:
         batches = [inputs for inputs, _ in job.calibration(options.samples).batches()] if fitted else []
         successors = nn.ModuleList(run.successor(job.model, batches) for run in runs).requires_grad_().train()
         started = {key: value.clone() for key, value in successors.state_dict().items()}
-        steps = math.ceil(options.replacing * job.trainer.remaining)
+        steps = job.trainer.before_last_phase(options.replacing)
         replacement = Replacement(options, steps)
         turn = Turn(job.train, job.trainer.recipe, weights=False, aids=[*successors.parameters()], hooks=[replacement])
         with stand_ins(runs, list(successors), replacement.draw):
@@ -80,7 +79,7 @@ def bert_theseus(job: Job, options: BertTheseusOptions) -> None:
 def _shortest_runs(job: Job, length: int | None) -> tuple[int, list[Run]]:
     finder = RunFinder(job.model, find_blocks(job.model, job.example), protected_modules(job.model, job.protect))
     if finder.longest < 2:
-        raise PrunelabError(
+        raise OutOfReachError(
             "bert-theseus needs two or more residual blocks of one shape, or hidden Linear layers, in a row. "
             "This model has neither; try a method that takes width."
         )

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from pydantic import Field
 
 from prunelab.console import note
-from prunelab.errors import PrunelabError, listing
+from prunelab.errors import OutOfReachError, listing
 from prunelab.methods.job import Job
 from prunelab.methods.registry import Options
 from prunelab.structure.blocks import Block, BlockMap, find_blocks
@@ -37,7 +37,7 @@ class Removal:
         self._protected = protected_modules(job.model, job.protect)
         self.block_map = find_blocks(job.model, job.train.example(batch))
         if not self.block_map.blocks:
-            raise PrunelabError(_nothing_to_remove(self.block_map))
+            raise OutOfReachError(_nothing_to_remove(self.block_map))
         if self.block_map.export_error:
             note(f"{self.block_map.export_error} Blocks were found by trial, and scoring them is slower.")
         kept = f"each stage keeps {options.min_blocks} of its blocks (option min_blocks)"
@@ -57,7 +57,8 @@ class Removal:
             cost = self._cost(removed)
             note(f"Removed {block.name}: {100 * cost.flops / budget.start.flops:.2f}% of the FLOPs remain")
             reestimate_batchnorm(job.model, job.calibration(self._options.batchnorm_samples))
-            steps = job.trainer.remaining // (1 + self._rounds_left(removed))
+            job.trainer.expect(phases := 1 + self._rounds_left(removed))
+            steps = job.trainer.remaining // phases
             job.fine_tune(steps)
             job.details["rounds"].append(
                 {"removed": block.name, "flops": cost.flops, "params": cost.params, "steps": steps} | record

@@ -48,6 +48,9 @@ class Rounds(Hook):
         self._job, self._target, self._score = job, target_of(job), score
         self._kept = self._target.weights.eligible()
         start, span = int(self._kept.sum()), LAST_CUT * (job.trainer.remaining - first)
+        if period := job.trainer.recipe.period:
+            job.trainer.expect(rounds + bool(first))
+            first, span = period * bool(first), period * (rounds - 1)
         self._plan = [
             (
                 first + int(span * i / max(rounds - 1, 1)),

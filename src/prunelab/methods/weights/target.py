@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from torch import nn
 
 from prunelab.console import warn
-from prunelab.errors import PrunelabError, listing
+from prunelab.errors import OutOfReachError, listing
 from prunelab.methods.budget import Limit
 from prunelab.structure.protection import protected_modules
-from prunelab.structure.weights import FlatWeights, count_nonzero_weights, prunable_weights
+from prunelab.structure.weights import FlatWeights, count_nonzero_weights, count_weights, prunable_weights
 
 
 class WeightTarget:
@@ -18,13 +18,13 @@ class WeightTarget:
     def __init__(self, model: nn.Module, limit: Limit, protect: Sequence[str]) -> None:
         free = prunable_weights(model, protected_modules(model, protect))
         if not free:
-            raise PrunelabError("The model has no Linear or convolutional weights to prune, or all are protected.")
+            raise OutOfReachError("The model has no Linear or convolutional weights to prune, or all are protected.")
         self.weights = FlatWeights(free)
-        total = sum(weight.numel() for weight in prunable_weights(model).values())
+        total = count_weights(model)
         fixed = count_nonzero_weights(model) - sum(int(weight.count_nonzero()) for weight in free.values())
         if limit.ceiling(total) <= fixed:
             percent = math.ceil(10**6 * (fixed + 1) / total) / 10**4
-            raise PrunelabError(
+            raise OutOfReachError(
                 f"The budget {limit.text} is out of reach. The smallest size is {fixed + 1:,} weights "
                 f"(weights={percent:.4f}%){': protected layers count too' if fixed else ''}."
             )

@@ -122,7 +122,7 @@ def admm_joint(job: Job, options: AdmmOptions) -> None:
         Constraint(v, by_group(lambda values, count: onto_sphere(values))),
         *map(sparse, names),
     ]
-    steps = math.ceil(options.search * job.trainer.remaining)
+    steps = job.trainer.before_last_phase(options.search)
     turn = Turn(
         job.train, job.trainer.recipe, aids=[v], aid_rate=options.gate_rate, hooks=[Admm(constraints, options, steps)]
     )

@@ -74,7 +74,7 @@ def _towards(expected: Tensor, target: Tensor | float) -> Tensor:
 def dais(job: Job, options: DaisOptions) -> None:
     """Learn a gate for each channel, annealed towards 0 or 1 under a penalty on the cost."""
     narrowing = Narrowing(job, options, thorough=True)
-    steps = math.ceil(options.search * job.trainer.remaining)
+    steps = job.trainer.before_last_phase(options.search)
     indicators = Indicators(job, narrowing, options, steps)
     order = torch.randperm(len(job.train))
     border = min(max(round(WEIGHT_SHARE * len(order)), 1), len(order) - 1)

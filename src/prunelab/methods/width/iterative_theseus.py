@@ -47,7 +47,7 @@ class Sweep(Hook):
         self._gates = Gates(narrowing.map)
         self._open = self._gates.filled(1.0)
         self._order = replacements(self._gates.sizes, narrowing.counts().tolist(), options)
-        self._steps = math.ceil(options.sweep * job.trainer.remaining)
+        self._steps = max(1, job.trainer.before_last_phase(options.sweep, phases=len(self._order)))
         self._batches = [inputs for inputs, _ in job.calibration(options.samples).batches()]
         self.done = 0
 

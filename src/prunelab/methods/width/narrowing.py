@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from prunelab.console import note
-from prunelab.errors import PrunelabError
+from prunelab.errors import OutOfReachError
 from prunelab.methods.job import Job
 from prunelab.methods.registry import Options
 from prunelab.methods.width.allocation import Allocation
@@ -78,7 +78,7 @@ class Narrowing:
         held = self._explain(self.engine.held())
         if len(self.engine.frozen) == len(self.map.groups):
             cause = held or "It has no layer between its inputs and its outputs."
-            raise PrunelabError(f"No channel of this model can be cut. {cause}")
+            raise OutOfReachError(f"No channel of this model can be cut. {cause}")
         rounded = f" in multiples of {self._job.round_to}" if self._job.round_to > 1 else ""
         reason = f"each group keeps at least {self._options.min_width:.0%} of its units{rounded} (option min_width)."
         self._job.budget.require_reachable(self.map.cost(self._allocation.smallest()), f"{reason} {held}".strip())

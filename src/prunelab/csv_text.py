@@ -1,0 +1,12 @@
+"""Users' text in a CSV file."""
+
+import re
+
+
+def as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula.
+
+    >>> as_text("=1+1"), as_text("-1.5")
+    ("'=1+1", '-1.5')
+    """
+    return f"'{cell}" if re.match(r"\s*[=+\-@]|[\t\r]", cell) and not re.fullmatch(r"[+-][\d.]+", cell) else cell

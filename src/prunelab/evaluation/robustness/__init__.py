@@ -1,0 +1,1 @@
+"""Accuracy under shift, corruption and attack."""

@@ -1,0 +1,87 @@
+"""The 15 standard corruptions, applied to the user's own images by the imagecorruptions library.
+
+Its severities were set for ImageNet's sizes, so results on small images are not those of CIFAR-10-C.
+"""
+
+import math
+import warnings
+import zlib
+from dataclasses import dataclass
+from functools import lru_cache
+from types import ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prunelab.data import Feed, Preprocessing
+from prunelab.data.samples import Store
+from prunelab.errors import PrunelabError, from_extra
+
+SMALLEST_SIDE = 32
+# These two draw from generators of their own.
+TAKE_A_SEED = ("impulse_noise", "glass_blur")
+# A study measures many models on the same images, so small ones are corrupted once.
+MOST_CACHED_BYTES = 3 * 32 * 32
+MOST_CACHED_IMAGES = 30_000
+
+
+def library() -> ModuleType:
+    return from_extra("imagecorruptions", "corruptions")
+
+
+def require_corruptible(feed: Feed) -> None:
+    stored = feed.samples.store.read(feed.samples.rows[:64], feed.preprocessing)
+    if stored.ndim != 4 or stored.shape[1] not in (1, 3):
+        raise PrunelabError(
+            f"The benchmark corruptions needs grey or colour images, not inputs of shape {tuple(stored.shape[1:])}."
+        )
+    if stored.dtype != torch.uint8 and not 0 <= stored.min() <= stored.max() <= 1:
+        raise PrunelabError(
+            "The benchmark corruptions needs pixels, 8-bit or in 0..1, and these are normalised already. "
+            "Pass the pixels, with preprocessing=ArrayPreprocessing(mean=..., std=...)."
+        )
+    library()
+
+
+@dataclass(frozen=True)
+class CorruptedStore:
+    """An image's corruption depends on its pixels and the seed, and not on which others are read with it."""
+
+    clean: Store
+    corruption: str
+    severity: int
+    seed: int
+
+    def read(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
+        stored = self.clean.read(rows, preprocessing).cpu()
+        pixels = stored if stored.dtype == torch.uint8 else (255 * stored).round().clamp(0, 255).byte()
+        make = _cached if pixels[0].numel() <= MOST_CACHED_BYTES else _corrupted
+        images = pixels.permute(0, 2, 3, 1).numpy()
+        made = [make(image.tobytes(), image.shape, self.corruption, self.severity, self.seed) for image in images]
+        corrupted = torch.from_numpy(np.stack(made)).permute(0, 3, 1, 2).contiguous()
+        return corrupted if stored.dtype == torch.uint8 else corrupted.to(stored.dtype) / 255
+
+    def shape(self) -> tuple[int, ...]:
+        return self.clean.shape()
+
+    def digest(self) -> bytes:
+        return self.clean.digest() + f"{self.corruption} {self.severity} {self.seed}".encode()
+
+
+def _corrupted(pixels: bytes, shape: tuple[int, ...], corruption: str, severity: int, seed: int) -> np.ndarray:
+    """An image too small for the library is enlarged by a whole factor, and averaged back afterwards."""
+    height, width, channels = shape
+    factor = math.ceil(SMALLEST_SIDE / min(height, width))
+    image = np.frombuffer(pixels, np.uint8).reshape(shape).repeat(factor, 0).repeat(factor, 1)
+    own_seed = zlib.crc32(corruption.encode() + pixels, seed)
+    np.random.seed(own_seed)
+    with warnings.catch_warnings(action="ignore"):
+        settings = {"seed": own_seed} if corruption in TAKE_A_SEED else {}
+        made = library().corrupt(image, severity, corruption, **settings)
+    blocks = made.reshape(height, factor, width, factor, channels, -1)
+    result: np.ndarray = blocks.mean((1, 3, 5)).round().astype(np.uint8)
+    return result
+
+
+_cached = lru_cache(MOST_CACHED_IMAGES)(_corrupted)
