@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from prunelab.errors import PrunelabError
     from prunelab.methods import PercentilePruner
     from prunelab.pipeline import evaluate, inspect, load_model, predict, prune, train
+    from prunelab.report import write_report
+    from prunelab.study import run_study
 
 __version__ = "0.1.0"
 
@@ -25,14 +27,16 @@ __all__ = [
     "load_model",
     "predict",
     "prune",
+    "run_study",
     "train",
+    "write_report",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `prunelab --help` should not wait for.
     if name in __all__:
-        for package in ("errors", "data", "artifact", "pipeline", "methods"):
+        for package in ("errors", "data", "artifact", "pipeline", "methods", "study", "report"):
             module = import_module(f"prunelab.{package}")
             if name in module.__all__:
                 return getattr(module, name)

@@ -64,6 +64,9 @@ def test_demo(cli, tmp_path):
     result = cli.json("demo", "--out", tmp_path / "demo")
     assert result["flops_reduction_pct"] >= 45
     assert cli.json("evaluate", tmp_path / "demo", "--data", "digits")["accuracy"] > 0.95
+    assert result["cautions"] == []
+    assert "fewer FLOPs" in (tmp_path / "demo/report.html").read_text(encoding="utf-8")
+    assert "--force" in cli.refusal("demo", "--out", tmp_path / "demo")
 
 
 def test_help_does_not_import_torch():

@@ -2,7 +2,7 @@
 
 import typer
 
-from prunelab.cli import demo, evaluate, inspect, methods, predict, prune, train
+from prunelab.cli import demo, evaluate, inspect, methods, predict, prune, report, study, train
 from prunelab.cli.command import command
 
 app = typer.Typer(
@@ -20,8 +20,15 @@ for function in (
     prune.prune,
     evaluate.evaluate,
     predict.predict,
+    report.report,
 ):
     app.command()(command(function))
+
+studies = typer.Typer(help="Compare methods at equal size and equal training.", no_args_is_help=True)
+studies.command("list")(command(study.list_recipes))
+studies.command("show")(command(study.show))
+studies.command("run")(command(study.run))
+app.add_typer(studies, name="study")
 
 
 def main() -> None:

@@ -1,0 +1,34 @@
+"""An artifact's stored measurements, as a study of one seed."""
+
+from pathlib import Path
+
+from prunelab.artifact.folder import MANIFEST
+from prunelab.artifact.manifest import read_manifest
+from prunelab.errors import PrunelabError, explained
+from prunelab.study import Results
+from prunelab.study.results import Cell, Index, Record
+from prunelab.study.work import record_of
+
+
+def artifact_results(folder: Path) -> Results:
+    manifest = read_manifest(folder / MANIFEST)
+    if not manifest.measurements or not manifest.provenance:
+        raise PrunelabError(f"{folder} holds no measurements. `prunelab train` and `prunelab prune` store them.")
+    with explained(f"The measurements in {folder / MANIFEST} are damaged"):
+        summary, step = manifest.measurements, manifest.provenance[-1]
+        record, seed = record_of(summary, []), step["seed"]
+        cells = [Cell(key="0", kind="baseline", setting=manifest.base.name, label="unpruned", seed=seed)]
+        records = {"0": record}
+        if "pruned" in summary:
+            own = {"key": "1", "kind": "prune", "label": summary["method"], "budget": " ".join(step["keep"])}
+            cells.append(cells[0].model_copy(update=own | {"sparse": "weights" in summary["budget"]["ceilings"]}))
+            history = {"history": record.details.get("control_history", [])}
+            records = {"0": Record(status="done", measurement=summary["original"], details=history), "1": record}
+        elif manifest.baseline:
+            cells[0] = cells[0].model_copy(update={"label": "pruned, then fine-tuned"})
+        scratch = summary.get("compared_with") == "control"
+    metric = "accuracy" if manifest.preprocessing.kind == "array" else "macro_f1"
+    index = Index.model_validate(
+        {"title": folder.resolve().name, "from_scratch": scratch, "metric": metric, "cells": cells}
+    )
+    return Results(index, records)

@@ -1,0 +1,26 @@
+"""One part of a report, and the words that the parts share."""
+
+from dataclasses import dataclass
+
+from prunelab.report.figures import Figure, Series
+from prunelab.report.tables import Table
+from prunelab.study.rows import Contest, Quantity, Row, by_label
+
+AXES = {"flops": "FLOPs", "nonzero_params": "non-zero parameters"}
+METRICS = {"accuracy": "accuracy", "macro_f1": "macro-F1"}
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    items: list[Table | Figure]
+
+
+def series(contest: Contest, rows: list[Row], x: Quantity, y: Quantity) -> Series:
+    """A curve for each label, with a point for each row that has both quantities."""
+    curves = {}
+    for label, found in by_label(rows).items():
+        points = ((contest.mean(row, x), contest.estimate(row, y)) for row in found)
+        if known := [(place, estimate) for place, estimate in points if place is not None and estimate]:
+            curves[label] = known
+    return curves

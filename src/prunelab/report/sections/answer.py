@@ -1,0 +1,116 @@
+"""Which method at which budget."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prunelab.report.section import AXES, METRICS, Section
+from prunelab.report.tables import Column, Table, Value
+from prunelab.study.intervals import Estimate
+from prunelab.study.matching import Entry, Level, levels, same_size
+from prunelab.study.rows import Axis, Contest, Row, change, ratio, reduction
+
+POINTS = Column("", "+.2f")
+VERDICTS = {"behind": "is clearly ahead of", "no clear difference": "shows no clear difference from"}
+
+
+@dataclass(frozen=True)
+class Standing:
+    """`behind` is the paired difference from the level's leader."""
+
+    entry: Entry
+    change: Estimate
+    behind: Estimate | None
+
+    @property
+    def name(self) -> str:
+        return self.entry.label + " (interpolated)" * self.entry.interpolated
+
+    @property
+    def verdict(self) -> str:
+        if self.behind is None or self.behind.margin is None:
+            return "too few seeds to tell"
+        # Over the seeds that both have, the order can be another than over all.
+        return ("behind" if self.behind.mean < 0 else "ahead") if self.behind.is_clear else "no clear difference"
+
+
+def standings(contest: Contest, level: Level) -> list[Standing]:
+    """The best mean first."""
+    values = [(entry, entry.values(contest, change(contest.index.metric))) for entry in level.entries]
+    values.sort(key=lambda pair: -sum(pair[1].values()) / len(pair[1]))
+    return [
+        Standing(entry, Estimate.of(found.values(), contest.index.interval), contest.difference(found, values[0][1]))
+        for entry, found in values
+    ]
+
+
+def answers(contest: Contest) -> list[str]:
+    return [" ".join(_answer(contest, axis, rows)) for axis, rows in contest.axes().items()]
+
+
+def _answer(contest: Contest, axis: Axis, rows: list[Row]) -> Iterator[str]:
+    index = contest.index
+
+    def gain(row: Row) -> float:
+        return contest.mean(row, change(index.metric)) or 0.0
+
+    def size(row: Row) -> float:
+        return contest.mean(row, ratio(axis)) or 0.0
+
+    # Training longer may help by itself, and that is not pruning's doing.
+    reference = max(contest.unpruned, key=gain)
+    against = "the unpruned model" + " given the same steps" * (reference.cell.kind == "control" or index.from_scratch)
+    sound = [row for row in rows if not row.collapsed]
+    if not sound:
+        yield f"{contest.name}: every pruned model collapsed in at least one seed."
+        return
+    near = [row for row in sound if gain(row) >= gain(reference) - index.tolerance]
+    best = max([row for row in near if same_size(size(row), min(map(size, near)))] or sound, key=gain)
+    loss = contest.difference(*(contest.values(row, change(index.metric)) for row in (best, reference)))
+    yield (
+        f"{contest.name}: {best.cell.label} at {best.cell.budget} has {contest.mean(best, reduction(axis)):.1f}% fewer "
+        f"{AXES[axis]}, and {POINTS.show(loss)} points of {METRICS[index.metric]} against {against}."
+    )
+    bound = f"within {index.tolerance:g} point{'s' * (index.tolerance != 1)} on average"
+    if len(rows) > 1:
+        yield f"It is the smallest {bound}." if near else f"None stays {bound}; this one loses least."
+    for level in levels(contest, axis, rows):
+        leader, *others = standings(contest, level)
+        if same_size(level.kept, size(best)) and leader.entry.label == best.cell.label:
+            found = {words: [each.name for each in others if each.verdict == key] for key, words in VERDICTS.items()}
+            if clauses := [f"{words} {', '.join(names)}" for words, names in found.items() if names]:
+                yield f"At that size it {', and '.join(clauses)}."
+
+
+def ranking(contest: Contest) -> Iterator[Section]:
+    metric = METRICS[contest.index.metric]
+    for axis, rows in contest.axes().items():
+        if not (found := levels(contest, axis, rows)):
+            continue
+        brief: list[list[Value]] = []
+        full: list[list[Value]] = []
+        for level in found:
+            leader, *others = ranked = standings(contest, level)
+            fewer = 100 * (1 - level.kept)
+            verdicts = ("no clear difference", "behind", "ahead", "too few seeds to tell")
+            groups = [", ".join(each.name for each in others if each.verdict == verdict) for verdict in verdicts]
+            brief.append([fewer, leader.name, leader.change, *groups, ", ".join(level.absent)])
+            for each in ranked:
+                robust = contest.summary(each.entry.values(contest, change("mean_robust_accuracy")))
+                how = "interpolated" if each.entry.interpolated else "measured"
+                against: list[Value] = [None, "best mean"] if each is leader else [each.behind, each.verdict]
+                full.append([fewer, each.entry.label, how, each.change.count, each.change, *against, robust])
+        size, delta = Column(f"Fewer {AXES[axis]} (%)", ".1f"), Column(f"Δ {metric}", "+.2f")
+        titles = "No clear difference", "Clearly behind", "Ahead on shared seeds", "Too few seeds", "Not at this size"
+        caption = (
+            "Changes are in points, from the unpruned model. A difference is clear if its interval, paired by seed, "
+            "leaves out zero; the many comparisons are not corrected for."
+        )
+        columns = [size, Column("Method"), Column("Size"), Column("Seeds", "d"), delta]
+        columns += [Column("From the best", "+.2f"), Column("Verdict"), Column("Δ mean robust accuracy", "+.2f")]
+        yield Section(
+            f"At matched {AXES[axis]}",
+            [
+                Table.of(f"best-by-{axis}", caption, [size, Column("Best mean"), delta, *map(Column, titles)], brief),
+                Table.of(f"matched-by-{axis}", "Each method at each matched size", columns, full, folded=True),
+            ],
+        )

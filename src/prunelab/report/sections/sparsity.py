@@ -1,0 +1,96 @@
+"""Pruning while training: each timing and percentage against the control, and what happened along the way."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from statistics import fmean
+from typing import Any
+
+from prunelab.report.figures import Charts, Figure, Series
+from prunelab.report.section import Section
+from prunelab.report.tables import Column, Table, Value
+from prunelab.study.intervals import Estimate
+from prunelab.study.results import Record
+from prunelab.study.rows import Contest, Quantity, Row, change
+
+# From a run to a value for each epoch.
+Course = Callable[[Record], dict[int, float]]
+
+
+def while_training(contest: Contest, charts: Charts) -> Iterator[Section]:
+    rows = [row for row in contest.pruned if row.cell.sparse]
+    if not rows:
+        return
+    control = contest.unpruned[-1]
+    budgets = list(dict.fromkeys(row.cell.budget for row in rows))
+    grid: dict[str, dict[str, float]] = defaultdict(dict)
+    table: list[list[Value]] = [["control", "", None, "", *_ends(contest, control)]]
+    for row in rows:
+        found = contest.difference(*(contest.values(each, change("accuracy")) for each in (row, control)))
+        if found:
+            grid[row.cell.label][row.cell.budget] = found.mean
+            clear = "better" if found.mean > 0 else "worse"
+            verdict = "" if found.margin is None else clear if found.is_clear else "no clear difference"
+            table.append([row.cell.label, row.cell.budget, found, verdict, *_ends(contest, row)])
+    columns = [Column("Method"), Column("Budget"), Column("Δ accuracy", "+.2f"), Column("Against the control")]
+    columns += [Column("Last gap", "+.2f"), Column("Last weight change (%)", ".2f"), Column("Recovered in all", ",.0f")]
+    items: list[Table | Figure] = []
+    if grid:
+        caption = "The change in accuracy from the control, in points, by timing and by the share of weights kept."
+        items.append(charts.heat("grid", caption, grid, budgets, "", signed=True))
+    caption = "The gap is training less validation accuracy, in points. A weight may be recovered many times."
+    items.append(Table.of("grid", caption, columns, table))
+    for name, course, caption, axis in (
+        ("gap", _gap, "Training less validation accuracy, by epoch.", "Gap (points)"),
+        ("stability", _change, "How far the weights moved in each epoch, relative to their norm.", "Change (%)"),
+        ("recovered", _recovered, "Cut weights that came back, at a mean event of each epoch.", "Weights recovered"),
+    ):
+        panels = {
+            budget: _curves(contest, [control, *(r for r in rows if r.cell.budget == budget)], course)
+            for budget in budgets
+        }
+        if panels := {budget: curves for budget, curves in panels.items() if curves}:
+            items.append(charts.curves(name, caption, panels, "Epoch", axis))
+    yield Section("Pruning while training", items)
+
+
+def _history(record: Record) -> list[dict[str, Any]]:
+    return list(record.details.get("history", ()))
+
+
+def _gap(record: Record) -> dict[int, float]:
+    return {each["epoch"]: 100 * (each["train_accuracy"] - each["val_accuracy"]) for each in _history(record)}
+
+
+def _change(record: Record) -> dict[int, float]:
+    return {e["epoch"]: 100 * e["weight_change"] for e in _history(record) if e.get("weight_change") is not None}
+
+
+def _recovered(record: Record) -> dict[int, float]:
+    epochs, counts = max(len(_history(record)), 1), defaultdict(list)
+    for event in record.details.get("events", ()):
+        counts[max(1, -(-event["step"] * epochs // max(record.steps, 1)))].append(event["recovered"])
+    return {epoch: fmean(found) for epoch, found in counts.items()}
+
+
+def _ends(contest: Contest, row: Row) -> list[Value]:
+    def last(course: Course) -> Quantity:
+        return lambda record, _: next(reversed(course(record).values()), None)
+
+    def total(record: Record, _: Record) -> float | None:
+        events = record.details.get("events")
+        return events and record.details.get("recovered_total", sum(event["recovered"] for event in events))
+
+    return [contest.estimate(row, last(_gap)), contest.mean(row, last(_change)), contest.mean(row, total)]
+
+
+def _curves(contest: Contest, rows: list[Row], course: Course) -> Series:
+    curves = {}
+    for row in rows:
+        by_epoch = defaultdict(list)
+        for record in row.runs.values():
+            for epoch, each in course(record).items():
+                by_epoch[epoch].append(each)
+        if by_epoch:
+            label = row.cell.label if row.cell.kind == "prune" else "control"
+            curves[label] = [(epoch, Estimate.of(found, contest.index.interval)) for epoch, found in by_epoch.items()]
+    return curves

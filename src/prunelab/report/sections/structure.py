@@ -1,0 +1,61 @@
+"""Which blocks and channels went."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from statistics import fmean
+
+from prunelab.report.figures import Charts, Figure
+from prunelab.report.section import Section
+from prunelab.report.tables import Column, Table, Value
+from prunelab.study.rows import Contest
+
+
+def what_went(contest: Contest, charts: Charts) -> Iterator[Section]:
+    if items := [*_blocks(contest, charts), *_channels(contest, charts)]:
+        yield Section("What went", items)
+
+
+def _blocks(contest: Contest, charts: Charts) -> Iterator[Table | Figure]:
+    shares: dict[str, dict[str, float]] = {}
+    rows: list[list[Value]] = []
+    for row in contest.pruned:
+        removed = {seed: [each["removed"] for each in run.details.get("rounds", ())] for seed, run in row.runs.items()}
+        if counts := Counter(name for names in removed.values() for name in names):
+            shares[row.name] = {name: 100 * count / len(removed) for name, count in counts.items()}
+            rows += [[row.cell.label, row.cell.budget, seed, ", ".join(names)] for seed, names in removed.items()]
+    if shares:
+        blocks = sorted({name for found in shares.values() for name in found}, key=_by_number)
+        cells = {name: dict.fromkeys(blocks, 0.0) | found for name, found in shares.items()}
+        yield charts.heat("blocks", "The blocks that any method removed.", cells, blocks, "Seeds (%)")
+        columns = [Column("Method"), Column("Budget"), Column("Seed", "d"), Column("Blocks")]
+        yield Table.of("blocks", "The removed blocks, in order", columns, rows, folded=True)
+
+
+def _channels(contest: Contest, charts: Charts) -> Iterator[Table | Figure]:
+    shares: dict[str, dict[str, float]] = {}
+    rows: list[list[Value]] = []
+    for row in contest.pruned:
+        # Two groups can start at one layer.
+        kept: dict[tuple[str, int], list[int]] = defaultdict(list)
+        for run in row.runs.values():
+            units: Counter[str] = Counter()
+            left: Counter[str] = Counter()
+            for group in run.details.get("groups", ()):
+                units[group["name"]] += group["units"]
+                left[group["name"]] += group["kept"]
+            for name in units:
+                kept[name, units[name]].append(left[name])
+        if kept:
+            shares[row.name] = {name: 100 - 100 * fmean(counts) / size for (name, size), counts in kept.items()}
+            rows += [[row.cell.label, row.cell.budget, *group, fmean(counts)] for group, counts in kept.items()]
+    if shares:
+        groups = list(dict.fromkeys(name for found in sorted(shares.values(), key=len, reverse=True) for name in found))
+        caption = "The share of each channel group that went, by the layer that makes it."
+        yield charts.heat("channels", caption, shares, groups, "Removed (%)")
+        columns = [Column("Method"), Column("Budget"), Column("Group"), Column("Units", ",d"), Column("Kept", ",.1f")]
+        yield Table.of("channels", "The units that each group kept", columns, rows, folded=True)
+
+
+def _by_number(name: str) -> list[tuple[int, str]]:
+    return [(int(digits or 0), text) for digits, text in re.findall(r"([0-9]{0,9})([^0-9]*)", name)]

@@ -1,0 +1,86 @@
+"""Handing out the cells that are missing, and storing each result as it comes."""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+
+from prunelab.console import note, warn
+from prunelab.errors import first_line
+from prunelab.study.executors import Executor
+from prunelab.study.folder import StudyFolder, artifact_files
+from prunelab.study.planning import Planned
+from prunelab.study.results import Cell, Record
+from prunelab.study.work import Outcome
+
+ATTEMPTS = 3
+
+
+class Dispatcher:
+    def __init__(self, folder: StudyFolder, executor: Executor, retry_failed: bool) -> None:
+        self._folder, self._executor, self._retry_failed = folder, executor, retry_failed
+        self._warned: set[str] = set()
+        self.records: dict[str, Record] = {}
+        self.ran = 0
+
+    def complete(self, planned: Sequence[Planned]) -> None:
+        missing = self._missing(planned)
+        total, waiting = self.ran + len(missing), deque(sorted(missing, key=lambda each: each[1].parent is not None))
+        note(f"{len(missing):,} of {len({cell.key for cell, _ in planned}):,} cells to run")
+        running: dict[Future[Outcome], Planned] = {}
+        attempts: Counter[str] = Counter()
+        while waiting or running:
+            while len(running) < self._executor.slots and (ready := self._next_ready(waiting)):
+                cell, task = ready
+                parent = self.records[task.parent] if task.parent else None
+                if parent and not parent.measured:
+                    cause = f"Its baseline failed: {parent.message}"
+                    self._store(cell, Outcome(Record(status="failed", message=cause)), total)
+                    continue
+                baseline = Outcome(parent, artifact_files(self._folder.model(task.parent or ""))) if parent else None
+                running[self._executor.submit(task, baseline)] = ready
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                cell, task = running.pop(future)
+                attempts[cell.key] += 1
+                if (error := future.exception()) is None:
+                    self._store(cell, future.result(), total)
+                elif attempts[cell.key] < ATTEMPTS:
+                    warn(f"The worker was lost on {describe(cell)}. Trying again.")
+                    waiting.appendleft((cell, task))
+                else:
+                    cause = f"Its worker was lost {ATTEMPTS} times; it may need more memory. {first_line(error)}."
+                    self._store(cell, Outcome(Record(status="failed", message=cause)), total)
+
+    def _missing(self, planned: Sequence[Planned]) -> list[Planned]:
+        unique = {cell.key: (cell, task) for cell, task in planned}
+        for key in unique:
+            if (record := self._folder.record(key)) and not (self._retry_failed and record.status == "failed"):
+                self.records[key] = record
+        # A baseline whose model has been deleted is made again if another cell needs it.
+        for parent in {task.parent for key, (_, task) in unique.items() if key not in self.records}:
+            if parent in self.records and self.records[parent].measured and not self._folder.has_model(parent):
+                del self.records[parent]
+        return [each for key, each in unique.items() if key not in self.records]
+
+    def _next_ready(self, waiting: deque[Planned]) -> Planned | None:
+        ready = next((each for each in waiting if each[1].parent is None or each[1].parent in self.records), None)
+        if ready:
+            waiting.remove(ready)
+        return ready
+
+    def _store(self, cell: Cell, outcome: Outcome, total: int) -> None:
+        record = self.records[cell.key] = outcome.record
+        self._folder.write_cell(cell.key, record, outcome.files)
+        self.ran += 1
+        for message in record.warnings:
+            if message not in self._warned:
+                self._warned.add(message)
+                warn(message)
+        if record.status == "failed":
+            warn(f"{describe(cell)} failed. {record.message}")
+        else:
+            found = f"accuracy {record.measurement['accuracy']:.2%}" if record.status == "done" else record.message
+            note(f"[{self.ran}/{total}] {describe(cell)}: {found}")
+
+
+def describe(cell: Cell) -> str:
+    return f"{cell.setting}, {cell.label} {cell.budget}".strip() + f", seed {cell.seed}"

@@ -1,0 +1,93 @@
+"""A study's folder: study.json, a file for each finished cell in cells/, and each cell's artifact in models/."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from prunelab.artifact.folder import MANIFEST, WEIGHTS, is_artifact, write_folder
+from prunelab.errors import PrunelabError, explained, validated
+from prunelab.files import write_text
+from prunelab.study.results import FORMAT_VERSION, Index, Record, Results
+
+INDEX = "study.json"
+LOCK = ".lock"
+
+
+def is_study(path: Path) -> bool:
+    return (path / INDEX).is_file()
+
+
+class StudyFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @contextmanager
+    def locked(self, force: bool) -> Iterator[None]:
+        """The system frees the lock when its holder dies, however it dies."""
+        if self.path.is_file():
+            raise PrunelabError(f"{self.path} is a file, and a study needs a folder. Choose another --out.")
+        if is_study(self.path):
+            self.index()
+        elif not force and any(not entry.name.startswith(".") for entry in self.path.glob("*")):
+            raise PrunelabError(f"{self.path} holds other files. Choose another --out, or add --force to write there.")
+        lock = FileLock(self.path / LOCK)
+        with explained(f"Cannot write in {self.path}", "Choose another --out."):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                raise PrunelabError(f"Another run is working in {self.path}. Wait for it to end.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def index(self) -> Index:
+        path = self.path / INDEX
+        with explained(f"Cannot read {path}", "Delete it and run the study again; finished cells are kept."):
+            content = json.loads(path.read_bytes())
+            version = int(content["format_version"])
+        if not 1 <= version <= FORMAT_VERSION:
+            raise PrunelabError(
+                f"{path} has format version {version}, and this prunelab reads up to {FORMAT_VERSION}. "
+                "Upgrade prunelab to open a newer study."
+            )
+        return validated(Index, content, f"entry in {path}:")
+
+    def write_index(self, index: Index) -> None:
+        write_text(self.path / INDEX, index.model_dump_json(indent=1))
+
+    def record(self, key: str) -> Record | None:
+        path = self.path / "cells" / f"{key}.json"
+        if not path.exists():
+            return None
+        with explained(f"Cannot read {path}", "Delete it and run the study again."):
+            return Record.model_validate_json(path.read_bytes())
+
+    def write_cell(self, key: str, record: Record, files: Mapping[str, bytes]) -> None:
+        """The record comes last, so a cell that has one is whole."""
+
+        def write(folder: Path) -> None:
+            for name in (WEIGHTS, MANIFEST):
+                (folder / name).write_bytes(files[name])
+
+        if files:
+            write_folder(self.model(key), write, force=True)
+        write_text(self.path / "cells" / f"{key}.json", record.model_dump_json())
+
+    def model(self, key: str) -> Path:
+        return self.path / "models" / key
+
+    def has_model(self, key: str) -> bool:
+        return is_artifact(self.model(key))
+
+    def results(self, index: Index | None = None, ran: int = 0) -> Results:
+        index = index or self.index()
+        return Results(index, {cell.key: record for cell in index.cells if (record := self.record(cell.key))}, ran)
+
+
+def artifact_files(folder: Path) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in (WEIGHTS, MANIFEST)}

@@ -1,0 +1,76 @@
+"""Methods at one size: as measured, or interpolated between two of a method's own results. Never extrapolated."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+
+from prunelab.study.results import Record
+from prunelab.study.rows import Axis, Contest, Quantity, Row, by_label, ratio
+
+# Sizes that differ by no more than this share count as the same.
+SAME_SIZE = 0.01
+
+
+def same_size(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=SAME_SIZE)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One method at a level. For each seed, the records that it is made of, with their weights."""
+
+    label: str
+    blends: dict[int, list[tuple[float, Record]]]
+    interpolated: bool
+
+    def values(self, contest: Contest, quantity: Quantity) -> dict[int, float]:
+        found = {}
+        for seed, blend in self.blends.items():
+            parts = [(weight, quantity(record, contest.baselines[seed])) for weight, record in blend]
+            if all(part is not None for _, part in parts):
+                found[seed] = sum(weight * (part or 0.0) for weight, part in parts)
+        return found
+
+
+@dataclass(frozen=True)
+class Level:
+    """`kept` is a share of the unpruned size. `absent` names the methods with no result on both sides of it."""
+
+    axis: Axis
+    kept: float
+    entries: list[Entry]
+    absent: list[str]
+
+
+def levels(contest: Contest, axis: Axis, rows: list[Row]) -> list[Level]:
+    """For each budget, of the sizes reached under it, the one at which most methods can be compared."""
+    curves = by_label(rows)
+    found: list[Level] = []
+    for budget in dict.fromkeys(row.cell.budget for row in rows):
+        sizes = [fmean(contest.values(row, ratio(axis)).values()) for row in rows if row.cell.budget == budget]
+        best = max(
+            (level_at(contest, axis, curves, kept) for kept in sizes),
+            key=lambda level: (len(level.entries), sum(not entry.interpolated for entry in level.entries)),
+        )
+        if len(best.entries) > 1 and not any(same_size(best.kept, other.kept) for other in found):
+            found.append(best)
+    return sorted(found, key=lambda level: -level.kept)
+
+
+def level_at(contest: Contest, axis: Axis, curves: dict[str, list[Row]], kept: float) -> Level:
+    entries = [entry for label, rows in curves.items() if (entry := _entry(contest, axis, label, rows, kept))]
+    return Level(axis, kept, entries, [label for label in curves if all(label != each.label for each in entries)])
+
+
+def _entry(contest: Contest, axis: Axis, label: str, rows: list[Row], kept: float) -> Entry | None:
+    blends, interpolated = {}, False
+    for seed, base in contest.baselines.items():
+        points = [(ratio(axis)(row.runs[seed], base) or 0.0, row.runs[seed]) for row in rows if seed in row.runs]
+        below, above = [p for p in points if p[0] <= kept], [p for p in points if p[0] > kept]
+        if exact := [record for size, record in points if same_size(size, kept)]:
+            blends[seed] = [(1 / len(exact), record) for record in exact]
+        elif below and above:
+            (low, smaller), (high, larger) = max(below, key=lambda p: p[0]), min(above, key=lambda p: p[0])
+            share = (kept - low) / (high - low)
+            blends[seed], interpolated = [(1 - share, smaller), (share, larger)], True
+    return Entry(label, blends, interpolated) if blends else None

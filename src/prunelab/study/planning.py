@@ -1,0 +1,106 @@
+"""From a study to its cells: first those of the search, then the rest, which use its winner."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from statistics import fmean
+from typing import Any
+
+from pydantic import BaseModel
+
+from prunelab.errors import PrunelabError
+from prunelab.study.arms import Arm, combinations, spelt
+from prunelab.study.results import Cell, Record
+from prunelab.study.sources import Setting
+from prunelab.study.spec import Spec
+from prunelab.study.task import Task
+
+Planned = tuple[Cell, Task]
+
+
+def search_cells(spec: Spec, setting: Setting) -> Iterator[Planned]:
+    if spec.search is None:
+        return
+    # The robustness benchmarks are test data.
+    data = setting.data.model_copy(update={"robustness": ()})
+    for choice in combinations(spec.search.grid):
+        for seed in spec.search.seeds or spec.seeds[:1]:
+            task = Task(
+                kind="search",
+                model=setting.models[choice.get("model", setting.entry.name)],
+                data=data,
+                seed=seed,
+                training=_training(spec.training, spec.baseline.training, choice),
+                train_limit=spec.train_limit,
+                **_length(spec.search.length(), spec.baseline.length(), spec.length()),
+            )
+            yield _planned(task, setting.label(), spelt(choice), variant=choice)
+
+
+def winner(spec: Spec, searched: list[Planned], records: Mapping[str, Record]) -> dict[str, Any]:
+    """The choice with the best mean on validation data; of equals, the first."""
+    by_choice: dict[str, list[tuple[Cell, Record]]] = defaultdict(list)
+    for cell, _ in searched:
+        by_choice[cell.label].append((cell, records[cell.key]))
+    sound = [runs for runs in by_choice.values() if all(record.status == "done" for _, record in runs)]
+    if not sound:
+        cell = searched[0][0]
+        raise PrunelabError(
+            f"Every choice in the search for {cell.setting} failed or collapsed. The first, {cell.label}: "
+            f"{records[cell.key].message}"
+        )
+    return max(sound, key=lambda runs: fmean(record.measurement[spec.metric] for _, record in runs))[0][0].variant
+
+
+def main_cells(spec: Spec, setting: Setting, arms: list[Arm], choice: Mapping[str, Any]) -> Iterator[Planned]:
+    scratch, label = spec.baseline.from_scratch, setting.label(choice.get("model"))
+    for seed in spec.seeds:
+        shared: dict[str, Any] = {
+            "model": setting.models[choice.get("model", setting.entry.name)],
+            "data": setting.data,
+            "seed": seed,
+            "from_scratch": scratch,
+            "limit": spec.limit,
+            "train_limit": spec.train_limit,
+            "robustness_options": spec.robustness_options.model_dump(exclude_defaults=True),
+        }
+        training = _training(spec.training, spec.baseline.training, choice)
+        length = spec.length() if scratch else spec.baseline.length()
+        baseline = Task(kind="baseline", training=training, **shared, **_length(length))
+        yield _planned(baseline, label, "unpruned")
+        shared["parent"] = baseline.key
+        if any(spec.length().values()) and not scratch:
+            control = Task(
+                kind="control", training=_training(spec.training, choice), **shared, **_length(spec.length())
+            )
+            yield _planned(control, label, "control")
+        for arm in arms:
+            task = Task(
+                kind="prune",
+                method=arm.method.name,
+                keep=arm.keep,
+                options=arm.options,
+                recovery=arm.entry.recovery or spec.recovery,
+                protect=spec.protect,
+                per_phase=spec.compute == "published",
+                training=_training(spec.training, choice, arm.entry.training),
+                **shared,
+                **_length(arm.entry.length(), spec.length()),
+            )
+            sparse = "weights" in arm.method.budgets
+            yield _planned(task, label, arm.label, budget=arm.budget, variant=arm.variant, sparse=sparse)
+
+
+def _planned(task: Task, setting: str, label: str, **more: Any) -> Planned:
+    return Cell(
+        key=task.key, kind=task.kind, setting=setting, label=label, seed=task.seed, method=task.method, **more
+    ), task
+
+
+def _length(*choices: dict[str, int]) -> dict[str, Any]:
+    return next(filter(None, choices), {})
+
+
+def _training(*layers: BaseModel | Mapping[str, Any]) -> dict[str, Any]:
+    """Each later layer goes over the earlier ones."""
+    given = [layer.model_dump(exclude_none=True) if isinstance(layer, BaseModel) else layer for layer in layers]
+    return {name: value for layer in given for name, value in layer.items() if name != "model"}

@@ -1,0 +1,90 @@
+"""What a study folder records: its list of cells, and each one's result."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from prunelab.study.spec import IntervalKind, Metric
+from prunelab.study.task import Kind
+
+FORMAT_VERSION = 1
+Status: TypeAlias = Literal["done", "collapsed", "out_of_reach", "failed", "missing"]
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Cell(Stored):
+    """`label` names the row, and `variant` has the grid's values in it. `sparse` is set for a weight method."""
+
+    key: str = Field(pattern=r"^[0-9a-f]{1,64}$")
+    kind: Kind
+    setting: str
+    label: str
+    budget: str = ""
+    seed: int
+    method: str | None = None
+    variant: dict[str, Any] = {}
+    sparse: bool = False
+
+
+class Record(Stored):
+    """A search cell's measurement is on validation data, and all others' on test data."""
+
+    status: Status
+    message: str = ""
+    measurement: dict[str, Any] = {}
+    steps: int = 0
+    seconds: float = 0.0
+    details: dict[str, Any] = {}
+    warnings: tuple[str, ...] = ()
+    task: dict[str, Any] = {}
+
+    @property
+    def measured(self) -> bool:
+        return self.status in ("done", "collapsed")
+
+
+class Index(Stored):
+    """study.json. `winners` has each setting's choice in the search."""
+
+    format_version: int = FORMAT_VERSION
+    title: str
+    description: str = ""
+    compute: Literal["equal", "published"] = "equal"
+    from_scratch: bool = False
+    metric: Metric = "accuracy"
+    interval: IntervalKind = "t"
+    tolerance: float = 1.0
+    winners: dict[str, str] = {}
+    cells: tuple[Cell, ...] = ()
+
+
+MISSING = Record(status="missing", message="It has not run yet.")
+
+
+@dataclass(frozen=True)
+class Results:
+    """`ran` counts the cells that the call which returned this had to run."""
+
+    index: Index
+    records: dict[str, Record]
+    ran: int = 0
+
+    def __iter__(self) -> Iterator[tuple[Cell, Record]]:
+        return ((cell, self.records.get(cell.key, MISSING)) for cell in self.index.cells)
+
+    def to_dict(self) -> dict[str, Any]:
+        shown = {"status", "message", "measurement", "steps", "seconds"}
+        return {
+            "title": self.index.title,
+            "compute": self.index.compute,
+            "winners": self.index.winners,
+            "ran": self.ran,
+            "counts": dict(Counter(record.status for _, record in self)),
+            "cells": [cell.model_dump() | record.model_dump(include=shown) for cell, record in self],
+        }

@@ -1,0 +1,116 @@
+"""run_study()"""
+
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from prunelab.console import note, quietly
+from prunelab.errors import PrunelabError
+from prunelab.pipeline.runtime import require_at_least
+from prunelab.study.arms import arms_of, check, require_few_cells, spelt
+from prunelab.study.dispatch import Dispatcher
+from prunelab.study.executors import executor_for
+from prunelab.study.folder import StudyFolder
+from prunelab.study.planning import Planned, main_cells, search_cells, winner
+from prunelab.study.results import Index, Results
+from prunelab.study.sources import Sources
+from prunelab.study.study_file import StudyFile, StudyLike
+from prunelab.study.task import forget_data
+
+
+def run_study(
+    study: StudyLike,
+    out: str | PathLike[str] | None = None,
+    *,
+    profile: str | None = None,
+    data: str | PathLike[str] | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    gpus_per_cell: float | None = None,
+    threads: int | None = None,
+    device: str | None = None,
+    trust_code: bool = False,
+    retry_failed: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    quiet: bool = False,
+) -> Results:
+    """Run the cells that the folder `out` lacks. `study` is a recipe's name, a TOML file, or its keys as a mapping.
+
+    `threads` are divided among the `workers`; with `workers=0` the cells run in this process. A `dry_run` checks
+    all and writes nothing.
+    """
+    require_at_least(0, workers=workers)
+    require_at_least(1, threads=threads)
+    if ray is not None and workers is not None:
+        raise PrunelabError("Give --workers or --ray, not both. Ray runs as many cells as its nodes have room for.")
+    if gpus_per_cell is not None and (ray is None or not gpus_per_cell >= 0):
+        raise PrunelabError("--gpus-per-cell takes a number from 0, and goes with --ray.")
+    if out is None and not dry_run:
+        raise PrunelabError("Name the study's folder with --out.")
+    folder = None if out is None else StudyFolder(Path(out).expanduser())
+    try:
+        with quietly(quiet):
+            plan = _Plan(study, profile, None if data is None else str(data), trust_code)
+            if dry_run or folder is None:
+                return plan.preview(folder)
+            with executor_for(workers, ray, gpus_per_cell, threads, device) as executor, folder.locked(force):
+                return plan.run(folder, Dispatcher(folder, executor, retry_failed))
+    finally:
+        forget_data()
+
+
+class _Plan:
+    """Making it checks the whole file, other profiles included, and all that the chosen profile names."""
+
+    def __init__(self, study: StudyLike, profile: str | None, data: str | None, trust_code: bool) -> None:
+        file = StudyFile.open(study)
+        profile = file.profile(profile)
+        for each in dict.fromkeys([profile, *file.profiles]):
+            check(file.spec(each), partial(file.at, each))
+        self._spec, at = file.spec(profile), partial(file.at, profile)
+        self._title = (self._spec.title or Path(file.name).stem) + (f" ({profile})" if profile else "")
+        arms = [arms_of(self._spec, model, at) for model in self._spec.models]
+        require_few_cells(sum(len(each) + 2 for each in arms) * len(self._spec.data) * len(self._spec.seeds))
+        self._settings = Sources(self._spec, at, file.folder, data, trust_code).settings()
+        self._arms = [arms[self._spec.models.index(setting.entry)] for setting in self._settings]
+        self._searches = [list(search_cells(self._spec, setting)) for setting in self._settings]
+        self._searched = [each for cells in self._searches for each in cells]
+
+    def run(self, folder: StudyFolder, dispatcher: Dispatcher) -> Results:
+        if self._searched:
+            if any(folder.record(cell.key) is None for cell, _ in self._searched):
+                folder.write_index(self._index(self._searched, []))
+            dispatcher.complete(self._searched)
+        choices = [winner(self._spec, cells, dispatcher.records) if cells else {} for cells in self._searches]
+        planned = self._main(choices)
+        index = self._index(self._searched + planned, choices)
+        for setting, choice in index.winners.items():
+            note(f"The search for {setting} chose {choice}")
+        folder.write_index(index)
+        dispatcher.complete(planned)
+        return folder.results(index, dispatcher.ran)
+
+    def preview(self, folder: StudyFolder | None) -> Results:
+        """Until a search has run, the later cells are listed as they would be without it."""
+        records = folder.results(self._index(self._searched, [])).records if folder else {}
+        finished = [cells if all(cell.key in records for cell, _ in cells) else [] for cells in self._searches]
+        choices = [winner(self._spec, cells, records) if cells else {} for cells in finished]
+        index = self._index(self._searched + self._main(choices), choices)
+        return folder.results(index) if folder else Results(index, {})
+
+    def _main(self, choices: list[dict[str, Any]]) -> list[Planned]:
+        each = zip(self._settings, self._arms, choices, strict=True)
+        return [cell for setting, arms, choice in each for cell in main_cells(self._spec, setting, arms, choice)]
+
+    def _index(self, planned: list[Planned], choices: list[dict[str, Any]]) -> Index:
+        return Index(
+            title=self._title,
+            from_scratch=self._spec.baseline.from_scratch,
+            winners={
+                each.label(): spelt(choice) for each, choice in zip(self._settings, choices, strict=False) if choice
+            },
+            cells=tuple(cell for cell, _ in planned),
+            **self._spec.model_dump(include={"description", "compute", "metric", "interval", "tolerance"}),
+        )

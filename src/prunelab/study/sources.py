@@ -1,0 +1,178 @@
+"""Finding a study's models, data and benchmarks, checking that they fit, and fingerprinting them."""
+
+import hashlib
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from prunelab.artifact.folder import MANIFEST, WEIGHTS
+from prunelab.console import quietly
+from prunelab.data import Data
+from prunelab.data.named import DOWNLOADS
+from prunelab.errors import PrunelabError, listing, unknown
+from prunelab.evaluation.robustness.request import parse_requests
+from prunelab.models.catalogue import is_factory, is_registered, registered
+from prunelab.pipeline.benchmarks import Benchmarks
+from prunelab.pipeline.runtime import runtime
+from prunelab.pipeline.subject import Subject
+from prunelab.structure.protection import protected_modules
+from prunelab.study.arms import At
+from prunelab.study.spec import DataEntry, ModelEntry, Spec
+from prunelab.study.task import DataSource, ModelSource
+
+NAMED_DATA = ("digits", *DOWNLOADS)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One model with one data set. `models` has the entry's own first, then any that a search may put in its place."""
+
+    entry: ModelEntry
+    data_label: str
+    models: dict[str, ModelSource]
+    data: DataSource
+
+    def label(self, model: str | None = None) -> str:
+        return f"{self.entry.label or _short(model or self.entry.name)} on {self.data_label}"
+
+
+def _short(name: str) -> str:
+    return Path(name).name or name
+
+
+class Sources:
+    """`data` is the command's --data: a folder that has the study's files, or what replaces its only data set."""
+
+    def __init__(self, spec: Spec, at: At, folder: Path | None, data: str | None, trust_code: bool) -> None:
+        self._spec, self._at, self._trust_code = spec, at, trust_code
+        self._roots = [folder or Path(), *[Path(root) for root in [os.environ.get("PRUNELAB_DATA")] if root]]
+        self._replacement: str | None = None
+        if data is not None:
+            given = Path(data).expanduser()
+            if any((given / entry.name).exists() for entry in spec.data if not Path(entry.name).is_absolute()):
+                self._roots.insert(0, given)
+            elif len(spec.data) > 1:
+                names = listing(entry.name for entry in spec.data)
+                raise PrunelabError(f"The study has several data sets, so --data must be a folder that holds {names}.")
+            elif not given.exists() and data not in NAMED_DATA:
+                raise PrunelabError(f"There is no data at {given}.")
+            else:
+                self._replacement = str(given.absolute()) if given.exists() else data
+                self._roots.append(given.absolute().parent)
+
+    def settings(self) -> list[Setting]:
+        spec = self._spec
+        labels = [self._label(entry) for entry in spec.data]
+        searched = spec.search.grid.get("model", []) if spec.search else []
+        found: list[Setting] = []
+        for number, model in enumerate(spec.models):
+            with self._at("models", number):
+                sources = {name: self._model(model, name) for name in [model.name, *searched]}
+                if strangers := set(model.data) - {entry.label or _short(entry.name) for entry in spec.data}:
+                    raise unknown("data set", min(strangers), labels)
+            for place, (entry, label) in enumerate(zip(spec.data, labels, strict=True)):
+                if not model.data or (entry.label or _short(entry.name)) in model.data:
+                    setting = Setting(model, label, sources, self._data(entry, place))
+                    with self._at("models", number):
+                        if any(other.label() == setting.label() for other in found):
+                            raise PrunelabError(f"Two rows would be called {setting.label()}. Give each a label.")
+                    found.append(self._checked(setting, number, place))
+        return found
+
+    def _label(self, entry: DataEntry) -> str:
+        replaced = self._replacement and _short(self._replacement) != _short(entry.name)
+        return _short(self._replacement or "") if replaced else entry.label or _short(entry.name)
+
+    def _find(self, name: str, what: str, may_be: tuple[str, ...] = ()) -> str:
+        places = [root / Path(name).expanduser() for root in self._roots]
+        if found := next((place for place in places if place.exists()), None):
+            return str(found.absolute())
+        if name in may_be:
+            return name
+        raise PrunelabError(
+            f"Cannot find {what} {name}; looked for {listing(dict.fromkeys(places))}. "
+            "Correct the path, or name the folder that holds it with --data or PRUNELAB_DATA."
+        )
+
+    def _factory(self, name: str) -> str:
+        if not self._trust_code:
+            raise PrunelabError(f"{name} would run code from that file. If you trust it, add --trust-code.")
+        file, _, function = name.rpartition(":")
+        return f"{self._find(file, 'the code')}:{function}"
+
+    def _model(self, entry: ModelEntry, name: str) -> ModelSource:
+        if is_factory(name):
+            name = self._factory(name)
+        elif is_registered(name) or not (Path(name).parent.name or any((r / name).is_dir() for r in self._roots)):
+            name = registered(name)
+        else:
+            name = self._find(name, "the artifact")
+        weights = entry.weights and self._find(entry.weights, "the weights")
+        base = entry.base and self._factory(entry.base)
+        parts = [_model_digest(name), weights and _digest(Path(weights)), base and _model_digest(base)]
+        options = entry.model_dump(include={"mean", "std", "input_shape", "normalise", "pretrained"}, mode="json")
+        return ModelSource(name=name, weights=weights, base=base, options=options, digest=_joined(parts))
+
+    def _data(self, entry: DataEntry, place: int) -> DataSource:
+        with self._at("data", place):
+            path = self._replacement or self._find(entry.name, "the data", NAMED_DATA)
+            val, test = (part and self._find(part, "the data", NAMED_DATA) for part in (entry.val, entry.test))
+        benchmarks = []
+        for owner, texts in (((), self._spec.robustness), (("data", place), entry.robustness)):
+            for number, text in enumerate(texts):
+                with self._at(*owner, "robustness", number):
+                    (request,) = parse_requests(text)
+                    source = request.source and self._find(request.source, "the benchmark", NAMED_DATA)
+                    benchmarks.append(f"{request.kind}={source}" if source else request.kind)
+        options = entry.options.model_dump(mode="json", exclude_unset=True, exclude={"seed"})
+        return DataSource(path=path, val=val, test=test, options=options, robustness=tuple(benchmarks))
+
+    def _checked(self, setting: Setting, number: int, place: int) -> Setting:
+        spec, source, seed = self._spec, setting.data, self._spec.seeds[0]
+        for model in setting.models.values():
+            with self._at("data", place), quietly():
+                data = source.read(model, seed)
+            with self._at("models", number), runtime(seed, quiet=True):
+                opened = model.open(data, seed, new_head=any(spec.baseline.length().values()))
+                subject = Subject.of(opened, data, None, torch.device("cpu"), seed)
+                protected_modules(subject.model, spec.protect)
+                if spec.baseline.from_scratch and opened.trained:
+                    raise PrunelabError("The model is trained, and baseline.from_scratch is set. Leave out one.")
+                if not opened.trained and not model.code and 0 in spec.baseline.length().values():
+                    raise PrunelabError("The model has no weights, and the baseline no training. Give it either.")
+            with self._at(*(("data", place) if spec.data[place].robustness else ()), "robustness"), quietly():
+                options = spec.robustness_options.model_dump()
+                Benchmarks(source.robustness, options, subject, subject.data.test or subject.data.main, None, seed)
+        digest = data_digest(source, setting.models[setting.entry.name])
+        return replace(setting, data=source.model_copy(update={"digest": digest}))
+
+
+def data_digest(source: DataSource, model: ModelSource) -> str:
+    data: Data = source.read(model, 0)
+    # A table's fingerprint may be of a sample of its rows, and a folder's is of its images' names.
+    files = [_digest(Path(path)) for path in (source.path, source.val, source.test) if path and Path(path).exists()]
+    benchmarks = [(each.name, each.source and _digest(Path(each.source))) for each in parse_requests(source.robustness)]
+    content = [part.fingerprint() for part in data.parts()]
+    return _joined([files, content, data.classes, sorted(benchmarks)])
+
+
+def _model_digest(name: str) -> str:
+    if is_factory(name):
+        file, _, function = name.rpartition(":")
+        return _digest(Path(file)) + function
+    return name if is_registered(name) else _joined([_digest(Path(name, file)) for file in (MANIFEST, WEIGHTS)])
+
+
+def _digest(path: Path) -> str:
+    """A file's content, or the names and sizes of a folder's files."""
+    if path.is_file():
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    files = sorted(file for file in path.rglob("*") if file.is_file() and not file.name.startswith("."))
+    return _joined([(file.relative_to(path).as_posix(), file.stat().st_size) for file in files])
+
+
+def _joined(parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]

@@ -1,0 +1,92 @@
+"""Running one cell, in whatever process. Nothing is written here: the result goes back to the driver."""
+
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from prunelab import pipeline
+from prunelab.artifact import Artifact, load
+from prunelab.console import collected_warnings
+from prunelab.data import Data
+from prunelab.errors import OutOfReachError, PrunelabError, first_line
+from prunelab.evaluation import Measurement
+from prunelab.pipeline.results import Result
+from prunelab.pipeline.runtime import choose_device, runtime
+from prunelab.pipeline.subject import Subject
+from prunelab.study.folder import artifact_files
+from prunelab.study.results import Record
+from prunelab.study.task import Task
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`files` are the artifact's, by name."""
+
+    record: Record
+    files: dict[str, bytes] = field(default_factory=dict)
+
+
+def run_cell(task: Task, baseline: Outcome | None, threads: int, device: str | None) -> Outcome:
+    """Whatever goes wrong in the cell is its result."""
+    described = task.model_dump(mode="json", exclude_defaults=True)
+    with collected_warnings() as warnings, tempfile.TemporaryDirectory() as scratch:
+        try:
+            with runtime(task.seed, threads, device, quiet=True):
+                result = _run(task, baseline, device, Path(scratch))
+            files = {} if task.kind == "search" else artifact_files(result.save(Path(scratch, "result")))
+        except Exception as error:
+            cause = str(error) if isinstance(error, PrunelabError) else f"{type(error).__name__}: {first_line(error)}."
+            status = "out_of_reach" if isinstance(error, OutOfReachError) else "failed"
+            return Outcome(Record.model_validate({"status": status, "message": cause, "task": described}))
+    record = record_of(result.artifact.manifest.model_dump(mode="json")["measurements"], warnings)
+    return Outcome(record.model_copy(update={"task": described}), files)
+
+
+def record_of(summary: dict[str, Any], warnings: list[str]) -> Record:
+    """From what `train` or `prune` stores in an artifact."""
+    apart = ("steps", "seconds", "history")
+    collapse = [each for each in warnings if each.startswith("The run collapsed")]
+    return Record(
+        status="collapsed" if summary["collapsed"] else "done",
+        message=" ".join(collapse),
+        measurement=summary.get("pruned") or {key: value for key, value in summary.items() if key not in apart},
+        steps=summary["steps"],
+        seconds=summary["seconds"],
+        details=summary.get("details", {"history": summary["history"]} if "history" in summary else {}),
+        warnings=tuple(each for each in warnings if each not in collapse),
+    )
+
+
+def opened(files: dict[str, bytes], base: str | None, folder: Path) -> Artifact:
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return load(folder, base)
+
+
+def _run(task: Task, baseline: Outcome | None, device: str | None, scratch: Path) -> Result:
+    data = task.data.read(task.model, task.seed)
+    keywords: dict[str, Any] = {**task.keywords(), "device": device}
+    if baseline is None or task.from_scratch:
+        model = task.model.open(data, task.seed, new_head=bool(task.steps or task.epochs))
+    else:
+        model = opened(baseline.files, task.model.code, scratch)
+    if baseline and task.kind == "prune":
+        return pipeline.prune(model, data, original=Measurement.from_dict(baseline.record.measurement), **keywords)
+    if task.kind == "search":
+        model, data = _without_test_data(model, data, task.seed)
+    elif task.steps is None and task.epochs is None and not _is_untrained(model, data, task.seed, device):
+        keywords["steps"] = 0
+    return pipeline.train(model, data, history=task.from_scratch, **keywords)
+
+
+def _is_untrained(model: Artifact, data: Data, seed: int, device: str | None) -> bool:
+    subject = Subject.of(model, data, None, choose_device(device), seed)
+    return subject.is_untrained(subject.feed(subject.splits(seed)[0].train))
+
+
+def _without_test_data(model: Artifact, data: Data, seed: int) -> tuple[Artifact, Data]:
+    """The model remembers its split, and the validation samples take the place of the test samples."""
+    subject = Subject.of(model, data, None, choose_device("cpu"), seed)
+    splits, manifest = subject.splits(seed)
+    return replace(model, manifest=manifest), replace(subject.data, test=splits.val)
