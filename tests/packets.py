@@ -6,6 +6,8 @@ import struct
 import dpkt
 import numpy as np
 
+from prunelab.data.tables.frames import Skip
+
 HEADER = "srcip,sport,dstip,dsport,protocol_m,sttl,total_len,payload,stime,label"
 
 
@@ -46,3 +48,26 @@ def packet_lines(counts, copies=1):
 def write_lines(path, lines):
     path.write_text("\n".join(lines) + "\n")
     return path
+
+
+ADDRESSES = (10, 0, 0, 1, 192, 168, 1, 200)
+TCP_WITH_OPTIONS = dpkt.tcp.TCP(sport=80, dport=443, off=6, opts=b"\1" * 4, data=b"hi")
+ECHO = dpkt.icmp.ICMP(type=8, data=dpkt.icmp.ICMP.Echo(id=1, seq=2, data=b"ping"))
+PLAIN = ((5353, 60000, 63, 31, *ADDRESSES, 0, 1, 0), b"abc")
+# For the Python parser and the C one: (frame, link type, header features and payload).
+FRAMES = [
+    (ethernet(udp(b"abc")), 1, PLAIN),
+    (ethernet(udp(b"abc"), tags=[0x88A8, 0x8100]), 1, PLAIN),
+    (bytes(dpkt.sll.SLL(ethtype=0x0800)) + udp(b"abc"), 113, PLAIN),
+    (bytes(dpkt.sll2.SLL2(ethtype=0x0800)) + udp(b"abc"), 276, PLAIN),
+    (udp(b"abc"), 101, PLAIN),
+    (ethernet(udp(b"abc")) + b"\0\7", 1, (PLAIN[0], b"abc\0\7")),
+    (ethernet(udp(b"")), 1, ((5353, 60000, 63, 28, *ADDRESSES, 0, 1, 0), b"")),
+    (ethernet(ip(TCP_WITH_OPTIONS, 6, hl=6, opts=b"\1" * 4)), 1, ((80, 443, 63, 50, *ADDRESSES, 1, 0, 0), b"hi")),
+    (ethernet(ip(ECHO, 1)), 1, ((0, 0, 63, 32, *ADDRESSES, 0, 0, 1), b"ping")),
+    (ethernet(ip(b"igmp", 2)), 1, ((0, 0, 63, 24, *ADDRESSES, 0, 0, 1), b"igmp")),
+    (ethernet(ip(b"later", 17, offset=185)), 1, ((0, 0, 63, 25, *ADDRESSES, 0, 1, 0), b"later")),
+    (ethernet(b"\0" * 28, kind=0x0806), 1, Skip.NOT_IPV4),
+    (b"\x60" + b"\0" * 47, 101, Skip.NOT_IPV4),
+    (ethernet(b"\x44" + udp(b"abc")[1:]), 1, Skip.MALFORMED),
+]

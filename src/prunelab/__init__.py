@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from prunelab.data import ArrayPreprocessing, Data, load_data
     from prunelab.errors import PrunelabError
     from prunelab.methods import PercentilePruner
-    from prunelab.pipeline import evaluate, inspect, load_model, predict, prune, train
+    from prunelab.pipeline import evaluate, export, inspect, load_model, predict, prune, train
     from prunelab.report import write_report
     from prunelab.study import run_study
 
@@ -21,6 +21,7 @@ __all__ = [
     "PercentilePruner",
     "PrunelabError",
     "evaluate",
+    "export",
     "inspect",
     "load",
     "load_data",

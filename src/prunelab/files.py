@@ -1,6 +1,7 @@
 """Writing a file so that it is there whole or not at all."""
 
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,3 +29,10 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def require_writable(path: Path) -> None:
+    """Refuse now what would fail after the work is done."""
+    nearest = next(parent for parent in path.resolve().parents if parent.exists())
+    with explained(f"Cannot write in {nearest}", "Choose another --out."):
+        tempfile.TemporaryFile(dir=nearest).close()

@@ -9,37 +9,26 @@ import pytest
 from prunelab import PrunelabError, load_data
 from prunelab.data import ArrayPreprocessing
 from prunelab.data.tables.frames import Skip, parse_frame
-from tests.packets import HEADER, ethernet, ip, packet_lines, udp, write_capture, write_lines
-
-ADDRESSES = (10, 0, 0, 1, 192, 168, 1, 200)
-TCP_WITH_OPTIONS = dpkt.tcp.TCP(sport=80, dport=443, off=6, opts=b"\1" * 4, data=b"hi")
-ECHO = dpkt.icmp.ICMP(type=8, data=dpkt.icmp.ICMP.Echo(id=1, seq=2, data=b"ping"))
-PLAIN = ((5353, 60000, 63, 31, *ADDRESSES, 0, 1, 0), b"abc")
+from tests.packets import (
+    ADDRESSES,
+    FRAMES,
+    HEADER,
+    PLAIN,
+    TCP_WITH_OPTIONS,
+    ethernet,
+    ip,
+    packet_lines,
+    udp,
+    write_capture,
+    write_lines,
+)
 
 
 def features(data):
     return data.main.store.read(data.main.rows, ArrayPreprocessing()).numpy()
 
 
-@pytest.mark.parametrize(
-    ("frame", "link", "expected"),
-    [
-        (ethernet(udp(b"abc")), 1, PLAIN),
-        (ethernet(udp(b"abc"), tags=[0x88A8, 0x8100]), 1, PLAIN),
-        (bytes(dpkt.sll.SLL(ethtype=0x0800)) + udp(b"abc"), 113, PLAIN),
-        (bytes(dpkt.sll2.SLL2(ethtype=0x0800)) + udp(b"abc"), 276, PLAIN),
-        (udp(b"abc"), 101, PLAIN),
-        (ethernet(udp(b"abc")) + b"\0\7", 1, (PLAIN[0], b"abc\0\7")),
-        (ethernet(udp(b"")), 1, ((5353, 60000, 63, 28, *ADDRESSES, 0, 1, 0), b"")),
-        (ethernet(ip(TCP_WITH_OPTIONS, 6, hl=6, opts=b"\1" * 4)), 1, ((80, 443, 63, 50, *ADDRESSES, 1, 0, 0), b"hi")),
-        (ethernet(ip(ECHO, 1)), 1, ((0, 0, 63, 32, *ADDRESSES, 0, 0, 1), b"ping")),
-        (ethernet(ip(b"igmp", 2)), 1, ((0, 0, 63, 24, *ADDRESSES, 0, 0, 1), b"igmp")),
-        (ethernet(ip(b"later", 17, offset=185)), 1, ((0, 0, 63, 25, *ADDRESSES, 0, 1, 0), b"later")),
-        (ethernet(b"\0" * 28, kind=0x0806), 1, Skip.NOT_IPV4),
-        (b"\x60" + b"\0" * 47, 101, Skip.NOT_IPV4),
-        (ethernet(b"\x44" + udp(b"abc")[1:]), 1, Skip.MALFORMED),
-    ],
-)
+@pytest.mark.parametrize(("frame", "link", "expected"), FRAMES)
 def test_frames(frame, link, expected):
     assert parse_frame(frame, link) == expected
 

@@ -2,12 +2,12 @@
 
 import os
 import shutil
-import tempfile
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 
 from prunelab.errors import PrunelabError, explained
+from prunelab.files import require_writable
 
 MANIFEST = "prunelab.json"
 WEIGHTS = "model.safetensors"
@@ -23,9 +23,7 @@ def check_destination(path: Path, force: bool) -> None:
         raise PrunelabError(f"{path} is a file, and an artifact is a folder. Choose another --out.")
     if path.exists() and not force and any(path.iterdir()):
         raise PrunelabError(f"{path} already exists. Choose another --out, or add --force to replace it.")
-    nearest = next(parent for parent in path.resolve().parents if parent.exists())
-    with explained(f"Cannot write in {nearest}", "Choose another --out."):
-        tempfile.TemporaryFile(dir=nearest).close()
+    require_writable(path)
 
 
 def write_folder(path: Path, write: Callable[[Path], None], force: bool) -> None:

@@ -2,7 +2,7 @@
 
 import typer
 
-from prunelab.cli import demo, evaluate, inspect, methods, predict, prune, report, study, train
+from prunelab.cli import demo, evaluate, export, inspect, methods, predict, prune, report, study, train
 from prunelab.cli.command import command
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ for function in (
     prune.prune,
     evaluate.evaluate,
     predict.predict,
+    export.export,
     report.report,
 ):
     app.command()(command(function))

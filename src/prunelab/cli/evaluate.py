@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from prunelab.cli import printing
-from prunelab.cli.flags import Common, DataFlags, DataSource, Model, ModelFlags, RobustnessFlags
+from prunelab.cli.flags import Common, DataFlags, DataSource, LatencyFlags, Model, ModelFlags, RobustnessFlags
 
 
 def evaluate(
@@ -18,6 +18,7 @@ def evaluate(
     source: ModelFlags,
     splits: DataFlags,
     benchmarks: RobustnessFlags,
+    timing: LatencyFlags,
     common: Common,
 ) -> None:
     """Measure a model's accuracy and size on the test split."""
@@ -33,7 +34,13 @@ def evaluate(
         original = replace(source, weights=against_weights).open(against, dataset, common.seed)
     opened = source.open(model, dataset, common.seed)
     result = pipeline.evaluate(
-        opened, dataset, against=original, limit=splits.limit, **benchmarks.settings(), **common.settings()
+        opened,
+        dataset,
+        against=original,
+        limit=splits.limit,
+        **benchmarks.settings(),
+        **timing.settings(common.threads),
+        **common.settings(),
     )
     printing.show(result.to_dict(), common.json, printing.comparison if original else printing.measurement)
     if confusion and not common.json:

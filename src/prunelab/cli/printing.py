@@ -18,6 +18,8 @@ ROWS: dict[str, tuple[str, str]] = {
     "flops": ("FLOPs", ","),
     "params": ("Parameters", ","),
     "nonzero_params": ("Non-zero parameters", ","),
+    "latency_ms": ("Latency, median (ms)", ".4g"),
+    "latency_p95_ms": ("Latency, p95 (ms)", ".4g"),
     "samples": ("Test samples", ","),
 }
 
@@ -50,6 +52,8 @@ def measurements(**named: dict[str, Any]) -> None:
     known = {key: row for key, row in ROWS.items() if all(m.get(key) is not None for m in named.values())}
     rows = [[title, *(format(m[key], style) for m in named.values())] for key, (title, style) in known.items()]
     table(["", *(name.capitalize() for name in named)], rows, right=range(1, len(named) + 1))
+    if how := list(named.values())[-1].get("latency_settings"):
+        typer.echo(f"Latency is in {how['runtime']}, at batch {how['batch']} with {how['threads']} thread(s).")
 
 
 def measurement(result: dict[str, Any]) -> None:
@@ -101,7 +105,13 @@ def comparison(result: dict[str, Any]) -> None:
     measurements(original=result["original"], pruned=result["pruned"])
     robustness(original=result["original"], pruned=result["pruned"])
     delta, reduction = result["delta_accuracy_pp"], result["flops_reduction_pct"]
-    typer.echo(f"\nΔ accuracy {delta:+.2f} points, FLOPs reduction {reduction:.2f}%")
+    speedup = f", speed-up {result['speedup']:.2f}x" if "speedup" in result else ""
+    typer.echo(f"\nΔ accuracy {delta:+.2f} points, FLOPs reduction {reduction:.2f}%{speedup}")
+    if saved := result.get("energy_estimate"):
+        typer.echo(
+            f"Estimate, at {saved['watts']:g} W and {saved['grid_intensity']:g} g/kWh: a million inputs save "
+            f"{saved['energy_saved_wh_per_million']:.3g} Wh and {saved['co2_saved_g_per_million']:.3g} g of CO2"
+        )
 
 
 def pruning(result: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from prunelab.cli.flags import (
     DataFlags,
     DataSource,
     Destination,
+    LatencyFlags,
     Model,
     ModelFlags,
     RobustnessFlags,
@@ -32,6 +33,7 @@ def prune(
     splits: DataFlags,
     training: TrainingFlags,
     benchmarks: RobustnessFlags,
+    timing: LatencyFlags,
     common: Common,
 ) -> None:
     """Prune a model to a budget, and write it as an artifact."""
@@ -52,6 +54,7 @@ def prune(
         limit=splits.limit,
         **training.settings(),
         **benchmarks.settings(),
+        **timing.settings(common.threads),
         **common.settings(),
     )
     note(f"Saved {result.save(destination.out, force=destination.force)}")

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from prunelab.console import progress
 from prunelab.data import Feed
 from prunelab.evaluation.classes import class_scores
+from prunelab.evaluation.latency import energy_estimate
 from prunelab.structure.cost import count_nonzero_params, measure_cost
 from prunelab.structure.running import channels_last, evaluating, logits_of
 
 NO_PREDICTION = -1
-WHEN_ASKED = ("robustness", "mean_robust_accuracy", "by_corruption")
+WHEN_ASKED = ("robustness", "mean_robust_accuracy", "by_corruption", "latency_ms", "latency_p95_ms", "latency_settings")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,9 @@ class Measurement:
     robustness: dict[str, float] | None = None
     mean_robust_accuracy: float | None = None
     by_corruption: dict[str, dict[str, float]] | None = field(default=None, repr=False)
+    latency_ms: float | None = None
+    latency_p95_ms: float | None = None
+    latency_settings: dict[str, Any] | None = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None or key not in WHEN_ASKED}
@@ -68,8 +72,16 @@ class Comparison:
         before, after = self.original.robustness or {}, self.pruned.robustness or {}
         return {name: 100 * (after[name] - before[name]) for name in after if name in before}
 
+    @property
+    def speedup(self) -> float | None:
+        before, after = self.original.latency_ms, self.pruned.latency_ms
+        return before / after if before and after else None
+
     def to_dict(self) -> dict[str, Any]:
         asked: dict[str, Any] = {}
+        before, after, settings = self.original.latency_ms, self.pruned.latency_ms, self.pruned.latency_settings
+        if before and after and settings:
+            asked |= {"speedup": self.speedup, "energy_estimate": energy_estimate(before, after, settings)}
         if deltas := self.delta_robustness_pp:
             asked |= {"delta_robustness_pp": deltas, "delta_mean_robust_accuracy_pp": fmean(deltas.values())}
         return {

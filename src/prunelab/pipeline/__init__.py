@@ -1,6 +1,7 @@
 """The flows that the Python API and the command line share."""
 
 from prunelab.pipeline.evaluating import evaluate
+from prunelab.pipeline.exporting import export
 from prunelab.pipeline.fitting import train
 from prunelab.pipeline.inspecting import inspect
 from prunelab.pipeline.opening import load_model
@@ -14,6 +15,7 @@ __all__ = [
     "TrainResult",
     "check_request",
     "evaluate",
+    "export",
     "inspect",
     "load_model",
     "predict",

@@ -1,14 +1,16 @@
 """evaluate()"""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from prunelab.console import warn
 from prunelab.data import DataLike, TableOptions
-from prunelab.errors import PrunelabError
+from prunelab.errors import PrunelabError, validated
 from prunelab.evaluation import Comparison, Measurement
+from prunelab.evaluation.latency import LatencyOptions, latency_fields
 from prunelab.evaluation.robustness.request import Robustness, parse_requests
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.gathering import ModelLike, gather
@@ -27,6 +29,8 @@ def evaluate(
     limit: int | None = None,
     robustness: Robustness = (),
     robustness_options: Mapping[str, Any] | None = None,
+    latency: bool = False,
+    latency_options: Mapping[str, Any] | None = None,
     seed: int = 0,
     threads: int | None = None,
     device: str | torch.device | None = None,
@@ -35,13 +39,15 @@ def evaluate(
     """Measure a model on the test split; with `against`, beside that original on the same samples.
 
     `robustness` names benchmarks, as in ["fgsm", "cifar-c=CIFAR-10-C"]. Their options are `epsilon`, `pgd_steps`,
-    `severity` and `corruption_limit`.
+    `severity` and `corruption_limit`. Those of `latency` are `batch`, `threads`, `seconds`, `watts` and
+    `grid_intensity`.
 
     >>> evaluate("resnet20", "digits", limit=100).samples
     100
     """
     require_at_least(1, limit=limit)
     parse_requests(robustness)
+    timing = validated(LatencyOptions, latency_options or {}, "latency setting")
     with runtime(seed, threads, device, quiet) as chosen:
         models = [model] if against is None else [against, model]
         dataset = gather(models, data, val, test, TableOptions(seed=seed))
@@ -56,8 +62,11 @@ def evaluate(
             tests = shared
         runs = [(subject, part.limited(limit, seed)) for subject, part in zip(subjects, tests, strict=True)]
         benchmarks = [Benchmarks(robustness, robustness_options, *run, limit, seed) for run in runs]
+        timed = (
+            latency_fields([each.deployed(each.model) for each in subjects], timing) if latency else [{}] * len(runs)
+        )
         found = [
-            each.added_to(subject.measure(subject.model, tested), subject.model)
-            for each, (subject, tested) in zip(benchmarks, runs, strict=True)
+            replace(each.added_to(subject.measure(subject.model, tested), subject.model), **fields)
+            for each, (subject, tested), fields in zip(benchmarks, runs, timed, strict=True)
         ]
     return found[0] if against is None else Comparison(*found)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, cast, get_args
 
 import torch
@@ -14,6 +14,7 @@ from prunelab.data import DataLike, Samples, TableOptions
 from prunelab.errors import PrunelabError, unknown, validated
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.history import History
+from prunelab.evaluation.latency import LatencyOptions, latency_fields
 from prunelab.evaluation.measurement import WHEN_ASKED
 from prunelab.evaluation.robustness.request import Robustness
 from prunelab.methods import Budget, Job, find_method
@@ -74,6 +75,8 @@ def prune(
     train_limit: int | None = None,
     robustness: Robustness = (),
     robustness_options: Mapping[str, Any] | None = None,
+    latency: bool = False,
+    latency_options: Mapping[str, Any] | None = None,
     original: Measurement | None = None,
     seed: int = 0,
     threads: int | None = None,
@@ -92,6 +95,7 @@ def prune(
     request = check_request(method, keep, recovery, options)
     chosen, limits, settings = request.method, request.limits, request.options
     schedule = Schedule(steps, epochs, training, per_phase)
+    timing = validated(LatencyOptions, latency_options or {}, "latency setting")
     if chosen.must_train and not schedule.trains:
         raise PrunelabError(f"{chosen.name} has to train. Say for how long with --steps or --epochs.")
     require_at_least(1, limit=limit, train_limit=train_limit, round_to=round_to)
@@ -137,6 +141,11 @@ def prune(
 
         original, manifest, compared_with = _original(subject, manifest, tested, benchmarks, original)
         pruned = benchmarks.added_to(subject.measure(job.model, tested), job.model)
+        if latency:
+            before, after = latency_fields([subject.deployed(each) for each in (subject.model, job.model)], timing)
+            # The model that was given may be a pruned one, whose time is not the original's.
+            original = replace(original, **before) if original.params == job.budget.start.params else original
+            pruned = replace(pruned, **after)
         achieved = Cost(pruned.flops, pruned.params)
         budget = job.budget.report(achieved, count_nonzero_weights(job.model))
         if any(budget["achieved"][kind] > ceiling for kind, ceiling in budget["ceilings"].items()):

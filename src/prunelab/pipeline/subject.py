@@ -28,6 +28,7 @@ from prunelab.data.tables.scaling import TablePreprocessing
 from prunelab.errors import PrunelabError, listing, unknown, validated
 from prunelab.evaluation import Measurement, measure
 from prunelab.evaluation.measurement import predictions
+from prunelab.exporters.deployed import Deployed
 from prunelab.models import ModelSpec, recognise
 from prunelab.pipeline.checks import require_fit
 from prunelab.pipeline.gathering import ModelLike
@@ -93,6 +94,9 @@ class Subject:
         if strangers := int((samples.labels >= len(known)).sum()):
             warn(f"{strangers:,} test rows count as errors: the model has no class {listing(classes[len(known) :])}.")
         return measure(model, self.feed(samples), classes)
+
+    def deployed(self, model: nn.Module) -> Deployed:
+        return Deployed(model, self.given.preprocessing, self.given.classes)
 
     @property
     def example(self) -> Tensor:

@@ -24,6 +24,7 @@ def artifact_results(folder: Path) -> Results:
             cells.append(cells[0].model_copy(update=own | {"sparse": "weights" in summary["budget"]["ceilings"]}))
             history = {"history": record.details.get("control_history", [])}
             records = {"0": Record(status="done", measurement=summary["original"], details=history), "1": record}
+            records["1"] = record.model_copy(update={"baseline_latency_ms": summary["original"].get("latency_ms")})
         elif manifest.baseline:
             cells[0] = cells[0].model_copy(update={"label": "pruned, then fine-tuned"})
         scratch = summary.get("compared_with") == "control"

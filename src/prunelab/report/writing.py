@@ -14,7 +14,7 @@ from prunelab.files import write_text
 from prunelab.report.figures import Charts, Figure
 from prunelab.report.one_artifact import artifact_results
 from prunelab.report.section import Section
-from prunelab.report.sections import accuracy, answer, record, robustness, sparsity, structure
+from prunelab.report.sections import accuracy, answer, record, robustness, sparsity, speed, structure
 from prunelab.report.tables import Table
 from prunelab.study import Results
 from prunelab.study.folder import StudyFolder, is_study
@@ -28,6 +28,7 @@ SECTIONS = (
     accuracy.accuracy,
     accuracy.f1,
     robustness.robustness,
+    speed.speed,
     accuracy.pruning_time,
     structure.what_went,
     sparsity.while_training,

@@ -59,10 +59,10 @@ class Graph:
 
 def capture(model: nn.Module, example: Tensor) -> Graph:
     try:
-        with evaluating(model), _silenced():
+        with evaluating(model), silenced():
             exported = torch.export.export(model, (example.clone(),), strict=False)
     except Exception as error:
-        raise ExportError(_export_failure(error)) from error
+        raise ExportError(export_failure(error)) from error
     by_name = {node.name: node for node in exported.graph.nodes}
     names, owners = {}, {}
     constants = {
@@ -113,7 +113,7 @@ def module_of(node: Node) -> str:
 
 
 @contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """A failed export prints the partial graph and logs pages of advice."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
@@ -132,7 +132,7 @@ def place_of(error: Exception) -> str:
     return f" at {Path(own[-1].filename).name}, line {own[-1].lineno} ({own[-1].line})" if own else ""
 
 
-def _export_failure(error: Exception) -> str:
+def export_failure(error: Exception) -> str:
     if re.search("data-dependent|DataDependent", f"{type(error).__name__} {error}"):
         cause = "its control flow depends on a tensor's values. Rewrite that with torch.where"
     else:

@@ -43,6 +43,8 @@ class Record(Stored):
     details: dict[str, Any] = {}
     warnings: tuple[str, ...] = ()
     task: dict[str, Any] = {}
+    # The baseline's median, from the turns that it took with this cell's model.
+    baseline_latency_ms: float | None = None
 
     @property
     def measured(self) -> bool:
@@ -79,7 +81,7 @@ class Results:
         return ((cell, self.records.get(cell.key, MISSING)) for cell in self.index.cells)
 
     def to_dict(self) -> dict[str, Any]:
-        shown = {"status", "message", "measurement", "steps", "seconds"}
+        shown = {"status", "message", "measurement", "steps", "seconds", "baseline_latency_ms"}
         return {
             "title": self.index.title,
             "compute": self.index.compute,

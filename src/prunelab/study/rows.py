@@ -24,6 +24,10 @@ def reduction(axis: Axis) -> Quantity:
     return lambda record, base: 100 * (1 - record.measurement[axis] / max(base.measurement[axis], 1))
 
 
+def speedup(record: Record, _: Record) -> float | None:
+    return record.baseline_latency_ms and record.baseline_latency_ms / record.measurement["latency_ms"]
+
+
 def change(*path: str) -> Quantity:
     """In points, of the fraction that these keys lead to."""
 

@@ -17,6 +17,7 @@ from prunelab.study.results import Index, Results
 from prunelab.study.sources import Sources
 from prunelab.study.study_file import StudyFile, StudyLike
 from prunelab.study.task import forget_data
+from prunelab.study.timing import time_cells
 
 
 def run_study(
@@ -90,6 +91,8 @@ class _Plan:
             note(f"The search for {setting} chose {choice}")
         folder.write_index(index)
         dispatcher.complete(planned)
+        if self._spec.latency:
+            time_cells(folder, planned, dispatcher.records, self._spec.latency_options)
         return folder.results(index, dispatcher.ran)
 
     def preview(self, folder: StudyFolder | None) -> Results:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from prunelab.data import TableOptions
+from prunelab.evaluation.latency import LatencyOptions
 from prunelab.evaluation.robustness.request import RobustnessOptions
 from prunelab.methods.job import Recovery
 from prunelab.training import TrainingOptions
@@ -114,6 +115,8 @@ class Spec(Length):
     train_limit: Positive | None = None
     robustness: Several[str] = ()
     robustness_options: RobustnessOptions = RobustnessOptions()
+    latency: bool = False
+    latency_options: LatencyOptions = LatencyOptions()
     metric: Metric = "accuracy"
     interval: IntervalKind = "t"
     tolerance: float = Field(1.0, ge=0)

@@ -75,6 +75,20 @@ class PacketPreprocessing(_Standardised):
             raise ValueError("there must be a mean and a std for each feature")
         return self
 
+    def feature_names(self) -> list[str]:
+        """Of those that are kept."""
+        addresses = [f"{end}[{byte}]" for end in ("srcip", "dstip") for byte in range(4)]
+        header = [
+            "sport",
+            "dsport",
+            "sttl",
+            "total_len",
+            *addresses,
+            *(f"protocol_m={p}" for p in ("tcp", "udp", "other")),
+        ]
+        names = header + [f"payload[{byte}]" for byte in range(PAYLOAD_BYTES)]
+        return [names[feature] for feature in kept_features(self.drop)]
+
     @cached_property
     def _kept(self) -> Tensor:
         return torch.from_numpy(kept_features(self.drop))
@@ -114,11 +128,20 @@ class TablePreprocessing(_Standardised):
             raise ValueError("there must be a mean and a std for each feature")
         return self
 
+    def feature_names(self) -> list[str]:
+        return [
+            name
+            for column in self.columns
+            for name in (
+                [column.name] if column.categories is None else [f"{column.name}={c}" for c in column.categories]
+            )
+        ]
+
     @cached_property
-    def _bounds(self) -> Tensor:
+    def bounds(self) -> Tensor:
         return torch.tensor([(column.low, column.high) for column in self.columns for _ in range(column.width)]).T
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        low, high = self._bounds.to(inputs.device)
+        low, high = self.bounds.to(inputs.device)
         scaled = self._scaled(inputs.where(~inputs.isinf(), inputs.clamp(low, high)))
         return scaled.nan_to_num(0.0)

@@ -7,7 +7,7 @@ from prunelab.report.section import AXES, METRICS, Section
 from prunelab.report.tables import Column, Table, Value
 from prunelab.study.intervals import Estimate
 from prunelab.study.matching import Entry, Level, levels, same_size
-from prunelab.study.rows import Axis, Contest, Row, change, ratio, reduction
+from prunelab.study.rows import Axis, Contest, Row, change, ratio, reduction, speedup
 
 POINTS = Column("", "+.2f")
 VERDICTS = {"behind": "is clearly ahead of", "no clear difference": "shows no clear difference from"}
@@ -70,6 +70,8 @@ def _answer(contest: Contest, axis: Axis, rows: list[Row]) -> Iterator[str]:
         f"{contest.name}: {best.cell.label} at {best.cell.budget} has {contest.mean(best, reduction(axis)):.1f}% fewer "
         f"{AXES[axis]}, and {POINTS.show(loss)} points of {METRICS[index.metric]} against {against}."
     )
+    if (faster := contest.mean(best, speedup)) is not None:
+        yield f"It runs at {faster:.2f}x the speed in ONNX Runtime."
     bound = f"within {index.tolerance:g} point{'s' * (index.tolerance != 1)} on average"
     if len(rows) > 1:
         yield f"It is the smallest {bound}." if near else f"None stays {bound}; this one loses least."

@@ -1,0 +1,62 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from prunelab.cli import printing
+from prunelab.cli.flags import DATA_HELP, Common, DataFlags, Model, ModelFlags
+
+
+def export(
+    model: Model,
+    *,
+    out: Annotated[Path, Option(help="The file to write; for C, a folder.")],
+    format: Annotated[str | None, Option(help="onnx, pt2 or c. Default: by the name of --out.")] = None,
+    int8: Annotated[bool, Option("--int8", help="Quantise, and measure what that loses on --data.")] = False,
+    data: Annotated[str | None, Option(help=f"For --int8, and for the check. {DATA_HELP}")] = None,
+    name: Annotated[str, Option(help="C: the prefix of the functions and macros.")] = "model",
+    layout: Annotated[str, Option(help="C: dense or sparse layers. auto takes the faster for each.")] = "auto",
+    force: Annotated[bool, Option("--force", help="Replace an existing export.")] = False,
+    source: ModelFlags,
+    splits: DataFlags,
+    common: Common,
+) -> None:
+    """Write a model as ONNX, as a torch.export program or as C, and check it against PyTorch."""
+    from prunelab.pipeline import exporting
+
+    exporting.check_export(out.expanduser(), format, int8, data is not None, force)
+    dataset = None if data is None else splits.read(data, common.seed, model)
+    result = exporting.export(
+        source.open(model, dataset, common.seed),
+        out,
+        format=format,
+        int8=int8,
+        data=dataset,
+        name=name,
+        layout=layout,
+        limit=splits.limit,
+        force=force,
+        seed=common.seed,
+        threads=common.threads,
+    )
+    printing.show(result.to_dict(), common.json, _describe)
+
+
+def _describe(found: dict[str, Any]) -> None:
+    typer.echo(f"Wrote {found['path']}: {found['bytes']:,} bytes")
+    if found["checked"]:
+        difference, count = found["max_difference"], found["checked_inputs"]
+        typer.echo(f"Largest difference from PyTorch: {difference:.2g} in a score, on {count} inputs")
+    else:
+        typer.echo("Unchecked: there is no C compiler here")
+    if "flash_bytes" in found:
+        typer.echo(f"Needs about {found['flash_bytes']:,} bytes of flash, and {found['ram_bytes']:,} of RAM, as stack")
+    if "layers" in found:
+        counts = ", ".join(f"{found['layers'].count(kind)} {kind}" for kind in dict.fromkeys(found["layers"]))
+        typer.echo(f"Layers: {counts}. Inputs read: {found['inputs_read']:,}")
+    if found["int8"]:
+        typer.echo(
+            f"Accuracy lost to int8: {found['accuracy_lost_pp']:.2f} points "
+            f"({found['accuracy']:.2%} to {found['int8_accuracy']:.2%}, on {found['samples']:,} test samples)"
+        )

@@ -1,0 +1,1 @@
+"""A model with its scaling, in a form that runs without prunelab."""

@@ -1,0 +1,1 @@
+"""C99 with no heap and no dependency."""

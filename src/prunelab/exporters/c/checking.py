@@ -1,0 +1,78 @@
+"""Compiling the C with the host's compiler, and running it through its own example program."""
+
+import os
+import shlex
+import shutil
+import struct
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prunelab.data.tables.frames import ETHERNET, Skip, parse_frame
+from prunelab.data.tables.scaling import HEADER_FEATURES, PAYLOAD_BYTES
+from prunelab.errors import PrunelabError
+
+
+def host_compiler() -> list[str] | None:
+    for command in filter(None, map(shlex.split, [os.environ["CC"]] if "CC" in os.environ else ["cc", "gcc", "clang"])):
+        if shutil.which(command[0]):
+            return command
+    return None
+
+
+class Program:
+    def __init__(self, compiler: list[str], folder: Path, stack: int) -> None:
+        self._command = [str(folder / "example")]
+        files = [str(folder / name) for name in ("model.c", "main.c")]
+        _run([*compiler, "-std=c99", "-O1", *files, "-o", *self._command, "-lm"], "The C did not compile")
+        if sys.platform != "win32":
+            # A large model's activations are more than a process's usual stack.
+            self._command = [
+                "sh",
+                "-c",
+                f'ulimit -s {stack // 1024 + 8192} 2>/dev/null; exec "$0" "$@"',
+                *self._command,
+            ]
+
+    def scores(self, inputs: Tensor) -> Tensor:
+        lines = (" ".join(f"{value:.9g}" for value in row) for row in inputs.flatten(1).tolist())
+        return torch.tensor(self._answers([], list(lines)))
+
+    def frame_scores(self, frames: Sequence[bytes]) -> list[list[float]]:
+        """A frame that it cannot read has no scores."""
+        return self._answers(["--frames"], [frame.hex() for frame in frames])
+
+    def _answers(self, flags: list[str], lines: list[str]) -> list[list[float]]:
+        output = _run([*self._command, *flags], "The compiled C failed", "\n".join(lines) + "\n")
+        return [[float(cell) for cell in line.split()[1:]] for line in output.splitlines()]
+
+
+def _run(command: list[str], problem: str, text: str = "") -> str:
+    done = subprocess.run(command, input=text, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        lines = done.stderr.splitlines()
+        cause = next((line for line in lines if "error" in line), f"exit status {done.returncode}")
+        raise PrunelabError(f"{problem} ({cause}), so nothing was written.")
+    return done.stdout
+
+
+def trial_frames() -> list[bytes]:
+    """TCP, UDP and ICMP; with and without a VLAN tag; and two that cannot be read."""
+    generator, frames = np.random.RandomState(0), []
+    for protocol, tag, size in ((6, b"", 1600), (17, b"\x81\x00\x00\x07", 90), (1, b"", 20)):
+        header = struct.pack(">BBHHHBBH", 0x45, 0, 20 + size, 0, 0, 64, protocol, 0) + generator.bytes(8)
+        transport = generator.bytes(12) + b"\x50" + generator.bytes(size - 13)
+        frames.append(generator.bytes(12) + tag + b"\x08\x00" + header + transport)
+    return [*frames, frames[0][:40], bytes(12) + b"\x08\x06" + bytes(46)]
+
+
+def features_of(frame: bytes) -> Tensor | None:
+    if isinstance(parsed := parse_frame(frame, ETHERNET), Skip):
+        return None
+    values = [*parsed[0], *parsed[1][:PAYLOAD_BYTES]]
+    return torch.tensor(values + [0] * (HEADER_FEATURES + PAYLOAD_BYTES - len(values)), dtype=torch.float32)

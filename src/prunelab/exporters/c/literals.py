@@ -1,0 +1,58 @@
+"""Numbers and text as C literals."""
+
+import string
+import textwrap
+from dataclasses import dataclass
+
+import numpy as np
+
+from prunelab.errors import PrunelabError
+
+TYPES = {"float32": "float", "int8": "int8_t", "uint8": "uint8_t", "uint16": "uint16_t", "uint32": "uint32_t"}
+# Without `?`, which starts a trigraph.
+PLAIN = frozenset((string.ascii_letters + string.digits + " _-.,:=+()[]<>").encode())
+LONGEST_STRING = 4095
+
+
+@dataclass(frozen=True)
+class Array:
+    name: str
+    values: np.ndarray
+
+    @property
+    def type(self) -> str:
+        return TYPES[self.values.dtype.name]
+
+    def definition(self) -> str:
+        # C has no empty arrays.
+        values = self.values.ravel() if self.values.size else np.zeros(1, self.values.dtype)
+        texts = [number(value) for value in values] if self.type == "float" else list(map(str, values.tolist()))
+        lines = "\n".join(", ".join(texts[start : start + 8]) + "," for start in range(0, len(texts), 8))
+        return f"static const {self.type} {self.name}[{len(texts)}] = {{\n{textwrap.indent(lines, '    ')}\n}};"
+
+
+def narrowest(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.min_scalar_type(int(values.max(initial=0))))
+
+
+def number(value: float) -> str:
+    """The fewest digits that give the same float.
+
+    >>> number(0.1), number(-3), number(1e-30)
+    ('0.1f', '-3.0f', '1e-30f')
+    """
+    if not np.isfinite(single := np.float32(value)):
+        raise PrunelabError("The model holds a NaN or infinite number, which C has no literal for.")
+    return f"{single!s}f"
+
+
+def text(value: str) -> str:
+    r"""UTF-8, with every byte that could mean something to a compiler as an octal escape.
+
+    >>> print(text('a"*/é'))
+    "a\042\052\057\303\251"
+    """
+    content = value.encode(errors="replace")
+    if len(content) > LONGEST_STRING:
+        raise PrunelabError(f"The name {value[:40]!r}... is longer than the {LONGEST_STRING:,} bytes that C99 allows.")
+    return '"' + "".join(chr(byte) if byte in PLAIN else f"\\{byte:03o}" for byte in content) + '"'

@@ -1,0 +1,100 @@
+"""The model as every export has it: from pixels in 0..1, or from unscaled features, to class scores."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.data import ArrayPreprocessing, Feed, Preprocessing
+from prunelab.data.tables.scaling import (
+    HEADER_FEATURES,
+    PAYLOAD_BYTES,
+    PacketPreprocessing,
+    TablePreprocessing,
+    kept_features,
+)
+from prunelab.structure.running import clone, logits_of
+
+
+class Deployed(nn.Module):
+    """`kept` has the features that a packet model reads. `low` and `high` stand in for a table's infinities."""
+
+    kept: Tensor | None
+    mean: Tensor | None
+    std: Tensor | None
+    low: Tensor | None
+    high: Tensor | None
+
+    def __init__(self, model: nn.Module, preprocessing: Preprocessing, classes: list[str] | None = None) -> None:
+        super().__init__()
+        assert preprocessing.shape is not None
+        self.model, self.preprocessing, self.classes = clone(model).cpu().float(), preprocessing, classes
+        self.shape: tuple[int, ...] = preprocessing.shape
+        buffers: dict[str, Tensor | None] = dict.fromkeys(["kept", "mean", "std", "low", "high"])
+        if preprocessing.mean is not None:
+            along_first = (-1,) + (1,) * (len(self.shape) - 1)
+            buffers |= {name: torch.tensor(getattr(preprocessing, name)).view(along_first) for name in ("mean", "std")}
+        if isinstance(preprocessing, PacketPreprocessing):
+            self.shape = (HEADER_FEATURES + PAYLOAD_BYTES,)
+            if self.shape != preprocessing.shape:
+                buffers["kept"] = torch.from_numpy(kept_features(preprocessing.drop))
+        if isinstance(preprocessing, TablePreprocessing):
+            buffers["low"], buffers["high"] = preprocessing.bounds.clone()
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor)
+        self.eval().requires_grad_(False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.kept is not None:
+            x = x.index_select(1, self.kept)
+        if self.low is not None and self.high is not None and self.mean is not None:
+            x = torch.where(x.isnan(), self.mean, torch.where(x.isinf(), torch.where(x > 0, self.high, self.low), x))
+        # A model may work in place on its input, which is the caller's.
+        x = x.clone() if self.mean is None or self.std is None else (x - self.mean) / self.std
+        return logits_of(self.model(x)).reshape(x.shape[0], -1)
+
+    def made_up_inputs(self, count: int) -> Tensor:
+        """Seeded, and near what the model is used to. A table's have a missing and an infinite value."""
+        generator = torch.Generator().manual_seed(0)
+        if self.mean is None or self.std is None or len(self.shape) > 1:
+            return torch.rand(count, *self.shape, generator=generator)
+        inputs = torch.zeros(count, *self.shape)
+        values = self.mean + self.std * torch.randn(count, *self.preprocessing.shape or (), generator=generator) / 4
+        inputs[:, slice(None) if self.kept is None else self.kept] = values
+        if self.low is not None:
+            inputs[0, 0], inputs[-1, -1] = torch.nan, torch.inf
+        return inputs
+
+    def input_names(self) -> list[str] | None:
+        """A table's. The names of a packet's features are in the manual."""
+        return self.preprocessing.feature_names() if isinstance(self.preprocessing, TablePreprocessing) else None
+
+    def metadata(self) -> dict[str, str]:
+        """Each value is JSON."""
+        entries: dict[str, Any] = {"classes": self.classes, "input_shape": self.shape, "inputs": self.input_names()}
+        if isinstance(given := self.preprocessing, ArrayPreprocessing) and len(self.shape) == 3:
+            entries |= {"crop": given.crop, "interpolation": given.interpolation}
+        return {key: json.dumps(value) for key, value in entries.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Unscaled:
+    """A feed's inputs as an export takes them."""
+
+    feed: Feed
+
+    def take(self, positions: Tensor) -> Tensor:
+        preprocessing, samples = self.feed.preprocessing, self.feed.samples
+        stored = samples.store.read(samples.rows[positions], preprocessing).cpu()
+        if not isinstance(preprocessing, ArrayPreprocessing) or preprocessing.mean is None:
+            return stored.float()
+        return preprocessing.model_copy(update={"mean": (0.0,), "std": (1.0,)})(stored)
+
+    def first(self, count: int) -> Tensor:
+        return self.take(torch.arange(count) % len(self.feed))
+
+    def batches(self) -> list[Tensor]:
+        """The positions of each."""
+        return list(torch.arange(len(self.feed)).split(self.feed.inference_batch()))

@@ -1,0 +1,192 @@
+"""export()"""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast, get_args
+
+import torch
+from torch import nn
+
+from prunelab.artifact import Artifact
+from prunelab.artifact.lineage import RETURNED
+from prunelab.console import warn
+from prunelab.data import ArrayPreprocessing, DataLike, TableOptions
+from prunelab.errors import PrunelabError, explained, unknown, validated
+from prunelab.exporters.deployed import Deployed, Unscaled
+from prunelab.files import replacing, require_writable
+from prunelab.pipeline.gathering import ModelLike, gather
+from prunelab.pipeline.opening import load_model
+from prunelab.pipeline.runtime import require_at_least, runtime
+from prunelab.pipeline.subject import PreprocessingLike, Subject
+
+if TYPE_CHECKING:
+    from prunelab.exporters.pt2_file import Runner
+
+FORMATS = ("onnx", "pt2", "c")
+CALIBRATION_SAMPLES = 512
+MOST_CHECKED = 64
+# In points.
+NOTABLE_LOSS = 2
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """`max_difference` is the largest in any score, on `checked_inputs` inputs; None for C that was not compiled.
+
+    The sizes in flash and RAM are for C, and the accuracies for int8.
+    """
+
+    path: str
+    format: str
+    int8: bool
+    bytes: int
+    checked: bool
+    checked_inputs: int
+    max_difference: float | None
+    flash_bytes: int | None = None
+    ram_bytes: int | None = None
+    inputs_read: int | None = None
+    layers: list[str] | None = None
+    accuracy: float | None = None
+    int8_accuracy: float | None = None
+    accuracy_lost_pp: float | None = None
+    samples: int | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None or key == "max_difference"}
+
+
+def export(
+    model: ModelLike,
+    path: str | PathLike[str],
+    *,
+    format: str | None = None,
+    int8: bool = False,
+    data: DataLike | None = None,
+    name: str = "model",
+    layout: str = "auto",
+    preprocessing: PreprocessingLike | None = None,
+    input_shape: Sequence[int] | None = None,
+    limit: int | None = None,
+    force: bool = False,
+    seed: int = 0,
+    threads: int | None = None,
+    quiet: bool = False,
+) -> ExportResult:
+    """Write an .onnx or a .pt2 file, or a folder of C, once it has been run and has matched the PyTorch model.
+
+    The format is by default that of the path's suffix. A bare module needs `data` or `input_shape`.
+    """
+    from prunelab.exporters.c.layouts import Layout
+    from prunelab.exporters.c.sources import FILES, check_prefix
+    from prunelab.exporters.writing import write_c, write_file
+
+    destination = Path(path).expanduser()
+    kind = check_export(destination, format, int8, data is not None, force)
+    check_prefix(name)
+    require_at_least(1, limit=limit)
+    if layout not in get_args(Layout):
+        raise unknown("layout", layout, get_args(Layout))
+    if kind != "c" and (name, layout) != ("model", "auto"):
+        raise PrunelabError("--name and --layout are for --format c.")
+    with runtime(seed, threads, "cpu", quiet) as cpu, torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
+        tested = calibration = None
+        if data is None:
+            deployed = _without_data(model, preprocessing, input_shape, seed)
+        else:
+            subject = Subject.of(
+                model, gather([model], data, options=TableOptions(seed=seed)), preprocessing, cpu, seed
+            )
+            deployed = subject.deployed(subject.model)
+            if int8 and kind == "onnx":
+                splits = subject.splits(seed)[0]
+                calibration = Unscaled(subject.feed(splits.train.balanced(CALIBRATION_SAMPLES, seed)))
+            tested = Unscaled(
+                subject.feed((splits.test if calibration else subject.test_samples()).limited(limit, seed))
+            )
+        count = max(4, min(MOST_CHECKED, 2**20 // torch.Size(deployed.shape).numel()))
+        inputs = tested.first(count) if tested else deployed.made_up_inputs(count)
+        if kind == "c":
+            written = write_c(deployed, Path(scratch), inputs, name, int8, cast(Layout, layout))
+            moves = {Path(scratch, file): destination / file for file in FILES}
+        else:
+            moves = {(file := Path(scratch, f"model.{kind}")): destination}
+            written = write_file(deployed, kind, file, inputs, calibration)
+        size, checked = sum(file.stat().st_size for file in moves), written.difference is not None
+        result = ExportResult(
+            str(destination), kind, int8, size, checked, written.checked, written.difference, **written.facts
+        )
+        if int8 and tested:
+            result = _with_accuracies(result, deployed, written.run, tested)
+        for source, target in moves.items():
+            with replacing(target) as place:
+                shutil.copyfile(source, place)
+    return result
+
+
+def check_export(path: Path, format: str | None, int8: bool, has_data: bool, force: bool) -> str:
+    """All that can be refused without reading a model or data. Gives the format."""
+    suffix = path.suffix.lower().lstrip(".")
+    if format is None and suffix not in ("onnx", "pt2", ""):
+        raise PrunelabError(f"The name {path} does not say which format to write. Give --format onnx, pt2 or c.")
+    kind = (suffix or "c") if format is None else format.strip().lower()
+    if kind not in FORMATS:
+        raise unknown("format", kind, FORMATS)
+    if suffix in FORMATS and (suffix != kind or kind == "c"):
+        wanted = "a folder for model.h and model.c" if kind == "c" else f"a .{kind} file"
+        raise PrunelabError(f"--format {kind} writes {wanted}, and {path} is named like something else.")
+    if int8 and kind == "pt2":
+        raise PrunelabError("pt2 has no int8 form. Use --format onnx or c.")
+    if int8 and not has_data:
+        raise PrunelabError("--int8 needs --data, to measure the accuracy that it loses.")
+    if path.exists() and path.is_dir() != (kind == "c"):
+        raise PrunelabError(f"{path} is a {'file' if kind == 'c' else 'folder'}. Choose another --out.")
+    if not force and (path.is_file() or any(path.glob("*"))):
+        raise PrunelabError(f"{path} already exists. Choose another --out, or add --force to replace it.")
+    require_writable(path)
+    return kind
+
+
+def _without_data(
+    model: ModelLike, preprocessing: PreprocessingLike | None, shape: Sequence[int] | None, seed: int
+) -> Deployed:
+    if isinstance(model, nn.Module):
+        known = RETURNED.get(model)
+        module, classes = model, list(known.classes) if known and known.classes else None
+        scaling: Any = ArrayPreprocessing(shape=known and known.preprocessing.shape)
+    else:
+        artifact = model if isinstance(model, Artifact) else load_model(model, input_shape=shape, seed=seed)
+        module, classes, scaling, shape = artifact.model, artifact.classes, artifact.preprocessing, None
+        if not artifact.trained and not artifact.manifest.base.custom:
+            warn(f"{artifact.manifest.base.name} has no weights, so a random model is exported. Give --weights.")
+    if isinstance(preprocessing, str):
+        raise PrunelabError(f"preprocessing={preprocessing!r} needs data.")
+    if preprocessing is not None or shape:
+        given = preprocessing or scaling
+        fields = dict(given.model_dump() if hasattr(given, "model_dump") else given)
+        if fields.get("kind", "array") == "array":
+            given = validated(
+                ArrayPreprocessing, fields | {"shape": shape or fields.get("shape") or scaling.shape}, "preprocessing"
+            )
+        scaling = given
+    if scaling.shape is None:
+        raise PrunelabError("The model's input shape is not known. Give --data, or --input-shape as in 3,32,32.")
+    deployed = Deployed(module, scaling, classes)
+    with explained(f"The model cannot run on inputs of shape {scaling.shape}", "Give --data."):
+        deployed(deployed.made_up_inputs(2))
+    return deployed
+
+
+def _with_accuracies(result: ExportResult, deployed: Deployed, quantised: "Runner", tested: Unscaled) -> ExportResult:
+    labels, correct = tested.feed.samples.labels, torch.zeros(2)
+    for positions in tested.batches():
+        inputs = tested.take(positions)
+        correct += torch.stack([(run(inputs).argmax(1) == labels[positions]).sum() for run in (deployed, quantised)])
+    before, after = (count / len(labels) for count in correct.tolist())
+    if (lost := 100 * (before - after)) > NOTABLE_LOSS:
+        warn(f"int8 loses {lost:.2f} points of accuracy on this model. Consider exporting it without --int8.")
+    return replace(result, accuracy=before, int8_accuracy=after, accuracy_lost_pp=lost, samples=len(labels))

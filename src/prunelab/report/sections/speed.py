@@ -1,0 +1,43 @@
+"""Measured latency beside the FLOPs reduction, and the energy that it stands for."""
+
+from collections.abc import Iterator
+
+from prunelab.evaluation.latency import energy_estimate
+from prunelab.report.figures import Charts
+from prunelab.report.section import Section, series
+from prunelab.report.tables import Column, Table, Value
+from prunelab.study.rows import Contest, Row, reduction, speedup, value
+
+
+def speed(contest: Contest, charts: Charts) -> Iterator[Section]:
+    timed = [record for row in contest.pruned for record in row.runs.values() if record.baseline_latency_ms]
+    if not timed:
+        return
+    how = timed[0].measurement["latency_settings"]
+
+    def cells(row: Row) -> list[Value]:
+        before = contest.mean(row, lambda record, _: record.baseline_latency_ms)
+        after = contest.mean(row, value("latency_ms"))
+        saved = energy_estimate(before, after, how) if before and after else {}
+        return [
+            *(row.cell.label, row.cell.budget, contest.mean(row, reduction("flops")), contest.estimate(row, speedup)),
+            *(before, after, contest.mean(row, value("latency_p95_ms"))),
+            *(saved.get("energy_saved_wh_per_million"), saved.get("co2_saved_g_per_million")),
+        ]
+
+    figure = charts.curves(
+        "speed",
+        f"The measured speed-up in {how['runtime']}, at batch {how['batch']} with {how['threads']} thread(s).",
+        {"": series(contest, contest.pruned, reduction("flops"), speedup)},
+        "Reduction in FLOPs (%)",
+        "Speed-up",
+        level=1,
+    )
+    columns = [Column("Method"), Column("Budget"), Column("Fewer FLOPs (%)", ".1f"), Column("Speed-up", ".2f")]
+    columns += [Column(title, ".3g") for title in ("Unpruned (ms)", "Median (ms)", "p95 (ms)")]
+    columns += [Column("Estimate: Wh saved", ".3g"), Column("Estimate: g CO₂ saved", ".3g")]
+    caption = (
+        "Each model took turns with its unpruned one. The savings are estimates for a million inputs, from the "
+        f"measured time, an assumed {how['watts']:g} W and {how['grid_intensity']:g} g of CO₂ for a kWh."
+    )
+    yield Section("Speed", [figure, Table.of("speed", caption, columns, map(cells, contest.pruned))])

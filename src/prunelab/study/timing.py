@@ -1,0 +1,49 @@
+"""Latency, measured by the driver once no cell runs beside it: each pruned model in turns with its baseline."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+from prunelab.artifact import load
+from prunelab.console import note, progress, warn
+from prunelab.errors import PrunelabError
+from prunelab.evaluation.latency import LatencyOptions, Timed, interleaved
+from prunelab.exporters.deployed import Deployed
+from prunelab.study.dispatch import describe
+from prunelab.study.folder import StudyFolder
+from prunelab.study.planning import Planned
+from prunelab.study.results import Record
+
+# The other options change only the estimate that is made from a timing.
+DECIDE_THE_TIME = ("batch", "threads")
+
+
+def time_cells(
+    folder: StudyFolder, planned: Sequence[Planned], records: Mapping[str, Record], options: LatencyOptions
+) -> None:
+    @lru_cache(maxsize=2)
+    def timed(key: str, base: str | None) -> Timed:
+        artifact = load(folder.model(key), base)
+        return Timed(Deployed(artifact.model, artifact.preprocessing), options)
+
+    wanted, missing = options.model_dump(exclude={"seconds"}), []
+    for cell, task in {cell.key: (cell, task) for cell, task in planned if cell.kind == "prune"}.values():
+        record = records[cell.key]
+        stored = record.measurement.get("latency_settings", {})
+        if record.measured and any(stored.get(name) != wanted[name] for name in DECIDE_THE_TIME):
+            missing.append((cell, task))
+        elif record.measured and stored | wanted != stored:
+            measurement = record.measurement | {"latency_settings": stored | wanted}
+            folder.write_cell(cell.key, record.model_copy(update={"measurement": measurement}), {})
+    if missing:
+        note(f"Timing {len(missing):,} models")
+    for cell, task in progress(missing, "Timing", len(missing)):
+        try:
+            before, after = interleaved(
+                [timed(key or "", task.model.code) for key in (task.parent, cell.key)], options.seconds
+            )
+        except PrunelabError as error:
+            warn(f"{describe(cell)} has no latency. {error}")
+            continue
+        record = records[cell.key]
+        update = {"measurement": record.measurement | after.to_fields(options), "baseline_latency_ms": before.median}
+        folder.write_cell(cell.key, record.model_copy(update=update), {})
