@@ -136,7 +136,9 @@ def test_3_a_budget_out_of_reach_is_refused_before_training_with_the_smallest_si
 
 @every_method
 def test_3_only_the_declared_kinds_of_budget_are_taken(method):
-    for other in set(KINDS) - set(METHODS[method].budgets):
+    others = set(KINDS) - set(METHODS[method].budgets)
+    assert others
+    for other in others:
         with pytest.raises(prunelab.PrunelabError, match=f"not in {other}"):
             prune(method, keep=f"{other}=50%")
 

@@ -41,7 +41,7 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
         with parameters_on_meta():
             for edit in manifest.edits:
                 model = edit.apply(model)
-    except PrunelabError as error:
+    except (PrunelabError, RuntimeError) as error:  # the second, for a layer too large to exist
         raise PrunelabError(f"{misfit}: {first_line(error)}.") from error
 
     def check(shapes: dict[str, tuple[int, ...]]) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from prunelab.data import Preprocessing, SplitRecord, TableOptions
+from prunelab.data import ArrayPreprocessing, Preprocessing, SplitRecord, TableOptions
 from prunelab.errors import PrunelabError, explained, validated
 from prunelab.models import ModelSpec
 from prunelab.structure.edits import Edit
+from prunelab.structure.inputs_read import inputs_read
 
 FORMAT_VERSION = 1
 
@@ -36,6 +37,15 @@ class Manifest(BaseModel):
     baseline: Baseline | None = None
     measurements: dict[str, Any] = {}
     provenance: tuple[dict[str, Any], ...] = ()
+
+    def inputs_read(self) -> list[str] | None:
+        """The names of the features, or else the positions, that the model still reads; None if it reads all."""
+        if (positions := inputs_read(self.edits)) is None:
+            return None
+        if isinstance(self.preprocessing, ArrayPreprocessing):
+            return list(map(str, positions))
+        names = self.preprocessing.feature_names()
+        return [names[position] for position in positions]
 
 
 def read_manifest(path: Path) -> Manifest:

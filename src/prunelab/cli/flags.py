@@ -88,13 +88,18 @@ class DataFlags(Spelling):
     undersample: Annotated[str | None, Option(help="The most rows for a class: 5800, or 10x the smallest.")] = None
     split: Annotated[str | None, Option(help="distinct keeps identical rows on one side; rows does not.")] = None
 
-    def read(self, source: str, seed: int, *models: str) -> "Data":
+    def read(self, source: str, seed: int, *models: str, labels_optional: bool = False) -> "Data":
         from prunelab.data import TableOptions
         from prunelab.pipeline.gathering import gather
 
         given = {name: value for name, value in self.given().items() if name in TableOptions.model_fields}
         return gather(
-            models, source, self.val, self.test, validated(TableOptions, given | {"seed": seed}, "data option")
+            models,
+            source,
+            self.val,
+            self.test,
+            validated(TableOptions, given | {"seed": seed}, "data option"),
+            labels_optional,
         )
 
 

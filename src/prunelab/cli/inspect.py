@@ -32,6 +32,8 @@ def _describe(found: dict[str, Any]) -> None:
 
     shape = " x ".join(map(str, found["input_shape"]))
     typer.echo(f"Input {shape}: {found['flops']:,} FLOPs, {found['params']:,} parameters\n")
+    if read := found["inputs_read"]:
+        typer.echo(f"It reads {len(read):,} of its inputs: {', '.join(read)}\n")
     printing.table(
         ["Layer", "Type", "FLOPs", "Share", "Parameters"],
         [

@@ -117,6 +117,8 @@ def comparison(result: dict[str, Any]) -> None:
 def pruning(result: dict[str, Any]) -> None:
     comparison(result)
     budget = result["budget"]
+    search = result["details"].get("max_drop")
+    asked = f"a drop of at most {search['points']:g} points" if search else ", ".join(budget["requested"])
     achieved = ", ".join(f"{kind}={percent:.2f}%" for kind, percent in budget["achieved_pct"].items())
-    typer.echo(f"Requested {', '.join(budget['requested'])}; achieved {achieved}")
+    typer.echo(f"Requested {asked}; achieved {achieved}")
     typer.echo(f"{result['method']} took {result['steps']:,} steps and {result['seconds']:.1f} s")

@@ -22,9 +22,10 @@ def prune(
     model: Model,
     data: DataSource,
     *,
-    method: Annotated[str | None, Option(help="See `prunelab methods`.")] = None,
+    method: Annotated[str | None, Option(help="See `prunelab methods`. Default: auto.")] = None,
     keep: Annotated[list[str] | None, Option(help="What remains, as in flops=50%. Given twice, both hold.")] = None,
-    recovery: Annotated[str, Option(help="The fine-tuning loss: labels, distill or tofd.")] = "labels",
+    max_drop: Annotated[float | None, Option(help="In place of --keep: the points of accuracy that may go.")] = None,
+    recovery: Annotated[str | None, Option(help="labels, distill or tofd. Default: labels; for auto, distill.")] = None,
     options: Annotated[list[str] | None, Option("--set", help="A method's OPTION=VALUE.")] = None,
     protect: Annotated[list[str] | None, Option(help="Leave the layers that match this pattern alone.")] = None,
     round_to: Annotated[int, Option(help="Make each cut width a multiple of this.")] = 1,
@@ -39,14 +40,15 @@ def prune(
     """Prune a model to a budget, and write it as an artifact."""
     from prunelab import pipeline
 
-    request = pipeline.check_request(method, keep or (), recovery, _assignments(options or []))
+    request = pipeline.check_request(method, keep or (), recovery, _assignments(options or []), max_drop)
     destination.check()
-    dataset = splits.read(data, common.seed, model)
+    dataset = splits.read(data, common.seed, model, labels_optional=request.method.labels_optional)
     result = pipeline.prune(
         source.open(model, dataset, common.seed),
         dataset,
         method=method,
         keep=keep or (),
+        max_drop=max_drop,
         recovery=request.recovery,
         options=request.options.model_dump(),
         protect=protect or (),

@@ -33,7 +33,7 @@ class Data:
     """What `load_data` returns. `main` is the training part, or all of a set that has no parts.
 
     `classes` names the labels in order, where the files do. `kind` is "tensors" for data that came
-    from Python, which is used as given.
+    from Python, which is used as given. Unless `labelled`, the labels of `main` are only zeros.
     """
 
     source: str
@@ -43,6 +43,7 @@ class Data:
     test: Samples | None = None
     classes: tuple[str, ...] | None = None
     reading: Reading | None = None
+    labelled: bool = True
 
     def __post_init__(self) -> None:
         for part in self.parts():
@@ -98,4 +99,4 @@ class Splits:
     test: Samples
 
 
-DataLike: TypeAlias = Data | str | PathLike[str] | Dataset[Any] | DataLoader[Any] | tuple[Any, Any]
+DataLike: TypeAlias = Data | str | PathLike[str] | Dataset[Any] | DataLoader[Any] | tuple[Any, Any] | torch.Tensor

@@ -52,7 +52,7 @@ def as_data(
                 raise PrunelabError(f"{other.source} is not the same kind of data as {joined.source}.")
             samples = getattr(other, part) or other.main
             joined = replace(joined, val=samples) if part == "val" else replace(joined, test=samples)
-            joined = replace(joined, classes=other.classes) if joined.reading else joined
+            joined = replace(joined, classes=other.classes) if joined.reading or not joined.labelled else joined
     return joined
 
 

@@ -1,11 +1,17 @@
-"""Images or arrays to classify, which need no labels."""
+"""Images or arrays without labels."""
 
 from collections.abc import Iterator
+from os import PathLike
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
+from prunelab.data.arrays import tensor_samples
+from prunelab.data.dataset import Data
 from prunelab.data.folders import EXTENSIONS, FolderStore, image_files
 from prunelab.data.npz import read_npz
-from prunelab.data.samples import Store
+from prunelab.data.samples import Samples, Store
 from prunelab.errors import PrunelabError
 
 FILES_PER_CHUNK = 256
@@ -27,3 +33,16 @@ def unlabelled_images(path: Path) -> Iterator[tuple[Store, int, list[str | None]
         raise PrunelabError(
             f"{path} is not a table, a capture, an image, an .npz file, or a folder of images or captures."
         )
+
+
+def without_labels(source: object) -> Data | None:
+    """A lone tensor, or a folder with images and no subfolders. None for anything else."""
+    if isinstance(source, Tensor):
+        samples = tensor_samples(source, torch.zeros(source.shape[:1]), "The tensor")
+        return Data("the tensor", "tensors", samples, labelled=False)
+    if isinstance(source, str | PathLike) and (folder := Path(source).expanduser()).is_dir():
+        files = image_files(folder, folder)
+        if files and not any("/" in file for file in files):
+            samples = Samples.of(FolderStore(folder, files), torch.zeros(len(files), dtype=torch.long))
+            return Data(str(folder), "images", samples, labelled=False)
+    return None

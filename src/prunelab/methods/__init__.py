@@ -1,5 +1,6 @@
 """The pruning methods. Importing a method's file registers it."""
 
+from prunelab.methods.auto import method as auto_method
 from prunelab.methods.budget import Budget
 from prunelab.methods.depth import bert_theseus, consensus, first_blocks, random_blocks
 from prunelab.methods.job import Job
@@ -15,6 +16,7 @@ __all__ = [
     "Method",
     "PercentilePruner",
     "admm_joint",
+    "auto_method",
     "bert_theseus",
     "class_blind",
     "consensus",

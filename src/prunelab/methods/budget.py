@@ -110,8 +110,13 @@ class Budget:
                     f"({kind}={percent:g}%): {reason}"
                 )
 
-    def report(self, cost: Cost, nonzero_weights: int) -> dict[str, Any]:
-        ceilings, achieved, start = self.ceilings, asdict(cost), asdict(self.start)
+    def report(
+        self, cost: Cost, nonzero_weights: int, measured: Mapping[str, tuple[float, float, float]] | None = None
+    ) -> dict[str, Any]:
+        """`measured` has, for further kinds, the size, its ceiling and the size at the start."""
+        ceilings, achieved, start = dict[str, float](self.ceilings), asdict(cost), asdict(self.start)
+        for kind, sizes in (measured or {}).items():
+            achieved[kind], ceilings[kind], start[kind] = sizes
         if any(limit.kind == "weights" for limit in self.limits):
             ceilings["weights"] = self.tightest_on_weights.ceiling(self.weights)
             achieved["weights"], start["weights"] = nonzero_weights, self.weights

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 from torch import Tensor, nn
 
 from prunelab.data import Feed
+from prunelab.evaluation.latency import LatencyOptions
 from prunelab.methods.budget import Budget
 from prunelab.structure.edits import Edit
 from prunelab.training import Hook, Loss, Trainer, distillation, label_loss
@@ -33,6 +34,15 @@ class Job:
     untrained: bool = False
     edits: list[Edit] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
+
+    classes: list[str] | None = None
+    latency: LatencyOptions = field(default_factory=LatencyOptions)
+    # The training settings that the user chose. A method may put better defaults in the place of the others.
+    chosen_training: frozenset[str] = frozenset()
+    # By kind of budget that only the method can measure: the result's size, its ceiling and the original's.
+    measured: dict[str, tuple[float, float, float]] = field(default_factory=dict)
+    # What does not depend on the budget, kept between the trials of one search.
+    memo: dict[str, Any] = field(default_factory=dict)
 
     def apply(self, edit: Edit) -> None:
         self.model = edit.apply(self.model)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from prunelab.errors import PrunelabError, unknown
 from prunelab.methods.budget import Limit
-from prunelab.methods.job import Job
+from prunelab.methods.job import Job, Recovery
 
 
 class Options(BaseModel):
@@ -32,6 +32,11 @@ class Method:
     must_train: bool
     fresh: bool
     run: Callable[[Job, Any], None]
+    recovery: Recovery = "labels"
+
+    @property
+    def labels_optional(self) -> bool:
+        return self.recovery == "distill"
 
     def check(self, limits: Sequence[Limit]) -> None:
         for limit in limits:
@@ -50,6 +55,7 @@ class Method:
             "applies_to": self.applies_to,
             "budgets": list(self.budgets),
             "must_train": self.must_train,
+            "recovery": self.recovery,
             "options": {
                 name: {"default": defaults[name], "description": field.description}
                 for name, field in self.options.model_fields.items()
@@ -70,19 +76,21 @@ def register(
     options: type[Options],
     must_train: bool = False,
     fresh: bool = False,
+    recovery: Recovery = "labels",
 ) -> Callable[[Run], Run]:
     """The function's docstring becomes the method's summary. A `fresh` method trains from scratch."""
 
     def add(run: Run) -> Run:
-        METHODS[name] = Method(name, (run.__doc__ or "").strip(), applies_to, budgets, options, must_train, fresh, run)
+        METHODS[name] = Method(
+            name, (run.__doc__ or "").strip(), applies_to, budgets, options, must_train, fresh, run, recovery
+        )
         return run
 
     return add
 
 
 def find_method(name: str | None) -> Method:
-    if name is None:
-        raise PrunelabError(f"Choose a method with --method: {', '.join(sorted(METHODS))}.")
+    name = "auto" if name is None else name
     key = name.strip().lower().replace("_", "-")
     if key not in METHODS:
         raise unknown("method", name, sorted(METHODS))

@@ -42,7 +42,9 @@ def require_fit(artifact: Artifact, model: nn.Module, data: Data, device: torch.
             f"{tuple(logits.shape)}. A classifier returns one row for each input, with a score for each class."
         )
     known = artifact.classes
-    if not (len(known) == logits.shape[1] if data.reading and known else _classes_fit(data, logits.shape[1])):
+    if data.labelled and not (
+        len(known) == logits.shape[1] if data.reading and known else _classes_fit(data, logits.shape[1])
+    ):
         raise PrunelabError(
             f"The model has {logits.shape[1]} classes, and {data.source} has {data.class_count}. "
             "Use data with the model's classes, or train a model on this data first."

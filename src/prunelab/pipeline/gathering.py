@@ -17,6 +17,7 @@ from prunelab.data import (
     TableOptions,
     as_data,
 )
+from prunelab.data.unlabelled import without_labels
 from prunelab.errors import PrunelabError
 
 ModelLike: TypeAlias = Artifact | nn.Module | str | PathLike[str]
@@ -28,8 +29,10 @@ def gather(
     val: DataLike | None = None,
     test: DataLike | None = None,
     options: TableOptions | None = None,
+    labels_optional: bool = False,
 ) -> Data:
     """The data, read as these models' artifacts say that it must be."""
+    data = (labels_optional and without_labels(data)) or data
     each = [_readings(model) for model in models]
     dataset = as_data(data, val, test, options, {key: how for readings in each for key, how in readings.items()})
     if (reading := dataset.reading) and not dataset.test:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.artifact import Artifact
+from prunelab.artifact.lineage import RETURNED
 from prunelab.data import DataLike
 from prunelab.errors import PrunelabError, explained
 from prunelab.pipeline.gathering import ModelLike, gather
@@ -44,10 +45,12 @@ def inspect(
         else:
             subject = Subject.of(model, dataset, preprocessing, chosen, seed)
             module, example = subject.model, subject.example
+        manifest = model.manifest if isinstance(model, Artifact) else RETURNED.get(model)
         flops = flops_by_module(module, example)
         block_map = find_blocks(module, example)
         return {
             "input_shape": list(example.shape[1:]),
+            "inputs_read": manifest and manifest.inputs_read(),
             "flops": flops[""],
             "params": count_params(module),
             "layers": _layers(module, flops),

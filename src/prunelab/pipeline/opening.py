@@ -86,7 +86,7 @@ def load_model(
             str(name),
             checkpoint,
             shape=asked or stored,
-            classes=dataset.class_count if dataset else None,
+            classes=dataset.class_count if dataset and dataset.labelled else None,
             pretrained=pretrained,
             new_head=new_head,
         )

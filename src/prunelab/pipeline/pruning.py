@@ -20,6 +20,7 @@ from prunelab.evaluation.robustness.request import Robustness
 from prunelab.methods import Budget, Job, find_method
 from prunelab.methods.budget import Keep, Limit
 from prunelab.methods.job import Recovery
+from prunelab.methods.max_drop import prune_within_drop
 from prunelab.methods.registry import Method, Options
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.gathering import ModelLike, gather
@@ -43,11 +44,22 @@ class Request:
     options: Options
 
 
-def check_request(method: str | None, keep: Keep, recovery: str, options: Mapping[str, Any] | None) -> Request:
+def check_request(
+    method: str | None,
+    keep: Keep,
+    recovery: str | None,
+    options: Mapping[str, Any] | None,
+    max_drop: float | None = None,
+) -> Request:
     """All that can be refused without reading a model or data."""
     chosen = find_method(method)
     settings = validated(chosen.options, options or {}, f"{chosen.name} option")
-    limits = () if settings.sets_size and not keep else Budget.parse(keep)
+    if max_drop is not None and (keep or settings.sets_size):
+        raise PrunelabError("--max-drop finds the size by itself. Give it or a size, not both.")
+    if max_drop is not None and not 0 < max_drop < 100:
+        raise PrunelabError(f"--max-drop is in points of accuracy, above 0 and below 100, not {max_drop:g}.")
+    limits = () if max_drop or (settings.sets_size and not keep) else Budget.parse(keep)
+    recovery = recovery or chosen.recovery
     chosen.check(limits)
     if recovery not in get_args(Recovery):
         raise unknown("recovery", recovery, get_args(Recovery))
@@ -60,10 +72,11 @@ def prune(
     *,
     method: str | None = None,
     keep: Keep = (),
+    max_drop: float | None = None,
     steps: int | None = None,
     epochs: int | None = None,
     per_phase: bool = False,
-    recovery: Recovery = "labels",
+    recovery: Recovery | None = None,
     options: Mapping[str, Any] | None = None,
     protect: str | Sequence[str] = (),
     round_to: int = 1,
@@ -85,6 +98,8 @@ def prune(
 ) -> PruneResult:
     """Prune a copy of the model to the budget `keep`, spending at most `steps` (or `epochs`) on training.
 
+    With `max_drop` in its place, find the smallest model within that many points on validation data.
+
     With `per_phase`, each of the method's phases gets that many, as in the papers. `original` is the measurement
     to compare with, if it was made already on the same test samples; no control is trained then.
 
@@ -92,7 +107,8 @@ def prune(
     >>> round(result.flops_reduction_pct)
     23
     """
-    request = check_request(method, keep, recovery, options)
+    request = check_request(method, keep, recovery, options, max_drop)
+    recovery = request.recovery
     chosen, limits, settings = request.method, request.limits, request.options
     schedule = Schedule(steps, epochs, training, per_phase)
     timing = validated(LatencyOptions, latency_options or {}, "latency setting")
@@ -104,7 +120,11 @@ def prune(
 
     with runtime(seed, threads, device, quiet) as where:
         subject = Subject.of(
-            model, gather([model], data, val, test, TableOptions(seed=seed)), preprocessing, where, seed
+            model,
+            gather([model], data, val, test, TableOptions(seed=seed), chosen.labels_optional),
+            preprocessing,
+            where,
+            seed,
         )
         splits, manifest = subject.splits(seed)
         tested = splits.test.limited(limit, seed)
@@ -130,13 +150,20 @@ def prune(
             protect=(protect,) if isinstance(protect, str) else tuple(protect),
             round_to=round_to,
             untrained=untrained,
+            classes=subject.given.classes,
+            latency=timing,
+            chosen_training=schedule.chosen,
         )
         with torch.random.fork_rng([where] if where.type == "cuda" else []):
-            chosen.run(job, settings)
+            if max_drop is None:
+                chosen.run(job, settings)
+            else:
+                _check_validation_data(subject, untrained)
+                prune_within_drop(job, chosen, settings, max_drop)
         seconds = time.perf_counter() - started
         if untrained and original is None:
             job.details["control_history"] = _train_control(job)
-        if not job.edits and "weights" not in chosen.budgets:
+        if not job.edits and max_drop is None and "weights" not in chosen.budgets:
             note("The model already meets the budget, so nothing was removed.")
 
         original, manifest, compared_with = _original(subject, manifest, tested, benchmarks, original)
@@ -147,9 +174,12 @@ def prune(
             original = replace(original, **before) if original.params == job.budget.start.params else original
             pruned = replace(pruned, **after)
         achieved = Cost(pruned.flops, pruned.params)
-        budget = job.budget.report(achieved, count_nonzero_weights(job.model))
+        budget = job.budget.report(achieved, count_nonzero_weights(job.model), job.measured)
         if any(budget["achieved"][kind] > ceiling for kind, ceiling in budget["ceilings"].items()):
             raise RuntimeError(f"{chosen.name} ended over its budget: {budget}")
+        manifest = manifest.model_copy(update={"edits": (*manifest.edits, *job.edits)})
+        if read := manifest.inputs_read():
+            job.details["inputs_read"] = read
         outcome: dict[str, Any] = {
             "method": chosen.name,
             "budget": budget,
@@ -168,7 +198,8 @@ def prune(
             "command": "prune",
             "method": chosen.name,
             "options": settings.model_dump(mode="json"),
-            "keep": [each.text for each in limits],
+            "keep": [each.text for each in job.budget.limits],
+            "max_drop": max_drop,
             "protect": job.protect,
             "round_to": round_to,
             "recovery": recovery,
@@ -176,9 +207,24 @@ def prune(
             "steps": job.trainer.spent,
             "training": asdict(job.trainer.recipe),
         }
-        manifest = manifest.model_copy(update={"edits": (*manifest.edits, *job.edits)})
         artifact = finished(subject, job.model, manifest, summary, step)
     return PruneResult(original=original, pruned=pruned, artifact=artifact, **outcome)
+
+
+def _check_validation_data(subject: Subject, untrained: bool) -> None:
+    if untrained:
+        raise PrunelabError("--max-drop measures from the accuracy of a trained model. Train this one first.")
+    first = next(iter(subject.given.manifest.provenance), {})
+    held_out = (
+        first.get("command") == "train"
+        and first.get("steps")
+        and first.get("data_fingerprint") == subject.data.main.fingerprint()
+    )
+    if not subject.data.val and not held_out:
+        warn(
+            "The validation samples come out of the training data, and the model may have been trained on them. "
+            "The drop on new data can then be larger or smaller. Name unseen data with --val."
+        )
 
 
 def _train_control(job: Job) -> list[dict[str, float | None]]:

@@ -27,6 +27,10 @@ class Schedule:
     def trains(self) -> bool:
         return bool(self._steps or self._epochs)
 
+    @property
+    def chosen(self) -> frozenset[str]:
+        return frozenset(self._options.model_dump(exclude_none=True))
+
     def trainer(self, subject: Subject, feed: Feed, fresh: bool) -> Trainer:
         shape = subject.given.preprocessing.shape or ()
         if self._options.augment not in (None, "none") and len(shape) != 3:

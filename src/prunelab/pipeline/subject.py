@@ -79,7 +79,14 @@ class Subject:
         artifact = replace(artifact, manifest=artifact.manifest.model_copy(update=settled))
         subject = cls(artifact, clone(artifact.model).to(device).eval(), data, device, bare)
         require_fit(artifact, subject.model, data, device)
-        return subject
+        return subject if data.labelled else subject._labelled_by_the_model()
+
+    def _labelled_by_the_model(self) -> "Subject":
+        data = self.data
+        if data.test is None:
+            warn(f"{data.source} has no labels, so accuracy here is agreement with the original. See --test.")
+        main = replace(data.main, labels=predictions(self.model, self.feed(data.main)).clamp(min=0))
+        return replace(self, data=replace(data, main=main))
 
     def feed(self, samples: Samples) -> Feed:
         return Feed(samples, self.given.preprocessing, self.device)

@@ -79,6 +79,8 @@ class Charts:
                 axes.set(title=_short(title), xlabel=x)
                 axes.grid()
                 _scale(axes, log, whole=x == "Epoch")
+                if y == "Seconds":
+                    axes.set_ylim(bottom=0)
             for axes in grid[len(panels) :]:
                 axes.remove()
             canvas.supylabel(y, fontsize=STYLE["font.size"])

@@ -1,6 +1,7 @@
 """Edits: plain data that changes a model's shape. Each addresses the model that the one before left."""
 
 import math
+from itertools import pairwise
 from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
@@ -9,7 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from prunelab.errors import PrunelabError
+from prunelab.structure.running import device_of
+from prunelab.structure.selecting import SelectInputs
 from prunelab.structure.tensors import named_tensors, replace_tensors
+
+MOST_WIDTH = 2**24
 
 
 class RemoveBlock(BaseModel):
@@ -52,7 +57,7 @@ class Selection(BaseModel):
 
     size: int = Field(ge=1)
     keep: str = Field(pattern=r"^\d{1,10}(-\d{1,10})?(,\d{1,10}(-\d{1,10})?)*$")
-    axes: tuple[tuple[str, NonNegativeInt], ...]
+    axes: tuple[tuple[str, NonNegativeInt], ...] = ()
 
     @classmethod
     def of(cls, kept: np.ndarray, axes: list[tuple[str, int]]) -> "Selection":
@@ -64,7 +69,8 @@ class Selection(BaseModel):
         runs = [(int(run.split("-")[0]), int(run.split("-")[-1]) + 1) for run in self.keep.split(",")]
         bounds = [0, *(bound for run in runs for bound in run), self.size]
         if bounds != sorted(bounds) or any(start == end for start, end in runs):
-            raise PrunelabError(f"The channels to keep of {self.axes[0][0]} are not rising numbers below {self.size}.")
+            owner = self.axes[0][0] if self.axes else "the input"
+            raise PrunelabError(f"The channels to keep of {owner} are not rising numbers below {self.size}.")
         return torch.tensor([position for run in runs for position in range(*run)])
 
 
@@ -133,7 +139,50 @@ class ReplaceLayers(BaseModel):
         return model
 
 
-Edit: TypeAlias = Annotated[RemoveBlock | KeepChannels | ReplaceLayers, Field(discriminator="kind")]
+class KeepInputs(BaseModel):
+    """Narrow a Linear layer to some of its inputs, and put a layer that selects those before it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kind: Literal["keep_inputs"] = "keep_inputs"
+    layer: str
+    inputs: Selection
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        layer = submodule(model, self.layer)
+        if not isinstance(layer, nn.Linear) or layer.in_features != self.inputs.size:
+            raise PrunelabError(f"{self.layer} is not a Linear layer with {self.inputs.size} inputs.")
+        positions = self.inputs.positions()
+        narrowed = layer.weight.detach().index_select(1, positions.to(layer.weight.device))
+        layer.weight, layer.in_features = nn.Parameter(narrowed, layer.weight.requires_grad), len(positions)
+        select = SelectInputs(positions if narrowed.is_meta else positions.to(narrowed.device))
+        model.set_submodule(self.layer, nn.Sequential(select, layer).train(layer.training))
+        return model
+
+
+class ReplaceModel(BaseModel):
+    """Put an untrained ReLU network, which reads `inputs` of the flattened input, in the place of the whole model."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kind: Literal["replace_model"] = "replace_model"
+    inputs: Selection
+    widths: tuple[Annotated[int, Field(ge=1, le=MOST_WIDTH)], ...] = Field(min_length=1, max_length=1000)
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        if self.inputs.size > MOST_WIDTH:
+            raise PrunelabError(f"A new network may have at most {MOST_WIDTH:,} inputs.")
+        positions, device = self.inputs.positions(), device_of(model)
+        layers: list[nn.Module] = [nn.Flatten(), *[SelectInputs(positions)] * (len(positions) < self.inputs.size)]
+        for inputs, outputs in pairwise([len(positions), *self.widths]):
+            layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+        network = nn.Sequential(*layers[:-1]).train(model.training)
+        return network if device.type == "meta" else network.to(device)
+
+
+Edit: TypeAlias = Annotated[
+    RemoveBlock | KeepChannels | ReplaceLayers | KeepInputs | ReplaceModel, Field(discriminator="kind")
+]
 
 
 def submodule(model: nn.Module, name: str) -> nn.Module:

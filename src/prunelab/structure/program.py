@@ -43,13 +43,13 @@ class Program:
         for node in last_use.keys() - set(results):
             self._expired[last_use[node]].append(node)
 
-    def run(self, values: Values, state: Values, start: int = 0, stop: int | None = None) -> Values:
+    def run(self, values: Values, state: Values, start: int = 0, stop: int | None = None, grad: bool = False) -> Values:
         """Advance `values`, the live activations before step `start`, to those before step `stop`."""
 
         def look_up(node: Node) -> Any:
             return values[node] if node in values else state[node]
 
-        with torch.no_grad():
+        with torch.set_grad_enabled(grad):
             for step, expired in zip(self.steps[start:stop], self._expired[start:stop], strict=True):
                 args, kwargs = map_arg(step.args, look_up), map_arg(dict(step.kwargs), look_up)
                 values[step.node] = step.function(*args, **kwargs)

@@ -79,7 +79,7 @@ def main_cells(spec: Spec, setting: Setting, arms: list[Arm], choice: Mapping[st
                 method=arm.method.name,
                 keep=arm.keep,
                 options=arm.options,
-                recovery=arm.entry.recovery or spec.recovery,
+                recovery=arm.entry.recovery or spec.recovery or arm.method.recovery,
                 protect=spec.protect,
                 per_phase=spec.compute == "published",
                 training=_training(spec.training, choice, arm.entry.training),

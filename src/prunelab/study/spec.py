@@ -107,7 +107,7 @@ class Spec(Length):
     seeds: tuple[Seed, ...] = Field((0, 1, 2), min_length=1)
     compute: Literal["equal", "published"] = "equal"
     training: TrainingOptions = TrainingOptions()
-    recovery: Recovery = "labels"
+    recovery: Recovery | None = None
     protect: Several[str] = ()
     baseline: BaselineSection = BaselineSection()
     search: SearchSection | None = None

@@ -1,4 +1,4 @@
-"""Which blocks and channels went."""
+"""Which blocks, channels and inputs went."""
 
 import re
 from collections import Counter, defaultdict
@@ -12,7 +12,7 @@ from prunelab.study.rows import Contest
 
 
 def what_went(contest: Contest, charts: Charts) -> Iterator[Section]:
-    if items := [*_blocks(contest, charts), *_channels(contest, charts)]:
+    if items := [*_blocks(contest, charts), *_channels(contest, charts), *_inputs(contest)]:
         yield Section("What went", items)
 
 
@@ -21,13 +21,14 @@ def _blocks(contest: Contest, charts: Charts) -> Iterator[Table | Figure]:
     rows: list[list[Value]] = []
     for row in contest.pruned:
         removed = {seed: [each["removed"] for each in run.details.get("rounds", ())] for seed, run in row.runs.items()}
+        removed = {seed: names + row.runs[seed].details.get("removed_layers", []) for seed, names in removed.items()}
         if counts := Counter(name for names in removed.values() for name in names):
             shares[row.name] = {name: 100 * count / len(removed) for name, count in counts.items()}
             rows += [[row.cell.label, row.cell.budget, seed, ", ".join(names)] for seed, names in removed.items()]
     if shares:
         blocks = sorted({name for found in shares.values() for name in found}, key=_by_number)
         cells = {name: dict.fromkeys(blocks, 0.0) | found for name, found in shares.items()}
-        yield charts.heat("blocks", "The blocks that any method removed.", cells, blocks, "Seeds (%)")
+        yield charts.heat("blocks", "The blocks and layers that any method removed.", cells, blocks, "Seeds (%)")
         columns = [Column("Method"), Column("Budget"), Column("Seed", "d"), Column("Blocks")]
         yield Table.of("blocks", "The removed blocks, in order", columns, rows, folded=True)
 
@@ -55,6 +56,24 @@ def _channels(contest: Contest, charts: Charts) -> Iterator[Table | Figure]:
         yield charts.heat("channels", caption, shares, groups, "Removed (%)")
         columns = [Column("Method"), Column("Budget"), Column("Group"), Column("Units", ",d"), Column("Kept", ",.1f")]
         yield Table.of("channels", "The units that each group kept", columns, rows, folded=True)
+
+
+def _inputs(contest: Contest) -> Iterator[Table]:
+    rows: list[list[Value]] = [
+        [row.cell.label, row.cell.budget, seed, len(read), "yes" * run.details.get("fresh", False), ", ".join(read)]
+        for row in contest.pruned
+        for seed, run in row.runs.items()
+        if (read := run.details.get("inputs_read"))
+    ]
+    if rows:
+        columns = [
+            Column("Method"),
+            Column("Budget"),
+            Column("Seed", "d"),
+            Column("Count", ",d"),
+            Column("Fresh network"),
+        ]
+        yield Table.of("inputs", "The inputs that are still read", [*columns, Column("Inputs")], rows, len(rows) > 1)
 
 
 def _by_number(name: str) -> list[tuple[int, str]]:

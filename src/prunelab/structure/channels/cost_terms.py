@@ -7,7 +7,7 @@ from torch import Tensor
 
 from prunelab.structure.channels.ledger import FIXED, Ledger
 from prunelab.structure.cost import Cost
-from prunelab.structure.graph import shape_of
+from prunelab.structure.graph import module_of, shape_of
 
 
 class CostTerms:
@@ -21,7 +21,11 @@ class CostTerms:
         flops = [(count * (1 if n in graph.fed else self._batch), widths) for n, count, widths in ledger.products]
         params = [(parameters[n].numel(), list(axes.values())) for n, axes in ledger.tensors.items() if n in parameters]
         terms = flops + params
-        self._is_flops = np.arange(len(terms)) < len(flops)
+        self.is_flops = np.arange(len(terms)) < len(flops)
+        # For each term: the module that does the product, or the parameter's name.
+        self.places = [module_of(node) for node, _, _ in ledger.products] + [
+            n for n in ledger.tensors if n in parameters
+        ]
         # Axis 0 has width 1, and fills up the terms that have fewer factors.
         axes = [np.array([FIXED]), *(ids for _, widths in terms for ids in widths)]
         self._widths = np.array([len(ids) for ids in axes], np.int64)
@@ -32,17 +36,23 @@ class CostTerms:
         for term, (_, widths) in enumerate(terms):
             self._factors[term, : len(widths)] = range(first, first + len(widths))
             first += len(widths)
+        self._inputs: np.ndarray = np.where(self.is_flops, self._batch, 1)
         self._full = np.array([count for count, _ in terms], np.int64)
         self._coefficients = self._full // self._widths[self._factors].prod(1)
 
     def saving(self, removed: np.ndarray) -> Cost:
         """`removed` counts the positions that each axis loses."""
         saved = self._full - self._coefficients * (self._widths - removed)[self._factors].prod(1)
-        return Cost(int(saved[self._is_flops].sum()) // self._batch, int(saved[~self._is_flops].sum()))
+        return Cost(int(saved[self.is_flops].sum()) // self._batch, int(saved[~self.is_flops].sum()))
+
+    def left(self, removed: np.ndarray) -> np.ndarray:
+        """Each term, for one input. `removed` may have leading axes."""
+        values: np.ndarray = self._coefficients * (self._widths - removed)[..., self._factors].prod(-1) / self._inputs
+        return values
 
     def smooth_saving(self, removed: Tensor) -> tuple[Tensor, Tensor]:
         """The FLOPs and the parameters of `saving`, with a gradient."""
         widths = (removed.new_tensor(self._widths) - removed)[torch.from_numpy(self._factors)]
         saved = removed.new_tensor(self._full) - removed.new_tensor(self._coefficients) * widths.prod(1)
-        flops = int(self._is_flops.sum())
+        flops = int(self.is_flops.sum())
         return saved[:flops].sum() / self._batch, saved[flops:].sum()

@@ -72,11 +72,9 @@ class ChannelMap:
         for number, (ids, _) in reversed(list(enumerate(ledger.holds))):
             self._hold_of[self.unit_of[ids[ids != FIXED]]] = number
         self.groups = self._find_groups()
-        self._terms = CostTerms(ledger, self.unit_of, self.unit_count)
-        members = [sparse.csc_matrix((self._terms.occurrences.shape[0], 0), dtype=np.int64)]
-        self._per_unit = sparse.hstack(
-            members + [self._terms.occurrences[:, [g.units[0]]] for g in self.groups]
-        ).tocsr()
+        self.terms = CostTerms(ledger, self.unit_of, self.unit_count)
+        members = [sparse.csc_matrix((self.terms.occurrences.shape[0], 0), dtype=np.int64)]
+        self.per_unit = sparse.hstack(members + [self.terms.occurrences[:, [g.units[0]]] for g in self.groups]).tocsr()
         self.sizes = np.array([len(group) for group in self.groups], np.int64)
 
     def everything(self) -> np.ndarray:
@@ -103,12 +101,12 @@ class ChannelMap:
 
     def cost(self, counts: Sequence[int] | np.ndarray) -> Cost:
         """With `counts[g]` units left in group g."""
-        return self.full_cost - self._terms.saving(self._per_unit @ (self.sizes - np.asarray(counts)))
+        return self.full_cost - self.terms.saving(self.per_unit @ (self.sizes - np.asarray(counts)))
 
     def expected_cost(self, counts: Tensor) -> dict[str, Tensor]:
         """`cost`, by kind, for fractional counts and with a gradient."""
-        removed = counts.new_tensor(self._per_unit.toarray()) @ (counts.new_tensor(self.sizes) - counts)
-        flops, params = self._terms.smooth_saving(removed)
+        removed = counts.new_tensor(self.per_unit.toarray()) @ (counts.new_tensor(self.sizes) - counts)
+        flops, params = self.terms.smooth_saving(removed)
         return {"flops": self.full_cost.flops - flops, "params": self.full_cost.params - params}
 
     def projections(self) -> list[tuple[int, int]]:
@@ -144,7 +142,7 @@ class ChannelMap:
         chosen = np.zeros(self.unit_count, np.int64)
         chosen[units] = 1
         chosen[self.unit_of[FIXED]] = 0
-        return self._terms.saving(self._terms.occurrences @ chosen).flops
+        return self.terms.saving(self.terms.occurrences @ chosen).flops
 
     def _find_groups(self) -> list[ChannelGroup]:
         # Each axis adds its own random number to a unit's signature, once for each occurrence.

@@ -1,0 +1,89 @@
+"""Torch-Pruning at its best, as the peer of `auto`."""
+
+import copy
+from dataclasses import dataclass, replace
+
+import torch
+import torch_pruning as tp
+from torch import nn
+
+from prunelab.data import Feed
+from prunelab.models.resnet import BasicBlock, CifarResNet
+from prunelab.structure.cost import measure_cost
+from prunelab.structure.running import channels_last, find_head
+from prunelab.training import Recipe, Trainer, distillation, label_loss, reestimate_batchnorm
+
+
+@dataclass(frozen=True)
+class Choice:
+    importance: str
+    is_global: bool
+
+    def __str__(self) -> str:
+        return f"{self.importance}, {'global' if self.is_global else 'uniform'}"
+
+
+CHOICES = [Choice(importance, is_global) for importance in ("magnitude", "taylor") for is_global in (True, False)]
+
+
+def gradients(model: nn.Module, calibration: Feed) -> list[torch.Tensor]:
+    trained = copy.deepcopy(model).eval()
+    with channels_last(trained, calibration.example()):
+        for inputs, labels in calibration.batches():
+            nn.functional.cross_entropy(trained(inputs), labels, reduction="sum").backward()
+    return [parameter.grad.contiguous() for parameter in trained.parameters()]
+
+
+def cut(model: nn.Module, choice: Choice, kind: str, ceiling: int, example: torch.Tensor, grads: list) -> nn.Module:
+    """The least pruning ratio that meets the ceiling, by bisection."""
+
+    def at(ratio: float) -> nn.Module:
+        pruned = copy.deepcopy(model).eval()
+        for parameter, grad in zip(pruned.parameters(), grads, strict=True):
+            parameter.grad = grad.clone()
+        ignored = [find_head(pruned, example)]
+        if isinstance(pruned, CifarResNet):
+            # It cannot follow the zero-padded shortcuts.
+            ignored += [pruned.conv1, *(block.conv2 for block in pruned.modules() if isinstance(block, BasicBlock))]
+        importance = (
+            tp.importance.GroupTaylorImportance()
+            if choice.importance == "taylor"
+            else tp.importance.GroupMagnitudeImportance()
+        )
+        tp.pruner.BasePruner(
+            pruned,
+            example[:1],
+            importance,
+            global_pruning=choice.is_global,
+            pruning_ratio=ratio,
+            max_pruning_ratio=0.98,
+            ignored_layers=ignored,
+        ).step()
+        pruned.zero_grad()
+        return pruned
+
+    low, high, best = 0.0, 1.0, None
+    for _ in range(9):
+        pruned = at(ratio := (low + high) / 2)
+        if getattr(measure_cost(pruned, example), kind) <= ceiling:
+            high, best = ratio, pruned
+        else:
+            low = ratio
+    return best
+
+
+def with_new_statistics(model: nn.Module, calibration: Feed) -> nn.Module:
+    model = copy.deepcopy(model)
+    reestimate_batchnorm(model, calibration)
+    return model
+
+
+def tuned(
+    model: nn.Module, original: nn.Module, feed: Feed, recipe: Recipe, lr: float, loss: str, steps: int
+) -> nn.Module:
+    model = copy.deepcopy(model)
+    with channels_last(original, feed.example()):
+        Trainer(feed, replace(recipe, lr=lr), steps).fit(
+            model, steps, label_loss if loss == "labels" else distillation(original)
+        )
+    return model

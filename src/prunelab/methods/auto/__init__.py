@@ -1,0 +1,1 @@
+"""This project's own method: every kind of cut in one currency, and repair in closed form."""

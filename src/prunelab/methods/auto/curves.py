@@ -1,0 +1,107 @@
+"""For a group of units: the order in which to remove them, and the loss after each, with the rest refitted.
+
+This is Optimal Brain Surgeon (Hassibi and Stork 1993) for whole channels. With H the inverse of a reader's input
+covariance and S its outputs' sensitivity, removing the columns R costs tr(S W_R (H_RR)⁻¹ W_Rᵀ).
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prunelab.methods.auto.survey import Moments
+from prunelab.structure.sites import Site
+
+# A large group loses several units in a round.
+ROUNDS = 48
+# What a cut loses is less smooth over positions than the output itself, so it adds up by less than that does.
+COHERENCE = 0.8
+SHRINKAGE = 0.5
+
+
+@dataclass(frozen=True)
+class Curve:
+    """`losses[n]` is the loss without the first n units of `order`."""
+
+    order: np.ndarray
+    losses: np.ndarray
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A site in units where its inputs have variance 1 and its outputs' sensitivity is the identity."""
+
+    inverse: Tensor
+    matrix: Tensor
+    # The loss if its output were a constant, and the further loss if that were zero.
+    variation: float
+    constant: float
+
+    @classmethod
+    def of(cls, site: Site, moments: Moments) -> "Reader":
+        covariance = moments.covariance(centred=site.offset is not None).cpu().double()
+        spread = (
+            covariance.diagonal().clamp(min=0) + 1e-7 * (moments.gram.diagonal().mean() / moments.weight).cpu() + 1e-30
+        ).sqrt()
+        correlation = covariance / spread / spread[:, None]
+        # With few rows, any channel seems to follow from the others. This takes that back.
+        correlation.diagonal().add_(SHRINKAGE * len(correlation) / moments.rows + 1e-4)
+        sensitivity = moments.sensitivity.cpu().double() * moments.coherence**COHERENCE
+        sensitivity.diagonal().mul_(1.05).add_(1e-4 * float(sensitivity.diagonal().mean()) + 1e-60)
+        matrix = torch.linalg.cholesky(sensitivity).T @ (site.matrix.cpu().double() * spread)
+        factor, failed = torch.linalg.cholesky_ex(correlation)
+        # Rounding can spoil the covariance of a channel that hardly varies about a large mean.
+        inverse = torch.eye(len(factor), dtype=factor.dtype) if failed else torch.cholesky_inverse(factor)
+        variation = float(((matrix @ correlation) * matrix).sum())
+        state = site.graph.state()
+        scale, shift = site.affine(state)
+        mean = (
+            (site.matrix @ moments.total / moments.weight + site.bias(state) + shift / scale)
+            .nan_to_num(0, 0, 0)
+            .cpu()
+            .double()
+        )
+        return cls(inverse, matrix, variation, float(mean @ sensitivity @ mean))
+
+
+class _Surgeon:
+    """One reader, restricted to one group's columns, unit after unit. Its other columns always stay."""
+
+    def __init__(self, reader: Reader, columns: Tensor) -> None:
+        self._each, flat = columns.shape[1], columns.ravel()
+        self._inverse, self._matrix = reader.inverse[flat][:, flat], reader.matrix[:, flat].T.contiguous()
+
+    def losses(self) -> Tensor:
+        units = len(self._inverse) // self._each
+        blocks = self._inverse.view(units, self._each, units, self._each).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+        weights = self._matrix.view(units, self._each, -1)
+        losses: Tensor = torch.linalg.solve(blocks, weights @ weights.mT).diagonal(dim1=1, dim2=2).sum(1)
+        return losses
+
+    def remove(self, going: Tensor, staying: Tensor) -> Tensor:
+        """The loss that each adds to those before it."""
+        gone, kept = ((units[:, None] * self._each + torch.arange(self._each)).ravel() for units in (going, staying))
+        rows = self._inverse[gone]
+        factor = torch.linalg.cholesky(rows[:, gone])
+        across = torch.linalg.solve_triangular(factor, rows[:, kept], upper=False)
+        moved = torch.linalg.solve_triangular(factor, self._matrix[gone], upper=False)
+        self._inverse = self._inverse.index_select(0, kept).index_select(1, kept).addmm_(across.T, across, alpha=-1)
+        self._matrix = self._matrix.index_select(0, kept).addmm_(across.T, moved, alpha=-1)
+        losses: Tensor = moved.square().reshape(len(going), -1).sum(1)
+        return losses
+
+
+def curve_of(readers: list[tuple[Reader, Tensor]], plain: Tensor) -> Curve:
+    """Each reader comes with its columns for each unit. `plain` is each unit's loss in what cannot be refitted."""
+    surgeons = [_Surgeon(reader, columns) for reader, columns in readers]
+    left, order, losses = torch.arange(len(plain)), [], [plain.new_zeros(1)]
+    while len(left):
+        ranked = sum((surgeon.losses() for surgeon in surgeons), plain[left]).argsort(stable=True)
+        count = min(math.ceil(len(plain) / ROUNDS), math.ceil(len(left) / 6))
+        going, staying = ranked[:count], ranked[count:]
+        losses.append(sum((surgeon.remove(going, staying) for surgeon in surgeons), plain[left[going]]))
+        order.append(left[going])
+        left = left[staying]
+    return Curve(torch.cat(order).numpy(), torch.cat(losses).cumsum(0).numpy())

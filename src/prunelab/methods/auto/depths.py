@@ -1,0 +1,65 @@
+"""Shallower forms of a plain MLP, each repaired in closed form so that its other cuts can be priced."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from prunelab.methods.auto.pricing import Pricing
+from prunelab.methods.auto.repair import repair
+from prunelab.methods.auto.trial import Trial
+from prunelab.methods.job import Job
+from prunelab.structure.chains import find_chains
+from prunelab.structure.edits import LinearLayer, ReplaceLayers
+from prunelab.structure.plain_chain import plain_chain
+from prunelab.structure.protection import protected_modules
+
+# Each depth tried is about this share of the one before.
+SHARE = 0.4
+
+
+def shallower(pricing: Pricing, job: Job) -> Iterator[Trial]:
+    """Evenly spaced hidden layers stay. Each takes over the run before it, and is fitted to give what it gave."""
+    graph = pricing.map.ledger.graph
+    chains = find_chains(graph)
+    if plain_chain(graph) is None or len(chains) != 1:
+        return
+    *hidden, head = chains[0]
+    protected = protected_modules(pricing.model, job.protect)
+    depth = len(hidden)
+    while depth > 1:
+        depth = max(1, min(depth - 1, round(SHARE * depth) if depth > 4 else depth - 1))
+        staying = set(np.linspace(0, len(hidden) - 1, depth + 1)[1:].round().astype(int).tolist()) | {len(hidden)}
+        layers: dict[str, LinearLayer | None] = {}
+        width = hidden[0].layer.in_features
+        for number, link in enumerate([*hidden, head]):
+            if number not in staying:
+                layers |= dict.fromkeys(link.modules)
+                continue
+            if number - 1 not in staying and number:
+                layers[link.modules[0]] = LinearLayer(in_features=width, out_features=link.layer.out_features)
+            width = link.layer.out_features
+        gone = [link for number, link in enumerate(hidden) if number not in staying]
+        # An activation in the model's own code would stay behind, and act on the inputs.
+        if any(link.fixed for link in gone[:1]) or any(
+            pricing.model.get_submodule(name) in protected for name in layers
+        ):
+            return
+        trial = _fitted(pricing, layers)
+        trial.details["removed_layers"] = [link.modules[0] for link in gone]
+        yield trial
+
+
+def _fitted(pricing: Pricing, layers: dict[str, LinearLayer | None]) -> Trial:
+    pricing.measure()
+    trial = Trial.of(pricing.model)
+    origins = {name: trial.origins[trial.model.get_submodule(name), "weight"] for name, new in layers.items() if new}
+    trial.apply(ReplaceLayers(layers=layers))
+    with torch.no_grad():
+        for name, origin in origins.items():
+            layer = trial.model.get_submodule(name)
+            trial.origins[layer, "weight"] = origin
+            for parameter in layer.parameters():
+                parameter.zero_()
+        repair(trial.model, pricing.graph, trial.origins, pricing.sampled, pricing.calibration)
+    return trial

@@ -1,0 +1,129 @@
+"""A fresh, shallow network in the place of a plain MLP, for budgets at which little of the old one can survive.
+
+A wider network learns first, while the inputs that it needs least, by |gradient x input|, are taken away bit by bit.
+The small network then learns on those that are left.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from prunelab.methods.auto.fitting_budget import Gauge
+from prunelab.methods.auto.trial import Trial
+from prunelab.methods.job import Job
+from prunelab.structure.edits import ReplaceModel, Selection
+from prunelab.structure.running import infer, logits_of
+from prunelab.training import Hook, Loss, Turn
+from prunelab.training.losses import Forward, softened_divergence
+
+INPUTS_PER_UNIT = 2
+SELECTOR_WIDTH = 64
+SELECTING = 0.4
+# The shares of the selector's steps at which inputs start and stop going, and in how many cuts.
+FIRST_CUT, LAST_CUT, CUTS = 0.15, 0.85, 24
+RATE = 1e-2
+TEACHER_WEIGHT = 0.1
+
+
+@dataclass(frozen=True)
+class Shape:
+    inputs: int
+    widths: tuple[int, ...]
+
+    def edit(self, kept: np.ndarray) -> ReplaceModel:
+        return ReplaceModel(inputs=Selection.of(kept, []), widths=self.widths)
+
+
+def largest_shape(job: Job, gauge: Gauge, cuts_inputs: bool) -> Shape | None:
+    """Two hidden layers of one width, which is found by bisection. Unless `cuts_inputs`, it reads all inputs."""
+    size, classes = job.example[0].numel(), infer(job.original, job.example).shape[1]
+
+    def shape(units: int) -> Shape:
+        width = units * job.round_to
+        return Shape(min(size, INPUTS_PER_UNIT * width) if cuts_inputs else size, (width, width, classes))
+
+    # Spread out, so that the C export's list of their places is as long as it can get.
+    def fits(units: int) -> bool:
+        kept = np.isin(np.arange(size), np.linspace(size - 1, 0, shape(units).inputs).round())
+        return gauge.allows(shape(units).edit(kept).apply(job.original).eval())
+
+    low, high = 0, math.isqrt(job.budget.start.params) // job.round_to + 1
+    while high - low > 1:
+        low, high = ((low + high) // 2, high) if fits((low + high) // 2) else (low, (low + high) // 2)
+    return shape(low) if low else None
+
+
+class Selector(Hook):
+    """`probe` is a zero that is added to the inputs, so that a backward pass to it goes through them."""
+
+    def __init__(self, size: int, count: int, steps: int, device: torch.device) -> None:
+        self.open, self._scores = torch.ones(size, device=device), torch.zeros(size, device=device)
+        self.probe = nn.Parameter(torch.zeros((), device=device))
+        places = np.linspace(0, 1, CUTS + 1)[1:]
+        at = (steps * (FIRST_CUT + (LAST_CUT - FIRST_CUT) * places)).astype(int)
+        self._counts = dict(
+            zip(at.tolist(), np.round(size * (count / size) ** places).astype(int).tolist(), strict=True)
+        )
+
+    def masked(self, inputs: Tensor) -> Tensor:
+        def score(gradient: Tensor) -> None:
+            self._scores += (gradient * values).abs().sum(0)
+
+        x = (values := inputs.flatten(1) * self.open) + self.probe
+        x.register_hook(score)
+        return x
+
+    def after_step(self, step: int) -> None:
+        if step in self._counts:
+            self.keep(self._counts[step])
+
+    def keep(self, count: int) -> None:
+        best = self._scores.nan_to_num().where(self.open > 0, -1).topk(count).indices
+        self.open = torch.zeros_like(self.open).index_fill_(0, best, 1)
+        self._scores *= 0.5
+
+
+def fresh_network(job: Job, shape: Shape, steps: int) -> Trial:
+    size, trainer = job.example[0].numel(), job.trainer
+    recipe = replace(trainer.recipe, optimizer="adamw", lr=RATE, schedule="onecycle", weight_decay=0.01, clip=1.0)
+    kept, selecting = np.ones(size, bool), int(SELECTING * steps) * (shape.inputs < size)
+    if shape.inputs < size:
+        wide = max(SELECTOR_WIDTH, shape.widths[0])
+        network = Shape(size, (wide, wide, shape.widths[-1])).edit(kept).apply(job.original)
+        selector = Selector(size, shape.inputs, selecting, job.example.device)
+        turn = Turn(job.train, replace(recipe, lr=RATE / 3), hooks=[selector], aids=[selector.probe], aid_rate=0)
+        trainer.take_turns(
+            network, selecting, _loss(job, selector.masked), [turn], keep_zeros=False, label="Choosing inputs"
+        )
+        selector.keep(shape.inputs)
+        kept = selector.open.bool().cpu().numpy()
+    trial = Trial(job.original, {}, details={"fresh": True})
+    trial.apply(shape.edit(kept))
+    trainer.take_turns(
+        trial.model,
+        steps - selecting,
+        _loss(job, lambda x: x),
+        [Turn(job.train, recipe)],
+        keep_zeros=False,
+        label="A fresh network",
+    )
+    return trial
+
+
+def _loss(job: Job, prepared: Callable[[Tensor], Tensor]) -> Loss:
+    """A small network that learns from the start does better with the labels than from the original alone."""
+
+    def loss(model: Forward, inputs: Tensor, labels: Tensor) -> Tensor:
+        logits = logits_of(model(prepared(inputs)))
+        if job.recovery == "labels":
+            return cross_entropy(logits, labels)
+        with torch.no_grad():
+            target = logits_of(job.original(inputs.clone()))
+        return cross_entropy(logits, labels) + TEACHER_WEIGHT * softened_divergence(logits, target)
+
+    return loss

@@ -1,0 +1,147 @@
+"""Closed-form repair. From input to output, each site is fitted so that what it gives in the pruned network is
+what it gave in the original. Each fit so also corrects the errors before it.
+
+Where the output is added to a residual stream, the aim is the original's sum. Where a ReLU follows, values that
+should be negative only have to be negative.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.console import progress
+from prunelab.methods.auto.calibration import Calibration
+from prunelab.methods.auto.survey import gram_of
+from prunelab.structure.graph import Graph, capture
+from prunelab.structure.program import Program, Step
+from prunelab.structure.sites import Owner, Site, find_sites, inference_state
+from prunelab.structure.spilling import activations
+from prunelab.structure.weights import pruned_zeros
+
+# Each pulls the weights towards those that they had. Held-out batches choose among them, and no change at all.
+RIDGES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
+HELD_OUT = 5
+RECTIFIER_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a site was in the original: its weight's owner, and the outputs that it has kept."""
+
+    owner: Owner
+    outputs: Tensor
+
+
+def repair(
+    model: nn.Module,
+    original: Graph,
+    origins: Mapping[Owner, Origin],
+    sampled: Mapping[Owner, list[tuple[Tensor, Tensor]]],
+    calibration: Calibration,
+) -> None:
+    """`sampled` has, for each of the original's sites and each batch, the positions to fit on and their weights."""
+    graph = capture(model, next(iter(calibration)))
+    theirs = {site.owner: site for site in find_sites(original)}
+    pairs = [
+        (s, theirs[origins[s.owner].owner])
+        for s in find_sites(graph)
+        if s.owner in origins and origins[s.owner].owner in sampled
+    ]
+    student, teacher = (Program(map(Step.of, each.nodes), [each.logits]) for each in (graph, original))
+    state, their_state = inference_state(graph), inference_state(original)
+    done = their_done = 0
+    with activations() as store:
+        for number, batch in enumerate(calibration):
+            store.put(number, {graph.input: batch.clone(), original.input: batch.clone()})
+        for site, their_site in progress(pairs, "Repairing", len(pairs)):
+            here, there = student.position[site.node], teacher.position[their_site.node]
+            kept, batches = origins[site.owner].outputs.to(site.weight.device), sampled[their_site.owner]
+            ends = torch.tensor([0, *(len(positions) for positions, _ in batches)]).cumsum(0).tolist()
+            rows = site.weight.new_empty(ends[-1], site.weight[0].numel(), dtype=torch.float32)
+            aims, skips = rows.new_empty(len(rows), len(kept)), rows.new_zeros(len(rows), len(kept))
+            drifts = torch.zeros_like(skips)
+            for number, (positions, _) in enumerate(batches):
+                part, values = slice(ends[number], ends[number + 1]), store.take(number)
+                student.run(values, state, done, here)
+                teacher.run(values, their_state, their_done, there)
+                rows[part] = site.rows(values[site.source], positions)
+                if site.skip and their_site.skip:
+                    skips[part] = site.outputs(values[site.skip])[positions]
+                    drifts[part] = site.outputs(values[their_site.skip])[positions][:, kept] - skips[part]
+                teacher.run(values, their_state, there, there + 1)
+                aims[part] = site.outputs(values[their_site.node])[positions][:, kept]
+                store.put(number, values)
+            done, their_done = here, there + 1
+            scale, shift = site.affine(state)
+            # A channel that its normalisation has all but shut cannot make up for anything.
+            inverse = scale / (scale.square() + 1e-2 * scale.square().mean() + 1e-30)
+            aims += drifts * inverse
+            zero = -(shift + skips) / scale.where(scale.abs() > 1e-12, 1e-12) if site.rectified else None
+            held_out = ends[len(batches) - max(len(batches) // HELD_OUT, len(batches) > 1)]
+            _fit(site, rows, site.bias(state), aims, zero, scale, torch.cat([w for _, w in batches]), held_out)
+            state[site.given["weight"]] = (
+                site.weight.to(memory_format=torch.channels_last) if site.weight.ndim == 4 else site.weight
+            )
+
+
+def _fit(
+    site: Site,
+    rows: Tensor,
+    bias: Tensor,
+    aims: Tensor,
+    zero: Tensor | None,
+    scale: Tensor,
+    weights: Tensor,
+    split: int,
+) -> None:
+    """`zero` is the output at which the ReLU after it opens. The rows from `split` on choose the ridge."""
+    outputs, roots = torch.addmm(bias, rows, site.matrix.T), weights.sqrt()[:, None]
+    if not len(rows) or (aims - outputs).norm() <= 1e-4 * aims.norm():
+        return
+    shares = weights / weights.sum() * (site.offset is not None)
+    mean, sign = shares @ rows, scale.sign()
+    rows.sub_(mean).mul_(roots)
+    is_open = None if zero is None else (aims - zero) * sign > 0
+
+    def errors(found: Tensor) -> Tensor:
+        if zero is None or is_open is None:
+            return aims - found
+        return torch.where(is_open, aims - found, ((zero - found) * sign).clamp_(max=0) * sign)
+
+    first, held = gram_of(rows[:split]).cpu().double(), gram_of(rows[split:]).cpu().double()
+    spread = (first + held).diagonal()
+    damping = torch.diag(spread + 1e-3 * spread.mean() + 1e-30)
+    residual = aims - outputs
+    residual = (residual - shares @ residual) * roots
+    across, held_across = (
+        (rows[part].T @ residual[part]).cpu().double() for part in (slice(split), slice(split, None))
+    )
+    importance, best = scale.square().cpu().double(), (0.0, 0.0)
+    # From the strongest ridge down, until the held-out error rises.
+    for ridge in reversed(RIDGES):
+        factor, failed = torch.linalg.cholesky_ex(first + ridge * damping)
+        change = torch.cholesky_solve(across, factor)
+        gain = float((change * (2 * held_across - held @ change)).sum(0) @ importance)
+        if failed or not gain > best[0]:
+            break
+        best = gain, ridge
+    factor, failed = torch.linalg.cholesky_ex(first + held + best[1] * damping)
+    change, constant = torch.zeros_like(across), torch.zeros_like(bias)
+    if best[1] and not failed:
+        # Rectified, each round is a step of majorise-minimise with the same factorisation.
+        for round_number in range(1 + RECTIFIER_ROUNDS * (zero is not None)):
+            found = outputs + constant + (rows @ change.to(rows)).div_(roots) if round_number else outputs
+            error = errors(found) if round_number else aims - outputs
+            rate = 1.6 if round_number else 1.0
+            constant = constant + rate * (shares @ error)
+            pull = (rows.T @ error.mul_(roots)).cpu().double() - best[1] * damping.diagonal()[:, None] * change
+            change += rate * torch.cholesky_solve(pull, factor)
+    else:
+        constant = shares @ (aims - outputs)
+    moved = change.T.to(rows)
+    if (mask := pruned_zeros([site.matrix])[0]) is not None:
+        moved *= mask
+    if moved.isfinite().all() and constant.isfinite().all():
+        site.add(moved, constant - moved @ mean)

@@ -1,0 +1,79 @@
+"""`--max-drop`: the smallest model that a method makes within so many points of accuracy on validation data."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from prunelab.console import note, quietly, warn
+from prunelab.errors import OutOfReachError, PrunelabError
+from prunelab.evaluation.measurement import predictions
+from prunelab.methods.budget import Limit
+from prunelab.methods.job import Job
+from prunelab.methods.registry import Method, Options
+from prunelab.structure.cost import measure_cost
+from prunelab.structure.running import clone
+from prunelab.structure.weights import count_nonzero_weights
+from prunelab.training import Trainer
+
+TRIALS = 7
+# The search ends once the size that passed is within this factor of one that did not.
+NEAR_ENOUGH = 1.03
+ONE_SIDED_95 = 1.645
+
+
+def drop_with_margin(before: Tensor, after: Tensor) -> tuple[float, float]:
+    """In points, from which samples each model gets right.
+
+    The margin is for a paired difference. Only the samples on which the two differ add to it, and one more is
+    assumed, so that a small set on which they happen to agree does not pass for certainty.
+    """
+    lost, gained, count = int((before & ~after).sum()), int((after & ~before).sum()), len(before)
+    deviation = math.sqrt(lost + gained + 1 - (lost - gained) ** 2 / count)
+    return 100 * (lost - gained) / count, 100 * ONE_SIDED_95 * deviation / count
+
+
+def prune_within_drop(job: Job, method: Method, options: Options, most: float) -> None:
+    """By bisection on the budget. The trials share the job's steps."""
+    if (least := 100 * ONE_SIDED_95 / max(len(job.val), 1)) > most:
+        raise PrunelabError(
+            f"{len(job.val):,} validation samples cannot show a drop of at most {most:g} points: their margin alone "
+            f"is {least:.2f}. Allow more with --max-drop, or give more with --val."
+        )
+    kind, labels = "weights" if "weights" in method.budgets else "flops", job.val.samples.labels
+    before = predictions(job.original, job.val) == labels
+    passed, failed, best, tried = 1.0, 0.0, None, list[dict[str, Any]]()
+    while len(tried) < TRIALS and passed > NEAR_ENOUGH * failed:
+        share = math.sqrt(passed * failed) if failed else passed**2 / 2
+        limit = Limit.parse(f"{kind}={max(100 * share, 1e-4):.4f}%")
+        trainer = Trainer(job.train, job.trainer.recipe, job.trainer.remaining // (TRIALS - len(tried)))
+        budget = replace(job.budget, limits=(limit,))
+        trial = replace(job, model=clone(job.original), budget=budget, trainer=trainer, edits=[], details={})
+        try:
+            with quietly():
+                method.run(trial, options)
+        except OutOfReachError:
+            if share > 1 / NEAR_ENOUGH and not tried:
+                raise
+            failed = share
+            continue
+        job.trainer.spent += trainer.spent
+        drop, margin = drop_with_margin(before, predictions(trial.model, job.val) == labels)
+        within = drop + margin <= most and not trainer.diverged
+        tried.append({"keep": limit.text, "drop_pp": drop, "margin_pp": margin, "within": within})
+        note(f"At {limit.text}, validation accuracy drops {drop:.2f} points, with a margin of {margin:.2f}")
+        if within:
+            reached = (
+                count_nonzero_weights(trial.model) / budget.weights
+                if kind == "weights"
+                else measure_cost(trial.model, job.example).flops / budget.start.flops
+            )
+            passed, best = min(share, reached), trial
+        else:
+            failed = share
+    if best is None:
+        warn(f"No smaller model stayed within {most:g} points, so the model is as it was. Allow more, or add --steps.")
+    else:
+        job.model, job.budget, job.edits, job.details = best.model, best.budget, best.edits, best.details
+    job.details["max_drop"] = {"points": most, "validation_samples": len(labels), "trials": tried}

@@ -1,0 +1,270 @@
+import copy
+import itertools
+import json
+import subprocess
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+from torch import nn
+
+import prunelab
+from prunelab.methods.auto.allocation import Allocator, Choices, Plan
+from prunelab.methods.auto.curves import Reader, curve_of
+from prunelab.methods.max_drop import drop_with_margin
+from prunelab.structure.graph import capture
+from prunelab.structure.sites import find_sites
+from tests import networks
+from tests.c_models import Library, compiled
+from tests.masked_twin import randomised
+from tests.networks import digit_tensors, small_resnet
+from tests.packets import packet_lines, write_lines
+from tests.structure.test_architectures import ARCHITECTURES
+
+TRAIN, TEST = digit_tensors()
+
+
+@cache
+def trained(name):
+    torch.manual_seed(0)
+    model = (
+        small_resnet() if name == "resnet" else nn.Sequential(nn.Flatten(), *prunelab.load_model(name, TRAIN).model[1:])
+    )
+    return prunelab.train(
+        model, TRAIN, test=TEST, steps=250, training={"lr": 0.03 if name == "resnet" else 0.003}
+    ).model.eval()
+
+
+def error(pruned, model, inputs=TEST[0]):
+    with torch.no_grad():
+        ours, theirs = (logits - logits.mean(1, keepdim=True) for logits in (pruned.eval()(inputs), model(inputs)))
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv2d(3, 4, (3, 2), stride=(2, 1), padding=(2, 1), dilation=(2, 1)), (3, 9, 7)),
+        (nn.Conv1d(3, 4, 4, padding="same", dilation=3), (3, 11)),
+        (nn.Conv3d(2, 4, 2, stride=2), (2, 4, 5, 6)),
+        (nn.Linear(5, 4), (3, 5)),
+    ],
+)
+def test_a_sites_rows_times_its_matrix_are_its_outputs(layer, shape):
+    x = torch.randn(2, *shape)
+    (site,) = find_sites(capture(nn.Sequential(layer), x))
+    expected = site.outputs(layer(x))
+    positions = torch.randperm(len(expected))[:7]
+    torch.testing.assert_close(site.rows(x, positions) @ site.matrix.T + layer.bias, expected[positions])
+
+
+def test_a_curve_is_the_error_of_least_squares_on_the_channels_that_stay():
+    x = torch.randn(200, 14).double() @ torch.randn(14, 14).double()
+    weight, columns = torch.randn(5, 14).double(), torch.randperm(14)[:12].view(6, 2)
+    curve = curve_of([(Reader(torch.linalg.inv(x.T @ x), weight, 0, 0), columns)], torch.zeros(6).double())
+
+    def refitted(units):
+        kept = np.setdiff1d(np.arange(14), columns[list(units)].ravel())
+        return float(np.linalg.lstsq(x[:, kept], x @ weight.T)[1].sum())
+
+    for count in range(1, 7):
+        gone = curve.order[: count - 1].tolist()
+        assert curve.losses[count] == pytest.approx(refitted(curve.order[:count].tolist()))
+        assert curve.losses[count] == pytest.approx(min(refitted([*gone, unit]) for unit in set(range(6)) - set(gone)))
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 10**6), st.floats(0.3, 0.9))
+def test_the_allocation_is_within_budget_and_near_the_best_of_all_plans(seed, share):
+    generator = np.random.RandomState(seed)
+    losses = [np.append(np.cumsum(np.sort(generator.rand(8) * generator.rand() * 3))[::-1], 0) for _ in range(3)]
+
+    def sizes(counts, gone):
+        return {"flops": counts[..., 0] * (4 + counts[..., 1] + counts[..., 2] * ~gone[..., 0])}
+
+    block, within = np.array([1.2 * losses[2][0]]), np.array([[False, False, True]])
+    choices = Choices(losses, [np.arange(8, 0, -1)] * 3, block, within, [(np.array([0]), 1)], sizes)
+    allocator = Allocator(choices, {"flops": share * 160})
+    plans = [
+        Plan(np.array(c), np.array([gone])) for c in itertools.product(range(1, 9), repeat=3) for gone in (False, True)
+    ]
+    fitting = sorted(allocator.loss(plan) for plan in plans if sizes(plan.counts, plan.gone)["flops"] <= share * 160)
+    plan = allocator.solve()
+    assert sizes(plan.counts, plan.gone)["flops"] <= share * 160
+    assert allocator.loss(plan) <= fitting[len(fitting) // 25]
+
+
+def test_copies_of_channels_and_a_block_that_does_nothing_go_without_loss():
+    model = copy.deepcopy(trained("resnet"))
+    for block in model[3:7]:
+        first, norm = block.branch[:2]
+        for tensor in (first.weight, norm.weight, norm.bias, norm.running_mean, norm.running_var):
+            tensor.data[6:] = tensor.data[:6]
+    for tensor in model[5].branch[3].parameters():
+        tensor.data *= 0
+    result = prunelab.prune(model, TRAIN, test=TEST, keep="flops=40%")
+    assert result.method == "auto"
+    assert result.details["rounds"] == [{"removed": "5"}]
+    assert error(result.model, model) < 0.02
+
+
+def test_it_is_well_ahead_of_the_other_methods_without_a_step_and_reads_no_label():
+    model, settings = copy.deepcopy(trained("resnet")), {"val": TEST, "test": TEST, "keep": "flops=45%"}
+    ours = prunelab.prune(model, TRAIN, **settings)
+    for method in ("thinet", "magnitude", "consensus"):
+        assert error(ours.model, model) < 0.5 * error(
+            prunelab.prune(model, TRAIN, method=method, **settings).model, model
+        )
+    for data in ((TRAIN[0], TRAIN[1].roll(7)), TRAIN[0]):
+        again = prunelab.prune(model, data, **settings)
+        assert all(a.equal(b) for a, b in zip(again.model.parameters(), ours.model.parameters(), strict=True))
+    assert error(prunelab.prune(model, TRAIN, steps=150, **settings).model, model) < error(ours.model, model)
+
+
+def test_activations_that_are_spilled_give_the_same_model(monkeypatch):
+    kept = prunelab.prune(trained("resnet"), TRAIN, test=TEST, keep="flops=60%", train_limit=200).model
+    saves = []
+    monkeypatch.setattr("prunelab.structure.spilling.MOST_BYTES", 300_000)
+    monkeypatch.setattr(torch, "save", lambda *arguments, save=torch.save: saves.append(save(*arguments)))
+    spilled = prunelab.prune(trained("resnet"), TRAIN, test=TEST, keep="flops=60%", train_limit=200).model
+    assert saves
+    assert all(a.equal(b) for a, b in zip(kept.parameters(), spilled.parameters(), strict=True))
+
+
+@pytest.mark.parametrize("name", [*(name for name in ARCHITECTURES if name != "resnet18"), "inline"])
+def test_every_architecture_lands_on_the_budget_and_reloads(name, tmp_path):
+    make, shape, _ = ARCHITECTURES.get(name, (networks.inline, (1, 8, 8), None))
+    model, data = randomised(make()).eval(), networks.noise_data(shape, count=60)
+    result = prunelab.prune(model, data, keep="flops=60%", steps=2, training={"batch_size": 4})
+    assert 0.55 <= result.pruned.flops / result.original.flops <= 0.6
+    assert result.model(data[0]).isfinite().all()
+    assert prunelab.load(result.save(tmp_path / "a"), base=make()).model(data[0]).equal(result.model(data[0]))
+
+
+@pytest.mark.parametrize("trouble", ["few", "same", "dead", "constant"])
+def test_awkward_calibration_gives_sound_weights(trouble, capsys):
+    model, (inputs, labels) = copy.deepcopy(trained("resnet")), TRAIN
+    if trouble == "dead":
+        model[1].weight.data[:5], model[1].bias.data[:5] = 0, -1
+        model[3].branch[1].weight.data[:], model[3].branch[1].bias.data[:] = 0, -1
+    if trouble == "constant":
+        model[4].branch[1].weight.data[:6], model[4].branch[1].bias.data[:6] = 1e-9, 50
+    data = (inputs[:3].repeat(33, 1, 1, 1), labels[:99]) if trouble == "same" else TRAIN
+    result = prunelab.prune(model, data, test=TEST, keep="flops=70%", train_limit=2 if trouble == "few" else 200)
+    assert all(tensor.isfinite().all() for tensor in result.model.state_dict().values())
+    assert error(result.model, model) < (1 if trouble in ("few", "same") else 0.2)
+    assert ("to calibrate on" in capsys.readouterr().err) == (trouble in ("few", "same"))
+
+
+def test_a_deep_mlp_loses_layers_and_the_inputs_that_it_does_not_need():
+    inputs = torch.randn(3000, 40)
+    labels = (inputs[:, 3] + inputs[:, 17] > 0).long() + 2 * (inputs[:, 29] > 0)
+    model = prunelab.train("ids-small", (inputs, labels), epochs=6).model.eval()
+    result = prunelab.prune(model, (inputs, labels), keep="params=150")
+    assert len(result.details["removed_layers"]) >= 20
+    assert {"3", "17", "29"} <= set(result.details["inputs_read"])
+    assert result.delta_accuracy_pp > -4
+    unread = inputs.clone()
+    unread[:, np.setdiff1d(range(40), list(map(int, result.details["inputs_read"])))] = torch.nan
+    assert result.model.eval()(unread).equal(result.model(inputs))
+
+
+@pytest.fixture(scope="module")
+def detector(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("packets")
+    table = write_lines(folder / "t.csv", packet_lines({"Benign": 150, "Scan": 150, "Flood": 150}))
+    return prunelab.train("mlp:32,32", table, epochs=10).save(folder / "model"), table
+
+
+def test_a_flash_budget_is_met_by_the_c_which_reads_only_the_listed_bytes(cli, detector, tmp_path):
+    found = cli.json("prune", detector[0], "--data", detector[1], "--keep", "flash=5KB", "--out", tmp_path / "a")
+    stated = cli.json("export", tmp_path / "a", "--format", "c", "--out", tmp_path / "c")
+    assert 0.9 * 5120 < found["budget"]["achieved"]["flash"] == stated["flash_bytes"] <= 5120
+    built = compiled(tmp_path / "c", "-Os", "-c", files=["model.c"])
+    assert int(subprocess.check_output(["size", built]).split()[9]) <= 5120
+    assert found["pruned"]["accuracy"] > 0.95
+    read = cli.json("inspect", tmp_path / "a")["inputs_read"]
+    assert len(read) == stated["inputs_read"] < 100
+    prunelab.write_report(tmp_path / "a")
+    assert ", ".join(read) in (tmp_path / "a/tables/inputs.csv").read_text()
+    names = prunelab.load(tmp_path / "a").preprocessing.feature_names()
+    assert np.isfinite(Library(tmp_path / "c", 3).predict([1 if name in read else np.nan for name in names])[1]).all()
+    again = cli.json("prune", tmp_path / "a", "--data", detector[1], "--keep", "params=25%", "--out", tmp_path / "b")
+    assert set(again["details"]["inputs_read"]) < set(read)
+    assert "smallest size is" in cli.refusal(
+        "prune", detector[0], "--data", detector[1], "--keep", "flash=1KB", "--out", tmp_path / "d"
+    )
+
+
+def test_a_fresh_network_takes_over_where_it_wins_on_validation_data(tmp_path):
+    inputs = torch.randn(3000, 30)
+    labels = (inputs[:, 4] * inputs[:, 21] > 0).long()
+    weak = prunelab.train("mlp:40,40", (inputs, labels), steps=10).artifact
+    result = prunelab.prune(weak, (inputs, labels), keep="params=200", steps=1500)
+    scores = result.details["validation_macro_f1"]
+    assert (result.details["fresh"], result.steps) == (True, 1500)
+    assert scores["fresh"] > 0.9 > scores["repaired"]
+    assert {"4", "21"} <= set(result.details["inputs_read"])
+    assert prunelab.load(result.save(tmp_path / "a")).model(inputs).equal(result.model(inputs))
+    manifest = json.loads((tmp_path / "a/prunelab.json").read_text())
+    manifest["edits"][0]["widths"] = [2**24, 2**24, 2]
+    (tmp_path / "a/prunelab.json").write_text(json.dumps(manifest))
+    with pytest.raises(prunelab.PrunelabError, match="does not fit its own manifest"):
+        prunelab.load(tmp_path / "a")
+
+
+def test_a_latency_budget_is_met_as_measured_with_widths_that_suit_the_runtime(monkeypatch):
+    def time_of(deployed, options):
+        layers = [layer for layer in deployed.modules() if isinstance(layer, nn.Conv2d)]
+        return sum(3000 + layer.weight.numel() for layer in layers)
+
+    def timings(times, seconds):
+        return [prunelab.evaluation.latency.Timing(each, each, 1) for each in times]
+
+    monkeypatch.setattr("prunelab.methods.auto.fitting_budget.Timed", time_of)
+    monkeypatch.setattr("prunelab.methods.auto.fitting_budget.interleaved", timings)
+    model, settings = small_resnet(width=48).eval(), {"test": TEST, "train_limit": 64}
+    result = prunelab.prune(model, TRAIN, keep="latency=50%", **settings)
+    assert 0.4 < time_of(result.model, None) / time_of(model, None) == result.budget["achieved"]["latency"] <= 0.5
+    assert all(layer.out_channels % 8 == 0 for layer in result.model.modules() if isinstance(layer, nn.Conv2d))
+    with pytest.raises(prunelab.PrunelabError, match="smallest size is latency="):
+        prunelab.prune(model, TRAIN, keep="latency=1%", **settings)
+
+
+def test_the_margin_is_near_a_paired_tests_and_never_zero():
+    before, after = torch.rand(2, 4000) < 0.9
+    drop, margin = drop_with_margin(before, after)
+    bound = stats.ttest_rel(before.double(), after.double(), alternative="less").confidence_interval().high
+    assert drop + margin == pytest.approx(100 * bound, abs=0.005)
+    assert drop_with_margin(before[:100], before[:100]) == (0, pytest.approx(1.645))
+
+
+@pytest.mark.parametrize("method", ["auto", "class-blind"])
+def test_max_drop_gives_the_smallest_that_passed_on_validation_data(method, capsys):
+    model = trained("mlp:64")
+    tight, loose = (
+        prunelab.prune(model, TRAIN, val=TEST, test=TEST, method=method, max_drop=points, steps=21)
+        for points in (3, 25)
+    )
+    assert loose.pruned.nonzero_params < tight.pruned.nonzero_params < 0.8 * tight.original.nonzero_params
+    assert -tight.delta_accuracy_pp < 3 < -loose.delta_accuracy_pp < 25
+    passed = [each["keep"] for each in tight.details["max_drop"]["trials"] if each["within"]]
+    assert (tight.budget["requested"], tight.steps <= 21) == (passed[-1:], True)
+    assert "may have been trained on" not in capsys.readouterr().err
+
+
+def test_max_drop_warns_of_validation_data_that_may_have_been_trained_on_and_refuses_too_little(cli, tmp_path):
+    own = prunelab.train("mlp:16", "digits", epochs=5).save(tmp_path / "own")
+    flags = "--data", "digits", "--method", "magnitude", "--out", tmp_path / "out", "--force"
+    assert "may have been" not in cli("prune", own, *flags, "--max-drop", 9).stderr
+    torch.save(prunelab.load(own).model.state_dict(), tmp_path / "w.pt")
+    assert (
+        "may have been trained on"
+        in cli("prune", "mlp:16", "--weights", tmp_path / "w.pt", *flags, "--max-drop", 9).stderr
+    )
+    assert "margin alone" in cli.refusal("prune", own, *flags, "--max-drop", 0.1)
+    assert "not both" in cli.refusal("prune", own, *flags, "--max-drop", 1, "--keep", "flops=50%")
