@@ -27,7 +27,7 @@ from prunelab.pipeline.subject import Subject
 from prunelab.structure.cost import measure_cost
 from prunelab.structure.running import channels_last, infer
 
-TUNING_STEPS = 100
+TUNING_STEPS = 50
 PEER_RATES = {"sgd": (1e-3, 3e-3, 1e-2), "adamw": (2e-3, 6e-3)}
 
 
@@ -112,7 +112,7 @@ def run_peer(row: Row, subject: Subject, seed: int, ours: dict) -> tuple[torch.n
     if not row.steps and not row.epochs and row.model.startswith("timm"):
         models |= {f"{name}, old statistics": model for name, model in cuts.items() if model is not None}
     trainer = Schedule(row.steps or None, row.epochs or None, None).trainer(subject, train, fresh=False)
-    trial = max(TUNING_STEPS, trainer.allowed // 30) if row.epochs else TUNING_STEPS
+    trial = max(TUNING_STEPS, trainer.allowed // 30)
 
     def tuned(model: torch.nn.Module, setting: tuple[str, float], steps: int) -> torch.nn.Module:
         return peer.tuned(model, original, train, trainer.recipe, setting[1], setting[0], steps)

@@ -19,7 +19,6 @@ from prunelab.methods.job import Job
 from prunelab.structure.edits import ReplaceModel, Selection
 from prunelab.structure.running import infer, logits_of
 from prunelab.training import Hook, Loss, Turn
-from prunelab.training.losses import Forward, softened_divergence
 
 INPUTS_PER_UNIT = 2
 SELECTOR_WIDTH = 64
@@ -27,7 +26,8 @@ SELECTING = 0.4
 # The shares of the selector's steps at which inputs start and stop going, and in how many cuts.
 FIRST_CUT, LAST_CUT, CUTS = 0.15, 0.85, 24
 RATE = 1e-2
-TEACHER_WEIGHT = 0.1
+# A class with fewer samples counts as if it had this many.
+RAREST = 10
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,12 @@ def fresh_network(job: Job, shape: Shape, steps: int) -> Trial:
         selector = Selector(size, shape.inputs, selecting, job.example.device)
         turn = Turn(job.train, replace(recipe, lr=RATE / 3), hooks=[selector], aids=[selector.probe], aid_rate=0)
         trainer.take_turns(
-            network, selecting, _loss(job, selector.masked), [turn], keep_zeros=False, label="Choosing inputs"
+            network,
+            selecting,
+            _loss(job, shape.widths[-1], selector.masked),
+            [turn],
+            keep_zeros=False,
+            label="Choosing inputs",
         )
         selector.keep(shape.inputs)
         kept = selector.open.bool().cpu().numpy()
@@ -107,7 +112,7 @@ def fresh_network(job: Job, shape: Shape, steps: int) -> Trial:
     trainer.take_turns(
         trial.model,
         steps - selecting,
-        _loss(job, lambda x: x),
+        _loss(job, shape.widths[-1], lambda x: x),
         [Turn(job.train, recipe)],
         keep_zeros=False,
         label="A fresh network",
@@ -115,15 +120,8 @@ def fresh_network(job: Job, shape: Shape, steps: int) -> Trial:
     return trial
 
 
-def _loss(job: Job, prepared: Callable[[Tensor], Tensor]) -> Loss:
-    """A small network that learns from the start does better with the labels than from the original alone."""
-
-    def loss(model: Forward, inputs: Tensor, labels: Tensor) -> Tensor:
-        logits = logits_of(model(prepared(inputs)))
-        if job.recovery == "labels":
-            return cross_entropy(logits, labels)
-        with torch.no_grad():
-            target = logits_of(job.original(inputs.clone()))
-        return cross_entropy(logits, labels) + TEACHER_WEIGHT * softened_divergence(logits, target)
-
-    return loss
+def _loss(job: Job, classes: int, prepared: Callable[[Tensor], Tensor]) -> Loss:
+    """On the labels, with rare classes weighted up. The original's scores added nothing to them, and took most of
+    the time."""
+    weights = job.train.samples.labels.bincount(minlength=classes).clamp(min=RAREST).rsqrt().to(job.example.device)
+    return lambda model, inputs, labels: cross_entropy(logits_of(model(prepared(inputs))), labels, weights)
