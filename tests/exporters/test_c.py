@@ -274,3 +274,9 @@ def test_wrong_c_fails_its_check_and_leaves_an_earlier_export_as_it_was(detector
             prunelab.export(detector, tmp_path / folder, force=True)
     assert [each.name for each in tmp_path.iterdir()] == ["c"]
     assert (tmp_path / "c/model.c").read_bytes() == before
+
+
+def test_a_users_own_main_is_never_replaced(detector, tmp_path):
+    (tmp_path / "main.c").write_text("int main(void) { return 0; }")
+    with pytest.raises(prunelab.PrunelabError, match="would be lost"):
+        prunelab.export(detector, tmp_path, force=True)

@@ -268,3 +268,46 @@ def test_max_drop_warns_of_validation_data_that_may_have_been_trained_on_and_ref
     )
     assert "margin alone" in cli.refusal("prune", own, *flags, "--max-drop", 0.1)
     assert "not both" in cli.refusal("prune", own, *flags, "--max-drop", 1, "--keep", "flops=50%")
+
+
+def functional(m, x):
+    return m.d(m.c(m.b(m.a(x).relu()).relu()).relu())
+
+
+def four_layers(forward):
+    return networks.Net(forward, a=nn.Linear(12, 16), b=nn.Linear(16, 16), c=nn.Linear(16, 16), d=nn.Linear(16, 3))
+
+
+@pytest.mark.parametrize(
+    ("make", "keep", "detail"),
+    [
+        (lambda: four_layers(functional), "params=20", "removed_layers"),
+        (lambda: four_layers(lambda m, x: functional(m, x.view(-1, m.a.in_features))), "params=40", "removed_layers"),
+        (lambda: four_layers(lambda m, x: m.d(m.c(m.b(m.a(x).relu()).relu().detach()))), "params=50%", "groups"),
+        (lambda: four_layers(lambda m, x: functional(m, (x > 0).long().float())), "params=50%", "groups"),
+        (
+            lambda: nn.Sequential(nn.BatchNorm1d(12), nn.Linear(12, 16), nn.ReLU(), nn.Linear(16, 3)),
+            "params=45",
+            "inputs_read",
+        ),
+    ],
+)
+def test_mlps_as_people_write_them(make, keep, detail):
+    data = torch.randn(300, 12), torch.arange(300) % 3
+    assert prunelab.prune(make().eval(), data, keep=keep).details[detail]
+
+
+def test_a_layer_too_wide_to_refit_is_still_cut(monkeypatch):
+    monkeypatch.setattr("prunelab.methods.auto.pricing.MOST_COLUMNS", 100)
+    result = prunelab.prune(trained("resnet"), TRAIN, test=TEST, keep="flops=80%", train_limit=200)
+    assert 0 < error(result.model, trained("resnet")) < 0.3
+
+
+def test_a_fresh_network_keeps_the_users_settings_and_type_and_they_are_recorded():
+    data, model = (torch.randn(300, 12).double(), torch.arange(300) % 3), four_layers(functional).double()
+    settings = {"keep": "params=16", "steps": 200, "options": {"min_width": 1}, "training": {"lr": 0.002}}
+    result = prunelab.prune(model, data, **settings)
+    used = result.artifact.manifest.provenance[-1]["training"]
+    assert (result.details["fresh"], used["lr"], used["schedule"]) == (True, 0.002, "onecycle")
+    with pytest.raises(prunelab.PrunelabError, match="out of reach"):
+        prunelab.prune(model, data, **settings | {"options": {"min_width": 1, "depth": False}})

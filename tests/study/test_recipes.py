@@ -44,7 +44,7 @@ def write_images(folder, count):
 def consensus(tmp_path, monkeypatch):
     study = paper("consensus", limit=4, robustness_options={"pgd_steps": 1, "corruption_limit": 1})
     study["training"]["batch_size"] = 4
-    for method in study["methods"]:
+    for method in (each for each in study["methods"] if each["name"] != "auto"):
         method["options"] |= {"batchnorm_samples": 0} | ({"samples": 8} if method["name"] == "consensus" else {})
     # Random weights under a few steps give features that are large, but finite.
     study["training"]["lr"] = 1e-9
@@ -71,7 +71,7 @@ def consensus(tmp_path, monkeypatch):
 def test_consensus_every_method(consensus, tmp_path):
     consensus["models"] = [consensus["models"][0] | {"budgets": "flops=94%"}]
     results = run(consensus, tmp_path, tmp_path)
-    assert len({cell.label for cell, _ in results if cell.kind == "prune"}) == 1 + 8 + 2
+    assert len({cell.label for cell, _ in results if cell.kind == "prune"}) == 1 + 8 + 2 + 1
     assert {tuple(each.measurement["robustness"]) for _, each in results} == {
         ("fgsm", "pgd", "corruptions", "shift", "cifar-c")
     }
@@ -98,8 +98,9 @@ def test_intrusion(tmp_path):
     write_lines(tmp_path / "packets/ACI-IoT-2023-Payload.csv", packet_lines(dict.fromkeys(labels, 12)))
     study = paper("intrusion", baseline={"steps": 10}, budgets="width=87%,79%")
     study["methods"][1]["grid"]["group"] = [13]
+    study["methods"][-1]["budgets"] = "flops=1%"
     results = run(study, tmp_path, tmp_path)
-    assert len({(cell.setting, cell.method) for cell, _ in results if cell.kind == "prune"}) == 2 * 7
+    assert len({(cell.setting, cell.method) for cell, _ in results if cell.kind == "prune"}) == 2 * 8
     assert [len(each.measurement["per_class"]) for cell, each in results if cell.kind == "baseline"] == [4, 6]
     theseus = next(record for cell, record in results if cell.method == "iterative-theseus")
     assert theseus.steps == theseus.details["replacements"] + 1

@@ -74,7 +74,7 @@ def test_a_second_run_does_only_what_is_missing_and_a_key_follows_the_data_not_i
     moved = str((tmp_path / "a.npz").rename(tmp_path / "b.npz"))
     assert run(out, data=moved, title="Renamed", interval="normal").ran == 0
     for model in (out / "models").iterdir():
-        (model / "prunelab.json").unlink()
+        (model / "model.safetensors").unlink()
     assert run(out, data=moved, methods=["random", "thinet"], seeds=[1]).ran == 2
     assert run(out, data=moved, steps=8, seeds=[1]).ran == 3
     np.savez(moved, x=inputs.flatten(1), y=labels.roll(1))
@@ -131,7 +131,9 @@ def test_published_compute_gives_each_phase_its_steps_and_is_marked(tmp_path, di
     blocks = by_name(found)["first-blocks", 0]
     assert [each["steps"] for each in blocks.details["rounds"]] == [2] * 5
     assert [record.steps for _, record in found] == [0, 2, 10, 4, 5]
-    assert "unequal" in prunelab.write_report(tmp_path).cautions[0]
+    report = prunelab.write_report(tmp_path)
+    assert "unequal" in report.cautions[0]
+    assert "the same steps" not in report.answers[0]
 
 
 def test_a_schedule_for_each_phase_starts_again():
@@ -210,3 +212,27 @@ def test_a_cell_that_always_loses_its_worker_fails_with_those_that_need_it(tmp_p
     monkeypatch.setattr("prunelab.study.dispatch.ATTEMPTS", 1)
     results = prunelab.run_study(mortal_study(tmp_path, 9), tmp_path / "out", workers=1, trust_code=True)
     assert [record.message[:19] for _, record in results] == ["Its worker was lost"] + ["Its baseline failed"] * 2
+
+
+def test_a_model_without_weights_is_trained_however_lucky_its_start(tmp_path):
+    inputs = torch.randn(300, 4)
+    labels = prunelab.load_model("mlp:24", (inputs, torch.arange(300) % 2), seed=3).model(inputs).diff()[:, 0]
+    np.savez(tmp_path / "a.npz", x=inputs, y=labels > labels.median())
+    lucky = prunelab.load_model("mlp:24", tmp_path / "a.npz", seed=3)
+    assert prunelab.evaluate(lucky, tmp_path / "a.npz").accuracy > 0.7
+    assert (
+        by_name(run(tmp_path / "out", data=str(tmp_path / "a.npz"), baseline={}, seeds=[3]))["unpruned", 3].steps == 40
+    )
+
+
+def test_a_key_tells_a_files_role_and_a_search_outlasts_a_new_benchmark(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.zeros((30, 8, 8), np.uint8), y=np.arange(30) % 10)
+
+    def keys(**changes):
+        results = prunelab.run_study(STUDY | {"search": {"grid": {"lr": [0.1]}}} | changes, dry_run=True)
+        return {cell.key for cell in results.index.cells}
+
+    assert not set.intersection(
+        *(keys(data={"name": "digits", role: str(tmp_path / "a.npz")}) for role in ("val", "test"))
+    )
+    assert len(keys() & keys(robustness="fgsm")) == 1

@@ -72,6 +72,9 @@ def run(
         printing.show(results.to_dict(), common.json, _list_cells)
     else:
         printing.show(results.to_dict() | write_report(out).to_dict(), common.json, show_answers)
+        pruned = [record for cell, record in results if cell.kind == "prune"]
+        if all(record.status == "failed" for record in pruned):
+            raise PrunelabError(f"Every method failed. The first: {pruned[0].message}")
 
 
 def _list_cells(found: dict[str, Any]) -> None:

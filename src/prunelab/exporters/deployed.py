@@ -92,8 +92,9 @@ class Unscaled:
             return stored.float()
         return preprocessing.model_copy(update={"mean": (0.0,), "std": (1.0,)})(stored)
 
-    def first(self, count: int) -> Tensor:
-        return self.take(torch.arange(count) % len(self.feed))
+    def spread(self, count: int) -> Tensor:
+        """From all over the feed, which may be sorted by class."""
+        return self.take(torch.linspace(0, len(self.feed) - 1, count).long())
 
     def batches(self) -> list[Tensor]:
         """The positions of each."""

@@ -1,7 +1,7 @@
 """What a method is given. It holds no test data, so the test split can decide nothing."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from prunelab.data import Feed
 from prunelab.evaluation.latency import LatencyOptions
 from prunelab.methods.budget import Budget
 from prunelab.structure.edits import Edit
-from prunelab.training import Hook, Loss, Trainer, distillation, label_loss
+from prunelab.training import Hook, Loss, Recipe, Trainer, distillation, label_loss
 from prunelab.training.tofd import fit_with_tofd
 
 Recovery: TypeAlias = Literal["labels", "distill", "tofd"]
@@ -37,7 +37,6 @@ class Job:
 
     classes: list[str] | None = None
     latency: LatencyOptions = field(default_factory=LatencyOptions)
-    # The training settings that the user chose. A method may put better defaults in the place of the others.
     chosen_training: frozenset[str] = frozenset()
     # By kind of budget that only the method can measure: the result's size, its ceiling and the original's.
     measured: dict[str, tuple[float, float, float]] = field(default_factory=dict)
@@ -47,6 +46,10 @@ class Job:
     def apply(self, edit: Edit) -> None:
         self.model = edit.apply(self.model)
         self.edits.append(edit)
+
+    def recipe_with(self, defaults: Mapping[str, Any]) -> Recipe:
+        """The trainer's, with a method's own defaults for the settings that the user did not choose."""
+        return replace(self.trainer.recipe, **{k: v for k, v in defaults.items() if k not in self.chosen_training})
 
     def calibration(self, samples: int) -> Feed:
         """A class-balanced sample of the training data."""

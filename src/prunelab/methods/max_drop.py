@@ -76,4 +76,5 @@ def prune_within_drop(job: Job, method: Method, options: Options, most: float) -
         warn(f"No smaller model stayed within {most:g} points, so the model is as it was. Allow more, or add --steps.")
     else:
         job.model, job.budget, job.edits, job.details = best.model, best.budget, best.edits, best.details
+        job.trainer.recipe = best.trainer.recipe
     job.details["max_drop"] = {"points": most, "validation_samples": len(labels), "trials": tried}

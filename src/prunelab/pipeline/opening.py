@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from prunelab.artifact import Artifact, Manifest, is_artifact, load
+from prunelab.artifact.lineage import UNTRAINED, sum_of_weights
 from prunelab.console import note
 from prunelab.data import (
     ArrayPreprocessing,
@@ -107,6 +108,8 @@ def load_model(
     source = "the options" if given or not normalise else "the training split" if manifest.splits else "the weights"
     if dataset:
         _announce(manifest.preprocessing, source)
+    if not opened.trained and not opened.spec.custom:
+        UNTRAINED[opened.model] = sum_of_weights(opened.model)
     return Artifact(opened.model.eval(), manifest, trained=opened.trained)
 
 

@@ -14,7 +14,7 @@ from prunelab.data import DataLike, Samples, TableOptions
 from prunelab.errors import PrunelabError, unknown, validated
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.history import History
-from prunelab.evaluation.latency import LatencyOptions, latency_fields
+from prunelab.evaluation.latency import LatencyOptions, Timed, interleaved
 from prunelab.evaluation.measurement import WHEN_ASKED
 from prunelab.evaluation.robustness.request import Robustness
 from prunelab.methods import Budget, Job, find_method
@@ -129,6 +129,8 @@ def prune(
         splits, manifest = subject.splits(seed)
         tested = splits.test.limited(limit, seed)
         benchmarks = Benchmarks(robustness, robustness_options, subject, tested, limit, seed)
+        # Now, so that a model that ONNX cannot express is refused before the work.
+        unpruned = Timed(subject.deployed(subject.model), timing) if latency else None
         feed = subject.feed(splits.train.limited(train_limit, seed)).resident()
         untrained = "weights" in chosen.budgets and schedule.trains and subject.is_untrained(feed)
         if untrained and recovery != "labels":
@@ -168,11 +170,16 @@ def prune(
 
         original, manifest, compared_with = _original(subject, manifest, tested, benchmarks, original)
         pruned = benchmarks.added_to(subject.measure(job.model, tested), job.model)
-        if latency:
-            before, after = latency_fields([subject.deployed(each) for each in (subject.model, job.model)], timing)
+        if unpruned:
+            timings = interleaved([unpruned, Timed(subject.deployed(job.model), timing)], timing.seconds)
+            before, after = (each.to_fields(timing) for each in timings)
             # The model that was given may be a pruned one, whose time is not the original's.
             original = replace(original, **before) if original.params == job.budget.start.params else original
             pruned = replace(pruned, **after)
+        if (pruned.robustness and not original.robustness) or (pruned.latency_ms and not original.latency_ms):
+            warn(
+                "The unpruned model is not at hand, so only accuracy has a change. `evaluate --against` gives the rest."
+            )
         achieved = Cost(pruned.flops, pruned.params)
         budget = job.budget.report(achieved, count_nonzero_weights(job.model), job.measured)
         if any(budget["achieved"][kind] > ceiling for kind, ceiling in budget["ceilings"].items()):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.artifact import Artifact, Manifest
-from prunelab.artifact.lineage import RETURNED
+from prunelab.artifact.lineage import RETURNED, UNTRAINED, sum_of_weights
 from prunelab.console import note, warn
 from prunelab.data import (
     ArrayPreprocessing,
@@ -113,6 +113,8 @@ class Subject:
         """A bare module or a factory does not say, so it counts as untrained if it does little better than chance."""
         if self.given.trained:
             return False
+        if self.given.model in UNTRAINED and UNTRAINED[self.given.model] == sum_of_weights(self.given.model):
+            return True
         sample = feed.over(feed.samples.balanced(128, seed=0))
         labels = sample.samples.labels
         chance = 1 / len(labels.unique())

@@ -10,7 +10,6 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from prunelab.errors import PrunelabError
-from prunelab.structure.running import device_of
 from prunelab.structure.selecting import SelectInputs
 from prunelab.structure.tensors import named_tensors, replace_tensors
 
@@ -172,12 +171,12 @@ class ReplaceModel(BaseModel):
     def apply(self, model: nn.Module) -> nn.Module:
         if self.inputs.size > MOST_WIDTH:
             raise PrunelabError(f"A new network may have at most {MOST_WIDTH:,} inputs.")
-        positions, device = self.inputs.positions(), device_of(model)
+        positions, like = self.inputs.positions(), next(model.parameters(), torch.empty(0))
         layers: list[nn.Module] = [nn.Flatten(), *[SelectInputs(positions)] * (len(positions) < self.inputs.size)]
         for inputs, outputs in pairwise([len(positions), *self.widths]):
             layers += [nn.Linear(inputs, outputs), nn.ReLU()]
         network = nn.Sequential(*layers[:-1]).train(model.training)
-        return network if device.type == "meta" else network.to(device)
+        return network if like.is_meta else network.to(like)
 
 
 Edit: TypeAlias = Annotated[

@@ -32,6 +32,14 @@ def infer(model: nn.Module, inputs: Tensor) -> Tensor:
         return logits_of(model(inputs.clone()))
 
 
+def runs(model: nn.Module, example: Tensor) -> bool:
+    try:
+        infer(model, example)
+    except Exception:  # the model's own code rejects an edit in any way it likes
+        return False
+    return True
+
+
 def close(actual: Tensor, expected: Tensor) -> bool:
     """Equal up to the rounding of another order of summation."""
     return actual.shape == expected.shape and bool((actual - expected).abs().max() <= 1e-3 * expected.abs().max())

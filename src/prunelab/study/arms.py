@@ -135,5 +135,7 @@ def _require_fair(spec: Spec, entry: MethodEntry, method: Method) -> None:
         )
     if (method.must_train or spec.baseline.from_scratch) and not any((entry.length() or spec.length()).values()):
         raise PrunelabError(f"{method.name} has to train here. Give the study steps or epochs.")
+    if spec.baseline.from_scratch and (entry.recovery or spec.recovery or "labels") != "labels":
+        raise PrunelabError("From scratch there is no trained original to learn from. Leave out recovery.")
     if spec.baseline.from_scratch and not (method.fresh or "weights" in method.budgets):
         raise PrunelabError(f"{method.name} needs a trained model, so it cannot run with baseline.from_scratch.")

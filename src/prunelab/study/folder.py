@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from prunelab.artifact.folder import MANIFEST, WEIGHTS, is_artifact, write_folder
+from prunelab.artifact.folder import MANIFEST, WEIGHTS, write_folder
 from prunelab.errors import PrunelabError, explained, validated
 from prunelab.files import write_text
 from prunelab.study.results import FORMAT_VERSION, Index, Record, Results
@@ -82,7 +82,7 @@ class StudyFolder:
         return self.path / "models" / key
 
     def has_model(self, key: str) -> bool:
-        return is_artifact(self.model(key))
+        return all((self.model(key) / name).is_file() for name in (WEIGHTS, MANIFEST))
 
     def results(self, index: Index | None = None, ran: int = 0) -> Results:
         index = index or self.index()

@@ -20,14 +20,12 @@ Planned = tuple[Cell, Task]
 def search_cells(spec: Spec, setting: Setting) -> Iterator[Planned]:
     if spec.search is None:
         return
-    # The robustness benchmarks are test data.
-    data = setting.data.model_copy(update={"robustness": ()})
     for choice in combinations(spec.search.grid):
         for seed in spec.search.seeds or spec.seeds[:1]:
             task = Task(
                 kind="search",
                 model=setting.models[choice.get("model", setting.entry.name)],
-                data=data,
+                data=setting.search_data,
                 seed=seed,
                 training=_training(spec.training, spec.baseline.training, choice),
                 train_limit=spec.train_limit,
@@ -81,6 +79,9 @@ def main_cells(spec: Spec, setting: Setting, arms: list[Arm], choice: Mapping[st
                 options=arm.options,
                 recovery=arm.entry.recovery or spec.recovery or arm.method.recovery,
                 protect=spec.protect,
+                latency_options=spec.latency_options.model_dump(include={"batch", "threads"})
+                if "latency=" in arm.budget
+                else {},
                 per_phase=spec.compute == "published",
                 training=_training(spec.training, choice, arm.entry.training),
                 **shared,

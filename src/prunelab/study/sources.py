@@ -16,11 +16,14 @@ from prunelab.evaluation.robustness.request import parse_requests
 from prunelab.models.catalogue import is_factory, is_registered, registered
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.runtime import runtime
+from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import Subject
 from prunelab.structure.protection import protected_modules
 from prunelab.study.arms import At
 from prunelab.study.spec import DataEntry, ModelEntry, Spec
+from prunelab.study.study_file import Place
 from prunelab.study.task import DataSource, ModelSource
+from prunelab.training import TrainingOptions
 
 NAMED_DATA = ("digits", *DOWNLOADS)
 
@@ -33,6 +36,8 @@ class Setting:
     data_label: str
     models: dict[str, ModelSource]
     data: DataSource
+    # Without the robustness benchmarks, which are test data.
+    search_data: DataSource
 
     def label(self, model: str | None = None) -> str:
         return f"{self.entry.label or _short(model or self.entry.name)} on {self.data_label}"
@@ -74,7 +79,7 @@ class Sources:
                     raise unknown("data set", min(strangers), labels)
             for place, (entry, label) in enumerate(zip(spec.data, labels, strict=True)):
                 if not model.data or (entry.label or _short(entry.name)) in model.data:
-                    setting = Setting(model, label, sources, self._data(entry, place))
+                    setting = Setting(model, label, sources, data := self._data(entry, place), data)
                     with self._at("models", number):
                         if any(other.label() == setting.label() for other in found):
                             raise PrunelabError(f"Two rows would be called {setting.label()}. Give each a label.")
@@ -142,20 +147,31 @@ class Sources:
                     raise PrunelabError("The model is trained, and baseline.from_scratch is set. Leave out one.")
                 if not opened.trained and not model.code and 0 in spec.baseline.length().values():
                     raise PrunelabError("The model has no weights, and the baseline no training. Give it either.")
+            trainings: list[tuple[Place, TrainingOptions]] = [(("training",), spec.training)]
+            trainings += [(("baseline", "training"), spec.baseline.training)]
+            trainings += [(("methods", n, "training"), entry.training) for n, entry in enumerate(spec.methods)]
+            for where, training in trainings:
+                with self._at(*where):
+                    Schedule(0, None, training.model_dump()).trainer(subject, subject.feed(subject.data.main), False)
             with self._at(*(("data", place) if spec.data[place].robustness else ()), "robustness"), quietly():
                 options = spec.robustness_options.model_dump()
                 Benchmarks(source.robustness, options, subject, subject.data.test or subject.data.main, None, seed)
-        digest = data_digest(source, setting.models[setting.entry.name])
-        return replace(setting, data=source.model_copy(update={"digest": digest}))
+        content = _content(source, setting.models[setting.entry.name])
+        benchmarks = sorted(
+            (each.name, each.source and _digest(each.source)) for each in parse_requests(source.robustness)
+        )
+        return replace(
+            setting,
+            data=source.model_copy(update={"digest": _joined([*content, benchmarks])}),
+            search_data=source.model_copy(update={"digest": _joined([*content, []]), "robustness": ()}),
+        )
 
 
-def data_digest(source: DataSource, model: ModelSource) -> str:
+def _content(source: DataSource, model: ModelSource) -> list[object]:
     data: Data = source.read(model, 0)
     # A table's fingerprint may be of a sample of its rows, and a folder's is of its images' names.
-    files = [_digest(Path(path)) for path in (source.path, source.val, source.test) if path and Path(path).exists()]
-    benchmarks = [(each.name, each.source and _digest(Path(each.source))) for each in parse_requests(source.robustness)]
-    content = [part.fingerprint() for part in data.parts()]
-    return _joined([files, content, data.classes, sorted(benchmarks)])
+    held = [(role, _digest(path)) for role, path in (("val", source.val), ("test", source.test)) if path]
+    return [[_digest(source.path), *held], [part.fingerprint() for part in data.parts()], data.classes]
 
 
 def _model_digest(name: str) -> str:
@@ -165,8 +181,10 @@ def _model_digest(name: str) -> str:
     return name if is_registered(name) else _joined([_digest(Path(name, file)) for file in (MANIFEST, WEIGHTS)])
 
 
-def _digest(path: Path) -> str:
-    """A file's content, or the names and sizes of a folder's files."""
+def _digest(source: str | Path) -> str:
+    """A file's content, the names and sizes of a folder's files, or a data set's name."""
+    if not (path := Path(source)).exists():
+        return str(source)
     if path.is_file():
         with path.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()

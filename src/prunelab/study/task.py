@@ -85,6 +85,7 @@ class Task(BaseModel):
     options: dict[str, Any] = {}
     recovery: Recovery | None = None
     protect: tuple[str, ...] = ()
+    latency_options: dict[str, Any] = {}
     per_phase: bool = False
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.methods.auto.survey import Moments
+from prunelab.methods.auto.survey import Moments, precision_for
 from prunelab.structure.sites import Site
 
 # A large group loses several units in a round.
@@ -51,6 +51,7 @@ class Reader:
         sensitivity = moments.sensitivity.cpu().double() * moments.coherence**COHERENCE
         sensitivity.diagonal().mul_(1.05).add_(1e-4 * float(sensitivity.diagonal().mean()) + 1e-60)
         matrix = torch.linalg.cholesky(sensitivity).T @ (site.matrix.cpu().double() * spread)
+        correlation, matrix = (each.to(precision_for(len(correlation))) for each in (correlation, matrix))
         factor, failed = torch.linalg.cholesky_ex(correlation)
         # Rounding can spoil the covariance of a channel that hardly varies about a large mean.
         inverse = torch.eye(len(factor), dtype=factor.dtype) if failed else torch.cholesky_inverse(factor)

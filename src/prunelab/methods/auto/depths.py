@@ -13,6 +13,7 @@ from prunelab.structure.chains import find_chains
 from prunelab.structure.edits import LinearLayer, ReplaceLayers
 from prunelab.structure.plain_chain import plain_chain
 from prunelab.structure.protection import protected_modules
+from prunelab.structure.running import runs
 
 # Each depth tried is about this share of the one before.
 SHARE = 0.4
@@ -30,6 +31,9 @@ def shallower(pricing: Pricing, job: Job) -> Iterator[Trial]:
     while depth > 1:
         depth = max(1, min(depth - 1, round(SHARE * depth) if depth > 4 else depth - 1))
         staying = set(np.linspace(0, len(hidden) - 1, depth + 1)[1:].round().astype(int).tolist()) | {len(hidden)}
+        if hidden[0].fixed:
+            # An activation in the model's own code stays behind its layer, and the first would act on the inputs.
+            staying = set(np.linspace(0, len(hidden) - 1, depth).round().astype(int).tolist()) | {len(hidden)}
         layers: dict[str, LinearLayer | None] = {}
         width = hidden[0].layer.in_features
         for number, link in enumerate([*hidden, head]):
@@ -40,11 +44,10 @@ def shallower(pricing: Pricing, job: Job) -> Iterator[Trial]:
                 layers[link.modules[0]] = LinearLayer(in_features=width, out_features=link.layer.out_features)
             width = link.layer.out_features
         gone = [link for number, link in enumerate(hidden) if number not in staying]
-        # An activation in the model's own code would stay behind, and act on the inputs.
-        if any(link.fixed for link in gone[:1]) or any(
-            pricing.model.get_submodule(name) in protected for name in layers
-        ):
-            return
+        if any(pricing.model.get_submodule(name) in protected for name in layers):
+            continue
+        if not runs(pricing.shaped([ReplaceLayers(layers=layers)]), job.example):
+            continue
         trial = _fitted(pricing, layers)
         trial.details["removed_layers"] = [link.modules[0] for link in gone]
         yield trial

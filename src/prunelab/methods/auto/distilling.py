@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +13,9 @@ from prunelab.structure.running import CONVOLUTIONS, channels_last, logits_of, r
 from prunelab.training import Hook, Recipe, Turn
 from prunelab.training.losses import Forward, softened_divergence
 
-# The weight of the feature maps' relative squared error, beside the divergence.
-HINT_WEIGHT = 100.0
+# The weight of the feature maps' relative squared error, beside the divergence; but it counts at most so many times
+# as much, or a head that needs little of the maps would be pulled away from the scores.
+HINT_WEIGHT, MOST_HINT_RATIO = 100.0, 4.0
 # The repaired model is near an optimum, and a usual rate would throw it out. So Adam's peak rate is this share of
 # the weights' typical size for a hundred steps, and grows with the fourth root of their number.
 RELATIVE_RATE = 0.004
@@ -42,16 +42,22 @@ def distil(job: Job, trial: Trial, steps: int) -> None:
         def loss(model: Forward, inputs: Tensor, labels: Tensor) -> Tensor:
             with torch.no_grad():
                 target = logits_of(job.original(inputs.clone()))
-            total = softened_divergence(logits_of(model(inputs)), target)
-            for seen, outputs in hints:
-                aim = seen.pop("original").float()
-                aim = aim if len(outputs) == aim.shape[1] else aim[:, outputs]
-                error = nn.functional.mse_loss(seen.pop("pruned").float(), aim) / aim.square().mean().clamp(min=1e-12)
-                total = total + HINT_WEIGHT / len(hints) * error
-            return total
+            divergence = softened_divergence(logits_of(model(inputs)), target)
+            if not hints:
+                return divergence
+            error = torch.stack([_relative_error(seen, outputs) for seen, outputs in hints]).mean()
+            weight = (MOST_HINT_RATIO * divergence / error.clamp(min=1e-12)).clamp(max=HINT_WEIGHT)
+            return divergence + weight.detach() * error
 
-        turn = Turn(job.train, _recipe(job, trial.model, steps), hooks=[Deterministic(trial.model)])
+        trial.recipe = _recipe(job, trial.model, steps)
+        turn = Turn(job.train, trial.recipe, hooks=[Deterministic(trial.model)])
         job.trainer.take_turns(trial.model, steps, loss, [turn], label="Distilling")
+
+
+def _relative_error(seen: dict[str, Tensor], outputs: Tensor) -> Tensor:
+    aim = seen.pop("original").float()
+    aim = aim if len(outputs) == aim.shape[1] else aim[:, outputs]
+    return nn.functional.mse_loss(seen.pop("pruned").float(), aim) / aim.square().mean().clamp(min=1e-12)
 
 
 def _recipe(job: Job, model: nn.Module, steps: int) -> Recipe:
@@ -61,11 +67,10 @@ def _recipe(job: Job, model: nn.Module, steps: int) -> Recipe:
         return recipe
     if chosen & {"optimizer", "lr"}:
         # Without batch statistics, nothing else keeps a step of SGD in bounds.
-        return recipe if "clip" in chosen else replace(recipe, clip=1.0)
+        return job.recipe_with({"clip": 1.0})
     weights = torch.cat([parameter.detach().flatten() for parameter in model.parameters() if parameter.ndim > 1])
     rate = RELATIVE_RATE * (steps / 100) ** 0.25 * float(weights.float().square().mean().sqrt())
-    own: dict[str, Any] = {"optimizer": "adamw", "lr": rate, "schedule": "onecycle", "weight_decay": 0.0}
-    return replace(recipe, **{name: value for name, value in own.items() if name not in chosen})
+    return job.recipe_with({"optimizer": "adamw", "lr": rate, "schedule": "onecycle", "weight_decay": 0.0})
 
 
 @contextmanager
@@ -74,19 +79,19 @@ def _hints(job: Job, trial: Trial) -> Iterator[list[tuple[dict[str, Tensor], Ten
     theirs = {call.name: call for call in record_calls(job.original, job.example)}
     last: dict[torch.Size, tuple[nn.Module, nn.Module, Tensor]] = {}
     calls = record_calls(trial.model, job.example)
+    names = {module: name for name, module in job.original.named_modules()}
     for call in calls:
-        their = theirs.get(call.name)
-        if not call.name or their is None or their.output is None or call.output is None or call.output.ndim < 3:
+        inner = [c for c in calls if isinstance(c.module, CONVOLUTIONS) and c.name.startswith(f"{call.name}.")]
+        origin = trial.origins.get((inner[-1].module, "weight")) if inner else None
+        if origin is None or call.output is None or call.output.ndim < 3:
             continue
-        inner = [c.module for c in calls if isinstance(c.module, CONVOLUTIONS) and c.name.startswith(f"{call.name}.")]
-        origin = trial.origins.get((inner[-1], "weight")) if inner else None
+        # Deleting a block renumbers the others, so the original's module is found through its last convolution.
+        their = theirs.get(names[origin.owner[0]].rsplit(".", inner[-1].name.count(".") - call.name.count("."))[0])
         size = call.output.shape[2:]
-        within = size in last and call.module in set(last[size][0].modules())
-        if (
-            origin
-            and not within
-            and their.output.shape[1:] == (len(getattr(*origin.owner)), *size)
-            and call.output.shape[1] == len(origin.outputs)
+        if their is None or their.output is None or (size in last and call.module in set(last[size][0].modules())):
+            continue
+        if their.output.shape[1:] == (len(getattr(*origin.owner)), *size) and call.output.shape[1] == len(
+            origin.outputs
         ):
             last[size] = call.module, their.module, origin.outputs.to(job.example.device)
     hints: list[tuple[dict[str, Tensor], Tensor]] = []

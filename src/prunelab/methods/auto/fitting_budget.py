@@ -46,9 +46,12 @@ class Gauge:
     def start(self, kind: str) -> float:
         return 1.0 if kind == "latency" else self._original_flash
 
-    def allows(self, model: nn.Module) -> bool:
-        within = self._job.budget.allows(measure_cost(model, self._job.example))
-        return within and all(self.size(model, kind) <= self.ceiling(kind) for kind in self.kinds)
+    def within(self, model: nn.Module) -> dict[str, float] | None:
+        """The measured sizes, if the model meets the whole budget."""
+        if not self._job.budget.allows(measure_cost(model, self._job.example)):
+            return None
+        sizes = {kind: self.size(model, kind) for kind in self.kinds}
+        return sizes if all(size <= self.ceiling(kind) for kind, size in sizes.items()) else None
 
     def refusal(self, kind: str, least: float) -> OutOfReachError:
         asked = " ".join(limit.text for limit in self._job.budget.limits if limit.kind == kind)

@@ -6,7 +6,8 @@ The small network then learns on those that are left.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ RAREST = 10
 class Shape:
     inputs: int
     widths: tuple[int, ...]
+    measured: dict[str, float] = field(default_factory=dict)
 
     def edit(self, kept: np.ndarray) -> ReplaceModel:
         return ReplaceModel(inputs=Selection.of(kept, []), widths=self.widths)
@@ -47,15 +49,16 @@ def largest_shape(job: Job, gauge: Gauge, cuts_inputs: bool) -> Shape | None:
         width = units * job.round_to
         return Shape(min(size, INPUTS_PER_UNIT * width) if cuts_inputs else size, (width, width, classes))
 
-    # Spread out, so that the C export's list of their places is as long as it can get.
-    def fits(units: int) -> bool:
-        kept = np.isin(np.arange(size), np.linspace(size - 1, 0, shape(units).inputs).round())
-        return gauge.allows(shape(units).edit(kept).apply(job.original).eval())
-
-    low, high = 0, math.isqrt(job.budget.start.params) // job.round_to + 1
+    low, high, best = 0, math.isqrt(job.budget.start.params) // job.round_to + 1, None
     while high - low > 1:
-        low, high = ((low + high) // 2, high) if fits((low + high) // 2) else (low, (low + high) // 2)
-    return shape(low) if low else None
+        tried = shape(units := (low + high) // 2)
+        # Spread out, so that the C export's list of their places is as long as it can get.
+        kept = np.isin(np.arange(size), np.linspace(size - 1, 0, tried.inputs).round())
+        if (measured := gauge.within(tried.edit(kept).apply(job.original).eval())) is None:
+            high = units
+        else:
+            low, best = units, replace(tried, measured=measured)
+    return best
 
 
 class Selector(Hook):
@@ -90,13 +93,14 @@ class Selector(Hook):
 
 def fresh_network(job: Job, shape: Shape, steps: int) -> Trial:
     size, trainer = job.example[0].numel(), job.trainer
-    recipe = replace(trainer.recipe, optimizer="adamw", lr=RATE, schedule="onecycle", weight_decay=0.01, clip=1.0)
+    own: dict[str, Any] = {"schedule": "onecycle", "weight_decay": 0.01, "clip": 1.0}
+    recipe = job.recipe_with(own if "optimizer" in job.chosen_training else own | {"optimizer": "adamw", "lr": RATE})
     kept, selecting = np.ones(size, bool), int(SELECTING * steps) * (shape.inputs < size)
     if shape.inputs < size:
         wide = max(SELECTOR_WIDTH, shape.widths[0])
         network = Shape(size, (wide, wide, shape.widths[-1])).edit(kept).apply(job.original)
         selector = Selector(size, shape.inputs, selecting, job.example.device)
-        turn = Turn(job.train, replace(recipe, lr=RATE / 3), hooks=[selector], aids=[selector.probe], aid_rate=0)
+        turn = Turn(job.train, replace(recipe, lr=recipe.lr / 3), hooks=[selector], aids=[selector.probe], aid_rate=0)
         trainer.take_turns(
             network,
             selecting,
@@ -107,7 +111,7 @@ def fresh_network(job: Job, shape: Shape, steps: int) -> Trial:
         )
         selector.keep(shape.inputs)
         kept = selector.open.bool().cpu().numpy()
-    trial = Trial(job.original, {}, details={"fresh": True})
+    trial = Trial(job.original, {}, details={"fresh": True}, measured=dict(shape.measured), recipe=recipe)
     trial.apply(shape.edit(kept))
     trainer.take_turns(
         trial.model,
@@ -124,4 +128,4 @@ def _loss(job: Job, classes: int, prepared: Callable[[Tensor], Tensor]) -> Loss:
     """On the labels, with rare classes weighted up. The original's scores added nothing to them, and took most of
     the time."""
     weights = job.train.samples.labels.bincount(minlength=classes).clamp(min=RAREST).rsqrt().to(job.example.device)
-    return lambda model, inputs, labels: cross_entropy(logits_of(model(prepared(inputs))), labels, weights)
+    return lambda model, inputs, labels: cross_entropy(logits_of(model(prepared(inputs))).float(), labels, weights)

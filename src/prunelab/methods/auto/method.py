@@ -74,13 +74,16 @@ def auto(job: Job, options: AutoOptions) -> None:
             break
     best = min(trials, key=lambda trial: _divergence(job, trial.model)) if len(trials) > 1 else next(iter(trials), None)
     if shape := _fresh_shape(job, options, root.pricing, gauge, best):
-        best = _contest(job, best, shape, gauge)
+        best = _contest(job, best, shape)
     elif best:
         distil(job, best, job.trainer.remaining)
     if best is None:
         assert refusal is not None
         raise refusal
-    job.model = best.model
+    if "flash" in gauge.kinds:
+        # Its layout depends on its zeros, and a latency budget may have changed it since.
+        best.measured["flash"] = gauge.size(best.model, "flash")
+    job.model, job.trainer.recipe = best.model, best.recipe or job.trainer.recipe
     job.edits += best.edits
     job.measured |= {kind: (size, gauge.ceiling(kind), gauge.start(kind)) for kind, size in best.measured.items()}
     job.details |= best.details | {"calibration_samples": len(root.pricing.calibration.feed)}
@@ -126,7 +129,8 @@ def _divergence(job: Job, model: nn.Module, most: int = MOST_VALIDATION_SAMPLES)
 
 
 def _fresh_shape(job: Job, options: AutoOptions, root: Pricing, gauge: Gauge, best: Trial | None) -> Shape | None:
-    if not options.fresh or job.protect or job.budget.width or job.trainer.remaining < FEWEST_FRESH_STEPS:
+    allowed = options.fresh and options.depth and not job.protect and not job.budget.width
+    if not allowed or job.trainer.remaining < FEWEST_FRESH_STEPS:
         return None
     chain = plain_chain(root.map.ledger.graph)
     with torch.no_grad():
@@ -139,10 +143,9 @@ def _fresh_shape(job: Job, options: AutoOptions, root: Pricing, gauge: Gauge, be
     return largest_shape(job, gauge, options.inputs)
 
 
-def _contest(job: Job, repaired: Trial | None, shape: Shape, gauge: Gauge) -> Trial:
+def _contest(job: Job, repaired: Trial | None, shape: Shape) -> Trial:
     """Both are trained, out of the same steps, and the validation data decides."""
     fresh = fresh_network(job, shape, int(job.trainer.remaining * (FRESH_SHARE if repaired else 1)))
-    fresh.measured = {kind: gauge.size(fresh.model, kind) for kind in gauge.kinds}
     if repaired is None:
         return fresh
     distil(job, repaired, job.trainer.remaining)
@@ -153,7 +156,6 @@ def _contest(job: Job, repaired: Trial | None, shape: Shape, gauge: Gauge) -> Tr
         for name, trial in (("repaired", repaired), ("fresh", fresh))
     }
     note(f"Macro-F1 on validation data: {scores['repaired']:.3f} repaired, {scores['fresh']:.3f} for a fresh network")
-    within = all(size <= gauge.ceiling(kind) for kind, size in fresh.measured.items())
-    winner = fresh if within and scores["fresh"] > scores["repaired"] else repaired
+    winner = fresh if scores["fresh"] > scores["repaired"] else repaired
     winner.details["validation_macro_f1"] = scores
     return winner

@@ -23,12 +23,14 @@ from prunelab.structure.edits import Edit, KeepInputs, Selection
 from prunelab.structure.graph import ExportError, capture, operation, shape_of
 from prunelab.structure.plain_chain import NO_EFFECT, RESHAPES
 from prunelab.structure.protection import protected_modules
-from prunelab.structure.running import inside
+from prunelab.structure.running import inside, runs
 from prunelab.structure.sites import Site, find_sites
 from prunelab.structure.tensors import sharing_copy
 
 # ONNX Runtime spends about this many FLOPs' time on each layer, whatever its size.
 LAYER_OVERHEAD = 1e5
+# A site with longer rows has a covariance too large to keep. It is priced without it, and not refitted.
+MOST_COLUMNS = 8192
 # The repair makes up for about half of the constant that a removed block added.
 BLOCK_CONSTANT = 0.5
 
@@ -48,7 +50,7 @@ class Pricing:
         protected = protected_modules(model, job.protect)
         # Of the budget, only `width` bears on the counts that a group may have.
         self._widths = replace(job.budget, limits=tuple(limit for limit in job.budget.limits if limit.kind == "width"))
-        self._sites = {site.owner: site for site in find_sites(self._graph)}
+        self._sites = {s.owner: s for s in find_sites(self._graph) if s.weight[0].numel() <= MOST_COLUMNS}
         self.blocks = [
             block
             for block in block_map.blocks
@@ -64,8 +66,10 @@ class Pricing:
             for stage in block_map.stages
         ]
         first = self._first_layer() if inputs else None
-        self._first = None if first is None or first.owner[0] in protected else first
         self._names = {module: name for name, module in model.named_modules()}
+        self._first = (
+            first if first and first.owner[0] not in protected and self._takes_a_selection(first, job) else None
+        )
         places = self.map.terms.places
         self._in_block = np.array(
             [[self._holds(block, place) for place in places] for block in self.blocks], float
@@ -113,7 +117,7 @@ class Pricing:
         ledger, batch = self.map.ledger, next(iter(self.calibration))
         graph = capture(self.model, batch)
         batched = dict(zip([self._graph.input, *self._graph.nodes], [graph.input, *graph.nodes], strict=False))
-        sites = {site.owner: site for site in find_sites(graph)}
+        sites = {site.owner: site for site in find_sites(graph) if site.owner in self._sites}
         site_of = {site.node: sites[owner] for owner, site in self._sites.items() if owner in sites}
         others = [each for each in ledger.consumers if each.node not in site_of and each.source in self._graph.fed]
         found = survey(
@@ -202,11 +206,16 @@ class Pricing:
         node = self._graph.input
         while len(node.users) == 1:
             node = next(iter(node.users))
-            if operation(node) not in {*NO_EFFECT, *RESHAPES, "dropout", "index_select"}:
+            if operation(node) not in {*NO_EFFECT, *RESHAPES, "dropout", "index_select", "batch_norm"}:
                 site = next((site for site in self._sites.values() if site.node is node), None)
                 plain = site and len(shape_of(node)) == 2 and type(site.owner[0]) is nn.Linear
                 return site if plain and site and site.owner[0] is not self.model else None
         return None
+
+    def _takes_a_selection(self, first: Site, job: Job) -> bool:
+        """The model's own code may look at the layer, as in `x.view(-1, self.fc.in_features)`."""
+        everything = Selection.of(np.ones(first.weight.shape[1], bool), [])
+        return runs(self.shaped([KeepInputs(layer=self._names[first.owner[0]], inputs=everything)]), job.example)
 
     def _readers(self, group: ChannelGroup, site_of: dict[torch.fx.Node, Site]) -> Iterator[tuple[Site, Tensor]]:
         """Each with the columns of its rows that belong to each unit."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from prunelab.console import progress
 from prunelab.methods.auto.calibration import Calibration
-from prunelab.methods.auto.survey import gram_of
+from prunelab.methods.auto.survey import gram_of, precision_for
 from prunelab.structure.graph import Graph, capture
 from prunelab.structure.program import Program, Step
 from prunelab.structure.sites import Owner, Site, find_sites, inference_state
@@ -110,15 +110,16 @@ def _fit(
             return aims - found
         return torch.where(is_open, aims - found, ((zero - found) * sign).clamp_(max=0) * sign)
 
-    first, held = gram_of(rows[:split]).cpu().double(), gram_of(rows[split:]).cpu().double()
+    def precise(values: Tensor) -> Tensor:
+        return values.cpu().to(precision_for(rows.shape[1]))
+
+    first, held = precise(gram_of(rows[:split])), precise(gram_of(rows[split:]))
     spread = (first + held).diagonal()
     damping = torch.diag(spread + 1e-3 * spread.mean() + 1e-30)
     residual = aims - outputs
     residual = (residual - shares @ residual) * roots
-    across, held_across = (
-        (rows[part].T @ residual[part]).cpu().double() for part in (slice(split), slice(split, None))
-    )
-    importance, best = scale.square().cpu().double(), (0.0, 0.0)
+    across, held_across = (precise(rows[part].T @ residual[part]) for part in (slice(split), slice(split, None)))
+    importance, best = precise(scale.square()), (0.0, 0.0)
     # From the strongest ridge down, until the held-out error rises.
     for ridge in reversed(RIDGES):
         factor, failed = torch.linalg.cholesky_ex(first + ridge * damping)
@@ -136,7 +137,7 @@ def _fit(
             error = errors(found) if round_number else aims - outputs
             rate = 1.6 if round_number else 1.0
             constant = constant + rate * (shares @ error)
-            pull = (rows.T @ error.mul_(roots)).cpu().double() - best[1] * damping.diagonal()[:, None] * change
+            pull = precise(rows.T @ error.mul_(roots)) - best[1] * damping.diagonal()[:, None] * change
             change += rate * torch.cholesky_solve(pull, factor)
     else:
         constant = shares @ (aims - outputs)

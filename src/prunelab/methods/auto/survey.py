@@ -16,7 +16,7 @@ from torch.fx import Node
 from prunelab.console import progress
 from prunelab.errors import PrunelabError, explained
 from prunelab.methods.auto.calibration import Calibration
-from prunelab.structure.graph import Graph
+from prunelab.structure.graph import Graph, operation
 from prunelab.structure.program import Program, Step
 from prunelab.structure.sites import Site, inference_state
 
@@ -24,7 +24,11 @@ TEMPERATURE = 8.0
 # Positions count in proportion to this power of their squared gradient.
 EMPHASIS = 0.5
 ROWS_PER_COLUMN, FEWEST_ROWS, MOST_ROW_VALUES = 100, 2**15, 2**27
+# A fit holds about this many tensors with a value for each row and output.
+OUTPUT_COPIES = 8
 GRAM_BLOCK = 192
+# Wider sites get a larger ridge, with which single precision is enough, and twice as fast.
+MOST_COLUMNS_IN_DOUBLE = 1024
 
 
 @dataclass
@@ -66,6 +70,10 @@ class Survey:
     plain: dict[tuple[Node, int], Tensor]
 
 
+def precision_for(columns: int) -> torch.dtype:
+    return torch.float64 if columns <= MOST_COLUMNS_IN_DOUBLE else torch.float32
+
+
 def gram_of(rows: Tensor) -> Tensor:
     """rowsᵀ rows, with each block below the diagonal copied from above it."""
     width = rows.shape[1]
@@ -90,7 +98,10 @@ def survey(graph: Graph, sites: list[Site], others: Collection[tuple[Node, int]]
         moments, g = found.moments[site], site.outputs(gradient).float()
         squares = torch.linalg.vector_norm(g, dim=1).square()
         columns = site.weight[0].numel()
-        wanted = min(max(ROWS_PER_COLUMN * columns, FEWEST_ROWS), MOST_ROW_VALUES // columns) / len(calibration)
+        wanted = min(
+            max(ROWS_PER_COLUMN * columns, FEWEST_ROWS),
+            MOST_ROW_VALUES // max(columns, OUTPUT_COPIES * len(site.weight)),
+        ) / len(calibration)
         importance = (squares + 1e-30) ** EMPHASIS
         importance = importance / importance.mean() + 0.05
         chance = (importance * wanted / importance.sum()).clamp(max=1) if wanted < len(g) else torch.ones_like(squares)
@@ -122,9 +133,11 @@ def survey(graph: Graph, sites: list[Site], others: Collection[tuple[Node, int]]
         overwritten = site is not None and any(_changes(user, site.source) for user in site.source.users)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            y = step.function(*args, **kwargs)
-            if not (site or keys) or not y.requires_grad:
+            # A frozen backbone may be cut off from the gradient, and whole numbers have none.
+            y = args[0].clone() if operation(step.node) == "detach" else step.function(*args, **kwargs)
+            if not (site or keys) or not y.is_floating_point():
                 return y
+            y = y if y.requires_grad else y + y.new_zeros((), requires_grad=True)
             kept = y.detach()
             if site:
                 x = args[0].detach().clone() if overwritten else args[0].detach()
@@ -136,13 +149,9 @@ def survey(graph: Graph, sites: list[Site], others: Collection[tuple[Node, int]]
         return Step(step.node, run, step.args, step.kwargs)
 
     program, state = Program((watched(Step.of(node)) for node in graph.nodes), [graph.logits]), inference_state(graph)
-    # Token numbers have no gradient, so it has to start from the table that they are looked up in.
-    tables = [node for node in graph.owners if any("embedding" in str(user.target) for user in node.users)]
-    state |= {node: state[node].detach().requires_grad_() for node in tables}
     for batch in progress(calibration, "Surveying", len(calibration)):
         with torch.enable_grad(), explained("auto cannot take gradients through this model", "Try --method thinet."):
-            leaf = batch.detach().requires_grad_(batch.is_floating_point())
-            logits = program.run({graph.input: leaf.clone()}, state, grad=True)[graph.logits]
+            logits = program.run({graph.input: batch.clone()}, state, grad=True)[graph.logits]
             if not logits.isfinite().all():
                 raise PrunelabError("The model's scores are NaN or infinite. Check its weights and normalisation.")
             logits.backward(_fisher_vector(logits.detach().float()).to(logits))

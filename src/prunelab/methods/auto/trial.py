@@ -10,6 +10,7 @@ from prunelab.methods.auto.repair import Origin
 from prunelab.structure.edits import Edit, KeepChannels
 from prunelab.structure.running import clone
 from prunelab.structure.sites import Owner
+from prunelab.training import Recipe
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Trial:
     edits: list[Edit] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
     measured: dict[str, float] = field(default_factory=dict)
+    recipe: Recipe | None = None
 
     @classmethod
     def of(cls, original: nn.Module) -> "Trial":

@@ -58,7 +58,8 @@ def _answer(contest: Contest, axis: Axis, rows: list[Row]) -> Iterator[str]:
 
     # Training longer may help by itself, and that is not pruning's doing.
     reference = max(contest.unpruned, key=gain)
-    against = "the unpruned model" + " given the same steps" * (reference.cell.kind == "control" or index.from_scratch)
+    steps = " given the same steps" if index.compute == "equal" else " given the steps of one phase"
+    against = "the unpruned model" + steps * (reference.cell.kind == "control" or index.from_scratch)
     sound = [row for row in rows if not row.collapsed]
     if not sound:
         yield f"{contest.name}: every pruned model collapsed in at least one seed."
