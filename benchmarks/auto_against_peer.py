@@ -2,8 +2,9 @@
 
     python -m benchmarks.auto_against_peer FOLDER [ROW...]
 
-FOLDER keeps each row's models and figures, so rows can run one at a time. Without rows, all that are missing run. The
-row `table` times the models, and prints the table. The peer's choices are made on validation data.
+FOLDER keeps each row's models and figures, so rows can run one at a time. Without rows, all that are missing run.
+`time` compares the time to prune, and `table` times the models and prints the table. The peer's choices are made on
+validation data.
 """
 
 import json
@@ -18,7 +19,7 @@ import torch
 
 import prunelab
 from benchmarks import torch_pruning_peer as peer
-from benchmarks.harness import data_folder, print_table
+from benchmarks.harness import data_folder, print_table, race
 from prunelab.evaluation import measure
 from prunelab.evaluation.latency import LatencyOptions, Timed, interleaved
 from prunelab.methods import Budget
@@ -154,6 +155,22 @@ def run(folder: Path, name: str) -> None:
                 print(name, seed, side, figures, file=sys.stderr, flush=True)
 
 
+def time_against_steps() -> None:
+    """`auto` with no step, against the peer's 200 steps on labels, which are its quickest."""
+    subject = ROWS["56"].open(0)
+    train = subject.feed(subject.splits(0)[0].train)
+    grads = [torch.zeros_like(parameter) for parameter in subject.model.parameters()]
+    half = measure_cost(subject.model, train.example()).flops // 2
+    cut = peer.cut(subject.model, peer.CHOICES[0], "flops", half, train.example(), grads)
+    recipe = Schedule(200, None, None).trainer(subject, train, fresh=False).recipe
+    ours = prunelab.prune(subject.given, subject.data, keep="flops=50%", limit=10).seconds
+    theirs = race({"peer": lambda: peer.tuned(cut, subject.model, train, recipe, 0.003, "labels", 200)}, 1)["peer"]
+    print_table(
+        ["auto, no step (s)", "The peer's 200 steps (s)", "Ratio"],
+        [[f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"]],
+    )
+
+
 def table(folder: Path) -> None:
     options, lines, originals = LatencyOptions(), [], {}
     for name, row in ROWS.items():
@@ -182,5 +199,10 @@ def table(folder: Path) -> None:
 
 if __name__ == "__main__":
     (kept := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
-    for each in sys.argv[2:] or [*ROWS, "table"]:
-        table(kept) if each == "table" else run(kept, each)
+    for each in sys.argv[2:] or [*ROWS, "time", "table"]:
+        if each == "time":
+            time_against_steps()
+        elif each == "table":
+            table(kept)
+        else:
+            run(kept, each)

@@ -10,7 +10,7 @@ from benchmarks.harness import print_table, race
 STUDY = """
 models = ["mlp:256,128", "mlp:512"]
 data = "digits"
-seeds = [0, 1, 2]
+seeds = [0, 1, 2, 3, 4, 5]
 baseline = { epochs = 60 }
 epochs = 60
 methods = ["magnitude", "thinet", "random", "recreation"]

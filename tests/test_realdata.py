@@ -3,7 +3,10 @@ import torch
 
 import prunelab
 from prunelab.data import Feed
+from prunelab.data.tables.capture_file import frames
+from prunelab.data.tables.captures import capture_files
 from prunelab.data.tables.fitting import fit_rows
+from tests.c_models import Library
 
 pytestmark = pytest.mark.realdata
 
@@ -77,3 +80,14 @@ def test_a_detector_is_trained_and_pruned(cli, real, tmp_path):
         "prune", tmp_path / "base", "--method", "thinet", "--keep", "params=50%", *usual, tmp_path / "small"
     )
     assert min(trained["macro_f1"], pruned["pruned"]["macro_f1"]) > 0.8
+
+
+def test_the_c_gives_predicts_class_on_every_capture(real, tmp_path):
+    captures = real / "packets/pcaps"
+    artifact = prunelab.train("mlp:16", captures, epochs=2).artifact
+    prunelab.export(artifact, tmp_path)
+    library = Library(tmp_path, len(artifact.classes))
+    for file in capture_files(captures):
+        found = {row: library.predict_packet(frame)[0] for row, (_, frame) in enumerate(frames(file), 1)}
+        expected = {each.row: each.label for each in prunelab.predict(artifact, file)}
+        assert {row: artifact.classes[number] for row, number in found.items() if number >= 0} == expected

@@ -6,7 +6,7 @@ from sklearn.preprocessing import StandardScaler
 
 import prunelab
 from prunelab import PrunelabError, load_data
-from prunelab.data import Feed, SplitRecord, split
+from prunelab.data import Feed, SplitRecord, TableOptions, as_data, split
 from prunelab.data.tables.fitting import fit_rows
 from tests.packets import packet_lines, write_lines
 
@@ -151,3 +151,12 @@ def test_addresses_that_give_the_label_away(tmp_path, capsys):
     lines = [line.replace("10.0.0.1", "10.0.0.2") if line.endswith("b") else line for line in lines]
     prunelab.train("mlp:4", write_lines(tmp_path / "t.csv", lines), steps=1)
     assert "--drop addresses." in capsys.readouterr().err
+
+
+def test_data_that_is_read_again_an_artifacts_way_keeps_its_test_part(tmp_path):
+    main = write_lines(tmp_path / "a.csv", packet_lines({"Benign": 20, "DNS Flood": 20, "SYN Flood": 20}))
+    held = write_lines(tmp_path / "b.csv", packet_lines({"Benign": 3, "SYN Flood": 4}))
+    data = as_data(main, test=held)
+    again = as_data(data, readings={data.reading.digest: TableOptions(group=["Flood"])})
+    assert again.classes[:2] == ("Benign", "Flood")
+    assert [again.classes[label] for label in again.test.labels] == ["Benign"] * 3 + ["Flood"] * 4

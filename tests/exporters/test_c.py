@@ -280,3 +280,10 @@ def test_a_users_own_main_is_never_replaced(detector, tmp_path):
     (tmp_path / "main.c").write_text("int main(void) { return 0; }")
     with pytest.raises(prunelab.PrunelabError, match="would be lost"):
         prunelab.export(detector, tmp_path, force=True)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 2), (16, 32), (33, 8), (1, 2)])
+def test_no_warning_when_the_compiler_knows_the_sizes(tmp_path, inputs, outputs):
+    assert prunelab.export(nn.Sequential(nn.Linear(inputs, outputs)), tmp_path, input_shape=[inputs]).checked
+    for level in ("-O2", "-O3", "-Os"):
+        compiled(tmp_path, level, "-march=native")

@@ -6,6 +6,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from prunelab.console import warn
 from prunelab.data.cifar import read_cifar
 from prunelab.data.dataset import Data, DataLike
@@ -14,6 +16,7 @@ from prunelab.data.idx import read_idx
 from prunelab.data.in_memory import from_python
 from prunelab.data.named import DOWNLOADS, downloaded, read_digits
 from prunelab.data.npz import read_npy_pair, read_npz
+from prunelab.data.tables.labels import class_names
 from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.reading import file_digest, holds_rows, read_rows
 from prunelab.errors import PrunelabError, listing, validated
@@ -64,8 +67,7 @@ def _one(data: DataLike, options: TableOptions, readings: Mapping[str, TableOpti
         again = _rows(reading.path, reading.options, readings)
         if data.val is None and data.test is None:
             return again
-        held = replace(data, main=data.val or data.test or data.main).labelled_as(again.classes)
-        return replace(again, val=held.val, test=held.test, classes=held.classes)
+        return _with_held_parts(again, data)
     if not isinstance(data, str | PathLike):
         return from_python(data)
     path = Path(data).expanduser()
@@ -75,6 +77,20 @@ def _one(data: DataLike, options: TableOptions, readings: Mapping[str, TableOpti
     if given := sorted(options.model_fields_set - {"seed"}):
         raise PrunelabError(f"--{given[0].replace('_', '-')} applies to tables and captures, and {data} is neither.")
     return found
+
+
+def _with_held_parts(again: Data, earlier: Data) -> Data:
+    """The earlier reading's validation and test parts, with their labels merged as the new reading merges its own."""
+    assert again.reading is not None
+    merged = class_names(dict.fromkeys(earlier.classes or (), 1), again.reading.options.group)
+    names = tuple(dict.fromkeys(merged.values()))
+    numbers = torch.tensor([names.index(merged[name]) for name in earlier.classes or ()])
+    val, test = (part and replace(part, labels=numbers[part.labels]) for part in (earlier.val, earlier.test))
+    reading = replace(again.reading, undersampling=None)
+    held = Data(again.source, again.kind, val or test or again.main, val, test, names, reading).labelled_as(
+        again.classes
+    )
+    return replace(again, val=held.val, test=held.test, classes=held.classes)
 
 
 def _rows(path: Path, options: TableOptions, readings: Mapping[str, TableOptions]) -> Data:
