@@ -11,13 +11,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 
 import prunelab
 from benchmarks.harness import data_folder, print_table, race
 from prunelab.exporters.deployed import Deployed
-from prunelab.exporters.onnx_file import session_of
+from prunelab.exporters.onnx_file import onnxruntime, session_of
 
 CALLS = 500
 LOOP = """

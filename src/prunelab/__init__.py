@@ -1,5 +1,6 @@
 """Make a trained PyTorch classifier smaller and faster, and measure what that cost."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     from prunelab.pipeline import evaluate, export, inspect, load_model, predict, prune, train
     from prunelab.report import write_report
     from prunelab.study import run_study
+
+# ONNX Runtime sends usage data to its makers unless this is set before its import, which timm's may bring about.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
 

@@ -1,13 +1,15 @@
-"""Writing a file so that it is there whole or not at all."""
+"""prunelab's own files: written whole or not at all, and read only in a known version."""
 
+import json
 import os
 import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from prunelab.errors import explained
+from prunelab.errors import PrunelabError, explained
 
 
 @contextmanager
@@ -36,3 +38,16 @@ def require_writable(path: Path) -> None:
     nearest = next(parent for parent in path.resolve().parents if parent.exists())
     with explained(f"Cannot write in {nearest}", "Choose another --out."):
         tempfile.TemporaryFile(dir=nearest).close()
+
+
+def read_versioned(path: Path, newest: int, what: str, remedy: str) -> dict[str, Any]:
+    """A JSON object whose `format_version` this release knows."""
+    with explained(f"Cannot read {path}", remedy):
+        content: dict[str, Any] = json.loads(path.read_bytes())
+        version = int(content["format_version"])
+    if not 1 <= version <= newest:
+        raise PrunelabError(
+            f"{path} has format version {version}, and this prunelab reads up to {newest}. "
+            f"Upgrade prunelab to open a newer {what}."
+        )
+    return content

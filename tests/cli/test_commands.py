@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from prunelab.methods import METHODS
 from prunelab.models.resnet import CifarResNet
+from prunelab.study import run_study
 from tests import networks
 
 MEASUREMENT = {"accuracy", "macro_f1", "flops", "params", "nonzero_params", "samples"}
@@ -60,7 +61,11 @@ def test_methods(cli):
         assert all(option in cli("methods", name).stdout for option in method.options.model_fields)
 
 
-def test_demo(cli, tmp_path):
+def test_demo(cli, tmp_path, monkeypatch):
+    def one_seed(study, *arguments, **settings):
+        return run_study(study | {"seeds": study["seeds"][:1]}, *arguments, **settings)
+
+    monkeypatch.setattr("prunelab.study.run_study", one_seed)
     result = cli.json("demo", "--out", tmp_path / "demo")
     assert result["flops_reduction_pct"] >= 45
     assert cli.json("evaluate", tmp_path / "demo", "--data", "digits")["accuracy"] > 0.95

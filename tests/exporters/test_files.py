@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import onnx
 import onnxruntime
@@ -157,3 +160,11 @@ def test_a_study_times_its_models_once_and_the_report_shows_it(tmp_path):
     report = prunelab.write_report(tmp_path)
     assert f"{first.baseline_latency_ms / first.measurement['latency_ms']:.2f}x the speed" in report.answers[0]
     assert "an assumed 7 W" in report.path.read_text(encoding="utf-8")
+
+
+def test_onnx_runtime_keeps_no_usage_data_to_send(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("ORT_", "XDG_"))}
+    # The check comes before the import, so that a failure sends nothing.
+    script = "import os, prunelab; assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'; import onnxruntime"
+    subprocess.run([sys.executable, "-c", script], env=environment | {"HOME": str(tmp_path)}, check=True)
+    assert not list(tmp_path.rglob("*onnxruntime*"))

@@ -206,7 +206,14 @@ def test_the_control_has_the_same_start_batches_and_steps(method):
     result = prunelab.prune("mlp:32", "digits", method=method, keep="weights=100%", epochs=3, training=training)
     assert (result.to_dict()["compared_with"], result.steps) == ("control", 63)
     assert result.details["history"] == result.details["control_history"]
-    assert list(result.details["history"][2]) == ["epoch", "train_loss", "train_accuracy", "val_loss", "val_accuracy"]
+    assert list(result.details["history"][2]) == [
+        "epoch",
+        "train_loss",
+        "train_accuracy",
+        "val_loss",
+        "val_accuracy",
+        "weight_change",
+    ]
     assert (
         result.original == result.pruned == prunelab.train("mlp:32", "digits", epochs=3, training=training).measurement
     )

@@ -33,6 +33,7 @@ def cluster(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")} | {
             "HOME": str(tmp_path),
+            "RAY_worker_niceness": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "http_proxy": f"http://127.0.0.1:{proxy.getsockname()[1]}",

@@ -1,13 +1,13 @@
 """The content of prunelab.json."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from prunelab.data import ArrayPreprocessing, Preprocessing, SplitRecord, TableOptions
-from prunelab.errors import PrunelabError, explained, validated
+from prunelab.errors import validated
+from prunelab.files import read_versioned
 from prunelab.models import ModelSpec
 from prunelab.structure.edits import Edit
 from prunelab.structure.inputs_read import inputs_read
@@ -49,12 +49,5 @@ class Manifest(BaseModel):
 
 
 def read_manifest(path: Path) -> Manifest:
-    with explained(f"Cannot read {path}", "The file is damaged; copy or make the artifact again."):
-        content = json.loads(path.read_bytes())
-        version = int(content["format_version"])
-    if not 1 <= version <= FORMAT_VERSION:
-        raise PrunelabError(
-            f"{path} has format version {version}, and this prunelab reads up to {FORMAT_VERSION}. "
-            "Upgrade prunelab to open a newer artifact."
-        )
+    content = read_versioned(path, FORMAT_VERSION, "artifact", "The file is damaged; copy or make the artifact again.")
     return validated(Manifest, content, f"entry in {path}:")

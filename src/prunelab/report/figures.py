@@ -65,38 +65,26 @@ class Charts:
         level: float | None = None,
     ) -> Figure:
         """`log` names the axes that are logarithmic. `level` is drawn as a line to compare with."""
-        columns = min(len(panels), 3)
-        rows = math.ceil(len(panels) / columns)
-        with _canvas(figure := Figure(name, caption), 4.0 if len(panels) == 1 else 0.4 + 2.6 * rows) as canvas:
-            grid = canvas.subplots(rows, columns, sharey=True, squeeze=False).ravel()
-            handles = {}
-            for axes, (title, series) in zip(grid, panels.items(), strict=False):
+        with _panels(figure := Figure(name, caption), list(panels), 3, y) as (grid, handles):
+            for axes, series in zip(grid, panels.values(), strict=True):
                 for label, points in series.items():
                     places, estimates = zip(*sorted(points, key=lambda point: point[0]), strict=True)
                     handles[label] = self._draw(axes, label, places, estimates)
                 if level is not None:
                     axes.axhline(level, color="#888888", linewidth=0.8, zorder=1)
-                axes.set(title=_short(title), xlabel=x)
+                axes.set_xlabel(x)
                 axes.grid()
                 _scale(axes, log, whole=x == "Epoch")
                 if y == "Seconds":
                     axes.set_ylim(bottom=0)
-            for axes in grid[len(panels) :]:
-                axes.remove()
-            canvas.supylabel(y, fontsize=STYLE["font.size"])
-            canvas.legend(list(handles.values()), list(map(_short, handles)), loc="outside right upper")
         return figure
 
     def dots(
         self, name: str, caption: str, panels: Mapping[str, Mapping[str, Mapping[str, Estimate]]], y: str
     ) -> Figure:
         """Each panel has, by label, an estimate for each category."""
-        columns = min(len(panels), 2)
-        rows = math.ceil(len(panels) / columns)
-        with _canvas(figure := Figure(name, caption), 0.4 + 3.0 * rows) as canvas:
-            grid = canvas.subplots(rows, columns, sharey=True, squeeze=False).ravel()
-            handles = {}
-            for axes, (title, series) in zip(grid, panels.items(), strict=False):
+        with _panels(figure := Figure(name, caption), list(panels), 2, y) as (grid, handles):
+            for axes, series in zip(grid, panels.values(), strict=True):
                 categories = list(dict.fromkeys(category for found in series.values() for category in found))
                 for number, (label, found) in enumerate(series.items()):
                     shift = 0.6 * ((number + 0.5) / len(series) - 0.5)
@@ -106,12 +94,8 @@ class Charts:
                     range(len(categories)), list(map(_short, categories)), rotation=20 * (len(categories) > 4)
                 )
                 axes.axhline(0, color="#888888", linewidth=0.8, zorder=1)
-                axes.set(title=_short(title), xlim=(-0.5, len(categories) - 0.5))
+                axes.set_xlim(-0.5, len(categories) - 0.5)
                 axes.grid(axis="y")
-            for axes in grid[len(panels) :]:
-                axes.remove()
-            canvas.supylabel(y, fontsize=STYLE["font.size"])
-            canvas.legend(list(handles.values()), list(map(_short, handles)), loc="outside right upper")
         return figure
 
     def heat(
@@ -190,3 +174,22 @@ def _canvas(figure: Figure, height: float) -> Iterator[Canvas]:
         stream = io.StringIO()
         canvas.savefig(stream, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
     figure.svg = stream.getvalue()
+
+
+@contextmanager
+def _panels(
+    figure: Figure, titles: list[str], most_columns: int, y: str
+) -> Iterator[tuple[list[Axes], dict[str, Any]]]:
+    """Axes for each title, with one y axis, and a legend of the lines that the caller names."""
+    columns = min(len(titles), most_columns)
+    rows = math.ceil(len(titles) / columns)
+    with _canvas(figure, 4.0 if len(titles) == 1 else 0.4 + 2.8 * rows) as canvas:
+        grid = list(canvas.subplots(rows, columns, sharey=True, squeeze=False).ravel())
+        while len(grid) > len(titles):
+            grid.pop().remove()
+        for axes, title in zip(grid, titles, strict=True):
+            axes.set_title(_short(title))
+        handles: dict[str, Any] = {}
+        yield grid, handles
+        canvas.supylabel(y, fontsize=STYLE["font.size"])
+        canvas.legend(list(handles.values()), list(map(_short, handles)), loc="outside right upper")

@@ -1,6 +1,5 @@
 """A study's folder: study.json, a file for each finished cell in cells/, and each cell's artifact in models/."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +8,7 @@ from filelock import FileLock, Timeout
 
 from prunelab.artifact.folder import MANIFEST, WEIGHTS, write_folder
 from prunelab.errors import PrunelabError, explained, validated
-from prunelab.files import write_text
+from prunelab.files import read_versioned, write_text
 from prunelab.study.results import FORMAT_VERSION, Index, Record, Results
 
 INDEX = "study.json"
@@ -47,14 +46,7 @@ class StudyFolder:
 
     def index(self) -> Index:
         path = self.path / INDEX
-        with explained(f"Cannot read {path}", "Delete it and run the study again; finished cells are kept."):
-            content = json.loads(path.read_bytes())
-            version = int(content["format_version"])
-        if not 1 <= version <= FORMAT_VERSION:
-            raise PrunelabError(
-                f"{path} has format version {version}, and this prunelab reads up to {FORMAT_VERSION}. "
-                "Upgrade prunelab to open a newer study."
-            )
+        content = read_versioned(path, FORMAT_VERSION, "study", "Delete it, and run the study again with --force.")
         return validated(Index, content, f"entry in {path}:")
 
     def write_index(self, index: Index) -> None:

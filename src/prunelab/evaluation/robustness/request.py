@@ -52,7 +52,9 @@ class Request:
 
 
 def parse_requests(robustness: Robustness) -> list[Request]:
-    """>>> [each.name for each in parse_requests(["FGSM", "shift=a/one.npz", "shift=two.npz"])]
+    """In the order given.
+
+    >>> [each.name for each in parse_requests(["FGSM", "shift=a/one.npz", "shift=two.npz"])]
     ['fgsm', 'shift:one.npz', 'shift:two.npz']
     """
     if isinstance(robustness, Mapping):

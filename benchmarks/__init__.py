@@ -1,0 +1,2 @@
+# Before timm or ONNX Runtime, so that the latter's telemetry is off.
+import prunelab  # noqa: F401
