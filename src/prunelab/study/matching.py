@@ -43,7 +43,10 @@ class Level:
 
 
 def levels(contest: Contest, axis: Axis, rows: list[Row]) -> list[Level]:
-    """For each budget, of the sizes reached under it, the one at which most methods can be compared."""
+    """For each budget, of the sizes reached under it, the one at which most methods can be compared.
+
+    A size that is next to an earlier one would say the same again, and is left out.
+    """
     curves = by_label(rows)
     found: list[Level] = []
     for budget in dict.fromkeys(row.cell.budget for row in rows):
@@ -52,7 +55,9 @@ def levels(contest: Contest, axis: Axis, rows: list[Row]) -> list[Level]:
             (level_at(contest, axis, curves, kept) for kept in sizes),
             key=lambda level: (len(level.entries), sum(not entry.interpolated for entry in level.entries)),
         )
-        if len(best.entries) > 1 and not any(same_size(best.kept, other.kept) for other in found):
+        if len(best.entries) > 1 and not any(
+            math.isclose(best.kept, other.kept, rel_tol=3 * SAME_SIZE) for other in found
+        ):
             found.append(best)
     return sorted(found, key=lambda level: -level.kept)
 

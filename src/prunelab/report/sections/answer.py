@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from prunelab.report.section import AXES, METRICS, Section
 from prunelab.report.tables import Column, Table, Value
 from prunelab.study.intervals import Estimate
-from prunelab.study.matching import Entry, Level, levels, same_size
-from prunelab.study.rows import Axis, Contest, Row, change, ratio, reduction, speedup
+from prunelab.study.matching import Entry, Level, level_at, levels, same_size
+from prunelab.study.rows import Axis, Contest, Row, by_label, change, ratio, reduction, speedup
 
 POINTS = Column("", "+.2f")
 VERDICTS = {"behind": "is clearly ahead of", "no clear difference": "shows no clear difference from"}
@@ -76,12 +76,13 @@ def _answer(contest: Contest, axis: Axis, rows: list[Row]) -> Iterator[str]:
     bound = f"within {index.tolerance:g} point{'s' * (index.tolerance != 1)} on average"
     if len(rows) > 1:
         yield f"It is the smallest {bound}." if near else f"None stays {bound}; this one loses least."
-    for level in levels(contest, axis, rows):
-        leader, *others = standings(contest, level)
-        if same_size(level.kept, size(best)) and leader.entry.label == best.cell.label:
-            found = {words: [each.name for each in others if each.verdict == key] for key, words in VERDICTS.items()}
-            if clauses := [f"{words} {', '.join(names)}" for words, names in found.items() if names]:
-                yield f"At that size it {', and '.join(clauses)}."
+    if not (level := level_at(contest, axis, by_label(rows), size(best))).entries:
+        return
+    leader, *others = standings(contest, level)
+    found = {words: [each.name for each in others if each.verdict == key] for key, words in VERDICTS.items()}
+    clauses = [f"{words} {', '.join(names)}" for words, names in found.items() if names]
+    if clauses and leader.entry.label == best.cell.label:
+        yield f"At that size it {', and '.join(clauses)}."
 
 
 def ranking(contest: Contest) -> Iterator[Section]:
