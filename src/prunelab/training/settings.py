@@ -11,8 +11,9 @@ from torch import nn
 from prunelab.data.augmentation import Augmentation
 from prunelab.structure.running import CONVOLUTIONS
 from prunelab.training.batchnorm import batch_norms
+from prunelab.training.soap import Soap
 
-Optimizer: TypeAlias = Literal["sgd", "adam", "adamw"]
+Optimizer: TypeAlias = Literal["sgd", "adam", "adamw", "soap"]
 Schedule: TypeAlias = Literal["cosine", "onecycle", "step", "constant"]
 
 
@@ -82,6 +83,8 @@ class Recipe:
     def make_optimizer(self, parameters: list[dict[str, Any]]) -> torch.optim.Optimizer:
         if self.optimizer == "sgd":
             return torch.optim.SGD(parameters, self.lr, 0.9, weight_decay=self.weight_decay, nesterov=True)
+        if self.optimizer == "soap":
+            return Soap(parameters, self.lr, self.weight_decay)
         adam = torch.optim.AdamW if self.optimizer == "adamw" else torch.optim.Adam
         return adam(parameters, self.lr, weight_decay=self.weight_decay, fused=True)
 

@@ -1,0 +1,83 @@
+"""SOAP (Vyas et al. 2024, arXiv:2409.11321): Adam, in the eigenvectors of each weight's gradient covariances.
+
+Two departures, for fine-tuning. A weight moves in proportion to its own size, and the second moments are carried into
+each new basis.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MOMENTUM, MEMORY = 0.9, 0.99
+STEPS_BETWEEN_BASES = 10
+# A longer side keeps the standard basis, since its eigenvectors would take longer than the steps.
+LONGEST_SIDE = 1200
+# Biases and normalisations' scales learn at this share of the rate.
+VECTOR_RATE = 0.3
+
+
+def typical_size(weights: list[Tensor]) -> float:
+    """The root of the mean square of the matrices and kernels."""
+    values = [weight.detach().flatten().float() for weight in weights if weight.ndim > 1]
+    return float(torch.cat(values).square().mean().sqrt()) if values else 1.0
+
+
+class Soap(torch.optim.Optimizer):
+    def __init__(self, parameters: list[dict[str, Any]], lr: float, weight_decay: float) -> None:
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+        self._typical = typical_size([weight for group in self.param_groups for weight in group["params"]]) or 1.0
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    state = self.state[weight] = self.state[weight] or self._first_state(weight)
+                    direction = _direction(state, weight.grad.reshape(state["mean"].shape).float())
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    weight.sub_(direction.view(weight.shape) * (group["lr"] * state["rate"]))
+
+    def _first_state(self, weight: Tensor) -> dict[str, Any]:
+        matrix = torch.zeros(weight.shape, device=weight.device).view(len(weight) if weight.ndim > 1 else 1, -1)
+        sides = [side for side, size in enumerate(matrix.shape) if weight.ndim > 1 and size <= LONGEST_SIDE]
+        return {
+            "count": 0,
+            "rate": min(max(typical_size([weight]) / self._typical, 0.1), 10) if weight.ndim > 1 else VECTOR_RATE,
+            "mean": matrix,
+            "square": matrix.clone(),
+            "covariances": {side: matrix.new_zeros(matrix.shape[side], matrix.shape[side]) for side in sides},
+            "bases": {side: torch.eye(matrix.shape[side], device=weight.device) for side in sides},
+        }
+
+
+def _direction(state: dict[str, Any], gradient: Tensor) -> Tensor:
+    count = state["count"] = state["count"] + 1
+    bases: dict[int, Tensor] = state["bases"]
+    for side, covariance in state["covariances"].items():
+        covariance.lerp_(gradient.T @ gradient if side else gradient @ gradient.T, 1 - MEMORY)
+        if count in (1, 2, 5) or count % STEPS_BETWEEN_BASES == 0:
+            basis = _eigenvectors(covariance)
+            state["square"] = _rotated(state["square"], {side: (bases[side].T @ basis).square()})
+            bases[side] = basis
+    mean = _rotated(state["mean"].lerp_(gradient, 1 - MOMENTUM), bases) / (1 - MOMENTUM**count)
+    square = state["square"].lerp_(_rotated(gradient, bases).square(), 1 - MEMORY) / (1 - MEMORY**count)
+    return _rotated(mean / (square.sqrt() + 1e-8), {side: basis.T for side, basis in bases.items()})
+
+
+def _rotated(matrix: Tensor, bases: dict[int, Tensor]) -> Tensor:
+    for side, basis in bases.items():
+        matrix = matrix @ basis if side else basis.T @ matrix
+    return matrix
+
+
+def _eigenvectors(covariance: Tensor) -> Tensor:
+    """On the CPU, since not every accelerator has them. The training loop deals with a gradient that is not finite."""
+    scaled = (covariance / (covariance.trace() + 1e-30)).nan_to_num(0, 0, 0).cpu()
+    scaled.diagonal().add_(1e-7)
+    try:
+        vectors: Tensor = torch.linalg.eigh(scaled)[1]
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+        # With many equal eigenvalues, as dead channels give, single precision may not converge.
+        vectors = torch.linalg.eigh(scaled.double())[1]
+    return vectors.to(covariance)

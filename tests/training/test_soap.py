@@ -1,0 +1,44 @@
+import pytest
+import torch
+from torch import nn
+
+from prunelab.training import soap
+from prunelab.training.soap import Soap
+
+
+def descend(optimizer_of, weight, loss, steps):
+    weight = nn.Parameter(weight.clone())
+    optimizer = optimizer_of([{"params": [weight]}])
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss(weight).backward()
+        optimizer.step()
+    return weight.detach()
+
+
+def test_in_the_standard_basis_it_is_adamw(monkeypatch):
+    monkeypatch.setattr(soap, "LONGEST_SIDE", 0)
+    start, aim = torch.randn(2, 4, 3, 2, 2)
+    start = start.contiguous(memory_format=torch.channels_last)
+    ours, theirs = (
+        descend(each, start, lambda weight: (weight - aim).pow(4).sum(), 30)
+        for each in (lambda p: Soap(p, 0.05, 0.1), lambda p: torch.optim.AdamW(p, 0.05, (0.9, 0.99), weight_decay=0.1))
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_it_solves_correlated_least_squares_where_adam_crawls():
+    rotation = torch.linalg.qr(torch.randn(12, 12))[0]
+    inputs, (start, aim) = torch.randn(200, 12) * torch.logspace(0, -1.5, 12) @ rotation, torch.randn(2, 5, 12)
+    ours, theirs = (
+        float((descend(each, start, lambda weight: (inputs @ (weight - aim).T).square().mean(), 300) - aim).norm())
+        for each in (lambda p: Soap(p, 0.03, 0), lambda p: torch.optim.Adam(p, 0.03))
+    )
+    assert ours < theirs / 3
+
+
+@pytest.mark.parametrize("factor", [0.0, float("nan")])
+def test_a_gradient_of_nothing_or_of_nan_raises_nothing(factor):
+    start = torch.randn(6, 9)
+    ended = descend(lambda p: Soap(p, 0.1, 0), start, lambda weight: (factor * weight).sum(), 11)
+    assert ended.isnan().all() if factor else ended.equal(start)
