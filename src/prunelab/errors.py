@@ -1,5 +1,6 @@
 """The one exception that stands for a user's mistake, and the wording that its messages share."""
 
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 __all__ = ["PrunelabError"]
 
 Settings = TypeVar("Settings", bound="BaseModel")
+_short = reprlib.Repr()
+_short.maxstring = 200
 
 
 class PrunelabError(ValueError):
@@ -54,8 +57,8 @@ def validated(schema: type[Settings], values: Mapping[str, Any], what: str) -> S
         problem = error.errors()[0]
         place = ".".join(part for part in problem["loc"] if isinstance(part, str))
         reason = problem["msg"].removeprefix("Value error, ")
-        given = f" {place}={problem['input']!r}" if place else ""
-        raise PrunelabError(f"Bad {what}{given}: {reason}.") from None
+        given = f" {place}={_short.repr(problem['input'])}" if place else ""
+        raise PrunelabError(f"Bad {what if given else what.removesuffix(':')}{given}: {reason}.") from None
 
 
 @contextmanager
@@ -74,6 +77,5 @@ def from_extra(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise PrunelabError(
-            f"This needs {module}, which does not import ({first_line(error)}). "
-            f'In a clone of prunelab, run: pip install ".[{extra}]"'
+            f'This needs {module}, which does not import ({first_line(error)}). Run: pip install "prunelab[{extra}]"'
         ) from error

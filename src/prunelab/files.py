@@ -1,7 +1,8 @@
-"""prunelab's own files: written whole or not at all, and read only in a known version."""
+"""prunelab's own files: written whole or not at all, by one run at a time, and read only in a known version."""
 
 import json
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -9,7 +10,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from prunelab.errors import PrunelabError, explained
+
+MOST_JSON_BYTES = 2**26
 
 
 @contextmanager
@@ -33,17 +38,58 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", newline="")
 
 
-def require_writable(path: Path) -> None:
-    """Refuse now what would fail after the work is done."""
-    nearest = next(parent for parent in path.resolve().parents if parent.exists())
-    with explained(f"Cannot write in {nearest}", "Choose another --out."):
+def require_writable(path: Path, size: int = 0) -> None:
+    """Refuse now what would fail after the work is done. `size` is in bytes."""
+    with explained(f"Cannot write {path}", "Choose another --out."):
+        nearest = next(parent for parent in path.resolve().parents if parent.exists())
+        if (free := shutil.disk_usage(nearest).free) <= size:
+            needed = f", and {path} may need {size:,}" if size else ""
+            raise PrunelabError(
+                f"The disk of {nearest} has {free:,} bytes free{needed}. Make room, or choose another --out."
+            )
         tempfile.TemporaryFile(dir=nearest).close()
+
+
+@contextmanager
+def locked(file: Path, guarded: Path) -> Iterator[None]:
+    """The system frees the lock when its holder dies, however it dies. The holder may take it again."""
+    lock = FileLock(file, is_singleton=True)
+    with explained(f"Cannot write {guarded}", "Choose another --out."):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise PrunelabError(f"Another run is working in {guarded}. Wait for it to end.") from None
+    try:
+        yield
+    finally:
+        # filelock does not count a lock on a file that has been deleted, so this cannot let two in.
+        if lock.lock_counter == 1:
+            with suppress(OSError):
+                file.unlink()
+        lock.release()
+
+
+def require_inside(file: Path, folder: Path) -> None:
+    """A folder from elsewhere must not lead to this machine's other files, or to a device."""
+    if not file.resolve().is_relative_to(folder.resolve()):
+        raise PrunelabError(f"{file} is a link that leads out of {folder}. Copy the file itself there, as cp -L does.")
+    if file.exists() and not file.is_file():
+        raise PrunelabError(f"{file} is not a regular file.")
+
+
+def read_json(file: Path, folder: Path, remedy: str) -> dict[str, Any]:
+    with explained(f"Cannot read {file}", remedy):
+        require_inside(file, folder)
+        if (size := file.stat().st_size) > MOST_JSON_BYTES:
+            raise PrunelabError(f"{file} has {size:,} bytes, and the limit is {MOST_JSON_BYTES:,}.")
+        return {**json.loads(file.read_bytes())}
 
 
 def read_versioned(path: Path, newest: int, what: str, remedy: str) -> dict[str, Any]:
     """A JSON object whose `format_version` this release knows."""
-    with explained(f"Cannot read {path}", remedy):
-        content: dict[str, Any] = json.loads(path.read_bytes())
+    content = read_json(path, path.parent, remedy)
+    with explained(f"Cannot read the format version in {path}", remedy):
         version = int(content["format_version"])
     if not 1 <= version <= newest:
         raise PrunelabError(

@@ -74,7 +74,7 @@ def selection(keep, size=12):
         (attributes(forward=1), "no size forward"),
         (selection("0-9999999999"), "not rising"),
         (selection("3,2"), "not rising"),
-        (selection("0-9999999998", size=9999999999), "no tensor 1.bias"),
+        (selection("0-9998", size=9999), "no tensor 1.bias"),
     ],
 )
 def test_a_manifest_can_do_nothing_but_describe_its_weights(tmp_path, monkeypatch, change, message):

@@ -1,8 +1,10 @@
 """The seven rules that hold for every method, over the whole registry."""
 
 import copy
+import json
 import math
 import re
+from contextlib import suppress
 from fractions import Fraction
 from functools import cache
 
@@ -15,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import prunelab
 from prunelab.methods import METHODS
 from prunelab.methods.budget import KINDS
+from prunelab.training import Journal
 from tests.networks import digit_tensors, small_resnet
 
 TRAIN, TEST = digit_tensors()
@@ -186,3 +189,30 @@ def test_protected_layers_keep_their_shape(method):
     assert [p.shape for p in result.model[4].parameters()] == [p.shape for p in trained()[4].parameters()]
     assert nonzero_weights(result.model[4]) == nonzero_weights(trained()[4])
     assert result.budget["achieved_pct"][kind(method)] <= 80
+
+
+@every_method
+def test_a_run_that_is_stopped_again_and_again_ends_the_same_and_repeats_no_step(method, tmp_path, monkeypatch):
+    write, steps, stops = Journal.write, [], []
+
+    def write_and_stop(*arguments):
+        write(*arguments)
+        if len(steps) in (6, 13, 22) and len(steps) not in stops:
+            stops.append(len(steps))
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Journal, "write", write_and_stop)
+    # Three batches make an epoch, so most stops fall within one.
+    settings = {"train_limit": 48, "training": {"batch_size": 16}}
+    whole, result = prune(method, **settings), None
+    with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
+        while result is None:
+            with suppress(KeyboardInterrupt):
+                result = prune(method, checkpoint=tmp_path, checkpoint_every=0, **settings)
+    assert (len(stops), len(steps), result.steps) == (3, STEPS, STEPS)
+    assert same_weights(result.model, whole.model)
+    # A distance in percentile's events is summed in another order.
+    rounded = [
+        json.loads(json.dumps(each.details), parse_float=lambda x: f"{float(x):.4g}") for each in (result, whole)
+    ]
+    assert rounded[0] == rounded[1]

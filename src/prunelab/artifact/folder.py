@@ -2,12 +2,12 @@
 
 import os
 import shutil
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from prunelab.errors import PrunelabError, explained
-from prunelab.files import require_writable
+from prunelab.files import locked, require_writable
 
 MANIFEST = "prunelab.json"
 WEIGHTS = "model.safetensors"
@@ -19,45 +19,62 @@ def is_artifact(path: Path) -> bool:
 
 def check_destination(path: Path, force: bool) -> None:
     """Refuse now what would fail after the work is done."""
+    require_writable(path)
     if path.exists() and not path.is_dir():
         raise PrunelabError(f"{path} is a file, and an artifact is a folder. Choose another --out.")
-    if path.exists() and not force and any(path.iterdir()):
-        raise PrunelabError(f"{path} already exists. Choose another --out, or add --force to replace it.")
+    if path.exists():
+        require_writable(path / MANIFEST)
+        if not force and any(path.iterdir()):
+            raise PrunelabError(f"{path} already exists. Choose another --out, or add --force to replace it.")
+
+
+@contextmanager
+def claimed(path: Path, force: bool) -> Iterator[None]:
+    """Within this, no other run writes the folder."""
     require_writable(path)
+    with locked(_beside(path, "lock"), path):
+        with explained(f"Cannot write {path}"):
+            _settle(path.resolve())
+        check_destination(path, force)
+        yield
 
 
 def write_folder(path: Path, write: Callable[[Path], None], force: bool) -> None:
     """`write` fills a scratch folder, which then takes the place of `path`. Other files in `path` stay."""
-    check_destination(path, force)
-    path = path.resolve()
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        with explained(f"Cannot write {path}"):
-            scratch.mkdir(parents=True)
+    with claimed(path, force), explained(f"Cannot write {path}"):
+        path = path.resolve()
+        try:
+            (scratch := _beside(path, "new")).mkdir()
             write(scratch)
             for file in scratch.iterdir():
                 with file.open("rb+") as stream:
                     os.fsync(stream.fileno())
-            _move_into_place(scratch, path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+            if is_artifact(path):
+                path.rename(_beside(path, "old"))
+            if path.exists():
+                # The manifest is what makes a folder an artifact, so it comes last.
+                for name in (WEIGHTS, MANIFEST):
+                    shutil.move(scratch / name, path / name)
+            else:
+                scratch.rename(path)
+        finally:
+            _settle(path)
 
 
-def _move_into_place(scratch: Path, path: Path) -> None:
+def _beside(path: Path, role: str) -> Path:
+    path = path.resolve()
+    return path.with_name(f".{path.name}.prunelab-{role}")
+
+
+def _settle(path: Path) -> None:
+    """Finish a replacement or undo it, from wherever an error or a kill stopped it."""
+    shutil.rmtree(_beside(path, "new"), ignore_errors=True)
+    if not (old := _beside(path, "old")).exists():
+        return
     if not path.exists():
-        scratch.rename(path)
-    elif not is_artifact(path):
-        # The manifest is what makes a folder an artifact, so it comes last.
-        for name in (WEIGHTS, MANIFEST):
-            (scratch / name).replace(path / name)
-    else:
-        old = path.rename(scratch.with_name(f"{scratch.name}.old"))
-        try:
-            scratch.rename(path)
-        except OSError:
-            old.rename(path)
-            raise
-        for entry in old.iterdir():
-            if entry.name not in (WEIGHTS, MANIFEST):
-                entry.rename(path / entry.name)
-        shutil.rmtree(old)
+        old.rename(path)
+        return
+    for entry in old.iterdir():
+        if entry.name not in (WEIGHTS, MANIFEST):
+            entry.rename(path / entry.name)
+    shutil.rmtree(old)

@@ -11,6 +11,7 @@ from prunelab.artifact.lineage import RETURNED
 from prunelab.artifact.manifest import read_manifest
 from prunelab.artifact.tensor_file import read_tensors
 from prunelab.errors import PrunelabError, explained, first_line
+from prunelab.files import require_inside
 from prunelab.models import build, from_factory, mismatches, parameters_on_meta
 from prunelab.structure.running import clone
 from prunelab.structure.tensors import replace_tensors
@@ -49,6 +50,7 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
             raise PrunelabError(f"{misfit}: {problems}.")
 
     with explained(f"Cannot read {folder / WEIGHTS}", "It is missing or damaged; copy or make the artifact again."):
+        require_inside(folder / WEIGHTS, folder)
         replace_tensors(model, read_tensors(folder / WEIGHTS, check))
     RETURNED[model] = manifest
     return Artifact(model.eval(), manifest)

@@ -1,18 +1,19 @@
 """The content of prunelab.json."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from prunelab.data import ArrayPreprocessing, Preprocessing, SplitRecord, TableOptions
 from prunelab.errors import validated
 from prunelab.files import read_versioned
 from prunelab.models import ModelSpec
-from prunelab.structure.edits import Edit
+from prunelab.structure.edits import Edit, selections_of
 from prunelab.structure.inputs_read import inputs_read
 
 FORMAT_VERSION = 1
+MOST_EDITS, MOST_POSITIONS = 10_000, 2**25
 
 
 class Baseline(BaseModel):
@@ -29,7 +30,7 @@ class Manifest(BaseModel):
 
     format_version: int = FORMAT_VERSION
     base: ModelSpec
-    edits: tuple[Edit, ...] = ()
+    edits: tuple[Edit, ...] = Field((), max_length=MOST_EDITS)
     preprocessing: Preprocessing = Field(discriminator="kind")
     classes: tuple[str, ...] | None = None
     splits: tuple[SplitRecord, ...] = ()
@@ -37,6 +38,13 @@ class Manifest(BaseModel):
     baseline: Baseline | None = None
     measurements: dict[str, Any] = {}
     provenance: tuple[dict[str, Any], ...] = ()
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        # Each edit makes a list of its positions, which no tensor in the weights file has to stand for.
+        if sum(selection.size for edit in self.edits for selection in selections_of(edit)) > MOST_POSITIONS:
+            raise ValueError(f"the edits choose among more than {MOST_POSITIONS:,} positions, which is the limit")
+        return self
 
     def inputs_read(self) -> list[str] | None:
         """The names of the features, or else the positions, that the model still reads; None if it reads all."""

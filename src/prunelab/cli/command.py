@@ -33,6 +33,9 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         except PrunelabError as error:
             typer.echo(f"Error: {error}", err=True)
             raise typer.Exit(MISTAKE) from None
+        except MemoryError:
+            typer.echo("Error: There is not enough memory for this. Use less data, or a larger machine.", err=True)
+            raise typer.Exit(MISTAKE) from None
 
     signature = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
     run.__signature__ = signature  # type: ignore[attr-defined]

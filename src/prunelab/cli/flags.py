@@ -71,9 +71,14 @@ class ModelFlags:
 class Spelling:
     decimal_comma: Annotated[bool, Option("--decimal-comma", help="Tables: 1,5 means one and a half.")] = False
     encoding: Annotated[str | None, Option(help="Tables: utf-8, utf-16 or latin-1.")] = None
+    no_header: Annotated[
+        bool, Option("--no-header", help="Tables: the columns are column1, column2 and so on; the last is the label.")
+    ] = False
+    columns: Annotated[str | None, Option(help="Tables without a header: the names, as in ttl,port,label.")] = None
 
     def given(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value}
+        given = {name: value for name, value in asdict(self).items() if value}
+        return given | ({"header": False} if given.pop("no_header", False) else {})
 
 
 @dataclass(frozen=True)
@@ -110,7 +115,7 @@ class TrainingFlags:
     train_limit: Annotated[int | None, Option(help="Train and score on a seeded sample of this size.")] = None
     batch_size: Annotated[int | None, Option(help="Samples in a step.")] = None
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None
-    optimizer: Annotated[str | None, Option(help="sgd, adam or adamw.")] = None
+    optimizer: Annotated[str | None, Option(help="sgd, adam, adamw or soap.")] = None
     schedule: Annotated[str | None, Option(help="cosine, onecycle, step or constant.")] = None
     weight_decay: Annotated[float | None, Option(help="The optimiser's weight decay.")] = None
     augment: Annotated[str | None, Option(help="crop,flip, crop, flip or none.")] = None
@@ -149,17 +154,6 @@ class LatencyFlags:
     def settings(self, threads: int | None) -> dict[str, Any]:
         given = {name.removeprefix("latency_"): value for name, value in asdict(self).items() if value is not None}
         return {"latency": given.pop("latency"), "latency_options": {"threads": threads or 1} | given}
-
-
-@dataclass(frozen=True)
-class Destination:
-    out: Annotated[Path, Option(help="The artifact folder to write.")]
-    force: Annotated[bool, Option("--force", help="Replace an existing artifact.")] = False
-
-    def check(self) -> None:
-        from prunelab.artifact import check_destination
-
-        check_destination(self.out.expanduser(), self.force)
 
 
 def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list[Number] | None:

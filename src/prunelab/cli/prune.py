@@ -3,18 +3,17 @@ from typing import Annotated
 from typer import Option
 
 from prunelab.cli import printing
+from prunelab.cli.destination import Destination
 from prunelab.cli.flags import (
     Common,
     DataFlags,
     DataSource,
-    Destination,
     LatencyFlags,
     Model,
     ModelFlags,
     RobustnessFlags,
     TrainingFlags,
 )
-from prunelab.console import note
 from prunelab.errors import PrunelabError
 
 
@@ -41,25 +40,26 @@ def prune(
     from prunelab import pipeline
 
     request = pipeline.check_request(method, keep or (), recovery, _assignments(options or []), max_drop)
-    destination.check()
-    dataset = splits.read(data, common.seed, model, labels_optional=request.method.labels_optional)
-    result = pipeline.prune(
-        source.open(model, dataset, common.seed),
-        dataset,
-        method=method,
-        keep=keep or (),
-        max_drop=max_drop,
-        recovery=request.recovery,
-        options=request.options.model_dump(),
-        protect=protect or (),
-        round_to=round_to,
-        limit=splits.limit,
-        **training.settings(),
-        **benchmarks.settings(),
-        **timing.settings(common.threads),
-        **common.settings(),
-    )
-    note(f"Saved {result.save(destination.out, force=destination.force)}")
+    with destination.claimed():
+        dataset = splits.read(data, common.seed, model, labels_optional=request.method.labels_optional)
+        result = pipeline.prune(
+            destination.with_room_for(source.open(model, dataset, common.seed)),
+            dataset,
+            method=method,
+            keep=keep or (),
+            max_drop=max_drop,
+            recovery=request.recovery,
+            options=request.options.model_dump(),
+            protect=protect or (),
+            round_to=round_to,
+            limit=splits.limit,
+            **training.settings(),
+            **benchmarks.settings(),
+            **timing.settings(common.threads),
+            **destination.settings(),
+            **common.settings(),
+        )
+        destination.save(result)
     printing.show(result.to_dict(), common.json, printing.pruning)
     printing.exit_if_collapsed(result.collapsed)
 

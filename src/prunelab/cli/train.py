@@ -1,6 +1,6 @@
 from prunelab.cli import printing
-from prunelab.cli.flags import Common, DataFlags, DataSource, Destination, Model, ModelFlags, TrainingFlags
-from prunelab.console import note
+from prunelab.cli.destination import Destination
+from prunelab.cli.flags import Common, DataFlags, DataSource, Model, ModelFlags, TrainingFlags
 
 
 def train(
@@ -15,10 +15,10 @@ def train(
     """Train or fine-tune a model, for 10 epochs by default, and write it as an artifact."""
     from prunelab import pipeline
 
-    destination.check()
-    dataset = splits.read(data, common.seed, model)
-    opened = source.open(model, dataset, common.seed, new_head=True)
-    result = pipeline.train(opened, dataset, limit=splits.limit, **training.settings(), **common.settings())
-    note(f"Saved {result.save(destination.out, force=destination.force)}")
+    with destination.claimed():
+        dataset = splits.read(data, common.seed, model)
+        opened = destination.with_room_for(source.open(model, dataset, common.seed, new_head=True))
+        settings = training.settings() | destination.settings() | common.settings()
+        destination.save(result := pipeline.train(opened, dataset, limit=splits.limit, **settings))
     printing.show(result.to_dict(), common.json, printing.measurement)
     printing.exit_if_collapsed(result.collapsed)

@@ -1,5 +1,6 @@
 """A data set as it was published, and the three splits that are made of it."""
 
+import unicodedata
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -12,6 +13,11 @@ from torch.utils.data import DataLoader, Dataset
 from prunelab.data.samples import Samples
 from prunelab.data.tables.options import TableOptions
 from prunelab.errors import PrunelabError, listing
+
+
+def class_key(name: str) -> str:
+    """Names are the same class if they differ only in case, outer spaces or the way that an accent is encoded."""
+    return unicodedata.normalize("NFC", name.strip()).casefold()
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,9 @@ class Data:
     def parts(self) -> list[Samples]:
         return [part for part in (self.main, self.val, self.test) if part is not None]
 
+    def spelling(self) -> TableOptions:
+        return self.reading.options.spelling() if self.reading else TableOptions()
+
     @property
     def class_count(self) -> int:
         if self.classes is not None:
@@ -66,9 +75,9 @@ class Data:
         """
         if classes is None or self.classes is None or classes == self.classes:
             return self
-        index = {name.strip().casefold(): i for i, name in enumerate(classes)}
+        index = {class_key(name): i for i, name in enumerate(classes)}
         exact = {name: i for i, name in enumerate(classes)}
-        numbers = torch.tensor([exact.get(n, index.get(n.strip().casefold(), -1)) for n in self.classes])
+        numbers = torch.tensor([exact.get(n, index.get(class_key(n), -1)) for n in self.classes])
         present = torch.cat([part.labels for part in self.parts()]).unique().tolist()
         strangers = [self.classes[label] for label in present if numbers[label] < 0]
         if self.reading:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,11 +55,8 @@ class Feed:
         for positions in torch.arange(len(self)).split(size or self.inference_batch()):
             yield self.take(positions)
 
-    def shuffled(self, size: int, augmentation: Augmentation) -> Iterator[tuple[Tensor, Tensor]]:
-        """Epoch after epoch. An epoch's batches differ in size by at most one, so none is a lone sample."""
-        while True:
-            for positions in torch.randperm(len(self)).tensor_split(self.steps_per_epoch(size)):
-                yield self.take(positions, augmentation)
+    def shuffled(self, size: int, augmentation: Augmentation) -> "Shuffled":
+        return Shuffled(self, self.steps_per_epoch(size), augmentation)
 
     def steps_per_epoch(self, size: int) -> int:
         return math.ceil(len(self) / size)
@@ -74,3 +72,25 @@ class Feed:
         mean = total / count
         std = (squares / count - mean.square()).clamp(min=0).sqrt()
         return tuple(mean.tolist()), tuple(std.where(std > 1e-6 * mean.abs(), 1.0).tolist())
+
+
+class Shuffled(Iterator[tuple[Tensor, Tensor]]):
+    """Epoch after epoch. An epoch's batches differ in size by at most one, so none is a lone sample."""
+
+    def __init__(self, feed: Feed, per_epoch: int, augmentation: Augmentation) -> None:
+        self._feed, self._per_epoch, self._augmentation = feed, per_epoch, augmentation
+        # What is left of this epoch.
+        self._positions, self._batches = torch.arange(0), 0
+
+    def __next__(self) -> tuple[Tensor, Tensor]:
+        if not self._batches:
+            self._positions, self._batches = torch.randperm(len(self._feed)), self._per_epoch
+        size = math.ceil(len(self._positions) / self._batches)
+        positions, self._positions, self._batches = self._positions[:size], self._positions[size:], self._batches - 1
+        return self._feed.take(positions, self._augmentation)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"positions": self._positions.clone(), "batches": self._batches}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._positions, self._batches = state["positions"].cpu(), state["batches"]

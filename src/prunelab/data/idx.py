@@ -11,6 +11,7 @@ from prunelab.data.arrays import image_samples
 from prunelab.data.dataset import Data
 from prunelab.data.samples import Samples
 from prunelab.errors import PrunelabError, explained
+from prunelab.unpacking import require_plausible
 
 IMAGES = re.compile(r"(.*)images([-.])idx3-ubyte(\.gz)?")
 
@@ -36,12 +37,15 @@ def _pair(images: Path) -> Samples:
 
 
 def _array(file: Path, axes: int) -> np.ndarray:
-    with explained(f"Cannot read the IDX file {file}", "Download it again."):
-        content = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
-        if content[:4] != bytes([0, 0, 0x08, axes]):
+    with (
+        explained(f"Cannot read the IDX file {file}", "Download it again."),
+        (gzip.open if file.suffix == ".gz" else open)(file, "rb") as stream,
+    ):
+        if stream.read(4) != bytes([0, 0, 0x08, axes]):
             raise ValueError(f"it does not start as an array of bytes with {axes} axes does")
-        shape = np.frombuffer(content, ">u4", axes, offset=4).tolist()
-        values = np.frombuffer(content, np.uint8, offset=4 + 4 * axes)
+        shape = np.frombuffer(stream.read(4 * axes), ">u4", axes).tolist()
+        require_plausible(file, math.prod(shape))
+        values = np.frombuffer(stream.read(math.prod(shape) + 1), np.uint8)
         if len(values) != math.prod(shape):
             raise ValueError(f"it is truncated or damaged, with {len(values):,} of {math.prod(shape):,} bytes")
         return values.reshape(shape)

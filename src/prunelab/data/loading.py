@@ -25,8 +25,8 @@ from prunelab.errors import PrunelabError, listing, validated
 def load_data(source: str | PathLike[str], **options: Any) -> Data:
     """Read a data set from a path, or by name: digits, mnist, fashion-mnist, cifar10 or cifar100.
 
-    Tables and captures take the options `label`, `drop`, `categorical`, `decimal_comma`, `encoding`, `group`,
-    `undersample`, `split` and `seed`.
+    Tables and captures take the options `label`, `drop`, `categorical`, `decimal_comma`, `encoding`, `header`,
+    `columns`, `group`, `undersample`, `split` and `seed`.
 
     >>> len(load_data("digits").test)
     360
@@ -47,10 +47,9 @@ def as_data(
     """
     joined = _one(data, options or TableOptions(), readings or {})
     alike = {"": joined.reading.options} if joined.reading else {}
-    spelling = joined.reading.options.model_dump(include={"decimal_comma", "encoding"}) if joined.reading else {}
     for part, source in (("val", val), ("test", test)):
         if source is not None:
-            other = _one(source, TableOptions(**spelling), alike).labelled_as(joined.classes)
+            other = _one(source, joined.spelling(), alike).labelled_as(joined.classes)
             if other.kind != joined.kind and (other.reading or joined.reading):
                 raise PrunelabError(f"{other.source} is not the same kind of data as {joined.source}.")
             samples = getattr(other, part) or other.main
@@ -75,7 +74,8 @@ def _one(data: DataLike, options: TableOptions, readings: Mapping[str, TableOpti
         return _rows(path, options, readings)
     found = _images(path, str(data))
     if given := sorted(options.model_fields_set - {"seed"}):
-        raise PrunelabError(f"--{given[0].replace('_', '-')} applies to tables and captures, and {data} is neither.")
+        flag = "no-header" if given[0] == "header" else given[0].replace("_", "-")
+        raise PrunelabError(f"--{flag} applies to tables and captures, and {data} is neither.")
     return found
 
 

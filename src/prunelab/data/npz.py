@@ -1,6 +1,8 @@
 """NumPy archives of images or features, and pairs of .npy files."""
 
+import math
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from prunelab.data.arrays import image_samples, tensor_samples
 from prunelab.data.dataset import Data
 from prunelab.data.samples import Samples
 from prunelab.errors import PrunelabError, explained, listing
+from prunelab.unpacking import require_plausible, require_plausible_zip
 
 INPUT_KEYS = ("images", "x", "inputs", "data", "features")
 LABEL_KEYS = ("labels", "y", "targets")
@@ -20,6 +23,9 @@ def read_npz(path: Path, labelled: bool = True) -> Data:
         path.open("rb") as stream,
         np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive,
     ):
+        require_plausible_zip(path)
+        with ZipFile(path) as entries:
+            require_plausible(path, sum(_claimed_bytes(entries, name) for name in entries.namelist()))
         keys = {key.lower(): key for key in archive.files}
         names = {part: _pair(keys, part) for part in ("", "train", "val", "test")}
         arrays = {part: (archive[pair[0]], archive[pair[1]]) for part, pair in names.items() if pair}
@@ -52,6 +58,18 @@ def read_npz(path: Path, labelled: bool = True) -> Data:
     return Data(str(path), "images" if images else "arrays", main, parts.get("val"), test, named)
 
 
+def _claimed_bytes(archive: ZipFile, name: str) -> int:
+    """NumPy allocates what an array's header says before it reads any of it."""
+    with archive.open(name) as stream:
+        if stream.read(6) != np.lib.format.MAGIC_PREFIX:
+            return 0
+        oldest = stream.read(2) == bytes([1, 0])
+        shape, _, dtype = (np.lib.format.read_array_header_1_0 if oldest else np.lib.format.read_array_header_2_0)(
+            stream
+        )
+    return int(math.prod(max(abs(size), 1) for size in shape) * max(dtype.itemsize, 1))
+
+
 def _pair(keys: dict[str, str], part: str) -> tuple[str, str] | None:
     def find(stems: tuple[str, ...]) -> str | None:
         forms = ("{stem}_{part}", "{part}_{stem}") if part else ("{stem}",)
@@ -81,4 +99,6 @@ def mapped_array(path: Path) -> np.ndarray:
     """Read from the disk only where it is indexed."""
     with explained(f"Cannot read {path}", "It is missing, truncated or not a plain .npy array."):
         array: np.ndarray = np.lib.format.open_memmap(path, "r")
+    if not array.size:
+        raise PrunelabError(f"{path} holds an empty array.")
     return array

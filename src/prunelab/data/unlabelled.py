@@ -9,7 +9,7 @@ from torch import Tensor
 
 from prunelab.data.arrays import tensor_samples
 from prunelab.data.dataset import Data
-from prunelab.data.folders import EXTENSIONS, FolderStore, image_files
+from prunelab.data.image_files import EXTENSIONS, FolderStore, image_files
 from prunelab.data.npz import read_npz
 from prunelab.data.samples import Samples, Store
 from prunelab.errors import PrunelabError

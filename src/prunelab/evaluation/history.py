@@ -19,6 +19,8 @@ class History(Hook):
     `weight_change` is how far the weights moved in the epoch, relative to their norm before it.
     """
 
+    remembered = ("epochs", "_before")
+
     def __init__(self, model: nn.Module, train: Feed, val: Feed) -> None:
         self._model = model
         self._feeds = {

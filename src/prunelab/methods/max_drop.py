@@ -15,7 +15,6 @@ from prunelab.methods.registry import Method, Options
 from prunelab.structure.cost import measure_cost
 from prunelab.structure.running import clone
 from prunelab.structure.weights import count_nonzero_weights
-from prunelab.training import Trainer
 
 TRIALS = 7
 # The search ends once the size that passed is within this factor of one that did not.
@@ -47,7 +46,7 @@ def prune_within_drop(job: Job, method: Method, options: Options, most: float) -
     while len(tried) < TRIALS and passed > NEAR_ENOUGH * failed:
         share = math.sqrt(passed * failed) if failed else passed**2 / 2
         limit = Limit.parse(f"{kind}={max(100 * share, 1e-4):.4f}%")
-        trainer = Trainer(job.train, job.trainer.recipe, job.trainer.remaining // (TRIALS - len(tried)))
+        trainer = job.trainer.another(job.trainer.remaining // (TRIALS - len(tried)))
         budget = replace(job.budget, limits=(limit,))
         trial = replace(job, model=clone(job.original), budget=budget, trainer=trainer, edits=[], details={})
         try:

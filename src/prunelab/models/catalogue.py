@@ -6,7 +6,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 from torch import nn
 
 from prunelab.errors import PrunelabError, explained, unknown
@@ -18,6 +18,8 @@ RESNETS = {f"resnet{depth}": depth for depth in DEPTHS}
 MLP = re.compile(r"mlp:[1-9]\d{0,6}(,[1-9]\d{0,6}){0,999}")
 
 Argument = Literal["num_classes", "in_chans", "in_features", "img_size", "aux_logits", "transform_input"]
+# These also size buffers, which are allocated before the weights' shapes are compared.
+MOST: dict[Argument, int] = {"num_classes": 2**20, "in_chans": 2**16, "img_size": 2048}
 
 
 class ModelSpec(BaseModel):
@@ -28,6 +30,14 @@ class ModelSpec(BaseModel):
     name: str
     arguments: dict[Argument, Annotated[int, Field(ge=0, le=2**27)]] = {}
     custom: bool = False
+
+    @field_validator("arguments")
+    @classmethod
+    def _within_limits(cls, arguments: dict[Argument, int]) -> dict[Argument, int]:
+        for name, most in MOST.items():
+            if arguments.get(name, 0) > most:
+                raise ValueError(f"the limit for {name} is {most:,}")
+        return arguments
 
 
 def is_factory(name: str) -> bool:

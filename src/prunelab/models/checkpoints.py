@@ -1,7 +1,9 @@
 """Weights from a file, read without running code from it."""
 
 import json
+import math
 import pickle
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +14,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from prunelab.errors import PrunelabError, explained, listing
+from prunelab.unpacking import require_plausible, require_plausible_zip
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,25 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 normalisation = {k: json.loads(f"[{metadata[k].strip('[]() ')}]") for k in ("mean", "std")}
         else:
             tensors = _state_dict(path)
+        # An expanded or empty tensor has a shape that nothing in the file stands for.
+        require_plausible(path, sum(math.prod(max(size, 1) for size in each.shape) for each in tensors.values()))
     for prefix in ("module.", "_orig_mod."):
         if all(key.startswith(prefix) for key in tensors):
             tensors = {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
     return Checkpoint(str(path), tensors, normalisation)
 
 
+def read_torch_file(path: Path, device: torch.device | str = "cpu") -> Any:
+    """Tensors and plain data only."""
+    if zipfile.is_zipfile(path):
+        require_plausible_zip(path)
+    return torch.load(path, map_location=device, weights_only=True)
+
+
 def _state_dict(path: Path) -> dict[str, Tensor]:
     remedy = "Save model.state_dict() with torch.save, or use safetensors."
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
+        saved = read_torch_file(path)
     except pickle.UnpicklingError as error:
         raise PrunelabError(f"{path} is damaged, or holds objects that only code could load. {remedy}") from error
     if isinstance(saved, Mapping):
@@ -73,11 +85,14 @@ def mismatches(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> str:
     return "; ".join(f"{len(keys)} {kind} ({listing(keys, 3)})" for kind, keys in problems.items() if keys)
 
 
-def fill(model: nn.Module, checkpoint: Checkpoint, name: str) -> None:
-    tensors = checkpoint.tensors
-    if problems := mismatches(model, {key: tuple(tensor.shape) for key, tensor in tensors.items()}):
+def require_matching(model: nn.Module, checkpoint: Checkpoint, name: str) -> None:
+    if problems := mismatches(model, {key: tuple(tensor.shape) for key, tensor in checkpoint.tensors.items()}):
         raise PrunelabError(
             f"The weights in {checkpoint.source} do not fit {name}: {problems}. "
             "Name the model that they were trained for."
         )
-    model.load_state_dict(tensors, strict=False)
+
+
+def fill(model: nn.Module, checkpoint: Checkpoint, name: str) -> None:
+    require_matching(model, checkpoint, name)
+    model.load_state_dict(checkpoint.tensors, strict=False)

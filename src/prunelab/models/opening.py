@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
-from prunelab.errors import explained
+from prunelab.errors import explained, validated
 from prunelab.models.catalogue import Argument, ModelSpec, build, from_factory, is_factory, registered
-from prunelab.models.checkpoints import Checkpoint, fill
+from prunelab.models.checkpoints import Checkpoint, fill, require_matching
+from prunelab.models.skeleton import parameters_on_meta
 
 # Sizes for a model that is opened without data or weights: MNIST's, and the intrusion paper's.
 USUAL_SHAPES = {"mlp": (1, 28, 28), "ids-small": (1515,), "ids-big": (1515,)}
@@ -59,12 +61,20 @@ def open_model(
         arguments["in_features"] = math.prod(shape)
     elif library != "torchvision":
         arguments["in_chans"] = shape[0] if len(shape) == 3 else 3
-    spec = ModelSpec(name=name, arguments=arguments)
-    model = build(spec)
-    if checkpoint and (sizes := _sizes_in(checkpoint, model, arguments)) != arguments:
-        spec = ModelSpec(name=name, arguments=sizes)
-        model = build(spec)
-    return _filled(model, spec, checkpoint, config, trained=False)
+    spec = validated(ModelSpec, {"name": name, "arguments": arguments}, "model")
+    if checkpoint or library in USUAL_SHAPES:
+        # Nothing is allocated for a model that is too large, or that the weights do not fit.
+        with torch.random.fork_rng([]), parameters_on_meta():
+            skeleton = build(spec)
+            if checkpoint and (sizes := _sizes_in(checkpoint, skeleton, arguments)) != arguments:
+                skeleton = build(spec := validated(ModelSpec, {"name": name, "arguments": sizes}, "model"))
+        if checkpoint:
+            require_matching(skeleton, checkpoint, name)
+    if spec.arguments.get("in_features") == math.prod(shape):
+        config["shape"] = shape
+    elif "in_chans" in spec.arguments:
+        config["shape"] = (spec.arguments["in_chans"], *config["shape"][1:])
+    return _filled(build(spec), spec, checkpoint, config, trained=False)
 
 
 def _filled(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.errors import PrunelabError
-from prunelab.models.catalogue import Argument, ModelSpec, build
+from prunelab.models.catalogue import MOST, Argument, ModelSpec, build
 from prunelab.models.intrusion import WIDTHS, IntrusionDetector
 from prunelab.models.resnet import CifarResNet
 from prunelab.models.skeleton import parameters_on_meta
@@ -49,7 +49,8 @@ def _candidates(model: nn.Module, shape: tuple[int, ...], classes: int) -> Itera
     elif home.startswith("timm.") and (architecture := getattr(model, "pretrained_cfg", {}).get("architecture")):
         arguments["in_chans"] = shape[0]
         yield ModelSpec(name=f"timm:{architecture}", arguments=arguments)
-        yield ModelSpec(name=f"timm:{architecture}", arguments=arguments | {"img_size": shape[-1]})
+        if shape[-1] <= MOST["img_size"]:
+            yield ModelSpec(name=f"timm:{architecture}", arguments=arguments | {"img_size": shape[-1]})
     elif home.startswith("torchvision."):
         from torchvision import models
 

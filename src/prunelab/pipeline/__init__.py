@@ -6,7 +6,8 @@ from prunelab.pipeline.fitting import train
 from prunelab.pipeline.inspecting import inspect
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.predicting import Prediction, predict
-from prunelab.pipeline.pruning import check_request, prune
+from prunelab.pipeline.pruning import prune
+from prunelab.pipeline.request import check_request
 from prunelab.pipeline.results import PruneResult, TrainResult
 
 __all__ = [

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from prunelab.data import ArrayPreprocessing, Data, Feed, Samples, TableOptions
+from prunelab.data import ArrayPreprocessing, Data, Feed, Samples
 from prunelab.errors import PrunelabError, validated
 from prunelab.evaluation import Measurement
 from prunelab.evaluation.measurement import predictions
@@ -59,14 +59,10 @@ class Benchmarks:
             attack = Attack(valid, options.epsilon, options.pgd_steps if kind == "pgd" else None, self._seed)
             return partial(attack.accuracy, feed=subject.feed(self._tested))
         if kind == "shift":
-            shifted = self._feed(gather([subject.given], request.source, options=self._spelling()))
+            shifted = self._feed(gather([subject.given], request.source, options=subject.data.spelling()))
             return partial(_accuracy, feed=shifted)
         feeds = self._generated() if kind == "corruptions" else self._published(kind, Path(request.source))
         return lambda model: {name: _accuracy(model, feed) for name, feed in feeds.items()}
-
-    def _spelling(self) -> TableOptions:
-        reading = self._subject.data.reading
-        return TableOptions(**reading.options.model_dump(include={"decimal_comma", "encoding"}) if reading else {})
 
     def _feed(self, data: Data) -> Feed:
         given = self._subject.given

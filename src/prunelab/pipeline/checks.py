@@ -12,7 +12,7 @@ from prunelab.data import (
     Feed,
     Preprocessing,
 )
-from prunelab.data.folders import FolderStore
+from prunelab.data.image_files import FolderStore
 from prunelab.data.samples import Store
 from prunelab.data.tables.scaling import PacketPreprocessing, TablePreprocessing, kept_features
 from prunelab.errors import PrunelabError, explained, listing

@@ -16,6 +16,8 @@ from prunelab.artifact.lineage import RETURNED
 from prunelab.console import warn
 from prunelab.data import ArrayPreprocessing, DataLike, TableOptions
 from prunelab.errors import PrunelabError, explained, unknown, validated
+from prunelab.exporters.c.layouts import Layout
+from prunelab.exporters.c.sources import FILES, check_prefix
 from prunelab.exporters.deployed import Deployed, Unscaled
 from prunelab.files import replacing, require_writable
 from prunelab.pipeline.gathering import ModelLike, gather
@@ -26,7 +28,7 @@ from prunelab.pipeline.subject import PreprocessingLike, Subject
 if TYPE_CHECKING:
     from prunelab.exporters.pt2_file import Runner
 
-C_FILES, C_MARK = ("model.h", "model.c", "main.c"), b"made by prunelab"
+C_MARK = b"made by prunelab"
 FORMATS = ("onnx", "pt2", "c")
 CALIBRATION_SAMPLES = 512
 MOST_CHECKED = 64
@@ -82,8 +84,6 @@ def export(
 
     The format is by default that of the path's suffix. A bare module needs `data` or `input_shape`.
     """
-    from prunelab.exporters.c.layouts import Layout
-    from prunelab.exporters.c.sources import check_prefix
     from prunelab.exporters.writing import write_c, write_file
 
     destination = Path(path).expanduser()
@@ -113,7 +113,7 @@ def export(
         inputs = tested.spread(count) if tested else deployed.made_up_inputs(count)
         if kind == "c":
             written = write_c(deployed, Path(scratch), inputs, name, int8, cast(Layout, layout))
-            moves = {Path(scratch, file): destination / file for file in C_FILES}
+            moves = {Path(scratch, file): destination / file for file in FILES}
         else:
             moves = {(file := Path(scratch, f"model.{kind}")): destination}
             written = write_file(deployed, kind, file, inputs, calibration)
@@ -146,7 +146,7 @@ def check_export(path: Path, format: str | None, int8: bool, has_data: bool, for
         raise PrunelabError("--int8 needs --data, to measure the accuracy that it loses.")
     if path.exists() and path.is_dir() != (kind == "c"):
         raise PrunelabError(f"{path} is a {'file' if kind == 'c' else 'folder'}. Choose another --out.")
-    for file in (path / name for name in C_FILES if kind == "c"):
+    for file in (path / name for name in FILES if kind == "c"):
         if file.is_file() and C_MARK not in file.read_bytes()[:200].lower():
             raise PrunelabError(f"{file} is not one that prunelab wrote, and would be lost. Choose another --out.")
     if not force and (path.is_file() or any(path.glob("*"))):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
+from os import PathLike
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from prunelab.evaluation.robustness.request import Robustness
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.results import TrainResult, finished, has_collapsed
+from prunelab.pipeline.resuming import Checkpoints
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import PreprocessingLike, Subject
@@ -35,6 +37,8 @@ def train(
     history: bool = False,
     robustness: Robustness = (),
     robustness_options: Mapping[str, Any] | None = None,
+    checkpoint: str | PathLike[str] | None = None,
+    checkpoint_every: float | None = None,
     seed: int = 0,
     threads: int | None = None,
     device: str | torch.device | None = None,
@@ -42,13 +46,15 @@ def train(
 ) -> TrainResult:
     """Train a copy of the model, for 10 epochs by default. A trained one is fine-tuned, and its zeros stay.
 
-    With `history`, the result has each epoch's loss and accuracy on training and validation data.
+    With `history`, the result has each epoch's loss and accuracy on training and validation data. With
+    `checkpoint`, a folder, the same call goes on from where an earlier one was stopped.
 
     >>> train("mlp:64", "digits", epochs=5).measurement.accuracy > 0.8
     True
     """
     schedule = Schedule(steps, DEFAULT_EPOCHS if steps is None and epochs is None else epochs, training)
     require_at_least(1, limit=limit, train_limit=train_limit)
+    checkpoints = Checkpoints(checkpoint, checkpoint_every)
     with runtime(seed, threads, device, quiet) as chosen:
         subject = Subject.of(
             model, gather([model], data, val, test, TableOptions(seed=seed)), preprocessing, chosen, seed, new_head=True
@@ -61,8 +67,11 @@ def train(
         fresh = subject.is_untrained(feed)
         trainer = schedule.trainer(subject, feed, fresh)
         hooks = [History(subject.model, feed, subject.feed(splits.val))] if history else []
-        trainer.fit(subject.model, trainer.allowed, hooks=hooks, keep_zeros=not fresh)
-        seconds = time.perf_counter() - started
+        if not fresh:
+            subject.warn_if_test_samples_may_be_known()
+        with checkpoints.kept_for(subject, trainer, subject.feed(splits.val), "train", seed, history, fresh):
+            trainer.fit(subject.model, trainer.allowed, hooks=hooks, keep_zeros=not fresh)
+        seconds = time.perf_counter() - started + trainer.journal.earlier_seconds
 
         measurement = benchmarks.added_to(subject.measure(subject.model, tested), subject.model)
         collapsed = has_collapsed(trainer.diverged, measurement)

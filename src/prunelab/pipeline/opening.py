@@ -23,7 +23,7 @@ from prunelab.data import (
     as_data,
     split,
 )
-from prunelab.data.folders import FolderStore
+from prunelab.data.image_files import FolderStore
 from prunelab.data.tables.fitting import fit_rows
 from prunelab.errors import PrunelabError, validated
 from prunelab.models import open_model, read_checkpoint
@@ -82,6 +82,10 @@ def load_model(
         rows = fitted(dataset, seed)
         stored = rows["preprocessing"].shape
     asked = _full_shape(input_shape, stored) if input_shape else None
+    from_files = dataset is not None and isinstance(dataset.main.store, FolderStore)
+    if from_files and stored and str(name).startswith("timm:"):
+        # Its normalisation is for colour, as which grey files can be decoded too.
+        stored = (3, *stored[1:])
     with runtime(seed):
         opened = open_model(
             str(name),
@@ -92,7 +96,6 @@ def load_model(
             new_head=new_head,
         )
     fields = opened.preprocessing | given
-    from_files = dataset is not None and isinstance(dataset.main.store, FolderStore)
     if asked:
         fields |= {"shape": asked, "resize": len(asked) == 3}
     elif dataset and dataset.kind == "tensors":

@@ -42,7 +42,8 @@ def predict(
 ) -> Iterator[Prediction]:
     """Classify a table, captures, images or a tensor, a chunk at a time. Labels in the input are not needed.
 
-    `options` say how a table is spelt: `decimal_comma` and `encoding`. A bare module takes only a tensor.
+    `options` say how a table is spelt: `decimal_comma`, `encoding`, `header` and `columns`.
+    A bare module takes only a tensor.
     """
     where = choose_device(device)
     artifact = load(model) if isinstance(model, str | PathLike) else model

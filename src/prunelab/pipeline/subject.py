@@ -22,6 +22,7 @@ from prunelab.data import (
     Splits,
     split,
 )
+from prunelab.data.image_files import FolderStore
 from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
 from prunelab.data.tables.leaks import warn_of_giveaways, warn_of_small_classes
 from prunelab.data.tables.scaling import TablePreprocessing
@@ -124,6 +125,14 @@ class Subject:
             note(f"The model scores {accuracy:.0%} on training samples, so it is taken to be untrained.")
         return untrained
 
+    def warn_if_test_samples_may_be_known(self) -> None:
+        manifest = self.given.manifest
+        if manifest.base.custom and not manifest.provenance and self.data.labelled and not self.data.test:
+            warn(
+                f"The test samples come out of {self.data.source}. If the model was trained on them, the figures are "
+                "too good. Name unseen data with --test, or with test= in Python."
+            )
+
     def remembered_split(self, fingerprint: str) -> SplitRecord | None:
         return next((record for record in self.given.manifest.splits if record.fingerprint == fingerprint), None)
 
@@ -141,6 +150,9 @@ class Subject:
             base = recognise(self.model, tuple(example.shape[1:]), lambda model: infer(model, example))
             manifest = manifest.model_copy(update={"base": base})
         splits = split(self.data, record)
+        for part in self.data.parts():
+            if isinstance(part.store, FolderStore):
+                part.store.require_readable()
         if (reading := self.data.reading) and (classes := self.data.classes):
             if splits.train.labels.max() >= (known := len(manifest.classes or classes)):
                 raise PrunelabError(

@@ -70,7 +70,7 @@ class Selection(BaseModel):
         if bounds != sorted(bounds) or any(start == end for start, end in runs):
             owner = self.axes[0][0] if self.axes else "the input"
             raise PrunelabError(f"The channels to keep of {owner} are not rising numbers below {self.size}.")
-        return torch.tensor([position for run in runs for position in range(*run)])
+        return torch.cat([torch.arange(*run) for run in runs])
 
 
 class KeepChannels(BaseModel):
@@ -176,12 +176,18 @@ class ReplaceModel(BaseModel):
         for inputs, outputs in pairwise([len(positions), *self.widths]):
             layers += [nn.Linear(inputs, outputs), nn.ReLU()]
         network = nn.Sequential(*layers[:-1]).train(model.training)
-        return network if like.is_meta else network.to(like)
+        return network if next(network.parameters()).is_meta else network.to(like)
 
 
 Edit: TypeAlias = Annotated[
     RemoveBlock | KeepChannels | ReplaceLayers | KeepInputs | ReplaceModel, Field(discriminator="kind")
 ]
+
+
+def selections_of(edit: Edit) -> tuple[Selection, ...]:
+    if isinstance(edit, KeepChannels):
+        return edit.selections
+    return (edit.inputs,) if isinstance(edit, KeepInputs | ReplaceModel) else ()
 
 
 def submodule(model: nn.Module, name: str) -> nn.Module:

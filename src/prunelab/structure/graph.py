@@ -5,7 +5,7 @@ import logging
 import re
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from functools import cached_property
@@ -101,6 +101,20 @@ def shape_of(node: Node) -> tuple[int, ...]:
     """Empty for what is not a tensor. A size that depends on the data is given as -1."""
     value = node.meta.get("val")
     return tuple(n if isinstance(n, int) else -1 for n in value.shape) if isinstance(value, Tensor) else ()
+
+
+def window_of(node: Node, kernel: Sequence[int]) -> list[tuple[int, int, int]]:
+    """For each axis of a convolution: its stride, its dilation, and the padding of both ends together."""
+    given = arguments(node)
+
+    def by_axis(key: str) -> list[int]:
+        return (list(given[key]) * len(kernel))[: len(kernel)]
+
+    if isinstance(padding := given["padding"], str):
+        totals = [(padding == "same") * gap * (taps - 1) for gap, taps in zip(by_axis("dilation"), kernel, strict=True)]
+    else:
+        totals = [2 * side for side in by_axis("padding")]
+    return list(zip(by_axis("stride"), by_axis("dilation"), totals, strict=True))
 
 
 def module_calls(node: Node) -> dict[str, str]:

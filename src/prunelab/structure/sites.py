@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.nn.functional import pad
 
-from prunelab.structure.graph import CONVOLUTION_OPS, Graph, arguments, operation, shape_of
+from prunelab.structure.graph import CONVOLUTION_OPS, Graph, arguments, operation, shape_of, window_of
 from prunelab.structure.program import Values
 
 # A weight's module and its name there, which stay the same through edits that renumber modules.
@@ -82,14 +82,8 @@ class Site:
     def rows(self, x: Tensor, positions: Tensor) -> Tensor:
         if self.weight.ndim == 2:
             return x.flatten(0, -2).index_select(0, positions).float()
-        kernel, given = self.weight.shape[2:], self.given
-        stride, dilation = ((list(given[key]) * len(kernel))[: len(kernel)] for key in ("stride", "dilation"))
-        if isinstance(given["padding"], str):
-            totals = [
-                (given["padding"] == "same") * gap * (taps - 1) for gap, taps in zip(dilation, kernel, strict=True)
-            ]
-        else:
-            totals = [2 * side for side in (list(given["padding"]) * len(kernel))[: len(kernel)]]
+        kernel = self.weight.shape[2:]
+        stride, dilation, totals = zip(*window_of(self.node, kernel), strict=True)
         x = x.movedim(1, -1)
         if any(totals):
             x = pad(x, [0, 0, *(part for total in reversed(totals) for part in (total // 2, total - total // 2))])

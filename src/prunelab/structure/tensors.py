@@ -1,13 +1,24 @@
 """A model's parameters and buffers by name, where one tensor may have several names."""
 
 import copy
+import hashlib
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+
+
+def weights_digest(model: nn.Module) -> str:
+    """Changes with the model's layers and with their values."""
+    content = hashlib.sha256(ascii([(name, type(module).__name__) for name, module in model.named_modules()]).encode())
+    for name, tensor in named_tensors(model).items():
+        content.update(ascii((name, tensor.shape, tensor.dtype, tensor.requires_grad)).encode())
+        content.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return content.hexdigest()
 
 
 def sharing_copy(model: nn.Module) -> nn.Module:

@@ -1,6 +1,6 @@
 """The weights that can be zeroed one by one: those of Linear layers, convolutions and attention. Biases stay."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import accumulate
 
 import torch
@@ -52,6 +52,13 @@ class FlatWeights:
     def write(self, values: Tensor) -> None:
         for weight, part in zip(self.tensors, values.split(self.sizes), strict=True):
             weight.detach().copy_(part.view(weight.shape))
+
+    def by_layer(self, values: Tensor, statistic: Callable[[Tensor], Tensor]) -> Tensor:
+        """For each weight, that statistic of its layer's values."""
+        return torch.cat([statistic(layer).expand_as(layer) for layer in values.split(self.sizes)])
+
+    def deviations(self, values: Tensor) -> Tensor:
+        return self.by_layer(values, lambda layer: layer.std(correction=0).clamp(min=1e-12))
 
     def eligible(self) -> Tensor:
         """False where earlier pruning left a zero."""

@@ -53,7 +53,7 @@ def spelt(values: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={text(value)}" for name, value in values.items())
 
 
-def arms_of(spec: Spec, model: ModelEntry, at: At) -> list[Arm]:
+def _arms_of(spec: Spec, model: ModelEntry, at: At) -> list[Arm]:
     budgets = spec.budgets if model.budgets is None else model.budgets
     arms: list[Arm] = []
     for number, entry in enumerate(spec.methods):
@@ -75,6 +75,18 @@ def arms_of(spec: Spec, model: ModelEntry, at: At) -> list[Arm]:
     return arms
 
 
+def all_arms(spec: Spec, at: At) -> list[list[Arm]]:
+    """For each model. They are counted as they are made, so that a study past the limit is refused at once."""
+    search = spec.search
+    searched = math.prod(map(len, search.grid.values())) * len(search.seeds or [0]) if search else 0
+    found, cells = [], 0
+    for model in spec.models:
+        found.append(_arms_of(spec, model, at))
+        cells += ((len(found[-1]) + 2) * len(spec.seeds) + searched) * len(model.data or spec.data)
+        require_few_cells(cells)
+    return found
+
+
 def check(spec: Spec, at: At) -> None:
     owners: list[tuple[tuple[str | int, ...], Any]] = [((), spec)]
     owners += [((key, n), each) for key in ("models", "methods", "data") for n, each in enumerate(getattr(spec, key))]
@@ -85,8 +97,7 @@ def check(spec: Spec, at: At) -> None:
         for number, benchmark in enumerate(getattr(owner, "robustness", ())):
             with at(*place, "robustness", number):
                 parse_requests(benchmark)
-    for model in spec.models:
-        arms_of(spec, model, at)
+    all_arms(spec, at)
     for name, values in spec.search.grid.items() if spec.search else ():
         with at("search", "grid", name):
             if name not in ("model", *TrainingOptions.model_fields):

@@ -4,11 +4,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from prunelab.artifact.folder import MANIFEST, WEIGHTS, write_folder
 from prunelab.errors import PrunelabError, explained, validated
-from prunelab.files import read_versioned, write_text
+from prunelab.files import locked, read_json, read_versioned, require_inside, require_writable, write_text
 from prunelab.study.results import FORMAT_VERSION, Index, Record, Results
 
 INDEX = "study.json"
@@ -25,24 +23,15 @@ class StudyFolder:
 
     @contextmanager
     def locked(self, force: bool) -> Iterator[None]:
-        """The system frees the lock when its holder dies, however it dies."""
         if self.path.is_file():
             raise PrunelabError(f"{self.path} is a file, and a study needs a folder. Choose another --out.")
         if is_study(self.path):
             self.index()
         elif not force and any(not entry.name.startswith(".") for entry in self.path.glob("*")):
             raise PrunelabError(f"{self.path} holds other files. Choose another --out, or add --force to write there.")
-        lock = FileLock(self.path / LOCK)
-        with explained(f"Cannot write in {self.path}", "Choose another --out."):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                raise PrunelabError(f"Another run is working in {self.path}. Wait for it to end.") from None
-        try:
+        with locked(self.path / LOCK, self.path):
+            require_writable(self.path / INDEX)
             yield
-        finally:
-            lock.release()
 
     def index(self) -> Index:
         path = self.path / INDEX
@@ -56,8 +45,9 @@ class StudyFolder:
         path = self.path / "cells" / f"{key}.json"
         if not path.exists():
             return None
-        with explained(f"Cannot read {path}", "Delete it and run the study again."):
-            return Record.model_validate_json(path.read_bytes())
+        remedy = "Delete it and run the study again."
+        with explained(f"Cannot read {path}", remedy):
+            return Record.model_validate(read_json(path, self.path, remedy))
 
     def write_cell(self, key: str, record: Record, files: Mapping[str, bytes]) -> None:
         """The record comes last, so a cell that has one is whole."""
@@ -82,4 +72,6 @@ class StudyFolder:
 
 
 def artifact_files(folder: Path) -> dict[str, bytes]:
+    for name in (WEIGHTS, MANIFEST):
+        require_inside(folder / name, folder)
     return {name: (folder / name).read_bytes() for name in (WEIGHTS, MANIFEST)}

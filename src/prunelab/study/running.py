@@ -8,7 +8,7 @@ from typing import Any
 from prunelab.console import note, quietly
 from prunelab.errors import PrunelabError
 from prunelab.pipeline.runtime import require_at_least
-from prunelab.study.arms import arms_of, check, require_few_cells, spelt
+from prunelab.study.arms import all_arms, check, spelt
 from prunelab.study.dispatch import Dispatcher
 from prunelab.study.executors import executor_for
 from prunelab.study.folder import StudyFolder
@@ -39,8 +39,9 @@ def run_study(
 ) -> Results:
     """Run the cells that the folder `out` lacks. `study` is a recipe's name, a TOML file, or its keys as a mapping.
 
-    `threads` are divided among the `workers`; with `workers=0` the cells run in this process. A `dry_run` checks
-    all and writes nothing.
+    In a mapping, a model's or a data set's `name`, and `val` and `test`, can be the objects that `prune` takes.
+    `threads` are divided among the `workers`; with `workers=0`, the default for such objects, the cells run in this
+    process. A `dry_run` checks all and writes nothing.
     """
     require_at_least(0, workers=workers)
     require_at_least(1, threads=threads)
@@ -53,7 +54,11 @@ def run_study(
     folder = None if out is None else StudyFolder(Path(out).expanduser())
     try:
         with quietly(quiet):
-            plan = _Plan(study, profile, None if data is None else str(data), trust_code)
+            file = StudyFile.open(study)
+            if file.objects and workers is None and ray is None:
+                # A worker would be sent a copy of them for each cell.
+                workers = 0
+            plan = _Plan(file, profile, None if data is None else str(data), trust_code)
             if dry_run or folder is None:
                 return plan.preview(folder)
             with executor_for(workers, ray, gpus_per_cell, threads, device) as executor, folder.locked(force):
@@ -65,16 +70,14 @@ def run_study(
 class _Plan:
     """Making it checks the whole file, other profiles included, and all that the chosen profile names."""
 
-    def __init__(self, study: StudyLike, profile: str | None, data: str | None, trust_code: bool) -> None:
-        file = StudyFile.open(study)
+    def __init__(self, file: StudyFile, profile: str | None, data: str | None, trust_code: bool) -> None:
         profile = file.profile(profile)
         for each in dict.fromkeys([profile, *file.profiles]):
             check(file.spec(each), partial(file.at, each))
         self._spec, at = file.spec(profile), partial(file.at, profile)
         self._title = (self._spec.title or Path(file.name).stem) + (f" ({profile})" if profile else "")
-        arms = [arms_of(self._spec, model, at) for model in self._spec.models]
-        require_few_cells(sum(len(each) + 2 for each in arms) * len(self._spec.data) * len(self._spec.seeds))
-        self._settings = Sources(self._spec, at, file.folder, data, trust_code).settings()
+        arms = all_arms(self._spec, at)
+        self._settings = Sources(self._spec, at, file, data, trust_code).settings()
         self._arms = [arms[self._spec.models.index(setting.entry)] for setting in self._settings]
         self._searches = [list(search_cells(self._spec, setting)) for setting in self._settings]
         self._searched = [each for cells in self._searches for each in cells]

@@ -9,7 +9,7 @@ import torch
 
 from prunelab.artifact.folder import MANIFEST, WEIGHTS
 from prunelab.console import quietly
-from prunelab.data import Data
+from prunelab.data import Data, as_data
 from prunelab.data.named import DOWNLOADS
 from prunelab.errors import PrunelabError, listing, unknown
 from prunelab.evaluation.robustness.request import parse_requests
@@ -21,7 +21,7 @@ from prunelab.pipeline.subject import Subject
 from prunelab.structure.protection import protected_modules
 from prunelab.study.arms import At
 from prunelab.study.spec import DataEntry, ModelEntry, Spec
-from prunelab.study.study_file import Place
+from prunelab.study.study_file import Place, StudyFile
 from prunelab.study.task import DataSource, ModelSource
 from prunelab.training import TrainingOptions
 
@@ -50,9 +50,9 @@ def _short(name: str) -> str:
 class Sources:
     """`data` is the command's --data: a folder that has the study's files, or what replaces its only data set."""
 
-    def __init__(self, spec: Spec, at: At, folder: Path | None, data: str | None, trust_code: bool) -> None:
-        self._spec, self._at, self._trust_code = spec, at, trust_code
-        self._roots = [folder or Path(), *[Path(root) for root in [os.environ.get("PRUNELAB_DATA")] if root]]
+    def __init__(self, spec: Spec, at: At, file: StudyFile, data: str | None, trust_code: bool) -> None:
+        self._spec, self._at, self._trust_code, self._objects = spec, at, trust_code, file.objects
+        self._roots = [file.folder or Path(), *[Path(root) for root in [os.environ.get("PRUNELAB_DATA")] if root]]
         self._replacement: str | None = None
         if data is not None:
             given = Path(data).expanduser()
@@ -108,6 +108,9 @@ class Sources:
         return f"{self._find(file, 'the code')}:{function}"
 
     def _model(self, entry: ModelEntry, name: str) -> ModelSource:
+        if given := self._objects.models.get(name):
+            given.base()
+            return ModelSource(name=name, given=given, digest=_joined(given.digest()))
         if is_factory(name):
             name = self._factory(name)
         elif is_registered(name) or not (Path(name).parent.name or any((r / name).is_dir() for r in self._roots)):
@@ -122,8 +125,12 @@ class Sources:
 
     def _data(self, entry: DataEntry, place: int) -> DataSource:
         with self._at("data", place):
-            path = self._replacement or self._find(entry.name, "the data", NAMED_DATA)
-            val, test = (part and self._find(part, "the data", NAMED_DATA) for part in (entry.val, entry.test))
+            objects = self._objects.data
+            path = self._replacement or self._find(entry.name, "the data", (*NAMED_DATA, *objects))
+            val, test = (
+                part and self._find(part, "the data", (*NAMED_DATA, *objects)) for part in (entry.val, entry.test)
+            )
+            given = {name: as_data(objects[name]) for name in (path, val, test) if name in objects}
         benchmarks = []
         for owner, texts in (((), self._spec.robustness), (("data", place), entry.robustness)):
             for number, text in enumerate(texts):
@@ -132,7 +139,7 @@ class Sources:
                     source = request.source and self._find(request.source, "the benchmark", NAMED_DATA)
                     benchmarks.append(f"{request.kind}={source}" if source else request.kind)
         options = entry.options.model_dump(mode="json", exclude_unset=True, exclude={"seed"})
-        return DataSource(path=path, val=val, test=test, options=options, robustness=tuple(benchmarks))
+        return DataSource(path=path, val=val, test=test, options=options, robustness=tuple(benchmarks), given=given)
 
     def _checked(self, setting: Setting, number: int, place: int) -> Setting:
         spec, source, seed = self._spec, setting.data, self._spec.seeds[0]
@@ -145,7 +152,7 @@ class Sources:
                 protected_modules(subject.model, spec.protect)
                 if spec.baseline.from_scratch and opened.trained:
                     raise PrunelabError("The model is trained, and baseline.from_scratch is set. Leave out one.")
-                if not opened.trained and not model.code and 0 in spec.baseline.length().values():
+                if not opened.trained and model.code is None and 0 in spec.baseline.length().values():
                     raise PrunelabError("The model has no weights, and the baseline no training. Give it either.")
             trainings: list[tuple[Place, TrainingOptions]] = [(("training",), spec.training)]
             trainings += [(("baseline", "training"), spec.baseline.training)]
@@ -171,7 +178,8 @@ def _content(source: DataSource, model: ModelSource) -> list[object]:
     data: Data = source.read(model, 0)
     # A table's fingerprint may be of a sample of its rows, and a folder's is of its images' names.
     held = [(role, _digest(path)) for role, path in (("val", source.val), ("test", source.test)) if path]
-    return [[_digest(source.path), *held], [part.fingerprint() for part in data.parts()], data.classes]
+    names = [] if source.given else [_digest(source.path), *held]
+    return [names, [part.fingerprint() for part in data.parts()], data.classes]
 
 
 def _model_digest(name: str) -> str:

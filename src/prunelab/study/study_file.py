@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, get_args
 from pydantic import BaseModel, ValidationError
 
 from prunelab.errors import PrunelabError, explained, unknown
+from prunelab.study.objects import Objects
 from prunelab.study.spec import Spec
 from prunelab.training import TrainingOptions
 
@@ -35,11 +36,13 @@ class StudyFile:
     content: Mapping[str, Any]
     text: str = ""
     folder: Path | None = None
+    objects: Objects = field(default_factory=Objects)
 
     @classmethod
     def open(cls, study: StudyLike) -> "StudyFile":
         if isinstance(study, Mapping):
-            return cls("study", study, folder=Path())
+            objects = Objects()
+            return cls("study", objects.taken_from(study), folder=Path(), objects=objects)
         path = Path(study).expanduser()
         folder: Path | None = path.parent
         if not path.is_file():

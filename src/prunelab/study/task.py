@@ -6,7 +6,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf
+from torch import nn
 
 from prunelab.artifact import Artifact
 from prunelab.data import Data, TableOptions
@@ -14,6 +15,7 @@ from prunelab.methods.job import Recovery
 from prunelab.models.catalogue import is_factory
 from prunelab.pipeline import load_model
 from prunelab.pipeline.gathering import gather
+from prunelab.study.objects import GivenModel
 
 Kind: TypeAlias = Literal["search", "baseline", "control", "prune"]
 
@@ -31,13 +33,18 @@ class ModelSource(Source):
     weights: str | None = None
     base: str | None = None
     options: dict[str, Any] = {}
+    given: InstanceOf[GivenModel] | None = Field(None, exclude=True)
 
     @property
-    def code(self) -> str | None:
+    def code(self) -> nn.Module | str | None:
         """What an artifact of this model needs as its base."""
+        if self.given:
+            return self.given.base()
         return self.name if is_factory(self.name) else self.base
 
     def open(self, data: Data, seed: int, new_head: bool) -> Artifact:
+        if self.given:
+            return self.given.open(data, seed)
         files: dict[str, Any] = {"weights": self.weights, "base": self.base}
         return load_model(self.name, data, new_head=new_head, seed=seed, **files, **self.options)
 
@@ -48,8 +55,14 @@ class DataSource(Source):
     test: str | None = None
     options: dict[str, Any] = {}
     robustness: tuple[str, ...] = ()
+    # By the names that stand for them above.
+    given: dict[str, InstanceOf[Data]] = Field({}, exclude=True)
 
     def read(self, model: ModelSource, seed: int) -> Data:
+        if self.given or model.given:
+            path, val, test = (self.given.get(name or "", name) for name in (self.path, self.val, self.test))
+            reader = model.given.model if model.given else model.name
+            return gather([reader], path or "", val, test, TableOptions(**self.options, seed=seed))
         return _read(self.model_dump_json(), model.name if Path(model.name).is_dir() else "", seed)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
+from torch import nn
+
 from prunelab.artifact import load
 from prunelab.console import note, progress, warn
 from prunelab.errors import PrunelabError
@@ -21,7 +23,7 @@ def time_cells(
     folder: StudyFolder, planned: Sequence[Planned], records: Mapping[str, Record], options: LatencyOptions
 ) -> None:
     @lru_cache(maxsize=2)
-    def timed(key: str, base: str | None) -> Timed:
+    def timed(key: str, base: nn.Module | str | None) -> Timed:
         artifact = load(folder.model(key), base)
         return Timed(Deployed(artifact.model, artifact.preprocessing), options)
 

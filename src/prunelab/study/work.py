@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from prunelab import pipeline
 from prunelab.artifact import Artifact, load
 from prunelab.console import collected_warnings
@@ -58,7 +60,7 @@ def record_of(summary: dict[str, Any], warnings: list[str]) -> Record:
     )
 
 
-def opened(files: dict[str, bytes], base: str | None, folder: Path) -> Artifact:
+def opened(files: dict[str, bytes], base: nn.Module | str | None, folder: Path) -> Artifact:
     for name, content in files.items():
         (folder / name).write_bytes(content)
     return load(folder, base)

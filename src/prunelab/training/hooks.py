@@ -4,10 +4,24 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.structure.weights import prunable_weights, pruned_zeros
+from prunelab.training.journal import State
 
 
 class Hook:
-    """Override what is needed. `step` counts from 0 within one phase."""
+    """Override what is needed. `step` counts from 0 within one phase.
+
+    `remembered` names the attributes that change during a phase. A checkpoint holds them, so they must be tensors or
+    plain data.
+    """
+
+    remembered: tuple[str, ...] = ()
+
+    def state_dict(self) -> State:
+        return {name: getattr(self, name) for name in self.remembered}
+
+    def load_state_dict(self, state: State) -> None:
+        for name in self.remembered:
+            setattr(self, name, state[name])
 
     def before_step(self, step: int) -> None:
         """Before the forward pass."""

@@ -3,35 +3,23 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from prunelab.console import progress
+from prunelab.console import note, progress
 from prunelab.data import Feed
 from prunelab.structure.running import channels_last, modes_kept
+from prunelab.training.descent import Descent, Turn
 from prunelab.training.hooks import Hook, KeepZeros
+from prunelab.training.journal import Journal, Stage, State
 from prunelab.training.losses import Loss, label_loss
 from prunelab.training.settings import Recipe
 
 # Reading the loss makes a GPU wait, so it is looked at only this often.
 STEPS_BETWEEN_CHECKS = 20
-
-
-@dataclass(frozen=True)
-class Turn:
-    """One optimiser with its own data. It moves the model's `weights`, a method's `aids`, or both.
-
-    Aids, such as gates or auxiliary heads, have no weight decay, and learn at `aid_rate` times the recipe's rate.
-    """
-
-    feed: Feed
-    recipe: Recipe
-    weights: bool = True
-    aids: Sequence[nn.Parameter] = ()
-    aid_rate: float = 1.0
-    hooks: Sequence[Hook] = ()
 
 
 @dataclass
@@ -46,6 +34,11 @@ class Trainer:
     allowed: int
     spent: int = 0
     diverged: bool = False
+    journal: Journal = field(default_factory=Journal)
+
+    def another(self, allowed: int) -> "Trainer":
+        """With its own count of steps."""
+        return Trainer(self.feed, self.recipe, allowed, journal=self.journal)
 
     @property
     def remaining(self) -> int:
@@ -88,60 +81,45 @@ class Trainer:
         with modes_kept(model), channels_last(model, self.feed.example()), _trainable(model) as weights:
             model.train(any(turn.weights for turn in turns))
             zeros = [KeepZeros(model)] if keep_zeros else []
-            descents = [_Descent(model, weights, loss, turn, [*turn.hooks, *zeros], steps) for turn in turns]
-            total = torch.zeros((), device=self.feed.device)
-            for step in progress(range(steps), label, steps):
-                total += descents[step % len(descents)].take(step)
-                self.spent += 1
-                if step % STEPS_BETWEEN_CHECKS == 0 and not total.isfinite():
-                    break
-        if not total.isfinite() or not all(weight.isfinite().all() for weight in weights):
+            descents = [Descent(model, weights, loss, turn, [*turn.hooks, *zeros], steps) for turn in turns]
+            phase = _Phase(model, descents, self.feed.device)
+            phase.run(self.journal.stage(f"{label}, {steps} steps", model), steps, label)
+        self.spent += phase.done
+        if not phase.total.isfinite() or not all(weight.isfinite().all() for weight in weights):
             self.diverged = True
             model.load_state_dict(before)
 
 
-class _Descent:
-    def __init__(
-        self, model: nn.Module, weights: list[nn.Parameter], loss: Loss, turn: Turn, hooks: list[Hook], steps: int
-    ) -> None:
-        self._model, self._loss, self._recipe, self._hooks, self._steps = model, loss, turn.recipe, hooks, steps
-        groups = [
-            {"params": weights if turn.weights else [], "factor": 1.0},
-            {"params": list(turn.aids), "factor": turn.aid_rate, "weight_decay": 0.0},
-        ]
-        self._optimizer = turn.recipe.make_optimizer([group for group in groups if group["params"]])
-        self._moved = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
-        self._batches = turn.feed.shuffled(turn.recipe.batch_size, turn.recipe.augment)
-        self._epoch_length, self._taken = turn.feed.steps_per_epoch(turn.recipe.batch_size), 0
-        self._device = turn.feed.device.type
-        old_gpu = self._device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-        self._half = torch.float16 if old_gpu else torch.bfloat16
-        self._scaler = torch.GradScaler(self._device, enabled=turn.recipe.mixed_precision and old_gpu)
+class _Phase:
+    """`total` is the sum of the losses of the steps that are `done`."""
 
-    def take(self, step: int) -> Tensor:
-        for group in self._optimizer.param_groups:
-            group["lr"] = group["factor"] * self._recipe.rate(step, self._steps)
-        for hook in self._hooks:
-            hook.before_step(step)
-        with torch.autocast(self._device, self._half, enabled=self._recipe.mixed_precision):
-            value = self._loss(self._model, *next(self._batches))
-        for hook in self._hooks:
-            value = value + hook.penalty()
-        self._scaler.scale(value).backward(inputs=self._moved)
-        self._scaler.unscale_(self._optimizer)
-        if self._recipe.clip:
-            nn.utils.clip_grad_norm_(self._moved, self._recipe.clip, foreach=True)
-        for hook in self._hooks:
-            hook.after_backward()
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
-        self._optimizer.zero_grad()
-        self._taken += 1
-        for hook in self._hooks:
-            hook.after_step(step)
-            if self._taken % self._epoch_length == 0:
-                hook.after_epoch(self._taken // self._epoch_length - 1)
-        return value.detach()
+    def __init__(self, model: nn.Module, descents: Sequence[Descent], device: torch.device) -> None:
+        self._model, self._descents = model, descents
+        self.done, self.total = 0, torch.zeros((), device=device)
+
+    def run(self, stage: Stage, steps: int, label: str) -> None:
+        if state := stage.resume():
+            self._restore(state)
+            if state["finished"]:
+                return
+            note(f"{label}: going on after step {self.done:,} of {steps:,}")
+        for step in progress(range(self.done, steps), label, steps - self.done):
+            self.total += self._descents[step % len(self._descents)].take(step)
+            self.done += 1
+            if step % STEPS_BETWEEN_CHECKS == 0 and not self.total.isfinite():
+                break
+            stage.save_if_due(partial(self._state, finished=False))
+        stage.save(partial(self._state, finished=True))
+
+    def _state(self, finished: bool) -> State:
+        state = {"finished": finished, "done": self.done, "total": self.total, "model": self._model.state_dict()}
+        return state | {"descents": [descent.state(finished) for descent in self._descents]}
+
+    def _restore(self, state: State) -> None:
+        self.done, self.total = state["done"], state["total"].to(self.total)
+        self._model.load_state_dict(state["model"])
+        for descent, its_state in zip(self._descents, state["descents"], strict=True):
+            descent.restore(its_state)
 
 
 @contextmanager

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, layer_norm
 
 from prunelab.structure.running import WEIGHT_LAYERS, find_head, infer, logits_of, record_calls
+from prunelab.training.descent import Turn
 from prunelab.training.hooks import Hook
-from prunelab.training.loop import Trainer, Turn
+from prunelab.training.loop import Trainer
 from prunelab.training.losses import Forward, softened_divergence
 
 DEPTHS = 3

@@ -15,6 +15,7 @@ from prunelab.errors import PrunelabError, listing
 NO_NUMBER = "('', '-', '?', 'na', 'n/a', '#n/a', 'null', 'none')"
 # Digits with commas, spaces, a currency or a percent sign: meant as a number, and not one as it stands.
 NUMBER_LIKE = r"[-−+($€£]*\s?\d+([,\s\xa0\x{202f}''’]\d+|\.\d{3},\d+)*(\.\d+)?(e[-+]?\d+)?\s?[%$€£)]?"
+WITH_UNIT = r"-?\d+([.,]\d+)?\s?[a-zµ°/]{1,6}"
 
 
 class GeneralTable:
@@ -83,10 +84,19 @@ class GeneralTable:
             f"count(CASE WHEN {self._is_word(n)} AND regexp_full_match({self._text(n)}, '{NUMBER_LIKE}') THEN 1 END)"
             for n in wordy
         ]
-        (nearly,) = self._table.summary(likeness) if wordy else [()]
-        for (name, (numbers, words)), like in zip(wordy.items(), nearly, strict=True):
+        units = [f"count(CASE WHEN regexp_full_match({self._text(n)}, '{WITH_UNIT}') THEN 1 END)" for n in wordy]
+        (found,) = self._table.summary([*likeness, *units]) if wordy else [()]
+        doubtful = []
+        for (name, (numbers, words)), like, measured in zip(wordy.items(), found, found[len(wordy) :], strict=False):
             if numbers + like >= words - like:
                 raise PrunelabError(self._stray_word(name))
+            if numbers + like or measured > words / 2:
+                doubtful.append(name)
+        if doubtful:
+            warn(
+                f"{self._table.path}: in {listing(self._table.names[name] for name in doubtful)}, numbers stand among "
+                f"words, and all are read as categories. If that is right, add --categorical {','.join(doubtful)}."
+            )
         return list(wordy)
 
     def _stray_word(self, name: str) -> str:

@@ -8,6 +8,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from prunelab.data.dataset import class_key
 from prunelab.data.tables.options import TableOptions
 
 MOST_TEST_ROWS = 100_000
@@ -20,14 +21,14 @@ def class_names(counts: Mapping[str | None, int], groups: Mapping[str, tuple[str
         spellings[(label or "").strip()] += count
     usual: dict[str, str] = {}
     for spelling in sorted(spellings, key=lambda text: (-spellings[text], text)):
-        usual.setdefault(spelling.casefold(), spelling)
-    usual |= {name.casefold(): name for name in groups}
+        usual.setdefault(class_key(spelling), spelling)
+    usual |= {class_key(name): name for name in groups}
 
     def class_of(key: str) -> str:
-        matching = (name for name, patterns in groups.items() if any(fnmatchcase(key, p.casefold()) for p in patterns))
+        matching = (name for name, patterns in groups.items() if any(fnmatchcase(key, class_key(p)) for p in patterns))
         return next(matching, usual[key])
 
-    return {label: class_of(label.strip().casefold()) for label in counts if label and label.strip()}
+    return {label: class_of(class_key(label)) for label in counts if label and label.strip()}
 
 
 def in_order(names: set[str]) -> tuple[str, ...]:

@@ -22,6 +22,8 @@ class TableOptions(BaseModel):
     categorical: tuple[str, ...] = ()
     decimal_comma: bool = False
     encoding: Literal["utf-8", "utf-16", "latin-1"] = "utf-8"
+    header: bool = True
+    columns: tuple[str, ...] = ()
     group: dict[str, tuple[str, ...]] = {}
     undersample: str | None = None
     split: Literal["distinct", "rows"] = "distinct"
@@ -31,6 +33,11 @@ class TableOptions(BaseModel):
     @classmethod
     def _columns(cls, value: Any) -> Any:
         return tuple(sorted({column_key(name) for name in _items(value) if name.strip()}))
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _in_order(cls, value: Any) -> Any:
+        return tuple(_items(value))
 
     @field_validator("label")
     @classmethod
@@ -57,6 +64,14 @@ class TableOptions(BaseModel):
         if text is not None and not re.fullmatch(r"[1-9]\d*((\.\d+)?x)?", text):
             raise ValueError("give the most rows for a class, as in 5800, or a multiple of the smallest, as in 10x")
         return text
+
+    @property
+    def has_header(self) -> bool:
+        return self.header and not self.columns
+
+    def spelling(self) -> "TableOptions":
+        """For another file that was saved alike."""
+        return TableOptions(**self.model_dump(include={"decimal_comma", "encoding", "header", "columns"}))
 
     def over(self, earlier: "TableOptions") -> "TableOptions":
         """For another file of the same kind: what an earlier reading says of the columns and labels still holds."""

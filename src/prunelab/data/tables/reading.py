@@ -51,9 +51,12 @@ def open_source(path: Path, options: TableOptions, labelled: bool = True) -> tup
             raise PrunelabError(f"{listing(loose)} has no label. Put captures in one folder for each label.")
         return captures, options
     table = TableFile(path, options)
-    label = options.label or "label"
+    numbered = not (options.header or options.columns or table.typed)
+    label = options.label or (list(table.columns)[-1] if numbered and labelled else "label")
     if labelled:
-        table.require([label], "Name the column with the classes with --label.")
+        table.require(
+            [label], "Name the column with the classes with --label. If the first line is data, add --no-header."
+        )
     present = label if label in table.columns else None
     if is_packet_table(table):
         kept_features(options.drop)

@@ -64,5 +64,5 @@ def _fitted(pricing: Pricing, layers: dict[str, LinearLayer | None]) -> Trial:
             trial.origins[layer, "weight"] = origin
             for parameter in layer.parameters():
                 parameter.zero_()
-        repair(trial.model, pricing.graph, trial.origins, pricing.sampled, pricing.calibration)
+        repair(trial.model, pricing.graph, trial.origins, pricing.sampled, pricing.calibration, pricing.journal)
     return trial

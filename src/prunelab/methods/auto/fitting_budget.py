@@ -34,8 +34,12 @@ class Gauge:
         if kind == "flash":
             return CModel.of(self._deployed(model), self._int8).flash
         options = self._job.latency
-        before, after = interleaved([self._original, Timed(self._deployed(model), options)], options.seconds)
-        return after.median / before.median
+
+        def share() -> float:
+            before, after = interleaved([self._original, Timed(self._deployed(model), options)], options.seconds)
+            return float(after.median / before.median)
+
+        return self._job.trainer.journal.once("Timing", share)
 
     def ceiling(self, kind: str) -> float:
         limits = [limit for limit in self._job.budget.limits if limit.kind == kind]

@@ -64,6 +64,8 @@ def largest_shape(job: Job, gauge: Gauge, cuts_inputs: bool) -> Shape | None:
 class Selector(Hook):
     """`probe` is a zero that is added to the inputs, so that a backward pass to it goes through them."""
 
+    remembered = ("open", "_scores")
+
     def __init__(self, size: int, count: int, steps: int, device: torch.device) -> None:
         self.open, self._scores = torch.ones(size, device=device), torch.zeros(size, device=device)
         self.probe = nn.Parameter(torch.zeros((), device=device))

@@ -111,7 +111,7 @@ def _cut_and_repaired(job: Job, form: Form, root: Pricing, gauge: Gauge) -> Tria
     if edits:
         unrepaired = trial.copy()
         with torch.no_grad():
-            repair(trial.model, root.graph, trial.origins, root.sampled, root.calibration)
+            repair(trial.model, root.graph, trial.origins, root.sampled, root.calibration, root.journal)
         if _divergence(job, unrepaired.model, CHECKED_SAMPLES) < _divergence(job, trial.model, CHECKED_SAMPLES):
             note("On validation inputs the repair did not help, so it was undone. More calibration data may.")
             return unrepaired

@@ -26,6 +26,7 @@ from prunelab.structure.protection import protected_modules
 from prunelab.structure.running import inside, runs
 from prunelab.structure.sites import Site, find_sites
 from prunelab.structure.tensors import sharing_copy
+from prunelab.training.journal import State
 
 # ONNX Runtime spends about this many FLOPs' time on each layer, whatever its size.
 LAYER_OVERHEAD = 1e5
@@ -42,6 +43,7 @@ class Pricing:
         self, model: nn.Module, job: Job, calibration: Calibration, min_width: float, inputs: bool, depth: bool = True
     ) -> None:
         self.model, self.calibration, self._min_width = model, calibration, min_width
+        self.journal = job.trainer.journal
         block_map = find_blocks(model, job.example)
         if block_map.graph is None:
             raise ExportError(f"{block_map.export_error} auto needs that graph; consensus does not.")
@@ -74,6 +76,12 @@ class Pricing:
         self._in_block = np.array(
             [[self._holds(block, place) for place in places] for block in self.blocks], float
         ).reshape(-1, len(places))
+        within = [
+            [all(self._holds(block, layer) for layer in g.layers) for g in self.map.groups]
+            + [False] * bool(self._first)
+            for block in self.blocks
+        ]
+        self._within = np.array(within, bool).reshape(len(self.blocks), len(self.map.groups) + bool(self._first))
         name = self._names[self._first.owner[0]] if self._first else None
         self._reads_inputs = np.array([place in (name, f"{name}.weight") for place in places])
         self._per_unit, self._full = (
@@ -88,15 +96,10 @@ class Pricing:
         levels = list(
             map(np.array, Allocation(self.map, self._widths, round_to, self._min_width, self.engine.frozen).levels())
         )
-        within = [
-            [all(self._holds(block, layer) for layer in g.layers) for g in self.map.groups] for block in self.blocks
-        ]
         if self._first:
             levels.append(np.arange(self._first.weight.shape[1], 0, -1))
-            within = [[*row, False] for row in within]
         losses = [curve.losses[::-1] for curve in self.curves] or [np.zeros(each[0] + 1) for each in levels]
-        inside_blocks = np.array(within, bool).reshape(len(self.blocks), len(levels))
-        return Choices(losses, levels, self._block_losses, inside_blocks, self._stages, self.sizes)
+        return Choices(losses, levels, self._block_losses, self._within, self._stages, self.sizes)
 
     def sizes(self, counts: np.ndarray, gone: np.ndarray) -> dict[str, np.ndarray]:
         """`latency` is a stand-in for time, in FLOPs."""
@@ -114,8 +117,14 @@ class Pricing:
     def measure(self) -> None:
         if self.curves or self._block_losses.any():
             return
-        ledger, batch = self.map.ledger, next(iter(self.calibration))
-        graph = capture(self.model, batch)
+        self.graph = capture(self.model, next(iter(self.calibration)))
+        found = self.journal.once("Pricing", self._measured)
+        self.curves = [Curve(order.cpu().numpy(), losses.cpu().numpy()) for order, losses in found["curves"]]
+        self._block_losses = np.array(found["blocks"], float)
+        self.sampled = {(self.model.get_submodule(name), key): each for (name, key), each in found["sampled"].items()}
+
+    def _measured(self) -> State:
+        ledger, graph = self.map.ledger, self.graph
         batched = dict(zip([self._graph.input, *self._graph.nodes], [graph.input, *graph.nodes], strict=False))
         sites = {site.owner: site for site in find_sites(graph) if site.owner in self._sites}
         site_of = {site.node: sites[owner] for owner, site in self._sites.items() if owner in sites}
@@ -123,7 +132,7 @@ class Pricing:
         found = survey(
             graph, list(sites.values()), {(batched[each.source], each.axis) for each in others}, self.calibration
         )
-        self.graph, self.sampled = graph, {site.owner: each.sampled for site, each in found.moments.items()}
+        sampled = {(self._names[site.owner[0]], site.owner[1]): each.sampled for site, each in found.moments.items()}
 
         @cache
         def reader(site: Site) -> Reader:
@@ -134,25 +143,28 @@ class Pricing:
         for each in others:
             if (losses := found.plain.get((batched[each.source], each.axis))) is not None:
                 np.add.at(plain, self.map.unit_of[ledger.ids(each.source, each.axis)], losses.cpu().numpy())
+        curves, blocks = [], []
         for group in progress(self.map.groups, "Pricing", len(self.map.groups)):
             readers = [(reader(site), columns) for site, columns in self._readers(group, site_of) if site in seen]
-            self.curves.append(curve_of(readers, torch.from_numpy(plain[group.units])))
+            curves.append(curve_of(readers, torch.from_numpy(plain[group.units])))
         if self._first:
             count = self._first.weight.shape[1]
-            self.curves.append(
+            curves.append(
                 curve_of(
                     [(reader(site_of[self._first.node]), torch.arange(count)[:, None])], torch.zeros(count).double()
                 )
             )
-        for number, block in enumerate(self.blocks):
+        for block in self.blocks:
             ends = [reader(site_of[end.node]) for end in self._ends(block) if site_of.get(end.node) in seen]
-            self._block_losses[number] = sum(end.variation + BLOCK_CONSTANT * end.constant for end in ends)
+            blocks.append(sum(end.variation + BLOCK_CONSTANT * end.constant for end in ends))
+        tensors = [(torch.from_numpy(curve.order), torch.from_numpy(curve.losses)) for curve in curves]
+        return {"curves": tensors, "blocks": blocks, "sampled": sampled}
 
     def edits(self, plan: Plan) -> list[Edit] | None:
         """None if a group failed its check. It is frozen then, and the plan must be made again."""
         cut, frozen = self.map.everything(), len(self.engine.frozen)
         orders = [curve.order for curve in self.curves] or [np.arange(levels[0]) for levels in self.choices(1).levels]
-        alive = ~self.choices(1).within[plan.gone].any(0)
+        alive = ~self._within[plan.gone].any(0)
         for group, order, count, lives in zip(self.map.groups, orders, plan.counts, alive, strict=False):
             cut[group.units[order[: (len(group) - count) * lives]]] = False
         _, narrowing = self.engine.checked(lambda: cut if len(self.engine.frozen) == frozen else self.map.everything())
@@ -167,7 +179,7 @@ class Pricing:
 
     def record(self, plan: Plan) -> dict[str, Any]:
         """For the result's details, in the form that the other methods have."""
-        counts = plan.counts * ~self.choices(1).within[plan.gone].any(0)
+        counts = plan.counts * ~self._within[plan.gone].any(0)
         return {
             "rounds": [{"removed": self.blocks[number].name} for number in plan.gone.nonzero()[0]],
             "groups": [

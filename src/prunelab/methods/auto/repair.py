@@ -19,6 +19,7 @@ from prunelab.structure.program import Program, Step
 from prunelab.structure.sites import Owner, Site, find_sites, inference_state
 from prunelab.structure.spilling import activations
 from prunelab.structure.weights import pruned_zeros
+from prunelab.training.journal import Journal, State
 
 # Each pulls the weights towards those that they had. Held-out batches choose among them, and no change at all.
 RIDGES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
@@ -40,6 +41,7 @@ def repair(
     origins: Mapping[Owner, Origin],
     sampled: Mapping[Owner, list[tuple[Tensor, Tensor]]],
     calibration: Calibration,
+    journal: Journal,
 ) -> None:
     """`sampled` has, for each of the original's sites and each batch, the positions to fit on and their weights."""
     graph = capture(model, next(iter(calibration)))
@@ -50,12 +52,20 @@ def repair(
         if s.owner in origins and origins[s.owner].owner in sampled
     ]
     student, teacher = (Program(map(Step.of, each.nodes), [each.logits]) for each in (graph, original))
-    state, their_state = inference_state(graph), inference_state(original)
-    done = their_done = 0
+    done = their_done = fitted = 0
+    stage = journal.stage("Repairing", model)
+
+    def so_far() -> State:
+        return {"fitted": fitted, "model": model.state_dict()}
+
     with activations() as store:
         for number, batch in enumerate(calibration):
             store.put(number, {graph.input: batch.clone(), original.input: batch.clone()})
-        for site, their_site in progress(pairs, "Repairing", len(pairs)):
+        if earlier := stage.resume():
+            fitted = earlier["fitted"]
+            model.load_state_dict(earlier["model"])
+        state, their_state = inference_state(graph), inference_state(original)
+        for site, their_site in progress(pairs[fitted:], "Repairing", len(pairs) - fitted):
             here, there = student.position[site.node], teacher.position[their_site.node]
             kept, batches = origins[site.owner].outputs.to(site.weight.device), sampled[their_site.owner]
             ends = torch.tensor([0, *(len(positions) for positions, _ in batches)]).cumsum(0).tolist()
@@ -84,6 +94,9 @@ def repair(
             state[site.given["weight"]] = (
                 site.weight.to(memory_format=torch.channels_last) if site.weight.ndim == 4 else site.weight
             )
+            fitted += 1
+            stage.save_if_due(so_far)
+    stage.save(so_far)
 
 
 def _fit(

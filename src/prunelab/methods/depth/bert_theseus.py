@@ -18,6 +18,7 @@ from prunelab.structure.cost import Cost
 from prunelab.structure.protection import protected_modules
 from prunelab.structure.succession import LinearRun, Run, RunFinder, stand_ins
 from prunelab.training import Hook, Turn
+from prunelab.training.journal import State
 
 
 class BertTheseusOptions(Options):
@@ -33,9 +34,15 @@ class BertTheseusOptions(Options):
 
 
 class Replacement(Hook):
-    def __init__(self, options: BertTheseusOptions, steps: int) -> None:
-        self._options, self._steps = options, steps
+    def __init__(self, successors: nn.Module, options: BertTheseusOptions, steps: int) -> None:
+        self._successors, self._options, self._steps = successors, options, steps
         self.probability = options.start
+
+    def state_dict(self) -> State:
+        return self._successors.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self._successors.load_state_dict(state)
 
     def before_step(self, step: int) -> None:
         start = self._options.start
@@ -62,7 +69,7 @@ def bert_theseus(job: Job, options: BertTheseusOptions) -> None:
         successors = nn.ModuleList(run.successor(job.model, batches) for run in runs).requires_grad_().train()
         started = {key: value.clone() for key, value in successors.state_dict().items()}
         steps = job.trainer.before_last_phase(options.replacing)
-        replacement = Replacement(options, steps)
+        replacement = Replacement(successors, options, steps)
         turn = Turn(job.train, job.trainer.recipe, weights=False, aids=[*successors.parameters()], hooks=[replacement])
         with stand_ins(runs, list(successors), replacement.draw):
             job.trainer.take_turns(job.model, steps, job.loss, [turn], label="Replacing")

@@ -50,7 +50,7 @@ def consensus(job: Job, options: ConsensusOptions) -> None:
     head = HeadFeatures(job.model, removal.block_map, job.example)
     batches = [inputs for inputs, _ in sample.batches(batch)]
 
-    def choose(candidates: list[Block], removed: list[Block]) -> tuple[Block, dict[str, Any]]:
+    def voted(candidates: list[Block], removed: list[Block]) -> dict[str, Any]:
         features, without = head.measure(batches, candidates, removed)
         if not features.isfinite().all():
             raise PrunelabError("The model's features are NaN or infinite. Check its weights and normalisation.")
@@ -61,7 +61,10 @@ def consensus(job: Job, options: ConsensusOptions) -> None:
         scores = reference.distances_of_all([without[block] for block in candidates], measured)
         by_block = dict(zip((block.name for block in candidates), scores, strict=True))
         distances = {metric: {name: found[metric] for name, found in by_block.items()} for metric in measured}
-        record = vote(distances, options.metrics) | {"pooled_classes": reference.pooled}
+        return vote(distances, options.metrics) | {"pooled_classes": reference.pooled}
+
+    def choose(candidates: list[Block], removed: list[Block]) -> tuple[Block, dict[str, Any]]:
+        record = job.trainer.journal.once("Voting", lambda: voted(candidates, removed))
         return next(block for block in candidates if block.name == record["removed"]), record
 
     removal.run(choose)

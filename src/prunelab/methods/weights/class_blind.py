@@ -8,4 +8,4 @@ from prunelab.methods.weights.sparsifying import APPLIES_TO, RetrainingOptions, 
 @register("class-blind", applies_to=APPLIES_TO, budgets=("weights",), options=RetrainingOptions)
 def class_blind(job: Job, options: RetrainingOptions) -> None:
     """Cut once, at one threshold for all layers, and fine-tune under the mask."""
-    Rounds(job, options.first_cut(job), 1, lambda target: target.weights.read().abs()).run()
+    Rounds(job, options.first_cut(job), 1).run()

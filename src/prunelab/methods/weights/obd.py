@@ -10,7 +10,6 @@ from prunelab.data import Feed
 from prunelab.methods.job import Job
 from prunelab.methods.registry import register
 from prunelab.methods.weights.sparsifying import APPLIES_TO, Rounds, RoundsOptions
-from prunelab.methods.weights.target import WeightTarget
 from prunelab.structure.running import evaluating, logits_of
 
 # Up to this many classes times weights, each class gets its own backward pass.
@@ -21,15 +20,20 @@ class ObdOptions(RoundsOptions):
     samples: int = Field(512, ge=1, description="Training samples for the curvature in each round.")
 
 
+class SaliencyRounds(Rounds):
+    def __init__(self, job: Job, options: ObdOptions) -> None:
+        super().__init__(job, options.first_cut(job), options.rounds)
+        self._sample = job.calibration(options.samples)
+
+    def scores(self) -> Tensor:
+        curvature = gauss_newton_diagonal(self._job.model, self.weights.tensors, self._sample)
+        return curvature * self.weights.read().square() / 2
+
+
 @register("obd", applies_to=APPLIES_TO, budgets=("weights",), options=ObdOptions)
 def obd(job: Job, options: ObdOptions) -> None:
     """Cut the weights whose removal raises the loss least, to second order, in rounds with retraining."""
-
-    def saliency(target: WeightTarget) -> Tensor:
-        curvature = gauss_newton_diagonal(job.model, target.weights.tensors, job.calibration(options.samples))
-        return curvature * target.weights.read().square() / 2
-
-    Rounds(job, options.first_cut(job), options.rounds, saliency).run()
+    SaliencyRounds(job, options).run()
 
 
 def gauss_newton_diagonal(model: nn.Module, weights: Sequence[nn.Parameter], feed: Feed) -> Tensor:

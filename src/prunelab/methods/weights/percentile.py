@@ -11,11 +11,18 @@ from prunelab.methods.registry import register
 from prunelab.methods.weights.pruner import NonFiniteError, PercentileOptions, PercentilePruner
 from prunelab.methods.weights.sparsifying import APPLIES_TO, target_of, train_with
 from prunelab.training import Hook
+from prunelab.training.journal import State
 
 
 class Pruning(Hook):
     def __init__(self, pruner: PercentilePruner) -> None:
         self._pruner = pruner
+
+    def state_dict(self) -> State:
+        return self._pruner.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self._pruner.load_state_dict(state)
 
     def after_step(self, step: int) -> None:
         self._pruner.step()

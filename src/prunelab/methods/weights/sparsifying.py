@@ -1,7 +1,8 @@
 """What the weight methods share: one training run, with cuts along the way, and its history."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -42,11 +43,14 @@ def train_with(job: Job, hooks: Sequence[Hook]) -> None:
 
 
 class Rounds(Hook):
-    """Cut by `score` in several rounds, for good, and hold the zeros in between."""
+    """Cut the lowest `scores` in several rounds, for good, and hold the zeros in between."""
 
-    def __init__(self, job: Job, first: int, rounds: int, score: Callable[[WeightTarget], Tensor]) -> None:
-        self._job, self._target, self._score = job, target_of(job), score
-        self._kept = self._target.weights.eligible()
+    remembered: tuple[str, ...] = ("_plan", "_kept", "_masks", "_events")
+
+    def __init__(self, job: Job, first: int, rounds: int) -> None:
+        self._job, self._target = job, target_of(job)
+        self.weights = self._target.weights
+        self._kept = self.weights.eligible()
         start, span = int(self._kept.sum()), LAST_CUT * (job.trainer.remaining - first)
         if period := job.trainer.recipe.period:
             job.trainer.expect(rounds + bool(first))
@@ -59,14 +63,17 @@ class Rounds(Hook):
             for i in range(rounds)
         ]
         self._masks: list[Tensor] = []
-        job.details["events"] = []
+        self._events: list[dict[str, Any]] = []
+
+    def scores(self) -> Tensor:
+        return self.weights.read().abs()
 
     def before_step(self, step: int) -> None:
         while self._plan and self._plan[0][0] <= step:
             self._cut(*self._plan.pop(0))
 
     def after_step(self, step: int) -> None:
-        for weight, mask in zip(self._target.weights.tensors, self._masks, strict=False):
+        for weight, mask in zip(self.weights.tensors, self._masks, strict=False):
             weight.detach().mul_(mask)
 
     def run(self) -> None:
@@ -74,15 +81,15 @@ class Rounds(Hook):
         self.before_step(self._job.trainer.allowed)
         # Again, since a diverged run goes back to the weights that it started with.
         self.after_step(0)
-        self._job.details["emptied"] = self._target.report_emptied()
+        self._job.details |= {"events": self._events, "emptied": self._target.report_emptied()}
 
     def _cut(self, step: int, count: int) -> None:
-        weights, before = self._target.weights, int(self._kept.sum())
-        scores = self._score(self._target).nan_to_num(0.0).where(self._kept, -torch.inf)
+        weights, before = self.weights, int(self._kept.sum())
+        scores = self.scores().nan_to_num(0.0).where(self._kept, -torch.inf)
         self._kept, threshold = highest(scores, count)
         parts = self._kept.split(weights.sizes)
         self._masks = [part.view(w.shape).to(w.dtype) for part, w in zip(parts, weights.tensors, strict=True)]
         self.after_step(step)
         density = {name: float(part.float().mean()) for name, part in zip(weights.names, parts, strict=True)}
         event = {"step": step, "threshold": float(threshold), "kept": count, "cut": before - count, "recovered": 0}
-        self._job.details["events"].append(event | {"density": density})
+        self._events.append(event | {"density": density})

@@ -5,7 +5,6 @@ on learning while it is cut. Here c is solved for the budget at each update of t
 with an exact cut, early enough for the last steps to retrain it.
 """
 
-from functools import cached_property
 from random import Random
 
 import torch
@@ -31,10 +30,18 @@ def updated_mask(magnitudes: Tensor, thresholds: Tensor, kept: Tensor) -> Tensor
 
 
 class Surgery(Hook):
+    remembered = ("_kept", "_held", "_moments", "closed", "spliced")
+
     def __init__(self, job: Job, options: SurgeryOptions) -> None:
-        self.target, self._gamma, self._random = target_of(job), options.gamma, Random(job.seed)
+        self.target, random = target_of(job), Random(job.seed)
         self._first = options.first_cut(job)
         self._last = max(self._first, round((1 - options.settle) * job.trainer.remaining))
+        self._updates = {
+            step
+            for step in range(self._first, self._last)
+            if random.random() < 1 / (1 + options.gamma * (step - self._first))
+        }
+        self._moments: tuple[Tensor, Tensor] | None = None
         self._eligible = self._kept = self.target.weights.eligible()
         self._held = torch.zeros_like(self._kept, dtype=torch.float32)
         self.closed, self.spliced = False, 0
@@ -42,9 +49,9 @@ class Surgery(Hook):
     def before_step(self, step: int) -> None:
         if step >= self._last and not self.closed:
             self.close()
-        elif self._first <= step < self._last and self._random.random() < 1 / (1 + self._gamma * (step - self._first)):
+        elif step in self._updates:
             values = self._values()
-            mean, deviation = self._moments
+            mean, deviation = self._layer_moments()
             _, c = highest(self._scores(values), self.target.count)
             self._apply(values, updated_mask(values.abs(), mean + c * deviation, self._kept) & self._eligible)
 
@@ -69,16 +76,16 @@ class Surgery(Hook):
         self._kept, self._held = kept, values * ~kept
         self.target.weights.write(values * kept)
 
-    @cached_property
-    def _moments(self) -> tuple[Tensor, Tensor]:
+    def _layer_moments(self) -> tuple[Tensor, Tensor]:
         """Taken once, at the first cut. If they followed the weights, a starved layer could never grow back in."""
-        layers = self._values().abs().split(self.target.weights.sizes)
-        mean = torch.cat([layer.mean().expand_as(layer) for layer in layers])
-        return mean, torch.cat([layer.std(correction=0).clamp(min=1e-12).expand_as(layer) for layer in layers])
+        if self._moments is None:
+            weights, magnitudes = self.target.weights, self._values().abs()
+            self._moments = weights.by_layer(magnitudes, torch.mean), weights.deviations(magnitudes)
+        return self._moments
 
     def _scores(self, values: Tensor) -> Tensor:
         """The c at which each weight sits exactly on its layer's threshold."""
-        mean, deviation = self._moments
+        mean, deviation = self._layer_moments()
         return ((values.abs() - mean) / deviation).where(self._eligible, -torch.inf)
 
 

@@ -21,6 +21,7 @@ from prunelab.structure.protection import protected_modules
 from prunelab.structure.running import CONVOLUTIONS, WEIGHT_LAYERS
 from prunelab.structure.tensors import named_tensors
 from prunelab.training import Hook, Turn
+from prunelab.training.journal import State
 
 
 class AdmmOptions(WidthOptions):
@@ -74,6 +75,14 @@ class Admm(Hook):
         self._constraints, self._rho = constraints, options.rho
         self._period = max(1, steps // options.updates)
         self._growth = (options.final_rho / options.rho) ** (self._period / max(steps, 1))
+
+    def state_dict(self) -> State:
+        return {"rho": self._rho, "constraints": [(each.copy, each.dual) for each in self._constraints]}
+
+    def load_state_dict(self, state: State) -> None:
+        self._rho = state["rho"]
+        for each, (copy, dual) in zip(self._constraints, state["constraints"], strict=True):
+            each.copy, each.dual = copy, dual
 
     @torch.no_grad()
     def after_backward(self) -> None:

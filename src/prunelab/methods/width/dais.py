@@ -33,6 +33,8 @@ class DaisOptions(WidthOptions):
 
 
 class Indicators(Hook):
+    remembered = ("_sharpness",)
+
     def __init__(self, job: Job, narrowing: Narrowing, options: DaisOptions, steps: int) -> None:
         self.gates = Gates(narrowing.map)
         self.logits = nn.Parameter(self.gates.filled(1.0) + 0.01 * torch.randn_like(self.gates.filled(1.0)))

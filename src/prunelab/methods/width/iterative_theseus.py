@@ -42,6 +42,8 @@ def replacements(sizes: list[int], targets: list[int], options: IterativeTheseus
 
 
 class Sweep(Hook):
+    remembered = ("_open", "done")
+
     def __init__(self, job: Job, narrowing: Narrowing, options: IterativeTheseusOptions) -> None:
         self._job, self._map, self._options = job, narrowing.map, options
         self._gates = Gates(narrowing.map)

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from prunelab.structure.channels.ledger import Consumer
-from prunelab.structure.graph import CONVOLUTION_OPS, arguments, operation, shape_of
+from prunelab.structure.graph import CONVOLUTION_OPS, arguments, operation, shape_of, window_of
 
 OUTPUTS_PER_POSITION = 8
 
@@ -36,15 +36,10 @@ def _dense(weight: Tensor, groups: int) -> Tensor:
 
 
 def _sampled(consumer: Consumer, inputs: Tensor, weight: Tensor, kernel: torch.Size, positions: int) -> Tensor:
-    given, sides = arguments(consumer.node), shape_of(consumer.node)[-len(kernel) :]
+    sides = shape_of(consumer.node)[-len(kernel) :]
     windows = inputs if inputs.ndim == len(kernel) + 2 else inputs[None]
-    for axis, taps in enumerate(kernel):
-        stride, dilation = ((list(given[key]) * len(kernel))[axis] for key in ("stride", "dilation"))
-        span = dilation * (taps - 1) + 1
-        if isinstance(given["padding"], str):
-            total = span - 1 if given["padding"] == "same" else 0
-        else:
-            total = 2 * (list(given["padding"]) * len(kernel))[axis]
+    for axis, (stride, dilation, total) in enumerate(window_of(consumer.node, kernel)):
+        span = dilation * (kernel[axis] - 1) + 1
         amounts = [0, 0] * (windows.ndim - axis - 3) + [total // 2, total - total // 2]
         windows = pad(windows, amounts).unfold(2 + axis, span, stride)[..., ::dilation]
     count = len(windows) * positions

@@ -1,0 +1,116 @@
+"""Image files, which are decoded a batch at a time."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from prunelab.console import warn
+from prunelab.data.preprocessing import ArrayPreprocessing, Preprocessing
+from prunelab.errors import PrunelabError, explained, listing
+
+EXTENSIONS = {
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".ppm",
+    ".pgm",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".gif",
+    ".avif",
+}
+NOT_READ = {".heic", ".heif", ".jxl", ".svg", ".dng", ".cr2", ".nef", ".arw"}
+USUAL_SIDE = 224
+MOST_FILES_CHECKED = 100_000
+MOST_SCALED_PIXELS = 2**27
+
+
+@dataclass(frozen=True)
+class FolderStore:
+    root: Path
+    files: list[str]
+
+    def read(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
+        assert isinstance(preprocessing, ArrayPreprocessing)
+        shape = preprocessing.shape or self.shape()
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            paths = [self.root / self.files[row] for row in rows.tolist()]
+            return torch.stack(list(pool.map(lambda path: _decode(path, shape, preprocessing), paths)))
+
+    def shape(self) -> tuple[int, ...]:
+        """The images' own size if a spread of them agree on one that is small, else the usual 224."""
+        images = [_open(self.root / file) for file in self.files[:: max(1, len(self.files) // 8)]]
+        channels = 1 if all(image.mode in ("1", "L", "LA", "I;16") for image in images) else 3
+        width, height = images[0].size
+        if any(image.size != (width, height) for image in images) or max(width, height) > USUAL_SIDE:
+            width = height = USUAL_SIDE
+        return channels, height, width
+
+    def require_readable(self) -> None:
+        """By their headers, so that most bad files are named before the work and not in the middle of it."""
+        if bad := [file for file in self.files[:MOST_FILES_CHECKED] if not _opens(self.root / file)]:
+            raise PrunelabError(f"Cannot read these images in {self.root}: {listing(bad, 10)}. Remove or replace them.")
+
+    def digest(self) -> bytes:
+        return hashlib.sha256("\0".join(self.files).encode(errors="surrogateescape")).digest()
+
+
+def image_files(folder: Path, root: Path) -> list[str]:
+    """The images below `folder` that are not hidden, as paths from `root`."""
+    paths = (file.relative_to(root) for file in folder.rglob("*"))
+    files = [file for file in paths if not any(part.startswith(".") for part in file.parts)]
+    if others := sorted(file.name for file in files if file.suffix.lower() in NOT_READ):
+        warn(f"{folder}: {listing(others, 3)} cannot be read, and will be left out. Convert such files to JPEG or PNG.")
+    return sorted(file.as_posix() for file in files if file.suffix.lower() in EXTENSIONS and not (root / file).is_dir())
+
+
+def _opens(path: Path) -> bool:
+    try:
+        Image.open(path).close()
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
+    return True
+
+
+def _open(path: Path) -> Image.Image:
+    with explained(f"Cannot read the image {path}", "Remove or replace it."), Image.open(path) as image:
+        return ImageOps.exif_transpose(image)
+
+
+def _decode(path: Path, shape: tuple[int, ...], preprocessing: ArrayPreprocessing) -> Tensor:
+    from torchvision.transforms import functional
+
+    if len(shape) != 3 or shape[0] not in (1, 3):
+        raise PrunelabError(f"The model takes inputs of shape {shape}, which images such as {path} are not.")
+    channels, height, width = shape
+    image = _open(path)
+    if image.mode == "F":
+        raise PrunelabError(
+            f"The image {path} has floating-point pixels, of an unknown range. Save it with 8 or 16 bits."
+        )
+    if image.mode.startswith("I"):
+        image = image.convert("I").point(lambda value: value / 257)
+    elif image.mode == "P":
+        image = image.convert("RGBA")
+    image = image.convert("L" if channels == 1 else "RGB")
+    tall, wide = int(height / preprocessing.crop), int(width / preprocessing.crop)
+    if image.width * tall >= image.height * wide:
+        size = image.width * tall // image.height, tall
+    else:
+        size = wide, image.height * wide // image.width
+    if size[0] * size[1] > MOST_SCALED_PIXELS:
+        raise PrunelabError(
+            f"Scaled for the model, {path} would pass the limit of {MOST_SCALED_PIXELS:,} pixels. Crop it."
+        )
+    image = image.resize(size, Image.Resampling[preprocessing.interpolation.upper()])
+    pixels: Tensor = functional.pil_to_tensor(functional.center_crop(image, [height, width]))
+    return pixels

@@ -1,0 +1,69 @@
+"""A folder of checkpoints, which has a subfolder for each run: the same model, data and settings find theirs again."""
+
+import hashlib
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+
+from prunelab.console import note
+from prunelab.data import Feed
+from prunelab.errors import PrunelabError
+from prunelab.files import locked
+from prunelab.pipeline.runtime import runtime
+from prunelab.pipeline.subject import Subject
+from prunelab.structure.tensors import weights_digest
+from prunelab.training import Journal, Trainer
+
+RUNS = "run-" + "[0-9a-f]" * 16
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: str | PathLike[str] | None
+    every: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.every is not None and not self.every >= 0:
+            raise PrunelabError(f"--checkpoint-every takes seconds, from 0, not {self.every}.")
+
+    @contextmanager
+    def kept_for(self, subject: Subject, trainer: Trainer, val: Feed, *settings: object) -> Iterator[None]:
+        """Gives the trainer its journal. `settings` are all else that decides the weights."""
+        if self.folder is None:
+            yield
+            return
+        # A Dataset's transforms may draw random numbers when it is fingerprinted.
+        with runtime(0):
+            inputs = [
+                subject.given.preprocessing.model_dump(),
+                trainer.feed.samples.fingerprint(),
+                val.samples.fingerprint(),
+            ]
+        software = [version("prunelab"), version("torch"), subject.device.type]
+        run = ascii([weights_digest(subject.model), inputs, trainer.recipe, trainer.allowed, settings, software])
+        folder = Path(self.folder).expanduser() / f"run-{hashlib.sha256(run.encode()).hexdigest()[:16]}"
+        if not folder.exists() and any(folder.parent.glob(RUNS)):
+            note(
+                f"The checkpoints in {folder.parent} are of another model, data or settings, so this run starts afresh."
+            )
+        with locked(folder.with_suffix(".lock"), folder.parent):
+            # What a kill in the middle of a write left.
+            for scratch in folder.glob(".*.pt"):
+                scratch.unlink()
+            trainer.journal = Journal(folder, self.every, str(subject.device))
+            yield
+
+
+def discard_checkpoints(folder: Path, only_if_empty: bool = False) -> None:
+    """Any other files in the folder stay."""
+    if not only_if_empty:
+        for run in folder.glob(RUNS):
+            shutil.rmtree(run, ignore_errors=True)
+        for lock in folder.glob(f"{RUNS}.lock"):
+            lock.unlink()
+    with suppress(OSError):
+        folder.rmdir()

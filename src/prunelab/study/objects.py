@@ -1,0 +1,94 @@
+"""Models and data that a study is handed as Python objects, where a file has names and paths."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from os import PathLike, fspath
+from typing import Any
+
+import torch
+from torch import nn
+
+from prunelab.artifact import Artifact
+from prunelab.artifact.lineage import RETURNED
+from prunelab.data import Data
+from prunelab.errors import PrunelabError
+from prunelab.pipeline.subject import PreprocessingLike, Subject
+from prunelab.structure.tensors import weights_digest
+
+
+@dataclass(frozen=True)
+class GivenModel:
+    model: nn.Module | Artifact
+    preprocessing: PreprocessingLike | None = None
+    unpruned: nn.Module | None = None
+
+    def open(self, data: Data, seed: int) -> Artifact:
+        return Subject.of(self.model, data, self.preprocessing, torch.device("cpu"), seed).given
+
+    @property
+    def module(self) -> nn.Module:
+        return self.model.model if isinstance(self.model, Artifact) else self.model
+
+    def base(self) -> nn.Module | None:
+        """What the artifacts of this model's cells are opened with."""
+        manifest = self.model.manifest if isinstance(self.model, Artifact) else RETURNED.get(self.model)
+        if manifest and not manifest.base.custom:
+            return None
+        if manifest and manifest.edits and self.unpruned is None:
+            raise PrunelabError('The model is pruned already. Give an unpruned one of its class too, as "base".')
+        return self.module if self.unpruned is None else self.unpruned
+
+    def digest(self) -> str:
+        own = self.model.manifest.model_dump_json() if isinstance(self.model, Artifact) else ""
+        return ascii([weights_digest(self.module), self.preprocessing, own])
+
+
+@dataclass
+class Objects:
+    """Each is known to the rest of the study by a name that no file has."""
+
+    models: dict[str, GivenModel] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.models or self.data)
+
+    def taken_from(self, study: Mapping[str, Any]) -> dict[str, Any]:
+        """The study's keys, with names in the place of the objects."""
+        content = dict(study)
+        for key, replaced in (("models", self._model), ("data", self._data)):
+            if key in content:
+                listed = isinstance(content[key], list | tuple) and not _is_pair(content[key])
+                content[key] = list(map(replaced, content[key])) if listed else replaced(content[key])
+        return content
+
+    def _model(self, entry: Any) -> Any:
+        fields = _fields(entry)
+        if not isinstance(model := fields.get("name"), nn.Module | Artifact):
+            return fields if isinstance(entry, Mapping | PathLike) else entry
+        if extra := sorted(fields.keys() - {"name", "label", "data", "budgets", "preprocessing", "base"}):
+            raise PrunelabError(
+                f'A model that is given as an object takes no {extra[0]}. Scale its inputs with "preprocessing".'
+            )
+        name = f"<model {len(self.models) + 1}>"
+        self.models[name] = given = GivenModel(model, fields.pop("preprocessing", None), fields.pop("base", None))
+        return {"label": type(given.module).__name__} | fields | {"name": name}
+
+    def _data(self, entry: Any) -> Any:
+        fields = _fields(entry)
+        for key in ("name", "val", "test"):
+            if not isinstance(value := fields.get(key), str | int | float | None):
+                fields[key] = f"<data {len(self.data) + 1}>"
+                self.data[fields[key]] = value
+                if key == "name":
+                    fields.setdefault("label", value.source if isinstance(value, Data) else "the data")
+        return entry if isinstance(entry, str) else fields
+
+
+def _fields(entry: Any) -> dict[str, Any]:
+    fields = entry if isinstance(entry, Mapping) else {"name": entry}
+    return {key: fspath(value) if isinstance(value, PathLike) else value for key, value in fields.items()}
+
+
+def _is_pair(value: Any) -> bool:
+    return len(value) == 2 and hasattr(value[0], "shape")

@@ -1,0 +1,131 @@
+"""Checkpoints. A run that starts again replays its own code, and reads each stage that it had done instead of doing it.
+
+That works for any method, since a run is a fixed sequence of stages once its seed and settings are given.
+"""
+
+import itertools
+import random
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from prunelab.console import note, warn
+from prunelab.errors import PrunelabError, explained
+from prunelab.files import replacing
+from prunelab.models.checkpoints import read_torch_file
+
+State: TypeAlias = dict[str, Any]
+Value = TypeVar("Value")
+
+EVERY_SECONDS = 10.0
+# By default, a large model is saved so much less often that this share of the time goes on saving.
+SHARE_OF_TIME = 0.02
+
+
+class Journal:
+    """Keeps a file for each stage in `folder`; without one, nothing. Stages do not nest.
+
+    A state holds tensors and plain data only, and is read onto `device`. `earlier_seconds` is the time that the stages
+    which were read had taken.
+    """
+
+    def __init__(self, folder: Path | None = None, every: float | None = None, device: str = "cpu") -> None:
+        self.folder, self._device, self.earlier_seconds = folder, device, 0.0
+        self._every, self._numbers, self._warned = every, itertools.count(), False
+        self._due = time.monotonic() + (EVERY_SECONDS if every is None else every)
+
+    def stage(self, name: str, model: nn.Module | None = None) -> "Stage":
+        shapes = [tuple(tensor.shape) for tensor in model.state_dict().values()] if model and self.folder else []
+        return Stage(self, next(self._numbers), f"{name} {shapes}")
+
+    def once(self, name: str, compute: Callable[[], Value]) -> Value:
+        """For what is slow to work out, or would not come out the same again."""
+        stage = self.stage(name)
+        if (state := stage.resume()) is None:
+            stage.save((state := {"value": compute()}).copy)
+        value: Value = state["value"]
+        return value
+
+    @property
+    def is_due(self) -> bool:
+        return self.folder is not None and time.monotonic() >= self._due
+
+    def read(self, number: int, name: str) -> State | None:
+        if self.folder is None or not (file := self._file(number)).exists():
+            return None
+        try:
+            with explained(f"Cannot read the checkpoint {file}"):
+                entry: State = read_torch_file(file, self._device)
+                if entry["name"] != name:
+                    raise ValueError("the run has taken another course this time")
+        except PrunelabError as error:
+            warn(f"{error} The work from there on is done again.")
+            for later in self.folder.glob("*.pt"):
+                if later.name >= file.name:
+                    later.unlink()
+            return None
+        if not self.earlier_seconds:
+            note(f"Resuming from the checkpoint in {self.folder.parent}")
+        self.earlier_seconds += entry["seconds"]
+        return entry
+
+    def write(self, number: int, entry: State) -> None:
+        started = time.monotonic()
+        try:
+            with replacing(self._file(number)) as scratch:
+                torch.save(entry, scratch)
+        except PrunelabError as error:
+            # The result is smaller than a checkpoint, and may yet fit.
+            if not self._warned:
+                warn(f"{error} The disk may be full. The run goes on, but may not be able to resume or to save.")
+            self._warned = True
+        usual = max(EVERY_SECONDS, (time.monotonic() - started) / SHARE_OF_TIME)
+        self._due = time.monotonic() + (usual if self._every is None else self._every)
+
+    def _file(self, number: int) -> Path:
+        assert self.folder is not None
+        return self.folder / f"{number:06}.pt"
+
+
+class Stage:
+    """The random generators are saved and put back with the state."""
+
+    def __init__(self, journal: Journal, number: int, name: str) -> None:
+        self._journal, self._number, self._name, self._started = journal, number, name, time.perf_counter()
+
+    def resume(self) -> State | None:
+        if (entry := self._journal.read(self._number, self._name)) is None:
+            return None
+        _set_generators(entry["generators"])
+        self._started = time.perf_counter() - entry["seconds"]
+        state: State = entry["state"]
+        return state
+
+    def save(self, state: Callable[[], State]) -> None:
+        if self._journal.folder is not None:
+            seconds = time.perf_counter() - self._started
+            entry = {"name": self._name, "seconds": seconds, "generators": _generators(), "state": state()}
+            self._journal.write(self._number, entry)
+
+    def save_if_due(self, state: Callable[[], State]) -> None:
+        if self._journal.is_due:
+            self.save(state)
+
+
+def _generators() -> State:
+    """A Dataset's own transforms may draw from Python's and NumPy's."""
+    kind, key, *rest = np.random.get_state()
+    state = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": (kind, list(map(int, key)), *rest)}
+    return state | {"cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []}
+
+
+def _set_generators(state: State) -> None:
+    torch.set_rng_state(state["torch"].cpu())
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.cuda.set_rng_state_all(each.cpu() for each in state["cuda"][: torch.cuda.device_count()])
