@@ -16,14 +16,28 @@ from prunelab.training import Recipe, Trainer, distillation, label_loss, reestim
 
 @dataclass(frozen=True)
 class Choice:
+    """`normalizer` makes the groups' scores comparable. Without `norms`, BatchNorm's scales do not count."""
+
     importance: str
     is_global: bool
+    normalizer: str = "mean"
+    norms: bool = True
 
     def __str__(self) -> str:
-        return f"{self.importance}, {'global' if self.is_global else 'uniform'}"
+        scope = f"global by {self.normalizer}" if self.is_global else "uniform"
+        return f"{self.importance}{'' if self.norms else ' without BatchNorm'}, {scope}"
+
+    def scorer(self) -> tp.importance.Importance:
+        kind = {"magnitude": tp.importance.GroupMagnitudeImportance, "taylor": tp.importance.GroupTaylorImportance}
+        types = {} if self.norms else {"target_types": [nn.Conv2d, nn.Linear]}
+        return kind[self.importance](normalizer=self.normalizer, **types)
 
 
-CHOICES = [Choice(importance, is_global) for importance in ("magnitude", "taylor") for is_global in (True, False)]
+CHOICES = [
+    *(Choice("magnitude", True, normalizer, norms) for normalizer in ("mean", "max") for norms in (True, False)),
+    *(Choice("taylor", True, normalizer) for normalizer in ("mean", "max")),
+    *(Choice(importance, False) for importance in ("magnitude", "taylor")),
+]
 
 
 def gradients(model: nn.Module, calibration: Feed) -> list[torch.Tensor]:
@@ -45,15 +59,10 @@ def cut(model: nn.Module, choice: Choice, kind: str, ceiling: int, example: torc
         if isinstance(pruned, CifarResNet):
             # It cannot follow the zero-padded shortcuts.
             ignored += [pruned.conv1, *(block.conv2 for block in pruned.modules() if isinstance(block, BasicBlock))]
-        importance = (
-            tp.importance.GroupTaylorImportance()
-            if choice.importance == "taylor"
-            else tp.importance.GroupMagnitudeImportance()
-        )
         tp.pruner.BasePruner(
             pruned,
             example[:1],
-            importance,
+            choice.scorer(),
             global_pruning=choice.is_global,
             pruning_ratio=ratio,
             max_pruning_ratio=0.98,
