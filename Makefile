@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-realdata lint
+.PHONY: install demo test test-realdata test-install lint
 
 install: $(INSTALLED)
 
@@ -19,6 +19,9 @@ test: $(INSTALLED)
 
 test-realdata: $(INSTALLED)
 	$(BIN)/pytest -m realdata
+
+test-install: $(INSTALLED)
+	tests/install.sh
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check src tests benchmarks
