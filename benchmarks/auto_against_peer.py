@@ -11,7 +11,9 @@ import json
 import resource
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 
@@ -19,7 +21,7 @@ import torch
 
 import prunelab
 from benchmarks import torch_pruning_peer as peer
-from benchmarks.harness import data_folder, print_table, race
+from benchmarks.harness import cifar_resnet, data_folder, print_table, race
 from prunelab.evaluation import measure
 from prunelab.evaluation.latency import LatencyOptions, Timed, interleaved
 from prunelab.methods import Budget
@@ -44,8 +46,7 @@ class Row:
     def open(self, seed: int) -> Subject:
         folder = data_folder()
         if self.model.startswith("resnet"):
-            data = prunelab.load_data(folder / "cifar-10-batches-bin")
-            model = prunelab.load_model(self.model, data, weights=folder / f"resnets/{self.model}.safetensors")
+            model, data = cifar_resnet(self.model)
         elif self.model.startswith("timm"):
             model = prunelab.load_model(self.model, data := prunelab.load_data(folder / "imagenet-sample"))
         else:
@@ -205,4 +206,6 @@ if __name__ == "__main__":
         elif each == "table":
             table(kept)
         else:
-            run(kept, each)
+            # In a process of its own, whose peak of memory is then this row's.
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                pool.submit(run, kept, each).result()

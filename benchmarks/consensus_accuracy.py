@@ -3,13 +3,11 @@
 from statistics import mean
 
 import prunelab
-from benchmarks.harness import data_folder, print_table
+from benchmarks.harness import cifar_resnet, print_table
 
 
 def main() -> None:
-    folder = data_folder()
-    data = prunelab.load_data(folder / "cifar-10-batches-bin")
-    model = prunelab.load_model("resnet56", data, weights=folder / "resnets/resnet56.safetensors")
+    model, data = cifar_resnet("resnet56")
     rows = []
     for method, seeds in (("consensus", 1), ("random-blocks", 5), ("first-blocks", 1)):
         runs = [prunelab.prune(model, data, method=method, keep="flops=74%", seed=s, quiet=True) for s in range(seeds)]

@@ -4,8 +4,7 @@ import copy
 
 import torch
 
-import prunelab
-from benchmarks.harness import data_folder, print_table, race
+from benchmarks.harness import cifar_resnet, print_table, race
 from prunelab.data import Feed
 from prunelab.methods.depth.consensus import ConsensusOptions, scoring_batch
 from prunelab.methods.depth.distances import Reference
@@ -14,9 +13,7 @@ from prunelab.structure.head_features import HeadFeatures
 
 
 def main() -> None:
-    folder, options = data_folder(), ConsensusOptions()
-    data = prunelab.load_data(folder / "cifar-10-batches-bin")
-    artifact = prunelab.load_model("resnet56", data, weights=folder / "resnets/resnet56.safetensors")
+    (artifact, data), options = cifar_resnet("resnet56"), ConsensusOptions()
     model = artifact.model
     feed = Feed(data.main.balanced(options.samples, seed=0), artifact.preprocessing, torch.device("cpu"))
     size = scoring_batch(len(feed), feed.inference_batch())

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import prunelab
-from benchmarks.harness import data_folder, print_table, race
+from benchmarks.harness import cifar_resnet, data_folder, print_table, race
 from prunelab.exporters.deployed import Deployed
 from prunelab.exporters.onnx_file import onnxruntime, session_of
 
@@ -98,8 +98,7 @@ def crossover() -> None:
 
 
 def depth() -> None:
-    data = prunelab.load_data(data_folder() / "cifar-10-batches-bin")
-    model = prunelab.load_model("resnet56", data, weights=data_folder() / "resnets/resnet56.safetensors")
+    model, data = cifar_resnet("resnet56")
     rows = []
     for method in ("consensus", "magnitude"):
         found = prunelab.prune(model, data, method=method, keep="flops=50%", limit=100, latency=True, quiet=True)

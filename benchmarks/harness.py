@@ -7,11 +7,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
+import prunelab
+
 
 def data_folder() -> Path:
     if "PRUNELAB_DATA" not in os.environ:
         sys.exit("Set PRUNELAB_DATA to the folder with the data sets; see docs/measurements.md.")
     return Path(os.environ["PRUNELAB_DATA"])
+
+
+def cifar_resnet(name: str) -> "tuple[prunelab.Artifact, prunelab.Data]":
+    data = prunelab.load_data(data_folder() / "cifar-10-batches-bin")
+    return prunelab.load_model(name, data, weights=data_folder() / f"resnets/{name}.safetensors"), data
 
 
 def race(contenders: Mapping[str, Callable[[], object]], repeats: int = 3) -> dict[str, float]:

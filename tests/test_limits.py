@@ -187,7 +187,7 @@ def shape_of_an_image(folder):
         (folder / name).mkdir()
         for number in range(5):
             Image.new("L", (60_000, 1)).save(folder / name / f"{number}.png")
-    return f"train('resnet20', {str(folder)!r}, steps=1)"
+    return f"train('mlp:2', {str(folder)!r}, steps=1)"
 
 
 @case("limit")
@@ -225,3 +225,10 @@ def test_an_artifact_does_not_lead_out_of_its_folder(tmp_path, name):
 def test_a_column_gets_a_bounded_number_of_features(tmp_path):
     (tmp_path / "a.csv").write_text("name,label\n" + "".join(f"n{row},{row % 2}\n" for row in range(5000)))
     assert prunelab.load_model("mlp:2", tmp_path / "a.csv").preprocessing.shape == (256,)
+
+
+def test_a_study_does_not_lead_out_of_its_folder(tmp_path):
+    folder = shutil.copytree(STORED.parents[1] / "study/stored/format-1", tmp_path / "study")
+    (folder / "cells").symlink_to((folder / "cells").rename(tmp_path / "cells"))
+    with pytest.raises(PrunelabError, match="leads out of"):
+        prunelab.write_report(folder)

@@ -1,7 +1,10 @@
 """Messages and progress bars. All of them go to stderr."""
 
+import io
+import logging
+import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -55,3 +58,15 @@ def progress(items: Iterable[Item], label: str, total: int) -> Iterator[Item]:
     columns = TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, console=_console, transient=True, redirect_stdout=False) as bar:
         yield from bar.track(items, total=total)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For libraries that print: a failed export gives the partial graph and logs pages of advice."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)

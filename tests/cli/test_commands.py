@@ -98,7 +98,7 @@ def test_help_does_not_import_torch():
         ("resnet20 --set sample=3", "Did you mean 'samples'"),
         ("resnet20 --set metrics=ckaa", "Did you mean 'cka'"),
         ("resnet20 --steps 1 --epochs 1", "not both"),
-        ("resnet20 --optimizer lion", "'sgd', 'adam' or 'adamw'"),
+        ("resnet20 --optimizer lion", "'sgd', 'adam', 'adamw' or 'soap'"),
         ("resnet20 --mean 0.5", "both --mean and --std"),
         ("resnet20 --device abacus", "not available"),
         ("resnet20 --round-to 8", "does not change"),

@@ -117,3 +117,9 @@ def test_a_kill_within_a_replacement_is_mended_by_the_next_run(tmp_path, renames
     with claimed(out, force=True):
         assert prunelab.load(out).manifest.base.name == ["mlp:8", "mlp:9"][renames - 1]
     assert ((out / "notes.txt").read_text(), list(tmp_path.iterdir())) == ("mine", [out])
+
+
+def test_the_working_directory_can_be_replaced(cli, digits_resnet, tmp_path, monkeypatch):
+    monkeypatch.chdir(out := shutil.copytree(digits_resnet, tmp_path / "out"))
+    assert cli.json("train", ".", "--data", "digits", "--steps", 1, "--out", ".", "--force")["steps"] == 1
+    assert (list(tmp_path.iterdir()), len(prunelab.load(out).manifest.provenance)) == ([out], 2)

@@ -81,6 +81,11 @@ def test_a_table_without_a_header_names_the_flags_that_settle_it(tmp_path, kind)
         load_data(tmp_path / "t.csv", columns="a,label")
 
 
+def test_without_a_header_a_first_row_of_mostly_empty_cells_stays(tmp_path):
+    (tmp_path / "t.csv").write_text("A title\n,,,x\n1,2,3,y\n4,5,6,y\n")
+    assert load_data(tmp_path / "t.csv", header=False).main.labels.tolist() == [0, 1, 1]
+
+
 def test_no_header_from_training_to_prediction(cli, tmp_path):
     rows = [[str(row % 2 + row / 100), str(row % 7), "ab"[row % 2]] for row in range(60)]
     (tmp_path / "t.csv").write_text(text(rows))
@@ -146,12 +151,13 @@ def test_images_of_any_kind_give_the_same_picture(tmp_path, capsys):
     grey.convert("RGB").rotate(90).save(folder / "phone.jpeg", exif=turned, quality=95)
     for name in ("deep.png", "deep.pgm"):
         Image.fromarray(PIXELS.astype(np.uint16) * 257).save(folder / name)
+    grey.convert("I").save(folder / "integers.tif")
     for stray in (".DS_Store", "._grey.PNG", "Thumbs.db", "notes.txt", "IMG_1.HEIC", "../.DS_Store"):
         (folder / stray).write_text("stray")
     (folder / "album.jpg").mkdir()
     data = load_data(folder.parent)
-    assert (len(data.main), "IMG_1.HEIC cannot be read" in capsys.readouterr().err) == (9, True)
-    images = Feed(data.main, ArrayPreprocessing(shape=(3, 32, 32)), torch.device("cpu")).example(9).numpy()
+    assert (len(data.main), "IMG_1.HEIC cannot be read" in capsys.readouterr().err) == (10, True)
+    images = Feed(data.main, ArrayPreprocessing(shape=(3, 32, 32)), torch.device("cpu")).example(10).numpy()
     away_from_the_edge = np.r_[:15, 17:32]
     assert np.abs(images.astype(int) - PIXELS)[..., away_from_the_edge].max() <= 2
 

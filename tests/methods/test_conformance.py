@@ -10,6 +10,7 @@ from functools import cache
 
 import pytest
 import torch
+from safetensors.torch import save
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.flop_counter import FlopCounterMode
@@ -210,7 +211,7 @@ def test_a_run_that_is_stopped_again_and_again_ends_the_same_and_repeats_no_step
             with suppress(KeyboardInterrupt):
                 result = prune(method, checkpoint=tmp_path, checkpoint_every=0, **settings)
     assert (len(stops), len(steps), result.steps) == (3, STEPS, STEPS)
-    assert same_weights(result.model, whole.model)
+    assert save(result.model.state_dict()) == save(whole.model.state_dict())
     # A distance in percentile's events is summed in another order.
     rounded = [
         json.loads(json.dumps(each.details), parse_float=lambda x: f"{float(x):.4g}") for each in (result, whole)

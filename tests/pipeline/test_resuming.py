@@ -1,11 +1,12 @@
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
 import prunelab
 from prunelab.methods.auto import fitting_budget, pricing, repair
@@ -113,7 +114,7 @@ def test_auto_without_steps_neither_surveys_nor_fits_a_layer_again(stopped, tmp_
 def test_a_latency_budget_keeps_the_times_that_it_measured(stopped, tmp_path, monkeypatch):
     def run(**settings):
         options = {"latency_options": {"seconds": 0.01}, "options": {"samples": 64, "depth": False}}
-        return prunelab.prune("mlp:1024,1024", "digits", keep="latency=70%", steps=2, **options, **settings)
+        return prunelab.prune("mlp:8,4096", "digits", keep="latency=80%", steps=2, **options, **settings)
 
     first = run(checkpoint=tmp_path)
     monkeypatch.setattr(fitting_budget, "interleaved", None)
@@ -151,3 +152,20 @@ def test_a_damaged_checkpoint_is_named_and_runs_no_code(stopped, tmp_path, capsy
     assert same_weights(train(checkpoint=tmp_path), train())
     assert file.name in capsys.readouterr().err
     assert not (tmp_path / "ran").exists()
+
+
+def test_other_inputs_or_a_layers_other_setting_are_another_run(tmp_path):
+    def steps(rate, shift):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Flatten(), nn.Dropout(rate), nn.Linear(64, 10))
+        data = Subset(TensorDataset(TRAIN[0] + shift, TRAIN[1]), range(50))
+        return steps_of(partial(prunelab.train, model, data), steps=3, checkpoint=tmp_path)[1]
+
+    assert [steps(0.1, 0), steps(0.1, 0), steps(0.2, 0), steps(0.1, 1)] == [3, 0, 3, 3]
+
+
+def test_soap_goes_on_in_double_precision(stopped, tmp_path):
+    model, data = small_resnet().double(), (TRAIN[0].double(), TRAIN[1])
+    run = partial(prunelab.train, model, data, steps=6, training={"optimizer": "soap", "batch_size": 8})
+    stopped(run, 3)
+    assert same_weights(run(checkpoint=tmp_path), run())

@@ -113,6 +113,12 @@ def test_an_artifacts_report_has_what_went_and_its_robustness(cli, digits_resnet
     assert "neither a study's folder nor an artifact" in cli.refusal("report", tmp_path)
 
 
+def test_a_report_does_not_call_a_pruned_model_unpruned(digits_resnet, tmp_path):
+    once = prunelab.prune(digits_resnet, "digits", method="first-blocks", keep="flops=90%")
+    twice = prunelab.prune(once.artifact, "digits", method="first-blocks", keep="flops=90%", limit=50)
+    assert "against the pruned model that was given" in prunelab.write_report(twice.save(tmp_path / "a")).answers[0]
+
+
 def test_a_weight_methods_report_has_the_course_of_its_training_and_its_classes(tmp_path):
     table = write_lines(tmp_path / "t.csv", packet_lines({"Benign": 60, "@SUM(1)": 60}))
     result = prunelab.prune(

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import prunelab
 from prunelab import PrunelabError
@@ -48,6 +48,11 @@ def test_the_cells_are_what_prune_gives_and_run_once(model, tmp_path):
     changed.head.bias.data += 1
     assert prunelab.run_study(study(changed, steps=5), tmp_path).ran == 3
     assert prunelab.run_study(study(model, steps=5, data={"name": TEST, "test": TEST}), tmp_path).ran == 3
+
+
+def test_two_datasets_with_the_same_labels_are_two_cells(model):
+    sets = [{"name": Subset(TensorDataset(TRAIN[0] + n, TRAIN[1]), range(99)), "label": str(n)} for n in (0, 1)]
+    assert len({cell.key for cell, _ in prunelab.run_study(study(model, data=sets), dry_run=True)}) == 4
 
 
 def test_workers_are_sent_the_objects_and_a_test_split_that_may_be_known_is_warned_of(model, tmp_path, capsys):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,7 +24,8 @@ class Destination:
         float | None, Option(metavar="SECONDS", help="Default: 10, or more for a model that is slow to save.")
     ] = None
 
-    @property
+    # Once, since replacing the working directory leaves "." no meaning.
+    @cached_property
     def _checkpoints(self) -> Path:
         out = self.out.expanduser().resolve()
         return out.with_name(f"{out.name}.checkpoint")

@@ -97,7 +97,8 @@ def _decode(path: Path, shape: tuple[int, ...], preprocessing: ArrayPreprocessin
         raise PrunelabError(
             f"The image {path} has floating-point pixels, of an unknown range. Save it with 8 or 16 bits."
         )
-    if image.mode.startswith("I"):
+    # Pillow gives 16-bit PGM the mode of 32-bit integers, in which other formats hold values up to 255.
+    if image.mode.startswith("I;16") or (image.mode == "I" and path.suffix.lower() == ".pgm"):
         image = image.convert("I").point(lambda value: value / 257)
     elif image.mode == "P":
         image = image.convert("RGBA")

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.data.preprocessing import Preprocessing
+from prunelab.data.preprocessing import ArrayPreprocessing, Preprocessing
+
+GLIMPSED = 64
 
 
 class Store(Protocol):
@@ -85,6 +87,13 @@ class Samples:
         for label in np.unique(labels):
             turn[labels == label] = np.arange((labels == label).sum())
         return self.subset(order[np.argsort(turn, kind="stable")[:count]])
+
+    def glimpse(self) -> str:
+        """Tells apart Datasets with the same labels, as a fingerprint does not. It may draw random numbers."""
+        if not isinstance(self.store, DatasetStore):
+            return ""
+        inputs = self.store.read(self.limited(GLIMPSED, seed=0).rows, ArrayPreprocessing())
+        return TensorStore(inputs).digest().hex()
 
     def fingerprint(self) -> str:
         content = self.store.digest() + self.rows.numpy().tobytes() + self.labels.numpy().tobytes()

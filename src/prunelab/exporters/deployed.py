@@ -1,6 +1,7 @@
 """The model as every export has it: from pixels in 0..1, or from unscaled features, to class scores."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +10,14 @@ from torch import Tensor, nn
 
 from prunelab.data import ArrayPreprocessing, Feed, Preprocessing
 from prunelab.data.tables.scaling import (
-    HEADER_FEATURES,
-    PAYLOAD_BYTES,
+    PACKET_FEATURES,
     PacketPreprocessing,
     TablePreprocessing,
     kept_features,
 )
 from prunelab.structure.running import clone, logits_of
+
+Runner = Callable[[Tensor], Tensor]
 
 
 class Deployed(nn.Module):
@@ -37,7 +39,7 @@ class Deployed(nn.Module):
             along_first = (-1,) + (1,) * (len(self.shape) - 1)
             buffers |= {name: torch.tensor(getattr(preprocessing, name)).view(along_first) for name in ("mean", "std")}
         if isinstance(preprocessing, PacketPreprocessing):
-            self.shape = (HEADER_FEATURES + PAYLOAD_BYTES,)
+            self.shape = (PACKET_FEATURES,)
             if self.shape != preprocessing.shape:
                 buffers["kept"] = torch.from_numpy(kept_features(preprocessing.drop))
         if isinstance(preprocessing, TablePreprocessing):
@@ -94,7 +96,7 @@ class Unscaled:
 
     def spread(self, count: int) -> Tensor:
         """From all over the feed, which may be sorted by class."""
-        return self.take(torch.linspace(0, len(self.feed) - 1, count).long())
+        return self.take(torch.linspace(0, len(self.feed) - 1, max(2, min(count, len(self.feed)))).long())
 
     def batches(self) -> list[Tensor]:
         """The positions of each."""

@@ -10,10 +10,10 @@ import onnx
 import onnxruntime
 import torch
 
+from prunelab.console import silenced
 from prunelab.errors import PrunelabError, explained, first_line
-from prunelab.exporters.deployed import Deployed
-from prunelab.exporters.pt2_file import Runner, program_of
-from prunelab.structure.graph import silenced
+from prunelab.exporters.deployed import Deployed, Runner
+from prunelab.exporters.pt2_file import program_of
 
 INPUT, OUTPUT = "input", "scores"
 # The most that one protobuf message, and so one file, holds.

@@ -6,11 +6,10 @@ from typing import Any
 import onnx
 from onnxruntime import quantization
 
+from prunelab.console import silenced
 from prunelab.errors import explained
-from prunelab.exporters.deployed import Unscaled
+from prunelab.exporters.deployed import Runner, Unscaled
 from prunelab.exporters.onnx_file import INPUT, runner_of
-from prunelab.exporters.pt2_file import Runner
-from prunelab.structure.graph import silenced
 
 # The scaling stays in floats: unscaled features of very different sizes cannot share one 8-bit range.
 PRODUCTS = ["Conv", "Gemm", "MatMul"]

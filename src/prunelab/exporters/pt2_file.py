@@ -1,17 +1,14 @@
 """A torch.export program with a free batch size, which the ONNX export starts from too."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
+from prunelab.console import silenced
 from prunelab.errors import PrunelabError
-from prunelab.exporters.deployed import Deployed
-from prunelab.structure.graph import export_failure, silenced
-
-Runner = Callable[[Tensor], Tensor]
+from prunelab.exporters.deployed import Deployed, Runner
+from prunelab.structure.graph import export_failure
 
 
 def program_of(deployed: Deployed, batch: int | None = None) -> ExportedProgram:

@@ -14,10 +14,10 @@ from prunelab.exporters.c.chain import ChainCode
 from prunelab.exporters.c.checking import Program, features_of, host_compiler, trial_frames
 from prunelab.exporters.c.layouts import Layout
 from prunelab.exporters.c.sources import CModel
-from prunelab.exporters.deployed import Deployed, Unscaled
+from prunelab.exporters.deployed import Deployed, Runner, Unscaled
 from prunelab.exporters.onnx_file import write_onnx
 from prunelab.exporters.onnx_int8 import quantise
-from prunelab.exporters.pt2_file import Runner, write_pt2
+from prunelab.exporters.pt2_file import write_pt2
 from prunelab.structure.running import close
 
 # Generic C runs a convolution hundreds of times slower than PyTorch does.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast, get_args
+from typing import Any, cast, get_args
 
 import torch
 from torch import nn
@@ -18,15 +18,12 @@ from prunelab.data import ArrayPreprocessing, DataLike, TableOptions
 from prunelab.errors import PrunelabError, explained, unknown, validated
 from prunelab.exporters.c.layouts import Layout
 from prunelab.exporters.c.sources import FILES, check_prefix
-from prunelab.exporters.deployed import Deployed, Unscaled
+from prunelab.exporters.deployed import Deployed, Runner, Unscaled
 from prunelab.files import replacing, require_writable
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.subject import PreprocessingLike, Subject
-
-if TYPE_CHECKING:
-    from prunelab.exporters.pt2_file import Runner
 
 C_MARK = b"made by prunelab"
 FORMATS = ("onnx", "pt2", "c")
@@ -185,7 +182,7 @@ def _without_data(
     return deployed
 
 
-def _with_accuracies(result: ExportResult, deployed: Deployed, quantised: "Runner", tested: Unscaled) -> ExportResult:
+def _with_accuracies(result: ExportResult, deployed: Deployed, quantised: Runner, tested: Unscaled) -> ExportResult:
     labels, correct = tested.feed.samples.labels, torch.zeros(2)
     for positions in tested.batches():
         inputs = tested.take(positions)

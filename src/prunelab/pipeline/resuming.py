@@ -38,11 +38,8 @@ class Checkpoints:
             return
         # A Dataset's transforms may draw random numbers when it is fingerprinted.
         with runtime(0):
-            inputs = [
-                subject.given.preprocessing.model_dump(),
-                trainer.feed.samples.fingerprint(),
-                val.samples.fingerprint(),
-            ]
+            samples = [(feed.samples.fingerprint(), feed.samples.glimpse()) for feed in (trainer.feed, val)]
+        inputs = [subject.given.preprocessing.model_dump(), samples]
         software = [version("prunelab"), version("torch"), subject.device.type]
         run = ascii([weights_digest(subject.model), inputs, trainer.recipe, trainer.allowed, settings, software])
         folder = Path(self.folder).expanduser() / f"run-{hashlib.sha256(run.encode()).hexdigest()[:16]}"

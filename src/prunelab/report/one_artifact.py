@@ -5,9 +5,9 @@ from pathlib import Path
 from prunelab.artifact.folder import MANIFEST
 from prunelab.artifact.manifest import read_manifest
 from prunelab.errors import PrunelabError, explained
+from prunelab.report.section import GIVEN
 from prunelab.study import Results
-from prunelab.study.results import Cell, Index, Record
-from prunelab.study.work import record_of
+from prunelab.study.results import Cell, Index, Record, record_of
 
 
 def artifact_results(folder: Path) -> Results:
@@ -20,7 +20,12 @@ def artifact_results(folder: Path) -> Results:
         cells = [Cell(key="0", kind="baseline", setting=manifest.base.name, label="unpruned", seed=seed)]
         records = {"0": record}
         if "pruned" in summary:
-            own = {"key": "1", "kind": "prune", "label": summary["method"], "budget": " ".join(step["keep"])}
+            budget = " ".join(step["keep"]) or (
+                f"max-drop={step['max_drop']:g}" if step.get("max_drop") else "its own size"
+            )
+            own = {"key": "1", "kind": "prune", "label": summary["method"], "budget": budget}
+            if summary.get("compared_with") == "given":
+                cells[0] = cells[0].model_copy(update={"label": GIVEN})
             cells.append(cells[0].model_copy(update=own | {"sparse": "weights" in summary["budget"]["ceilings"]}))
             history = {"history": record.details.get("control_history", [])}
             records = {"0": Record(status="done", measurement=summary["original"], details=history), "1": record}

@@ -6,6 +6,8 @@ from prunelab.report.figures import Figure, Series
 from prunelab.report.tables import Table
 from prunelab.study.rows import Contest, Quantity, Row, by_label
 
+# The row of a model that was pruned already, where the unpruned one was not measured on the same samples.
+GIVEN = "given"
 AXES = {"flops": "FLOPs", "nonzero_params": "non-zero parameters"}
 METRICS = {"accuracy": "accuracy", "macro_f1": "macro-F1"}
 

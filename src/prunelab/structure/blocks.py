@@ -4,20 +4,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from prunelab.structure.cost import Cost, flops_by_module
-from prunelab.structure.edits import RemoveBlock
+from prunelab.structure.edits import How, RemoveBlock
 from prunelab.structure.graph import ExportError, Graph, capture
 from prunelab.structure.program import Program, Step
 from prunelab.structure.residuals import Residual, Span, residuals_by_zeroing, residuals_in_graph
 from prunelab.structure.running import Call, close, infer, record_calls
 from prunelab.structure.tensors import sharing_copy
-
-How = Literal["identity", "delete", "branch"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from prunelab.structure.channels.elementwise_rules import is_elementwise
-from prunelab.structure.graph import Graph, module_calls, module_of, operation, shape_of
+from prunelab.structure.graph import Graph, module_calls, module_of, operation, replayed, shape_of
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Link:
 
     def through_fixed(self, x: Tensor) -> Tensor:
         for node in self.fixed:
-            x = node.target(x.clone(), *node.args[1:], **node.kwargs)  # type: ignore[operator]
+            x = replayed(node, x)
         return x
 
 

@@ -14,6 +14,7 @@ from prunelab.structure.selecting import SelectInputs
 from prunelab.structure.tensors import named_tensors, replace_tensors
 
 MOST_WIDTH = 2**24
+How: TypeAlias = Literal["identity", "delete", "branch"]
 
 
 class RemoveBlock(BaseModel):
@@ -28,7 +29,7 @@ class RemoveBlock(BaseModel):
 
     kind: Literal["remove_block"] = "remove_block"
     modules: tuple[str, ...] = Field(min_length=1)
-    how: Literal["identity", "delete", "branch"] = "identity"
+    how: How = "identity"
 
     def apply(self, model: nn.Module) -> nn.Module:
         for name in self.modules:

@@ -1,12 +1,8 @@
 """A model's graph from `torch.export`, tied back to the model's own modules."""
 
-import io
-import logging
 import re
 import traceback
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +14,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from prunelab.console import silenced
 from prunelab.errors import PrunelabError, first_line
 from prunelab.structure.running import evaluating, logits_of
 
@@ -117,6 +114,12 @@ def window_of(node: Node, kernel: Sequence[int]) -> list[tuple[int, int, int]]:
     return list(zip(by_axis("stride"), by_axis("dilation"), totals, strict=True))
 
 
+def replayed(node: Node, x: Tensor) -> Tensor:
+    """What the operation gives for `x` as its first argument. Its others must be constants."""
+    y: Tensor = node.target(x.clone(), *node.args[1:], **node.kwargs)  # type: ignore[operator]
+    return y
+
+
 def module_calls(node: Node) -> dict[str, str]:
     """The calls that enclose a node, outermost first: a key for each call, and its module's name."""
     return {key: name for key, (name, _) in node.meta.get("nn_module_stack", {}).items()}
@@ -124,18 +127,6 @@ def module_calls(node: Node) -> dict[str, str]:
 
 def module_of(node: Node) -> str:
     return next(reversed(module_calls(node).values()), "")
-
-
-@contextmanager
-def silenced() -> Iterator[None]:
-    """A failed export prints the partial graph and logs pages of advice."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
 
 
 def place_of(error: Exception) -> str:

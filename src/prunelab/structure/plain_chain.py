@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from prunelab.structure.graph import Graph, arguments, operation, shape_of
+from prunelab.structure.graph import Graph, arguments, operation, replayed, shape_of
 
-NO_EFFECT = {"clone", "contiguous", "alias", "detach", "to", "_assert_tensor_metadata", "assert_tensor_metadata"}
+NO_EFFECT = {"clone", "contiguous", "alias", "detach", "to", "assert_tensor_metadata"}
 RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze"}
 # Each with the names of its numeric arguments.
 ACTIVATIONS: dict[str, tuple[str, ...]] = {
@@ -32,8 +32,7 @@ class Activation:
     node: Node
 
     def __call__(self, x: Tensor) -> Tensor:
-        y: Tensor = self.node.target(x.clone(), *self.node.args[1:], **self.node.kwargs)  # type: ignore[operator]
-        return y
+        return replayed(self.node, x)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,6 @@ class Site:
     norm: Node | None
     skip: Node | None
     rectified: bool
-    summed: bool
 
     @property
     def given(self) -> dict[str, Any]:
@@ -128,7 +127,7 @@ def find_sites(graph: Graph) -> list[Site]:
             other = min(terms, key=lambda term: order.get(term, len(order)))
             if other in graph.fed and order[other] < order[node] and shape_of(other) == shape_of(node):
                 skip, last = other, add
-        sites.append(Site(graph, node, norm, skip, _follower(last, "relu") is not None, add is not None))
+        sites.append(Site(graph, node, norm, skip, _follower(last, "relu") is not None))
     return sites
 
 

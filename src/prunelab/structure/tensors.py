@@ -2,7 +2,9 @@
 
 import copy
 import hashlib
+import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +15,22 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def weights_digest(model: nn.Module) -> str:
-    """Changes with the model's layers and with their values."""
-    content = hashlib.sha256(ascii([(name, type(module).__name__) for name, module in model.named_modules()]).encode())
+    """Changes with the model's layers, their settings, their code where it can be read, and their values."""
+    content = hashlib.sha256()
+    for name, module in model.named_modules():
+        settings = {key: value for key, value in vars(module).items() if _is_plain(value) and key != "training"}
+        content.update(ascii((name, type(module).__name__, sorted(settings.items()))).encode())
+    for kind in dict.fromkeys(type(module) for module in model.modules()):
+        with suppress(OSError, TypeError):
+            content.update(inspect.getsource(kind.forward).encode())
     for name, tensor in named_tensors(model).items():
         content.update(ascii((name, tensor.shape, tensor.dtype, tensor.requires_grad)).encode())
         content.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return content.hexdigest()
+
+
+def _is_plain(value: object) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple | list) else isinstance(value, int | float | str)
 
 
 def sharing_copy(model: nn.Module) -> nn.Module:

@@ -61,6 +61,7 @@ class StudyFolder:
         write_text(self.path / "cells" / f"{key}.json", record.model_dump_json())
 
     def model(self, key: str) -> Path:
+        require_inside(self.path / "models" / key / MANIFEST, self.path)
         return self.path / "models" / key
 
     def has_model(self, key: str) -> bool:

@@ -36,7 +36,6 @@ class Entry:
 class Level:
     """`kept` is a share of the unpruned size. `absent` names the methods with no result on both sides of it."""
 
-    axis: Axis
     kept: float
     entries: list[Entry]
     absent: list[str]
@@ -64,7 +63,7 @@ def levels(contest: Contest, axis: Axis, rows: list[Row]) -> list[Level]:
 
 def level_at(contest: Contest, axis: Axis, curves: dict[str, list[Row]], kept: float) -> Level:
     entries = [entry for label, rows in curves.items() if (entry := _entry(contest, axis, label, rows, kept))]
-    return Level(axis, kept, entries, [label for label in curves if all(label != each.label for each in entries)])
+    return Level(kept, entries, [label for label in curves if all(label != each.label for each in entries)])
 
 
 def _entry(contest: Contest, axis: Axis, label: str, rows: list[Row], kept: float) -> Entry | None:

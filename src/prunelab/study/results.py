@@ -90,3 +90,18 @@ class Results:
             "counts": dict(Counter(record.status for _, record in self)),
             "cells": [cell.model_dump() | record.model_dump(include=shown) for cell, record in self],
         }
+
+
+def record_of(summary: dict[str, Any], warnings: list[str]) -> Record:
+    """From what `train` or `prune` stores in an artifact."""
+    apart = ("steps", "seconds", "history")
+    collapse = [each for each in warnings if each.startswith("The run collapsed")]
+    return Record(
+        status="collapsed" if summary["collapsed"] else "done",
+        message=" ".join(collapse),
+        measurement=summary.get("pruned") or {key: value for key, value in summary.items() if key not in apart},
+        steps=summary["steps"],
+        seconds=summary["seconds"],
+        details=summary.get("details", {"history": summary["history"]} if "history" in summary else {}),
+        warnings=tuple(each for each in warnings if each not in collapse),
+    )

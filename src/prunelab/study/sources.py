@@ -110,7 +110,7 @@ class Sources:
     def _model(self, entry: ModelEntry, name: str) -> ModelSource:
         if given := self._objects.models.get(name):
             given.base()
-            return ModelSource(name=name, given=given, digest=_joined(given.digest()))
+            return ModelSource(name=name, given=given, digest=_joined([entry.label, given.digest()]))
         if is_factory(name):
             name = self._factory(name)
         elif is_registered(name) or not (Path(name).parent.name or any((r / name).is_dir() for r in self._roots)):
@@ -176,10 +176,18 @@ class Sources:
 
 def _content(source: DataSource, model: ModelSource) -> list[object]:
     data: Data = source.read(model, 0)
+
+    def digest(name: str) -> str:
+        if name not in source.given:
+            return _digest(name)
+        reading = source.given[name].reading
+        return ascii(reading and (_digest(reading.path), reading.options))
+
     # A table's fingerprint may be of a sample of its rows, and a folder's is of its images' names.
-    held = [(role, _digest(path)) for role, path in (("val", source.val), ("test", source.test)) if path]
-    names = [] if source.given else [_digest(source.path), *held]
-    return [names, [part.fingerprint() for part in data.parts()], data.classes]
+    held = [(role, digest(path)) for role, path in (("val", source.val), ("test", source.test)) if path]
+    with runtime(0):
+        parts = [part.fingerprint() + part.glimpse() for part in data.parts()]
+    return [[digest(source.path), *held], parts, data.classes]
 
 
 def _model_digest(name: str) -> str:

@@ -17,7 +17,7 @@ from prunelab.pipeline.results import Result
 from prunelab.pipeline.runtime import choose_device, runtime
 from prunelab.pipeline.subject import Subject
 from prunelab.study.folder import artifact_files
-from prunelab.study.results import Record
+from prunelab.study.results import Record, record_of
 from prunelab.study.task import Task
 
 
@@ -43,21 +43,6 @@ def run_cell(task: Task, baseline: Outcome | None, threads: int, device: str | N
             return Outcome(Record.model_validate({"status": status, "message": cause, "task": described}))
     record = record_of(result.artifact.manifest.model_dump(mode="json")["measurements"], warnings)
     return Outcome(record.model_copy(update={"task": described}), files)
-
-
-def record_of(summary: dict[str, Any], warnings: list[str]) -> Record:
-    """From what `train` or `prune` stores in an artifact."""
-    apart = ("steps", "seconds", "history")
-    collapse = [each for each in warnings if each.startswith("The run collapsed")]
-    return Record(
-        status="collapsed" if summary["collapsed"] else "done",
-        message=" ".join(collapse),
-        measurement=summary.get("pruned") or {key: value for key, value in summary.items() if key not in apart},
-        steps=summary["steps"],
-        seconds=summary["seconds"],
-        details=summary.get("details", {"history": summary["history"]} if "history" in summary else {}),
-        warnings=tuple(each for each in warnings if each not in collapse),
-    )
 
 
 def opened(files: dict[str, bytes], base: nn.Module | str | None, folder: Path) -> Artifact:

@@ -38,6 +38,12 @@ class Soap(torch.optim.Optimizer):
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
                     weight.sub_(direction.view(weight.shape) * (group["lr"] * state["rate"]))
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The base class would round the state to each weight's own precision."""
+        super().load_state_dict(state_dict | {"state": {}})
+        weights = [weight for group in self.param_groups for weight in group["params"]]
+        self.state.update({weights[number]: state for number, state in state_dict["state"].items()})
+
     def _first_state(self, weight: Tensor) -> dict[str, Any]:
         matrix = torch.zeros(weight.shape, device=weight.device).view(len(weight) if weight.ndim > 1 else 1, -1)
         sides = [side for side, size in enumerate(matrix.shape) if weight.ndim > 1 and size <= LONGEST_SIDE]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from prunelab.data.preprocessing import Preprocessing
 from prunelab.data.tables.chunks import numbered
-from prunelab.data.tables.scaling import HEADER_FEATURES, PACKET_FIELDS, PAYLOAD_BYTES, kept_features
+from prunelab.data.tables.scaling import HEADER_FEATURES, PACKET_FEATURES, PACKET_FIELDS, PAYLOAD_BYTES, kept_features
 
 PROTOCOL_FLAGS = {"tcp": (1, 0, 0), "udp": (0, 1, 0), "other": (0, 0, 1)}
 
@@ -31,7 +31,7 @@ class PacketStore:
         return torch.from_numpy(np.concatenate([self.headers[chosen], padded], axis=1, dtype=np.float32))
 
     def shape(self) -> tuple[int, ...]:
-        return (HEADER_FEATURES + PAYLOAD_BYTES,)
+        return (PACKET_FEATURES,)
 
     def digest(self) -> bytes:
         return self._digest

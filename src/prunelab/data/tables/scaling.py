@@ -12,6 +12,7 @@ from prunelab.errors import unknown
 
 HEADER_FEATURES = 15
 PAYLOAD_BYTES = 1500
+PACKET_FEATURES = HEADER_FEATURES + PAYLOAD_BYTES
 # What `--drop` can name, and the features that each name stands for.
 PACKET_FIELDS = {
     "sport": range(1),
@@ -21,7 +22,7 @@ PACKET_FIELDS = {
     "srcip": range(4, 8),
     "dstip": range(8, 12),
     "protocol_m": range(12, 15),
-    "payload": range(HEADER_FEATURES, HEADER_FEATURES + PAYLOAD_BYTES),
+    "payload": range(HEADER_FEATURES, PACKET_FEATURES),
     "ports": range(2),
     "addresses": range(4, 12),
     "stime": range(0),
@@ -29,7 +30,7 @@ PACKET_FIELDS = {
 
 
 def kept_features(drop: tuple[str, ...]) -> np.ndarray:
-    kept = np.ones(HEADER_FEATURES + PAYLOAD_BYTES, bool)
+    kept = np.ones(PACKET_FEATURES, bool)
     for name in drop:
         if name not in PACKET_FIELDS:
             raise unknown("packet field in --drop:", name, PACKET_FIELDS)

@@ -104,7 +104,9 @@ class TableFile:
             rows = [next(csv.reader([line], delimiter=separator), []) for line in lines]
         filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
         skip = next(number for number, count in enumerate(filled) if count > max(filled) / 2)
-        self._require_few_columns(len(rows[skip]))
+        if not options.has_header:
+            # A row with many empty cells is still a row.
+            skip = next(number for number, row in enumerate(rows) if filled[number] and len(row) == len(rows[skip]))
         names = self._column_names(rows[skip], skip + 1, options)
         self._parameters |= {"separator": separator, "skip": skip, "header": options.has_header}
         columns = ", ".join(f"c{number}: 'VARCHAR'" for number in range(len(names)))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from prunelab.data.tables.frames import ETHERNET, Skip, parse_frame
-from prunelab.data.tables.scaling import HEADER_FEATURES, PAYLOAD_BYTES
+from prunelab.data.tables.scaling import PACKET_FEATURES, PAYLOAD_BYTES
 from prunelab.errors import PrunelabError
 
 
@@ -75,4 +75,4 @@ def features_of(frame: bytes) -> Tensor | None:
     if isinstance(parsed := parse_frame(frame, ETHERNET), Skip):
         return None
     values = [*parsed[0], *parsed[1][:PAYLOAD_BYTES]]
-    return torch.tensor(values + [0] * (HEADER_FEATURES + PAYLOAD_BYTES - len(values)), dtype=torch.float32)
+    return torch.tensor(values + [0] * (PACKET_FEATURES - len(values)), dtype=torch.float32)

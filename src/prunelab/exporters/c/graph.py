@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import onnx
 
+from prunelab.console import silenced
 from prunelab.errors import PrunelabError, first_line, from_extra
 from prunelab.exporters.deployed import Deployed
 from prunelab.exporters.onnx_file import onnx_of
-from prunelab.structure.graph import silenced
 
 ENTRY = "run_graph"
 CODE_BYTES, CODE_BYTES_PER_NODE, STACK_BYTES = 2048, 256, 1024

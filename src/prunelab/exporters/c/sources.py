@@ -8,13 +8,12 @@ from dataclasses import dataclass
 import jinja2
 import torch
 
-from prunelab.data.tables.scaling import HEADER_FEATURES, PAYLOAD_BYTES, PacketPreprocessing
+from prunelab.data.tables.scaling import HEADER_FEATURES, PACKET_FEATURES, PacketPreprocessing
 from prunelab.errors import PrunelabError
 from prunelab.exporters.c import layouts, literals
 from prunelab.exporters.c.chain import ChainCode, chain_code, chain_of, with_int8_weights
 from prunelab.exporters.c.graph import ENTRY, GraphCode, graph_code
-from prunelab.exporters.deployed import Deployed
-from prunelab.exporters.pt2_file import Runner
+from prunelab.exporters.deployed import Deployed, Runner
 
 FILES = ("model.h", "model.c", "main.c")
 PIECEWISE_LINEAR = {"relu", "relu6", "leaky_relu", "hardtanh"}
@@ -72,7 +71,7 @@ class CModel:
     def ram(self) -> int:
         """Bytes of stack. There is no other state."""
         features = self.reads_packets and isinstance(self.code, GraphCode)
-        return self.code.ram + 4 * (HEADER_FEATURES + PAYLOAD_BYTES) * features
+        return self.code.ram + 4 * (PACKET_FEATURES) * features
 
     def sources(self, name: str) -> dict[str, str]:
         environment = jinja2.Environment(

@@ -165,7 +165,8 @@ class PercentilePruner:
         self._values = torch.where(self._kept, current, held)
 
     def _write(self) -> None:
-        self._weights.write(self._output.index_copy_(0, self._watched, self._values * self._kept))
+        # Adding zero turns -0.0 into 0.0, as an unwatched weight is.
+        self._weights.write(self._output.index_copy_(0, self._watched, (self._values * self._kept).add_(0.0)))
 
     def _prune(self, count: int) -> None:
         kept, threshold = highest(self._values.abs(), count)

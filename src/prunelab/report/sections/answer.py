@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from prunelab.report.section import AXES, METRICS, Section
+from prunelab.report.section import AXES, GIVEN, METRICS, Section
 from prunelab.report.tables import Column, Table, Value
 from prunelab.study.intervals import Estimate
 from prunelab.study.matching import Entry, Level, level_at, levels, same_size
@@ -60,6 +60,7 @@ def _answer(contest: Contest, axis: Axis, rows: list[Row]) -> Iterator[str]:
     reference = max(contest.unpruned, key=gain)
     steps = " given the same steps" if index.compute == "equal" else " given the steps of one phase"
     against = "the unpruned model" + steps * (reference.cell.kind == "control" or index.from_scratch)
+    against = "the pruned model that was given" if reference.cell.label == GIVEN else against
     sound = [row for row in rows if not row.collapsed]
     if not sound:
         yield f"{contest.name}: every pruned model collapsed in at least one seed."
