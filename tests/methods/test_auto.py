@@ -13,6 +13,7 @@ from scipy import stats
 from torch import nn
 
 import prunelab
+from prunelab.cli import printing
 from prunelab.methods.auto.allocation import Allocator, Choices, Plan
 from prunelab.methods.auto.curves import Reader, curve_of
 from prunelab.methods.max_drop import drop_with_margin
@@ -180,10 +181,12 @@ def detector(tmp_path_factory):
     return prunelab.train("mlp:32,32", table, epochs=10).save(folder / "model"), table
 
 
-def test_a_flash_budget_is_met_by_the_c_which_reads_only_the_listed_bytes(cli, detector, tmp_path):
+def test_a_flash_budget_is_met_by_the_c_which_reads_only_the_listed_bytes(cli, detector, tmp_path, capsys):
     found = cli.json("prune", detector[0], "--data", detector[1], "--keep", "flash=5KB", "--out", tmp_path / "a")
     stated = cli.json("export", tmp_path / "a", "--format", "c", "--out", tmp_path / "c")
     assert 0.9 * 5120 < found["budget"]["achieved"]["flash"] == stated["flash_bytes"] <= 5120
+    printing.pruning(found)
+    assert f"({stated['flash_bytes']:,} bytes of flash)" in capsys.readouterr().out
     built = compiled(tmp_path / "c", "-Os", "-c", files=["model.c"])
     assert int(subprocess.check_output(["size", built]).split()[9]) <= 5120
     assert found["pruned"]["accuracy"] > 0.95

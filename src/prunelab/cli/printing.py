@@ -120,5 +120,7 @@ def pruning(result: dict[str, Any]) -> None:
     search = result["details"].get("max_drop")
     asked = f"a drop of at most {search['points']:g} points" if search else ", ".join(budget["requested"])
     achieved = ", ".join(f"{kind}={percent:.2f}%" for kind, percent in budget["achieved_pct"].items())
+    if "flash" in budget["achieved"]:
+        achieved += f" ({budget['achieved']['flash']:,.0f} bytes of flash)"
     typer.echo(f"Requested {asked}; achieved {achieved}")
     typer.echo(f"{result['method']} took {result['steps']:,} steps and {result['seconds']:.1f} s")

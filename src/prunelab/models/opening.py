@@ -26,6 +26,7 @@ class OpenedModel:
     spec: ModelSpec
     trained: bool
     preprocessing: dict[str, Any] = field(default_factory=dict)
+    has_new_head: bool = False
 
 
 def open_model(
@@ -135,7 +136,8 @@ def _pretrained_timm(name: str, classes: int | None) -> OpenedModel:
 
     model = timm.create_model(name, pretrained=True, num_classes=classes)
     spec = ModelSpec(name=f"timm:{name}", arguments={"num_classes": model.num_classes})
-    return OpenedModel(model, spec, True, _timm_config(name) | {"resize": True})
+    has_new_head = model.num_classes != model.pretrained_cfg["num_classes"]
+    return OpenedModel(model, spec, True, _timm_config(name) | {"resize": True}, has_new_head)
 
 
 def _pretrained_torchvision(name: str, classes: int | None) -> OpenedModel:
@@ -151,4 +153,4 @@ def _pretrained_torchvision(name: str, classes: int | None) -> OpenedModel:
     state = model.state_dict()
     fitting = {key: value for key, value in published.state_dict().items() if value.shape == state[key].shape}
     model.load_state_dict(state | fitting)
-    return OpenedModel(model, spec, True, _torchvision_config(name) | {"resize": True})
+    return OpenedModel(model, spec, True, _torchvision_config(name) | {"resize": True}, len(fitting) < len(state))

@@ -13,6 +13,7 @@ from prunelab.evaluation.history import History
 from prunelab.evaluation.robustness.request import Robustness
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.gathering import ModelLike, gather
+from prunelab.pipeline.new_head import fit_head
 from prunelab.pipeline.results import TrainResult, finished, has_collapsed
 from prunelab.pipeline.resuming import Checkpoints
 from prunelab.pipeline.runtime import require_at_least, runtime
@@ -70,6 +71,8 @@ def train(
         if not fresh:
             subject.warn_if_test_samples_may_be_known()
         with checkpoints.kept_for(subject, trainer, subject.feed(splits.val), "train", seed, history, fresh):
+            if subject.has_new_head:
+                fit_head(subject.model, feed, seed)
             trainer.fit(subject.model, trainer.allowed, hooks=hooks, keep_zeros=not fresh)
         seconds = time.perf_counter() - started + trainer.journal.earlier_seconds
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from prunelab.artifact import Artifact, Manifest, is_artifact, load
-from prunelab.artifact.lineage import UNTRAINED, sum_of_weights
+from prunelab.artifact.lineage import NEW_HEAD, UNTRAINED, sum_of_weights
 from prunelab.console import note
 from prunelab.data import (
     ArrayPreprocessing,
@@ -49,8 +49,7 @@ def load_model(
 
     `data` sizes a model that has no weights, and gives the normalisation if nothing else does.
     `input_shape` is (channels, height, width), or the last one or two of those. Without `normalise`, inputs keep their
-    raw values. With `new_head`, published
-    weights get a fresh classifier if the data has other classes.
+    raw values. With `new_head`, published weights get a fresh classifier if the data has other classes.
 
     >>> load_model("mlp:32", "digits").preprocessing.shape
     (1, 8, 8)
@@ -113,6 +112,8 @@ def load_model(
         _announce(manifest.preprocessing, source)
     if not opened.trained and not opened.spec.custom:
         UNTRAINED[opened.model] = sum_of_weights(opened.model)
+    if opened.has_new_head:
+        NEW_HEAD[opened.model] = sum_of_weights(opened.model)
     return Artifact(opened.model.eval(), manifest, trained=opened.trained)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.artifact import Artifact, Manifest
-from prunelab.artifact.lineage import RETURNED, UNTRAINED, sum_of_weights
+from prunelab.artifact.lineage import NEW_HEAD, RETURNED, UNTRAINED, sum_of_weights
 from prunelab.console import note, warn
 from prunelab.data import (
     ArrayPreprocessing,
@@ -109,6 +109,10 @@ class Subject:
     @property
     def example(self) -> Tensor:
         return self.feed(self.data.main).example()
+
+    @property
+    def has_new_head(self) -> bool:
+        return self.given.model in NEW_HEAD and NEW_HEAD[self.given.model] == sum_of_weights(self.given.model)
 
     def is_untrained(self, feed: Feed) -> bool:
         """A bare module or a factory does not say, so it counts as untrained if it does little better than chance."""

@@ -1,0 +1,46 @@
+import pytest
+import timm
+import torch
+from sklearn.linear_model import LogisticRegression
+
+import prunelab
+from prunelab.pipeline.new_head import STRENGTH
+
+MODEL = "timm:test_resnet"
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_downloaded(monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **sizes: create(name, **sizes))
+
+
+def colours(classes):
+    labels = torch.arange(60) % classes
+    noise = torch.randn(60, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    return noise + 2 * torch.eye(3)[labels][:, :, None, None], labels
+
+
+def opened(data):
+    return prunelab.load_model(MODEL, data, new_head=True)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_new_head_is_a_logistic_regression_before_the_first_step(classes):
+    inputs, labels = data = colours(classes)
+    result = prunelab.train(opened(data), data, val=data, test=data, steps=0)
+    with torch.no_grad():
+        features = result.model.forward_head(result.model.forward_features(inputs), pre_logits=True).double()
+        ours = result.model(inputs).softmax(1)
+    features = (features - features.mean(0)) / features.var(0).sum().sqrt()
+    theirs = LogisticRegression(C=STRENGTH).fit(features, labels).predict_proba(features)
+    assert torch.allclose(ours.double(), torch.from_numpy(theirs), atol=5e-3)
+    assert result.measurement.accuracy == 1
+
+
+def test_a_head_that_has_been_trained_since_is_kept():
+    artifact = opened(data := colours(3))
+    with torch.no_grad():
+        artifact.model.fc.bias += 1
+    result = prunelab.train(artifact, data, test=data, steps=0)
+    assert torch.equal(result.model.fc.weight, artifact.model.fc.weight)
