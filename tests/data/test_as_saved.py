@@ -138,6 +138,16 @@ def test_numbers_never_become_categories_in_silence(tmp_path, capsys, cells):
 PIXELS = np.tile(np.repeat(np.array([40, 200], np.uint8), 16), (32, 1))
 
 
+def test_a_category_is_one_however_its_accents_are_written(tmp_path):
+    cities = ["Orléans", unicodedata.normalize("NFD", "Orléans"), "Lyon", "Lyon"] * 10
+    rows = [["n", "city", "label"], *([str(n), city, "ab"[n % 2]] for n, city in enumerate(cities))]
+    (tmp_path / "cities.csv").write_bytes(text(rows).encode())
+    data = load_data(tmp_path / "cities.csv")
+    preprocessing = prunelab.load_model("mlp:2", data).preprocessing
+    inputs, _ = Feed(data.main, preprocessing, torch.device("cpu")).take(torch.arange(4))
+    assert (preprocessing.shape, inputs[:, :2].tolist()) == ((3,), [[0, 1], [0, 1], [1, 0], [1, 0]])
+
+
 def test_images_of_any_kind_give_the_same_picture(tmp_path, capsys):
     (folder := tmp_path / "mes photos d'été" / "café").mkdir(parents=True)
     grey, turned = Image.fromarray(PIXELS), Image.Exif()

@@ -1,6 +1,7 @@
 """A general table in memory, and the preprocessing that is fitted to it."""
 
 import hashlib
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -38,7 +39,7 @@ class ColumnStore:
                 features[:, start] = values
             else:
                 # A category that training did not see has no feature, and so gives all zeros.
-                places = np.array([column.places.get(value, -1) for value in values])
+                places = np.array([column.place(value) for value in values])
                 features[places >= 0, start + places[places >= 0]] = 1
             start += column.width
         return torch.from_numpy(features)
@@ -46,7 +47,7 @@ class ColumnStore:
     def unseen(self, preprocessing: TablePreprocessing) -> Counter[str]:
         """By column, how many cells hold a category that has no feature."""
         kinds = [column for column in preprocessing.columns if column.categories is not None]
-        return +Counter({c.name: sum(value not in c.places for value in self._values(c)) for c in kinds})
+        return +Counter({c.name: sum(c.place(value) < 0 for value in self._values(c)) for c in kinds})
 
     def _values(self, column: Column) -> np.ndarray:
         if column.name not in self.columns:
@@ -93,7 +94,7 @@ class ColumnStore:
         for name, everything in self.columns.items():
             values = everything[rows]
             if values.dtype == object:
-                counts = Counter(values)
+                counts = Counter(unicodedata.normalize("NFC", value) for value in values)
                 if len(counts) > MOST_CATEGORIES:
                     warn(
                         f"{name} has {len(counts):,} different values, and only the {MOST_CATEGORIES} most common get "

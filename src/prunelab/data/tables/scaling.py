@@ -1,5 +1,6 @@
 """Preprocessing for packets and for tables. Both are fitted on the training split."""
 
+import unicodedata
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
@@ -111,6 +112,11 @@ class Column(BaseModel):
     @cached_property
     def places(self) -> dict[str, int]:
         return {category: place for place, category in enumerate(self.categories or ())}
+
+    def place(self, category: str) -> int:
+        """-1 for an unknown one. An accent may be written as a character of its own."""
+        places = self.places
+        return places[category] if category in places else places.get(unicodedata.normalize("NFC", category), -1)
 
     @property
     def width(self) -> int:
