@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -70,3 +71,9 @@ def logits_in_new_process(tmp_path):
         return torch.load(tmp_path / "logits.pt")
 
     return run
+
+
+def pytest_collection_finish():
+    """Tracing makes many short-lived objects, and each full collection would walk all of PyTorch's."""
+    gc.freeze()
+    gc.set_threshold(100_000)

@@ -157,7 +157,7 @@ def test_awkward_calibration_gives_sound_weights(trouble, capsys):
     data = (inputs[:3].repeat(33, 1, 1, 1), labels[:99]) if trouble == "same" else TRAIN
     result = prunelab.prune(model, data, test=TEST, keep="flops=70%", train_limit=2 if trouble == "few" else 200)
     assert all(tensor.isfinite().all() for tensor in result.model.state_dict().values())
-    assert error(result.model, model) < (1 if trouble in ("few", "same") else 0.2)
+    assert error(result.model, model) < (1 if trouble in ("few", "same") else 0.01 if trouble == "constant" else 0.2)
     assert ("to calibrate on" in capsys.readouterr().err) == (trouble in ("few", "same"))
 
 

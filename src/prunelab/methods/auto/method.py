@@ -27,6 +27,8 @@ from prunelab.structure.running import infer
 from prunelab.training.losses import softened_divergence
 
 MOST_VALIDATION_SAMPLES, CHECKED_SAMPLES = 5000, 48
+# Where the scores are saturated, divergences this small are noise.
+ROUNDING = 1e-4
 # A repaired model that agrees with the original this often leaves a fresh one nothing to win.
 FAITHFUL = 0.99
 FRESH_SHARE, FEWEST_FRESH_STEPS = 0.8, 200
@@ -112,7 +114,8 @@ def _cut_and_repaired(job: Job, form: Form, root: Pricing, gauge: Gauge) -> Tria
         unrepaired = trial.copy()
         with torch.no_grad():
             repair(trial.model, root.graph, trial.origins, root.sampled, root.calibration, root.journal)
-        if _divergence(job, unrepaired.model, CHECKED_SAMPLES) < _divergence(job, trial.model, CHECKED_SAMPLES):
+        before, after = (_divergence(job, each.model, CHECKED_SAMPLES) for each in (unrepaired, trial))
+        if after > before + ROUNDING:
             note("On validation inputs the repair did not help, so it was undone. More calibration data may.")
             return unrepaired
     return trial
