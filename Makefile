@@ -15,7 +15,7 @@ demo: $(INSTALLED)
 	$(BIN)/prunelab demo
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-realdata: $(INSTALLED)
 	$(BIN)/pytest -m realdata

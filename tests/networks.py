@@ -117,3 +117,9 @@ def digit_tensors():
     digits = load_digits()
     x, y = torch.tensor(digits.images / 8 - 0.6, dtype=torch.float32)[:, None], torch.tensor(digits.target)
     return (x[:1200], y[:1200]), (x[1200:], y[1200:])
+
+
+def small_shufflenet():
+    from torchvision.models import ShuffleNetV2
+
+    return ShuffleNetV2([2, 2, 1], [24, 48, 96, 192, 256], num_classes=10)

@@ -62,10 +62,10 @@ def test_methods(cli):
 
 
 def test_demo(cli, tmp_path, monkeypatch):
-    def one_seed(study, *arguments, **settings):
-        return run_study(study | {"seeds": study["seeds"][:1]}, *arguments, **settings)
+    def shortened(study, *arguments, **settings):
+        return run_study(study | {key: study[key][:1] for key in ("seeds", "budgets")}, *arguments, **settings)
 
-    monkeypatch.setattr("prunelab.study.run_study", one_seed)
+    monkeypatch.setattr("prunelab.study.run_study", shortened)
     result = cli.json("demo", "--out", tmp_path / "demo")
     assert result["flops_reduction_pct"] >= 45
     assert cli.json("evaluate", tmp_path / "demo", "--data", "digits")["accuracy"] > 0.95

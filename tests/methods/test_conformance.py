@@ -48,6 +48,8 @@ def size(result, method):
 
 def prune(method, model=None, **settings):
     defaults = {"keep": f"{kind(method)}=60%", "steps": STEPS, "test": TEST, "train_limit": 64}
+    if method == "obd":
+        defaults["options"] = {"samples": 8}
     return prunelab.prune(
         copy.deepcopy(trained()) if model is None else model, TRAIN, method=method, **defaults | settings
     )

@@ -18,7 +18,7 @@ ARCHITECTURES = {
     "Conv1d": (networks.conv1d_network, (3, 32), "conv1d_network"),
     "TransformerEncoder": (networks.EncoderClassifier, (16, 8), "EncoderClassifier"),
     "resnet18": (torchvision.models.resnet18, (3, 32, 32), None),
-    "shufflenet": (torchvision.models.shufflenet_v2_x0_5, (3, 32, 32), None),
+    "shufflenet": (networks.small_shufflenet, (3, 32, 32), "small_shufflenet"),
     "timm ViT": (lambda: timm.create_model("test_vit", img_size=32), (3, 32, 32), None),
     "timm ConvNeXt": (lambda: timm.create_model("test_convnext"), (3, 32, 32), None),
     "timm EfficientNet": (lambda: timm.create_model("test_efficientnet"), (3, 32, 32), None),

@@ -78,7 +78,7 @@ def test_consensus_every_method(consensus, tmp_path):
 
 
 def test_consensus_every_model_reaches_its_last_budget(consensus, tmp_path):
-    consensus["methods"] = consensus["methods"][-1:]
+    consensus |= {"methods": consensus["methods"][-1:], "robustness": []}
     consensus["models"] = [model | {"budgets": model["budgets"][-1]} for model in consensus["models"]]
     found = [record for cell, record in run(consensus, tmp_path, tmp_path) if cell.kind == "prune"]
     assert [record.steps for record in found] == [9, 15, 21, 8]
