@@ -134,7 +134,7 @@ def _torchvision_config(name: str) -> dict[str, Any]:
 def _pretrained_timm(name: str, classes: int | None) -> OpenedModel:
     import timm
 
-    model = timm.create_model(name, pretrained=True, num_classes=classes)
+    model: Any = timm.create_model(name, pretrained=True, num_classes=classes)
     spec = ModelSpec(name=f"timm:{name}", arguments={"num_classes": model.num_classes})
     has_new_head = model.num_classes != model.pretrained_cfg["num_classes"]
     return OpenedModel(model, spec, True, _timm_config(name) | {"resize": True}, has_new_head)
