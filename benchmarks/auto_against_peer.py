@@ -10,7 +10,6 @@ validation data.
 import json
 import resource
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from multiprocessing import get_context
@@ -31,7 +30,7 @@ from prunelab.structure.cost import measure_cost
 from prunelab.structure.running import channels_last, infer
 
 TUNING_STEPS = 50
-PEER_RATES = {"sgd": (1e-3, 3e-3, 1e-2), "adamw": (2e-3, 6e-3)}
+PEER_RATES = {"sgd": (3e-4, 1e-3, 3e-3, 1e-2), "adamw": (2e-3, 6e-3)}
 
 
 @dataclass(frozen=True)
@@ -125,16 +124,17 @@ def run_peer(row: Row, subject: Subject, seed: int, ours: dict) -> tuple[torch.n
         models,
         key=lambda each: badness(tuned(models[each], ("labels", rates[0]), trial) if row.epochs else models[each]),
     )
-    model, seconds = models[name], 0.0
+    model = models[name]
     if trainer.allowed:
         settings = [(loss, rate) for loss in ("labels", "distill") for rate in rates]
-        setting = min(settings, key=lambda each: badness(tuned(model, each, trial)))
-        started = time.perf_counter()
-        model, name = tuned(model, setting, trainer.allowed), f"{name}, {setting[0]}, lr {setting[1]:g}"
-        seconds = time.perf_counter() - started
+        loss, rate = min(settings, key=lambda each: badness(tuned(model, each, trial)))
+        # Short trials favour low rates, so the next higher one gets a whole run too.
+        runs = {lr: tuned(model, (loss, lr), trainer.allowed) for lr in rates[rates.index(rate) :][:2]}
+        rate = min(runs, key=lambda lr: badness(runs[lr]))
+        model, name = runs[rate], f"{name}, {loss}, lr {rate:g}"
     found = subject.measure(model, splits.test)
     score = found.macro_f1 if row.epochs else found.accuracy
-    return model, {"score": score, "flops": found.flops, "params": found.params, "seconds": seconds, "choice": name}
+    return model, {"score": score, "flops": found.flops, "params": found.params, "choice": name}
 
 
 def run(folder: Path, name: str) -> None:
