@@ -220,6 +220,26 @@ def test_a_fresh_network_takes_over_where_it_wins_on_validation_data(tmp_path):
         prunelab.load(tmp_path / "a")
 
 
+@pytest.mark.parametrize("spoilt", [0, 1])
+def test_with_rounded_widths_a_second_plan_cuts_earlier_layers_and_the_nearer_model_is_kept(monkeypatch, spoilt):
+    models = []
+
+    def repaired(job, trial, root):
+        if len(models) == spoilt:
+            trial.model[-1].weight.data *= -1
+        models.append(trial.model)
+        return trial
+
+    monkeypatch.setattr("prunelab.methods.auto.method.HEALING", 0.6)
+    monkeypatch.setattr("prunelab.methods.auto.method._repaired", repaired)
+    settings = {"test": TEST, "keep": "flops=60%", "round_to": 2, "options": {"samples": 64, "depth": False}}
+    result = prunelab.prune(copy.deepcopy(trained("resnet")), TRAIN, **settings)
+    plain, healed = ([block.branch[0].out_channels for block in model[3:7]] for model in models)
+    assert healed[0] < plain[0]
+    assert healed[-1] > plain[-1]
+    assert [block.branch[0].out_channels for block in result.model[3:7]] == [healed, plain][spoilt]
+
+
 def test_a_latency_budget_is_met_as_measured_with_widths_that_suit_the_runtime(monkeypatch):
     def time_of(deployed, options):
         layers = [layer for layer in deployed.modules() if isinstance(layer, nn.Conv2d)]

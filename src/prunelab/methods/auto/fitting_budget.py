@@ -91,7 +91,7 @@ def smallest_cost(pricing: Pricing, job: Job, round_to: int) -> Cost:
     return Cost(round(float(sizes["flops"])), round(float(sizes["params"])))
 
 
-def edits_within(pricing: Pricing, job: Job, gauge: Gauge) -> tuple[Plan, list[Edit], dict[str, float]]:
+def edits_within(pricing: Pricing, job: Job, gauge: Gauge, healing: float) -> tuple[Plan, list[Edit], dict[str, float]]:
     """Also gives the measured sizes. Each measured kind tightens a ceiling on its stand-in until it is met."""
     round_to, ceilings = grain(job, gauge), dict[str, float](job.budget.ceilings)
 
@@ -101,7 +101,7 @@ def edits_within(pricing: Pricing, job: Job, gauge: Gauge) -> tuple[Plan, list[E
             reason = f"each group is then at its least width (option min_width), and each stage has one block. {held}"
             job.budget.require_reachable(smallest_cost(pricing, job, round_to), reason.strip())
             pricing.measure()
-            plan = Allocator(pricing.choices(round_to), ceilings | more).solve()
+            plan = Allocator(pricing.choices(round_to, healing), ceilings | more).solve()
             if (edits := pricing.edits(plan)) is not None:
                 return plan, edits
 

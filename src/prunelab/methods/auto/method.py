@@ -1,6 +1,7 @@
 """Price every kind of cut in loss for each unit of cost, make the cheapest, repair in closed form, then distil."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +15,7 @@ from prunelab.evaluation.measurement import predictions
 from prunelab.methods.auto.calibration import FEW_SAMPLES, Calibration
 from prunelab.methods.auto.depths import shallower
 from prunelab.methods.auto.distilling import distil
-from prunelab.methods.auto.fitting_budget import Gauge, edits_within
+from prunelab.methods.auto.fitting_budget import Gauge, edits_within, grain
 from prunelab.methods.auto.fresh import Shape, fresh_network, largest_shape
 from prunelab.methods.auto.pricing import Pricing
 from prunelab.methods.auto.repair import repair
@@ -26,7 +27,9 @@ from prunelab.structure.plain_chain import plain_chain
 from prunelab.structure.running import infer
 from prunelab.training.losses import softened_divergence
 
-MOST_VALIDATION_SAMPLES, CHECKED_SAMPLES = 5000, 48
+MOST_VALIDATION_SAMPLES, COMPARED_SAMPLES, CHECKED_SAMPLES = 5000, 512, 48
+# Rounded widths force large cuts. In a deep ResNet, each later layer's refit makes up for about this share of one.
+HEALING = 0.05
 # Where the scores are saturated, divergences this small are noise.
 ROUNDING = 1e-4
 # A repaired model that agrees with the original this often leaves a fresh one nothing to win.
@@ -69,12 +72,12 @@ def auto(job: Job, options: AutoOptions) -> None:
     root: Form = job.memo["forms"][0]
     for form in job.memo["forms"]:
         try:
-            trials.append(_cut_and_repaired(job, form, root.pricing, gauge))
+            trials.append(_best_cut(job, form, root.pricing, gauge))
         except OutOfReachError as error:
             refusal = error
         if trials and not trials[0].edits:
             break
-    best = min(trials, key=lambda trial: _divergence(job, trial.model)) if len(trials) > 1 else next(iter(trials), None)
+    best = _nearest(job, trials) if trials else None
     if shape := _fresh_shape(job, options, root.pricing, gauge, best):
         best = _contest(job, best, shape)
     elif best:
@@ -104,21 +107,41 @@ def _forms(job: Job, options: AutoOptions) -> Iterator[Form]:
         yield Form(trial, priced(trial.model))
 
 
-def _cut_and_repaired(job: Job, form: Form, root: Pricing, gauge: Gauge) -> Trial:
+def _best_cut(job: Job, form: Form, root: Pricing, gauge: Gauge) -> Trial:
+    """With rounded widths, a second plan counts on the later layers to heal a cut. Validation inputs decide."""
+    trials = [first := _cut(job, form, gauge, 0.0)]
+    if first.edits == form.trial.edits:
+        return first
+    if grain(job, gauge) > 1:
+        # A time that was just met may be just missed when it is measured again.
+        with suppress(OutOfReachError):
+            if (second := _cut(job, form, gauge, HEALING)).edits != first.edits:
+                trials.append(second)
+    return _nearest(job, [_repaired(job, trial, root) for trial in trials], COMPARED_SAMPLES)
+
+
+def _cut(job: Job, form: Form, gauge: Gauge, healing: float) -> Trial:
     trial = form.trial.copy()
-    plan, edits, trial.measured = edits_within(form.pricing, job, gauge)
+    plan, edits, trial.measured = edits_within(form.pricing, job, gauge, healing)
     for edit in edits:
         trial.apply(edit)
     trial.details |= form.pricing.record(plan)
-    if edits:
-        unrepaired = trial.copy()
-        with torch.no_grad():
-            repair(trial.model, root.graph, trial.origins, root.sampled, root.calibration, root.journal)
-        before, after = (_divergence(job, each.model, CHECKED_SAMPLES) for each in (unrepaired, trial))
-        if after > before + ROUNDING:
-            note("On validation inputs the repair did not help, so it was undone. More calibration data may.")
-            return unrepaired
     return trial
+
+
+def _repaired(job: Job, trial: Trial, root: Pricing) -> Trial:
+    unrepaired = trial.copy()
+    with torch.no_grad():
+        repair(trial.model, root.graph, trial.origins, root.sampled, root.calibration, root.journal)
+    before, after = (_divergence(job, each.model, CHECKED_SAMPLES) for each in (unrepaired, trial))
+    if after > before + ROUNDING:
+        note("On validation inputs the repair did not help, so it was undone. More calibration data may.")
+        return unrepaired
+    return trial
+
+
+def _nearest(job: Job, trials: list[Trial], most: int = MOST_VALIDATION_SAMPLES) -> Trial:
+    return min(trials, key=lambda trial: _divergence(job, trial.model, most)) if len(trials) > 1 else trials[0]
 
 
 def _validation_inputs(job: Job, most: int = MOST_VALIDATION_SAMPLES) -> Iterator[Tensor]:

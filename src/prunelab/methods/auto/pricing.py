@@ -1,6 +1,6 @@
 """A model's possible cuts (blocks, channels and inputs), each with its loss and its saving."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -91,15 +91,27 @@ class Pricing:
         self.curves: list[Curve] = []
         self._block_losses = np.zeros(len(self.blocks))
 
-    def choices(self, round_to: int) -> Choices:
-        """The inputs, if they can be cut, are a last group. Before `measure`, all losses are zero."""
+    def choices(self, round_to: int, healing: float = 0.0) -> Choices:
+        """The inputs, if they can be cut, are a last group. Before `measure`, all losses are zero.
+
+        Each layer after a cut is taken to make up for the share `healing` of its loss.
+        """
         levels = list(
             map(np.array, Allocation(self.map, self._widths, round_to, self._min_width, self.engine.frozen).levels())
         )
         if self._first:
             levels.append(np.arange(self._first.weight.shape[1], 0, -1))
         losses = [curve.losses[::-1] for curve in self.curves] or [np.zeros(each[0] + 1) for each in levels]
-        return Choices(losses, levels, self._block_losses, self._within, self._stages, self.sizes)
+        names = [self._names[module] for module, _ in self._sites]
+
+        def unhealed(cut: Iterable[bool]) -> float:
+            last = max((place for place, is_cut in enumerate(cut, 1) if is_cut), default=len(names))
+            return (1 - healing) ** (len(names) - last)
+
+        for number, group in enumerate(self.map.groups):
+            losses[number] = losses[number] * unhealed(name in group.layers for name in names)
+        blocks = self._block_losses * [unhealed(self._holds(block, name) for name in names) for block in self.blocks]
+        return Choices(losses, levels, blocks, self._within, self._stages, self.sizes)
 
     def sizes(self, counts: np.ndarray, gone: np.ndarray) -> dict[str, np.ndarray]:
         """`latency` is a stand-in for time, in FLOPs."""
