@@ -22,12 +22,12 @@ import prunelab
 from benchmarks import torch_pruning_peer as peer
 from benchmarks.harness import cifar_resnet, data_folder, print_table, race
 from prunelab.evaluation import measure
-from prunelab.evaluation.latency import LatencyOptions, Timed, interleaved
 from prunelab.methods import Budget
 from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import Subject
 from prunelab.structure.cost import measure_cost
 from prunelab.structure.running import channels_last, infer
+from prunelab.targets.timing import LatencyOptions, Timed, interleaved
 
 TUNING_STEPS = 50
 PEER_RATES = {"sgd": (3e-4, 1e-3, 3e-3, 1e-2), "adamw": (2e-3, 6e-3)}

@@ -15,8 +15,8 @@ import torch
 
 import prunelab
 from benchmarks.harness import cifar_resnet, data_folder, print_table, race
-from prunelab.exporters.deployed import Deployed
-from prunelab.exporters.onnx_file import onnxruntime, session_of
+from prunelab.targets.deployed import Deployed
+from prunelab.targets.onnx_runtime.onnx_file import onnxruntime, session_of
 
 CALLS = 500
 LOOP = """

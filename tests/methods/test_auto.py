@@ -18,7 +18,7 @@ from prunelab.methods.auto.allocation import Allocator, Choices, Plan
 from prunelab.methods.auto.curves import Reader, curve_of
 from prunelab.methods.max_drop import drop_with_margin
 from prunelab.structure.graph import capture
-from prunelab.structure.sites import find_sites
+from prunelab.structure.linear_ops import find_linear_ops
 from tests import networks
 from tests.c_models import Library, compiled
 from tests.masked_twin import randomised
@@ -55,12 +55,12 @@ def error(pruned, model, inputs=TEST[0]):
         (nn.Linear(5, 4), (3, 5)),
     ],
 )
-def test_a_sites_rows_times_its_matrix_are_its_outputs(layer, shape):
+def test_a_linear_ops_rows_times_its_matrix_are_its_outputs(layer, shape):
     x = torch.randn(2, *shape)
-    (site,) = find_sites(capture(nn.Sequential(layer), x))
-    expected = site.outputs(layer(x))
+    (op,) = find_linear_ops(capture(nn.Sequential(layer), x))
+    expected = op.outputs(layer(x))
     positions = torch.randperm(len(expected))[:7]
-    torch.testing.assert_close(site.rows(x, positions) @ site.matrix.T + layer.bias, expected[positions])
+    torch.testing.assert_close(op.rows(x, positions) @ op.matrix.T + layer.bias, expected[positions])
 
 
 def test_a_curve_is_the_error_of_least_squares_on_the_channels_that_stay():
@@ -230,7 +230,7 @@ def test_with_rounded_widths_a_second_plan_cuts_earlier_layers_and_the_nearer_mo
         models.append(trial.model)
         return trial
 
-    monkeypatch.setattr("prunelab.methods.auto.method.HEALING", 0.6)
+    monkeypatch.setattr("prunelab.methods.auto.method.DEPTH_DISCOUNT", 0.6)
     monkeypatch.setattr("prunelab.methods.auto.method._repaired", repaired)
     settings = {"test": TEST, "keep": "flops=60%", "round_to": 2, "options": {"samples": 64, "depth": False}}
     result = prunelab.prune(copy.deepcopy(trained("resnet")), TRAIN, **settings)
@@ -246,10 +246,10 @@ def test_a_latency_budget_is_met_as_measured_with_widths_that_suit_the_runtime(m
         return sum(3000 + layer.weight.numel() for layer in layers)
 
     def timings(times, seconds):
-        return [prunelab.evaluation.latency.Timing(each, each, 1) for each in times]
+        return [prunelab.targets.timing.Timing(each, each, 1) for each in times]
 
-    monkeypatch.setattr("prunelab.methods.auto.fitting_budget.Timed", time_of)
-    monkeypatch.setattr("prunelab.methods.auto.fitting_budget.interleaved", timings)
+    monkeypatch.setattr("prunelab.targets.latency.Timed", time_of)
+    monkeypatch.setattr("prunelab.targets.latency.interleaved", timings)
     model, settings = small_resnet(width=48).eval(), {"test": TEST, "train_limit": 64}
     result = prunelab.prune(model, TRAIN, keep="latency=50%", **settings)
     assert 0.4 < time_of(result.model, None) / time_of(model, None) == result.budget["achieved"]["latency"] <= 0.5
@@ -321,7 +321,7 @@ def test_mlps_as_people_write_them(make, keep, detail):
 
 
 def test_a_layer_too_wide_to_refit_is_still_cut(monkeypatch):
-    monkeypatch.setattr("prunelab.methods.auto.pricing.MOST_COLUMNS", 100)
+    monkeypatch.setattr("prunelab.methods.auto.analysis.MOST_COLUMNS", 100)
     result = prunelab.prune(trained("resnet"), TRAIN, test=TEST, keep="flops=80%", train_limit=200)
     assert 0 < error(result.model, trained("resnet")) < 0.3
 

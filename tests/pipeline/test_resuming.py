@@ -9,7 +9,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 import prunelab
-from prunelab.methods.auto import fitting_budget, pricing, repair
+from prunelab.methods.auto import cuts
+from prunelab.repair import refitting
+from prunelab.targets import latency
 from prunelab.training import Journal
 from tests.networks import digit_tensors, small_resnet
 
@@ -98,15 +100,15 @@ def test_the_control_of_an_untrained_model_goes_on_too(stopped, tmp_path):
 
 
 def test_auto_without_steps_neither_surveys_nor_fits_a_layer_again(stopped, tmp_path, monkeypatch):
-    model, fits, fit = small_resnet().eval(), [], repair._fit
-    monkeypatch.setattr(repair, "_fit", lambda *arguments: fits.append(fit(*arguments)))
+    model, fits, fit = small_resnet().eval(), [], refitting._fit
+    monkeypatch.setattr(refitting, "_fit", lambda *arguments: fits.append(fit(*arguments)))
 
     def run(**settings):
         return prunelab.prune(model, TRAIN, test=TEST, keep="flops=60%", options={"samples": 64}, **settings)
 
     whole, layers = run(), len(fits)
     stopped(run, 4)
-    monkeypatch.setattr(pricing, "survey", None)
+    monkeypatch.setattr(cuts, "collect_statistics", None)
     assert same_weights(run(checkpoint=tmp_path), whole)
     assert len(fits) == 2 * layers
 
@@ -117,7 +119,7 @@ def test_a_latency_budget_keeps_the_times_that_it_measured(stopped, tmp_path, mo
         return prunelab.prune("mlp:768,768", "digits", keep="latency=80%", steps=2, **options, **settings)
 
     first = run(checkpoint=tmp_path)
-    monkeypatch.setattr(fitting_budget, "interleaved", None)
+    monkeypatch.setattr(latency, "interleaved", None)
     assert run(checkpoint=tmp_path).budget == first.budget
 
 

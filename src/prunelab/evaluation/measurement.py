@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from prunelab.console import progress
 from prunelab.data import Feed
 from prunelab.evaluation.classes import class_scores
-from prunelab.evaluation.latency import energy_estimate
+from prunelab.evaluation.energy import energy_estimate
 from prunelab.structure.cost import count_nonzero_params, measure_cost
 from prunelab.structure.running import channels_last, evaluating, logits_of
 

@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeAlias
 from torch import Tensor, nn
 
 from prunelab.data import Feed
-from prunelab.evaluation.latency import LatencyOptions
 from prunelab.methods.budget import Budget
 from prunelab.structure.edits import Edit
+from prunelab.targets.timing import LatencyOptions
 from prunelab.training import Hook, Loss, Recipe, Trainer, distillation, label_loss
 from prunelab.training.tofd import fit_with_tofd
 

@@ -12,6 +12,7 @@ from prunelab.evaluation.measurement import predictions
 from prunelab.methods.budget import Limit
 from prunelab.methods.job import Job
 from prunelab.methods.registry import Method, Options
+from prunelab.search import Bracket, Outcome, geometric, search
 from prunelab.structure.cost import measure_cost
 from prunelab.structure.running import clone
 from prunelab.structure.weights import count_nonzero_weights
@@ -42,9 +43,9 @@ def prune_within_drop(job: Job, method: Method, options: Options, most: float) -
         )
     kind, labels = "weights" if "weights" in method.budgets else "flops", job.val.samples.labels
     before = predictions(job.original, job.val) == labels
-    passed, failed, best, tried = 1.0, 0.0, None, list[dict[str, Any]]()
-    while len(tried) < TRIALS and passed > NEAR_ENOUGH * failed:
-        share = math.sqrt(passed * failed) if failed else passed**2 / 2
+    tried: list[dict[str, Any]] = []
+
+    def attempt(share: float) -> Outcome[Job]:
         limit = Limit.parse(f"{kind}={max(100 * share, 1e-4):.4f}%")
         trainer = job.trainer.another(job.trainer.remaining // (TRIALS - len(tried)))
         budget = replace(job.budget, limits=(limit,))
@@ -55,25 +56,27 @@ def prune_within_drop(job: Job, method: Method, options: Options, most: float) -
         except OutOfReachError:
             if share > 1 / NEAR_ENOUGH and not tried:
                 raise
-            failed = share
-            continue
+            return Outcome(share, False)
         job.trainer.spent += trainer.spent
         drop, margin = drop_with_margin(before, predictions(trial.model, job.val) == labels)
         within = drop + margin <= most and not trainer.diverged
         tried.append({"keep": limit.text, "drop_pp": drop, "margin_pp": margin, "within": within})
         note(f"At {limit.text}, validation accuracy drops {drop:.2f} points, with a margin of {margin:.2f}")
-        if within:
-            reached = (
-                count_nonzero_weights(trial.model) / budget.weights
-                if kind == "weights"
-                else measure_cost(trial.model, job.example).flops / budget.start.flops
-            )
-            passed, best = min(share, reached), trial
-        else:
-            failed = share
+        return Outcome(min(share, _share_reached(trial, kind)), True, trial) if within else Outcome(share, False)
+
+    def propose(bracket: Bracket[Job]) -> float | None:
+        return geometric(bracket, NEAR_ENOUGH) if len(tried) < TRIALS else None
+
+    best = search(attempt, propose, Bracket[Job](Outcome(1.0, True), Outcome(0.0, False))).result
     if best is None:
         warn(f"No smaller model stayed within {most:g} points, so the model is as it was. Allow more, or add --steps.")
     else:
         job.model, job.budget, job.edits, job.details = best.model, best.budget, best.edits, best.details
         job.trainer.recipe = best.trainer.recipe
     job.details["max_drop"] = {"points": most, "validation_samples": len(labels), "trials": tried}
+
+
+def _share_reached(trial: Job, kind: str) -> float:
+    if kind == "weights":
+        return count_nonzero_weights(trial.model) / trial.budget.weights
+    return measure_cost(trial.model, trial.example).flops / trial.budget.start.flops

@@ -8,11 +8,11 @@ from prunelab.artifact import Baseline, Manifest
 from prunelab.console import warn
 from prunelab.data import Samples
 from prunelab.evaluation import Comparison, Measurement
-from prunelab.evaluation.latency import LatencyOptions, Timed, interleaved
 from prunelab.evaluation.measurement import WHEN_ASKED
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.subject import Subject
 from prunelab.structure.cost import count_params
+from prunelab.targets.timing import LatencyOptions, Timed, interleaved
 
 
 class Comparer:

@@ -10,12 +10,12 @@ from prunelab.console import warn
 from prunelab.data import DataLike, TableOptions
 from prunelab.errors import PrunelabError, validated
 from prunelab.evaluation import Comparison, Measurement
-from prunelab.evaluation.latency import LatencyOptions, latency_fields
 from prunelab.evaluation.robustness.request import Robustness, parse_requests
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.subject import PreprocessingLike, Subject
+from prunelab.targets.timing import LatencyOptions, latency_fields
 
 
 def evaluate(

@@ -16,14 +16,14 @@ from prunelab.artifact.lineage import RETURNED
 from prunelab.console import warn
 from prunelab.data import ArrayPreprocessing, DataLike, TableOptions
 from prunelab.errors import PrunelabError, explained, unknown, validated
-from prunelab.exporters.c.layouts import Layout
-from prunelab.exporters.c.sources import FILES, check_prefix
-from prunelab.exporters.deployed import Deployed, Runner, Unscaled
 from prunelab.files import replacing, require_writable
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.subject import PreprocessingLike, Subject
+from prunelab.targets.c.layouts import Layout
+from prunelab.targets.c.sources import FILES, check_prefix
+from prunelab.targets.deployed import Deployed, Runner, Unscaled
 
 C_MARK = b"made by prunelab"
 FORMATS = ("onnx", "pt2", "c")
@@ -81,7 +81,7 @@ def export(
 
     The format is by default that of the path's suffix. A bare module needs `data` or `input_shape`.
     """
-    from prunelab.exporters.writing import write_c, write_file
+    from prunelab.targets.writing import write_c, write_file
 
     destination = Path(path).expanduser()
     kind = check_export(destination, format, int8, data is not None, force)

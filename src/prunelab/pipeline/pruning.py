@@ -14,7 +14,6 @@ from prunelab.data import DataLike, TableOptions
 from prunelab.errors import PrunelabError, validated
 from prunelab.evaluation import Measurement
 from prunelab.evaluation.history import History
-from prunelab.evaluation.latency import LatencyOptions
 from prunelab.evaluation.robustness.request import Robustness
 from prunelab.methods import Budget, Job
 from prunelab.methods.budget import Keep
@@ -32,6 +31,7 @@ from prunelab.pipeline.subject import PreprocessingLike, Subject
 from prunelab.structure.cost import Cost, measure_cost
 from prunelab.structure.running import clone
 from prunelab.structure.weights import count_nonzero_weights, count_weights
+from prunelab.targets.timing import LatencyOptions
 
 MOST_STORED_EVENTS = 50
 

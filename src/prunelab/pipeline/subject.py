@@ -29,12 +29,12 @@ from prunelab.data.tables.scaling import TablePreprocessing
 from prunelab.errors import PrunelabError, listing, unknown, validated
 from prunelab.evaluation import Measurement, measure
 from prunelab.evaluation.measurement import predictions
-from prunelab.exporters.deployed import Deployed
 from prunelab.models import ModelSpec, recognise
 from prunelab.pipeline.checks import require_fit
 from prunelab.pipeline.gathering import ModelLike
 from prunelab.pipeline.opening import fitted, load_model
 from prunelab.structure.running import clone, infer
+from prunelab.targets.deployed import Deployed
 
 PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit"]
 

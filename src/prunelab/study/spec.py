@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from prunelab.data import TableOptions
-from prunelab.evaluation.latency import LatencyOptions
 from prunelab.evaluation.robustness.request import RobustnessOptions
 from prunelab.methods.job import Recovery
+from prunelab.targets.timing import LatencyOptions
 from prunelab.training import TrainingOptions
 
 Item = TypeVar("Item")

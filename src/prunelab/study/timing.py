@@ -8,12 +8,12 @@ from torch import nn
 from prunelab.artifact import load
 from prunelab.console import note, progress, warn
 from prunelab.errors import PrunelabError
-from prunelab.evaluation.latency import LatencyOptions, Timed, interleaved
-from prunelab.exporters.deployed import Deployed
 from prunelab.study.dispatch import describe
 from prunelab.study.folder import StudyFolder
 from prunelab.study.planning import Planned
 from prunelab.study.results import Record
+from prunelab.targets.deployed import Deployed
+from prunelab.targets.timing import LatencyOptions, Timed, interleaved
 
 # The other options change only the estimate that is made from a timing.
 DECIDE_THE_TIME = ("batch", "threads")

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.methods.auto.survey import Moments, precision_for
-from prunelab.structure.sites import Site
+from prunelab.repair.statistics import Moments, precision_for
+from prunelab.structure.linear_ops import LinearOp
 
 # A large group loses several units in a round.
 ROUNDS = 48
@@ -31,7 +31,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Reader:
-    """A site in units where its inputs have variance 1 and its outputs' sensitivity is the identity."""
+    """An op in units where its inputs have variance 1 and its outputs' sensitivity is the identity."""
 
     inverse: Tensor
     matrix: Tensor
@@ -40,8 +40,8 @@ class Reader:
     constant: float
 
     @classmethod
-    def of(cls, site: Site, moments: Moments) -> "Reader":
-        covariance = moments.covariance(centred=site.offset is not None).cpu().double()
+    def of(cls, op: LinearOp, moments: Moments) -> "Reader":
+        covariance = moments.covariance(centred=op.offset is not None).cpu().double()
         spread = (
             covariance.diagonal().clamp(min=0) + 1e-7 * (moments.gram.diagonal().mean() / moments.weight).cpu() + 1e-30
         ).sqrt()
@@ -50,16 +50,16 @@ class Reader:
         correlation.diagonal().add_(SHRINKAGE * len(correlation) / moments.rows + 1e-4)
         sensitivity = moments.sensitivity.cpu().double() * moments.coherence**COHERENCE
         sensitivity.diagonal().mul_(1.05).add_(1e-4 * float(sensitivity.diagonal().mean()) + 1e-60)
-        matrix = torch.linalg.cholesky(sensitivity).T @ (site.matrix.cpu().double() * spread)
+        matrix = torch.linalg.cholesky(sensitivity).T @ (op.matrix.cpu().double() * spread)
         correlation, matrix = (each.to(precision_for(len(correlation))) for each in (correlation, matrix))
         factor, failed = torch.linalg.cholesky_ex(correlation)
         # Rounding can spoil the covariance of a channel that hardly varies about a large mean.
         inverse = torch.eye(len(factor), dtype=factor.dtype) if failed else torch.cholesky_inverse(factor)
         variation = float(((matrix @ correlation) * matrix).sum())
-        state = site.graph.state()
-        scale, shift = site.affine(state)
+        state = op.graph.state()
+        scale, shift = op.affine(state)
         mean = (
-            (site.matrix @ moments.total / moments.weight + site.bias(state) + shift / scale)
+            (op.matrix @ moments.total / moments.weight + op.bias(state) + shift / scale)
             .nan_to_num(0, 0, 0)
             .cpu()
             .double()

@@ -1,32 +1,31 @@
-"""Shallower forms of a plain MLP, each repaired in closed form so that its other cuts can be priced."""
+"""Shallower variants of a plain MLP, each repaired in closed form so that its other cuts can be priced."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from prunelab.methods.auto.pricing import Pricing
-from prunelab.methods.auto.repair import repair
-from prunelab.methods.auto.trial import Trial
+from prunelab.methods.auto.candidate import Candidate
+from prunelab.methods.auto.cuts import Cuts
 from prunelab.methods.job import Job
+from prunelab.repair.refitting import repair
 from prunelab.structure.chains import find_chains
 from prunelab.structure.edits import LinearLayer, ReplaceLayers
 from prunelab.structure.plain_chain import plain_chain
-from prunelab.structure.protection import protected_modules
 from prunelab.structure.running import runs
 
 # Each depth tried is about this share of the one before.
 SHARE = 0.4
 
 
-def shallower(pricing: Pricing, job: Job) -> Iterator[Trial]:
+def shallower(cuts: Cuts, job: Job) -> Iterator[Candidate]:
     """Evenly spaced hidden layers stay. Each takes over the run before it, and is fitted to give what it gave."""
-    graph = pricing.map.ledger.graph
+    graph = cuts.analysis.graph
     chains = find_chains(graph)
     if plain_chain(graph) is None or len(chains) != 1:
         return
     *hidden, head = chains[0]
-    protected = protected_modules(pricing.model, job.protect)
+    protected = cuts.analysis.protected
     depth = len(hidden)
     while depth > 1:
         depth = max(1, min(depth - 1, round(SHARE * depth) if depth > 4 else depth - 1))
@@ -44,25 +43,34 @@ def shallower(pricing: Pricing, job: Job) -> Iterator[Trial]:
                 layers[link.modules[0]] = LinearLayer(in_features=width, out_features=link.layer.out_features)
             width = link.layer.out_features
         gone = [link for number, link in enumerate(hidden) if number not in staying]
-        if any(pricing.model.get_submodule(name) in protected for name in layers):
+        if any(cuts.analysis.model.get_submodule(name) in protected for name in layers):
             continue
-        if not runs(pricing.shaped([ReplaceLayers(layers=layers)]), job.example):
+        if not runs(cuts.analysis.shaped([ReplaceLayers(layers=layers)]), job.example):
             continue
-        trial = _fitted(pricing, layers)
-        trial.details["removed_layers"] = [link.modules[0] for link in gone]
-        yield trial
+        candidate = _fitted(cuts, layers)
+        candidate.details["removed_layers"] = [link.modules[0] for link in gone]
+        yield candidate
 
 
-def _fitted(pricing: Pricing, layers: dict[str, LinearLayer | None]) -> Trial:
-    pricing.measure()
-    trial = Trial.of(pricing.model)
-    origins = {name: trial.origins[trial.model.get_submodule(name), "weight"] for name, new in layers.items() if new}
-    trial.apply(ReplaceLayers(layers=layers))
+def _fitted(cuts: Cuts, layers: dict[str, LinearLayer | None]) -> Candidate:
+    cuts.measure()
+    candidate = Candidate.of(cuts.analysis.model)
+    origins = {
+        name: candidate.origins[candidate.model.get_submodule(name), "weight"] for name, new in layers.items() if new
+    }
+    candidate.apply(ReplaceLayers(layers=layers))
     with torch.no_grad():
         for name, origin in origins.items():
-            layer = trial.model.get_submodule(name)
-            trial.origins[layer, "weight"] = origin
+            layer = candidate.model.get_submodule(name)
+            candidate.origins[layer, "weight"] = origin
             for parameter in layer.parameters():
                 parameter.zero_()
-        repair(trial.model, pricing.graph, trial.origins, pricing.sampled, pricing.calibration, pricing.journal)
-    return trial
+        repair(
+            candidate.model,
+            cuts.graph,
+            candidate.origins,
+            cuts.sampled,
+            cuts.calibration,
+            cuts.analysis.job.trainer.journal,
+        )
+    return candidate

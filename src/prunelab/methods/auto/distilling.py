@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from prunelab.methods.auto.hints import hints_between
-from prunelab.methods.auto.trial import Trial
+from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.job import Job
+from prunelab.repair.hints import hints_between
 from prunelab.structure.running import channels_last, logits_of
 from prunelab.training import Hook, Recipe, Turn
 from prunelab.training.losses import Forward, softened_divergence
@@ -33,11 +33,14 @@ class Deterministic(Hook):
             module.training = isinstance(module, nn.RNNBase)
 
 
-def distil(job: Job, trial: Trial, steps: int) -> None:
+def distil(job: Job, candidate: Candidate, steps: int) -> None:
     if job.recovery != "distill" or not steps:
-        replace(job, model=trial.model).fine_tune(steps)
+        replace(job, model=candidate.model).fine_tune(steps)
         return
-    with hints_between(job.original, trial, job.example) as hints, channels_last(job.original, job.example):
+    with (
+        hints_between(job.original, candidate.model, candidate.origins, job.example) as hints,
+        channels_last(job.original, job.example),
+    ):
 
         def loss(model: Forward, inputs: Tensor, labels: Tensor) -> Tensor:
             with torch.no_grad():
@@ -49,9 +52,9 @@ def distil(job: Job, trial: Trial, steps: int) -> None:
             weight = (MOST_HINT_RATIO * divergence / error.clamp(min=1e-12)).clamp(max=HINT_WEIGHT)
             return divergence + weight.detach() * error
 
-        trial.recipe = _recipe(job, trial.model, steps)
-        turn = Turn(job.train, trial.recipe, hooks=[Deterministic(trial.model)])
-        job.trainer.take_turns(trial.model, steps, loss, [turn], label="Distilling")
+        candidate.recipe = _recipe(job, candidate.model, steps)
+        turn = Turn(job.train, candidate.recipe, hooks=[Deterministic(candidate.model)])
+        job.trainer.take_turns(candidate.model, steps, loss, [turn], label="Distilling")
 
 
 def _recipe(job: Job, model: nn.Module, steps: int) -> Recipe:

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from prunelab.methods.auto.fitting_budget import Gauge
-from prunelab.methods.auto.trial import Trial
+from prunelab.methods.auto.candidate import Candidate
+from prunelab.methods.auto.meters import Meters
 from prunelab.methods.job import Job
+from prunelab.search import Bracket, Outcome, halving, search
 from prunelab.structure.edits import ReplaceModel, Selection
 from prunelab.structure.running import infer, logits_of
 from prunelab.training import Hook, Loss, Turn
@@ -41,7 +42,7 @@ class Shape:
         return ReplaceModel(inputs=Selection.of(kept, []), widths=self.widths)
 
 
-def largest_shape(job: Job, gauge: Gauge, cuts_inputs: bool) -> Shape | None:
+def largest_shape(job: Job, meters: Meters, cuts_inputs: bool) -> Shape | None:
     """Two hidden layers of one width, which is found by bisection. Unless `cuts_inputs`, it reads all inputs."""
     size, classes = job.example[0].numel(), infer(job.original, job.example).shape[1]
 
@@ -49,16 +50,15 @@ def largest_shape(job: Job, gauge: Gauge, cuts_inputs: bool) -> Shape | None:
         width = units * job.round_to
         return Shape(min(size, INPUTS_PER_UNIT * width) if cuts_inputs else size, (width, width, classes))
 
-    low, high, best = 0, math.isqrt(job.budget.start.params) // job.round_to + 1, None
-    while high - low > 1:
-        tried = shape(units := (low + high) // 2)
+    def attempt(units: float) -> Outcome[Shape]:
+        tried = shape(int(units))
         # Spread out, so that the C export's list of their places is as long as it can get.
         kept = np.isin(np.arange(size), np.linspace(size - 1, 0, tried.inputs).round())
-        if (measured := gauge.within(tried.edit(kept).apply(job.original).eval())) is None:
-            high = units
-        else:
-            low, best = units, replace(tried, measured=measured)
-    return best
+        measured = meters.within(tried.edit(kept).apply(job.original).eval())
+        return Outcome(units, measured is not None, replace(tried, measured=measured or {}))
+
+    too_wide = math.isqrt(job.budget.start.params) // job.round_to + 1
+    return search(attempt, halving, Bracket[Shape](Outcome(0, True), Outcome(too_wide, False))).result
 
 
 class Selector(Hook):
@@ -93,7 +93,7 @@ class Selector(Hook):
         self._scores *= 0.5
 
 
-def fresh_network(job: Job, shape: Shape, steps: int) -> Trial:
+def fresh_network(job: Job, shape: Shape, steps: int) -> Candidate:
     size, trainer = job.example[0].numel(), job.trainer
     own: dict[str, Any] = {"schedule": "onecycle", "weight_decay": 0.01, "clip": 1.0}
     recipe = job.recipe_with(own if "optimizer" in job.chosen_training else own | {"optimizer": "adamw", "lr": RATE})
@@ -113,17 +113,17 @@ def fresh_network(job: Job, shape: Shape, steps: int) -> Trial:
         )
         selector.keep(shape.inputs)
         kept = selector.open.bool().cpu().numpy()
-    trial = Trial(job.original, {}, details={"fresh": True}, measured=dict(shape.measured), recipe=recipe)
-    trial.apply(shape.edit(kept))
+    candidate = Candidate(job.original, {}, details={"fresh": True}, measured=dict(shape.measured), recipe=recipe)
+    candidate.apply(shape.edit(kept))
     trainer.take_turns(
-        trial.model,
+        candidate.model,
         steps - selecting,
         _loss(job, shape.widths[-1], lambda x: x),
         [Turn(job.train, recipe)],
         keep_zeros=False,
         label="A fresh network",
     )
-    return trial
+    return candidate
 
 
 def _loss(job: Job, classes: int, prepared: Callable[[Tensor], Tensor]) -> Loss:

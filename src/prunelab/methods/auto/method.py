@@ -5,31 +5,33 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
-from pydantic import Field
 from sklearn.metrics import f1_score
 from torch import Tensor, nn
 
 from prunelab.console import note, warn
 from prunelab.errors import OutOfReachError
 from prunelab.evaluation.measurement import predictions
-from prunelab.methods.auto.calibration import FEW_SAMPLES, Calibration
+from prunelab.methods.auto.analysis import Analysis
+from prunelab.methods.auto.candidate import Candidate
+from prunelab.methods.auto.cuts import Cuts
 from prunelab.methods.auto.depths import shallower
 from prunelab.methods.auto.distilling import distil
-from prunelab.methods.auto.fitting_budget import Gauge, edits_within, grain
 from prunelab.methods.auto.fresh import Shape, fresh_network, largest_shape
-from prunelab.methods.auto.pricing import Pricing
-from prunelab.methods.auto.repair import repair
-from prunelab.methods.auto.trial import Trial
+from prunelab.methods.auto.meters import Meters
+from prunelab.methods.auto.options import AutoOptions
+from prunelab.methods.auto.planning import Planner, channel_multiple
 from prunelab.methods.job import Job
 from prunelab.methods.registry import register
-from prunelab.methods.width.narrowing import APPLIES_TO, WidthOptions
+from prunelab.methods.width.narrowing import APPLIES_TO
+from prunelab.repair.calibration import FEW_SAMPLES, Calibration
+from prunelab.repair.refitting import repair
 from prunelab.structure.plain_chain import plain_chain
 from prunelab.structure.running import infer
 from prunelab.training.losses import softened_divergence
 
 MOST_VALIDATION_SAMPLES, COMPARED_SAMPLES, CHECKED_SAMPLES = 5000, 512, 48
 # Rounded widths force large cuts. In a deep ResNet, each later layer's refit makes up for about this share of one.
-HEALING = 0.05
+DEPTH_DISCOUNT = 0.05
 # Where the scores are saturated, divergences this small are noise.
 ROUNDING = 1e-4
 # A repaired model that agrees with the original this often leaves a fresh one nothing to win.
@@ -37,24 +39,12 @@ FAITHFUL = 0.99
 FRESH_SHARE, FEWEST_FRESH_STEPS = 0.8, 200
 
 
-class AutoOptions(WidthOptions):
-    samples: int | None = Field(
-        None, ge=2, description="Calibration inputs. By default 1,024, or up to 8,192 for a cheap model."
-    )
-    inputs: bool = Field(True, description="Let a first Linear layer stop reading some of the inputs.")
-    depth: bool = Field(True, description="Let residual blocks, and a plain MLP's layers, go.")
-    fresh: bool = Field(
-        True, description="For a plain MLP, try a fresh shallow network too. It learns from the labels."
-    )
-    int8: bool = Field(False, description="Meet a flash budget with int8 weights, for `export --int8`.")
-
-
 @dataclass(frozen=True)
-class Form:
+class DepthVariant:
     """The original or a shallower version of it, with its further cuts."""
 
-    trial: Trial
-    pricing: Pricing
+    candidate: Candidate
+    cuts: Cuts
 
 
 @register(
@@ -66,82 +56,89 @@ class Form:
 )
 def auto(job: Job, options: AutoOptions) -> None:
     """Cut blocks, channels and inputs by one measure of loss, repair in closed form, then distil. The default."""
-    gauge, trials, refusal = Gauge(job, options.int8), [], None
-    if "forms" not in job.memo:
-        job.memo["forms"] = list(_forms(job, options))
-    root: Form = job.memo["forms"][0]
-    for form in job.memo["forms"]:
+    meters, candidates, refusal = Meters(job, options.int8), [], None
+    if "variants" not in job.memo:
+        job.memo["variants"] = list(_variants(job, options))
+    root: DepthVariant = job.memo["variants"][0]
+    for variant in job.memo["variants"]:
         try:
-            trials.append(_best_cut(job, form, root.pricing, gauge))
+            candidates.append(_best_cut(job, variant, root.cuts, meters))
         except OutOfReachError as error:
             refusal = error
-        if trials and not trials[0].edits:
+        if candidates and not candidates[0].edits:
             break
-    best = _nearest(job, trials) if trials else None
-    if shape := _fresh_shape(job, options, root.pricing, gauge, best):
+    best = _nearest(job, candidates) if candidates else None
+    if shape := _fresh_shape(job, options, root.cuts, meters, best):
         best = _contest(job, best, shape)
     elif best:
         distil(job, best, job.trainer.remaining)
     if best is None:
         assert refusal is not None
         raise refusal
-    if "flash" in gauge.kinds:
+    if "flash" in meters.resources:
         # Its layout depends on its zeros, and a latency budget may have changed it since.
-        best.measured["flash"] = gauge.size(best.model, "flash")
+        best.measured["flash"] = meters.size(best.model, "flash")
     job.model, job.trainer.recipe = best.model, best.recipe or job.trainer.recipe
     job.edits += best.edits
-    job.measured |= {kind: (size, gauge.ceiling(kind), gauge.start(kind)) for kind, size in best.measured.items()}
-    job.details |= best.details | {"calibration_samples": len(root.pricing.calibration.feed)}
+    job.measured |= {
+        kind: (size, meters.ceiling(kind), meters.resources[kind].start) for kind, size in best.measured.items()
+    }
+    job.details |= best.details | {"calibration_samples": len(root.cuts.calibration.feed)}
 
 
-def _forms(job: Job, options: AutoOptions) -> Iterator[Form]:
-    calibration = Calibration.of(job, options.samples)
+def _variants(job: Job, options: AutoOptions) -> Iterator[DepthVariant]:
+    calibration = Calibration.of(job.original, job.train, job.budget.start.flops, job.seed, options.samples)
     if len(calibration.feed) < FEW_SAMPLES:
         warn(f"There are only {len(calibration.feed)} inputs to calibrate on, so auto can repair little. Give more.")
 
-    def priced(model: nn.Module) -> Pricing:
-        return Pricing(model, job, calibration, options.min_width, options.inputs, options.depth)
+    def priced(model: nn.Module) -> Cuts:
+        return Cuts(Analysis(model, job, options), calibration)
 
-    yield Form(Trial.of(job.original), root := priced(job.original))
-    for trial in shallower(root, job) if options.depth and not job.budget.width else ():
-        yield Form(trial, priced(trial.model))
+    yield DepthVariant(Candidate.of(job.original), root := priced(job.original))
+    for candidate in shallower(root, job) if options.depth and not job.budget.width else ():
+        yield DepthVariant(candidate, priced(candidate.model))
 
 
-def _best_cut(job: Job, form: Form, root: Pricing, gauge: Gauge) -> Trial:
+def _best_cut(job: Job, variant: DepthVariant, root: Cuts, meters: Meters) -> Candidate:
     """With rounded widths, a second plan counts on the later layers to heal a cut. Validation inputs decide."""
-    trials = [first := _cut(job, form, gauge, 0.0)]
-    if first.edits == form.trial.edits:
+    candidates = [first := _cut(job, variant, meters, 0.0)]
+    if first.edits == variant.candidate.edits:
         return first
-    if grain(job, gauge) > 1:
+    if channel_multiple(job, meters) > 1:
         # A time that was just met may be just missed when it is measured again.
         with suppress(OutOfReachError):
-            if (second := _cut(job, form, gauge, HEALING)).edits != first.edits:
-                trials.append(second)
-    return _nearest(job, [_repaired(job, trial, root) for trial in trials], COMPARED_SAMPLES)
+            if (second := _cut(job, variant, meters, DEPTH_DISCOUNT)).edits != first.edits:
+                candidates.append(second)
+    return _nearest(job, [_repaired(job, candidate, root) for candidate in candidates], COMPARED_SAMPLES)
 
 
-def _cut(job: Job, form: Form, gauge: Gauge, healing: float) -> Trial:
-    trial = form.trial.copy()
-    plan, edits, trial.measured = edits_within(form.pricing, job, gauge, healing)
-    for edit in edits:
-        trial.apply(edit)
-    trial.details |= form.pricing.record(plan)
-    return trial
+def _cut(job: Job, variant: DepthVariant, meters: Meters, depth_discount: float) -> Candidate:
+    candidate = variant.candidate.copy()
+    planned = Planner(variant.cuts, job, meters, depth_discount).within_budget()
+    candidate.measured = planned.measured
+    for edit in planned.edits:
+        candidate.apply(edit)
+    candidate.details |= variant.cuts.record(planned.plan)
+    return candidate
 
 
-def _repaired(job: Job, trial: Trial, root: Pricing) -> Trial:
-    unrepaired = trial.copy()
+def _repaired(job: Job, candidate: Candidate, root: Cuts) -> Candidate:
+    unrepaired = candidate.copy()
     with torch.no_grad():
-        repair(trial.model, root.graph, trial.origins, root.sampled, root.calibration, root.journal)
-    before, after = (_divergence(job, each.model, CHECKED_SAMPLES) for each in (unrepaired, trial))
+        repair(candidate.model, root.graph, candidate.origins, root.sampled, root.calibration, job.trainer.journal)
+    before, after = (_divergence(job, each.model, CHECKED_SAMPLES) for each in (unrepaired, candidate))
     if after > before + ROUNDING:
         note("On validation inputs the repair did not help, so it was undone. More calibration data may.")
         return unrepaired
-    return trial
+    return candidate
 
 
-def _nearest(job: Job, trials: list[Trial], most: int = MOST_VALIDATION_SAMPLES) -> Trial:
-    return min(trials, key=lambda trial: _divergence(job, trial.model, most)) if len(trials) > 1 else trials[0]
+def _nearest(job: Job, candidates: list[Candidate], most: int = MOST_VALIDATION_SAMPLES) -> Candidate:
+    return (
+        min(candidates, key=lambda candidate: _divergence(job, candidate.model, most))
+        if len(candidates) > 1
+        else candidates[0]
+    )
 
 
 def _validation_inputs(job: Job, most: int = MOST_VALIDATION_SAMPLES) -> Iterator[Tensor]:
@@ -151,14 +148,16 @@ def _validation_inputs(job: Job, most: int = MOST_VALIDATION_SAMPLES) -> Iterato
 
 def _divergence(job: Job, model: nn.Module, most: int = MOST_VALIDATION_SAMPLES) -> float:
     pairs = ((infer(model, x), infer(job.original, x)) for x in _validation_inputs(job, most))
-    return sum(len(ours) * float(softened_divergence(ours, theirs).nan_to_num(torch.inf)) for ours, theirs in pairs)
+    return sum(
+        len(student) * float(softened_divergence(student, teacher).nan_to_num(torch.inf)) for student, teacher in pairs
+    )
 
 
-def _fresh_shape(job: Job, options: AutoOptions, root: Pricing, gauge: Gauge, best: Trial | None) -> Shape | None:
+def _fresh_shape(job: Job, options: AutoOptions, root: Cuts, meters: Meters, best: Candidate | None) -> Shape | None:
     allowed = options.fresh and options.depth and not job.protect and not job.budget.width
     if not allowed or job.trainer.remaining < FEWEST_FRESH_STEPS:
         return None
-    chain = plain_chain(root.map.ledger.graph)
+    chain = plain_chain(root.analysis.graph)
     with torch.no_grad():
         if chain is None or chain.layers[-1].activations or not isinstance(job.original(job.example.clone()), Tensor):
             return None
@@ -166,10 +165,10 @@ def _fresh_shape(job: Job, options: AutoOptions, root: Pricing, gauge: Gauge, be
         same = [infer(best.model, x).argmax(1) == infer(job.original, x).argmax(1) for x in _validation_inputs(job)]
         if torch.cat(same).float().mean() >= FAITHFUL:
             return None
-    return largest_shape(job, gauge, options.inputs)
+    return largest_shape(job, meters, options.inputs)
 
 
-def _contest(job: Job, repaired: Trial | None, shape: Shape) -> Trial:
+def _contest(job: Job, repaired: Candidate | None, shape: Shape) -> Candidate:
     """Both are trained, out of the same steps, and the validation data decides."""
     fresh = fresh_network(job, shape, int(job.trainer.remaining * (FRESH_SHARE if repaired else 1)))
     if repaired is None:
@@ -178,8 +177,8 @@ def _contest(job: Job, repaired: Trial | None, shape: Shape) -> Trial:
     feed = job.val if len(job.val) else job.train
     labels = feed.samples.labels
     scores = {
-        name: float(f1_score(labels, predictions(trial.model, feed), labels=labels.unique(), average="macro"))
-        for name, trial in (("repaired", repaired), ("fresh", fresh))
+        name: float(f1_score(labels, predictions(candidate.model, feed), labels=labels.unique(), average="macro"))
+        for name, candidate in (("repaired", repaired), ("fresh", fresh))
     }
     note(f"Macro-F1 on validation data: {scores['repaired']:.3f} repaired, {scores['fresh']:.3f} for a fresh network")
     winner = fresh if scores["fresh"] > scores["repaired"] else repaired

@@ -1,1 +1,0 @@
-"""A model with its scaling, in a form that runs without prunelab."""

@@ -1,0 +1,52 @@
+"""What every kind of cut needs to know about a model: its graph, blocks, channel groups and linear operations."""
+
+from collections.abc import Iterable
+
+from torch import nn
+from torch.fx import Node
+
+from prunelab.methods.auto.options import AutoOptions
+from prunelab.methods.job import Job
+from prunelab.structure.blocks import find_blocks
+from prunelab.structure.channels.engine import ChannelEngine
+from prunelab.structure.cost_model import CostModel
+from prunelab.structure.edits import Edit
+from prunelab.structure.graph import ExportError
+from prunelab.structure.linear_ops import LinearOp, find_linear_ops
+from prunelab.structure.protection import protected_modules
+from prunelab.structure.tensors import sharing_copy
+
+# An operation with longer rows has a covariance too large to keep. It is priced without it, and not refitted.
+MOST_COLUMNS = 8192
+
+
+class Analysis:
+    """The structure of `model`, which must stay as it is."""
+
+    def __init__(self, model: nn.Module, job: Job, options: AutoOptions) -> None:
+        self.model, self.job, self.options = model, job, options
+        self.block_map = find_blocks(model, job.example)
+        if self.block_map.graph is None:
+            raise ExportError(f"{self.block_map.export_error} auto needs that graph; consensus does not.")
+        self.graph = self.block_map.graph
+        self.engine = ChannelEngine(model, job.example, job.protect, graph=self.graph)
+        self.map = self.engine.map
+        self.costs = CostModel(self.map)
+        self.protected = protected_modules(model, job.protect)
+        self.names = {module: name for name, module in model.named_modules()}
+        self.ops: dict[Node, LinearOp] = {
+            op.node: op for op in find_linear_ops(self.graph) if op.weight[0].numel() <= MOST_COLUMNS
+        }
+        self.layers = [self.names[op.owner[0]] for op in self.ops.values()]
+
+    def layers_after(self, is_cut: Iterable[bool]) -> int:
+        """How many of `layers` follow the last that is marked."""
+        last = max((place for place, marked in enumerate(is_cut, 1) if marked), default=len(self.layers))
+        return len(self.layers) - last
+
+    def shaped(self, edits: Iterable[Edit]) -> nn.Module:
+        """The model after the edits, without repair. It shares tensors with `model`."""
+        model = sharing_copy(self.model)
+        for edit in edits:
+            model = edit.apply(model)
+        return model

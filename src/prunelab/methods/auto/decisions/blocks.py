@@ -1,0 +1,86 @@
+"""Removing residual blocks. A place is a block, which has one unit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from prunelab.methods.auto.analysis import Analysis
+from prunelab.methods.auto.curves import Curve
+from prunelab.methods.auto.decisions.decision import Decision, Evidence
+from prunelab.structure.blocks import Block
+from prunelab.structure.cost_model import Remainder
+from prunelab.structure.edits import Edit
+from prunelab.structure.graph import operation
+from prunelab.structure.linear_ops import LinearOp
+from prunelab.structure.running import inside
+
+# The repair makes up for about half of the constant that a removed block added.
+CONSTANT_LEFT = 0.5
+
+
+class RemoveBlocks(Decision):
+    def __init__(self, analysis: Analysis) -> None:
+        super().__init__(analysis)
+        self._blocks = [
+            block
+            for block in analysis.block_map.blocks
+            if analysis.options.depth
+            and not any(analysis.protected.intersection(module.modules()) for module in block.modules)
+            and self._last_ops(block)
+        ]
+        places = analysis.map.terms.places
+        held = [[any(inside(place, name) for name in names) for place in places] for names in self.layers()]
+        self._terms = np.array(held, float).reshape(-1, len(places))
+
+    def layers(self) -> list[Sequence[str]]:
+        return [[self.analysis.names[module] for module in block.modules] for block in self._blocks]
+
+    def levels(self, channel_multiple: int) -> list[np.ndarray]:
+        return [np.array([1, 0]) for _ in self._blocks]
+
+    def curves(self, evidence: Evidence) -> list[Curve]:
+        def loss(block: Block) -> float:
+            readers = filter(None, (evidence.reader(op.node) for op in self._last_ops(block)))
+            return sum(reader.variation + CONSTANT_LEFT * reader.constant for reader in readers)
+
+        return [Curve(np.zeros(1, int), np.array([0.0, loss(block)])) for block in self._blocks]
+
+    def leaves(self, remainder: Remainder, levels: np.ndarray) -> Remainder:
+        return replace(remainder, shares=remainder.shares * ((levels == 0) @ self._terms == 0))
+
+    def edits(self, levels: np.ndarray, curves: Sequence[Curve]) -> list[Edit] | None:
+        # From the last block, since deleting one renumbers those after it.
+        return [block.removal(self.analysis.model) for block in reversed(self._gone(levels))]
+
+    def limits(self) -> list[tuple[np.ndarray, int]]:
+        """A stage keeps one block."""
+        return [
+            (
+                np.array([self._blocks.index(block) for block in stage.blocks if block in self._blocks], int),
+                len(stage.blocks) + stage.fixed - 1,
+            )
+            for stage in self.analysis.block_map.stages
+        ]
+
+    def record(self, levels: np.ndarray) -> dict[str, Any]:
+        return {"rounds": [{"removed": block.name} for block in self._gone(levels)]}
+
+    def _gone(self, levels: np.ndarray) -> list[Block]:
+        return [block for block, level in zip(self._blocks, levels, strict=True) if not level]
+
+    def _last_ops(self, block: Block) -> list[LinearOp]:
+        """The operations whose outputs the block adds to its input: those after which no other comes before a sum."""
+        nodes = block.span.nodes if block.span else frozenset()
+        by_node = {node: op for node, op in self.analysis.ops.items() if node in nodes}
+        ends = []
+        for op in by_node.values():
+            node = op.node
+            while (
+                node in nodes and operation(node) != "add" and node.users and (node is op.node or node not in by_node)
+            ):
+                node = list(node.users)[-1]
+            if operation(node) == "add":
+                ends.append(op)
+        return ends

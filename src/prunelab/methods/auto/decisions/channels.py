@@ -1,0 +1,70 @@
+"""Cutting channels. A place is a channel group."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prunelab.console import progress
+from prunelab.methods.auto.curves import Curve, Reader, curve_of
+from prunelab.methods.auto.decisions.decision import Decision, Evidence
+from prunelab.methods.width.allocation import Allocation
+from prunelab.structure.channels.groups import ChannelGroup
+from prunelab.structure.cost_model import Remainder
+from prunelab.structure.edits import Edit
+
+
+class CutChannels(Decision):
+    def layers(self) -> list[Sequence[str]]:
+        return [group.layers for group in self.analysis.map.groups]
+
+    def levels(self, channel_multiple: int) -> list[np.ndarray]:
+        analysis, budget = self.analysis, self.analysis.job.budget
+        # Of the budget, only `width` bears on the counts that a group may have.
+        widths = replace(budget, limits=tuple(limit for limit in budget.limits if limit.kind == "width"))
+        allowed = Allocation(analysis.map, widths, channel_multiple, analysis.options.min_width, analysis.engine.frozen)
+        return [np.array(counts) for counts in allowed.levels()]
+
+    def curves(self, evidence: Evidence) -> list[Curve]:
+        groups = self.analysis.map.groups
+        return [
+            curve_of(list(self._readers(group, evidence)), torch.from_numpy(evidence.unit_losses[group.units]))
+            for group in progress(groups, "Pricing", len(groups))
+        ]
+
+    def leaves(self, remainder: Remainder, levels: np.ndarray) -> Remainder:
+        return replace(remainder, units=levels)
+
+    def edits(self, levels: np.ndarray, curves: Sequence[Curve]) -> list[Edit] | None:
+        channel_map, engine = self.analysis.map, self.analysis.engine
+        cut, frozen = channel_map.everything(), len(engine.frozen)
+        for group, curve, count in zip(channel_map.groups, curves, levels, strict=True):
+            # A group at level 0 goes with its block.
+            if count:
+                cut[group.units[curve.order[: len(group) - count]]] = False
+        _, narrowing = engine.checked(lambda: cut if len(engine.frozen) == frozen else channel_map.everything())
+        if len(engine.frozen) > frozen:
+            return None
+        return [narrowing] if narrowing.selections else []
+
+    def record(self, levels: np.ndarray) -> dict[str, Any]:
+        groups = zip(self.analysis.map.groups, levels.tolist(), strict=True)
+        return {
+            "groups": [{"name": group.name, "units": len(group), "kept": count} for group, count in groups],
+            "held": [each.to_dict() for each in self.analysis.engine.held()],
+        }
+
+    def _readers(self, group: ChannelGroup, evidence: Evidence) -> Iterator[tuple[Reader, Tensor]]:
+        """The operations that read the group, each with its columns for each unit, of shape (units, columns)."""
+        channel_map = self.analysis.map
+        place = np.full(channel_map.unit_count, -1)
+        place[group.units] = np.arange(len(group))
+        for consumer in channel_map.readers(group):
+            if reader := evidence.reader(consumer.node):
+                units = place[channel_map.unit_of[channel_map.ledger.ids(consumer.source, consumer.axis)]]
+                by_column = np.tile(units, len(reader.inverse) // len(units))
+                columns = np.argsort(by_column, kind="stable")[(by_column < 0).sum() :]
+                yield reader, torch.from_numpy(columns.reshape(len(group), -1))

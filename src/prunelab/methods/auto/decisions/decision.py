@@ -1,0 +1,64 @@
+"""The interface of one kind of cut."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.fx import Node
+
+from prunelab.methods.auto.analysis import Analysis
+from prunelab.methods.auto.curves import Curve, Reader
+from prunelab.structure.cost_model import Remainder
+from prunelab.structure.edits import Edit
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the calibration inputs showed.
+
+    `reader` gives the operation at a node with its statistics, or None if it has none. `unit_losses` is each unit's
+    loss in the operations that cannot be refitted.
+    """
+
+    reader: Callable[[Node], Reader | None]
+    unit_losses: np.ndarray
+
+
+class Decision(ABC):
+    """One kind of cut, at each of the places in a model where it can be made.
+
+    A place has a number of units, and its level is how many of them stay. At level 0 the place is gone.
+    """
+
+    def __init__(self, analysis: Analysis) -> None:
+        self.analysis = analysis
+
+    @abstractmethod
+    def layers(self) -> list[Sequence[str]]:
+        """For each place, the modules whose outputs a cut changes."""
+
+    @abstractmethod
+    def levels(self, channel_multiple: int) -> list[np.ndarray]:
+        """For each place, the levels that it may have, from the largest."""
+
+    @abstractmethod
+    def curves(self, evidence: Evidence) -> list[Curve]:
+        """For each place, the order in which its units go, and the loss after each."""
+
+    @abstractmethod
+    def leaves(self, remainder: Remainder, levels: np.ndarray) -> Remainder:
+        """What is left of `remainder` with the places at these levels, of shape (..., places)."""
+
+    @abstractmethod
+    def edits(self, levels: np.ndarray, curves: Sequence[Curve]) -> list[Edit] | None:
+        """The edits that make the cut, or None if it failed a check and the plan must be made again."""
+
+    def limits(self) -> list[tuple[np.ndarray, int]]:
+        """Sets of places, each with how many of them may go altogether."""
+        return []
+
+    def record(self, levels: np.ndarray) -> dict[str, Any]:
+        """Entries for the result's details."""
+        return {}

@@ -1,0 +1,1 @@
+"""Closed-form refitting and distillation of a cut model."""

@@ -1,0 +1,105 @@
+"""How a layer's weights lie in memory, so that a compiler can vectorise their loop without reordering a sum."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prunelab.targets.c.literals import Array, narrowest
+
+Layout: TypeAlias = Literal["auto", "dense", "sparse"]
+
+TILES = (32, 8)
+# With more inputs than this, the rows left over from the wide tiles go faster one by one than in narrow tiles.
+LONG_ROW = 128
+SLICE = 4
+# What a stored sparse weight costs, in dense ones. See "C" in docs/measurements.md.
+SPARSE_COST = 6
+
+
+@dataclass(frozen=True)
+class Call:
+    """`kernel` computes `count` outputs from `first` on, with the weights from `offset` on."""
+
+    kernel: str
+    offset: int
+    first: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Packed:
+    """`arrays` are by role. A sparse layer has no `calls`."""
+
+    inputs: int
+    outputs: int
+    arrays: dict[str, Array]
+    calls: list[Call] = field(default_factory=list)
+
+    @property
+    def sparse(self) -> bool:
+        return not self.calls
+
+
+def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Whole numbers from −127 to 127, and a scale for each output."""
+    scale = weight.abs().amax(1) / 127
+    scale = scale.where(scale > 0, 1.0)
+    return (weight / scale[:, None]).round().to(torch.int8), scale
+
+
+def pack(number: int, weight: Tensor, bias: Tensor, int8: bool, layout: Layout) -> Packed:
+    values = {"bias": bias.numpy()}
+    if int8:
+        weight, scale = quantised(weight)
+        values["scale"] = scale.numpy()
+    matrix, calls = weight.numpy(), list[Call]()
+    if layout == "sparse" or (
+        layout == "auto" and SPARSE_COST * (np.count_nonzero(matrix) + 2 * len(matrix)) < matrix.size
+    ):
+        values |= _sliced(matrix)
+    else:
+        values["weights"], calls = _tiled(matrix)
+    arrays = {role: Array(f"layer{number}_{role}", each) for role, each in values.items()}
+    return Packed(matrix.shape[1], len(matrix), arrays, calls)
+
+
+def _tiled(matrix: np.ndarray) -> tuple[np.ndarray, list[Call]]:
+    """Tiles of outputs, each input by input; then the rows that are left, as they are. Nothing is padded."""
+    (outputs, inputs), first = matrix.shape, 0
+    parts, calls = [], []
+    for width in TILES[: 1 if inputs > LONG_ROW else None]:
+        if count := (outputs - first) // width * width:
+            parts.append(matrix[first : first + count].reshape(-1, width, inputs).transpose(0, 2, 1).ravel())
+            calls.append(Call(f"tiles{width}", first * inputs, first, count))
+            first += count
+    if first < outputs:
+        parts.append(matrix[first:].ravel())
+        calls.append(Call("rows", first * inputs, first, outputs - first))
+    return np.concatenate(parts), calls
+
+
+def _sliced(matrix: np.ndarray) -> dict[str, np.ndarray]:
+    """Sliced ELLPACK: rows sorted by their number of weights, in slices that advance together, filled up with zeros.
+
+    A row that fills up the last slice is written to a spare place after the outputs.
+    """
+    counts = np.count_nonzero(matrix, axis=1)
+    order = np.argsort(-counts, kind="stable")
+    lengths = counts[order][::SLICE]
+    columns, weights = [], []
+    for start, length in zip(range(0, len(order), SLICE), lengths, strict=True):
+        places, values = np.zeros((length, SLICE), np.int64), np.zeros((length, SLICE), matrix.dtype)
+        for lane, row in enumerate(order[start : start + SLICE]):
+            (used,) = matrix[row].nonzero()
+            places[: len(used), lane], values[: len(used), lane] = used, matrix[row, used]
+        columns.append(places.ravel())
+        weights.append(values.ravel())
+    return {
+        "weights": np.concatenate(weights),
+        "columns": narrowest(np.concatenate(columns)),
+        "lengths": narrowest(lengths),
+        "order": narrowest(np.append(order, [len(order)] * (-len(order) % SLICE))),
+    }

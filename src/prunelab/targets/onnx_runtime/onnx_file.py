@@ -1,0 +1,74 @@
+"""ONNX, and running it in ONNX Runtime."""
+
+import io
+import re
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+import torch
+
+from prunelab.console import silenced
+from prunelab.errors import PrunelabError, explained, first_line
+from prunelab.targets.deployed import Deployed, Runner
+from prunelab.targets.pt2_file import program_of
+
+INPUT, OUTPUT = "input", "scores"
+# The most that one protobuf message, and so one file, holds.
+MOST_BYTES = 2**31 - 2**24
+OTHER_FORMAT = "--format pt2 can express it."
+
+
+def onnx_of(deployed: Deployed, batch: int | None = None) -> onnx.ModelProto:
+    """For one `batch` size, or for any."""
+    if sum(tensor.nbytes for tensor in deployed.state_dict().values()) > MOST_BYTES:
+        raise PrunelabError(f"The weights are over 2 GB, which is more than one ONNX file holds. {OTHER_FORMAT}")
+    program = program_of(deployed, batch)
+    try:
+        with silenced(), redirect_stdout(io.StringIO()):
+            converted = torch.onnx.export(program, input_names=[INPUT], output_names=[OUTPUT], verbose=False)
+    except Exception as error:
+        raise PrunelabError(f"ONNX cannot express {_at_fault(error)}. {OTHER_FORMAT}") from error
+    assert converted is not None
+    graph = converted.model.graph
+    if batch is None:
+        converted.rename_axes({str(graph.inputs[0].shape[0]): "batch"})  # type: ignore[index]
+    # They hold stack traces, with the paths of the user's files.
+    parts: list[Any] = [graph, *graph.all_nodes(), *graph.inputs, *graph.outputs, *graph.initializers.values()]
+    for each in parts:
+        each.metadata_props.clear()
+    converted.model.metadata_props.update(deployed.metadata())
+    return converted.model_proto
+
+
+def _at_fault(error: BaseException) -> str:
+    causes = [error]
+    while causes[-1].__cause__:
+        causes.append(causes[-1].__cause__)
+    for cause in reversed(causes):
+        if named := re.search(r"op='([\w.]+)'|target=torch\.ops\.(\w+\.\w+)", str(cause)):
+            return f"the operation {named[1] or named[2]}"
+    return f"this model ({first_line(causes[-1])})"
+
+
+def session_of(model: onnx.ModelProto | Path, threads: int) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    # An idle session's threads would otherwise spin, and slow another one down.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    source = model if isinstance(model, Path) else model.SerializeToString()
+    with explained("ONNX Runtime cannot run this model", OTHER_FORMAT):
+        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def runner_of(model: onnx.ModelProto | Path) -> Runner:
+    session = session_of(model, torch.get_num_threads())
+    return lambda inputs: torch.from_numpy(session.run([OUTPUT], {INPUT: inputs.contiguous().numpy()})[0])
+
+
+def write_onnx(deployed: Deployed, path: Path) -> Runner:
+    """Gives the written file, opened again."""
+    path.write_bytes(onnx_of(deployed).SerializeToString())
+    return runner_of(path)

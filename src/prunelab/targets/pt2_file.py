@@ -1,0 +1,32 @@
+"""A torch.export program with a free batch size, which the ONNX export starts from too."""
+
+from pathlib import Path
+
+import torch
+from torch.export import Dim, ExportedProgram
+
+from prunelab.console import silenced
+from prunelab.errors import PrunelabError
+from prunelab.structure.graph import export_failure
+from prunelab.targets.deployed import Deployed, Runner
+
+
+def program_of(deployed: Deployed, batch: int | None = None) -> ExportedProgram:
+    """For one `batch` size, or for any."""
+    shapes = None if batch else ({0: Dim.DYNAMIC},)
+    try:
+        with silenced(), torch.no_grad():
+            return torch.export.export(deployed, (deployed.made_up_inputs(batch or 2),), dynamic_shapes=shapes)
+    except Exception as error:
+        raise PrunelabError(f"{export_failure(error)} Every export format starts from that graph.") from error
+
+
+def write_pt2(deployed: Deployed, path: Path) -> Runner:
+    """Gives the written file, opened again."""
+    program = program_of(deployed)
+    # They would be stored as a pickle.
+    program.example_inputs = None
+    with silenced():
+        torch.export.save(program, path, extra_files=deployed.metadata())
+        run: Runner = torch.export.load(path).module()
+    return run

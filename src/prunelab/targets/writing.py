@@ -1,0 +1,86 @@
+"""Each format, written to a scratch place and compared with the PyTorch model there."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prunelab.console import warn
+from prunelab.errors import PrunelabError, explained
+from prunelab.structure.running import close
+from prunelab.targets.c.chain import ChainCode
+from prunelab.targets.c.checking import Program, features_of, host_compiler, trial_frames
+from prunelab.targets.c.layouts import Layout
+from prunelab.targets.c.sources import CModel
+from prunelab.targets.deployed import Deployed, Runner, Unscaled
+from prunelab.targets.onnx_runtime.onnx_file import write_onnx
+from prunelab.targets.onnx_runtime.static_int8 import quantise
+from prunelab.targets.pt2_file import write_pt2
+
+# Generic C runs a convolution hundreds of times slower than PyTorch does.
+MOST_INPUTS_FOR_GRAPH_C = 2
+
+
+@dataclass(frozen=True)
+class Written:
+    """`run` computes what the export does. `difference`, the largest in a score, is None if it could not be run."""
+
+    run: Runner
+    difference: float | None
+    checked: int
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+def write_file(deployed: Deployed, kind: str, path: Path, inputs: Tensor, calibration: Unscaled | None) -> Written:
+    """With `calibration`, in int8. The float model must pass first, since int8 differs by design."""
+    write: Callable[[Deployed, Path], Runner] = write_onnx if kind == "onnx" else write_pt2
+    run, expected = write(deployed, path), deployed(inputs)
+    with explained("The export does not run, so nothing was written"):
+        # Batches of sizes other than the traced one.
+        found = torch.cat([run(inputs[:1].clone()), run(inputs[1:].clone())])
+    _require_same(found, expected)
+    if calibration:
+        run = quantise(path, calibration)
+        if not (found := run(inputs)).isfinite().all():
+            raise PrunelabError("The int8 model gives NaN or infinite scores, so nothing was written.")
+    return Written(run, float((found - expected).abs().max()), len(inputs))
+
+
+def write_c(deployed: Deployed, folder: Path, inputs: Tensor, name: str, int8: bool, layout: Layout) -> Written:
+    model = CModel.of(deployed, int8, layout)
+    for file, source in model.sources(name).items():
+        (folder / file).write_text(source, encoding="ascii")
+    facts: dict[str, Any] = {"flash_bytes": model.flash, "ram_bytes": model.ram}
+    if isinstance(model.code, ChainCode):
+        facts["inputs_read"] = len(model.code.chain.inputs)
+        facts["layers"] = ["sparse" if layer.sparse else "dense" for layer in model.code.layers]
+    else:
+        inputs = inputs[:MOST_INPUTS_FOR_GRAPH_C]
+    if (compiler := host_compiler()) is None:
+        warn("There is no C compiler here, so the C is unchecked. Install one, or name it in CC.")
+        return Written(model.twin, None, 0, facts)
+    program = Program(compiler, folder, model.ram)
+    found = program.scores(inputs)
+    _require_same(found, model.twin(inputs))
+    if model.reads_packets:
+        frames = trial_frames()
+        parsed, answers = list(map(features_of, frames)), program.frame_scores(frames)
+        if [each is None for each in parsed] != [not each for each in answers]:
+            raise PrunelabError("The C reads other frames than prunelab does, so nothing was written.")
+        readable = torch.stack([each for each in parsed if each is not None])
+        _require_same(torch.tensor([each for each in answers if each]), model.twin(readable))
+    return Written(model.twin, float((found - deployed(inputs)).abs().max()), len(inputs), facts)
+
+
+def _require_same(found: Tensor, expected: Tensor) -> None:
+    if not expected.isfinite().all():
+        raise PrunelabError("The PyTorch model gives NaN or infinite scores, so no export of it can be checked.")
+    if not close(found, expected):
+        cause = f"by up to {(found - expected).abs().max():.3g}" if found.shape == expected.shape else "in their shape"
+        raise PrunelabError(
+            f"The export's scores differ from the PyTorch model's {cause}, so nothing was written. "
+            "Switch off whatever is random or stateful in eval mode, or try another --format."
+        )
