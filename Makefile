@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-realdata test-install lint
+.PHONY: install demo test test-full test-realdata test-install lint
 
 install: $(INSTALLED)
 
@@ -17,6 +17,9 @@ demo: $(INSTALLED)
 # Many tests start a process, and without cached bytecode each would compile the package again.
 test: $(INSTALLED)
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-full: $(INSTALLED)
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 test-realdata: $(INSTALLED)
 	$(BIN)/pytest -m realdata

@@ -27,6 +27,7 @@ from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import Subject
 from prunelab.structure.cost import measure_cost
 from prunelab.structure.running import channels_last, infer
+from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.timing import LatencyOptions, Timed, interleaved
 
 TUNING_STEPS = 50
@@ -66,13 +67,12 @@ ROWS = {
     "imagenet-50": Row("timm:resnet50.a1_in1k", "flops=70%"),
     "ids": Row("ids-small", "params=5000", epochs=60, seeds=(0, 1, 2)),
     "ids-no-addresses": Row("ids-small", "params=5000", epochs=60, drop=("addresses",), seeds=(0, 1, 2)),
-    "56-latency": Row("resnet56", "latency=50%"),
 }
 
 
 def run_auto(row: Row, subject: Subject, seed: int) -> tuple[torch.nn.Module, dict]:
     length = {"epochs": row.epochs} if row.epochs else {"steps": row.steps}
-    result = prunelab.prune(subject.given, subject.data, keep=row.keep, seed=seed, **length)
+    result = prunelab.prune(subject.given, subject.data, keep=row.keep, round_to=1, seed=seed, **length)
     score = "macro_f1" if row.epochs else "accuracy"
     return result.model, {
         "original": result.original[score],
@@ -85,15 +85,12 @@ def run_auto(row: Row, subject: Subject, seed: int) -> tuple[torch.nn.Module, di
     }
 
 
-def run_peer(row: Row, subject: Subject, seed: int, ours: dict) -> tuple[torch.nn.Module, dict]:
-    """Under a latency budget, which it does not take, it gets the FLOPs that `auto` kept."""
+def run_peer(row: Row, subject: Subject, seed: int) -> tuple[torch.nn.Module, dict]:
     original, splits = subject.model, subject.splits(seed)[0]
     train, val = subject.feed(splits.train), subject.feed(splits.val if row.epochs else splits.val.limited(1000, seed))
     example = train.example()
     calibration = train.over(train.samples.balanced(256 if row.model.startswith("timm") else 1024, seed))
-    ((kind, ceiling),) = (
-        Budget(Budget.parse(row.keep), measure_cost(original, example)).ceilings or {"flops": ours["flops"]}
-    ).items()
+    ((kind, ceiling),) = Budget(Budget.parse(row.keep), measure_cost(original, example)).ceilings.items()
 
     def log_probabilities(model: torch.nn.Module) -> torch.Tensor:
         with channels_last(model, example):
@@ -149,8 +146,7 @@ def run(folder: Path, name: str) -> None:
         torch.save(subject.deployed(subject.model), folder / f"{name}.{seed}.original.pt")
         for side, file in files.items():
             if not file.exists():
-                ours = side == "peer" and json.loads(files["auto"].read_text())
-                model, figures = run_peer(row, subject, seed, ours) if ours else run_auto(row, subject, seed)
+                model, figures = (run_peer if side == "peer" else run_auto)(row, subject, seed)
                 torch.save(subject.deployed(model), file.with_suffix(".pt"))
                 file.write_text(json.dumps(figures | {"threads": torch.get_num_threads()}))
                 print(name, seed, side, figures, file=sys.stderr, flush=True)
@@ -164,7 +160,7 @@ def time_against_steps() -> None:
     half = measure_cost(subject.model, train.example()).flops // 2
     cut = peer.cut(subject.model, peer.CHOICES[0], "flops", half, train.example(), grads)
     recipe = Schedule(200, None, None).trainer(subject, train, fresh=False).recipe
-    ours = prunelab.prune(subject.given, subject.data, keep="flops=50%", limit=10).seconds
+    ours = prunelab.prune(subject.given, subject.data, keep="flops=50%", round_to=1, limit=10).seconds
     theirs = race({"peer": lambda: peer.tuned(cut, subject.model, train, recipe, 0.003, "labels", 200)}, 1)["peer"]
     print_table(
         ["auto, no step (s)", "The peer's 200 steps (s)", "Ratio"],
@@ -183,7 +179,7 @@ def table(folder: Path) -> None:
             continue
 
         def timed(side: str, name: str = name) -> Timed:
-            return Timed(torch.load(folder / f"{name}.0.{side}.pt", weights_only=False), options)
+            return OnnxRuntime(options).timed(torch.load(folder / f"{name}.0.{side}.pt", weights_only=False))
 
         if (key := replace(row, keep="", steps=0)) not in originals:
             originals[key] = timed("original")

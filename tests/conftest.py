@@ -12,6 +12,8 @@ from typer.testing import CliRunner
 
 import prunelab
 from prunelab.cli import app
+from prunelab.targets.registry import TARGETS
+from tests.simulated_runtime import SimulatedRuntime
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -22,6 +24,30 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def timing_cache(tmp_path_factory):
+    """Not the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PRUNELAB_CACHE", str(tmp_path_factory.mktemp("timings")))
+        yield
+
+
+@pytest.fixture
+def idle(monkeypatch):
+    """Whatever else runs, the machine does not count as busy for want of a core."""
+    monkeypatch.setattr("prunelab.targets.timing.LEAST_CPU_SHARE", 0)
+    monkeypatch.setattr("prunelab.targets.timing_cache.LEAST_CPU_SHARE", 0)
+
+
+@pytest.fixture
+def simulated(monkeypatch, tmp_path, idle):
+    """The default target's times come from a formula. Gives its class."""
+    runtime = type("Runtime", (SimulatedRuntime,), {"asked": []})
+    monkeypatch.setitem(TARGETS, "onnxruntime", runtime)
+    monkeypatch.setenv("PRUNELAB_CACHE", str(tmp_path / "timings"))
+    return runtime
 
 
 @pytest.fixture(scope="session")

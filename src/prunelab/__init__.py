@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 
 # ONNX Runtime sends usage data to its makers unless this is set before its import, which timm's may bring about.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# OpenMP's threads spin for milliseconds while they wait, which beside other work takes the core from the thread that
+# they wait for. GNU's runtime reads the first variable and LLVM's the second, once, when torch is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("KMP_BLOCKTIME", "1")
 
 __version__ = "0.1.0"
 

@@ -2,16 +2,20 @@
 
 import io
 import logging
+import time
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 Item = TypeVar("Item")
+
+SECONDS_BETWEEN_LINES = 15
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _quiet = ContextVar("quiet", default=False)
@@ -52,8 +56,17 @@ def warn(message: str) -> None:
 
 
 def progress(items: Iterable[Item], label: str, total: int) -> Iterator[Item]:
-    if _quiet.get() or not (_console.is_terminal or _console.is_jupyter):
+    """The items, with a bar that shows the time left. Without a terminal, a long phase prints a line now and then."""
+    if _quiet.get():
         yield from items
+        return
+    if not (_console.is_terminal or _console.is_jupyter):
+        started = shown = time.monotonic()
+        for done, item in enumerate(items, 1):
+            yield item
+            if done < total and (now := time.monotonic()) - shown >= SECONDS_BETWEEN_LINES:
+                left, shown = timedelta(seconds=round((now - started) * (total - done) / done)), now
+                note(f"{label}: {done:,} of {total:,}, about {left} left")
         return
     columns = TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with Progress(*columns, console=_console, transient=True, redirect_stdout=False) as bar:

@@ -14,11 +14,9 @@ from torch import nn
 
 import prunelab
 from prunelab.cli import printing
-from prunelab.methods.auto.allocation import Allocator, Choices, Plan
+from prunelab.methods.auto.allocation import Allocator, Choices
 from prunelab.methods.auto.curves import Reader, curve_of
 from prunelab.methods.max_drop import drop_with_margin
-from prunelab.structure.graph import capture
-from prunelab.structure.linear_ops import find_linear_ops
 from tests import networks
 from tests.c_models import Library, compiled
 from tests.masked_twin import randomised
@@ -46,23 +44,6 @@ def error(pruned, model, inputs=TEST[0]):
     return float((ours - theirs).norm() / theirs.norm())
 
 
-@pytest.mark.parametrize(
-    ("layer", "shape"),
-    [
-        (nn.Conv2d(3, 4, (3, 2), stride=(2, 1), padding=(2, 1), dilation=(2, 1)), (3, 9, 7)),
-        (nn.Conv1d(3, 4, 4, padding="same", dilation=3), (3, 11)),
-        (nn.Conv3d(2, 4, 2, stride=2), (2, 4, 5, 6)),
-        (nn.Linear(5, 4), (3, 5)),
-    ],
-)
-def test_a_linear_ops_rows_times_its_matrix_are_its_outputs(layer, shape):
-    x = torch.randn(2, *shape)
-    (op,) = find_linear_ops(capture(nn.Sequential(layer), x))
-    expected = op.outputs(layer(x))
-    positions = torch.randperm(len(expected))[:7]
-    torch.testing.assert_close(op.rows(x, positions) @ op.matrix.T + layer.bias, expected[positions])
-
-
 def test_a_curve_is_the_error_of_least_squares_on_the_channels_that_stay():
     x = torch.randn(200, 14).double() @ torch.randn(14, 14).double()
     weight, columns = torch.randn(5, 14).double(), torch.randperm(14)[:12].view(6, 2)
@@ -84,19 +65,30 @@ def test_the_allocation_is_within_budget_and_near_the_best_of_all_plans(seed, sh
     generator = np.random.RandomState(seed)
     losses = [np.append(np.cumsum(np.sort(generator.rand(8) * generator.rand() * 3))[::-1], 0) for _ in range(3)]
 
-    def sizes(counts, gone):
-        return {"flops": counts[..., 0] * (4 + counts[..., 1] + counts[..., 2] * ~gone[..., 0])}
+    def sizes(plans):
+        """The last place is a block, which holds the one before it."""
+        return {"flops": plans[..., 0] * (4 + plans[..., 1] + plans[..., 2] * plans[..., 3])}
 
-    block, within = np.array([1.2 * losses[2][0]]), np.array([[False, False, True]])
-    choices = Choices(losses, [np.arange(8, 0, -1)] * 3, block, within, [(np.array([0]), 1)], sizes)
-    allocator = Allocator(choices, {"flops": share * 160})
-    plans = [
-        Plan(np.array(c), np.array([gone])) for c in itertools.product(range(1, 9), repeat=3) for gone in (False, True)
-    ]
-    fitting = sorted(allocator.loss(plan) for plan in plans if sizes(plan.counts, plan.gone)["flops"] <= share * 160)
+    within = np.zeros((4, 4), bool)
+    within[3, 2] = True
+    levels = [*[np.arange(8, 0, -1)] * 3, np.array([1, 0])]
+    choices = Choices([*losses, np.array([1.2 * losses[2][0], 0])], levels, within, [(np.array([3]), 1)], sizes)
+    allocator, plans = Allocator(choices, {"flops": share * 160}), np.array(list(itertools.product(*levels)))
+    fitting = np.sort(allocator.loss(plans[sizes(plans)["flops"] <= share * 160]))
     plan = allocator.solve()
-    assert sizes(plan.counts, plan.gone)["flops"] <= share * 160
+    assert sizes(plan)["flops"] <= share * 160
     assert allocator.loss(plan) <= fitting[len(fitting) // 25]
+
+
+def test_the_allocation_crosses_the_flat_part_of_a_staircase():
+    """Of the first place, only four units together save anything. Its units are the cheaper to lose."""
+    losses = [np.arange(8.0, -1, -1), 10 * np.arange(8.0, -1, -1)]
+
+    def sizes(plans):
+        return {"latency": 4 * np.ceil(plans[..., 0] / 4) + plans[..., 1]}
+
+    choices = Choices(losses, [np.arange(8, 0, -1)] * 2, np.zeros((2, 2), bool), [], sizes)
+    assert Allocator(choices, {"latency": 12}).solve().tolist() == [4, 8]
 
 
 def test_copies_of_channels_and_a_block_that_does_nothing_go_without_loss():
@@ -126,21 +118,19 @@ def test_it_is_well_ahead_of_the_other_methods_without_a_step_and_reads_no_label
     assert error(prunelab.prune(model, TRAIN, steps=150, **settings).model, model) < error(ours.model, model)
 
 
-def test_activations_that_are_spilled_give_the_same_model(monkeypatch):
-    kept = prunelab.prune(trained("resnet"), TRAIN, test=TEST, keep="flops=60%", train_limit=200).model
-    saves = []
-    monkeypatch.setattr("prunelab.structure.spilling.MOST_BYTES", 300_000)
-    monkeypatch.setattr(torch, "save", lambda *arguments, save=torch.save: saves.append(save(*arguments)))
-    spilled = prunelab.prune(trained("resnet"), TRAIN, test=TEST, keep="flops=60%", train_limit=200).model
-    assert saves
-    assert all(a.equal(b) for a, b in zip(kept.parameters(), spilled.parameters(), strict=True))
+def test_early_layers_that_are_fitted_on_fewer_batches_to_save_memory_do_nearly_as_well(monkeypatch):
+    model = trained("resnet")
+    whole = prunelab.prune(model, TRAIN, test=TEST, keep="flops=60%").model
+    monkeypatch.setattr("prunelab.repair.refitting.MOST_BYTES", 300_000)
+    thrifty = prunelab.prune(model, TRAIN, test=TEST, keep="flops=60%").model
+    assert 0 < error(thrifty, whole) < 0.5 * error(whole, model)
 
 
 @pytest.mark.parametrize("name", [*(name for name in ARCHITECTURES if name != "resnet18"), "inline"])
 def test_every_architecture_lands_on_the_budget_and_reloads(name, tmp_path):
     make, shape, _ = ARCHITECTURES.get(name, (networks.inline, (1, 8, 8), None))
     model, data = randomised(make()).eval(), networks.noise_data(shape, count=60)
-    result = prunelab.prune(model, data, keep="flops=60%", steps=2, training={"batch_size": 4})
+    result = prunelab.prune(model, data, keep="flops=60%", round_to=1, steps=2, training={"batch_size": 4})
     assert 0.55 <= result.pruned.flops / result.original.flops <= 0.6
     assert result.model(data[0]).isfinite().all()
     assert prunelab.load(result.save(tmp_path / "a"), base=make()).model(data[0]).equal(result.model(data[0]))
@@ -220,42 +210,35 @@ def test_a_fresh_network_takes_over_where_it_wins_on_validation_data(tmp_path):
         prunelab.load(tmp_path / "a")
 
 
-@pytest.mark.parametrize("spoilt", [0, 1])
-def test_with_rounded_widths_a_second_plan_cuts_earlier_layers_and_the_nearer_model_is_kept(monkeypatch, spoilt):
-    models = []
+def test_the_depth_discount_moves_cuts_to_earlier_layers(monkeypatch):
+    def widths(discount):
+        monkeypatch.setattr("prunelab.methods.auto.method.MOST_DISCOUNT_PER_LAYER", discount)
+        monkeypatch.setattr("prunelab.methods.auto.method.DEPTH_DISCOUNT", 100)
+        options = {"samples": 64, "depth": False}
+        result = prunelab.prune(trained("resnet"), TRAIN, test=TEST, keep="flops=60%", options=options)
+        return [block.branch[0].out_channels for block in result.model[3:7]]
 
-    def repaired(job, trial, root):
-        if len(models) == spoilt:
-            trial.model[-1].weight.data *= -1
-        models.append(trial.model)
-        return trial
-
-    monkeypatch.setattr("prunelab.methods.auto.method.DEPTH_DISCOUNT", 0.6)
-    monkeypatch.setattr("prunelab.methods.auto.method._repaired", repaired)
-    settings = {"test": TEST, "keep": "flops=60%", "round_to": 2, "options": {"samples": 64, "depth": False}}
-    result = prunelab.prune(copy.deepcopy(trained("resnet")), TRAIN, **settings)
-    plain, healed = ([block.branch[0].out_channels for block in model[3:7]] for model in models)
-    assert healed[0] < plain[0]
-    assert healed[-1] > plain[-1]
-    assert [block.branch[0].out_channels for block in result.model[3:7]] == [healed, plain][spoilt]
+    plain, discounted = widths(0), widths(0.6)
+    assert discounted[0] < plain[0]
+    assert discounted[-1] > plain[-1]
 
 
-def test_a_latency_budget_is_met_as_measured_with_widths_that_suit_the_runtime(monkeypatch):
-    def time_of(deployed, options):
-        layers = [layer for layer in deployed.modules() if isinstance(layer, nn.Conv2d)]
-        return sum(3000 + layer.weight.numel() for layer in layers)
-
-    def timings(times, seconds):
-        return [prunelab.targets.timing.Timing(each, each, 1) for each in times]
-
-    monkeypatch.setattr("prunelab.targets.latency.Timed", time_of)
-    monkeypatch.setattr("prunelab.targets.latency.interleaved", timings)
-    model, settings = small_resnet(width=48).eval(), {"test": TEST, "train_limit": 64}
-    result = prunelab.prune(model, TRAIN, keep="latency=50%", **settings)
-    assert 0.4 < time_of(result.model, None) / time_of(model, None) == result.budget["achieved"]["latency"] <= 0.5
-    assert all(layer.out_channels % 8 == 0 for layer in result.model.modules() if isinstance(layer, nn.Conv2d))
-    with pytest.raises(prunelab.PrunelabError, match="smallest size is latency="):
-        prunelab.prune(model, TRAIN, keep="latency=1%", **settings)
+@pytest.mark.parametrize(
+    ("keep", "round_to", "multiple"),
+    [
+        ("flops=60%", None, 16),
+        ("params=60%", None, 16),
+        ("flops=2%", None, 8),
+        ("flops=60%", 3, 3),
+        ("flops=60%", 1, 1),
+    ],
+)
+def test_widths_are_those_that_runtimes_are_fast_at_unless_told_otherwise(keep, round_to, multiple):
+    model, options = randomised(small_resnet(width=48, blocks=2)).eval(), {"samples": 64, "depth": False}
+    result = prunelab.prune(model, TRAIN, test=TEST, limit=8, keep=keep, round_to=round_to, options=options)
+    widths = [layer.out_channels for layer in result.model.modules() if isinstance(layer, nn.Conv2d)]
+    assert np.gcd.reduce(widths) % multiple == 0
+    assert (np.gcd.reduce(widths) % 16 == 0) == (multiple == 16)
 
 
 def test_the_margin_is_near_a_paired_tests_and_never_zero():

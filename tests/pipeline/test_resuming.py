@@ -120,7 +120,7 @@ def test_a_latency_budget_keeps_the_times_that_it_measured(stopped, tmp_path, mo
 
     first = run(checkpoint=tmp_path)
     monkeypatch.setattr(latency, "interleaved", None)
-    assert run(checkpoint=tmp_path).budget == first.budget
+    assert same_weights(run(checkpoint=tmp_path), first)
 
 
 def train(**settings):

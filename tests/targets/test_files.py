@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 import prunelab
-from prunelab.targets.timing import interleaved
 from tests import networks
 from tests.masked_twin import randomised
 from tests.structure.test_architectures import ARCHITECTURES
@@ -114,22 +113,6 @@ def test_refusals(cli, pruned, tmp_path, monkeypatch, flags, message):
     (tmp_path / "mine.onnx").write_text("mine")
     assert message in cli.refusal("export", pruned, *flags.split())
     assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"]
-
-
-def test_models_are_timed_in_turns():
-    calls = []
-
-    class Fake:
-        def __init__(self, times):
-            self.times = times
-
-        def once(self):
-            calls.append(self)
-            return self.times[len(calls) % len(self.times)]
-
-    slow, fast = interleaved([Fake([0.004] * 9 + [0.02]), Fake([0.001])], seconds=1e-9)
-    assert (slow.median, slow.p95, fast.median) == pytest.approx((4, 20, 1))
-    assert sum(first is not second for first, second in zip(calls, calls[1:], strict=False)) >= 3  # noqa: RUF007
 
 
 def test_evaluate_gives_the_speed_up_and_an_estimate_from_it(cli, tmp_path):

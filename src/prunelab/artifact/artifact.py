@@ -8,6 +8,7 @@ from torch import nn
 
 from prunelab.artifact.folder import MANIFEST, WEIGHTS, write_folder
 from prunelab.artifact.manifest import Manifest
+from prunelab.artifact.quantization import Precision
 from prunelab.artifact.tensor_file import write_tensors
 from prunelab.data import Preprocessing
 
@@ -31,12 +32,17 @@ class Artifact:
     def classes(self) -> list[str] | None:
         return None if self.manifest.classes is None else list(self.manifest.classes)
 
+    @property
+    def precision(self) -> Precision:
+        """That of the exports. `model` is a float module either way."""
+        return "int8" if self.manifest.quantization else "float32"
+
     def save(self, path: str | PathLike[str], *, force: bool = False) -> Path:
         """Write the folder atomically. An existing one is replaced only with `force`."""
 
         def write(folder: Path) -> None:
             write_tensors(self.model.state_dict(), folder / WEIGHTS)
-            (folder / MANIFEST).write_text(self.manifest.model_dump_json(indent=1), encoding="utf-8")
+            (folder / MANIFEST).write_text(self.manifest.to_json(), encoding="utf-8")
             (folder / WEIGHTS).chmod((folder / MANIFEST).stat().st_mode)
 
         destination = Path(path).expanduser()

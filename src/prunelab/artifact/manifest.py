@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from prunelab.artifact.quantization import Quantization
 from prunelab.data import ArrayPreprocessing, Preprocessing, SplitRecord, TableOptions
 from prunelab.errors import validated
 from prunelab.files import read_versioned
@@ -12,7 +13,8 @@ from prunelab.models import ModelSpec
 from prunelab.structure.edits import Edit, selections_of
 from prunelab.structure.inputs_read import inputs_read
 
-FORMAT_VERSION = 1
+# An artifact that uses nothing newer is written as format 1, which every release opens.
+FORMAT_VERSION, FIRST_FORMAT = 2, 1
 MOST_EDITS, MOST_POSITIONS = 10_000, 2**25
 
 
@@ -28,7 +30,7 @@ class Baseline(BaseModel):
 class Manifest(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = FIRST_FORMAT
     base: ModelSpec
     edits: tuple[Edit, ...] = Field((), max_length=MOST_EDITS)
     preprocessing: Preprocessing = Field(discriminator="kind")
@@ -38,6 +40,7 @@ class Manifest(BaseModel):
     baseline: Baseline | None = None
     measurements: dict[str, Any] = {}
     provenance: tuple[dict[str, Any], ...] = ()
+    quantization: Quantization | None = None
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
@@ -45,6 +48,13 @@ class Manifest(BaseModel):
         if sum(selection.size for edit in self.edits for selection in selections_of(edit)) > MOST_POSITIONS:
             raise ValueError(f"the edits choose among more than {MOST_POSITIONS:,} positions, which is the limit")
         return self
+
+    def with_quantization(self, quantization: Quantization | None) -> Self:
+        version = FORMAT_VERSION if quantization else FIRST_FORMAT
+        return self.model_copy(update={"quantization": quantization, "format_version": version})
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=1, exclude=None if self.quantization else {"quantization"})
 
     def inputs_read(self) -> list[str] | None:
         """The names of the features, or else the positions, that the model still reads; None if it reads all."""

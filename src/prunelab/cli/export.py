@@ -13,7 +13,9 @@ def export(
     *,
     out: Annotated[Path, Option(help="The file to write; for C, a folder.")],
     format: Annotated[str | None, Option(help="onnx, pt2 or c. Default: by the name of --out.")] = None,
-    int8: Annotated[bool, Option("--int8", help="Quantise, and measure what that loses on --data.")] = False,
+    int8: Annotated[
+        bool, Option("--int8", help="Quantise a float model plainly, and measure the loss on --data.")
+    ] = False,
     data: Annotated[str | None, Option(help=f"For --int8, and for the check. {DATA_HELP}")] = None,
     name: Annotated[str, Option(help="C: the prefix of the functions and macros.")] = "model",
     layout: Annotated[str, Option(help="C: dense or sparse layers. auto takes the faster for each.")] = "auto",
@@ -25,7 +27,7 @@ def export(
     """Write a model as ONNX, as a torch.export program or as C, and check it against PyTorch."""
     from prunelab.pipeline import exporting
 
-    exporting.check_export(out.expanduser(), format, int8, data is not None, force)
+    exporting.check_export(out.expanduser(), format, int8, data is not None or exporting.is_int8(model), force)
     dataset = None if data is None else splits.read(data, common.seed, model)
     result = exporting.export(
         source.open(model, dataset, common.seed),
@@ -44,7 +46,7 @@ def export(
 
 
 def _describe(found: dict[str, Any]) -> None:
-    typer.echo(f"Wrote {found['path']}: {found['bytes']:,} bytes")
+    typer.echo(f"Wrote {found['path']}: {found['bytes']:,} bytes" + ", in int8" * found["int8"])
     if found["checked"]:
         difference, count = found["max_difference"], found["checked_inputs"]
         typer.echo(f"Largest difference from PyTorch: {difference:.2g} in a score, on {count} inputs")
@@ -55,7 +57,7 @@ def _describe(found: dict[str, Any]) -> None:
     if "layers" in found:
         counts = ", ".join(f"{found['layers'].count(kind)} {kind}" for kind in dict.fromkeys(found["layers"]))
         typer.echo(f"Layers: {counts}. Inputs read: {found['inputs_read']:,}")
-    if found["int8"]:
+    if "accuracy_lost_pp" in found:
         typer.echo(
             f"Accuracy lost to int8: {found['accuracy_lost_pp']:.2f} points "
             f"({found['accuracy']:.2%} to {found['int8_accuracy']:.2%}, on {found['samples']:,} test samples)"

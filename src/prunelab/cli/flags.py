@@ -145,15 +145,15 @@ class RobustnessFlags:
 
 @dataclass(frozen=True)
 class LatencyFlags:
-    latency: Annotated[bool, Option("--latency", help="Also measure the time in ONNX Runtime.")] = False
+    latency: Annotated[bool | None, Option(help="Measure the time. prune does by default, where it can.")] = None
     latency_batch: Annotated[int | None, Option(help="Default: 1.")] = None
     latency_threads: Annotated[int | None, Option(help="Default: --threads if given, else 1.")] = None
     watts: Annotated[float | None, Option(help="The device's power, for the estimate. Default: 15.")] = None
     grid_intensity: Annotated[float | None, Option(help="Grams of CO2 for a kWh. Default: 480.")] = None
 
-    def settings(self, threads: int | None) -> dict[str, Any]:
+    def settings(self, threads: int | None, unasked: bool | str = False) -> dict[str, Any]:
         given = {name.removeprefix("latency_"): value for name, value in asdict(self).items() if value is not None}
-        return {"latency": given.pop("latency"), "latency_options": {"threads": threads or 1} | given}
+        return {"latency": given.pop("latency", unasked), "latency_options": {"threads": threads or 1} | given}
 
 
 def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list[Number] | None:

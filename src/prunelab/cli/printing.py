@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from prunelab.cli.command import COLLAPSED
 
 MOST_CLASSES_SHOWN = 40
+VERDICTS = {True: "", False: ", which is a miss", None: ", unconfirmed on this busy machine"}
 ROWS: dict[str, tuple[str, str]] = {
     "accuracy": ("Accuracy", ".2%"),
     "macro_f1": ("Macro-F1", ".4f"),
@@ -105,7 +106,7 @@ def comparison(result: dict[str, Any]) -> None:
     measurements(original=result["original"], pruned=result["pruned"])
     robustness(original=result["original"], pruned=result["pruned"])
     delta, reduction = result["delta_accuracy_pp"], result["flops_reduction_pct"]
-    speedup = f", speed-up {result['speedup']:.2f}x" if "speedup" in result else ""
+    speedup = f", speed-up {result['speedup']:.2f}x" if result.get("speedup") else ""
     typer.echo(f"\nΔ accuracy {delta:+.2f} points, FLOPs reduction {reduction:.2f}%{speedup}")
     if saved := result.get("energy_estimate"):
         typer.echo(
@@ -119,8 +120,19 @@ def pruning(result: dict[str, Any]) -> None:
     budget = result["budget"]
     search = result["details"].get("max_drop")
     asked = f"a drop of at most {search['points']:g} points" if search else ", ".join(budget["requested"])
-    achieved = ", ".join(f"{kind}={percent:.2f}%" for kind, percent in budget["achieved_pct"].items())
+    shares = {kind: percent for kind, percent in budget["achieved_pct"].items() if kind != "latency_ms"}
+    achieved = ", ".join(f"{kind}={percent:.2f}%" for kind, percent in shares.items())
     if "flash" in budget["achieved"]:
         achieved += f" ({budget['achieved']['flash']:,.0f} bytes of flash)"
-    typer.echo(f"Requested {asked}; achieved {achieved}")
+    if "latency_ms" in budget["achieved"]:
+        achieved += f" ({budget['achieved']['latency_ms']:.4g} ms)"
+    if asked:
+        typer.echo(f"Requested {asked}; achieved {achieved}{VERDICTS[budget['met']]}")
+    if speedup := result["details"].get("speedup_over_given"):
+        typer.echo(f"Speed-up over the model given: {speedup:.2f}x")
+    if layers := result["details"].get("int8"):
+        typer.echo(
+            f"int8 for {result['target']}: {layers['integer']} layers compute in integers, {layers['weights_only']} "
+            f"only store them, and {layers['float32']} stay in float32"
+        )
     typer.echo(f"{result['method']} took {result['steps']:,} steps and {result['seconds']:.1f} s")

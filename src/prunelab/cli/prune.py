@@ -27,7 +27,11 @@ def prune(
     recovery: Annotated[str | None, Option(help="labels, distill or tofd. Default: labels; for auto, distill.")] = None,
     options: Annotated[list[str] | None, Option("--set", help="A method's OPTION=VALUE.")] = None,
     protect: Annotated[list[str] | None, Option(help="Leave the layers that match this pattern alone.")] = None,
-    round_to: Annotated[int, Option(help="Make each cut width a multiple of this.")] = 1,
+    round_to: Annotated[
+        int | None, Option(help="Make each cut width a multiple of this. By default auto picks fast widths.")
+    ] = None,
+    target: Annotated[str | None, Option(help="The runtime that you ship: onnxruntime, the default, or c.")] = None,
+    precision: Annotated[str, Option(help="float32 or int8. int8 needs no --keep.")] = "float32",
     destination: Destination,
     source: ModelFlags,
     splits: DataFlags,
@@ -39,7 +43,9 @@ def prune(
     """Prune a model to a budget, and write it as an artifact."""
     from prunelab import pipeline
 
-    request = pipeline.check_request(method, keep or (), recovery, _assignments(options or []), max_drop)
+    request = pipeline.check_request(
+        method, keep or (), recovery, _assignments(options or []), max_drop, target, precision
+    )
     with destination.claimed():
         dataset = splits.read(data, common.seed, model, labels_optional=request.method.labels_optional)
         result = pipeline.prune(
@@ -52,10 +58,12 @@ def prune(
             options=request.options.model_dump(),
             protect=protect or (),
             round_to=round_to,
+            target=target,
+            precision=precision,
             limit=splits.limit,
             **training.settings(),
             **benchmarks.settings(),
-            **timing.settings(common.threads),
+            **timing.settings(common.threads, unasked="auto"),
             **destination.settings(),
             **common.settings(),
         )

@@ -105,8 +105,9 @@ def predictions(model: nn.Module, feed: Feed) -> Tensor:
     return torch.cat(found).cpu()
 
 
-def measure(model: nn.Module, feed: Feed, classes: Sequence[str]) -> Measurement:
-    predicted, labels = predictions(model, feed), feed.samples.labels
+def measure(model: nn.Module, feed: Feed, classes: Sequence[str], shipped: nn.Module | None = None) -> Measurement:
+    """The sizes are those of `model`. The scores come from `shipped`, its export, if that is given."""
+    predicted, labels = predictions(model if shipped is None else shipped, feed), feed.samples.labels
     cost = measure_cost(model, feed.example())
     constant = len(predicted.unique()) == 1 < len(labels.unique())
     return Measurement(

@@ -14,18 +14,20 @@ KINDS = ("flops", "params", "width", "weights", "latency", "flash")
 NOUNS = {"flops": "FLOPs", "params": "parameters"}
 MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 1, "kb": 2**10, "mb": 2**20}
 VALUE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\d{1,2})?)\s*(%|[kmg]|[km]?b|)")
+MILLISECONDS = {"s": 1e3, "ms": 1.0, "us": 1e-3, "µs": 1e-3, "μs": 1e-3}
+TIME = re.compile(rf"((?:\d+\.?\d*|\.\d+)(?:e-?\d{{1,2}})?)\s*({'|'.join(MILLISECONDS)})")
 
 Keep: TypeAlias = str | Sequence[str] | Mapping[str, str | int]
 
 
 @dataclass(frozen=True)
 class Limit:
-    """`shares` of the model's size, as exact fractions, or else a `count`."""
+    """`shares` of the model's size, as exact fractions, or else a `count`, which for latency is in milliseconds."""
 
     kind: str
     text: str
     shares: tuple[Fraction, ...] = ()
-    count: int = 0
+    count: float = 0
 
     @classmethod
     def parse(cls, text: str) -> "Limit":
@@ -34,6 +36,10 @@ class Limit:
             raise PrunelabError(f"--keep {text} does not say what to keep. Write {_respelt('flops', kind)}.")
         if kind not in KINDS:
             raise unknown("kind of budget", kind, KINDS)
+        if kind == "latency" and (time := TIME.fullmatch(value)):
+            if not (milliseconds := float(time[1]) * MILLISECONDS[time[2]]):
+                raise PrunelabError(f"--keep {text} says how long the model may take, so it must be above 0.")
+            return cls(kind, f"{kind}={value}", count=milliseconds)
         plain = value.replace("_", "") if kind == "width" else re.sub(r"_|,(?=\d{3}(\D|$))", "", value)
         matches = [VALUE.fullmatch(part.strip()) for part in plain.split(",")]
         parts = [(Fraction(match[1]), match[2]) for match in matches if match]
@@ -45,10 +51,11 @@ class Limit:
             count = parts[0][0] * MULTIPLES.get(parts[0][1], 0)
             if kind not in ("width", "latency") and count.denominator == 1 and count > 1:
                 return cls(kind, f"{kind}={value}", count=int(count))
-        raise PrunelabError(f"Cannot read --keep {text}. Write {_respelt(kind, value)}.")
+        other = ", or a time as in latency=5ms" * (kind == "latency")
+        raise PrunelabError(f"Cannot read --keep {text}. Write {_respelt(kind, value)}{other}.")
 
     def ceiling(self, size: int) -> int:
-        return math.floor(self.shares[0] * size) if self.shares else self.count
+        return math.floor(self.shares[0] * size) if self.shares else int(self.count)
 
 
 def _respelt(kind: str, value: str) -> str:
@@ -124,5 +131,6 @@ class Budget:
             "requested": [limit.text for limit in self.limits],
             "ceilings": ceilings,
             "achieved": achieved,
-            "achieved_pct": {kind: 100 * size / max(start[kind], 1) for kind, size in achieved.items()},
+            "met": all(achieved[kind] <= ceiling for kind, ceiling in ceilings.items()),
+            "achieved_pct": {kind: 100 * size / (start[kind] or 1) for kind, size in achieved.items()},
         }

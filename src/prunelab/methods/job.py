@@ -6,9 +6,14 @@ from typing import Any, Literal, TypeAlias
 
 from torch import Tensor, nn
 
+from prunelab.artifact.quantization import Precision, Quantization
 from prunelab.data import Feed
 from prunelab.methods.budget import Budget
 from prunelab.structure.edits import Edit
+from prunelab.structure.tensors import weights_digest
+from prunelab.targets.deployed import Deployed
+from prunelab.targets.onnx_runtime.target import OnnxRuntime
+from prunelab.targets.target import Target
 from prunelab.targets.timing import LatencyOptions
 from prunelab.training import Hook, Loss, Recipe, Trainer, distillation, label_loss
 from prunelab.training.tofd import fit_with_tofd
@@ -36,7 +41,13 @@ class Job:
     details: dict[str, Any] = field(default_factory=dict)
 
     classes: list[str] | None = None
-    latency: LatencyOptions = field(default_factory=LatencyOptions)
+    target: Target = field(default_factory=lambda: OnnxRuntime(LatencyOptions()))
+    precision: Precision = "float32"
+    # Without `round_to`, `auto` picks widths that runtimes are fast at.
+    fast_widths: bool = False
+    # The scales of `model`, once it is int8, and those that `original` was given with.
+    quantization: Quantization | None = None
+    original_quantization: Quantization | None = None
     chosen_training: frozenset[str] = frozenset()
     # By kind of budget that only the method can measure: the result's size, its ceiling and the original's.
     measured: dict[str, tuple[float, float, float]] = field(default_factory=dict)
@@ -46,6 +57,25 @@ class Job:
     def apply(self, edit: Edit) -> None:
         self.model = edit.apply(self.model)
         self.edits.append(edit)
+
+    def deployed(self, model: nn.Module, quantization: Quantization | None = None) -> Deployed:
+        return Deployed(model, self.train.preprocessing, self.classes, quantization)
+
+    @property
+    def deployed_original(self) -> Deployed:
+        """Always the same one, so that it is exported once."""
+        if "original" not in self.memo:
+            self.memo["original"] = self.deployed(self.original, self.original_quantization)
+        deployed: Deployed = self.memo["original"]
+        return deployed
+
+    def deployed_result(self, model: nn.Module, quantization: Quantization | None) -> Deployed:
+        """The same one for as long as the weights stay the same, so that it is exported once."""
+        key = weights_digest(model), quantization
+        if self.memo.get("result", (None,))[0] != key:
+            self.memo["result"] = key, self.deployed(model, quantization)
+        deployed: Deployed = self.memo["result"][1]
+        return deployed
 
     def recipe_with(self, defaults: Mapping[str, Any]) -> Recipe:
         """The trainer's, with a method's own defaults for the settings that the user did not choose."""

@@ -4,13 +4,14 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from prunelab.console import note, quietly, warn
 from prunelab.errors import OutOfReachError, PrunelabError
 from prunelab.evaluation.measurement import predictions
 from prunelab.methods.budget import Limit
 from prunelab.methods.job import Job
+from prunelab.methods.precision import run_at_precision
 from prunelab.methods.registry import Method, Options
 from prunelab.search import Bracket, Outcome, geometric, search
 from prunelab.structure.cost import measure_cost
@@ -52,13 +53,13 @@ def prune_within_drop(job: Job, method: Method, options: Options, most: float) -
         trial = replace(job, model=clone(job.original), budget=budget, trainer=trainer, edits=[], details={})
         try:
             with quietly():
-                method.run(trial, options)
+                run_at_precision(trial, method, options)
         except OutOfReachError:
             if share > 1 / NEAR_ENOUGH and not tried:
                 raise
             return Outcome(share, False)
         job.trainer.spent += trainer.spent
-        drop, margin = drop_with_margin(before, predictions(trial.model, job.val) == labels)
+        drop, margin = drop_with_margin(before, predictions(_as_shipped(trial), job.val) == labels)
         within = drop + margin <= most and not trainer.diverged
         tried.append({"keep": limit.text, "drop_pp": drop, "margin_pp": margin, "within": within})
         note(f"At {limit.text}, validation accuracy drops {drop:.2f} points, with a margin of {margin:.2f}")
@@ -72,8 +73,14 @@ def prune_within_drop(job: Job, method: Method, options: Options, most: float) -
         warn(f"No smaller model stayed within {most:g} points, so the model is as it was. Allow more, or add --steps.")
     else:
         job.model, job.budget, job.edits, job.details = best.model, best.budget, best.edits, best.details
-        job.trainer.recipe = best.trainer.recipe
+        job.trainer.recipe, job.quantization = best.trainer.recipe, best.quantization
     job.details["max_drop"] = {"points": most, "validation_samples": len(labels), "trials": tried}
+
+
+def _as_shipped(trial: Job) -> nn.Module:
+    if trial.quantization is None:
+        return trial.model
+    return trial.target.shipped(trial.deployed_result(trial.model, trial.quantization))
 
 
 def _share_reached(trial: Job, kind: str) -> float:

@@ -11,40 +11,42 @@ from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.measurement import WHEN_ASKED
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.subject import Subject
+from prunelab.pipeline.timing import Race
 from prunelab.structure.cost import count_params
-from prunelab.targets.timing import LatencyOptions, Timed, interleaved
+from prunelab.targets.registry import as_shipped
+from prunelab.targets.target import TimedTarget
+
+NOT_AT_HAND = "The unpruned model is not at hand, so only accuracy has a change. `evaluate --against` gives the rest."
 
 
 class Comparer:
-    """Making it refuses, before the work, a benchmark that is missing or a model that cannot be timed."""
-
-    def __init__(
-        self, subject: Subject, tested: Samples, benchmarks: Benchmarks, timing: LatencyOptions | None
-    ) -> None:
-        self._subject, self._tested, self._benchmarks, self._timing = subject, tested, benchmarks, timing
-        self._unpruned = timing and Timed(subject.deployed(subject.model), timing)
+    def __init__(self, subject: Subject, tested: Samples, benchmarks: Benchmarks) -> None:
+        self._subject, self._tested, self._benchmarks = subject, tested, benchmarks
 
     def compare(
-        self, model: nn.Module, manifest: Manifest, known: Measurement | None
+        self, model: nn.Module, shipped: nn.Module, manifest: Manifest, known: Measurement | None
     ) -> tuple[Comparison, Manifest, str]:
         """Also gives the manifest with its baseline, and what the original is: "unpruned" or "given"."""
         original, manifest, compared_with = self._original(manifest, known)
-        pruned = self._measured(model)
-        if self._unpruned and (timing := self._timing):
-            timings = interleaved([self._unpruned, Timed(self._subject.deployed(model), timing)], timing.seconds)
-            before, after = (each.to_fields(timing) for each in timings)
-            # The model that was given may be a pruned one, whose time is not the original's.
-            if original.params == count_params(self._subject.model):
-                original = replace(original, **before)
-            pruned = replace(pruned, **after)
-        if (pruned.robustness and not original.robustness) or (pruned.latency_ms and not original.latency_ms):
-            warn(
-                "The unpruned model is not at hand, so only accuracy has a change. `evaluate --against` gives the rest."
-            )
+        pruned = self._measured(model, shipped)
+        if pruned.robustness and not original.robustness:
+            warn(NOT_AT_HAND)
         return Comparison(original, pruned), manifest, compared_with
 
-    def _measured(self, model: nn.Module) -> Measurement:
-        return self._benchmarks.added_to(self._subject.measure(model, self._tested), model)
+    def with_times(self, comparison: Comparison, compared_with: str, race: Race, target: TimedTarget) -> Comparison:
+        """The original gets a time only if it is the model that was given, which may be a pruned or quantised one."""
+        given, pruned = (each.to_fields(target.timing, target.runtime) for each in (race.given, race.pruned))
+        original, subject = comparison.original, self._subject
+        is_float = subject.given.precision == "float32"
+        if original.params == count_params(subject.model) and (is_float or compared_with == "given"):
+            original = replace(original, **given)
+        return Comparison(original, replace(comparison.pruned, **pruned))
+
+    def _measured(self, model: nn.Module, shipped: nn.Module | None = None) -> Measurement:
+        subject = self._subject
+        if shipped is None:
+            shipped = as_shipped(model, subject.deployed(model)) if subject.given.precision == "int8" else model
+        return self._benchmarks.added_to(subject.measure(model, self._tested, shipped), shipped)
 
     def _original(self, manifest: Manifest, known: Measurement | None) -> tuple[Measurement, Manifest, str]:
         """The unpruned model's measurement, which a pruned artifact carries with it."""

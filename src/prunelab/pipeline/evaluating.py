@@ -15,7 +15,10 @@ from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.subject import PreprocessingLike, Subject
-from prunelab.targets.timing import LatencyOptions, latency_fields
+from prunelab.pipeline.timing import warn_if_busy
+from prunelab.targets.onnx_runtime.target import OnnxRuntime
+from prunelab.targets.registry import as_shipped
+from prunelab.targets.timing import LatencyOptions, interleaved
 
 
 def evaluate(
@@ -48,6 +51,7 @@ def evaluate(
     require_at_least(1, limit=limit)
     parse_requests(robustness)
     timing = validated(LatencyOptions, latency_options or {}, "latency setting")
+    timer = OnnxRuntime(timing)
     with runtime(seed, threads, device, quiet) as chosen:
         models = [model] if against is None else [against, model]
         dataset = gather(models, data, val, test, TableOptions(seed=seed))
@@ -62,11 +66,17 @@ def evaluate(
             tests = shared
         runs = [(subject, part.limited(limit, seed)) for subject, part in zip(subjects, tests, strict=True)]
         benchmarks = [Benchmarks(robustness, robustness_options, *run, limit, seed) for run in runs]
-        timed = (
-            latency_fields([each.deployed(each.model) for each in subjects], timing) if latency else [{}] * len(runs)
-        )
-        found = [
-            replace(each.added_to(subject.measure(subject.model, tested), subject.model), **fields)
-            for each, (subject, tested), fields in zip(benchmarks, runs, timed, strict=True)
+        # A float model needs no export unless it is timed.
+        exports = [
+            each.deployed(each.model) if latency or each.given.precision == "int8" else None for each in subjects
         ]
+        timed: list[dict[str, Any]] = [{}] * len(runs)
+        if latency:
+            timings = interleaved([timer.timed(each) for each in exports if each], timing.seconds)
+            timed = [each.to_fields(timing, timer.runtime) for each in timings]
+            warn_if_busy(*timings)
+        found = []
+        for each, (subject, tested), export, fields in zip(benchmarks, runs, exports, timed, strict=True):
+            shipped = as_shipped(subject.model, export) if export else subject.model
+            found.append(replace(each.added_to(subject.measure(subject.model, tested, shipped), shipped), **fields))
     return found[0] if against is None else Comparison(*found)

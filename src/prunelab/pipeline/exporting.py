@@ -11,8 +11,10 @@ from typing import Any, cast, get_args
 import torch
 from torch import nn
 
-from prunelab.artifact import Artifact
+from prunelab.artifact import Artifact, is_artifact
+from prunelab.artifact.folder import MANIFEST
 from prunelab.artifact.lineage import RETURNED
+from prunelab.artifact.manifest import read_manifest
 from prunelab.console import warn
 from prunelab.data import ArrayPreprocessing, DataLike, TableOptions
 from prunelab.errors import PrunelabError, explained, unknown, validated
@@ -21,6 +23,7 @@ from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.subject import PreprocessingLike, Subject
+from prunelab.targets.c.chain import chain_of
 from prunelab.targets.c.layouts import Layout
 from prunelab.targets.c.sources import FILES, check_prefix
 from prunelab.targets.deployed import Deployed, Runner, Unscaled
@@ -84,7 +87,7 @@ def export(
     from prunelab.targets.writing import write_c, write_file
 
     destination = Path(path).expanduser()
-    kind = check_export(destination, format, int8, data is not None, force)
+    kind = check_export(destination, format, int8, data is not None or is_int8(model), force)
     check_prefix(name)
     require_at_least(1, limit=limit)
     if layout not in get_args(Layout):
@@ -100,12 +103,13 @@ def export(
                 model, gather([model], data, options=TableOptions(seed=seed)), preprocessing, cpu, seed
             )
             deployed = subject.deployed(subject.model)
-            if int8 and kind == "onnx":
+            if int8 and kind == "onnx" and not deployed.quantization:
                 splits = subject.splits(seed)[0]
                 calibration = Unscaled(subject.feed(splits.train.balanced(CALIBRATION_SAMPLES, seed)))
             tested = Unscaled(
                 subject.feed((splits.test if calibration else subject.test_samples()).limited(limit, seed))
             )
+        int8 = int8 or _stays_int8(deployed, kind)
         count = max(4, min(MOST_CHECKED, 2**20 // torch.Size(deployed.shape).numel()))
         inputs = tested.spread(count) if tested else deployed.made_up_inputs(count)
         if kind == "c":
@@ -124,6 +128,21 @@ def export(
             with replacing(target) as place:
                 shutil.copyfile(source, place)
     return result
+
+
+def is_int8(model: ModelLike) -> bool:
+    """Whether this is an int8 artifact, or the folder of one."""
+    if isinstance(model, str | PathLike) and is_artifact(folder := Path(model).expanduser()):
+        return read_manifest(folder / MANIFEST).quantization is not None
+    return isinstance(model, Artifact) and model.precision == "int8"
+
+
+def _stays_int8(deployed: Deployed, kind: str) -> bool:
+    if deployed.quantization is None:
+        return False
+    if not (stays := kind == "onnx" or (kind == "c" and chain_of(deployed) is not None)):
+        warn(f"The artifact is int8, and --format {kind} has no int8 form of it, so this export is in floats.")
+    return stays
 
 
 def check_export(path: Path, format: str | None, int8: bool, has_data: bool, force: bool) -> str:
@@ -157,11 +176,13 @@ def _without_data(
 ) -> Deployed:
     if isinstance(model, nn.Module):
         known = RETURNED.get(model)
+        quantization = None
         module, classes = model, list(known.classes) if known and known.classes else None
         scaling: Any = ArrayPreprocessing(shape=known and known.preprocessing.shape)
     else:
         artifact = model if isinstance(model, Artifact) else load_model(model, input_shape=shape, seed=seed)
         module, classes, scaling, shape = artifact.model, artifact.classes, artifact.preprocessing, None
+        quantization = artifact.manifest.quantization
         if not artifact.trained and not artifact.manifest.base.custom:
             warn(f"{artifact.manifest.base.name} has no weights, so a random model is exported. Give --weights.")
     if isinstance(preprocessing, str):
@@ -176,7 +197,7 @@ def _without_data(
         scaling = given
     if scaling.shape is None:
         raise PrunelabError("The model's input shape is not known. Give --data, or --input-shape as in 3,32,32.")
-    deployed = Deployed(module, scaling, classes)
+    deployed = Deployed(module, scaling, classes, quantization)
     with explained(f"The model cannot run on inputs of shape {scaling.shape}", "Give --data."):
         deployed(deployed.made_up_inputs(2))
     return deployed
@@ -188,6 +209,6 @@ def _with_accuracies(result: ExportResult, deployed: Deployed, quantised: Runner
         inputs = tested.take(positions)
         correct += torch.stack([(run(inputs).argmax(1) == labels[positions]).sum() for run in (deployed, quantised)])
     before, after = (count / len(labels) for count in correct.tolist())
-    if (lost := 100 * (before - after)) > NOTABLE_LOSS:
-        warn(f"int8 loses {lost:.2f} points of accuracy on this model. Consider exporting it without --int8.")
+    if (lost := 100 * (before - after)) > NOTABLE_LOSS and not deployed.quantization:
+        warn(f"int8 loses {lost:.2f} points of accuracy on this model. `prune --precision int8` loses less.")
     return replace(result, accuracy=before, int8_accuracy=after, accuracy_lost_pp=lost, samples=len(labels))

@@ -21,6 +21,8 @@ from prunelab.errors import PrunelabError, explained, validated
 from prunelab.pipeline.checks import require_kind, require_shape
 from prunelab.pipeline.runtime import choose_device
 from prunelab.structure.running import clone, infer
+from prunelab.targets.deployed import Deployed
+from prunelab.targets.registry import as_shipped
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ def predict(
     else:
         raise PrunelabError("A bare module does not say how a file should be scaled. Pass an Artifact, or a tensor.")
     module = clone(module).to(where)
+    if isinstance(artifact, Artifact) and (scales := artifact.manifest.quantization):
+        module = as_shipped(module, Deployed(module, preprocessing, classes, scales))
     unseen: Counter[str] = Counter()
     for store, rows, files in _chunks(artifact, inputs, validated(TableOptions, options, "data option")):
         if isinstance(store, ColumnStore) and isinstance(preprocessing, TablePreprocessing):

@@ -5,20 +5,22 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from os import PathLike
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
+from prunelab.artifact import Manifest
 from prunelab.console import note, warn
 from prunelab.data import DataLike, TableOptions
 from prunelab.errors import PrunelabError, validated
-from prunelab.evaluation import Measurement
+from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.history import History
 from prunelab.evaluation.robustness.request import Robustness
 from prunelab.methods import Budget, Job
 from prunelab.methods.budget import Keep
 from prunelab.methods.job import Recovery
 from prunelab.methods.max_drop import prune_within_drop
+from prunelab.methods.precision import run_at_precision
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.comparing import Comparer
 from prunelab.pipeline.gathering import ModelLike, gather
@@ -28,9 +30,12 @@ from prunelab.pipeline.resuming import Checkpoints
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import PreprocessingLike, Subject
+from prunelab.pipeline.timing import Race, warn_of_speed
 from prunelab.structure.cost import Cost, measure_cost
 from prunelab.structure.running import clone
-from prunelab.structure.weights import count_nonzero_weights, count_weights
+from prunelab.structure.weights import count_nonzero_weights, count_weights, prunable_weights
+from prunelab.targets.registry import as_shipped, timer_for
+from prunelab.targets.target import TimedTarget
 from prunelab.targets.timing import LatencyOptions
 
 MOST_STORED_EVENTS = 50
@@ -49,7 +54,9 @@ def prune(
     recovery: Recovery | None = None,
     options: Mapping[str, Any] | None = None,
     protect: str | Sequence[str] = (),
-    round_to: int = 1,
+    round_to: int | None = None,
+    target: str | None = None,
+    precision: str = "float32",
     training: Mapping[str, Any] | None = None,
     val: DataLike | None = None,
     test: DataLike | None = None,
@@ -58,7 +65,7 @@ def prune(
     train_limit: int | None = None,
     robustness: Robustness = (),
     robustness_options: Mapping[str, Any] | None = None,
-    latency: bool = False,
+    latency: bool | Literal["auto"] = False,
     latency_options: Mapping[str, Any] | None = None,
     original: Measurement | None = None,
     checkpoint: str | PathLike[str] | None = None,
@@ -75,18 +82,21 @@ def prune(
     compare with, if it was made already on the same test samples; no control is trained then. With `checkpoint`, a
     folder, the same call goes on from where an earlier one was stopped.
 
+    `precision="int8"` quantises for `target`, with a budget or without. The speed-up is measured under a latency
+    budget, with `latency=True`, and with `latency="auto"` if the target can run the model.
+
     >>> result = prune("resnet20", "digits", method="first-blocks", keep="flops=80%", steps=20)
     >>> round(result.flops_reduction_pct)
     23
     """
-    request = check_request(method, keep, recovery, options, max_drop)
+    request = check_request(method, keep, recovery, options, max_drop, target, precision)
     chosen, schedule = request.method, Schedule(steps, epochs, training, per_phase)
     timing = validated(LatencyOptions, latency_options or {}, "latency setting")
     checkpoints = Checkpoints(checkpoint, checkpoint_every)
     if chosen.must_train and not schedule.trains:
         raise PrunelabError(f"{chosen.name} has to train. Say for how long with --steps or --epochs.")
     require_at_least(1, limit=limit, train_limit=train_limit, round_to=round_to)
-    if round_to > 1 and "width" not in chosen.budgets:
+    if (round_to or 1) > 1 and "width" not in chosen.budgets:
         raise PrunelabError(f"--round-to rounds widths, which {chosen.name} does not change. Leave it out.")
 
     with runtime(seed, threads, device, quiet) as where:
@@ -95,7 +105,7 @@ def prune(
         splits, manifest = subject.splits(seed)
         tested = splits.test.limited(limit, seed)
         benchmarks = Benchmarks(robustness, robustness_options, subject, tested, limit, seed)
-        comparer = Comparer(subject, tested, benchmarks, timing if latency else None)
+        comparer = Comparer(subject, tested, benchmarks)
         feed = subject.feed(splits.train.limited(train_limit, seed)).resident()
         untrained = "weights" in chosen.budgets and schedule.trains and subject.is_untrained(feed)
         _check_start(subject, request, untrained)
@@ -111,26 +121,35 @@ def prune(
             recovery=request.recovery,
             seed=seed,
             protect=(protect,) if isinstance(protect, str) else tuple(protect),
-            round_to=round_to,
+            round_to=round_to or 1,
+            fast_widths=round_to is None and chosen.name == "auto",
             untrained=untrained,
             classes=subject.given.classes,
-            latency=timing,
+            target=request.target(timing),
+            precision=request.precision,
+            original_quantization=manifest.quantization,
             chosen_training=schedule.chosen,
         )
+        timer = _checked_timer(job, request, latency, is_named=target is not None)
         with checkpoints.kept_for(
             subject, job.trainer, job.val, _record(request, job), sorted(schedule.chosen), timing
         ):
             seconds = _run(request, job)
             if untrained and original is None:
                 job.details["control_history"] = _train_control(job)
-        comparison, manifest, compared_with = comparer.compare(job.model, manifest, original)
+        comparison, manifest, compared_with, race = _compared(comparer, job, request, timer, manifest, original)
         manifest = manifest.model_copy(update={"edits": (*manifest.edits, *job.edits)})
         if read := manifest.inputs_read():
             job.details["inputs_read"] = read
-        outcome = _outcome(chosen.name, job, comparison.pruned, seconds)
-        summary = comparison.to_dict() | {"compared_with": "control" if untrained else compared_with} | outcome
+        outcome = _outcome(request, job, comparison.pruned, race, seconds)
+        summary = (
+            {"speedup": None}
+            | comparison.to_dict()
+            | {"compared_with": "control" if untrained else compared_with}
+            | outcome
+        )
         summary["details"] = _abridged(job.details)
-        artifact = finished(subject, job.model, manifest, summary, _record(request, job))
+        artifact = finished(subject, job.model, manifest, summary, _record(request, job), job.quantization)
     return PruneResult(original=comparison.original, pruned=comparison.pruned, artifact=artifact, **outcome)
 
 
@@ -153,18 +172,69 @@ def _run(request: Request, job: Job) -> float:
         if request.max_drop is not None:
             prune_within_drop(job, request.method, request.options, request.max_drop)
         else:
-            request.method.run(job, request.options)
-            if not job.edits and "weights" not in request.method.budgets:
+            run_at_precision(job, request.method, request.options)
+            if request.limits and not job.edits and "weights" not in request.method.budgets:
                 note("The model already meets the budget, so nothing was removed.")
     return time.perf_counter() - started + job.trainer.journal.earlier_seconds
 
 
-def _outcome(method: str, job: Job, pruned: Measurement, seconds: float) -> dict[str, Any]:
-    budget = job.budget.report(Cost(pruned.flops, pruned.params), count_nonzero_weights(job.model), job.measured)
-    if any(budget["achieved"][kind] > ceiling for kind, ceiling in budget["ceilings"].items()):
+def _checked_timer(job: Job, request: Request, latency: bool | str, is_named: bool) -> TimedTarget | None:
+    """Refuse a model that the target cannot run, and give the target that will time the result, if one will."""
+    timer = timer_for(job.target)
+    if is_named or job.precision == "int8":
+        job.target.check(job.deployed_original, job.precision == "int8")
+    if not latency and not request.latency_limits:
+        return None
+    try:
+        timer.check(job.deployed_original, int8=False)
+    except PrunelabError as error:
+        if latency != "auto" or request.latency_limits:
+            raise
+        note(f"The speed-up will not be measured. {error}")
+        return None
+    return timer
+
+
+def _compared(
+    comparer: Comparer,
+    job: Job,
+    request: Request,
+    timer: TimedTarget | None,
+    manifest: Manifest,
+    known: Measurement | None,
+) -> tuple[Comparison, Manifest, str, Race | None]:
+    """Accuracy and time are both those of the final export."""
+    export = job.deployed_result(job.model, job.quantization) if timer or job.quantization else None
+    shipped = as_shipped(job.model, export) if export else job.model
+    comparison, manifest, compared_with = comparer.compare(job.model, shipped, manifest, known)
+    if scales := job.quantization:
+        layers = len(prunable_weights(job.model))
+        integer, stored = len(scales.integer_layers), len(scales.weights)
+        job.details["int8"] = {"integer": integer, "weights_only": stored - integer, "float32": max(layers - stored, 0)}
+    if timer is None or export is None:
+        return comparison, manifest, compared_with, None
+    race = Race.run(timer, job.deployed_original, export, request.latency_limits)
+    warn_of_speed(race, request.latency_limits, job)
+    comparison = comparer.with_times(comparison, compared_with, race, timer)
+    if comparison.speedup is None:
+        job.details["speedup_over_given"] = race.speedup
+    return comparison, manifest, compared_with, race
+
+
+def _outcome(request: Request, job: Job, pruned: Measurement, race: Race | None, seconds: float) -> dict[str, Any]:
+    method, cost, limits = request.method.name, Cost(pruned.flops, pruned.params), request.latency_limits
+    budget = job.budget.report(
+        cost, count_nonzero_weights(job.model), job.measured | (race.sizes(limits) if race and limits else {})
+    )
+    over = [kind for kind, ceiling in budget["ceilings"].items() if budget["achieved"][kind] > ceiling]
+    if any(not kind.startswith("latency") for kind in over):
         raise RuntimeError(f"{method} ended over its budget: {budget}")
+    if race and limits:
+        budget["met"] = race.meets(limits)
     return {
         "method": method,
+        "target": job.target.name,
+        "precision": job.precision,
         "budget": budget,
         "steps": job.trainer.spent,
         "seconds": seconds,
@@ -181,7 +251,9 @@ def _record(request: Request, job: Job) -> dict[str, Any]:
         "keep": [each.text for each in job.budget.limits],
         "max_drop": request.max_drop,
         "protect": job.protect,
-        "round_to": job.round_to,
+        "round_to": None if job.fast_widths else job.round_to,
+        "target": job.target.name,
+        "precision": job.precision,
         "recovery": request.recovery,
         "seed": job.seed,
         "steps": job.trainer.spent,

@@ -4,11 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast, get_args
 
+from prunelab.artifact.quantization import Precision
 from prunelab.errors import PrunelabError, unknown, validated
 from prunelab.methods import Budget, find_method
 from prunelab.methods.budget import Keep, Limit
 from prunelab.methods.job import Recovery
 from prunelab.methods.registry import Method, Options
+from prunelab.targets.onnx_runtime.target import OnnxRuntime
+from prunelab.targets.registry import TARGETS, find_target
+from prunelab.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,12 @@ class Request:
     recovery: Recovery
     options: Options
     max_drop: float | None = None
+    target: type[Target] = OnnxRuntime
+    precision: Precision = "float32"
+
+    @property
+    def latency_limits(self) -> list[Limit]:
+        return [limit for limit in self.limits if limit.kind == "latency"]
 
 
 def check_request(
@@ -26,6 +36,8 @@ def check_request(
     recovery: str | None,
     options: Mapping[str, Any] | None,
     max_drop: float | None = None,
+    target: str | None = None,
+    precision: str = "float32",
 ) -> Request:
     """All that can be refused without reading a model or data."""
     chosen = find_method(method)
@@ -34,9 +46,35 @@ def check_request(
         raise PrunelabError("--max-drop finds the size by itself. Give it or a size, not both.")
     if max_drop is not None and not 0 < max_drop < 100:
         raise PrunelabError(f"--max-drop is in points of accuracy, above 0 and below 100, not {max_drop:g}.")
-    limits = () if max_drop or (settings.sets_size and not keep) else Budget.parse(keep)
+    if (precision := str(precision).strip().lower()) not in get_args(Precision):
+        raise unknown("precision", precision, get_args(Precision))
+    only_quantises = precision == "int8" and chosen.name == "auto"
+    limits = () if max_drop or ((settings.sets_size or only_quantises) and not keep) else Budget.parse(keep)
     recovery = recovery or chosen.recovery
     chosen.check(limits)
     if recovery not in get_args(Recovery):
         raise unknown("recovery", recovery, get_args(Recovery))
-    return Request(chosen, limits, cast(Recovery, recovery), settings, max_drop)
+    return Request(
+        chosen,
+        limits,
+        cast(Recovery, recovery),
+        settings,
+        max_drop,
+        _target(target, limits),
+        cast(Precision, precision),
+    )
+
+
+def _target(name: str | None, limits: tuple[Limit, ...]) -> type[Target]:
+    """The one that is named, or else the first that measures a kind of this budget."""
+    kinds = {limit.kind for limit in limits}
+    if name is None:
+        targets = list(TARGETS.values())
+        return next((target for target in targets if kinds & target.resources.keys()), targets[0])
+    target = find_target(name)
+    for kind in sorted(kinds - target.resources.keys()):
+        if others := [other.name for other in TARGETS.values() if kind in other.resources]:
+            raise PrunelabError(
+                f"The target {target.name} does not measure {kind}. Use --target {others[0]}, or leave it out."
+            )
+    return target

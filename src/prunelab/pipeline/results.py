@@ -11,7 +11,8 @@ from torch import nn
 
 from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.lineage import RETURNED
-from prunelab.console import warn
+from prunelab.artifact.quantization import Precision, Quantization
+from prunelab.console import note, warn
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.pipeline.subject import Subject
 from prunelab.structure.running import device_of
@@ -50,6 +51,8 @@ class PruneResult(Result, Comparison):
     method: str
     budget: dict[str, Any]
     details: dict[str, Any]
+    target: str = "onnxruntime"
+    precision: Precision = "float32"
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"details": copy.deepcopy(self.details)}
@@ -64,7 +67,12 @@ def has_collapsed(diverged: bool, measurement: Measurement) -> bool:
 
 
 def finished(
-    subject: Subject, model: nn.Module, manifest: Manifest, measurements: dict[str, Any], step: dict[str, Any]
+    subject: Subject,
+    model: nn.Module,
+    manifest: Manifest,
+    measurements: dict[str, Any],
+    step: dict[str, Any],
+    quantization: Quantization | None = None,
 ) -> Artifact:
     """The model on the caller's device and in the caller's modes, with a record of how it was made."""
     given = dict(subject.given.model.named_modules())
@@ -73,5 +81,7 @@ def finished(
     versions = {package: version(package) for package in ("prunelab", "torch", "torchvision", "timm")}
     step = step | {"data_fingerprint": subject.data.main.fingerprint(), "versions": versions}
     update = {"measurements": measurements, "provenance": (*manifest.provenance, step)}
-    RETURNED[model] = manifest = manifest.model_copy(update=update)
+    if subject.given.precision == "int8" and quantization is None:
+        note("The model given was int8, and the result is float32. `prune --precision int8` quantises it again.")
+    RETURNED[model] = manifest = manifest.with_quantization(quantization).model_copy(update=update)
     return Artifact(model.to(device_of(subject.given.model)), manifest)

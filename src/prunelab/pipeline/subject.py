@@ -92,7 +92,7 @@ class Subject:
     def feed(self, samples: Samples) -> Feed:
         return Feed(samples, self.given.preprocessing, self.device)
 
-    def measure(self, model: nn.Module, samples: Samples) -> Measurement:
+    def measure(self, model: nn.Module, samples: Samples, shipped: nn.Module | None = None) -> Measurement:
         if isinstance(preprocessing := self.given.preprocessing, TablePreprocessing) and isinstance(
             samples.store, ColumnStore
         ):
@@ -101,10 +101,12 @@ class Subject:
         classes = self.data.classes or known
         if strangers := int((samples.labels >= len(known)).sum()):
             warn(f"{strangers:,} test rows count as errors: the model has no class {listing(classes[len(known) :])}.")
-        return measure(model, self.feed(samples), classes)
+        return measure(model, self.feed(samples), classes, shipped)
 
     def deployed(self, model: nn.Module) -> Deployed:
-        return Deployed(model, self.given.preprocessing, self.given.classes)
+        """The model for an export. The one that was given keeps its precision."""
+        quantization = self.given.manifest.quantization if model is self.model else None
+        return Deployed(model, self.given.preprocessing, self.given.classes, quantization)
 
     @property
     def example(self) -> Tensor:
@@ -192,6 +194,6 @@ def _wrapped(model: nn.Module, data: Data, preprocessing: PreprocessingLike | No
         )
     unscaled = ArrayPreprocessing()
     if model in RETURNED:
-        return Artifact(model, RETURNED[model].model_copy(update={"preprocessing": unscaled}))
+        return Artifact(model, RETURNED[model].with_quantization(None).model_copy(update={"preprocessing": unscaled}))
     base = ModelSpec(name=type(model).__name__, custom=True)
     return Artifact(model, Manifest(base=base, preprocessing=unscaled), trained=False)

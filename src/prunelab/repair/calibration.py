@@ -12,11 +12,13 @@ from prunelab.data import Feed, Samples
 from prunelab.errors import PrunelabError
 from prunelab.evaluation.measurement import predictions
 
-FEWEST_SAMPLES, MOST_SAMPLES = 1024, 8192
-# A cheap model gets more samples, up to about this many FLOPs in all.
-FLOPS = 5e10
+FEWEST_SAMPLES, USUAL_SAMPLES, MOST_SAMPLES = 384, 1024, 8192
+# A cheap model gets more than the usual samples, and a dear one fewer, so that a pass takes between these FLOPs.
+LEAST_FLOPS, MOST_FLOPS = 5e10, 7e11
 # Enough batches for some to be held out of each fit.
 FEWEST_BATCHES = 8
+# In a smaller batch, the late layers of a large network spend their time reading weights.
+FEWEST_IN_BATCH = 8
 POOL = 8
 FEW_SAMPLES = 32
 
@@ -30,7 +32,7 @@ class Calibration:
 
     @classmethod
     def of(cls, model: nn.Module, train: Feed, flops: int, seed: int, samples: int | None) -> "Calibration":
-        count = samples or min(max(int(FLOPS / max(flops, 1)), FEWEST_SAMPLES), MOST_SAMPLES)
+        count = samples or _affordable(max(flops, 1))
         rows = len(train.preprocessing.shape or train.samples.store.shape()) == 1
         chosen = _distinct(train.over(train.samples.limited(count * (POOL if rows else 1), seed)))
         if len(chosen) < 2:
@@ -39,13 +41,23 @@ class Calibration:
             # In traffic, the rare classes matter most. The model's own predictions stand in for the labels.
             chosen = replace(chosen, labels=predictions(model, train.over(chosen))).balanced(count, seed)
         feed = train.over(chosen.subset(torch.randperm(len(chosen))))
-        return cls(feed, max(2, min(feed.inference_batch(), len(feed) // FEWEST_BATCHES)))
+        return cls(feed, max(2, min(max(feed.inference_batch(), FEWEST_IN_BATCH), len(feed) // FEWEST_BATCHES)))
+
+    def first(self, samples: int) -> "Calibration":
+        """The first batches, with about so many samples."""
+        count = min(len(self), math.ceil(samples / self.size)) * self.size
+        return replace(self, feed=self.feed.over(self.feed.samples.subset(torch.arange(count))))
 
     def __len__(self) -> int:
         return math.floor(len(self.feed) / self.size)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self.feed.take(torch.arange(self.size) + number * self.size)[0] for number in range(len(self)))
+
+
+def _affordable(flops: int) -> int:
+    count = min(max(USUAL_SAMPLES, LEAST_FLOPS / flops), MOST_FLOPS / flops)
+    return int(min(max(count, FEWEST_SAMPLES), MOST_SAMPLES))
 
 
 def _distinct(feed: Feed) -> Samples:

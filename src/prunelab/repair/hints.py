@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from prunelab.repair.refitting import Origin
+from prunelab.repair.origins import Origin
 from prunelab.structure.linear_ops import Owner
 from prunelab.structure.running import CONVOLUTIONS, inside, record_calls
 
@@ -61,7 +61,7 @@ def _hints(original: nn.Module, model: nn.Module, origins: Mapping[Owner, Origin
         _, channels, *size = call.output.shape
         if counterpart is None or counterpart.output is None or sum(other.module is call.module for other in calls) > 1:
             continue
-        if counterpart.output.shape[1:] == (len(getattr(*origin.owner)), *size) and channels == len(origin.outputs):
+        if counterpart.output.shape[1:] == (origin.width, *size) and channels == len(origin.outputs):
             matched[call.name] = Hint(call.module, counterpart.module, origin.outputs.to(example.device))
             several += [call.name] * (len(inner) > 1)
             if tuple(size) not in last or not inside(call.name, last[tuple(size)]):

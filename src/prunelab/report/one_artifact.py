@@ -23,6 +23,7 @@ def artifact_results(folder: Path) -> Results:
             budget = " ".join(step["keep"]) or (
                 f"max-drop={step['max_drop']:g}" if step.get("max_drop") else "its own size"
             )
+            budget = f"{budget}, int8" if manifest.quantization else budget
             own = {"key": "1", "kind": "prune", "label": summary["method"], "budget": budget}
             if summary.get("compared_with") == "given":
                 cells[0] = cells[0].model_copy(update={"label": GIVEN})

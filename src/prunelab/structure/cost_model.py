@@ -1,10 +1,12 @@
 """The FLOPs and parameters of a planned cut, without making it. All arrays may have leading axes, for many plans."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from prunelab.structure.channels.groups import ChannelMap
+from prunelab.structure.linear_ops import LinearOp
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Remainder:
 class CostModel:
     def __init__(self, channel_map: ChannelMap) -> None:
         self.map, self._terms = channel_map, channel_map.terms
-        self._per_unit = channel_map.per_unit.toarray().T
+        self._per_unit = channel_map.per_unit.toarray().T.astype(float)
         self._full = self._left(self.whole())
 
     def whole(self) -> Remainder:
@@ -34,6 +36,27 @@ class CostModel:
     def products(self, remainder: Remainder) -> np.ndarray:
         """The FLOPs of each operation that multiplies."""
         return self._left(remainder)[..., self._terms.is_flops]
+
+    def widths_of(self, ops: Sequence[LinearOp]) -> Callable[[Remainder], tuple[np.ndarray, np.ndarray]]:
+        """A function for the operations' input and output widths, each (..., ops). One that is gone has no inputs."""
+        ledger, groups = self.map.ledger, self.map.groups
+        term_of = {node: number for number, (node, _, _) in enumerate(ledger.products)}
+        terms, first_units = [term_of[op.node] for op in ops], np.array([group.units[0] for group in groups], int)
+        # The channels of all inputs, then those of all outputs.
+        axes = [
+            ledger.ids(getattr(op, end), 1 if op.weight.ndim > 2 else -1) for end in ("source", "node") for op in ops
+        ]
+        full = np.array([len(ids) for ids in axes])
+        per_unit = np.array([(self.map.unit_of[ids][:, None] == first_units).sum(0) for ids in axes], float)
+
+        def widths(remainder: Remainder) -> tuple[np.ndarray, np.ndarray]:
+            left = full - (self.map.sizes - remainder.units) @ per_unit.reshape(len(axes), len(groups)).T
+            inputs, outputs = np.broadcast_arrays(
+                left[..., : len(ops)] * remainder.shares[..., terms], left[..., len(ops) :]
+            )
+            return inputs.round().astype(int), outputs.astype(int)
+
+        return widths
 
     def _left(self, remainder: Remainder) -> np.ndarray:
         left: np.ndarray = self._terms.left((self.map.sizes - remainder.units) @ self._per_unit) * remainder.shares

@@ -54,10 +54,12 @@ class Graph:
         return self.constants | {node: getattr(*owner).detach() for node, owner in self.owners.items()}
 
 
-def capture(model: nn.Module, example: Tensor) -> Graph:
+def capture(model: nn.Module, example: Tensor, any_batch: bool = False) -> Graph:
+    shapes = torch.export.ShapesCollection()
+    shapes[inputs := example.clone()] = {0: torch.export.Dim.DYNAMIC} if any_batch else {}
     try:
         with evaluating(model), silenced():
-            exported = torch.export.export(model, (example.clone(),), strict=False)
+            exported = torch.export.export(model, (inputs,), dynamic_shapes=shapes if any_batch else None, strict=False)
     except Exception as error:
         raise ExportError(export_failure(error)) from error
     by_name = {node.name: node for node in exported.graph.nodes}

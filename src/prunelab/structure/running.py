@@ -40,9 +40,9 @@ def runs(model: nn.Module, example: Tensor) -> bool:
     return True
 
 
-def close(actual: Tensor, expected: Tensor) -> bool:
-    """Equal up to the rounding of another order of summation."""
-    return actual.shape == expected.shape and bool((actual - expected).abs().max() <= 1e-3 * expected.abs().max())
+def close(actual: Tensor, expected: Tensor, share: float = 1e-3) -> bool:
+    """Equal up to a share of the largest value. The default allows for another order of summation."""
+    return actual.shape == expected.shape and bool((actual - expected).abs().max() <= share * expected.abs().max())
 
 
 def clone(model: nn.Module) -> nn.Module:

@@ -13,6 +13,7 @@ from prunelab.study.folder import StudyFolder
 from prunelab.study.planning import Planned
 from prunelab.study.results import Record
 from prunelab.targets.deployed import Deployed
+from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.timing import LatencyOptions, Timed, interleaved
 
 # The other options change only the estimate that is made from a timing.
@@ -22,10 +23,12 @@ DECIDE_THE_TIME = ("batch", "threads")
 def time_cells(
     folder: StudyFolder, planned: Sequence[Planned], records: Mapping[str, Record], options: LatencyOptions
 ) -> None:
+    target = OnnxRuntime(options)
+
     @lru_cache(maxsize=2)
     def timed(key: str, base: nn.Module | str | None) -> Timed:
         artifact = load(folder.model(key), base)
-        return Timed(Deployed(artifact.model, artifact.preprocessing), options)
+        return target.timed(Deployed(artifact.model, artifact.preprocessing))
 
     wanted, missing = options.model_dump(exclude={"seconds"}), []
     for cell, task in {cell.key: (cell, task) for cell, task in planned if cell.kind == "prune"}.values():
@@ -47,5 +50,8 @@ def time_cells(
             warn(f"{describe(cell)} has no latency. {error}")
             continue
         record = records[cell.key]
-        update = {"measurement": record.measurement | after.to_fields(options), "baseline_latency_ms": before.median}
+        update = {
+            "measurement": record.measurement | after.to_fields(options, target.runtime),
+            "baseline_latency_ms": before.median,
+        }
         folder.write_cell(cell.key, record.model_copy(update=update), {})

@@ -59,7 +59,9 @@ def _run(task: Task, baseline: Outcome | None, device: str | None, scratch: Path
     else:
         model = opened(baseline.files, task.model.code, scratch)
     if baseline and task.kind == "prune":
-        return pipeline.prune(model, data, original=Measurement.from_dict(baseline.record.measurement), **keywords)
+        # Methods are compared at equal size, which fast widths would miss by more.
+        original = Measurement.from_dict(baseline.record.measurement)
+        return pipeline.prune(model, data, original=original, round_to=1, **keywords)
     if task.kind == "search":
         model, data = _without_test_data(model, data, task.seed)
     elif task.steps is None and task.epochs is None and not _is_untrained(model, data, task.seed, device):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab.artifact.quantization import Quantization
 from prunelab.data import ArrayPreprocessing, Feed, Preprocessing
 from prunelab.data.tables.scaling import (
     PACKET_FEATURES,
@@ -21,7 +22,10 @@ Runner = Callable[[Tensor], Tensor]
 
 
 class Deployed(nn.Module):
-    """`kept` has the features that a packet model reads. `low` and `high` stand in for a table's infinities."""
+    """A copy of a model, with the scaling of its inputs. Its exports are int8 if it has a `quantization`.
+
+    `kept` has the features that a packet model reads. `low` and `high` stand in for a table's infinities.
+    """
 
     kept: Tensor | None
     mean: Tensor | None
@@ -29,10 +33,17 @@ class Deployed(nn.Module):
     low: Tensor | None
     high: Tensor | None
 
-    def __init__(self, model: nn.Module, preprocessing: Preprocessing, classes: list[str] | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        preprocessing: Preprocessing,
+        classes: list[str] | None = None,
+        quantization: Quantization | None = None,
+    ) -> None:
         super().__init__()
         assert preprocessing.shape is not None
         self.model, self.preprocessing, self.classes = clone(model).cpu().float(), preprocessing, classes
+        self.quantization = quantization
         self.shape: tuple[int, ...] = preprocessing.shape
         buffers: dict[str, Tensor | None] = dict.fromkeys(["kept", "mean", "std", "low", "high"])
         if preprocessing.mean is not None:
@@ -49,13 +60,22 @@ class Deployed(nn.Module):
         self.eval().requires_grad_(False)
 
     def forward(self, x: Tensor) -> Tensor:
+        return logits_of(self.model(self.scaled(x))).reshape(x.shape[0], -1)
+
+    def scaled(self, x: Tensor) -> Tensor:
+        """The model's inputs, from the export's."""
         if self.kept is not None:
             x = x.index_select(1, self.kept)
         if self.low is not None and self.high is not None and self.mean is not None:
             x = torch.where(x.isnan(), self.mean, torch.where(x.isinf(), torch.where(x > 0, self.high, self.low), x))
         # A model may work in place on its input, which is the caller's.
-        x = x.clone() if self.mean is None or self.std is None else (x - self.mean) / self.std
-        return logits_of(self.model(x)).reshape(x.shape[0], -1)
+        return x.clone() if self.mean is None or self.std is None else (x - self.mean) / self.std
+
+    def unscaled(self, x: Tensor) -> Tensor:
+        """The export's inputs, from the model's. Features that the model does not read are 0."""
+        if self.mean is not None and self.std is not None:
+            x = (x.double() * self.std + self.mean).float()
+        return x if self.kept is None else x.new_zeros(len(x), *self.shape).index_copy_(1, self.kept, x)
 
     def made_up_inputs(self, count: int) -> Tensor:
         """Seeded, and near what the model is used to. A table's have a missing and an infinite value."""

@@ -6,35 +6,45 @@ from functools import cached_property
 
 import numpy as np
 
-from prunelab.structure.cost_model import CostModel, Remainder
+from prunelab.structure.cost_model import Remainder
 from prunelab.targets.deployed import Deployed
-from prunelab.targets.target import Resource
+from prunelab.targets.staircases import Staircases
+from prunelab.targets.target import PlanSpace, Resource, TimedTarget
 from prunelab.targets.timing import Timed, interleaved
-
-# ONNX Runtime spends about this many FLOPs' time on each layer, whatever its size.
-LAYER_OVERHEAD = 1e5
 
 
 class Latency(Resource):
-    """Time, as a share of the original's."""
+    """Time, as a share of the original's. The two are timed in turns, so that drift in the machine cancels."""
 
-    near, noisy = 0.95, True
+    near, noisy = 0.965, True
+    target: TimedTarget
 
     @property
     def start(self) -> float:
         return 1.0
 
-    def estimator(self, costs: CostModel) -> Callable[[Remainder], np.ndarray]:
-        return lambda left: costs.sizes(left)["flops"] + LAYER_OVERHEAD * (costs.products(left) > 0).sum(-1)
+    def size_of(self, count: float) -> float:
+        return count / self._original_ms
+
+    def estimator(self, space: PlanSpace) -> Callable[[Remainder], np.ndarray]:
+        return Staircases(space, self.target).seconds
 
     def measure(self, deployed: Deployed) -> float:
-        options = self.target.timing
-        before, after = interleaved([self._original, Timed(deployed, options)], options.seconds)
-        return float(after.median / before.median)
+        before, after = interleaved([self._original, self.target.draft(deployed)], self.target.timing.seconds)
+        return after.median / before.median
+
+    def confirm(self, deployed: Deployed) -> float:
+        before, after = interleaved(list(map(self.target.timed, (self.original, deployed))), self.target.timing.seconds)
+        self._original_ms = before.median
+        return after.median / before.median
 
     def as_budget(self, size: float) -> str:
-        return f"latency={math.ceil(100 * size)}%, as measured"
+        return f"latency={math.ceil(100 * size)}%, or {size * self._original_ms:.3g} ms, as measured"
 
     @cached_property
     def _original(self) -> Timed:
-        return Timed(self.original(), self.target.timing)
+        return self.target.draft(self.original)
+
+    @cached_property
+    def _original_ms(self) -> float:
+        return interleaved([self.target.timed(self.original)], self.target.timing.seconds)[0].median

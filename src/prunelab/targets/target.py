@@ -1,24 +1,98 @@
 """The interfaces of a runtime, and of what a budget can limit on it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
+from torch import nn
 
 from prunelab.structure.cost_model import CostModel, Remainder
+from prunelab.structure.layer_shapes import LayerShape
 from prunelab.targets.deployed import Deployed
-from prunelab.targets.timing import LatencyOptions
+from prunelab.targets.timing import LatencyOptions, Timed
+from prunelab.targets.timing_cache import TimingCache
 
 
 class Target(ABC):
-    """A runtime that a model ships to. `resources` are by the kind of budget that limits each."""
+    """A runtime that a model ships to. `resources` are by the kind of budget that limits each.
+
+    `format` is that of its exports. With `integer_kernels` it can compute in int8; without, int8 only shrinks weights.
+    """
 
     name: ClassVar[str]
+    format: ClassVar[str]
+    integer_kernels: ClassVar[bool]
     resources: ClassVar[Mapping[str, type["Resource"]]]
 
     def __init__(self, timing: LatencyOptions) -> None:
         self.timing = timing
+
+    @abstractmethod
+    def check(self, deployed: Deployed, int8: bool) -> None:
+        """Refuse a model that this runtime cannot run at that precision, and name the operation at fault."""
+
+    @abstractmethod
+    def shipped(self, deployed: Deployed) -> nn.Module:
+        """A module that gives the export's own scores, for inputs that are scaled already."""
+
+
+class TimedTarget(Target):
+    """A runtime that can be timed on this machine. `runtime` names it, and its kernels favour `channel_multiple`."""
+
+    runtime: ClassVar[str]
+    channel_multiple: int
+
+    @property
+    @abstractmethod
+    def version(self) -> str:
+        """The runtime's version."""
+
+    @abstractmethod
+    def timed(self, deployed: Deployed) -> Timed:
+        """The model's export, ready to be timed."""
+
+    @abstractmethod
+    def draft(self, deployed: Deployed) -> Timed:
+        """Like `timed` and quicker to make, for a search. Compare it only with other drafts."""
+
+    @abstractmethod
+    def time_layers(self, shapes: Sequence[LayerShape], integer: bool) -> list[float]:
+        """Measure each layer's seconds."""
+
+    @abstractmethod
+    def time_conversion(self) -> float:
+        """Measure the seconds in which one value turns from a float into a byte, or back."""
+
+    def layer_seconds(self, shapes: Collection[LayerShape], integer: bool) -> dict[LayerShape, float]:
+        """Each layer's seconds, from the cache where it has them."""
+        keys = {shape: f"{'int8' if integer else 'float32'} {shape}" for shape in shapes}
+        missing = {key: shape for shape, key in keys.items() if key not in self.cache.seconds}
+        self.cache.fill(list(missing), lambda: self.time_layers(list(missing.values()), integer))
+        return {shape: self.cache.seconds[key] for shape, key in keys.items()}
+
+    def conversion_seconds(self) -> float:
+        self.cache.fill(["conversion"], lambda: [self.time_conversion()])
+        return self.cache.seconds["conversion"]
+
+    @cached_property
+    def cache(self) -> TimingCache:
+        return TimingCache(f"{self.name} {self.version}", self.timing.batch, self.timing.threads)
+
+
+@dataclass(frozen=True)
+class PlanSpace:
+    """The plans that a resource is to price.
+
+    Between them, the plans from `reach` give every layer each width that it can have. `integer` names the weights of
+    the layers that compute in integers.
+    """
+
+    costs: CostModel
+    reach: Callable[[], Remainder]
+    integer: Collection[str]
 
 
 class Resource(ABC):
@@ -30,7 +104,7 @@ class Resource(ABC):
     near: ClassVar[float]
     noisy: ClassVar[bool] = False
 
-    def __init__(self, target: Target, original: Callable[[], Deployed], int8: bool) -> None:
+    def __init__(self, target: Target, original: Deployed, int8: bool) -> None:
         self.target, self.original, self.int8 = target, original, int8
 
     @property
@@ -39,12 +113,20 @@ class Resource(ABC):
         """The original's size."""
 
     @abstractmethod
-    def estimator(self, costs: CostModel) -> Callable[[Remainder], np.ndarray]:
+    def size_of(self, count: float) -> float:
+        """The size that a budget means by a count, such as bytes or milliseconds."""
+
+    @abstractmethod
+    def estimator(self, space: PlanSpace) -> Callable[[Remainder], np.ndarray]:
         """A quick proxy for the size that a plan will have, in any unit."""
 
     @abstractmethod
     def measure(self, deployed: Deployed) -> float:
         """The size of a model."""
+
+    def confirm(self, deployed: Deployed) -> float:
+        """The size of the model's final export, measured afresh."""
+        return self.measure(deployed)
 
     @abstractmethod
     def as_budget(self, size: float) -> str:

@@ -1,19 +1,19 @@
-"""Time in ONNX Runtime on this machine's CPU."""
+"""Timing whole models on this machine, in turns."""
 
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
-
-from prunelab.targets.deployed import Deployed
 
 WARM_UP_RUNS = 3
 # A turn is long enough for a model to have the cache to itself, and short enough for drift to hit all alike.
 TURN_SECONDS = 0.02
 FEWEST_TURNS = 10
+# The machine counts as busy beyond this spread, or if the process had less than this share of one core.
+MOST_SPREAD, LEAST_CPU_SHARE = 0.15, 0.8
 
 
 class LatencyOptions(BaseModel):
@@ -28,52 +28,59 @@ class LatencyOptions(BaseModel):
     grid_intensity: float = Field(480.0, ge=0)
 
 
+class Timed(Protocol):
+    """A model that is ready to be timed."""
+
+    def once(self) -> float:
+        """Run one batch, and give the seconds that it took."""
+
+
 @dataclass(frozen=True)
 class Timing:
-    """Of one batch, in milliseconds."""
+    """The time of one batch, in milliseconds.
+
+    `spread` is the range of the middle half of the turns, over their median. `cpu_share` is the share of a core that
+    the process had meanwhile.
+    """
 
     median: float
     p95: float
     runs: int
+    spread: float = 0.0
+    cpu_share: float = 1.0
 
-    def to_fields(self, options: LatencyOptions) -> dict[str, Any]:
-        settings = options.model_dump(exclude={"seconds"}) | {"runs": self.runs, "runtime": "ONNX Runtime, CPU"}
+    @property
+    def busy(self) -> bool:
+        return self.spread > MOST_SPREAD or self.cpu_share < LEAST_CPU_SHARE
+
+    def to_fields(self, options: LatencyOptions, runtime: str) -> dict[str, Any]:
+        """The fields of a Measurement."""
+        settings = options.model_dump(exclude={"seconds"}) | {"runs": self.runs, "runtime": runtime}
+        settings |= {"spread": self.spread, "busy": self.busy}
         return {"latency_ms": self.median, "latency_p95_ms": self.p95, "latency_settings": settings}
 
 
-class Timed:
-    """A model that is ready to be timed."""
-
-    def __init__(self, deployed: Deployed, options: LatencyOptions) -> None:
-        from prunelab.targets.onnx_runtime.onnx_file import INPUT, onnx_of, session_of
-
-        self._session = session_of(onnx_of(deployed), options.threads)
-        self._inputs = {INPUT: deployed.made_up_inputs(options.batch).numpy()}
-
-    def once(self) -> float:
-        started = time.perf_counter()
-        self._session.run(None, self._inputs)
-        return time.perf_counter() - started
-
-
 def interleaved(models: Sequence[Timed], seconds: float) -> list[Timing]:
-    """The models take turns, for about `seconds` each."""
-    times: list[list[float]] = [[] for _ in models]
+    """Time the models in turns, for about `seconds` each."""
+    turns: list[list[list[float]]] = [[] for _ in models]
     for model in models:
         for _ in range(WARM_UP_RUNS):
             model.once()
+    started, worked = time.perf_counter(), time.process_time()
     for _ in range(max(FEWEST_TURNS, round(seconds / TURN_SECONDS))):
-        for model, found in zip(models, times, strict=True):
-            end = time.perf_counter() + TURN_SECONDS
-            found.append(model.once())
+        for model, own in zip(models, turns, strict=True):
+            end = time.perf_counter() + min(TURN_SECONDS, seconds / 2)
+            own.append([model.once()])
             while time.perf_counter() < end:
-                found.append(model.once())
-        if min(map(len, times)) >= 2 * FEWEST_TURNS and min(map(sum, times)) >= seconds:
+                own[-1].append(model.once())
+        runs = [[each for turn in own for each in turn] for own in turns]
+        if min(map(len, runs)) >= 2 * FEWEST_TURNS and min(map(sum, runs)) >= seconds:
             break
-    return [Timing(1000 * float(np.median(each)), 1000 * float(np.percentile(each, 95)), len(each)) for each in times]
+    cpu_share = (time.process_time() - worked) / (time.perf_counter() - started)
+    return [_summary(own, cpu_share) for own in turns]
 
 
-def latency_fields(models: Sequence[Deployed], options: LatencyOptions) -> list[dict[str, Any]]:
-    """For each model, those of a Measurement."""
-    timings = interleaved([Timed(model, options) for model in models], options.seconds)
-    return [timing.to_fields(options) for timing in timings]
+def _summary(turns: list[list[float]], cpu_share: float) -> Timing:
+    runs = 1000 * np.concatenate(turns)
+    low, middle, high = np.percentile([np.median(turn) for turn in turns], [25, 50, 75])
+    return Timing(float(np.median(runs)), float(np.percentile(runs, 95)), len(runs), (high - low) / middle, cpu_share)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 from torch import Tensor
 
@@ -16,12 +17,17 @@ from prunelab.targets.c.checking import Program, features_of, host_compiler, tri
 from prunelab.targets.c.layouts import Layout
 from prunelab.targets.c.sources import CModel
 from prunelab.targets.deployed import Deployed, Runner, Unscaled
-from prunelab.targets.onnx_runtime.onnx_file import write_onnx
+from prunelab.targets.onnx_runtime.exporting import write_onnx
+from prunelab.targets.onnx_runtime.layered import without_rounding
+from prunelab.targets.onnx_runtime.onnx_file import runner_of
 from prunelab.targets.onnx_runtime.static_int8 import quantise
 from prunelab.targets.pt2_file import write_pt2
 
 # Generic C runs a convolution hundreds of times slower than PyTorch does.
 MOST_INPUTS_FOR_GRAPH_C = 2
+# An int8 file holds its biases as whole numbers, which moves the scores by up to about this share.
+ROUNDED_BIASES = 0.02
+NOT_FINITE = "The int8 model gives NaN or infinite scores, so nothing was written."
 
 
 @dataclass(frozen=True)
@@ -35,17 +41,25 @@ class Written:
 
 
 def write_file(deployed: Deployed, kind: str, path: Path, inputs: Tensor, calibration: Unscaled | None) -> Written:
-    """With `calibration`, in int8. The float model must pass first, since int8 differs by design."""
+    """Write the model at its own precision, or with `calibration` in plain int8.
+
+    An int8 file differs from the model by design, so it is checked without the rounding of its activations.
+    """
     write: Callable[[Deployed, Path], Runner] = write_onnx if kind == "onnx" else write_pt2
     run, expected = write(deployed, path), deployed(inputs)
     with explained("The export does not run, so nothing was written"):
         # Batches of sizes other than the traced one.
         found = torch.cat([run(inputs[:1].clone()), run(inputs[1:].clone())])
-    _require_same(found, expected)
+    if deployed.quantization and kind == "onnx":
+        _require_same(runner_of(without_rounding(onnx.load(path)))(inputs), expected, ROUNDED_BIASES)
+        if not found.isfinite().all():
+            raise PrunelabError(NOT_FINITE)
+    else:
+        _require_same(found, expected)
     if calibration:
         run = quantise(path, calibration)
         if not (found := run(inputs)).isfinite().all():
-            raise PrunelabError("The int8 model gives NaN or infinite scores, so nothing was written.")
+            raise PrunelabError(NOT_FINITE)
     return Written(run, float((found - expected).abs().max()), len(inputs))
 
 
@@ -75,10 +89,10 @@ def write_c(deployed: Deployed, folder: Path, inputs: Tensor, name: str, int8: b
     return Written(model.twin, float((found - deployed(inputs)).abs().max()), len(inputs), facts)
 
 
-def _require_same(found: Tensor, expected: Tensor) -> None:
+def _require_same(found: Tensor, expected: Tensor, share: float = 1e-3) -> None:
     if not expected.isfinite().all():
         raise PrunelabError("The PyTorch model gives NaN or infinite scores, so no export of it can be checked.")
-    if not close(found, expected):
+    if not close(found, expected, share):
         cause = f"by up to {(found - expected).abs().max():.3g}" if found.shape == expected.shape else "in their shape"
         raise PrunelabError(
             f"The export's scores differ from the PyTorch model's {cause}, so nothing was written. "

@@ -1,151 +1,156 @@
 """Which cuts to make: always the one that loses least for what it saves, until the budget is met.
 
 That walks down the solutions for a rising Lagrange multiplier, with each saving taken at the widths of the moment.
+A measured cost is a staircase, so a step is priced from level to level. Coarse steps leave room or overshoot, and
+exchanges of one step for another then use the room.
+
+A plan is an array with each place's level. A place at level 0 is gone, and so are the places within it.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
-# From counts of shape (..., groups) and the blocks that are gone, (..., blocks), to each kind of size, (...).
-Sizes = Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]
+# From plans, of shape (..., places), to each kind of size, (...).
+Sizes: TypeAlias = Callable[[np.ndarray], dict[str, np.ndarray]]
+
+# A place with at most this many levels may move to any of them in one step.
+FEW_LEVELS = 16
+MOST_EXCHANGES, SHORTLIST = 300, 64
 
 
 @dataclass(frozen=True)
 class Choices:
-    """`losses[g][n]` is the loss with n units left in group g, which may have any of `levels[g]`, largest first.
+    """`losses[p][n]` is the loss with n units left at place p, which may have any of `levels[p]`, largest first.
 
-    `within[b, g]` says that group g goes with block b. Of the blocks in each of `stages`, so many may go.
+    `within[p, q]` says that place q goes with place p. Of the places in each of `limits`, so many may go.
     """
 
     losses: list[np.ndarray]
     levels: list[np.ndarray]
-    block_losses: np.ndarray
     within: np.ndarray
-    stages: list[tuple[np.ndarray, int]]
+    limits: list[tuple[np.ndarray, int]]
     sizes: Sizes
-
-
-@dataclass(frozen=True)
-class Plan:
-    counts: np.ndarray
-    gone: np.ndarray
-
-    def with_count(self, group: int, count: int) -> "Plan":
-        return replace(self, counts=np.where(np.arange(len(self.counts)) == group, count, self.counts))
-
-    def without(self, block: int) -> "Plan":
-        return replace(self, gone=self.gone | (np.arange(len(self.gone)) == block))
 
 
 class Allocator:
     def __init__(self, choices: Choices, ceilings: Mapping[str, float]) -> None:
         self._choices, self._ceilings = choices, ceilings
+        # All places' losses in one array, in which place p starts at `_starts[p]`.
+        self._losses = np.concatenate([np.zeros(0), *choices.losses])
+        self._starts = np.cumsum([0, *map(len, choices.losses)])[:-1]
+        self._holders = np.flatnonzero(choices.within.any(1))
 
-    def smallest(self) -> Plan:
-        plan = Plan(np.array([levels[-1] for levels in self._choices.levels], int), self._nothing())
-        while len(blocks := self._removable(plan, self._nothing())):
-            plan = min(
-                map(plan.without, blocks),
-                key=lambda each: float(self._currency(each.counts, each.gone, self._ceilings)),
-            )
-        return plan
+    def smallest(self) -> np.ndarray:
+        plan = np.array([levels[levels > 0][-1] for levels in self._choices.levels], int)
+        while True:
+            removals = [
+                (place, 0) for place, levels in enumerate(self._choices.levels) if levels[-1] == 0 < plan[place]
+            ]
+            if not len(plans := self._allowed(self._moved(plan, removals))):
+                return plan
+            plan = plans[self._usage(plans, self._ceilings).sum(-1).argmin()]
 
-    def solve(self) -> Plan:
-        """A block can overshoot the budget, so the walk is also tried without the last one."""
-        plan, last = self._descend(self._nothing())
+    def solve(self) -> np.ndarray:
+        """The last step can overshoot the budget, so the walk also goes on from before it without that step."""
+        plan, before = self._descend(np.array([levels[0] for levels in self._choices.levels], int))
         plans = [plan]
-        if last is not None:
-            plans.append(self._descend(np.arange(len(plan.gone)) == last)[0])
-        return min((self._refilled(each) for each in plans if self.fits(each)), key=self.loss, default=self.smallest())
+        if before is not None:
+            plans.append(self._descend(before, spared=int((plan != before).argmax()))[0])
+        fitting = [self._improved(each) for each in plans if self.fits(each)]
+        return min(fitting, key=lambda each: float(self.loss(each))) if fitting else self.smallest()
 
-    def fits(self, plan: Plan) -> bool:
+    def fits(self, plan: np.ndarray) -> bool:
         return not self._exceeded(plan)
 
-    def loss(self, plan: Plan) -> float:
-        return float(self._group_losses(plan)[self._alive(plan)].sum() + self._choices.block_losses[plan.gone].sum())
+    def loss(self, plans: np.ndarray) -> np.ndarray:
+        gone_with_another = (plans[..., self._holders] == 0).astype(float) @ self._choices.within[self._holders] > 0
+        own = self._losses[self._starts + plans]
+        # A block loses at least what the cuts within it had lost.
+        inner = (own * gone_with_another) @ self._choices.within[self._holders].T
+        own[..., self._holders] = np.maximum(own[..., self._holders], inner)
+        total: np.ndarray = (own * ~gone_with_another).sum(-1)
+        return total
 
-    def _nothing(self) -> np.ndarray:
-        return np.zeros(len(self._choices.block_losses), bool)
+    def _exceeded(self, plan: np.ndarray) -> dict[str, float]:
+        sizes = self._choices.sizes(plan)
+        return {kind: ceiling for kind, ceiling in self._ceilings.items() if sizes[kind] > ceiling * (1 + 1e-12)}
 
-    def _alive(self, plan: Plan) -> np.ndarray:
-        alive: np.ndarray = ~self._choices.within[plan.gone].any(0)
-        return alive
+    def _usage(self, plans: np.ndarray, ceilings: Mapping[str, float]) -> np.ndarray:
+        """(plans, kinds): each size as a share of its ceiling."""
+        sizes = self._choices.sizes(plans)
+        shares = [np.broadcast_to(sizes[kind] / max(most, 1e-12), len(plans)) for kind, most in ceilings.items()]
+        return np.array(shares).reshape(len(ceilings), len(plans)).T
 
-    def _group_losses(self, plan: Plan) -> np.ndarray:
-        return np.array([losses[count] for losses, count in zip(self._choices.losses, plan.counts, strict=True)])
+    @staticmethod
+    def _moved(plan: np.ndarray, moves: list[tuple[int, int]]) -> np.ndarray:
+        """A plan for each (place, level)."""
+        plans, (places, levels) = np.tile(plan, (len(moves), 1)), np.array(moves, int).reshape(-1, 2).T
+        plans[np.arange(len(moves)), places] = levels
+        return plans
 
-    def _exceeded(self, plan: Plan) -> dict[str, float]:
-        sizes = self._choices.sizes(plan.counts, plan.gone)
-        return {kind: ceiling for kind, ceiling in self._ceilings.items() if sizes[kind] > ceiling + 1e-3}
+    def _allowed(self, plans: np.ndarray) -> np.ndarray:
+        for places, most in self._choices.limits:
+            plans = plans[(plans[:, places] == 0).sum(1) <= most]
+        return plans
 
-    def _currency(self, counts: np.ndarray, gone: np.ndarray, ceilings: Mapping[str, float]) -> np.ndarray:
-        sizes = self._choices.sizes(counts, gone)
-        return np.sum([sizes[kind] / max(ceiling, 1) for kind, ceiling in ceilings.items()], axis=0)  # type: ignore[no-any-return]
-
-    def _per_unit(self, plan: Plan, ceilings: Mapping[str, float]) -> np.ndarray:
-        fewer = plan.counts - np.eye(len(plan.counts), dtype=int)
-        savings: np.ndarray = self._currency(plan.counts, plan.gone, ceilings) - self._currency(
-            fewer, plan.gone, ceilings
-        )
-        return savings
-
-    def _removable(self, plan: Plan, spared: np.ndarray) -> list[int]:
-        room = (blocks for blocks, most in self._choices.stages if plan.gone[blocks].sum() < most)
-        return [block for blocks in room for block in blocks.tolist() if not plan.gone[block] and not spared[block]]
-
-    def _next_level(self, group: int, count: int) -> tuple[float, int]:
-        """The next corner of the curve's convex hull, with the loss for each unit on the way."""
-        levels, losses = self._choices.levels[group], self._choices.losses[group]
-        if not len(lower := levels[levels < count]):
-            return np.inf, count
+    def _lower_levels(self, place: int, count: int) -> list[int]:
+        """All of a few levels. Of many, the next corner of the convex hull of the losses."""
+        levels, losses = self._choices.levels[place], self._choices.losses[place]
+        lower = levels[levels < count]
+        if len(levels) <= FEW_LEVELS or not len(lower):
+            return list(lower)
         slopes = (losses[lower] - losses[count]) / (count - lower)
         # A wide group moves by a hundredth at least, which bounds the length of the walk.
         slopes[:-1][count - lower[:-1] < len(losses) // 100] = np.inf
-        return float(slopes.min()), int(lower[slopes.argmin()])
+        return [lower[slopes.argmin()]]
 
-    def _descend(self, spared: np.ndarray) -> tuple[Plan, int | None]:
-        """Also gives the block that was the last step, if one was."""
-        choices, last = self._choices, None
-        plan = Plan(np.array([levels[0] for levels in choices.levels], int), self._nothing())
-        ahead = [self._next_level(group, count) for group, count in enumerate(plan.counts)]
+    def _descend(self, plan: np.ndarray, spared: int | None = None) -> tuple[np.ndarray, np.ndarray | None]:
+        """The first plan on the way down that fits, and the one before it."""
+        ahead = [self._lower_levels(place, count) * (place != spared) for place, count in enumerate(plan)]
+        before = None
         while exceeded := self._exceeded(plan):
-            savings = self._per_unit(plan, exceeded)
-            prices = np.where(savings > 0, np.array([slope for slope, _ in ahead]) / savings.clip(min=1e-300), np.inf)
-            block_prices = np.full(len(plan.gone), np.inf)
-            if blocks := self._removable(plan, spared):
-                without = plan.gone | np.eye(len(plan.gone), dtype=bool)[blocks]
-                saved = self._currency(plan.counts, plan.gone, exceeded) - self._currency(
-                    plan.counts, without, exceeded
-                )
-                further = choices.block_losses[blocks] - choices.within[blocks] @ self._group_losses(plan)
-                block_prices[blocks] = np.where(saved > 0, further.clip(min=0) / saved.clip(min=1e-300), np.inf)
-            if min(prices.min(initial=np.inf), block_prices.min(initial=np.inf)) == np.inf:
+            moves = [(place, level) for place, levels in enumerate(ahead) for level in levels]
+            plans = np.vstack([plan, self._allowed(self._moved(plan, moves))])
+            usage, losses = self._usage(plans, exceeded).sum(1), self.loss(plans)
+            saved = usage[0] - usage
+            prices = np.where(saved > 1e-12, (losses - losses[0]).clip(min=0) / saved.clip(min=1e-12), np.inf)
+            if prices.min() == np.inf:
                 break
-            if block_prices.min(initial=np.inf) < prices.min(initial=np.inf):
-                plan = plan.without(last := int(block_prices.argmin()))
-            else:
-                group, last = int(prices.argmin()), None
-                plan = plan.with_count(group, ahead[group][1])
-                ahead[group] = self._next_level(group, ahead[group][1])
-        return plan, last
+            before, plan = plan, plans[prices.argmin()]
+            place = int((plan != before).argmax())
+            ahead[place] = self._lower_levels(place, plan[place])
+        return plan, before
 
-    def _refilled(self, plan: Plan) -> Plan:
-        """Give back the units that there is room for, the most valuable first."""
-        choices, full = self._choices, ~self._alive(plan)
-        while not full.all():
-            costs, offers = self._per_unit(plan, self._ceilings), []
-            for group in (~full).nonzero()[0].tolist():
-                levels, losses, count = choices.levels[group], choices.losses[group], plan.counts[group]
-                if len(higher := levels[levels > count]):
-                    gain = (losses[count] - losses[higher[-1]]) / (higher[-1] - count)
-                    offers.append((gain / max(costs[group], 1e-300), int(group), int(higher[-1])))
-            if not offers:
+    def _neighbours(self, plan: np.ndarray) -> list[tuple[int, int]]:
+        moves = []
+        for place, levels in enumerate(self._choices.levels):
+            at = int((levels > plan[place]).sum())
+            near = range(len(levels)) if len(levels) <= FEW_LEVELS else (at - 8, at - 1, at + 1)
+            moves += [(place, int(levels[other])) for other in near if other != at and 0 <= other < len(levels)]
+        return moves
+
+    def _improved(self, plan: np.ndarray) -> np.ndarray:
+        """Take steps back where there is room, or in exchange for another step, while that lowers the loss."""
+        for _ in range(MOST_EXCHANGES):
+            # The first is the plan itself, so that a pair with it is a single step.
+            singles = np.vstack([plan, self._moved(plan, self._neighbours(plan))])
+            usage, losses = self._usage(singles, self._ceilings), self.loss(singles)
+            back = np.flatnonzero((singles > plan).any(1))
+            # Pairs are chosen as if the two steps' effects added up, and then checked.
+            gains = 2 * losses[0] - losses[back, None] - losses
+            promising = (usage[back, None] + usage - usage[0] <= 1 + 1e-12).all(-1)
+            promising &= ((singles[back] != plan).astype(float) @ (singles != plan).T == 0) & ~(singles > plan).any(1)
+            # Room that is left is used even for no gain, so that the result lands near its budget.
+            promising[:, 1:] &= gains[:, 1:] > 1e-4 * losses[0]
+            first, second = (promising & (gains >= 0)).nonzero()
+            best = np.argsort(-gains[first, second], kind="stable")[:SHORTLIST]
+            pairs = self._allowed(singles[back[first[best]]] + singles[second[best]] - plan)
+            found, is_single = self.loss(pairs), (pairs >= plan).all(1)
+            better = np.where(is_single, found <= losses[0], found < losses[0])
+            if not len(pairs := pairs[better & (self._usage(pairs, self._ceilings) <= 1 + 1e-12).all(1)]):
                 break
-            _, group, count = max(offers)
-            if self.fits(wider := plan.with_count(group, count)):
-                plan = wider
-            else:
-                full[group] = True
+            plan = pairs[self.loss(pairs).argmin()]
         return plan

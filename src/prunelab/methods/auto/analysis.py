@@ -16,7 +16,7 @@ from prunelab.structure.linear_ops import LinearOp, find_linear_ops
 from prunelab.structure.protection import protected_modules
 from prunelab.structure.tensors import sharing_copy
 
-# An operation with longer rows has a covariance too large to keep. It is priced without it, and not refitted.
+# An operation with longer rows has a covariance too large to keep. It is priced without one, as grouped ones are.
 MOST_COLUMNS = 8192
 
 
@@ -35,7 +35,7 @@ class Analysis:
         self.protected = protected_modules(model, job.protect)
         self.names = {module: name for name, module in model.named_modules()}
         self.ops: dict[Node, LinearOp] = {
-            op.node: op for op in find_linear_ops(self.graph) if op.weight[0].numel() <= MOST_COLUMNS
+            op.node: op for op in find_linear_ops(self.graph) if op.groups == 1 and op.columns <= MOST_COLUMNS
         }
         self.layers = [self.names[op.owner[0]] for op in self.ops.values()]
 

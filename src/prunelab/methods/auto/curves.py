@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.repair.statistics import Moments, precision_for
+from prunelab.repair.least_squares import precision_for
+from prunelab.repair.statistics import Moments
 from prunelab.structure.linear_ops import LinearOp
 
 # A large group loses several units in a round.

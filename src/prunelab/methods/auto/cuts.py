@@ -1,7 +1,7 @@
 """All of a model's possible cuts, as one problem for the allocation."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
@@ -9,18 +9,21 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from prunelab.methods.auto.allocation import Choices, Plan
+from prunelab.methods.auto.allocation import Choices
 from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import Curve, Reader
 from prunelab.methods.auto.decisions import DECISIONS, Decision, Evidence
+from prunelab.methods.auto.widths import Widths
 from prunelab.repair.calibration import Calibration
 from prunelab.repair.statistics import collect_statistics
 from prunelab.structure.cost_model import Remainder
 from prunelab.structure.edits import Edit
 from prunelab.structure.graph import capture
-from prunelab.structure.linear_ops import find_linear_ops
 from prunelab.structure.running import inside
 from prunelab.training.journal import State
+
+# The pass with gradients takes the calibration inputs that so many FLOPs pay for.
+STATISTICS_FLOPS, FEWEST_SAMPLES = 2e11, 128
 
 Estimators: TypeAlias = Mapping[str, Callable[[Remainder], np.ndarray]]
 
@@ -34,41 +37,36 @@ class Cuts:
         by_kind = [decision.layers() for decision in self._decisions]
         self._parts = [slice(*ends) for ends in pairwise(accumulate(map(len, by_kind), initial=0))]
         self._layers = [layers for places in by_kind for layers in places]
-        self._removable = np.array([levels[-1] == 0 for levels in self._levels(1)], bool)
-        # [p, q] says that place q goes when place p does.
-        self._within = np.array(
-            [
-                [
-                    p != q and bool(inner) and self._removable[p] and all(_among(each, outer) for each in inner)
-                    for q, inner in enumerate(self._layers)
-                ]
-                for p, outer in enumerate(self._layers)
-            ],
-            bool,
-        ).reshape(len(self._layers), len(self._layers))
-        self._curves: list[Curve] = []
+        whole = self._levels(Widths())
+        self._removable = np.array([levels[-1] == 0 for levels in whole], bool)
+        self._within = np.zeros((len(whole), len(whole)), bool)
+        for place in self._removable.nonzero()[0]:
+            holds = partial(_among, modules=self._layers[place])
+            self._within[place] = [bool(layers) and all(map(holds, layers)) for layers in self._layers]
+            self._within[place, place] = False
+        # Until they are measured, units go in their own order and lose nothing.
+        self._curves = [Curve(np.arange(size), np.zeros(size + 1)) for size in (levels[0] for levels in whole)]
 
-    def choices(self, channel_multiple: int, estimators: Estimators, depth_discount: float = 0.0) -> Choices:
-        """The problem to solve. Before `measure`, all losses are zero.
+    def choices(self, widths: Widths, estimators: Estimators, depth_discount: float = 0.0) -> Choices:
+        """The problem to solve. Each layer after a cut makes up for the share `depth_discount` of its loss."""
+        analysis, losses = self.analysis, []
+        for curve, layers in zip(self._curves, self._layers, strict=True):
+            later = analysis.layers_after(_among(layer, layers) for layer in analysis.layers)
+            losses.append(curve.losses[::-1] * (1 - depth_discount) ** later)
 
-        Each layer after a cut is taken to make up for the share `depth_discount` of its loss.
-        """
-        levels, analysis = self._levels(channel_multiple), self.analysis
-        losses = [curve.losses[::-1] for curve in self._curves] or [np.zeros(each[0] + 1) for each in levels]
-        for place, cut in enumerate(self._layers):
-            later = analysis.layers_after(_among(layer, cut) for layer in analysis.layers)
-            losses[place] = losses[place] * (1 - depth_discount) ** later
-        count = int((~self._removable).sum())
-
-        def sizes(counts: np.ndarray, gone: np.ndarray) -> dict[str, np.ndarray]:
-            shape = np.broadcast_shapes(counts.shape[:-1], gone.shape[:-1])
-            both = [np.broadcast_to(each, (*shape, each.shape[-1])) for each in (counts, ~gone)]
-            remainder = self.remainder(np.concatenate(both, -1))
+        def sizes(plans: np.ndarray) -> dict[str, np.ndarray]:
+            remainder = self.remainder(plans)
             return analysis.costs.sizes(remainder) | {kind: each(remainder) for kind, each in estimators.items()}
 
-        limits = [(places + part.start - count, most) for each, part in self._each() for places, most in each.limits()]
-        blocks = np.array([each[0] for each in losses[count:]], float)
-        return Choices(losses[:count], levels[:count], blocks, self._within[count:, :count], limits, sizes)
+        limits = [(places + part.start, most) for each, part in self._each() for places, most in each.limits()]
+        return Choices(losses, self._levels(widths), self._within, limits, sizes)
+
+    def reach(self, widths: Widths) -> Remainder:
+        """What is left by each plan that cuts one place, and by the one that narrows them all most."""
+        levels = self._levels(widths)
+        whole, places = np.array([each[0] for each in levels], int), np.arange(len(levels))
+        plans = [np.where(places == place, level, whole) for place in places for level in levels[place]]
+        return self.remainder(np.array([*plans, [each[each > 0][-1] for each in levels]], int))
 
     def remainder(self, levels: np.ndarray) -> Remainder:
         remainder = self.analysis.costs.whole()
@@ -83,9 +81,9 @@ class Cuts:
         self.graph = capture(model, next(iter(self.calibration)))
         found = self.analysis.job.trainer.journal.once("Pricing", self._measured)
         self._curves = [Curve(order.cpu().numpy(), losses.cpu().numpy()) for order, losses in found["curves"]]
-        self.sampled = {(model.get_submodule(name), key): each for (name, key), each in found["sampled"].items()}
+        self.importance = {(model.get_submodule(name), key): each for (name, key), each in found["importance"].items()}
 
-    def edits(self, plan: Plan) -> list[Edit] | None:
+    def edits(self, plan: np.ndarray) -> list[Edit] | None:
         """The edits that make the plan, or None if a place failed its check and the plan must be made again."""
         edits: list[Edit] = []
         for decision, part in self._each():
@@ -94,31 +92,34 @@ class Cuts:
             edits += own
         return edits
 
-    def record(self, plan: Plan) -> dict[str, Any]:
+    def record(self, plan: np.ndarray) -> dict[str, Any]:
         """Entries for the result's details, in the form that the other methods have."""
         return {k: v for decision, part in self._each() for k, v in decision.record(self._alive(plan)[part]).items()}
 
     def _each(self) -> Iterator[tuple[Decision, slice]]:
         return zip(self._decisions, self._parts, strict=True)
 
-    def _levels(self, channel_multiple: int) -> list[np.ndarray]:
-        return [levels for decision in self._decisions for levels in decision.levels(channel_multiple)]
+    def _levels(self, widths: Widths) -> list[np.ndarray]:
+        return [levels for decision in self._decisions for levels in decision.levels(widths)]
 
-    def _alive(self, plan: Plan) -> np.ndarray:
+    def _alive(self, plan: np.ndarray) -> np.ndarray:
         """The plan's levels, with 0 for each place that goes with another."""
-        levels = np.concatenate([plan.counts, ~plan.gone])
-        alive: np.ndarray = levels * (self._removable | ~self._within[levels == 0].any(0))
+        alive: np.ndarray = plan * (self._removable | ~self._within[plan == 0].any(0))
         return alive
 
     def _measured(self) -> State:
         analysis, graph, ledger = self.analysis, self.graph, self.analysis.map.ledger
         batched = dict(zip([analysis.graph.input, *analysis.graph.nodes], [graph.input, *graph.nodes], strict=False))
-        by_owner = {op.owner: op for op in find_linear_ops(graph)}
-        ops = {node: by_owner[op.owner] for node, op in analysis.ops.items() if op.owner in by_owner}
-        others = [each for each in ledger.consumers if each.node not in ops and each.source in analysis.graph.fed]
+        priced = {op.owner for op in analysis.ops.values()}
+        others = [
+            each for each in ledger.consumers if each.node not in analysis.ops and each.source in analysis.graph.fed
+        ]
+        samples = max(FEWEST_SAMPLES, int(STATISTICS_FLOPS / max(analysis.map.full_cost.flops, 1)))
         unfitted = {(batched[each.source], each.axis) for each in others}
-        found = collect_statistics(graph, list(ops.values()), unfitted, self.calibration)
-        sampled = {(analysis.names[op.owner[0]], op.owner[1]): each.sampled for op, each in found.moments.items()}
+        found = collect_statistics(graph, priced, unfitted, self.calibration.first(samples))
+        by_owner = {op.owner: op for op in found.moments}
+        ops = {node: by_owner[op.owner] for node, op in analysis.ops.items() if op.owner in by_owner}
+        importance = {(analysis.names[op.owner[0]], op.owner[1]): each for op, each in found.importance.items()}
 
         @cache
         def reader(node: Node) -> Reader | None:
@@ -130,7 +131,7 @@ class Cuts:
                 np.add.at(unit_losses, analysis.map.unit_of[ledger.ids(each.source, each.axis)], losses.cpu().numpy())
         curves = [curve for decision in self._decisions for curve in decision.curves(Evidence(reader, unit_losses))]
         tensors = [(torch.from_numpy(curve.order), torch.from_numpy(curve.losses)) for curve in curves]
-        return {"curves": tensors, "sampled": sampled}
+        return {"curves": tensors, "importance": importance}
 
 
 def _among(name: str, modules: Sequence[str]) -> bool:

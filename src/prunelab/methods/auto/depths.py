@@ -69,7 +69,7 @@ def _fitted(cuts: Cuts, layers: dict[str, LinearLayer | None]) -> Candidate:
             candidate.model,
             cuts.graph,
             candidate.origins,
-            cuts.sampled,
+            cuts.importance,
             cuts.calibration,
             cuts.analysis.job.trainer.journal,
         )

@@ -1,60 +1,59 @@
-"""Gradient steps after the repair: the original's softened scores, and its feature maps where they can be matched."""
+"""`auto`'s gradient steps after the repair. Under int8 they see the quantisation."""
 
 from dataclasses import replace
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from prunelab.console import note
 from prunelab.methods.auto.candidate import Candidate
+from prunelab.methods.auto.validation import divergences
 from prunelab.methods.job import Job
-from prunelab.repair.hints import hints_between
-from prunelab.structure.running import channels_last, logits_of
-from prunelab.training import Hook, Recipe, Turn
-from prunelab.training.losses import Forward, softened_divergence
+from prunelab.quantization.simulation import SimulatedInt8
+from prunelab.repair.distillation import Deterministic, distillation_with_hints
+from prunelab.structure.graph import capture
+from prunelab.structure.running import clone
+from prunelab.structure.weights import prunable_weights, pruned_zeros
+from prunelab.training import Recipe, Turn
 from prunelab.training.soap import typical_size
 
-# The weight of the feature maps' relative squared error, beside the divergence; but it counts at most so many times
-# as much, or a head that needs little of the maps would be pulled away from the scores.
-HINT_WEIGHT, MOST_HINT_RATIO = 1000.0, 100.0
 # The repaired model is near an optimum, and a usual rate would throw it out. So the peak rate is this share of
 # the weights' typical size for a hundred steps, and grows with the fourth root of their number.
 RELATIVE_RATE = 0.03
-
-
-class Deterministic(Hook):
-    """The repair fitted the weights to BatchNorm's stored statistics and without dropout, and so it stays."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-
-    def before_step(self, step: int) -> None:
-        for module in self._model.modules() if self._model.training else ():
-            # cuDNN has no backward pass for a recurrent layer in eval mode.
-            module.training = isinstance(module, nn.RNNBase)
+COMPARED_SAMPLES = 512
 
 
 def distil(job: Job, candidate: Candidate, steps: int) -> None:
     if job.recovery != "distill" or not steps:
         replace(job, model=candidate.model).fine_tune(steps)
+        # These steps do not see the quantisation, which has to be made again.
+        candidate.quantization = None if steps else candidate.quantization
         return
-    with (
-        hints_between(job.original, candidate.model, candidate.origins, job.example) as hints,
-        channels_last(job.original, job.example),
-    ):
+    model, scales = candidate.model, candidate.quantization
+    simulated = scales and SimulatedInt8(capture(model, job.example), scales)
+    before = scales and clone(model)
+    with distillation_with_hints(job.original, model, candidate.origins, job.example) as loss:
+        candidate.recipe = _recipe(job, model, steps)
+        turn = Turn(job.train, candidate.recipe, hooks=[Deterministic(model)])
+        job.trainer.take_turns(
+            model,
+            steps,
+            (lambda _, inputs, labels: loss(simulated, inputs, labels)) if simulated else loss,
+            [turn],
+            # Rounding makes zeros of its own, which are free to change.
+            keep_zeros=not simulated or _has_pruned_weights(job.original),
+            label="Distilling",
+        )
+    if scales and simulated and before:
+        simulated.round_weights()
+        untrained = SimulatedInt8(capture(before, job.example), scales)
+        first, last = divergences(job, [untrained, simulated], COMPARED_SAMPLES)
+        if first < last:
+            note("On validation inputs the steps did not help the int8 model, so they were undone.")
+            model.load_state_dict(before.state_dict())
 
-        def loss(model: Forward, inputs: Tensor, labels: Tensor) -> Tensor:
-            with torch.no_grad():
-                target = logits_of(job.original(inputs.clone()))
-            divergence = softened_divergence(logits_of(model(inputs)), target)
-            if not hints:
-                return divergence
-            error = torch.stack([hint.error for hint in hints if hint.error is not None]).mean()
-            weight = (MOST_HINT_RATIO * divergence / error.clamp(min=1e-12)).clamp(max=HINT_WEIGHT)
-            return divergence + weight.detach() * error
 
-        candidate.recipe = _recipe(job, candidate.model, steps)
-        turn = Turn(job.train, candidate.recipe, hooks=[Deterministic(candidate.model)])
-        job.trainer.take_turns(candidate.model, steps, loss, [turn], label="Distilling")
+def _has_pruned_weights(model: nn.Module) -> bool:
+    return any(mask is not None for mask in pruned_zeros(list(prunable_weights(model).values())))
 
 
 def _recipe(job: Job, model: nn.Module, steps: int) -> Recipe:

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from prunelab.methods.auto.candidate import Candidate
-from prunelab.methods.auto.meters import Meters
 from prunelab.methods.job import Job
+from prunelab.methods.meters import Meters
 from prunelab.search import Bracket, Outcome, halving, search
 from prunelab.structure.edits import ReplaceModel, Selection
 from prunelab.structure.running import infer, logits_of

@@ -1,7 +1,7 @@
 """Price every kind of cut in loss for each unit of cost, make the cheapest, repair in closed form, then distil."""
 
+import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -17,21 +17,26 @@ from prunelab.methods.auto.cuts import Cuts
 from prunelab.methods.auto.depths import shallower
 from prunelab.methods.auto.distilling import distil
 from prunelab.methods.auto.fresh import Shape, fresh_network, largest_shape
-from prunelab.methods.auto.meters import Meters
 from prunelab.methods.auto.options import AutoOptions
-from prunelab.methods.auto.planning import Planner, channel_multiple
+from prunelab.methods.auto.planning import Planner
+from prunelab.methods.auto.validation import divergences, validation_inputs
 from prunelab.methods.job import Job
+from prunelab.methods.meters import Meters
+from prunelab.methods.precision import planned_assignment, quantise
 from prunelab.methods.registry import register
 from prunelab.methods.width.narrowing import APPLIES_TO
+from prunelab.quantization.assignment import Assignment
 from prunelab.repair.calibration import FEW_SAMPLES, Calibration
 from prunelab.repair.refitting import repair
 from prunelab.structure.plain_chain import plain_chain
 from prunelab.structure.running import infer
-from prunelab.training.losses import softened_divergence
 
-MOST_VALIDATION_SAMPLES, COMPARED_SAMPLES, CHECKED_SAMPLES = 5000, 512, 48
-# Rounded widths force large cuts. In a deep ResNet, each later layer's refit makes up for about this share of one.
-DEPTH_DISCOUNT = 0.05
+# The repair is checked on the validation inputs that so many FLOPs pay for.
+CHECK_FLOPS, FEWEST_CHECKED, MOST_CHECKED = 3e10, 16, 48
+# The layers after a cut are refitted, and make up for much of it: a cut at the input keeps about e to the minus this
+# of its loss, but no one layer makes up for more than the given share.
+DEPTH_DISCOUNT, MOST_DISCOUNT_PER_LAYER = 3.0, 0.2
+MOST_TRIES = 3
 # Where the scores are saturated, divergences this small are noise.
 ROUNDING = 1e-4
 # A repaired model that agrees with the original this often leaves a fresh one nothing to win.
@@ -45,6 +50,7 @@ class DepthVariant:
 
     candidate: Candidate
     cuts: Cuts
+    assignment: Assignment | None
 
 
 @register(
@@ -56,65 +62,117 @@ class DepthVariant:
 )
 def auto(job: Job, options: AutoOptions) -> None:
     """Cut blocks, channels and inputs by one measure of loss, repair in closed form, then distil. The default."""
-    meters, candidates, refusal = Meters(job, options.int8), [], None
+    if not job.budget.limits:
+        _finish(job, _trained(job, _at_precision(job, Candidate.of(job.original))))
+        return
+    meters = Meters(job, options.int8 or job.precision == "int8")
     if "variants" not in job.memo:
-        job.memo["variants"] = list(_variants(job, options))
-    root: DepthVariant = job.memo["variants"][0]
-    for variant in job.memo["variants"]:
-        try:
-            candidates.append(_best_cut(job, variant, root.cuts, meters))
-        except OutOfReachError as error:
-            refusal = error
-        if candidates and not candidates[0].edits:
-            break
-    best = _nearest(job, candidates) if candidates else None
-    if shape := _fresh_shape(job, options, root.cuts, meters, best):
+        job.memo["variants"] = list(_variants(job, options, timed="latency" in meters.resources))
+    root: Cuts = job.memo["variants"][0].cuts
+    best, refusal = None, None
+    try:
+        best = _confirmed(job, meters)
+    except OutOfReachError as error:
+        refusal = error
+    if shape := _fresh_shape(job, options, root, meters, best):
         best = _contest(job, best, shape)
     elif best:
-        distil(job, best, job.trainer.remaining)
+        best = _trained(job, best)
     if best is None:
         assert refusal is not None
         raise refusal
-    if "flash" in meters.resources:
-        # Its layout depends on its zeros, and a latency budget may have changed it since.
-        best.measured["flash"] = meters.size(best.model, "flash")
-    job.model, job.trainer.recipe = best.model, best.recipe or job.trainer.recipe
+    if job.precision == "int8" and best.quantization is None:
+        best.quantization = quantise(job, best.model, best.assignment)
+    for kind, resource in meters.resources.items():
+        # Flash depends on the zeros among the final weights. The final time is for the caller to measure.
+        size = best.measured[kind] if resource.noisy else meters.size(best.model, kind)
+        job.measured[kind] = size, meters.ceilings[kind], resource.start
+    _finish(job, best)
+    job.details["calibration_samples"] = len(root.calibration.feed)
+
+
+def _finish(job: Job, best: Candidate) -> None:
+    job.model, job.quantization, job.trainer.recipe = best.model, best.quantization, best.recipe or job.trainer.recipe
     job.edits += best.edits
-    job.measured |= {
-        kind: (size, meters.ceiling(kind), meters.resources[kind].start) for kind, size in best.measured.items()
-    }
-    job.details |= best.details | {"calibration_samples": len(root.cuts.calibration.feed)}
+    job.details |= best.details
 
 
-def _variants(job: Job, options: AutoOptions) -> Iterator[DepthVariant]:
+def _confirmed(job: Job, meters: Meters) -> Candidate:
+    """The best cut. If a fresh timing of its export misses the budget, it is made again before any step is spent."""
+    best = _at_precision(job, _best_cut(job, meters))
+    for _ in range(MOST_TRIES - 1):
+        timed = any(resource.noisy for resource in meters.resources.values())
+        if not timed or meters.confirm(job.deployed_result(best.model, best.quantization), best.measured):
+            break
+        note("Timed afresh, the export misses the budget. A smaller model is tried.")
+        try:
+            best = _at_precision(job, _best_cut(job, meters))
+        except OutOfReachError:
+            break
+    return best
+
+
+def _at_precision(job: Job, candidate: Candidate) -> Candidate:
+    if job.precision == "int8":
+        candidate.quantization = quantise(job, candidate.model, candidate.assignment)
+    return candidate
+
+
+def _trained(job: Job, candidate: Candidate) -> Candidate:
+    distil(job, candidate, job.trainer.remaining)
+    return candidate
+
+
+def _variants(job: Job, options: AutoOptions, timed: bool) -> Iterator[DepthVariant]:
     calibration = Calibration.of(job.original, job.train, job.budget.start.flops, job.seed, options.samples)
     if len(calibration.feed) < FEW_SAMPLES:
         warn(f"There are only {len(calibration.feed)} inputs to calibrate on, so auto can repair little. Give more.")
 
-    def priced(model: nn.Module) -> Cuts:
-        return Cuts(Analysis(model, job, options), calibration)
+    def variant(candidate: Candidate, model: nn.Module) -> DepthVariant:
+        """`model` is the candidate's, or the original of which that is a copy."""
+        cuts = Cuts(Analysis(model, job, options), calibration)
+        assignment = planned_assignment(job, model) if timed and job.precision == "int8" else None
+        twins = dict(zip(model.modules(), candidate.model.modules(), strict=True))
+        candidate.assignment = assignment and assignment.moved(twins)
+        return DepthVariant(candidate, cuts, assignment)
 
-    yield DepthVariant(Candidate.of(job.original), root := priced(job.original))
-    for candidate in shallower(root, job) if options.depth and not job.budget.width else ():
-        yield DepthVariant(candidate, priced(candidate.model))
+    yield (root := variant(Candidate.of(job.original), job.original))
+    for candidate in shallower(root.cuts, job) if options.depth and not job.budget.width else ():
+        yield variant(candidate, candidate.model)
 
 
-def _best_cut(job: Job, variant: DepthVariant, root: Cuts, meters: Meters) -> Candidate:
-    """With rounded widths, a second plan counts on the later layers to heal a cut. Validation inputs decide."""
-    candidates = [first := _cut(job, variant, meters, 0.0)]
-    if first.edits == variant.candidate.edits:
-        return first
-    if channel_multiple(job, meters) > 1:
-        # A time that was just met may be just missed when it is measured again.
-        with suppress(OutOfReachError):
-            if (second := _cut(job, variant, meters, DEPTH_DISCOUNT)).edits != first.edits:
-                candidates.append(second)
-    return _nearest(job, [_repaired(job, candidate, root) for candidate in candidates], COMPARED_SAMPLES)
+def _best_cut(job: Job, meters: Meters) -> Candidate:
+    """Each depth is cut to the budget and repaired, and the one nearest to the original wins."""
+    variants: list[DepthVariant] = job.memo["variants"]
+    candidates, refusal = [], None
+    for variant in variants:
+        try:
+            candidate = _cut(job, variant, meters, _depth_discount(variant.cuts))
+        except OutOfReachError as error:
+            refusal = error
+            continue
+        is_whole = candidate.edits == variant.candidate.edits
+        candidates.append(candidate if is_whole else _repaired(job, candidate, variants[0].cuts))
+        if not candidate.edits:
+            break
+    if refusal and not candidates:
+        raise refusal
+    if len(candidates) == 1:
+        return candidates[0]
+    found = divergences(job, [each.model for each in candidates])
+    return candidates[found.index(min(found))]
+
+
+def _depth_discount(cuts: Cuts) -> float:
+    """For each layer. A plain MLP has few, and none of the residual paths by which a later layer repairs an earlier."""
+    if plain_chain(cuts.analysis.graph) is not None:
+        return 0.0
+    return min(MOST_DISCOUNT_PER_LAYER, 1 - math.exp(-DEPTH_DISCOUNT / max(len(cuts.analysis.layers), 1)))
 
 
 def _cut(job: Job, variant: DepthVariant, meters: Meters, depth_discount: float) -> Candidate:
     candidate = variant.candidate.copy()
-    planned = Planner(variant.cuts, job, meters, depth_discount).within_budget()
+    planned = Planner(variant.cuts, job, meters, depth_discount, variant.assignment).within_budget()
     candidate.measured = planned.measured
     for edit in planned.edits:
         candidate.apply(edit)
@@ -124,33 +182,15 @@ def _cut(job: Job, variant: DepthVariant, meters: Meters, depth_discount: float)
 
 def _repaired(job: Job, candidate: Candidate, root: Cuts) -> Candidate:
     unrepaired = candidate.copy()
+    root.measure()
     with torch.no_grad():
-        repair(candidate.model, root.graph, candidate.origins, root.sampled, root.calibration, job.trainer.journal)
-    before, after = (_divergence(job, each.model, CHECKED_SAMPLES) for each in (unrepaired, candidate))
+        repair(candidate.model, root.graph, candidate.origins, root.importance, root.calibration, job.trainer.journal)
+    count = min(MOST_CHECKED, max(FEWEST_CHECKED, int(CHECK_FLOPS / max(job.budget.start.flops, 1))))
+    before, after = divergences(job, [unrepaired.model, candidate.model], count)
     if after > before + ROUNDING:
         note("On validation inputs the repair did not help, so it was undone. More calibration data may.")
         return unrepaired
     return candidate
-
-
-def _nearest(job: Job, candidates: list[Candidate], most: int = MOST_VALIDATION_SAMPLES) -> Candidate:
-    return (
-        min(candidates, key=lambda candidate: _divergence(job, candidate.model, most))
-        if len(candidates) > 1
-        else candidates[0]
-    )
-
-
-def _validation_inputs(job: Job, most: int = MOST_VALIDATION_SAMPLES) -> Iterator[Tensor]:
-    feed = job.val if len(job.val) else job.train
-    return (inputs for inputs, _ in feed.over(feed.samples.limited(most, job.seed)).batches())
-
-
-def _divergence(job: Job, model: nn.Module, most: int = MOST_VALIDATION_SAMPLES) -> float:
-    pairs = ((infer(model, x), infer(job.original, x)) for x in _validation_inputs(job, most))
-    return sum(
-        len(student) * float(softened_divergence(student, teacher).nan_to_num(torch.inf)) for student, teacher in pairs
-    )
 
 
 def _fresh_shape(job: Job, options: AutoOptions, root: Cuts, meters: Meters, best: Candidate | None) -> Shape | None:
@@ -162,7 +202,7 @@ def _fresh_shape(job: Job, options: AutoOptions, root: Cuts, meters: Meters, bes
         if chain is None or chain.layers[-1].activations or not isinstance(job.original(job.example.clone()), Tensor):
             return None
     if best:
-        same = [infer(best.model, x).argmax(1) == infer(job.original, x).argmax(1) for x in _validation_inputs(job)]
+        same = [infer(best.model, x).argmax(1) == infer(job.original, x).argmax(1) for x in validation_inputs(job)]
         if torch.cat(same).float().mean() >= FAITHFUL:
             return None
     return largest_shape(job, meters, options.inputs)

@@ -3,47 +3,57 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-import torch
+import numpy as np
 
-from prunelab.methods.auto.allocation import Allocator, Plan
+from prunelab.methods.auto.allocation import Allocator
 from prunelab.methods.auto.cuts import Cuts
-from prunelab.methods.auto.meters import Meters
+from prunelab.methods.auto.widths import FAST_MULTIPLE, Widths
 from prunelab.methods.job import Job
+from prunelab.methods.meters import Meters
+from prunelab.quantization.assignment import Assignment
 from prunelab.search import Bracket, Outcome, interpolating, search
 from prunelab.structure.cost import Cost
 from prunelab.structure.edits import Edit
+from prunelab.structure.tensors import sharing_copy
+from prunelab.targets.target import PlanSpace, TimedTarget
+
+# A plan that is expected to be this far over its ceiling is not measured.
+CLEARLY_OVER = 1.15
 
 
 @dataclass(frozen=True)
 class Planned:
     """A plan, with its edits, the proxy of each measured kind of size, and the sizes that were measured."""
 
-    plan: Plan
+    plan: np.ndarray
     edits: list[Edit]
     proxies: dict[str, float]
     measured: dict[str, float] = field(default_factory=dict)
 
 
-def channel_multiple(job: Job, meters: Meters) -> int:
-    """ONNX Runtime pads a convolution's channels to its vector's length, so other widths only waste time."""
-    if job.round_to > 1 or "latency" not in meters.resources or job.example.ndim < 3:
-        return job.round_to
-    return 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
-
-
 class Planner:
-    def __init__(self, cuts: Cuts, job: Job, meters: Meters, depth_discount: float) -> None:
-        self._cuts, self._job, self._meters, self._discount = cuts, job, meters, depth_discount
-        self._multiple, self._ceilings = channel_multiple(job, meters), dict[str, float](job.budget.ceilings)
-        self._estimators = {kind: each.estimator(cuts.analysis.costs) for kind, each in meters.resources.items()}
+    """`assignment` says which of the model's layers will be int8, if the cuts are to be timed that way."""
+
+    def __init__(
+        self, cuts: Cuts, job: Job, meters: Meters, depth_discount: float, assignment: Assignment | None = None
+    ) -> None:
+        self._cuts, self._job, self._meters = cuts, job, meters
+        self._discount, self._assignment = depth_discount, assignment
+        self._ceilings, self._widths = dict[str, float](job.budget.ceilings), self._chosen_widths()
+        self._require_reachable()
+        integer = assignment.integer_names(cuts.analysis.graph) if assignment else ()
+        self._estimators = {
+            kind: resource.estimator(PlanSpace(cuts.analysis.costs, partial(cuts.reach, self._widths), integer))
+            for kind, resource in meters.resources.items()
+        }
+        self._sizes: dict[tuple[str, bytes], float] = {}
 
     def within_budget(self) -> Planned:
         """Each measured kind of budget tightens a ceiling on its proxy until it is met."""
-        planned, measured, analysis = self._solved({}), {}, self._cuts.analysis
+        planned, measured = self._solved({}), {}
         for kind, resource in reversed(self._meters.resources.items()):
-            changed = planned.edits or analysis.model is not self._job.original
-            size = self._meters.size(analysis.shaped(planned.edits), kind) if changed else resource.start
-            if size > (ceiling := self._meters.ceiling(kind)):
+            size = self._starting_size(planned, kind)
+            if size > (ceiling := self._meters.aim(kind)):
                 start = Bracket[Planned](Outcome(0, True), Outcome(planned.proxies[kind], False, measured=size))
                 propose = partial(interpolating, ceiling=ceiling, near=resource.near)
                 best = search(partial(self._attempt, kind), propose, start)
@@ -52,27 +62,71 @@ class Planner:
             measured[kind] = size
         return replace(planned, measured=measured)
 
+    def _starting_size(self, planned: Planned, kind: str) -> float:
+        """The size of the plan that a search starts from. It is measured only if nothing else tells."""
+        resource, aim, readings = self._meters.resources[kind], self._meters.aim(kind), self._meters.readings[kind]
+        if resource.noisy and readings:
+            proxy, size = min(readings, key=lambda reading: abs(reading[1] - aim))
+            if (expected := planned.proxies[kind] * size / proxy) > CLEARLY_OVER * aim:
+                return expected
+        is_given = not planned.edits and self._cuts.analysis.model is self._job.original
+        if is_given and not self._assignment and not self._job.original_quantization:
+            return resource.start
+        return self._size(planned, kind)
+
+    def _chosen_widths(self) -> Widths:
+        job, latency = self._job, self._meters.resources.get("latency")
+        if latency and isinstance(latency.target, TimedTarget):
+            multiple = latency.target.channel_multiple if job.round_to == 1 else 1
+            return Widths(job.round_to, multiple, timed=True)
+        if job.fast_widths and not self._meters.resources and not job.budget.width:
+            # A budget that needs narrower layers than the rule allows gets them.
+            for multiple in (FAST_MULTIPLE, FAST_MULTIPLE // 2):
+                if job.budget.allows(self._smallest(Widths(fast=multiple))):
+                    return Widths(fast=multiple)
+        return Widths(job.round_to)
+
     def _attempt(self, kind: str, most: float) -> Outcome[Planned]:
         planned = self._solved({kind: most})
-        size = self._meters.size(self._cuts.analysis.shaped(planned.edits), kind)
-        if not (fits := size <= self._meters.ceiling(kind)) and planned.proxies[kind] > most + 1:
+        size = self._size(planned, kind)
+        if not (fits := size <= self._meters.aim(kind)) and planned.proxies[kind] > most * (1 + 1e-9):
             raise self._meters.refusal(kind, size)
         return Outcome(planned.proxies[kind], fits, planned, size)
+
+    def _size(self, planned: Planned, kind: str) -> float:
+        if (key := (kind, planned.plan.tobytes())) not in self._sizes:
+            whole = self._cuts.analysis.model
+            model = sharing_copy(whole)
+            assignment = self._assignment and self._assignment.moved(
+                dict(zip(whole.modules(), model.modules(), strict=True))
+            )
+            for edit in planned.edits:
+                model = edit.apply(model)
+            self._sizes[key] = self._meters.size(model, kind, assignment)
+            self._meters.readings[kind].append((planned.proxies[kind], self._sizes[key]))
+        return self._sizes[key]
 
     def _solved(self, more: dict[str, float]) -> Planned:
         while True:
             self._require_reachable()
-            self._cuts.measure()
-            choices = self._cuts.choices(self._multiple, self._estimators, self._discount)
-            plan = Allocator(choices, self._ceilings | more).solve()
+            ceilings = self._ceilings | more
+            plain = self._cuts.choices(self._widths, self._estimators)
+            plan = np.array([levels[0] for levels in plain.levels], int)
+            # The losses take long to measure, and a model that meets its budget needs none.
+            if self._job.budget.width or not Allocator(plain, ceilings).fits(plan):
+                self._cuts.measure()
+                plan = Allocator(self._cuts.choices(self._widths, self._estimators, self._discount), ceilings).solve()
             if (edits := self._cuts.edits(plan)) is not None:
-                sizes = choices.sizes(plan.counts, plan.gone)
+                sizes = plain.sizes(plan)
                 return Planned(plan, edits, {kind: float(sizes[kind]) for kind in self._estimators})
 
+    def _smallest(self, widths: Widths) -> Cost:
+        choices = self._cuts.choices(widths, {})
+        sizes = choices.sizes(Allocator(choices, self._job.budget.ceilings or {"flops": 1}).smallest())
+        return Cost(round(float(sizes["flops"])), round(float(sizes["params"])))
+
     def _require_reachable(self) -> None:
-        budget, choices = self._job.budget, self._cuts.choices(self._multiple, {})
-        plan = Allocator(choices, budget.ceilings or {"flops": 1}).smallest()
-        sizes = choices.sizes(plan.counts, plan.gone)
+        budget = self._job.budget
         held = " ".join(each.describe(budget.start.flops) for each in self._cuts.analysis.engine.held()[:2])
         reason = f"each group is then at its least width (option min_width), and each stage has one block. {held}"
-        budget.require_reachable(Cost(round(float(sizes["flops"])), round(float(sizes["params"]))), reason.strip())
+        budget.require_reachable(self._smallest(self._widths), reason.strip())

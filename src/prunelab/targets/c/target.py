@@ -4,11 +4,13 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
+from torch import nn
 
-from prunelab.structure.cost_model import CostModel, Remainder
+from prunelab.structure.cost_model import Remainder
 from prunelab.targets.c.sources import CModel
 from prunelab.targets.deployed import Deployed
-from prunelab.targets.target import Resource, Target
+from prunelab.targets.shipped import Shipped
+from prunelab.targets.target import PlanSpace, Resource, Target
 
 
 class Flash(Resource):
@@ -18,10 +20,13 @@ class Flash(Resource):
 
     @cached_property
     def start(self) -> float:
-        return self.measure(self.original())
+        return self.measure(self.original)
 
-    def estimator(self, costs: CostModel) -> Callable[[Remainder], np.ndarray]:
-        return lambda left: costs.sizes(left)["params"]
+    def size_of(self, count: float) -> float:
+        return count
+
+    def estimator(self, space: PlanSpace) -> Callable[[Remainder], np.ndarray]:
+        return lambda left: space.costs.sizes(left)["params"]
 
     def measure(self, deployed: Deployed) -> float:
         return CModel.of(deployed, self.int8).flash
@@ -31,5 +36,14 @@ class Flash(Resource):
 
 
 class C(Target):
-    name = "c"
+    name, format = "c", "c"
+    integer_kernels = False
     resources = {"flash": Flash}  # noqa: RUF012
+
+    def check(self, deployed: Deployed, int8: bool) -> None:
+        CModel.of(deployed, int8)
+
+    def shipped(self, deployed: Deployed) -> nn.Module:
+        """What the C computes, in PyTorch. An export checks the compiled C against the same."""
+        twin = CModel.of(deployed, deployed.quantization is not None).twin
+        return Shipped(deployed.model, lambda scaled: twin(deployed.unscaled(scaled)))

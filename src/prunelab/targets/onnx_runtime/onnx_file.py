@@ -53,11 +53,15 @@ def _at_fault(error: BaseException) -> str:
     return f"this model ({first_line(causes[-1])})"
 
 
-def session_of(model: onnx.ModelProto | Path, threads: int) -> onnxruntime.InferenceSession:
+def session_of(
+    model: onnx.ModelProto | Path, threads: int, profile: Path | None = None
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     # An idle session's threads would otherwise spin, and slow another one down.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if profile:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
     source = model if isinstance(model, Path) else model.SerializeToString()
     with explained("ONNX Runtime cannot run this model", OTHER_FORMAT):
         return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
@@ -66,9 +70,3 @@ def session_of(model: onnx.ModelProto | Path, threads: int) -> onnxruntime.Infer
 def runner_of(model: onnx.ModelProto | Path) -> Runner:
     session = session_of(model, torch.get_num_threads())
     return lambda inputs: torch.from_numpy(session.run([OUTPUT], {INPUT: inputs.contiguous().numpy()})[0])
-
-
-def write_onnx(deployed: Deployed, path: Path) -> Runner:
-    """Gives the written file, opened again."""
-    path.write_bytes(onnx_of(deployed).SerializeToString())
-    return runner_of(path)

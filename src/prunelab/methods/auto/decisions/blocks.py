@@ -9,6 +9,7 @@ import numpy as np
 from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import Curve
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
+from prunelab.methods.auto.widths import Widths
 from prunelab.structure.blocks import Block
 from prunelab.structure.cost_model import Remainder
 from prunelab.structure.edits import Edit
@@ -37,7 +38,7 @@ class RemoveBlocks(Decision):
     def layers(self) -> list[Sequence[str]]:
         return [[self.analysis.names[module] for module in block.modules] for block in self._blocks]
 
-    def levels(self, channel_multiple: int) -> list[np.ndarray]:
+    def levels(self, widths: Widths) -> list[np.ndarray]:
         return [np.array([1, 0]) for _ in self._blocks]
 
     def curves(self, evidence: Evidence) -> list[Curve]:

@@ -11,22 +11,27 @@ from torch import Tensor
 from prunelab.console import progress
 from prunelab.methods.auto.curves import Curve, Reader, curve_of
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
+from prunelab.methods.auto.widths import Widths
 from prunelab.methods.width.allocation import Allocation
 from prunelab.structure.channels.groups import ChannelGroup
 from prunelab.structure.cost_model import Remainder
 from prunelab.structure.edits import Edit
+from prunelab.structure.running import CONVOLUTIONS
 
 
 class CutChannels(Decision):
     def layers(self) -> list[Sequence[str]]:
         return [group.layers for group in self.analysis.map.groups]
 
-    def levels(self, channel_multiple: int) -> list[np.ndarray]:
+    def levels(self, widths: Widths) -> list[np.ndarray]:
         analysis, budget = self.analysis, self.analysis.job.budget
         # Of the budget, only `width` bears on the counts that a group may have.
-        widths = replace(budget, limits=tuple(limit for limit in budget.limits if limit.kind == "width"))
-        allowed = Allocation(analysis.map, widths, channel_multiple, analysis.options.min_width, analysis.engine.frozen)
-        return [np.array(counts) for counts in allowed.levels()]
+        budget = replace(budget, limits=tuple(limit for limit in budget.limits if limit.kind == "width"))
+        allowed = Allocation(analysis.map, budget, widths.exact, analysis.options.min_width, analysis.engine.frozen)
+        return [
+            widths.among(np.array(counts), group.channels_per_unit, self._convolves(group))
+            for group, counts in zip(analysis.map.groups, allowed.levels(), strict=True)
+        ]
 
     def curves(self, evidence: Evidence) -> list[Curve]:
         groups = self.analysis.map.groups
@@ -56,6 +61,9 @@ class CutChannels(Decision):
             "groups": [{"name": group.name, "units": len(group), "kept": count} for group, count in groups],
             "held": [each.to_dict() for each in self.analysis.engine.held()],
         }
+
+    def _convolves(self, group: ChannelGroup) -> bool:
+        return any(isinstance(self.analysis.model.get_submodule(name), CONVOLUTIONS) for name in group.layers)
 
     def _readers(self, group: ChannelGroup, evidence: Evidence) -> Iterator[tuple[Reader, Tensor]]:
         """The operations that read the group, each with its columns for each unit, of shape (units, columns)."""

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import Curve, Reader
+from prunelab.methods.auto.widths import Widths
 from prunelab.structure.cost_model import Remainder
 from prunelab.structure.edits import Edit
 
@@ -40,7 +41,7 @@ class Decision(ABC):
         """For each place, the modules whose outputs a cut changes."""
 
     @abstractmethod
-    def levels(self, channel_multiple: int) -> list[np.ndarray]:
+    def levels(self, widths: Widths) -> list[np.ndarray]:
         """For each place, the levels that it may have, from the largest."""
 
     @abstractmethod

@@ -10,6 +10,7 @@ from torch import nn
 from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import Curve, curve_of
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
+from prunelab.methods.auto.widths import Widths
 from prunelab.structure.cost_model import Remainder
 from prunelab.structure.edits import Edit, KeepInputs, Selection
 from prunelab.structure.graph import operation, shape_of
@@ -32,8 +33,8 @@ class CutInputs(Decision):
     def layers(self) -> list[Sequence[str]]:
         return [()] if self._op else []
 
-    def levels(self, channel_multiple: int) -> list[np.ndarray]:
-        return [np.arange(self._count, 0, -1)] if self._op else []
+    def levels(self, widths: Widths) -> list[np.ndarray]:
+        return [replace(widths, fast=1).among(np.arange(self._count, 0, -1))] if self._op else []
 
     def curves(self, evidence: Evidence) -> list[Curve]:
         if self._op is None:

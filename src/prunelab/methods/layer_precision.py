@@ -1,0 +1,147 @@
+"""Which layers compute in integers: those where that saves time and costs little accuracy.
+
+Each layer has a cost in integers and one in floats, and a tensor between the two kinds costs a conversion. The
+cheapest choice is a minimum cut. Accuracy enters as a price on each layer's loss, which rises until the sum of the
+losses is small enough. The sum of layer times is rough, so a few such choices are timed as whole models.
+"""
+
+import hashlib
+import math
+from collections import defaultdict
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+from torch.fx import Node
+
+from prunelab.methods.job import Job
+from prunelab.quantization.assignment import Assignment, made_up_scales
+from prunelab.quantization.integer_graph import IntegerGraph
+from prunelab.quantization.quantizer import Quantizer
+from prunelab.structure.graph import shape_of
+from prunelab.structure.layer_shapes import LayerShape
+from prunelab.targets.target import TimedTarget
+from prunelab.targets.timing import interleaved
+
+# In KL divergence: what the integer layers may lose together, and what one layer's weights may lose.
+MOST_LOSS, MOST_WEIGHT_LOSS = 0.02, 0.004
+# A conversion may also change the tensor's layout, which costs several times the conversion itself.
+CONVERSION_FACTORS = (1.0, 4.0)
+# A choice with fewer integer layers must be faster by this share and this many seconds.
+CLEARLY_FASTER, NOTICEABLE = 0.02, 5e-5
+SECONDS_TIMED = 0.5
+
+
+def assign_precisions(quantizer: Quantizer, job: Job) -> Assignment:
+    floats = {name for name in quantizer.ops if quantizer.weight_loss(name, integer=False) > MOST_WEIGHT_LOSS}
+    integer: frozenset[str] = frozenset()
+    if isinstance(job.target, TimedTarget) and job.target.integer_kernels:
+        problem = _Problem(quantizer, job.target, floats)
+        choices = [problem.within_loss(factor) for factor in (None, *CONVERSION_FACTORS)]
+        integer = _fastest(quantizer, job, job.target, list(dict.fromkeys([*choices, frozenset()])))
+    else:
+        floats = set()
+    owners = {name: op.owner for name, op in quantizer.ops.items()}
+    return Assignment(
+        frozenset(owners[name] for name in floats), frozenset(owners[name] for name in owners.keys() - floats - integer)
+    )
+
+
+class _Problem:
+    """The vertices are the layers, and the sums and joins between them."""
+
+    def __init__(self, quantizer: Quantizer, target: TimedTarget, floats: set[str]) -> None:
+        self._quantizer, self._conversion = quantizer, target.conversion_seconds() * target.timing.batch
+        self._ops = {op.node: op for name, op in quantizer.ops.items() if name not in floats}
+        self._graph = IntegerGraph(quantizer.graph, [op.name for op in self._ops.values()])
+        shapes = {node: LayerShape.of(op) for node, op in self._ops.items()}
+        in_floats, in_integers = (target.layer_seconds(shapes.values(), integer) for integer in (False, True))
+        self._saved = {node: in_floats[shape] - in_integers[shape] for node, shape in shapes.items()}
+        self._weight_losses = {
+            op.name: quantizer.weight_loss(op.name, True) - quantizer.weight_loss(op.name, False)
+            for op in self._ops.values()
+        }
+
+    def within_loss(self, conversion_factor: float | None) -> frozenset[str]:
+        """The fastest choice that loses little enough. Without a factor, the one with the most integer FLOPs."""
+        if self._loss(found := self._cut(conversion_factor, 0.0)) <= MOST_LOSS:
+            return found
+        # The price is in seconds for each unit of loss. It is bisected on a log scale.
+        low, high, found = -9.0, 6.0, frozenset()
+        for _ in range(12):
+            tried = self._cut(conversion_factor, 10 ** (middle := (low + high) / 2))
+            if self._loss(tried) <= MOST_LOSS:
+                high, found = middle, tried
+            else:
+                low = middle
+        return found
+
+    def _loss(self, integer: frozenset[str]) -> float:
+        tensors = set(IntegerGraph(self._quantizer.graph, integer).tensors().values())
+        return sum(self._quantizer.tensor_losses[node] for node in tensors) + sum(
+            map(self._weight_losses.__getitem__, sorted(integer))
+        )
+
+    def _cut(self, conversion_factor: float | None, price: float) -> frozenset[str]:
+        graph, losses = self._graph, self._quantizer.tensor_losses
+        batch = shape_of(graph.graph.input)[0]
+
+        def converting(tensor: Node) -> float:
+            return (conversion_factor or 0.0) * self._conversion * math.prod(shape_of(tensor)) / batch
+
+        # What a vertex costs more in integers than in floats, and what an edge costs if its ends differ.
+        extra: dict[Node, float] = dict.fromkeys(graph.inputs, 0.0)
+        edges: dict[tuple[Node, Node], float] = defaultdict(float)
+        for node, op in self._ops.items():
+            saved = 1e-11 * LayerShape.of(op).flops + 1e-6 if conversion_factor is None else self._saved[node]
+            extra[node] += price * self._weight_losses[op.name] - saved
+        for node, sources in graph.inputs.items():
+            extra[node] += sum(converting(source) + price * losses[source] for source in sources)
+        for maker, tensor, taker in graph.links:
+            edges[maker, taker] += converting(tensor)
+            edges[taker, maker] += converting(tensor) + price * losses[tensor]
+        for tensor, maker in graph.makers.items():
+            read_as_floats = any(user not in graph.inputs and user not in graph.outputs for user in tensor.users)
+            extra[maker] += converting(tensor) * read_as_floats
+        for tensor in set(graph.tensors().values()) & graph.makers.keys():
+            extra[graph.makers[tensor]] += price * losses[tensor]
+        return frozenset(self._ops[node].name for node in minimum_cut(extra, edges) if node in self._ops)
+
+
+def minimum_cut(extra: dict[Node, float], edges: dict[tuple[Node, Node], float]) -> set[Node]:
+    """The set that costs least, if each member costs its `extra`, and each edge that leaves the set its value."""
+    index = {node: number for number, node in enumerate(extra)}
+    source, sink = len(index), len(index) + 1
+    capacities = np.zeros((sink + 1, sink + 1))
+    for node, cost in extra.items():
+        capacities[(index[node], sink) if cost > 0 else (source, index[node])] = abs(cost)
+    for (start, end), cost in edges.items():
+        capacities[index[start], index[end]] = cost
+    # SciPy takes whole numbers of 32 bits. No cut need cost more than the one that takes no vertex.
+    bound = max(capacities[source].sum(), 1e-30)
+    whole = np.rint(capacities.clip(max=2 * bound) / bound * 2**28).astype(np.int32)
+    left = whole - csgraph.maximum_flow(sparse.csr_array(whole), source, sink).flow.toarray()
+    reached = set(csgraph.breadth_first_order(sparse.csr_array(left > 0), source, return_predecessors=False))
+    return {node for node, number in index.items() if number in reached}
+
+
+def _fastest(quantizer: Quantizer, job: Job, target: TimedTarget, choices: list[frozenset[str]]) -> frozenset[str]:
+    """The times are kept in the cache, so that the same request gives the same choice again."""
+    graph, choices = quantizer.graph, sorted(choices, key=len, reverse=True)
+    if len(choices) == 1:
+        return choices[0]
+    layers = [(op.name, LayerShape.of(op)) for op in quantizer.ops.values()]
+    digest = hashlib.sha256(ascii([layers, len(graph.nodes), list(map(sorted, choices))]).encode()).hexdigest()[:24]
+    keys = [f"model {digest} {number}" for number in range(len(choices))]
+
+    def timed() -> list[float]:
+        drafts = [target.draft(job.deployed(graph.model, made_up_scales(graph, each, target.name))) for each in choices]
+        return [timing.median / 1000 for timing in interleaved(drafts, min(SECONDS_TIMED, target.timing.seconds))]
+
+    target.cache.fill(keys, timed)
+    best, seconds = 0, [target.cache.seconds[key] for key in keys]
+    noticeable = 0.0 if any(limit.kind == "latency" for limit in job.budget.limits) else NOTICEABLE
+    for number, each in enumerate(seconds):
+        if seconds[best] - each > max(CLEARLY_FASTER * seconds[best], noticeable):
+            best = number
+    return choices[best]

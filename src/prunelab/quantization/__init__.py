@@ -1,0 +1,1 @@
+"""Scales, rounding and the simulated int8 model."""

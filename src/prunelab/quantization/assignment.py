@@ -1,0 +1,59 @@
+"""Which of a model's layers are int8, and in which way."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from torch import nn
+from torch.fx import Node
+
+from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
+from prunelab.quantization.integer_graph import IntegerGraph, quantizable_ops
+from prunelab.quantization.rounding import largest_weight, scales_of
+from prunelab.structure.graph import Graph
+from prunelab.structure.linear_ops import Owner, rectifier_after
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The weights that stay in float32, and those that are stored in int8 but computed with in floats.
+
+    All other layers compute in integers.
+    """
+
+    floats: frozenset[Owner]
+    weights_only: frozenset[Owner]
+
+    def moved(self, modules: Mapping[nn.Module, nn.Module]) -> "Assignment":
+        """The same for a copy of the model, given the copy of each module that it still has."""
+        return Assignment(
+            *(
+                frozenset((modules[module], key) for module, key in owners if module in modules)
+                for owners in (self.floats, self.weights_only)
+            )
+        )
+
+    def integer_names(self, graph: Graph) -> list[str]:
+        return [op.name for op in quantizable_ops(graph) if op.owner not in self.floats | self.weights_only]
+
+
+def made_up_scales(graph: Graph, integer: Collection[str], target: str) -> Quantization:
+    """Scales that are good for timing only: the runtime fuses the same operations as with real ones."""
+    found = IntegerGraph(graph, integer)
+    weights = {
+        op.name: WeightScales(
+            integer=True,
+            largest=(largest := largest_weight(op, True)),
+            scales=tuple(scales_of(op.matrix, largest).tolist()),
+        )
+        for op in found.ops.values()
+        if op.name in integer
+    }
+    activations = {
+        name: ActivationScale(scale=0.02, zero_point=0 if _is_rectifier(node) else 128)
+        for name, node in found.tensors().items()
+    }
+    return Quantization(target=target, weights=weights, activations=activations)
+
+
+def _is_rectifier(node: Node) -> bool:
+    return any(rectifier_after(source) is node for source in node.all_input_nodes)

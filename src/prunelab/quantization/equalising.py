@@ -1,0 +1,172 @@
+"""Range equalisation (Nagel et al. 2019, arXiv:1906.04721; Xiao et al. 2023, arXiv:2211.10438).
+
+A tensor has one scale for all its channels, so a few large channels leave the others no levels. Where only operations
+with f(s x) = s f(x) lie between the layers that make a tensor and those that read it, the former can divide each
+channel by any s > 0 and the latter multiply by it. The model computes what it did.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from prunelab.quantization.integer_graph import NO_EFFECT, quantizable_ops
+from prunelab.structure.graph import Graph, arguments, operation, shape_of
+from prunelab.structure.linear_ops import LinearOp, inference_state, is_relu6
+from prunelab.structure.program import Program, Step
+
+# No channel is taken to be smaller than this share of the largest, since new inputs may wake a quiet one.
+LEAST_SHARE = 1 / 32
+# A channel that is scaled up stays this far below a ReLU6's bound.
+HEADROOM = 1.25
+
+
+@dataclass
+class Region:
+    """Tensors whose channels, along `axis`, are scaled together. `makers` are the parameters that set their size."""
+
+    axis: int
+    nodes: set[Node] = field(default_factory=set)
+    makers: list[Node] = field(default_factory=list)
+    readers: list[LinearOp] = field(default_factory=list)
+
+
+def equalise(graph: Graph, batches: Iterable[Tensor]) -> None:
+    """Rescale the weights of the graph's model in place."""
+    regions = list(_regions(graph))
+    read = {op.source: region.axis for region in regions for op in region.readers}
+    read |= {node: region.axis for region in regions for node in region.nodes if is_relu6(node)}
+    ranges = _channel_ranges(graph, read, batches) if regions else {}
+    state = graph.state()
+    for region in regions:
+        divisor = _divisor(region, ranges)
+        for maker in region.makers:
+            state[maker].div_(divisor.view(-1, *[1] * (state[maker].ndim - 1)).to(state[maker]))
+        for op in region.readers:
+            op.assign(op.matrix * _by_column(op, divisor))
+
+
+def _divisor(region: Region, ranges: dict[Node, Tensor]) -> Tensor:
+    """What each channel is divided by."""
+    sizes = torch.stack([_relative(ranges[op.source]) for op in region.readers]).amax(0)
+    # A depthwise reader has a scale for each channel. Any other rounds large weights beside small ones, so the
+    # unevenness is shared between its inputs and its weights.
+    if dense := [op for op in region.readers if op.groups == 1]:
+        sizes = (sizes / torch.stack([_relative(_column_sizes(op, len(sizes))) for op in dense]).amax(0)).sqrt()
+    divisor = sizes / sizes.max()
+    for node in filter(is_relu6, region.nodes):
+        divisor = divisor.maximum((HEADROOM * ranges[node] / 6).clamp(max=1))
+    return divisor
+
+
+def _relative(sizes: Tensor) -> Tensor:
+    return (sizes / sizes.max().clamp(min=1e-30)).clamp(min=LEAST_SHARE)
+
+
+def _column_sizes(op: LinearOp, channels: int) -> Tensor:
+    """The size of each input channel's weights, with each output's weights scaled to a largest of 1."""
+    matrix = op.matrix / op.matrix.abs().amax(1, keepdim=True).clamp(min=1e-30)
+    return matrix.reshape(-1, channels).square().mean(0).sqrt()
+
+
+def _by_column(op: LinearOp, by_channel: Tensor) -> Tensor:
+    """(width, columns), from a value for each input channel."""
+    by_group = by_channel.view(op.groups, -1)
+    return by_group.repeat(1, op.columns // by_group.shape[1]).repeat_interleave(op.width // op.groups, 0)
+
+
+def _channel_ranges(graph: Graph, axes: dict[Node, int], batches: Iterable[Tensor]) -> dict[Node, Tensor]:
+    ranges: dict[Node, Tensor] = {}
+
+    def watched(step: Step) -> Step:
+        def run(*args: object, **kwargs: object) -> Tensor:
+            y: Tensor = step.function(*args, **kwargs)
+            largest = y.movedim(axes[step.node], -1).flatten(0, -2).abs().amax(0).float()
+            ranges[step.node] = largest.maximum(ranges.get(step.node, largest))
+            return y
+
+        return Step(step.node, run, step.args, step.kwargs)
+
+    program = Program((watched(Step.of(n)) if n in axes else Step.of(n) for n in graph.nodes), [])
+    state = inference_state(graph)
+    for batch in batches:
+        program.run({graph.input: batch.clone()}, state)
+    return ranges
+
+
+def _regions(graph: Graph) -> Iterator[Region]:
+    ops = quantizable_ops(graph)
+    readers, makers = {op.node: op for op in ops}, {op.normalised: op for op in ops}
+    seen: set[Node] = set()
+    for op in ops:
+        if op.source not in seen:
+            region = Region(_channel_axis(op, op.source))
+            closed = _grow(region, op.source, graph, readers, makers)
+            seen |= region.nodes
+            if closed:
+                yield region
+
+
+def _grow(
+    region: Region, start: Node, graph: Graph, readers: dict[Node, LinearOp], makers: dict[Node, LinearOp]
+) -> bool:
+    """Add all that is tied to `start`, and say whether the region can be scaled."""
+    waiting = [start]
+    while waiting:
+        if (node := waiting.pop()) in region.nodes:
+            continue
+        region.nodes.add(node)
+        if sources := _scaled_with(node, region.axis):
+            waiting += sources
+        elif parameters := _parameters_of(node, region.axis, graph, makers):
+            region.makers += parameters
+        else:
+            return False
+        for user in node.users:
+            if (op := readers.get(user)) and _channel_axis(op, node) == region.axis:
+                region.readers.append(op)
+            elif node in _scaled_with(user, region.axis):
+                waiting.append(user)
+            else:
+                return False
+    return True
+
+
+def _channel_axis(op: LinearOp, node: Node) -> int:
+    return 1 if op.weight.ndim > 2 else len(shape_of(node)) - 1
+
+
+def _scaled_with(node: Node, axis: int) -> list[Node]:
+    """The arguments that scale the node's channels when theirs are scaled. Empty if there are none."""
+    if node.op != "call_function" or not node.args or not isinstance(first := node.args[0], Node):
+        return []
+    kind, before, after = operation(node), shape_of(first), shape_of(node)
+    if len(after) <= axis or before[: axis + 1] != after[: axis + 1]:
+        return []
+    if kind in {"relu", "leaky_relu", *NO_EFFECT} or is_relu6(node):
+        return [first]
+    if kind == "add" and len(terms := node.all_input_nodes) == 2 and all(shape_of(term) == after for term in terms):
+        return terms
+    if kind == "mul" and before == after and node.args[1] is not first:
+        return [first]
+    pools = ("max_pool" in kind or "avg_pool" in kind) and len(after) == int(kind[-2]) + 2
+    averages = kind == "mean" and all(dim % len(before) > 1 for dim in arguments(node).get("dim") or [0])
+    return [first] if axis == 1 and (pools or averages or kind in ("flatten", "view", "reshape")) else []
+
+
+def _parameters_of(node: Node, axis: int, graph: Graph, makers: dict[Node, LinearOp]) -> list[Node]:
+    """The weight and bias that set the size of the node's channels. Empty if there are none of its own."""
+    if node.op != "call_function":
+        return []
+    if operation(node) == "layer_norm":
+        fits = axis == len(shape_of(node)) - 1 and len(arguments(node)["normalized_shape"]) == 1
+    elif operation(node) == "batch_norm":
+        fits = axis == 1
+    else:
+        fits = node in makers and _channel_axis(makers[node], node) == axis
+    if not fits or arguments(node)["weight"] is None:
+        return []
+    parameters = [each for key in ("weight", "bias") if (each := arguments(node)[key]) is not None]
+    return parameters if all(each in graph.owners and len(each.users) == 1 for each in parameters) else []

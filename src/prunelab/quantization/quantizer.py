@@ -1,0 +1,141 @@
+"""Quantisation after training: equalise the ranges, observe, round the weights, then correct the biases."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
+from prunelab.console import progress
+from prunelab.quantization.assignment import Assignment
+from prunelab.quantization.clipping import ValueSample
+from prunelab.quantization.equalising import equalise
+from prunelab.quantization.integer_graph import IntegerGraph, quantizable_ops
+from prunelab.quantization.rounding import compensated, largest_weight, nearest, scales_of
+from prunelab.quantization.simulation import rounded
+from prunelab.structure.gradients import Watcher, fisher_passes
+from prunelab.structure.graph import capture
+from prunelab.structure.linear_ops import LinearOp, is_relu6
+from prunelab.structure.lockstep import Lockstep
+from prunelab.structure.matrices import gram_of
+from prunelab.structure.program import Program, Step
+
+TEMPERATURE = 2.0
+ROWS_PER_COLUMN, FEWEST_ROWS, MOST_COLUMNS = 8, 4096, 8192
+# The batches that correct the biases are all in memory at once.
+MOST_BYTES = 2**29
+# Compensated rounding leaves about this share of the squared error that rounding to the nearest would.
+COMPENSATED_SHARE = 0.5
+
+
+@dataclass
+class _LayerMoments:
+    """Sums over a layer's sampled rows, and each output's squared gradients."""
+
+    gram: Any = 0.0
+    total: Any = 0.0
+    squares: Any = 0.0
+    rows: int = 0
+    sensitivity: Any = 0.0
+
+
+class Quantizer:
+    """Making one equalises `model` in place and observes it on `batches`. `finish` then rounds its weights.
+
+    `tensor_losses` estimates, in KL divergence, what rounding each activation costs.
+    """
+
+    def __init__(self, model: nn.Module, batches: Sequence[Tensor]) -> None:
+        self.graph, self._batches = capture(model, batches[0]), batches
+        equalise(self.graph, progress(batches, "Equalising", len(batches)))
+        self.ops = {op.name: op for op in quantizable_ops(self.graph)}
+        self._moments = {name: _LayerMoments() for name in self.ops}
+        self._means: dict[str, list[Tensor]] = defaultdict(list)
+        # Any choice of integer layers rounds only tensors that the choice of all of them rounds or passes on.
+        whole = IntegerGraph(self.graph, self.ops)
+        samples = {node: ValueSample() for node in [*whole.outputs, *whole.tensors().values()]}
+        watchers = [Watcher(op.node, partial(self._see, op), op.source) for op in self.ops.values()]
+        watchers += [Watcher(node, partial(self._see_values, sample)) for node, sample in samples.items()]
+        fisher_passes(self.graph, watchers, progress(batches, "Calibrating", len(batches)), TEMPERATURE)
+        self._per_input = 0.5 / sum(map(len, batches))
+        found = {node: sample.best_scale(6.0 if is_relu6(node) else None) for node, sample in samples.items()}
+        self._scales = {node: scale for node, (scale, _) in found.items()}
+        self.tensor_losses = {node: loss * self._per_input for node, (_, loss) in found.items()}
+        # A layer that no gradient reached does not bear on the scores.
+        unseen = {node for node, sample in samples.items() if not sample.count}
+        self.ops = {n: op for n, op in self.ops.items() if self._moments[n].rows and op.source not in unseen}
+
+    def weight_loss(self, name: str, integer: bool) -> float:
+        """An estimate, in KL divergence, of what rounding this layer's weights costs."""
+        op, moments = self.ops[name], self._moments[name]
+        steps = scales_of(op.matrix, largest_weight(op, integer))
+        variance = (moments.squares / moments.rows - (moments.total / moments.rows).square()).clamp(min=0).sum(1)
+        noise = COMPENSATED_SHARE * steps.square() / 12 * variance.repeat_interleave(op.width // op.groups)
+        return float(noise @ moments.sensitivity) * self._per_input
+
+    def finish(self, assignment: Assignment, target: str) -> Quantization:
+        """Round the weights in place, and give the scales."""
+        names = [name for name, op in self.ops.items() if op.owner not in assignment.floats]
+        integer = set(assignment.integer_names(self.graph)).intersection(names)
+        graph = IntegerGraph(self.graph, integer)
+        weights = {name: self._round(name, name in integer) for name in progress(names, "Rounding", len(names))}
+        activations = {name: self._scales[node] for name, node in graph.tensors().items()}
+        self._correct_biases(graph, activations)
+        return Quantization(target=target, weights=weights, activations=activations)
+
+    def _see_values(self, sample: ValueSample, _: Tensor, value: Tensor, gradient: Tensor) -> None:
+        sample.see(value, gradient, len(self._batches))
+
+    def _see(self, op: LinearOp, x: Tensor, y: Tensor, gradient: Tensor) -> None:
+        moments = self._moments[op.name]
+        wanted = max(ROWS_PER_COLUMN * op.columns, FEWEST_ROWS) // len(self._batches) + 1
+        positions = torch.randint(op.positions, (wanted,)) if wanted < op.positions else torch.arange(op.positions)
+        rows = op.rows(x, positions := positions.to(x.device))
+        if op.columns <= MOST_COLUMNS:
+            moments.gram += gram_of(rows)
+        moments.total, moments.squares = moments.total + rows.sum(1), moments.squares + rows.square().sum(1)
+        moments.rows += len(positions)
+        moments.sensitivity += op.outputs(gradient)[positions].float().square().sum(0) * (op.positions / len(positions))
+        self._means[op.name].append(op.outputs(y).float().mean(0))
+
+    def _round(self, name: str, integer: bool) -> WeightScales:
+        op, moments = self.ops[name], self._moments.pop(name)
+        largest = largest_weight(op, integer)
+        scales = scales_of(op.matrix, largest)
+        if op.columns <= MOST_COLUMNS:
+            # The mean's share of the error is the bias's to correct, where there is one.
+            mean = moments.total / moments.rows * (op.offset is not None)
+            covariance = moments.gram.div_(moments.rows).sub_(mean[:, :, None] * mean[:, None])
+            whole = compensated(op.matrix.reshape(op.groups, -1, op.columns), covariance, moments.rows, largest)
+        else:
+            whole = nearest(op.matrix, scales, largest)
+        op.assign(whole.reshape(op.width, -1) * scales[:, None])
+        return WeightScales(integer=integer, largest=largest, scales=tuple(scales.tolist()))
+
+    def _correct_biases(self, graph: IntegerGraph, scales: dict[str, ActivationScale]) -> None:
+        """From input to output, give each layer's outputs the means that they had in floats."""
+
+        def steps(nodes: list[Node]) -> list[Step]:
+            return [graph.with_rounding(Step.of(node), lambda x, name: rounded(x, scales[name])) for node in nodes]
+
+        run = Lockstep(self.graph, steps)
+        count = max(1, MOST_BYTES // max((run.bytes_at(op.node) for op in self.ops.values()), default=1))
+        for batch in self._batches[:count]:
+            run.add(batch)
+        for op in progress(self.ops.values(), "Correcting biases", len(self.ops)):
+            run.advance(before=op.node)
+            if op.offset is not None:
+                # The layer is linear, so its mean output is that of its mean input.
+                inputs = (values[op.source] for values in run.batches)
+                if op.node in graph.inputs:
+                    inputs = (rounded(x, scales[graph.scale_of_input(op)]) for x in inputs)
+                state = self.graph.state() | {
+                    op.source: sum(x.mean(0, keepdim=True) for x in inputs) / len(run.batches)
+                }
+                found = Program([Step.of(op.node)], [op.node]).run({}, state)[op.node]
+                op.shift(torch.stack(self._means[op.name][:count]).mean(0) - op.outputs(found).float().mean(0))
