@@ -1,4 +1,4 @@
-"""The time, memory and accuracy of `auto`, against those of the first release, on one core.
+"""The time, memory and accuracy of `auto`, against those of the first release, on all cores.
 
     python -m benchmarks.auto_speed FOLDER [released|current ...]
 
@@ -29,7 +29,7 @@ def source_of(side: str, folder: Path) -> Path:
 
 def run(side: str, model: str, folder: Path) -> dict:
     command = [sys.executable, "-m", "prunelab", "prune", f"timm:{model}", "--data", data_folder() / "imagenet-sample"]
-    command += ["--keep", "flops=70%", "--round-to", "1", "--threads", "1", "--json", "--force"]
+    command += ["--keep", "flops=70%", "--round-to", "1", "--threads", str(os.cpu_count()), "--json", "--force"]
     command += ["--out", folder / f"{model}.{side}"]
     environment = os.environ | {"PYTHONPATH": str(source_of(side, folder))}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
