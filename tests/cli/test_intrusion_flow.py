@@ -29,7 +29,19 @@ def test_from_a_table_to_verdicts_on_a_capture(cli, table, tmp_path):
         "train", "ids-small", "--data", table, "--undersample", 150, "--drop", "ports", "--epochs", 20, "--out", base
     )
     pruned = cli.json(
-        "prune", base, "--data", table, "--method", "thinet", "--keep", "width=25%", "--epochs", 20, "--out", small
+        "prune",
+        base,
+        "--data",
+        table,
+        "--method",
+        "thinet",
+        "--keep",
+        "width=25%",
+        "--epochs",
+        20,
+        "--no-latency",
+        "--out",
+        small,
     )
     assert (
         pruned["original"]["confusion_matrix"] == trained["confusion_matrix"] == [[40, 0, 0], [0, 120, 0], [0, 0, 40]]

@@ -14,6 +14,7 @@ from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 import prunelab
+from prunelab.training.losses import softened_divergence
 from tests import networks
 from tests.c_models import Library
 from tests.masked_twin import randomised
@@ -124,19 +125,31 @@ def test_a_layer_stays_in_float_where_int8_costs_much_or_saves_nothing(simulated
     assert layers == {"integer": 0, "weights_only": 6, "float32": 0}
 
 
-def test_steps_see_the_quantisation_and_leave_the_weights_on_their_grid(tmp_path, monkeypatch):
-    monkeypatch.setattr("prunelab.quantization.quantizer.largest_weight", lambda op, integer: 5)
-    monkeypatch.setattr("prunelab.methods.layer_precision.MOST_LOSS", 1e9)
-    monkeypatch.setattr("prunelab.methods.layer_precision.MOST_WEIGHT_LOSS", 1e9)
-    errors = []
+def test_steps_see_the_quantisation_and_leave_the_weights_on_their_grid(tmp_path):
+    seen = {}
+
+    def see(module, inputs):
+        if isinstance(module, nn.Conv2d) and module.weight.grad_fn:
+            seen[module] = module.weight.detach()
+
+    divergences = []
     for steps in (0, 100):
-        result = int8(trained(), keep="flops=50%", steps=steps)
+        with nn.modules.module.register_module_forward_pre_hook(see):
+            result = int8(trained(), keep="flops=50%", steps=steps)
         prunelab.export(result.artifact, file := tmp_path / f"{steps}.onnx")
-        errors.append(error(scores(file, TEST[0]), trained()))
-    assert errors[1] < 0.9 * errors[0]
+        divergences.append(softened_divergence(scores(file, TEST[0]), trained()(TEST[0])))
+    assert divergences[1] < 0.9 * divergences[0]
     for name, each in result.artifact.manifest.quantization.weights.items():
-        whole = result.model.get_parameter(name).detach().flatten(1) / torch.tensor(each.scales)[:, None]
-        torch.testing.assert_close(whole, whole.round().clamp(-5, 5), atol=1e-3, rtol=0)
+        layer = result.model.get_submodule(name.removesuffix(".weight"))
+        for weight in [layer.weight.detach(), *([seen[layer]] if isinstance(layer, nn.Conv2d) else [])]:
+            whole = weight.flatten(1) / torch.tensor(each.scales)[:, None]
+            torch.testing.assert_close(whole, whole.round().clamp(-each.largest, each.largest), atol=1e-3, rtol=0)
+
+
+def test_steps_that_harm_the_int8_model_are_undone(capsys):
+    models = [int8(trained(), steps=steps, training={"optimizer": "adam", "lr": 0.1}).model for steps in (0, 3)]
+    assert models[0](TEST[0]).equal(models[1](TEST[0]))
+    assert "they were undone" in capsys.readouterr().err
 
 
 def test_any_method_takes_it_and_zeros_stay_zero(tmp_path):

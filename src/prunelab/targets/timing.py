@@ -83,4 +83,5 @@ def interleaved(models: Sequence[Timed], seconds: float) -> list[Timing]:
 def _summary(turns: list[list[float]], cpu_share: float) -> Timing:
     runs = 1000 * np.concatenate(turns)
     low, middle, high = np.percentile([np.median(turn) for turn in turns], [25, 50, 75])
-    return Timing(float(np.median(runs)), float(np.percentile(runs, 95)), len(runs), (high - low) / middle, cpu_share)
+    spread = float((high - low) / middle)
+    return Timing(float(np.median(runs)), float(np.percentile(runs, 95)), len(runs), spread, cpu_share)
