@@ -204,3 +204,16 @@ def test_a_model_without_weights_is_made_to_fit_a_folder_of_grey_images(tmp_path
     write_images(tmp_path, "ab", 4)
     artifact = prunelab.load_model(model, tmp_path, pretrained=False)
     assert (artifact.preprocessing.shape, prunelab.evaluate(artifact, tmp_path).samples > 0) == (shape, True)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("inner", ["\n", "\r\n"])
+@pytest.mark.parametrize("place", ["title", "header", "cell"])
+def test_a_line_break_in_quotes_is_part_of_its_cell(tmp_path, ending, inner, place):
+    broken = f'"two{inner}lines"'
+    rows = [[broken if place == "header" else "a", "b", "label"], ["1", "x", "p"], ["2", "y", "q"], ["3", "x", "q"]]
+    rows[1][1] = broken if place == "cell" else "x"
+    rows = [[broken, "", ""]] * (place == "title") + rows
+    (tmp_path / "t.csv").write_bytes("".join(",".join(row) + ending for row in rows).encode())
+    data = load_data(tmp_path / "t.csv")
+    assert [data.classes[label] for label in data.main.labels] == ["p", "q", "q"]

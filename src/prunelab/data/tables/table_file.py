@@ -83,7 +83,9 @@ class TableFile:
         remedy = "Save it as UTF-8, or name its encoding with --encoding latin-1 or utf-16."
         with (
             explained(f"Cannot read {self.path}", remedy),
-            (gzip.open if zipped else open)(self.path, "rt", encoding=encoding.replace("8", "8-sig")) as stream,
+            (gzip.open if zipped else open)(
+                self.path, "rt", encoding=encoding.replace("8", "8-sig"), newline=""
+            ) as stream,
         ):
             lines = list(islice(iter(lambda: stream.readline(LONGEST_LINE), ""), 50))
         if any(len(line) == LONGEST_LINE for line in lines):
@@ -96,12 +98,16 @@ class TableFile:
             raise PrunelabError(f"{self.path} is empty.")
         self._parameters |= {"encoding": encoding, "compression": "gzip" if zipped else "none"}
         dialect = "$path, encoding = $encoding, compression = $compression, quote = '\"', escape = '\"', comment = ''"
+        # DuckDB would take the first line break for the file's, even one inside a cell.
+        if ending := re.search(r"\r\n?|\n", re.sub(r'"[^"]*"', "", "".join(lines))):
+            self._parameters["ending"] = ending[0].encode("unicode_escape").decode()
+            dialect += ", new_line = $ending"
         lenient = "all_varchar = true, null_padding = true, ignore_errors = true, sample_size = 200"
         with self._query(f"SELECT Delimiter FROM sniff_csv({dialect}, {lenient})") as result:
             ((separator,),) = result.fetchall()
         # The header is the first line that is nearly full; a title above it has one cell or few.
         with explained(f"Cannot read {self.path} as a table"):
-            rows = [next(csv.reader([line], delimiter=separator), []) for line in lines]
+            rows = list(csv.reader(lines, delimiter=separator))
         filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
         skip = next(number for number, count in enumerate(filled) if count > max(filled) / 2)
         if not options.has_header:
