@@ -31,6 +31,8 @@ from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.timing import LatencyOptions, Timed, interleaved
 
 TUNING_STEPS = 50
+# The peer ends with its last weights too.
+LAST_WEIGHTS = {"keep_best": False}
 PEER_RATES = {"sgd": (3e-4, 1e-3, 3e-3, 1e-2), "adamw": (2e-3, 6e-3)}
 
 
@@ -51,7 +53,7 @@ class Row:
             model = prunelab.load_model(self.model, data := prunelab.load_data(folder / "imagenet-sample"))
         else:
             data = prunelab.load_data(folder / "packets/iot-devices.csv.gz", drop=self.drop, seed=seed)
-            model = prunelab.train(self.model, data, epochs=self.epochs, seed=seed).artifact
+            model = prunelab.train(self.model, data, epochs=self.epochs, training=LAST_WEIGHTS, seed=seed).artifact
         return Subject.of(model, data, None, torch.device("cpu"), seed)
 
 
@@ -72,7 +74,9 @@ ROWS = {
 
 def run_auto(row: Row, subject: Subject, seed: int) -> tuple[torch.nn.Module, dict]:
     length = {"epochs": row.epochs} if row.epochs else {"steps": row.steps}
-    result = prunelab.prune(subject.given, subject.data, keep=row.keep, round_to=1, seed=seed, **length)
+    result = prunelab.prune(
+        subject.given, subject.data, keep=row.keep, round_to=1, training=LAST_WEIGHTS, seed=seed, **length
+    )
     score = "macro_f1" if row.epochs else "accuracy"
     return result.model, {
         "original": result.original[score],

@@ -14,7 +14,7 @@ CELLS = [
     *((method, "params=50%") for method in (*WIDTH_METHODS, "bert-theseus")),
     *((method, "width=25%") for method in (*WIDTH_METHODS, "magnitude", "random", "recreation")),
 ]
-SETTINGS = {"epochs": EPOCHS, "threads": 1, "quiet": True}
+SETTINGS = {"epochs": EPOCHS, "threads": 1, "quiet": True, "training": {"keep_best": False}}
 
 
 def trained(seed: int) -> tuple[prunelab.Artifact, dict]:

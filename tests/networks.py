@@ -123,3 +123,21 @@ def small_shufflenet():
     from torchvision.models import ShuffleNetV2
 
     return ShuffleNetV2([2, 2, 1], [24, 48, 96, 192, 256], num_classes=10)
+
+
+def blobs(shape, classes=4, count=300, noise=1.0):
+    """Inputs around a centre for each class."""
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(count) % classes
+    centres = torch.randn(classes, *shape, generator=generator)
+    centres += torch.randn(classes, shape[0], *[1] * (len(shape) - 1), generator=generator)
+    return centres[labels] + noise * torch.randn(count, *shape, generator=generator), labels
+
+
+def fitted(model, data, steps=60, loss=F.cross_entropy):
+    """Trained without prunelab."""
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for rows in torch.randint(len(data[0]), (steps, 32)):
+        optimizer.zero_grad()
+        loss(model(data[0][rows]), data[1][rows]).backward()
+        optimizer.step()
+    return model.eval()

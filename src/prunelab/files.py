@@ -4,9 +4,8 @@ import json
 import os
 import shutil
 import tempfile
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +16,39 @@ from prunelab.errors import PrunelabError, explained
 MOST_JSON_BYTES = 2**26
 
 
+def as_unicode(name: str) -> str:
+    r"""A file's name as text that can be stored. A byte that is not UTF-8 is written out, as in `caf\xe9`."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("PRUNELAB_CACHE") or "~/.cache/prunelab").expanduser()
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch file, which takes the place of `path` if all goes well."""
-    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
-    try:
-        with explained(f"Cannot write {path}"):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            yield scratch
-            with scratch.open("rb+") as stream:
-                os.fsync(stream.fileno())
-            scratch.replace(path)
-    finally:
-        with suppress(OSError):
-            scratch.unlink()
+def replacing(path: Path, locks: bool = True) -> Iterator[Path]:
+    """A scratch file, which takes the place and the permissions of `path` if all goes well.
+
+    Its name is always the same, so the next write takes away what a killed one left. A caller that has locked the
+    folder needs no `locks`.
+    """
+    scratch = path.with_name(f".prunelab-new.{path.name}")
+    with locked(path.with_name(f".prunelab-lock.{path.name}"), path) if locks else nullcontext():
+        try:
+            with explained(f"Cannot write {path}"):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                scratch.unlink(missing_ok=True)
+                if keeps_mode := path.is_file() and not path.is_symlink():
+                    scratch.touch(0o600)
+                yield scratch
+                with scratch.open("rb+") as stream:
+                    os.fsync(stream.fileno())
+                if keeps_mode:
+                    shutil.copymode(path, scratch)
+                scratch.replace(path)
+        finally:
+            with suppress(OSError):
+                scratch.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

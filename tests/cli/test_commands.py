@@ -18,7 +18,8 @@ MEASUREMENT = {"accuracy", "macro_f1", "flops", "params", "nonzero_params", "sam
 def test_prune_then_evaluate(cli, digits_resnet, tmp_path):
     pruned = cli.json(
         *("prune", digits_resnet, "--data", "digits", "--method", "consensus", "--keep", "flops=80%"),
-        *("--epochs", 1, "--recovery", "distill", "--set", "samples=64", "--out", tmp_path / "small"),
+        *("--epochs", 1, "--recovery", "distill", "--set", "samples=64", "--no-latency"),
+        *("--out", tmp_path / "small"),
     )
     before, after = pruned["original"], pruned["pruned"]
     assert after.keys() >= MEASUREMENT
@@ -87,7 +88,7 @@ def test_help_does_not_import_torch():
     [
         ("resnet32 --weights w.safetensors", "do not fit resnet32"),
         ("resnet20 --weights cut.safetensors", "may be truncated"),
-        ("resnet20 --weights nan.safetensors", "conv1.weight holds NaN"),
+        ("resnet20 --weights nan.safetensors", "NaN or infinite values in conv1.weight"),
         ("resnet20 --weights w.safetensors --data colour.npz", "of shape (3, 8, 8)"),
         ("resnet20 --weights w.safetensors --data three.npz", "has 10 classes, and three.npz has 3"),
         ("resnet20 --data nowhere", "no data at nowhere"),
@@ -102,7 +103,7 @@ def test_help_does_not_import_torch():
         ("resnet20 --mean 0.5", "both --mean and --std"),
         ("resnet20 --device abacus", "not available"),
         ("resnet20 --round-to 8", "does not change"),
-        ("resnet20 --out .", "--force"),
+        ("resnet20 --out .", "is the working folder"),
     ],
 )
 def test_a_mistake_gets_one_message_and_leaves_nothing(cli, tmp_path, monkeypatch, arguments, message):
@@ -123,6 +124,7 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(cli, tmp_path, monkeypatc
     np.savez("colour.npz", x=np.zeros((50, 8, 8, 3), np.uint8), y=np.arange(50) % 10)
     np.savez("three.npz", x=np.zeros((50, 8, 8), np.uint8), y=np.arange(50) % 3)
     before = set(tmp_path.iterdir())
-    usual = ["prune", "--data", "digits", "--method", "consensus", "--keep", "flops=80%", "--out", "out"]
+    usual = ["prune", "--method", "consensus", "--keep", "flops=80%", "--out", "out"]
+    usual += [] if "--data" in arguments else ["--data", "digits"]
     assert message in cli.refusal(*usual, *arguments.split())
     assert set(tmp_path.iterdir()) == before

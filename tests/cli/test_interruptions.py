@@ -64,7 +64,7 @@ def test_a_write_that_runs_out_of_room_leaves_the_old_artifact(digits_resnet, tm
     out = shutil.copytree(digits_resnet, tmp_path / "out")
     before = files_in(out)
     limited = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (10**5,) * 2); import prunelab.__main__"
-    command = ["train", out, "--data", "digits", "--steps", "2", "--out", out, "--force"]
+    command = ["train", digits_resnet, "--data", "digits", "--steps", "2", "--out", out, "--force"]
     ended = subprocess.run([sys.executable, "-Bc", limited, *command], capture_output=True, text=True)
     assert (ended.returncode, "Traceback" in ended.stderr) == (2, False)
     assert f"Error: Cannot write {out}" in ended.stderr
@@ -117,9 +117,3 @@ def test_a_kill_within_a_replacement_is_mended_by_the_next_run(tmp_path, renames
     with claimed(out, force=True):
         assert prunelab.load(out).manifest.base.name == ["mlp:8", "mlp:9"][renames - 1]
     assert ((out / "notes.txt").read_text(), list(tmp_path.iterdir())) == ("mine", [out])
-
-
-def test_the_working_directory_can_be_replaced(cli, digits_resnet, tmp_path, monkeypatch):
-    monkeypatch.chdir(out := shutil.copytree(digits_resnet, tmp_path / "out"))
-    assert cli.json("train", ".", "--data", "digits", "--steps", 1, "--out", ".", "--force")["steps"] == 1
-    assert (list(tmp_path.iterdir()), len(prunelab.load(out).manifest.provenance)) == ([out], 2)

@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+import os
 import pickle
 import shutil
 import struct
@@ -193,3 +194,39 @@ def test_a_named_set_is_downloaded_once(tmp_path, monkeypatch):
     load_data("cifar10")
     archive.unlink()
     np.testing.assert_equal(stored(load_data("cifar10").main), (IMAGES[:8], LABELS[:8]))
+
+
+@pytest.mark.parametrize("name", ["convnext_base.fb_in22k_ft_in1k_384", "resnet18", "border"])
+@pytest.mark.parametrize("size", [(91, 40), (37, 120)])
+def test_each_crop_mode_gives_timms_own_pixels(name, size, tmp_path, monkeypatch):
+    from timm.data import create_transform
+    from timm.models import get_pretrained_cfg
+
+    config = get_pretrained_cfg("resnet18" if name == "border" else name)
+    config.crop_mode = "border" if name == "border" else config.crop_mode
+    monkeypatch.setattr("timm.models.get_pretrained_cfg", lambda _: config)
+    for label in "ab":
+        (tmp_path / label).mkdir()
+        pixels = np.random.RandomState(0).randint(256, size=(*size, 3), dtype=np.uint8)
+        (image := Image.fromarray(pixels)).save(tmp_path / label / "0.png")
+    data = prunelab.load_data(tmp_path)
+    model = prunelab.load_model("timm:test_resnet", data, pretrained=False, input_shape=[48])
+    loaded = prunelab.load(model.save(tmp_path.with_name(f"{tmp_path.name}-artifact")))
+    settings = {key: getattr(config, key) for key in ("crop_pct", "crop_mode", "interpolation", "mean", "std")}
+    ours = loaded.preprocessing(data.main.store.read(data.main.rows[:1], loaded.preprocessing))[0]
+    torch.testing.assert_close(ours, create_transform(48, **settings)(image))
+    assert loaded.manifest.format_version == (1 if name == "resnet18" else 2)
+
+
+def test_a_class_folder_whose_name_is_not_utf8_is_saved_and_predicted(tmp_path, cli):
+    for number in range(20):
+        (folder := tmp_path / "photos" / os.fsdecode([b"caf\xe9", b"caf\xe8"][number % 2])).mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.new("L", (4, 4), 200 * (number % 2) + number).save(folder / f"{number}.png")
+    cli.json("train", "mlp:4", "--data", folder.parent, "--steps", 50, "--lr", 0.1, "--out", tmp_path / "a")
+    cli.json("predict", tmp_path / "a", folder.parent, "--out", tmp_path / "p.csv")
+    rows = [line.split(",") for line in (tmp_path / "p.csv").read_text(encoding="utf-8").splitlines()[1:]]
+    assert {(label, file.split("/")[0]) for _, label, _, file in rows} == {
+        (name, name) for name in ("caf\\xe9", "caf\\xe8")
+    }

@@ -196,7 +196,7 @@ def test_a_flash_budget_is_met_by_the_c_which_reads_only_the_listed_bytes(cli, d
 def test_a_fresh_network_takes_over_where_it_wins_on_validation_data(tmp_path):
     inputs = torch.randn(3000, 30)
     labels = (inputs[:, 4] * inputs[:, 21] > 0).long()
-    weak = prunelab.train("mlp:40,40", (inputs, labels), steps=10).artifact
+    weak = prunelab.train("mlp:40,40", (inputs, labels), steps=10, training={"keep_best": False}).artifact
     result = prunelab.prune(weak, (inputs, labels), keep="params=200", steps=1500)
     scores = result.details["validation_macro_f1"]
     assert (result.details["fresh"], result.steps) == (True, 1500)
@@ -228,7 +228,7 @@ def test_the_depth_discount_moves_cuts_to_earlier_layers(monkeypatch):
     [
         ("flops=60%", None, 16),
         ("params=60%", None, 16),
-        ("flops=2%", None, 8),
+        ("flops=6%", None, 8),
         ("flops=60%", 3, 3),
         ("flops=60%", 1, 1),
     ],

@@ -283,7 +283,7 @@ def sparse(tmp_path_factory):
 def test_zeros_stay_zero_afterwards(sparse, method):
     before, folder = sparse[0].model, sparse[1]
     if method == "train":
-        after = prunelab.train(folder, "digits", steps=10).model
+        after = prunelab.train(folder, "digits", steps=10, training={"keep_best": False}).model
     else:
         options = {"percentile": {"update_pruned": True, "timing": 2}, "obd": {"samples": 4}}.get(method)
         after = prunelab.prune(folder, "digits", method=method, keep="weights=50%", steps=10, options=options).model

@@ -19,7 +19,7 @@ def memorised(tmp_path):
 
 
 def test_later_commands_never_test_on_what_was_trained_on(memorised, tmp_path):
-    trained = prunelab.train("mlp:256", memorised, epochs=40, seed=3, training={"lr": 0.01})
+    trained = prunelab.train("mlp:256", memorised, epochs=40, seed=3, training={"lr": 0.01, "keep_best": False})
     folder = trained.save(tmp_path / "a")
     assert trained.measurement.accuracy < 0.25
     assert prunelab.evaluate(folder, memorised, seed=8) == trained.measurement

@@ -186,8 +186,10 @@ HELD = {
     "assignment": (lambda: between(lambda m, x: (x[:, :2].copy_(x[:, -2:]), x)[1]), "copy"),
     "plain tensor": (lambda: between(lambda m, x: x * m.scale, scale=torch.rand(16, 1, 1)), "mul"),
     "width read in Python": (lambda: between(lambda m, x: x / x.shape[1]), "forward"),
-    "an LSTM": (
-        lambda: between(lambda m, x: m.rnn(x.flatten(2).mT)[0].mT[..., None], rnn=nn.LSTM(16, 16, batch_first=True)),
+    "an LSTM with projections": (
+        lambda: between(
+            lambda m, x: m.rnn(x.flatten(2).mT)[0].mT[..., None], rnn=nn.LSTM(16, 20, batch_first=True, proj_size=16)
+        ),
         "lstm",
     ),
     "a head for training only": (
@@ -251,13 +253,13 @@ def test_tied_weights_stay_tied_and_frozen_ones_frozen(tmp_path):
 
 
 @pytest.mark.parametrize("pack", [lambda y, f: (y, f), lambda y, f: {"features": f, "logits": y}])
-def test_every_output_keeps_its_shape(pack):
+def test_the_channels_of_every_output_are_held(pack):
     def forward(m, x):
         features = m.b(m.a(x))
         return pack(m.head(features), features)
 
-    pruned = halved(randomised(Net(forward, a=conv(3, 16), b=conv(16, 8), head=pooled_head(8)))).model
-    assert (pruned.a.out_channels, pruned.b.out_channels) == (8, 8)
+    found = prunelab.inspect(Net(forward, a=conv(3, 16), b=conv(16, 8), head=pooled_head(8)), noise_data(IMAGE))
+    assert [group["name"] for group in found["groups"]] == ["a"]
 
 
 def test_inspect_gives_the_line_and_the_flops_that_a_literal_holds():

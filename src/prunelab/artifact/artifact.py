@@ -11,6 +11,7 @@ from prunelab.artifact.manifest import Manifest
 from prunelab.artifact.quantization import Precision
 from prunelab.artifact.tensor_file import write_tensors
 from prunelab.data import Preprocessing
+from prunelab.structure.kept_channels import KeptChannels, kept_channels
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Artifact:
     def precision(self) -> Precision:
         """That of the exports. `model` is a float module either way."""
         return "int8" if self.manifest.quantization else "float32"
+
+    def kept_channels(self) -> dict[str, KeptChannels]:
+        """For each layer: its `original` name, and the unpruned model's `inputs` and `outputs` that it still has."""
+        return kept_channels(self.model, self.manifest.edits)
 
     def save(self, path: str | PathLike[str], *, force: bool = False) -> Path:
         """Write the folder atomically. An existing one is replaced only with `force`."""

@@ -2,15 +2,15 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from prunelab.errors import PrunelabError, explained
 from prunelab.files import locked, require_writable
+from prunelab.outputs import MANIFEST, WEIGHTS, already_there, report_files, require_apart
 
-MANIFEST = "prunelab.json"
-WEIGHTS = "model.safetensors"
+__all__ = ["MANIFEST", "WEIGHTS", "check_destination", "claimed", "is_artifact", "write_folder"]
 
 
 def is_artifact(path: Path) -> bool:
@@ -25,12 +25,13 @@ def check_destination(path: Path, force: bool) -> None:
     if path.exists():
         require_writable(path / MANIFEST)
         if not force and any(path.iterdir()):
-            raise PrunelabError(f"{path} already exists. Choose another --out, or add --force to replace it.")
+            raise already_there(path)
 
 
 @contextmanager
-def claimed(path: Path, force: bool) -> Iterator[None]:
+def claimed(path: Path, force: bool, inputs: Iterable[object] = ()) -> Iterator[None]:
     """Within this, no other run writes the folder."""
+    require_apart(path, inputs)
     require_writable(path)
     with locked(_beside(path, "lock"), path):
         with explained(f"Cannot write {path}"):
@@ -40,7 +41,10 @@ def claimed(path: Path, force: bool) -> Iterator[None]:
 
 
 def write_folder(path: Path, write: Callable[[Path], None], force: bool) -> None:
-    """`write` fills a scratch folder, which then takes the place of `path`. Other files in `path` stay."""
+    """`write` fills a scratch folder, which then takes the place of `path`. Other files in `path` stay.
+
+    The old model's report goes with it.
+    """
     with claimed(path, force), explained(f"Cannot write {path}"):
         path = path.resolve()
         try:
@@ -49,7 +53,11 @@ def write_folder(path: Path, write: Callable[[Path], None], force: bool) -> None
             for file in scratch.iterdir():
                 with file.open("rb+") as stream:
                     os.fsync(stream.fileno())
+            for name in (WEIGHTS, MANIFEST):
+                if (path / name).is_file():
+                    shutil.copymode(path / name, scratch / name)
             if is_artifact(path):
+                shutil.copymode(path, scratch)
                 path.rename(_beside(path, "old"))
             if path.exists():
                 # The manifest is what makes a folder an artifact, so it comes last.
@@ -74,6 +82,11 @@ def _settle(path: Path) -> None:
     if not path.exists():
         old.rename(path)
         return
+    for file in report_files(old):
+        file.unlink(missing_ok=True)
+    for part in ("figures", "tables"):
+        with suppress(OSError):
+            (old / part).rmdir()
     for entry in old.iterdir():
         if entry.name not in (WEIGHTS, MANIFEST):
             entry.rename(path / entry.name)

@@ -1,20 +1,30 @@
 """Opening an artifact. Nothing that it names is imported or run."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from prunelab.artifact.artifact import Artifact
 from prunelab.artifact.folder import MANIFEST, WEIGHTS, is_artifact
 from prunelab.artifact.lineage import RETURNED
-from prunelab.artifact.manifest import read_manifest
-from prunelab.artifact.tensor_file import read_tensors
+from prunelab.artifact.manifest import Manifest, read_manifest
+from prunelab.artifact.tensor_file import read_tensors, stored_keys
 from prunelab.errors import PrunelabError, explained, first_line
 from prunelab.files import require_inside
 from prunelab.models import build, from_factory, mismatches, parameters_on_meta
+from prunelab.models.checkpoints import require_finite
+from prunelab.structure.feature_info import feature_entries, refresh_feature_info
 from prunelab.structure.running import clone
 from prunelab.structure.tensors import replace_tensors
+from prunelab.structure.unwrapping import plain_copy
+
+# A pruned timm model is run once as it opens, unless its input is larger than this.
+MOST_VALUES_RUN = 2**22
 
 
 def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Artifact:
@@ -27,17 +37,36 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
     if not is_artifact(folder):
         raise PrunelabError(f"{folder} is not an artifact: there is no {MANIFEST} in it.")
     manifest = read_manifest(folder / MANIFEST)
-    if base is not None:
-        model = (from_factory(base) if isinstance(base, str) else clone(base)).cpu()
-    elif manifest.base.custom:
+    if base is None and manifest.base.custom:
         raise PrunelabError(
             f"{folder} was made from your own model ({manifest.base.name}), and an artifact never runs code. "
             "Name the unpruned model with --base file.py:factory, or with base= in Python."
         )
-    else:
-        with parameters_on_meta():
-            model = build(manifest.base)
-    misfit = f"{folder} does not fit " + ("the base model given" if base is not None else "its own manifest")
+    with torch.inference_mode(False):
+        if base is None:
+            with parameters_on_meta():
+                model = build(manifest.base)
+        else:
+            model = _as_stored(from_factory(base) if isinstance(base, str) else base, folder).cpu()
+        model = _restored(model, manifest, folder, "its own manifest" if base is None else "the base model given")
+        shape = manifest.preprocessing.shape
+        if manifest.edits and feature_entries(model) and shape and math.prod(shape) <= MOST_VALUES_RUN:
+            with explained(f"The model in {folder} cannot run on inputs of its own shape {shape}"):
+                refresh_feature_info(model, next(model.parameters()).new_zeros(2, *shape))
+    RETURNED[model] = manifest
+    return Artifact(model.eval(), manifest)
+
+
+def _as_stored(base: nn.Module, folder: Path) -> nn.Module:
+    """A plain copy, unless the artifact has the keys of wrappers, as one of the first release can."""
+    plain = plain_copy(base)
+    wrapped = base.state_dict().keys() - plain.state_dict().keys()
+    with _reading(folder):
+        return clone(base) if wrapped & stored_keys(folder / WEIGHTS) else plain
+
+
+def _restored(model: nn.Module, manifest: Manifest, folder: Path, origin: str) -> nn.Module:
+    misfit = f"{folder} does not fit {origin}"
     try:
         with parameters_on_meta():
             for edit in manifest.edits:
@@ -49,8 +78,14 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
         if problems := mismatches(model, shapes):
             raise PrunelabError(f"{misfit}: {problems}.")
 
+    with _reading(folder):
+        replace_tensors(model, read_tensors(folder / WEIGHTS, check))
+    require_finite(model, str(folder / WEIGHTS))
+    return model
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
     with explained(f"Cannot read {folder / WEIGHTS}", "It is missing or damaged; copy or make the artifact again."):
         require_inside(folder / WEIGHTS, folder)
-        replace_tensors(model, read_tensors(folder / WEIGHTS, check))
-    RETURNED[model] = manifest
-    return Artifact(model.eval(), manifest)
+        yield

@@ -50,11 +50,14 @@ class Manifest(BaseModel):
         return self
 
     def with_quantization(self, quantization: Quantization | None) -> Self:
-        version = FORMAT_VERSION if quantization else FIRST_FORMAT
-        return self.model_copy(update={"quantization": quantization, "format_version": version})
+        return self.model_copy(update={"quantization": quantization})._versioned()
 
     def to_json(self) -> str:
-        return self.model_dump_json(indent=1, exclude=None if self.quantization else {"quantization"})
+        return self._versioned().model_dump_json(indent=1, exclude=None if self.quantization else {"quantization"})
+
+    def _versioned(self) -> Self:
+        is_new = self.quantization or "crop_mode" in self.preprocessing.model_dump(include={"crop_mode"})
+        return self.model_copy(update={"format_version": FORMAT_VERSION if is_new else FIRST_FORMAT})
 
     def inputs_read(self) -> list[str] | None:
         """The names of the features, or else the positions, that the model still reads; None if it reads all."""

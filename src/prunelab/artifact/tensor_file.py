@@ -33,6 +33,11 @@ def write_tensors(state: Mapping[str, Tensor], path: Path) -> None:
     save_file(tensors, path, {"sparse": json.dumps(sparse)} if sparse else None)
 
 
+def stored_keys(path: Path) -> set[str]:
+    with safe_open(path, "pt") as file:
+        return {key.removesuffix(MASK).removesuffix(VALUES) for key in list(file.keys())}
+
+
 def read_tensors(path: Path, check: Callable[[dict[str, tuple[int, ...]]], None]) -> dict[str, Tensor]:
     """`check` sees the shapes in the header before anything is allocated."""
     with safe_open(path, "pt") as file:

@@ -1,5 +1,8 @@
 """The command line. Each command parses, calls the pipeline and prints; torch is imported only then."""
 
+import io
+import sys
+
 import typer
 
 from prunelab.cli import demo, evaluate, export, inspect, methods, predict, prune, report, study, train
@@ -33,4 +36,8 @@ app.add_typer(studies, name="study")
 
 
 def main() -> None:
+    # On Windows, redirected output would be in a code page that lacks Δ and most users' labels.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     app(prog_name="prunelab")

@@ -3,16 +3,20 @@
 import dataclasses
 import functools
 import inspect
+import os
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, get_args
 
 import typer
 
 from prunelab.console import quietly
-from prunelab.errors import PrunelabError
+from prunelab.errors import PrunelabError, listing
 
 MISTAKE = 2
 COLLAPSED = 3
+# Of any other flag that is given twice, the last counts. Of these, that would pass over a file.
+ONLY_ONCE = ("data", "val", "test", "weights", "against", "against_weights")
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -22,22 +26,54 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     flags = [parameter for name, parameter in own.items() if name not in groups]
     flags += [flag for group in groups.values() for flag in inspect.signature(group).parameters.values()]
 
+    flags = [_repeatable(flag) if flag.name in ONLY_ONCE else flag for flag in flags]
+
+    def call(values: dict[str, Any]) -> None:
+        values |= {name: _only(name, values[name]) for name in ONLY_ONCE if name in values}
+        with quietly(values["quiet"]):
+            for name, group in groups.items():
+                values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+            function(**values)
+        sys.stdout.flush()
+
     @functools.wraps(function)
     def run(**values: Any) -> None:
-        quiet = values["quiet"]
-        for name, group in groups.items():
-            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
         try:
-            with quietly(quiet):
-                function(**values)
+            return call(values)
         except PrunelabError as error:
-            typer.echo(f"Error: {error}", err=True)
-            raise typer.Exit(MISTAKE) from None
+            message = str(error)
         except MemoryError:
-            typer.echo("Error: There is not enough memory for this. Use less data, or a larger machine.", err=True)
-            raise typer.Exit(MISTAKE) from None
+            message = "There is not enough memory for this. Use less data, or a larger machine."
+        except OSError as error:
+            if isinstance(error, BrokenPipeError):
+                raise
+            message = f"{error.filename or 'The output cannot be written'}: {error.strerror or error}."
+            _drop_unwritten_output()
+        typer.echo(f"Error: {message}", err=True)
+        raise typer.Exit(MISTAKE)
 
     signature = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
     run.__signature__ = signature  # type: ignore[attr-defined]
     run.__annotations__ = {flag.name: flag.annotation for flag in flags}
     return run
+
+
+def _repeatable(flag: inspect.Parameter) -> inspect.Parameter:
+    kind, option = get_args(flag.annotation)
+    item: Any = next(iter(get_args(kind)), kind)
+    return flag.replace(annotation=Annotated[list[item] | None, option])
+
+
+def _only(name: str, values: list[Any] | None) -> Any:
+    if values and len(set(values)) > 1:
+        flag = f"--{name.replace('_', '-')}"
+        raise PrunelabError(f"{flag} is given {len(values)} times, and takes one value: {listing(values)}. Give one.")
+    return values[0] if values else None
+
+
+def _drop_unwritten_output() -> None:
+    """Python would try it again as it exits, and fail again."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -40,7 +40,7 @@ def demo(
             raise PrunelabError(f"The demo's first pruning failed. {record.message}")
         artifact = load(StudyFolder(folder).model(cell.key))
         note(f"Saved {artifact.save(folder, force=True)}")
-        result = artifact.manifest.measurements | write_report(folder).to_dict()
+        result = artifact.manifest.measurements | write_report(folder, force=force).to_dict()
     printing.show(result, common.json, printing.pruning)
     if not common.json:
         typer.echo()

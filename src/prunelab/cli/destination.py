@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -24,18 +23,17 @@ class Destination:
         float | None, Option(metavar="SECONDS", help="Default: 10, or more for a model that is slow to save.")
     ] = None
 
-    # Once, since replacing the working directory leaves "." no meaning.
-    @cached_property
+    @property
     def _checkpoints(self) -> Path:
         out = self.out.expanduser().resolve()
         return out.with_name(f"{out.name}.checkpoint")
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, *inputs: object) -> Iterator[None]:
         from prunelab.artifact.folder import claimed
         from prunelab.pipeline.resuming import discard_checkpoints
 
-        with claimed(self.out.expanduser(), self.force):
+        with claimed(self.out.expanduser(), self.force, inputs):
             try:
                 yield
             except KeyboardInterrupt:

@@ -6,6 +6,7 @@ from typer import Option
 
 from prunelab.cli import printing
 from prunelab.cli.flags import DATA_HELP, Common, DataFlags, Model, ModelFlags
+from prunelab.outputs import require_apart
 
 
 def export(
@@ -27,6 +28,7 @@ def export(
     """Write a model as ONNX, as a torch.export program or as C, and check it against PyTorch."""
     from prunelab.pipeline import exporting
 
+    require_apart(out.expanduser(), [model, data, *source.files, *splits.files])
     exporting.check_export(out.expanduser(), format, int8, data is not None or exporting.is_int8(model), force)
     dataset = None if data is None else splits.read(data, common.seed, model)
     result = exporting.export(

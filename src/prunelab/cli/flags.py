@@ -49,6 +49,10 @@ class ModelFlags:
     normalise: Annotated[bool, Option(help="--no-normalise trains on raw values.")] = True
     pretrained: Annotated[bool, Option(help="Download timm or torchvision weights if none are given.")] = True
 
+    @property
+    def files(self) -> list[object]:
+        return [self.weights, self.base]
+
     def open(self, name: str, data: "Data | None", seed: int, new_head: bool = False) -> "Artifact":
         from prunelab.pipeline import load_model
 
@@ -93,6 +97,10 @@ class DataFlags(Spelling):
     undersample: Annotated[str | None, Option(help="The most rows for a class: 5800, or 10x the smallest.")] = None
     split: Annotated[str | None, Option(help="distinct keeps identical rows on one side; rows does not.")] = None
 
+    @property
+    def files(self) -> list[object]:
+        return [self.val, self.test]
+
     def read(self, source: str, seed: int, *models: str, labels_optional: bool = False) -> "Data":
         from prunelab.data import TableOptions
         from prunelab.pipeline.gathering import gather
@@ -119,6 +127,9 @@ class TrainingFlags:
     schedule: Annotated[str | None, Option(help="cosine, onecycle, step or constant.")] = None
     weight_decay: Annotated[float | None, Option(help="The optimiser's weight decay.")] = None
     augment: Annotated[str | None, Option(help="crop,flip, crop, flip or none.")] = None
+    keep_best: Annotated[
+        bool | None, Option(help="End with the best weights on validation data, as by default, or with the last.")
+    ] = None
 
     def settings(self) -> dict[str, Any]:
         given = asdict(self)

@@ -12,8 +12,7 @@ from typer import Argument, Option
 
 from prunelab.cli.flags import Common, Spelling
 from prunelab.csv_text import as_text
-from prunelab.errors import PrunelabError
-from prunelab.files import replacing
+from prunelab.outputs import require_apart, require_free_file, writing
 
 if TYPE_CHECKING:
     from prunelab.pipeline import Prediction
@@ -34,8 +33,9 @@ def predict(
     from prunelab.artifact import load
     from prunelab.pipeline.runtime import runtime
 
-    if out is not None and out.exists() and not force:
-        raise PrunelabError(f"{out} already exists. Choose another --out, or add --force to replace it.")
+    if out is not None:
+        require_apart(out := out.expanduser(), [model, inputs, base])
+        require_free_file(out, force)
     with runtime(common.seed, common.threads, common.device) as device, _destination(out) as stream:
         found = pipeline.predict(load(model, base), inputs, device=device, **spelling.given())
         # Nothing is printed until the input has proved readable.
@@ -43,7 +43,7 @@ def predict(
         if common.json and out is None:
             _write_json(predictions, stream)
         else:
-            rows = _write_csv(predictions, stream, with_files=inputs.is_dir())
+            rows = _write_csv(predictions, stream, with_files=inputs.expanduser().is_dir())
     if common.json and out is not None:
         print(json.dumps({"out": str(out), "rows": rows}))
 
@@ -53,7 +53,7 @@ def _destination(out: Path | None) -> Iterator[TextIO]:
     if out is None:
         yield sys.stdout
         return
-    with replacing(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as stream:
+    with writing(out) as place, place.open("w", encoding="utf-8", newline="") as stream:
         yield stream
 
 

@@ -46,7 +46,7 @@ def prune(
     request = pipeline.check_request(
         method, keep or (), recovery, _assignments(options or []), max_drop, target, precision
     )
-    with destination.claimed():
+    with destination.claimed(model, data, *source.files, *splits.files, *benchmarks.robustness or ()):
         dataset = splits.read(data, common.seed, model, labels_optional=request.method.labels_optional)
         result = pipeline.prune(
             destination.with_room_for(source.open(model, dataset, common.seed)),

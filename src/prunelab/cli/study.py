@@ -71,7 +71,7 @@ def run(
     if dry_run or out is None:
         printing.show(results.to_dict(), common.json, _list_cells)
     else:
-        printing.show(results.to_dict() | write_report(out).to_dict(), common.json, show_answers)
+        printing.show(results.to_dict() | write_report(out, force=force).to_dict(), common.json, show_answers)
         pruned = [record for cell, record in results if cell.kind == "prune"]
         if all(record.status == "failed" for record in pruned):
             raise PrunelabError(f"Every method failed. The first: {pruned[0].message}")

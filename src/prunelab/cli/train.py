@@ -15,7 +15,7 @@ def train(
     """Train or fine-tune a model, for 10 epochs by default, and write it as an artifact."""
     from prunelab import pipeline
 
-    with destination.claimed():
+    with destination.claimed(model, data, *source.files, *splits.files):
         dataset = splits.read(data, common.seed, model)
         opened = destination.with_room_for(source.open(model, dataset, common.seed, new_head=True))
         settings = training.settings() | destination.settings() | common.settings()

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import torch
 
+from prunelab.console import warn
 from prunelab.data.dataset import Data, class_key
 from prunelab.data.image_files import FolderStore, image_files
 from prunelab.data.samples import Samples
-from prunelab.errors import PrunelabError
+from prunelab.errors import PrunelabError, listing
+from prunelab.files import as_unicode
 
 PARTS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
 def read_folders(root: Path) -> Data | None:
-    # A folder called "train" that holds images, and no folders, is a class.
-    named = (child for child in _subfolders(root) if child.name.lower() in PARTS and _subfolders(child))
-    roots = {PARTS[child.name.lower()]: child for child in named}
+    roots = _parts(root)
     found = {part: _images_by_class(folder) for part, folder in (roots or {"train": root}).items()}
     found = {part: found[part] for part in ("train", "val", "test") if found.get(part)}
     if not found:
@@ -28,6 +28,8 @@ def read_folders(root: Path) -> Data | None:
         name: name if name in first else usual.get(class_key(name), name) for part in found.values() for name in part
     }
     classes = _class_list(sorted(set(meant.values())), root)
+    if unseen := sorted(set(meant.values()) - set(first)):
+        warn(f"{root} has no training images of {listing(unseen)}. A model that is trained here gets those wrong.")
     places = {name: i for i, name in enumerate(classes)}
     number = {name: places[spelling] for name, spelling in meant.items()}
 
@@ -41,6 +43,19 @@ def read_folders(root: Path) -> Data | None:
     return Data(str(root), "images", main, val, held[-1] if held else None, classes)
 
 
+def _parts(root: Path) -> dict[str, Path]:
+    """The folder of each split. One called "train" that holds images, and no folders, is a class."""
+    named = [child for child in _subfolders(root) if child.name.lower() in PARTS]
+    roots: dict[str, Path] = {}
+    for child in filter(_subfolders, named):
+        if (other := roots.setdefault(PARTS[child.name.lower()], child)) != child:
+            raise PrunelabError(f"{root} has both {other.name} and {child.name}, which name one split. Keep one.")
+    for child in named if roots else ():
+        if child not in roots.values() and image_files(child, child):
+            warn(f"{child} has no folder for each class, so its images have no labels, and are left out.")
+    return roots
+
+
 def _subfolders(folder: Path) -> list[Path]:
     return sorted(p for p in folder.iterdir() if p.is_dir() and not p.name.startswith((".", "__MACOSX")))
 
@@ -49,7 +64,7 @@ def _images_by_class(folder: Path) -> dict[str, list[str]]:
     found = {}
     for child in _subfolders(folder):
         if files := image_files(child, folder):
-            found[child.name] = files
+            found[as_unicode(child.name)] = files
     return found
 
 

@@ -104,14 +104,26 @@ def _decode(path: Path, shape: tuple[int, ...], preprocessing: ArrayPreprocessin
         image = image.convert("RGBA")
     image = image.convert("L" if channels == 1 else "RGB")
     tall, wide = int(height / preprocessing.crop), int(width / preprocessing.crop)
-    if image.width * tall >= image.height * wide:
-        size = image.width * tall // image.height, tall
-    else:
-        size = wide, image.height * wide // image.width
+    size = _scaled_size(image.width, image.height, wide, tall, preprocessing.crop_mode)
     if size[0] * size[1] > MOST_SCALED_PIXELS:
         raise PrunelabError(
             f"Scaled for the model, {path} would pass the limit of {MOST_SCALED_PIXELS:,} pixels. Crop it."
         )
     image = image.resize(size, Image.Resampling[preprocessing.interpolation.upper()])
+    if preprocessing.crop_mode == "border":
+        colour = tuple(round(255 * mean) for mean in preprocessing.mean or [0.0])
+        canvas = Image.new(image.mode, (max(width, size[0]), max(height, size[1])), (colour * channels)[:channels])
+        canvas.paste(image, ((canvas.width - size[0]) // 2, (canvas.height - size[1]) // 2))
+        image = canvas
     pixels: Tensor = functional.pil_to_tensor(functional.center_crop(image, [height, width]))
     return pixels
+
+
+def _scaled_size(width: int, height: int, wide: int, tall: int, crop_mode: str) -> tuple[int, int]:
+    """An image's width and height once it fills, fits within or covers a frame of `wide` by `tall`."""
+    if crop_mode == "squash":
+        return wide, tall
+    if crop_mode == "border":
+        ratio = max(width / wide, height / tall)
+        return max(1, round(width / ratio)), max(1, round(height / ratio))
+    return (width * tall // height, tall) if width * tall >= height * wide else (wide, height * wide // width)

@@ -1,8 +1,6 @@
 """Data sets that are known by name: the embedded digits, and those that download to a cache."""
 
-import os
 import shutil
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +9,8 @@ from prunelab.data.arrays import image_samples
 from prunelab.data.dataset import Data
 from prunelab.data.splitting import hold_out
 from prunelab.errors import explained
+from prunelab.files import cache_folder
+from prunelab.scratch import scratch_folder
 
 DOWNLOADS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 
@@ -27,7 +27,7 @@ def read_digits() -> Data:
 
 def downloaded(name: str) -> Path:
     """The folder of a named set. torchvision supplies the addresses and checksums, and reads nothing."""
-    cache = Path(os.environ.get("PRUNELAB_CACHE") or Path.home() / ".cache" / "prunelab")
+    cache = cache_folder()
     folder = cache / name
     if folder.exists():
         return folder
@@ -37,7 +37,7 @@ def downloaded(name: str) -> Path:
     note(f"Downloading {name} to {folder}")
     with explained(f"Cannot download {name}", "Download it yourself and give its folder as the data."):
         cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+        with scratch_folder(cache) as scratch:
             if hasattr(source, "resources"):
                 files = Path(scratch, name)
                 for file, checksum in source.resources:

@@ -1,10 +1,19 @@
 """What turns stored inputs into a model's inputs."""
 
 import math
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 from torch import Tensor
 from torch.nn.functional import interpolate
 
@@ -18,6 +27,7 @@ class ArrayPreprocessing(BaseModel):
 
     Without `mean` and `std`, inputs are used as given. An image file is scaled so that `shape` covers
     `crop` of it, then cut at its centre; an array of images is resized only if `resize` is set.
+    As in timm, `crop_mode` "squash" gives up the aspect ratio, and "border" pads with the mean colour.
 
     >>> scale = ArrayPreprocessing(mean=[0.5], std=[0.25])
     >>> scale(torch.tensor([[0, 255]], dtype=torch.uint8)).tolist()
@@ -33,6 +43,11 @@ class ArrayPreprocessing(BaseModel):
     crop: float = Field(1.0, ge=0.1, le=2)
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     resize: bool = False
+    crop_mode: Literal["center", "squash", "border"] = "center"
+
+    @model_serializer(mode="wrap")
+    def _in_the_oldest_format(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in handler(self).items() if (key, value) != ("crop_mode", "center")}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -16,6 +16,7 @@ from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.target import Target
 from prunelab.targets.timing import LatencyOptions
 from prunelab.training import Hook, Loss, Recipe, Trainer, distillation, label_loss
+from prunelab.training.keep_best import Validation
 from prunelab.training.tofd import fit_with_tofd
 
 Recovery: TypeAlias = Literal["labels", "distill", "tofd"]
@@ -90,10 +91,27 @@ class Job:
         """For a method's own phases, where `tofd`, which needs a phase to itself, falls back on the logits."""
         return label_loss if self.recovery == "labels" else distillation(self.original)
 
+    @property
+    def validation(self) -> Validation:
+        """Distillation reads no labels, so it is judged without them too."""
+        return Validation(self.val, self.original if self.recovery == "distill" else None)
+
     def fine_tune(self, steps: int | None = None, hooks: Sequence[Hook] = (), keep_zeros: bool = True) -> None:
-        """Train the model with the chosen recovery, by default for all the steps that are left."""
+        """Train the model with the chosen recovery, by default for all the steps that are left.
+
+        `hooks` change the model as it trains, so with them the last weights are kept, and not the best.
+        """
         steps = self.trainer.remaining if steps is None else steps
+        validation = None if hooks else self.validation
         if self.recovery == "tofd" and steps:
-            fit_with_tofd(self.trainer, self.model, self.original, steps, hooks, keep_zeros)
+            fit_with_tofd(self.trainer, self.model, self.original, steps, hooks, keep_zeros, validation)
         else:
-            self.trainer.fit(self.model, steps, self.loss, hooks=hooks, keep_zeros=keep_zeros, label="Fine-tuning")
+            self.trainer.fit(
+                self.model,
+                steps,
+                self.loss,
+                hooks=hooks,
+                keep_zeros=keep_zeros,
+                label="Fine-tuning",
+                validation=validation,
+            )

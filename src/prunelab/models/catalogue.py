@@ -40,6 +40,10 @@ class ModelSpec(BaseModel):
         return arguments
 
 
+def has_published_weights(name: str) -> bool:
+    return name.lower().startswith(("timm:", "torchvision:"))
+
+
 def is_factory(name: str) -> bool:
     return name.rpartition(":")[0].lower().endswith(".py")
 

@@ -96,3 +96,12 @@ def require_matching(model: nn.Module, checkpoint: Checkpoint, name: str) -> Non
 def fill(model: nn.Module, checkpoint: Checkpoint, name: str) -> None:
     require_matching(model, checkpoint, name)
     model.load_state_dict(checkpoint.tensors, strict=False)
+    require_finite(model, checkpoint.source)
+
+
+def require_finite(model: nn.Module, source: str = "The model") -> None:
+    """Of the buffers only running statistics count, since a mask may hold infinities by design."""
+    statistics = {name: each for name, each in model.named_buffers() if name.endswith(("running_mean", "running_var"))}
+    broken = [name for name, each in model.named_parameters() if not each.isfinite().all()]
+    if broken := broken + [name for name, each in statistics.items() if each.isnan().any()]:
+        raise PrunelabError(f"{source} holds NaN or infinite values in {listing(broken, 3)}. Use other weights.")

@@ -113,6 +113,7 @@ def _timm_config(name: str) -> dict[str, Any]:
         "mean": config.mean,
         "std": config.std,
         "crop": config.crop_pct,
+        "crop_mode": config.crop_mode if config.crop_mode in ("squash", "border") else "center",
         "interpolation": "bicubic" if config.interpolation == "bicubic" else "bilinear",
     }
 

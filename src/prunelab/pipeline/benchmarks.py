@@ -17,7 +17,7 @@ from prunelab.evaluation.robustness.attacks import Attack, ValidRange
 from prunelab.evaluation.robustness.generated import CorruptedStore, require_corruptible
 from prunelab.evaluation.robustness.published import CORRUPTIONS, read_cifar_c, read_imagenet_c
 from prunelab.evaluation.robustness.request import ATTACKS, Request, Robustness, RobustnessOptions, parse_requests
-from prunelab.pipeline.checks import require_fit
+from prunelab.pipeline.checks import prepare, require_classes
 from prunelab.pipeline.gathering import gather
 from prunelab.pipeline.subject import Subject
 
@@ -67,7 +67,8 @@ class Benchmarks:
     def _feed(self, data: Data) -> Feed:
         given = self._subject.given
         data = data.labelled_as(given.manifest.classes)
-        require_fit(given, self._subject.model, data, self._subject.device)
+        count = prepare(given, self._subject.model, data, self._subject.device, "measure")
+        require_classes(data, count, are_named=given.manifest.classes is not None)
         return self._subject.feed((data.test or data.main).limited(self._limit, self._seed))
 
     def _published(self, kind: str, folder: Path) -> dict[str, Feed]:

@@ -55,7 +55,7 @@ def evaluate(
     with runtime(seed, threads, device, quiet) as chosen:
         models = [model] if against is None else [against, model]
         dataset = gather(models, data, val, test, TableOptions(seed=seed))
-        subjects = [Subject.of(each, dataset, preprocessing, chosen, seed) for each in models]
+        subjects = [Subject.of(each, dataset, preprocessing, chosen, seed, use="measure") for each in models]
         tests = [subject.test_samples() for subject in subjects]
         if not tests[0].rows.equal(tests[-1].rows):
             shared = [part.subset(torch.isin(part.rows, other.rows)) for part, other in (tests, tests[::-1])]

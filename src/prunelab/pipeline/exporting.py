@@ -1,8 +1,7 @@
 """export()"""
 
-import shutil
-import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -16,13 +15,17 @@ from prunelab.artifact.folder import MANIFEST
 from prunelab.artifact.lineage import RETURNED
 from prunelab.artifact.manifest import read_manifest
 from prunelab.console import warn
-from prunelab.data import ArrayPreprocessing, DataLike, TableOptions
-from prunelab.errors import PrunelabError, explained, unknown, validated
-from prunelab.files import replacing, require_writable
+from prunelab.data import ArrayPreprocessing, Data, DataLike, TableOptions
+from prunelab.errors import PrunelabError, explained, first_line, unknown, validated
+from prunelab.models.checkpoints import require_finite
+from prunelab.outputs import already_there, require_apart, require_free_file, writing
+from prunelab.pipeline.checks import require_class_list
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.subject import PreprocessingLike, Subject
+from prunelab.scratch import scratch_folder
+from prunelab.structure.scores import require_one_output
 from prunelab.targets.c.chain import chain_of
 from prunelab.targets.c.layouts import Layout
 from prunelab.targets.c.sources import FILES, check_prefix
@@ -87,6 +90,7 @@ def export(
     from prunelab.targets.writing import write_c, write_file
 
     destination = Path(path).expanduser()
+    require_apart(destination, [model, data.source if isinstance(data, Data) else data])
     kind = check_export(destination, format, int8, data is not None or is_int8(model), force)
     check_prefix(name)
     require_at_least(1, limit=limit)
@@ -94,7 +98,7 @@ def export(
         raise unknown("layout", layout, get_args(Layout))
     if kind != "c" and (name, layout) != ("model", "auto"):
         raise PrunelabError("--name and --layout are for --format c.")
-    with runtime(seed, threads, "cpu", quiet) as cpu, torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
+    with runtime(seed, threads, "cpu", quiet) as cpu, torch.no_grad(), scratch_folder() as scratch:
         tested = calibration = None
         if data is None:
             deployed = _without_data(model, preprocessing, input_shape, seed)
@@ -105,28 +109,31 @@ def export(
             deployed = subject.deployed(subject.model)
             if int8 and kind == "onnx" and not deployed.quantization:
                 splits = subject.splits(seed)[0]
-                calibration = Unscaled(subject.feed(splits.train.balanced(CALIBRATION_SAMPLES, seed)))
-            tested = Unscaled(
-                subject.feed((splits.test if calibration else subject.test_samples()).limited(limit, seed))
-            )
+                calibration = Unscaled(subject.feed(splits.train.balanced(CALIBRATION_SAMPLES, seed)), deployed.dtype)
+            samples = splits.test if calibration else subject.test_samples()
+            tested = Unscaled(subject.feed(samples.limited(limit, seed)), deployed.dtype)
         int8 = int8 or _stays_int8(deployed, kind)
         count = max(4, min(MOST_CHECKED, 2**20 // torch.Size(deployed.shape).numel()))
         inputs = tested.spread(count) if tested else deployed.made_up_inputs(count)
-        if kind == "c":
-            written = write_c(deployed, Path(scratch), inputs, name, int8, cast(Layout, layout))
-            moves = {Path(scratch, file): destination / file for file in FILES}
-        else:
-            moves = {(file := Path(scratch, f"model.{kind}")): destination}
-            written = write_file(deployed, kind, file, inputs, calibration)
+        try:
+            if kind == "c":
+                written = write_c(deployed, scratch, inputs, name, int8, cast(Layout, layout))
+                moves = {scratch / file: destination / file for file in FILES}
+            else:
+                moves = {(file := scratch / f"model.{kind}"): destination}
+                written = write_file(deployed, kind, file, inputs, calibration)
+        except OSError as error:
+            remedy = "Make room, or name another place in TMPDIR."
+            raise PrunelabError(f"Cannot write the export for its check: {first_line(error)}. {remedy}") from error
         size, checked = sum(file.stat().st_size for file in moves), written.difference is not None
         result = ExportResult(
             str(destination), kind, int8, size, checked, written.checked, written.difference, **written.facts
         )
         if int8 and tested:
             result = _with_accuracies(result, deployed, written.run, tested)
-        for source, target in moves.items():
-            with replacing(target) as place:
-                shutil.copyfile(source, place)
+        with ExitStack() as stack:
+            for source, target in moves.items():
+                stack.enter_context(writing(target)).write_bytes(source.read_bytes())
     return result
 
 
@@ -165,9 +172,10 @@ def check_export(path: Path, format: str | None, int8: bool, has_data: bool, for
     for file in (path / name for name in FILES if kind == "c"):
         if file.is_file() and C_MARK not in file.read_bytes()[:200].lower():
             raise PrunelabError(f"{file} is not one that prunelab wrote, and would be lost. Choose another --out.")
-    if not force and (path.is_file() or any(path.glob("*"))):
-        raise PrunelabError(f"{path} already exists. Choose another --out, or add --force to replace it.")
-    require_writable(path)
+    if not force and any(path.glob("*")):
+        raise already_there(path)
+    for file in [path / name for name in FILES] if kind == "c" else [path]:
+        require_free_file(file, force)
     return kind
 
 
@@ -198,8 +206,10 @@ def _without_data(
     if scaling.shape is None:
         raise PrunelabError("The model's input shape is not known. Give --data, or --input-shape as in 3,32,32.")
     deployed = Deployed(module, scaling, classes, quantization)
+    require_finite(deployed.model)
     with explained(f"The model cannot run on inputs of shape {scaling.shape}", "Give --data."):
-        deployed(deployed.made_up_inputs(2))
+        require_one_output(deployed.model, deployed.scaled(inputs := deployed.made_up_inputs(2)), changes=True)
+        require_class_list(classes, deployed.class_scores(deployed(inputs)).shape[1])
     return deployed
 
 
@@ -207,7 +217,8 @@ def _with_accuracies(result: ExportResult, deployed: Deployed, quantised: Runner
     labels, correct = tested.feed.samples.labels, torch.zeros(2)
     for positions in tested.batches():
         inputs = tested.take(positions)
-        correct += torch.stack([(run(inputs).argmax(1) == labels[positions]).sum() for run in (deployed, quantised)])
+        scores = torch.stack([deployed.class_scores(run(inputs)) for run in (deployed, quantised)])
+        correct += (scores.argmax(2) == labels[positions]).sum(1)
     before, after = (count / len(labels) for count in correct.tolist())
     if (lost := 100 * (before - after)) > NOTABLE_LOSS and not deployed.quantization:
         warn(f"int8 loses {lost:.2f} points of accuracy on this model. `prune --precision int8` loses less.")

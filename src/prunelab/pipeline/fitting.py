@@ -19,6 +19,7 @@ from prunelab.pipeline.resuming import Checkpoints
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import PreprocessingLike, Subject
+from prunelab.training.keep_best import Validation
 
 DEFAULT_EPOCHS = 10
 
@@ -47,6 +48,7 @@ def train(
 ) -> TrainResult:
     """Train a copy of the model, for 10 epochs by default. A trained one is fine-tuned, and its zeros stay.
 
+    The result has the best weights on validation data, unless `training` has `keep_best=False`.
     With `history`, the result has each epoch's loss and accuracy on training and validation data. With
     `checkpoint`, a folder, the same call goes on from where an earlier one was stopped.
 
@@ -73,7 +75,8 @@ def train(
         with checkpoints.kept_for(subject, trainer, subject.feed(splits.val), "train", seed, history, fresh):
             if subject.has_new_head:
                 fit_head(subject.model, feed, seed)
-            trainer.fit(subject.model, trainer.allowed, hooks=hooks, keep_zeros=not fresh)
+            validation = Validation(subject.feed(splits.val))
+            trainer.fit(subject.model, trainer.allowed, hooks=hooks, keep_zeros=not fresh, validation=validation)
         seconds = time.perf_counter() - started + trainer.journal.earlier_seconds
 
         measurement = benchmarks.added_to(subject.measure(subject.model, tested), subject.model)

@@ -17,7 +17,9 @@ from prunelab.pipeline.subject import PreprocessingLike, Subject
 from prunelab.structure.blocks import BlockMap, find_blocks
 from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.cost import count_params, flops_by_module
-from prunelab.structure.running import clone, infer
+from prunelab.structure.kept_channels import kept_channels
+from prunelab.structure.running import infer
+from prunelab.structure.unwrapping import plain_copy
 
 
 def inspect(
@@ -43,7 +45,7 @@ def inspect(
         if dataset is None:
             module, example = _without_data(model, chosen)
         else:
-            subject = Subject.of(model, dataset, preprocessing, chosen, seed)
+            subject = Subject.of(model, dataset, preprocessing, chosen, seed, use="inspect")
             module, example = subject.model, subject.example
         manifest = model.manifest if isinstance(model, Artifact) else RETURNED.get(model)
         flops = flops_by_module(module, example)
@@ -51,6 +53,7 @@ def inspect(
         return {
             "input_shape": list(example.shape[1:]),
             "inputs_read": manifest and manifest.inputs_read(),
+            "kept_channels": kept_channels(module, manifest.edits) if manifest and manifest.edits else None,
             "flops": flops[""],
             "params": count_params(module),
             "layers": _layers(module, flops),
@@ -63,7 +66,7 @@ def inspect(
 def _without_data(model: Artifact | nn.Module, device: torch.device) -> tuple[nn.Module, Tensor]:
     if not isinstance(model, Artifact) or model.preprocessing.shape is None:
         raise PrunelabError("The model's input shape is not known. Give --data, or --input-shape as in 3,32,32.")
-    module, example = clone(model.model).to(device), torch.randn(2, *model.preprocessing.shape, device=device)
+    module, example = plain_copy(model.model).to(device), torch.randn(2, *model.preprocessing.shape, device=device)
     with explained(f"The model cannot run on inputs of shape {model.preprocessing.shape}", "Give --data."):
         infer(module, example)
     return module, example

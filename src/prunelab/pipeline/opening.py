@@ -27,7 +27,8 @@ from prunelab.data.image_files import FolderStore
 from prunelab.data.tables.fitting import fit_rows
 from prunelab.errors import PrunelabError, validated
 from prunelab.models import open_model, read_checkpoint
-from prunelab.models.catalogue import is_registered
+from prunelab.models.catalogue import has_published_weights, is_factory, is_registered
+from prunelab.pipeline.checks import require_several_classes
 from prunelab.pipeline.runtime import runtime
 
 
@@ -73,6 +74,11 @@ def load_model(
 
     dataset = None if data is None else as_data(data, options=TableOptions(seed=seed))
     checkpoint = None if weights is None else read_checkpoint(Path(weights).expanduser())
+    sized_by_data = new_head or not (
+        checkpoint or (pretrained and has_published_weights(str(name))) or is_factory(str(name))
+    )
+    if dataset and dataset.labelled and sized_by_data:
+        require_several_classes(dataset)
     stored = dataset.main.store.shape() if dataset else None
     rows = None
     if dataset and dataset.reading:
@@ -85,12 +91,13 @@ def load_model(
     if from_files and stored and str(name).startswith("timm:"):
         # Its normalisation is for colour, as which grey files can be decoded too.
         stored = (3, *stored[1:])
+    classes = dataset.class_count if dataset and dataset.labelled else None
     with runtime(seed):
         opened = open_model(
             str(name),
             checkpoint,
             shape=asked or stored,
-            classes=dataset.class_count if dataset and dataset.labelled else None,
+            classes=classes,
             pretrained=pretrained,
             new_head=new_head,
         )
@@ -114,6 +121,7 @@ def load_model(
         UNTRAINED[opened.model] = sum_of_weights(opened.model)
     if opened.has_new_head:
         NEW_HEAD[opened.model] = sum_of_weights(opened.model)
+        note(f"{name} was published for other classes, so its head is replaced by one for these {classes}.")
     return Artifact(opened.model.eval(), manifest, trained=opened.trained)
 
 

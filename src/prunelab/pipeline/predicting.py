@@ -17,10 +17,14 @@ from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
 from prunelab.data.tables.reading import holds_rows, open_source
 from prunelab.data.tables.scaling import TablePreprocessing
 from prunelab.data.unlabelled import unlabelled_images
-from prunelab.errors import PrunelabError, explained, validated
-from prunelab.pipeline.checks import require_kind, require_shape
+from prunelab.errors import PrunelabError, explained, listing, validated
+from prunelab.files import as_unicode
+from prunelab.models.checkpoints import require_finite
+from prunelab.pipeline.checks import require_class_list, require_kind, require_shape
 from prunelab.pipeline.runtime import choose_device
-from prunelab.structure.running import clone, infer
+from prunelab.structure.running import infer
+from prunelab.structure.scores import attach_class_scores, require_one_output
+from prunelab.structure.unwrapping import plain_copy
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.registry import as_shipped
 
@@ -55,21 +59,32 @@ def predict(
         module, preprocessing, classes = artifact, ArrayPreprocessing(), None
     else:
         raise PrunelabError("A bare module does not say how a file should be scaled. Pass an Artifact, or a tensor.")
-    module = clone(module).to(where)
+    module = plain_copy(module).to(where)
+    require_finite(module)
+    shipped: nn.Module | None = None
     if isinstance(artifact, Artifact) and (scales := artifact.manifest.quantization):
-        module = as_shipped(module, Deployed(module, preprocessing, classes, scales))
+        shipped = as_shipped(module, Deployed(module, preprocessing, classes, scales))
     unseen: Counter[str] = Counter()
+    is_prepared = False
     for store, rows, files in _chunks(artifact, inputs, validated(TableOptions, options, "data option")):
         if isinstance(store, ColumnStore) and isinstance(preprocessing, TablePreprocessing):
             unseen += store.unseen(preprocessing)
         require_shape(store, "The input", preprocessing)
         feed = Feed(Samples.of(store, torch.zeros(len(rows))), preprocessing, where)
         with explained(f"The model cannot run on these inputs, of shape {store.shape()}"):
-            confidences, numbers = torch.cat([infer(module, x).float().softmax(1) for x, _ in feed.batches()]).max(1)
+            if not is_prepared:
+                require_one_output(module, feed.example(), changes=False)
+                attach_class_scores(module, feed.example())
+                is_prepared = True
+            scores = torch.cat([infer(shipped or module, x).reshape(len(x), -1).float() for x, _ in feed.batches()])
+        require_class_list(classes, scores.shape[1])
+        confidences, numbers = scores.softmax(1).max(1)
+        if len(broken := rows[confidences.isnan().cpu().numpy()]):
+            raise PrunelabError(f"The model's scores are NaN or infinite for row {listing(broken)}. Check that input.")
         for row, number, confidence, file in zip(
             rows.tolist(), numbers.tolist(), confidences.tolist(), files, strict=True
         ):
-            yield Prediction(row, classes[number] if classes else str(number), confidence, file)
+            yield Prediction(row, classes[number] if classes else str(number), confidence, file and as_unicode(file))
     warn_of_unseen(unseen)
 
 

@@ -15,7 +15,10 @@ from prunelab.artifact.quantization import Precision, Quantization
 from prunelab.console import note, warn
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.pipeline.subject import Subject
+from prunelab.structure.feature_info import refresh_feature_info
+from prunelab.structure.kept_channels import KeptChannels
 from prunelab.structure.running import device_of
+from prunelab.structure.scores import detach_class_scores
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ class Result:
     @property
     def model(self) -> nn.Module:
         return self.artifact.model
+
+    def kept_channels(self) -> dict[str, KeptChannels]:
+        """See `Artifact.kept_channels`."""
+        return self.artifact.kept_channels()
 
     def save(self, path: str | PathLike[str], *, force: bool = False) -> Path:
         return self.artifact.save(path, force=force)
@@ -75,9 +82,11 @@ def finished(
     quantization: Quantization | None = None,
 ) -> Artifact:
     """The model on the caller's device and in the caller's modes, with a record of how it was made."""
-    given = dict(subject.given.model.named_modules())
+    detach_class_scores(model)
+    if manifest.edits:
+        refresh_feature_info(model, subject.example)
     for name, module in model.named_modules():
-        module.training = given.get(name, subject.given.model).training
+        module.training = subject.modes.get(name, subject.modes[""])
     versions = {package: version(package) for package in ("prunelab", "torch", "torchvision", "timm")}
     step = step | {"data_fingerprint": subject.data.main.fingerprint(), "versions": versions}
     update = {"measurements": measurements, "provenance": (*manifest.provenance, step)}

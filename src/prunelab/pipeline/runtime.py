@@ -34,6 +34,9 @@ def runtime(
     chosen = choose_device(device)
     with ExitStack() as stack:
         stack.enter_context(quietly(quiet))
+        if torch.is_inference_mode_enabled():
+            # Tensors made in it can be neither trained nor changed in place afterwards.
+            stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.random.fork_rng([chosen] if chosen.type == "cuda" else []))
         # A Dataset's own transforms may draw from these two.
         stack.callback(random.setstate, random.getstate())

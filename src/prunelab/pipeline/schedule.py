@@ -38,8 +38,16 @@ class Schedule:
         # Mirrored digits and letters are other symbols, and grey images are mostly those.
         photos = subject.data.kind == "images" and shape[0] == 3
         recipe = self._options.recipe(
-            subject.model, fresh=fresh, photos=photos, rows=bool(subject.data.reading), device=feed.device
+            subject.model,
+            fresh=fresh,
+            photos=photos,
+            rows=bool(subject.data.reading),
+            device=feed.device,
+            published=subject.is_published,
         )
+        if self._per_phase and self._options.keep_best is None:
+            # As in the papers.
+            recipe = replace(recipe, keep_best=False)
         epoch = feed.steps_per_epoch(recipe.batch_size)
         steps, decay = self._steps or self._epochs * epoch, (self._options.decay_epochs or 0) * epoch
         return Trainer(feed, replace(recipe, decay_steps=decay, period=steps if self._per_phase else 0), steps)

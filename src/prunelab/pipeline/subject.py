@@ -30,10 +30,11 @@ from prunelab.errors import PrunelabError, listing, unknown, validated
 from prunelab.evaluation import Measurement, measure
 from prunelab.evaluation.measurement import predictions
 from prunelab.models import ModelSpec, recognise
-from prunelab.pipeline.checks import require_fit
+from prunelab.pipeline.checks import Use, prepare, require_classes
 from prunelab.pipeline.gathering import ModelLike
 from prunelab.pipeline.opening import fitted, load_model
-from prunelab.structure.running import clone, infer
+from prunelab.structure.running import infer
+from prunelab.structure.unwrapping import plain_copy
 from prunelab.targets.deployed import Deployed
 
 PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit"]
@@ -41,13 +42,17 @@ PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit"
 
 @dataclass(frozen=True)
 class Subject:
-    """`model` is a copy, in eval mode on `device`. `given` is the caller's, which is never run or changed."""
+    """`model` is a plain copy, in eval mode on `device`. `given` is the caller's, which is never run or changed.
+
+    `modes` says, by module of the copy, whether the caller had it in training mode.
+    """
 
     given: Artifact
     model: nn.Module
     data: Data
     device: torch.device
     bare: bool
+    modes: dict[str, bool]
 
     @classmethod
     def of(
@@ -58,6 +63,7 @@ class Subject:
         device: torch.device,
         seed: int,
         new_head: bool = False,
+        use: Use = "change",
     ) -> "Subject":
         if isinstance(model, str | PathLike):
             model = load_model(model, data, seed=seed, new_head=new_head)
@@ -65,21 +71,25 @@ class Subject:
         artifact = _wrapped(model, data, preprocessing) if isinstance(model, nn.Module) else model
         if not isinstance(artifact, Artifact):
             raise PrunelabError(f"A model is an nn.Module, an Artifact or a name, not a {type(model).__name__}.")
-        data = data.labelled_as(artifact.manifest.classes)
+        known = artifact.manifest.classes
         if isinstance(preprocessing, str):
             if preprocessing != "fit":
                 raise unknown("preprocessing", preprocessing, ["fit"])
-            artifact = replace(artifact, manifest=artifact.manifest.model_copy(update=fitted(data, seed)))
+            artifact = _updated(artifact, fitted(data.labelled_as(known), seed))
             preprocessing = None
         if isinstance(preprocessing, Mapping):
             preprocessing = validated(ArrayPreprocessing, preprocessing, "preprocessing")
         chosen = preprocessing or artifact.preprocessing
         if chosen.shape is None:
             chosen = chosen.model_copy(update={"shape": data.main.store.shape()})
-        settled = {"preprocessing": chosen, "classes": artifact.manifest.classes or data.classes}
-        artifact = replace(artifact, manifest=artifact.manifest.model_copy(update=settled))
-        subject = cls(artifact, clone(artifact.model).to(device).eval(), data, device, bare)
-        require_fit(artifact, subject.model, data, device)
+        artifact, module = _updated(artifact, {"preprocessing": chosen}), plain_copy(artifact.model)
+        modes = {name: each.training for name, each in module.named_modules()}
+        count = prepare(artifact, module.to(device).eval(), data, device, use)
+        data = data.labelled_as(known)
+        require_classes(data, count, are_named=known is not None)
+        # Beside unlabelled inputs, a test set's names need not cover the model's classes.
+        classes = known or (data.classes if len(data.classes or ()) == count else None)
+        subject = cls(_updated(artifact, {"classes": classes}), module, data, device, bare, modes)
         return subject if data.labelled else subject._labelled_by_the_model()
 
     def _labelled_by_the_model(self) -> "Subject":
@@ -111,6 +121,12 @@ class Subject:
     @property
     def example(self) -> Tensor:
         return self.feed(self.data.main).example()
+
+    @property
+    def is_published(self) -> bool:
+        """Whether the model, or its backbone, is one of timm's or torchvision's."""
+        libraries = {type(each).__module__.partition(".")[0] for each in self.model.modules()}
+        return bool(libraries & {"timm", "torchvision"})
 
     @property
     def has_new_head(self) -> bool:
@@ -183,6 +199,10 @@ class Subject:
                 note(everything)
             return self.data.main
         return split(self.data, record).test
+
+
+def _updated(artifact: Artifact, fields: dict[str, Any]) -> Artifact:
+    return replace(artifact, manifest=artifact.manifest.model_copy(update=fields))
 
 
 def _wrapped(model: nn.Module, data: Data, preprocessing: PreprocessingLike | None) -> Artifact:

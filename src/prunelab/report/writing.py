@@ -1,6 +1,7 @@
 """write_report()"""
 
 import base64
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -10,7 +11,8 @@ import jinja2
 
 from prunelab.artifact import is_artifact
 from prunelab.errors import PrunelabError, explained, unknown
-from prunelab.files import write_text
+from prunelab.files import replacing
+from prunelab.outputs import REPORT, REPORT_LISTING, already_there, report_files, require_apart
 from prunelab.report.figures import Charts, Figure
 from prunelab.report.one_artifact import artifact_results
 from prunelab.report.section import Section
@@ -21,9 +23,6 @@ from prunelab.study.folder import StudyFolder, is_study
 from prunelab.study.rows import Contest
 from prunelab.study.spec import IntervalKind
 
-PAGE = "report.html"
-# Lists the tables and figures that were written, so that the next report removes only its own.
-LISTING = ".report-files"
 SECTIONS = (
     accuracy.accuracy,
     accuracy.f1,
@@ -52,11 +51,20 @@ class Report:
 
 
 def write_report(
-    folder: str | PathLike[str], out: str | PathLike[str] | None = None, *, interval: str | None = None
+    folder: str | PathLike[str],
+    out: str | PathLike[str] | None = None,
+    *,
+    interval: str | None = None,
+    force: bool = False,
 ) -> Report:
-    """Write report.html, tables/ and figures/ for a study or an artifact: in its own folder, or in `out`."""
+    """Write report.html, tables/ and figures/ for a study or an artifact: in its own folder, or in `out`.
+
+    An earlier report is replaced. Any other file in its way is replaced only with `force`.
+    """
     source = Path(folder).expanduser()
     destination = source if out is None else Path(out).expanduser()
+    if destination.resolve() != source.resolve():
+        require_apart(destination, [source])
     results = _results(source, interval)
     with explained(f"Cannot make a report of {source}", "Its results may be damaged."):
         contests = Contest.all_of(results)
@@ -75,9 +83,9 @@ def write_report(
         seeds=len({cell.seed for cell in results.index.cells if cell.kind != "search"}),
         interval=INTERVALS[results.index.interval],
     )
-    files = _write_files(destination, [item for _, found in chapters for section in found for item in section.items])
-    write_text(destination / PAGE, page)
-    return Report(destination / PAGE, answers, cautions, files)
+    texts = _texts([item for _, found in chapters for section in found for item in section.items])
+    _write_files(destination, {REPORT_LISTING: "\n".join(texts), **texts, REPORT: page}, force)
+    return Report(destination / REPORT, answers, cautions, [destination / name for name in texts])
 
 
 def _results(folder: Path, interval: str | None) -> Results:
@@ -100,7 +108,7 @@ def _chapters(results: Results, contests: list[Contest]) -> list[tuple[str, list
     return [*chapters, ("", [*record.search(results), *record.problems(results)])]
 
 
-def _write_files(folder: Path, items: list[Table | Figure]) -> list[Path]:
+def _texts(items: list[Table | Figure]) -> dict[str, str]:
     texts = {}
     for item in items:
         if isinstance(item, Figure):
@@ -108,12 +116,20 @@ def _write_files(folder: Path, items: list[Table | Figure]) -> list[Path]:
         else:
             forms = {"csv": item.csv(), "md": item.markdown(), "tex": item.latex()}
             texts |= {f"tables/{item.name}.{suffix}": text for suffix, text in forms.items()}
-    for name, text in texts.items():
-        write_text(folder / name, text)
-    if (folder / LISTING).is_file():
-        stale = set((folder / LISTING).read_text(encoding="utf-8").split()) - texts.keys()
-        for file in [*folder.glob("figures/*"), *folder.glob("tables/*")]:
-            if file.relative_to(folder).as_posix() in stale:
-                file.unlink()
-    write_text(folder / LISTING, "\n".join(texts))
-    return [folder / name for name in texts]
+    return texts
+
+
+def _write_files(folder: Path, texts: dict[str, str], force: bool) -> None:
+    """None takes its place until all are written."""
+    earlier, files = report_files(folder), {folder / name: text for name, text in texts.items()}
+    for file in files:
+        if file.parent != folder and file.parent.is_symlink():
+            raise PrunelabError(f"{file.parent} is a link, and a report stays in its folder. Choose another --out.")
+        if file.is_dir() or (file.exists() and file not in earlier and not force):
+            raise PrunelabError(f"{file} is a folder. Choose another --out.") if file.is_dir() else already_there(file)
+    with ExitStack() as stack:
+        # The listing takes its place first, so that a kill leaves no file of the report that is not known as one.
+        for file, text in reversed(files.items()):
+            stack.enter_context(replacing(file)).write_text(text, encoding="utf-8", newline="")
+    for file in earlier - files.keys():
+        file.unlink(missing_ok=True)

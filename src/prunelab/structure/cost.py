@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from prunelab.errors import PrunelabError
+from prunelab.structure.backends import setting
 from prunelab.structure.running import WEIGHT_LAYERS, infer
 
 MULTIPLYING = (*WEIGHT_LAYERS, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Bilinear)
@@ -78,8 +79,7 @@ def _count(model: nn.Module, inputs: Tensor) -> Counter[str]:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         if any(isinstance(module, nn.RNNBase) for module in names):
             for backend in (torch.backends.mkldnn, torch.backends.cudnn):
-                stack.callback(setattr, backend, "enabled", backend.enabled)
-                backend.enabled = False  # type: ignore[attr-defined]
+                stack.enter_context(setting(backend, "enabled", False))
         for module in names:
             stack.enter_context(module.register_forward_pre_hook(begin))
             stack.enter_context(module.register_forward_hook(end))

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from prunelab.errors import PrunelabError, explained
+from prunelab.structure.backends import backward_in_eval_mode
 from prunelab.structure.graph import Graph, operation
 from prunelab.structure.linear_ops import inference_state
 from prunelab.structure.program import Program, Step
@@ -44,6 +45,7 @@ def fisher_passes(graph: Graph, watchers: Iterable[Watcher], batches: Iterable[T
     for batch in batches:
         with (
             torch.enable_grad(),
+            backward_in_eval_mode(graph.model),
             explained("prunelab cannot take gradients through this model", "Try --method thinet."),
         ):
             logits = program.run({graph.input: batch}, state, grad=True)[graph.logits]

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from prunelab.console import silenced
 from prunelab.errors import PrunelabError, first_line
+from prunelab.structure.backends import exportable
 from prunelab.structure.running import evaluating, logits_of
 
 CONVOLUTION_OPS = {"conv1d", "conv2d", "conv3d"}
@@ -42,11 +43,13 @@ class Graph:
 
     @cached_property
     def fed(self) -> set[Node]:
-        """The nodes that depend on the input."""
-        fed = {self.input}
-        for node in self.nodes:
-            if fed.intersection(node.all_input_nodes):
-                fed.add(node)
+        """The nodes that depend on the input, also by being filled in place with values that do."""
+        fed, count = {self.input}, 0
+        while count < (count := len(fed)):
+            for node in self.nodes:
+                if fed.intersection(node.all_input_nodes):
+                    fed.add(node)
+                    fed.update(written_by(node))
         return fed
 
     def state(self) -> dict[Node, Any]:
@@ -58,7 +61,7 @@ def capture(model: nn.Module, example: Tensor, any_batch: bool = False) -> Graph
     shapes = torch.export.ShapesCollection()
     shapes[inputs := example.clone()] = {0: torch.export.Dim.DYNAMIC} if any_batch else {}
     try:
-        with evaluating(model), silenced():
+        with evaluating(model), silenced(), exportable():
             exported = torch.export.export(model, (inputs,), dynamic_shapes=shapes if any_batch else None, strict=False)
     except Exception as error:
         raise ExportError(export_failure(error)) from error
@@ -87,6 +90,17 @@ def capture(model: nn.Module, example: Tensor, any_batch: bool = False) -> Graph
 def operation(node: Node) -> str:
     """The operation's plain name: `add` for aten.add.Tensor, and for aten.add_.Tensor too."""
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
+
+
+def written_by(node: Node) -> list[Node]:
+    """The tensor that an operation changes in place, then the one that it is a view of, and so on."""
+    written: list[Node] = []
+    if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+        while (schema := getattr(node.target, "_schema", None)) and schema.returns and schema.returns[0].alias_info:
+            if not isinstance(source := node.args[0], Node):
+                break
+            written.append(node := source)
+    return written
 
 
 def arguments(node: Node) -> dict[str, Any]:

@@ -16,7 +16,10 @@ WEIGHT_LAYERS = (nn.Linear, CONVOLUTIONS)
 
 
 def logits_of(output: Any) -> Tensor:
-    """The class scores in a model's output: itself, its `logits`, or its first tensor."""
+    """The class scores in a model's output: itself, its `logits`, or its first tensor.
+
+    The last is for training, when auxiliary heads add theirs. `require_one_output` rules it out in eval mode.
+    """
     while not isinstance(output, Tensor):
         if isinstance(output, Mapping) and output:
             output = output["logits"] if "logits" in output else next(iter(output.values()))
@@ -46,7 +49,7 @@ def close(actual: Tensor, expected: Tensor, share: float = 1e-3) -> bool:
 
 
 def clone(model: nn.Module) -> nn.Module:
-    with explained("The model cannot be copied", "Remove weight_norm or pruning hooks and cached outputs first."):
+    with explained("The model cannot be copied", "Remove the outputs that it keeps as attributes."):
         return copy.deepcopy(model)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from prunelab.console import note, quietly
 from prunelab.errors import PrunelabError
+from prunelab.outputs import require_apart
 from prunelab.pipeline.runtime import require_at_least
 from prunelab.study.arms import all_arms, check, spelt
 from prunelab.study.dispatch import Dispatcher
@@ -61,6 +62,7 @@ def run_study(
             plan = _Plan(file, profile, None if data is None else str(data), trust_code)
             if dry_run or folder is None:
                 return plan.preview(folder)
+            require_apart(folder.path, [file.name if file.text and file.folder else None, *plan.inputs])
             with executor_for(workers, ray, gpus_per_cell, threads, device) as executor, folder.locked(force):
                 return plan.run(folder, Dispatcher(folder, executor, retry_failed))
     finally:
@@ -81,6 +83,16 @@ class _Plan:
         self._arms = [arms[self._spec.models.index(setting.entry)] for setting in self._settings]
         self._searches = [list(search_cells(self._spec, setting)) for setting in self._settings]
         self._searched = [each for cells in self._searches for each in cells]
+
+    @property
+    def inputs(self) -> list[str | None]:
+        """The names of all that the study reads."""
+        models = [model for setting in self._settings for model in setting.models.values()]
+        data = [setting.data for setting in self._settings]
+        return [
+            *(name for model in models for name in (model.name, model.weights, model.base)),
+            *(name for each in data for name in (each.path, each.val, each.test, *each.robustness)),
+        ]
 
     def run(self, folder: StudyFolder, dispatcher: Dispatcher) -> Results:
         if self._searched:

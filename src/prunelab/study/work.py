@@ -1,6 +1,5 @@
 """Running one cell, in whatever process. Nothing is written here: the result goes back to the driver."""
 
-import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from prunelab.evaluation import Measurement
 from prunelab.pipeline.results import Result
 from prunelab.pipeline.runtime import choose_device, runtime
 from prunelab.pipeline.subject import Subject
+from prunelab.scratch import scratch_folder
 from prunelab.study.folder import artifact_files
 from prunelab.study.results import Record, record_of
 from prunelab.study.task import Task
@@ -32,11 +32,11 @@ class Outcome:
 def run_cell(task: Task, baseline: Outcome | None, threads: int, device: str | None) -> Outcome:
     """Whatever goes wrong in the cell is its result."""
     described = task.model_dump(mode="json", exclude_defaults=True)
-    with collected_warnings() as warnings, tempfile.TemporaryDirectory() as scratch:
+    with collected_warnings() as warnings, scratch_folder() as scratch:
         try:
             with runtime(task.seed, threads, device, quiet=True):
-                result = _run(task, baseline, device, Path(scratch))
-            files = {} if task.kind == "search" else artifact_files(result.save(Path(scratch, "result")))
+                result = _run(task, baseline, device, scratch)
+            files = {} if task.kind == "search" else artifact_files(result.save(scratch / "result"))
         except Exception as error:
             cause = str(error) if isinstance(error, PrunelabError) else f"{type(error).__name__}: {first_line(error)}."
             status = "out_of_reach" if isinstance(error, OutOfReachError) else "failed"
@@ -54,6 +54,8 @@ def opened(files: dict[str, bytes], base: nn.Module | str | None, folder: Path) 
 def _run(task: Task, baseline: Outcome | None, device: str | None, scratch: Path) -> Result:
     data = task.data.read(task.model, task.seed)
     keywords: dict[str, Any] = {**task.keywords(), "device": device}
+    # Methods are compared at equal training, and the papers report the last epoch.
+    keywords["training"] = {"keep_best": False} | task.training
     if baseline is None or task.from_scratch:
         model = task.model.open(data, task.seed, new_head=bool(task.steps or task.epochs))
     else:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from prunelab.data.tables.scaling import (
     TablePreprocessing,
     kept_features,
 )
-from prunelab.structure.running import clone, logits_of
+from prunelab.structure.running import logits_of, runs
+from prunelab.structure.scores import OneScore, detach_class_scores
+from prunelab.structure.unwrapping import plain_copy
 
 Runner = Callable[[Tensor], Tensor]
 
@@ -42,7 +45,8 @@ class Deployed(nn.Module):
     ) -> None:
         super().__init__()
         assert preprocessing.shape is not None
-        self.model, self.preprocessing, self.classes = clone(model).cpu().float(), preprocessing, classes
+        self.model, self.preprocessing, self.classes = plain_copy(model).cpu().float(), preprocessing, classes
+        detach_class_scores(self.model)
         self.quantization = quantization
         self.shape: tuple[int, ...] = preprocessing.shape
         buffers: dict[str, Tensor | None] = dict.fromkeys(["kept", "mean", "std", "low", "high"])
@@ -62,6 +66,21 @@ class Deployed(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return logits_of(self.model(self.scaled(x))).reshape(x.shape[0], -1)
 
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """That of the inputs: int64 for a model that takes only whole numbers, such as token ids."""
+        if self.mean is not None or runs(self.model, inputs := torch.zeros(2, *self.shape)):
+            return torch.float32
+        return torch.int64 if runs(self.model, inputs.long()) else torch.float32
+
+    @cached_property
+    def one_score(self) -> OneScore | None:
+        return OneScore.of(self.model, self.scaled(self.made_up_inputs(2)))
+
+    def class_scores(self, output: Tensor) -> Tensor:
+        """A logit for each class, from what the export gives."""
+        return self.one_score.logits(output) if output.shape[1] == 1 and self.one_score else output
+
     def scaled(self, x: Tensor) -> Tensor:
         """The model's inputs, from the export's."""
         if self.kept is not None:
@@ -74,12 +93,16 @@ class Deployed(nn.Module):
     def unscaled(self, x: Tensor) -> Tensor:
         """The export's inputs, from the model's. Features that the model does not read are 0."""
         if self.mean is not None and self.std is not None:
-            x = (x.double() * self.std + self.mean).float()
+            x = x.double() * self.std + self.mean
+        x = x.to(self.dtype)
         return x if self.kept is None else x.new_zeros(len(x), *self.shape).index_copy_(1, self.kept, x)
 
     def made_up_inputs(self, count: int) -> Tensor:
         """Seeded, and near what the model is used to. A table's have a missing and an infinite value."""
         generator = torch.Generator().manual_seed(0)
+        if self.dtype == torch.int64:
+            # Every vocabulary has a first entry, and not all have a second.
+            return torch.zeros(count, *self.shape, dtype=self.dtype)
         if self.mean is None or self.std is None or len(self.shape) > 1:
             return torch.rand(count, *self.shape, generator=generator)
         inputs = torch.zeros(count, *self.shape)
@@ -97,7 +120,7 @@ class Deployed(nn.Module):
         """Each value is JSON."""
         entries: dict[str, Any] = {"classes": self.classes, "input_shape": self.shape, "inputs": self.input_names()}
         if isinstance(given := self.preprocessing, ArrayPreprocessing) and len(self.shape) == 3:
-            entries |= {"crop": given.crop, "interpolation": given.interpolation}
+            entries |= given.model_dump(include={"crop", "crop_mode", "interpolation"})
         return {key: json.dumps(value) for key, value in entries.items() if value is not None}
 
 
@@ -106,12 +129,13 @@ class Unscaled:
     """A feed's inputs as an export takes them."""
 
     feed: Feed
+    dtype: torch.dtype = torch.float32
 
     def take(self, positions: Tensor) -> Tensor:
         preprocessing, samples = self.feed.preprocessing, self.feed.samples
         stored = samples.store.read(samples.rows[positions], preprocessing).cpu()
         if not isinstance(preprocessing, ArrayPreprocessing) or preprocessing.mean is None:
-            return stored.float()
+            return stored.to(self.dtype)
         return preprocessing.model_copy(update={"mean": (0.0,), "std": (1.0,)})(stored)
 
     def spread(self, count: int) -> Tensor:

@@ -1,5 +1,6 @@
 """A torch.export program with a free batch size, which the ONNX export starts from too."""
 
+import io
 from pathlib import Path
 
 import torch
@@ -7,6 +8,7 @@ from torch.export import Dim, ExportedProgram
 
 from prunelab.console import silenced
 from prunelab.errors import PrunelabError
+from prunelab.structure.backends import exportable
 from prunelab.structure.graph import export_failure
 from prunelab.targets.deployed import Deployed, Runner
 
@@ -15,7 +17,7 @@ def program_of(deployed: Deployed, batch: int | None = None) -> ExportedProgram:
     """For one `batch` size, or for any."""
     shapes = None if batch else ({0: Dim.DYNAMIC},)
     try:
-        with silenced(), torch.no_grad():
+        with silenced(), exportable(), torch.no_grad():
             return torch.export.export(deployed, (deployed.made_up_inputs(batch or 2),), dynamic_shapes=shapes)
     except Exception as error:
         raise PrunelabError(f"{export_failure(error)} Every export format starts from that graph.") from error
@@ -27,6 +29,8 @@ def write_pt2(deployed: Deployed, path: Path) -> Runner:
     # They would be stored as a pickle.
     program.example_inputs = None
     with silenced():
-        torch.export.save(program, path, extra_files=deployed.metadata())
+        # PyTorch's own writer aborts the process if a write fails.
+        torch.export.save(program, content := io.BytesIO(), extra_files=deployed.metadata())
+        path.write_bytes(content.getbuffer())
         run: Runner = torch.export.load(path).module()
     return run

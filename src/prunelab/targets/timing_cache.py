@@ -2,20 +2,17 @@
 
 import hashlib
 import json
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Annotated
 
 import torch
-from platformdirs import user_cache_path
 from pydantic import BaseModel, Field
 
 from prunelab.errors import PrunelabError
-from prunelab.files import read_json, write_text
+from prunelab.files import cache_folder, read_json, write_text
 from prunelab.targets.timing import LEAST_CPU_SHARE
 
 # Changes whenever the way of timing a layer does.
@@ -40,8 +37,8 @@ class TimingCache:
     def __init__(self, runtime: str, batch: int, threads: int) -> None:
         self._machine: dict[str, str | int] = {"processor": processor(), "runtime": runtime, "method": METHOD}
         self._machine |= {"batch": batch, "threads": threads}
-        folder = Path(os.environ.get("PRUNELAB_CACHE") or user_cache_path("prunelab")).expanduser()
-        self.file = folder / f"timings-{hashlib.sha256(json.dumps(self._machine).encode()).hexdigest()[:16]}.json"
+        digest = hashlib.sha256(json.dumps(self._machine).encode()).hexdigest()[:16]
+        self.file = cache_folder() / f"timings-{digest}.json"
         self.seconds = self._read()
 
     def fill(self, keys: Sequence[str], measure: Callable[[], Sequence[float]]) -> None:

@@ -60,7 +60,7 @@ class Descent:
         self._scaler.scale(value).backward(inputs=self._moved)
         self._scaler.unscale_(self._optimizer)
         if self._recipe.clip:
-            nn.utils.clip_grad_norm_(self._moved, self._recipe.clip, foreach=True)
+            nn.utils.clip_grad_norm_(self._moved, self._recipe.clip)
         for hook in self._hooks:
             hook.after_backward()
         self._scaler.step(self._optimizer)

@@ -77,7 +77,7 @@ class Journal:
     def write(self, number: int, entry: State) -> None:
         started = time.monotonic()
         try:
-            with replacing(self._file(number)) as scratch:
+            with replacing(self._file(number), locks=False) as scratch:
                 torch.save(entry, scratch)
         except PrunelabError as error:
             # The result is smaller than a checkpoint, and may yet fit.

@@ -1,25 +1,28 @@
 """The training loop, which also keeps the count of gradient steps."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from prunelab.console import note, progress
 from prunelab.data import Feed
 from prunelab.structure.running import channels_last, modes_kept
+from prunelab.structure.tensors import named_tensors
 from prunelab.training.descent import Descent, Turn
 from prunelab.training.hooks import Hook, KeepZeros
 from prunelab.training.journal import Journal, Stage, State
+from prunelab.training.keep_best import KeepBest, Validation
 from prunelab.training.losses import Loss, label_loss
 from prunelab.training.settings import Recipe
 
 # Reading the loss makes a GPU wait, so it is looked at only this often.
 STEPS_BETWEEN_CHECKS = 20
+HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclass
@@ -63,31 +66,52 @@ class Trainer:
         hooks: Sequence[Hook] = (),
         keep_zeros: bool = True,
         label: str = "Training",
+        validation: Validation | None = None,
     ) -> None:
         """One phase, with its own optimiser and schedule."""
-        self.take_turns(
-            model, steps, loss, [Turn(self.feed, self.recipe, hooks=hooks)], keep_zeros=keep_zeros, label=label
-        )
+        turn = Turn(self.feed, self.recipe, hooks=hooks)
+        self.take_turns(model, steps, loss, [turn], keep_zeros=keep_zeros, label=label, validation=validation)
 
     def take_turns(
-        self, model: nn.Module, steps: int, loss: Loss, turns: Sequence[Turn], *, keep_zeros: bool = True, label: str
+        self,
+        model: nn.Module,
+        steps: int,
+        loss: Loss,
+        turns: Sequence[Turn],
+        *,
+        keep_zeros: bool = True,
+        label: str,
+        validation: Validation | None = None,
     ) -> None:
-        """One phase in which the turns alternate, a step each. If none moves the weights, the model is in eval mode."""
+        """One phase in which the turns alternate, a step each. If none moves the weights, the model is in eval mode.
+
+        With `validation`, it ends with the best weights that it passed through, unless the recipe wants the last.
+        """
         if steps > self.remaining:
             raise RuntimeError(f"A phase asks for {steps} steps, and {self.remaining} are left.")
         if steps == 0 or self.diverged:
             return
         before = {key: value.clone() for key, value in model.state_dict().items()}
-        with modes_kept(model), channels_last(model, self.feed.example()), _trainable(model) as weights:
+        keeper = None
+        if validation and len(validation.feed):
+            keeper = KeepBest(model, validation.sized_for(steps * self.recipe.batch_size), steps, self.recipe.keep_best)
+        with (
+            modes_kept(model),
+            _in_float32(model),
+            channels_last(model, self.feed.example()),
+            _trainable(model) as weights,
+        ):
             model.train(any(turn.weights for turn in turns))
-            zeros = [KeepZeros(model)] if keep_zeros else []
-            descents = [Descent(model, weights, loss, turn, [*turn.hooks, *zeros], steps) for turn in turns]
+            last: list[Hook] = [*([KeepZeros(model)] if keep_zeros else []), *filter(None, [keeper])]
+            descents = [Descent(model, weights, loss, turn, [*turn.hooks, *last], steps) for turn in turns]
             phase = _Phase(model, descents, self.feed.device)
             phase.run(self.journal.stage(f"{label}, {steps} steps", model), steps, label)
         self.spent += phase.done
         if not phase.total.isfinite() or not all(weight.isfinite().all() for weight in weights):
             self.diverged = True
             model.load_state_dict(before)
+        elif keeper:
+            keeper.finish()
 
 
 class _Phase:
@@ -135,3 +159,23 @@ def _trainable(model: nn.Module) -> Iterator[list[nn.Parameter]]:
     finally:
         for parameter in thawed:
             parameter.requires_grad_(False)
+
+
+@contextmanager
+def _in_float32(model: nn.Module) -> Iterator[None]:
+    """In 16 bits, small updates round to nothing and Adam's squares to zero. Each tensor gets its type back."""
+    halves = {name: each.dtype for name, each in named_tensors(model).items() if each.dtype in HALVES}
+
+    def cast(types: Mapping[str, torch.dtype]) -> None:
+        for name, tensor in named_tensors(model).items():
+            tensor.data = tensor.data.to(types.get(name, tensor.dtype))
+
+    def widened(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return tuple(x.float() if x.dtype in HALVES else x for x in inputs)
+
+    with ExitStack() as stack:
+        if halves:
+            cast(dict.fromkeys(halves, torch.float32))
+            stack.callback(cast, halves)
+            stack.enter_context(model.register_forward_pre_hook(widened))
+        yield

@@ -16,6 +16,19 @@ from prunelab.training.soap import Soap
 Optimizer: TypeAlias = Literal["sgd", "adam", "adamw", "soap"]
 Schedule: TypeAlias = Literal["cosine", "onecycle", "step", "constant"]
 
+# For timm's and torchvision's weights. Many were trained at scales that SGD's usual rate wrecks.
+PUBLISHED_RATE = 3e-4
+
+
+def suits_sgd(model: nn.Module) -> bool:
+    """Convolutions with BatchNorm, and no attention."""
+    convolves = any(isinstance(module, CONVOLUTIONS) for module in model.modules())
+    return convolves and bool(batch_norms(model)) and not _attends(model)
+
+
+def _attends(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.LayerNorm | nn.MultiheadAttention) for module in model.modules())
+
 
 class TrainingOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -29,6 +42,7 @@ class TrainingOptions(BaseModel):
     mixed_precision: bool | None = None
     clip: float | None = Field(None, ge=0)
     decay_epochs: int | None = Field(None, ge=1)
+    keep_best: bool | None = None
 
     @field_validator("optimizer", "schedule", "augment", mode="before")
     @classmethod
@@ -40,16 +54,21 @@ class TrainingOptions(BaseModel):
         words = value.lower().replace("one-cycle", "onecycle").replace("-", ",").replace("+", ",").split(",")
         return ",".join(sorted(word.strip() for word in words))
 
-    def recipe(self, model: nn.Module, *, fresh: bool, photos: bool, rows: bool, device: torch.device) -> "Recipe":
-        """Fill in the rest. `fresh` is for untrained weights, `photos` for colour images, `rows` for tables."""
-        modules = list(model.modules())
-        convolutional = any(isinstance(module, CONVOLUTIONS) for module in modules)
-        attends = any(isinstance(module, nn.LayerNorm | nn.MultiheadAttention) for module in modules)
-        optimizer = self.optimizer or ("sgd" if convolutional and batch_norms(model) and not attends else "adamw")
+    def recipe(
+        self, model: nn.Module, *, fresh: bool, photos: bool, rows: bool, device: torch.device, published: bool = False
+    ) -> "Recipe":
+        """Fill in the rest. `fresh` is for untrained weights, `photos` for colour images, `rows` for tables.
+
+        `published` is for weights that began as a library's. A rate that is given without an optimiser is SGD's
+        wherever that suits the model.
+        """
+        published = published and not fresh
+        optimizer = self.optimizer or ("sgd" if suits_sgd(model) and (self.lr or not published) else "adamw")
         if optimizer == "sgd":
             lr, decay = (0.1 if fresh else 0.01), 5e-4
         else:
-            lr, decay = (1e-3 if fresh or not attends else 1e-4), (0.01 if optimizer == "adamw" else 0.0)
+            lr = 1e-4 if _attends(model) and not fresh else PUBLISHED_RATE if published else 1e-3
+            decay = 0.01 if optimizer == "adamw" else 0.0
         if rows and optimizer != "sgd":
             lr = 2e-3
         return Recipe(
@@ -61,6 +80,7 @@ class TrainingOptions(BaseModel):
             augment=self.augment or ("crop,flip" if photos else "none"),
             mixed_precision=device.type == "cuda" if self.mixed_precision is None else self.mixed_precision,
             clip=(1.0 if rows and not fresh else 0.0) if self.clip is None else self.clip,
+            keep_best=self.keep_best is not False,
         )
 
 
@@ -79,6 +99,8 @@ class Recipe:
     decay_steps: int = 0
     # The steps of each phase, if they are not shares of a total. The schedule starts again after so many.
     period: int = 0
+    # Whether a phase ends with its best weights on validation data, or with its last.
+    keep_best: bool = True
 
     def make_optimizer(self, parameters: list[dict[str, Any]]) -> torch.optim.Optimizer:
         if self.optimizer == "sgd":

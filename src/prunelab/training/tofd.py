@@ -16,6 +16,7 @@ from torch.nn.functional import cross_entropy, layer_norm
 from prunelab.structure.running import WEIGHT_LAYERS, find_head, infer, logits_of, record_calls
 from prunelab.training.descent import Turn
 from prunelab.training.hooks import Hook
+from prunelab.training.keep_best import Validation
 from prunelab.training.loop import Trainer
 from prunelab.training.losses import Forward, softened_divergence
 
@@ -41,7 +42,7 @@ class Heads(nn.Module):
     def attached(self) -> Iterator[None]:
         def tap(layer: nn.Module, inputs: object, output: Tensor) -> None:
             channels_first = output.movedim(-1, 1) if isinstance(layer, nn.Linear) else output
-            pooled = channels_first.reshape(*channels_first.shape[:2], -1).mean(2)
+            pooled = channels_first.reshape(*channels_first.shape[:2], -1).mean(2).float()
             self._pooled[layer] = layer_norm(pooled, pooled.shape[1:])
 
         with ExitStack() as hooks:
@@ -75,7 +76,13 @@ def orthogonality(matrix: Tensor) -> Tensor:
 
 
 def fit_with_tofd(
-    trainer: Trainer, student: nn.Module, teacher: nn.Module, steps: int, hooks: Sequence[Hook], keep_zeros: bool
+    trainer: Trainer,
+    student: nn.Module,
+    teacher: nn.Module,
+    steps: int,
+    hooks: Sequence[Hook],
+    keep_zeros: bool,
+    validation: Validation | None = None,
 ) -> None:
     """The teacher's heads are trained first, out of the same `steps`."""
     example = trainer.feed.example()
@@ -104,4 +111,12 @@ def fit_with_tofd(
         heads_only = Turn(trainer.feed, trainer.recipe, weights=False, aids=[*taught.parameters()], aid_rate=5)
         trainer.take_turns(teacher, first, teacher_loss, [heads_only], label="Teacher's heads")
         turn = Turn(trainer.feed, trainer.recipe, aids=[*learning.parameters(), *maps], hooks=hooks)
-        trainer.take_turns(student, steps - first, student_loss, [turn], keep_zeros=keep_zeros, label="Fine-tuning")
+        trainer.take_turns(
+            student,
+            steps - first,
+            student_loss,
+            [turn],
+            keep_zeros=keep_zeros,
+            label="Fine-tuning",
+            validation=validation,
+        )

@@ -16,6 +16,7 @@ from prunelab.data.tables.packets import PacketStore
 from prunelab.data.tables.scaling import PAYLOAD_BYTES
 from prunelab.data.tables.table_file import ROWS_PER_CHUNK
 from prunelab.errors import PrunelabError
+from prunelab.files import as_unicode
 
 
 def capture_files(path: Path) -> list[Path]:
@@ -27,7 +28,7 @@ class Captures:
     def __init__(self, path: Path, drop: tuple[str, ...]) -> None:
         self._path, self._drop = path, drop
         places = {file: file.relative_to(path).parts for file in capture_files(path)}
-        self.labels = {file: parts[0] if len(parts) > 1 else None for file, parts in places.items()}
+        self.labels = {file: as_unicode(parts[0]) if len(parts) > 1 else None for file, parts in places.items()}
         if any(len(parts) > 2 and parts[0].lower() in PARTS for parts in places.values()):
             raise PrunelabError(f"{path} has a folder for each split. Name them apart: --data {path}/train --test ...")
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from prunelab.console import progress
 from prunelab.data import Feed
 from prunelab.errors import PrunelabError, explained
+from prunelab.structure.backends import backward_in_eval_mode
 from prunelab.structure.running import channels_last, evaluating, logits_of
 
 MOST_SAMPLES_FOR_RANGE = 50_000
@@ -79,11 +80,9 @@ def _ascent(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
     Cross-entropy is softplus of the margin below, so their gradients have the same signs. Its own rounds to zero
     where the model is very sure, which would make such a model look robust.
     """
-    # Recurrent layers in cuDNN have no backward pass in eval mode.
-    recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
     with (
         torch.enable_grad(),
-        torch.backends.cudnn.flags(enabled=not recurrent),
+        backward_in_eval_mode(model),
         explained("The model has no gradient with respect to its inputs, so it cannot be attacked"),
     ):
         x = inputs.detach().requires_grad_()

@@ -14,6 +14,7 @@ from prunelab.structure.graph import capture
 from prunelab.structure.running import clone
 from prunelab.structure.weights import prunable_weights, pruned_zeros
 from prunelab.training import Recipe, Turn
+from prunelab.training.settings import suits_sgd
 from prunelab.training.soap import typical_size
 
 # The repaired model is near an optimum, and a usual rate would throw it out. So the peak rate is this share of
@@ -42,6 +43,8 @@ def distil(job: Job, candidate: Candidate, steps: int) -> None:
             # Rounding makes zeros of its own, which are free to change.
             keep_zeros=not simulated or _has_pruned_weights(job.original),
             label="Distilling",
+            # An int8 model is judged below, with its rounding.
+            validation=None if simulated else job.validation,
         )
     if scales and simulated and before:
         simulated.round_weights()
@@ -57,12 +60,10 @@ def _has_pruned_weights(model: nn.Module) -> bool:
 
 
 def _recipe(job: Job, model: nn.Module, steps: int) -> Recipe:
-    """For a model that would by default be trained with SGD. What the user chose stays."""
+    """SOAP for convolutions with BatchNorm. What the user chose stays."""
     recipe, chosen = job.trainer.recipe, job.chosen_training
-    if recipe.optimizer != "sgd":
-        return recipe
-    if chosen & {"optimizer", "lr"}:
+    if chosen & {"optimizer", "lr"} or not suits_sgd(job.original):
         # Without batch statistics, nothing else keeps a step of SGD in bounds.
-        return job.recipe_with({"clip": 1.0})
+        return job.recipe_with({"clip": 1.0}) if recipe.optimizer == "sgd" else recipe
     rate = RELATIVE_RATE * (steps / 100) ** 0.25 * typical_size([*model.parameters()])
     return job.recipe_with({"optimizer": "soap", "lr": rate, "schedule": "onecycle", "weight_decay": 0.0})

@@ -10,6 +10,7 @@ from prunelab.data import Feed
 from prunelab.methods.job import Job
 from prunelab.methods.registry import register
 from prunelab.methods.weights.sparsifying import APPLIES_TO, Rounds, RoundsOptions
+from prunelab.structure.backends import backward_in_eval_mode
 from prunelab.structure.running import evaluating, logits_of
 
 # Up to this many classes times weights, each class gets its own backward pass.
@@ -45,7 +46,7 @@ def gauss_newton_diagonal(model: nn.Module, weights: Sequence[nn.Parameter], fee
     generator = torch.Generator().manual_seed(0)
     total = [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
     trainable = [weight.requires_grad for weight in weights]
-    with evaluating(model), torch.enable_grad():
+    with evaluating(model), torch.enable_grad(), backward_in_eval_mode(model):
         for weight in weights:
             weight.requires_grad_()
         for inputs, _ in feed.batches(1):

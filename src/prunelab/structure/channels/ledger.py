@@ -77,6 +77,8 @@ class Ledger:
         self.guesses: list[Guess] = []
         # Operations that normalise across channels, and so see only the kept ones after a cut.
         self.across: set[Node] = set()
+        # Recurrent operations, with their weights. Each of those sums over its second axis.
+        self.recurrent: dict[Node, list[Node]] = {}
         # Multiply-accumulates, in proportion to the kept share of each of the id arrays.
         self.products: list[tuple[Node, int, list[Ids]]] = []
         # By the tensor's name: its ids. By module and attribute: the ids whose kept share scales it.

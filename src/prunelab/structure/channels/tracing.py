@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from torch import nn
 from torch.fx import Node
 
-from prunelab.structure.channels import norm_rules, reshape_rules, slicing_rules  # noqa: F401 (they register rules)
+from prunelab.structure.channels import norm_rules, recurrent_rules, reshape_rules, slicing_rules  # noqa: F401 (rules)
 from prunelab.structure.channels.elementwise_rules import POOLING, elementwise, is_elementwise, pooling
 from prunelab.structure.channels.layer_rules import unknown_operation
 from prunelab.structure.channels.ledger import RULES, Axes, Hold, Ledger

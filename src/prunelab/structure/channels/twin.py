@@ -20,6 +20,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from prunelab.errors import first_line
+from prunelab.structure.backends import full_precision
 from prunelab.structure.channels.cutting import edit_for
 from prunelab.structure.channels.groups import ChannelMap
 from prunelab.structure.graph import WEIGHT_OPS, Graph, arguments, operation, place_of, shape_of
@@ -45,7 +46,7 @@ class TwinCheck:
         self._graph = graph
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn(example.shape, generator=generator).to(example.device)
-        self._inputs = noise.to(example.dtype) if example.is_floating_point() else example
+        self._inputs = noise.to(example.dtype) if _takes_any_numbers(graph) else example
         self._probe = _randomised(graph.model, generator)
         tensors = named_tensors(self._probe)
         self._state = graph.constants | {node: tensors[name].detach() for node, name in graph.names.items()}
@@ -54,6 +55,7 @@ class TwinCheck:
         idle = any(id(parameter) not in used for parameter in self._probe.parameters())
         self._trains = idle and self._attempt(self._probe, self._train) is None
 
+    @full_precision()
     def failure(self, channel_map: ChannelMap, cut: np.ndarray, doubtful: bool = False) -> Failure | None:
         """With `doubtful`, first see whether the cut model runs at all, which is quicker than the twin."""
         model = edit_for(channel_map, cut).apply(sharing_copy(self._probe))
@@ -98,7 +100,11 @@ class _Twin:
         steps = []
         for node in graph.nodes:
             step = self._over_kept(node) if node in self._ledger.across else Step.of(node)
-            if node in summed:
+            if node in self._ledger.recurrent:
+                state = state | {
+                    each: self._without_columns(each, state[each]) for each in self._ledger.recurrent[node]
+                }
+            elif node in summed:
                 step = self._masked(step, summed[node].source, summed[node].axis)
             if operation(node) in WEIGHT_OPS and _is_stock(layer := self._ledger.module(node)):
                 step = self._recorded(step, names[layer])
@@ -119,7 +125,7 @@ class _Twin:
                 hooks.enter_context(layer.register_forward_hook(lambda _, __, output, name=name: check(name, output)))
             actual = [leaf for leaf in pytree.tree_leaves(model(inputs.clone())) if isinstance(leaf, Tensor)]
         if len(actual) != len(outputs) or not all(
-            close(a.double(), b.double()) for a, b in zip(actual, outputs, strict=True)
+            close(a.float(), b.float()) for a, b in zip(actual, outputs, strict=True)
         ):
             raise _MismatchError("the model's output")
 
@@ -144,6 +150,10 @@ class _Twin:
 
         return Step(step.node, masked, step.args, step.kwargs)
 
+    def _without_columns(self, node: Node, weight: Tensor) -> Tensor:
+        kept = self._map.kept(self._ledger.ids(node, 1), self._cut)
+        return weight * torch.from_numpy(kept).to(weight)
+
     def _over_kept(self, node: Node) -> Step:
         def over_kept(*values: Tensor) -> Tensor:
             narrowed = {n: self._narrowed(n, value) for n, value in zip(node.all_input_nodes, values, strict=True)}
@@ -167,6 +177,12 @@ class _Twin:
             return output * factor
 
         return Step(step.node, recorded, step.args, step.kwargs)
+
+
+def _takes_any_numbers(graph: Graph) -> bool:
+    """Not if some inputs are whole numbers, or are cast to them: they may be the rows of an embedding."""
+    casts = (node for node in graph.fed if node is graph.input or operation(node) in ("to", "to_copy", "type_as"))
+    return all((kind := node.meta["val"].dtype).is_floating_point or kind == torch.bool for node in casts)
 
 
 def _is_stock(layer: nn.Module) -> bool:

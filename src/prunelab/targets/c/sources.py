@@ -36,6 +36,8 @@ class CModel:
 
     @classmethod
     def of(cls, deployed: Deployed, int8: bool = False, layout: layouts.Layout = "auto") -> "CModel":
+        if deployed.dtype != torch.float32:
+            raise PrunelabError("The C takes floats, and this model takes whole numbers. --format onnx takes either.")
         if (chain := chain_of(deployed)) is None:
             if int8 or layout != "auto":
                 raise PrunelabError(
@@ -57,7 +59,7 @@ class CModel:
     @property
     def class_names(self) -> list[str]:
         with torch.no_grad():
-            count = self.deployed(self.deployed.made_up_inputs(2)).shape[1]
+            count = self.deployed.class_scores(self.deployed(self.deployed.made_up_inputs(2))).shape[1]
         return self.deployed.classes or list(map(str, range(count)))
 
     @property
@@ -92,6 +94,7 @@ class CModel:
             "kind": self.deployed.preprocessing.kind,
             "scaled": self.deployed.mean is not None,
             "classes": self.class_names,
+            "one_score": self.deployed.one_score,
             "input_names": self.deployed.input_names(),
             "header_features": HEADER_FEATURES,
             "ram": self.ram,

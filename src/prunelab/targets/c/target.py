@@ -45,5 +45,4 @@ class C(Target):
 
     def shipped(self, deployed: Deployed) -> nn.Module:
         """What the C computes, in PyTorch. An export checks the compiled C against the same."""
-        twin = CModel.of(deployed, deployed.quantization is not None).twin
-        return Shipped(deployed.model, lambda scaled: twin(deployed.unscaled(scaled)))
+        return Shipped(deployed, CModel.of(deployed, deployed.quantization is not None).twin)

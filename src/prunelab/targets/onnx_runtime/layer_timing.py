@@ -8,7 +8,6 @@ model would not have, are left out.
 import json
 import math
 import re
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,6 +19,7 @@ from onnx import TensorProto, helper
 
 from prunelab.artifact.quantization import ActivationScale
 from prunelab.console import progress
+from prunelab.scratch import scratch_folder
 from prunelab.structure.layer_shapes import LayerShape
 from prunelab.targets.onnx_runtime.onnx_file import session_of
 from prunelab.targets.onnx_runtime.writer import Weights, Writer
@@ -121,8 +121,8 @@ def _profile(
     )
     values = np.random.RandomState(0).randn(max(map(math.prod, inputs.values()))).astype(np.float32)
     feed = {name: values[: math.prod(shape)].reshape(shape) for name, shape in inputs.items()}
-    with tempfile.TemporaryDirectory() as folder:
-        session, started = session_of(model, options.threads, profile=Path(folder, "profile")), time.perf_counter()
+    with scratch_folder() as folder:
+        session, started = session_of(model, options.threads, profile=folder / "profile"), time.perf_counter()
         for run in range(1, MOST_RUNS + 1):
             session.run(None, feed)
             if run >= FEWEST_RUNS and time.perf_counter() - started > SECONDS:

@@ -12,6 +12,7 @@ import torch
 
 from prunelab.console import silenced
 from prunelab.errors import PrunelabError, explained, first_line
+from prunelab.structure.backends import exportable
 from prunelab.targets.deployed import Deployed, Runner
 from prunelab.targets.pt2_file import program_of
 
@@ -27,7 +28,7 @@ def onnx_of(deployed: Deployed, batch: int | None = None) -> onnx.ModelProto:
         raise PrunelabError(f"The weights are over 2 GB, which is more than one ONNX file holds. {OTHER_FORMAT}")
     program = program_of(deployed, batch)
     try:
-        with silenced(), redirect_stdout(io.StringIO()):
+        with silenced(), exportable(), redirect_stdout(io.StringIO()):
             converted = torch.onnx.export(program, input_names=[INPUT], output_names=[OUTPUT], verbose=False)
     except Exception as error:
         raise PrunelabError(f"ONNX cannot express {_at_fault(error)}. {OTHER_FORMAT}") from error

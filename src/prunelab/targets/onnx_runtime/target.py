@@ -43,8 +43,7 @@ class OnnxRuntime(TimedTarget):
         from prunelab.targets.onnx_runtime.exporting import exported
         from prunelab.targets.onnx_runtime.onnx_file import runner_of
 
-        run = runner_of(exported(deployed))
-        return Shipped(deployed.model, lambda scaled: run(deployed.unscaled(scaled)))
+        return Shipped(deployed, runner_of(exported(deployed)))
 
     def timed(self, deployed: Deployed) -> Timed:
         from prunelab.targets.onnx_runtime.exporting import exported

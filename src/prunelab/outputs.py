@@ -1,0 +1,97 @@
+"""The one rule for where a command may write.
+
+An output is never an input, nor inside or above one, nor the working folder. What is there already is replaced only
+with `--force`, and only once the new content is whole.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+from prunelab.errors import PrunelabError, explained
+from prunelab.files import replacing, require_writable
+
+MANIFEST, WEIGHTS = "prunelab.json", "model.safetensors"
+REPORT = "report.html"
+# Lists a report's tables and figures, so that only prunelab's own are ever replaced or removed.
+REPORT_LISTING = ".report-files"
+OTHER = "Choose another --out."
+
+
+def require_apart(out: Path, inputs: Iterable[object] = ()) -> None:
+    """`inputs` are paths, `file.py:factory`s and `kind=PATH`s. Names and objects among them are passed over."""
+    with explained(f"Cannot write {out}", OTHER):
+        if _within(Path.cwd(), out):
+            raise PrunelabError(f"{out} is the working folder, or holds it. Name a new folder or file in it.")
+        for source in _paths(inputs):
+            if _within(out, source) or _within(source, out):
+                relation = "is inside" if not _within(source, out) else "is" if _within(out, source) else "holds"
+                raise PrunelabError(f"{out} {relation} the input {source}, which is never written to. {OTHER}")
+
+
+def require_free_file(out: Path, force: bool) -> None:
+    """Refuse now what `writing` should not replace, or could not. A pipe or a device loses nothing."""
+    if out.is_dir():
+        raise PrunelabError(f"{out} is a folder. {OTHER}")
+    if (place := out.resolve()).name in (MANIFEST, WEIGHTS) and place.with_name(MANIFEST).is_file():
+        raise PrunelabError(f"{out} is part of the artifact {place.parent}. {OTHER}")
+    if out.is_file() and not force:
+        raise already_there(out)
+    if not _is_stream(out):
+        require_writable(out)
+
+
+def already_there(out: Path) -> PrunelabError:
+    return PrunelabError(f"{out} already exists. Choose another --out, or add --force to replace it.")
+
+
+@contextmanager
+def writing(out: Path) -> Iterator[Path]:
+    """The place to write a file that the user named. A link stays a link, and a pipe or a device is written to."""
+    if _is_stream(out):
+        with explained(f"Cannot write {out}"):
+            yield out
+    else:
+        with replacing(out.resolve()) as scratch:
+            yield scratch
+
+
+def report_files(folder: Path) -> set[Path]:
+    """The files of the report that prunelab wrote in this folder, if it did."""
+    if not (listing := folder / REPORT_LISTING).is_file():
+        return set()
+    with explained(f"Cannot read {listing}", "Delete it."):
+        names = set(listing.read_text(encoding="utf-8").split())
+    parts = (
+        file for part in ("figures", "tables") if not (folder / part).is_symlink() for file in folder.glob(f"{part}/*")
+    )
+    return {listing, folder / REPORT, *(file for file in parts if file.relative_to(folder).as_posix() in names)}
+
+
+def _is_stream(path: Path) -> bool:
+    return path.exists() and not path.is_file() and not path.is_dir()
+
+
+def _within(inner: Path, outer: Path) -> bool:
+    """By the files' identities, since links, letter case and mounts give one file many names."""
+    inner = inner.resolve()
+    return any(_are_one(each, outer) for each in (inner, *inner.parents))
+
+
+def _are_one(first: Path, second: Path) -> bool:
+    try:
+        return first.samefile(second)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def _paths(inputs: Iterable[object]) -> Iterator[Path]:
+    for each in inputs:
+        text = str(each) if isinstance(each, str | Path) else ""
+        file = text.rpartition(":")[0]
+        spellings = text, file * file.endswith(".py"), text.partition("=")[2]
+        paths = (Path(spelling).expanduser() for spelling in spellings if spelling)
+        # Unlike Path.exists, it takes a name that is too long for a file's.
+        yield from islice(filter(os.path.exists, paths), 1)
