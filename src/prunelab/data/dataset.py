@@ -14,6 +14,8 @@ from prunelab.data.samples import Samples
 from prunelab.data.tables.options import TableOptions
 from prunelab.errors import PrunelabError, listing
 
+Classes: TypeAlias = tuple[str, ...] | None
+
 
 def class_key(name: str) -> str:
     """Names are the same class if they differ only in case, outer spaces or the way that an accent is encoded."""
@@ -96,7 +98,7 @@ class Data:
         reading = self.reading
         if reading and reading.undersampling:
             sizes = np.zeros(len(classes), np.int64)
-            sizes[numbers.numpy()] = reading.undersampling[1]
+            sizes[numbers.numpy()[: len(reading.undersampling[1])]] = reading.undersampling[1]
             reading = replace(reading, undersampling=(reading.undersampling[0], sizes))
         return replace(self, main=renumber(self.main), val=val, test=test, classes=classes, reading=reading)
 

@@ -10,10 +10,10 @@ import torch
 
 from prunelab.console import warn
 from prunelab.data.cifar import read_cifar
-from prunelab.data.dataset import Data, DataLike
+from prunelab.data.dataset import Classes, Data, DataLike
 from prunelab.data.folders import read_folders
 from prunelab.data.idx import read_idx
-from prunelab.data.in_memory import from_python
+from prunelab.data.in_memory import from_python, listed_classes
 from prunelab.data.named import DOWNLOADS, downloaded, read_digits
 from prunelab.data.npz import read_npy_pair, read_npz
 from prunelab.data.tables.labels import class_names
@@ -49,13 +49,35 @@ def as_data(
     alike = {"": joined.reading.options} if joined.reading else {}
     for part, source in (("val", val), ("test", test)):
         if source is not None:
-            other = _one(source, joined.spelling(), alike).labelled_as(joined.classes)
+            other = _one(source, joined.spelling(), alike)
+            other = _numbered_like(joined, listed_classes(data), other, listed_classes(source))
             if other.kind != joined.kind and (other.reading or joined.reading):
                 raise PrunelabError(f"{other.source} is not the same kind of data as {joined.source}.")
             samples = getattr(other, part) or other.main
             joined = replace(joined, val=samples) if part == "val" else replace(joined, test=samples)
             joined = replace(joined, classes=other.classes) if joined.reading or not joined.labelled else joined
     return joined
+
+
+def _numbered_like(main: Data, main_listed: Classes, other: Data, other_listed: Classes) -> Data:
+    """`other`, with the numbers that its classes have in `main`. The lists are those that a Dataset keeps."""
+    if other.reading or not main.labelled:
+        return other.labelled_as(main.classes)
+    names = main.classes or main_listed
+    # A Dataset's names count only against names that it shares, since "0 - zero" may well be the class "0".
+    if not other.classes and other_listed and set(other_listed) & set(names or ()):
+        other = replace(other, classes=other_listed)
+    if names or not other.classes:
+        return other.labelled_as(names)
+    numbers = tuple(map(str, range(main.class_count)))
+    if all(name.isdecimal() for name in other.classes) and set(other.classes) <= set(numbers):
+        return other.labelled_as(numbers)
+    if len(other.classes) < len(numbers):
+        raise PrunelabError(
+            f"{main.source} has {len(numbers)} classes without names, and {other.source} has only "
+            f"{listing(other.classes, 10)}, so they cannot be matched. Name its classes by their numbers."
+        )
+    return other
 
 
 def _one(data: DataLike, options: TableOptions, readings: Mapping[str, TableOptions]) -> Data:

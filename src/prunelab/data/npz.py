@@ -28,6 +28,7 @@ def read_npz(path: Path, labelled: bool = True) -> Data:
             require_plausible(path, sum(_claimed_bytes(entries, name) for name in entries.namelist()))
         keys = {key.lower(): key for key in archive.files}
         names = {part: _pair(keys, part) for part in ("", "train", "val", "test")}
+        names["val"] = names["val"] or _pair(keys, "valid") or _pair(keys, "validation")
         arrays = {part: (archive[pair[0]], archive[pair[1]]) for part, pair in names.items() if pair}
         if not labelled and not arrays:
             inputs = archive[next((keys[key] for key in INPUT_KEYS if key in keys), archive.files[0])]
