@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.console import progress
+from prunelab.memory import return_freed_memory
 from prunelab.repair.calibration import Calibration
 from prunelab.repair.least_squares import Regression, solve
 from prunelab.repair.origins import Origin
@@ -77,6 +78,7 @@ def repair(
         # After an interruption, the batches still take the same way through the layers that are fitted already.
         if number == fitted:
             chosen = list(_positions(pair.teacher, importance.get(pair.teacher.owner, ()), counts[number], generator))
+            return_freed_memory()
             _fit(pair, student, teacher, chosen)
             fitted += 1
             stage.save_if_due(so_far)

@@ -18,7 +18,7 @@ class Lockstep:
     """
 
     def __init__(self, graph: Graph, rewritten: Callable[[list[Node]], list[Step]] | None = None) -> None:
-        self._graph, self._rewritten = graph, rewritten or self._fused
+        self._graph, self._rewritten = graph, rewritten
         self._position = {node: number for number, node in enumerate(graph.nodes)}
         self._last_use = {
             node: max((self._position.get(user, len(graph.nodes)) for user in node.users), default=-1)
@@ -41,7 +41,7 @@ class Lockstep:
         if stop <= self._done:
             return
         nodes, self._done = self._graph.nodes[self._done : stop], stop
-        self._passed.append(stretch := Program(self._rewritten(nodes), self._live(stop)))
+        self._passed.append(stretch := Program((self._rewritten or self._fused)(nodes), self._live(stop)))
         for values in self.batches:
             stretch.run(values, self._state)
 

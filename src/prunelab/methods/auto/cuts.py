@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.fx import Node
 
+from prunelab.memory import return_freed_memory
 from prunelab.methods.auto.allocation import Choices
 from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import Curve, Reader
@@ -80,6 +81,7 @@ class Cuts:
         model = self.analysis.model
         self.graph = capture(model, next(iter(self.calibration)))
         found = self.analysis.job.trainer.journal.once("Pricing", self._measured)
+        return_freed_memory(cycles=True)
         self._curves = [Curve(order.cpu().numpy(), losses.cpu().numpy()) for order, losses in found["curves"]]
         self.importance = {(model.get_submodule(name), key): each for (name, key), each in found["importance"].items()}
 
@@ -116,7 +118,9 @@ class Cuts:
         ]
         samples = max(FEWEST_SAMPLES, int(STATISTICS_FLOPS / max(analysis.map.full_cost.flops, 1)))
         unfitted = {(batched[each.source], each.axis) for each in others}
+        return_freed_memory(cycles=True)
         found = collect_statistics(graph, priced, unfitted, self.calibration.first(samples))
+        return_freed_memory()
         by_owner = {op.owner: op for op in found.moments}
         ops = {node: by_owner[op.owner] for node, op in analysis.ops.items() if op.owner in by_owner}
         importance = {(analysis.names[op.owner[0]], op.owner[1]): each for op, each in found.importance.items()}
