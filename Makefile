@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-full test-realdata test-install lint
+.PHONY: install demo test test-full test-realdata test-install test-lowest lint
 
 install: $(INSTALLED)
 
@@ -26,6 +26,9 @@ test-realdata: $(INSTALLED)
 
 test-install: $(INSTALLED)
 	tests/install.sh
+
+test-lowest:
+	tests/lowest.sh
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check src tests benchmarks

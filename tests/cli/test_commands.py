@@ -62,6 +62,7 @@ def test_methods(cli):
         assert all(option in cli("methods", name).stdout for option in method.options.model_fields)
 
 
+@pytest.mark.slow
 def test_demo(cli, tmp_path, monkeypatch):
     def shortened(study, *arguments, **settings):
         return run_study(study | {key: study[key][:1] for key in ("seeds", "budgets")}, *arguments, **settings)

@@ -39,6 +39,7 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize("family", COMMANDS)
+@pytest.mark.slow
 def test_the_same_command_goes_on_after_a_kill_to_the_same_weights(cli, digits_resnet, tmp_path, family):
     command, how = COMMANDS[family]
     command = [str(digits_resnet) if word == "RESNET" else word for word in command]

@@ -169,12 +169,14 @@ def test_a_failed_export_is_one_message_and_leaves_the_old_one(kind, project):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's full device")
 @pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.slow
 def test_a_full_standard_output_is_one_message(flags, project):
     with Path("/dev/full").open("w") as full:
         done = run("predict", "model", "data/rows.npz", *flags, stdout=full)
     assert (done.returncode, done.stderr) == (2, b"Error: The output cannot be written: No space left on device.\n")
 
 
+@pytest.mark.slow
 def test_a_windows_code_page_takes_any_text(project):
     environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
     done = run("evaluate", "model", "--against", "other", *DATA.split(), env=environment)

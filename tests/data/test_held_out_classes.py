@@ -82,8 +82,8 @@ def test_rows_of_a_new_class_count_as_errors(tmp_path, cli, flags):
     cli.json("train", "mlp:16", *known, "--epochs", 60, "--lr", 0.05, "--out", tmp_path / "a")
     request = ["--method", "magnitude", "--keep", "params=80%", "--steps", 5, "--out", tmp_path / "b"]
     found = cli.json("prune", tmp_path / "a", *known, "--val", held, "--test", held, *request)
-    assert found["baseline"]["samples"] == 180
-    assert found["baseline"]["accuracy"] == pytest.approx(2 / 3)
+    assert found["original"]["samples"] == 180
+    assert found["original"]["accuracy"] == pytest.approx(2 / 3)
 
 
 def test_numbered_labels_beyond_the_model_are_refused():

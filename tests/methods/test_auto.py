@@ -127,6 +127,7 @@ def test_early_layers_that_are_fitted_on_fewer_batches_to_save_memory_do_nearly_
 
 
 @pytest.mark.parametrize("name", [*(name for name in ARCHITECTURES if name != "resnet18"), "inline"])
+@pytest.mark.slow
 def test_every_architecture_lands_on_the_budget_and_reloads(name, tmp_path):
     make, shape, _ = ARCHITECTURES.get(name, (networks.inline, (1, 8, 8), None))
     model, data = randomised(make()).eval(), networks.noise_data(shape, count=60)

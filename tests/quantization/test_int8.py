@@ -95,7 +95,7 @@ def test_no_two_products_overflow_16_bits_and_the_kernels_give_what_the_standard
     assert error(scores(file, inputs), model, inputs) < 0.02
 
 
-def test_it_holds_where_uneven_channels_ruin_plain_int8(tmp_path):
+def test_it_holds_where_uneven_channels_ruin_plain_int8(tmp_path, capsys):
     model = copy.deepcopy(trained())
     gains = torch.logspace(0, 2.3, 12)
     for block in model[3:5]:
@@ -106,6 +106,7 @@ def test_it_holds_where_uneven_channels_ruin_plain_int8(tmp_path):
     prunelab.export(model, tmp_path / "plain.onnx", int8=True, data=TRAIN)
     ours, plain = (error(scores(tmp_path / f"{name}.onnx", TEST[0]), model) for name in ("ours", "plain"))
     assert ours < min(0.05, plain / 4)
+    assert "`prune --precision int8` loses less" in capsys.readouterr().err
 
 
 def test_a_layer_stays_in_float_where_int8_costs_much_or_saves_nothing(simulated, monkeypatch):

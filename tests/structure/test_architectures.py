@@ -25,6 +25,7 @@ ARCHITECTURES = {
 }
 
 
+@pytest.mark.slow
 def test_each_lands_on_the_budget_is_correct_and_reloads(tmp_path, logits_in_new_process):
     cases, expected = [], []
     for name, (make, shape, factory) in ARCHITECTURES.items():

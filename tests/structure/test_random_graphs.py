@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -63,6 +64,7 @@ step = st.tuples(st.sampled_from(sorted(OPERATIONS)), st.integers(0, 6), st.samp
 
 @settings(max_examples=100)
 @given(st.lists(step, min_size=2, max_size=7), st.integers(0, 999))
+@pytest.mark.slow
 def test_any_cut_matches_the_twin_and_the_cost_model(recipe, seed):
     torch.manual_seed(seed)
     generator = np.random.RandomState(seed)

@@ -48,6 +48,7 @@ def cluster(tmp_path):
         assert select.select([proxy], [], [], 0)[0] == []
 
 
+@pytest.mark.slow
 def test_cells_run_on_ray_with_a_gpu_each_and_a_lost_one_is_retried(cluster, tmp_path):
     address, environment = cluster
     study = mortal_study(tmp_path, deaths=1)

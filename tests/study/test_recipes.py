@@ -68,6 +68,7 @@ def consensus(tmp_path, monkeypatch):
     return study
 
 
+@pytest.mark.slow
 def test_consensus_every_method(consensus, tmp_path):
     consensus["models"] = [consensus["models"][0] | {"budgets": "flops=94%"}]
     results = run(consensus, tmp_path, tmp_path)
@@ -77,6 +78,7 @@ def test_consensus_every_method(consensus, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_consensus_every_model_reaches_its_last_budget(consensus, tmp_path):
     consensus |= {"methods": consensus["methods"][-1:], "robustness": []}
     consensus["models"] = [model | {"budgets": model["budgets"][-1]} for model in consensus["models"]]
@@ -92,6 +94,7 @@ def test_percentile(tmp_path):
     assert kinds == ["search"] * 16 + ["baseline"] + ["prune"] * 8
 
 
+@pytest.mark.slow
 def test_intrusion(tmp_path):
     (tmp_path / "packets").mkdir()
     labels = "Benign", "DNS Flood", "SYN Flood", "Port Scan", "OS Scan", "Slowloris"

@@ -177,6 +177,7 @@ def wait_for(condition, seconds=120):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_after_kill_9_the_workers_end_and_a_second_run_finishes_to_the_same_results(tmp_path):
     study, out = STUDY | {"steps": 150, "methods": ["magnitude", "random", "recreation"]}, tmp_path / "out"
     script = (
@@ -202,6 +203,7 @@ def mortal_study(folder, deaths):
     return STUDY | {"models": f"{folder}/mortal.py:net", "methods": "magnitude", "seeds": [0]}
 
 
+@pytest.mark.slow
 def test_a_lost_workers_cell_is_tried_again(tmp_path):
     results = prunelab.run_study(mortal_study(tmp_path, 1), tmp_path / "out", workers=1, trust_code=True)
     assert (tmp_path / "deaths").read_text() == "0"

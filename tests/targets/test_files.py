@@ -58,6 +58,7 @@ def test_int8_is_smaller_and_its_loss_is_that_of_the_file(cli, pruned, tmp_path)
 
 
 @pytest.mark.parametrize("name", [name for name in ARCHITECTURES if "resnet" not in name.lower()] + ["inline"])
+@pytest.mark.slow
 def test_each_pruned_architecture_exports(name, tmp_path):
     make, shape, _ = ARCHITECTURES.get(name, (networks.inline, (1, 8, 8), None))
     data, method = networks.noise_data(shape, count=12), "first-blocks" if name == "inline" else "magnitude"
