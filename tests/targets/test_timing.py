@@ -105,3 +105,13 @@ def test_the_runtimes_profile_has_every_kind_of_layer(integer):
 def test_the_draft_that_a_search_times_computes_what_the_model_does(make, shape):
     deployed, inputs = Deployed(randomised(make()), ArrayPreprocessing(shape=shape)), torch.rand(3, *shape)
     torch.testing.assert_close(runner_of(layered_onnx(deployed, 3))(inputs), deployed(inputs), atol=1e-4, rtol=1e-4)
+
+
+def test_drafts_share_a_conversion_only_where_it_holds_no_width():
+    outlines, inputs = {}, torch.rand(1, 1, 8, 8)
+    for inner, last in [(16, 16), (8, 16), (8, 8)]:
+        layers = nn.Conv2d(1, inner, 3), nn.ReLU(), nn.Conv2d(inner, last, 3), nn.ReLU()
+        model = nn.Sequential(*layers, *networks.pooled_head(last)).eval()
+        deployed = Deployed(model, ArrayPreprocessing(shape=(1, 8, 8)))
+        torch.testing.assert_close(runner_of(layered_onnx(deployed, 1, outlines))(inputs), model(inputs))
+    assert len(outlines) == 2

@@ -16,7 +16,7 @@ from prunelab.artifact.quantization import Quantization, WeightScales
 from prunelab.errors import PrunelabError, listing
 from prunelab.quantization.integer_graph import IntegerGraph
 from prunelab.quantization.rounding import nearest
-from prunelab.structure.graph import capture, shape_of
+from prunelab.structure.graph import capture, operation, shape_of
 from prunelab.structure.layer_shapes import LayerShape
 from prunelab.structure.linear_ops import LinearOp
 from prunelab.structure.program import Program, Step, Values
@@ -91,11 +91,13 @@ class _Placeholders(nn.Module):
         for node, value in self._state.items():
             if isinstance(value, Tensor):
                 self.register_buffer(node.name, value)
+        layers = {node for op in integer.ops.values() for node in (op.node, op.norm)}
+        sized = [node for node in graph.nodes if node not in layers and not _takes_any_width(node)]
         # All that decides the converted graph's operations. The layers' widths are not among it.
         self.outline = ascii(
             [
                 [(node.format_node(), integer.outputs.get(node), integer.inputs.get(node)) for node in graph.nodes],
-                [(node.name, shape_of(node)) for node in (graph.input, graph.logits, *self._state)],
+                [(node.name, shape_of(node)) for node in (graph.input, graph.logits, *self._state, *sized)],
             ]
         )
 
@@ -103,6 +105,13 @@ class _Placeholders(nn.Module):
         state = {node: getattr(self, node.name, value) for node, value in self._state.items()}
         scores: Tensor = self._program.run({self._input: x}, state)[self._output]
         return scores
+
+
+def _takes_any_width(node: torch.fx.Node) -> bool:
+    """The exporter may write any other operation's sizes into the graph, as it does for `flatten`."""
+    name = operation(node)
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise or "pool" in name or name in ("mean", "cat", "dropout", "hardtanh", "hardswish", "hardsigmoid")
 
 
 def _placeholder(kind: str, x: Tensor, key: str, shape: tuple[int, ...] | None = None) -> Tensor:
