@@ -18,10 +18,9 @@ def row(name: str) -> list[str]:
     model = prunelab.load_model(f"timm:{name}", data, input_shape=[128], new_head=True)
     head, tuned = (prunelab.train(model, data, epochs=epochs) for epochs in (0, 5))
     figures = [f"{100 * each.measurement.accuracy:.1f}" for each in (head, tuned)]
-    print(name, *figures, file=sys.stderr, flush=True)
-    small = prunelab.prune(tuned.artifact, data, precision="int8", latency=True)
-    return [name, *figures, f"{100 * small.pruned.accuracy:.1f}", f"{small.speedup:.2f}x"]
+    small = prunelab.prune(tuned.artifact, data, keep="flops=50%", epochs=2)
+    return [name, *figures, f"{100 * small.pruned.accuracy:.1f}"]
 
 
 if __name__ == "__main__":
-    print_table(["Model", "Head alone", "After train", "After prune", "Speed-up"], map(row, sys.argv[1:] or MODELS))
+    print_table(["Model", "Head alone", "After train", "After prune"], map(row, sys.argv[1:] or MODELS))

@@ -48,8 +48,7 @@ def test_the_quick_start(follow):
     assert names["result"].pruned.accuracy > 0.9
 
 
-@pytest.mark.slow
-def test_photos(follow, monkeypatch, simulated):
+def test_photos(follow, monkeypatch):
     for number in range(40):
         Path("photos", name := ["red", "green"][number % 2]).mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (40 + number, 50), name).rotate(number).save(f"photos/{name}/{number}.jpg")
