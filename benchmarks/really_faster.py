@@ -30,20 +30,23 @@ class Row:
     keep: str | None = None
     precision: str = "float32"
     steps: int = 0
+    round_to: int | None = None
 
     def __str__(self) -> str:
         parts = [self.keep, self.precision == "int8" and "int8", self.steps and f"{self.steps} steps"]
+        parts += [self.round_to and f"--round-to {self.round_to}"]
         return ", ".join(filter(None, parts))
 
 
 ROWS = {
     "56-flops": Row("resnet56", "flops=50%"),
+    "56-flops-8": Row("resnet56", "flops=50%", round_to=8),
     "56-latency": Row("resnet56", "latency=50%"),
     "56-latency-200": Row("resnet56", "latency=50%", steps=200),
     "20-flops": Row("resnet20", "flops=50%"),
     "18-flops": Row("resnet18", "flops=70%"),
     "50-flops": Row("resnet50", "flops=70%"),
-    "50-int8-latency": Row("resnet50", "latency=45%", "int8"),
+    "50-int8-latency": Row("resnet50", "latency=41%", "int8"),
     "mobilenetv2-flops": Row("mobilenetv2", "flops=70%"),
     **{
         f"{model}-int8": Row(model, precision="int8")
@@ -73,7 +76,7 @@ def record(file: Path, subject: Subject, **facts: object) -> None:
 
 def ours(file: Path, row: Row) -> None:
     subject = opened(file.parent, row.model)
-    request = {"keep": row.keep or (), "precision": row.precision, "steps": row.steps}
+    request = {"keep": row.keep or (), "precision": row.precision, "steps": row.steps, "round_to": row.round_to}
     result = prunelab.prune(subject.given, subject.data, limit=8, **request)
     prunelab.export(result.artifact, file, force=True)
     record(file, subject, label=f"prunelab, {row}", seconds=result.seconds, int8=result.details.get("int8"))

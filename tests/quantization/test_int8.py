@@ -109,6 +109,16 @@ def test_it_holds_where_uneven_channels_ruin_plain_int8(tmp_path, capsys):
     assert "`prune --precision int8` loses less" in capsys.readouterr().err
 
 
+def test_a_bias_correction_that_does_harm_gives_way_to_each_layers_own(tmp_path, monkeypatch):
+    def runaway(self, graph, scales):
+        for op in self.ops.values():
+            op.shift(torch.randn(op.width))
+
+    monkeypatch.setattr("prunelab.quantization.quantizer.Quantizer._restore_means", runaway)
+    prunelab.export(int8(trained()).artifact, tmp_path / "a.onnx")
+    assert error(scores(tmp_path / "a.onnx", TEST[0]), trained()) < 0.03
+
+
 def test_a_layer_stays_in_float_where_int8_costs_much_or_saves_nothing(simulated, monkeypatch):
     def forward(m, x):
         # The sum hides the digit in the low bits of a large value.

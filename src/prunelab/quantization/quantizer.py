@@ -1,5 +1,6 @@
 """Quantisation after training: equalise the ranges, observe, round the weights, then correct the biases."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
+from torch.nn.functional import kl_div
 
 from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
 from prunelab.console import progress
@@ -31,6 +33,8 @@ ROWS_PER_COLUMN, FEWEST_ROWS, MOST_COLUMNS = 8, 4096, 8192
 MOST_BYTES = 2**29
 # Compensated rounding leaves about this share of the squared error that rounding to the nearest would.
 COMPENSATED_SHARE = 0.5
+# The two ways to correct the biases are compared on about so many inputs.
+COMPARED_SAMPLES = 32
 
 
 @dataclass
@@ -56,6 +60,8 @@ class Quantizer:
         self.ops = {op.name: op for op in quantizable_ops(self.graph)}
         self._moments = {name: _LayerMoments() for name in self.ops}
         self._means: dict[str, list[Tensor]] = defaultdict(list)
+        # For each rounded layer, by how much the rounding lowered its outputs' means.
+        self._lowered: dict[str, Tensor] = {}
         # Any choice of integer layers rounds only tensors that the choice of all of them rounds or passes on.
         whole = IntegerGraph(self.graph, self.ops)
         samples = {node: ValueSample() for node in [*whole.outputs, *whole.tensors().values()]}
@@ -83,9 +89,10 @@ class Quantizer:
         names = [name for name, op in self.ops.items() if op.owner not in assignment.floats]
         integer = set(assignment.integer_names(self.graph)).intersection(names)
         graph = IntegerGraph(self.graph, integer)
+        expected = self._log_probabilities([Step.of(node) for node in self.graph.nodes])
         weights = {name: self._round(name, name in integer) for name in progress(names, "Rounding", len(names))}
         activations = {name: self._scales[node] for name, node in graph.tensors().items()}
-        self._correct_biases(graph, activations)
+        self._correct_biases(graph, activations, expected)
         return Quantization(target=target, weights=weights, activations=activations)
 
     def _see_values(self, sample: ValueSample, _: Tensor, value: Tensor, gradient: Tensor) -> None:
@@ -114,16 +121,41 @@ class Quantizer:
             whole = compensated(op.matrix.reshape(op.groups, -1, op.columns), covariance, moments.rows, largest)
         else:
             whole = nearest(op.matrix, scales, largest)
-        op.assign(whole.reshape(op.width, -1) * scales[:, None])
+        matrix = whole.reshape(op.width, -1) * scales[:, None]
+        change = (op.matrix - matrix).view(op.groups, -1, op.columns)
+        self._lowered[name] = (change @ (moments.total / moments.rows)[:, :, None]).ravel()
+        op.assign(matrix)
         return WeightScales(integer=integer, largest=largest, scales=tuple(scales.tolist()))
 
-    def _correct_biases(self, graph: IntegerGraph, scales: dict[str, ActivationScale]) -> None:
+    def _log_probabilities(self, steps: list[Step]) -> Tensor:
+        graph, batches = self.graph, self._batches[: math.ceil(COMPARED_SAMPLES / len(self._batches[0]))]
+        program, state = Program(steps, [graph.logits]), graph.state()
+        logits = torch.cat([program.run({graph.input: batch.clone()}, state)[graph.logits] for batch in batches])
+        return (logits.float() / TEMPERATURE).log_softmax(1)
+
+    def _correct_biases(self, graph: IntegerGraph, scales: dict[str, ActivationScale], expected: Tensor) -> None:
+        """Restore every mean, or only make up for each layer's own rounding: whichever gives the `expected` scores.
+
+        The first usually wins. In timm's ResNet-50 its corrections feed each other, and grow from layer to layer.
+        """
+
+        def divergence() -> float:
+            found = self._log_probabilities(_with_rounding(graph, scales, self.graph.nodes))
+            return float(kl_div(found, expected, reduction="sum", log_target=True).nan_to_num(math.inf))
+
+        offsets = [offset[0] for op in self.ops.values() if (offset := op.offset)]
+        before = [each.clone() for each in offsets]
+        for name, lowered in self._lowered.items():
+            self.ops[name].shift(lowered)
+        least, local = divergence(), [each.clone() for each in offsets]
+        _assign(offsets, before)
+        self._restore_means(graph, scales)
+        if divergence() > least:
+            _assign(offsets, local)
+
+    def _restore_means(self, graph: IntegerGraph, scales: dict[str, ActivationScale]) -> None:
         """From input to output, give each layer's outputs the means that they had in floats."""
-
-        def steps(nodes: list[Node]) -> list[Step]:
-            return [graph.with_rounding(Step.of(node), lambda x, name: rounded(x, scales[name])) for node in nodes]
-
-        run = Lockstep(self.graph, steps)
+        run = Lockstep(self.graph, partial(_with_rounding, graph, scales))
         count = max(1, MOST_BYTES // max((run.bytes_at(op.node) for op in self.ops.values()), default=1))
         for batch in self._batches[:count]:
             run.add(batch)
@@ -139,3 +171,12 @@ class Quantizer:
                 }
                 found = Program([Step.of(op.node)], [op.node]).run({}, state)[op.node]
                 op.shift(torch.stack(self._means[op.name][:count]).mean(0) - op.outputs(found).float().mean(0))
+
+
+def _with_rounding(graph: IntegerGraph, scales: dict[str, ActivationScale], nodes: Sequence[Node]) -> list[Step]:
+    return [graph.with_rounding(Step.of(node), lambda x, name: rounded(x, scales[name])) for node in nodes]
+
+
+def _assign(tensors: list[Tensor], values: list[Tensor]) -> None:
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.copy_(value)
