@@ -9,7 +9,12 @@ from dataclasses import replace
 import prunelab
 from benchmarks.harness import data_folder, print_table
 
-MODELS = ["resnet18.a1_in1k", "mobilenetv3_small_100.lamb_in1k", "efficientnet_b0.ra_in1k", "convnext_atto.d2_in1k"]
+MODELS = [
+    "resnet18.a1_in1k",
+    "mobilenetv3_small_100.lamb_in1k",
+    "convnext_atto.d2_in1k",
+    "mobilenetv2_100.ra_in1k",
+]
 
 
 def row(name: str) -> list[str]:
