@@ -70,7 +70,7 @@ def _numbered_like(main: Data, main_listed: Classes, other: Data, other_listed: 
     if names or not other.classes:
         return other.labelled_as(names)
     numbers = tuple(map(str, range(main.class_count)))
-    if all(name.isdecimal() for name in other.classes) and set(other.classes) <= set(numbers):
+    if set(other.classes) <= set(numbers):
         return other.labelled_as(numbers)
     if len(other.classes) < len(numbers):
         raise PrunelabError(

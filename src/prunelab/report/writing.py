@@ -125,8 +125,10 @@ def _write_files(folder: Path, texts: dict[str, str], force: bool) -> None:
     for file in files:
         if file.parent != folder and file.parent.is_symlink():
             raise PrunelabError(f"{file.parent} is a link, and a report stays in its folder. Choose another --out.")
-        if file.is_dir() or (file.exists() and file not in earlier and not force):
-            raise PrunelabError(f"{file} is a folder. Choose another --out.") if file.is_dir() else already_there(file)
+        if file.is_dir():
+            raise PrunelabError(f"{file} is a folder. Choose another --out.")
+        if file.exists() and file not in earlier and not force:
+            raise already_there(file)
     with ExitStack() as stack:
         # The listing takes its place first, so that a kill leaves no file of the report that is not known as one.
         for file, text in reversed(files.items()):
