@@ -14,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 import prunelab
-from prunelab.training.losses import softened_divergence
+from prunelab.tasks.classify import softened_divergence
 from tests import networks
 from tests.c_models import Library
 from tests.masked_twin import randomised

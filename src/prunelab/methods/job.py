@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
-from torch import Tensor, nn
+from torch import nn
 
 from prunelab.artifact.quantization import Precision, Quantization
 from prunelab.data import Feed
+from prunelab.data.batch import Inputs
 from prunelab.methods.budget import Budget
 from prunelab.structure.edits import Edit
 from prunelab.structure.tensors import weights_digest
@@ -15,6 +16,7 @@ from prunelab.targets.deployed import Deployed
 from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.target import Target
 from prunelab.targets.timing import LatencyOptions
+from prunelab.tasks import Classify, Task
 from prunelab.training import Hook, Loss, Recipe, Trainer, distillation, label_loss
 from prunelab.training.keep_best import Validation
 from prunelab.training.tofd import fit_with_tofd
@@ -28,7 +30,7 @@ class Job:
 
     model: nn.Module
     original: nn.Module
-    example: Tensor
+    example: Inputs
     budget: Budget
     train: Feed
     val: Feed
@@ -41,6 +43,7 @@ class Job:
     edits: list[Edit] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
 
+    task: Task = field(default_factory=Classify)
     classes: list[str] | None = None
     target: Target = field(default_factory=lambda: OnnxRuntime(LatencyOptions()))
     precision: Precision = "float32"
@@ -89,12 +92,12 @@ class Job:
     @property
     def loss(self) -> Loss:
         """For a method's own phases, where `tofd`, which needs a phase to itself, falls back on the logits."""
-        return label_loss if self.recovery == "labels" else distillation(self.original)
+        return label_loss if self.recovery == "labels" else distillation(self.original, self.task)
 
     @property
     def validation(self) -> Validation:
         """Distillation reads no labels, so it is judged without them too."""
-        return Validation(self.val, self.original if self.recovery == "distill" else None)
+        return Validation(self.val, self.original if self.recovery == "distill" else None, self.task)
 
     def fine_tune(self, steps: int | None = None, hooks: Sequence[Hook] = (), keep_zeros: bool = True) -> None:
         """Train the model with the chosen recovery, by default for all the steps that are left.

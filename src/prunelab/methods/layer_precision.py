@@ -23,8 +23,8 @@ from prunelab.structure.layer_shapes import LayerShape
 from prunelab.targets.target import TimedTarget
 from prunelab.targets.timing import interleaved
 
-# In KL divergence: what the integer layers may lose together, and what one layer's weights may lose.
-MOST_LOSS, MOST_WEIGHT_LOSS = 0.02, 0.004
+# The integer layers together may lose the task's tolerance, and one layer's weights this share of it.
+WEIGHT_SHARE = 0.2
 # A conversion may also change the tensor's layout, which costs several times the conversion itself.
 CONVERSION_FACTORS = (1.0, 4.0)
 # A choice with fewer integer layers must be faster by this share and this many seconds.
@@ -33,11 +33,12 @@ SECONDS_TIMED = 0.5
 
 
 def assign_precisions(quantizer: Quantizer, job: Job) -> Assignment:
-    floats = {name for name in quantizer.ops if quantizer.weight_loss(name, integer=False) > MOST_WEIGHT_LOSS}
+    most = job.task.tolerance
+    floats = {name for name in quantizer.ops if quantizer.weight_loss(name, integer=False) > WEIGHT_SHARE * most}
     integer: frozenset[str] = frozenset()
     if isinstance(job.target, TimedTarget) and job.target.integer_kernels:
         problem = _Problem(quantizer, job.target, floats)
-        choices = [problem.within_loss(factor) for factor in (None, *CONVERSION_FACTORS)]
+        choices = [problem.within_loss(most, factor) for factor in (None, *CONVERSION_FACTORS)]
         integer = _fastest(quantizer, job, job.target, list(dict.fromkeys([*choices, frozenset()])))
     else:
         floats = set()
@@ -62,15 +63,15 @@ class _Problem:
             for op in self._ops.values()
         }
 
-    def within_loss(self, conversion_factor: float | None) -> frozenset[str]:
+    def within_loss(self, most: float, conversion_factor: float | None) -> frozenset[str]:
         """The fastest choice that loses little enough. Without a factor, the one with the most integer FLOPs."""
-        if self._loss(found := self._cut(conversion_factor, 0.0)) <= MOST_LOSS:
+        if self._loss(found := self._cut(conversion_factor, 0.0)) <= most:
             return found
         # The price is in seconds for each unit of loss. It is bisected on a log scale.
         low, high, found = -9.0, 6.0, frozenset()
         for _ in range(12):
             tried = self._cut(conversion_factor, 10 ** (middle := (low + high) / 2))
-            if self._loss(tried) <= MOST_LOSS:
+            if self._loss(tried) <= most:
                 high, found = middle, tried
             else:
                 low = middle

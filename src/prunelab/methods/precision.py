@@ -1,8 +1,9 @@
 """`--precision int8` for a job: quantising its model, whichever method made it."""
 
-from torch import Tensor, nn
+from torch import nn
 
 from prunelab.artifact.quantization import Quantization
+from prunelab.data.batch import Inputs, first_tensor
 from prunelab.methods.job import Job
 from prunelab.methods.layer_precision import assign_precisions
 from prunelab.methods.registry import Method, Options
@@ -24,7 +25,7 @@ def quantise(job: Job, model: nn.Module, assignment: Assignment | None = None) -
 
     def made() -> State:
         with evaluating(model):
-            quantizer = Quantizer(model, _batches(job, MOST_SAMPLES))
+            quantizer = Quantizer(model, _batches(job, MOST_SAMPLES), job.task)
             chosen = assignment or assign_precisions(quantizer, job)
             return {"scales": quantizer.finish(chosen, job.target.name).model_dump(), "model": model.state_dict()}
 
@@ -38,7 +39,7 @@ def planned_assignment(job: Job, model: nn.Module) -> Assignment:
 
     def chosen() -> list[list[str]]:
         with evaluating(copy := clone(model)):
-            quantizer = Quantizer(copy, _batches(job, ASSIGNING_SAMPLES))
+            quantizer = Quantizer(copy, _batches(job, ASSIGNING_SAMPLES), job.task)
             found = assign_precisions(quantizer, job)
         return [
             [n for n, op in quantizer.ops.items() if op.owner in each] for each in (found.floats, found.weights_only)
@@ -50,9 +51,9 @@ def planned_assignment(job: Job, model: nn.Module) -> Assignment:
     return Assignment(*map(owners, job.trainer.journal.once("Choosing precisions", chosen)))
 
 
-def _batches(job: Job, most: int) -> list[Tensor]:
+def _batches(job: Job, most: int) -> list[Inputs]:
     """They are all held in memory, so large inputs are fewer too."""
-    affordable = min(int(FLOPS / max(job.budget.start.flops, 1)), MOST_VALUES // job.example[0].numel())
+    affordable = min(int(FLOPS / max(job.budget.start.flops, 1)), MOST_VALUES // first_tensor(job.example)[0].numel())
     count = min(most, max(FEWEST_SAMPLES, affordable))
     return list(Calibration.of(job.original, job.train, job.budget.start.flops, job.seed, count))
 

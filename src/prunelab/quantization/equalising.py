@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from prunelab.data.batch import Inputs
 from prunelab.quantization.integer_graph import NO_EFFECT, quantizable_ops
 from prunelab.structure.graph import Graph, arguments, operation, shape_of
 from prunelab.structure.linear_ops import LinearOp, inference_state, is_relu6
@@ -33,7 +34,7 @@ class Region:
     readers: list[LinearOp] = field(default_factory=list)
 
 
-def equalise(graph: Graph, batches: Iterable[Tensor]) -> None:
+def equalise(graph: Graph, batches: Iterable[Inputs]) -> None:
     """Rescale the weights of the graph's model in place."""
     regions = list(_regions(graph))
     read = {op.source: region.axis for region in regions for op in region.readers}
@@ -77,7 +78,7 @@ def _by_column(op: LinearOp, by_channel: Tensor) -> Tensor:
     return by_group.repeat(1, op.columns // by_group.shape[1]).repeat_interleave(op.width // op.groups, 0)
 
 
-def _channel_ranges(graph: Graph, axes: dict[Node, int], batches: Iterable[Tensor]) -> dict[Node, Tensor]:
+def _channel_ranges(graph: Graph, axes: dict[Node, int], batches: Iterable[Inputs]) -> dict[Node, Tensor]:
     ranges: dict[Node, Tensor] = {}
 
     def watched(step: Step) -> Step:
@@ -92,7 +93,7 @@ def _channel_ranges(graph: Graph, axes: dict[Node, int], batches: Iterable[Tenso
     program = Program((watched(Step.of(n)) if n in axes else Step.of(n) for n in graph.nodes), [])
     state = inference_state(graph)
     for batch in batches:
-        program.run({graph.input: batch.clone()}, state)
+        program.run(graph.bound(batch), state)
     return ranges
 
 

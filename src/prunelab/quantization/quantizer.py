@@ -10,22 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
-from torch.nn.functional import kl_div
 
 from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
 from prunelab.console import progress
+from prunelab.data.batch import Batch, Inputs
 from prunelab.quantization.assignment import Assignment
 from prunelab.quantization.clipping import ValueSample
 from prunelab.quantization.equalising import equalise
 from prunelab.quantization.integer_graph import IntegerGraph, quantizable_ops
 from prunelab.quantization.rounding import compensated, largest_weight, nearest, scales_of
 from prunelab.quantization.simulation import rounded
-from prunelab.structure.gradients import Watcher, fisher_passes
+from prunelab.structure.gradients import Watcher, probing_passes
 from prunelab.structure.graph import capture
 from prunelab.structure.linear_ops import LinearOp, is_relu6
 from prunelab.structure.lockstep import Lockstep
 from prunelab.structure.matrices import gram_of
+from prunelab.structure.outputs import Outputs
 from prunelab.structure.program import Program, Step
+from prunelab.tasks import Task
 
 TEMPERATURE = 2.0
 ROWS_PER_COLUMN, FEWEST_ROWS, MOST_COLUMNS = 8, 4096, 8192
@@ -51,10 +53,11 @@ class _LayerMoments:
 class Quantizer:
     """Making one equalises `model` in place and observes it on `batches`. `finish` then rounds its weights.
 
-    `tensor_losses` estimates, in KL divergence, what rounding each activation costs.
+    `tensor_losses` estimates, in the task's divergence, what rounding each activation costs.
     """
 
-    def __init__(self, model: nn.Module, batches: Sequence[Tensor]) -> None:
+    def __init__(self, model: nn.Module, batches: Sequence[Inputs], task: Task) -> None:
+        self._task = task.softened(TEMPERATURE)
         self.graph, self._batches = capture(model, batches[0]), batches
         equalise(self.graph, progress(batches, "Equalising", len(batches)))
         self.ops = {op.name: op for op in quantizable_ops(self.graph)}
@@ -67,7 +70,7 @@ class Quantizer:
         samples = {node: ValueSample() for node in [*whole.outputs, *whole.tensors().values()]}
         watchers = [Watcher(op.node, partial(self._see, op), op.source) for op in self.ops.values()]
         watchers += [Watcher(node, partial(self._see_values, sample)) for node, sample in samples.items()]
-        fisher_passes(self.graph, watchers, progress(batches, "Calibrating", len(batches)), TEMPERATURE)
+        probing_passes(self.graph, watchers, progress(batches, "Calibrating", len(batches)), self._task.probe)
         self._per_input = 0.5 / sum(map(len, batches))
         found = {node: sample.best_scale(6.0 if is_relu6(node) else None) for node, sample in samples.items()}
         self._scales = {node: scale for node, (scale, _) in found.items()}
@@ -77,7 +80,7 @@ class Quantizer:
         self.ops = {n: op for n, op in self.ops.items() if self._moments[n].rows and op.source not in unseen}
 
     def weight_loss(self, name: str, integer: bool) -> float:
-        """An estimate, in KL divergence, of what rounding this layer's weights costs."""
+        """An estimate, in the task's divergence, of what rounding this layer's weights costs."""
         op, moments = self.ops[name], self._moments[name]
         steps = scales_of(op.matrix, largest_weight(op, integer))
         variance = (moments.squares / moments.rows - (moments.total / moments.rows).square()).clamp(min=0).sum(1)
@@ -89,7 +92,7 @@ class Quantizer:
         names = [name for name, op in self.ops.items() if op.owner not in assignment.floats]
         integer = set(assignment.integer_names(self.graph)).intersection(names)
         graph = IntegerGraph(self.graph, integer)
-        expected = self._log_probabilities([Step.of(node) for node in self.graph.nodes])
+        expected = self._outputs([Step.of(node) for node in self.graph.nodes])
         weights = {name: self._round(name, name in integer) for name in progress(names, "Rounding", len(names))}
         activations = {name: self._scales[node] for name, node in graph.tensors().items()}
         self._correct_biases(graph, activations, expected)
@@ -127,21 +130,21 @@ class Quantizer:
         op.assign(matrix)
         return WeightScales(integer=integer, largest=largest, scales=tuple(scales.tolist()))
 
-    def _log_probabilities(self, steps: list[Step]) -> Tensor:
+    def _outputs(self, steps: list[Step]) -> list[Outputs]:
         graph, batches = self.graph, self._batches[: math.ceil(COMPARED_SAMPLES / len(self._batches[0]))]
-        program, state = Program(steps, [graph.logits]), graph.state()
-        logits = torch.cat([program.run({graph.input: batch.clone()}, state)[graph.logits] for batch in batches])
-        return (logits.float() / TEMPERATURE).log_softmax(1)
+        program, state = Program(steps, graph.outputs), graph.state()
+        return [graph.outputs_in(program.run(graph.bound(batch), state)) for batch in batches]
 
-    def _correct_biases(self, graph: IntegerGraph, scales: dict[str, ActivationScale], expected: Tensor) -> None:
-        """Restore every mean, or only make up for each layer's own rounding: whichever gives the `expected` scores.
+    def _correct_biases(self, graph: IntegerGraph, scales: dict[str, ActivationScale], expected: list[Outputs]) -> None:
+        """Restore every mean, or only make up for each layer's own rounding: whichever gives the `expected` outputs.
 
         The first usually wins. In timm's ResNet-50 its corrections feed each other, and grow from layer to layer.
         """
 
         def divergence() -> float:
-            found = self._log_probabilities(_with_rounding(graph, scales, self.graph.nodes))
-            return float(kl_div(found, expected, reduction="sum", log_target=True).nan_to_num(math.inf))
+            found = self._outputs(_with_rounding(graph, scales, self.graph.nodes))
+            by_batch = map(self._task.divergence, found, expected, map(Batch.of, self._batches))
+            return sum(float(each.nan_to_num(math.inf)) for each in by_batch)
 
         offsets = [offset[0] for op in self.ops.values() if (offset := op.offset)]
         before = [each.clone() for each in offsets]

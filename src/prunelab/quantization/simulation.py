@@ -39,11 +39,11 @@ class SimulatedInt8(nn.Module):
         self._model, self._quantization = graph.model, quantization
         self._integer = IntegerGraph(graph, quantization.integer_layers)
 
-    def forward(self, inputs: Tensor) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         tensors = named_tensors(self._model)
         weights = {name: rounded_weight(tensors[name], scales) for name, scales in self._quantization.weights.items()}
         with self._activations_rounded():
-            return torch.func.functional_call(self._model, weights, (inputs,))
+            return torch.func.functional_call(self._model, weights, args, kwargs)
 
     def round_weights(self) -> None:
         """Leave the model with the weights that the forward passes saw."""

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from prunelab.data import Feed, Samples
+from prunelab.data.batch import Inputs
 from prunelab.errors import PrunelabError
 from prunelab.evaluation.measurement import predictions
 
@@ -51,7 +52,7 @@ class Calibration:
     def __len__(self) -> int:
         return math.floor(len(self.feed) / self.size)
 
-    def __iter__(self) -> Iterator[Tensor]:
+    def __iter__(self) -> Iterator[Inputs]:
         return (self.feed.take(torch.arange(self.size) + number * self.size)[0] for number in range(len(self)))
 
 

@@ -1,4 +1,4 @@
-"""A loss for a repaired model: the original's softened scores, and its feature maps where they can be matched."""
+"""A loss for a repaired model: the original's outputs, and its feature maps where they can be matched."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -6,16 +6,18 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from prunelab.data.batch import Inputs
 from prunelab.repair.hints import hints_between
 from prunelab.repair.origins import Origin
 from prunelab.structure.linear_ops import Owner
-from prunelab.structure.running import channels_last, logits_of
+from prunelab.structure.running import channels_last
+from prunelab.tasks import Task
 from prunelab.training import Hook, Loss
-from prunelab.training.losses import Forward, softened_divergence
+from prunelab.training.losses import Forward, distillation
 
-# The weight of the feature maps' relative squared error, beside the divergence; but it counts at most so many times
-# as much, or a head that needs little of the maps would be pulled away from the scores.
-HINT_WEIGHT, MOST_HINT_RATIO = 1000.0, 100.0
+# The weight of the feature maps' relative squared error, beside the divergence; but the task limits their ratio, or
+# a head that needs little of the maps would be pulled away from its outputs.
+HINT_WEIGHT = 1000.0
 
 
 class Deterministic(Hook):
@@ -32,18 +34,16 @@ class Deterministic(Hook):
 
 @contextmanager
 def distillation_with_hints(
-    teacher: nn.Module, student: nn.Module, origins: Mapping[Owner, Origin], example: Tensor
+    teacher: nn.Module, student: nn.Module, origins: Mapping[Owner, Origin], example: Inputs, task: Task
 ) -> Iterator[Loss]:
     with hints_between(teacher, student, origins, example) as hints, channels_last(teacher, example):
 
-        def loss(model: Forward, inputs: Tensor, labels: Tensor) -> Tensor:
-            with torch.no_grad():
-                target = logits_of(teacher(inputs.clone()))
-            divergence = softened_divergence(logits_of(model(inputs)), target)
+        def loss(model: Forward, inputs: Inputs, labels: Tensor) -> Tensor:
+            divergence = distillation(teacher, task)(model, inputs, labels)
             if not hints:
                 return divergence
             error = torch.stack([hint.error for hint in hints if hint.error is not None]).mean()
-            weight = (MOST_HINT_RATIO * divergence / error.clamp(min=1e-12)).clamp(max=HINT_WEIGHT)
+            weight = (task.hint_ratio * divergence / error.clamp(min=1e-12)).clamp(max=HINT_WEIGHT)
             return divergence + weight.detach() * error
 
         yield loss

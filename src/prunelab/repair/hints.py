@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from prunelab.data.batch import Inputs
 from prunelab.repair.origins import Origin
 from prunelab.structure.linear_ops import Owner
 from prunelab.structure.running import CONVOLUTIONS, inside, record_calls
@@ -33,7 +34,7 @@ class Hint:
 
 @contextmanager
 def hints_between(
-    original: nn.Module, model: nn.Module, origins: Mapping[Owner, Origin], example: Tensor
+    original: nn.Module, model: nn.Module, origins: Mapping[Owner, Origin], example: Inputs
 ) -> Iterator[list[Hint]]:
     hints = _hints(original, model, origins, example)
     with ExitStack() as hooks:
@@ -43,7 +44,7 @@ def hints_between(
         yield hints
 
 
-def _hints(original: nn.Module, model: nn.Module, origins: Mapping[Owner, Origin], example: Tensor) -> list[Hint]:
+def _hints(original: nn.Module, model: nn.Module, origins: Mapping[Owner, Origin], example: Inputs) -> list[Hint]:
     """The outputs of blocks, which are the smallest modules with several convolutions; and each size's last map."""
     teacher, calls = {call.name: call for call in record_calls(original, example)}, record_calls(model, example)
     names = {module: name for name, module in original.named_modules()}

@@ -12,10 +12,11 @@ from torch.fx import Node
 from prunelab.console import progress
 from prunelab.repair.calibration import Calibration
 from prunelab.repair.sampling import rows_wanted, sampled
-from prunelab.structure.gradients import Watcher, fisher_passes
+from prunelab.structure.gradients import Watcher, probing_passes
 from prunelab.structure.graph import Graph
 from prunelab.structure.linear_ops import LinearOp, Owner, find_linear_ops
 from prunelab.structure.matrices import gram_of
+from prunelab.tasks import Task
 
 TEMPERATURE = 8.0
 # Positions count in proportion to this power of their squared gradient.
@@ -70,7 +71,7 @@ class Statistics:
 
 
 def collect_statistics(
-    graph: Graph, priced: Collection[Owner], others: Collection[tuple[Node, int]], calibration: Calibration
+    graph: Graph, priced: Collection[Owner], others: Collection[tuple[Node, int]], calibration: Calibration, task: Task
 ) -> Statistics:
     """The importance of every linear operation's positions, and the moments of those that are `priced`."""
     ops = find_linear_ops(graph)
@@ -115,7 +116,8 @@ def collect_statistics(
 
     watchers = [Watcher(op.node, partial(observe, op), op.source) for op in ops]
     watchers += [Watcher(key[0], lambda _, y, g, key=key: observe_plainly(key, y, g)) for key in others]  # type: ignore[misc]
-    fisher_passes(graph, watchers, progress(calibration, "Measuring sensitivity", len(calibration)), TEMPERATURE)
+    batches = progress(calibration, "Measuring sensitivity", len(calibration))
+    probing_passes(graph, watchers, batches, task.softened(TEMPERATURE).probe)
     for op in waiting:
         flush(op)
     whole = {op: each for op, each in found.moments.items() if each.batches == len(calibration) and each.weight}

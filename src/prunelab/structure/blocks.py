@@ -6,14 +6,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from prunelab.data.batch import Inputs
 from prunelab.structure.cost import Cost, flops_by_module
 from prunelab.structure.edits import How, RemoveBlock
 from prunelab.structure.graph import ExportError, Graph, capture
 from prunelab.structure.program import Program, Step
 from prunelab.structure.residuals import Residual, Span, residuals_by_zeroing, residuals_in_graph
-from prunelab.structure.running import Call, close, infer, record_calls
+from prunelab.structure.running import Call, all_close, outputs_of, record_calls
 from prunelab.structure.tensors import sharing_copy
 
 
@@ -69,7 +70,7 @@ class BlockMap:
         return [block for stage in self.stages for block in stage.blocks]
 
 
-def find_blocks(model: nn.Module, example: Tensor) -> BlockMap:
+def find_blocks(model: nn.Module, example: Inputs) -> BlockMap:
     """The graph is captured at the example's batch size; trials use two samples of it."""
     small = example[:2]
     calls = record_calls(model, small)
@@ -110,28 +111,28 @@ def find_blocks(model: nn.Module, example: Tensor) -> BlockMap:
     return BlockMap(stages, held, graph, export_error)
 
 
-def _removal_works(model: nn.Module, example: Tensor, blocks: Sequence[Block]) -> bool:
+def _removal_works(model: nn.Module, example: Inputs, blocks: Sequence[Block]) -> bool:
     trial = sharing_copy(model)
     try:
         with ExitStack() as skips:
             for block in blocks:
                 skips.enter_context(block.skipped())
-            expected = infer(model, example)
+            expected = outputs_of(model, example)
         for block in reversed(blocks):
             block.removal(model).apply(trial)
-        return close(infer(trial, example), expected)
+        return all_close(outputs_of(trial, example), expected)
     except Exception:  # the model's own code rejects the change, in any way it likes
         return False
 
 
-def _is_skip(block: Block, graph: Graph | None, example: Tensor) -> bool:
+def _is_skip(block: Block, graph: Graph | None, example: Inputs) -> bool:
     """Whether a branch whose last module gives zeros adds nothing: a sigmoid after it would."""
     if graph is None or (span := block.span) is None:
         return False
     steps = [Step(n, torch.clone, (span.input,)) if n is span.output else Step.of(n) for n in graph.nodes]
-    without = Program(steps, [graph.logits]).run({graph.input: example.clone()}, graph.state())
+    without = Program(steps, graph.outputs).run(graph.bound(example), graph.state())
     with block.skipped():
-        return close(infer(graph.model, example), without[graph.logits])
+        return all_close(outputs_of(graph.model, example), graph.outputs_in(without))
 
 
 def _opening_block(block: Block, calls: list[Call], earlier: list[Block]) -> nn.Module | None:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from prunelab.data.batch import Inputs
 from prunelab.errors import PrunelabError
 from prunelab.structure.backends import setting
-from prunelab.structure.running import WEIGHT_LAYERS, infer
+from prunelab.structure.running import WEIGHT_LAYERS, outputs_of
 
 MULTIPLYING = (*WEIGHT_LAYERS, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Bilinear)
 
@@ -34,7 +35,7 @@ class Cost:
         return Cost(self.flops - other.flops, self.params - other.params)
 
 
-def measure_cost(model: nn.Module, example: Tensor) -> Cost:
+def measure_cost(model: nn.Module, example: Inputs) -> Cost:
     return Cost(flops_by_module(model, example)[""], count_params(model))
 
 
@@ -46,7 +47,7 @@ def count_nonzero_params(model: nn.Module) -> int:
     return sum(int(parameter.count_nonzero()) for parameter in model.parameters())
 
 
-def flops_by_module(model: nn.Module, example: Tensor) -> Counter[str]:
+def flops_by_module(model: nn.Module, example: Inputs) -> Counter[str]:
     """Each module's FLOPs, its children's included. The whole model's name is the empty string."""
     try:
         return _count(model, example[:1])
@@ -54,7 +55,7 @@ def flops_by_module(model: nn.Module, example: Tensor) -> Counter[str]:
         return Counter({name: flops // len(example) for name, flops in _count(model, example).items()})
 
 
-def _count(model: nn.Module, inputs: Tensor) -> Counter[str]:
+def _count(model: nn.Module, inputs: Inputs) -> Counter[str]:
     counter = FlopCounterMode(display=False, custom_mapping=FORMULAS)
     names = {module: name for name, module in model.named_modules()}
     flops: Counter[str] = Counter()
@@ -84,5 +85,5 @@ def _count(model: nn.Module, inputs: Tensor) -> Counter[str]:
             stack.enter_context(module.register_forward_pre_hook(begin))
             stack.enter_context(module.register_forward_hook(end))
         with counter:
-            infer(model, inputs)
+            outputs_of(model, inputs)
     return flops

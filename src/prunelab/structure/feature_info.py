@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from prunelab.data.batch import Inputs
 from prunelab.structure.running import record_calls
 
 
@@ -21,7 +22,7 @@ def feature_entries(model: nn.Module) -> list[tuple[str, dict[str, Any]]]:
     ]
 
 
-def refresh_feature_info(model: nn.Module, example: Tensor) -> None:
+def refresh_feature_info(model: nn.Module, example: Inputs) -> None:
     """Set each listed width to the one that a forward pass shows."""
     entries = feature_entries(model)
     calls = {call.name: call for call in record_calls(model, example)} if entries else {}

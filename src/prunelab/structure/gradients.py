@@ -1,7 +1,7 @@
 """Passes forward and back that show how much each activation matters, without labels.
 
-The backward pass starts from a random vector whose covariance is the Fisher information of the softened class
-probabilities. A change δ in an activation then costs about (g · δ)² in KL divergence, where g is its gradient.
+The backward pass starts from a task's probe: a random vector whose covariance is the Hessian of its divergence.
+A change δ in an activation then costs about (g · δ)² in that divergence, where g is its gradient.
 """
 
 from collections import defaultdict
@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from prunelab.data.batch import Batch, Inputs
 from prunelab.errors import PrunelabError, explained
 from prunelab.structure.backends import backward_in_eval_mode
 from prunelab.structure.graph import Graph, operation
 from prunelab.structure.linear_ops import inference_state
+from prunelab.structure.outputs import Outputs
 from prunelab.structure.program import Program, Step
 
 
@@ -33,13 +35,15 @@ class Watcher:
     source: Node | None = None
 
 
-def fisher_passes(graph: Graph, watchers: Iterable[Watcher], batches: Iterable[Tensor], temperature: float) -> None:
+def probing_passes(
+    graph: Graph, watchers: Iterable[Watcher], batches: Iterable[Inputs], probe: Callable[[Outputs, Batch], Outputs]
+) -> None:
     by_node = defaultdict(list)
     for watcher in watchers:
         by_node[watcher.node].append(watcher)
-    steps = [Step(graph.input, torch.clone, (graph.input,)), *map(Step.of, graph.nodes)]
+    steps = [*(Step(node, torch.clone, (node,)) for node in graph.inputs), *map(Step.of, graph.nodes)]
     program, state = (
-        Program((_watched(step, by_node[step.node]) for step in steps), [graph.logits]),
+        Program((_watched(step, by_node[step.node]) for step in steps), graph.outputs),
         inference_state(graph),
     )
     for batch in batches:
@@ -48,10 +52,12 @@ def fisher_passes(graph: Graph, watchers: Iterable[Watcher], batches: Iterable[T
             backward_in_eval_mode(graph.model),
             explained("prunelab cannot take gradients through this model", "Try --method thinet."),
         ):
-            logits = program.run({graph.input: batch}, state, grad=True)[graph.logits]
-            if not logits.isfinite().all():
-                raise PrunelabError("The model's scores are NaN or infinite. Check its weights and normalisation.")
-            logits.backward(_fisher_vector(logits.detach().float() / temperature).to(logits))
+            outputs = graph.outputs_in(program.run(graph.bound(batch), state, grad=True))
+            vectors = probe({name: each.detach() for name, each in outputs.items()}, Batch.of(batch))
+            if not all(outputs[name].isfinite().all() for name in vectors):
+                raise PrunelabError("The model's outputs are NaN or infinite. Check its weights and normalisation.")
+            reached = [name for name in vectors if outputs[name].requires_grad]
+            torch.autograd.backward([outputs[n] for n in reached], [vectors[n].to(outputs[n]) for n in reached])
 
 
 def _watched(step: Step, watchers: list[Watcher]) -> Step:
@@ -69,13 +75,6 @@ def _watched(step: Step, watchers: list[Watcher]) -> Step:
         return y.clone() if _is_overwritten(step.node) else y
 
     return Step(step.node, run, step.args, step.kwargs)
-
-
-def _fisher_vector(logits: Tensor) -> Tensor:
-    """Its covariance is diag(p) − p pᵀ."""
-    p = logits.softmax(1)
-    vector = p.sqrt() * (2 * torch.randint_like(p, 2) - 1)
-    return vector - p * vector.sum(1, keepdim=True)
 
 
 def _once(function: Callable[[Tensor], None]) -> Callable[[Tensor], None]:

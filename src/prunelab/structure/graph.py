@@ -2,26 +2,31 @@
 
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, TensorArgument
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from prunelab.console import silenced
+from prunelab.data.batch import Batch, Inputs
 from prunelab.errors import PrunelabError, first_line
 from prunelab.structure.backends import exportable
-from prunelab.structure.running import evaluating, logits_of
+from prunelab.structure.outputs import named_outputs
+from prunelab.structure.running import evaluating
 
 CONVOLUTION_OPS = {"conv1d", "conv2d", "conv3d"}
 TRANSPOSED_OPS = {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
 WEIGHT_OPS = {"linear"} | CONVOLUTION_OPS | TRANSPOSED_OPS
+
+# For each input tensor, the axes whose size is not fixed.
+FreeAxes: TypeAlias = Sequence[Sequence[int]]
 
 
 class ExportError(PrunelabError):
@@ -34,20 +39,39 @@ class Graph:
 
     model: nn.Module
     nodes: list[Node]
-    input: Node
+    inputs: list[Node]
     outputs: list[Node]
-    logits: Node
+    named_outputs: dict[str, Node]
     names: dict[Node, str]
     owners: dict[Node, tuple[nn.Module, str]]
     constants: dict[Node, Any]
 
+    @property
+    def input(self) -> Node:
+        """The first of the inputs. Its first axis is the batch."""
+        return self.inputs[0]
+
+    @property
+    def logits(self) -> Node:
+        """A classifier's scores."""
+        return self.named_outputs.get("logits", next(iter(self.named_outputs.values())))
+
+    def bound(self, inputs: Inputs) -> dict[Node, Any]:
+        """The values of the inputs' nodes. They are copies, which the graph may change in place."""
+        return dict(zip(self.inputs, Batch.of(inputs).clone().tensors, strict=True))
+
+    def outputs_in(self, values: Mapping[Node, Any]) -> dict[str, Tensor]:
+        """By name, from the values after a run. An output may also be a weight or a constant."""
+        state = {} if all(node in values for node in self.outputs) else self.state()
+        return {name: values[node] if node in values else state[node] for name, node in self.named_outputs.items()}
+
     @cached_property
     def fed(self) -> set[Node]:
-        """The nodes that depend on the input, also by being filled in place with values that do."""
-        fed, count = {self.input}, 0
+        """The nodes that depend on the inputs' values, also by being filled in place with values that do."""
+        fed, count = set(self.inputs), 0
         while count < (count := len(fed)):
             for node in self.nodes:
-                if fed.intersection(node.all_input_nodes):
+                if fed.intersection(node.all_input_nodes) and operation(node) != "sym_size":
                     fed.add(node)
                     fed.update(written_by(node))
         return fed
@@ -57,16 +81,25 @@ class Graph:
         return self.constants | {node: getattr(*owner).detach() for node, owner in self.owners.items()}
 
 
-def capture(model: nn.Module, example: Tensor, any_batch: bool = False) -> Graph:
-    shapes = torch.export.ShapesCollection()
-    shapes[inputs := example.clone()] = {0: torch.export.Dim.DYNAMIC} if any_batch else {}
+def exported_program(model: nn.Module, example: Inputs, free: FreeAxes = ()) -> torch.export.ExportedProgram:
+    """The first axis must stay free if it is among `free`. Any other does if the model allows it."""
+    batch, shapes, kinds = Batch.of(example).clone(), torch.export.ShapesCollection(), torch.export.Dim
+    for tensor, axes in zip(batch.tensors, free, strict=False):
+        shapes[tensor] = {axis: kinds.AUTO if axis else kinds.DYNAMIC for axis in axes}
+    with silenced(), exportable():
+        return torch.export.export(
+            model, batch.args, dict(batch.kwargs), dynamic_shapes=shapes if free else None, strict=False
+        )
+
+
+def capture(model: nn.Module, example: Inputs, free: FreeAxes = ()) -> Graph:
     try:
-        with evaluating(model), silenced(), exportable():
-            exported = torch.export.export(model, (inputs,), dynamic_shapes=shapes if any_batch else None, strict=False)
+        with evaluating(model):
+            exported = exported_program(model, example, free)
     except Exception as error:
         raise ExportError(export_failure(error)) from error
     by_name = {node.name: node for node in exported.graph.nodes}
-    names, owners = {}, {}
+    names, owners, inputs = {}, {}, []
     constants = {
         node: getattr(exported.graph_module, node.target) for node in by_name.values() if node.op == "get_attr"
     }
@@ -76,15 +109,16 @@ def capture(model: nn.Module, example: Tensor, any_batch: bool = False) -> Graph
             path, _, attribute = target.rpartition(".")
             names[node], owners[node] = target, (model.get_submodule(path), attribute)
         elif spec.kind == InputKind.USER_INPUT:
-            user_input = node
+            inputs += [node] * isinstance(spec.arg, TensorArgument)
         else:
             constants[node] = exported.constants[target]
     leaves = list(exported.graph.output_node().args[0])
     marked = [torch.tensor(i) if isinstance(leaf, Node) else leaf for i, leaf in enumerate(leaves)]
-    logits = leaves[int(logits_of(pytree.tree_unflatten(marked, exported.call_spec.out_spec)))]
+    places = named_outputs(pytree.tree_unflatten(marked, exported.call_spec.out_spec))
+    named = {name: leaves[int(place)] for name, place in places.items()}
     nodes = [node for node in by_name.values() if node.op == "call_function"]
     outputs = [leaf for leaf in leaves if isinstance(leaf, Node)]
-    return Graph(model, nodes, user_input, outputs, logits, names, owners, constants)
+    return Graph(model, nodes, inputs, outputs, named, names, owners, constants)
 
 
 def operation(node: Node) -> str:

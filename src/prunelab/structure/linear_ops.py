@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.nn.functional import pad
 
+from prunelab.data.batch import Batch, Inputs
 from prunelab.structure.graph import TRANSPOSED_OPS, WEIGHT_OPS, Graph, arguments, operation, shape_of, window_of
 from prunelab.structure.program import Values
 
@@ -120,6 +121,12 @@ class LinearOp:
         """(positions, channels) of a tensor that is shaped like the output."""
         return (y if self.weight.ndim == 2 else y.movedim(1, -1)).flatten(0, -2)
 
+    def unpadded(self, batch: Inputs) -> Tensor | None:
+        """(positions,): True for those that are not padding, or None if all count."""
+        first, *rest = shape_of(self.node)
+        mask = Batch.of(batch).mask_for([first, *(rest[:-1] if self.weight.ndim == 2 else rest[1:])])
+        return None if mask is None else mask.ravel()
+
     def rows(self, x: Tensor, positions: Tensor) -> Tensor:
         """(groups, positions, columns) of the input `x`."""
         if self.weight.ndim == 2:
@@ -170,7 +177,7 @@ class LinearOp:
 
 def find_linear_ops(graph: Graph) -> list[LinearOp]:
     """Those that act on the input, with a weight that nothing else uses."""
-    order = {node: number for number, node in enumerate([graph.input, *graph.nodes])}
+    order = {node: number for number, node in enumerate([*graph.inputs, *graph.nodes])}
     uses = Counter(id(getattr(*graph.owners[each])) for each in graph.owners for _ in each.users)
     ops = []
     for node in graph.nodes:

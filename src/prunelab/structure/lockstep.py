@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from torch import Tensor
 from torch.fx import Node
 
+from prunelab.data.batch import Inputs
 from prunelab.structure.folding import folded_steps
 from prunelab.structure.graph import Graph, shape_of
 from prunelab.structure.program import Program, Step, Values
@@ -22,15 +22,15 @@ class Lockstep:
         self._position = {node: number for number, node in enumerate(graph.nodes)}
         self._last_use = {
             node: max((self._position.get(user, len(graph.nodes)) for user in node.users), default=-1)
-            for node in (graph.input, *graph.nodes)
+            for node in (*graph.inputs, *graph.nodes)
         }
         self._state = graph.state()
         self._done, self._passed = 0, list[Program]()
         self.batches: list[Values] = []
 
-    def add(self, batch: Tensor) -> None:
+    def add(self, batch: Inputs) -> None:
         """Bring another batch to where the others are."""
-        values = {self._graph.input: batch.clone()}
+        values = self._graph.bound(batch)
         for stretch in self._passed:
             stretch.run(values, self._state)
         self.batches.append(values)

@@ -74,6 +74,8 @@ class PlainChain:
 
 def plain_chain(graph: Graph) -> PlainChain | None:
     """None if the model does anything else on the way to its scores."""
+    if len(graph.inputs) > 1 or len(graph.outputs) > 1 or graph.logits not in graph.fed:
+        return None
     state, batch = graph.state(), shape_of(graph.input)[0]
     inputs = torch.arange(torch.Size(shape_of(graph.input)[1:]).numel())
     layers: list[Layer] = []

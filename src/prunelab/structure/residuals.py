@@ -41,7 +41,7 @@ def residuals_in_graph(graph: Graph) -> list[list[Residual]]:
         names |= module_calls(node)
         for key in module_calls(node):
             members[key].append(node)
-    order = {node: i for i, node in enumerate([graph.input, *graph.nodes])}
+    order = {node: i for i, node in enumerate([*graph.inputs, *graph.nodes])}
     once = {name for name, count in Counter(names.values()).items() if count == 1 and name}
 
     def whole_module(add: Node, skip: Node, branch: set[Node]) -> Residual | None:

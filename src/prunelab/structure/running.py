@@ -1,4 +1,4 @@
-"""Call any classifier, and leave it as it was found."""
+"""Call any model, and leave it as it was found."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab.data.batch import Inputs, called
 from prunelab.errors import PrunelabError, explained
+from prunelab.structure.outputs import Outputs, named_outputs
 
 CONVOLUTIONS = nn.modules.conv._ConvNd
 WEIGHT_LAYERS = (nn.Linear, CONVOLUTIONS)
@@ -30,14 +32,19 @@ def logits_of(output: Any) -> Tensor:
     return output
 
 
-def infer(model: nn.Module, inputs: Tensor) -> Tensor:
+def infer(model: nn.Module, inputs: Inputs) -> Tensor:
     with evaluating(model):
-        return logits_of(model(inputs.clone()))
+        return logits_of(called(model, inputs.clone()))
 
 
-def runs(model: nn.Module, example: Tensor) -> bool:
+def outputs_of(model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
+    with evaluating(model):
+        return named_outputs(called(model, inputs.clone()))
+
+
+def runs(model: nn.Module, example: Inputs) -> bool:
     try:
-        infer(model, example)
+        outputs_of(model, example)
     except Exception:  # the model's own code rejects an edit in any way it likes
         return False
     return True
@@ -46,6 +53,12 @@ def runs(model: nn.Module, example: Tensor) -> bool:
 def close(actual: Tensor, expected: Tensor, share: float = 1e-3) -> bool:
     """Equal up to a share of the largest value. The default allows for another order of summation."""
     return actual.shape == expected.shape and bool((actual - expected).abs().max() <= share * expected.abs().max())
+
+
+def all_close(actual: Outputs, expected: Outputs, share: float = 1e-3) -> bool:
+    return actual.keys() == expected.keys() and all(
+        close(actual[name].float(), each.float(), share) for name, each in expected.items()
+    )
 
 
 def clone(model: nn.Module) -> nn.Module:
@@ -78,7 +91,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def channels_last(model: nn.Module, example: Tensor) -> Iterator[None]:
+def channels_last(model: nn.Module, example: Inputs) -> Iterator[None]:
     """Hold 2-D kernels channels-last, which makes their activations so too, if the model can run that way."""
     kernels = [m.weight for m in model.modules() if isinstance(m, nn.Conv2d)]
     stored = [kernel.stride() for kernel in kernels]
@@ -91,7 +104,7 @@ def channels_last(model: nn.Module, example: Tensor) -> Iterator[None]:
         kernel.data = kernel.data.to(memory_format=torch.channels_last)
     try:
         if kernels:
-            infer(model, example)
+            outputs_of(model, example)
     except RuntimeError:  # a `view` that needs the usual layout
         restore()
     try:
@@ -110,7 +123,7 @@ class Call:
     output: Tensor | None = None
 
 
-def record_calls(model: nn.Module, example: Tensor) -> list[Call]:
+def record_calls(model: nn.Module, example: Inputs) -> list[Call]:
     """Every module call of one forward pass, in the order in which they begin."""
     calls: list[Call] = []
     running: list[Call] = []
@@ -128,11 +141,11 @@ def record_calls(model: nn.Module, example: Tensor) -> list[Call]:
         for module in names:
             hooks.enter_context(module.register_forward_pre_hook(begin))
             hooks.enter_context(module.register_forward_hook(end))
-        infer(model, example)
+        outputs_of(model, example)
     return calls
 
 
-def find_head(model: nn.Module, example: Tensor) -> nn.Module | None:
+def find_head(model: nn.Module, example: Inputs) -> nn.Module | None:
     """The last Linear or convolution to run that has one output for each class."""
     classes = infer(model, example).shape[1]
     for call in reversed(record_calls(model, example)):

@@ -4,21 +4,19 @@ import io
 from pathlib import Path
 
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import ExportedProgram
 
 from prunelab.console import silenced
 from prunelab.errors import PrunelabError
-from prunelab.structure.backends import exportable
-from prunelab.structure.graph import export_failure
+from prunelab.structure.graph import export_failure, exported_program
 from prunelab.targets.deployed import Deployed, Runner
 
 
 def program_of(deployed: Deployed, batch: int | None = None) -> ExportedProgram:
     """For one `batch` size, or for any."""
-    shapes = None if batch else ({0: Dim.DYNAMIC},)
     try:
-        with silenced(), exportable(), torch.no_grad():
-            return torch.export.export(deployed, (deployed.made_up_inputs(batch or 2),), dynamic_shapes=shapes)
+        with torch.no_grad():
+            return exported_program(deployed, deployed.made_up_inputs(batch or 2), () if batch else [[0]])
     except Exception as error:
         raise PrunelabError(f"{export_failure(error)} Every export format starts from that graph.") from error
 

@@ -3,6 +3,7 @@
 from torch import nn
 
 from prunelab.data import Feed
+from prunelab.data.batch import called
 from prunelab.structure.running import channels_last, evaluating
 
 # Normalising by a small batch's own statistics would add noise to every later layer's estimate.
@@ -26,7 +27,7 @@ def reestimate_batchnorm(model: nn.Module, feed: Feed) -> None:
                 for norm in norms:
                     # A running mean, which leaves alone any layer that the pass does not reach.
                     norm.training, norm.momentum = True, 1 / (done + 1)
-                model(next(batches)[0])
+                called(model, next(batches)[0])
         finally:
             for norm, momentum in zip(norms, momenta, strict=True):
                 norm.momentum = momentum

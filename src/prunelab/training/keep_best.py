@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -12,17 +11,21 @@ from torch import Tensor, nn
 
 from prunelab.console import note, warn
 from prunelab.data import Feed
-from prunelab.structure.running import infer
+from prunelab.data.batch import Batch
+from prunelab.structure.outputs import Outputs
+from prunelab.structure.running import infer, outputs_of
+from prunelab.tasks import Classify, Task
 from prunelab.training.hooks import Hook
-from prunelab.training.losses import softened_divergence
 
 # A short phase is judged on a sample, half as large as what it trains on.
 FEWEST_SAMPLES, MOST_SAMPLES = 512, 5000
 NOTABLE_FALL = 0.1
+# The teacher's outputs are kept for as many batches as fit in this.
+MOST_KEPT_BYTES = 2**28
 
 
 class Verdict(NamedTuple):
-    """A higher `score` is better. `accuracy` is by the labels, or else by the teacher's answers."""
+    """A higher `score` is better. `accuracy` is by the labels, or by the teacher's answers; NaN without classes."""
 
     score: float
     accuracy: float
@@ -37,33 +40,43 @@ class Validation:
 
     feed: Feed
     teacher: nn.Module | None = None
+    task: Task = field(default_factory=Classify)
+    _taught: list[Outputs] = field(default_factory=list)
 
     def sized_for(self, trained_samples: int) -> "Validation":
-        count = min(MOST_SAMPLES, max(FEWEST_SAMPLES, trained_samples // 2))
-        return Validation(self.feed.over(self.feed.samples.limited(count, seed=0)), self.teacher)
+        return self.limited(min(MOST_SAMPLES, max(FEWEST_SAMPLES, trained_samples // 2)), seed=0)
+
+    def limited(self, count: int, seed: int) -> "Validation":
+        return replace(self, feed=self.feed.over(self.feed.samples.limited(count, seed)), _taught=[])
 
     def __call__(self, model: nn.Module) -> Verdict:
-        logits = self._logits(model)
-        if not logits.isfinite().all():
-            return Verdict(-math.inf, 0.0)
-        labels = self.feed.samples.labels if self.teacher is None else self._taught.argmax(1)
-        accuracy = float((logits.argmax(1) == labels).float().mean())
-        if self.teacher is not None:
-            return Verdict(-float(softened_divergence(logits, self._taught)), accuracy)
-        if self.feed.preprocessing.kind == "array":
-            return Verdict(accuracy, accuracy)
-        return Verdict(float(f1_score(labels, logits.argmax(1), labels=labels.unique(), average="macro")), accuracy)
-
-    @cached_property
-    def _taught(self) -> Tensor:
-        assert self.teacher is not None
-        return self._logits(self.teacher)
-
-    def _logits(self, model: nn.Module) -> Tensor:
         # A Dataset's random transforms are the same each time, and leave training's random numbers alone.
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            return torch.cat([infer(model, x).reshape(len(x), -1).float().cpu() for x, _ in self.feed.batches()])
+            return self._by_labels(model) if self.teacher is None else self._by_teacher(model, self.teacher)
+
+    def _by_labels(self, model: nn.Module) -> Verdict:
+        found = [(infer(model, x).reshape(len(x), -1).float().cpu(), y.cpu()) for x, y in self.feed.batches()]
+        logits, labels = map(torch.cat, zip(*found, strict=True))
+        if not logits.isfinite().all():
+            return Verdict(-math.inf, 0.0)
+        accuracy = float((logits.argmax(1) == labels).float().mean())
+        if self.feed.preprocessing.kind not in ("packets", "table"):
+            return Verdict(accuracy, accuracy)
+        return Verdict(float(f1_score(labels, logits.argmax(1), labels=labels.unique(), average="macro")), accuracy)
+
+    def _by_teacher(self, model: nn.Module, teacher: nn.Module) -> Verdict:
+        totals, kept_bytes = torch.zeros(2, dtype=torch.float64), 0
+        for number, (inputs, _) in enumerate(self.feed.batches()):
+            target = self._taught[number] if number < len(self._taught) else outputs_of(teacher, inputs)
+            kept_bytes += sum(each.nbytes for each in target.values())
+            if number == len(self._taught) and kept_bytes <= MOST_KEPT_BYTES:
+                self._taught.append(target)
+            compared = outputs_of(model, inputs), target, Batch.of(inputs)
+            agreement = self.task.likeness(*compared).get("agreement", torch.tensor(math.nan)).float().mean()
+            totals += len(inputs) * torch.tensor([float(self.task.divergence(*compared)), float(agreement)])
+        divergence, accuracy = (totals / len(self.feed)).tolist()
+        return Verdict(-divergence, accuracy) if math.isfinite(divergence) else Verdict(-math.inf, 0.0)
 
 
 class KeepBest(Hook):
@@ -98,6 +111,8 @@ class KeepBest(Hook):
         best = self._best if self._restores else 0
         before, last = self._verdicts[best][1], self._verdicts[self._done][1]
         figures = f"{before:.1%} on validation data, against {last:.1%} at the end"
+        if math.isnan(before):
+            figures = f"a divergence of {-self._verdicts[best][0]:.3g}, against {-self._verdicts[self._done][0]:.3g} at the end"
         if not self._restores:
             if before - last > NOTABLE_FALL:
                 warn(f"Training made the model worse: it started with {figures}. Try a lower --lr.")

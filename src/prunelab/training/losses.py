@@ -5,32 +5,28 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, kl_div
+from torch.nn.functional import cross_entropy
 
+from prunelab.data.batch import Batch, Inputs, called
+from prunelab.structure.outputs import named_outputs
 from prunelab.structure.running import logits_of
+from prunelab.tasks import Classify, Task
 
-Forward: TypeAlias = Callable[[Tensor], Any]
-Loss: TypeAlias = Callable[[Forward, Tensor, Tensor], Tensor]
-
-TEMPERATURE = 4.0
-
-
-def label_loss(model: Forward, inputs: Tensor, labels: Tensor) -> Tensor:
-    return cross_entropy(logits_of(model(inputs)), labels)
+Forward: TypeAlias = Callable[..., Any]
+# Of the model, a batch's inputs and their class numbers. A method that takes only classifiers gets a tensor.
+Loss: TypeAlias = Callable[[Forward, Any, Tensor], Tensor]
 
 
-def softened_divergence(logits: Tensor, target: Tensor) -> Tensor:
-    """T² KL(target ‖ logits) at temperature T (Hinton et al. 2015)."""
-    student, teacher = ((scores.float() / TEMPERATURE).log_softmax(1) for scores in (logits, target))
-    return TEMPERATURE**2 * kl_div(student, teacher, reduction="batchmean", log_target=True)
+def label_loss(model: Forward, inputs: Inputs, labels: Tensor) -> Tensor:
+    return cross_entropy(logits_of(called(model, inputs)), labels)
 
 
-def distillation(teacher: nn.Module) -> Loss:
-    """Match the softened logits of `teacher`, which must be in eval mode. Labels are not used."""
+def distillation(teacher: nn.Module, task: Task | None = None) -> Loss:
+    """Match the outputs of `teacher`, which must be in eval mode. Labels are not used."""
 
-    def loss(model: Forward, inputs: Tensor, labels: Tensor) -> Tensor:
+    def loss(model: Forward, inputs: Inputs, labels: Tensor) -> Tensor:
         with torch.no_grad():
-            target = logits_of(teacher(inputs.clone()))
-        return softened_divergence(logits_of(model(inputs)), target)
+            target = named_outputs(called(teacher, inputs.clone()))
+        return (task or Classify()).divergence(named_outputs(called(model, inputs)), target, Batch.of(inputs))
 
     return loss

@@ -111,7 +111,8 @@ class Cuts:
 
     def _measured(self) -> State:
         analysis, graph, ledger = self.analysis, self.graph, self.analysis.map.ledger
-        batched = dict(zip([analysis.graph.input, *analysis.graph.nodes], [graph.input, *graph.nodes], strict=False))
+        nodes = ([*each.inputs, *each.nodes] for each in (analysis.graph, graph))
+        batched = dict(zip(*nodes, strict=False))
         priced = {op.owner for op in analysis.ops.values()}
         others = [
             each for each in ledger.consumers if each.node not in analysis.ops and each.source in analysis.graph.fed
@@ -119,7 +120,7 @@ class Cuts:
         samples = max(FEWEST_SAMPLES, int(STATISTICS_FLOPS / max(analysis.map.full_cost.flops, 1)))
         unfitted = {(batched[each.source], each.axis) for each in others}
         return_freed_memory(cycles=True)
-        found = collect_statistics(graph, priced, unfitted, self.calibration.first(samples))
+        found = collect_statistics(graph, priced, unfitted, self.calibration.first(samples), analysis.job.task)
         return_freed_memory()
         by_owner = {op.owner: op for op in found.moments}
         ops = {node: by_owner[op.owner] for node, op in analysis.ops.items() if op.owner in by_owner}

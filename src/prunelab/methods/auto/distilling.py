@@ -32,7 +32,7 @@ def distil(job: Job, candidate: Candidate, steps: int) -> None:
     model, scales = candidate.model, candidate.quantization
     simulated = scales and SimulatedInt8(capture(model, job.example), scales)
     before = scales and clone(model)
-    with distillation_with_hints(job.original, model, candidate.origins, job.example) as loss:
+    with distillation_with_hints(job.original, model, candidate.origins, job.example, job.task) as loss:
         candidate.recipe = _recipe(job, model, steps)
         turn = Turn(job.train, candidate.recipe, hooks=[Deterministic(model)])
         job.trainer.take_turns(

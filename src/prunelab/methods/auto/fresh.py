@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from prunelab.data.batch import first_tensor
 from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.job import Job
 from prunelab.methods.meters import Meters
@@ -44,7 +45,7 @@ class Shape:
 
 def largest_shape(job: Job, meters: Meters, cuts_inputs: bool) -> Shape | None:
     """Two hidden layers of one width, which is found by bisection. Unless `cuts_inputs`, it reads all inputs."""
-    size, classes = job.example[0].numel(), infer(job.original, job.example).shape[1]
+    size, classes = first_tensor(job.example)[0].numel(), infer(job.original, job.example).shape[1]
 
     def shape(units: int) -> Shape:
         width = units * job.round_to
@@ -94,7 +95,7 @@ class Selector(Hook):
 
 
 def fresh_network(job: Job, shape: Shape, steps: int) -> Candidate:
-    size, trainer = job.example[0].numel(), job.trainer
+    size, trainer = first_tensor(job.example)[0].numel(), job.trainer
     own: dict[str, Any] = {"schedule": "onecycle", "weight_decay": 0.01, "clip": 1.0}
     recipe = job.recipe_with(own if "optimizer" in job.chosen_training else own | {"optimizer": "adamw", "lr": RATE})
     kept, selecting = np.ones(size, bool), int(SELECTING * steps) * (shape.inputs < size)

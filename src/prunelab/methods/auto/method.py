@@ -9,6 +9,7 @@ from sklearn.metrics import f1_score
 from torch import Tensor, nn
 
 from prunelab.console import note, warn
+from prunelab.data.batch import called
 from prunelab.errors import OutOfReachError
 from prunelab.evaluation.measurement import predictions
 from prunelab.methods.auto.analysis import Analysis
@@ -19,7 +20,7 @@ from prunelab.methods.auto.distilling import distil
 from prunelab.methods.auto.fresh import Shape, fresh_network, largest_shape
 from prunelab.methods.auto.options import AutoOptions
 from prunelab.methods.auto.planning import Planner
-from prunelab.methods.auto.validation import divergences, validation_inputs
+from prunelab.methods.auto.validation import divergences, verdicts
 from prunelab.methods.job import Job
 from prunelab.methods.meters import Meters
 from prunelab.methods.precision import planned_assignment, quantise
@@ -29,7 +30,6 @@ from prunelab.quantization.assignment import Assignment
 from prunelab.repair.calibration import FEW_SAMPLES, Calibration
 from prunelab.repair.refitting import repair
 from prunelab.structure.plain_chain import plain_chain
-from prunelab.structure.running import infer
 
 # The repair is checked on the validation inputs that so many FLOPs pay for.
 CHECK_FLOPS, FEWEST_CHECKED, MOST_CHECKED = 3e10, 16, 48
@@ -38,7 +38,7 @@ CHECK_FLOPS, FEWEST_CHECKED, MOST_CHECKED = 3e10, 16, 48
 DEPTH_DISCOUNT, MOST_DISCOUNT_PER_LAYER = 3.0, 0.2
 MOST_TRIES = 3
 # Where the scores are saturated, divergences this small are noise.
-ROUNDING = 1e-4
+ROUNDING = 2e-6
 # A repaired model that agrees with the original this often leaves a fresh one nothing to win.
 FAITHFUL = 0.99
 FRESH_SHARE, FEWEST_FRESH_STEPS = 0.8, 200
@@ -199,12 +199,14 @@ def _fresh_shape(job: Job, options: AutoOptions, root: Cuts, meters: Meters, bes
         return None
     chain = plain_chain(root.analysis.graph)
     with torch.no_grad():
-        if chain is None or chain.layers[-1].activations or not isinstance(job.original(job.example.clone()), Tensor):
+        if (
+            chain is None
+            or chain.layers[-1].activations
+            or not isinstance(called(job.original, job.example.clone()), Tensor)
+        ):
             return None
-    if best:
-        same = [infer(best.model, x).argmax(1) == infer(job.original, x).argmax(1) for x in validation_inputs(job)]
-        if torch.cat(same).float().mean() >= FAITHFUL:
-            return None
+    if best and verdicts(job, [best.model])[0].accuracy >= FAITHFUL:
+        return None
     return largest_shape(job, meters, options.inputs)
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 from torch.fx import Node
 
+from prunelab.data.batch import Inputs
 from prunelab.errors import PrunelabError
 from prunelab.structure.channels.cutting import edit_for
 from prunelab.structure.channels.groups import ChannelGroup, ChannelMap, Held
@@ -28,7 +29,7 @@ class ChannelEngine:
     def __init__(
         self,
         model: nn.Module,
-        example: Tensor,
+        example: Inputs,
         protect: Sequence[str] = (),
         thorough: bool = True,
         graph: Graph | None = None,

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
+from prunelab.data.batch import Inputs
 from prunelab.structure.edits import KeepChannels
 from prunelab.structure.running import WEIGHT_LAYERS, infer
 
@@ -17,7 +18,7 @@ DEAD = 0.01
 
 
 @torch.no_grad()
-def revive_signal(model: nn.Module, original: nn.Module, edit: KeepChannels, inputs: Tensor) -> bool:
+def revive_signal(model: nn.Module, original: nn.Module, edit: KeepChannels, inputs: Inputs) -> bool:
     """If it is dead, rescale each layer's units to the mean and deviation that they had. Says whether it was."""
     if not infer(model, inputs).std(0).mean() < DEAD * infer(original, inputs).std(0).mean():
         return False

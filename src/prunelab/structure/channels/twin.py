@@ -19,13 +19,14 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from prunelab.data.batch import Batch, Inputs, called, first_tensor
 from prunelab.errors import first_line
 from prunelab.structure.backends import full_precision
 from prunelab.structure.channels.cutting import edit_for
 from prunelab.structure.channels.groups import ChannelMap
 from prunelab.structure.graph import WEIGHT_OPS, Graph, arguments, operation, place_of, shape_of
 from prunelab.structure.program import Program, Step
-from prunelab.structure.running import close, evaluating, infer, modes_kept
+from prunelab.structure.running import close, evaluating, modes_kept, outputs_of
 from prunelab.structure.tensors import named_tensors, replace_tensors, sharing_copy
 
 STOCK = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -42,11 +43,11 @@ class _MismatchError(Exception):
 
 
 class TwinCheck:
-    def __init__(self, graph: Graph, example: Tensor) -> None:
+    def __init__(self, graph: Graph, example: Inputs) -> None:
         self._graph = graph
         generator = torch.Generator().manual_seed(0)
-        noise = torch.randn(example.shape, generator=generator).to(example.device)
-        self._inputs = noise.to(example.dtype) if _takes_any_numbers(graph) else example
+        noise = torch.randn((first := first_tensor(example)).shape, generator=generator).to(first)
+        self._inputs = Batch.of(example).with_tensors([noise]) if _takes_any_numbers(graph) else example
         self._probe = _randomised(graph.model, generator)
         tensors = named_tensors(self._probe)
         self._state = graph.constants | {node: tensors[name].detach() for node, name in graph.names.items()}
@@ -59,7 +60,7 @@ class TwinCheck:
     def failure(self, channel_map: ChannelMap, cut: np.ndarray, doubtful: bool = False) -> Failure | None:
         """With `doubtful`, first see whether the cut model runs at all, which is quicker than the twin."""
         model = edit_for(channel_map, cut).apply(sharing_copy(self._probe))
-        if doubtful and (failure := self._attempt(model, lambda cut_model: infer(cut_model, self._inputs))):
+        if doubtful and (failure := self._attempt(model, lambda cut_model: outputs_of(cut_model, self._inputs))):
             return failure
         twin = _Twin(channel_map, cut)
         outputs = twin.run(self._inputs, self._state)
@@ -68,7 +69,7 @@ class TwinCheck:
 
     def _train(self, model: nn.Module) -> None:
         with modes_kept(model), torch.no_grad(), torch.random.fork_rng([]):
-            model.train()(self._inputs.clone())
+            called(model.train(), self._inputs.clone())
 
     @staticmethod
     def _attempt(model: nn.Module, run: Callable[[nn.Module], object]) -> Failure | None:
@@ -93,7 +94,7 @@ class _Twin:
         # By layer, call after call: the kept part of its output, and the factor that rescaled it.
         self._checkpoints: dict[str, deque[tuple[Tensor, float]]] = defaultdict(deque)
 
-    def run(self, inputs: Tensor, state: dict[Node, Any]) -> list[Tensor]:
+    def run(self, inputs: Inputs, state: dict[Node, Any]) -> list[Tensor]:
         graph = self._ledger.graph
         summed = {consumer.node: consumer for consumer in self._ledger.consumers}
         names = {module: name for name, module in graph.model.named_modules()}
@@ -109,10 +110,10 @@ class _Twin:
             if operation(node) in WEIGHT_OPS and _is_stock(layer := self._ledger.module(node)):
                 step = self._recorded(step, names[layer])
             steps.append(step)
-        values = state | Program(steps, graph.outputs).run({graph.input: inputs.clone()}, state)
+        values = state | Program(steps, graph.outputs).run(graph.bound(inputs), state)
         return [values[node] for node in graph.outputs]
 
-    def compare(self, model: nn.Module, inputs: Tensor, outputs: list[Tensor]) -> None:
+    def compare(self, model: nn.Module, inputs: Inputs, outputs: list[Tensor]) -> None:
         def check(name: str, output: Tensor) -> Tensor:
             expected, factor = self._checkpoints[name].popleft()
             if not close(output, expected):
@@ -123,7 +124,7 @@ class _Twin:
             for name in self._checkpoints:
                 layer = model.get_submodule(name)
                 hooks.enter_context(layer.register_forward_hook(lambda _, __, output, name=name: check(name, output)))
-            actual = [leaf for leaf in pytree.tree_leaves(model(inputs.clone())) if isinstance(leaf, Tensor)]
+            actual = [leaf for leaf in pytree.tree_leaves(called(model, inputs.clone())) if isinstance(leaf, Tensor)]
         if len(actual) != len(outputs) or not all(
             close(a.float(), b.float()) for a, b in zip(actual, outputs, strict=True)
         ):
@@ -180,9 +181,14 @@ class _Twin:
 
 
 def _takes_any_numbers(graph: Graph) -> bool:
-    """Not if some inputs are whole numbers, or are cast to them: they may be the rows of an embedding."""
+    """Not if some inputs are whole numbers, or are cast to them: they may be the rows of an embedding.
+
+    Nor if there are several, of which one may be a mask.
+    """
     casts = (node for node in graph.fed if node is graph.input or operation(node) in ("to", "to_copy", "type_as"))
-    return all((kind := node.meta["val"].dtype).is_floating_point or kind == torch.bool for node in casts)
+    return len(graph.inputs) == 1 and all(
+        (kind := node.meta["val"].dtype).is_floating_point or kind == torch.bool for node in casts
+    )
 
 
 def _is_stock(layer: nn.Module) -> bool:

@@ -39,7 +39,7 @@ def layered_onnx(
     """
     quantization = deployed.quantization or FLOAT
     example = deployed.scaled(deployed.made_up_inputs(batch or 2))
-    integer = IntegerGraph(capture(deployed.model, example, any_batch=batch is None), quantization.integer_layers)
+    integer = IntegerGraph(capture(deployed.model, example, () if batch else [[0]]), quantization.integer_layers)
     _require_fit(integer, quantization)
     shell, placeholders = copy.copy(deployed), _Placeholders(integer)
     shell._modules = {"model": placeholders}

@@ -56,7 +56,7 @@ class CutInputs(Decision):
 
     def _first_layer(self) -> LinearOp | None:
         node = self.analysis.graph.input
-        while len(node.users) == 1:
+        while len(node.users) == 1 == len(self.analysis.graph.inputs):
             node = next(iter(node.users))
             if operation(node) not in BEFORE_THE_FIRST_LAYER:
                 op = self.analysis.ops.get(node)

@@ -1,0 +1,123 @@
+"""The arguments of one call of a model, with the labels that go with them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+from torch.utils import _pytree as pytree
+
+# Hugging Face's masks, by their number of axes. They are 0 at padding, on whichever side that is.
+NAMED_MASKS = {"attention_mask": 2, "pixel_mask": 3}
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """A model is called as `model(*args, **kwargs)`. The samples lie along the first axis of each tensor.
+
+    A tensor whose first axis has another length than the first tensor's is shared by all samples.
+
+    >>> batch = Batch(kwargs={"ids": torch.ones(2, 3), "attention_mask": torch.tensor([[1, 1, 0], [1, 0, 0]])})
+    >>> len(batch), batch[1:].mask.tolist()
+    (2, [[True, False, False]])
+    """
+
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    labels: Any = None
+
+    @classmethod
+    def of(cls, inputs: "Inputs") -> "Batch":
+        return inputs if isinstance(inputs, Batch) else cls((inputs,))
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        """Those among the arguments, in the order in which torch.export takes them."""
+        return [leaf for leaf in pytree.tree_leaves((self.args, dict(self.kwargs))) if isinstance(leaf, Tensor)]
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensors[0].device
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    def __getitem__(self, samples: slice | Tensor) -> "Batch":
+        return self.mapped(lambda tensor: tensor[samples] if self.is_batched(tensor) else tensor)
+
+    def is_batched(self, tensor: Tensor) -> bool:
+        return tensor.shape[:1] == (len(self),)
+
+    def clone(self) -> "Batch":
+        """A copy that a model may change in place."""
+        return self.with_tensors([tensor.clone() for tensor in self.tensors])
+
+    def to(self, device: torch.device | str) -> "Batch":
+        return self.mapped(lambda tensor: tensor.to(device))
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        """With the function applied to each tensor, and to the labels if they are one."""
+        labels = function(self.labels) if isinstance(self.labels, Tensor) else self.labels
+        return replace(self.with_tensors(list(map(function, self.tensors))), labels=labels)
+
+    def with_tensors(self, tensors: Sequence[Any]) -> "Batch":
+        waiting = iter(tensors)
+        args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(waiting), (self.args, dict(self.kwargs)))
+        return Batch(args, kwargs, self.labels)
+
+    @cached_property
+    def padding(self) -> "Padding | None":
+        """Found among the keywords with "mask" in their name, or among the positional arguments by its values."""
+        for name, value in self.kwargs.items():
+            if isinstance(value, Tensor) and NAMED_MASKS.get(name) == value.ndim:
+                return Padding(value, 0)
+        first = self.tensors[0]
+        for value in [*self.args, *(value for name, value in self.kwargs.items() if "mask" in name)]:
+            if isinstance(value, Tensor) and value is not first and value.ndim == 2 and value.shape == first.shape[:2]:
+                # PyTorch's own `key_padding_mask` is True at padding.
+                fill = int(value.dtype == torch.bool and not value[:, 0].any())
+                real = value == 1 - fill
+                if (real | (value == fill)).all() and real[:, 0].all() and (real[:, 1:] <= real[:, :-1]).all():
+                    return Padding(value, fill)
+        return None
+
+    @property
+    def mask(self) -> Tensor | None:
+        """True at the positions that are not padding, or None if the batch has no mask."""
+        return None if self.padding is None else self.padding.tensor != self.padding.fill
+
+    def mask_for(self, positions: Sequence[int]) -> Tensor | None:
+        """The mask for an activation that has these axes beside its channels, or None if it does not apply there."""
+        if (mask := self.mask) is None or (shape := tuple(positions)) == (mask.numel(),):
+            return None if mask is None else mask.ravel()
+        if shape == mask.shape or (mask.ndim == 2 and shape == mask.shape[::-1]):
+            return mask if shape == mask.shape else mask.T
+        # Sound and pictures are downsampled on their way through a model. Tokens are not.
+        is_smaller = len(shape) == mask.ndim and all(a <= b for a, b in zip(shape, mask.shape, strict=True))
+        if is_smaller and shape[0] == len(mask) and self.tensors[0].is_floating_point():
+            return interpolate(mask[:, None].float(), shape[1:])[:, 0] > 0
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Padding:
+    """The argument that marks padding, and the value that it has there."""
+
+    tensor: Tensor
+    fill: int
+
+
+# A lone tensor stands for the batch that has it as its only argument.
+Inputs: TypeAlias = Tensor | Batch
+
+
+def called(model: Callable[..., Any], inputs: Inputs) -> Any:
+    batch = Batch.of(inputs)
+    return model(*batch.args, **batch.kwargs)
+
+
+def first_tensor(inputs: Inputs) -> Tensor:
+    return Batch.of(inputs).tensors[0]

@@ -1,0 +1,90 @@
+"""Class scores, for each input, token or pixel."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import kl_div
+
+from prunelab.data.batch import Batch
+from prunelab.errors import PrunelabError, listing
+from prunelab.structure.outputs import Outputs
+from prunelab.tasks.task import Task
+
+TEMPERATURE = 4.0
+# Hugging Face's name for the scores, and that of torchvision's segmenters.
+SCORE_NAMES = ("logits", "out")
+
+
+def softened_divergence(logits: Tensor, target: Tensor, temperature: float = TEMPERATURE) -> Tensor:
+    """T² KL(target ‖ logits) at temperature T (Hinton et al. 2015)."""
+    student, teacher = ((scores.float() / temperature).log_softmax(1) for scores in (logits, target))
+    return temperature**2 * kl_div(student, teacher, reduction="batchmean", log_target=True)
+
+
+@dataclass(frozen=True)
+class Classify(Task):
+    """The KL divergence of softened class probabilities."""
+
+    name, tolerance, hint_ratio = "classify", 0.02, 100.0
+    temperature: float = TEMPERATURE
+
+    def counted(self, outputs: Outputs) -> list[str]:
+        """Of several outputs without a telling name, the first: in training, auxiliary heads add theirs."""
+        return [next((name for name in SCORE_NAMES if name in outputs), next(iter(outputs)))]
+
+    def prepared(self, outputs: Outputs, batch: Batch) -> Self:
+        if len(outputs) > 1 and not set(SCORE_NAMES) & outputs.keys():
+            raise PrunelabError(
+                f"The model has {len(outputs)} outputs ({listing(outputs)}), and prunelab does not guess which holds "
+                "the class scores. Return those under the key `logits`, or keep all outputs with the task match."
+            )
+        scores = outputs[self.counted(outputs)[0]]
+        if scores.ndim < 2 or len(scores) != len(batch) or self.scores(outputs, batch).shape[-1] < 2:
+            raise PrunelabError(
+                f"For {len(batch)} inputs of shape {tuple(batch.tensors[0].shape[1:])} the model returns shape "
+                f"{tuple(scores.shape)}. A classifier returns one row for each input, with a score for each class."
+            )
+        return self
+
+    def divergence(self, student: Outputs, teacher: Outputs, batch: Batch) -> Tensor:
+        rows = (self._unpadded(self.scores(each, batch), batch) for each in (student, teacher))
+        return softened_divergence(*rows, temperature=self.temperature)
+
+    def probe(self, outputs: Outputs, batch: Batch) -> Outputs:
+        """At each position, the covariance is the Fisher information diag(p) − p pᵀ, over the number of positions."""
+        (name,) = self.counted(outputs)
+        p = (self.scores(outputs, batch).float() / self.temperature).softmax(-1)
+        vector = p.sqrt() * (2 * torch.randint_like(p, 2) - 1)
+        vector = vector - p * vector.sum(-1, keepdim=True)
+        if p.ndim > 2:
+            mask = batch.mask_for(p.shape[:-1])
+            real = torch.ones_like(p[..., 0]) if mask is None else mask.float()
+            vector *= real[..., None] * (len(p) / real.sum().clamp(min=1)).sqrt()
+        return {name: vector.movedim(-1, _class_axis(outputs[name], batch))}
+
+    def softened(self, temperature: float) -> Self:
+        return replace(self, temperature=temperature)
+
+    def scores(self, outputs: Outputs, batch: Batch) -> Tensor:
+        scores = outputs[self.counted(outputs)[0]]
+        # A bare squeeze() takes a batch of one away.
+        return scores[None] if scores.ndim == 1 else scores.movedim(_class_axis(scores, batch), -1)
+
+    def likeness(self, student: Outputs, teacher: Outputs, batch: Batch) -> dict[str, Tensor]:
+        after, before = (self._unpadded(self.scores(each, batch), batch).argmax(1) for each in (student, teacher))
+        return {"agreement": after == before}
+
+    @staticmethod
+    def _unpadded(scores: Tensor, batch: Batch) -> Tensor:
+        """(positions, classes)"""
+        mask = batch.mask_for(scores.shape[:-1]) if scores.ndim > 2 else None
+        return scores.flatten(0, -2) if mask is None else scores[mask]
+
+
+def _class_axis(scores: Tensor, batch: Batch) -> int:
+    """Three axes are (inputs, tokens, classes), unless they end in the length of a signal that has channels first."""
+    signal = batch.tensors[0]
+    channels_first = signal.ndim == 3 and scores.shape[-1] == signal.shape[2] and scores.shape[1] != signal.shape[1]
+    return -1 if scores.ndim == 3 and not channels_first else 1

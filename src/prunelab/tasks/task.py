@@ -1,0 +1,88 @@
+"""The interface of a task."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from prunelab.data.batch import Batch
+from prunelab.structure.outputs import Outputs
+
+# The size of the noise by which a divergence's curvature is found, as a share of an output's deviation.
+NUDGE = 0.03
+
+
+class Task(ABC):
+    """What a model's outputs mean, and so what pruning has to keep. A task of your own needs only `divergence`.
+
+    Outputs come as a dict of tensors: under their keys, as `output` if the model returns one tensor, or as
+    `output_0`, `output_1` and so on from a tuple.
+
+    >>> class Loudness(Task):
+    ...     name = "loudness"
+    ...     def divergence(self, student, teacher, batch):
+    ...         return (student["output"].abs() - teacher["output"].abs()).square().mean()
+    """
+
+    name: ClassVar[str] = "custom"
+    # The divergence that int8 may add.
+    tolerance: ClassVar[float] = 0.002
+    # In distillation, inner feature maps count at most so many times as much as the outputs.
+    hint_ratio: ClassVar[float] = 1.0
+
+    @abstractmethod
+    def divergence(self, student: Outputs, teacher: Outputs, batch: Batch) -> Tensor:
+        """How far the pruned model's outputs are from the original's: a differentiable mean over the batch."""
+
+    def counted(self, outputs: Outputs) -> list[str]:
+        """The names of the outputs that the divergence looks at."""
+        return [name for name, output in outputs.items() if output.is_floating_point()]
+
+    def prepared(self, outputs: Outputs, batch: Batch) -> Self:
+        """The task for a model that gives these outputs. It may refuse them, or take their scale."""
+        return self
+
+    def probe(self, outputs: Outputs, batch: Batch) -> Outputs:
+        """Random vectors to propagate back, whose covariance is the Hessian of each input's divergence.
+
+        By default they are its gradient after a small random change, scaled to have that Hessian's trace.
+        """
+        sizes = {name: NUDGE * (float(outputs[name].std().nan_to_num()) or 1.0) for name in self.counted(outputs)}
+        noise = {name: torch.randn_like(outputs[name]).requires_grad_() for name in sizes}
+        with torch.enable_grad():
+            nudged = {name: outputs[name] + size * noise[name] for name, size in sizes.items()}
+            total = len(batch) * self.divergence({**outputs, **nudged}, outputs, batch)
+            slopes = torch.autograd.grad(total, list(noise.values()), materialize_grads=True)
+        least = len(batch) * self.divergence(outputs, outputs, batch)
+        length = torch.stack([slope.square().sum() for slope in slopes]).sum().clamp(min=1e-30)
+        factor = (2 * (total.detach() - least).clamp(min=0) / length).sqrt()
+        return {name: factor * slope / size for (name, size), slope in zip(sizes.items(), slopes, strict=True)}
+
+    def softened(self, temperature: float) -> Self:
+        """The task with its probabilities at this temperature, if it has any."""
+        return self
+
+    def scores(self, outputs: Outputs, batch: Batch) -> Tensor | None:
+        """The class scores, with the classes on the last axis, if the task has any."""
+        return None
+
+    def figures(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        """The task's own measures of one model. Each has a value for each item, and their mean is reported."""
+        return {}
+
+    def likeness(self, student: Outputs, teacher: Outputs, batch: Batch) -> dict[str, Tensor]:
+        """As `figures`, for how like the original's the outputs are. The first, if any, is 1 for equal ones."""
+        return {}
+
+
+def real_entries(output: Tensor, batch: Batch) -> Tensor:
+    """1 where an output is not padding and 0 where it is, in the output's shape."""
+    mask, real = batch.mask, None
+    if mask is not None and output.shape == mask.shape:
+        real = mask
+    elif output.ndim > 2 and (found := batch.mask_for(output.shape[:-1])) is not None and output.ndim == 3:
+        real = found[..., None]
+    elif output.ndim > 2 and (found := batch.mask_for([len(output), *output.shape[2:]])) is not None:
+        real = found[:, None]
+    return (output.new_ones((), dtype=torch.float32) if real is None else real.float()).expand(output.shape)
