@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,c,corruptions,ray]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,c,corruptions,hf,ray]"
 	touch $@
 
 demo: $(INSTALLED)

@@ -4,8 +4,7 @@ import copy
 
 import torch
 from torch import nn
-
-from prunelab.structure.running import logits_of
+from torch.utils._pytree import tree_leaves
 
 
 @torch.no_grad()
@@ -55,8 +54,14 @@ def masked_twin(original, pruned, edit):
 
 @torch.no_grad()
 def twin_error(original, pruned, edit, inputs):
-    """The largest difference in the logits, relative to the largest of them."""
-    expected = logits_of(masked_twin(original, pruned.eval(), edit)(inputs.clone()))
-    actual = logits_of(pruned(inputs.clone()))
-    assert actual.shape == expected.shape
-    return float((actual - expected).abs().max() / expected.abs().max())
+    """The largest difference in any output, relative to that output's largest value. A dict holds keywords."""
+
+    def outputs(model):
+        return tree_leaves(model(**inputs) if isinstance(inputs, dict) else model(inputs.clone()))
+
+    errors = []
+    for actual, expected in zip(outputs(pruned.eval()), outputs(masked_twin(original, pruned, edit)), strict=True):
+        if isinstance(expected, torch.Tensor):
+            assert actual.shape == expected.shape
+            errors.append(float((actual - expected).abs().max() / expected.abs().max()))
+    return max(errors)

@@ -1,4 +1,4 @@
-"""Make a trained PyTorch classifier smaller and faster, and measure what that cost."""
+"""Make a trained PyTorch model smaller and faster, and measure what that cost."""
 
 import os
 from importlib import import_module
@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from prunelab.artifact import Artifact, load
-    from prunelab.data import ArrayPreprocessing, Data, load_data
+    from prunelab.data import ArrayPreprocessing, Batch, Data, load_data
     from prunelab.errors import PrunelabError
     from prunelab.methods import PercentilePruner
     from prunelab.pipeline import evaluate, export, inspect, load_model, predict, prune, train
     from prunelab.report import write_report
     from prunelab.study import run_study
+    from prunelab.tasks import Task
 
 # ONNX Runtime sends usage data to its makers unless this is set before its import, which timm's may bring about.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -26,9 +27,11 @@ __version__ = "0.1.0"
 __all__ = [
     "ArrayPreprocessing",
     "Artifact",
+    "Batch",
     "Data",
     "PercentilePruner",
     "PrunelabError",
+    "Task",
     "evaluate",
     "export",
     "inspect",
@@ -46,7 +49,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `prunelab --help` should not wait for.
     if name in __all__:
-        for package in ("errors", "data", "artifact", "pipeline", "methods", "study", "report"):
+        for package in ("errors", "data", "tasks", "artifact", "pipeline", "methods", "study", "report"):
             module = import_module(f"prunelab.{package}")
             if name in module.__all__:
                 return getattr(module, name)

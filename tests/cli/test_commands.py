@@ -28,7 +28,8 @@ def test_prune_then_evaluate(cli, digits_resnet, tmp_path):
     assert pruned["flops_reduction_pct"] == pytest.approx(100 * (1 - after["flops"] / before["flops"]))
     assert (pruned["method"], pruned["steps"], pruned["collapsed"]) == ("consensus", 21, False)
     compared = cli.json("evaluate", tmp_path / "small", "--data", "digits", "--against", digits_resnet)
-    assert compared == {key: pruned[key] for key in ("original", "pruned", "delta_accuracy_pp", "flops_reduction_pct")}
+    assert compared.keys() >= {"original", "pruned", "delta_accuracy_pp", "flops_reduction_pct", "fidelity"}
+    assert compared == {key: pruned[key] for key in compared}
     assert f"{after['accuracy']:.2%}" in cli("evaluate", tmp_path / "small", "--data", "digits").stdout
 
 

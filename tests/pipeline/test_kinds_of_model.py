@@ -83,22 +83,20 @@ def test_inference_mode_changes_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("pack", [lambda y, z: (y, z), lambda y, z: {"points": z, "logits": y}])
-def test_a_second_output_is_refused_and_never_guessed_at(pack, tmp_path):
+def test_which_output_holds_the_scores_is_never_guessed(pack):
     model = Net(lambda m, x: pack(m.scores(x), m.points(x)), scores=fitted(mlp(), ROWS), points=mlp())
-    calls = [
-        lambda: prunelab.prune(model, ROWS, keep="params=80%"),
-        lambda: prunelab.train(model, ROWS),
-        lambda: prunelab.export(model, tmp_path / "a.onnx", data=ROWS),
-        lambda: prunelab.export(model, tmp_path / "a.pt2", input_shape=[10]),
-    ]
+    with pytest.raises(PrunelabError, match="train needs a classifier"):
+        prunelab.train(model, ROWS)
     if isinstance(pack(0, 0), dict):
         assert prunelab.evaluate(model, ROWS).accuracy == prunelab.evaluate(model.scores, ROWS).accuracy
-    else:
-        calls += [lambda: prunelab.evaluate(model, ROWS), lambda: list(prunelab.predict(model, ROWS[0]))]
-    for call in calls:
-        with pytest.raises(PrunelabError, match=r"2 outputs \(output\["):
+        return
+    assert prunelab.evaluate(model, ROWS).accuracy is None
+    for call in (
+        lambda: prunelab.evaluate(model, ROWS, task="classify"),
+        lambda: list(prunelab.predict(model, ROWS[0])),
+    ):
+        with pytest.raises(PrunelabError, match=r"2 outputs \(output_0, output_1\)"):
             call()
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
@@ -186,10 +184,11 @@ def test_the_c_and_predict_read_one_score(name, tmp_path):
     assert confidences == pytest.approx(second.maximum(1 - second).tolist(), abs=1e-5)
 
 
-@pytest.mark.parametrize(("data", "message"), [(ROWS, "two classes, and the data has 4"), (ROWS[0], "no labels")])
-def test_one_number_is_not_taken_for_a_classifier_of_anything_else(data, message):
-    with pytest.raises(PrunelabError, match=message):
-        prunelab.prune(mlp(1), data, keep="params=50%")
+def test_one_number_is_not_taken_for_a_classifier_of_anything_else():
+    with pytest.raises(PrunelabError, match="two classes, and the data has 4"):
+        prunelab.prune(mlp(1), ROWS, keep="params=50%")
+    for data in (ROWS[0], (ROWS[0], ROWS[0][:, :1])):
+        assert prunelab.inspect(mlp(1), data)["task"] == "match"
 
 
 @pytest.mark.parametrize("key", ["1.weight", "3.bias"])

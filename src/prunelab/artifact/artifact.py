@@ -1,5 +1,6 @@
 """The Artifact, and saving it."""
 
+import json
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -11,6 +12,8 @@ from prunelab.artifact.manifest import Manifest
 from prunelab.artifact.quantization import Precision
 from prunelab.artifact.tensor_file import write_tensors
 from prunelab.data import Preprocessing
+from prunelab.data.tokenising import TextPreprocessing
+from prunelab.models.huggingface import TOKENIZER
 from prunelab.structure.kept_channels import KeptChannels, kept_channels
 
 
@@ -48,6 +51,11 @@ class Artifact:
         def write(folder: Path) -> None:
             write_tensors(self.model.state_dict(), folder / WEIGHTS)
             (folder / MANIFEST).write_text(self.manifest.to_json(), encoding="utf-8")
+            # Under these names, `transformers` finds them too.
+            for name, settings in self.manifest.base.processors.items():
+                (folder / name).write_text(json.dumps(settings, indent=1), encoding="utf-8")
+            if isinstance(self.preprocessing, TextPreprocessing):
+                (folder / TOKENIZER).write_text(self.preprocessing.tokenizer, encoding="utf-8")
             (folder / WEIGHTS).chmod((folder / MANIFEST).stat().st_mode)
 
         destination = Path(path).expanduser()

@@ -61,8 +61,8 @@ def write_folder(path: Path, write: Callable[[Path], None], force: bool) -> None
                 path.rename(_beside(path, "old"))
             if path.exists():
                 # The manifest is what makes a folder an artifact, so it comes last.
-                for name in (WEIGHTS, MANIFEST):
-                    shutil.move(scratch / name, path / name)
+                for file in sorted(scratch.iterdir(), key=lambda file: file.name == MANIFEST):
+                    shutil.move(file, path / file.name)
             else:
                 scratch.rename(path)
         finally:
@@ -88,6 +88,6 @@ def _settle(path: Path) -> None:
         with suppress(OSError):
             (old / part).rmdir()
     for entry in old.iterdir():
-        if entry.name not in (WEIGHTS, MANIFEST):
+        if entry.name not in (WEIGHTS, MANIFEST) and not (path / entry.name).exists():
             entry.rename(path / entry.name)
     shutil.rmtree(old)

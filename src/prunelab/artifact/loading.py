@@ -1,5 +1,6 @@
 """Opening an artifact. Nothing that it names is imported or run."""
 
+import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,10 +15,12 @@ from prunelab.artifact.folder import MANIFEST, WEIGHTS, is_artifact
 from prunelab.artifact.lineage import RETURNED
 from prunelab.artifact.manifest import Manifest, read_manifest
 from prunelab.artifact.tensor_file import read_tensors, stored_keys
+from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import PrunelabError, explained, first_line
-from prunelab.files import require_inside
+from prunelab.files import read_json, require_inside
 from prunelab.models import build, from_factory, mismatches, parameters_on_meta
 from prunelab.models.checkpoints import require_finite
+from prunelab.models.huggingface import TOKENIZER
 from prunelab.structure.feature_info import feature_entries, refresh_feature_info
 from prunelab.structure.running import clone
 from prunelab.structure.tensors import replace_tensors
@@ -42,10 +45,14 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
             f"{folder} was made from your own model ({manifest.base.name}), and an artifact never runs code. "
             "Name the unpruned model with --base file.py:factory, or with base= in Python."
         )
+    if isinstance(texts := manifest.preprocessing, TextPreprocessing):
+        tokenizer = json.dumps(read_json(folder / TOKENIZER, folder, "Copy or make the artifact again."))
+        manifest = manifest.model_copy(update={"preprocessing": texts.model_copy(update={"tokenizer": tokenizer})})
     with torch.inference_mode(False):
         if base is None:
             with parameters_on_meta():
                 model = build(manifest.base)
+                model = model if manifest.base.config is None else plain_copy(model)
         else:
             model = _as_stored(from_factory(base) if isinstance(base, str) else base, folder).cpu()
         model = _restored(model, manifest, folder, "its own manifest" if base is None else "the base model given")

@@ -1,12 +1,14 @@
 """The content of prunelab.json."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from prunelab.artifact.quantization import Quantization
 from prunelab.data import ArrayPreprocessing, Preprocessing, SplitRecord, TableOptions
+from prunelab.data.signature import Signature
+from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import validated
 from prunelab.files import read_versioned
 from prunelab.models import ModelSpec
@@ -15,6 +17,7 @@ from prunelab.structure.inputs_read import inputs_read
 
 # An artifact that uses nothing newer is written as format 1, which every release opens.
 FORMAT_VERSION, FIRST_FORMAT = 2, 1
+SINCE_FORMAT_2 = ("quantization", "task", "signature", "examples")
 MOST_EDITS, MOST_POSITIONS = 10_000, 2**25
 
 
@@ -41,6 +44,10 @@ class Manifest(BaseModel):
     measurements: dict[str, Any] = {}
     provenance: tuple[dict[str, Any], ...] = ()
     quantization: Quantization | None = None
+    # A classifier of one tensor has neither.
+    task: str | None = None
+    signature: Signature | None = None
+    examples: tuple[dict[Literal["input", "original", "pruned"], str], ...] = Field((), max_length=8)
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
@@ -53,17 +60,20 @@ class Manifest(BaseModel):
         return self.model_copy(update={"quantization": quantization})._versioned()
 
     def to_json(self) -> str:
-        return self._versioned().model_dump_json(indent=1, exclude=None if self.quantization else {"quantization"})
+        return self._versioned().model_dump_json(
+            indent=1, exclude={name for name in SINCE_FORMAT_2 if not getattr(self, name)}
+        )
 
     def _versioned(self) -> Self:
-        is_new = self.quantization or "crop_mode" in self.preprocessing.model_dump(include={"crop_mode"})
+        is_new = any(getattr(self, name) for name in SINCE_FORMAT_2) or self.base.config is not None
+        is_new = is_new or "crop_mode" in self.preprocessing.model_dump(include={"crop_mode"})
         return self.model_copy(update={"format_version": FORMAT_VERSION if is_new else FIRST_FORMAT})
 
     def inputs_read(self) -> list[str] | None:
         """The names of the features, or else the positions, that the model still reads; None if it reads all."""
         if (positions := inputs_read(self.edits)) is None:
             return None
-        if isinstance(self.preprocessing, ArrayPreprocessing):
+        if isinstance(self.preprocessing, ArrayPreprocessing | TextPreprocessing):
             return list(map(str, positions))
         names = self.preprocessing.feature_names()
         return [names[position] for position in positions]

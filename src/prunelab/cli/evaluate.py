@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from prunelab.cli import printing
-from prunelab.cli.flags import Common, DataFlags, DataSource, LatencyFlags, Model, ModelFlags, RobustnessFlags
+from prunelab.cli.flags import Common, DataFlags, DataSource, LatencyFlags, Model, ModelFlags, RobustnessFlags, TaskName
 
 
 def evaluate(
@@ -15,6 +15,7 @@ def evaluate(
     against: Annotated[str | None, Option(help="The original, to compare with on the same samples.")] = None,
     against_weights: Annotated[Path | None, Option(help="The original's weights.")] = None,
     confusion: Annotated[bool, Option("--confusion", help="Also print the confusion matrix.")] = False,
+    task: TaskName = None,
     source: ModelFlags,
     splits: DataFlags,
     benchmarks: RobustnessFlags,
@@ -25,18 +26,19 @@ def evaluate(
     from prunelab import pipeline
     from prunelab.artifact import is_artifact
 
-    dataset = splits.read(data, common.seed, *filter(None, [against, model]))
+    dataset = splits.read(data, common.seed, *filter(None, [against, model]), labels_optional=True)
     original = None
     if against is not None:
         if is_artifact(Path(model)) and against_weights is None:
             # An artifact has its own weights, so --weights can only mean the original's.
             against_weights, source = source.weights, replace(source, weights=None)
-        original = replace(source, weights=against_weights).open(against, dataset, common.seed)
-    opened = source.open(model, dataset, common.seed)
+        original = replace(source, weights=against_weights).open(against, dataset, common.seed, task=task)
+    opened = source.open(model, dataset, common.seed, task=task)
     result = pipeline.evaluate(
         opened,
         dataset,
         against=original,
+        task=task,
         limit=splits.limit,
         **benchmarks.settings(),
         **timing.settings(common.threads),

@@ -5,7 +5,7 @@ import typer
 from typer import Option
 
 from prunelab.cli import printing
-from prunelab.cli.flags import DATA_HELP, Common, DataFlags, Model, ModelFlags
+from prunelab.cli.flags import DATA_HELP, Common, DataFlags, Model, ModelFlags, TaskName
 from prunelab.outputs import require_apart
 
 
@@ -21,6 +21,7 @@ def export(
     name: Annotated[str, Option(help="C: the prefix of the functions and macros.")] = "model",
     layout: Annotated[str, Option(help="C: dense or sparse layers. auto takes the faster for each.")] = "auto",
     force: Annotated[bool, Option("--force", help="Replace an existing export.")] = False,
+    task: TaskName = None,
     source: ModelFlags,
     splits: DataFlags,
     common: Common,
@@ -30,13 +31,14 @@ def export(
 
     require_apart(out.expanduser(), [model, data, *source.files, *splits.files])
     exporting.check_export(out.expanduser(), format, int8, data is not None or exporting.is_int8(model), force)
-    dataset = None if data is None else splits.read(data, common.seed, model)
+    dataset = None if data is None else splits.read(data, common.seed, model, labels_optional=True)
     result = exporting.export(
-        source.open(model, dataset, common.seed),
+        source.open(model, dataset, common.seed, task=task),
         out,
         format=format,
         int8=int8,
         data=dataset,
+        task=task,
         name=name,
         layout=layout,
         limit=splits.limit,
@@ -51,7 +53,7 @@ def _describe(found: dict[str, Any]) -> None:
     typer.echo(f"Wrote {found['path']}: {found['bytes']:,} bytes" + ", in int8" * found["int8"])
     if found["checked"]:
         difference, count = found["max_difference"], found["checked_inputs"]
-        typer.echo(f"Largest difference from PyTorch: {difference:.2g} in a score, on {count} inputs")
+        typer.echo(f"Largest difference from PyTorch: {difference:.2g} in a value, on {count} inputs")
     else:
         typer.echo("Unchecked: there is no C compiler here")
     if "flash_bytes" in found:
@@ -59,6 +61,7 @@ def _describe(found: dict[str, Any]) -> None:
     if "layers" in found:
         counts = ", ".join(f"{found['layers'].count(kind)} {kind}" for kind in dict.fromkeys(found["layers"]))
         typer.echo(f"Layers: {counts}. Inputs read: {found['inputs_read']:,}")
+    printing.fidelity(found)
     if "accuracy_lost_pp" in found:
         typer.echo(
             f"Accuracy lost to int8: {found['accuracy_lost_pp']:.2f} points "

@@ -20,10 +20,11 @@ Model = Annotated[
     Argument(
         metavar="MODEL",
         help="An artifact folder, resnet20 to resnet110, mlp:256,128, ids-small, ids-big, "
-        "timm:NAME, torchvision:NAME or file.py:factory.",
+        "timm:NAME, torchvision:NAME, hf:NAME, hf:FOLDER or file.py:factory.",
     ),
 ]
 DATA_HELP = "A path, or digits, mnist, fashion-mnist, cifar10 or cifar100."
+TaskName = Annotated[str | None, Option(help="classify, embed or match. Default: by the model's outputs.")]
 DataSource = Annotated[str, Option(help=DATA_HELP)]
 
 
@@ -45,15 +46,17 @@ class ModelFlags:
     base: Annotated[str | None, Option(help="file.py:factory, for an artifact of your own class.")] = None
     mean: Annotated[str | None, Option(help="Each channel's mean, for pixels in 0..1.")] = None
     std: Annotated[str | None, Option(help="Each channel's deviation.")] = None
-    input_shape: Annotated[str | None, Option(help="As in 3,32,32, or 224 for square images.")] = None
+    input_shape: Annotated[str | None, Option(help="As in 3,32,32, 224 for square images, or a text's tokens.")] = None
     normalise: Annotated[bool, Option(help="--no-normalise trains on raw values.")] = True
-    pretrained: Annotated[bool, Option(help="Download timm or torchvision weights if none are given.")] = True
+    pretrained: Annotated[bool, Option(help="Download published weights if none are given.")] = True
 
     @property
     def files(self) -> list[object]:
         return [self.weights, self.base]
 
-    def open(self, name: str, data: "Data | None", seed: int, new_head: bool = False) -> "Artifact":
+    def open(
+        self, name: str, data: "Data | None", seed: int, new_head: bool = False, task: str | None = None
+    ) -> "Artifact":
         from prunelab.pipeline import load_model
 
         return load_model(
@@ -67,6 +70,7 @@ class ModelFlags:
             normalise=self.normalise,
             pretrained=self.pretrained,
             new_head=new_head,
+            task=task,
             seed=seed,
         )
 
@@ -79,6 +83,9 @@ class Spelling:
         bool, Option("--no-header", help="Tables: the columns are column1, column2 and so on; the last is the label.")
     ] = False
     columns: Annotated[str | None, Option(help="Tables without a header: the names, as in ttl,port,label.")] = None
+    text: Annotated[str | None, Option(help="Tables and JSON Lines: the column with the texts, or two for pairs.")] = (
+        None
+    )
 
     def given(self) -> dict[str, Any]:
         given = {name: value for name, value in asdict(self).items() if value}

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from prunelab.cli import printing
-from prunelab.cli.flags import DATA_HELP, Common, DataFlags, Model, ModelFlags
+from prunelab.cli.flags import DATA_HELP, Common, DataFlags, Model, ModelFlags, TaskName
 from prunelab.errors import listing
 
 
@@ -13,6 +13,7 @@ def inspect(
     *,
     data: Annotated[str | None, typer.Option(help=DATA_HELP)] = None,
     protect: Annotated[list[str] | None, typer.Option(help="See the effect of this --protect.")] = None,
+    task: TaskName = None,
     source: ModelFlags,
     splits: DataFlags,
     common: Common,
@@ -20,10 +21,12 @@ def inspect(
     """Show each layer's cost, what can be removed, and what cannot and why."""
     from prunelab import pipeline
 
-    dataset = None if data is None else splits.read(data, common.seed, model)
+    dataset = None if data is None else splits.read(data, common.seed, model, labels_optional=True)
     # The structure does not depend on the weights, so none are downloaded.
-    opened = replace(source, pretrained=False).open(model, dataset, common.seed)
-    printing.show(pipeline.inspect(opened, dataset, protect=protect or (), **common.settings()), common.json, _describe)
+    opened = replace(source, pretrained=False).open(model, dataset, common.seed, task=task)
+    printing.show(
+        pipeline.inspect(opened, dataset, protect=protect or (), task=task, **common.settings()), common.json, _describe
+    )
 
 
 def _describe(found: dict[str, Any]) -> None:
@@ -31,7 +34,10 @@ def _describe(found: dict[str, Any]) -> None:
         return "" if flops is None else f"{flops / max(found['flops'], 1):.2%}"
 
     shape = " x ".join(map(str, found["input_shape"]))
-    typer.echo(f"Input {shape}: {found['flops']:,} FLOPs, {found['params']:,} parameters\n")
+    typer.echo(f"Input {shape}: {found['flops']:,} FLOPs, {found['params']:,} parameters")
+    takes, gives = {name: each["shape"] for name, each in found["inputs"].items()}, found["outputs"]
+    sides = (", ".join(f"{name} {tuple(sizes)}" for name, sizes in side.items()) for side in (takes, gives))
+    typer.echo(f"Task {found['task']}, from {' to '.join(sides)}\n")
     if read := found["inputs_read"]:
         typer.echo(f"It reads {len(read):,} of its inputs: {', '.join(read)}\n")
     printing.table(

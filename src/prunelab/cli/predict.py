@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def predict(
     model: Annotated[Path, Argument(metavar="MODEL", help="An artifact folder.")],
-    inputs: Annotated[Path, Argument(metavar="INPUT", help="A table, captures, images or an .npz file.")],
+    inputs: Annotated[Path, Argument(metavar="INPUT", help="A table, captures, images, texts or an .npz file.")],
     *,
     out: Annotated[Path | None, Option(help="Write to this file instead of stdout.")] = None,
     force: Annotated[bool, Option("--force", help="Replace an existing file.")] = False,
@@ -28,7 +28,7 @@ def predict(
     spelling: Spelling,
     common: Common,
 ) -> None:
-    """Classify each row, packet or image, as CSV with the columns row, label and confidence."""
+    """Classify each row, packet, image or text, as CSV with the columns row, label and confidence."""
     from prunelab import pipeline
     from prunelab.artifact import load
     from prunelab.pipeline.runtime import runtime

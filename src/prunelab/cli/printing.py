@@ -9,10 +9,12 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from prunelab.cli.command import COLLAPSED
+from prunelab.figure_titles import title_of
 
 MOST_CLASSES_SHOWN = 40
 VERDICTS = {True: "", False: ", which is a miss", None: ", unconfirmed on this busy machine"}
 ROWS: dict[str, tuple[str, str]] = {
+    "metric": ("Metric", ".5g"),
     "accuracy": ("Accuracy", ".2%"),
     "macro_f1": ("Macro-F1", ".4f"),
     "false_alarm_rate": ("False-alarm rate", ".2%"),
@@ -50,7 +52,9 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]], right: Iterable
 
 
 def measurements(**named: dict[str, Any]) -> None:
-    known = {key: row for key, row in ROWS.items() if all(m.get(key) is not None for m in named.values())}
+    own = {key: (title_of(key), ".4g") for each in named.values() for key in each.get("figures", ())}
+    named = {name: each | each.get("figures", {}) for name, each in named.items()}
+    known = {key: row for key, row in (own | ROWS).items() if all(m.get(key) is not None for m in named.values())}
     rows = [[title, *(format(m[key], style) for m in named.values())] for key, (title, style) in known.items()]
     table(["", *(name.capitalize() for name in named)], rows, right=range(1, len(named) + 1))
     if how := list(named.values())[-1].get("latency_settings"):
@@ -58,7 +62,7 @@ def measurements(**named: dict[str, Any]) -> None:
 
 
 def measurement(result: dict[str, Any]) -> None:
-    if len(result["per_class"]) <= MOST_CLASSES_SHOWN:
+    if 0 < len(result["per_class"]) <= MOST_CLASSES_SHOWN:
         rows = [
             [name, *(f"{scores[key]:.4f}" for key in ("precision", "recall", "f1")), f"{scores['support']:,}"]
             for name, scores in result["per_class"].items()
@@ -92,7 +96,7 @@ def robustness(**named: dict[str, Any]) -> None:
 
 def confusion(result: dict[str, Any]) -> None:
     if result["confusion_matrix"] is None:
-        typer.echo("\nThere is no confusion matrix: the model has too many classes, or gives NaN.")
+        typer.echo("\nThere is no confusion matrix: the model has no classes or too many, or gives NaN.")
         return
     numbers = range(1, len(result["per_class"]) + 1)
     rows = zip(numbers, result["per_class"], result["confusion_matrix"], strict=True)
@@ -102,12 +106,22 @@ def confusion(result: dict[str, Any]) -> None:
     )
 
 
+def fidelity(result: dict[str, Any]) -> None:
+    for name, value in (result.get("likeness") or {}).items():
+        typer.echo(f"{title_of(name)}: {'none to measure' if value is None else format(value, '.4f')}")
+    if errors := result.get("fidelity"):
+        each = (f"{name} {'NaN' if error is None else format(error, '.2%')}" for name, error in errors.items())
+        typer.echo(f"Relative error: {', '.join(each)}")
+
+
 def comparison(result: dict[str, Any]) -> None:
     measurements(original=result["original"], pruned=result["pruned"])
     robustness(original=result["original"], pruned=result["pruned"])
     delta, reduction = result["delta_accuracy_pp"], result["flops_reduction_pct"]
     speedup = f", speed-up {result['speedup']:.2f}x" if result.get("speedup") else ""
-    typer.echo(f"\nΔ accuracy {delta:+.2f} points, FLOPs reduction {reduction:.2f}%{speedup}")
+    change = "" if delta is None else f"Δ accuracy {delta:+.2f} points, "
+    typer.echo(f"\n{change}FLOPs reduction {reduction:.2f}%{speedup}")
+    fidelity(result)
     if saved := result.get("energy_estimate"):
         typer.echo(
             f"Estimate, at {saved['watts']:g} W and {saved['grid_intensity']:g} g/kWh: a million inputs save "

@@ -12,6 +12,7 @@ from prunelab.cli.flags import (
     Model,
     ModelFlags,
     RobustnessFlags,
+    TaskName,
     TrainingFlags,
 )
 from prunelab.errors import PrunelabError
@@ -23,7 +24,8 @@ def prune(
     *,
     method: Annotated[str | None, Option(help="See `prunelab methods`. Default: auto.")] = None,
     keep: Annotated[list[str] | None, Option(help="What remains, as in flops=50%. Given twice, both hold.")] = None,
-    max_drop: Annotated[float | None, Option(help="In place of --keep: the points of accuracy that may go.")] = None,
+    max_drop: Annotated[float | None, Option(help="In place of --keep: the points that may go.")] = None,
+    task: TaskName = None,
     recovery: Annotated[str | None, Option(help="labels, distill or tofd. Default: labels; for auto, distill.")] = None,
     options: Annotated[list[str] | None, Option("--set", help="A method's OPTION=VALUE.")] = None,
     protect: Annotated[list[str] | None, Option(help="Leave the layers that match this pattern alone.")] = None,
@@ -47,13 +49,14 @@ def prune(
         method, keep or (), recovery, _assignments(options or []), max_drop, target, precision
     )
     with destination.claimed(model, data, *source.files, *splits.files, *benchmarks.robustness or ()):
-        dataset = splits.read(data, common.seed, model, labels_optional=request.method.labels_optional)
+        dataset = splits.read(data, common.seed, model, labels_optional=True)
         result = pipeline.prune(
-            destination.with_room_for(source.open(model, dataset, common.seed)),
+            destination.with_room_for(source.open(model, dataset, common.seed, task=task)),
             dataset,
             method=method,
             keep=keep or (),
             max_drop=max_drop,
+            task=task,
             recovery=request.recovery,
             options=request.options.model_dump(),
             protect=protect or (),

@@ -1,5 +1,6 @@
 """Files and in-memory data, turned into splits and the preprocessing that a model needs."""
 
+from prunelab.data.batch import Batch
 from prunelab.data.dataset import Data, DataLike, Splits
 from prunelab.data.feed import Feed
 from prunelab.data.loading import as_data, load_data
@@ -10,6 +11,7 @@ from prunelab.data.tables.options import TableOptions
 
 __all__ = [
     "ArrayPreprocessing",
+    "Batch",
     "Data",
     "DataLike",
     "Feed",

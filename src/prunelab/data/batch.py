@@ -46,7 +46,10 @@ class Batch:
         return len(self.tensors[0])
 
     def __getitem__(self, samples: slice | Tensor) -> "Batch":
-        return self.mapped(lambda tensor: tensor[samples] if self.is_batched(tensor) else tensor)
+        part = self.mapped(lambda tensor: tensor[samples] if self.is_batched(tensor) else tensor)
+        if isinstance(self.labels, tuple | list) and len(self.labels) == len(self):
+            return replace(part, labels=[self.labels[row] for row in torch.arange(len(self))[samples].tolist()])
+        return part
 
     def is_batched(self, tensor: Tensor) -> bool:
         return tensor.shape[:1] == (len(self),)
@@ -91,8 +94,9 @@ class Batch:
 
     def mask_for(self, positions: Sequence[int]) -> Tensor | None:
         """The mask for an activation that has these axes beside its channels, or None if it does not apply there."""
-        if (mask := self.mask) is None or (shape := tuple(positions)) == (mask.numel(),):
-            return None if mask is None else mask.ravel()
+        if (mask := self.mask) is None:
+            return None
+        shape = tuple(positions)
         if shape == mask.shape or (mask.ndim == 2 and shape == mask.shape[::-1]):
             return mask if shape == mask.shape else mask.T
         # Sound and pictures are downsampled on their way through a model. Tokens are not.

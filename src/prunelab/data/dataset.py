@@ -1,6 +1,7 @@
 """A data set as it was published, and the three splits that are made of it."""
 
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -41,17 +42,20 @@ class Data:
     """What `load_data` returns. `main` is the training part, or all of a set that has no parts.
 
     `classes` names the labels in order, where the files do. `kind` is "tensors" for data that came
-    from Python, which is used as given. Unless `labelled`, the labels of `main` are only zeros.
+    from Python, which is used as given. Unless `labelled`, the labels of `main` are only zeros, and
+    `no_classes` says why. The same goes for those of "val" and "test" that are among `unlabelled_parts`.
     """
 
     source: str
-    kind: Literal["images", "arrays", "tensors", "packets", "table"]
+    kind: Literal["images", "arrays", "tensors", "packets", "table", "text"]
     main: Samples
     val: Samples | None = None
     test: Samples | None = None
     classes: tuple[str, ...] | None = None
     reading: Reading | None = None
     labelled: bool = True
+    no_classes: str = "The data has inputs and no labels."
+    unlabelled_parts: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         for part in self.parts():
@@ -60,6 +64,13 @@ class Data:
 
     def parts(self) -> list[Samples]:
         return [part for part in (self.main, self.val, self.test) if part is not None]
+
+    def has_classes(self, samples: Samples) -> bool:
+        """Whether the labels of these samples, which are of one of the parts, are class numbers."""
+        for name in ("test", "val"):
+            if (part := getattr(self, name)) is not None and part.store is samples.store is not self.main.store:
+                return name not in self.unlabelled_parts
+        return self.labelled
 
     def spelling(self) -> TableOptions:
         return self.reading.options.spelling() if self.reading else TableOptions()
@@ -110,4 +121,4 @@ class Splits:
     test: Samples
 
 
-DataLike: TypeAlias = Data | str | PathLike[str] | Dataset[Any] | DataLoader[Any] | tuple[Any, Any] | torch.Tensor
+DataLike: TypeAlias = Data | str | PathLike[str] | Dataset[Any] | DataLoader[Any] | Iterable[Any]

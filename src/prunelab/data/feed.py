@@ -1,7 +1,7 @@
 """Batches that are ready for a model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,19 +9,31 @@ import torch
 from torch import Tensor
 
 from prunelab.data.augmentation import Augmentation, augment
+from prunelab.data.batch import Batch
+from prunelab.data.batch_stores import BatchStore, ListStore, LoaderStore, digest_of
+from prunelab.data.one_size import one_size, sequence_lengths
 from prunelab.data.preprocessing import Preprocessing
-from prunelab.data.samples import Samples, TensorStore
+from prunelab.data.samples import GLIMPSED, DatasetStore, Samples, TensorStore
+from prunelab.data.signature import Signature
 
 MOST_DEVICE_BYTES = 2**30
 # A batch without gradients holds about this many input values, which keeps activations near the cache.
 VALUES_PER_BATCH = 2**17
+# A token grows into as much as so many values of a picture do.
+VALUES_PER_TOKEN = 128
 
 
 @dataclass(frozen=True)
 class Feed:
+    """Inputs come as a `Batch` from a `BatchStore`, and as a tensor from any other.
+
+    A classifier of one tensor has no `signature`.
+    """
+
     samples: Samples
     preprocessing: Preprocessing
     device: torch.device
+    signature: Signature | None = None
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -36,30 +48,77 @@ class Feed:
     def over(self, samples: Samples) -> "Feed":
         return replace(self, samples=samples)
 
-    def take(self, positions: Tensor, augmentation: Augmentation = "none") -> tuple[Tensor, Tensor]:
-        stored = self.samples.store.read(self.samples.rows[positions], self.preprocessing).to(self.device)
-        labels = self.samples.labels[positions].to(self.device)
-        return self.preprocessing(augment(stored, augmentation)), labels
+    def take(self, positions: Tensor, augmentation: Augmentation = "none") -> tuple[Any, Tensor]:
+        """The inputs and their class numbers. Of a `BatchStore`, the positions must be among one of `parts`."""
+        stored = self.samples.store.read(self.samples.rows[positions], self.preprocessing)
+        return self._prepared(stored, positions, augmentation)
 
-    def example(self, count: int = 2) -> Tensor:
+    def stream(self, parts: Sequence[Tensor], augmentation: Augmentation = "none") -> Iterator[tuple[Any, Tensor]]:
+        """As `take` for each, but a DataLoader's workers read ahead."""
+        if not isinstance(store := self.samples.store, BatchStore | DatasetStore):
+            return (self.take(positions, augmentation) for positions in parts)
+        stored = store.read_all([self.samples.rows[positions] for positions in parts], self.preprocessing)
+        return (self._prepared(each, positions, augmentation) for each, positions in zip(stored, parts, strict=True))
+
+    def _prepared(self, stored: Any, positions: Tensor, augmentation: Augmentation) -> tuple[Any, Tensor]:
+        stored, labels = stored.to(self.device), self.samples.labels[positions].to(self.device)
+        if not isinstance(stored, Batch):
+            return self.preprocessing(augment(stored, augmentation)), labels
+        first, *others = stored.tensors
+        return stored.with_tensors([self.preprocessing(augment(first, augmentation)), *others]), labels
+
+    def example(self, count: int = 2) -> Any:
+        """Inputs of the size at which the model's cost is measured."""
+        if self.signature:
+            return self.signature.made_up(count).to(self.device)
         return self.take(torch.arange(count) % len(self))[0]
 
     def inference_batch(self) -> int:
         scale = 1 if self.device.type == "cpu" else 16
-        shape = self.preprocessing.shape or self.samples.store.shape()
+        shape = self.signature.shape if self.signature else self.preprocessing.shape or self.samples.store.shape()
         # Rows of features do not grow into large activations as images do.
-        values = math.prod(shape) if len(shape) > 1 else shape[0] // 8 + 1
+        values = math.prod(shape) if len(shape) != 1 else shape[0] // 8 + 1
+        if self.preprocessing.kind == "text" or (self.signature and self.signature.made_up(1).mask is not None):
+            values = max(values, VALUES_PER_TOKEN * shape[0] // 2) if len(shape) < 3 else values
         return min(max(VALUES_PER_BATCH // values, 4), 1024) * scale
 
-    def batches(self, size: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        for positions in torch.arange(len(self)).split(size or self.inference_batch()):
-            yield self.take(positions)
+    def own_parts(self, size: int) -> list[Tensor] | None:
+        """The positions of each batch, if the store says which go together."""
+        store = self.samples.store
+        return store.parts(self.samples.rows, size) if isinstance(store, BatchStore) else None
+
+    def parts(self, size: int | None = None) -> list[Tensor]:
+        """The positions of each of `batches`."""
+        size = size or self.inference_batch()
+        return list(torch.arange(len(self)).split(size)) if (own := self.own_parts(size)) is None else own
+
+    def batches(self, size: int | None = None) -> Iterator[tuple[Any, Tensor]]:
+        return self.stream(self.parts(size))
 
     def shuffled(self, size: int, augmentation: Augmentation) -> "Shuffled":
-        return Shuffled(self, self.steps_per_epoch(size), augmentation)
+        return Shuffled(self, size, augmentation)
 
     def steps_per_epoch(self, size: int) -> int:
-        return math.ceil(len(self) / size)
+        return math.ceil(len(self) / size) if (own := self.own_parts(size)) is None else len(own)
+
+    def lengths(self) -> Tensor | None:
+        """The length of each input without its padding, or None if the inputs are not masked sequences."""
+        return sequence_lengths([Batch.of(inputs) for inputs, _ in self.batches()])
+
+    def at_one_size(self, length: int | None = None) -> "Feed":
+        """A feed whose inputs all have one size, and no labels. It is this one if they had."""
+        if not isinstance(store := self.samples.store, BatchStore):
+            return self
+        stored = store.read_all([self.samples.rows[positions] for positions in self.parts()], self.preprocessing)
+        batch = one_size(list(stored), length)
+        return self.over(Samples.of(ListStore([batch]), torch.zeros(len(batch), dtype=torch.long)))
+
+    def glimpse(self) -> str:
+        """As `Samples.glimpse`, also for a loader of any other batches."""
+        if not isinstance(self.samples.store, LoaderStore):
+            return self.samples.glimpse()
+        few = self.over(self.samples.limited(GLIMPSED, seed=0))
+        return digest_of(Batch.of(inputs) for inputs, _ in few.batches()).hex()
 
     def moments(self, most: int = 10_000) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The mean and deviation along the first axis of an input. A constant gets deviation 1."""
@@ -74,23 +133,36 @@ class Feed:
         return tuple(mean.tolist()), tuple(std.where(std > 1e-6 * mean.abs(), 1.0).tolist())
 
 
-class Shuffled(Iterator[tuple[Tensor, Tensor]]):
-    """Epoch after epoch. An epoch's batches differ in size by at most one, so none is a lone sample."""
+class Shuffled(Iterator[tuple[Any, Tensor]]):
+    """Epoch after epoch. An epoch's batches differ in size by at most one, so none is a lone sample.
 
-    def __init__(self, feed: Feed, per_epoch: int, augmentation: Augmentation) -> None:
-        self._feed, self._per_epoch, self._augmentation = feed, per_epoch, augmentation
-        # What is left of this epoch.
+    Where the store has batches of its own, those are shuffled whole.
+    """
+
+    def __init__(self, feed: Feed, size: int, augmentation: Augmentation) -> None:
+        self._feed, self._per_epoch, self._augmentation = feed, feed.steps_per_epoch(size), augmentation
+        self._own = feed.own_parts(size)
+        # What is left of this epoch: the positions, or the numbers of the store's own batches.
         self._positions, self._batches = torch.arange(0), 0
+        self._stream: Iterator[tuple[Any, Tensor]] | None = None
 
-    def __next__(self) -> tuple[Tensor, Tensor]:
+    def __next__(self) -> tuple[Any, Tensor]:
         if not self._batches:
-            self._positions, self._batches = torch.randperm(len(self._feed)), self._per_epoch
-        size = math.ceil(len(self._positions) / self._batches)
-        positions, self._positions, self._batches = self._positions[:size], self._positions[size:], self._batches - 1
-        return self._feed.take(positions, self._augmentation)
+            self._positions, self._batches, self._stream = (
+                torch.randperm(len(self._own or self._feed)),
+                self._per_epoch,
+                None,
+            )
+        if self._stream is None:
+            own, left = self._own, self._positions
+            parts = [own[number] for number in left.tolist()] if own else left.tensor_split(self._batches)
+            self._stream = self._feed.stream(parts, self._augmentation)
+        self._positions = self._positions[math.ceil(len(self._positions) / self._batches) :]
+        self._batches -= 1
+        return next(self._stream)
 
     def state_dict(self) -> dict[str, Any]:
         return {"positions": self._positions.clone(), "batches": self._batches}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._positions, self._batches = state["positions"].cpu(), state["batches"]
+        self._positions, self._batches, self._stream = state["positions"].cpu(), state["batches"], None

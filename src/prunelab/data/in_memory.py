@@ -1,6 +1,7 @@
-"""Data handed over from Python: tensors, a Dataset or a DataLoader."""
+"""Data handed over from Python: one batch with all samples, several batches, a Dataset or a DataLoader."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,27 +9,31 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
+from prunelab.console import progress
 from prunelab.data.arrays import class_numbers, tensor_samples
+from prunelab.data.batch import Batch
+from prunelab.data.batch_forms import FORMS, as_batch
+from prunelab.data.batch_stores import ListStore, LoaderStore
 from prunelab.data.dataset import Classes, Data
-from prunelab.data.samples import DatasetStore, Samples
-from prunelab.errors import PrunelabError, explained, listing
+from prunelab.data.samples import DatasetStore, Samples, Store, collated
+from prunelab.data.texts import holds_texts, texts_from_python
+from prunelab.errors import PrunelabError, explained
 
 SOURCE = "the data"
-REMEDY = "Give load_data(path), a Dataset or DataLoader of (input, label), or (inputs, labels) tensors."
+REMEDY = f"Give load_data(path), a Dataset, a DataLoader, a list of batches, or one batch. {FORMS}"
+# So many samples are collated alone, to see whether a collate function pads.
+TRIED_ALONE = 8
 
 
 def from_python(data: Any) -> Data:
     with explained(f"Cannot use this {type(data).__name__} as data", REMEDY):
-        if isinstance(data, DataLoader):
-            samples = _from_loader(data)
-        elif isinstance(data, Dataset):
-            samples = _from_loader(DataLoader(data, batch_size=256))
-        else:
-            inputs, labels = _pair(data, "The data", longer=False)
-            tensor = torch.as_tensor(inputs)
-            single = tensor.float() if isinstance(inputs, np.ndarray) and inputs.dtype == float else tensor
-            samples = tensor_samples(single, labels, SOURCE)
-    return Data(SOURCE, "tensors", samples)
+        if holds_texts(data):
+            return texts_from_python(data)
+        if isinstance(data, DataLoader | Dataset):
+            return _from_loader(data if isinstance(data, DataLoader) else DataLoader(data, batch_size=256))
+        if isinstance(data, tuple) and not 0 < len(data) <= 2:
+            raise PrunelabError(f"The data has {len(data)} parts. {REMEDY}")
+        return _from_batches(data if _is_several(data) else [as_batch(data, "The data")])
 
 
 def listed_classes(data: Any) -> Classes:
@@ -40,43 +45,101 @@ def listed_classes(data: Any) -> Classes:
     return tuple(names) if names and is_plain and getattr(data, "target_transform", None) is None else None
 
 
-def _pair(batch: Any, what: str, longer: bool = True) -> tuple[Any, Any]:
-    """The inputs and the labels. With `longer`, more may follow them, such as the samples' numbers."""
-    if isinstance(batch, Mapping):
-        problem = f"is a mapping, with the keys {listing(batch)}"
-    elif isinstance(batch, Tensor | np.ndarray) or (isinstance(batch, tuple | list) and len(batch) == 1):
-        problem = "has inputs and no labels. Only auto does without, given one tensor of inputs"
-    elif not isinstance(batch, tuple | list):
-        problem = f"is of the type {type(batch).__name__}"
-    elif not batch or (len(batch) > 2 and not longer):
-        problem = f"has {len(batch)} parts"
-    elif isinstance(batch[0], Mapping) or (isinstance(batch[0], tuple | list) and any(map(torch.is_tensor, batch[0]))):
-        problem = f"has {len(batch[0])} tensors for its inputs, and prunelab calls a model with one"
-    else:
-        return batch[0], batch[1]
-    raise PrunelabError(f"{what} {problem}. {REMEDY}")
+def _is_several(data: Any) -> bool:
+    """A list of two is one batch if its second entry can be the classes of its first."""
+    if isinstance(data, list) and len(data) == 2 and not isinstance(data[1], Mapping):
+        return isinstance(_class_numbers([data[1]], len(data[0])), str)
+    return isinstance(data, Iterable) and not isinstance(data, tuple | Mapping | Tensor | np.ndarray | Batch)
 
 
-def _from_loader(loader: DataLoader[Any]) -> Samples:
+def _class_numbers(labels: list[Any], count: int) -> Tensor | str:
+    """The classes of `count` samples, from each batch's labels; or why those are not classes."""
+    if labels[0] is None:
+        return f"{SOURCE.capitalize()} has inputs and no labels."
+    try:
+        numbers = torch.cat([class_numbers(each, SOURCE) for each in labels])
+    except PrunelabError as error:
+        return str(error)
+    return numbers if len(numbers) == count else f"{SOURCE.capitalize()} has {count} inputs and {len(numbers)} labels."
+
+
+def _data(store: Store, rows: Tensor, classes: Tensor | str) -> Data:
+    if isinstance(classes, Tensor):
+        return Data(SOURCE, "tensors", Samples(store, rows, classes))
+    return Data(SOURCE, "tensors", Samples(store, rows, torch.zeros_like(rows)), labelled=False, no_classes=classes)
+
+
+def _lone_shape(batch: Batch) -> torch.Size | None:
+    """One sample's shape, if the batch is one tensor."""
+    return (
+        batch.args[0].shape[1:]
+        if len(batch.args) == 1 and not batch.kwargs and batch.args[0] is batch.tensors[0]
+        else None
+    )
+
+
+def _from_batches(given: Iterable[Any]) -> Data:
+    if not (batches := [batch for batch in map(as_batch, given) if len(batch)]):
+        raise PrunelabError(f"{SOURCE.capitalize()} has no samples.")
+    count, labels = sum(map(len, batches)), batches[0].labels
+    classes, shapes = _class_numbers([batch.labels for batch in batches], count), set(map(_lone_shape, batches))
+    if len(batches) == 1 and isinstance(labels, Tensor) and labels.shape[:1] != (count,):
+        raise PrunelabError(f"{classes} It needs one row of inputs for each label.")
+    if len(shapes) > 1 or None in shapes or (labels is not None and isinstance(classes, str)):
+        return _data(ListStore(batches), torch.arange(count), classes)
+    inputs = torch.cat([batch.args[0] for batch in batches]) if len(batches) > 1 else batches[0].args[0]
+    return _data(tensor_samples(inputs, torch.zeros(count), SOURCE).store, torch.arange(count), classes)
+
+
+def _from_loader(loader: DataLoader[Any]) -> Data:
     dataset: Any = loader.dataset
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not loader.batch_sampler:
-        batches = [_pair(batch, "A batch") for batch in loader]
-        inputs, labels = (torch.cat([batch[i] for batch in batches]) for i in (0, 1))
-        return tensor_samples(inputs, labels, SOURCE)
+        return _from_batches(loader)
+    parts = list(_parts(loader))
+    rows, order = torch.cat(parts).sort()
+    is_plain = loader.collate_fn is default_collate
+    if type(dataset) is TensorDataset and is_plain:
+        data = _from_batches([dataset.tensors])
+        return replace(data, main=data.main.subset(rows))
+    listed = _listed_labels(dataset) if is_plain else None
+    first, *others = map(as_batch, collated(loader, parts[: 1 if listed is None else TRIED_ALONE]))
+    classes = _class_numbers([first.labels], len(first))
+    # Only a lone tensor with classes, or with no labels at all, can be read in batches of any rows.
+    shapes = {
+        _lone_shape(each) if isinstance(classes, Tensor) or first.labels is None else None for each in [first, *others]
+    }
+    if listed is not None:
+        classes = class_numbers(listed[rows], SOURCE)
+    elif isinstance(classes, Tensor) or None not in shapes:
+        labels = []
+        for batch in progress(map(as_batch, collated(loader, parts)), "Reading the data", len(parts)):
+            labels.append(batch.labels)
+            shapes.add(_lone_shape(batch))
+        classes = found[order] if isinstance(found := _class_numbers(labels, len(rows)), Tensor) else found
+    if None not in shapes and not is_plain:
+        shapes.update(_lone_shape(as_batch(each)) for each in collated(loader, rows[:TRIED_ALONE].split(1)))
+    if len(shapes) == 1 and None not in shapes:
+        return _data(DatasetStore(loader), rows, classes)
+    numbers = torch.zeros(int(rows[-1]) + 1, dtype=torch.long)
+    for number, part in enumerate(parts):
+        numbers[part] = number
+    return _data(LoaderStore(loader, numbers, first), rows, classes)
+
+
+def _parts(loader: DataLoader[Any]) -> Iterator[Tensor]:
+    """The rows of each of the loader's batches. Each row comes once, also one that `drop_last` would leave out."""
+    batches: Any = loader.batch_sampler
     # A sampler often picks a split out of a larger set. One that draws with replacement only reweights it.
-    sampler = getattr(loader.batch_sampler, "sampler", None)
+    sampler, size = getattr(batches, "sampler", None), getattr(batches, "batch_size", None) or 1
     if getattr(sampler, "replacement", False):
-        rows = list(range(len(dataset)))
-    else:
-        rows = sorted({int(row) for row in sampler or (r for batch in loader.batch_sampler for r in batch)})
-    if type(dataset) is TensorDataset and loader.collate_fn is default_collate:
-        return tensor_samples(*_pair(dataset.tensors, "A batch"), SOURCE).subset(torch.tensor(rows))
-    listed = _listed_labels(dataset) if loader.collate_fn is default_collate else None
-    if listed is None:
-        found = torch.cat([_pair(loader.collate_fn([dataset[row]]), "A batch")[1] for row in rows])
-    else:
-        found = listed[rows]
-    return Samples(DatasetStore(dataset, loader.collate_fn), torch.tensor(rows), class_numbers(found, SOURCE))
+        batches = torch.randperm(len(loader.dataset)).split(size)  # type: ignore[arg-type]
+    elif type(batches) is torch.utils.data.BatchSampler:
+        batches = torch.tensor([int(row) for row in batches.sampler]).split(size)
+    seen: set[int] = set()
+    for batch in batches:
+        if new := [row for row in dict.fromkeys(map(int, batch)) if row not in seen]:
+            seen.update(new)
+            yield torch.tensor(new)
 
 
 def _listed_labels(dataset: Any) -> torch.Tensor | None:

@@ -19,6 +19,7 @@ from prunelab.data.npz import read_npy_pair, read_npz
 from prunelab.data.tables.labels import class_names
 from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.reading import file_digest, holds_rows, read_rows
+from prunelab.data.text_files import JSON_LINES, read_texts, suffix_of
 from prunelab.errors import PrunelabError, listing, validated
 
 
@@ -26,7 +27,7 @@ def load_data(source: str | PathLike[str], **options: Any) -> Data:
     """Read a data set from a path, or by name: digits, mnist, fashion-mnist, cifar10 or cifar100.
 
     Tables and captures take the options `label`, `drop`, `categorical`, `decimal_comma`, `encoding`, `header`,
-    `columns`, `group`, `undersample`, `split` and `seed`.
+    `columns`, `group`, `undersample`, `split` and `seed`. With `text`, the names of one column or two, it is texts.
 
     >>> len(load_data("digits").test)
     360
@@ -40,20 +41,29 @@ def as_data(
     test: DataLike | None = None,
     options: TableOptions | None = None,
     readings: Mapping[str, TableOptions] | None = None,
+    text_columns: tuple[str, ...] | None = None,
 ) -> Data:
     """Any accepted form of data, with separate validation and test sets joined to it.
 
-    `readings` are an artifact's: how it read each table that it was trained on, by the file's digest.
+    `readings` are an artifact's: how it read each table that it was trained on, by the file's digest. `text_columns` is
+    set for a model that takes texts, to the columns in which it last found them.
     """
-    joined = _one(data, options or TableOptions(), readings or {})
+    options = options or TableOptions()
+    joined = _one(data, options, readings or {}, text_columns)
+    is_text = joined.kind == "text"
     alike = {"": joined.reading.options} if joined.reading else {}
     for part, source in (("val", val), ("test", test)):
         if source is not None:
-            other = _one(source, joined.spelling(), alike)
+            other = _one(
+                source, options if is_text else joined.spelling(), alike, (text_columns or ()) if is_text else None
+            )
             other = _numbered_like(joined, listed_classes(data), other, listed_classes(source))
-            if other.kind != joined.kind and (other.reading or joined.reading):
+            if other.kind != joined.kind and (other.reading or joined.reading or is_text):
                 raise PrunelabError(f"{other.source} is not the same kind of data as {joined.source}.")
             samples = getattr(other, part) or other.main
+            joined = (
+                replace(joined, unlabelled_parts=joined.unlabelled_parts | {part}) if not other.labelled else joined
+            )
             joined = replace(joined, val=samples) if part == "val" else replace(joined, test=samples)
             joined = replace(joined, classes=other.classes) if joined.reading or not joined.labelled else joined
     return joined
@@ -61,7 +71,7 @@ def as_data(
 
 def _numbered_like(main: Data, main_listed: Classes, other: Data, other_listed: Classes) -> Data:
     """`other`, with the numbers that its classes have in `main`. The lists are those that a Dataset keeps."""
-    if other.reading or not main.labelled:
+    if other.reading or not main.labelled or not other.labelled or (main.kind == "text" and not main.classes):
         return other.labelled_as(main.classes)
     names = main.classes or main_listed
     # A Dataset's names count only against names that it shares, since "0 - zero" may well be the class "0".
@@ -80,7 +90,9 @@ def _numbered_like(main: Data, main_listed: Classes, other: Data, other_listed: 
     return other
 
 
-def _one(data: DataLike, options: TableOptions, readings: Mapping[str, TableOptions]) -> Data:
+def _one(
+    data: DataLike, options: TableOptions, readings: Mapping[str, TableOptions], text_columns: tuple[str, ...] | None
+) -> Data:
     if isinstance(data, Data):
         reading = data.reading
         if reading is None or readings.get(reading.digest, reading.options) == reading.options:
@@ -92,6 +104,10 @@ def _one(data: DataLike, options: TableOptions, readings: Mapping[str, TableOpti
     if not isinstance(data, str | PathLike):
         return from_python(data)
     path = Path(data).expanduser()
+    if path.is_file() and (
+        options.text or suffix_of(path) in JSON_LINES or (text_columns is not None and holds_rows(path))
+    ):
+        return read_texts(path, options, text_columns or ())
     if path.exists() and holds_rows(path):
         return _rows(path, options, readings)
     found = _images(path, str(data))

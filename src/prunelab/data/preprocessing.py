@@ -17,9 +17,9 @@ from pydantic import (
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from prunelab.data.signature import MOST_VALUES_PER_INPUT
 from prunelab.data.tables.scaling import PacketPreprocessing, TablePreprocessing
-
-MOST_VALUES_PER_INPUT = 2**27
+from prunelab.data.tokenising import TextPreprocessing
 
 
 class ArrayPreprocessing(BaseModel):
@@ -80,4 +80,4 @@ class ArrayPreprocessing(BaseModel):
         return f"mean {mean}, std {std}"
 
 
-Preprocessing: TypeAlias = ArrayPreprocessing | PacketPreprocessing | TablePreprocessing
+Preprocessing: TypeAlias = ArrayPreprocessing | PacketPreprocessing | TablePreprocessing | TextPreprocessing

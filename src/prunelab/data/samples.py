@@ -1,14 +1,16 @@
 """Labelled samples: a store of inputs, and the rows of it that belong to one split."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
+from prunelab.data.batch_forms import as_batch
 from prunelab.data.preprocessing import ArrayPreprocessing, Preprocessing
 
 GLIMPSED = 64
@@ -41,20 +43,31 @@ class TensorStore:
 
 @dataclass(frozen=True)
 class DatasetStore:
-    """A torch Dataset, read on demand so that its own transforms run each time."""
+    """A loader's Dataset, read on demand so that its own transforms run each time. A sample is one tensor."""
 
-    dataset: Any
-    collate: Callable[[list[Any]], Any]
+    loader: DataLoader[Any]
 
     def read(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
-        return torch.as_tensor(self.collate([self.dataset[row] for row in rows.tolist()])[0])
+        return as_batch(self.loader.collate_fn([self.loader.dataset[row] for row in rows.tolist()])).tensors[0]
+
+    def read_all(self, parts: Iterable[Tensor], preprocessing: Preprocessing) -> Iterator[Tensor]:
+        return (as_batch(each).tensors[0] for each in collated(self.loader, parts))
 
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.collate([self.dataset[0]])[0].shape[1:])
+        return tuple(self.read(torch.zeros(1, dtype=torch.long), ArrayPreprocessing()).shape[1:])
 
     def digest(self) -> bytes:
         # Random transforms make the values useless for this; the labels identify the set.
         return repr(self.shape()).encode()
+
+
+def collated(loader: DataLoader[Any], parts: Iterable[Tensor]) -> Iterator[Any]:
+    """What the loader gives for each tensor of rows, by its own workers and its own collate function."""
+    if not loader.num_workers:
+        return (loader.collate_fn([loader.dataset[row] for row in rows.tolist()]) for rows in parts)
+    names = "num_workers", "collate_fn", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor"
+    settings = {name: getattr(loader, name) for name in names}
+    return iter(DataLoader(loader.dataset, batch_sampler=[rows.tolist() for rows in parts], **settings))
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from prunelab.console import warn
+from prunelab.data.batch_stores import BatchStore
 from prunelab.data.dataset import Data, Splits
 from prunelab.data.samples import Samples
 from prunelab.data.tables.chunks import RowStore
@@ -14,6 +15,8 @@ from prunelab.errors import PrunelabError
 TEST_SHARE = 0.2
 VAL_SHARE = 0.1
 MOST_VAL_SAMPLES = 5000
+# Models of texts, or of several tensors, are as a rule too large to test on a fifth of their data.
+MOST_HELD_OUT = 1000
 
 
 class SplitRecord(BaseModel):
@@ -31,6 +34,8 @@ class SplitRecord(BaseModel):
     def plan(cls, data: Data, fingerprint: str, seed: int) -> "SplitRecord":
         test = 0 if data.test else max(1, round(TEST_SHARE * len(data.main)))
         val = 0 if data.val else min(max(1, round(VAL_SHARE * (len(data.main) - test))), MOST_VAL_SAMPLES)
+        if isinstance(data.main.store, BatchStore):
+            test, val = min(test, MOST_HELD_OUT), min(val, MOST_HELD_OUT)
         if len(data.main) - test - val < 2:
             raise PrunelabError(
                 f"{data.source} has {len(data.main)} samples, too few to split for training and testing."

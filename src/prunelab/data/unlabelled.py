@@ -5,9 +5,7 @@ from os import PathLike
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from prunelab.data.arrays import tensor_samples
 from prunelab.data.dataset import Data
 from prunelab.data.image_files import EXTENSIONS, FolderStore, image_files
 from prunelab.data.npz import read_npz
@@ -36,13 +34,12 @@ def unlabelled_images(path: Path) -> Iterator[tuple[Store, int, list[str | None]
 
 
 def without_labels(source: object) -> Data | None:
-    """A lone tensor, or a folder with images and no subfolders. None for anything else."""
-    if isinstance(source, Tensor):
-        samples = tensor_samples(source, torch.zeros(source.shape[:1]), "The tensor")
-        return Data("the tensor", "tensors", samples, labelled=False)
+    """A folder with images and no subfolders. None for anything else."""
     if isinstance(source, str | PathLike) and (folder := Path(source).expanduser()).is_dir():
         files = image_files(folder, folder)
         if files and not any("/" in file for file in files):
             samples = Samples.of(FolderStore(folder, files), torch.zeros(len(files), dtype=torch.long))
-            return Data(str(folder), "images", samples, labelled=False)
+            return Data(
+                str(folder), "images", samples, labelled=False, no_classes=f"{folder} has no folders for classes."
+            )
     return None

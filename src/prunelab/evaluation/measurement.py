@@ -10,24 +10,36 @@ from torch import Tensor, nn
 
 from prunelab.console import progress
 from prunelab.data import Feed
+from prunelab.data.batch import called
 from prunelab.evaluation.classes import class_scores
 from prunelab.evaluation.energy import energy_estimate
+from prunelab.evaluation.figures import labelled_figures
 from prunelab.structure.cost import count_nonzero_params, measure_cost
 from prunelab.structure.running import channels_last, evaluating, logits_of
+from prunelab.tasks import Classify, Task
 
 NO_PREDICTION = -1
-WHEN_ASKED = ("robustness", "mean_robust_accuracy", "by_corruption", "latency_ms", "latency_p95_ms", "latency_settings")
+WHEN_ASKED = (
+    "figures",
+    "robustness",
+    "mean_robust_accuracy",
+    "by_corruption",
+    "latency_ms",
+    "latency_p95_ms",
+    "latency_settings",
+)
 
 
 @dataclass(frozen=True)
 class Measurement:
     """`collapsed` is set where scores are not finite, or one class is predicted for a test set of several.
 
-    The confusion matrix has a row for each true class, in the order of `per_class`.
+    The confusion matrix has a row for each true class, in the order of `per_class`. A figure that does not apply is
+    None. `metric` is the user's own, and `figures` are the task's, such as `psnr`.
     """
 
-    accuracy: float
-    macro_f1: float
+    accuracy: float | None
+    macro_f1: float | None
     flops: int
     params: int
     nonzero_params: int
@@ -42,6 +54,8 @@ class Measurement:
     latency_ms: float | None = None
     latency_p95_ms: float | None = None
     latency_settings: dict[str, Any] | None = field(default=None, repr=False)
+    metric: float | None = None
+    figures: dict[str, float | None] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None or key not in WHEN_ASKED}
@@ -56,12 +70,17 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Comparison:
+    """`fidelity` has the relative error of each output, and `likeness` the task's own figures for the pair."""
+
     original: Measurement
     pruned: Measurement
+    fidelity: dict[str, float | None] | None = field(default=None, kw_only=True)
+    likeness: dict[str, float | None] | None = field(default=None, kw_only=True)
 
     @property
-    def delta_accuracy_pp(self) -> float:
-        return 100 * (self.pruned.accuracy - self.original.accuracy)
+    def delta_accuracy_pp(self) -> float | None:
+        before, after = self.original.accuracy, self.pruned.accuracy
+        return None if before is None or after is None else 100 * (after - before)
 
     @property
     def flops_reduction_pct(self) -> float:
@@ -89,6 +108,8 @@ class Comparison:
             "pruned": self.pruned.to_dict(),
             "delta_accuracy_pp": self.delta_accuracy_pp,
             "flops_reduction_pct": self.flops_reduction_pct,
+            "fidelity": self.fidelity,
+            "likeness": self.likeness,
         } | asked
 
     def __getitem__(self, key: str) -> Any:
@@ -96,25 +117,35 @@ class Comparison:
 
 
 def predictions(model: nn.Module, feed: Feed) -> Tensor:
-    size = feed.inference_batch()
-    found = []
+    """Each input's class, in the feed's order."""
+    parts, found = feed.parts(), torch.empty(len(feed), dtype=torch.long, device=feed.device)
     with evaluating(model), channels_last(model, feed.example()):
-        for inputs, _ in progress(feed.batches(size), "Evaluating", feed.steps_per_epoch(size)):
-            logits = logits_of(model(inputs)).reshape(len(inputs), -1)
-            found.append(logits.argmax(1).where(logits.amax(1).isfinite(), NO_PREDICTION))
-    return torch.cat(found).cpu()
+        for positions, (inputs, _) in progress(zip(parts, feed.stream(parts), strict=True), "Evaluating", len(parts)):
+            logits = logits_of(called(model, inputs)).reshape(len(inputs), -1)
+            found[positions] = logits.argmax(1).where(logits.amax(1).isfinite(), NO_PREDICTION)
+    return found.cpu()
 
 
-def measure(model: nn.Module, feed: Feed, classes: Sequence[str], shipped: nn.Module | None = None) -> Measurement:
-    """The sizes are those of `model`. The scores come from `shipped`, its export, if that is given."""
-    predicted, labels = predictions(model if shipped is None else shipped, feed), feed.samples.labels
+def measure(
+    model: nn.Module,
+    feed: Feed,
+    classes: Sequence[str] | None,
+    shipped: nn.Module | None = None,
+    task: Task | None = None,
+) -> Measurement:
+    """The sizes are those of `model`. The scores come from `shipped`, its export, if that is given.
+
+    With `classes`, each sample's label is one of them.
+    """
+    scored, fields = model if shipped is None else shipped, dict[str, Any](accuracy=None, macro_f1=None)
+    if classes is None:
+        fields |= labelled_figures(scored, feed, task or Classify())
+    else:
+        predicted, labels = predictions(scored, feed), feed.samples.labels
+        constant = len(predicted.unique()) == 1 < len(labels.unique())
+        fields = class_scores(labels.numpy(), predicted.numpy(), classes)
+        fields["collapsed"] = constant or bool((predicted == NO_PREDICTION).any())
     cost = measure_cost(model, feed.example())
-    constant = len(predicted.unique()) == 1 < len(labels.unique())
     return Measurement(
-        **class_scores(labels.numpy(), predicted.numpy(), classes),
-        flops=cost.flops,
-        params=cost.params,
-        nonzero_params=count_nonzero_params(model),
-        samples=len(labels),
-        collapsed=constant or bool((predicted == NO_PREDICTION).any()),
+        **fields, flops=cost.flops, params=cost.params, nonzero_params=count_nonzero_params(model), samples=len(feed)
     )

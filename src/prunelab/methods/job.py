@@ -1,6 +1,6 @@
 """What a method is given. It holds no test data, so the test split can decide nothing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
@@ -9,10 +9,12 @@ from torch import nn
 from prunelab.artifact.quantization import Precision, Quantization
 from prunelab.data import Feed
 from prunelab.data.batch import Inputs
+from prunelab.data.signature import Signature
 from prunelab.methods.budget import Budget
 from prunelab.structure.edits import Edit
 from prunelab.structure.tensors import weights_digest
 from prunelab.targets.deployed import Deployed
+from prunelab.targets.deployed_call import deploy
 from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.target import Target
 from prunelab.targets.timing import LatencyOptions
@@ -44,6 +46,11 @@ class Job:
     details: dict[str, Any] = field(default_factory=dict)
 
     task: Task = field(default_factory=Classify)
+    signature: Signature | None = None
+    # Whether the labels of `train` and `val` are the classes of the model's inputs.
+    has_classes: bool = True
+    # The user's own measure of a model on validation data.
+    val_metric: Callable[[nn.Module], float] | None = None
     classes: list[str] | None = None
     target: Target = field(default_factory=lambda: OnnxRuntime(LatencyOptions()))
     precision: Precision = "float32"
@@ -63,7 +70,7 @@ class Job:
         self.edits.append(edit)
 
     def deployed(self, model: nn.Module, quantization: Quantization | None = None) -> Deployed:
-        return Deployed(model, self.train.preprocessing, self.classes, quantization)
+        return deploy(model, self.signature, self.train.preprocessing, self.classes, quantization)
 
     @property
     def deployed_original(self) -> Deployed:

@@ -1,6 +1,10 @@
-"""`--max-drop`: the smallest model that a method makes within so many points of accuracy on validation data."""
+"""`--max-drop`: the smallest model that a method makes within so many points on validation data.
+
+The points are those of the user's `val_metric`, or else of accuracy, or else of likeness to the original's outputs.
+"""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +12,8 @@ from torch import Tensor, nn
 
 from prunelab.console import note, quietly, warn
 from prunelab.errors import OutOfReachError, PrunelabError
+from prunelab.evaluation.fidelity import nearness
+from prunelab.evaluation.figures import labelled_figures
 from prunelab.evaluation.measurement import predictions
 from prunelab.methods.budget import Limit
 from prunelab.methods.job import Job
@@ -37,13 +43,7 @@ def drop_with_margin(before: Tensor, after: Tensor) -> tuple[float, float]:
 
 def prune_within_drop(job: Job, method: Method, options: Options, most: float) -> None:
     """By bisection on the budget. The trials share the job's steps."""
-    if (least := 100 * ONE_SIDED_95 / max(len(job.val), 1)) > most:
-        raise PrunelabError(
-            f"{len(job.val):,} validation samples cannot show a drop of at most {most:g} points: their margin alone "
-            f"is {least:.2f}. Allow more with --max-drop, or give more with --val."
-        )
-    kind, labels = "weights" if "weights" in method.budgets else "flops", job.val.samples.labels
-    before = predictions(job.original, job.val) == labels
+    kind, (what, drop_of) = "weights" if "weights" in method.budgets else "flops", _judge(job, most)
     tried: list[dict[str, Any]] = []
 
     def attempt(share: float) -> Outcome[Job]:
@@ -59,10 +59,10 @@ def prune_within_drop(job: Job, method: Method, options: Options, most: float) -
                 raise
             return Outcome(share, False)
         job.trainer.spent += trainer.spent
-        drop, margin = drop_with_margin(before, predictions(_as_shipped(trial), job.val) == labels)
+        drop, margin = drop_of(_as_shipped(trial))
         within = drop + margin <= most and not trainer.diverged
         tried.append({"keep": limit.text, "drop_pp": drop, "margin_pp": margin, "within": within})
-        note(f"At {limit.text}, validation accuracy drops {drop:.2f} points, with a margin of {margin:.2f}")
+        note(f"At {limit.text}, {what} drops by {drop:.3g}" + f", with a margin of {margin:.2f}" * bool(margin))
         return Outcome(min(share, _share_reached(trial, kind)), True, trial) if within else Outcome(share, False)
 
     def propose(bracket: Bracket[Job]) -> float | None:
@@ -74,7 +74,30 @@ def prune_within_drop(job: Job, method: Method, options: Options, most: float) -
     else:
         job.model, job.budget, job.edits, job.details = best.model, best.budget, best.edits, best.details
         job.trainer.recipe, job.quantization = best.trainer.recipe, best.quantization
-    job.details["max_drop"] = {"points": most, "validation_samples": len(labels), "trials": tried}
+    job.details["max_drop"] = {"points": most, "of": what, "validation_samples": len(job.val), "trials": tried}
+
+
+def _judge(job: Job, most: float) -> tuple[str, Callable[[nn.Module], tuple[float, float]]]:
+    """What is measured, and a function for a model's drop in it and that drop's margin."""
+    if metric := job.val_metric:
+        start = metric(job.original)
+        return "val_metric", lambda model: (start - metric(model), 0.0)
+    if job.has_classes:
+        if (least := 100 * ONE_SIDED_95 / max(len(job.val), 1)) > most:
+            raise PrunelabError(
+                f"{len(job.val):,} validation samples cannot show a drop of at most {most:g} points: their margin "
+                f"alone is {least:.2f}. Allow more with --max-drop, or give more with --val."
+            )
+        before = predictions(job.original, job.val) == (labels := job.val.samples.labels)
+        return "accuracy", lambda model: drop_with_margin(before, predictions(model, job.val) == labels)
+    if accuracy := labelled_figures(job.original, job.val, job.task).get("accuracy"):
+        return "accuracy", lambda model: (
+            100 * (accuracy - labelled_figures(model, job.val, job.task)["accuracy"]),
+            0.0,
+        )
+    few = job.val.over(job.val.samples.limited(2, seed=0))
+    name = next(iter(nearness(job.original, job.original, few, job.task).likeness), "fidelity")
+    return name, lambda model: (100 * min(1 - nearness(model, job.original, job.val, job.task).share_kept, 1), 0.0)
 
 
 def _as_shipped(trial: Job) -> nn.Module:

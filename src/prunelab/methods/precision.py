@@ -9,7 +9,7 @@ from prunelab.methods.layer_precision import assign_precisions
 from prunelab.methods.registry import Method, Options
 from prunelab.quantization.assignment import Assignment
 from prunelab.quantization.quantizer import Quantizer
-from prunelab.repair.calibration import Calibration
+from prunelab.repair.calibration import Calibration, fewest
 from prunelab.structure.running import clone, evaluating
 from prunelab.training.journal import State
 
@@ -54,7 +54,7 @@ def planned_assignment(job: Job, model: nn.Module) -> Assignment:
 def _batches(job: Job, most: int) -> list[Inputs]:
     """They are all held in memory, so large inputs are fewer too."""
     affordable = min(int(FLOPS / max(job.budget.start.flops, 1)), MOST_VALUES // first_tensor(job.example)[0].numel())
-    count = min(most, max(FEWEST_SAMPLES, affordable))
+    count = min(most, max(fewest(job.train, FEWEST_SAMPLES), affordable))
     return list(Calibration.of(job.original, job.train, job.budget.start.flops, job.seed, count))
 
 

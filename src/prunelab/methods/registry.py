@@ -33,10 +33,7 @@ class Method:
     fresh: bool
     run: Callable[[Job, Any], None]
     recovery: Recovery = "labels"
-
-    @property
-    def labels_optional(self) -> bool:
-        return self.recovery == "distill"
+    any_task: bool = False
 
     def check(self, limits: Sequence[Limit]) -> None:
         for limit in limits:
@@ -56,6 +53,7 @@ class Method:
             "budgets": list(self.budgets),
             "must_train": self.must_train,
             "recovery": self.recovery,
+            "any_task": self.any_task,
             "options": {
                 name: {"default": defaults[name], "description": field.description}
                 for name, field in self.options.model_fields.items()
@@ -77,12 +75,16 @@ def register(
     must_train: bool = False,
     fresh: bool = False,
     recovery: Recovery = "labels",
+    any_task: bool = False,
 ) -> Callable[[Run], Run]:
-    """The function's docstring becomes the method's summary. A `fresh` method trains from scratch."""
+    """The function's docstring becomes the method's summary. A `fresh` method trains from scratch.
+
+    A method for `any_task` reads labels only to recover by them. The others need labels, and a plain classifier.
+    """
 
     def add(run: Run) -> Run:
         METHODS[name] = Method(
-            name, (run.__doc__ or "").strip(), applies_to, budgets, options, must_train, fresh, run, recovery
+            name, (run.__doc__ or "").strip(), applies_to, budgets, options, must_train, fresh, run, recovery, any_task
         )
         return run
 

@@ -4,12 +4,13 @@ import re
 import sys
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, field_validator, model_serializer
 from torch import nn
 
 from prunelab.errors import PrunelabError, explained, unknown
+from prunelab.models import huggingface
 from prunelab.models.intrusion import WIDTHS, intrusion_detector
 from prunelab.models.mlp import mlp
 from prunelab.models.resnet import DEPTHS, CifarResNet
@@ -23,13 +24,22 @@ MOST: dict[Argument, int] = {"num_classes": 2**20, "in_chans": 2**16, "img_size"
 
 
 class ModelSpec(BaseModel):
-    """A registered name and its arguments; or, with `custom`, a label for the user's own class."""
+    """A registered name and its arguments; or, with `custom`, a label for the user's own class.
+
+    A Hugging Face model is named `hf:CLASS`. It has a `config`, and the settings of its tokeniser or processor.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
     arguments: dict[Argument, Annotated[int, Field(ge=0, le=2**27)]] = {}
     custom: bool = False
+    config: dict[str, Any] | None = None
+    processors: dict[Literal["tokenizer_config.json", "preprocessor_config.json"], dict[str, Any]] = {}
+
+    @model_serializer(mode="wrap")
+    def _in_the_oldest_format(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in handler(self).items() if value or key not in ("config", "processors")}
 
     @field_validator("arguments")
     @classmethod
@@ -41,7 +51,7 @@ class ModelSpec(BaseModel):
 
 
 def has_published_weights(name: str) -> bool:
-    return name.lower().startswith(("timm:", "torchvision:"))
+    return name.lower().startswith(("timm:", "torchvision:", huggingface.PREFIX))
 
 
 def is_factory(name: str) -> bool:
@@ -72,13 +82,15 @@ def registered(name: str) -> str:
         if not MLP.fullmatch(name):
             raise PrunelabError(f"{name!r} does not give the hidden widths. Write mlp:300 or mlp:256,128.")
     elif not is_registered(name):
-        forms = [*RESNETS, *WIDTHS, "mlp:WIDTHS", "timm:NAME", "torchvision:NAME", "file.py:factory"]
+        forms = [*RESNETS, *WIDTHS, "mlp:WIDTHS", "timm:NAME", "torchvision:NAME", "hf:NAME", "file.py:factory"]
         raise PrunelabError(f"{unknown('model', name, forms)} There is no artifact folder of that name either.")
     return name
 
 
 def build(spec: ModelSpec) -> nn.Module:
     """The architecture, untrained. Nothing is downloaded."""
+    if spec.config is not None:
+        return huggingface.rebuilt(spec.name, spec.config)
     library, _, rest = registered(spec.name).partition(":")
     arguments = {str(key): value for key, value in spec.arguments.items()}
     model: nn.Module
@@ -121,3 +133,7 @@ def from_factory(name: str) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise PrunelabError(f"{name} returned a {type(model).__name__}. It must return an nn.Module.")
     return model
+
+
+def huggingface_spec(model: nn.Module) -> ModelSpec:
+    return ModelSpec(name=huggingface.PREFIX + type(model).__name__, config=huggingface.storable_config(model.config))

@@ -1,14 +1,16 @@
 """From a model's name and the data's sizes to a module with its weights."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import explained, validated
-from prunelab.models.catalogue import Argument, ModelSpec, build, from_factory, is_factory, registered
+from prunelab.models import huggingface
+from prunelab.models.catalogue import Argument, ModelSpec, build, from_factory, huggingface_spec, is_factory, registered
 from prunelab.models.checkpoints import Checkpoint, fill, require_matching
 from prunelab.models.skeleton import parameters_on_meta
 
@@ -27,6 +29,8 @@ class OpenedModel:
     trained: bool
     preprocessing: dict[str, Any] = field(default_factory=dict)
     has_new_head: bool = False
+    tokeniser: TextPreprocessing | None = None
+    classes: tuple[str, ...] | None = None
 
 
 def open_model(
@@ -37,11 +41,15 @@ def open_model(
     classes: int | None,
     pretrained: bool,
     new_head: bool = False,
+    headless: bool = False,
 ) -> OpenedModel:
     """Weights fix the model's sizes; without them the data's `shape` and `classes` do.
 
-    With `new_head`, pretrained weights for other classes get a fresh classifier.
+    With `new_head`, pretrained weights for other classes get a fresh classifier. With `headless`, a Hugging Face model
+    is its encoder alone.
     """
+    if name.startswith(huggingface.PREFIX):
+        return _huggingface(name, checkpoint, pretrained, headless)
     if is_factory(name):
         # A factory may load weights itself; the label leaves out the user's folders.
         spec = ModelSpec(name=name.replace("\\", "/").rpartition("/")[2], custom=True)
@@ -76,6 +84,13 @@ def open_model(
     elif "in_chans" in spec.arguments:
         config["shape"] = (spec.arguments["in_chans"], *config["shape"][1:])
     return _filled(build(spec), spec, checkpoint, config, trained=False)
+
+
+def _huggingface(name: str, checkpoint: Checkpoint | None, pretrained: bool, headless: bool) -> OpenedModel:
+    published = huggingface.open_published(name, pretrained and checkpoint is None, headless)
+    spec = huggingface_spec(published.model).model_copy(update={"processors": published.processors})
+    opened = _filled(published.model, spec, checkpoint, published.image_fields, pretrained)
+    return replace(opened, tokeniser=published.tokeniser, classes=huggingface.class_names(published.model))
 
 
 def _filled(

@@ -1,12 +1,15 @@
 """Tell which registered architecture a bare module is, so that its artifact opens without `base=`."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from prunelab.errors import PrunelabError
-from prunelab.models.catalogue import MOST, Argument, ModelSpec, build
+from prunelab.models.catalogue import MOST, Argument, ModelSpec, build, huggingface_spec
+from prunelab.models.huggingface import head_of
 from prunelab.models.intrusion import WIDTHS, IntrusionDetector
 from prunelab.models.resnet import CifarResNet
 from prunelab.models.skeleton import parameters_on_meta
@@ -29,6 +32,29 @@ def recognise(model: nn.Module, shape: tuple[int, ...], logits: Callable[[nn.Mod
         except (PrunelabError, RuntimeError, AssertionError):
             continue
     return ModelSpec(name=type(model).__name__, custom=True)
+
+
+def recognise_huggingface(model: nn.Module, spec: ModelSpec) -> ModelSpec:
+    """The model's class and configuration, if they give the same layers and sizes; or else `spec`."""
+    if head_of(model) is not None:
+        with suppress(PrunelabError), torch.random.fork_rng([]), parameters_on_meta():
+            found = huggingface_spec(model).model_copy(update={"processors": spec.processors})
+            if _layers(build(found)) == _layers(model):
+                return found
+    return spec
+
+
+def _layers(model: nn.Module) -> list[tuple[str, str, list[torch.Size]]]:
+    """A parametrised layer, as in wav2vec 2.0, counts as the plain one that it becomes."""
+    return [
+        (
+            name,
+            type_before_parametrizations(module).__name__,
+            [each.shape for key in ("weight", "bias") if isinstance(each := getattr(module, key, None), Tensor)],
+        )
+        for name, module in model.named_modules()
+        if "parametrizations" not in name
+    ]
 
 
 def _shapes(model: nn.Module) -> dict[str, torch.Size]:

@@ -17,7 +17,7 @@ from prunelab.evaluation.robustness.attacks import Attack, ValidRange
 from prunelab.evaluation.robustness.generated import CorruptedStore, require_corruptible
 from prunelab.evaluation.robustness.published import CORRUPTIONS, read_cifar_c, read_imagenet_c
 from prunelab.evaluation.robustness.request import ATTACKS, Request, Robustness, RobustnessOptions, parse_requests
-from prunelab.pipeline.checks import prepare, require_classes
+from prunelab.pipeline.checks import require_classes, require_fit
 from prunelab.pipeline.gathering import gather
 from prunelab.pipeline.subject import Subject
 
@@ -53,6 +53,8 @@ class Benchmarks:
 
     def _bound(self, request: Request) -> Benchmark:
         subject, options, kind = self._subject, self._options, request.kind
+        if not subject.is_plain:
+            raise PrunelabError("--robustness needs a classifier that takes one tensor and gives only its scores.")
         if kind in ATTACKS:
             images = subject.example.ndim == 4
             valid = ValidRange.of(subject.feed(subject.data.main), images)
@@ -67,8 +69,8 @@ class Benchmarks:
     def _feed(self, data: Data) -> Feed:
         given = self._subject.given
         data = data.labelled_as(given.manifest.classes)
-        count = prepare(given, self._subject.model, data, self._subject.device, "measure")
-        require_classes(data, count, are_named=given.manifest.classes is not None)
+        require_fit(given, data, has_one_shape=True)
+        require_classes(data, self._subject.class_count or 0, are_named=given.manifest.classes is not None)
         return self._subject.feed((data.test or data.main).limited(self._limit, self._seed))
 
     def _published(self, kind: str, folder: Path) -> dict[str, Feed]:

@@ -1,5 +1,6 @@
 """A pruned model beside its original, on the test samples."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch import nn
@@ -8,6 +9,8 @@ from prunelab.artifact import Baseline, Manifest
 from prunelab.console import warn
 from prunelab.data import Samples
 from prunelab.evaluation import Comparison, Measurement
+from prunelab.evaluation.examples import picture_examples
+from prunelab.evaluation.fidelity import finite, nearness
 from prunelab.evaluation.measurement import WHEN_ASKED
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.subject import Subject
@@ -19,9 +22,39 @@ from prunelab.targets.target import TimedTarget
 NOT_AT_HAND = "The unpruned model is not at hand, so only accuracy has a change. `evaluate --against` gives the rest."
 
 
+# Outputs are compared on the inputs that so many FLOPs pay for: the first beside an accuracy, the second without one.
+COMPARED_FLOPS, FEWEST_COMPARED, MOST_COMPARED = (5e10, 5e11), 16, 1024
+
+
+def with_nearness(
+    comparison: Comparison, subject: Subject, model: nn.Module, original: nn.Module, tested: Samples
+) -> Comparison:
+    has_accuracy = comparison.pruned.accuracy is not None
+    count = int(COMPARED_FLOPS[not has_accuracy] / max(comparison.original.flops, 1))
+    feed = subject.feed(tested.limited(min(max(count, FEWEST_COMPARED), MOST_COMPARED), seed=0))
+    found = nearness(model, original, feed, subject.task)
+    pruned = (
+        replace(comparison.pruned, collapsed=True)
+        if None in found.fidelity.values() and not has_accuracy
+        else comparison.pruned
+    )
+    return replace(
+        comparison, pruned=pruned, fidelity=found.fidelity, likeness=None if has_accuracy else found.likeness or None
+    )
+
+
 class Comparer:
-    def __init__(self, subject: Subject, tested: Samples, benchmarks: Benchmarks) -> None:
-        self._subject, self._tested, self._benchmarks = subject, tested, benchmarks
+    """Making it measures the given model by the user's `metric`, so that a fault in that shows before any long work."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        tested: Samples,
+        benchmarks: Benchmarks,
+        metric: Callable[[nn.Module], float] | None = None,
+    ) -> None:
+        self._subject, self._tested, self._benchmarks, self._metric = subject, tested, benchmarks, metric
+        self._given_metric = finite(metric(self._given_as_shipped())) if metric else None
 
     def compare(
         self, model: nn.Module, shipped: nn.Module, manifest: Manifest, known: Measurement | None
@@ -31,7 +64,15 @@ class Comparer:
         pruned = self._measured(model, shipped)
         if pruned.robustness and not original.robustness:
             warn(NOT_AT_HAND)
-        return Comparison(original, pruned), manifest, compared_with
+        if self._metric:
+            original, pruned = (
+                replace(original, metric=self._given_metric),
+                replace(pruned, metric=finite(self._metric(shipped))),
+            )
+        subject = self._subject
+        examples = picture_examples(shipped, subject.model, subject.feed(self._tested), subject.task)
+        comparison = with_nearness(Comparison(original, pruned), subject, shipped, subject.model, self._tested)
+        return comparison, manifest.model_copy(update={"examples": examples}), compared_with
 
     def with_times(self, comparison: Comparison, compared_with: str, race: Race, target: TimedTarget) -> Comparison:
         """The original gets a time only if it is the model that was given, which may be a pruned or quantised one."""
@@ -40,13 +81,19 @@ class Comparer:
         is_float = subject.given.precision == "float32"
         if original.params == count_params(subject.model) and (is_float or compared_with == "given"):
             original = replace(original, **given)
-        return Comparison(original, replace(comparison.pruned, **pruned))
+        return replace(comparison, original=original, pruned=replace(comparison.pruned, **pruned))
+
+    def _given_as_shipped(self) -> nn.Module:
+        subject = self._subject
+        return (
+            as_shipped(subject.model, subject.deployed(subject.model))
+            if subject.given.precision == "int8"
+            else subject.model
+        )
 
     def _measured(self, model: nn.Module, shipped: nn.Module | None = None) -> Measurement:
-        subject = self._subject
-        if shipped is None:
-            shipped = as_shipped(model, subject.deployed(model)) if subject.given.precision == "int8" else model
-        return self._benchmarks.added_to(subject.measure(model, self._tested, shipped), shipped)
+        shipped = self._given_as_shipped() if shipped is None else shipped
+        return self._benchmarks.added_to(self._subject.measure(model, self._tested, shipped), shipped)
 
     def _original(self, manifest: Manifest, known: Measurement | None) -> tuple[Measurement, Manifest, str]:
         """The unpruned model's measurement, which a pruned artifact carries with it."""
@@ -57,9 +104,14 @@ class Comparer:
             return original, manifest.model_copy(update={"baseline": baseline}), "unpruned"
         if known:
             return known, manifest, "given"
+        if self._metric:
+            # Only a model at hand can be measured by it.
+            return self._measured(self._subject.model), manifest, "given"
         if baseline.test_fingerprint == fingerprint:
             # Its benchmarks may have had other settings than those asked for now.
-            plain = {key: value for key, value in baseline.measurement.items() if key not in WHEN_ASKED}
+            plain = {
+                key: value for key, value in baseline.measurement.items() if key not in WHEN_ASKED or key == "figures"
+            }
             return Measurement.from_dict(plain), manifest, "unpruned"
         warn(
             "The unpruned model was measured on other test samples, so the changes shown are from the pruned model "

@@ -10,15 +10,20 @@ from prunelab.console import warn
 from prunelab.data import DataLike, TableOptions
 from prunelab.errors import PrunelabError, validated
 from prunelab.evaluation import Comparison, Measurement
+from prunelab.evaluation.fidelity import finite
 from prunelab.evaluation.robustness.request import Robustness, parse_requests
 from prunelab.pipeline.benchmarks import Benchmarks
+from prunelab.pipeline.checks import require_class_labels
+from prunelab.pipeline.comparing import with_nearness
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.subject import PreprocessingLike, Subject
 from prunelab.pipeline.timing import warn_if_busy
+from prunelab.pipeline.user_metric import Metric, bound_metric
 from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.registry import as_shipped
 from prunelab.targets.timing import LatencyOptions, interleaved
+from prunelab.tasks import Task
 
 
 def evaluate(
@@ -26,6 +31,8 @@ def evaluate(
     data: DataLike,
     *,
     against: ModelLike | None = None,
+    task: str | Task | None = None,
+    metric: Metric | None = None,
     val: DataLike | None = None,
     test: DataLike | None = None,
     preprocessing: PreprocessingLike | None = None,
@@ -41,6 +48,8 @@ def evaluate(
 ) -> Measurement | Comparison:
     """Measure a model on the test split; with `against`, beside that original on the same samples.
 
+    `task` and `metric` are as for `prune`. Without labels, a classifier's accuracy is its agreement with `against`.
+
     `robustness` names benchmarks, as in ["fgsm", "cifar-c=CIFAR-10-C"]. Their options are `epsilon`, `pgd_steps`,
     `severity` and `corruption_limit`. Those of `latency` are `batch`, `threads`, `seconds`, `watts` and
     `grid_intensity`.
@@ -54,8 +63,22 @@ def evaluate(
     timer = OnnxRuntime(timing)
     with runtime(seed, threads, device, quiet) as chosen:
         models = [model] if against is None else [against, model]
-        dataset = gather(models, data, val, test, TableOptions(seed=seed))
-        subjects = [Subject.of(each, dataset, preprocessing, chosen, seed, use="measure") for each in models]
+        dataset = gather(models, data, val, test, TableOptions(seed=seed), labels_optional=True)
+        subjects = [Subject.of(model, dataset, preprocessing, chosen, seed, use="measure", task=task)]
+        if against is not None:
+            stored = subjects[0].task if subjects[0].given.manifest.task else None
+            original = Subject.of(
+                against,
+                dataset,
+                preprocessing,
+                chosen,
+                seed,
+                use="measure",
+                task=task or stored,
+            )
+            subjects.insert(0, original.measured_like(subjects[0]))
+        elif subjects[0].is_plain and not (metric or latency or dataset.test):
+            require_class_labels(dataset, "Without them, name the original with --against.")
         tests = [subject.test_samples() for subject in subjects]
         if not tests[0].rows.equal(tests[-1].rows):
             shared = [part.subset(torch.isin(part.rows, other.rows)) for part, other in (tests, tests[::-1])]
@@ -65,6 +88,10 @@ def evaluate(
                 warn(f"The two models split this data differently. The {len(shared[0])} test samples of both are used.")
             tests = shared
         runs = [(subject, part.limited(limit, seed)) for subject, part in zip(subjects, tests, strict=True)]
+        by_class = against is not None or subjects[0].has_classes(runs[0][1])
+        if against is not None and not subjects[0].has_classes(runs[0][1]):
+            answers = subjects[0].labelled(runs[0][1]).labels
+            runs = [(subject, replace(part, labels=answers)) for subject, part in runs]
         benchmarks = [Benchmarks(robustness, robustness_options, *run, limit, seed) for run in runs]
         # A float model needs no export unless it is timed.
         exports = [
@@ -75,8 +102,16 @@ def evaluate(
             timings = interleaved([timer.timed(each) for each in exports if each], timing.seconds)
             timed = [each.to_fields(timing, timer.runtime) for each in timings]
             warn_if_busy(*timings)
-        found = []
+        found, as_run = [], []
         for each, (subject, tested), export, fields in zip(benchmarks, runs, exports, timed, strict=True):
             shipped = as_shipped(subject.model, export) if export else subject.model
-            found.append(replace(each.added_to(subject.measure(subject.model, tested, shipped), shipped), **fields))
-    return found[0] if against is None else Comparison(*found)
+            own = bound_metric(metric, subject, "metric")
+            measurement = each.added_to(subject.measure(subject.model, tested, shipped, by_class), shipped)
+            found.append(replace(measurement, metric=own and finite(own(shipped)), **fields))
+            as_run.append(shipped)
+        if against is None:
+            return found[0]
+        comparison = Comparison(*found)
+        # Outputs can be compared only on the same inputs.
+        is_alike = subjects[0].takes_inputs_like(subjects[1])
+        return with_nearness(comparison, subjects[1], as_run[1], as_run[0], runs[1][1]) if is_alike else comparison

@@ -15,21 +15,29 @@ from prunelab.artifact.folder import MANIFEST
 from prunelab.artifact.lineage import RETURNED
 from prunelab.artifact.manifest import read_manifest
 from prunelab.console import warn
-from prunelab.data import ArrayPreprocessing, Data, DataLike, TableOptions
+from prunelab.data import ArrayPreprocessing, Data, DataLike, Feed, TableOptions
+from prunelab.data.batch import Batch, first_tensor
+from prunelab.data.signature import Signature
 from prunelab.errors import PrunelabError, explained, first_line, unknown, validated
+from prunelab.evaluation.fidelity import nearness
+from prunelab.evaluation.measurement import predictions
 from prunelab.models.checkpoints import require_finite
 from prunelab.outputs import already_there, require_apart, require_free_file, writing
+from prunelab.pipeline.calling import require_one_pass
 from prunelab.pipeline.checks import require_class_list
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.subject import PreprocessingLike, Subject
 from prunelab.scratch import scratch_folder
-from prunelab.structure.scores import require_one_output
+from prunelab.structure.outputs import named_outputs
 from prunelab.targets.c.chain import chain_of
 from prunelab.targets.c.layouts import Layout
 from prunelab.targets.c.sources import FILES, check_prefix
-from prunelab.targets.deployed import Deployed, Runner, Unscaled
+from prunelab.targets.deployed import Deployed, Unscaled
+from prunelab.targets.deployed_call import deploy
+from prunelab.targets.shipped import Shipped
+from prunelab.tasks import Task
 
 C_MARK = b"made by prunelab"
 FORMATS = ("onnx", "pt2", "c")
@@ -43,7 +51,7 @@ NOTABLE_LOSS = 2
 class ExportResult:
     """`max_difference` is the largest in any score, on `checked_inputs` inputs; None for C that was not compiled.
 
-    The sizes in flash and RAM are for C, and the accuracies for int8.
+    The sizes in flash and RAM are for C, and the accuracies or the `fidelity` for int8.
     """
 
     path: str
@@ -61,6 +69,7 @@ class ExportResult:
     int8_accuracy: float | None = None
     accuracy_lost_pp: float | None = None
     samples: int | None = None
+    fidelity: dict[str, float | None] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None or key == "max_difference"}
@@ -73,6 +82,7 @@ def export(
     format: str | None = None,
     int8: bool = False,
     data: DataLike | None = None,
+    task: str | Task | None = None,
     name: str = "model",
     layout: str = "auto",
     preprocessing: PreprocessingLike | None = None,
@@ -103,18 +113,19 @@ def export(
         if data is None:
             deployed = _without_data(model, preprocessing, input_shape, seed)
         else:
-            subject = Subject.of(
-                model, gather([model], data, options=TableOptions(seed=seed)), preprocessing, cpu, seed
-            )
+            dataset = gather([model], data, options=TableOptions(seed=seed), labels_optional=True)
+            subject = Subject.of(model, dataset, preprocessing, cpu, seed, use="export", task=task)
             deployed = subject.deployed(subject.model)
             if int8 and kind == "onnx" and not deployed.quantization:
                 splits = subject.splits(seed)[0]
-                calibration = Unscaled(subject.feed(splits.train.balanced(CALIBRATION_SAMPLES, seed)), deployed.dtype)
+                calibration = Unscaled(subject.feed(splits.train.balanced(CALIBRATION_SAMPLES, seed)), deployed)
             samples = splits.test if calibration else subject.test_samples()
-            tested = Unscaled(subject.feed(samples.limited(limit, seed)), deployed.dtype)
+            tested = Unscaled(subject.feed(samples.limited(limit, seed)), deployed)
+        deployed = deployed.as_vectors() if kind == "c" else deployed
         int8 = int8 or _stays_int8(deployed, kind)
         count = max(4, min(MOST_CHECKED, 2**20 // torch.Size(deployed.shape).numel()))
         inputs = tested.spread(count) if tested else deployed.made_up_inputs(count)
+        inputs = first_tensor(inputs) if kind == "c" else inputs
         try:
             if kind == "c":
                 written = write_c(deployed, scratch, inputs, name, int8, cast(Layout, layout))
@@ -130,7 +141,7 @@ def export(
             str(destination), kind, int8, size, checked, written.checked, written.difference, **written.facts
         )
         if int8 and tested:
-            result = _with_accuracies(result, deployed, written.run, tested)
+            result = _with_loss(result, subject, Shipped(deployed, written.run), tested.feed)
         with ExitStack() as stack:
             for source, target in moves.items():
                 stack.enter_context(writing(target)).write_bytes(source.read_bytes())
@@ -184,13 +195,13 @@ def _without_data(
 ) -> Deployed:
     if isinstance(model, nn.Module):
         known = RETURNED.get(model)
-        quantization = None
+        quantization, signature = None, None if known is None or shape else known.signature
         module, classes = model, list(known.classes) if known and known.classes else None
         scaling: Any = ArrayPreprocessing(shape=known and known.preprocessing.shape)
     else:
         artifact = model if isinstance(model, Artifact) else load_model(model, input_shape=shape, seed=seed)
         module, classes, scaling, shape = artifact.model, artifact.classes, artifact.preprocessing, None
-        quantization = artifact.manifest.quantization
+        quantization, signature = artifact.manifest.quantization, artifact.manifest.signature
         if not artifact.trained and not artifact.manifest.base.custom:
             warn(f"{artifact.manifest.base.name} has no weights, so a random model is exported. Give --weights.")
     if isinstance(preprocessing, str):
@@ -205,21 +216,29 @@ def _without_data(
         scaling = given
     if scaling.shape is None:
         raise PrunelabError("The model's input shape is not known. Give --data, or --input-shape as in 3,32,32.")
-    deployed = Deployed(module, scaling, classes, quantization)
+    deployed = deploy(module, signature, scaling, classes, quantization)
     require_finite(deployed.model)
+    require_one_pass(deployed.model)
     with explained(f"The model cannot run on inputs of shape {scaling.shape}", "Give --data."):
-        require_one_output(deployed.model, deployed.scaled(inputs := deployed.made_up_inputs(2)), changes=True)
+        output = deployed.sample_output
+    (first, *others), inputs = named_outputs(output).values(), deployed.made_up_inputs(2)
+    is_hub = not isinstance(model, nn.Module) and artifact.manifest.base.config is not None
+    if signature is None and (others or is_hub or first.shape[2:].numel() > 1):
+        return deploy(module, Signature.of(module, Batch.of(deployed.scaled(inputs))), scaling, classes, quantization)
+    if signature is None:
         require_class_list(classes, deployed.class_scores(deployed(inputs)).shape[1])
     return deployed
 
 
-def _with_accuracies(result: ExportResult, deployed: Deployed, quantised: Runner, tested: Unscaled) -> ExportResult:
-    labels, correct = tested.feed.samples.labels, torch.zeros(2)
-    for positions in tested.batches():
-        inputs = tested.take(positions)
-        scores = torch.stack([deployed.class_scores(run(inputs)) for run in (deployed, quantised)])
-        correct += (scores.argmax(2) == labels[positions]).sum(1)
-    before, after = (count / len(labels) for count in correct.tolist())
-    if (lost := 100 * (before - after)) > NOTABLE_LOSS and not deployed.quantization:
+def _with_loss(result: ExportResult, subject: Subject, shipped: nn.Module, tested: Feed) -> ExportResult:
+    """What int8 costs: in accuracy, or else in each output's error."""
+    if not subject.has_classes(tested.samples):
+        few = tested.over(tested.samples.limited(CALIBRATION_SAMPLES, seed=0))
+        return replace(result, fidelity=nearness(shipped, subject.model, few, subject.task).fidelity, samples=len(few))
+    labels = tested.samples.labels
+    before, after = (
+        int((predictions(each, tested) == labels).sum()) / len(labels) for each in (subject.model, shipped)
+    )
+    if (lost := 100 * (before - after)) > NOTABLE_LOSS and subject.given.precision != "int8":
         warn(f"int8 loses {lost:.2f} points of accuracy on this model. `prune --precision int8` loses less.")
     return replace(result, accuracy=before, int8_accuracy=after, accuracy_lost_pp=lost, samples=len(labels))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from prunelab.data import DataLike, TableOptions
+from prunelab.errors import PrunelabError
 from prunelab.evaluation.history import History
 from prunelab.evaluation.robustness.request import Robustness
 from prunelab.pipeline.benchmarks import Benchmarks
@@ -62,6 +63,11 @@ def train(
         subject = Subject.of(
             model, gather([model], data, val, test, TableOptions(seed=seed)), preprocessing, chosen, seed, new_head=True
         )
+        if subject.class_count is None or subject.task.name != "classify":
+            raise PrunelabError(
+                f"train needs a classifier whose one output is a score for each class, and this model's task is "
+                f"{subject.task.name}. `prune --steps` trains any model, from its original."
+            )
         splits, manifest = subject.splits(seed)
         tested = splits.test.limited(limit, seed)
         benchmarks = Benchmarks(robustness, robustness_options, subject, tested, limit, seed)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from torch import nn
 
-from prunelab.artifact import Artifact, is_artifact
+from prunelab.artifact import Artifact, Manifest, is_artifact
 from prunelab.artifact.folder import MANIFEST
 from prunelab.artifact.lineage import RETURNED
 from prunelab.artifact.manifest import read_manifest
@@ -17,8 +17,11 @@ from prunelab.data import (
     TableOptions,
     as_data,
 )
+from prunelab.data.tokenising import TextPreprocessing
 from prunelab.data.unlabelled import without_labels
 from prunelab.errors import PrunelabError
+from prunelab.models.huggingface import PREFIX
+from prunelab.pipeline.checks import require_class_labels
 
 ModelLike: TypeAlias = Artifact | nn.Module | str | PathLike[str]
 
@@ -33,8 +36,14 @@ def gather(
 ) -> Data:
     """The data, read as these models' artifacts say that it must be."""
     data = (labels_optional and without_labels(data)) or data
-    each = [_readings(model) for model in models]
-    dataset = as_data(data, val, test, options, {key: how for readings in each for key, how in readings.items()})
+    manifests = [manifest for model in models if (manifest := _manifest(model))]
+    each = [manifest.readings for manifest in manifests]
+    columns = [how.columns for manifest in manifests if isinstance(how := manifest.preprocessing, TextPreprocessing)]
+    columns += [() for model in models if isinstance(model, str) and model.startswith(PREFIX)]
+    known = {key: how for readings in each for key, how in readings.items()}
+    dataset = as_data(data, val, test, options, known, max(columns, default=None))
+    if not labels_optional:
+        require_class_labels(dataset, "This needs a class for each input.")
     if (reading := dataset.reading) and not dataset.test:
         ways = [readings[reading.digest] for readings in each if reading.digest in readings]
         # The seed matters only where it chose the rows that were kept.
@@ -46,11 +55,11 @@ def gather(
     return dataset
 
 
-def _readings(model: ModelLike) -> dict[str, TableOptions]:
+def _manifest(model: ModelLike) -> Manifest | None:
     if isinstance(model, Artifact):
-        return model.manifest.readings
+        return model.manifest
     if isinstance(model, nn.Module):
-        return RETURNED[model].readings if model in RETURNED else {}
+        return RETURNED.get(model)
     if isinstance(model, str | PathLike) and is_artifact(folder := Path(model).expanduser()):
-        return read_manifest(folder / MANIFEST).readings
-    return {}
+        return read_manifest(folder / MANIFEST)
+    return None

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from prunelab.artifact import Artifact
 from prunelab.artifact.lineage import RETURNED
 from prunelab.data import DataLike
+from prunelab.data.batch import Batch, Inputs, first_tensor
+from prunelab.data.signature import Signature
 from prunelab.errors import PrunelabError, explained
+from prunelab.pipeline.calling import require_one_pass
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.runtime import runtime
@@ -18,8 +21,10 @@ from prunelab.structure.blocks import BlockMap, find_blocks
 from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.cost import count_params, flops_by_module
 from prunelab.structure.kept_channels import kept_channels
-from prunelab.structure.running import infer
+from prunelab.structure.running import outputs_of
 from prunelab.structure.unwrapping import plain_copy
+from prunelab.tasks import Task
+from prunelab.tasks.registry import find_task, usual_task
 
 
 def inspect(
@@ -28,6 +33,7 @@ def inspect(
     *,
     preprocessing: PreprocessingLike | None = None,
     protect: Sequence[str] = (),
+    task: str | Task | None = None,
     seed: int = 0,
     threads: int | None = None,
     device: str | torch.device | None = None,
@@ -39,19 +45,28 @@ def inspect(
     125485696
     """
     with runtime(seed, threads, device, quiet) as chosen:
-        dataset = None if data is None else gather([model], data)
+        dataset = None if data is None else gather([model], data, labels_optional=True)
         if not isinstance(model, Artifact | nn.Module):
-            model = load_model(model, dataset, pretrained=False, seed=seed)
-        if dataset is None:
-            module, example = _without_data(model, chosen)
-        else:
-            subject = Subject.of(model, dataset, preprocessing, chosen, seed, use="inspect")
-            module, example = subject.model, subject.example
+            model = load_model(model, dataset, pretrained=False, task=task, seed=seed)
         manifest = model.manifest if isinstance(model, Artifact) else RETURNED.get(model)
+        if dataset is None:
+            (module, example), asked = _without_data(model, chosen), find_task(task)
+            name = (
+                asked.name
+                if asked
+                else (manifest and manifest.task) or usual_task(module, outputs_of(module, example)).name
+            )
+        else:
+            subject = Subject.of(model, dataset, preprocessing, chosen, seed, use="inspect", task=task)
+            module, example, name = subject.model, subject.example, subject.task.name
+        inputs = Signature.of(module, Batch.of(example)).tensors
         flops = flops_by_module(module, example)
         block_map = find_blocks(module, example)
         return {
-            "input_shape": list(example.shape[1:]),
+            "task": name,
+            "input_shape": list(first_tensor(example).shape[1:]),
+            "inputs": {key: {"dtype": each.dtype, "shape": list(each.shape)} for key, each in inputs.items()},
+            "outputs": {key: list(each.shape[1:]) for key, each in outputs_of(module, example).items()},
             "inputs_read": manifest and manifest.inputs_read(),
             "kept_channels": kept_channels(module, manifest.edits) if manifest and manifest.edits else None,
             "flops": flops[""],
@@ -63,12 +78,16 @@ def inspect(
         }
 
 
-def _without_data(model: Artifact | nn.Module, device: torch.device) -> tuple[nn.Module, Tensor]:
+def _without_data(model: Artifact | nn.Module, device: torch.device) -> tuple[nn.Module, Inputs]:
     if not isinstance(model, Artifact) or model.preprocessing.shape is None:
         raise PrunelabError("The model's input shape is not known. Give --data, or --input-shape as in 3,32,32.")
-    module, example = plain_copy(model.model).to(device), torch.randn(2, *model.preprocessing.shape, device=device)
+    module, signature = plain_copy(model.model).to(device), model.manifest.signature
+    example = (
+        signature.made_up(2).to(device) if signature else torch.randn(2, *model.preprocessing.shape, device=device)
+    )
+    require_one_pass(module)
     with explained(f"The model cannot run on inputs of shape {model.preprocessing.shape}", "Give --data."):
-        infer(module, example)
+        outputs_of(module, example)
     return module, example
 
 
@@ -89,7 +108,7 @@ def _layers(model: nn.Module, flops: dict[str, int]) -> list[dict[str, Any]]:
     return rows
 
 
-def _channels(model: nn.Module, example: Tensor, block_map: BlockMap, protect: Sequence[str]) -> dict[str, Any]:
+def _channels(model: nn.Module, example: Inputs, block_map: BlockMap, protect: Sequence[str]) -> dict[str, Any]:
     if block_map.graph is None:
         return {"groups": [], "held": []}
     engine = ChannelEngine(model, example, protect, graph=block_map.graph)

@@ -24,12 +24,18 @@ from prunelab.data import (
     split,
 )
 from prunelab.data.image_files import FolderStore
+from prunelab.data.one_size import one_size
+from prunelab.data.signature import Signature
 from prunelab.data.tables.fitting import fit_rows
+from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import PrunelabError, validated
-from prunelab.models import open_model, read_checkpoint
+from prunelab.models import OpenedModel, open_model, read_checkpoint
 from prunelab.models.catalogue import has_published_weights, is_factory, is_registered
+from prunelab.models.huggingface import PREFIX
 from prunelab.pipeline.checks import require_several_classes
 from prunelab.pipeline.runtime import runtime
+from prunelab.tasks import Embed, Task
+from prunelab.tasks.registry import find_task
 
 
 def load_model(
@@ -44,13 +50,16 @@ def load_model(
     normalise: bool = True,
     pretrained: bool = True,
     new_head: bool = False,
+    task: str | Task | None = None,
     seed: int = 0,
 ) -> Artifact:
-    """Open an artifact folder, a built-in, `timm:NAME`, `torchvision:NAME` or `file.py:factory`.
+    """Open an artifact folder, a built-in, `timm:NAME`, `torchvision:NAME`, `hf:NAME` or `file.py:factory`.
 
     `data` sizes a model that has no weights, and gives the normalisation if nothing else does.
     `input_shape` is (channels, height, width), or the last one or two of those. Without `normalise`, inputs keep their
     raw values. With `new_head`, published weights get a fresh classifier if the data has other classes.
+    For texts, `input_shape` is the number of tokens at which FLOPs and time are measured. With the `task` embed, a
+    Hugging Face model is opened without its head.
 
     >>> load_model("mlp:32", "digits").preprocessing.shape
     (1, 8, 8)
@@ -67,12 +76,17 @@ def load_model(
         artifact = load(folder, base)
         if not normalise and any(artifact.preprocessing.mean or ()):
             raise PrunelabError(f"{name} was trained on normalised inputs. Leave out --no-normalise.")
+        if artifact.preprocessing.kind == "text" and not given:
+            return artifact
         stored_kind = type(artifact.preprocessing)
         preprocessing: Any = validated(stored_kind, artifact.preprocessing.model_dump() | given, "normalisation")
         _announce(preprocessing, "the options" if given else "the artifact")
         return replace(artifact, manifest=artifact.manifest.model_copy(update={"preprocessing": preprocessing}))
 
-    dataset = None if data is None else as_data(data, options=TableOptions(seed=seed))
+    is_hub = str(name).startswith(PREFIX)
+    dataset = (
+        None if data is None else as_data(data, options=TableOptions(seed=seed), text_columns=() if is_hub else None)
+    )
     checkpoint = None if weights is None else read_checkpoint(Path(weights).expanduser())
     sized_by_data = new_head or not (
         checkpoint or (pretrained and has_published_weights(str(name))) or is_factory(str(name))
@@ -88,7 +102,7 @@ def load_model(
         stored = rows["preprocessing"].shape
     asked = _full_shape(input_shape, stored) if input_shape else None
     from_files = dataset is not None and isinstance(dataset.main.store, FolderStore)
-    if from_files and stored and str(name).startswith("timm:"):
+    if from_files and stored and str(name).startswith(("timm:", PREFIX)):
         # Its normalisation is for colour, as which grey files can be decoded too.
         stored = (3, *stored[1:])
     classes = dataset.class_count if dataset and dataset.labelled else None
@@ -100,7 +114,10 @@ def load_model(
             classes=classes,
             pretrained=pretrained,
             new_head=new_head,
+            headless=isinstance(find_task(task), Embed),
         )
+    if opened.tokeniser:
+        return _with_tokeniser(opened, opened.tokeniser, input_shape, bool(given))
     fields = opened.preprocessing | given
     if asked:
         fields |= {"shape": asked, "resize": len(asked) == 3}
@@ -109,11 +126,18 @@ def load_model(
     elif dataset and not ((from_files or fields.get("resize")) and "shape" in fields):
         fields["shape"] = stored
     settled = rows or {"preprocessing": _checked(fields, str(name))}
-    if dataset and not rows and dataset.kind != "tensors" and "mean" not in fields:
+    # A Hugging Face model of anything but images takes its inputs as they are.
+    if (
+        dataset
+        and not rows
+        and dataset.kind not in ("tensors", "text")
+        and "mean" not in fields
+        and (from_files or not is_hub)
+    ):
         settled = fitted(dataset, seed, settled["preprocessing"])
     if not normalise and dataset and dataset.kind != "tensors":
         settled["preprocessing"] = _raw(settled["preprocessing"], dataset)
-    manifest = Manifest(base=opened.spec, **settled)
+    manifest = Manifest(base=opened.spec, classes=opened.classes, **settled)
     source = "the options" if given or not normalise else "the training split" if manifest.splits else "the weights"
     if dataset:
         _announce(manifest.preprocessing, source)
@@ -122,6 +146,19 @@ def load_model(
     if opened.has_new_head:
         NEW_HEAD[opened.model] = sum_of_weights(opened.model)
         note(f"{name} was published for other classes, so its head is replaced by one for these {classes}.")
+    return Artifact(opened.model.eval(), manifest, trained=opened.trained)
+
+
+def _with_tokeniser(
+    opened: OpenedModel, texts: TextPreprocessing, shape: Sequence[int] | None, has_mean: bool
+) -> Artifact:
+    if has_mean or (shape and not (len(shape) == 1 and 2 <= shape[0] <= texts.max_length)):
+        raise PrunelabError(
+            f"A model of texts takes no --mean or --std. Its --input-shape is 2 to {texts.max_length} tokens."
+        )
+    texts = texts.model_copy(update={"shape": tuple(shape or texts.shape)})
+    signature = Signature.of(opened.model, one_size([texts.encoded(["A text"] * 2)], texts.shape[0]))
+    manifest = Manifest(base=opened.spec, preprocessing=texts, classes=opened.classes, signature=signature)
     return Artifact(opened.model.eval(), manifest, trained=opened.trained)
 
 

@@ -5,28 +5,34 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prunelab.artifact import Artifact, load
+from prunelab.artifact import Artifact, Manifest, load
 from prunelab.data import ArrayPreprocessing, Feed, Samples, TableOptions
 from prunelab.data.samples import Store, TensorStore
 from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
 from prunelab.data.tables.reading import holds_rows, open_source
 from prunelab.data.tables.scaling import TablePreprocessing
+from prunelab.data.text_files import read_texts
+from prunelab.data.texts import TextStore, holds_texts, texts_from_python, warn_if_cut
+from prunelab.data.tokenising import TextPreprocessing
 from prunelab.data.unlabelled import unlabelled_images
 from prunelab.errors import PrunelabError, explained, listing, validated
 from prunelab.files import as_unicode
 from prunelab.models.checkpoints import require_finite
 from prunelab.pipeline.checks import require_class_list, require_kind, require_shape
 from prunelab.pipeline.runtime import choose_device
-from prunelab.structure.running import infer
+from prunelab.structure.running import infer, outputs_of
 from prunelab.structure.scores import attach_class_scores, require_one_output
 from prunelab.structure.unwrapping import plain_copy
-from prunelab.targets.deployed import Deployed
+from prunelab.targets.deployed_call import deploy
 from prunelab.targets.registry import as_shipped
+
+TEXTS_PER_CHUNK = 4096
 
 
 @dataclass(frozen=True)
@@ -41,14 +47,14 @@ class Prediction:
 
 def predict(
     model: Artifact | nn.Module | str | PathLike[str],
-    inputs: str | PathLike[str] | Tensor,
+    inputs: str | PathLike[str] | Tensor | list[Any],
     *,
     device: str | torch.device | None = None,
     **options: object,
 ) -> Iterator[Prediction]:
-    """Classify a table, captures, images or a tensor, a chunk at a time. Labels in the input are not needed.
+    """Classify a table, captures, images, texts or a tensor, a chunk at a time. Labels in the input are not needed.
 
-    `options` say how a table is spelt: `decimal_comma`, `encoding`, `header` and `columns`.
+    `options` say how a table is spelt: `decimal_comma`, `encoding`, `header`, `columns` and `text`.
     A bare module takes only a tensor.
     """
     where = choose_device(device)
@@ -62,8 +68,7 @@ def predict(
     module = plain_copy(module).to(where)
     require_finite(module)
     shipped: nn.Module | None = None
-    if isinstance(artifact, Artifact) and (scales := artifact.manifest.quantization):
-        shipped = as_shipped(module, Deployed(module, preprocessing, classes, scales))
+    manifest = artifact.manifest if isinstance(artifact, Artifact) else None
     unseen: Counter[str] = Counter()
     is_prepared = False
     for store, rows, files in _chunks(artifact, inputs, validated(TableOptions, options, "data option")):
@@ -73,10 +78,12 @@ def predict(
         feed = Feed(Samples.of(store, torch.zeros(len(rows))), preprocessing, where)
         with explained(f"The model cannot run on these inputs, of shape {store.shape()}"):
             if not is_prepared:
-                require_one_output(module, feed.example(), changes=False)
-                attach_class_scores(module, feed.example())
+                _prepare(module, manifest, feed.example())
+                if manifest and (scales := manifest.quantization):
+                    shipped = as_shipped(module, deploy(module, manifest.signature, preprocessing, classes, scales))
                 is_prepared = True
             scores = torch.cat([infer(shipped or module, x).reshape(len(x), -1).float() for x, _ in feed.batches()])
+            scores = scores[torch.cat(feed.parts()).argsort()]
         require_class_list(classes, scores.shape[1])
         confidences, numbers = scores.softmax(1).max(1)
         if len(broken := rows[confidences.isnan().cpu().numpy()]):
@@ -88,13 +95,46 @@ def predict(
     warn_of_unseen(unseen)
 
 
+def _prepare(model: nn.Module, manifest: Manifest | None, example: Any) -> None:
+    task = (manifest and manifest.task) or "classify"
+    if task == "classify" or "logits" in outputs_of(model, example):
+        require_one_output(model, example)
+        attach_class_scores(model, example)
+        if infer(model, example).ndim == 2:
+            return
+    raise PrunelabError(
+        f"predict gives one class for each input, and this model does not: its task is {task}. "
+        "Call the artifact's `model` from Python, or run its export."
+    )
+
+
+def _text_chunks(
+    inputs: Any, options: TableOptions, preprocessing: TextPreprocessing
+) -> Iterator[tuple[Store, np.ndarray, list[str | None]]]:
+    if holds_texts(inputs):
+        store = texts_from_python(inputs).main.store
+    else:
+        store = read_texts(Path(inputs).expanduser(), options, preprocessing.columns, labelled=False).main.store
+    assert isinstance(store, TextStore)
+    warn_if_cut(store.inputs(), preprocessing)
+    for start in range(0, len(store.texts), TEXTS_PER_CHUNK):
+        texts, numbers = (each[start : start + TEXTS_PER_CHUNK] for each in (store.texts, store.numbers))
+        yield TextStore(texts, numbers), numbers, [None] * len(numbers)  # type: ignore[arg-type,misc]
+
+
 def _chunks(
-    artifact: Artifact | nn.Module, inputs: str | PathLike[str] | Tensor, options: TableOptions
+    artifact: Artifact | nn.Module, inputs: str | PathLike[str] | Tensor | list[Any], options: TableOptions
 ) -> Iterator[tuple[Store, np.ndarray, list[str | None]]]:
     if isinstance(inputs, Tensor):
         yield TensorStore(inputs), np.arange(len(inputs)) + 1, [None] * len(inputs)
         return
     assert isinstance(artifact, Artifact)
+    if isinstance(artifact.preprocessing, TextPreprocessing):
+        yield from _text_chunks(inputs, options, artifact.preprocessing)
+        return
+    if isinstance(inputs, list) or options.text:
+        require_kind("text", "The input", artifact.preprocessing)
+    assert not isinstance(inputs, list)
     path, preprocessing = Path(inputs).expanduser(), artifact.preprocessing
     if not path.exists():
         raise PrunelabError(f"There is no input at {path}.")

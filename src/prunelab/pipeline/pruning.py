@@ -16,12 +16,13 @@ from prunelab.errors import PrunelabError, validated
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.history import History
 from prunelab.evaluation.robustness.request import Robustness
-from prunelab.methods import Budget, Job
+from prunelab.methods import METHODS, Budget, Job
 from prunelab.methods.budget import Keep
 from prunelab.methods.job import Recovery
 from prunelab.methods.max_drop import prune_within_drop
 from prunelab.methods.precision import run_at_precision
 from prunelab.pipeline.benchmarks import Benchmarks
+from prunelab.pipeline.checks import require_class_labels
 from prunelab.pipeline.comparing import Comparer
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.request import Request, check_request
@@ -31,12 +32,14 @@ from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import PreprocessingLike, Subject
 from prunelab.pipeline.timing import Race, warn_of_speed
+from prunelab.pipeline.user_metric import Metric, bound_metric
 from prunelab.structure.cost import Cost, measure_cost
 from prunelab.structure.running import clone
 from prunelab.structure.weights import count_nonzero_weights, count_weights, prunable_weights
 from prunelab.targets.registry import as_shipped, timer_for
 from prunelab.targets.target import TimedTarget
 from prunelab.targets.timing import LatencyOptions
+from prunelab.tasks import Task
 
 MOST_STORED_EVENTS = 50
 
@@ -48,6 +51,9 @@ def prune(
     method: str | None = None,
     keep: Keep = (),
     max_drop: float | None = None,
+    task: str | Task | None = None,
+    metric: Metric | None = None,
+    val_metric: Metric | None = None,
     steps: int | None = None,
     epochs: int | None = None,
     per_phase: bool = False,
@@ -82,6 +88,9 @@ def prune(
     compare with, if it was made already on the same test samples; no control is trained then. With `checkpoint`, a
     folder, the same call goes on from where an earlier one was stopped.
 
+    `task` is "classify", "embed", "match" or a `Task`. `metric` takes a model and returns a number, of which more is
+    better. It is reported for both models. `val_metric` is the same on validation data, and `max_drop` is in its units.
+
     `precision="int8"` quantises for `target`, with a budget or without. The speed-up is measured under a latency
     budget, with `latency=True`, and with `latency="auto"` if the target can run the model.
 
@@ -100,23 +109,24 @@ def prune(
         raise PrunelabError(f"--round-to rounds widths, which {chosen.name} does not change. Leave it out.")
 
     with runtime(seed, threads, device, quiet) as where:
-        dataset = gather([model], data, val, test, TableOptions(seed=seed), chosen.labels_optional)
-        subject = Subject.of(model, dataset, preprocessing, where, seed)
+        dataset = gather([model], data, val, test, TableOptions(seed=seed), labels_optional=True)
+        subject = Subject.of(model, dataset, preprocessing, where, seed, task=task)
+        _check_task(subject, request, schedule)
         splits, manifest = subject.splits(seed)
-        tested = splits.test.limited(limit, seed)
+        tested = subject.labelled(splits.test.limited(limit, seed))
         benchmarks = Benchmarks(robustness, robustness_options, subject, tested, limit, seed)
-        comparer = Comparer(subject, tested, benchmarks)
+        comparer = Comparer(subject, tested, benchmarks, bound_metric(metric, subject, "metric"))
         feed = subject.feed(splits.train.limited(train_limit, seed)).resident()
         untrained = "weights" in chosen.budgets and schedule.trains and subject.is_untrained(feed)
         _check_start(subject, request, untrained)
-        example = feed.example()
+        example, decides_by_labels = feed.example(), max_drop is not None and val_metric is None
         job = Job(
             model=clone(subject.model),
             original=subject.model,
             example=example,
             budget=Budget(request.limits, measure_cost(subject.model, example), count_weights(subject.model)),
             train=feed,
-            val=subject.feed(splits.val),
+            val=subject.feed(subject.labelled(splits.val) if decides_by_labels else splits.val),
             trainer=schedule.trainer(subject, feed, fresh=chosen.fresh or untrained),
             recovery=request.recovery,
             seed=seed,
@@ -124,6 +134,10 @@ def prune(
             round_to=round_to or 1,
             fast_widths=round_to is None and chosen.name == "auto",
             untrained=untrained,
+            task=subject.task,
+            signature=manifest.signature,
+            has_classes=subject.class_count is not None and (decides_by_labels or subject.has_classes(splits.val)),
+            val_metric=bound_metric(val_metric, subject, "val_metric"),
             classes=subject.given.classes,
             target=request.target(timing),
             precision=request.precision,
@@ -150,7 +164,26 @@ def prune(
         )
         summary["details"] = _abridged(job.details)
         artifact = finished(subject, job.model, manifest, summary, _record(request, job), job.quantization)
-    return PruneResult(original=comparison.original, pruned=comparison.pruned, artifact=artifact, **outcome)
+    return PruneResult(**vars(comparison), artifact=artifact, **outcome)
+
+
+def _check_task(subject: Subject, request: Request, schedule: Schedule) -> None:
+    """Say what the task is, and refuse a method or a recovery that needs more than it has."""
+    method, signature = request.method, subject.given.manifest.signature
+    note(f"Task: {subject.task.name}" + (f", measured at {signature.describe()}" if signature else ""))
+    others = ", ".join(each.name for each in METHODS.values() if each.any_task)
+    if not method.any_task:
+        if not subject.is_plain:
+            raise PrunelabError(
+                f"{method.name} needs class labels, and a classifier of one tensor with one output. For any other "
+                f"model use {others}."
+            )
+        require_class_labels(subject.data, f"{method.name} needs class labels. These methods do not: {others}.")
+    lacks = not subject.has_classes(subject.data.main) or (request.recovery == "tofd" and not subject.is_plain)
+    if schedule.trains and request.recovery != "distill" and lacks:
+        raise PrunelabError(
+            f"--recovery {request.recovery} needs class labels and a classifier. Use --recovery distill."
+        )
 
 
 def _check_start(subject: Subject, request: Request, untrained: bool) -> None:
@@ -161,7 +194,7 @@ def _check_start(subject: Subject, request: Request, untrained: bool) -> None:
         warn(f"{base.name} has no weights, so a random model is pruned. Give --weights, or train it.")
     if not untrained:
         subject.warn_if_test_samples_may_be_known()
-    if request.max_drop is not None:
+    if request.max_drop is not None and (untrained or subject.has_classes(subject.data.main)):
         _check_validation_data(subject, untrained)
 
 
@@ -233,6 +266,7 @@ def _outcome(request: Request, job: Job, pruned: Measurement, race: Race | None,
         budget["met"] = race.meets(limits)
     return {
         "method": method,
+        "task": job.task.name,
         "target": job.target.name,
         "precision": job.precision,
         "budget": budget,
@@ -247,6 +281,7 @@ def _record(request: Request, job: Job) -> dict[str, Any]:
     return {
         "command": "prune",
         "method": request.method.name,
+        "task": job.task.name,
         "options": request.options.model_dump(mode="json"),
         "keep": [each.text for each in job.budget.limits],
         "max_drop": request.max_drop,

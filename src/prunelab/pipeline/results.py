@@ -60,6 +60,7 @@ class PruneResult(Result, Comparison):
     details: dict[str, Any]
     target: str = "onnxruntime"
     precision: Precision = "float32"
+    task: str = "classify"
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"details": copy.deepcopy(self.details)}

@@ -7,7 +7,7 @@ from os import PathLike
 from typing import Any, Literal, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.lineage import NEW_HEAD, RETURNED, UNTRAINED, sum_of_weights
@@ -22,29 +22,45 @@ from prunelab.data import (
     Splits,
     split,
 )
+from prunelab.data.batch import Batch
+from prunelab.data.batch_stores import BatchStore
+from prunelab.data.dataset import class_key
 from prunelab.data.image_files import FolderStore
+from prunelab.data.signature import Signature
 from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
 from prunelab.data.tables.leaks import warn_of_giveaways, warn_of_small_classes
 from prunelab.data.tables.scaling import TablePreprocessing
+from prunelab.data.texts import TextStore, texts_for
+from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import PrunelabError, listing, unknown, validated
 from prunelab.evaluation import Measurement, measure
 from prunelab.evaluation.measurement import predictions
 from prunelab.models import ModelSpec, recognise
-from prunelab.pipeline.checks import Use, prepare, require_classes
+from prunelab.models.checkpoints import require_finite
+from prunelab.models.huggingface import class_names, is_huggingface, tokenizer_files
+from prunelab.models.recognition import recognise_huggingface
+from prunelab.pipeline.calling import examine
+from prunelab.pipeline.checks import Use, require_binary, require_class_list, require_classes, require_fit
 from prunelab.pipeline.gathering import ModelLike
 from prunelab.pipeline.opening import fitted, load_model
 from prunelab.structure.running import infer
+from prunelab.structure.scores import attached_score
 from prunelab.structure.unwrapping import plain_copy
 from prunelab.targets.deployed import Deployed
+from prunelab.targets.deployed_call import deploy
+from prunelab.tasks import Classify, Embed, Task
+from prunelab.tasks.registry import find_task
 
-PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit"]
+# The last is for a tokeniser of `transformers`.
+PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit"] | Any
 
 
 @dataclass(frozen=True)
 class Subject:
     """`model` is a plain copy, in eval mode on `device`. `given` is the caller's, which is never run or changed.
 
-    `modes` says, by module of the copy, whether the caller had it in training mode.
+    `modes` says, by module of the copy, whether the caller had it in training mode. `class_count` is None unless
+    the model scores each input's classes. It `is_plain` if it takes one tensor, and those scores are all that count.
     """
 
     given: Artifact
@@ -53,6 +69,11 @@ class Subject:
     device: torch.device
     bare: bool
     modes: dict[str, bool]
+    task: Task
+    class_count: int | None
+    is_plain: bool
+    # Whether the main part of the data is labelled by the model's answers.
+    has_own_labels: bool = False
 
     @classmethod
     def of(
@@ -64,62 +85,113 @@ class Subject:
         seed: int,
         new_head: bool = False,
         use: Use = "change",
+        task: str | Task | None = None,
     ) -> "Subject":
+        asked = find_task(task)
         if isinstance(model, str | PathLike):
-            model = load_model(model, data, seed=seed, new_head=new_head)
+            model = load_model(model, data, seed=seed, new_head=new_head, task=asked)
         bare = isinstance(model, nn.Module)
         artifact = _wrapped(model, data, preprocessing) if isinstance(model, nn.Module) else model
         if not isinstance(artifact, Artifact):
             raise PrunelabError(f"A model is an nn.Module, an Artifact or a name, not a {type(model).__name__}.")
-        known = artifact.manifest.classes
-        if isinstance(preprocessing, str):
-            if preprocessing != "fit":
-                raise unknown("preprocessing", preprocessing, ["fit"])
-            artifact = _updated(artifact, fitted(data.labelled_as(known), seed))
-            preprocessing = None
-        if isinstance(preprocessing, Mapping):
-            preprocessing = validated(ArrayPreprocessing, preprocessing, "preprocessing")
-        chosen = preprocessing or artifact.preprocessing
-        if chosen.shape is None:
-            chosen = chosen.model_copy(update={"shape": data.main.store.shape()})
-        artifact, module = _updated(artifact, {"preprocessing": chosen}), plain_copy(artifact.model)
+        artifact, module = _with_preprocessing(artifact, data, preprocessing, seed), plain_copy(artifact.model)
         modes = {name: each.training for name, each in module.named_modules()}
-        count = prepare(artifact, module.to(device).eval(), data, device, use)
-        data = data.labelled_as(known)
-        require_classes(data, count, are_named=known is not None)
-        # Beside unlabelled inputs, a test set's names need not cover the model's classes.
-        classes = known or (data.classes if len(data.classes or ()) == count else None)
-        subject = cls(_updated(artifact, {"classes": classes}), module, data, device, bare, modes)
-        return subject if data.labelled else subject._labelled_by_the_model()
+        require_fit(artifact, replace(data, val=None, test=None), has_one_shape=not artifact.manifest.signature)
+        require_finite(module.to(device).eval())
+        found = examine(
+            module,
+            artifact.manifest,
+            data,
+            Feed(data.main, artifact.preprocessing, device),
+            asked,
+            use in ("change", "export"),
+        )
+        if is_plain := found.signature is None:
+            require_fit(artifact, data, has_one_shape=True)
+        if found.ignored and use == "change":
+            warn(
+                f"The task {found.task.name} ignores the outputs {listing(found.ignored)}, so their values may change."
+            )
+        if isinstance(texts := artifact.preprocessing, TextPreprocessing):
+            data = texts_for(data, texts, apart=isinstance(found.task, Embed))
+        fields: dict[str, Any] = {"task": None}
+        if found.classes:
+            data, fields["classes"] = _classified(artifact, module, data, found.task, found.classes)
+        if found.signature:
+            fields |= {"task": found.task.name, "signature": found.signature}
+        elif artifact.manifest.signature or (artifact.manifest.base.config and not bare):
+            # Its exports keep the names that Hugging Face gave its input and its output.
+            example = Batch.of(Feed(data.main, artifact.preprocessing, device).example())
+            fields["signature"] = artifact.manifest.signature or Signature.of(module, example)
+        subject = cls(
+            _updated(artifact, fields), module, data, device, bare, modes, found.task, found.classes, is_plain
+        )
+        return subject._labelled_by_the_model() if is_plain and not data.labelled and use == "change" else subject
 
     def _labelled_by_the_model(self) -> "Subject":
         data = self.data
         if data.test is None:
             warn(f"{data.source} has no labels, so accuracy here is agreement with the original. See --test.")
         main = replace(data.main, labels=predictions(self.model, self.feed(data.main)).clamp(min=0))
-        return replace(self, data=replace(data, main=main))
+        return replace(self, data=replace(data, main=main), has_own_labels=True)
+
+    def has_classes(self, samples: Samples) -> bool:
+        """Whether these samples' labels are classes that the model scores."""
+        is_own = self.has_own_labels and samples.store is self.data.main.store
+        return self.class_count is not None and (is_own or self.data.has_classes(samples))
+
+    def labelled(self, samples: Samples) -> Samples:
+        """For a classifier, samples without labels get its own answers."""
+        if self.class_count is None or self.has_classes(samples):
+            return samples
+        warn("The held-out data has no labels, so accuracy here is agreement with the original.")
+        return replace(samples, labels=predictions(self.model, self.feed(samples)).clamp(min=0))
 
     def feed(self, samples: Samples) -> Feed:
-        return Feed(samples, self.given.preprocessing, self.device)
+        signature = None if self.is_plain else self.given.manifest.signature
+        return Feed(samples, self.given.preprocessing, self.device, signature)
 
-    def measure(self, model: nn.Module, samples: Samples, shipped: nn.Module | None = None) -> Measurement:
+    def measure(
+        self, model: nn.Module, samples: Samples, shipped: nn.Module | None = None, by_class: bool = True
+    ) -> Measurement:
+        """Without `by_class`, the samples' labels are not taken for classes."""
         if isinstance(preprocessing := self.given.preprocessing, TablePreprocessing) and isinstance(
             samples.store, ColumnStore
         ):
             warn_of_unseen(samples.store.select(samples.rows.numpy()).unseen(preprocessing))
-        known = self.given.classes or [str(number) for number in range(infer(model, self.example).shape[1])]
+        if self.class_count is None or not by_class:
+            return measure(model, self.feed(samples), None, shipped, self.task)
+        known = self.given.classes or list(map(str, range(self.class_count)))
         classes = self.data.classes or known
         if strangers := int((samples.labels >= len(known)).sum()):
             warn(f"{strangers:,} test rows count as errors: the model has no class {listing(classes[len(known) :])}.")
         return measure(model, self.feed(samples), classes, shipped)
 
+    def measured_like(self, other: "Subject") -> "Subject":
+        """With the other's sizes for FLOPs and time, if the two are called alike."""
+        own, its = self.given.manifest.signature, other.given.manifest.signature
+        is_alike = (
+            own
+            and its
+            and not self.is_plain
+            and list(own.tensors) == list(its.tensors)
+            and self.data.kind in ("tensors", "text")
+        )
+        return replace(self, given=_updated(self.given, {"signature": its})) if is_alike else self
+
+    def takes_inputs_like(self, other: "Subject") -> bool:
+        apart = {"columns", "shape"} if self.data.kind in ("tensors", "text") else None
+        own, its = (each.given.preprocessing.model_dump(exclude=apart) for each in (self, other))
+        return own == its and self.given.classes == other.given.classes
+
     def deployed(self, model: nn.Module) -> Deployed:
         """The model for an export. The one that was given keeps its precision."""
-        quantization = self.given.manifest.quantization if model is self.model else None
-        return Deployed(model, self.given.preprocessing, self.given.classes, quantization)
+        given = self.given
+        quantization = given.manifest.quantization if model is self.model else None
+        return deploy(model, given.manifest.signature, given.preprocessing, given.classes, quantization)
 
     @property
-    def example(self) -> Tensor:
+    def example(self) -> Any:
         return self.feed(self.data.main).example()
 
     @property
@@ -134,7 +206,7 @@ class Subject:
 
     def is_untrained(self, feed: Feed) -> bool:
         """A bare module or a factory does not say, so it counts as untrained if it does little better than chance."""
-        if self.given.trained:
+        if self.given.trained or not self.has_classes(feed.samples):
             return False
         if self.given.model in UNTRAINED and UNTRAINED[self.given.model] == sum_of_weights(self.given.model):
             return True
@@ -149,7 +221,13 @@ class Subject:
 
     def warn_if_test_samples_may_be_known(self) -> None:
         manifest = self.given.manifest
-        if manifest.base.custom and not manifest.provenance and self.data.labelled and not self.data.test:
+        if (
+            manifest.base.custom
+            and not manifest.provenance
+            and self.has_classes(self.data.main)
+            and self.data.labelled
+            and not self.data.test
+        ):
             warn(
                 f"The test samples come out of {self.data.source}. If the model was trained on them, the figures are "
                 "too good. Name unseen data with --test, or with test= in Python."
@@ -168,15 +246,16 @@ class Subject:
                 warn("This is not the data that the model was trained on. Samples in both may be tested on.")
             manifest = manifest.model_copy(update={"splits": (*manifest.splits, record)})
         if self.bare and manifest.base.custom and not manifest.edits:
-            example = self.example
-            base = recognise(self.model, tuple(example.shape[1:]), lambda model: infer(model, example))
+            example, base = self.example, recognise_huggingface(self.model, manifest.base)
+            if self.is_plain and base.custom and not is_huggingface(self.model):
+                base = recognise(self.model, tuple(example.shape[1:]), lambda model: infer(model, example))
             manifest = manifest.model_copy(update={"base": base})
         splits = split(self.data, record)
         for part in self.data.parts():
             if isinstance(part.store, FolderStore):
                 part.store.require_readable()
         if (reading := self.data.reading) and (classes := self.data.classes):
-            if splits.train.labels.max() >= (known := len(manifest.classes or classes)):
+            if self.class_count and splits.train.labels.max() >= (known := len(manifest.classes or classes)):
                 raise PrunelabError(
                     f"The model cannot learn from {self.data.source}: it has no class {listing(classes[known:])}. "
                     "Merge those labels into its classes with --group, or train a new model."
@@ -201,12 +280,52 @@ class Subject:
         return split(self.data, record).test
 
 
+def _with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) -> Artifact:
+    if isinstance(given, str):
+        if given != "fit":
+            raise unknown("preprocessing", given, ["fit"])
+        artifact, given = _updated(artifact, fitted(data.labelled_as(artifact.manifest.classes), seed)), None
+    elif isinstance(given, Mapping):
+        given = validated(ArrayPreprocessing, given, "preprocessing")
+    elif hasattr(given, "model_input_names"):
+        base = artifact.manifest.base.model_copy(update={"processors": tokenizer_files(given)})
+        artifact, given = (
+            _updated(artifact, {"base": base}),
+            TextPreprocessing.of(given, getattr(artifact.model, "config", None)),
+        )
+    chosen = artifact.preprocessing if given is None else given
+    if chosen.shape is None:
+        chosen = chosen.model_copy(update={"shape": data.main.store.shape()})
+    if isinstance(store := data.main.store, TextStore) and isinstance(chosen, TextPreprocessing):
+        chosen = chosen.model_copy(update={"columns": store.columns or chosen.columns})
+    return _updated(artifact, {"preprocessing": chosen})
+
+
+def _classified(
+    artifact: Artifact, model: nn.Module, data: Data, task: Task, count: int
+) -> tuple[Data, tuple[str, ...] | None]:
+    """The data with the model's class numbers, and the names of its `count` classes if any are known."""
+    known, store = artifact.manifest.classes, data.main.store
+    if isinstance(task, Classify) and not data.labelled and isinstance(store, BatchStore) and store.has_labels:
+        raise PrunelabError(f"{data.no_classes} If the model is not a classifier, name the task match.")
+    if attached_score(model):
+        require_binary(data, known)
+    # A folder may name the same classes in another way, as by WordNet's numbers.
+    if known and artifact.manifest.base.config and not artifact.manifest.provenance and data.kind != "text":
+        known = known if not data.classes or set(map(class_key, data.classes)) & set(map(class_key, known)) else None
+    require_class_list(known, count)
+    data = data.labelled_as(known)
+    require_classes(data, count, are_named=known is not None)
+    # Beside unlabelled inputs, a test set's names need not cover the model's classes.
+    return data, known or (data.classes if len(data.classes or ()) == count else None)
+
+
 def _updated(artifact: Artifact, fields: dict[str, Any]) -> Artifact:
     return replace(artifact, manifest=artifact.manifest.model_copy(update=fields))
 
 
 def _wrapped(model: nn.Module, data: Data, preprocessing: PreprocessingLike | None) -> Artifact:
-    if preprocessing is None and data.kind != "tensors":
+    if preprocessing is None and data.kind not in ("tensors", "text"):
         raise PrunelabError(
             f"A bare module does not say how {data.source} should be scaled, and a guess would cost accuracy. "
             "Pass preprocessing=prunelab.ArrayPreprocessing(mean=..., std=...), preprocessing='fit' to take it from "
@@ -214,6 +333,9 @@ def _wrapped(model: nn.Module, data: Data, preprocessing: PreprocessingLike | No
         )
     unscaled = ArrayPreprocessing()
     if model in RETURNED:
-        return Artifact(model, RETURNED[model].with_quantization(None).model_copy(update={"preprocessing": unscaled}))
+        manifest = RETURNED[model].with_quantization(None)
+        is_text = manifest.preprocessing.kind == "text"
+        return Artifact(model, manifest if is_text else manifest.model_copy(update={"preprocessing": unscaled}))
     base = ModelSpec(name=type(model).__name__, custom=True)
-    return Artifact(model, Manifest(base=base, preprocessing=unscaled), trained=False)
+    classes = class_names(model) if data.kind == "text" else None
+    return Artifact(model, Manifest(base=base, preprocessing=unscaled, classes=classes), trained=False)

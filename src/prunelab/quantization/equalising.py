@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from prunelab.data.batch import Inputs
+from prunelab.data.batch import Batch, Inputs
 from prunelab.quantization.integer_graph import NO_EFFECT, quantizable_ops
 from prunelab.structure.graph import Graph, arguments, operation, shape_of
 from prunelab.structure.linear_ops import LinearOp, inference_state, is_relu6
 from prunelab.structure.program import Program, Step
+from prunelab.tasks.task import real_entries
 
 # No channel is taken to be smaller than this share of the largest, since new inputs may wake a quiet one.
 LEAST_SHARE = 1 / 32
@@ -81,18 +82,19 @@ def _by_column(op: LinearOp, by_channel: Tensor) -> Tensor:
 def _channel_ranges(graph: Graph, axes: dict[Node, int], batches: Iterable[Inputs]) -> dict[Node, Tensor]:
     ranges: dict[Node, Tensor] = {}
 
-    def watched(step: Step) -> Step:
+    def watched(step: Step, batch: Batch) -> Step:
         def run(*args: object, **kwargs: object) -> Tensor:
             y: Tensor = step.function(*args, **kwargs)
-            largest = y.movedim(axes[step.node], -1).flatten(0, -2).abs().amax(0).float()
+            real = y * real_entries(y, batch) if batch.padding else y
+            largest = real.movedim(axes[step.node], -1).flatten(0, -2).abs().amax(0).float()
             ranges[step.node] = largest.maximum(ranges.get(step.node, largest))
             return y
 
         return Step(step.node, run, step.args, step.kwargs)
 
-    program = Program((watched(Step.of(n)) if n in axes else Step.of(n) for n in graph.nodes), [])
     state = inference_state(graph)
-    for batch in batches:
+    for batch in map(Batch.of, batches):
+        program = Program((watched(Step.of(n), batch) if n in axes else Step.of(n) for n in graph.nodes), [])
         program.run(graph.bound(batch), state)
     return ranges
 

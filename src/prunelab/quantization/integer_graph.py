@@ -22,12 +22,7 @@ Rounding: TypeAlias = Callable[[Tensor, str], Tensor]
 
 def quantizable_ops(graph: Graph) -> list[LinearOp]:
     """The layers that can be int8. ONNX Runtime has no integer kernel for a transposed convolution."""
-    return [op for op in find_linear_ops(graph) if not op.transposed and _has_fixed_channels(op)]
-
-
-def _has_fixed_channels(op: LinearOp) -> bool:
-    """Whether only the batch's size is free, on whichever leading axis a Linear layer has it."""
-    return op.weight.ndim == 2 or -1 not in shape_of(op.node)[1:]
+    return [op for op in find_linear_ops(graph) if not op.transposed]
 
 
 class IntegerGraph:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,6 +28,7 @@ from prunelab.structure.matrices import gram_of
 from prunelab.structure.outputs import Outputs
 from prunelab.structure.program import Program, Step
 from prunelab.tasks import Task
+from prunelab.tasks.task import real_entries
 
 TEMPERATURE = 2.0
 ROWS_PER_COLUMN, FEWEST_ROWS, MOST_COLUMNS = 8, 4096, 8192
@@ -69,7 +70,10 @@ class Quantizer:
         whole = IntegerGraph(self.graph, self.ops)
         samples = {node: ValueSample() for node in [*whole.outputs, *whole.tensors().values()]}
         watchers = [Watcher(op.node, partial(self._see, op), op.source) for op in self.ops.values()]
-        watchers += [Watcher(node, partial(self._see_values, sample)) for node, sample in samples.items()]
+        readers = {op.source: op for op in self.ops.values() if op.weight.ndim == 2}
+        watchers += [
+            Watcher(node, partial(self._see_values, sample, readers.get(node))) for node, sample in samples.items()
+        ]
         probing_passes(self.graph, watchers, progress(batches, "Calibrating", len(batches)), self._task.probe)
         self._per_input = 0.5 / sum(map(len, batches))
         found = {node: sample.best_scale(6.0 if is_relu6(node) else None) for node, sample in samples.items()}
@@ -98,20 +102,26 @@ class Quantizer:
         self._correct_biases(graph, activations, expected)
         return Quantization(target=target, weights=weights, activations=activations)
 
-    def _see_values(self, sample: ValueSample, _: Tensor, value: Tensor, gradient: Tensor) -> None:
+    def _see_values(
+        self, sample: ValueSample, reader: LinearOp | None, _: Tensor, value: Tensor, gradient: Tensor, batch: Batch
+    ) -> None:
+        if reader and (rows := reader.unpadded(batch)) is not None:
+            value, gradient = (reader.outputs(each)[rows] for each in (value, gradient))
+        elif batch.padding and not (real := real_entries(value, batch) > 0).all():
+            value, gradient = value[real], gradient[real]
         sample.see(value, gradient, len(self._batches))
 
-    def _see(self, op: LinearOp, x: Tensor, y: Tensor, gradient: Tensor) -> None:
-        moments = self._moments[op.name]
+    def _see(self, op: LinearOp, x: Tensor, y: Tensor, gradient: Tensor, batch: Batch) -> None:
+        moments, real = self._moments[op.name], op.unpadded(batch)
+        among = torch.arange(op.positions, device=x.device) if real is None else real.nonzero()[:, 0]
         wanted = max(ROWS_PER_COLUMN * op.columns, FEWEST_ROWS) // len(self._batches) + 1
-        positions = torch.randint(op.positions, (wanted,)) if wanted < op.positions else torch.arange(op.positions)
-        rows = op.rows(x, positions := positions.to(x.device))
+        rows = op.rows(x, positions := among[torch.randint(len(among), (wanted,))] if wanted < len(among) else among)
         if op.columns <= MOST_COLUMNS:
             moments.gram += gram_of(rows)
         moments.total, moments.squares = moments.total + rows.sum(1), moments.squares + rows.square().sum(1)
         moments.rows += len(positions)
-        moments.sensitivity += op.outputs(gradient)[positions].float().square().sum(0) * (op.positions / len(positions))
-        self._means[op.name].append(op.outputs(y).float().mean(0))
+        moments.sensitivity += op.outputs(gradient)[positions].float().square().sum(0) * (len(among) / len(positions))
+        self._means[op.name].append(_mean_output(op, y, batch))
 
     def _round(self, name: str, integer: bool) -> WeightScales:
         op, moments = self.ops[name], self._moments.pop(name)
@@ -165,15 +175,27 @@ class Quantizer:
         for op in progress(self.ops.values(), "Correcting biases", len(self.ops)):
             run.advance(before=op.node)
             if op.offset is not None:
-                # The layer is linear, so its mean output is that of its mean input.
                 inputs = (values[op.source] for values in run.batches)
                 if op.node in graph.inputs:
                     inputs = (rounded(x, scales[graph.scale_of_input(op)]) for x in inputs)
-                state = self.graph.state() | {
-                    op.source: sum(x.mean(0, keepdim=True) for x in inputs) / len(run.batches)
-                }
-                found = Program([Step.of(op.node)], [op.node]).run({}, state)[op.node]
-                op.shift(torch.stack(self._means[op.name][:count]).mean(0) - op.outputs(found).float().mean(0))
+                op.shift(
+                    torch.stack(self._means[op.name][:count]).mean(0) - self._mean_given(op, inputs, len(run.batches))
+                )
+
+    def _mean_given(self, op: LinearOp, inputs: Iterable[Tensor], count: int) -> Tensor:
+        """The layer's mean output, from its inputs in the first `count` batches."""
+        program, state = Program([Step.of(op.node)], [op.node]), self.graph.state()
+        if op.unpadded(self._batches[0]) is not None:
+            outputs = (program.run({op.source: x}, state)[op.node] for x in inputs)
+            return torch.stack(list(map(partial(_mean_output, op), outputs, self._batches))).mean(0)
+        # The layer is linear, so its mean output is that of its mean input.
+        mean = sum(x.mean(0, keepdim=True) for x in inputs) / count
+        return op.outputs(program.run({op.source: mean}, state)[op.node]).float().mean(0)
+
+
+def _mean_output(op: LinearOp, y: Tensor, batch: Inputs) -> Tensor:
+    real = op.unpadded(batch)
+    return op.outputs(y)[slice(None) if real is None else real].float().mean(0)
 
 
 def _with_rounding(graph: IntegerGraph, scales: dict[str, ActivationScale], nodes: Sequence[Node]) -> list[Step]:

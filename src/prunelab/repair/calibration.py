@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from prunelab.data import Feed, Samples
-from prunelab.data.batch import Inputs
+from prunelab.data.batch import Batch, Inputs
 from prunelab.errors import PrunelabError
 from prunelab.evaluation.measurement import predictions
 
@@ -22,19 +22,37 @@ FEWEST_BATCHES = 8
 FEWEST_IN_BATCH = 8
 POOL = 8
 FEW_SAMPLES = 32
+# An input with more values than this has so many positions that fewer inputs will do.
+USUAL_VALUES = 3 * 224**2
+# Inputs that are brought to one size are held in memory.
+MOST_VALUES = 2**28
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """A graph has one batch size, so all batches have `size` inputs."""
+    """A graph has one batch size, so all batches have `size` inputs, of one shape.
+
+    `length_share` is the mean length of a sequence, over the length at which the model's FLOPs were counted.
+    """
 
     feed: Feed
     size: int
+    length_share: float = 1.0
 
     @classmethod
     def of(cls, model: nn.Module, train: Feed, flops: int, seed: int, samples: int | None) -> "Calibration":
-        count = samples or _affordable(max(flops, 1))
-        rows = len(train.preprocessing.shape or train.samples.store.shape()) == 1
+        count, share = samples or _affordable(max(flops, 1), fewest(train, FEWEST_SAMPLES)), 1.0
+        rows = not train.signature and len(train.preprocessing.shape or train.samples.store.shape()) == 1
+        if train.signature:
+            count = min(count, max(2, MOST_VALUES // math.prod(train.signature.shape)))
+            pool = train.over(train.samples.limited(POOL * count, seed))
+            if train.example().mask is not None and (lengths := pool.lengths()) is not None:
+                # Each token has the same chance, which favours long sequences and so leaves less padding.
+                share = float(lengths.square().sum() / lengths.sum()) / train.signature.shape[0]
+                count = samples or _affordable(max(flops * share, 1), FEW_SAMPLES)
+                drawn = torch.multinomial(lengths + 1e-6, min(count, len(pool)))
+                train = pool.over(pool.samples.subset(torch.cat(pool.parts())[drawn]))
+            train = train.over(train.samples.limited(count, seed)).at_one_size()
         chosen = _distinct(train.over(train.samples.limited(count * (POOL if rows else 1), seed)))
         if len(chosen) < 2:
             raise PrunelabError("auto needs at least two different training inputs to calibrate on. Give more data.")
@@ -42,7 +60,10 @@ class Calibration:
             # In traffic, the rare classes matter most. The model's own predictions stand in for the labels.
             chosen = replace(chosen, labels=predictions(model, train.over(chosen))).balanced(count, seed)
         feed = train.over(chosen.subset(torch.randperm(len(chosen))))
-        return cls(feed, max(2, min(max(feed.inference_batch(), FEWEST_IN_BATCH), len(feed) // FEWEST_BATCHES)))
+        size = max(2, min(max(feed.inference_batch(), fewest(feed, FEWEST_IN_BATCH)), len(feed) // FEWEST_BATCHES))
+        # With as many inputs as tokens, an activation would not show which of the two comes first.
+        is_square = train.signature is not None and size > 2 and feed.samples.store.shape()[:1] == (size,)
+        return cls(feed, size - is_square, share)
 
     def first(self, samples: int) -> "Calibration":
         """The first batches, with about so many samples."""
@@ -53,16 +74,26 @@ class Calibration:
         return math.floor(len(self.feed) / self.size)
 
     def __iter__(self) -> Iterator[Inputs]:
-        return (self.feed.take(torch.arange(self.size) + number * self.size)[0] for number in range(len(self)))
+        return (inputs for inputs, _ in self.feed.stream(torch.arange(len(self) * self.size).split(self.size)))
 
 
-def _affordable(flops: int) -> int:
+def fewest(feed: Feed, usual: int) -> int:
+    """The least number of inputs for a purpose, from that for a classifier's. A large image stands for several."""
+    values = math.prod(feed.signature.shape) if feed.signature else 1
+    return round(usual * min(max(USUAL_VALUES / values, 1 / 8), 1))
+
+
+def _affordable(flops: float, least: int) -> int:
     count = min(max(USUAL_SAMPLES, LEAST_FLOPS / flops), MOST_FLOPS / flops)
-    return int(min(max(count, FEWEST_SAMPLES), MOST_SAMPLES))
+    return int(min(max(count, least), MOST_SAMPLES))
 
 
 def _distinct(feed: Feed) -> Samples:
     """A copy of an input among the held-out batches would vouch for any fit."""
-    rows = (row for inputs, _ in feed.batches() for row in inputs.float().cpu().numpy())
+    batches = (Batch.of(inputs) for inputs, _ in feed.batches())
+    joined = (
+        torch.cat([x.reshape(len(x), -1).float() for x in each.tensors if each.is_batched(x)], 1) for each in batches
+    )
+    rows = (row for batch in joined for row in batch.cpu().numpy())
     places = {hashlib.sha256(row.tobytes()).digest(): place for place, row in enumerate(rows)}
     return feed.samples.subset(torch.tensor(sorted(places.values())))

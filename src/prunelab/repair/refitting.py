@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.console import progress
+from prunelab.data.batch import Batch
 from prunelab.memory import return_freed_memory
 from prunelab.repair.calibration import Calibration
 from prunelab.repair.least_squares import Regression, solve
@@ -67,6 +68,7 @@ def repair(
     def so_far() -> State:
         return {"fitted": fitted, "model": model.state_dict()}
 
+    masks: list[Batch | None] = []
     counts = _batch_counts(pairs, student, teacher, len(calibration))
     for number in progress(range(len(pairs) * (fitted < len(pairs))), "Repairing", len(pairs)):
         pair, generator = pairs[number], torch.Generator().manual_seed(number)
@@ -75,9 +77,10 @@ def repair(
         for batch in islice(batches, counts[number] - len(student.batches)):
             student.add(batch)
             teacher.add(batch)
+            masks.append(Batch.of(batch) if Batch.of(batch).padding else None)
         # After an interruption, the batches still take the same way through the layers that are fitted already.
         if number == fitted:
-            chosen = list(_positions(pair.teacher, importance.get(pair.teacher.owner, ()), counts[number], generator))
+            chosen = list(_positions(pair.teacher, importance.get(pair.teacher.owner, ()), masks, generator))
             return_freed_memory()
             _fit(pair, student, teacher, chosen)
             fitted += 1
@@ -94,13 +97,14 @@ def _batch_counts(pairs: list[Pair], student: Lockstep, teacher: Lockstep, most:
 
 
 def _positions(
-    op: LinearOp, importance: Sequence[Tensor], batches: int, generator: torch.Generator
+    op: LinearOp, importance: Sequence[Tensor], masks: Sequence[Batch | None], generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each batch, the positions to fit on and their weights."""
+    """For each batch, the positions to fit on and their weights. `masks` has each batch that has padding."""
     even = op.weight.new_ones(op.positions, dtype=torch.float32)
-    for number in range(batches):
+    for number, mask in enumerate(masks):
         known = importance[number].to(even) if number < len(importance) else even
-        positions, chance = sampled(known, rows_wanted(op, ROWS_PER_COLUMN) / batches, generator)
+        known = known if mask is None or (real := op.unpadded(mask)) is None else known * real
+        positions, chance = sampled(known, rows_wanted(op, ROWS_PER_COLUMN) / len(masks), generator)
         yield positions, known[positions] / chance
 
 

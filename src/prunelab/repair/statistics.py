@@ -1,6 +1,6 @@
 """One pass forward and back over the calibration inputs: what each operation sees, and how much its outputs matter."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from prunelab.console import progress
+from prunelab.data.batch import Batch
 from prunelab.repair.calibration import Calibration
 from prunelab.repair.sampling import rows_wanted, sampled
 from prunelab.structure.gradients import Watcher, probing_passes
@@ -71,9 +72,17 @@ class Statistics:
 
 
 def collect_statistics(
-    graph: Graph, priced: Collection[Owner], others: Collection[tuple[Node, int]], calibration: Calibration, task: Task
+    graph: Graph,
+    priced: Collection[Owner],
+    others: Collection[tuple[Node, int]],
+    calibration: Calibration,
+    task: Task,
+    further: Sequence[Watcher] = (),
 ) -> Statistics:
-    """The importance of every linear operation's positions, and the moments of those that are `priced`."""
+    """The importance of every linear operation's positions, and the moments of those that are `priced`.
+
+    The `further` watchers see the same passes.
+    """
     ops = find_linear_ops(graph)
     found = Statistics({op: Moments() for op in ops if op.owner in priced}, {op: [] for op in ops}, {})
     count = len(calibration) * calibration.size
@@ -84,10 +93,11 @@ def collect_statistics(
             found.moments[op].gram += gram_of(torch.cat(waiting[op]))
             waiting[op].clear()
 
-    def observe(op: LinearOp, x: Tensor, y: Tensor, gradient: Tensor) -> None:
-        g = op.outputs(gradient).float()
+    def observe(op: LinearOp, x: Tensor, y: Tensor, gradient: Tensor, batch: Batch) -> None:
+        g, real = op.outputs(gradient).float(), op.unpadded(batch)
         importance = (torch.linalg.vector_norm(g, dim=1).square() + 1e-30) ** EMPHASIS
-        importance = importance / importance.mean() + 0.05
+        counted = slice(None) if real is None else real
+        importance = (importance / importance[counted].mean() + 0.05) * (1 if real is None else real)
         if len(found.importance[op]) * len(importance) < MOST_POSITIONS:
             found.importance[op].append(importance.half())
         if (moments := found.moments.get(op)) is None:
@@ -105,7 +115,7 @@ def collect_statistics(
         moments.sensitivity += gram_of(g[positions] * chance[:, None].rsqrt()) / count
         if op.weight.ndim > 2 or (y.ndim > 2 and len(y) == calibration.size):
             values = op.outputs(y).float()
-            effects = (torch.einsum("pc,pc->p", g, values) - g @ values.mean(0)).view(calibration.size, -1)
+            effects = (torch.einsum("pc,pc->p", g, values) - g @ values[counted].mean(0)).view(calibration.size, -1)
             moments.together += float(effects.sum(1).square().sum())
             moments.apart += float(effects.square().sum())
 
@@ -115,7 +125,8 @@ def collect_statistics(
         found.plain[key] = found.plain.get(key, 0.0) + per_input.square().sum(0) / count
 
     watchers = [Watcher(op.node, partial(observe, op), op.source) for op in ops]
-    watchers += [Watcher(key[0], lambda _, y, g, key=key: observe_plainly(key, y, g)) for key in others]  # type: ignore[misc]
+    watchers += [Watcher(key[0], lambda _, y, g, __, key=key: observe_plainly(key, y, g)) for key in others]  # type: ignore[misc]
+    watchers += further
     batches = progress(calibration, "Measuring sensitivity", len(calibration))
     probing_passes(graph, watchers, batches, task.softened(TEMPERATURE).probe)
     for op in waiting:

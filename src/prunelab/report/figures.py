@@ -132,6 +132,17 @@ class Charts:
             axes.spines[:].set_visible(False)
         return figure
 
+    def pictures(self, name: str, caption: str, rows: Sequence[Mapping[str, np.ndarray]]) -> Figure:
+        """Each row has the same titles, and an RGB image under each."""
+        with _canvas(figure := Figure(name, caption), 0.3 + 2.3 * len(rows)) as canvas:
+            grid = canvas.subplots(len(rows), len(rows[0]), squeeze=False)
+            for row, places in zip(rows, grid, strict=True):
+                for (title, image), axes in zip(row.items(), places, strict=True):
+                    axes.imshow(image, interpolation="none")
+                    axes.set_title(title * (row is rows[0]))
+                    axes.set_axis_off()
+        return figure
+
     def _draw(
         self, axes: Axes, label: str, places: Sequence[float], estimates: Sequence[Estimate], joined: bool = True
     ) -> Any:

@@ -34,7 +34,7 @@ def artifact_results(folder: Path) -> Results:
         elif manifest.baseline:
             cells[0] = cells[0].model_copy(update={"label": "pruned, then fine-tuned"})
         scratch = summary.get("compared_with") == "control"
-    metric = "accuracy" if manifest.preprocessing.kind == "array" else "macro_f1"
+    metric = "macro_f1" if manifest.preprocessing.kind in ("packets", "table") else "accuracy"
     index = Index.model_validate(
         {"title": folder.resolve().name, "from_scratch": scratch, "metric": metric, "cells": cells}
     )

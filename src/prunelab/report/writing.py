@@ -9,14 +9,16 @@ from typing import Any, get_args
 
 import jinja2
 
-from prunelab.artifact import is_artifact
+from prunelab.artifact import Manifest, is_artifact
+from prunelab.artifact.folder import MANIFEST
+from prunelab.artifact.manifest import read_manifest
 from prunelab.errors import PrunelabError, explained, unknown
 from prunelab.files import replacing
 from prunelab.outputs import REPORT, REPORT_LISTING, already_there, report_files, require_apart
 from prunelab.report.figures import Charts, Figure
 from prunelab.report.one_artifact import artifact_results
 from prunelab.report.section import Section
-from prunelab.report.sections import accuracy, answer, record, robustness, sparsity, speed, structure
+from prunelab.report.sections import accuracy, answer, outputs, record, robustness, sparsity, speed, structure
 from prunelab.report.tables import Table
 from prunelab.study import Results
 from prunelab.study.folder import StudyFolder, is_study
@@ -33,6 +35,7 @@ SECTIONS = (
     sparsity.while_training,
     accuracy.classes,
 )
+WITHOUT_ACCURACY = (speed.speed, structure.what_went)
 INTERVALS = {"t": "Student's t", "normal": "1.96σ/√n"}
 
 
@@ -68,8 +71,12 @@ def write_report(
     results = _results(source, interval)
     with explained(f"Cannot make a report of {source}", "Its results may be damaged."):
         contests = Contest.all_of(results)
-        answers = [text for contest in contests for text in answer.answers(contest)]
-        chapters = _chapters(results, contests)
+        manifest = None if is_study(source) else read_manifest(source / MANIFEST)
+        if manifest is None or _has_accuracy(contests[0]):
+            answers = [text for contest in contests for text in answer.answers(contest)]
+        else:
+            answers = [outputs.answer(manifest)]
+        chapters = _chapters(results, contests, manifest)
     cautions = record.cautions(results)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("prunelab.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -97,11 +104,17 @@ def _results(folder: Path, interval: str | None) -> Results:
     return replace(results, index=results.index.model_copy(update={"interval": interval or results.index.interval}))
 
 
-def _chapters(results: Results, contests: list[Contest]) -> list[tuple[str, list[Section]]]:
+def _has_accuracy(contest: Contest) -> bool:
+    return all(record.measurement["accuracy"] is not None for record in contest.baselines.values())
+
+
+def _chapters(results: Results, contests: list[Contest], manifest: Manifest | None) -> list[tuple[str, list[Section]]]:
     """With several contests, each has a heading, and its files a number."""
     charts, chapters = Charts([cell.label for cell in results.index.cells if cell.kind == "prune"]), []
     for number, contest in enumerate(contests, 1):
-        found = [*answer.ranking(contest), *(section for make in SECTIONS for section in make(contest, charts))]
+        ranking, makers = (answer.ranking(contest), SECTIONS) if _has_accuracy(contest) else ((), WITHOUT_ACCURACY)
+        own = outputs.outputs(manifest, charts) if manifest else ()
+        found = [*own, *ranking, *(section for make in makers for section in make(contest, charts))]
         if len(contests) > 1:
             found = [Section(s.title, [replace(i, name=f"{number}-{i.name}") for i in s.items]) for s in found]
         chapters.append((contest.name if len(contests) > 1 else "", found))

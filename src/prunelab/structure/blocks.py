@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -39,9 +40,15 @@ class Block:
         if self.how == "branch":
             hook = last.register_forward_hook(lambda module, inputs, output: torch.zeros_like(output))
         else:
-            hook = last.register_forward_hook(lambda module, inputs, output: inputs[0])
+            hook = last.register_forward_hook(_passed_through, with_kwargs=True)
         with hook:
             yield
+
+
+def _passed_through(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+    """A transformer's layer may get its input by keyword, and return it in a tuple."""
+    first = (*args, *kwargs.values())[0]
+    return (first, *output[1:]) if isinstance(output, tuple) else first
 
 
 @dataclass(frozen=True)

@@ -25,13 +25,13 @@ from prunelab.structure.program import Program, Step
 
 @dataclass(frozen=True)
 class Watcher:
-    """`see` gets the node's first argument, its value and the gradient at that value.
+    """`see` gets the node's first argument, its value, the gradient at that value, and the batch.
 
     The first is sure to be intact only if the watcher names it as `source`.
     """
 
     node: Node
-    see: Callable[[Tensor, Tensor, Tensor], None]
+    see: Callable[[Tensor, Tensor, Tensor, Batch], None]
     source: Node | None = None
 
 
@@ -42,25 +42,23 @@ def probing_passes(
     for watcher in watchers:
         by_node[watcher.node].append(watcher)
     steps = [*(Step(node, torch.clone, (node,)) for node in graph.inputs), *map(Step.of, graph.nodes)]
-    program, state = (
-        Program((_watched(step, by_node[step.node]) for step in steps), graph.outputs),
-        inference_state(graph),
-    )
-    for batch in batches:
+    state = inference_state(graph)
+    for batch in map(Batch.of, batches):
+        program = Program((_watched(step, by_node[step.node], batch) for step in steps), graph.outputs)
         with (
             torch.enable_grad(),
             backward_in_eval_mode(graph.model),
             explained("prunelab cannot take gradients through this model", "Try --method thinet."),
         ):
             outputs = graph.outputs_in(program.run(graph.bound(batch), state, grad=True))
-            vectors = probe({name: each.detach() for name, each in outputs.items()}, Batch.of(batch))
+            vectors = probe({name: each.detach() for name, each in outputs.items()}, batch)
             if not all(outputs[name].isfinite().all() for name in vectors):
                 raise PrunelabError("The model's outputs are NaN or infinite. Check its weights and normalisation.")
             reached = [name for name in vectors if outputs[name].requires_grad]
             torch.autograd.backward([outputs[n] for n in reached], [vectors[n].to(outputs[n]) for n in reached])
 
 
-def _watched(step: Step, watchers: list[Watcher]) -> Step:
+def _watched(step: Step, watchers: list[Watcher], batch: Batch) -> Step:
     overwritten = any(each.source and _is_overwritten(each.source) for each in watchers)
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -71,16 +69,16 @@ def _watched(step: Step, watchers: list[Watcher]) -> Step:
         y = y if y.requires_grad else y + y.new_zeros((), requires_grad=True)
         x = args[0].detach() if any(each.source for each in watchers) else y.detach()
         for watcher in watchers:
-            y.register_hook(_once(partial(watcher.see, x.clone() if overwritten else x, y.detach())))
+            y.register_hook(_once(partial(watcher.see, x.clone() if overwritten else x, y.detach()), batch))
         return y.clone() if _is_overwritten(step.node) else y
 
     return Step(step.node, run, step.args, step.kwargs)
 
 
-def _once(function: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+def _once(function: Callable[[Tensor, Batch], None], batch: Batch) -> Callable[[Tensor], None]:
     """Lets go of the activations that it holds as soon as it has run."""
     held = [function]
-    return lambda gradient: held.pop()(gradient)
+    return lambda gradient: held.pop()(gradient, batch)
 
 
 def _is_overwritten(value: Node) -> bool:

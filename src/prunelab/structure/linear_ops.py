@@ -123,9 +123,11 @@ class LinearOp:
 
     def unpadded(self, batch: Inputs) -> Tensor | None:
         """(positions,): True for those that are not padding, or None if all count."""
-        first, *rest = shape_of(self.node)
+        # Rows that were flattened, as in nn.MultiheadAttention, show their order once they get their axes back.
+        unflattened = len(shape_of(self.node)) == 2 and (follower(self.node, "view") or follower(self.node, "reshape"))
+        first, *rest = shape_of(unflattened or self.node)
         mask = Batch.of(batch).mask_for([first, *(rest[:-1] if self.weight.ndim == 2 else rest[1:])])
-        return None if mask is None else mask.ravel()
+        return mask.ravel() if mask is not None and mask.numel() == self.positions else None
 
     def rows(self, x: Tensor, positions: Tensor) -> Tensor:
         """(groups, positions, columns) of the input `x`."""

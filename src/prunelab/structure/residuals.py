@@ -1,4 +1,7 @@
-"""Where a model may have residual blocks: sums of a value and a branch that is fed by that value alone."""
+"""Where a model may have residual blocks: sums of a value and a branch that is fed by that value alone.
+
+A branch may also read masks, which come from the inputs without passing a layer.
+"""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -7,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from prunelab.structure.graph import Graph, arguments, module_calls, operation, shape_of
+from prunelab.structure.graph import WEIGHT_OPS, Graph, arguments, module_calls, operation, shape_of
 from prunelab.structure.running import Call, clone, evaluating, inside
 
 PASS_THROUGH = {"clone", "contiguous", "alias", "dropout", "to"}
@@ -36,7 +39,7 @@ def residuals_in_graph(graph: Graph) -> list[list[Residual]]:
     """For each block, in order, the ways to take it out, the most complete first."""
     members: dict[str, list[Node]] = defaultdict(list)
     names: dict[str, str] = {}
-    fed = graph.fed
+    features = _features(graph)
     for node in graph.nodes:
         names |= module_calls(node)
         for key in module_calls(node):
@@ -45,11 +48,21 @@ def residuals_in_graph(graph: Graph) -> list[list[Residual]]:
     once = {name for name, count in Counter(names.values()).items() if count == 1 and name}
 
     def whole_module(add: Node, skip: Node, branch: set[Node]) -> Residual | None:
-        key = next((k for k in reversed(module_calls(add)) if branch <= set(members[k])), None)
+        keys = [key for key in reversed(module_calls(add)) if branch <= set(members[key])]
+        # Where a normalisation follows each sum, as in BERT, a layer's halves are modules too. The layer is the block.
+        if any(operation(user) in ("layer_norm", "rms_norm") for user in add.users if len(add.users) == 1):
+            listed = next((key for key in keys if names[key].rpartition(".")[2].isdigit()), None)
+            if layer := module_called(listed, skip):
+                return layer
+        return module_called(next(iter(keys), None), skip)
+
+    def module_called(key: str | None, skip: Node) -> Residual | None:
         if key is None or names[key] not in once:
             return None
         nodes = frozenset(members[key])
-        inputs = {source for node in nodes for source in node.all_input_nodes if source in fed} - nodes
+        inputs = {
+            source for node in nodes for source in node.all_input_nodes if source in features or source is skip
+        } - nodes
         outputs = [node for node in nodes if not nodes.issuperset(node.users)]
         if inputs != {skip} or len(outputs) != 1 or shape_of(outputs[0]) != shape_of(skip):
             return None
@@ -71,7 +84,7 @@ def residuals_in_graph(graph: Graph) -> list[list[Residual]]:
 
     found: list[list[Residual]] = []
     for add in graph.nodes:
-        if operation(add) == "add" and (parts := _skip_and_branch(add, order, graph)):
+        if operation(add) == "add" and (parts := _skip_and_branch(add, order, graph, features)):
             ways = [way for way in (whole_module(add, *parts), branch_modules(add, *parts)) if way]
             # A transformer layer's second sum belongs to the block that its first one found.
             if ways and not (found and (span := found[-1][0].span) and add in span.nodes):
@@ -79,7 +92,19 @@ def residuals_in_graph(graph: Graph) -> list[list[Residual]]:
     return _innermost(found)
 
 
-def _skip_and_branch(add: Node, order: dict[Node, int], graph: Graph) -> tuple[Node, set[Node]] | None:
+def _features(graph: Graph) -> set[Node]:
+    """The nodes that depend on the inputs, other than masks and positions, which no layer has touched."""
+    features = {node for node in graph.inputs[:1] if node.meta["val"].is_floating_point()}
+    for node in graph.nodes:
+        is_layer = operation(node) in (*WEIGHT_OPS, "embedding")
+        if node in graph.fed and (is_layer or features.intersection(node.all_input_nodes)):
+            features.add(node)
+    return features if len(graph.inputs) > 1 or graph.input not in features else graph.fed
+
+
+def _skip_and_branch(
+    add: Node, order: dict[Node, int], graph: Graph, features: set[Node]
+) -> tuple[Node, set[Node]] | None:
     fed = graph.fed
     terms = [term for term in add.args[:2] if isinstance(term, Node) and term in fed]
     if len(terms) != 2 or arguments(add).get("alpha", 1) != 1:
@@ -93,9 +118,10 @@ def _skip_and_branch(add: Node, order: dict[Node, int], graph: Graph) -> tuple[N
             node = waiting.pop()
             if node is not skip and node not in branch:
                 branch.add(node)
-                waiting += [source for source in node.all_input_nodes if source in fed]
+                waiting += [source for source in node.all_input_nodes if source in features or source is skip]
         weighted = any(source in graph.owners for node in branch for source in node.all_input_nodes)
-        if not waiting and weighted and shape_of(skip) == shape_of(add):
+        is_fed_by_skip = any(skip in node.all_input_nodes for node in branch)
+        if not waiting and weighted and is_fed_by_skip and shape_of(skip) == shape_of(add):
             return skip, branch
     return None
 

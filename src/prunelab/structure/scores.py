@@ -1,32 +1,26 @@
 """What a classifier returns: one output, with a score for each class or one score for two."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from prunelab.data.batch import Inputs, called
 from prunelab.errors import PrunelabError, listing
-from prunelab.structure.running import evaluating, logits_of
+from prunelab.structure.running import evaluating, logits_of, outputs_of
 
 SQUASHING = {"sigmoid", "expit", "special_expit", "hardsigmoid", "softmax"}
 
 
-def require_one_output(model: nn.Module, example: Tensor, changes: bool) -> None:
-    """Refuse a model with several outputs in eval mode, unless it is only read and one of them is named `logits`."""
-    with evaluating(model):
-        output = model(example.clone())
-    leaves = pytree.tree_flatten_with_path(output)[0]
-    names = [f"output{pytree.keystr(path)}" for path, leaf in leaves if not isinstance(leaf, int | float | str | None)]
-    named = "logits" in output if isinstance(output, Mapping) else "logits" in getattr(output, "_fields", ())
-    if len(names) > 1 and (changes or not named):
-        harm = "keeps only class scores intact" if changes else "does not guess which holds the class scores"
+def require_one_output(model: nn.Module, example: Inputs) -> None:
+    """Refuse a model with several outputs in eval mode, unless one of them is named `logits`."""
+    if len(names := list(outputs_of(model, example))) > 1 and "logits" not in names:
         raise PrunelabError(
-            f"The model has {len(names)} outputs ({listing(names)}), and prunelab {harm}. If you need no others, "
-            "pass a module whose forward returns the scores alone."
+            f"The model has {len(names)} outputs ({listing(names)}), and prunelab does not guess which holds the class "
+            "scores. Return those under the key `logits`, or pass a module whose forward returns them alone."
         )
 
 
@@ -40,10 +34,10 @@ class OneScore:
     is_probability: bool
 
     @classmethod
-    def of(cls, model: nn.Module, example: Tensor) -> "OneScore | None":
+    def of(cls, model: nn.Module, example: Inputs) -> "OneScore | None":
         """None unless the model gives one number for each input. It is a probability if a sigmoid made it."""
         with evaluating(model), _Squashed() as squashed:
-            scores = logits_of(model(example.clone()))
+            scores = logits_of(called(model, example.clone()))
         if scores.shape not in ((len(example),), (len(example), 1)) or not scores.is_floating_point():
             return None
         return cls(bool(torch.isin(scores.float().cpu(), squashed.last.float().cpu()).all()))
@@ -64,11 +58,15 @@ class OneScore:
         return self.logits(logits_of(output))
 
 
-def attach_class_scores(model: nn.Module, example: Tensor) -> OneScore | None:
+def attach_class_scores(model: nn.Module, example: Inputs) -> OneScore | None:
     """Give a model with one score two logits, until `detach_class_scores`. Copies of it have them too."""
     if reading := OneScore.of(model, example):
         model.register_forward_hook(reading)
     return reading
+
+
+def attached_score(model: nn.Module) -> OneScore | None:
+    return next((hook for hook in model._forward_hooks.values() if isinstance(hook, OneScore)), None)
 
 
 def detach_class_scores(model: nn.Module) -> None:

@@ -50,6 +50,9 @@ def _make_plain(module: nn.Module) -> None:
             nn.utils.remove_spectral_norm(module, hook.name)
     if parametrize.is_parametrized(module):
         _store_parametrized(module)
+    if getattr(config := vars(module).get("config"), "use_cache", False) is True:
+        # A Hugging Face classifier may return a key-value cache that nothing reads, and that no graph can hold.
+        config.use_cache = False  # type: ignore[union-attr]
     for name, child in list(module.named_children()):
         module._modules[name] = inner = _inner(child)
         _make_plain(inner)

@@ -12,7 +12,7 @@ from prunelab.study.dispatch import describe
 from prunelab.study.folder import StudyFolder
 from prunelab.study.planning import Planned
 from prunelab.study.results import Record
-from prunelab.targets.deployed import Deployed
+from prunelab.targets.deployed_call import deploy
 from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.timing import LatencyOptions, Timed, interleaved
 
@@ -28,7 +28,7 @@ def time_cells(
     @lru_cache(maxsize=2)
     def timed(key: str, base: nn.Module | str | None) -> Timed:
         artifact = load(folder.model(key), base)
-        return target.timed(Deployed(artifact.model, artifact.preprocessing))
+        return target.timed(deploy(artifact.model, artifact.manifest.signature, artifact.preprocessing))
 
     wanted, missing = options.model_dump(exclude={"seconds"}), []
     for cell, task in {cell.key: (cell, task) for cell, task in planned if cell.kind == "prune"}.values():

@@ -11,17 +11,21 @@ from torch import Tensor, nn
 
 from prunelab.artifact.quantization import Quantization
 from prunelab.data import ArrayPreprocessing, Feed, Preprocessing
+from prunelab.data.batch import Batch, Inputs, called
 from prunelab.data.tables.scaling import (
     PACKET_FEATURES,
     PacketPreprocessing,
     TablePreprocessing,
     kept_features,
 )
+from prunelab.structure.graph import FreeAxes
 from prunelab.structure.running import logits_of, runs
 from prunelab.structure.scores import OneScore, detach_class_scores
 from prunelab.structure.unwrapping import plain_copy
 
-Runner = Callable[[Tensor], Tensor]
+# From an export's inputs to its outputs.
+Runner = Callable[[Any], Any]
+INPUT, OUTPUT = "input", "scores"
 
 
 class Deployed(nn.Module):
@@ -63,8 +67,40 @@ class Deployed(nn.Module):
             self.register_buffer(name, tensor)
         self.eval().requires_grad_(False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         return logits_of(self.model(self.scaled(x))).reshape(x.shape[0], -1)
+
+    @cached_property
+    def ports(self) -> tuple[list[str], list[str]]:
+        """The names of the export's inputs, and of its outputs."""
+        return [INPUT], [OUTPUT]
+
+    @cached_property
+    def free_axes(self) -> FreeAxes:
+        return [[0]]
+
+    @cached_property
+    def other_sizes(self) -> list[Batch]:
+        """Inputs of other lengths or image sizes that the export is to take."""
+        return []
+
+    def fix_sizes(self) -> None:
+        """From here on, only the batch's size is free."""
+        self.other_sizes = []
+
+    @cached_property
+    def sample_output(self) -> Any:
+        """What the model itself returns, for two made-up inputs."""
+        with torch.no_grad():
+            return called(self.model, self.scaled(self.made_up_inputs(2)))
+
+    def arranged(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+        """The inputs in a call of the model."""
+        return Batch(args, kwargs).tensors[0]
+
+    def as_vectors(self) -> "Deployed":
+        """The form that takes one tensor and gives one vector for each input. Any other model is refused."""
+        return self
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -81,7 +117,7 @@ class Deployed(nn.Module):
         """A logit for each class, from what the export gives."""
         return self.one_score.logits(output) if output.shape[1] == 1 and self.one_score else output
 
-    def scaled(self, x: Tensor) -> Tensor:
+    def scaled(self, x: Any) -> Any:
         """The model's inputs, from the export's."""
         if self.kept is not None:
             x = x.index_select(1, self.kept)
@@ -90,14 +126,14 @@ class Deployed(nn.Module):
         # A model may work in place on its input, which is the caller's.
         return x.clone() if self.mean is None or self.std is None else (x - self.mean) / self.std
 
-    def unscaled(self, x: Tensor) -> Tensor:
+    def unscaled(self, x: Any) -> Any:
         """The export's inputs, from the model's. Features that the model does not read are 0."""
         if self.mean is not None and self.std is not None:
-            x = x.double() * self.std + self.mean
-        x = x.to(self.dtype)
+            x = x.detach().double() * self.std + self.mean
+        x = x.detach().to(self.dtype)
         return x if self.kept is None else x.new_zeros(len(x), *self.shape).index_copy_(1, self.kept, x)
 
-    def made_up_inputs(self, count: int) -> Tensor:
+    def made_up_inputs(self, count: int) -> Any:
         """Seeded, and near what the model is used to. A table's have a missing and an infinite value."""
         generator = torch.Generator().manual_seed(0)
         if self.dtype == torch.int64:
@@ -126,22 +162,28 @@ class Deployed(nn.Module):
 
 @dataclass(frozen=True)
 class Unscaled:
-    """A feed's inputs as an export takes them."""
+    """A feed's inputs as the export of `deployed` takes them. Without that, they are floats."""
 
     feed: Feed
-    dtype: torch.dtype = torch.float32
+    deployed: Deployed | None = None
 
-    def take(self, positions: Tensor) -> Tensor:
+    def take(self, positions: Tensor) -> Any:
+        if self.feed.signature and self.deployed:
+            batch = Batch.of(self.feed.take(positions)[0]).to("cpu")
+            return self.deployed.unscaled(self.deployed.arranged(batch.args, dict(batch.kwargs)))
         preprocessing, samples = self.feed.preprocessing, self.feed.samples
         stored = samples.store.read(samples.rows[positions], preprocessing).cpu()
         if not isinstance(preprocessing, ArrayPreprocessing) or preprocessing.mean is None:
-            return stored.to(self.dtype)
+            return stored.to(self.deployed.dtype if self.deployed else torch.float32)
         return preprocessing.model_copy(update={"mean": (0.0,), "std": (1.0,)})(stored)
 
-    def spread(self, count: int) -> Tensor:
-        """From all over the feed, which may be sorted by class."""
+    def spread(self, count: int) -> Any:
+        """From all over the feed, which may be sorted by class; or from the largest of the store's own batches."""
+        if own := self.feed.own_parts(count):
+            part = max(reversed(own), key=len)
+            return self.take(part[torch.arange(max(2, min(count, len(part)))) % len(part)])
         return self.take(torch.linspace(0, len(self.feed) - 1, max(2, min(count, len(self.feed)))).long())
 
     def batches(self) -> list[Tensor]:
         """The positions of each."""
-        return list(torch.arange(len(self.feed)).split(self.feed.inference_batch()))
+        return self.feed.parts()

@@ -1,22 +1,41 @@
-"""A torch.export program with a free batch size, which the ONNX export starts from too."""
+"""A torch.export program with free sizes, which the ONNX export starts from too."""
 
 import io
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from prunelab.console import silenced
+from prunelab.console import silenced, warn
+from prunelab.data.batch import Batch, called
 from prunelab.errors import PrunelabError
 from prunelab.structure.graph import export_failure, exported_program
 from prunelab.targets.deployed import Deployed, Runner
 
+Exported = TypeVar("Exported")
 
-def program_of(deployed: Deployed, batch: int | None = None) -> ExportedProgram:
-    """For one `batch` size, or for any."""
+
+class _OfTensors(nn.Module):
+    def __init__(self, deployed: Deployed, example: Batch) -> None:
+        super().__init__()
+        self.deployed, self._fill = deployed, example.with_tensors
+
+    def forward(self, *tensors: Tensor) -> Any:
+        return called(self.deployed, self._fill(tensors))
+
+
+def program_of(deployed: Deployed, batch: int | None = None, only_tensors: bool = False) -> ExportedProgram:
+    """For one `batch` size, or for any. With `only_tensors`, those are its arguments, and plain values are built in."""
+    inputs = deployed.made_up_inputs(batch or 2)
+    model = _OfTensors(deployed, inputs) if only_tensors and isinstance(inputs, Batch) else deployed
+    inputs = inputs if model is deployed else Batch(tuple(inputs.tensors))
     try:
         with torch.no_grad():
-            return exported_program(deployed, deployed.made_up_inputs(batch or 2), () if batch else [[0]])
+            return exported_program(model, inputs, () if batch else deployed.free_axes)
     except Exception as error:
         raise PrunelabError(f"{export_failure(error)} Every export format starts from that graph.") from error
 
@@ -30,5 +49,17 @@ def write_pt2(deployed: Deployed, path: Path) -> Runner:
         # PyTorch's own writer aborts the process if a write fails.
         torch.export.save(program, content := io.BytesIO(), extra_files=deployed.metadata())
         path.write_bytes(content.getbuffer())
-        run: Runner = torch.export.load(path).module()
-    return run
+        return partial(called, torch.export.load(path).module())
+
+
+def with_free_sizes(deployed: Deployed, export: Callable[[], Exported]) -> Exported:
+    """The export with free lengths and image sizes, or with fixed ones if that fails."""
+    try:
+        return export()
+    except PrunelabError:
+        if not deployed.other_sizes:
+            raise
+    deployed.fix_sizes()
+    found = export()
+    warn("The model takes inputs of other sizes, but cannot be exported that way. Only the batch's size is free.")
+    return found

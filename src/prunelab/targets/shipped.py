@@ -1,27 +1,52 @@
 """An export, behind the interface of a module."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from prunelab.data.batch import called, first_tensor
+from prunelab.structure.outputs import map_outputs, named_outputs
 from prunelab.structure.running import logits_of
 from prunelab.targets.deployed import Deployed, Runner
 
 
 class Shipped(nn.Module):
-    """Takes the model's inputs, and gives the class scores of `run`, which computes what an export does.
+    """Is called as the model is, and gives the outputs of `run`, which computes what an export does.
 
-    An attack gets the gradient of the float model, since rounding has none.
+    A lone score becomes two logits, unless `raw` is set. An attack gets the gradient of the float model, since
+    rounding has none.
     """
 
-    def __init__(self, deployed: Deployed, run: Runner) -> None:
+    def __init__(self, deployed: Deployed, run: Runner, raw: bool = False) -> None:
         super().__init__()
         # In a list, so that it is no submodule, and stays on the CPU.
-        self._deployed, self._run = [deployed], run
+        self._deployed, self._run, self._raw = [deployed], run, raw
 
-    def forward(self, x: Tensor) -> Tensor:
+    def as_raw(self) -> "Shipped":
+        return Shipped(self._deployed[0], self._run, raw=True)
+
+    @property
+    def config(self) -> Any:
+        """A Hugging Face model's, which a user's metric may read."""
+        return self._deployed[0].model.config
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         (deployed,) = self._deployed
-        scores = deployed.class_scores(self._run(deployed.unscaled(x.detach().cpu())))
+        inputs = deployed.arranged(args, kwargs)
+        x, names = first_tensor(inputs), named_outputs(deployed.sample_output)
+        found = named_outputs(self._run(deployed.unscaled(inputs.to("cpu")))).values()
+        values = dict(zip(names, found, strict=False))
         if torch.is_grad_enabled() and x.requires_grad:
-            smooth = deployed.class_scores(logits_of(deployed.model(x.cpu().float())).reshape(len(x), -1))
-            scores = scores + (smooth - smooth.detach())
-        return scores.to(x.device)
+            smooth = named_outputs(called(deployed.model, inputs.to("cpu")))
+            values = {
+                name: each + (smooth[name] - smooth[name].detach()).view_as(each) for name, each in values.items()
+            }
+
+        def filled(name: str, like: Tensor) -> Tensor:
+            """A classifier's export has its scores in rows, whatever shape the model gives them."""
+            value = values.get(name, like)
+            return (value if value.ndim == like.ndim else value.reshape(-1, *like.shape[1:])).to(x.device)
+
+        output = map_outputs(deployed.sample_output, filled, plain=False)
+        return output if self._raw or not deployed.one_score else deployed.one_score.logits(logits_of(output))

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from prunelab.console import warn
+from prunelab.data.batch import Inputs, called
 from prunelab.errors import PrunelabError, explained
+from prunelab.structure.outputs import named_outputs
 from prunelab.structure.running import close
 from prunelab.targets.c.chain import ChainCode
 from prunelab.targets.c.checking import Program, features_of, host_compiler, trial_frames
@@ -21,13 +23,13 @@ from prunelab.targets.onnx_runtime.exporting import write_onnx
 from prunelab.targets.onnx_runtime.layered import without_rounding
 from prunelab.targets.onnx_runtime.onnx_file import runner_of
 from prunelab.targets.onnx_runtime.static_int8 import quantise
-from prunelab.targets.pt2_file import write_pt2
+from prunelab.targets.pt2_file import with_free_sizes, write_pt2
 
 # Generic C runs a convolution hundreds of times slower than PyTorch does.
 MOST_INPUTS_FOR_GRAPH_C = 2
 # An int8 file holds its biases as whole numbers, which moves the scores by up to about this share.
 ROUNDED_BIASES = 0.02
-NOT_FINITE = "The int8 model gives NaN or infinite scores, so nothing was written."
+NOT_FINITE = "The int8 model gives NaN or infinite outputs, so nothing was written."
 
 
 @dataclass(frozen=True)
@@ -40,27 +42,38 @@ class Written:
     facts: dict[str, Any] = field(default_factory=dict)
 
 
-def write_file(deployed: Deployed, kind: str, path: Path, inputs: Tensor, calibration: Unscaled | None) -> Written:
-    """Write the model at its own precision, or with `calibration` in plain int8.
+def write_file(deployed: Deployed, kind: str, path: Path, inputs: Inputs, calibration: Unscaled | None) -> Written:
+    """Write the model at its own precision, or with `calibration` in plain int8."""
+    run = with_free_sizes(deployed, lambda: _checked(deployed, kind, path, inputs))
+    run = quantise(path, calibration) if calibration else run
+    pairs = list(zip(_tensors(run(inputs.clone())), _tensors(called(deployed, inputs.clone())), strict=True))
+    if not all(found.isfinite().all() for found, _ in pairs):
+        raise PrunelabError(NOT_FINITE)
+    return Written(run, max(float((a.float() - b.float()).abs().max()) for a, b in pairs), len(inputs))
 
-    An int8 file differs from the model by design, so it is checked without the rounding of its activations.
-    """
+
+def _checked(deployed: Deployed, kind: str, path: Path, inputs: Inputs) -> Runner:
+    """An int8 file differs from the model by design, so it is checked without the rounding of its activations."""
     write: Callable[[Deployed, Path], Runner] = write_onnx if kind == "onnx" else write_pt2
-    run, expected = write(deployed, path), deployed(inputs)
-    with explained("The export does not run, so nothing was written"):
-        # Batches of sizes other than the traced one.
-        found = torch.cat([run(inputs[:1].clone()), run(inputs[1:].clone())])
-    if deployed.quantization and kind == "onnx":
-        _require_same(runner_of(without_rounding(onnx.load(path)))(inputs), expected, ROUNDED_BIASES)
-        if not found.isfinite().all():
-            raise PrunelabError(NOT_FINITE)
-    else:
-        _require_same(found, expected)
-    if calibration:
-        run = quantise(path, calibration)
-        if not (found := run(inputs)).isfinite().all():
-            raise PrunelabError(NOT_FINITE)
-    return Written(run, float((found - expected).abs().max()), len(inputs))
+    checked = run = write(deployed, path)
+    if rounds := deployed.quantization is not None and kind == "onnx":
+        checked = runner_of(without_rounding(onnx.load(path)))
+    # Batches of sizes other than the traced one.
+    trials: list[list[Inputs]] = [[inputs[:1], inputs[1:]], *([each] for each in deployed.other_sizes)]
+    for parts in trials:
+        with explained("The export does not run, so nothing was written"):
+            found = [_tensors(checked(part.clone())) for part in parts]
+        whole = parts[0] if len(parts) == 1 else inputs
+        for tensors, expected in zip(zip(*found, strict=True), _tensors(called(deployed, whole.clone())), strict=True):
+            # An output that is not one for each input, such as a loss, is compared for no part.
+            if len(parts) == 1 or expected.shape[:1] == (len(whole),):
+                joined = torch.cat(tensors) if len(parts) > 1 else tensors[0]
+                _require_same(joined.float(), expected.float(), ROUNDED_BIASES if rounds else 1e-3)
+    return run
+
+
+def _tensors(output: Any) -> list[Tensor]:
+    return list(named_outputs(output).values())
 
 
 def write_c(deployed: Deployed, folder: Path, inputs: Tensor, name: str, int8: bool, layout: Layout) -> Written:
@@ -95,6 +108,6 @@ def _require_same(found: Tensor, expected: Tensor, share: float = 1e-3) -> None:
     if not close(found, expected, share):
         cause = f"by up to {(found - expected).abs().max():.3g}" if found.shape == expected.shape else "in their shape"
         raise PrunelabError(
-            f"The export's scores differ from the PyTorch model's {cause}, so nothing was written. "
+            f"The export's outputs differ from the PyTorch model's {cause}, so nothing was written. "
             "Switch off whatever is random or stateful in eval mode, or try another --format."
         )

@@ -1,6 +1,8 @@
 """What a model's outputs mean: one file for each kind."""
 
 from prunelab.tasks.classify import Classify
+from prunelab.tasks.embed import Embed
+from prunelab.tasks.match import Match
 from prunelab.tasks.task import Task
 
-__all__ = ["Classify", "Task"]
+__all__ = ["Classify", "Embed", "Match", "Task"]

@@ -49,8 +49,8 @@ class Classify(Task):
         return self
 
     def divergence(self, student: Outputs, teacher: Outputs, batch: Batch) -> Tensor:
-        rows = (self._unpadded(self.scores(each, batch), batch) for each in (student, teacher))
-        return softened_divergence(*rows, temperature=self.temperature)
+        after, before = (self._unpadded(self.scores(each, batch), batch) for each in (student, teacher))
+        return softened_divergence(after, before, self.temperature)
 
     def probe(self, outputs: Outputs, batch: Batch) -> Outputs:
         """At each position, the covariance is the Fisher information diag(p) − p pᵀ, over the number of positions."""

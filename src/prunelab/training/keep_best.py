@@ -112,7 +112,8 @@ class KeepBest(Hook):
         before, last = self._verdicts[best][1], self._verdicts[self._done][1]
         figures = f"{before:.1%} on validation data, against {last:.1%} at the end"
         if math.isnan(before):
-            figures = f"a divergence of {-self._verdicts[best][0]:.3g}, against {-self._verdicts[self._done][0]:.3g} at the end"
+            least, final = (-self._verdicts[done][0] for done in (best, self._done))
+            figures = f"a divergence of {least:.3g} on validation data, against {final:.3g} at the end"
         if not self._restores:
             if before - last > NOTABLE_FALL:
                 warn(f"Training made the model worse: it started with {figures}. Try a lower --lr.")

@@ -21,9 +21,12 @@ PUBLISHED_RATE = 3e-4
 
 
 def suits_sgd(model: nn.Module) -> bool:
-    """Convolutions with BatchNorm, and no attention."""
-    convolves = any(isinstance(module, CONVOLUTIONS) for module in model.modules())
-    return convolves and bool(batch_norms(model)) and not _attends(model)
+    return is_convolutional(model) and bool(batch_norms(model))
+
+
+def is_convolutional(model: nn.Module) -> bool:
+    """Convolutions, and no attention."""
+    return any(isinstance(module, CONVOLUTIONS) for module in model.modules()) and not _attends(model)
 
 
 def _attends(model: nn.Module) -> bool:

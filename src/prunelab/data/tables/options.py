@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, field_validator, model_serializer
 
 
 def column_key(name: str) -> str:
@@ -18,6 +18,7 @@ class TableOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     label: str | None = None
+    text: tuple[str, ...] = ()
     drop: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     decimal_comma: bool = False
@@ -38,6 +39,15 @@ class TableOptions(BaseModel):
     @classmethod
     def _in_order(cls, value: Any) -> Any:
         return tuple(_items(value))
+
+    @field_validator("text", mode="before")
+    @classmethod
+    def _texts(cls, value: Any) -> Any:
+        return tuple(column_key(name) for name in _items(value) if name)
+
+    @model_serializer(mode="wrap")
+    def _in_the_oldest_format(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in handler(self).items() if key != "text" or value}
 
     @field_validator("label")
     @classmethod

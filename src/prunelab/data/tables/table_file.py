@@ -26,8 +26,8 @@ NO_DOWNLOADS = {"autoinstall_known_extensions": False, "autoload_known_extension
 class TableFile:
     """`columns` maps each column's key to an SQL expression for its text. Users' text never enters the SQL."""
 
-    def __init__(self, path: Path, options: TableOptions) -> None:
-        self.path = path
+    def __init__(self, path: Path, options: TableOptions, quoted: bool = True) -> None:
+        self.path, self._quote = path, '"' * quoted
         self._parameters: dict[str, Any] = {"path": glob.escape(str(path.resolve()))}
         self.binary: set[str] = set()
         self.typed = path.suffix.lower() in (".parquet", ".pq")
@@ -96,8 +96,10 @@ class TableFile:
             raise PrunelabError(f"Cannot read {self.path}: it is not text in {encoding}. {remedy}")
         if not "".join(lines).strip():
             raise PrunelabError(f"{self.path} is empty.")
-        self._parameters |= {"encoding": encoding, "compression": "gzip" if zipped else "none"}
-        dialect = "$path, encoding = $encoding, compression = $compression, quote = '\"', escape = '\"', comment = ''"
+        self._parameters |= {"encoding": encoding, "compression": "gzip" if zipped else "none", "quote": self._quote}
+        dialect = (
+            "$path, encoding = $encoding, compression = $compression, quote = $quote, escape = $quote, comment = ''"
+        )
         # DuckDB would take the first line break for the file's, even one inside a cell.
         if ending := re.search(r"\r\n?|\n", re.sub(r'"[^"]*"', "", "".join(lines))):
             self._parameters["ending"] = ending[0].encode("unicode_escape").decode()
@@ -105,9 +107,13 @@ class TableFile:
         lenient = "all_varchar = true, null_padding = true, ignore_errors = true, sample_size = 200"
         with self._query(f"SELECT Delimiter FROM sniff_csv({dialect}, {lenient})") as result:
             ((separator,),) = result.fetchall()
+        # Only tab-separated text goes without quoting, and a sentence may hold the other separators.
+        separator = separator if self._quote else "\t"
         # The header is the first line that is nearly full; a title above it has one cell or few.
         with explained(f"Cannot read {self.path} as a table"):
-            rows = list(csv.reader(lines, delimiter=separator))
+            rows = list(
+                csv.reader(lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if self._quote else csv.QUOTE_NONE)
+            )
         filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
         skip = next(number for number, count in enumerate(filled) if count > max(filled) / 2)
         if not options.has_header:

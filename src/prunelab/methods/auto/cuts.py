@@ -15,7 +15,7 @@ from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import Curve, Reader
 from prunelab.methods.auto.decisions import DECISIONS, Decision, Evidence
 from prunelab.methods.auto.widths import Widths
-from prunelab.repair.calibration import Calibration
+from prunelab.repair.calibration import Calibration, fewest
 from prunelab.repair.statistics import collect_statistics
 from prunelab.structure.cost_model import Remainder
 from prunelab.structure.edits import Edit
@@ -117,10 +117,14 @@ class Cuts:
         others = [
             each for each in ledger.consumers if each.node not in analysis.ops and each.source in analysis.graph.fed
         ]
-        samples = max(FEWEST_SAMPLES, int(STATISTICS_FLOPS / max(analysis.map.full_cost.flops, 1)))
+        flops = max(analysis.map.full_cost.flops * self.calibration.length_share, 1)
+        calibration = self.calibration.first(
+            max(fewest(self.calibration.feed, FEWEST_SAMPLES), int(STATISTICS_FLOPS / flops))
+        )
+        watchers = [watcher for decision in self._decisions for watcher in decision.watchers(batched)]
         unfitted = {(batched[each.source], each.axis) for each in others}
         return_freed_memory(cycles=True)
-        found = collect_statistics(graph, priced, unfitted, self.calibration.first(samples), analysis.job.task)
+        found = collect_statistics(graph, priced, unfitted, calibration, analysis.job.task, watchers)
         return_freed_memory()
         by_owner = {op.owner: op for op in found.moments}
         ops = {node: by_owner[op.owner] for node, op in analysis.ops.items() if op.owner in by_owner}

@@ -14,7 +14,7 @@ from prunelab.structure.graph import capture
 from prunelab.structure.running import clone
 from prunelab.structure.weights import prunable_weights, pruned_zeros
 from prunelab.training import Recipe, Turn
-from prunelab.training.settings import suits_sgd
+from prunelab.training.settings import is_convolutional, suits_sgd
 from prunelab.training.soap import typical_size
 
 # The repaired model is near an optimum, and a usual rate would throw it out. So the peak rate is this share of
@@ -60,9 +60,10 @@ def _has_pruned_weights(model: nn.Module) -> bool:
 
 
 def _recipe(job: Job, model: nn.Module, steps: int) -> Recipe:
-    """SOAP for convolutions with BatchNorm. What the user chose stays."""
+    """SOAP for convolutional networks, of which a plain classifier needs BatchNorm. What the user chose stays."""
     recipe, chosen = job.trainer.recipe, job.chosen_training
-    if chosen & {"optimizer", "lr"} or not suits_sgd(job.original):
+    suits_soap = is_convolutional if job.train.signature else suits_sgd
+    if chosen & {"optimizer", "lr"} or not suits_soap(job.original):
         # Without batch statistics, nothing else keeps a step of SGD in bounds.
         return job.recipe_with({"clip": 1.0}) if recipe.optimizer == "sgd" else recipe
     rate = RELATIVE_RATE * (steps / 100) ** 0.25 * typical_size([*model.parameters()])

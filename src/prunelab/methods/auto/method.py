@@ -59,6 +59,7 @@ class DepthVariant:
     budgets=("flops", "params", "width", "latency", "flash"),
     options=AutoOptions,
     recovery="distill",
+    any_task=True,
 )
 def auto(job: Job, options: AutoOptions) -> None:
     """Cut blocks, channels and inputs by one measure of loss, repair in closed form, then distil. The default."""
@@ -195,7 +196,7 @@ def _repaired(job: Job, candidate: Candidate, root: Cuts) -> Candidate:
 
 def _fresh_shape(job: Job, options: AutoOptions, root: Cuts, meters: Meters, best: Candidate | None) -> Shape | None:
     allowed = options.fresh and options.depth and not job.protect and not job.budget.width
-    if not allowed or job.trainer.remaining < FEWEST_FRESH_STEPS:
+    if not allowed or job.train.signature or job.trainer.remaining < FEWEST_FRESH_STEPS:
         return None
     chain = plain_chain(root.analysis.graph)
     with torch.no_grad():

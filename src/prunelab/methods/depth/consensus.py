@@ -14,6 +14,7 @@ from pydantic import Field, field_validator
 from scipy.stats import rankdata
 
 from prunelab.console import note
+from prunelab.data.batch import first_tensor
 from prunelab.errors import PrunelabError, unknown
 from prunelab.methods.depth.distances import DISTANCES, GAUSSIAN, Reference
 from prunelab.methods.depth.removal import APPLIES_TO, Removal, RemovalOptions
@@ -47,7 +48,7 @@ def consensus(job: Job, options: ConsensusOptions) -> None:
     sample = job.calibration(options.samples)
     batch = scoring_batch(len(sample), sample.inference_batch())
     removal = Removal(job, options, batch)
-    head = HeadFeatures(job.model, removal.block_map, job.example)
+    head = HeadFeatures(job.model, removal.block_map, first_tensor(job.example))
     batches = [inputs for inputs, _ in sample.batches(batch)]
 
     def voted(candidates: list[Block], removed: list[Block]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from prunelab.methods.job import Job
 from prunelab.methods.registry import register
 
 
-@register("random-blocks", applies_to=APPLIES_TO, budgets=("flops", "params"), options=RemovalOptions)
+@register("random-blocks", applies_to=APPLIES_TO, budgets=("flops", "params"), options=RemovalOptions, any_task=True)
 def random_blocks(job: Job, options: RemovalOptions) -> None:
     """Remove blocks at random. A control."""
     generator = Random(job.seed)

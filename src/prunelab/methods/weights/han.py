@@ -22,7 +22,7 @@ class HanRounds(Rounds):
         return values.abs() / self._deviations
 
 
-@register("han", applies_to=APPLIES_TO, budgets=("weights",), options=RoundsOptions)
+@register("han", applies_to=APPLIES_TO, budgets=("weights",), options=RoundsOptions, any_task=True)
 def han(job: Job, options: RoundsOptions) -> None:
     """Cut each layer at a multiple of its standard deviation, in rounds with retraining."""
     HanRounds(job, options.first_cut(job), options.rounds).run()

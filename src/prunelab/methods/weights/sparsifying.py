@@ -38,7 +38,7 @@ def target_of(job: Job) -> WeightTarget:
 def train_with(job: Job, hooks: Sequence[Hook]) -> None:
     """All the steps under one schedule, so that a control can be given the same batches and rates."""
     history = History(job.model, job.train, job.val)
-    job.fine_tune(hooks=[*hooks, history], keep_zeros=not job.untrained)
+    job.fine_tune(hooks=[*hooks, *[history] * job.has_classes], keep_zeros=not job.untrained)
     job.details["history"] = history.epochs
 
 

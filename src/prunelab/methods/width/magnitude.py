@@ -8,7 +8,7 @@ from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, One
 from prunelab.structure.channels.groups import ChannelMap
 
 
-@register("magnitude", applies_to=APPLIES_TO, budgets=BUDGETS, options=OneShotOptions)
+@register("magnitude", applies_to=APPLIES_TO, budgets=BUDGETS, options=OneShotOptions, any_task=True)
 def magnitude(job: Job, options: OneShotOptions) -> None:
     """Drop the channels whose weights have the smallest L2 norm, relative to the others in their group."""
     narrowing = Narrowing(job, options)

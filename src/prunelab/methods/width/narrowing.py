@@ -69,7 +69,7 @@ class Narrowing:
         if isinstance(self._options, OneShotOptions):
             reestimate_batchnorm(job.model, job.calibration(self._options.batchnorm_samples))
             # BatchNorm does the same by itself as soon as training starts.
-            if job.trainer.remaining and not batch_norms(job.model):
+            if job.trainer.remaining and not batch_norms(job.model) and not job.train.signature:
                 inputs, _ = next(job.calibration(job.train.inference_batch()).batches())
                 job.details["revived"] = revive_signal(job.model, job.original, edit, inputs)
         return cut

@@ -7,7 +7,7 @@ from prunelab.methods.registry import register
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, OneShotOptions
 
 
-@register("random", applies_to=APPLIES_TO, budgets=BUDGETS, options=OneShotOptions)
+@register("random", applies_to=APPLIES_TO, budgets=BUDGETS, options=OneShotOptions, any_task=True)
 def random_units(job: Job, options: OneShotOptions) -> None:
     """Drop units at random, the same share of each layer. A control."""
     narrowing = Narrowing(job, options)

@@ -36,6 +36,7 @@ class CModel:
 
     @classmethod
     def of(cls, deployed: Deployed, int8: bool = False, layout: layouts.Layout = "auto") -> "CModel":
+        deployed = deployed.as_vectors()
         if deployed.dtype != torch.float32:
             raise PrunelabError("The C takes floats, and this model takes whole numbers. --format onnx takes either.")
         if (chain := chain_of(deployed)) is None:

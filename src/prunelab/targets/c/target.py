@@ -45,4 +45,5 @@ class C(Target):
 
     def shipped(self, deployed: Deployed) -> nn.Module:
         """What the C computes, in PyTorch. An export checks the compiled C against the same."""
-        return Shipped(deployed, CModel.of(deployed, deployed.quantization is not None).twin)
+        model = CModel.of(deployed, deployed.quantization is not None)
+        return Shipped(model.deployed, model.twin)

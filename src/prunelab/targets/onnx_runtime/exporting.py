@@ -8,15 +8,18 @@ import onnx
 from prunelab.targets.deployed import Deployed, Runner
 from prunelab.targets.onnx_runtime.layered import layered_onnx
 from prunelab.targets.onnx_runtime.onnx_file import onnx_of, runner_of
+from prunelab.targets.pt2_file import with_free_sizes
 
-# A conversion takes seconds, and a Deployed never changes.
-_converted: WeakKeyDictionary[Deployed, onnx.ModelProto] = WeakKeyDictionary()
+# A conversion takes seconds, and a Deployed changes only in whether it has free sizes.
+_converted: WeakKeyDictionary[Deployed, dict[bool, onnx.ModelProto]] = WeakKeyDictionary()
 
 
 def exported(deployed: Deployed) -> onnx.ModelProto:
-    if deployed not in _converted:
-        _converted[deployed] = layered_onnx(deployed) if deployed.quantization else onnx_of(deployed)
-    return _converted[deployed]
+    known = _converted.setdefault(deployed, {})
+    if bool(deployed.other_sizes) not in known:
+        model = with_free_sizes(deployed, lambda: (layered_onnx if deployed.quantization else onnx_of)(deployed))
+        known[bool(deployed.other_sizes)] = model
+    return known[bool(deployed.other_sizes)]
 
 
 def write_onnx(deployed: Deployed, path: Path) -> Runner:

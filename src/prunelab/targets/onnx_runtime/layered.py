@@ -5,7 +5,9 @@ the normalisations, on which it spends most of its time.
 """
 
 import copy
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.artifact.quantization import Quantization, WeightScales
+from prunelab.data.batch import Batch
 from prunelab.errors import PrunelabError, listing
 from prunelab.quantization.integer_graph import IntegerGraph
 from prunelab.quantization.rounding import nearest
@@ -20,7 +23,7 @@ from prunelab.structure.graph import capture, operation, shape_of
 from prunelab.structure.layer_shapes import LayerShape
 from prunelab.structure.linear_ops import LinearOp
 from prunelab.structure.program import Program, Step, Values
-from prunelab.targets.deployed import Deployed
+from prunelab.targets.deployed import OUTPUT, Deployed
 from prunelab.targets.onnx_runtime.onnx_file import onnx_of
 from prunelab.targets.onnx_runtime.writer import Weights, Writer
 
@@ -39,9 +42,13 @@ def layered_onnx(
     """
     quantization = deployed.quantization or FLOAT
     example = deployed.scaled(deployed.made_up_inputs(batch or 2))
-    integer = IntegerGraph(capture(deployed.model, example, () if batch else [[0]]), quantization.integer_layers)
+    integer = IntegerGraph(
+        capture(deployed.model, example, () if batch else deployed.free_axes), quantization.integer_layers
+    )
     _require_fit(integer, quantization)
-    shell, placeholders = copy.copy(deployed), _Placeholders(integer)
+    # A classifier's export has only its scores. The copy keeps the names of the ports, once they are known.
+    placeholders = _Placeholders(integer, scores_only=deployed.ports[1] == [OUTPUT])
+    shell = copy.copy(deployed)
     shell._modules = {"model": placeholders}
     if outlines is None:
         model = onnx_of(shell, batch)
@@ -74,19 +81,19 @@ def without_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
 class _Placeholders(nn.Module):
     """Runs a graph with custom ONNX operations in the place of its layers and roundings."""
 
-    def __init__(self, integer: IntegerGraph) -> None:
+    def __init__(self, integer: IntegerGraph, scores_only: bool) -> None:
         super().__init__()
         graph = integer.graph
-        self._input, self._output = graph.input, graph.logits
+        self._inputs, self._outputs = graph.inputs, {OUTPUT: graph.logits} if scores_only else graph.named_outputs
         steps = {node: Step.of(node) for node in graph.nodes}
         for op in integer.ops.values():
-            layer = partial(_layer, op.name, shape_of(op.node)[-1 if op.weight.ndim == 2 else 1 :])
+            layer = partial(_layer, op.name, LayerShape.of(op))
             steps[op.node] = Step(op.node, layer, (op.source,))
             if op.norm:
                 steps[op.norm] = Step(op.norm, lambda x: x, op.norm.args[:1])
         rounding = partial(_placeholder, "Rounded")
-        self._program = Program((integer.with_rounding(step, rounding) for step in steps.values()), [graph.logits])
-        read = {node for step in steps.values() for node in step.inputs()}
+        self._program = Program((integer.with_rounding(step, rounding) for step in steps.values()), graph.outputs)
+        read = {node for step in steps.values() for node in step.inputs()} | set(graph.outputs)
         self._state = {node: value for node, value in graph.state().items() if node in read}
         for node, value in self._state.items():
             if isinstance(value, Tensor):
@@ -97,14 +104,14 @@ class _Placeholders(nn.Module):
         self.outline = ascii(
             [
                 [(node.format_node(), integer.outputs.get(node), integer.inputs.get(node)) for node in graph.nodes],
-                [(node.name, shape_of(node)) for node in (graph.input, graph.logits, *self._state, *sized)],
+                [(node.name, shape_of(node)) for node in (*graph.inputs, *graph.outputs, *self._state, *sized)],
             ]
         )
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         state = {node: getattr(self, node.name, value) for node, value in self._state.items()}
-        scores: Tensor = self._program.run({self._input: x}, state)[self._output]
-        return scores
+        values = state | self._program.run(dict(zip(self._inputs, Batch(args, kwargs).tensors, strict=True)), state)
+        return {name: values[node] for name, node in self._outputs.items()}
 
 
 def _takes_any_width(node: torch.fx.Node) -> bool:
@@ -120,8 +127,10 @@ def _placeholder(kind: str, x: Tensor, key: str, shape: tuple[int, ...] | None =
     )
 
 
-def _layer(name: str, last_axes: tuple[int, ...], x: Tensor) -> Tensor:
-    return _placeholder("Layer", x, name, (*x.shape[: -len(last_axes)], *last_axes))
+def _layer(name: str, layer: LayerShape, x: Tensor) -> Tensor:
+    if not layer.kernel:
+        return _placeholder("Layer", x, name, (*x.shape[:-1], layer.outputs))
+    return _placeholder("Layer", x, name, (x.shape[0], layer.outputs, *replace(layer, size=x.shape[2:]).output_size))
 
 
 def _require_fit(integer: IntegerGraph, quantization: Quantization) -> None:

@@ -11,14 +11,16 @@ import onnxruntime
 import torch
 
 from prunelab.console import silenced
+from prunelab.data.batch import Batch, Inputs
 from prunelab.errors import PrunelabError, explained, first_line
 from prunelab.structure.backends import exportable
-from prunelab.targets.deployed import Deployed, Runner
+from prunelab.targets.deployed import OUTPUT, Deployed, Runner
 from prunelab.targets.pt2_file import program_of
 
-INPUT, OUTPUT = "input", "scores"
 # The most that one protobuf message, and so one file, holds.
 MOST_BYTES = 2**31 - 2**24
+# The names of an input's free axes after the batch, by its number of axes.
+AXES = {4: {2: "height", 3: "width"}}
 OTHER_FORMAT = "--format pt2 can express it."
 
 
@@ -26,22 +28,39 @@ def onnx_of(deployed: Deployed, batch: int | None = None) -> onnx.ModelProto:
     """For one `batch` size, or for any."""
     if sum(tensor.nbytes for tensor in deployed.state_dict().values()) > MOST_BYTES:
         raise PrunelabError(f"The weights are over 2 GB, which is more than one ONNX file holds. {OTHER_FORMAT}")
-    program = program_of(deployed, batch)
+    program, (inputs, outputs) = program_of(deployed, batch, only_tensors=True), deployed.ports
     try:
         with silenced(), exportable(), redirect_stdout(io.StringIO()):
-            converted = torch.onnx.export(program, input_names=[INPUT], output_names=[OUTPUT], verbose=False)
+            converted = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
     except Exception as error:
         raise PrunelabError(f"ONNX cannot express {_at_fault(error)}. {OTHER_FORMAT}") from error
     assert converted is not None
     graph = converted.model.graph
     if batch is None:
-        converted.rename_axes({str(graph.inputs[0].shape[0]): "batch"})  # type: ignore[index]
+        converted.rename_axes(_axis_names(graph.inputs))
     # They hold stack traces, with the paths of the user's files.
     parts: list[Any] = [graph, *graph.all_nodes(), *graph.inputs, *graph.outputs, *graph.initializers.values()]
     for each in parts:
         each.metadata_props.clear()
     converted.model.metadata_props.update(deployed.metadata())
     return converted.model_proto
+
+
+def _axis_names(inputs: Any) -> dict[Any, str]:
+    """A name for each free axis, by its symbol. One that the first input lacks is named after its own input."""
+    return {
+        str(size): AXES.get(len(each.shape), {}).get(axis, "length" if axis == 1 else f"length_{axis}")
+        if axis
+        else "batch"
+        for each in inputs[:1]
+        for axis, size in enumerate(each.shape)
+        if not isinstance(size, int) and str(size).isidentifier()
+    } | {
+        str(size): f"{each.name}_{axis}" if axis else f"{each.name}_batch"
+        for each in inputs[1:]
+        for axis, size in enumerate(each.shape)
+        if not isinstance(size, int) and str(size).isidentifier() and str(size) not in map(str, inputs[0].shape)
+    }
 
 
 def _at_fault(error: BaseException) -> str:
@@ -68,6 +87,19 @@ def session_of(
         return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
+def feed_of(session: onnxruntime.InferenceSession, inputs: Inputs) -> dict[str, Any]:
+    tensors = Batch.of(inputs).tensors
+    return {each.name: x.detach().contiguous().numpy() for each, x in zip(session.get_inputs(), tensors, strict=True)}
+
+
 def runner_of(model: onnx.ModelProto | Path) -> Runner:
+    """It gives a classifier's scores as a tensor, and any other outputs by name."""
     session = session_of(model, torch.get_num_threads())
-    return lambda inputs: torch.from_numpy(session.run([OUTPUT], {INPUT: inputs.contiguous().numpy()})[0])
+    names = [each.name for each in session.get_outputs()]
+
+    def run(inputs: Inputs) -> Any:
+        with explained("ONNX Runtime cannot run the export on these inputs"):
+            outputs = list(map(torch.from_numpy, session.run(None, feed_of(session, inputs))))
+        return outputs[0] if names == [OUTPUT] else dict(zip(names, outputs, strict=True))
+
+    return run

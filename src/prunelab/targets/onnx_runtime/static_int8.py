@@ -7,9 +7,10 @@ import onnx
 from onnxruntime import quantization
 
 from prunelab.console import silenced
+from prunelab.data.batch import Batch
 from prunelab.errors import explained
 from prunelab.targets.deployed import Runner, Unscaled
-from prunelab.targets.onnx_runtime.onnx_file import INPUT, runner_of
+from prunelab.targets.onnx_runtime.onnx_file import runner_of
 
 # The scaling stays in floats: unscaled features of very different sizes cannot share one 8-bit range.
 PRODUCTS = ["Conv", "Gemm", "MatMul"]
@@ -17,8 +18,11 @@ BETWEEN_CONVOLUTIONS = ["Add", "Relu", "Clip", "MaxPool"]
 
 
 class _Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
-    def __init__(self, inputs: Unscaled) -> None:
-        self._batches = ({INPUT: inputs.take(positions).contiguous().numpy()} for positions in inputs.batches())
+    def __init__(self, inputs: Unscaled, names: list[str]) -> None:
+        tensors = (Batch.of(inputs.take(positions)).tensors for positions in inputs.batches())
+        self._batches = (
+            {name: x.contiguous().numpy() for name, x in zip(names, each, strict=True)} for each in tensors
+        )
 
     def get_next(self) -> dict[str, Any] | None:
         return next(self._batches, None)
@@ -33,7 +37,7 @@ def quantise(path: Path, calibration: Unscaled) -> Runner:
         quantization.quantize_static(
             model,
             path,
-            _Calibration(calibration),
+            _Calibration(calibration, [each.name for each in model.graph.input]),
             op_types_to_quantize=PRODUCTS + ([] if attends else BETWEEN_CONVOLUTIONS),
             per_channel=True,
             # With 8-bit weights, sums saturate on x86 processors without VNNI.

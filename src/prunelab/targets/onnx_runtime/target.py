@@ -72,10 +72,10 @@ class OnnxRuntime(TimedTarget):
 
 class _Session:
     def __init__(self, model: "onnx.ModelProto", deployed: Deployed, options: LatencyOptions) -> None:
-        from prunelab.targets.onnx_runtime.onnx_file import INPUT, session_of
+        from prunelab.targets.onnx_runtime.onnx_file import feed_of, session_of
 
         self._session = session_of(model, options.threads)
-        self._inputs = {INPUT: deployed.made_up_inputs(options.batch).numpy()}
+        self._inputs = feed_of(self._session, deployed.made_up_inputs(options.batch))
 
     def once(self) -> float:
         started = time.perf_counter()

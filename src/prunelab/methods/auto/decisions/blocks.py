@@ -1,11 +1,15 @@
 """Removing residual blocks. A place is a block, which has one unit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
+from torch.fx import Node
 
+from prunelab.data.batch import Batch
 from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import Curve
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
@@ -13,9 +17,11 @@ from prunelab.methods.auto.widths import Widths
 from prunelab.structure.blocks import Block
 from prunelab.structure.cost_model import Remainder
 from prunelab.structure.edits import Edit
+from prunelab.structure.gradients import Watcher
 from prunelab.structure.graph import operation
 from prunelab.structure.linear_ops import LinearOp
 from prunelab.structure.running import inside
+from prunelab.tasks.task import real_entries
 
 # The repair makes up for about half of the constant that a removed block added.
 CONSTANT_LEFT = 0.5
@@ -34,6 +40,8 @@ class RemoveBlocks(Decision):
         places = analysis.map.terms.places
         held = [[any(inside(place, name) for name in names) for place in places] for names in self.layers()]
         self._terms = np.array(held, float).reshape(-1, len(places))
+        # For a block that ends in a normalisation: each batch's loss if its output were its input.
+        self._skipping: dict[Block, list[float]] = {}
 
     def layers(self) -> list[Sequence[str]]:
         return [[self.analysis.names[module] for module in block.modules] for block in self._blocks]
@@ -44,9 +52,23 @@ class RemoveBlocks(Decision):
     def curves(self, evidence: Evidence) -> list[Curve]:
         def loss(block: Block) -> float:
             readers = filter(None, (evidence.reader(op.node) for op in self._last_ops(block)))
-            return sum(reader.variation + CONSTANT_LEFT * reader.constant for reader in readers)
+            branches = sum(reader.variation + CONSTANT_LEFT * reader.constant for reader in readers)
+            return max(branches, float(np.mean(self._skipping.get(block) or 0.0)))
 
         return [Curve(np.zeros(1, int), np.array([0.0, loss(block)])) for block in self._blocks]
+
+    def watchers(self, twin_of: Mapping[Node, Node]) -> list[Watcher]:
+        """Where a normalisation follows the sum, it goes with the block, and the branch's loss does not show that."""
+        found = []
+        for block in self._blocks:
+            if (span := block.span) and operation(span.output) in ("layer_norm", "rms_norm"):
+                # The backward pass reaches a block's output before its input.
+                held: list[tuple[Tensor, Tensor]] = []
+                found.append(Watcher(twin_of[span.output], lambda _, y, g, __, held=held: held.append((y, g))))  # type: ignore[misc]
+                found.append(
+                    Watcher(twin_of[span.input], partial(_see_skip, held, self._skipping.setdefault(block, [])))
+                )
+        return found
 
     def leaves(self, remainder: Remainder, levels: np.ndarray) -> Remainder:
         return replace(remainder, shares=remainder.shares * ((levels == 0) @ self._terms == 0))
@@ -85,3 +107,13 @@ class RemoveBlocks(Decision):
             if operation(node) == "add":
                 ends.append(op)
         return ends
+
+
+def _see_skip(
+    held: list[tuple[Tensor, Tensor]], losses: list[float], _: Tensor, x: Tensor, __: Tensor, batch: Batch
+) -> None:
+    y, gradient = held.pop()
+    change, real = (y - x).float(), real_entries(y, batch)
+    constant = (change * real).flatten(0, -2).sum(0) / real.flatten(0, -2).sum(0)
+    effects = gradient * (change - (1 - CONSTANT_LEFT**0.5) * constant)
+    losses.append(float(effects.reshape(len(batch), -1).sum(1).square().mean()))

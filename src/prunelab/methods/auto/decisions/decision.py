@@ -1,7 +1,7 @@
 """The interface of one kind of cut."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from prunelab.methods.auto.curves import Curve, Reader
 from prunelab.methods.auto.widths import Widths
 from prunelab.structure.cost_model import Remainder
 from prunelab.structure.edits import Edit
+from prunelab.structure.gradients import Watcher
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class Decision(ABC):
     @abstractmethod
     def edits(self, levels: np.ndarray, curves: Sequence[Curve]) -> list[Edit] | None:
         """The edits that make the cut, or None if it failed a check and the plan must be made again."""
+
+    def watchers(self, twin_of: Mapping[Node, Node]) -> list[Watcher]:
+        """What it wants to see of the calibration passes, which run on the twins of the analysis's nodes."""
+        return []
 
     def limits(self) -> list[tuple[np.ndarray, int]]:
         """Sets of places, each with how many of them may go altogether."""

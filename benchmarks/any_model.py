@@ -1,0 +1,173 @@
+"""Text encoders, a vision transformer, a denoiser and a detector, pruned to a latency budget with no labels.
+
+    python -m benchmarks.any_model FOLDER [ROW...]
+
+FOLDER keeps each row's figures, so rows can run one at a time, and none is repeated. Without rows, all run.
+"""
+
+import copy
+import json
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torch import nn
+from torchvision.ops import box_convert, box_iou
+
+import prunelab
+from benchmarks import transformer_peer
+from benchmarks.harness import data_folder, named_model, print_table
+
+DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
+NOISE, CROP, CROPS = 25 / 255, 48, 2000
+DETECTOR_SIDE, DETECTOR_IMAGES = 384, 200
+
+
+def texts(name: str, columns: str) -> tuple[list[str], prunelab.Data]:
+    """The training texts without their labels, and the test set."""
+    train, test = (
+        prunelab.load_data(next(data_folder().glob(f"text/{name}-{part}.*")), text=columns)
+        for part in ("train", "test")
+    )
+    return [text for row in train.main.store.texts for text in row], test
+
+
+def figures(result: prunelab.pipeline.PruneResult, before: float, after: float) -> dict:
+    return {"original": before, "pruned": after, "speedup": result.speedup, "met": result.budget["met"]}
+
+
+def distilbert(**request: object) -> dict:
+    train, test = texts("sst2", "sentence")
+    result = prunelab.prune(DISTILBERT, train, test=test, **request)
+    return figures(result, 100 * result.original.accuracy, 100 * result.pruned.accuracy)
+
+
+def minilm() -> dict:
+    """The rival is the model without its last layers, at the depths on either side of the budget."""
+    train, test = texts("stsb", "sentence1,sentence2")
+    original = prunelab.load_model(MINILM)
+    result, rivals = prunelab.prune(original, train, test=test, keep="latency=60%"), []
+    for depth in (4, 3):
+        shallow = replace(original, model=copy.deepcopy(original.model))
+        del shallow.model.encoder.layer[depth:]
+        found = prunelab.evaluate(shallow, test, against=original, latency=True)
+        rivals.append(f"{depth} layers: {100 * found.pruned.figures['spearman']:.1f} at {found.speedup:.2f}x")
+    scores = (100 * each.figures["spearman"] for each in (result.original, result.pruned))
+    return figures(result, *scores) | {"rival": "; ".join(rivals)}
+
+
+def deit() -> dict:
+    original, data = named_model("deit")
+    result = prunelab.prune(original, data, keep="latency=75%")
+    rival = transformer_peer.at_speedup(original, data, result.speedup, result.pruned.flops)
+    return figures(result, 100 * result.original.accuracy, 100 * result.pruned.accuracy) | {"rival": rival}
+
+
+class Denoiser(nn.Module):
+    """DnCNN (Zhang et al. 2017), with its BatchNorm folded in."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        widths = [1, *[64] * 16, 1]
+        layers = [each for pair in pairwise(widths) for each in (nn.Conv2d(*pair, 3, padding=1), nn.ReLU())]
+        self.model = nn.Sequential(*layers[:-1])
+        self.load_state_dict(load_file(data_folder() / "denoising/dncnn-25.safetensors"))
+
+    def forward(self, noisy: torch.Tensor) -> torch.Tensor:
+        return noisy - self.model(noisy)
+
+
+def grey(file: Path) -> torch.Tensor:
+    return torch.from_numpy(np.array(Image.open(file).convert("L")))[None] / 255
+
+
+def noisy_crops() -> torch.Tensor:
+    generator, files = torch.Generator().manual_seed(0), sorted(data_folder().glob("flowers/train/*/*"))
+    crops = []
+    for number in torch.randperm(len(files), generator=generator)[:CROPS]:
+        image = grey(files[number])
+        top, left = (int(torch.randint(side - CROP + 1, (), generator=generator)) for side in image.shape[1:])
+        crops.append(image[:, top : top + CROP, left : left + CROP])
+    return torch.stack(crops) + NOISE * torch.randn(len(crops), 1, CROP, CROP, generator=generator)
+
+
+def set12_psnr(model: nn.Module) -> float:
+    generator, errors = torch.Generator().manual_seed(0), []
+    for clean in map(grey, sorted(data_folder().glob("denoising/set12/*.png"))):
+        noisy = clean + NOISE * torch.randn(clean.shape, generator=generator)
+        errors.append((model(noisy[None]).clamp(0, 1) - clean).square().mean())
+    return float(-10 * torch.stack(errors).log10().mean())
+
+
+def denoiser(**request: object) -> dict:
+    result = prunelab.prune(Denoiser().eval(), noisy_crops(), metric=set12_psnr, limit=64, **request)
+    return figures(result, result.original.metric, result.pruned.metric)
+
+
+def detr() -> dict:
+    """The share of the original's boxes scored over 0.9 that the pruned model finds, counted without prunelab."""
+    data = prunelab.load_data(data_folder() / "imagenet-sample")
+    original = prunelab.load_model("hf:facebook/detr-resnet-50", data, input_shape=[DETECTOR_SIDE])
+    result = prunelab.prune(original, data, keep="latency=70%", limit=16)
+    test, found = (
+        prunelab.data.Feed(data.test.limited(DETECTOR_IMAGES, 0), original.preprocessing, torch.device("cpu")),
+        [],
+    )
+
+    @torch.no_grad()
+    def boxes(model: nn.Module, image: torch.Tensor, least: float) -> tuple[torch.Tensor, torch.Tensor]:
+        output = model.eval()(image)
+        scores, classes = output.logits[0].softmax(1)[:, :-1].max(1)
+        return classes[scores > least], box_convert(output.pred_boxes[0, scores > least], "cxcywh", "xyxy")
+
+    for image, _ in test.batches(1):
+        classes, places = boxes(original.model, image, 0.9)
+        if len(classes):
+            new_classes, new_places = boxes(result.model, image, 0.5)
+            found += ((classes[:, None] == new_classes) & (box_iou(places, new_places) >= 0.5)).any(1).tolist()
+    return figures(result, 100, 100 * float(np.mean(found))) | {"boxes": len(found)}
+
+
+ROWS = {
+    "distilbert": partial(distilbert, keep="latency=50%"),
+    "distilbert-int8": partial(distilbert, keep="latency=12.5%", precision="int8", steps=500),
+    "minilm": minilm,
+    "deit": deit,
+    "denoiser": partial(denoiser, keep="latency=50%"),
+    "denoiser-500": partial(denoiser, keep="latency=25%", steps=500),
+    "detr": detr,
+}
+
+
+def main(folder: Path, names: list[str]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        if not (file := folder / f"{name}.json").exists():
+            started = time.perf_counter()
+            file.write_text(json.dumps(ROWS[name]() | {"seconds": time.perf_counter() - started}))
+    kept = {name: json.loads(file.read_text()) for name in ROWS if (file := folder / f"{name}.json").exists()}
+    rows = [
+        [
+            name,
+            f"{f['original']:.2f}",
+            f"{f['pruned']:.2f}",
+            f"{f['speedup']:.2f}x",
+            f["met"],
+            f"{f['seconds']:.0f}",
+            f.get("rival", ""),
+        ]
+        for name, f in kept.items()
+    ]
+    print_table(["Row", "Original", "Pruned", "Speed-up", "Budget met", "Seconds in all", "Rival"], rows)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:] or list(ROWS))

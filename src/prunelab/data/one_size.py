@@ -1,0 +1,63 @@
+"""Batches of differing sizes, as one batch. A captured graph takes only one size."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from prunelab.data.batch import Batch
+
+# The common length holds whole the sequences that have this share of the tokens.
+TOKENS_HELD = 0.75
+# The common size of unmasked inputs is the one that all but this share of them reach.
+TOO_SMALL = 0.25
+
+
+def one_size(batches: Sequence[Batch], length: int | None = None) -> Batch:
+    """Masked sequences are padded or cut to `length`, or to one that suits them. Labels are left out.
+
+    Anything else is cropped, since only the model could say how to pad it. The smallest inputs are then left out.
+    """
+    first, lengths = batches[0], sequence_lengths(batches)
+    by_tensor = zip(*([tensor.shape for tensor in batch.tensors] for batch in batches), strict=True)
+    shapes = [[sorted(sizes)[int(TOO_SMALL * len(sizes))] for sizes in zip(*each, strict=True)] for each in by_tensor]
+    if lengths is not None:
+        rising = lengths.sort().values
+        length = length or int(rising[(rising.cumsum(0) < TOKENS_HELD * rising.sum()).sum()])
+        for shape, tensor in zip(shapes, first.tensors, strict=True):
+            if first.mask is not None and tensor.shape[1:2] == first.mask.shape[1:]:
+                shape[1] = max(length, 2)
+    fitted = [each for batch in batches if (each := _fitted(batch, shapes, pads=lengths is not None))]
+    columns = zip(first.tensors, zip(*fitted, strict=True), strict=True)
+    tensors = [torch.cat(parts) if first.is_batched(tensor) else parts[0] for tensor, parts in columns]
+    return Batch(first.args, first.kwargs).with_tensors(tensors)
+
+
+def sequence_lengths(batches: Sequence[Batch]) -> Tensor | None:
+    """Each sample's length without its padding, or None unless all batches are masked sequences."""
+    masks = [mask for batch in batches if (mask := batch.mask) is not None and mask.ndim == 2]
+    return torch.cat([mask.sum(1).cpu() for mask in masks]) if len(masks) == len(batches) else None
+
+
+def _fitted(batch: Batch, shapes: list[list[int]], pads: bool) -> list[Tensor] | None:
+    tensors = []
+    for tensor, shape in zip(batch.tensors, shapes, strict=True):
+        fill = batch.padding.fill if batch.padding and tensor is batch.padding.tensor else 0
+        for axis in range(batch.is_batched(tensor), tensor.ndim):
+            spare = tensor.shape[axis] - shape[axis]
+            if spare < 0 and not pads:
+                return None
+            if spare < 0:
+                missing = [-spare if each == axis else size for each, size in enumerate(tensor.shape)]
+                tensor = torch.cat([tensor, tensor.new_full(missing, fill)], axis)
+            else:
+                tensor = tensor.narrow(axis, _start(batch, spare), shape[axis])
+        tensors.append(tensor)
+    return tensors
+
+
+def _start(batch: Batch, spare: int) -> int:
+    """A crop is central, or at the end that has no padding."""
+    if batch.mask is None:
+        return spare // 2
+    return 0 if batch.mask.flatten(1)[:, 0].all() else spare

@@ -1,0 +1,144 @@
+"""How a model is called: its arguments' names, and the type and size of each tensor among them."""
+
+import inspect
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import BaseModel, ConfigDict, FiniteFloat, JsonValue, NonNegativeInt, PositiveInt, model_validator
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from prunelab.data.batch import Batch
+from prunelab.errors import PrunelabError
+
+MOST_VALUES_PER_INPUT = 2**27
+
+
+class TensorSpec(BaseModel):
+    """`shape` is one sample's, unless the tensor is `shared` by all. Values from `low` to `high` are valid."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    dtype: Literal["float32", "int64", "int32", "int16", "int8", "uint8", "bool"]
+    shape: tuple[PositiveInt, ...]
+    low: FiniteFloat
+    high: FiniteFloat
+    shared: bool = False
+
+    @classmethod
+    def of(cls, tensor: Tensor, batch: Batch) -> "TensorSpec":
+        shared, values = not batch.is_batched(tensor), tensor.cpu().double().nan_to_num(0, 0, 0)
+        low, high = float(values.min()), float(values.max())
+        if batch.padding and tensor is batch.padding.tensor:
+            low = high = 1 - batch.padding.fill
+        elif not tensor.is_floating_point() and not shared:
+            # Each column may number another table's rows.
+            high = float(values.amax(0).min())
+        dtype: Any = "float32" if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
+        return cls(dtype=dtype, shape=tuple(tensor.shape[not shared :]), low=low, high=high, shared=shared)
+
+    def made_up(self, count: int, generator: torch.Generator) -> Tensor:
+        shape, dtype = self.shape if self.shared else (count, *self.shape), getattr(torch, self.dtype)
+        if dtype.is_floating_point:
+            return self.low + (self.high - self.low) * torch.rand(shape, generator=generator)
+        return torch.randint(int(self.low), int(self.high) + 1, shape, generator=generator).to(dtype)
+
+
+class Signature(BaseModel):
+    """The first `positional` of the `arguments` are given by their place, and the rest as keywords.
+
+    In them, {"tensor": NAME} stands for one of `tensors`. FLOPs and time are measured at those sizes.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    arguments: dict[str, JsonValue]
+    positional: NonNegativeInt
+    tensors: dict[str, TensorSpec]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        named = [leaf["tensor"] for leaf in pytree.tree_leaves(self.arguments, _is_tensor) if _is_tensor(leaf)]
+        if not named or named != list(self.tensors) or any(each.low > each.high for each in self.tensors.values()):
+            raise ValueError("the tensors do not fit the arguments")
+        if sum(math.prod(each.shape) for each in self.tensors.values()) > MOST_VALUES_PER_INPUT:
+            raise ValueError(f"an input may hold at most {MOST_VALUES_PER_INPUT:,} values")
+        return self
+
+    @classmethod
+    def of(cls, model: nn.Module, batch: Batch) -> "Signature":
+        tensors: dict[str, TensorSpec] = {}
+
+        def described(value: Any, name: str) -> JsonValue:
+            if isinstance(value, Tensor):
+                tensors[name] = TensorSpec.of(value, batch)
+                return {"tensor": name}
+            if isinstance(value, Mapping):
+                return {key: described(each, f"{name}_{key}") for key, each in value.items()}
+            if isinstance(value, tuple | list):
+                return [described(each, f"{name}_{place}") for place, each in enumerate(value)]
+            if not isinstance(value, int | float | str | None):
+                raise PrunelabError(f"The argument {name} is a {type(value).__name__}. Give tensors and plain values.")
+            return value
+
+        arguments = {name: described(each, name) for name, each in named_arguments(model, batch).items()}
+        return cls(arguments=arguments, positional=len(batch.args), tensors=tensors)
+
+    def made_up(self, count: int) -> Batch:
+        """Seeded inputs of these sizes, with no padding."""
+        generator = torch.Generator().manual_seed(0)
+        tensors = {name: spec.made_up(count, generator) for name, spec in self.tensors.items()}
+        filled = pytree.tree_map(
+            lambda x: tensors[x["tensor"]] if _is_tensor(x) else x, self.arguments, is_leaf=_is_tensor
+        )
+        return self._arranged(filled)
+
+    def resized(self, axes: Collection[tuple[str, int]], size: int) -> Self:
+        """With these axes of the named tensors' samples at another size."""
+        tensors = {
+            name: each.model_copy(
+                update={"shape": tuple(size if (name, i) in axes else n for i, n in enumerate(each.shape))}
+            )
+            for name, each in self.tensors.items()
+        }
+        return self.model_copy(update={"tensors": tensors})
+
+    def arranged_for(self, model: nn.Module, batch: Batch) -> Batch:
+        """The same call, with each argument given by place or by keyword as it is here."""
+        return self._arranged(named_arguments(model, batch))
+
+    def _arranged(self, named: Mapping[str, Any]) -> Batch:
+        if (given := {name for name, value in named.items() if value is not None}) ^ self._required:
+            raise PrunelabError(
+                f"The model was measured and exported with the arguments ({', '.join(self.arguments)}), "
+                f"and is now called with ({', '.join(sorted(given))})."
+            )
+        names = list(self.arguments)
+        args = tuple(named.get(name) for name in names[: self.positional])
+        return Batch(args, {name: named.get(name) for name in names[self.positional :]})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of one sample of the first tensor."""
+        return next(iter(self.tensors.values())).shape
+
+    def describe(self) -> str:
+        return ", ".join(f"{name} {' x '.join(map(str, each.shape))}".strip() for name, each in self.tensors.items())
+
+    @property
+    def _required(self) -> set[str]:
+        return {name for name, value in self.arguments.items() if value is not None}
+
+
+def named_arguments(model: nn.Module, batch: Batch) -> dict[str, Any]:
+    """A positional argument gets the name that the model's `forward` has for it."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    names: Sequence[str] = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    places = [*names, *(f"input_{place}" for place in range(len(names), len(batch.args)))]
+    return dict(zip(places, batch.args, strict=False)) | dict(batch.kwargs)
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() == {"tensor"} and isinstance(value["tensor"], str)

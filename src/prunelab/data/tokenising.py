@@ -1,0 +1,92 @@
+"""What turns texts into a model's inputs."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from torch import Tensor
+
+from prunelab.data.batch import Batch
+from prunelab.errors import PrunelabError, explained, from_extra
+
+MEASURED_TOKENS, MOST_TOKENS = 64, 2**15
+# A model's keyword, and the field of the tokeniser's encoding that it takes.
+FIELDS = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "attention_mask"}
+
+
+class TextPreprocessing(BaseModel):
+    """A Hugging Face tokeniser. Texts are cut at `max_length` tokens, and FLOPs and time are measured at `shape`.
+
+    `tokenizer` is the content of tokenizer.json, which an artifact keeps as that file. `columns` held the texts.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kind: Literal["text"] = "text"
+    shape: tuple[int]
+    max_length: int = Field(ge=2, le=MOST_TOKENS)
+    keywords: tuple[Literal["input_ids", "token_type_ids", "attention_mask"], ...] = Field(min_length=1)
+    pad_id: NonNegativeInt
+    pads_left: bool = False
+    columns: tuple[str, ...] = ()
+    tokenizer: str = Field("", exclude=True, repr=False)
+    mean: ClassVar[None] = None
+    std: ClassVar[None] = None
+
+    @classmethod
+    def of(cls, tokenizer: Any, config: Any = None) -> "TextPreprocessing":
+        """From a tokeniser of `transformers`, and the model's configuration if it has one."""
+        if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.pad_token_id is None:
+            raise PrunelabError(
+                f"{type(tokenizer).__name__} has no tokenizer.json or no padding token, so prunelab cannot read texts "
+                "with it. Give a DataLoader of token ids instead."
+            )
+        # Models of RoBERTa's family have two positions that no token takes.
+        most = getattr(config, "max_position_embeddings", MOST_TOKENS + 2)
+        most = tokenizer.model_max_length if tokenizer.model_max_length <= most else most - 2
+        keywords = [name for name in FIELDS if name in tokenizer.model_input_names or name == "attention_mask"]
+        if config is not None and not getattr(config, "type_vocab_size", 0) and "token_type_ids" in keywords:
+            keywords.remove("token_type_ids")
+        return cls(
+            shape=(min(MEASURED_TOKENS, most),),
+            max_length=min(most, MOST_TOKENS),
+            keywords=tuple(keywords),
+            pad_id=tokenizer.pad_token_id,
+            pads_left=tokenizer.padding_side == "left",
+            tokenizer=tokenizer.backend_tokenizer.to_str(),
+        )
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return inputs
+
+    def encoded(self, texts: Sequence[str | tuple[str, ...]]) -> Batch:
+        """Padded to the longest. A pair becomes one input."""
+        tokenizer = _opened(self.tokenizer, self.max_length)
+        encodings = tokenizer.encode_batch(texts)
+        longest = max(1, *map(len, encodings))
+        for each in encodings:
+            each.pad(longest, direction="left" if self.pads_left else "right", pad_id=self.pad_id)
+        return Batch(
+            kwargs={name: torch.tensor([getattr(e, FIELDS[name]) for e in encodings]) for name in self.keywords}
+        )
+
+    def too_long(self, texts: Sequence[str | tuple[str, ...]]) -> int:
+        """How many of the texts are cut."""
+        # A token stands for at least one byte, and the special ones are few.
+        long = [each for each in texts if len("".join(each).encode()) + 8 > self.max_length]
+        return sum(len(each) > self.max_length for each in _opened(self.tokenizer, None).encode_batch(long))
+
+    def describe(self) -> str:
+        return f"a tokeniser, with at most {self.max_length:,} tokens"
+
+
+@lru_cache(maxsize=4)
+def _opened(content: str, max_length: int | None) -> Any:
+    library = from_extra("tokenizers", "hf")
+    with explained("Cannot read the tokeniser", "Its tokenizer.json is damaged; copy or make the artifact again."):
+        tokenizer = library.Tokenizer.from_str(content)
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(max_length) if max_length else tokenizer.no_truncation()
+    return tokenizer

@@ -1,0 +1,56 @@
+"""How near a model's outputs are to the original's, on the same inputs."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.console import progress
+from prunelab.data import Batch, Feed
+from prunelab.errors import PrunelabError
+from prunelab.structure.running import outputs_of
+from prunelab.tasks.task import Task, real_entries
+
+
+@dataclass(frozen=True)
+class Nearness:
+    """`fidelity` has each output's relative error, and `likeness` the task's own figures. NaN is given as None."""
+
+    fidelity: dict[str, float | None]
+    likeness: dict[str, float | None]
+
+    @property
+    def share_kept(self) -> float:
+        """1 for equal outputs: the task's first figure, or else 1 less the largest error."""
+        if (first := next(iter(self.likeness.values()), None)) is not None:
+            return first
+        return 1 - max(math.inf if each is None else each for each in self.fidelity.values())
+
+
+def nearness(model: nn.Module, original: nn.Module, feed: Feed, task: Task) -> Nearness:
+    """The error is ‖new − old‖ / ‖old‖ without padding. Of whole numbers, it is the share that differ."""
+    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+    items: dict[str, list[Tensor]] = defaultdict(list)
+    for inputs, _ in progress(feed.batches(), "Comparing", len(feed.parts())):
+        after, before, batch = outputs_of(model, inputs), outputs_of(original, inputs), Batch.of(inputs)
+        for name, old in before.items():
+            if name not in after or after[name].numel() != old.numel():
+                raise PrunelabError(f"The two models cannot be compared: their outputs `{name}` differ in shape.")
+            new, real = after[name].reshape(old.shape), real_entries(old, batch) > 0
+            terms = (new.float() - old.float(), old.float()) if old.is_floating_point() else (new != old, real)
+            sums[name] += torch.stack([each[real].float().square().sum() for each in terms]).cpu()
+        for name, values in task.likeness(after, before, batch).items():
+            items[name].append(values)
+    powers = {name: 0.5 if each.is_floating_point() else 1 for name, each in before.items()}
+    fidelity = {name: finite((error / size.clamp(min=1e-30)) ** powers[name]) for name, (error, size) in sums.items()}
+    return Nearness(fidelity, means(items))
+
+
+def means(items: dict[str, list[Tensor]]) -> dict[str, float | None]:
+    return {name: finite(torch.cat(values).cpu().double().mean()) for name, values in items.items()}
+
+
+def finite(value: Tensor | float) -> float | None:
+    return float(value) if math.isfinite(value) else None

@@ -1,0 +1,14 @@
+"""What the tasks' figures are called in a table."""
+
+TITLES = {
+    "psnr": "PSNR (dB)",
+    "mean_iou": "Mean IoU",
+    "spearman": "Spearman correlation",
+    "agreement": "Agreement with the original",
+    "cosine": "Cosine to the original",
+    "boxes_found": "Share of sure boxes found again",
+}
+
+
+def title_of(name: str) -> str:
+    return TITLES.get(name, name.replace("_", " ").capitalize())

@@ -1,0 +1,150 @@
+"""The first call of a model on its data, which shows how it is called and what its task is."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from prunelab.artifact import Manifest
+from prunelab.data import Batch, Data, Feed
+from prunelab.data.batch import Inputs, called
+from prunelab.data.batch_forms import FORMS, describe
+from prunelab.data.batch_stores import BatchStore
+from prunelab.data.signature import Signature
+from prunelab.data.texts import TextStore
+from prunelab.errors import PrunelabError, explained, listing
+from prunelab.models.huggingface import head_of, is_huggingface, require_no_generation
+from prunelab.structure.outputs import Outputs, named_outputs
+from prunelab.structure.running import evaluating, outputs_of
+from prunelab.structure.scores import OneScore, attach_class_scores
+from prunelab.tasks import Classify, Match, Task
+from prunelab.tasks.registry import TASKS, usual_task
+
+# So many inputs show the inputs' sizes and ranges, and the scale of outputs that have few values.
+SAMPLES, FEW_VALUES = 32, 4096
+MOST_PARAMETERS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Calling:
+    """`signature` is None for a classifier of one tensor. `classes` counts those of a model that scores each input."""
+
+    task: Task
+    signature: Signature | None
+    classes: int | None
+    ignored: list[str]
+
+
+def examine(model: nn.Module, manifest: Manifest, data: Data, feed: Feed, asked: Task | None, changes: bool) -> Calling:
+    """If the model is a classifier with one score, it has two from here on."""
+    require_one_pass(model)
+    is_tensor = not isinstance(feed.samples.store, BatchStore)
+    example = feed.example() if is_tensor else (sample := _sample(feed))[torch.arange(2) % len(sample)]
+    outputs = checked_outputs(model, example, data.source)
+    task = asked or _unasked(model, manifest, data, example, outputs, changes)
+    if isinstance(task, Classify) and len(outputs) == 1 and attach_class_scores(model, example):
+        outputs = outputs_of(model, example)
+    is_plain = isinstance(task, Classify) and is_tensor and outputs[task.counted(outputs)[0]].ndim <= 2
+    is_plain = is_plain and (len(outputs) == 1 or not (changes or manifest.signature))
+    signature = None
+    if not is_plain:
+        signature = _signature(model, manifest, sample := _sample(feed) if is_tensor else sample)
+        if any(each[:1].numel() < FEW_VALUES for each in outputs.values() if each.ndim in (1, 2)):
+            outputs = outputs_of(model, example := sample)
+    with explained(f"The task {task.name} fails on this model's outputs ({listing(outputs)})"):
+        task = task.prepared(outputs, batch := Batch.of(example))
+        if not (counted := task.counted(outputs)):
+            raise PrunelabError(f"The task {task.name} finds nothing to keep among the outputs {listing(outputs)}.")
+        task.divergence(outputs, outputs, batch).item()
+    scores = task.scores(outputs, batch)
+    classes = scores.shape[1] if scores is not None and scores.ndim == 2 else None
+    return Calling(task, signature, classes, [name for name in outputs if name not in counted])
+
+
+def require_one_pass(model: nn.Module) -> None:
+    """Refuse a model that generates, and a detector of torchvision's, which filters its own boxes."""
+    if is_huggingface(model):
+        require_no_generation(model, type(model).__name__)
+    if hasattr(type(model), "eager_outputs"):
+        raise _filters_boxes(model)
+
+
+def checked_outputs(model: nn.Module, inputs: Inputs, source: str) -> dict[str, Tensor]:
+    """The outputs, or a refusal that shows both the model's signature and the batch."""
+    batch = Batch.of(inputs)
+    parameters = list(inspect.signature(model.forward).parameters.values())
+    shown = [str(each.replace(annotation=each.empty)) for each in parameters]
+    both = f"Its forward takes ({listing(shown, MOST_PARAMETERS_SHOWN)}), and a batch gives ({describe(batch)})."
+    with explained(f"The batches of {source} do not fit the model", f"{both} {FORMS}"):
+        inspect.Signature(parameters).bind(*batch.args, **batch.kwargs)
+    shape = tuple(batch.tensors[0].shape[1:])
+    remedy = "Use data that the model was made for; --input-shape resizes images."
+    with (
+        explained(f"The model cannot run on the inputs of {source}, of shape {shape}", f"{both} {remedy}"),
+        evaluating(model),
+    ):
+        output = called(model, inputs.clone())
+    _require_tensors(model, output)
+    return named_outputs(output)
+
+
+def _require_tensors(model: nn.Module, output: Any) -> None:
+    others = [leaf for leaf in pytree.tree_leaves(output) if not isinstance(leaf, Tensor | int | float | str | None)]
+    if any("Cache" in type(each).__name__ for each in others) or any(
+        "past_key_values" in n for n in named_outputs(output)
+    ):
+        raise PrunelabError(
+            "The model returns a key-value cache, and prunelab does not prune generation. Switch it off."
+        )
+    if isinstance(output, list) and output and all(isinstance(each, Mapping) and "boxes" in each for each in output):
+        raise _filters_boxes(model)
+    if others or not named_outputs(output):
+        raise PrunelabError(
+            f"The model returned a {type(others[0] if others else output).__name__}. prunelab takes tensors, alone or "
+            "in tuples, lists and dicts."
+        )
+
+
+def _filters_boxes(model: nn.Module) -> PrunelabError:
+    parts = [name for name, child in model.named_children() if list(child.parameters())]
+    choice = f"its submodule `{parts[0]}`" if parts else "the part before that"
+    if parts[:2] == ["backbone", "head"]:
+        choice += ", or a module whose forward returns head(list(backbone(x).values()))"
+    return PrunelabError(
+        f"{type(model).__name__} filters its own boxes, and prunelab needs raw outputs. Pass {choice}."
+    )
+
+
+def _sample(feed: Feed) -> Batch:
+    (length,) = feed.preprocessing.shape or () if isinstance(feed.samples.store, TextStore) else (None,)
+    with torch.random.fork_rng([]):
+        few = feed.over(feed.samples.limited(SAMPLES, seed=0)).at_one_size(length)
+        return Batch.of(few.take(torch.arange(max(len(few), 2)) % len(few))[0])
+
+
+def _unasked(
+    model: nn.Module, manifest: Manifest, data: Data, example: Inputs, outputs: Outputs, changes: bool
+) -> Task:
+    usual = usual_task(model, outputs)
+    if manifest.task:
+        # A task of the user's own is code, which an artifact does not hold.
+        return usual if usual.name == manifest.task else TASKS.get(manifest.task, Match())
+    if len(outputs) == 1 and (score := OneScore.of(model, example)):
+        is_binary = data.labelled or manifest.classes or (score.is_probability and not _has_labels(data))
+        return Classify() if is_binary else Match()
+    is_only_read = not changes and head_of(model) is None and "logits" in outputs and outputs["logits"].ndim == 2
+    return Classify() if is_only_read else usual
+
+
+def _has_labels(data: Data) -> bool:
+    return isinstance(data.main.store, BatchStore) and data.main.store.has_labels
+
+
+def _signature(model: nn.Module, manifest: Manifest, sample: Batch) -> Signature:
+    """A model that has been measured keeps its sizes, so that its figures still compare."""
+    new, old = Signature.of(model, sample), manifest.signature
+    return old if old and manifest.provenance and list(old.tensors) == list(new.tensors) else new

@@ -1,0 +1,37 @@
+"""`metric=` and `val_metric=`: the user's own measure of a model."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from prunelab.errors import PrunelabError, explained
+from prunelab.pipeline.subject import Subject
+from prunelab.structure.running import clone, device_of
+from prunelab.structure.scores import detach_class_scores
+from prunelab.targets.shipped import Shipped
+
+Metric: TypeAlias = Callable[[nn.Module], Any]
+
+
+def bound_metric(metric: Metric | None, subject: Subject, name: str) -> Callable[[nn.Module], float] | None:
+    """The metric gets a copy in eval mode, on the device of the user's own model, or else the int8 export."""
+    if metric is None:
+        return None
+    if not callable(metric):
+        raise PrunelabError(f"{name}= is a function from a model to a number, not {metric!r}.")
+
+    def measured(model: nn.Module) -> float:
+        given = model.as_raw() if isinstance(model, Shipped) else clone(model).to(device_of(subject.given.model))
+        detach_class_scores(given)
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng([]),
+            explained(f"{name} failed", "It takes a model, and returns a number."),
+        ):
+            value = float(metric(given.eval()))
+        return -math.inf if math.isnan(value) else value
+
+    return measured

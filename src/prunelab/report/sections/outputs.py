@@ -1,0 +1,64 @@
+"""One artifact's own figures: its task's, its user's metric, each output's error, and pictures of the outputs."""
+
+import base64
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from prunelab.artifact import Manifest
+from prunelab.figure_titles import title_of
+from prunelab.report.figures import Charts, Figure
+from prunelab.report.section import Section
+from prunelab.report.tables import Column, Table, Value
+
+LARGEST_PICTURE = 1024
+
+
+def answer(manifest: Manifest) -> str:
+    """In the place of one about accuracy."""
+    summary = manifest.measurements
+    errors = [each for each in (summary.get("fidelity") or {}).values() if each is not None]
+    text = f"{manifest.base.name}: {summary['method']} leaves {summary['flops_reduction_pct']:.1f}% fewer FLOPs."
+    for title, before, after in _paired(summary)[:1]:
+        text += f" {title} goes from {before:.4g} to {after:.4g}."
+    text += f" The outputs differ from the original's by at most {max(errors):.1%}." if errors else ""
+    return text + (
+        f" It runs at {summary['speedup']:.2f}x the speed in ONNX Runtime." if summary.get("speedup") else ""
+    )
+
+
+def outputs(manifest: Manifest, charts: Charts) -> Iterator[Section]:
+    summary, items = manifest.measurements, list[Table | Figure]()
+    if "pruned" not in summary:
+        return
+    rows: list[list[Value]] = [list(row) for row in _paired(summary)]
+    rows += [[title_of(name), None, value] for name, value in (summary.get("likeness") or {}).items()]
+    if rows:
+        columns = [Column("Figure"), Column("Original", ".4g"), Column("Pruned", ".4g")]
+        items.append(Table.of("figures", f"For the task {summary.get('task')}, on held-out inputs.", columns, rows))
+    if errors := summary.get("fidelity"):
+        rows = [[name, None if error is None else 100 * error] for name, error in errors.items()]
+        caption = "The norm of each output's change, over the norm of the original's output."
+        items.append(Table.of("fidelity", caption, [Column("Output"), Column("Relative error (%)", ".3g")], rows))
+    if manifest.examples:
+        pictures = [{title.capitalize(): _decoded(png) for title, png in each.items()} for each in manifest.examples]
+        items.append(charts.pictures("examples", "Held-out inputs, and what each model makes of them.", pictures))
+    if items:
+        yield Section("Outputs", items)
+
+
+def _paired(summary: dict[str, Any]) -> list[tuple[str, float, float]]:
+    before, after = (
+        {"metric": each.get("metric")} | each.get("figures", {}) for each in (summary["original"], summary["pruned"])
+    )
+    return [(title_of(key), before[key], after[key]) for key in after if None not in (before.get(key), after[key])]
+
+
+def _decoded(png: str) -> np.ndarray:
+    with Image.open(io.BytesIO(base64.b64decode(png)), formats=["PNG"]) as picture:
+        if max(picture.size) > LARGEST_PICTURE:
+            raise ValueError(f"an example has {picture.width} x {picture.height} pixels")
+        return np.asarray(picture.convert("RGB"))

@@ -1,0 +1,59 @@
+"""Embeddings, whose directions matter and whose lengths do not."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from prunelab.data.batch import Batch
+from prunelab.structure.outputs import Outputs
+from prunelab.tasks.task import Task, real_entries
+
+# Of an output with a vector at each token or pixel, those count this much beside their mean.
+POSITION_WEIGHT = 0.25
+
+
+class Embed(Task):
+    """One minus the cosine, for each floating-point output. Vectors at several positions are also pooled."""
+
+    name, tolerance = "embed", 0.01
+
+    def divergence(self, student: Outputs, teacher: Outputs, batch: Batch) -> Tensor:
+        pairs = zip(self._vectors(student, batch), self._vectors(teacher, batch), strict=True)
+        # Half the squared distance of unit vectors is one minus their cosine, and loses no digits near zero.
+        terms = [
+            (weights * (normalize(a, dim=-1) - normalize(b, dim=-1)).square()).sum() for (a, weights), (b, _) in pairs
+        ]
+        return torch.stack(terms).sum() / (2 * len(batch))
+
+    def probe(self, outputs: Outputs, batch: Batch) -> Outputs:
+        """The gradient of a random direction's product with the unit vectors."""
+        leaves = {name: outputs[name].float().requires_grad_() for name in self.counted(outputs)}
+        with torch.enable_grad():
+            terms = [
+                (weights.sqrt() * torch.randn_like(vectors) * normalize(vectors, dim=-1)).sum()
+                for vectors, weights in self._vectors(leaves, batch)
+            ]
+            return dict(zip(leaves, torch.autograd.grad(torch.stack(terms).sum(), list(leaves.values())), strict=True))
+
+    def likeness(self, student: Outputs, teacher: Outputs, batch: Batch) -> dict[str, Tensor]:
+        return {"cosine": torch.cosine_similarity(self.embeddings(student, batch), self.embeddings(teacher, batch))}
+
+    def embeddings(self, outputs: Outputs, batch: Batch) -> Tensor:
+        """(inputs, features): the first output, as a mean over its tokens or pixels if it has any."""
+        return next(self._vectors(outputs, batch))[0]
+
+    def _vectors(self, outputs: Outputs, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+        """Sets of vectors along the last axis, each with weights that add up to its share of one input's divergence."""
+        names = self.counted(outputs)
+        share = outputs[names[0]].new_tensor(1 / len(names), dtype=torch.float32)
+        for output in (outputs[name].float() for name in names):
+            if output.ndim < 3:
+                yield output.reshape(len(batch), -1), share
+                continue
+            # (inputs, positions, features)
+            vectors, real = (x if x.ndim == 3 else x.flatten(2).mT for x in (output, real_entries(output, batch)))
+            weights = real[..., :1] / real[..., :1].sum(1, keepdim=True).clamp(min=1)
+            yield (vectors * weights).sum(1), share
+            yield vectors, POSITION_WEIGHT * share * weights

@@ -1,0 +1,81 @@
+"""Outputs of any meaning, which are to stay near the original's."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from prunelab.data.batch import Batch
+from prunelab.structure.outputs import Outputs
+from prunelab.tasks.detections import Detections
+from prunelab.tasks.task import Task, real_entries
+
+
+@dataclass(frozen=True)
+class Match(Task):
+    """The squared error over the output's variance, as a mean over the floating-point outputs, or over `only` some.
+
+    A detector's outputs count most where it detects something.
+    """
+
+    name = "match"
+    only: tuple[str, ...] = ()
+    variances: dict[str, float] = field(default_factory=dict, repr=False)
+
+    def counted(self, outputs: Outputs) -> list[str]:
+        return [name for name in super().counted(outputs) if name in self.only or not self.only]
+
+    def prepared(self, outputs: Outputs, batch: Batch) -> Self:
+        variances = {}
+        for name, weights in self._weights(outputs, batch).items():
+            values = outputs[name].float()
+            # A vector for each input varies about each entry's own mean.
+            axes = [0] if values.ndim == 2 and len(values) > 1 else list(range(values.ndim))
+            mean = (weights * values).sum(axes) / weights.sum(axes).clamp(min=1e-30)
+            variance, square = (float((weights * each.square()).sum()) for each in (values - mean, values))
+            variances[name] = max(variance, 1e-6 * square) or 1.0
+        return replace(self, variances=variances)
+
+    def divergence(self, student: Outputs, teacher: Outputs, batch: Batch) -> Tensor:
+        errors = [
+            (weights * (student[name].float() - teacher[name].float()).square()).sum() / self.variances.get(name, 1.0)
+            for name, weights in self._weights(teacher, batch).items()
+        ]
+        return torch.stack(errors).mean()
+
+    def probe(self, outputs: Outputs, batch: Batch) -> Outputs:
+        found = self._weights(outputs, batch)
+        return {
+            name: torch.randn_like(weights)
+            * (2 * len(batch) * weights / (len(found) * self.variances.get(name, 1.0))).sqrt()
+            for name, weights in found.items()
+        }
+
+    def scores(self, outputs: Outputs, batch: Batch) -> Tensor | None:
+        """Those of a classifier that has further outputs."""
+        return outputs["logits"] if "logits" in outputs and outputs["logits"].ndim == 2 else None
+
+    def figures(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        """Against labels that have the shape of the one output: each input's squared error, or a picture's PSNR."""
+        (name, *others), labels = self.counted(outputs), batch.labels
+        if others or not isinstance(labels, Tensor) or labels.shape != outputs[name].shape:
+            return {}
+        real = real_entries(outputs[name], batch).reshape(len(batch), -1)
+        errors = ((outputs[name].float() - labels).square().reshape(len(batch), -1) * real).sum(1) / real.sum(1)
+        is_picture = labels.ndim == 4 and labels.min() >= 0 and labels.max() <= 1
+        return {"psnr": -10 * errors.clamp(min=1e-12).log10()} if is_picture else {"squared_error": errors}
+
+    def likeness(self, student: Outputs, teacher: Outputs, batch: Batch) -> dict[str, Tensor]:
+        before, after = Detections.among(teacher), Detections.among(student)
+        return {"boxes_found": before.found_in(after)} if before and after and before.has_places else {}
+
+    def _weights(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        """For each output, how much each entry counts. Each tensor adds up to 1."""
+        detections, found = Detections.among(outputs), {}
+        for name in self.counted(outputs):
+            weights = real_entries(outputs[name], batch)
+            if detections and name in detections.names:
+                weights = weights * detections.emphasis()[..., None]
+            found[name] = weights / weights.sum().clamp(min=1e-30)
+        return found
