@@ -44,3 +44,11 @@ def test_a_head_that_has_been_trained_since_is_kept():
         artifact.model.fc.bias += 1
     result = prunelab.train(artifact, data, test=data, steps=0)
     assert torch.equal(result.model.fc.weight, artifact.model.fc.weight)
+
+
+@pytest.mark.parametrize(("training", "stay"), [({}, True), ({"lr": 1e-3}, False)])
+def test_a_short_run_keeps_the_statistics_that_the_head_was_fitted_to(training, stay):
+    artifact = opened(data := colours(3))
+    tuned = prunelab.train(artifact, data, test=data, steps=3, training=training | {"keep_best": False}).model
+    assert tuned.bn1.running_mean.equal(artifact.model.bn1.running_mean) == stay
+    assert not tuned.bn1.weight.equal(artifact.model.bn1.weight)

@@ -20,9 +20,13 @@ from prunelab.pipeline.resuming import Checkpoints
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import PreprocessingLike, Subject
+from prunelab.training.batchnorm import FrozenStatistics
 from prunelab.training.keep_best import Validation
 
 DEFAULT_EPOCHS = 10
+# A new head is fitted to the features that the published BatchNorm statistics give. A batch's own statistics change
+# those features, and a run of up to so many steps does not make up for that.
+MOST_FROZEN_STEPS = 1000
 
 
 def train(
@@ -79,10 +83,14 @@ def train(
         if not fresh:
             subject.warn_if_test_samples_may_be_known()
         with checkpoints.kept_for(subject, trainer, subject.feed(splits.val), "train", seed, history, fresh):
+            is_short = trainer.allowed <= MOST_FROZEN_STEPS and not schedule.chosen & {"lr", "optimizer"}
+            frozen = [FrozenStatistics(subject.model)] if subject.has_new_head and is_short else []
             if subject.has_new_head:
                 fit_head(subject.model, feed, seed)
             validation = Validation(subject.feed(splits.val))
-            trainer.fit(subject.model, trainer.allowed, hooks=hooks, keep_zeros=not fresh, validation=validation)
+            trainer.fit(
+                subject.model, trainer.allowed, hooks=[*frozen, *hooks], keep_zeros=not fresh, validation=validation
+            )
         seconds = time.perf_counter() - started + trainer.journal.earlier_seconds
 
         measurement = benchmarks.added_to(subject.measure(subject.model, tested), subject.model)

@@ -5,6 +5,7 @@ from torch import nn
 from prunelab.data import Feed
 from prunelab.data.batch import called
 from prunelab.structure.running import channels_last, evaluating
+from prunelab.training.hooks import Hook
 
 # Normalising by a small batch's own statistics would add noise to every later layer's estimate.
 SMALLEST_BATCH = 32
@@ -31,3 +32,14 @@ def reestimate_batchnorm(model: nn.Module, feed: Feed) -> None:
         finally:
             for norm, momentum in zip(norms, momenta, strict=True):
                 norm.momentum = momentum
+
+
+class FrozenStatistics(Hook):
+    """Keeps BatchNorm on its stored statistics while the model trains."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._norms = batch_norms(model)
+
+    def before_step(self, step: int) -> None:
+        for norm in self._norms:
+            norm.training = False
