@@ -12,6 +12,7 @@ import timm
 from PIL import Image
 
 import prunelab
+from tests.any_models import review_model, reviews
 from tests.packets import ethernet, udp, write_capture
 
 ROOT = Path(__file__).parent.parent
@@ -61,6 +62,30 @@ def test_photos(follow, monkeypatch):
     rows = [line.split(",") for line in Path("classes.csv").read_text().splitlines()[1:]]
     assert [label for _, label, _, _ in rows] == ["green"] * 20 + ["red"] * 20
     assert Path("small.onnx").exists()
+
+
+@pytest.mark.slow
+def test_text(follow, simulated):
+    texts, labels = reviews()
+    Path("texts.txt").write_text("\n".join(texts[:300]))
+    Path("reviews.csv").write_text(
+        "text,label\n" + "".join(f"{a},{b}\n" for a, b in zip(texts[300:], labels[300:], strict=True))
+    )
+    published = review_model(Path("published"))
+    names = follow(
+        "docs/guides/text.md",
+        [("distilbert/distilbert-base-uncased-finetuned-sst-2-english", str(published)), ("=50%", "=70%")],
+    )
+    assert [each["label"] for each in names["answers"]] == ["POSITIVE", "NEGATIVE"]
+    assert len(Path("classes.csv").read_text().splitlines()) == 301
+
+
+@pytest.mark.slow
+def test_own_model(follow):
+    result = follow("docs/guides/own-model.md")["result"]
+    assert (result.original.metric - result.pruned.metric < 0.6, result.flops_reduction_pct > 40) == (True, True)
+    inputs = {"noisy": np.zeros((3, 1, 9, 30), np.float32), "level": np.zeros(3, np.float32)}
+    assert onnxruntime.InferenceSession("small.onnx").run(None, inputs)[0].shape == (3, 1, 9, 30)
 
 
 def test_packets(follow):
