@@ -17,7 +17,8 @@ from prunelab.pipeline.checks import require_class_labels
 from prunelab.pipeline.comparing import with_nearness
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.runtime import require_at_least, runtime
-from prunelab.pipeline.subject import PreprocessingLike, Subject
+from prunelab.pipeline.settling import PreprocessingLike
+from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.timing import warn_if_busy
 from prunelab.pipeline.user_metric import Metric, bound_metric
 from prunelab.targets.onnx_runtime.target import OnnxRuntime

@@ -28,7 +28,8 @@ from prunelab.pipeline.checks import require_class_list
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.runtime import require_at_least, runtime
-from prunelab.pipeline.subject import PreprocessingLike, Subject
+from prunelab.pipeline.settling import PreprocessingLike
+from prunelab.pipeline.subject import Subject
 from prunelab.scratch import scratch_folder
 from prunelab.structure.outputs import named_outputs
 from prunelab.targets.c.chain import chain_of

@@ -19,7 +19,8 @@ from prunelab.pipeline.results import TrainResult, finished, has_collapsed
 from prunelab.pipeline.resuming import Checkpoints
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.schedule import Schedule
-from prunelab.pipeline.subject import PreprocessingLike, Subject
+from prunelab.pipeline.settling import PreprocessingLike
+from prunelab.pipeline.subject import Subject
 from prunelab.training.batchnorm import FrozenStatistics
 from prunelab.training.keep_best import Validation
 

@@ -16,7 +16,8 @@ from prunelab.pipeline.calling import require_one_pass
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.runtime import runtime
-from prunelab.pipeline.subject import PreprocessingLike, Subject
+from prunelab.pipeline.settling import PreprocessingLike
+from prunelab.pipeline.subject import Subject
 from prunelab.structure.blocks import BlockMap, find_blocks
 from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.cost import count_params, flops_by_module

@@ -1,58 +1,50 @@
 """A model with its data: the splits, and measuring on them."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import torch
 from torch import nn
 
 from prunelab.artifact import Artifact, Manifest
-from prunelab.artifact.lineage import NEW_HEAD, RETURNED, UNTRAINED, sum_of_weights
+from prunelab.artifact.lineage import NEW_HEAD, UNTRAINED, sum_of_weights
 from prunelab.console import note, warn
 from prunelab.data import (
-    ArrayPreprocessing,
     Data,
     Feed,
-    Preprocessing,
     Samples,
     SplitRecord,
     Splits,
     split,
 )
 from prunelab.data.batch import Batch
-from prunelab.data.batch_stores import BatchStore
-from prunelab.data.dataset import class_key
 from prunelab.data.image_files import FolderStore
 from prunelab.data.signature import Signature
 from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
 from prunelab.data.tables.leaks import warn_of_giveaways, warn_of_small_classes
 from prunelab.data.tables.scaling import TablePreprocessing
-from prunelab.data.texts import TextStore, texts_for
+from prunelab.data.texts import texts_for
 from prunelab.data.tokenising import TextPreprocessing
-from prunelab.errors import PrunelabError, listing, unknown, validated
+from prunelab.errors import PrunelabError, listing
 from prunelab.evaluation import Measurement, measure
 from prunelab.evaluation.measurement import predictions
-from prunelab.models import ModelSpec, recognise
+from prunelab.models import recognise
 from prunelab.models.checkpoints import require_finite
-from prunelab.models.huggingface import class_names, is_huggingface, tokenizer_files
+from prunelab.models.huggingface import is_huggingface
 from prunelab.models.recognition import recognise_huggingface
 from prunelab.pipeline.calling import examine
-from prunelab.pipeline.checks import Use, require_binary, require_class_list, require_classes, require_fit
+from prunelab.pipeline.checks import Use, require_fit
 from prunelab.pipeline.gathering import ModelLike
-from prunelab.pipeline.opening import fitted, load_model
+from prunelab.pipeline.opening import load_model
+from prunelab.pipeline.settling import PreprocessingLike, classified, updated, with_preprocessing, wrapped
 from prunelab.structure.running import infer
-from prunelab.structure.scores import attached_score
 from prunelab.structure.unwrapping import plain_copy
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.deployed_call import deploy
-from prunelab.tasks import Classify, Embed, Task
+from prunelab.tasks import Embed, Task
 from prunelab.tasks.registry import find_task
-
-# The last is for a tokeniser of `transformers`.
-PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit"] | Any
 
 
 @dataclass(frozen=True)
@@ -91,10 +83,10 @@ class Subject:
         if isinstance(model, str | PathLike):
             model = load_model(model, data, seed=seed, new_head=new_head, task=asked)
         bare = isinstance(model, nn.Module)
-        artifact = _wrapped(model, data, preprocessing) if isinstance(model, nn.Module) else model
+        artifact = wrapped(model, data, preprocessing) if isinstance(model, nn.Module) else model
         if not isinstance(artifact, Artifact):
             raise PrunelabError(f"A model is an nn.Module, an Artifact or a name, not a {type(model).__name__}.")
-        artifact, module = _with_preprocessing(artifact, data, preprocessing, seed), plain_copy(artifact.model)
+        artifact, module = with_preprocessing(artifact, data, preprocessing, seed), plain_copy(artifact.model)
         modes = {name: each.training for name, each in module.named_modules()}
         require_fit(artifact, replace(data, val=None, test=None), has_one_shape=not artifact.manifest.signature)
         require_finite(module.to(device).eval())
@@ -116,16 +108,14 @@ class Subject:
             data = texts_for(data, texts, apart=isinstance(found.task, Embed))
         fields: dict[str, Any] = {"task": None}
         if found.classes:
-            data, fields["classes"] = _classified(artifact, module, data, found.task, found.classes)
+            data, fields["classes"] = classified(artifact, module, data, found.task, found.classes)
         if found.signature:
             fields |= {"task": found.task.name, "signature": found.signature}
         elif artifact.manifest.signature or (artifact.manifest.base.config and not bare):
             # Its exports keep the names that Hugging Face gave its input and its output.
             example = Batch.of(Feed(data.main, artifact.preprocessing, device).example())
             fields["signature"] = artifact.manifest.signature or Signature.of(module, example)
-        subject = cls(
-            _updated(artifact, fields), module, data, device, bare, modes, found.task, found.classes, is_plain
-        )
+        subject = cls(updated(artifact, fields), module, data, device, bare, modes, found.task, found.classes, is_plain)
         return subject._labelled_by_the_model() if is_plain and not data.labelled and use == "change" else subject
 
     def _labelled_by_the_model(self) -> "Subject":
@@ -177,7 +167,7 @@ class Subject:
             and list(own.tensors) == list(its.tensors)
             and self.data.kind in ("tensors", "text")
         )
-        return replace(self, given=_updated(self.given, {"signature": its})) if is_alike else self
+        return replace(self, given=updated(self.given, {"signature": its})) if is_alike else self
 
     def takes_inputs_like(self, other: "Subject") -> bool:
         apart = {"columns", "shape"} if self.data.kind in ("tensors", "text") else None
@@ -278,64 +268,3 @@ class Subject:
                 note(everything)
             return self.data.main
         return split(self.data, record).test
-
-
-def _with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) -> Artifact:
-    if isinstance(given, str):
-        if given != "fit":
-            raise unknown("preprocessing", given, ["fit"])
-        artifact, given = _updated(artifact, fitted(data.labelled_as(artifact.manifest.classes), seed)), None
-    elif isinstance(given, Mapping):
-        given = validated(ArrayPreprocessing, given, "preprocessing")
-    elif hasattr(given, "model_input_names"):
-        base = artifact.manifest.base.model_copy(update={"processors": tokenizer_files(given)})
-        artifact, given = (
-            _updated(artifact, {"base": base}),
-            TextPreprocessing.of(given, getattr(artifact.model, "config", None)),
-        )
-    chosen = artifact.preprocessing if given is None else given
-    if chosen.shape is None:
-        chosen = chosen.model_copy(update={"shape": data.main.store.shape()})
-    if isinstance(store := data.main.store, TextStore) and isinstance(chosen, TextPreprocessing):
-        chosen = chosen.model_copy(update={"columns": store.columns or chosen.columns})
-    return _updated(artifact, {"preprocessing": chosen})
-
-
-def _classified(
-    artifact: Artifact, model: nn.Module, data: Data, task: Task, count: int
-) -> tuple[Data, tuple[str, ...] | None]:
-    """The data with the model's class numbers, and the names of its `count` classes if any are known."""
-    known, store = artifact.manifest.classes, data.main.store
-    if isinstance(task, Classify) and not data.labelled and isinstance(store, BatchStore) and store.has_labels:
-        raise PrunelabError(f"{data.no_classes} If the model is not a classifier, name the task match.")
-    if attached_score(model):
-        require_binary(data, known)
-    # A folder may name the same classes in another way, as by WordNet's numbers.
-    if known and artifact.manifest.base.config and not artifact.manifest.provenance and data.kind != "text":
-        known = known if not data.classes or set(map(class_key, data.classes)) & set(map(class_key, known)) else None
-    require_class_list(known, count)
-    data = data.labelled_as(known)
-    require_classes(data, count, are_named=known is not None)
-    # Beside unlabelled inputs, a test set's names need not cover the model's classes.
-    return data, known or (data.classes if len(data.classes or ()) == count else None)
-
-
-def _updated(artifact: Artifact, fields: dict[str, Any]) -> Artifact:
-    return replace(artifact, manifest=artifact.manifest.model_copy(update=fields))
-
-
-def _wrapped(model: nn.Module, data: Data, preprocessing: PreprocessingLike | None) -> Artifact:
-    if preprocessing is None and data.kind not in ("tensors", "text"):
-        raise PrunelabError(
-            f"A bare module does not say how {data.source} should be scaled, and a guess would cost accuracy. "
-            "Pass preprocessing=prunelab.ArrayPreprocessing(mean=..., std=...), preprocessing='fit' to take it from "
-            "the training split, or an Artifact."
-        )
-    unscaled = ArrayPreprocessing()
-    if model in RETURNED:
-        manifest = RETURNED[model].with_quantization(None)
-        is_text = manifest.preprocessing.kind == "text"
-        return Artifact(model, manifest if is_text else manifest.model_copy(update={"preprocessing": unscaled}))
-    base = ModelSpec(name=type(model).__name__, custom=True)
-    classes = class_names(model) if data.kind == "text" else None
-    return Artifact(model, Manifest(base=base, preprocessing=unscaled, classes=classes), trained=False)

@@ -12,7 +12,8 @@ from prunelab.artifact import Artifact
 from prunelab.artifact.lineage import RETURNED
 from prunelab.data import Data
 from prunelab.errors import PrunelabError
-from prunelab.pipeline.subject import PreprocessingLike, Subject
+from prunelab.pipeline.settling import PreprocessingLike
+from prunelab.pipeline.subject import Subject
 from prunelab.structure.tensors import weights_digest
 
 

@@ -1,0 +1,99 @@
+"""What a finished job comes to: its comparison with the original, its budget and its record."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from prunelab.artifact import Manifest
+from prunelab.evaluation import Comparison, Measurement
+from prunelab.methods import Job
+from prunelab.pipeline.comparing import Comparer
+from prunelab.pipeline.request import Request
+from prunelab.pipeline.results import has_collapsed
+from prunelab.pipeline.timing import Race, warn_of_speed
+from prunelab.structure.cost import Cost
+from prunelab.structure.weights import count_nonzero_weights, prunable_weights
+from prunelab.targets.registry import as_shipped
+from prunelab.targets.target import TimedTarget
+
+MOST_STORED_EVENTS = 50
+
+
+def compared(
+    comparer: Comparer,
+    job: Job,
+    request: Request,
+    timer: TimedTarget | None,
+    manifest: Manifest,
+    known: Measurement | None,
+) -> tuple[Comparison, Manifest, str, Race | None]:
+    """Accuracy and time are both those of the final export."""
+    export = job.deployed_result(job.model, job.quantization) if timer or job.quantization else None
+    shipped = as_shipped(job.model, export) if export else job.model
+    comparison, manifest, compared_with = comparer.compare(job.model, shipped, manifest, known)
+    if scales := job.quantization:
+        layers = len(prunable_weights(job.model))
+        integer, stored = len(scales.integer_layers), len(scales.weights)
+        job.details["int8"] = {"integer": integer, "weights_only": stored - integer, "float32": max(layers - stored, 0)}
+    if timer is None or export is None:
+        return comparison, manifest, compared_with, None
+    race = Race.run(timer, job.deployed_original, export, request.latency_limits)
+    warn_of_speed(race, request.latency_limits, job)
+    comparison = comparer.with_times(comparison, compared_with, race, timer)
+    if comparison.speedup is None:
+        job.details["speedup_over_given"] = race.speedup
+    return comparison, manifest, compared_with, race
+
+
+def outcome_of(request: Request, job: Job, pruned: Measurement, race: Race | None, seconds: float) -> dict[str, Any]:
+    method, cost, limits = request.method.name, Cost(pruned.flops, pruned.params), request.latency_limits
+    budget = job.budget.report(
+        cost, count_nonzero_weights(job.model), job.measured | (race.sizes(limits) if race and limits else {})
+    )
+    over = [kind for kind, ceiling in budget["ceilings"].items() if budget["achieved"][kind] > ceiling]
+    if any(not kind.startswith("latency") for kind in over):
+        raise RuntimeError(f"{method} ended over its budget: {budget}")
+    if race and limits:
+        budget["met"] = race.meets(limits)
+    return {
+        "method": method,
+        "task": job.task.name,
+        "target": job.target.name,
+        "precision": job.precision,
+        "budget": budget,
+        "steps": job.trainer.spent,
+        "seconds": seconds,
+        "collapsed": has_collapsed(job.trainer.diverged, pruned),
+        "details": job.details,
+    }
+
+
+def record_of(request: Request, job: Job) -> dict[str, Any]:
+    return {
+        "command": "prune",
+        "method": request.method.name,
+        "task": job.task.name,
+        "options": request.options.model_dump(mode="json"),
+        "keep": [each.text for each in job.budget.limits],
+        "max_drop": request.max_drop,
+        "protect": job.protect,
+        "round_to": None if job.fast_widths else job.round_to,
+        "target": job.target.name,
+        "precision": job.precision,
+        "recovery": request.recovery,
+        "seed": job.seed,
+        "steps": job.trainer.spent,
+        "training": asdict(job.trainer.recipe),
+    }
+
+
+def abridged(details: dict[str, Any]) -> dict[str, Any]:
+    """For the artifact, which an event for every step would make larger than the dense model."""
+    events = details.get("events", ())
+    if len(events) <= MOST_STORED_EVENTS:
+        return details
+    return details | {
+        "events": events[:: -math.ceil(len(events) / MOST_STORED_EVENTS)][::-1],
+        "event_count": len(events),
+        "recovered_total": sum(event["recovered"] for event in events),
+    }

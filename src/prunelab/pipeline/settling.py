@@ -1,0 +1,90 @@
+"""Settling what a model's manifest leaves open, from its data: the preprocessing and the classes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias
+
+from torch import nn
+
+from prunelab.artifact import Artifact, Manifest
+from prunelab.artifact.lineage import RETURNED
+from prunelab.data import (
+    ArrayPreprocessing,
+    Data,
+    Preprocessing,
+)
+from prunelab.data.batch_stores import BatchStore
+from prunelab.data.dataset import class_key
+from prunelab.data.texts import TextStore
+from prunelab.data.tokenising import TextPreprocessing
+from prunelab.errors import PrunelabError, unknown, validated
+from prunelab.models import ModelSpec
+from prunelab.models.huggingface import class_names, tokenizer_files
+from prunelab.pipeline.checks import require_binary, require_class_list, require_classes
+from prunelab.pipeline.opening import fitted
+from prunelab.structure.scores import attached_score
+from prunelab.tasks import Classify, Task
+
+# The last is for a tokeniser of `transformers`.
+PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit"] | Any
+
+
+def with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) -> Artifact:
+    if isinstance(given, str):
+        if given != "fit":
+            raise unknown("preprocessing", given, ["fit"])
+        artifact, given = updated(artifact, fitted(data.labelled_as(artifact.manifest.classes), seed)), None
+    elif isinstance(given, Mapping):
+        given = validated(ArrayPreprocessing, given, "preprocessing")
+    elif hasattr(given, "model_input_names"):
+        base = artifact.manifest.base.model_copy(update={"processors": tokenizer_files(given)})
+        artifact, given = (
+            updated(artifact, {"base": base}),
+            TextPreprocessing.of(given, getattr(artifact.model, "config", None)),
+        )
+    chosen = artifact.preprocessing if given is None else given
+    if chosen.shape is None:
+        chosen = chosen.model_copy(update={"shape": data.main.store.shape()})
+    if isinstance(store := data.main.store, TextStore) and isinstance(chosen, TextPreprocessing):
+        chosen = chosen.model_copy(update={"columns": store.columns or chosen.columns})
+    return updated(artifact, {"preprocessing": chosen})
+
+
+def classified(
+    artifact: Artifact, model: nn.Module, data: Data, task: Task, count: int
+) -> tuple[Data, tuple[str, ...] | None]:
+    """The data with the model's class numbers, and the names of its `count` classes if any are known."""
+    known, store = artifact.manifest.classes, data.main.store
+    if isinstance(task, Classify) and not data.labelled and isinstance(store, BatchStore) and store.has_labels:
+        raise PrunelabError(f"{data.no_classes} If the model is not a classifier, name the task match.")
+    if attached_score(model):
+        require_binary(data, known)
+    # A folder may name the same classes in another way, as by WordNet's numbers.
+    if known and artifact.manifest.base.config and not artifact.manifest.provenance and data.kind != "text":
+        known = known if not data.classes or set(map(class_key, data.classes)) & set(map(class_key, known)) else None
+    require_class_list(known, count)
+    data = data.labelled_as(known)
+    require_classes(data, count, are_named=known is not None)
+    # Beside unlabelled inputs, a test set's names need not cover the model's classes.
+    return data, known or (data.classes if len(data.classes or ()) == count else None)
+
+
+def updated(artifact: Artifact, fields: dict[str, Any]) -> Artifact:
+    return replace(artifact, manifest=artifact.manifest.model_copy(update=fields))
+
+
+def wrapped(model: nn.Module, data: Data, preprocessing: PreprocessingLike | None) -> Artifact:
+    if preprocessing is None and data.kind not in ("tensors", "text"):
+        raise PrunelabError(
+            f"A bare module does not say how {data.source} should be scaled, and a guess would cost accuracy. "
+            "Pass preprocessing=prunelab.ArrayPreprocessing(mean=..., std=...), preprocessing='fit' to take it from "
+            "the training split, or an Artifact."
+        )
+    unscaled = ArrayPreprocessing()
+    if model in RETURNED:
+        manifest = RETURNED[model].with_quantization(None)
+        is_text = manifest.preprocessing.kind == "text"
+        return Artifact(model, manifest if is_text else manifest.model_copy(update={"preprocessing": unscaled}))
+    base = ModelSpec(name=type(model).__name__, custom=True)
+    classes = class_names(model) if data.kind == "text" else None
+    return Artifact(model, Manifest(base=base, preprocessing=unscaled, classes=classes), trained=False)
