@@ -9,7 +9,7 @@ from prunelab.cli import demo, evaluate, export, inspect, methods, predict, prun
 from prunelab.cli.command import command
 
 app = typer.Typer(
-    help="Make a trained PyTorch classifier smaller and faster, and measure what that cost.",
+    help="Make a trained PyTorch model smaller and faster, and measure what that cost.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

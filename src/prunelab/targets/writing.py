@@ -59,7 +59,7 @@ def _checked(deployed: Deployed, kind: str, path: Path, inputs: Inputs) -> Runne
     if rounds := deployed.quantization is not None and kind == "onnx":
         checked = runner_of(without_rounding(onnx.load(path)))
     # Batches of sizes other than the traced one.
-    trials: list[list[Inputs]] = [[inputs[:1], inputs[1:]], *([each] for each in deployed.other_sizes)]
+    trials = [[inputs[:1], inputs[1:]], *(list[Inputs]([each]) for each in deployed.other_sizes)]
     for parts in trials:
         with explained("The export does not run, so nothing was written"):
             found = [_tensors(checked(part.clone())) for part in parts]
