@@ -18,6 +18,7 @@ from prunelab.console import silenced
 from prunelab.data.batch import Batch, Inputs
 from prunelab.errors import PrunelabError, first_line
 from prunelab.structure.backends import exportable
+from prunelab.structure.frozen_norms import as_batch_norm
 from prunelab.structure.outputs import named_outputs
 from prunelab.structure.running import evaluating
 
@@ -86,7 +87,7 @@ def exported_program(model: nn.Module, example: Inputs, free: FreeAxes = ()) -> 
     batch, shapes, kinds = Batch.of(example).clone(), torch.export.ShapesCollection(), torch.export.Dim
     for tensor, axes in zip(batch.tensors, free, strict=False):
         shapes[tensor] = {axis: kinds.AUTO if axis else kinds.DYNAMIC for axis in axes}
-    with silenced(), exportable():
+    with silenced(), exportable(), as_batch_norm(model):
         return torch.export.export(
             model, batch.args, dict(batch.kwargs), dynamic_shapes=shapes if free else None, strict=False
         )
