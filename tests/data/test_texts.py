@@ -63,3 +63,45 @@ def test_a_mistake_is_named(name, content, message, tmp_path):
     (tmp_path / name).write_text(content)
     with pytest.raises(prunelab.PrunelabError, match=message):
         prunelab.load_data(tmp_path / name, text="text")
+
+
+def texts_in(file, **options):
+    return [text for (text,) in prunelab.load_data(file, **options).main.store.texts]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["text"], *([f"good; {number}"] for number in range(9)), [""], ["a, b\nc"]],
+        [["text", "label"], *([f"good {number}", "0"] for number in range(9)), ['a "b"\tc', "1"]],
+    ],
+)
+def test_a_separator_in_a_text_is_not_the_files(rows, tmp_path):
+    with (tmp_path / "a.csv").open("w", newline="") as stream:
+        csv.writer(stream).writerows(rows)
+    assert texts_in(tmp_path / "a.csv", text="text") == [row[0] for row in rows[1:]]
+
+
+def test_a_txt_file_is_a_table_only_if_it_has_the_columns_named(tmp_path):
+    (tmp_path / "lines.txt").write_text("good, I think\nbad\n")
+    (tmp_path / "table.txt").write_text("Review\tstars\ngood\t1\nbad\t0\n")
+    assert texts_in(tmp_path / "lines.txt", text="review", label="stars") == ["good, I think", "bad"]
+    assert texts_in(tmp_path / "table.txt", text="review") == ["good", "bad"]
+
+
+def test_a_score_beside_one_text_is_no_label(tmp_path):
+    (tmp_path / "a.csv").write_text("text,score\ngood,-3\nbad,12\n")
+    assert not prunelab.load_data(tmp_path / "a.csv", text="text").main.store.has_labels
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", b'{"text": ["a", "b"]}', "line 1: text holds several"),
+        ("a.txt", "good\n".encode("utf-16-le"), "utf-16"),
+    ],
+)
+def test_what_is_no_text_is_refused(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(prunelab.PrunelabError, match=message):
+        texts_in(tmp_path / name, text="text")

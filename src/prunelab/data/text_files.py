@@ -1,5 +1,6 @@
 """Texts in a table, in JSON Lines, or in a .txt file with one on each line."""
 
+import csv
 import gzip
 import json
 import re
@@ -16,8 +17,10 @@ from prunelab.data.tables.table_file import TableFile
 from prunelab.data.texts import TextStore, text_data
 from prunelab.errors import PrunelabError, explained, listing
 
-JSON_LINES = (".jsonl", ".ndjson")
+JSON_LINES = (".jsonl", ".ndjson", ".json")
 USUAL_COLUMNS = (("text",), ("sentence",), ("sentence1", "sentence2"))
+# A header is among the first so many lines.
+HEADER_LINES = 10
 QUOTED_CELL = re.compile(r'"([^"]|"")*"')
 
 # The columns that were read, each row's number, and its cells in those columns.
@@ -34,8 +37,7 @@ def read_texts(path: Path, options: TableOptions, usual: tuple[str, ...] = (), l
         raise PrunelabError(f"--text names one column, or two for a pair, and not {len(options.text)}.")
     if given := [name for name in ("drop", "categorical", "undersample") if getattr(options, name)]:
         raise PrunelabError(f"--{given[0]} does not apply to texts.")
-    if suffix_of(path) == ".txt" and not (options.label or options.columns or len(options.text) > 1):
-        lines = _lines(path, options)
+    if suffix_of(path) == ".txt" and not _has_named_columns(lines := _lines(path, options), options):
         if blank := len(lines) - len(kept := [(n, line) for n, line in enumerate(lines, 1) if line.strip()]):
             warn(f"{path}: {blank:,} of {len(lines):,} lines are empty, and are left out.")
         return text_data(str(path), TextStore([(line,) for _, line in kept], np.array([n for n, _ in kept])), None)
@@ -52,25 +54,39 @@ def _lines(path: Path, options: TableOptions) -> list[str]:
         explained(f"Cannot read {path}", "Save it as UTF-8, or name its encoding with --encoding latin-1 or utf-16."),
         opener(path, "rt", encoding=options.encoding.replace("8", "8-sig")) as stream,
     ):
-        return [line.rstrip("\n") for line in stream]
+        lines = [line.rstrip("\n") for line in stream]
+        if any("\0" in line for line in lines[:HEADER_LINES]):
+            raise ValueError(f"it is not text in {options.encoding}")
+    return lines
+
+
+def _has_named_columns(lines: list[str], options: TableOptions) -> bool:
+    """The options may be meant for another file of the same command."""
+    named = {*options.text, *filter(None, [options.label])}
+    headers = (set(map(column_key, re.split(r'[\t,;|"]', line))) for line in lines[:HEADER_LINES])
+    return bool(options.columns or (named and any(named <= header for header in headers)))
 
 
 def _chosen(
     path: Path, keys: Sequence[str], options: TableOptions, usual: tuple[str, ...]
 ) -> tuple[tuple[str, ...], list[str]]:
     """The texts' columns, and those with the label's after them if there is one."""
-    label = options.label or ("score" if "score" in keys and "label" not in keys else "label")
     guesses = [usual, *USUAL_COLUMNS, tuple(keys) * (len(keys) == 1)]
     columns = options.text or next((each for each in guesses if each and set(each) <= set(keys)), ())
     if not columns or (missing := [key for key in (*columns, *filter(None, [options.label])) if key not in keys]):
         problem = f"has no column {listing(missing)}" if columns else "does not show which column holds the texts"
         raise PrunelabError(f"{path} {problem}. Its columns are {listing(keys, 12)}. Name the texts' with --text.")
+    # Beside a single text, a score is as often a count of votes.
+    label = options.label or ("score" if len(columns) == 2 and "label" not in keys else "label")
     return columns, [*columns, *[label] * (label in keys)]
 
 
 def _table_rows(path: Path, options: TableOptions, usual: tuple[str, ...]) -> Rows:
     is_typed = path.suffix.lower() in (".parquet", ".pq")
-    table = TableFile(path, options, quoted=is_typed or _is_quoted(_lines(path, options)))
+    lines = [] if is_typed else _lines(path, options)
+    if not options.label and options.has_header and (found := _lone_column(path, lines, options.text or usual)):
+        return found
+    table = TableFile(path, options, quoted=_is_quoted(lines))
     columns, wanted = _chosen(path, list(table.columns), options, usual)
     chunks = table.chunks([table.columns[key] for key in wanted])
     rows: list[Sequence[str | None]] = [
@@ -79,12 +95,26 @@ def _table_rows(path: Path, options: TableOptions, usual: tuple[str, ...]) -> Ro
     return columns, list(range(1, len(rows) + 1)), rows
 
 
+def _lone_column(path: Path, lines: list[str], named: tuple[str, ...]) -> Rows | None:
+    """A header of one name has no separator, and any in the texts would be taken for the file's."""
+    keys = [column_key(line.strip('" ')) for line in lines[:HEADER_LINES]]
+    names = [each[0] for each in (named, *USUAL_COLUMNS) if len(each) == 1]
+    start = next((number for number, key in enumerate(keys) if key in names), None)
+    if start is None or len(named) > 1 or any(re.search(r"[\t,;|]", line) for line in lines[:start]):
+        return None
+    with explained(f"Cannot read {path}", "Check its quotation marks."):
+        rows = csv.reader((f"{line}\n" for line in lines[start + 1 :]), delimiter="\x1f", strict=True)
+        texts: list[Sequence[str | None]] = [row for row in rows if row]
+    return ((keys[start],), list(range(1, len(texts) + 1)), texts) if texts else None
+
+
 def _is_quoted(lines: list[str]) -> bool:
     """Tab-separated text is often published without quoting, and a quotation mark in it is then part of the text."""
     rows = [line.split("\t") for line in lines if line.strip()]
     # The lines above the first with a tab are a title.
-    rows = rows[next((number for number, row in enumerate(rows) if len(row) > 1), len(rows)) :]
-    is_even = len({len(row) for row in rows}) == 1
+    title = next((number for number, row in enumerate(rows) if len(row) > 1), len(rows))
+    rows = rows[title:]
+    is_even = len({len(row) for row in rows}) == 1 and title < min(len(rows), HEADER_LINES)
     return not is_even or all(QUOTED_CELL.fullmatch(cell) for row in rows for cell in row if '"' in cell)
 
 
@@ -98,5 +128,10 @@ def _json_rows(path: Path, options: TableOptions, usual: tuple[str, ...]) -> Row
         raise PrunelabError(f"{path} is empty.")
     keys = list(dict.fromkeys(key for record in records.values() for key in record))
     columns, wanted = _chosen(path, keys, options, usual)
+    for number, record in records.items():
+        if nested := [key for key in wanted if isinstance(record.get(key), list | dict)]:
+            raise PrunelabError(
+                f"{path}, line {number}: {nested[0]} holds several values. Give one text, or one label."
+            )
     cells = ([record.get(key) for key in wanted] for record in records.values())
     return columns, list(records), [[None if cell is None else str(cell) for cell in row] for row in cells]
