@@ -211,3 +211,26 @@ def test_a_stored_text_artifact_gives_the_answers_that_it_gave():
     expected = json.loads((STORED / "expected.json").read_text())
     found = [[each.label, pytest.approx(each.confidence, abs=1e-5)] for each in prunelab.predict(STORED, TEXTS[:8])]
     assert found == expected
+
+
+def test_folders_with_other_names_do_not_rename_the_models_classes(tmp_path):
+    encoder("ViTForImageClassification", id2label={0: "dog", 1: "cat"}).save_pretrained(tmp_path / "vit")
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(tmp_path / "vit")
+    for name in ("cats", "dogs"):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        Image.new("RGB", (16, 16)).save(tmp_path / "photos" / name / "0.png")
+    with pytest.raises(PrunelabError, match="classes that the model does not know: cats, dogs"):
+        prunelab.evaluate(f"hf:{tmp_path / 'vit'}", tmp_path / "photos")
+
+
+def test_an_embedder_is_compared_with_its_original_without_the_head(published, cli, tmp_path):
+    (file := tmp_path / "texts.csv").write_text("\n".join(["text", *TEXTS[:40]]))
+    settings = {"task": "embed", "method": "magnitude", "keep": "flops=80%"}
+    folder = prunelab.prune(f"hf:{published}", file, **settings).save(tmp_path / "a")
+    assert 0.5 < cli.json("evaluate", folder, "--data", file, "--against", f"hf:{published}")["likeness"]["cosine"] < 1
+
+
+def test_a_tokeniser_makes_a_table_texts(published, tmp_path):
+    (file := tmp_path / "texts.csv").write_text("text,label\ngood a,1\nbad b,0\n")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(published)
+    assert prunelab.evaluate(model, file, preprocessing=tokenizer()).accuracy == 1

@@ -27,13 +27,14 @@ def evaluate(
     from prunelab.artifact import is_artifact
 
     dataset = splits.read(data, common.seed, *filter(None, [against, model]), labels_optional=True)
-    original = None
+    if against is not None and is_artifact(Path(model)) and against_weights is None:
+        # An artifact has its own weights, so --weights can only mean the original's.
+        against_weights, source = source.weights, replace(source, weights=None)
+    opened, original = source.open(model, dataset, common.seed, task=task), None
     if against is not None:
-        if is_artifact(Path(model)) and against_weights is None:
-            # An artifact has its own weights, so --weights can only mean the original's.
-            against_weights, source = source.weights, replace(source, weights=None)
-        original = replace(source, weights=against_weights).open(against, dataset, common.seed, task=task)
-    opened = source.open(model, dataset, common.seed, task=task)
+        # An embedder may have been made by leaving off the original's head.
+        alike = task or ("embed" if opened.manifest.task == "embed" else None)
+        original = replace(source, weights=against_weights).open(against, dataset, common.seed, task=alike)
     result = pipeline.evaluate(
         opened,
         dataset,

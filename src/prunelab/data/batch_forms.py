@@ -41,7 +41,7 @@ def describe(batch: Batch) -> str:
     def shown(value: Any) -> str:
         if isinstance(value, Tensor):
             return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-        return type(value).__name__
+        return repr(value) if isinstance(value, int | float) else type(value).__name__
 
     return ", ".join([*map(shown, batch.args), *(f"{name}={shown(value)}" for name, value in batch.kwargs.items())])
 

@@ -79,7 +79,7 @@ class Feed:
         # Rows of features do not grow into large activations as images do.
         values = math.prod(shape) if len(shape) != 1 else shape[0] // 8 + 1
         if self.preprocessing.kind == "text" or (self.signature and self.signature.made_up(1).mask is not None):
-            values = max(values, VALUES_PER_TOKEN * shape[0] // 2) if len(shape) < 3 else values
+            values = max(values, VALUES_PER_TOKEN * shape[0] // 2) if 0 < len(shape) < 3 else values
         return min(max(VALUES_PER_BATCH // values, 4), 1024) * scale
 
     def own_parts(self, size: int) -> list[Tensor] | None:
@@ -99,7 +99,12 @@ class Feed:
         return Shuffled(self, size, augmentation)
 
     def steps_per_epoch(self, size: int) -> int:
-        return math.ceil(len(self) / size) if (own := self.own_parts(size)) is None else len(own)
+        return math.ceil(len(self) / size) if (own := self.training_parts(size)) is None else len(own)
+
+    def training_parts(self, size: int) -> list[Tensor] | None:
+        """As `own_parts`. Holding samples out can leave one alone in its batch, which BatchNorm cannot train on."""
+        own = self.own_parts(size)
+        return own and ([part for part in own if len(part) > 1] or own)
 
     def lengths(self) -> Tensor | None:
         """The length of each input without its padding, or None if the inputs are not masked sequences."""
@@ -141,7 +146,7 @@ class Shuffled(Iterator[tuple[Any, Tensor]]):
 
     def __init__(self, feed: Feed, size: int, augmentation: Augmentation) -> None:
         self._feed, self._per_epoch, self._augmentation = feed, feed.steps_per_epoch(size), augmentation
-        self._own = feed.own_parts(size)
+        self._own = feed.training_parts(size)
         # What is left of this epoch: the positions, or the numbers of the store's own batches.
         self._positions, self._batches = torch.arange(0), 0
         self._stream: Iterator[tuple[Any, Tensor]] | None = None

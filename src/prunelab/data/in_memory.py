@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 from prunelab.console import progress
 from prunelab.data.arrays import class_numbers, tensor_samples
 from prunelab.data.batch import Batch
-from prunelab.data.batch_forms import FORMS, as_batch
+from prunelab.data.batch_forms import FORMS, as_batch, describe
 from prunelab.data.batch_stores import ListStore, LoaderStore
 from prunelab.data.dataset import Classes, Data
 from prunelab.data.samples import DatasetStore, Samples, Store, collated
@@ -48,7 +49,8 @@ def listed_classes(data: Any) -> Classes:
 def _is_several(data: Any) -> bool:
     """A list of two is one batch if its second entry can be the classes of its first."""
     if isinstance(data, list) and len(data) == 2 and not isinstance(data[1], Mapping):
-        return isinstance(_class_numbers([data[1]], len(data[0])), str)
+        are_alike = getattr(data[0], "ndim", None) == getattr(data[1], "ndim", None)
+        return are_alike and isinstance(_class_numbers([data[1]], len(data[0])), str)
     return isinstance(data, Iterable) and not isinstance(data, tuple | Mapping | Tensor | np.ndarray | Batch)
 
 
@@ -78,9 +80,20 @@ def _lone_shape(batch: Batch) -> torch.Size | None:
     )
 
 
+def _form(batch: Batch) -> str:
+    """The arguments, with each tensor's number of axes in its place."""
+    outline = batch.with_tensors([tensor.ndim for tensor in batch.tensors])
+    return repr((outline.args, outline.kwargs))
+
+
 def _from_batches(given: Iterable[Any]) -> Data:
     if not (batches := [batch for batch in map(as_batch, given) if len(batch)]):
         raise PrunelabError(f"{SOURCE.capitalize()} has no samples.")
+    if odd := next((batch for batch in batches if _form(batch) != _form(batches[0])), None):
+        raise PrunelabError(
+            f"The batches of {SOURCE} differ in more than their sizes: one gives ({describe(batches[0])}), and another "
+            f"({describe(odd)}). Give all the same arguments, and what varies as a tensor."
+        )
     count, labels = sum(map(len, batches)), batches[0].labels
     classes, shapes = _class_numbers([batch.labels for batch in batches], count), set(map(_lone_shape, batches))
     if len(batches) == 1 and isinstance(labels, Tensor) and labels.shape[:1] != (count,):
@@ -116,6 +129,8 @@ def _from_loader(loader: DataLoader[Any]) -> Data:
             labels.append(batch.labels)
             shapes.add(_lone_shape(batch))
         classes = found[order] if isinstance(found := _class_numbers(labels, len(rows)), Tensor) else found
+        if not is_plain and isinstance(classes, Tensor) and _reorders(loader, parts, labels):
+            return _from_batches(collated(loader, parts))
     if None not in shapes and not is_plain:
         shapes.update(_lone_shape(as_batch(each)) for each in collated(loader, rows[:TRIED_ALONE].split(1)))
     if len(shapes) == 1 and None not in shapes:
@@ -124,6 +139,16 @@ def _from_loader(loader: DataLoader[Any]) -> Data:
     for number, part in enumerate(parts):
         numbers[part] = number
     return _data(LoaderStore(loader, numbers, first), rows, classes)
+
+
+def _reorders(loader: DataLoader[Any], parts: list[Tensor], labels: list[Any]) -> bool:
+    """Whether the collate function moves samples, as one that sorts by length does. Rows then do not show labels."""
+    pairs = ((rows, class_numbers(own, SOURCE)) for rows, own in zip(parts, labels, strict=True))
+    mixed = list(islice(((rows, own) for rows, own in pairs if len(own.unique()) > 1), TRIED_ALONE))
+    alone = collated(loader, [row for rows, _ in mixed for row in rows.split(1)])
+    return [int(class_numbers(as_batch(each).labels, SOURCE)) for each in alone] != [
+        int(n) for _, own in mixed for n in own
+    ]
 
 
 def _parts(loader: DataLoader[Any]) -> Iterator[Tensor]:

@@ -24,10 +24,13 @@ def one_size(batches: Sequence[Batch], length: int | None = None) -> Batch:
     if lengths is not None:
         rising = lengths.sort().values
         length = length or int(rising[(rising.cumsum(0) < TOKENS_HELD * rising.sum()).sum()])
-        for shape, tensor in zip(shapes, first.tensors, strict=True):
-            if first.mask is not None and tensor.shape[1:2] == first.mask.shape[1:]:
+        for place, shape in enumerate(shapes):
+            if all(each.mask is not None and each.tensors[place].shape[1:2] == each.mask.shape[1:] for each in batches):
                 shape[1] = max(length, 2)
     fitted = [each for batch in batches if (each := _fitted(batch, shapes, pads=lengths is not None))]
+    for place in _places_of_lengths(batches):
+        for each in fitted:
+            each[place] = each[place].clamp(max=shapes[0][1])
     columns = zip(first.tensors, zip(*fitted, strict=True), strict=True)
     tensors = [torch.cat(parts) if first.is_batched(tensor) else parts[0] for tensor, parts in columns]
     return Batch(first.args, first.kwargs).with_tensors(tensors)
@@ -37,6 +40,17 @@ def sequence_lengths(batches: Sequence[Batch]) -> Tensor | None:
     """Each sample's length without its padding, or None unless all batches are masked sequences."""
     masks = [mask for batch in batches if (mask := batch.mask) is not None and mask.ndim == 2]
     return torch.cat([mask.sum(1).cpu() for mask in masks]) if len(masks) == len(batches) else None
+
+
+def _places_of_lengths(batches: Sequence[Batch]) -> list[int]:
+    """The tensors with a whole number for each sequence that is never more than its batch's length."""
+
+    def fits(tensor: Tensor, first: Tensor) -> bool:
+        is_count = tensor.shape == first.shape[:1] and not tensor.is_floating_point() and tensor.dtype != torch.bool
+        return is_count and first.ndim > 1 and bool(tensor.min() > 0 and tensor.max() <= first.shape[1])
+
+    places = range(len(batches[0].tensors))
+    return [place for place in places if all(fits(each.tensors[place], each.tensors[0]) for each in batches)]
 
 
 def _fitted(batch: Batch, shapes: list[list[int]], pads: bool) -> list[Tensor] | None:

@@ -21,7 +21,7 @@ class TensorSpec(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    dtype: Literal["float32", "int64", "int32", "int16", "int8", "uint8", "bool"]
+    dtype: Literal["float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"]
     shape: tuple[PositiveInt, ...]
     low: FiniteFloat
     high: FiniteFloat
@@ -36,13 +36,13 @@ class TensorSpec(BaseModel):
         elif not tensor.is_floating_point() and not shared:
             # Each column may number another table's rows.
             high = float(values.amax(0).min())
-        dtype: Any = "float32" if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
+        dtype: Any = str(tensor.dtype).removeprefix("torch.")
         return cls(dtype=dtype, shape=tuple(tensor.shape[not shared :]), low=low, high=high, shared=shared)
 
     def made_up(self, count: int, generator: torch.Generator) -> Tensor:
         shape, dtype = self.shape if self.shared else (count, *self.shape), getattr(torch, self.dtype)
         if dtype.is_floating_point:
-            return self.low + (self.high - self.low) * torch.rand(shape, generator=generator)
+            return (self.low + (self.high - self.low) * torch.rand(shape, generator=generator)).to(dtype)
         return torch.randint(int(self.low), int(self.high) + 1, shape, generator=generator).to(dtype)
 
 
@@ -78,6 +78,8 @@ class Signature(BaseModel):
             if isinstance(value, Mapping):
                 return {key: described(each, f"{name}_{key}") for key, each in value.items()}
             if isinstance(value, tuple | list):
+                if len(value) > 1 and all(isinstance(each, str) for each in value):
+                    raise PrunelabError(f"The argument {name} is a list of texts. Give tensors and plain values.")
                 return [described(each, f"{name}_{place}") for place, each in enumerate(value)]
             if not isinstance(value, int | float | str | None):
                 raise PrunelabError(f"The argument {name} is a {type(value).__name__}. Give tensors and plain values.")
@@ -105,6 +107,15 @@ class Signature(BaseModel):
         }
         return self.model_copy(update={"tensors": tensors})
 
+    def in_float32(self) -> Self:
+        """As an export has it."""
+        single = {
+            name: each.model_copy(update={"dtype": "float32"})
+            for name, each in self.tensors.items()
+            if "float" in each.dtype
+        }
+        return self.model_copy(update={"tensors": self.tensors | single})
+
     def arranged_for(self, model: nn.Module, batch: Batch) -> Batch:
         """The same call, with each argument given by place or by keyword as it is here."""
         return self._arranged(named_arguments(model, batch))
@@ -115,6 +126,9 @@ class Signature(BaseModel):
                 f"The model was measured and exported with the arguments ({', '.join(self.arguments)}), "
                 f"and is now called with ({', '.join(sorted(given))})."
             )
+        for name, stored in self.arguments.items():
+            if isinstance(stored, int | float | str) and (isinstance(named[name], Tensor) or named[name] != stored):
+                raise PrunelabError(f"The model was exported with {name}={stored!r}, and is now given {named[name]!r}.")
         names = list(self.arguments)
         args = tuple(named.get(name) for name in names[: self.positional])
         return Batch(args, {name: named.get(name) for name in names[self.positional :]})

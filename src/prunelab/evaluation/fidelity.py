@@ -35,6 +35,9 @@ def nearness(model: nn.Module, original: nn.Module, feed: Feed, task: Task) -> N
     items: dict[str, list[Tensor]] = defaultdict(list)
     for inputs, _ in progress(feed.batches(), "Comparing", len(feed.parts())):
         after, before, batch = outputs_of(model, inputs), outputs_of(original, inputs), Batch.of(inputs)
+        if before.keys() - after.keys() and len(ours := task.counted(after)) == len(its := task.counted(before)) == 1:
+            # Two models may give the same output under different names.
+            after, before = {its[0]: after[ours[0]]}, {its[0]: before[its[0]]}
         for name, old in before.items():
             if name not in after or after[name].numel() != old.numel():
                 raise PrunelabError(f"The two models cannot be compared: their outputs `{name}` differ in shape.")

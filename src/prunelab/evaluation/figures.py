@@ -9,11 +9,10 @@ from scipy.stats import spearmanr
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from prunelab.console import progress
+from prunelab.console import progress, warn
 from prunelab.data import Batch, Feed
 from prunelab.data.batch_stores import BatchStore
 from prunelab.data.texts import TextStore
-from prunelab.errors import PrunelabError
 from prunelab.evaluation.fidelity import finite, means
 from prunelab.structure.running import outputs_of
 from prunelab.tasks import Embed, Task
@@ -28,13 +27,21 @@ def labelled_figures(model: nn.Module, feed: Feed, task: Task) -> dict[str, Any]
         return {"figures": {"spearman": _spearman(model, feed, store, task)}} if len(store.texts[0]) == 2 else {}
     items: dict[str, list[Tensor]] = defaultdict(list)
     counts: list[Tensor] = []
+    unfit = ""
     for batch, _ in progress(feed.batches(), "Evaluating", len(feed.parts())):
         outputs = outputs_of(model, batch)
         for name, values in task.figures(outputs, batch).items():
             items[name].append(values)
         if (scores := task.scores(outputs, batch)) is not None and scores.ndim > 2 and isinstance(batch.labels, Tensor):
-            counts = [sum(counts, _counts(scores, batch))]
-    fields: dict[str, Any] = {"figures": means(items)}
+            if isinstance(found := _counts(scores, batch), str):
+                unfit = found
+            else:
+                counts = [sum(counts, found)]
+    # A figure that only some batches have would pass for that of the whole set.
+    fields: dict[str, Any] = {"figures": means({k: v for k, v in items.items() if len(v) == len(feed.parts())})}
+    if unfit:
+        warn(unfit)
+        counts = []
     if counts and counts[0][2].any():
         right, predicted, true = counts[0].double()
         present = true > 0
@@ -47,8 +54,8 @@ def labelled_figures(model: nn.Module, feed: Feed, task: Task) -> dict[str, Any]
     return fields | {"figures": fields["figures"] or None}
 
 
-def _counts(scores: Tensor, batch: Batch) -> Tensor:
-    """(3, classes): how often each class is rightly predicted, predicted, and true.
+def _counts(scores: Tensor, batch: Batch) -> Tensor | str:
+    """(3, classes): how often each class is rightly predicted, predicted, and true. Or why the labels cannot say.
 
     Padding is left out, and so is a label that is no class, such as -100 or 255.
     """
@@ -56,9 +63,9 @@ def _counts(scores: Tensor, batch: Batch) -> Tensor:
     if labels.ndim == 3 == scores.ndim - 1 and labels.shape != scores.shape[:-1]:
         scores = interpolate(scores.movedim(-1, 1), labels.shape[1:], mode="bilinear").movedim(1, -1)
     if labels.shape != scores.shape[:-1]:
-        raise PrunelabError(
+        return (
             f"The model gives a class at {tuple(scores.shape[:-1])} positions, and the labels have the shape "
-            f"{tuple(batch.labels.shape)}. Give one class number for each position, or no labels."
+            f"{tuple(batch.labels.shape)}, so there is no accuracy. Give one class number for each position."
         )
     known = (labels >= 0) & (labels < classes)
     known = known if (mask := batch.mask_for(labels.shape)) is None else known & mask

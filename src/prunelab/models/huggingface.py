@@ -47,6 +47,14 @@ def head_of(model: nn.Module) -> str | None:
     return type(model).__name__.partition("For")[2] if own and is_huggingface(model) else None
 
 
+def has_softmax(model: nn.Module) -> bool:
+    """False for a classifier's head that is set up for a regression, or with a sigmoid for each of several labels."""
+    if not (head_of(model) or "").endswith("Classification"):
+        return True
+    config: Any = model.config
+    return config.problem_type in (None, "single_label_classification") and config.num_labels > 1
+
+
 def require_no_generation(model: Any, name: str) -> None:
     """`model` may also be a class."""
     if model.can_generate():

@@ -17,12 +17,12 @@ from prunelab.data.batch_stores import BatchStore
 from prunelab.data.signature import Signature
 from prunelab.data.texts import TextStore
 from prunelab.errors import PrunelabError, explained, listing
-from prunelab.models.huggingface import head_of, is_huggingface, require_no_generation
-from prunelab.structure.outputs import Outputs, named_outputs
+from prunelab.models.huggingface import has_softmax, head_of, is_huggingface, require_no_generation
+from prunelab.structure.outputs import Outputs, map_outputs, named_outputs
 from prunelab.structure.running import evaluating, outputs_of
 from prunelab.structure.scores import OneScore, attach_class_scores
 from prunelab.tasks import Classify, Match, Task
-from prunelab.tasks.registry import TASKS, usual_task
+from prunelab.tasks.registry import TASKS, fitted_to, usual_task
 
 # So many inputs show the inputs' sizes and ranges, and the scale of outputs that have few values.
 SAMPLES, FEW_VALUES = 32, 4096
@@ -43,9 +43,13 @@ def examine(model: nn.Module, manifest: Manifest, data: Data, feed: Feed, asked:
     """If the model is a classifier with one score, it has two from here on."""
     require_one_pass(model)
     is_tensor = not isinstance(feed.samples.store, BatchStore)
+    for name, part in ((data.source, data.main), ("the validation data", data.val), ("the test data", data.test)):
+        if part is not None and isinstance(part.store, BatchStore):
+            _check_first_batch(model, feed.over(part), name)
     example = feed.example() if is_tensor else (sample := _sample(feed))[torch.arange(2) % len(sample)]
     outputs = checked_outputs(model, example, data.source)
     task = asked or _unasked(model, manifest, data, example, outputs, changes)
+    task = fitted_to(task, model, example, outputs)
     if isinstance(task, Classify) and len(outputs) == 1 and attach_class_scores(model, example):
         outputs = outputs_of(model, example)
     is_plain = isinstance(task, Classify) and is_tensor and outputs[task.counted(outputs)[0]].ndim <= 2
@@ -60,9 +64,27 @@ def examine(model: nn.Module, manifest: Manifest, data: Data, feed: Feed, asked:
         if not (counted := task.counted(outputs)):
             raise PrunelabError(f"The task {task.name} finds nothing to keep among the outputs {listing(outputs)}.")
         task.divergence(outputs, outputs, batch).item()
+    for name, part in (("the validation data", data.val), ("the test data", data.test)):
+        # A plain classifier's shapes are checked against its preprocessing.
+        if part is not None and not is_plain and not isinstance(part.store, BatchStore):
+            _check_first_batch(model, feed.over(part), name)
     scores = task.scores(outputs, batch)
     classes = scores.shape[1] if scores is not None and scores.ndim == 2 else None
     return Calling(task, signature, classes, [name for name in outputs if name not in counted])
+
+
+def _check_first_batch(model: nn.Module, feed: Feed, source: str) -> None:
+    with torch.random.fork_rng([]):
+        batch = Batch.of(feed.take(max(feed.parts(2), key=len)[:2])[0])
+    ids, labels = batch.tensors[0], batch.labels
+    if len(batch.tensors) == 1 and not ids.is_floating_point() and isinstance(labels, Tensor):
+        mask = Batch((ids, labels)).mask
+        if mask is not None and len(ids[~mask].unique()) == 1:
+            raise PrunelabError(
+                f"In {source}, what stands in the place of the labels is a padding mask. Give a batch as "
+                "((ids, mask), labels), or as a mapping with input_ids, attention_mask and labels."
+            )
+    checked_outputs(model, batch, source)
 
 
 def require_one_pass(model: nn.Module) -> None:
@@ -81,6 +103,13 @@ def checked_outputs(model: nn.Module, inputs: Inputs, source: str) -> dict[str, 
     both = f"Its forward takes ({listing(shown, MOST_PARAMETERS_SHOWN)}), and a batch gives ({describe(batch)})."
     with explained(f"The batches of {source} do not fit the model", f"{both} {FORMS}"):
         inspect.Signature(parameters).bind(*batch.args, **batch.kwargs)
+        # Hugging Face's models take any keyword, and ignore those that they do not know.
+        known = {"token_type_ids", *(each.name for each in parameters)}
+        strangers = [
+            name for name, value in batch.kwargs.items() if isinstance(value, Tensor | list) and name not in known
+        ]
+        if strangers and head_of(model) is not None:
+            raise TypeError(f"it would ignore {listing(strangers)}")
     shape = tuple(batch.tensors[0].shape[1:])
     remedy = "Use data that the model was made for; --input-shape resizes images."
     with (
@@ -89,11 +118,14 @@ def checked_outputs(model: nn.Module, inputs: Inputs, source: str) -> dict[str, 
     ):
         output = called(model, inputs.clone())
     _require_tensors(model, output)
+    if head_of(model) is not None and "loss" in named_outputs(output):
+        raise PrunelabError(f"The batches of {source} make the model return its loss. Leave out their targets. {both}")
     return named_outputs(output)
 
 
 def _require_tensors(model: nn.Module, output: Any) -> None:
-    others = [leaf for leaf in pytree.tree_leaves(output) if not isinstance(leaf, Tensor | int | float | str | None)]
+    leaves = pytree.tree_leaves(map_outputs(output, lambda _, tensor: tensor))
+    others = [leaf for leaf in leaves if not isinstance(leaf, Tensor | int | float | str | None)]
     if any("Cache" in type(each).__name__ for each in others) or any(
         "past_key_values" in n for n in named_outputs(output)
     ):
@@ -102,11 +134,16 @@ def _require_tensors(model: nn.Module, output: Any) -> None:
         )
     if isinstance(output, list) and output and all(isinstance(each, Mapping) and "boxes" in each for each in output):
         raise _filters_boxes(model)
-    if others or not named_outputs(output):
+    # Beside a classifier's scores, anything may stand.
+    if (others and not _has_only_scores(named_outputs(output))) or not named_outputs(output):
         raise PrunelabError(
             f"The model returned a {type(others[0] if others else output).__name__}. prunelab takes tensors, alone or "
             "in tuples, lists and dicts."
         )
+
+
+def _has_only_scores(outputs: Outputs) -> bool:
+    return "logits" in outputs or [each.ndim for each in outputs.values()] == [2]
 
 
 def _filters_boxes(model: nn.Module) -> PrunelabError:
@@ -135,7 +172,8 @@ def _unasked(
         return usual if usual.name == manifest.task else TASKS.get(manifest.task, Match())
     if len(outputs) == 1 and (score := OneScore.of(model, example)):
         is_binary = data.labelled or manifest.classes or (score.is_probability and not _has_labels(data))
-        return Classify() if is_binary else Match()
+        # A Hugging Face head of one score is a regression, unless its labels say otherwise.
+        return Classify() if is_binary and (has_softmax(model) or data.class_count == 2) else Match()
     is_only_read = not changes and head_of(model) is None and "logits" in outputs and outputs["logits"].ndim == 2
     return Classify() if is_only_read else usual
 

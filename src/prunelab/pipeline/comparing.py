@@ -8,6 +8,7 @@ from torch import nn
 from prunelab.artifact import Baseline, Manifest
 from prunelab.console import warn
 from prunelab.data import Samples
+from prunelab.data.batch_stores import LoaderStore
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.examples import picture_examples
 from prunelab.evaluation.fidelity import finite, nearness
@@ -104,8 +105,10 @@ class Comparer:
             return original, manifest.model_copy(update={"baseline": baseline}), "unpruned"
         if known:
             return known, manifest, "given"
-        if self._metric:
-            # Only a model at hand can be measured by it.
+        # A loader's fingerprint rests on its classes, so without any it cannot tell two sets apart.
+        is_anonymous = isinstance(self._tested.store, LoaderStore) and not self._subject.has_classes(self._tested)
+        if self._metric or is_anonymous:
+            # Only a model at hand can be measured again.
             return self._measured(self._subject.model), manifest, "given"
         if baseline.test_fingerprint == fingerprint:
             # Its benchmarks may have had other settings than those asked for now.

@@ -64,7 +64,9 @@ def evaluate(
     timer = OnnxRuntime(timing)
     with runtime(seed, threads, device, quiet) as chosen:
         models = [model] if against is None else [against, model]
-        dataset = gather(models, data, val, test, TableOptions(seed=seed), labels_optional=True)
+        dataset = gather(
+            models, data, val, test, TableOptions(seed=seed), labels_optional=True, preprocessing=preprocessing
+        )
         subjects = [Subject.of(model, dataset, preprocessing, chosen, seed, use="measure", task=task)]
         if against is not None:
             stored = subjects[0].task if subjects[0].given.manifest.task else None

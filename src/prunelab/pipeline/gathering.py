@@ -33,13 +33,15 @@ def gather(
     test: DataLike | None = None,
     options: TableOptions | None = None,
     labels_optional: bool = False,
+    preprocessing: object = None,
 ) -> Data:
-    """The data, read as these models' artifacts say that it must be."""
+    """The data, read as these models' artifacts say that it must be; as texts if `preprocessing` is a tokeniser."""
     data = (labels_optional and without_labels(data)) or data
     manifests = [manifest for model in models if (manifest := _manifest(model))]
     each = [manifest.readings for manifest in manifests]
     columns = [how.columns for manifest in manifests if isinstance(how := manifest.preprocessing, TextPreprocessing)]
     columns += [() for model in models if isinstance(model, str) and model.startswith(PREFIX)]
+    columns += [()] * hasattr(preprocessing, "model_input_names")
     known = {key: how for readings in each for key, how in readings.items()}
     dataset = as_data(data, val, test, options, known, max(columns, default=None))
     if not labels_optional:

@@ -24,6 +24,7 @@ from prunelab.data.unlabelled import unlabelled_images
 from prunelab.errors import PrunelabError, explained, listing, validated
 from prunelab.files import as_unicode
 from prunelab.models.checkpoints import require_finite
+from prunelab.models.huggingface import has_softmax
 from prunelab.pipeline.checks import require_class_list, require_kind, require_shape
 from prunelab.pipeline.runtime import choose_device
 from prunelab.structure.running import infer, outputs_of
@@ -97,13 +98,16 @@ def predict(
 
 def _prepare(model: nn.Module, manifest: Manifest | None, example: Any) -> None:
     task = (manifest and manifest.task) or "classify"
-    if task == "classify" or "logits" in outputs_of(model, example):
+    has_classes = has_softmax(model) or (manifest and manifest.task == "classify")
+    reason = f"its task is {task}" if has_classes else "it is a regression, or gives several labels"
+    if has_classes and (task == "classify" or "logits" in outputs_of(model, example)):
         require_one_output(model, example)
         attach_class_scores(model, example)
         if infer(model, example).ndim == 2:
             return
+        reason = "it has scores for each token or pixel"
     raise PrunelabError(
-        f"predict gives one class for each input, and this model does not: its task is {task}. "
+        f"predict gives one class for each input, and this model does not: {reason}. "
         "Call the artifact's `model` from Python, or run its export."
     )
 
@@ -111,8 +115,12 @@ def _prepare(model: nn.Module, manifest: Manifest | None, example: Any) -> None:
 def _text_chunks(
     inputs: Any, options: TableOptions, preprocessing: TextPreprocessing
 ) -> Iterator[tuple[Store, np.ndarray, list[str | None]]]:
-    if holds_texts(inputs):
-        store = texts_from_python(inputs).main.store
+    if not isinstance(inputs, str | PathLike):
+        if not len(inputs):
+            return
+        if not holds_texts(listed := list(inputs)):
+            raise PrunelabError("The model takes texts. Give a file, or a list of strings or of pairs.")
+        store = texts_from_python(listed).main.store
     else:
         store = read_texts(Path(inputs).expanduser(), options, preprocessing.columns, labelled=False).main.store
     assert isinstance(store, TextStore)

@@ -103,7 +103,9 @@ def prune(
         raise PrunelabError(f"--round-to rounds widths, which {chosen.name} does not change. Leave it out.")
 
     with runtime(seed, threads, device, quiet) as where:
-        dataset = gather([model], data, val, test, TableOptions(seed=seed), labels_optional=True)
+        dataset = gather(
+            [model], data, val, test, TableOptions(seed=seed), labels_optional=True, preprocessing=preprocessing
+        )
         subject = Subject.of(model, dataset, preprocessing, where, seed, task=task)
         check_task(subject, request, schedule)
         splits, manifest = subject.splits(seed)

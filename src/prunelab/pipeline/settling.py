@@ -1,5 +1,6 @@
 """Settling what a model's manifest leaves open, from its data: the preprocessing and the classes."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
@@ -8,16 +9,16 @@ from torch import nn
 
 from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.lineage import RETURNED
+from prunelab.console import warn
 from prunelab.data import (
     ArrayPreprocessing,
     Data,
     Preprocessing,
 )
 from prunelab.data.batch_stores import BatchStore
-from prunelab.data.dataset import class_key
 from prunelab.data.texts import TextStore
 from prunelab.data.tokenising import TextPreprocessing
-from prunelab.errors import PrunelabError, unknown, validated
+from prunelab.errors import PrunelabError, listing, unknown, validated
 from prunelab.models import ModelSpec
 from prunelab.models.huggingface import class_names, tokenizer_files
 from prunelab.pipeline.checks import require_binary, require_class_list, require_classes
@@ -27,6 +28,8 @@ from prunelab.tasks import Classify, Task
 
 # The last is for a tokeniser of `transformers`.
 PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit"] | Any
+# Folders that number a published model's classes, as WordNet's ids do, and so need not share its names.
+NUMBERING = re.compile(r"n\d{8}|\d+")
 
 
 def with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) -> Artifact:
@@ -57,11 +60,19 @@ def classified(
     known, store = artifact.manifest.classes, data.main.store
     if isinstance(task, Classify) and not data.labelled and isinstance(store, BatchStore) and store.has_labels:
         raise PrunelabError(f"{data.no_classes} If the model is not a classifier, name the task match.")
+    for name in sorted(data.unlabelled_parts) if isinstance(task, Classify) else ():
+        if isinstance(own := getattr(data, name).store, BatchStore) and own.has_labels:
+            raise PrunelabError(
+                f"The labels of the {name} data are not all class numbers from 0. Mend them, or leave them out."
+            )
     if attached_score(model):
         require_binary(data, known)
-    # A folder may name the same classes in another way, as by WordNet's numbers.
-    if known and artifact.manifest.base.config and not artifact.manifest.provenance and data.kind != "text":
-        known = known if not data.classes or set(map(class_key, data.classes)) & set(map(class_key, known)) else None
+    if artifact.manifest.base.config and not artifact.manifest.provenance and data.classes:
+        if all(NUMBERING.fullmatch(name) for name in data.classes):
+            known = known if set(data.classes) & set(known or ()) else None
+        elif not known and data.kind == "text":
+            order = listing(f"{name} is {number}" for number, name in enumerate(data.classes))
+            warn(f"The model's classes have no names, so {order}. If that is not its order, give class numbers.")
     require_class_list(known, count)
     data = data.labelled_as(known)
     require_classes(data, count, are_named=known is not None)

@@ -172,7 +172,7 @@ class Subject:
     def takes_inputs_like(self, other: "Subject") -> bool:
         apart = {"columns", "shape"} if self.data.kind in ("tensors", "text") else None
         own, its = (each.given.preprocessing.model_dump(exclude=apart) for each in (self, other))
-        return own == its and self.given.classes == other.given.classes
+        return own == its and (self.given.classes, self.class_count) == (other.given.classes, other.class_count)
 
     def deployed(self, model: nn.Module) -> Deployed:
         """The model for an export. The one that was given keeps its precision."""

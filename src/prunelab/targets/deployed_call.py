@@ -33,7 +33,7 @@ class DeployedCall(Deployed):
         is_array = preprocessing.kind == "array"
         sized = preprocessing.model_copy(update={"shape": signature.shape}) if is_array else preprocessing
         super().__init__(model, sized, classes, quantization)
-        self.signature, self.one_score = signature, attached_score(model)
+        self.signature, self.one_score = signature.in_float32(), attached_score(model)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return map_outputs(called(self.model, self.scaled(Batch(args, kwargs))), lambda _, tensor: tensor)

@@ -22,6 +22,9 @@ class Shipped(nn.Module):
         super().__init__()
         # In a list, so that it is no submodule, and stays on the CPU.
         self._deployed, self._run, self._raw = [deployed], run, raw
+        # A user's metric may ask where the model is, by its first parameter or as Hugging Face's models answer.
+        self.place = nn.Parameter(torch.empty(0), requires_grad=False)
+        self.device, self.dtype = self.place.device, self.place.dtype
 
     def as_raw(self) -> "Shipped":
         return Shipped(self._deployed[0], self._run, raw=True)

@@ -29,6 +29,8 @@ class Classify(Task):
 
     name, tolerance, hint_ratio = "classify", 0.02, 100.0
     temperature: float = TEMPERATURE
+    # The classes' axis, where the model's last layer shows it.
+    axis: int | None = None
 
     def counted(self, outputs: Outputs) -> list[str]:
         """Of several outputs without a telling name, the first: in training, auxiliary heads add theirs."""
@@ -62,7 +64,7 @@ class Classify(Task):
             mask = batch.mask_for(p.shape[:-1])
             real = torch.ones_like(p[..., 0]) if mask is None else mask.float()
             vector *= real[..., None] * (len(p) / real.sum().clamp(min=1)).sqrt()
-        return {name: vector.movedim(-1, _class_axis(outputs[name], batch))}
+        return {name: vector.movedim(-1, self.axis or _class_axis(outputs[name], batch))}
 
     def softened(self, temperature: float) -> Self:
         return replace(self, temperature=temperature)
@@ -70,7 +72,7 @@ class Classify(Task):
     def scores(self, outputs: Outputs, batch: Batch) -> Tensor:
         scores = outputs[self.counted(outputs)[0]]
         # A bare squeeze() takes a batch of one away.
-        return scores[None] if scores.ndim == 1 else scores.movedim(_class_axis(scores, batch), -1)
+        return scores[None] if scores.ndim == 1 else scores.movedim(self.axis or _class_axis(scores, batch), -1)
 
     def likeness(self, student: Outputs, teacher: Outputs, batch: Batch) -> dict[str, Tensor]:
         after, before = (self._unpadded(self.scores(each, batch), batch).argmax(1) for each in (student, teacher))

@@ -21,6 +21,8 @@ class Match(Task):
 
     name = "match"
     only: tuple[str, ...] = ()
+    # Whether an output named `logits` has the scores of classes that exclude each other.
+    classifies: bool = True
     variances: dict[str, float] = field(default_factory=dict, repr=False)
 
     def counted(self, outputs: Outputs) -> list[str]:
@@ -54,17 +56,22 @@ class Match(Task):
 
     def scores(self, outputs: Outputs, batch: Batch) -> Tensor | None:
         """Those of a classifier that has further outputs."""
-        return outputs["logits"] if "logits" in outputs and outputs["logits"].ndim == 2 else None
+        logits = outputs.get("logits") if self.classifies else None
+        return logits if logits is not None and logits.ndim == 2 and logits.shape[1] > 1 else None
 
     def figures(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
-        """Against labels that have the shape of the one output: each input's squared error, or a picture's PSNR."""
+        """Against a label for each value of the one output: each input's squared error, and a picture's PSNR."""
         (name, *others), labels = self.counted(outputs), batch.labels
-        if others or not isinstance(labels, Tensor) or labels.shape != outputs[name].shape:
+        if others or not isinstance(labels, Tensor) or labels.squeeze().shape != outputs[name].squeeze().shape:
             return {}
-        real = real_entries(outputs[name], batch).reshape(len(batch), -1)
-        errors = ((outputs[name].float() - labels).square().reshape(len(batch), -1) * real).sum(1) / real.sum(1)
+        output, labels = outputs[name].float(), labels.reshape(outputs[name].shape)
+        # A mask, or several classes for each input. The outputs are then logits, as a rule.
+        if labels.numel() > len(batch) and ((labels == 0) | (labels == 1)).all():
+            return {}
+        real = real_entries(output, batch).reshape(len(batch), -1)
+        errors = ((output - labels.float()).square().reshape(len(batch), -1) * real).sum(1) / real.sum(1)
         is_picture = labels.ndim == 4 and labels.min() >= 0 and labels.max() <= 1
-        return {"psnr": -10 * errors.clamp(min=1e-12).log10()} if is_picture else {"squared_error": errors}
+        return ({"psnr": -10 * errors.clamp(min=1e-12).log10()} if is_picture else {}) | {"squared_error": errors}
 
     def likeness(self, student: Outputs, teacher: Outputs, batch: Batch) -> dict[str, Tensor]:
         before, after = Detections.among(teacher), Detections.among(student)

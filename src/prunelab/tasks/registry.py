@@ -1,10 +1,14 @@
 """The tasks by name, and the one that a model has if none is named."""
 
+from dataclasses import replace
+
 from torch import nn
 
+from prunelab.data.batch import Inputs
 from prunelab.errors import PrunelabError, unknown
-from prunelab.models.huggingface import head_of
+from prunelab.models.huggingface import has_softmax, head_of
 from prunelab.structure.outputs import Outputs
+from prunelab.structure.running import WEIGHT_LAYERS, record_calls
 from prunelab.tasks.classify import Classify
 from prunelab.tasks.embed import Embed
 from prunelab.tasks.match import Match
@@ -32,9 +36,20 @@ def find_task(task: str | Task | None) -> Task | None:
 
 def usual_task(model: nn.Module, outputs: Outputs) -> Task:
     if (head := head_of(model)) is not None:
-        # One score is a regression, and several labels have a sigmoid each.
-        has_softmax = getattr(model.config, "problem_type", None) in (None, "single_label_classification")
         task = BY_HEAD.get(head, Match())
-        return Match() if isinstance(task, Classify) and (not has_softmax or outputs["logits"].shape[-1] == 1) else task
+        return Match() if isinstance(task, Classify) and not has_softmax(model) else task
     first, *others = outputs.values()
     return Classify() if not others and first.ndim == 2 and first.shape[1] > 1 else Match()
+
+
+def fitted_to(task: Task, model: nn.Module, inputs: Inputs, outputs: Outputs) -> Task:
+    """With what the model says about its outputs, and they themselves do not."""
+    if isinstance(task, Match) and not has_softmax(model):
+        return replace(task, classifies=False)
+    if isinstance(task, Classify) and (scores := outputs[task.counted(outputs)[0]]).ndim == 3:
+        layers = [call.module for call in record_calls(model, inputs) if isinstance(call.module, WEIGHT_LAYERS)]
+        # Its own axis, or the other if the model then transposes.
+        axes = (-1, 1) if layers and isinstance(layers[-1], nn.Linear) else (1, -1)
+        classes = layers and getattr(layers[-1], "out_channels", len(layers[-1].weight))
+        return replace(task, axis=next((axis for axis in axes if scores.shape[axis] == classes), None))
+    return task
