@@ -174,6 +174,14 @@ class LatencyFlags:
         return {"latency": given.pop("latency", unasked), "latency_options": {"threads": threads or 1} | given}
 
 
+def assignments(texts: list[str]) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise PrunelabError(f"--set {text} has no value. Write --set {text}=VALUE.")
+    pairs = (text.split("=", 1) for text in texts)
+    return {name.strip().lower().replace("-", "_"): value.strip() for name, value in pairs}
+
+
 def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list[Number] | None:
     if text is None:
         return None

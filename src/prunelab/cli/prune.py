@@ -14,8 +14,8 @@ from prunelab.cli.flags import (
     RobustnessFlags,
     TaskName,
     TrainingFlags,
+    assignments,
 )
-from prunelab.errors import PrunelabError
 
 
 def prune(
@@ -46,7 +46,7 @@ def prune(
     from prunelab import pipeline
 
     request = pipeline.check_request(
-        method, keep or (), recovery, _assignments(options or []), max_drop, target, precision
+        method, keep or (), recovery, assignments(options or []), max_drop, target, precision
     )
     with destination.claimed(model, data, *source.files, *splits.files, *benchmarks.robustness or ()):
         dataset = splits.read(data, common.seed, model, labels_optional=True)
@@ -73,11 +73,3 @@ def prune(
         destination.save(result)
     printing.show(result.to_dict(), common.json, printing.pruning)
     printing.exit_if_collapsed(result.collapsed)
-
-
-def _assignments(texts: list[str]) -> dict[str, str]:
-    for text in texts:
-        if "=" not in text:
-            raise PrunelabError(f"--set {text} has no value. Write --set {text}=VALUE.")
-    pairs = (text.split("=", 1) for text in texts)
-    return {name.strip().lower().replace("-", "_"): value.strip() for name, value in pairs}

@@ -54,7 +54,7 @@ class Comparer:
         benchmarks: Benchmarks,
         metric: Callable[[nn.Module], float] | None = None,
     ) -> None:
-        self._subject, self._tested, self._benchmarks, self._metric = subject, tested, benchmarks, metric
+        self.subject, self._tested, self._benchmarks, self._metric = subject, tested, benchmarks, metric
         self._given_metric = finite(metric(self._given_as_shipped())) if metric else None
 
     def compare(
@@ -70,7 +70,7 @@ class Comparer:
                 replace(original, metric=self._given_metric),
                 replace(pruned, metric=finite(self._metric(shipped))),
             )
-        subject = self._subject
+        subject = self.subject
         examples = picture_examples(shipped, subject.model, subject.feed(self._tested), subject.task)
         comparison = with_nearness(Comparison(original, pruned), subject, shipped, subject.model, self._tested)
         return comparison, manifest.model_copy(update={"examples": examples}), compared_with
@@ -78,14 +78,14 @@ class Comparer:
     def with_times(self, comparison: Comparison, compared_with: str, race: Race, target: TimedTarget) -> Comparison:
         """The original gets a time only if it is the model that was given, which may be a pruned or quantised one."""
         given, pruned = (each.to_fields(target.timing, target.runtime) for each in (race.given, race.pruned))
-        original, subject = comparison.original, self._subject
+        original, subject = comparison.original, self.subject
         is_float = subject.given.precision == "float32"
         if original.params == count_params(subject.model) and (is_float or compared_with == "given"):
             original = replace(original, **given)
         return replace(comparison, original=original, pruned=replace(comparison.pruned, **pruned))
 
     def _given_as_shipped(self) -> nn.Module:
-        subject = self._subject
+        subject = self.subject
         return (
             as_shipped(subject.model, subject.deployed(subject.model))
             if subject.given.precision == "int8"
@@ -94,22 +94,22 @@ class Comparer:
 
     def _measured(self, model: nn.Module, shipped: nn.Module | None = None) -> Measurement:
         shipped = self._given_as_shipped() if shipped is None else shipped
-        return self._benchmarks.added_to(self._subject.measure(model, self._tested, shipped), shipped)
+        return self._benchmarks.added_to(self.subject.measure(model, self._tested, shipped), shipped)
 
     def _original(self, manifest: Manifest, known: Measurement | None) -> tuple[Measurement, Manifest, str]:
         """The unpruned model's measurement, which a pruned artifact carries with it."""
         fingerprint, baseline = self._tested.fingerprint(), manifest.baseline
         if baseline is None:
-            original = known or self._measured(self._subject.model)
+            original = known or self._measured(self.subject.model)
             baseline = Baseline(test_fingerprint=fingerprint, measurement=original.to_dict())
             return original, manifest.model_copy(update={"baseline": baseline}), "unpruned"
         if known:
             return known, manifest, "given"
         # A loader's fingerprint rests on its classes, so without any it cannot tell two sets apart.
-        is_anonymous = isinstance(self._tested.store, LoaderStore) and not self._subject.has_classes(self._tested)
+        is_anonymous = isinstance(self._tested.store, LoaderStore) and not self.subject.has_classes(self._tested)
         if self._metric or is_anonymous:
             # Only a model at hand can be measured again.
-            return self._measured(self._subject.model), manifest, "given"
+            return self._measured(self.subject.model), manifest, "given"
         if baseline.test_fingerprint == fingerprint:
             # Its benchmarks may have had other settings than those asked for now.
             plain = {
@@ -120,4 +120,4 @@ class Comparer:
             "The unpruned model was measured on other test samples, so the changes shown are from the pruned model "
             "that was given. `evaluate --against` compares with the unpruned one."
         )
-        return self._measured(self._subject.model), manifest, "given"
+        return self._measured(self.subject.model), manifest, "given"

@@ -9,7 +9,7 @@ from prunelab.evaluation import Comparison, Measurement
 from prunelab.methods import Job
 from prunelab.pipeline.comparing import Comparer
 from prunelab.pipeline.request import Request
-from prunelab.pipeline.results import has_collapsed
+from prunelab.pipeline.results import PruneResult, finished, has_collapsed
 from prunelab.pipeline.timing import Race, warn_of_speed
 from prunelab.structure.cost import Cost
 from prunelab.structure.weights import count_nonzero_weights, prunable_weights
@@ -19,13 +19,38 @@ from prunelab.targets.target import TimedTarget
 MOST_STORED_EVENTS = 50
 
 
-def compared(
+def result_of(
+    comparer: Comparer,
+    job: Job,
+    request: Request,
+    manifest: Manifest,
+    known: Measurement | None,
+    seconds: float,
+    timer: TimedTarget | None,
+    race: Race | None = None,
+) -> PruneResult:
+    """`known` is the original's measurement, and `race` the timing of the two, if those were made already."""
+    comparison, manifest, compared_with, race = _compared(comparer, job, request, timer, manifest, known, race)
+    manifest = manifest.model_copy(update={"edits": (*manifest.edits, *job.edits)})
+    if read := manifest.inputs_read():
+        job.details["inputs_read"] = read
+    outcome = _outcome(request, job, comparison.pruned, race, seconds)
+    summary = (
+        {"speedup": None} | comparison.to_dict() | {"compared_with": "control" if job.untrained else compared_with}
+    )
+    summary |= outcome | {"details": _abridged(job.details)}
+    artifact = finished(comparer.subject, job.model, manifest, summary, record_of(request, job), job.quantization)
+    return PruneResult(**vars(comparison), artifact=artifact, **outcome)
+
+
+def _compared(
     comparer: Comparer,
     job: Job,
     request: Request,
     timer: TimedTarget | None,
     manifest: Manifest,
     known: Measurement | None,
+    race: Race | None,
 ) -> tuple[Comparison, Manifest, str, Race | None]:
     """Accuracy and time are both those of the final export."""
     export = job.deployed_result(job.model, job.quantization) if timer or job.quantization else None
@@ -37,15 +62,16 @@ def compared(
         job.details["int8"] = {"integer": integer, "weights_only": stored - integer, "float32": max(layers - stored, 0)}
     if timer is None or export is None:
         return comparison, manifest, compared_with, None
-    race = Race.run(timer, job.deployed_original, export, request.latency_limits)
-    warn_of_speed(race, request.latency_limits, job)
+    if race is None:
+        race = Race.run(timer, job.deployed_original, export, request.latency_limits)
+        warn_of_speed(race, request.latency_limits, job)
     comparison = comparer.with_times(comparison, compared_with, race, timer)
     if comparison.speedup is None:
         job.details["speedup_over_given"] = race.speedup
     return comparison, manifest, compared_with, race
 
 
-def outcome_of(request: Request, job: Job, pruned: Measurement, race: Race | None, seconds: float) -> dict[str, Any]:
+def _outcome(request: Request, job: Job, pruned: Measurement, race: Race | None, seconds: float) -> dict[str, Any]:
     method, cost, limits = request.method.name, Cost(pruned.flops, pruned.params), request.latency_limits
     budget = job.budget.report(
         cost, count_nonzero_weights(job.model), job.measured | (race.sizes(limits) if race and limits else {})
@@ -87,7 +113,7 @@ def record_of(request: Request, job: Job) -> dict[str, Any]:
     }
 
 
-def abridged(details: dict[str, Any]) -> dict[str, Any]:
+def _abridged(details: dict[str, Any]) -> dict[str, Any]:
     """For the artifact, which an event for every step would make larger than the dense model."""
     events = details.get("events", ())
     if len(events) <= MOST_STORED_EVENTS:

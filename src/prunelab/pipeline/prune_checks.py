@@ -39,7 +39,7 @@ def check_start(subject: Subject, request: Request, untrained: bool) -> None:
     if not untrained:
         subject.warn_if_test_samples_may_be_known()
     if request.max_drop is not None and (untrained or subject.has_classes(subject.data.main)):
-        _check_validation_data(subject, untrained)
+        check_validation_data(subject, untrained)
 
 
 def checked_timer(job: Job, request: Request, latency: bool | str, is_named: bool) -> TimedTarget | None:
@@ -59,7 +59,7 @@ def checked_timer(job: Job, request: Request, latency: bool | str, is_named: boo
     return timer
 
 
-def _check_validation_data(subject: Subject, untrained: bool) -> None:
+def check_validation_data(subject: Subject, untrained: bool) -> None:
     if untrained:
         raise PrunelabError("--max-drop measures from the accuracy of a trained model. Train this one first.")
     first = next(iter(subject.given.manifest.provenance), {})

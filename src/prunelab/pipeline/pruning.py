@@ -13,7 +13,7 @@ from prunelab.errors import PrunelabError, validated
 from prunelab.evaluation import Measurement
 from prunelab.evaluation.history import History
 from prunelab.evaluation.robustness.request import Robustness
-from prunelab.methods import Budget, Job
+from prunelab.methods import Job
 from prunelab.methods.budget import Keep
 from prunelab.methods.job import Recovery
 from prunelab.methods.max_drop import prune_within_drop
@@ -21,19 +21,17 @@ from prunelab.methods.precision import run_at_precision
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.comparing import Comparer
 from prunelab.pipeline.gathering import ModelLike, gather
-from prunelab.pipeline.outcome import abridged, compared, outcome_of, record_of
+from prunelab.pipeline.jobs import new_job
+from prunelab.pipeline.outcome import record_of, result_of
 from prunelab.pipeline.prune_checks import check_start, check_task, checked_timer
 from prunelab.pipeline.request import Request, check_request
-from prunelab.pipeline.results import PruneResult, finished
+from prunelab.pipeline.results import PruneResult
 from prunelab.pipeline.resuming import Checkpoints
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.user_metric import Metric, bound_metric
-from prunelab.structure.cost import measure_cost
-from prunelab.structure.running import clone
-from prunelab.structure.weights import count_weights
 from prunelab.targets.timing import LatencyOptions
 from prunelab.tasks import Task
 
@@ -78,8 +76,9 @@ def prune(
     """Prune a copy of the model to the budget `keep`, spending at most `steps` (or `epochs`) on training.
 
     With `per_phase`, each of the method's phases gets that many steps, as in the papers. With `max_drop` in the place
-    of `keep`, find the smallest model within that many points on validation data. `original` is the measurement to
-    compare with, if it was made already on the same test samples; no control is trained then. With `checkpoint`, a
+    of `keep`, find the smallest model within that many points on validation data.
+    `original` is the measurement to compare with,
+    if it was made already on the same test samples; no control is trained then. With `checkpoint`, a
     folder, the same call goes on from where an earlier one was stopped.
 
     `task` is "classify", "embed", "match" or a `Task`. `metric` takes a model and returns a number, of which more is
@@ -115,30 +114,21 @@ def prune(
         feed = subject.feed(splits.train.limited(train_limit, seed)).resident()
         untrained = "weights" in chosen.budgets and schedule.trains and subject.is_untrained(feed)
         check_start(subject, request, untrained)
-        example, decides_by_labels = feed.example(), max_drop is not None and val_metric is None
-        job = Job(
-            model=clone(subject.model),
-            original=subject.model,
-            example=example,
-            budget=Budget(request.limits, measure_cost(subject.model, example), count_weights(subject.model)),
-            train=feed,
-            val=subject.feed(subject.labelled(splits.val) if decides_by_labels else splits.val),
-            trainer=schedule.trainer(subject, feed, fresh=chosen.fresh or untrained),
-            recovery=request.recovery,
+        by_labels = max_drop is not None and val_metric is None
+        job = new_job(
+            subject,
+            subject.labelled(splits.val) if by_labels else splits.val,
+            manifest,
+            feed,
+            request,
+            schedule,
+            timing,
             seed=seed,
-            protect=(protect,) if isinstance(protect, str) else tuple(protect),
-            round_to=round_to or 1,
-            fast_widths=round_to is None and chosen.name == "auto",
+            protect=protect,
+            round_to=round_to,
+            val_metric=val_metric,
+            has_classes=subject.class_count is not None and (by_labels or subject.has_classes(splits.val)),
             untrained=untrained,
-            task=subject.task,
-            signature=manifest.signature,
-            has_classes=subject.class_count is not None and (decides_by_labels or subject.has_classes(splits.val)),
-            val_metric=bound_metric(val_metric, subject, "val_metric"),
-            classes=subject.given.classes,
-            target=request.target(timing),
-            precision=request.precision,
-            original_quantization=manifest.quantization,
-            chosen_training=schedule.chosen,
         )
         timer = checked_timer(job, request, latency, is_named=target is not None)
         with checkpoints.kept_for(
@@ -147,20 +137,7 @@ def prune(
             seconds = _run(request, job)
             if untrained and original is None:
                 job.details["control_history"] = _train_control(job)
-        comparison, manifest, compared_with, race = compared(comparer, job, request, timer, manifest, original)
-        manifest = manifest.model_copy(update={"edits": (*manifest.edits, *job.edits)})
-        if read := manifest.inputs_read():
-            job.details["inputs_read"] = read
-        outcome = outcome_of(request, job, comparison.pruned, race, seconds)
-        summary = (
-            {"speedup": None}
-            | comparison.to_dict()
-            | {"compared_with": "control" if untrained else compared_with}
-            | outcome
-        )
-        summary["details"] = abridged(job.details)
-        artifact = finished(subject, job.model, manifest, summary, record_of(request, job), job.quantization)
-    return PruneResult(**vars(comparison), artifact=artifact, **outcome)
+        return result_of(comparer, job, request, manifest, original, seconds, timer)
 
 
 def _run(request: Request, job: Job) -> float:
