@@ -141,3 +141,24 @@ def fitted(model, data, steps=60, loss=F.cross_entropy):
         loss(model(data[0][rows]), data[1][rows]).backward()
         optimizer.step()
     return model.eval()
+
+
+def tinted(count=300, side=24, noise=1.0, seed=0):
+    """Noisy images of one of four colours, which any size shows."""
+    generator, labels = torch.Generator().manual_seed(seed), torch.arange(count) % 4
+    colours = torch.cat([torch.eye(3), -torch.ones(1, 3) / 2])[labels] + 0.2 * torch.randn(
+        count, 3, generator=generator
+    )
+    return colours[..., None, None] + noise * torch.randn(count, 3, side, side, generator=generator), labels
+
+
+def two_convolutions(width=48):
+    layers = [each for inputs in (3, width) for each in (conv(inputs, width), nn.BatchNorm2d(width), nn.ReLU())]
+    return nn.Sequential(*layers, pooled_head(width))
+
+
+def small_vit():
+    import timm
+
+    settings = {"img_size": 24, "patch_size": 4, "embed_dim": 16, "depth": 1, "num_heads": 1, "num_classes": 4}
+    return timm.create_model("vit_tiny_patch16_224", **settings)

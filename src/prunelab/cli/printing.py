@@ -142,6 +142,8 @@ def pruning(result: dict[str, Any]) -> None:
         achieved += f" ({budget['achieved']['latency_ms']:.4g} ms)"
     if asked:
         typer.echo(f"Requested {asked}; achieved {achieved}{VERDICTS[budget['met']]}")
+    if shape := result["details"].get("input_shape"):
+        typer.echo(f"The input is now {' x '.join(map(str, shape))}")
     if speedup := result["details"].get("speedup_over_given"):
         typer.echo(f"Speed-up over the model given: {speedup:.2f}x")
     if layers := result["details"].get("int8"):

@@ -11,6 +11,7 @@ from torch import Tensor
 from prunelab.data.augmentation import Augmentation, augment
 from prunelab.data.batch import Batch
 from prunelab.data.batch_stores import BatchStore, ListStore, LoaderStore, digest_of
+from prunelab.data.image_files import FolderStore
 from prunelab.data.one_size import one_size, sequence_lengths
 from prunelab.data.preprocessing import Preprocessing
 from prunelab.data.samples import GLIMPSED, DatasetStore, Samples, TensorStore
@@ -44,6 +45,17 @@ class Feed:
         if not isinstance(store, TensorStore) or store.inputs.nbytes > MOST_DEVICE_BYTES:
             return self
         return self.over(replace(self.samples, store=TensorStore(store.inputs.to(self.device))))
+
+    def keeping(self) -> "Feed":
+        """For many passes: the same feed, which decodes each image file once if they fit in memory."""
+        if not isinstance(store := self.samples.store, FolderStore) or not self.preprocessing.shape:
+            return self
+        return self.over(replace(self.samples, store=store.keeping(self.preprocessing.shape)))
+
+    def at_shape(self, shape: tuple[int, ...]) -> "Feed":
+        """The same images at another size."""
+        preprocessing = self.preprocessing.model_copy(update={"shape": shape, "resize": True})
+        return replace(self, preprocessing=preprocessing, signature=self.signature and self.signature.with_shape(shape))
 
     def over(self, samples: Samples) -> "Feed":
         return replace(self, samples=samples)

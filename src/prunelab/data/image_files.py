@@ -1,8 +1,11 @@
 """Image files, which are decoded a batch at a time."""
 
 import hashlib
+import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -32,19 +35,26 @@ NOT_READ = {".heic", ".heif", ".jxl", ".svg", ".dng", ".cr2", ".nef", ".arw"}
 USUAL_SIDE = 224
 MOST_FILES_CHECKED = 100_000
 MOST_SCALED_PIXELS = 2**27
+MOST_KEPT_BYTES = 2**29
 
 
 @dataclass(frozen=True)
 class FolderStore:
     root: Path
     files: list[str]
+    # The decoder of a store that keeps what it has decoded.
+    kept: Callable[..., Tensor] | None = field(default=None, compare=False, repr=False)
 
     def read(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
         assert isinstance(preprocessing, ArrayPreprocessing)
-        shape = preprocessing.shape or self.shape()
+        shape, decode = preprocessing.shape or self.shape(), self.kept or _decode
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             paths = [self.root / self.files[row] for row in rows.tolist()]
-            return torch.stack(list(pool.map(lambda path: _decode(path, shape, preprocessing), paths)))
+            return torch.stack(list(pool.map(lambda path: decode(path, shape, preprocessing), paths)))
+
+    def keeping(self, shape: tuple[int, ...]) -> "FolderStore":
+        """The same files, of which the latest stay decoded. None is larger than `shape`."""
+        return replace(self, kept=lru_cache(MOST_KEPT_BYTES // math.prod(shape))(_decode))
 
     def shape(self) -> tuple[int, ...]:
         """The images' own size if a spread of them agree on one that is small, else the usual 224."""

@@ -62,12 +62,15 @@ class ArrayPreprocessing(BaseModel):
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if self.mean is None or self.std is None:
-            return inputs
-        x = inputs.float() / 255 if inputs.dtype == torch.uint8 else inputs.float()
-        if self.resize and self.shape and x.shape[2:] != self.shape[1:]:
-            x = interpolate(x, self.shape[1:], mode=self.interpolation, antialias=True)
+            return self.resized(inputs)
+        x = self.resized(inputs.float() / 255 if inputs.dtype == torch.uint8 else inputs.float())
         per_channel = (-1,) + (1,) * (x.ndim - 2)
         return (x - x.new_tensor(self.mean).view(per_channel)) / x.new_tensor(self.std).view(per_channel)
+
+    def resized(self, images: Tensor) -> Tensor:
+        if not (self.resize and self.shape) or images.shape[2:] == self.shape[1:]:
+            return images
+        return interpolate(images.float(), self.shape[1:], mode=self.interpolation, antialias=True)
 
     def describe(self) -> str:
         if self.mean is None or self.std is None:

@@ -116,6 +116,11 @@ class Signature(BaseModel):
         }
         return self.model_copy(update={"tensors": self.tensors | single})
 
+    def with_shape(self, shape: tuple[int, ...]) -> Self:
+        """With the first tensor's samples at another shape."""
+        name, first = next(iter(self.tensors.items()))
+        return self.model_copy(update={"tensors": self.tensors | {name: first.model_copy(update={"shape": shape})}})
+
     def arranged_for(self, model: nn.Module, batch: Batch) -> Batch:
         """The same call, with each argument given by place or by keyword as it is here."""
         return self._arranged(named_arguments(model, batch))

@@ -1,16 +1,17 @@
 """What a method is given. It holds no test data, so the test split can decide nothing."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from torch import nn
 
 from prunelab.artifact.quantization import Precision, Quantization
-from prunelab.data import Feed
+from prunelab.data import ArrayPreprocessing, Feed
 from prunelab.data.batch import Inputs
 from prunelab.data.signature import Signature
 from prunelab.methods.budget import Budget
+from prunelab.repair.teacher import Teacher
 from prunelab.structure.edits import Edit
 from prunelab.structure.tensors import weights_digest
 from prunelab.targets.deployed import Deployed
@@ -24,6 +25,11 @@ from prunelab.training.keep_best import Validation
 from prunelab.training.tofd import fit_with_tofd
 
 Recovery: TypeAlias = Literal["labels", "distill", "tofd"]
+
+
+class BoundMetric(Protocol):
+    def __call__(self, model: nn.Module, resizing: ArrayPreprocessing | None = None) -> float:
+        """The user's measure of a model. With `resizing`, the images that it is given are first brought to its size."""
 
 
 @dataclass
@@ -50,7 +56,7 @@ class Job:
     # Whether the labels of `train` and `val` are the classes of the model's inputs.
     has_classes: bool = True
     # The user's own measure of a model on validation data.
-    val_metric: Callable[[nn.Module], float] | None = None
+    val_metric: BoundMetric | None = None
     classes: list[str] | None = None
     target: Target = field(default_factory=lambda: OnnxRuntime(LatencyOptions()))
     precision: Precision = "float32"
@@ -62,6 +68,10 @@ class Job:
     chosen_training: frozenset[str] = frozenset()
     # By kind of budget that only the method can measure: the result's size, its ceiling and the original's.
     measured: dict[str, tuple[float, float, float]] = field(default_factory=dict)
+    # Set where `original` is not the model that the user gave, but a step on the way from it.
+    teacher: Teacher | None = None
+    # Whether a latency budget is a promise, which a fresh timing has to confirm, or only an aim.
+    confirms: bool = True
     # What does not depend on the budget, kept between the trials of one search.
     memo: dict[str, Any] = field(default_factory=dict)
 
@@ -88,6 +98,14 @@ class Job:
         deployed: Deployed = self.memo["result"][1]
         return deployed
 
+    def take_result_of(self, other: "Job") -> None:
+        """The other's model, and its inputs, which may be smaller. The original keeps its own."""
+        if other.train.preprocessing != self.train.preprocessing:
+            self.memo["original"] = self.deployed_original
+        self.train, self.val, self.example, self.signature = other.train, other.val, other.example, other.signature
+        self.model, self.edits, self.quantization = other.model, other.edits, other.quantization
+        self.details, self.trainer.recipe = other.details, other.trainer.recipe
+
     def recipe_with(self, defaults: Mapping[str, Any]) -> Recipe:
         """The trainer's, with a method's own defaults for the settings that the user did not choose."""
         return replace(self.trainer.recipe, **{k: v for k, v in defaults.items() if k not in self.chosen_training})
@@ -104,6 +122,8 @@ class Job:
     @property
     def validation(self) -> Validation:
         """Distillation reads no labels, so it is judged without them too."""
+        if self.teacher and self.recovery == "distill":
+            return self.teacher.validation(self.val)
         return Validation(self.val, self.original if self.recovery == "distill" else None, self.task)
 
     def fine_tune(self, steps: int | None = None, hooks: Sequence[Hook] = (), keep_zeros: bool = True) -> None:

@@ -40,6 +40,11 @@ class Benchmarks:
         self._options = validated(RobustnessOptions, options or {}, "robustness setting")
         self._subject, self._tested, self._limit, self._seed = subject, tested, limit, seed
         self._benchmarks = {request.name: self._bound(request) for request in parse_requests(robustness)}
+        self._asked = robustness, options
+
+    def of(self, subject: Subject) -> "Benchmarks":
+        """The same ones, with another preprocessing."""
+        return Benchmarks(*self._asked, subject, self._tested, self._limit, self._seed)
 
     def added_to(self, measurement: Measurement, model: nn.Module) -> Measurement:
         if not self._benchmarks:

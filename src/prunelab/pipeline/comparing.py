@@ -1,22 +1,25 @@
 """A pruned model beside its original, on the test samples."""
 
-from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import cast
 
 from torch import nn
 
 from prunelab.artifact import Baseline, Manifest
 from prunelab.console import warn
-from prunelab.data import Samples
+from prunelab.data import ArrayPreprocessing, Samples
 from prunelab.data.batch_stores import LoaderStore
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.examples import picture_examples
 from prunelab.evaluation.fidelity import finite, nearness
 from prunelab.evaluation.measurement import WHEN_ASKED
+from prunelab.methods.job import BoundMetric
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.timing import Race
 from prunelab.structure.cost import count_params
+from prunelab.structure.resizing import resizing_inputs
 from prunelab.targets.registry import as_shipped
 from prunelab.targets.target import TimedTarget
 
@@ -52,7 +55,7 @@ class Comparer:
         subject: Subject,
         tested: Samples,
         benchmarks: Benchmarks,
-        metric: Callable[[nn.Module], float] | None = None,
+        metric: BoundMetric | None = None,
     ) -> None:
         self.subject, self._tested, self._benchmarks, self._metric = subject, tested, benchmarks, metric
         self._given_metric = finite(metric(self._given_as_shipped())) if metric else None
@@ -60,20 +63,31 @@ class Comparer:
     def compare(
         self, model: nn.Module, shipped: nn.Module, manifest: Manifest, known: Measurement | None
     ) -> tuple[Comparison, Manifest, str]:
-        """Also gives the manifest with its baseline, and what the original is: "unpruned" or "given"."""
+        """`manifest` says what inputs the model takes. It is given back with its baseline, and with what the original
+        is: "unpruned" or "given"."""
         original, manifest, compared_with = self._original(manifest, known)
-        pruned = self._measured(model, shipped)
+        subject, resizing = self.subject, None
+        if manifest.preprocessing == subject.given.preprocessing:
+            pruned = self._measured(model, shipped)
+        else:
+            resizing = cast(ArrayPreprocessing, manifest.preprocessing)
+            smaller = subject.taking(resizing, manifest.signature)
+            pruned = self._benchmarks.of(smaller).added_to(smaller.measure(model, self._tested, shipped), shipped)
         if pruned.robustness and not original.robustness:
             warn(NOT_AT_HAND)
         if self._metric:
             original, pruned = (
                 replace(original, metric=self._given_metric),
-                replace(pruned, metric=finite(self._metric(shipped))),
+                replace(pruned, metric=finite(self._metric(shipped, resizing))),
             )
-        subject = self.subject
-        examples = picture_examples(shipped, subject.model, subject.feed(self._tested), subject.task)
-        comparison = with_nearness(Comparison(original, pruned), subject, shipped, subject.model, self._tested)
+        with resizing_inputs(shipped, resizing) if resizing else nullcontext():
+            examples = picture_examples(shipped, subject.model, subject.feed(self._tested), subject.task)
+            comparison = with_nearness(Comparison(original, pruned), subject, shipped, subject.model, self._tested)
         return comparison, manifest.model_copy(update={"examples": examples}), compared_with
+
+    def given(self) -> Measurement:
+        """That of the model as it was given."""
+        return replace(self._measured(self.subject.model), metric=self._given_metric)
 
     def with_times(self, comparison: Comparison, compared_with: str, race: Race, target: TimedTarget) -> Comparison:
         """The original gets a time only if it is the model that was given, which may be a pruned or quantised one."""

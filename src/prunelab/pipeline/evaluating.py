@@ -110,7 +110,7 @@ def evaluate(
             shipped = as_shipped(subject.model, export) if export else subject.model
             own = bound_metric(metric, subject, "metric")
             measurement = each.added_to(subject.measure(subject.model, tested, shipped, by_class), shipped)
-            found.append(replace(measurement, metric=own and finite(own(shipped)), **fields))
+            found.append(replace(measurement, metric=finite(own(shipped)) if own else None, **fields))
             as_run.append(shipped)
         if against is None:
             return found[0]

@@ -34,12 +34,15 @@ def result_of(
     manifest = manifest.model_copy(update={"edits": (*manifest.edits, *job.edits)})
     if read := manifest.inputs_read():
         job.details["inputs_read"] = read
+    if manifest.preprocessing != comparer.subject.given.preprocessing:
+        job.details["input_shape"] = list(manifest.preprocessing.shape or ())
     outcome = _outcome(request, job, comparison.pruned, race, seconds)
     summary = (
         {"speedup": None} | comparison.to_dict() | {"compared_with": "control" if job.untrained else compared_with}
     )
     summary |= outcome | {"details": _abridged(job.details)}
-    artifact = finished(comparer.subject, job.model, manifest, summary, record_of(request, job), job.quantization)
+    subject = comparer.subject.taking(manifest.preprocessing, manifest.signature)
+    artifact = finished(subject, job.model, manifest, summary, record_of(request, job), job.quantization)
     return PruneResult(**vars(comparison), artifact=artifact, **outcome)
 
 
@@ -53,6 +56,7 @@ def _compared(
     race: Race | None,
 ) -> tuple[Comparison, Manifest, str, Race | None]:
     """Accuracy and time are both those of the final export."""
+    manifest = manifest.model_copy(update={"preprocessing": job.train.preprocessing, "signature": job.signature})
     export = job.deployed_result(job.model, job.quantization) if timer or job.quantization else None
     shipped = as_shipped(job.model, export) if export else job.model
     comparison, manifest, compared_with = comparer.compare(job.model, shipped, manifest, known)

@@ -14,6 +14,7 @@ from prunelab.console import note, warn
 from prunelab.data import (
     Data,
     Feed,
+    Preprocessing,
     Samples,
     SplitRecord,
     Splits,
@@ -165,14 +166,24 @@ class Subject:
             and its
             and not self.is_plain
             and list(own.tensors) == list(its.tensors)
-            and self.data.kind in ("tensors", "text")
+            and self._takes_any_size
+            and other._takes_any_size
         )
         return replace(self, given=updated(self.given, {"signature": its})) if is_alike else self
 
+    def taking(self, preprocessing: Preprocessing, signature: Signature | None) -> "Subject":
+        """For measuring a model with a smaller input. Its own `model` may not run at that size."""
+        return replace(self, given=updated(self.given, {"preprocessing": preprocessing, "signature": signature}))
+
     def takes_inputs_like(self, other: "Subject") -> bool:
-        apart = {"columns", "shape"} if self.data.kind in ("tensors", "text") else None
+        apart = {"columns", "shape"} if self._takes_any_size else None
         own, its = (each.given.preprocessing.model_dump(exclude=apart) for each in (self, other))
         return own == its and (self.given.classes, self.class_count) == (other.given.classes, other.class_count)
+
+    @property
+    def _takes_any_size(self) -> bool:
+        """Whether inputs reach the model at the size that they have in the data."""
+        return self.data.kind in ("tensors", "text") and not getattr(self.given.preprocessing, "resize", False)
 
     def deployed(self, model: nn.Module) -> Deployed:
         """The model for an export. The one that was given keeps its precision."""

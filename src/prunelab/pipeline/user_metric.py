@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
+from prunelab.data import ArrayPreprocessing
 from prunelab.errors import PrunelabError, explained
+from prunelab.methods.job import BoundMetric
 from prunelab.pipeline.subject import Subject
+from prunelab.structure.resizing import resizing_inputs
 from prunelab.structure.running import clone, device_of
 from prunelab.structure.scores import detach_class_scores
 from prunelab.targets.shipped import Shipped
@@ -16,17 +20,18 @@ from prunelab.targets.shipped import Shipped
 Metric: TypeAlias = Callable[[nn.Module], Any]
 
 
-def bound_metric(metric: Metric | None, subject: Subject, name: str) -> Callable[[nn.Module], float] | None:
+def bound_metric(metric: Metric | None, subject: Subject, name: str) -> BoundMetric | None:
     """The metric gets a copy in eval mode, on the device of the user's own model, or else the int8 export."""
     if metric is None:
         return None
     if not callable(metric):
         raise PrunelabError(f"{name}= is a function from a model to a number, not {metric!r}.")
 
-    def measured(model: nn.Module) -> float:
+    def measured(model: nn.Module, resizing: ArrayPreprocessing | None = None) -> float:
         given = model.as_raw() if isinstance(model, Shipped) else clone(model).to(device_of(subject.given.model))
         detach_class_scores(given)
         with (
+            resizing_inputs(given, resizing) if resizing else nullcontext(),
             torch.no_grad(),
             torch.random.fork_rng([]),
             explained(f"{name} failed", "It takes a model, and returns a number."),

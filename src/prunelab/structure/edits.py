@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
 
 from prunelab.errors import PrunelabError
 from prunelab.structure.selecting import SelectInputs
@@ -15,6 +16,8 @@ from prunelab.structure.tensors import named_tensors, replace_tensors
 
 MOST_WIDTH = 2**24
 How: TypeAlias = Literal["identity", "delete", "branch"]
+# By module, the whole numbers in which it remembers its sizes.
+Attributes: TypeAlias = dict[str, dict[str, int | tuple[int, ...]]]
 
 
 class RemoveBlock(BaseModel):
@@ -81,7 +84,7 @@ class KeepChannels(BaseModel):
 
     kind: Literal["keep_channels"] = "keep_channels"
     selections: tuple[Selection, ...]
-    attributes: dict[str, dict[str, int | tuple[int, ...]]] = {}
+    attributes: Attributes = {}
 
     def apply(self, model: nn.Module) -> nn.Module:
         tensors, narrowed = named_tensors(model), dict[str, Tensor]()
@@ -95,13 +98,17 @@ class KeepChannels(BaseModel):
                 positions = selection.positions() if positions is None else positions
                 narrowed[name] = tensor.detach().index_select(axis, positions.to(tensor.device))
         replace_tensors(model, narrowed)
-        for path, values in self.attributes.items():
-            stored = vars(submodule(model, path) if path else model)
-            for name, value in values.items():
-                if name.startswith("_") or not _is_smaller_size(value, stored.get(name)):
-                    raise PrunelabError(f"{path or 'The model'} has no size {name} that can shrink to {value}.")
-                stored[name] = value
+        _lower(model, self.attributes)
         return model
+
+
+def _lower(model: nn.Module, attributes: Attributes) -> None:
+    for path, values in attributes.items():
+        stored = vars(submodule(model, path) if path else model)
+        for name, value in values.items():
+            if name.startswith("_") or not _is_smaller_size(value, stored.get(name)):
+                raise PrunelabError(f"{path or 'The model'} has no size {name} that can shrink to {value}.")
+            stored[name] = value
 
 
 def _is_smaller_size(new: int | tuple[int, ...], old: object) -> bool:
@@ -180,8 +187,39 @@ class ReplaceModel(BaseModel):
         return network if next(network.parameters()).is_meta else network.to(like)
 
 
+class ResizePositions(BaseModel):
+    """Resample position embeddings to a smaller grid of patches, and lower the sizes that modules remember.
+
+    Each tensor is (1, tokens, channels). The tokens before the grid's, such as a class token, stay as they are.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kind: Literal["resize_positions"] = "resize_positions"
+    tensors: tuple[str, ...]
+    before: tuple[PositiveInt, PositiveInt]
+    after: tuple[PositiveInt, PositiveInt]
+    attributes: Attributes = {}
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        tensors, patches, resampled = named_tensors(model), math.prod(self.before), {}
+        for name in self.tensors:
+            old = tensors.get(name)
+            if old is None or old.ndim != 3 or old.shape[1] < patches or not _is_smaller_size(self.after, self.before):
+                raise PrunelabError(
+                    f"The model has no positions {name} that can go from {self.before} to {self.after}."
+                )
+            grid = old.detach()[:, -patches:].mT.unflatten(2, self.before).float()
+            grid = interpolate(grid, self.after, mode="bicubic", antialias=True).flatten(2).mT
+            resampled[name] = torch.cat([old.detach()[:, :-patches], grid.to(old.dtype)], 1)
+        replace_tensors(model, resampled)
+        _lower(model, self.attributes)
+        return model
+
+
 Edit: TypeAlias = Annotated[
-    RemoveBlock | KeepChannels | ReplaceLayers | KeepInputs | ReplaceModel, Field(discriminator="kind")
+    RemoveBlock | KeepChannels | ReplaceLayers | KeepInputs | ReplaceModel | ResizePositions,
+    Field(discriminator="kind"),
 ]
 
 

@@ -7,7 +7,15 @@ from typing import TypedDict
 import torch
 from torch import Tensor, nn
 
-from prunelab.structure.edits import Edit, KeepChannels, KeepInputs, RemoveBlock, ReplaceLayers, Selection
+from prunelab.structure.edits import (
+    Edit,
+    KeepChannels,
+    KeepInputs,
+    RemoveBlock,
+    ReplaceLayers,
+    ResizePositions,
+    Selection,
+)
 from prunelab.structure.running import CONVOLUTIONS, inside
 
 # The tensor whose axes say what a layer keeps, with the axis of its outputs and that of its inputs.
@@ -67,7 +75,7 @@ class _Trail:
         elif isinstance(edit, RemoveBlock):
             for deleted in reversed(edit.modules) if edit.how == "delete" else ():
                 self._renumber(deleted)
-        else:
+        elif not isinstance(edit, ResizePositions):
             return isinstance(edit, ReplaceLayers) and not any(inside(self.name, each) for each in edit.layers)
         return True
 

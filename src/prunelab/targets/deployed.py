@@ -173,9 +173,11 @@ class Unscaled:
             return self.deployed.unscaled(self.deployed.arranged(batch.args, dict(batch.kwargs)))
         preprocessing, samples = self.feed.preprocessing, self.feed.samples
         stored = samples.store.read(samples.rows[positions], preprocessing).cpu()
-        if not isinstance(preprocessing, ArrayPreprocessing) or preprocessing.mean is None:
-            return stored.to(self.deployed.dtype if self.deployed else torch.float32)
-        return preprocessing.model_copy(update={"mean": (0.0,), "std": (1.0,)})(stored)
+        if isinstance(preprocessing, ArrayPreprocessing):
+            if preprocessing.mean is not None:
+                return preprocessing.model_copy(update={"mean": (0.0,), "std": (1.0,)})(stored)
+            stored = preprocessing.resized(stored)
+        return stored.to(self.deployed.dtype if self.deployed else torch.float32)
 
     def spread(self, count: int) -> Any:
         """From all over the feed, which may be sorted by class; or from the largest of the store's own batches."""

@@ -27,7 +27,7 @@ def softened_divergence(logits: Tensor, target: Tensor, temperature: float = TEM
 class Classify(Task):
     """The KL divergence of softened class probabilities."""
 
-    name, tolerance, hint_ratio = "classify", 0.02, 100.0
+    name, tolerance, hint_ratio, invariant = "classify", 0.02, 100.0, True
     temperature: float = TEMPERATURE
     # The classes' axis, where the model's last layer shows it.
     axis: int | None = None

@@ -17,7 +17,7 @@ POSITION_WEIGHT = 0.25
 class Embed(Task):
     """One minus the cosine, for each floating-point output. Vectors at several positions are also pooled."""
 
-    name, tolerance = "embed", 0.01
+    name, tolerance, invariant = "embed", 0.01, True
 
     def divergence(self, student: Outputs, teacher: Outputs, batch: Batch) -> Tensor:
         pairs = zip(self._vectors(student, batch), self._vectors(teacher, batch), strict=True)

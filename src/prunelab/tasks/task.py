@@ -30,6 +30,8 @@ class Task(ABC):
     tolerance: ClassVar[float] = 0.002
     # In distillation, inner feature maps count at most so many times as much as the outputs.
     hint_ratio: ClassVar[float] = 1.0
+    # Whether a vector for a whole image holds for that image shifted, mirrored or at another size too.
+    invariant: ClassVar[bool] = False
 
     @abstractmethod
     def divergence(self, student: Outputs, teacher: Outputs, batch: Batch) -> Tensor:

@@ -42,6 +42,8 @@ class Validation:
     teacher: nn.Module | None = None
     task: Task = field(default_factory=Classify)
     _taught: list[Outputs] = field(default_factory=list)
+    # The teacher's outputs for rows of the store, where it takes other inputs than the feed's.
+    stored: Callable[[Tensor], Outputs] | None = field(default=None, kw_only=True)
 
     def sized_for(self, trained_samples: int) -> "Validation":
         return self.limited(min(MOST_SAMPLES, max(FEWEST_SAMPLES, trained_samples // 2)), seed=0)
@@ -67,8 +69,13 @@ class Validation:
 
     def _by_teacher(self, model: nn.Module, teacher: nn.Module) -> Verdict:
         totals, kept_bytes = torch.zeros(2, dtype=torch.float64), 0
-        for number, (inputs, _) in enumerate(self.feed.batches()):
-            target = self._taught[number] if number < len(self._taught) else outputs_of(teacher, inputs)
+        parts = self.feed.parts()
+        for number, (inputs, _) in enumerate(self.feed.stream(parts)):
+            if number < len(self._taught):
+                target = self._taught[number]
+            else:
+                rows = self.feed.samples.rows[parts[number]]
+                target = self.stored(rows) if self.stored else outputs_of(teacher, inputs)
             kept_bytes += sum(each.nbytes for each in target.values())
             if number == len(self._taught) and kept_bytes <= MOST_KEPT_BYTES:
                 self._taught.append(target)

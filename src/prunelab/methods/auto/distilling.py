@@ -1,10 +1,13 @@
 """`auto`'s gradient steps after the repair. Under int8 they see the quantisation."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from torch import nn
 
 from prunelab.console import note
+from prunelab.data import Feed
 from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.auto.validation import divergences
 from prunelab.methods.job import Job
@@ -13,7 +16,7 @@ from prunelab.repair.distillation import Deterministic, distillation_with_hints
 from prunelab.structure.graph import capture
 from prunelab.structure.running import clone
 from prunelab.structure.weights import prunable_weights, pruned_zeros
-from prunelab.training import Recipe, Turn
+from prunelab.training import Loss, Recipe, Turn
 from prunelab.training.settings import is_convolutional, suits_sgd
 from prunelab.training.soap import typical_size
 
@@ -32,9 +35,9 @@ def distil(job: Job, candidate: Candidate, steps: int) -> None:
     model, scales = candidate.model, candidate.quantization
     simulated = scales and SimulatedInt8(capture(model, job.example), scales)
     before = scales and clone(model)
-    with distillation_with_hints(job.original, model, candidate.origins, job.example, job.task) as loss:
+    with _lesson(job, candidate) as (feed, loss):
         candidate.recipe = _recipe(job, model, steps)
-        turn = Turn(job.train, candidate.recipe, hooks=[Deterministic(model)])
+        turn = Turn(feed, candidate.recipe, hooks=[Deterministic(model)])
         job.trainer.take_turns(
             model,
             steps,
@@ -53,6 +56,16 @@ def distil(job: Job, candidate: Candidate, steps: int) -> None:
         if first < last:
             note("On validation inputs the steps did not help the int8 model, so they were undone.")
             model.load_state_dict(before.state_dict())
+
+
+@contextmanager
+def _lesson(job: Job, candidate: Candidate) -> Iterator[tuple[Feed, Loss]]:
+    """Feature maps can be matched only with the model from which the candidate was cut."""
+    if job.teacher:
+        yield job.teacher.lesson(job.train, candidate.model, is_augmented=job.trainer.recipe.augment != "none")
+        return
+    with distillation_with_hints(job.original, candidate.model, candidate.origins, job.example, job.task) as loss:
+        yield job.train, loss
 
 
 def _has_pruned_weights(model: nn.Module) -> bool:

@@ -20,6 +20,7 @@ from prunelab.methods.auto.distilling import distil
 from prunelab.methods.auto.fresh import Shape, fresh_network, largest_shape
 from prunelab.methods.auto.options import AutoOptions
 from prunelab.methods.auto.planning import Planner
+from prunelab.methods.auto.resizing import best_size
 from prunelab.methods.auto.validation import divergences, verdicts
 from prunelab.methods.job import Job
 from prunelab.methods.meters import Meters
@@ -66,9 +67,18 @@ def auto(job: Job, options: AutoOptions) -> None:
     if not job.budget.limits:
         _finish(job, _trained(job, _at_precision(job, Candidate.of(job.original))))
         return
-    meters = Meters(job, options.int8 or job.precision == "int8")
-    if "variants" not in job.memo:
-        job.memo["variants"] = list(_variants(job, options, timed="latency" in meters.resources))
+    chosen = job
+    if options.resize and not job.budget.width:
+        chosen = best_size(job, lambda tried: _best_cut(tried, _meters(tried, options)))
+    _prune(chosen, options)
+    if chosen is not job:
+        job.take_result_of(chosen)
+        job.trainer.spent += chosen.trainer.spent
+        job.trainer.diverged, job.measured = chosen.trainer.diverged, chosen.measured
+
+
+def _prune(job: Job, options: AutoOptions) -> None:
+    meters = _meters(job, options)
     root: Cuts = job.memo["variants"][0].cuts
     best, refusal = None, None
     try:
@@ -92,6 +102,14 @@ def auto(job: Job, options: AutoOptions) -> None:
     job.details["calibration_samples"] = len(root.calibration.feed)
 
 
+def _meters(job: Job, options: AutoOptions) -> Meters:
+    """Also analyses the model, the first time."""
+    meters = Meters(job, options.int8 or job.precision == "int8")
+    if "variants" not in job.memo:
+        job.memo["variants"] = list(_variants(job, options, timed="latency" in meters.resources))
+    return meters
+
+
 def _finish(job: Job, best: Candidate) -> None:
     job.model, job.quantization, job.trainer.recipe = best.model, best.quantization, best.recipe or job.trainer.recipe
     job.edits += best.edits
@@ -100,9 +118,9 @@ def _finish(job: Job, best: Candidate) -> None:
 
 def _confirmed(job: Job, meters: Meters) -> Candidate:
     """The best cut. If a fresh timing of its export misses the budget, it is made again before any step is spent."""
-    best = _at_precision(job, _best_cut(job, meters))
+    best = _at_precision(job, job.memo.pop("cut", None) or _best_cut(job, meters))
     for _ in range(MOST_TRIES - 1):
-        timed = any(resource.noisy for resource in meters.resources.values())
+        timed = job.confirms and any(resource.noisy for resource in meters.resources.values())
         if not timed or meters.confirm(job.deployed_result(best.model, best.quantization), best.measured):
             break
         note("Timed afresh, the export misses the budget. A smaller model is tried.")

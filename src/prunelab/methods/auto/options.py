@@ -14,4 +14,5 @@ class AutoOptions(WidthOptions):
     fresh: bool = Field(
         True, description="For a plain MLP, try a fresh shallow network too. It learns from the labels."
     )
+    resize: bool = Field(False, description="Let the input image shrink. The result then takes the smaller size.")
     int8: bool = Field(False, description="Meet a flash budget with int8 weights, for `export --int8`.")

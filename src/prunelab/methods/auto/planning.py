@@ -69,7 +69,7 @@ class Planner:
             proxy, size = min(readings, key=lambda reading: abs(reading[1] - aim))
             if (expected := planned.proxies[kind] * size / proxy) > CLEARLY_OVER * aim:
                 return expected
-        is_given = not planned.edits and self._cuts.analysis.model is self._job.original
+        is_given = not planned.edits and self._cuts.analysis.model is self._job.original and not self._job.teacher
         if is_given and not self._assignment and not self._job.original_quantization:
             return resource.start
         return self._size(planned, kind)

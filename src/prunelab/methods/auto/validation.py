@@ -11,7 +11,8 @@ from prunelab.training.keep_best import MOST_SAMPLES, Validation, Verdict
 
 
 def verdicts(job: Job, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[Verdict]:
-    judge = Validation(job.val if len(job.val) else job.train, job.original, job.task).limited(most, job.seed)
+    judge = Validation(job.val if len(job.val) else job.train, job.original, job.task)
+    judge = (job.teacher.validation(job.val) if job.teacher else judge).limited(most, job.seed)
     with ExitStack() as stack:
         for model in (job.original, *models):
             stack.enter_context(channels_last(model, job.example))
@@ -19,5 +20,5 @@ def verdicts(job: Job, models: Sequence[nn.Module], most: int = MOST_SAMPLES) ->
 
 
 def divergences(job: Job, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[float]:
-    """Each model's mean divergence from the original."""
+    """Each model's mean divergence from the original, or from the job's teacher."""
     return [-verdict.score for verdict in verdicts(job, models, most)]

@@ -1,0 +1,50 @@
+"""Closed-form repair of a model whose input has shrunk. Positions no longer match, so whole images are compared."""
+
+from functools import partial
+
+import torch
+from sklearn.linear_model import RidgeCV
+from torch import Tensor, nn
+
+from prunelab.data import Feed
+from prunelab.repair.teacher import Teacher
+from prunelab.structure.running import channels_last, outputs_of, record_calls
+from prunelab.training.batchnorm import reestimate_batchnorm
+from prunelab.training.keep_best import Validation
+
+# For features whose mean squared distance from their centre is 1.
+RIDGES = (0.01, 0.1, 1.0, 10.0, 100.0)
+
+
+def adapt(model: nn.Module, calibration: Feed, teacher: Teacher, judge: Validation) -> None:
+    """Estimate BatchNorm's statistics again, then refit the head. Each is undone unless the judge finds it better."""
+    with channels_last(model, calibration.example()):
+        best = judge(model).score
+        for mend in (reestimate_batchnorm, partial(refit_head, teacher=teacher)):
+            before = {key: value.clone() for key, value in model.state_dict().items()}
+            mend(model, calibration)
+            if (score := judge(model).score) > best:
+                best = score
+            else:
+                model.load_state_dict(before)
+
+
+def refit_head(model: nn.Module, feed: Feed, teacher: Teacher) -> None:
+    """Ridge regression of what the outputs lack on what the head receives, if a Linear layer gives the one output."""
+    aims, example = list(teacher.outputs_for(feed).values()), feed.example()
+    last = next((call for call in reversed(record_calls(model, example)) if isinstance(call.module, nn.Linear)), None)
+    if len(aims) > 1 or last is None or last.output is None or not isinstance(head := last.module, nn.Linear):
+        return
+    if head.bias is None or not any(map(last.output.equal, outputs_of(model, example).values())):
+        return
+    seen: list[tuple[Tensor, Tensor]] = []
+    with head.register_forward_hook(lambda module, inputs, output: seen.append((inputs[0], output))):
+        for inputs, _ in feed.batches():
+            outputs_of(model, inputs)
+    features, outputs = (torch.cat(each).cpu().double() for each in zip(*seen, strict=True))
+    spread = features.var(0).sum().sqrt()
+    if outputs.shape != aims[0].shape or not 0 < spread < torch.inf:
+        return
+    fit = RidgeCV(RIDGES).fit((features / spread).numpy(), (aims[0].cpu() - outputs).numpy())
+    head.weight.detach().add_((torch.from_numpy(fit.coef_) / spread).view_as(head.weight).to(head.weight))
+    head.bias.detach().add_(torch.as_tensor(fit.intercept_).to(head.bias))
