@@ -16,7 +16,7 @@ from prunelab.cli import app
 from prunelab.data import TableOptions
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.methods import METHODS
-from prunelab.pipeline import Prediction, PruneResult, TrainResult
+from prunelab.pipeline import FrontierPoint, FrontierResult, Prediction, PruneResult, TrainResult
 from prunelab.pipeline.exporting import ExportResult
 from prunelab.study import Results, spec
 from prunelab.training import TrainingOptions
@@ -59,7 +59,17 @@ def public_names():
         value = getattr(prunelab, name)
         yield from [name, *members(value)] if inspect.isclass(value) else parameters(name, value)
     sections = spec.Spec, spec.ModelEntry, spec.DataEntry, spec.MethodEntry, spec.BaselineSection, spec.SearchSection
-    results = Measurement, Comparison, TrainResult, PruneResult, ExportResult, Prediction, Results
+    results = (
+        Measurement,
+        Comparison,
+        TrainResult,
+        PruneResult,
+        ExportResult,
+        Prediction,
+        Results,
+        FrontierResult,
+        FrontierPoint,
+    )
     for kind in (*results, *sections, TableOptions, TrainingOptions):
         yield from members(kind)
     for name, method in METHODS.items():

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from prunelab.data import ArrayPreprocessing, Batch, Data, load_data
     from prunelab.errors import PrunelabError
     from prunelab.methods import PercentilePruner
-    from prunelab.pipeline import evaluate, export, inspect, load_model, predict, prune, train
+    from prunelab.pipeline import evaluate, export, frontier, inspect, load_model, predict, prune, train
     from prunelab.report import write_report
     from prunelab.study import run_study
     from prunelab.tasks import Task
@@ -34,6 +34,7 @@ __all__ = [
     "Task",
     "evaluate",
     "export",
+    "frontier",
     "inspect",
     "load",
     "load_data",

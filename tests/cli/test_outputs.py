@@ -25,6 +25,7 @@ COMMANDS = {
     f"train {FROM_WEIGHTS} --steps 1": (True, ["hf/model.safetensors", "held/val.npz", "held/test.npz"]),
     f"prune model {DATA} --keep flops=70% --no-latency": (True, ["model", "data/rows.npz"]),
     f"prune {FROM_WEIGHTS} --keep flops=70% --no-latency": (True, ["hf/model.safetensors", "held/test.npz"]),
+    f"frontier model {DATA} --points 1 --precision float32": (True, ["model", "data/rows.npz"]),
     f"train code/net.py:make {DATA} --steps 1": (True, ["code/net.py"]),
     f"export model --format onnx {DATA}": (False, ["model", "data/rows.npz"]),
     "export mlp:8 --weights hf/model.safetensors --format pt2": (False, ["hf/model.safetensors"]),

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from prunelab.cli import demo, evaluate, export, inspect, methods, predict, prune, report, study, train
+from prunelab.cli import demo, evaluate, export, frontier, inspect, methods, predict, prune, report, study, train
 from prunelab.cli.command import command
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ for function in (
     inspect.inspect,
     train.train,
     prune.prune,
+    frontier.frontier,
     evaluate.evaluate,
     predict.predict,
     export.export,

@@ -1,4 +1,4 @@
-"""The `--out` of `train` and `prune`, with the checkpoints beside it."""
+"""The `--out` of `train`, `prune` and `frontier`, with the checkpoints beside it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,13 +12,14 @@ from prunelab.console import note
 
 if TYPE_CHECKING:
     from prunelab.artifact import Artifact
+    from prunelab.pipeline.frontier_folder import FrontierResult
     from prunelab.pipeline.results import Result
 
 
 @dataclass(frozen=True)
 class Destination:
-    out: Annotated[Path, Option(help="The artifact folder to write.")]
-    force: Annotated[bool, Option("--force", help="Replace an existing artifact.")] = False
+    out: Annotated[Path, Option(help="The folder to write.")]
+    force: Annotated[bool, Option("--force", help="Replace an earlier result.")] = False
     checkpoint_every: Annotated[
         float | None, Option(metavar="SECONDS", help="Default: 10, or more for a model that is slow to save.")
     ] = None
@@ -51,7 +52,7 @@ class Destination:
         require_writable(self.out.expanduser(), sum(tensor.nbytes for tensor in artifact.model.state_dict().values()))
         return artifact
 
-    def save(self, result: "Result") -> None:
+    def save(self, result: "Result | FrontierResult") -> None:
         from prunelab.pipeline.resuming import discard_checkpoints
 
         note(f"Saved {result.save(self.out, force=self.force)}")

@@ -9,7 +9,7 @@ from prunelab.cli.flags import Common
 
 
 def report(
-    folder: Annotated[Path, Argument(metavar="DIR", help="A study's folder, or an artifact.")],
+    folder: Annotated[Path, Argument(metavar="DIR", help="A study's or a frontier's folder, or an artifact.")],
     *,
     out: Annotated[Path | None, Option(help="The folder to write in. Default: DIR.")] = None,
     interval: Annotated[str | None, Option(help="t (Student's) or normal (1.96σ/√n). Default: the study's.")] = None,

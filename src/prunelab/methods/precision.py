@@ -1,5 +1,7 @@
 """`--precision int8` for a job: quantising its model, whichever method made it."""
 
+from dataclasses import replace
+
 from torch import nn
 
 from prunelab.artifact.quantization import Quantization
@@ -10,6 +12,7 @@ from prunelab.methods.registry import Method, Options
 from prunelab.quantization.assignment import Assignment
 from prunelab.quantization.quantizer import Quantizer
 from prunelab.repair.calibration import Calibration, fewest
+from prunelab.structure.cost import measure_cost
 from prunelab.structure.running import clone, evaluating
 from prunelab.training.journal import State
 
@@ -56,6 +59,14 @@ def _batches(job: Job, most: int) -> list[Inputs]:
     affordable = min(int(FLOPS / max(job.budget.start.flops, 1)), MOST_VALUES // first_tensor(job.example)[0].numel())
     count = min(most, max(fewest(job.train, FEWEST_SAMPLES), affordable))
     return list(Calibration.of(job.original, job.train, job.budget.start.flops, job.seed, count))
+
+
+def in_int8(job: Job) -> Job:
+    """A finished job, with a quantised copy of its model."""
+    budget = replace(job.budget, limits=(), start=measure_cost(job.model, job.example))
+    copy = replace(job, model=clone(job.model), original=job.model, budget=budget, precision="int8", memo={})
+    copy.details, copy.quantization = dict(job.details), quantise(copy, copy.model)
+    return copy
 
 
 def run_at_precision(job: Job, method: Method, options: Options) -> None:

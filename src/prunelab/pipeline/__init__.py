@@ -3,6 +3,8 @@
 from prunelab.pipeline.evaluating import evaluate
 from prunelab.pipeline.exporting import export
 from prunelab.pipeline.fitting import train
+from prunelab.pipeline.frontier_folder import FrontierPoint, FrontierResult
+from prunelab.pipeline.frontiers import frontier
 from prunelab.pipeline.inspecting import inspect
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.predicting import Prediction, predict
@@ -11,12 +13,15 @@ from prunelab.pipeline.request import check_request
 from prunelab.pipeline.results import PruneResult, TrainResult
 
 __all__ = [
+    "FrontierPoint",
+    "FrontierResult",
     "Prediction",
     "PruneResult",
     "TrainResult",
     "check_request",
     "evaluate",
     "export",
+    "frontier",
     "inspect",
     "load_model",
     "predict",

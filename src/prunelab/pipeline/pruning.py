@@ -76,7 +76,7 @@ def prune(
     """Prune a copy of the model to the budget `keep`, spending at most `steps` (or `epochs`) on training.
 
     With `per_phase`, each of the method's phases gets that many steps, as in the papers. With `max_drop` in the place
-    of `keep`, find the smallest model within that many points on validation data.
+    of `keep`, find the smallest model within that many points on validation data, or with `target` the fastest.
     `original` is the measurement to compare with,
     if it was made already on the same test samples; no control is trained then. With `checkpoint`, a
     folder, the same call goes on from where an earlier one was stopped.
@@ -130,25 +130,27 @@ def prune(
             has_classes=subject.class_count is not None and (by_labels or subject.has_classes(splits.val)),
             untrained=untrained,
         )
-        timer = checked_timer(job, request, latency, is_named=target is not None)
+        by_time = max_drop is not None and target is not None and "latency" in job.target.resources
+        timer = checked_timer(job, request, latency or by_time, is_named=target is not None)
         with checkpoints.kept_for(
             subject, job.trainer, job.val, record_of(request, job), sorted(schedule.chosen), timing
         ):
-            seconds = _run(request, job)
+            seconds = _run(request, job, by_time)
             if untrained and original is None:
                 job.details["control_history"] = _train_control(job)
         return result_of(comparer, job, request, manifest, original, seconds, timer)
 
 
-def _run(request: Request, job: Job) -> float:
+def _run(request: Request, job: Job, by_time: bool) -> float:
     """Gives the seconds that it took, with those before any interruption."""
-    started, device = time.perf_counter(), job.example.device
+    started, device, inputs = time.perf_counter(), job.example.device, job.train.preprocessing
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         if request.max_drop is not None:
-            prune_within_drop(job, request.method, request.options, request.max_drop)
+            prune_within_drop(job, request.method, request.options, request.max_drop, by_time)
         else:
             run_at_precision(job, request.method, request.options)
-            if request.limits and not job.edits and "weights" not in request.method.budgets:
+            is_whole = not job.edits and job.train.preprocessing == inputs
+            if request.limits and is_whole and "weights" not in request.method.budgets:
                 note("The model already meets the budget, so nothing was removed.")
     return time.perf_counter() - started + job.trainer.journal.earlier_seconds
 

@@ -1,7 +1,7 @@
 """What `prune` is asked for: a method, its options and a budget."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast, get_args
 
 from prunelab.artifact.quantization import Precision
@@ -63,6 +63,17 @@ def check_request(
         _target(target, limits),
         cast(Precision, precision),
     )
+
+
+def frontier_request(
+    models: int, options: Mapping[str, Any] | None, target: str | None, precision: str | None
+) -> Request:
+    if not models:
+        raise PrunelabError("Give at least one model.")
+    request = check_request(
+        "auto", "flops=100%", None, {"resize": True, **(options or {})}, None, target, precision or "float32"
+    )
+    return replace(request, limits=())
 
 
 def _target(name: str | None, limits: tuple[Limit, ...]) -> type[Target]:

@@ -48,6 +48,16 @@ class Figure:
     svg: str = ""
 
 
+@dataclass(frozen=True)
+class Mark:
+    """A point with its name, and the ends of its interval."""
+
+    x: float
+    y: float
+    ends: tuple[float, float]
+    name: str = ""
+
+
 class Charts:
     """Each of `labels` keeps one colour and one marker in all charts."""
 
@@ -77,6 +87,27 @@ class Charts:
                 _scale(axes, log, whole=x == "Epoch")
                 if y == "Seconds":
                     axes.set_ylim(bottom=0)
+        return figure
+
+    def marked(self, name: str, caption: str, series: Mapping[str, Sequence[Mark]], x: str, y: str) -> Figure:
+        """The x axis is logarithmic. The first series is joined, and has its names above it."""
+        with _panels(figure := Figure(name, caption), [""], 1, y) as ((axes,), handles):
+            for number, (label, marks) in enumerate(series.items()):
+                places, values = [mark.x for mark in marks], [mark.y for mark in marks]
+                style: dict[str, Any] = {"color": COLOURS[number], "zorder": 3 - number / 10}
+                axes.vlines(places, [m.ends[0] for m in marks], [m.ends[1] for m in marks], alpha=0.3, **style)
+                shape: dict[str, Any] = {
+                    "marker": MARKERS[number],
+                    "markersize": 8 if number else 5,
+                    "linewidth": 0 if number else 1.4,
+                }
+                handles[label] = axes.plot(places, values, fillstyle="none" if number else "full", **shape, **style)[0]
+                for mark in marks:
+                    offset = (6, -12) if number else (-8, 5)
+                    axes.annotate(_short(mark.name), (mark.x, mark.y), offset, textcoords="offset points", **style)
+            axes.set_xlabel(x)
+            axes.grid()
+            _scale(axes, "x", whole=False)
         return figure
 
     def dots(

@@ -15,7 +15,9 @@ from prunelab.artifact.manifest import read_manifest
 from prunelab.errors import PrunelabError, explained, unknown
 from prunelab.files import replacing
 from prunelab.outputs import REPORT, REPORT_LISTING, already_there, report_files, require_apart
+from prunelab.pipeline.frontier_folder import is_frontier, read_frontier
 from prunelab.report.figures import Charts, Figure
+from prunelab.report.frontier import frontier_answers, frontier_note, frontier_sections
 from prunelab.report.one_artifact import artifact_results
 from prunelab.report.section import Section
 from prunelab.report.sections import accuracy, answer, outputs, record, robustness, sparsity, speed, structure
@@ -53,6 +55,17 @@ class Report:
         return {"report": str(self.path), "answers": self.answers, "cautions": self.cautions, "files": files}
 
 
+@dataclass(frozen=True)
+class Content:
+    """What a page shows. Each of `chapters` has a heading, which may be empty."""
+
+    title: str
+    note: str
+    answers: list[str]
+    cautions: list[str]
+    chapters: list[tuple[str, list[Section]]]
+
+
 def write_report(
     folder: str | PathLike[str],
     out: str | PathLike[str] | None = None,
@@ -60,7 +73,7 @@ def write_report(
     interval: str | None = None,
     force: bool = False,
 ) -> Report:
-    """Write report.html, tables/ and figures/ for a study or an artifact: in its own folder, or in `out`.
+    """Write report.html, tables/ and figures/ for a study, a frontier or an artifact: in its own folder, or in `out`.
 
     An earlier report is replaced. Any other file in its way is replaced only with `force`.
     """
@@ -68,6 +81,27 @@ def write_report(
     destination = source if out is None else Path(out).expanduser()
     if destination.resolve() != source.resolve():
         require_apart(destination, [source])
+    content = _of_frontier(source) if is_frontier(source) else _of_results(source, interval)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("prunelab.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["base64"] = lambda text: base64.b64encode(text.encode()).decode()
+    page = environment.get_template("report.html.j2").render(vars(content))
+    texts = _texts([item for _, found in content.chapters for section in found for item in section.items])
+    _write_files(destination, {REPORT_LISTING: "\n".join(texts), **texts, REPORT: page}, force)
+    return Report(destination / REPORT, content.answers, content.cautions, [destination / name for name in texts])
+
+
+def _of_frontier(folder: Path) -> Content:
+    found = read_frontier(folder)
+    with explained(f"Cannot make a report of {folder}", "Its results may be damaged."):
+        chapters = [("", list(frontier_sections(found)))]
+        return Content(
+            folder.resolve().name, frontier_note(found), frontier_answers(found), found["cautions"], chapters
+        )
+
+
+def _of_results(source: Path, interval: str | None) -> Content:
     results = _results(source, interval)
     with explained(f"Cannot make a report of {source}", "Its results may be damaged."):
         contests = Contest.all_of(results)
@@ -77,29 +111,19 @@ def write_report(
         else:
             answers = [outputs.answer(manifest)]
         chapters = _chapters(results, contests, manifest)
-    cautions = record.cautions(results)
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("prunelab.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["base64"] = lambda text: base64.b64encode(text.encode()).decode()
-    page = environment.get_template("report.html.j2").render(
-        index=results.index,
-        answers=answers,
-        cautions=cautions,
-        chapters=chapters,
-        seeds=len({cell.seed for cell in results.index.cells if cell.kind != "search"}),
-        interval=INTERVALS[results.index.interval],
-    )
-    texts = _texts([item for _, found in chapters for section in found for item in section.items])
-    _write_files(destination, {REPORT_LISTING: "\n".join(texts), **texts, REPORT: page}, force)
-    return Report(destination / REPORT, answers, cautions, [destination / name for name in texts])
+    index, spread = results.index, "One seed, so there are no intervals."
+    if (seeds := len({cell.seed for cell in index.cells if cell.kind != "search"})) > 1:
+        spread = f"Means over {seeds} seeds, with 95% intervals by {INTERVALS[index.interval]}."
+    return Content(index.title, f"{index.description}\n{spread}", answers, record.cautions(results), chapters)
 
 
 def _results(folder: Path, interval: str | None) -> Results:
     if interval not in (None, *get_args(IntervalKind)):
         raise unknown("interval", str(interval), get_args(IntervalKind))
     if not is_study(folder) and not is_artifact(folder):
-        raise PrunelabError(f"{folder} is neither a study's folder nor an artifact. Give the --out of either.")
+        raise PrunelabError(
+            f"{folder} is neither a study's folder nor an artifact, nor a frontier. Give the --out of one."
+        )
     results = StudyFolder(folder).results() if is_study(folder) else artifact_results(folder)
     return replace(results, index=results.index.model_copy(update={"interval": interval or results.index.interval}))
 

@@ -1,0 +1,26 @@
+"""A frontier's points in words, for the terminal and for the report. A point is as in the JSON."""
+
+from typing import Any
+
+from prunelab.figure_titles import title_of
+
+
+def score_of(point: dict[str, Any]) -> tuple[str, float | None]:
+    """The title and the value of the figure that says most about a point."""
+    if point["metric"] is not None:
+        return "Metric", point["metric"]
+    if point["accuracy"] is not None:
+        return "Accuracy (%)", 100 * point["accuracy"]
+    for name, value in (point.get("figures") or point["likeness"] or {}).items():
+        return title_of(name), value
+    errors = list(point["fidelity"].values())
+    return "One less the relative error", None if None in errors else 1 - max(errors)
+
+
+def given_up(point: dict[str, Any], original: dict[str, Any]) -> str:
+    """How a point differs from the model that it comes from, and in its input from the original."""
+    parts = [f"from {point['source']}"] * (point["source"] != original["source"])
+    parts += [f"{left:,} of {whole:,} {name}" for name, (left, whole) in point["kept"].items() if left != whole]
+    if point["input_shape"] != original["input_shape"]:
+        parts.append(f"input {' x '.join(map(str, point['input_shape']))}")
+    return ", ".join(parts + ["int8"] * (point["precision"] == "int8"))

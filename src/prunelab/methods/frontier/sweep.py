@@ -1,0 +1,147 @@
+"""The search for a frontier: rounds from each given model towards collapse, and the baselines beside them."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+from prunelab.artifact.quantization import Precision
+from prunelab.console import note
+from prunelab.methods.auto.options import AutoOptions
+from prunelab.methods.auto.resizing import at_size, nearest_size, sizes_of, why_not_resized
+from prunelab.methods.drops import Drops
+from prunelab.methods.frontier.points import SAME_TIME, Point, chosen
+from prunelab.methods.frontier.rounds import Rounds
+from prunelab.methods.job import Job
+from prunelab.methods.precision import in_int8
+from prunelab.repair.teacher import Teacher
+
+# A model that has lost this share of the original's score has collapsed.
+COLLAPSE = 1 / 3
+# The share of its time that a round leaves: at first with steps and without, and at the least and the most.
+TRAINED_SHARE, UNTRAINED_SHARE, LEAST_SHARE, MOST_SHARE = 0.55, 0.8, 0.35, 0.92
+# Each round gets so many times the steps of the one before, since its steps are cheaper and it needs more.
+STEPS_GROWTH = 1.4
+# A given model gets no more rounds once another's point is as accurate, and so many times faster.
+OUTCLASSED = 2.0
+# The baselines' shares of the original's side.
+SMALLER_SIDES = (0.75, 0.5)
+
+
+@dataclass
+class Line:
+    """A given model's rounds. `last` is in float32, and `point` is that at its faster precision."""
+
+    last: Job
+    point: Point
+    teacher: Teacher
+    precisions: Sequence[Precision]
+    share: float
+    rounds: int = 0
+    is_open: bool = True
+
+
+@dataclass(frozen=True)
+class Swept:
+    """The first of `baselines` is the original. A baseline can also be among the `points`."""
+
+    points: list[Point]
+    baselines: dict[str, Point]
+    what: str
+
+
+class Sweep:
+    """The first job has the original, and the steps. `precisions` are those that a point may have."""
+
+    def __init__(self, jobs: Sequence[Job], options: AutoOptions, precisions: Sequence[Precision]) -> None:
+        self._root, self._options, self._precisions = jobs[0], options, precisions
+        self._rounds, self._drops = Rounds(jobs[0], options), Drops.below(jobs[0])
+        self._limit = COLLAPSE * abs(self._drops.start)
+        self._given = [
+            replace(
+                job, model=job.original, quantization=job.original_quantization, trainer=job.trainer.another(0), memo={}
+            )
+            for job in jobs
+        ]
+        self._found: list[Point] = []
+        self._baselines: dict[str, Point] = {}
+
+    def run(self, count: int) -> Swept:
+        lines, total = self._lines(), count + len(self._given) - 1
+        self._smaller_inputs(lines[0])
+        started = time.monotonic()
+        for number in range(total):
+            if not (leading := [line for line in lines if line.is_open and not self._is_outclassed(line)]):
+                break
+            weights = [STEPS_GROWTH**later for later in range(total - number)]
+            steps = int(self._root.trainer.remaining / sum(weights))
+            # The drops that the rounds aim at double up to half the collapse, so most points are near the original.
+            news = self._advance(min(leading, key=lambda line: line.rounds), steps, self._limit / 2 ** (total - number))
+            left = timedelta(seconds=round((time.monotonic() - started) * (total - number - 1) / (number + 1)))
+            note(f"Round {number + 1} of {total}: {news}." + f" About {left} left." * (number + 1 < total))
+        usable = [
+            each
+            for each in self._found
+            if each.job.precision in self._precisions and each.drop <= self._limit and each.time * SAME_TIME < 1
+        ]
+        return Swept(chosen(usable, count), self._baselines, self._drops.what)
+
+    def _lines(self) -> list[Line]:
+        """The most accurate model teaches, if its outputs hold for the others' inputs."""
+        floats = [self._measured(job, source) for source, job in enumerate(self._given)]
+        teachers = [Teacher(job.original, job.train, job.val, job.task) for job in self._given]
+        best = teachers[min(floats, key=lambda point: point.drop).source]
+        share, lines = TRAINED_SHARE if self._root.trainer.remaining else UNTRAINED_SHARE, []
+        self._baselines["original"] = floats[0]
+        for given, teacher in zip(floats, teachers, strict=True):
+            line = Line(given.job, given, best if best.storable else teacher, self._precisions, share)
+            if "int8" in self._precisions and not given.job.quantization:
+                plain = self._measured(in_int8(given.job), given.source)
+                self._baselines.setdefault("int8", plain)
+                if plain.time * SAME_TIME < given.time:
+                    line.point, line.precisions = plain, ["int8"]
+                elif "float32" in self._precisions:
+                    line.precisions = ["float32"]
+            lines.append(line)
+        return lines
+
+    def _smaller_inputs(self, line: Line) -> None:
+        start = replace(line.last, memo={"teacher": line.teacher})
+        if self._options.resize and not sizes_of(start):
+            note(why_not_resized(start))
+        elif self._options.resize:
+            values = math.prod(start.train.preprocessing.shape or ())
+            for shape in dict.fromkeys(nearest_size(sizes_of(start), values * side**2) for side in SMALLER_SIDES):
+                point = self._at_precisions(at_size(start, shape), line)
+                self._baselines[f"input-{shape[1]}x{shape[2]}"] = point
+
+    def _advance(self, line: Line, steps: int, aim: float) -> str:
+        """One more round, and a share for the next that leads to drops near the aims. Gives what came of it."""
+        line.rounds += 1
+        job = self._rounds.after(line.last, line.teacher, line.share, steps)
+        point = self._at_precisions(job, line) if job else None
+        if job is None or point is None or not point.drop <= self._limit:
+            line.is_open, line.share = line.share < MOST_SHARE, min(math.sqrt(line.share), MOST_SHARE)
+            return "no cut gets that far" if job is None else "the model collapsed, and is dropped"
+        if point.drop < aim / 2:
+            line.share = max(line.share**1.3, LEAST_SHARE)
+        elif point.drop - point.margin > aim:
+            line.share = min(line.share**0.6, MOST_SHARE)
+        line.last, line.point = job, point
+        return f"{1 / point.time:.3g}x faster, and {self._drops.what} changes by {-point.drop:+z.3g} on validation data"
+
+    def _at_precisions(self, job: Job, line: Line) -> Point:
+        found = [self._measured(in_int8(job) if each == "int8" else job, line.point.source) for each in line.precisions]
+        return min(found, key=lambda point: point.time)
+
+    def _measured(self, job: Job, source: int) -> Point:
+        job = replace(job, precision="int8" if job.quantization else "float32")
+        drop, margin = self._root.trainer.journal.once("Validating", lambda: self._drops.of(job))
+        self._found.append(Point(job, source, self._rounds.size_of(job), drop, margin))
+        return self._found[-1]
+
+    def _is_outclassed(self, line: Line) -> bool:
+        own = line.point
+        others = (each for each in self._found if each.source != own.source)
+        return any(OUTCLASSED * each.time <= own.time and each.drop <= own.drop + each.margin for each in others)

@@ -1,0 +1,140 @@
+"""What `frontier` returns, and its folder: an artifact for each point and baseline, and frontier.json."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from scipy.stats import binomtest
+
+from prunelab.artifact import Artifact
+from prunelab.artifact.folder import MANIFEST, WEIGHTS, claimed
+from prunelab.errors import PrunelabError, explained
+from prunelab.evaluation import Measurement
+from prunelab.files import read_versioned, write_text
+from prunelab.outputs import report_files
+from prunelab.pipeline.results import PruneResult
+
+INDEX, FORMAT_VERSION = "frontier.json", 1
+FOLDER_NAME = re.compile(r"original|int8|input-\d+x\d+|point-\d+")
+
+
+@dataclass(frozen=True)
+class FrontierPoint:
+    """`source` names the given model that it comes from. `result` compares it with that one.
+
+    `speedup` is over the first model. `kept` has its `layers` and `channels`, each beside the source's.
+    """
+
+    name: str
+    source: str
+    result: PruneResult
+    speedup: float
+    validation_drop: float
+    kept: dict[str, tuple[int, int]]
+
+    @property
+    def artifact(self) -> Artifact:
+        return self.result.artifact
+
+    @property
+    def measurement(self) -> Measurement:
+        return self.result.pruned
+
+    @property
+    def accuracy_interval(self) -> tuple[float, float] | None:
+        """Wilson's, at 95%, where each test sample is right or wrong."""
+        if (accuracy := self.measurement.accuracy) is None or not self.measurement.per_class:
+            return None
+        samples = self.measurement.samples
+        low, high = binomtest(round(accuracy * samples), samples).proportion_ci(method="wilson")
+        return float(low), float(high)
+
+    def to_dict(self) -> dict[str, Any]:
+        manifest, result = self.artifact.manifest, self.result
+        shape = manifest.signature.shape if manifest.signature else manifest.preprocessing.shape
+        return self.measurement.to_dict() | {
+            "name": self.name,
+            "source": self.source,
+            "speedup": self.speedup,
+            "precision": self.artifact.precision,
+            "input_shape": list(shape or ()),
+            "accuracy_interval": self.accuracy_interval and list(self.accuracy_interval),
+            "validation_drop": self.validation_drop,
+            "kept": {name: list(counts) for name, counts in self.kept.items()},
+            "fidelity": result.fidelity,
+            "likeness": result.likeness,
+            "steps": result.steps,
+        }
+
+
+@dataclass
+class FrontierResult:
+    """`points` are from the slowest. They were chosen by their drop in `chosen_by`. Saving sets `folder`."""
+
+    points: list[FrontierPoint]
+    baselines: list[FrontierPoint]
+    chosen_by: str
+    target: str
+    steps: int
+    seconds: float
+    cautions: list[str]
+    folder: Path | None = None
+
+    @property
+    def original(self) -> Measurement:
+        return self.baselines[0].measurement
+
+    def save(self, path: str | PathLike[str], *, force: bool = False) -> Path:
+        """An earlier frontier in the folder is replaced only with `force`. Other files stay."""
+        folder, artifacts = Path(path).expanduser(), {each.name: each.artifact for each in self.baselines + self.points}
+        with claimed(folder, force):
+            # While the artifacts change, nothing may list them with their old figures.
+            for file in (folder / INDEX, *report_files(folder)):
+                file.unlink(missing_ok=True)
+            for name, artifact in artifacts.items():
+                artifact.save(folder / name, force=force)
+            for stale in folder.iterdir():
+                if FOLDER_NAME.fullmatch(stale.name) and stale.name not in artifacts and not stale.is_symlink():
+                    _remove_artifact(stale)
+            write_text(folder / INDEX, json.dumps({"format_version": FORMAT_VERSION} | self._content(Path()), indent=1))
+        self.folder = folder
+        return folder
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return self._content(self.folder)
+
+    def _content(self, folder: Path | None) -> dict[str, Any]:
+        listed = {
+            key: [each.to_dict() | {"path": folder and str(folder / each.name)} for each in points]
+            for key, points in (("points", self.points), ("baselines", self.baselines))
+        }
+        rest = {key: getattr(self, key) for key in ("chosen_by", "target", "steps", "seconds", "cautions")}
+        return {"original": self.original.to_dict()} | listed | rest
+
+
+def is_frontier(folder: Path) -> bool:
+    return (folder / INDEX).is_file()
+
+
+def read_frontier(folder: Path) -> dict[str, Any]:
+    """As `FrontierResult.to_dict`."""
+    remedy = "The file is damaged; make the frontier again."
+    content = read_versioned(folder / INDEX, FORMAT_VERSION, "frontier", remedy)
+    with explained(f"Cannot read {folder / INDEX}", remedy):
+        for point in content["points"] + content["baselines"]:
+            if not FOLDER_NAME.fullmatch(point["name"]):
+                raise PrunelabError(f"{folder / INDEX} lists {point['name']!r}, which is no point's name. {remedy}")
+            point["path"] = str(folder / point["name"])
+    return content
+
+
+def _remove_artifact(folder: Path) -> None:
+    with suppress(OSError):
+        for name in (MANIFEST, WEIGHTS):
+            (folder / name).unlink()
+        folder.rmdir()

@@ -1,0 +1,100 @@
+"""The report of a frontier."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from prunelab.frontier_words import given_up, score_of
+from prunelab.report.figures import Charts, Figure, Mark
+from prunelab.report.section import Section
+from prunelab.report.tables import Column, Table, Value
+from prunelab.targets.registry import find_target
+
+# The drops in accuracy, in points, for which the answer names the fastest point.
+DROPS = (1, 3)
+WORST_CLASSES = 3
+FILES = {"onnx": "model.onnx", "c": "model-c"}
+
+
+def frontier_note(content: dict[str, Any]) -> str:
+    original = content["original"]
+    how = original["latency_settings"]
+    return (
+        f"Chosen by {content['chosen_by']} on validation data, and measured on {original['samples']:,} test samples. "
+        f"Times are in {how['runtime']}, at batch {how['batch']} with {how['threads']} thread(s). "
+        f"It took {content['steps']:,} steps and {content['seconds'] / 60:.1f} minutes."
+    )
+
+
+def frontier_answers(content: dict[str, Any]) -> list[str]:
+    """The validation data picks the points that are named."""
+    original, found = content["baselines"][0], dict[str, str]()
+    for most in DROPS if content["chosen_by"] == "accuracy" else ():
+        if within := [each for each in content["points"] if each["validation_drop"] <= most]:
+            found.setdefault(
+                within[-1]["name"],
+                f"Within {most} point{'s' * (most > 1)} on validation data, the fastest is {within[-1]['name']}: "
+                f"{within[-1]['speedup']:.3g}x faster, with a test accuracy of {within[-1]['accuracy']:.1%} against "
+                f"{original['accuracy']:.1%}.",
+            )
+    if found or not content["points"]:
+        return list(found.values())
+    slowest, fastest = (content["points"][end]["speedup"] for end in (0, -1))
+    return [f"The points run from {slowest:.3g}x to {fastest:.3g}x faster than the original."]
+
+
+def frontier_sections(content: dict[str, Any]) -> Iterator[Section]:
+    points, baselines = content["points"], content["baselines"]
+    yield Section("What each speed costs", [_picture(points, baselines), _table(points, baselines)])
+    if points and baselines[0]["per_class"]:
+        yield Section("The classes that suffer most", [_classes(points, baselines[0])])
+    kind = find_target(content["target"]).format
+    commands = (
+        [each["name"], shlex.join(["prunelab", "export", each["path"], "--format", kind, "--out", FILES[kind]])]
+        for each in points + baselines
+    )
+    caption = "A model of your own class also needs --base."
+    yield Section("Export", [Table.of("export", caption, [Column("Model"), Column("Command")], commands)])
+
+
+def _picture(points: list[dict[str, Any]], baselines: list[dict[str, Any]]) -> Figure:
+    def marks(listed: list[dict[str, Any]]) -> list[Mark]:
+        found = []
+        for each in listed:
+            title, score = score_of(each)
+            interval = each["accuracy_interval"] if title.startswith("Accuracy") else None
+            if score is not None:
+                ends = (100 * interval[0], 100 * interval[1]) if interval else (score, score)
+                found.append(Mark(each["latency_ms"], score, ends, each["name"].removeprefix("point-")))
+        return found
+
+    caption = "Left is faster." + " The bars are 95% intervals." * bool(baselines[0]["accuracy_interval"])
+    series = {"Frontier": marks(points), "Baselines": marks(baselines)}
+    return Charts(list(series)).marked("frontier", caption, series, "Time (ms)", score_of(baselines[0])[0])
+
+
+def _table(points: list[dict[str, Any]], baselines: list[dict[str, Any]]) -> Table:
+    def cells(each: dict[str, Any]) -> list[Value]:
+        interval = " to ".join(f"{100 * end:.1f}" for end in each["accuracy_interval"] or ())
+        figures = [each["latency_ms"], each["speedup"], score_of(each)[1], interval, each["params"], each["steps"]]
+        return [each["name"], *figures, given_up(each, baselines[0])]
+
+    columns = [Column("Model"), Column("Time (ms)", ".3g"), Column("Speed-up", ".2f")]
+    columns += [Column(score_of(baselines[0])[0], ".4g"), Column("95% interval of accuracy")]
+    columns += [Column("Parameters", ","), Column("Steps", ","), Column("What is left")]
+    caption = "The baselines had no steps. Their smaller inputs were repaired in closed form, as the points' were."
+    return Table.of("frontier", caption, columns, map(cells, baselines + points))
+
+
+def _classes(points: list[dict[str, Any]], original: dict[str, Any]) -> Table:
+    def worst(point: dict[str, Any]) -> list[Value]:
+        changes = {
+            name: 100 * (point["per_class"][name]["recall"] - before["recall"])
+            for name, before in original["per_class"].items()
+        }
+        names = [name for name in sorted(changes, key=changes.__getitem__)[:WORST_CLASSES] if changes[name] < 0]
+        each = (f"{name} {changes[name]:+.1f} (of {original['per_class'][name]['support']:,})" for name in names)
+        return [point["name"], "; ".join(each) or "none"]
+
+    caption = "The change in recall, in points, with the class's test samples."
+    return Table.of("classes", caption, [Column("Model"), Column("Classes")], map(worst, points))
