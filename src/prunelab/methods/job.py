@@ -70,8 +70,8 @@ class Job:
     measured: dict[str, tuple[float, float, float]] = field(default_factory=dict)
     # Set where `original` is not the model that the user gave, but a step on the way from it.
     teacher: Teacher | None = None
-    # Whether a latency budget is a promise, which a fresh timing has to confirm, or only an aim.
-    confirms: bool = True
+    # Whether it is one of several rounds. A latency budget is then an aim, which no fresh timing has to confirm.
+    is_round: bool = False
     # What does not depend on the budget, kept between the trials of one search.
     memo: dict[str, Any] = field(default_factory=dict)
 

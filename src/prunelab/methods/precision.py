@@ -23,12 +23,14 @@ MOST_VALUES = 2**25
 ASSIGNING_SAMPLES = 48
 
 
-def quantise(job: Job, model: nn.Module, assignment: Assignment | None = None) -> Quantization:
+def quantise(
+    job: Job, model: nn.Module, assignment: Assignment | None = None, most: int = MOST_SAMPLES
+) -> Quantization:
     """Equalise and round the weights of `model` in place, and give its scales."""
 
     def made() -> State:
         with evaluating(model):
-            quantizer = Quantizer(model, _batches(job, MOST_SAMPLES), job.task)
+            quantizer = Quantizer(model, _batches(job, most), job.task)
             chosen = assignment or assign_precisions(quantizer, job)
             return {"scales": quantizer.finish(chosen, job.target.name).model_dump(), "model": model.state_dict()}
 
@@ -62,10 +64,10 @@ def _batches(job: Job, most: int) -> list[Inputs]:
 
 
 def in_int8(job: Job) -> Job:
-    """A finished job, with a quantised copy of its model."""
+    """A finished job, with a quantised copy of its model. A search makes many, so each calibrates on few inputs."""
     budget = replace(job.budget, limits=(), start=measure_cost(job.model, job.example))
     copy = replace(job, model=clone(job.model), original=job.model, budget=budget, precision="int8", memo={})
-    copy.details, copy.quantization = dict(job.details), quantise(copy, copy.model)
+    copy.details, copy.quantization = dict(job.details), quantise(copy, copy.model, most=FEWEST_SAMPLES)
     return copy
 
 

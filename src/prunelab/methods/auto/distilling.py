@@ -23,6 +23,9 @@ from prunelab.training.soap import typical_size
 # The repaired model is near an optimum, and a usual rate would throw it out. So the peak rate is this share of
 # the weights' typical size for a hundred steps, and grows with the fourth root of their number.
 RELATIVE_RATE = 0.03
+# For a published network after several cuts, or at a smaller input: AdamW's rate for a hundred steps. On
+# MobileNetV2, SOAP did no better at its best rate, in three times the time.
+PUBLISHED_RATE = 1.2e-4
 COMPARED_SAMPLES = 512
 
 
@@ -79,5 +82,7 @@ def _recipe(job: Job, model: nn.Module, steps: int) -> Recipe:
     if chosen & {"optimizer", "lr"} or not suits_soap(job.original):
         # Without batch statistics, nothing else keeps a step of SGD in bounds.
         return job.recipe_with({"clip": 1.0}) if recipe.optimizer == "sgd" else recipe
+    if recipe.optimizer == "adamw" and (job.teacher or job.is_round):
+        return job.recipe_with({"lr": PUBLISHED_RATE * (steps / 100) ** 0.25, "schedule": "onecycle"})
     rate = RELATIVE_RATE * (steps / 100) ** 0.25 * typical_size([*model.parameters()])
     return job.recipe_with({"optimizer": "soap", "lr": rate, "schedule": "onecycle", "weight_decay": 0.0})

@@ -120,7 +120,7 @@ def _confirmed(job: Job, meters: Meters) -> Candidate:
     """The best cut. If a fresh timing of its export misses the budget, it is made again before any step is spent."""
     best = _at_precision(job, job.memo.pop("cut", None) or _best_cut(job, meters))
     for _ in range(MOST_TRIES - 1):
-        timed = job.confirms and any(resource.noisy for resource in meters.resources.values())
+        timed = not job.is_round and any(resource.noisy for resource in meters.resources.values())
         if not timed or meters.confirm(job.deployed_result(best.model, best.quantization), best.measured):
             break
         note("Timed afresh, the export misses the budget. A smaller model is tried.")

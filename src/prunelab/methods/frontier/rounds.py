@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
+from prunelab.data.batch import first_tensor
 from prunelab.errors import OutOfReachError
 from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.auto.distilling import distil
@@ -25,6 +26,8 @@ from prunelab.targets.registry import timer_for
 TRIAL_SHARE, FEWEST_TRIAL_STEPS = 0.15, 8
 # Of two ways, one that takes twice the time has to diverge less by two to this power.
 TIME_POWER = 0.5
+# Where steps follow, so many images are enough to calibrate on.
+TRAINED_SAMPLES = 256
 # A round aims at a time, and promises none.
 SECONDS_TIMED = 0.25
 
@@ -90,7 +93,7 @@ class Rounds:
             precision="float32",
             quantization=None,
             original_quantization=None,
-            confirms=False,
+            is_round=True,
             # The first cut of the teacher itself can also match its feature maps.
             teacher=None if last.model is teacher.model else teacher,
             memo={"teacher": teacher},
@@ -108,11 +111,13 @@ class Rounds:
 
     def _cut(self, start: Job, share: float) -> Job | None:
         """A small model's time is mostly the runtime's own, and its FLOPs may still fall where its time cannot."""
+        is_image = first_tensor(start.example).ndim == 4
+        samples = self.options.samples or (TRAINED_SAMPLES if is_image and self.root.trainer.allowed else None)
         for kind in ["latency"] * self.by_time + ["flops"]:
             budget = replace(start.budget, limits=(Limit.parse(f"{kind}={100 * share:.2f}%"),))
             job = replace(start, budget=budget, target=self._clock.target if kind == "latency" else start.target)
             with suppress(OutOfReachError):
-                auto(job, self.options.model_copy(update={"resize": False}))
+                auto(job, self.options.model_copy(update={"resize": False, "samples": samples}))
                 return replace(job, target=start.target)
         return None
 
