@@ -82,6 +82,11 @@ def test_a_separator_in_a_text_is_not_the_files(rows, tmp_path):
     assert texts_in(tmp_path / "a.csv", text="text") == [row[0] for row in rows[1:]]
 
 
+def test_one_column_below_a_spreadsheets_hint_and_with_blank_lines(tmp_path):
+    (tmp_path / "a.csv").write_text("sep=,\ntext\ngood; yes\n   \n\nbad\n")
+    assert texts_in(tmp_path / "a.csv", text="text") == ["good; yes", "bad"]
+
+
 def test_a_txt_file_is_a_table_only_if_it_has_the_columns_named(tmp_path):
     (tmp_path / "lines.txt").write_text("good, I think\nbad\n")
     (tmp_path / "table.txt").write_text("Review\tstars\ngood\t1\nbad\t0\n")

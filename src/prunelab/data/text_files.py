@@ -100,11 +100,11 @@ def _lone_column(path: Path, lines: list[str], named: tuple[str, ...]) -> Rows |
     keys = [column_key(line.strip('" ')) for line in lines[:HEADER_LINES]]
     names = [each[0] for each in (named, *USUAL_COLUMNS) if len(each) == 1]
     start = next((number for number, key in enumerate(keys) if key in names), None)
-    if start is None or len(named) > 1 or any(re.search(r"[\t,;|]", line) for line in lines[:start]):
+    if start is None or len(named) > 1 or any(re.match(r"(?!sep=).*[\t,;|]", line) for line in lines[:start]):
         return None
     with explained(f"Cannot read {path}", "Check its quotation marks."):
         rows = csv.reader((f"{line}\n" for line in lines[start + 1 :]), delimiter="\x1f", strict=True)
-        texts: list[Sequence[str | None]] = [row for row in rows if row]
+        texts: list[Sequence[str | None]] = [row for row in rows if row and not row[0].isspace()]
     return ((keys[start],), list(range(1, len(texts) + 1)), texts) if texts else None
 
 
