@@ -9,6 +9,7 @@ from torch import nn
 import prunelab
 from prunelab.cli import printing
 from prunelab.methods.budget import Limit
+from prunelab.targets.latency import Latency
 from tests import networks
 from tests.masked_twin import randomised
 from tests.simulated_runtime import QUICK, Clock, deployed_time, model_time
@@ -68,6 +69,13 @@ def test_an_export_that_is_slower_than_the_search_thought_is_tried_again(simulat
     assert "A smaller model is tried" in capsys.readouterr().err
     assert result.budget["met"] is True
     assert model_time(result.model, EXAMPLE) + 1e-3 <= 0.5 * (model_time(model, EXAMPLE) + 1e-3)
+
+
+def test_one_unlucky_timing_cuts_no_deeper(simulated, model, monkeypatch):
+    expected, confirm, spikes = prune(model, "latency=50%").pruned.flops, Latency.confirm, iter([1.3])
+    monkeypatch.setattr(Latency, "confirm", lambda *arguments: confirm(*arguments) * next(spikes, 1))
+    assert prune(model, "latency=50%").pruned.flops == expected
+    assert next(spikes, None) is None
 
 
 def test_a_miss_is_reported_as_one(simulated, model, capsys):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from statistics import median
 
 from torch import nn
 
@@ -55,7 +56,7 @@ class Meters:
         met = True
         for kind, resource in self.resources.items():
             if resource.noisy:
-                size = self._once(kind, lambda resource=resource: resource.confirm(deployed))  # type: ignore[misc]
+                size = self._confirmed(kind, deployed)
                 self.ceilings[kind] = self._ceiling(kind)
                 if size > self.ceilings[kind]:
                     met = False
@@ -73,6 +74,14 @@ class Meters:
         asked = " ".join(limit.text for limit in self._job.budget.limits if limit.kind == kind)
         smallest = self.resources[kind].as_budget(least / self._margins[kind])
         return OutOfReachError(f"The budget {asked} is out of reach. The smallest size is {smallest}.")
+
+    def _confirmed(self, kind: str, deployed: Deployed) -> float:
+        """One unlucky measurement would send the next search far below the ceiling, so a miss gets two more."""
+
+        def measured() -> float:
+            return self._once(kind, lambda: self.resources[kind].confirm(deployed))
+
+        return size if (size := measured()) <= self._ceiling(kind) else median([size, measured(), measured()])
 
     def _ceiling(self, kind: str) -> float:
         resource = self.resources[kind]

@@ -50,6 +50,6 @@ def fitted_to(task: Task, model: nn.Module, inputs: Inputs, outputs: Outputs) ->
         layers = [call.module for call in record_calls(model, inputs) if isinstance(call.module, WEIGHT_LAYERS)]
         # Its own axis, or the other if the model then transposes.
         axes = (-1, 1) if layers and isinstance(layers[-1], nn.Linear) else (1, -1)
-        classes = layers and getattr(layers[-1], "out_channels", len(layers[-1].weight))
+        classes = getattr(layers[-1], "out_channels", len(layers[-1].weight)) if layers else None
         return replace(task, axis=next((axis for axis in axes if scores.shape[axis] == classes), None))
     return task
