@@ -213,8 +213,8 @@ def test_a_fresh_network_takes_over_where_it_wins_on_validation_data(tmp_path):
 
 def test_the_depth_discount_moves_cuts_to_earlier_layers(monkeypatch):
     def widths(discount):
-        monkeypatch.setattr("prunelab.methods.auto.method.MOST_DISCOUNT_PER_LAYER", discount)
-        monkeypatch.setattr("prunelab.methods.auto.method.DEPTH_DISCOUNT", 100)
+        monkeypatch.setattr("prunelab.methods.auto.cutting.MOST_DISCOUNT_PER_LAYER", discount)
+        monkeypatch.setattr("prunelab.methods.auto.cutting.DEPTH_DISCOUNT", 100)
         options = {"samples": 64, "depth": False}
         result = prunelab.prune(trained("resnet"), TRAIN, test=TEST, keep="flops=60%", options=options)
         return [block.branch[0].out_channels for block in result.model[3:7]]
