@@ -2,14 +2,19 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from sklearn.linear_model import Ridge
+from sklearn.metrics import r2_score
+from torch import nn
 from torch.nn.functional import interpolate
 
 import prunelab
 from prunelab.data import ArrayPreprocessing, Batch, Feed, Samples
 from prunelab.data.samples import TensorStore
 from prunelab.repair.adapting import refit_head
+from prunelab.repair.features import RIDGE, FeatureError
 from prunelab.repair.teacher import Teacher
 from prunelab.structure.cost import measure_cost
+from prunelab.structure.running import clone
 from prunelab.tasks import Classify
 from tests.networks import LeNet, blobs, fitted, small_vit, tinted, two_convolutions
 
@@ -67,16 +72,41 @@ def test_a_model_with_a_fixed_input_is_cut_and_that_is_said(capsys):
 def test_a_teacher_sees_each_row_once_and_at_its_own_size():
     model, feed, seen = two_convolutions(4).eval(), feed_of(*TRAIN), []
     teacher, small = Teacher(model, feed, feed, Classify()), feed.at_shape((3, 8, 8))
+    # Its last layer is no Linear head, so only the outputs are compared.
+    student = nn.Sequential(clone(model), nn.Tanh())
     expected = Classify().divergence(
-        {"output": model(shrunk(TRAIN[0], (3, 8, 8)))}, {"output": model(TRAIN[0])}, Batch.of(TRAIN[0])
+        {"output": student(shrunk(TRAIN[0], (3, 8, 8)))}, {"output": model(TRAIN[0])}, Batch.of(TRAIN[0])
     )
-    student = two_convolutions(4).eval()
-    student.load_state_dict(model.state_dict())
-    lessons, loss = teacher.lesson(small, student, is_augmented=False)
-    model.register_forward_pre_hook(lambda _, inputs: seen.extend(each.shape for each in inputs[0]))
-    for _ in range(2):
-        torch.testing.assert_close(loss(student, *lessons.take(torch.randperm(300))), expected)
+    with teacher.lesson(small, student, is_augmented=False) as lesson:
+        model.register_forward_pre_hook(lambda _, inputs: seen.extend(each.shape for each in inputs[0]))
+        for _ in range(2):
+            torch.testing.assert_close(lesson.loss(student, *lesson.feed.take(torch.randperm(300))), expected)
     assert seen == [(3, 24, 24)] * 300
+
+
+def test_the_map_between_features_starts_as_a_ridge_regression():
+    features = torch.randn(200, 5) + 2
+    aims = features @ torch.randn(5, 7) + torch.randn(200, 7)
+    fit = Ridge(alpha=RIDGE * 200 * float(features.var(0, correction=0).mean())).fit(features, aims)
+    unexplained = 1 - r2_score(aims, fit.predict(features), multioutput="variance_weighted")
+    assert FeatureError(features, aims)(features, aims).item() == pytest.approx(unexplained, rel=1e-4)
+
+
+def test_a_student_learns_the_features_that_the_outputs_do_not_show():
+    def network(read):
+        """Its head reads only the first of the inputs."""
+        layers = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 2, bias=False))
+        layers[0].weight.data, layers[1].weight.data = torch.diag(read), torch.tensor([[1.0, 0, 0, 0], [-1, 0, 0, 0]])
+        return layers.eval()
+
+    feed = feed_of(torch.randn(300, 4), torch.zeros(300, dtype=torch.long))
+    teacher, losses = Teacher(network(torch.ones(4)), feed, feed, Classify()), []
+    for student in (network(torch.ones(4)), network(torch.tensor([1.0, 0, 0, 0]))):
+        with teacher.lesson(feed, student, is_augmented=False) as lesson:
+            losses.append(lesson.loss(student, *lesson.feed.take(torch.arange(300))).item())
+        assert not student[1]._forward_pre_hooks
+    # Three quarters of the variance are missing, against the ninth that the ridge leaves.
+    assert losses[1] / losses[0] == pytest.approx(6.7, rel=0.15)
 
 
 def test_refitting_the_head_undoes_a_change_to_it():
@@ -85,3 +115,17 @@ def test_refitting_the_head_undoes_a_change_to_it():
     student.load_state_dict(model.state_dict() | {"6.2.weight": torch.randn(4, 4)})
     refit_head(student, feed, Teacher(model, feed, feed, Classify()))
     torch.testing.assert_close(student(TEST[0]), model(TEST[0]), atol=0.05, rtol=0.01)
+
+
+def test_the_size_is_given_up_only_where_it_costs_less_than_channels():
+    """Tints show at any size. Stripes of one pixel are gone at a smaller one."""
+    labels = torch.arange(300) % 2
+    stripes = (torch.arange(24) % 2 * 2.0 - 1).expand(24, 24)
+    striped = torch.stack([stripes, stripes.T])[labels, None].expand(-1, 3, -1, -1) + 0.3 * torch.randn(300, 3, 24, 24)
+    sides = []
+    for data in (TRAIN, (striped, labels)):
+        model = fitted(two_convolutions(16), data)
+        result = prunelab.prune(model, data, keep="flops=15%", round_to=1, options={"resize": True, "samples": 128})
+        assert result.pruned.accuracy > 0.95
+        sides.append(result.artifact.preprocessing.shape[-1])
+    assert sides[0] < sides[1] - 4

@@ -79,7 +79,7 @@ def test_the_command_writes_a_report_whose_export_commands_run(cli, tmp_path, mo
 
 
 def test_a_new_frontier_takes_away_the_old_points_and_nothing_else(tmp_path):
-    result = prunelab.frontier(mlp(), ROWS, out=tmp_path / "f", points=2, **FLOAT)
+    result = prunelab.frontier(mlp(512), ROWS, out=tmp_path / "f", points=2, **FLOAT)
     (tmp_path / "f/notes.txt").write_text("mine")
     del result.points[1]
     result.save(tmp_path / "f", force=True)

@@ -8,7 +8,7 @@ from torchvision.models import VisionTransformer
 from prunelab.data import Batch
 from prunelab.errors import PrunelabError
 from prunelab.structure.edits import ResizePositions
-from prunelab.structure.resizing import smaller_sizes
+from prunelab.structure.resizing import resizing_edits, smaller_sizes
 from prunelab.structure.running import infer
 from tests.any_models import UNet, encoder
 from tests.networks import LeNet, conv, pooled_head
@@ -24,8 +24,9 @@ def timm_vit(size):
 
 
 def test_a_convolutional_network_needs_no_edit_and_keeps_its_aspect_ratio():
-    sizes = smaller_sizes(nn.Sequential(conv(3, 4), pooled_head(4)), torch.rand(2, 3, 32, 64))
-    assert sizes == {(3, side, 2 * side): [] for side in (28, 24, 20, 16, 12, 8)}
+    model, images = nn.Sequential(conv(3, 4), pooled_head(4)), torch.rand(2, 3, 32, 64)
+    assert list(smaller_sizes(model, images)) == [(3, side, 2 * side) for side in (28, 24, 20, 16, 12, 8)]
+    assert resizing_edits(model, images, (3, 8, 16)) == []
 
 
 def test_position_embeddings_are_resampled_as_timm_does():
@@ -34,8 +35,7 @@ def test_position_embeddings_are_resampled_as_timm_does():
     twin.load_state_dict(model.state_dict() | {"pos_embed": positions})
     sizes = smaller_sizes(model, IMAGES)
     assert list(sizes) == [(3, 24, 24), (3, 16, 16), (3, 8, 8)]
-    (edit,) = sizes[3, 24, 24]
-    torch.testing.assert_close(edit.apply(model)(IMAGES[..., :24, :24]), twin(IMAGES[..., :24, :24]))
+    torch.testing.assert_close(sizes[3, 24, 24](IMAGES[..., :24, :24]), twin(IMAGES[..., :24, :24]))
 
 
 @pytest.mark.parametrize("library", ["torchvision", "transformers"])
@@ -45,7 +45,7 @@ def test_other_vision_transformers_run_at_the_smaller_size(library):
     else:
         model = encoder("ViTForImageClassification", image_size=32, patch_size=8, num_labels=4)
         example = Batch(kwargs={"pixel_values": IMAGES})
-    (edit,) = smaller_sizes(model, example)[3, 16, 16]
+    (edit,) = resizing_edits(model, example, (3, 16, 16))
     assert infer(edit.apply(model), IMAGES[..., :16, :16]).shape == (2, 4)
 
 

@@ -10,8 +10,9 @@ from prunelab.artifact.quantization import Precision, Quantization
 from prunelab.data import ArrayPreprocessing, Feed
 from prunelab.data.batch import Inputs
 from prunelab.data.signature import Signature
-from prunelab.methods.budget import Budget
+from prunelab.methods.budget import Budget, Limit
 from prunelab.repair.teacher import Teacher
+from prunelab.structure.cost import measure_cost
 from prunelab.structure.edits import Edit
 from prunelab.structure.tensors import weights_digest
 from prunelab.targets.deployed import Deployed
@@ -70,8 +71,6 @@ class Job:
     measured: dict[str, tuple[float, float, float]] = field(default_factory=dict)
     # Set where `original` is not the model that the user gave, but a step on the way from it.
     teacher: Teacher | None = None
-    # Whether it is one of several rounds. A latency budget is then an aim, which no fresh timing has to confirm.
-    is_round: bool = False
     # What does not depend on the budget, kept between the trials of one search.
     memo: dict[str, Any] = field(default_factory=dict)
 
@@ -97,6 +96,22 @@ class Job:
             self.memo["result"] = key, self.deployed(model, quantization)
         deployed: Deployed = self.memo["result"][1]
         return deployed
+
+    def continued(self, steps: int = 0, limits: tuple[Limit, ...] = ()) -> "Job":
+        """A job in float32 whose original is this one's result, with its own steps and its own budget."""
+        return replace(
+            self,
+            original=self.model,
+            budget=Budget(limits, measure_cost(self.model, self.example)),
+            trainer=replace(self.trainer.another(steps), feed=self.train),
+            edits=list(self.edits),
+            details={},
+            measured={},
+            precision="float32",
+            quantization=None,
+            original_quantization=None,
+            memo={},
+        )
 
     def take_result_of(self, other: "Job") -> None:
         """The other's model, and its inputs, which may be smaller. The original keeps its own."""

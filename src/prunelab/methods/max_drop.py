@@ -133,7 +133,7 @@ class _InRounds(_Afresh):
     def _attempt(self, share: float) -> Outcome[Job]:
         with quietly():
             steps = int(ROUND_STEPS * self._job.trainer.allowed)
-            trial = self._rounds.after(self._last, self._teacher, share / self._size, steps)
+            trial = self._rounds.after(self._last, self._teacher, share / self._size, steps, self._job.precision)
         found = self._judged(trial) if trial else None
         return found if found and found.passed else Outcome(share, False)
 

@@ -22,11 +22,12 @@ MARGIN = 0.99
 class Meters:
     """Measures models for a job. With `int8`, flash is that of int8 weights.
 
-    `readings` has, for each noisy kind, the (proxy, size) of every plan that was measured.
+    `readings` has, for each noisy kind, the (proxy, size) of every plan that was measured. If they are `rough`, a
+    share of a size is only aimed at, by the resource's estimate, and no plan is measured.
     """
 
-    def __init__(self, job: Job, int8: bool) -> None:
-        self._job = job
+    def __init__(self, job: Job, int8: bool, rough: bool = False) -> None:
+        self._job, self.rough = job, rough
         kinds = sorted({limit.kind for limit in job.budget.limits}, reverse=True)
         providers = {kind: target for kind in kinds if (target := provider_of(kind, job.target))}
         self.resources = {k: each.resources[k](each, job.deployed_original, int8) for k, each in providers.items()}
@@ -38,13 +39,16 @@ class Meters:
         """The largest size that a search accepts."""
         return self.ceilings[kind] * self._margins[kind]
 
-    def size(self, model: nn.Module, kind: str, assignment: Assignment | None = None) -> float:
+    def size(self, model: nn.Module, kind: str, assignment: Assignment | None = None, job: Job | None = None) -> float:
+        """`job` has the model's inputs, if they are smaller than those of the meters' own."""
+        own = job or self._job
+
         def measured() -> float:
             scales = None
             if assignment:
-                graph = capture(model, self._job.example)
-                scales = made_up_scales(graph, assignment.integer_names(graph), self._job.target.name)
-            return self.resources[kind].measure(self._job.deployed(model, scales))
+                graph = capture(model, own.example)
+                scales = made_up_scales(graph, assignment.integer_names(graph), own.target.name)
+            return self.resources[kind].measure(own.deployed(model, scales))
 
         return self._once(kind, measured)
 

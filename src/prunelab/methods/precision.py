@@ -10,9 +10,8 @@ from prunelab.methods.job import Job
 from prunelab.methods.layer_precision import assign_precisions
 from prunelab.methods.registry import Method, Options
 from prunelab.quantization.assignment import Assignment
-from prunelab.quantization.quantizer import Quantizer
+from prunelab.quantization.quantizer import MOST_COLUMNS, Quantizer
 from prunelab.repair.calibration import Calibration, fewest
-from prunelab.structure.cost import measure_cost
 from prunelab.structure.running import clone, evaluating
 from prunelab.training.journal import State
 
@@ -21,16 +20,17 @@ FLOPS, FEWEST_SAMPLES, MOST_SAMPLES = 1e11, 128, 1024
 MOST_VALUES = 2**25
 # So many are enough to tell which layers are sensitive.
 ASSIGNING_SAMPLES = 48
+# Compensated rounding takes most of the time in layers with more inputs than this.
+QUICK_COLUMNS = 2048
 
 
-def quantise(
-    job: Job, model: nn.Module, assignment: Assignment | None = None, most: int = MOST_SAMPLES
-) -> Quantization:
+def quantise(job: Job, model: nn.Module, assignment: Assignment | None = None, quick: bool = False) -> Quantization:
     """Equalise and round the weights of `model` in place, and give its scales."""
+    samples, columns = (FEWEST_SAMPLES, QUICK_COLUMNS) if quick else (MOST_SAMPLES, MOST_COLUMNS)
 
     def made() -> State:
         with evaluating(model):
-            quantizer = Quantizer(model, _batches(job, most), job.task)
+            quantizer = Quantizer(model, _batches(job, samples), job.task, columns)
             chosen = assignment or assign_precisions(quantizer, job)
             return {"scales": quantizer.finish(chosen, job.target.name).model_dump(), "model": model.state_dict()}
 
@@ -64,10 +64,9 @@ def _batches(job: Job, most: int) -> list[Inputs]:
 
 
 def in_int8(job: Job) -> Job:
-    """A finished job, with a quantised copy of its model. A search makes many, so each calibrates on few inputs."""
-    budget = replace(job.budget, limits=(), start=measure_cost(job.model, job.example))
-    copy = replace(job, model=clone(job.model), original=job.model, budget=budget, precision="int8", memo={})
-    copy.details, copy.quantization = dict(job.details), quantise(copy, copy.model, most=FEWEST_SAMPLES)
+    """A finished job, with a quantised copy of its model. A search makes many, so each is made quickly."""
+    copy = replace(job.continued(), model=clone(job.model), trainer=job.trainer, precision="int8")
+    copy.details, copy.quantization = dict(job.details), quantise(copy, copy.model, quick=True)
     return copy
 
 

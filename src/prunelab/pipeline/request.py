@@ -71,7 +71,13 @@ def frontier_request(
     if not models:
         raise PrunelabError("Give at least one model.")
     request = check_request(
-        "auto", "flops=100%", None, {"resize": True, **(options or {})}, None, target, precision or "float32"
+        "auto",
+        "flops=100%",
+        None,
+        {"resize": True, "low_rank": True, **(options or {})},
+        None,
+        target,
+        precision or "float32",
     )
     return replace(request, limits=())
 

@@ -32,6 +32,13 @@ class Assignment:
             )
         )
 
+    def split(self, layer: nn.Module, factors: nn.Module) -> "Assignment":
+        """The same where a layer's factors have taken its place."""
+        new = {(each, "weight") for each in factors.children()}
+        return Assignment(
+            *(each | new if (layer, "weight") in each else each for each in (self.floats, self.weights_only))
+        )
+
     def integer_names(self, graph: Graph) -> list[str]:
         return [op.name for op in quantizable_ops(graph) if op.owner not in self.floats | self.weights_only]
 

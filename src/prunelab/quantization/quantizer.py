@@ -54,11 +54,14 @@ class _LayerMoments:
 class Quantizer:
     """Making one equalises `model` in place and observes it on `batches`. `finish` then rounds its weights.
 
-    `tensor_losses` estimates, in the task's divergence, what rounding each activation costs.
+    `tensor_losses` estimates, in the task's divergence, what rounding each activation costs. A layer with more
+    inputs than `most_columns` is rounded to the nearest.
     """
 
-    def __init__(self, model: nn.Module, batches: Sequence[Inputs], task: Task) -> None:
-        self._task = task.softened(TEMPERATURE)
+    def __init__(
+        self, model: nn.Module, batches: Sequence[Inputs], task: Task, most_columns: int = MOST_COLUMNS
+    ) -> None:
+        self._task, self._most_columns = task.softened(TEMPERATURE), most_columns
         self.graph, self._batches = capture(model, batches[0]), batches
         equalise(self.graph, progress(batches, "Equalising", len(batches)))
         self.ops = {op.name: op for op in quantizable_ops(self.graph)}
@@ -116,7 +119,7 @@ class Quantizer:
         among = torch.arange(op.positions, device=x.device) if real is None else real.nonzero()[:, 0]
         wanted = max(ROWS_PER_COLUMN * op.columns, FEWEST_ROWS) // len(self._batches) + 1
         rows = op.rows(x, positions := among[torch.randint(len(among), (wanted,))] if wanted < len(among) else among)
-        if op.columns <= MOST_COLUMNS:
+        if op.columns <= self._most_columns:
             moments.gram += gram_of(rows)
         moments.total, moments.squares = moments.total + rows.sum(1), moments.squares + rows.square().sum(1)
         moments.rows += len(positions)
@@ -127,7 +130,7 @@ class Quantizer:
         op, moments = self.ops[name], self._moments.pop(name)
         largest = largest_weight(op, integer)
         scales = scales_of(op.matrix, largest)
-        if op.columns <= MOST_COLUMNS:
+        if op.columns <= self._most_columns:
             # The mean's share of the error is the bias's to correct, where there is one.
             mean = moments.total / moments.rows * (op.offset is not None)
             covariance = moments.gram.div_(moments.rows).sub_(mean[:, :, None] * mean[:, None])

@@ -4,11 +4,12 @@ from functools import partial
 
 import torch
 from sklearn.linear_model import RidgeCV
-from torch import Tensor, nn
+from torch import nn
 
 from prunelab.data import Feed
+from prunelab.repair.features import features_of, linear_head
 from prunelab.repair.teacher import Teacher
-from prunelab.structure.running import channels_last, outputs_of, record_calls
+from prunelab.structure.running import channels_last
 from prunelab.training.batchnorm import reestimate_batchnorm
 from prunelab.training.keep_best import Validation
 
@@ -31,17 +32,11 @@ def adapt(model: nn.Module, calibration: Feed, teacher: Teacher, judge: Validati
 
 def refit_head(model: nn.Module, feed: Feed, teacher: Teacher) -> None:
     """Ridge regression of what the outputs lack on what the head receives, if a Linear layer gives the one output."""
-    aims, example = list(teacher.outputs_for(feed).values()), feed.example()
-    last = next((call for call in reversed(record_calls(model, example)) if isinstance(call.module, nn.Linear)), None)
-    if len(aims) > 1 or last is None or last.output is None or not isinstance(head := last.module, nn.Linear):
+    aims, head = list(teacher.outputs_for(feed).values()), linear_head(model, feed.example())
+    if len(aims) > 1 or head is None or head.bias is None:
         return
-    if head.bias is None or not any(map(last.output.equal, outputs_of(model, example).values())):
-        return
-    seen: list[tuple[Tensor, Tensor]] = []
-    with head.register_forward_hook(lambda module, inputs, output: seen.append((inputs[0], output))):
-        for inputs, _ in feed.batches():
-            outputs_of(model, inputs)
-    features, outputs = (torch.cat(each).cpu().double() for each in zip(*seen, strict=True))
+    features = features_of(model, head, feed)
+    features, outputs = features.cpu().double(), head(features.to(head.weight)).detach().cpu().double()
     spread = features.var(0).sum().sqrt()
     if outputs.shape != aims[0].shape or not 0 < spread < torch.inf:
         return

@@ -50,8 +50,19 @@ def _hints(original: nn.Module, model: nn.Module, origins: Mapping[Owner, Origin
     names = {module: name for name, module in original.named_modules()}
     matched: dict[str, Hint] = {}
     several, last = [], dict[tuple[int, ...], str]()
+    # A split layer counts as one.
+    pairs = [call for call in calls if (call.module, "weight") in origins and isinstance(call.module, nn.Sequential)]
+    factors = {factor for call in pairs for factor in call.module.children()}
+    convolutions = [
+        call
+        for call in calls
+        if call.module not in factors
+        and isinstance(
+            next(call.module.children()) if any(call is pair for pair in pairs) else call.module, CONVOLUTIONS
+        )
+    ]
     for call in calls:
-        inner = [c for c in calls if isinstance(c.module, CONVOLUTIONS) and c.name.startswith(f"{call.name}.")]
+        inner = [c for c in convolutions if c.name.startswith(f"{call.name}.")]
         origin = origins.get((inner[-1].module, "weight")) if inner else None
         if origin is None or call.output is None or call.output.ndim < 3:
             continue

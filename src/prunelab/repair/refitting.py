@@ -18,6 +18,7 @@ from prunelab.data.batch import Batch
 from prunelab.memory import return_freed_memory
 from prunelab.repair.calibration import Calibration
 from prunelab.repair.least_squares import Regression, solve
+from prunelab.repair.low_rank import LowRank
 from prunelab.repair.origins import Origin
 from prunelab.repair.sampling import rows_wanted, sampled
 from prunelab.structure.graph import Graph, capture
@@ -50,8 +51,12 @@ def repair(
     importance: Mapping[Owner, Sequence[Tensor]],
     calibration: Calibration,
     journal: Journal,
+    low_ranks: Mapping[Owner, LowRank] | None = None,
 ) -> None:
-    """Refit `model` in place. `importance` has, for an operation of the original, each early batch's positions'."""
+    """Refit `model` in place. `importance` has, for an operation of the original, each early batch's positions'.
+
+    The weights in `low_ranks` end with that rank, and the later layers make up for it.
+    """
     graph = capture(model, next(iter(calibration)))
     teacher_ops = {op.owner: op for op in find_linear_ops(original)}
     pairs = [
@@ -83,6 +88,8 @@ def repair(
             chosen = list(_positions(pair.teacher, importance.get(pair.teacher.owner, ()), masks, generator))
             return_freed_memory()
             _fit(pair, student, teacher, chosen)
+            if low_rank := (low_ranks or {}).get(pair.student.owner):
+                low_rank.impose(pair.student, [values[pair.student.source] for values in student.batches], chosen)
             fitted += 1
             stage.save_if_due(so_far)
         teacher.advance(through=pair.teacher.normalised)

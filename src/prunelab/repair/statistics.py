@@ -71,6 +71,12 @@ class Statistics:
     plain: dict[tuple[Node, int], Tensor]
 
 
+def damped(sensitivity: Tensor) -> Tensor:
+    """In place. No direction of the outputs is then free, as one that few probes reached would seem."""
+    sensitivity.diagonal().mul_(1.05).add_(1e-4 * float(sensitivity.diagonal().mean()) + 1e-60)
+    return sensitivity
+
+
 def collect_statistics(
     graph: Graph,
     priced: Collection[Owner],

@@ -1,6 +1,8 @@
 """The model that another learns from after several cuts, at another input size, or with another architecture."""
 
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -8,23 +10,40 @@ from torch import Tensor, nn
 from prunelab.data import Feed, Samples
 from prunelab.data.batch import Batch, Inputs, called
 from prunelab.data.batch_stores import LoaderStore
+from prunelab.repair.features import FeatureError, features_of, head_inputs, linear_head
 from prunelab.structure.cost import measure_cost
 from prunelab.structure.outputs import Outputs, named_outputs
-from prunelab.structure.running import outputs_of
+from prunelab.structure.running import channels_last, outputs_of
 from prunelab.tasks import Task
 from prunelab.training import Loss, distillation
 from prunelab.training.keep_best import Validation
 from prunelab.training.losses import Forward
 
-# Seeing the student's own crop teaches more. That is worth a pass of up to so many times the student's FLOPs.
-MOST_RELATIVE_FLOPS = 4
+# Seeing the student's own crop teaches more. That is worth a pass of up to so many times the student's FLOPs, unless
+# the inputs are fewer than this: each then comes so often that its stored outputs cost next to nothing.
+MOST_RELATIVE_FLOPS, MANY_INPUTS = 4, 10_000
+# The features' error counts so many times as much as the outputs', each as a share of a constant answer's.
+FEATURE_WEIGHT = 2.0
+# The name of the head's input among the teacher's outputs, and the inputs on which a student's is first mapped to it.
+FEATURES, MAPPING_SAMPLES = "<features>", 384
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What to train on, the loss for its batches, and the parameters of that loss itself."""
+
+    feed: Feed
+    loss: Loss
+    aids: Sequence[nn.Parameter] = ()
+    # Whether the aims are the teacher's for the inputs as they are stored, without augmentation.
+    is_stored: bool = False
 
 
 class StoredOutputs:
-    """A model's counted outputs for rows of a feed's store, without augmentation. Each is computed once."""
+    """What `run` gives for rows of a feed's store, without augmentation. Each is computed once."""
 
-    def __init__(self, model: nn.Module, feed: Feed, task: Task) -> None:
-        self._model, self._feed, self._task = model, feed, task
+    def __init__(self, run: Callable[[Inputs], Outputs], feed: Feed) -> None:
+        self._run, self._feed = run, feed
         self._found: dict[int, Outputs] = {}
 
     def __call__(self, rows: Tensor) -> Outputs:
@@ -37,10 +56,9 @@ class StoredOutputs:
         # A Dataset's random transforms must leave training's random numbers alone.
         with torch.random.fork_rng([]), torch.autocast(feed.device.type, enabled=False):
             for inputs, rows in feed.batches():
-                outputs = outputs_of(self._model, inputs)
-                vectors = {name: outputs[name].reshape(len(rows), -1) for name in self._task.counted(outputs)}
+                outputs = self._run(inputs)
                 for place, row in enumerate(rows.tolist()):
-                    self._found[row] = {name: each[place] for name, each in vectors.items()}
+                    self._found[row] = {name: each[place] for name, each in outputs.items()}
 
 
 class Teacher:
@@ -51,30 +69,67 @@ class Teacher:
     """
 
     def __init__(self, model: nn.Module, train: Feed, val: Feed, task: Task) -> None:
-        self.model, self._preprocessing, self._task = model, train.preprocessing, task
-        self._flops, outputs = measure_cost(model, train.example()).flops, outputs_of(model, train.example())
+        self.model, self._preprocessing, self._task, self._example = model, train.preprocessing, task, train.example()
+        self._flops, outputs = measure_cost(model, self._example).flops, outputs_of(model, self._example)
         are_vectors = task.invariant and all(outputs[name].ndim == 2 for name in task.counted(outputs))
         # A loader's collate function may move the samples within a batch.
         self.storable = are_vectors and not isinstance(train.samples.store, LoaderStore)
-        self._train, self._val = (StoredOutputs(model, feed, task) for feed in (train, val))
+        self._head = linear_head(model, self._example) if self.storable else None
+        self._train, self._val = (StoredOutputs(self._aims, feed) for feed in (train, val))
 
-    def lesson(self, feed: Feed, student: nn.Module, is_augmented: bool) -> tuple[Feed, Loss]:
-        """What to train on, and the loss for its batches."""
-        is_cheap = self._flops <= MOST_RELATIVE_FLOPS * measure_cost(student, feed.example()).flops
-        if not self.storable or (is_augmented and is_cheap and feed.preprocessing == self._preprocessing):
-            return feed, distillation(self.model, self._task)
+    @contextmanager
+    def lesson(self, feed: Feed, student: nn.Module, is_augmented: bool) -> Iterator[Lesson]:
+        """The task's divergence. Where both have a Linear head, the error of its inputs counts too."""
+        with channels_last(self.model, self._example):
+            if not self.storable:
+                yield Lesson(feed, distillation(self.model, self._task))
+                return
+            is_cheap = self._flops <= MOST_RELATIVE_FLOPS * measure_cost(student, feed.example()).flops
+            is_alike = feed.preprocessing == self._preprocessing
+            is_live = is_augmented and is_cheap and is_alike and len(feed) >= MANY_INPUTS
+            head = linear_head(student, feed.example()) if self._head else None
+            error, weight = self._feature_error(feed, student, head) if head else (None, 0.0)
+            with head_inputs(head) if head else nullcontext([]) as seen:
 
-        def loss(model: Forward, inputs: Inputs, rows: Tensor) -> Tensor:
-            return self._task.divergence(named_outputs(called(model, inputs)), self._train(rows), Batch.of(inputs))
+                def loss(model: Forward, inputs: Inputs, rows: Tensor) -> Tensor:
+                    aims = self._aims(inputs) if is_live else self._train(rows)
+                    outputs = named_outputs(called(model, inputs))
+                    divergence = self._task.divergence(outputs, _without_features(aims), Batch.of(inputs))
+                    return divergence + weight * error(seen.pop(), aims[FEATURES]) if error and seen else divergence
 
-        return _numbered(feed), loss
+                yield Lesson(_numbered(feed), loss, [error.map] if error else [], not is_live)
 
     def outputs_for(self, feed: Feed) -> Outputs:
         """For a feed of training rows, in the order of its batches."""
-        return self._train(feed.samples.rows[torch.cat(feed.parts())])
+        return _without_features(self._train(_rows(feed)))
 
     def validation(self, feed: Feed) -> Validation:
-        return Validation(feed, self.model, self._task, stored=self._val if self.storable else None)
+        stored = (lambda rows: _without_features(self._val(rows))) if self.storable else None
+        return Validation(feed, self.model, self._task, stored=stored)
+
+    def _aims(self, inputs: Inputs) -> Outputs:
+        with head_inputs(self._head) if self._head else nullcontext([]) as seen:
+            outputs = outputs_of(self.model, inputs)
+        aims = {name: outputs[name].reshape(len(inputs), -1) for name in self._task.counted(outputs)}
+        return aims | {FEATURES: seen[0].float()} if seen else aims
+
+    def _feature_error(self, feed: Feed, student: nn.Module, head: nn.Linear) -> tuple[FeatureError, float]:
+        """With its weight beside the task's divergence."""
+        few = feed.over(feed.samples.limited(MAPPING_SAMPLES, seed=0))
+        with torch.random.fork_rng([]):
+            aims, features = self._train(_rows(few)), features_of(student, head, few)
+        outputs = _without_features(aims)
+        means = {name: each.mean(0).expand_as(each) for name, each in outputs.items()}
+        constant = float(self._task.divergence(means, outputs, Batch.of(feed.example())))
+        return FeatureError(features, aims[FEATURES]), FEATURE_WEIGHT * constant
+
+
+def _without_features(aims: Outputs) -> Outputs:
+    return {name: each for name, each in aims.items() if name != FEATURES}
+
+
+def _rows(feed: Feed) -> Tensor:
+    return feed.samples.rows[torch.cat(feed.parts())]
 
 
 def _numbered(feed: Feed) -> Feed:

@@ -11,10 +11,15 @@ from prunelab.structure.linear_ops import LinearOp
 
 @dataclass(frozen=True)
 class Remainder:
-    """What a plan leaves: the `units` of each channel group, and a further `shares` of each cost term."""
+    """What a plan leaves: the `units` of each channel group, and a further `shares` of each cost term's inputs.
+
+    A term may also keep only a share of its `positions`, at a smaller input, or be `factored` to a share of its cost.
+    """
 
     units: np.ndarray
     shares: np.ndarray
+    positions: np.ndarray
+    factored: np.ndarray
 
 
 class CostModel:
@@ -24,7 +29,7 @@ class CostModel:
         self._full = self._left(self.whole())
 
     def whole(self) -> Remainder:
-        return Remainder(self.map.sizes, np.ones(len(self._terms.places)))
+        return Remainder(self.map.sizes, *np.ones((3, len(self._terms.places))))
 
     def sizes(self, remainder: Remainder) -> dict[str, np.ndarray]:
         saved, is_flops, full = self._full - self._left(remainder), self._terms.is_flops, self.map.full_cost
@@ -37,11 +42,15 @@ class CostModel:
         """The FLOPs of each operation that multiplies."""
         return self._left(remainder)[..., self._terms.is_flops]
 
+    def terms_of(self, ops: Sequence[LinearOp]) -> list[int]:
+        """The numbers of the cost terms that are the operations' FLOPs."""
+        term_of = {node: number for number, (node, _, _) in enumerate(self.map.ledger.products)}
+        return [term_of[op.node] for op in ops]
+
     def widths_of(self, ops: Sequence[LinearOp]) -> Callable[[Remainder], tuple[np.ndarray, np.ndarray]]:
         """A function for the operations' input and output widths, each (..., ops). One that is gone has no inputs."""
         ledger, groups = self.map.ledger, self.map.groups
-        term_of = {node: number for number, (node, _, _) in enumerate(ledger.products)}
-        terms, first_units = [term_of[op.node] for op in ops], np.array([group.units[0] for group in groups], int)
+        terms, first_units = self.terms_of(ops), np.array([group.units[0] for group in groups], int)
         # The channels of all inputs, then those of all outputs.
         axes = [
             ledger.ids(getattr(op, end), 1 if op.weight.ndim > 2 else -1) for end in ("source", "node") for op in ops
@@ -59,5 +68,5 @@ class CostModel:
         return widths
 
     def _left(self, remainder: Remainder) -> np.ndarray:
-        left: np.ndarray = self._terms.left((self.map.sizes - remainder.units) @ self._per_unit) * remainder.shares
-        return left
+        left: np.ndarray = self._terms.left((self.map.sizes - remainder.units) @ self._per_unit)
+        return left * (remainder.shares * remainder.positions * remainder.factored)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from prunelab.errors import PrunelabError
+from prunelab.structure.factors import can_split, factors_of
 from prunelab.structure.selecting import SelectInputs
 from prunelab.structure.tensors import named_tensors, replace_tensors
 
@@ -217,8 +218,28 @@ class ResizePositions(BaseModel):
         return model
 
 
+class SplitLayer(BaseModel):
+    """Put two factors in a Linear layer's or convolution's place: its window onto `rank` channels, and a mix of those.
+
+    Their product is the nearest of that rank to the weight, with each output's weights scaled to one length.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kind: Literal["split_layer"] = "split_layer"
+    layer: str
+    rank: PositiveInt
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        layer = submodule(model, self.layer)
+        if not can_split(layer, self.rank):
+            raise PrunelabError(f"{self.layer} is not a layer that can be split at rank {self.rank}.")
+        model.set_submodule(self.layer, factors_of(layer, self.rank))
+        return model
+
+
 Edit: TypeAlias = Annotated[
-    RemoveBlock | KeepChannels | ReplaceLayers | KeepInputs | ReplaceModel | ResizePositions,
+    RemoveBlock | KeepChannels | ReplaceLayers | KeepInputs | ReplaceModel | ResizePositions | SplitLayer,
     Field(discriminator="kind"),
 ]
 

@@ -15,6 +15,7 @@ from prunelab.structure.edits import (
     ReplaceLayers,
     ResizePositions,
     Selection,
+    SplitLayer,
 )
 from prunelab.structure.running import CONVOLUTIONS, inside
 
@@ -75,6 +76,8 @@ class _Trail:
         elif isinstance(edit, RemoveBlock):
             for deleted in reversed(edit.modules) if edit.how == "delete" else ():
                 self._renumber(deleted)
+        elif isinstance(edit, SplitLayer):
+            return not inside(self.name, edit.layer)
         elif not isinstance(edit, ResizePositions):
             return isinstance(edit, ReplaceLayers) and not any(inside(self.name, each) for each in edit.layers)
         return True

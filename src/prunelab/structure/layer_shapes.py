@@ -90,3 +90,14 @@ class LayerShape:
         groups = max(1, self.groups * inputs // self.inputs) if whole_groups else self.groups
         inputs, outputs = (groups * max(1, width // groups) for width in (inputs, outputs))
         return replace(self, inputs=inputs, outputs=outputs, groups=groups)
+
+    def quartered(self) -> "LayerShape":
+        """With about a quarter of its positions, if its window still fits."""
+        step = 4 if len(self.size) == 1 else 2
+        smaller = replace(self, size=tuple(math.ceil(each / step) for each in self.size))
+        return smaller if min(smaller.output_size, default=1) > 0 else self
+
+    def factors(self, rank: int) -> tuple["LayerShape", "LayerShape"]:
+        ones, zeros = (1,) * len(self.kernel), (0,) * len(self.kernel)
+        mix = replace(self, inputs=rank, size=self.output_size, kernel=ones, stride=ones, dilation=ones, padding=zeros)
+        return replace(self, outputs=rank, adds=False, activation=""), mix

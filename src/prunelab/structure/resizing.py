@@ -22,25 +22,37 @@ FEWEST_STEPS, SMALLEST_SIDE = 8, 6
 MOST_EXTRA_TOKENS = 8
 
 
-def smaller_sizes(model: nn.Module, example: Inputs) -> dict[Shape, list[Edit]]:
-    """The shapes of one input, from the largest, at which the model's outputs keep theirs, each with its edits."""
+def smaller_sizes(model: nn.Module, example: Inputs) -> dict[Shape, nn.Module]:
+    """The shapes of one input, from the largest, at which the model's outputs keep theirs.
+
+    Each comes with a model that takes it, and shares the other tensors with this one.
+    """
     image, *others = Batch.of(example).tensors
     if others or image.ndim != 4 or not image.is_floating_point():
         return {}
     channels, height, width = image.shape[1:]
-    side, found = min(height, width), dict[Shape, list[Edit]]()
+    side, found = min(height, width), dict[Shape, nn.Module]()
     patches, expected = _patch_layer(model, example), _output_shapes(model, example)
     step = next((each for each in STEPS if side >= FEWEST_STEPS * each), 1)
     step = math.lcm(step, *patches.stride) if patches else step
     for smaller in range((side - 1) // step * step, SMALLEST_SIDE - 1, -step):
         shape = (channels, *(round(each * smaller / side / step) * step for each in (height, width)))
-        edits: list[Edit] = [_positions(model, patches, (height, width), shape[1:])] if patches else []
-        edited, inputs = sharing_copy(model), _resized(example, ArrayPreprocessing(shape=shape, resize=True))
-        for edit in edits:
-            edited = edit.apply(edited)
+        edited, inputs = sharing_copy(model), resized(example, shape)
+        if patches:
+            edited = _positions(model, patches, (height, width), shape[1:]).apply(edited)
         if runs(edited, inputs) and _output_shapes(edited, inputs) == expected:
-            found[shape] = edits
+            found[shape] = edited
     return found
+
+
+def resizing_edits(model: nn.Module, example: Inputs, shape: Shape) -> list[Edit]:
+    """What the model needs in order to take one of its `smaller_sizes`."""
+    patches = _patch_layer(model, example)
+    return [_positions(model, patches, tuple(first_tensor(example).shape[2:]), shape[1:])] if patches else []
+
+
+def resized(inputs: Inputs, shape: Shape) -> Inputs:
+    return _resized(inputs, ArrayPreprocessing(shape=shape, resize=True))
 
 
 @contextmanager

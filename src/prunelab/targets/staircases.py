@@ -1,8 +1,13 @@
 """A plan's time, as the sum of its layers' measured times.
 
 Each layer has a table over the widths that its input and its output can have. Where an input joins several channel
-groups, the table has a selection of its widths, and the others are interpolated.
+groups, the table has a selection of its widths, and the others are interpolated. A smaller input and a split scale
+that time, by factors that are measured at the layer's full widths.
 """
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -12,7 +17,8 @@ from prunelab.structure.layer_shapes import LayerShape
 from prunelab.structure.linear_ops import find_linear_ops
 from prunelab.targets.target import PlanSpace, TimedTarget
 
-MOST_WIDTHS = 12
+# Two factors take at least this share of the layer's time more than their FLOPs say.
+LEAST_SPLIT_OVERHEAD = 0.03
 
 
 class Staircases:
@@ -20,7 +26,8 @@ class Staircases:
         self._costs, ledger = space.costs, space.costs.map.ledger
         self._ops = find_linear_ops(ledger.graph)
         self._widths = space.costs.widths_of(self._ops)
-        inputs, outputs = self._widths(space.reach())
+        self._terms, reach, most = space.costs.terms_of(self._ops), space.reach(), space.most_widths
+        inputs, outputs = self._widths(reach)
         # For each layer: its two axes' widths, and its shape at each pair of them.
         axes, grids = [], []
         for number, op in enumerate(self._ops):
@@ -28,23 +35,31 @@ class Staircases:
             whole = op.groups > 1 and loses_whole_groups(op.groups, ledger.ids(op.source, 1))
             # The two widths of a depthwise layer, or of one that reads what it adds to, move together.
             tied = np.array_equal(inputs[seen, number] * shape.outputs, outputs[seen, number] * shape.inputs)
-            rows, columns = _selection(inputs[seen, number]), _selection(outputs[seen, number])[-1 if tied else 0 :]
+            rows = _selection(inputs[seen, number], most)
+            columns = _selection(outputs[seen, number], most)[-1 if tied else 0 :]
             axes.append((rows, columns))
             grids.append(
                 [[shape.with_widths(i, i * o // shape.inputs if tied else o, whole) for o in columns] for i in rows]
             )
         kinds = [op.name in space.integer for op in self._ops]
-        seconds = {
-            integer: target.layer_seconds(
-                dict.fromkeys(
-                    s for grid, kind in zip(grids, kinds, strict=True) if kind == integer for row in grid for s in row
-                ),
-                integer,
-            )
-            for integer in (False, True)
-        }
+        whole_shapes = [LayerShape.of(op) for op in self._ops]
+        shrinks, splits = (
+            (np.atleast_2d(each)[:, self._terms] < 1).any(0) for each in (reach.positions, reach.factored)
+        )
+        quarters = [shape.quartered() if wanted else shape for shape, wanted in zip(whole_shapes, shrinks, strict=True)]
+        halves = [_halved(shape) if wanted else () for shape, wanted in zip(whole_shapes, splits, strict=True)]
+        wanted: dict[bool, list[LayerShape]] = {False: [], True: []}
+        for kind, grid, shape, quarter, pair in zip(kinds, grids, whole_shapes, quarters, halves, strict=True):
+            wanted[kind] += [*chain(*grid), shape, quarter, *pair]
+        seconds = {kind: target.layer_seconds(dict.fromkeys(shapes), kind) for kind, shapes in wanted.items()}
+        # For each layer, as shares of its time: what does not fall with its positions, and what a split adds.
+        self._fixed, self._overhead = np.zeros((2, len(self._ops)))
+        for number, (kind, shape, quarter, pair) in enumerate(zip(kinds, whole_shapes, quarters, halves, strict=True)):
+            if (left := quarter.flops / shape.flops) < 1:
+                self._fixed[number] = np.clip(_excess([quarter], shape, seconds[kind]) / (1 - left), 0, 1)
+            self._overhead[number] = max(_excess(pair, shape, seconds[kind]), LEAST_SPLIT_OVERHEAD)
         # (layers, input widths, output widths), with a last row and column to spare for the interpolation.
-        self._tables = np.zeros((len(grids), MOST_WIDTHS + 1, MOST_WIDTHS + 1))
+        self._tables = np.zeros((len(grids), most + 1, most + 1))
         for table, grid, integer in zip(self._tables, grids, kinds, strict=True):
             table[: len(grid), : len(grid[0])] = [[seconds[integer][shape] for shape in row] for row in grid]
         # (layers, any width): where a width lies among the table's, as a fractional index.
@@ -74,14 +89,27 @@ class Staircases:
             for i in (0, 1)
             for j in (0, 1)
         )
-        total: np.ndarray = (seconds * (inputs > 0)).sum(-1)
+        positions, factored = remainder.positions[..., self._terms], remainder.factored[..., self._terms]
+        scale = (positions + self._fixed * (1 - positions)) * (factored + self._overhead * (factored < 1))
+        total: np.ndarray = (seconds * scale * (inputs > 0)).sum(-1)
         return total
 
 
-def _selection(widths: np.ndarray) -> list[int]:
+def _halved(shape: LayerShape) -> tuple[LayerShape, ...]:
+    """Its two factors at a rank that runtimes are fast at, with about half of its FLOPs."""
+    columns = math.prod(shape.weight_shape[1:])
+    return shape.factors(16 * max(1, round(shape.outputs * columns / (shape.outputs + columns) / 32)))
+
+
+def _excess(parts: Sequence[LayerShape], whole: LayerShape, seconds: Mapping[LayerShape, float]) -> float:
+    """By what share of the whole's time the parts take longer than their FLOPs say."""
+    return sum(seconds[part] / max(seconds[whole], 1e-9) - part.flops / whole.flops for part in parts)
+
+
+def _selection(widths: np.ndarray, most: int) -> list[int]:
     """The distinct widths in rising order, or an even selection of them."""
     distinct = np.unique(widths)
-    if len(distinct) > MOST_WIDTHS:
-        wanted = np.linspace(distinct[0], distinct[-1], MOST_WIDTHS)
+    if len(distinct) > most:
+        wanted = np.linspace(distinct[0], distinct[-1], most)
         distinct = np.unique(distinct[np.abs(distinct - wanted[:, None]).argmin(1)])
     return [int(width) for width in distinct]

@@ -87,12 +87,13 @@ class PlanSpace:
     """The plans that a resource is to price.
 
     Between them, the plans from `reach` give every layer each width that it can have. `integer` names the weights of
-    the layers that compute in integers.
+    the layers that compute in integers. Along each axis of a layer, at most `most_widths` are measured.
     """
 
     costs: CostModel
     reach: Callable[[], Remainder]
     integer: Collection[str]
+    most_widths: int = 12
 
 
 class Resource(ABC):

@@ -11,6 +11,8 @@ from torch import Tensor
 
 MOMENTUM, MEMORY = 0.9, 0.99
 STEPS_BETWEEN_BASES = 10
+# A side that is longer than this gets a new basis so many times less often.
+LONG_SIDE, LONG_SIDE_DELAY = 600, 4
 # A longer side keeps the standard basis, since its eigenvectors would take longer than the steps.
 LONGEST_SIDE = 1200
 # Biases and normalisations' scales learn at this share of the rate.
@@ -62,7 +64,8 @@ def _direction(state: dict[str, Any], gradient: Tensor) -> Tensor:
     bases: dict[int, Tensor] = state["bases"]
     for side, covariance in state["covariances"].items():
         covariance.lerp_(gradient.T @ gradient if side else gradient @ gradient.T, 1 - MEMORY)
-        if count in (1, 2, 5) or count % STEPS_BETWEEN_BASES == 0:
+        period = STEPS_BETWEEN_BASES * (LONG_SIDE_DELAY if len(covariance) > LONG_SIDE else 1)
+        if count in (1, 2, 5) or count % period == 0:
             basis = _eigenvectors(covariance)
             state["square"] = _rotated(state["square"], {side: (bases[side].T @ basis).square()})
             bases[side] = basis

@@ -50,3 +50,11 @@ class Analysis:
         for edit in edits:
             model = edit.apply(model)
         return model
+
+    def names_after(self, edits: Iterable[Edit]) -> dict[str, str]:
+        """For each module that the edits leave, its name after them."""
+        model = sharing_copy(self.model)
+        before = {module: name for name, module in model.named_modules()}
+        for edit in edits:
+            model = edit.apply(model)
+        return {before[module]: name for name, module in model.named_modules() if module in before}

@@ -6,10 +6,12 @@ from typing import Any
 from torch import nn
 
 from prunelab.artifact.quantization import Quantization
+from prunelab.methods.job import Job
 from prunelab.quantization.assignment import Assignment
 from prunelab.repair.origins import Origin
-from prunelab.structure.edits import Edit, KeepChannels
+from prunelab.structure.edits import Edit, KeepChannels, SplitLayer
 from prunelab.structure.linear_ops import Owner
+from prunelab.structure.resizing import Shape
 from prunelab.structure.running import clone
 from prunelab.training import Recipe
 
@@ -26,6 +28,8 @@ class Candidate:
     recipe: Recipe | None = None
     assignment: Assignment | None = None
     quantization: Quantization | None = None
+    # Set if it takes a smaller input than the job's model.
+    input_shape: Shape | None = None
 
     @classmethod
     def of(cls, original: nn.Module) -> "Candidate":
@@ -37,7 +41,7 @@ class Candidate:
         twins = dict(zip(self.model.modules(), model.modules(), strict=True))
         origins = {(twins[module], key): origin for (module, key), origin in self.origins.items() if module in twins}
         copy = Candidate(model, origins, list(self.edits), dict(self.details), dict(self.measured))
-        copy.assignment = self.assignment and self.assignment.moved(twins)
+        copy.assignment, copy.input_shape = self.assignment and self.assignment.moved(twins), self.input_shape
         return copy
 
     def apply(self, edit: Edit) -> None:
@@ -46,5 +50,22 @@ class Candidate:
                 path, _, key = name.rpartition(".")
                 if origin := self.origins.get(owner := (self.model.get_submodule(path), key)):
                     self.origins[owner] = origin.narrowed(axis, selection.positions())
+        whole = self.model.get_submodule(edit.layer) if isinstance(edit, SplitLayer) else None
         self.model = edit.apply(self.model)
         self.edits.append(edit)
+        if whole and isinstance(edit, SplitLayer):
+            pair = self.model.get_submodule(edit.layer)
+            self.assignment = self.assignment and self.assignment.split(whole, pair)
+            if origin := self.origins.pop((whole, "weight"), None):
+                # The two together give what the layer gave.
+                self.origins[pair, "weight"] = origin
+
+    def hand_to(self, job: Job) -> None:
+        """Make it the job's result."""
+        job.model, job.quantization, job.trainer.recipe = (
+            self.model,
+            self.quantization,
+            self.recipe or job.trainer.recipe,
+        )
+        job.edits += self.edits
+        job.details |= self.details

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from prunelab.repair.least_squares import precision_for
-from prunelab.repair.statistics import Moments
+from prunelab.repair.statistics import Moments, damped
 from prunelab.structure.linear_ops import LinearOp
 
 # A large group loses several units in a round.
@@ -39,6 +39,8 @@ class Reader:
     # The loss if its output were a constant, and the further loss if that were zero.
     variation: float
     constant: float
+    # The matrix times the inputs' correlation.
+    correlated: Tensor | None = None
 
     @classmethod
     def of(cls, op: LinearOp, moments: Moments) -> "Reader":
@@ -49,14 +51,13 @@ class Reader:
         correlation = covariance / spread / spread[:, None]
         # With few rows, any channel seems to follow from the others. This takes that back.
         correlation.diagonal().add_(SHRINKAGE * len(correlation) / moments.rows + 1e-4)
-        sensitivity = moments.sensitivity.cpu().double() * moments.coherence**COHERENCE
-        sensitivity.diagonal().mul_(1.05).add_(1e-4 * float(sensitivity.diagonal().mean()) + 1e-60)
+        sensitivity = damped(moments.sensitivity.cpu().double() * moments.coherence**COHERENCE)
         matrix = torch.linalg.cholesky(sensitivity).T @ (op.matrix.cpu().double() * spread)
         correlation, matrix = (each.to(precision_for(len(correlation))) for each in (correlation, matrix))
         factor, failed = torch.linalg.cholesky_ex(correlation)
         # Rounding can spoil the covariance of a channel that hardly varies about a large mean.
         inverse = torch.eye(len(factor), dtype=factor.dtype) if failed else torch.cholesky_inverse(factor)
-        variation = float(((matrix @ correlation) * matrix).sum())
+        variation = float(((correlated := matrix @ correlation) * matrix).sum())
         state = op.graph.state()
         scale, shift = op.affine(state)
         mean = (
@@ -65,7 +66,13 @@ class Reader:
             .cpu()
             .double()
         )
-        return cls(inverse, matrix, variation, float(mean @ sensitivity @ mean))
+        return cls(inverse, matrix, variation, float(mean @ sensitivity @ mean), correlated)
+
+    def spectrum(self) -> np.ndarray:
+        """What each rank of its outputs adds to `variation`, from the least."""
+        assert self.correlated is not None
+        values: np.ndarray = torch.linalg.eigvalsh(self.correlated @ self.matrix.T).clamp(min=0).double().numpy()
+        return values
 
 
 class _Surgeon:

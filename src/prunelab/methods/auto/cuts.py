@@ -1,6 +1,7 @@
 """All of a model's possible cuts, as one problem for the allocation."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
@@ -18,8 +19,9 @@ from prunelab.methods.auto.widths import Widths
 from prunelab.repair.calibration import Calibration, fewest
 from prunelab.repair.statistics import collect_statistics
 from prunelab.structure.cost_model import Remainder
-from prunelab.structure.edits import Edit
+from prunelab.structure.edits import Edit, SplitLayer
 from prunelab.structure.graph import capture
+from prunelab.structure.resizing import Shape
 from prunelab.structure.running import inside
 from prunelab.training.journal import State
 
@@ -27,6 +29,18 @@ from prunelab.training.journal import State
 STATISTICS_FLOPS, FEWEST_SAMPLES = 2e11, 128
 
 Estimators: TypeAlias = Mapping[str, Callable[[Remainder], np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The `edits` come before the repair. The `splits` follow it, and then a smaller input, if there is one."""
+
+    edits: list[Edit]
+    splits: list[SplitLayer]
+    input_shape: Shape | None
+
+    def __bool__(self) -> bool:
+        return bool(self.edits or self.splits or self.input_shape)
 
 
 class Cuts:
@@ -83,16 +97,23 @@ class Cuts:
         found = self.analysis.job.trainer.journal.once("Pricing", self._measured)
         return_freed_memory(cycles=True)
         self._curves = [Curve(order.cpu().numpy(), losses.cpu().numpy()) for order, losses in found["curves"]]
-        self.importance = {(model.get_submodule(name), key): each for (name, key), each in found["importance"].items()}
+        self.importance, self.sensitivity = (
+            {(model.get_submodule(name), key): each for (name, key), each in found.get(kind, {}).items()}
+            for kind in ("importance", "sensitivity")
+        )
 
-    def edits(self, plan: np.ndarray) -> list[Edit] | None:
-        """The edits that make the plan, or None if a place failed its check and the plan must be made again."""
-        edits: list[Edit] = []
+    def cut(self, plan: np.ndarray) -> Cut | None:
+        """What makes the plan, or None if a place failed its check and the plan must be made again."""
+        edits, ranks, shape = list[Edit](), dict[str, int](), None
+        alive, remainder = self._alive(plan), self.remainder(plan)
         for decision, part in self._each():
-            if (own := decision.edits(self._alive(plan)[part], self._curves[part])) is None:
+            if (own := decision.edits(alive[part], self._curves[part])) is None:
                 return None
             edits += own
-        return edits
+            ranks |= decision.ranks(alive[part], remainder)
+            shape = decision.input_shape(alive[part]) or shape
+        names = self.analysis.names_after(edits) if ranks else {}
+        return Cut(edits, [SplitLayer(layer=names[name], rank=rank) for name, rank in ranks.items()], shape)
 
     def record(self, plan: np.ndarray) -> dict[str, Any]:
         """Entries for the result's details, in the form that the other methods have."""
@@ -129,6 +150,8 @@ class Cuts:
         by_owner = {op.owner: op for op in found.moments}
         ops = {node: by_owner[op.owner] for node, op in analysis.ops.items() if op.owner in by_owner}
         importance = {(analysis.names[op.owner[0]], op.owner[1]): each for op, each in found.importance.items()}
+        splittable = found.moments.items() if analysis.options.low_rank else ()
+        sensitivity = {(analysis.names[op.owner[0]], op.owner[1]): each.sensitivity for op, each in splittable}
 
         @cache
         def reader(node: Node) -> Reader | None:
@@ -138,9 +161,10 @@ class Cuts:
         for each in others:
             if (losses := found.plain.get((batched[each.source], each.axis))) is not None:
                 np.add.at(unit_losses, analysis.map.unit_of[ledger.ids(each.source, each.axis)], losses.cpu().numpy())
-        curves = [curve for decision in self._decisions for curve in decision.curves(Evidence(reader, unit_losses))]
+        evidence = Evidence(reader, unit_losses, calibration)
+        curves = [curve for decision in self._decisions for curve in decision.curves(evidence)]
         tensors = [(torch.from_numpy(curve.order), torch.from_numpy(curve.losses)) for curve in curves]
-        return {"curves": tensors, "importance": importance}
+        return {"curves": tensors, "importance": importance, "sensitivity": sensitivity}
 
 
 def _among(name: str, modules: Sequence[str]) -> bool:

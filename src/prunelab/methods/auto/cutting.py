@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import nn
@@ -14,14 +15,17 @@ from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.auto.cuts import Cuts
 from prunelab.methods.auto.depths import shallower
 from prunelab.methods.auto.options import AutoOptions
-from prunelab.methods.auto.planning import Planner
+from prunelab.methods.auto.planning import Planned, Planner
+from prunelab.methods.auto.resizing import shrink
 from prunelab.methods.auto.validation import divergences
 from prunelab.methods.job import Job
 from prunelab.methods.meters import Meters
 from prunelab.methods.precision import planned_assignment
 from prunelab.quantization.assignment import Assignment
 from prunelab.repair.calibration import FEW_SAMPLES, Calibration
+from prunelab.repair.low_rank import LowRank
 from prunelab.repair.refitting import repair
+from prunelab.structure.edits import SplitLayer
 from prunelab.structure.plain_chain import plain_chain
 
 # The repair is checked on the validation inputs that so many FLOPs pay for.
@@ -42,7 +46,7 @@ class DepthVariant:
     assignment: Assignment | None
 
 
-def depth_variants(job: Job, options: AutoOptions, timed: bool) -> Iterator[DepthVariant]:
+def _depth_variants(job: Job, options: AutoOptions, meters: Meters) -> Iterator[DepthVariant]:
     calibration = Calibration.of(job.original, job.train, job.budget.start.flops, job.seed, options.samples)
     if len(calibration.feed) < FEW_SAMPLES:
         warn(f"There are only {len(calibration.feed)} inputs to calibrate on, so auto can repair little. Give more.")
@@ -50,7 +54,9 @@ def depth_variants(job: Job, options: AutoOptions, timed: bool) -> Iterator[Dept
     def variant(candidate: Candidate, model: nn.Module) -> DepthVariant:
         """`model` is the candidate's, or the original of which that is a copy."""
         cuts = Cuts(Analysis(model, job, options), calibration)
-        assignment = planned_assignment(job, model) if timed and job.precision == "int8" else None
+        assignment = None
+        if "latency" in meters.resources and job.precision == "int8":
+            assignment = Assignment(frozenset(), frozenset()) if meters.rough else planned_assignment(job, model)
         twins = dict(zip(model.modules(), candidate.model.modules(), strict=True))
         candidate.assignment = assignment and assignment.moved(twins)
         return DepthVariant(candidate, cuts, assignment)
@@ -60,19 +66,22 @@ def depth_variants(job: Job, options: AutoOptions, timed: bool) -> Iterator[Dept
         yield variant(candidate, candidate.model)
 
 
-def best_cut(job: Job, meters: Meters) -> Candidate:
+def best_cut(job: Job, options: AutoOptions, meters: Meters) -> Candidate:
     """Each depth is cut to the budget and repaired, and the one nearest to the original wins."""
+    if "variants" not in job.memo:
+        job.memo["variants"] = list(_depth_variants(job, options, meters))
     variants: list[DepthVariant] = job.memo["variants"]
     candidates, refusal = [], None
     for variant in variants:
         try:
-            candidate = _cut(job, variant, meters, _depth_discount(variant.cuts))
+            planned = Planner(
+                variant.cuts, job, meters, _depth_discount(variant.cuts), variant.assignment
+            ).within_budget()
         except OutOfReachError as error:
             refusal = error
             continue
-        is_whole = candidate.edits == variant.candidate.edits
-        candidates.append(candidate if is_whole else _repaired(job, candidate, variants[0].cuts))
-        if not candidate.edits:
+        candidates.append(_made(job, variant, planned, variants[0].cuts, options))
+        if not candidates[-1].edits:
             break
     if refusal and not candidates:
         raise refusal
@@ -89,21 +98,32 @@ def _depth_discount(cuts: Cuts) -> float:
     return min(MOST_DISCOUNT_PER_LAYER, 1 - math.exp(-DEPTH_DISCOUNT / max(len(cuts.analysis.layers), 1)))
 
 
-def _cut(job: Job, variant: DepthVariant, meters: Meters, depth_discount: float) -> Candidate:
-    candidate = variant.candidate.copy()
-    planned = Planner(variant.cuts, job, meters, depth_discount, variant.assignment).within_budget()
+def _made(job: Job, variant: DepthVariant, planned: Planned, root: Cuts, options: AutoOptions) -> Candidate:
+    candidate, cut = variant.candidate.copy(), planned.cut
     candidate.measured = planned.measured
-    for edit in planned.edits:
+    for edit in cut.edits:
         candidate.apply(edit)
     candidate.details |= variant.cuts.record(planned.plan)
+    if cut.splits:
+        candidate.details["ranks"] = {split.layer: split.rank for split in cut.splits}
+    if cut.edits or cut.splits:
+        candidate = _repaired(job, candidate, root, cut.splits)
+    if cut.input_shape:
+        shrink(job, candidate, cut.input_shape, options.samples)
     return candidate
 
 
-def _repaired(job: Job, candidate: Candidate, root: Cuts) -> Candidate:
-    unrepaired = candidate.copy()
+def _repaired(job: Job, candidate: Candidate, root: Cuts, splits: list[SplitLayer]) -> Candidate:
+    unrepaired, low_ranks = candidate.copy(), {}
     root.measure()
+    for split in splits:
+        origin = candidate.origins[owner := (candidate.model.get_submodule(split.layer), "weight")]
+        low_ranks[owner] = LowRank(split.rank, root.sensitivity[origin.owner][origin.outputs][:, origin.outputs])
     with torch.no_grad():
-        repair(candidate.model, root.graph, candidate.origins, root.importance, root.calibration, job.trainer.journal)
+        journal = job.trainer.journal
+        repair(candidate.model, root.graph, candidate.origins, root.importance, root.calibration, journal, low_ranks)
+    for each, split in product((candidate, unrepaired), splits):
+        each.apply(split)
     count = min(MOST_CHECKED, max(FEWEST_CHECKED, int(CHECK_FLOPS / max(job.budget.start.flops, 1))))
     before, after = divergences(job, [unrepaired.model, candidate.model], count)
     if after > before + ROUNDING:

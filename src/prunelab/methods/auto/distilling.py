@@ -7,25 +7,26 @@ from dataclasses import replace
 from torch import nn
 
 from prunelab.console import note
-from prunelab.data import Feed
 from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.auto.validation import divergences
 from prunelab.methods.job import Job
 from prunelab.quantization.simulation import SimulatedInt8
 from prunelab.repair.distillation import Deterministic, distillation_with_hints
+from prunelab.repair.teacher import Lesson
 from prunelab.structure.graph import capture
 from prunelab.structure.running import clone
 from prunelab.structure.weights import prunable_weights, pruned_zeros
-from prunelab.training import Loss, Recipe, Turn
+from prunelab.training import Recipe, Turn
 from prunelab.training.settings import is_convolutional, suits_sgd
 from prunelab.training.soap import typical_size
 
 # The repaired model is near an optimum, and a usual rate would throw it out. So the peak rate is this share of
 # the weights' typical size for a hundred steps, and grows with the fourth root of their number.
 RELATIVE_RATE = 0.03
-# For a published network after several cuts, or at a smaller input: AdamW's rate for a hundred steps. On
-# MobileNetV2, SOAP did no better at its best rate, in three times the time.
-PUBLISHED_RATE = 1.2e-4
+# The same, for a published network after several cuts or at a smaller input. Three times as much wrecks a ResNet-18.
+ROUND_RATE = 0.012
+# A step moves the map between two models' features by up to this share of its typical size.
+MAP_RATE = 0.01
 COMPARED_SAMPLES = 512
 
 
@@ -38,9 +39,15 @@ def distil(job: Job, candidate: Candidate, steps: int) -> None:
     model, scales = candidate.model, candidate.quantization
     simulated = scales and SimulatedInt8(capture(model, job.example), scales)
     before = scales and clone(model)
-    with _lesson(job, candidate) as (feed, loss):
-        candidate.recipe = _recipe(job, model, steps)
-        turn = Turn(feed, candidate.recipe, hooks=[Deterministic(model)])
+    with _lesson(job, candidate) as lesson:
+        loss, recipe = lesson.loss, _recipe(job, model, steps)
+        if lesson.is_stored and "augment" not in job.chosen_training:
+            # A shifted image is no longer the one that the teacher saw.
+            recipe = replace(recipe, augment="flip" if "flip" in recipe.augment else "none")
+        # SOAP scales its steps to each weight's size by itself.
+        aid_rate = 1.0 if recipe.optimizer == "soap" else MAP_RATE * typical_size([*lesson.aids]) / recipe.lr
+        turn = Turn(lesson.feed, recipe, aids=lesson.aids, aid_rate=aid_rate, hooks=[Deterministic(model)])
+        candidate.recipe = recipe
         job.trainer.take_turns(
             model,
             steps,
@@ -62,13 +69,14 @@ def distil(job: Job, candidate: Candidate, steps: int) -> None:
 
 
 @contextmanager
-def _lesson(job: Job, candidate: Candidate) -> Iterator[tuple[Feed, Loss]]:
+def _lesson(job: Job, candidate: Candidate) -> Iterator[Lesson]:
     """Feature maps can be matched only with the model from which the candidate was cut."""
     if job.teacher:
-        yield job.teacher.lesson(job.train, candidate.model, is_augmented=job.trainer.recipe.augment != "none")
+        with job.teacher.lesson(job.train, candidate.model, job.trainer.recipe.augment != "none") as lesson:
+            yield lesson
         return
     with distillation_with_hints(job.original, candidate.model, candidate.origins, job.example, job.task) as loss:
-        yield job.train, loss
+        yield Lesson(job.train, loss)
 
 
 def _has_pruned_weights(model: nn.Module) -> bool:
@@ -82,7 +90,6 @@ def _recipe(job: Job, model: nn.Module, steps: int) -> Recipe:
     if chosen & {"optimizer", "lr"} or not suits_soap(job.original):
         # Without batch statistics, nothing else keeps a step of SGD in bounds.
         return job.recipe_with({"clip": 1.0}) if recipe.optimizer == "sgd" else recipe
-    if recipe.optimizer == "adamw" and (job.teacher or job.is_round):
-        return job.recipe_with({"lr": PUBLISHED_RATE * (steps / 100) ** 0.25, "schedule": "onecycle"})
-    rate = RELATIVE_RATE * (steps / 100) ** 0.25 * typical_size([*model.parameters()])
+    share = ROUND_RATE if recipe.optimizer == "adamw" and job.teacher else RELATIVE_RATE
+    rate = share * (steps / 100) ** 0.25 * typical_size([*model.parameters()])
     return job.recipe_with({"optimizer": "soap", "lr": rate, "schedule": "onecycle", "weight_decay": 0.0})

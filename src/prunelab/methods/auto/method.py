@@ -10,11 +10,11 @@ from prunelab.errors import OutOfReachError
 from prunelab.evaluation.measurement import predictions
 from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.auto.cuts import Cuts
-from prunelab.methods.auto.cutting import best_cut, depth_variants
+from prunelab.methods.auto.cutting import best_cut
 from prunelab.methods.auto.distilling import distil
 from prunelab.methods.auto.fresh import Shape, fresh_network, largest_shape
 from prunelab.methods.auto.options import AutoOptions
-from prunelab.methods.auto.resizing import best_size
+from prunelab.methods.auto.resizing import taking
 from prunelab.methods.auto.validation import verdicts
 from prunelab.methods.job import Job
 from prunelab.methods.meters import Meters
@@ -40,67 +40,45 @@ FRESH_SHARE, FEWEST_FRESH_STEPS = 0.8, 200
 def auto(job: Job, options: AutoOptions) -> None:
     """Cut blocks, channels and inputs by one measure of loss, repair in closed form, then distil. The default."""
     if not job.budget.limits:
-        _finish(job, _trained(job, _at_precision(job, Candidate.of(job.original))))
+        _trained(job, _at_precision(job, Candidate.of(job.original))).hand_to(job)
         return
-    chosen = job
-    if options.resize and not job.budget.width:
-        chosen = best_size(job, lambda tried: best_cut(tried, _meters(tried, options)))
-    _prune(chosen, options)
-    if chosen is not job:
-        job.take_result_of(chosen)
-        job.trainer.spent += chosen.trainer.spent
-        job.trainer.diverged, job.measured = chosen.trainer.diverged, chosen.measured
-
-
-def _prune(job: Job, options: AutoOptions) -> None:
-    meters = _meters(job, options)
-    root: Cuts = job.memo["variants"][0].cuts
-    best, refusal = None, None
+    meters, best, refusal = Meters(job, options.int8 or job.precision == "int8"), None, None
     try:
-        best = _confirmed(job, meters)
+        best = _confirmed(job, options, meters)
     except OutOfReachError as error:
         refusal = error
+    root: Cuts = job.memo["variants"][0].cuts
+    own = taking(job, best and best.input_shape)
     if shape := _fresh_shape(job, options, root, meters, best):
         best = _contest(job, best, shape)
     elif best:
-        best = _trained(job, best)
+        best = _trained(own, best)
     if best is None:
         assert refusal is not None
         raise refusal
     if job.precision == "int8" and best.quantization is None:
-        best.quantization = quantise(job, best.model, best.assignment)
+        best.quantization = quantise(own, best.model, best.assignment)
     for kind, resource in meters.resources.items():
         # Flash depends on the zeros among the final weights. The final time is for the caller to measure.
-        size = best.measured[kind] if resource.noisy else meters.size(best.model, kind)
+        size = best.measured[kind] if resource.noisy else meters.size(best.model, kind, job=own)
         job.measured[kind] = size, meters.ceilings[kind], resource.start
-    _finish(job, best)
-    job.details["calibration_samples"] = len(root.calibration.feed)
+    best.hand_to(own)
+    own.details["calibration_samples"] = len(root.calibration.feed)
+    if best.input_shape:
+        note(f"The input shrinks to {' x '.join(map(str, best.input_shape))}.")
+        job.take_result_of(own)
+        job.trainer.spent, job.trainer.diverged = own.trainer.spent, own.trainer.diverged
 
 
-def _meters(job: Job, options: AutoOptions) -> Meters:
-    """Also analyses the model, the first time."""
-    meters = Meters(job, options.int8 or job.precision == "int8")
-    if "variants" not in job.memo:
-        job.memo["variants"] = list(depth_variants(job, options, timed="latency" in meters.resources))
-    return meters
-
-
-def _finish(job: Job, best: Candidate) -> None:
-    job.model, job.quantization, job.trainer.recipe = best.model, best.quantization, best.recipe or job.trainer.recipe
-    job.edits += best.edits
-    job.details |= best.details
-
-
-def _confirmed(job: Job, meters: Meters) -> Candidate:
+def _confirmed(job: Job, options: AutoOptions, meters: Meters) -> Candidate:
     """The best cut. If a fresh timing of its export misses the budget, it is made again before any step is spent."""
-    best = _at_precision(job, job.memo.pop("cut", None) or best_cut(job, meters))
-    for _ in range(MOST_TRIES - 1):
-        timed = not job.is_round and any(resource.noisy for resource in meters.resources.values())
-        if not timed or meters.confirm(job.deployed_result(best.model, best.quantization), best.measured):
+    best = _at_precision(job, best_cut(job, options, meters))
+    for _ in range(MOST_TRIES - 1) if any(resource.noisy for resource in meters.resources.values()) else ():
+        if meters.confirm(taking(job, best.input_shape).deployed_result(best.model, best.quantization), best.measured):
             break
         note("Timed afresh, the export misses the budget. A smaller model is tried.")
         try:
-            best = _at_precision(job, best_cut(job, meters))
+            best = _at_precision(job, best_cut(job, options, meters))
         except OutOfReachError:
             break
     return best
@@ -108,7 +86,7 @@ def _confirmed(job: Job, meters: Meters) -> Candidate:
 
 def _at_precision(job: Job, candidate: Candidate) -> Candidate:
     if job.precision == "int8":
-        candidate.quantization = quantise(job, candidate.model, candidate.assignment)
+        candidate.quantization = quantise(taking(job, candidate.input_shape), candidate.model, candidate.assignment)
     return candidate
 
 

@@ -15,4 +15,5 @@ class AutoOptions(WidthOptions):
         True, description="For a plain MLP, try a fresh shallow network too. It learns from the labels."
     )
     resize: bool = Field(False, description="Let the input image shrink. The result then takes the smaller size.")
+    low_rank: bool = Field(False, description="Let a Linear layer or convolution become two thinner ones.")
     int8: bool = Field(False, description="Meet a flash budget with int8 weights, for `export --int8`.")

@@ -5,28 +5,33 @@ from functools import partial
 
 import numpy as np
 
+from prunelab.errors import OutOfReachError
 from prunelab.methods.auto.allocation import Allocator
-from prunelab.methods.auto.cuts import Cuts
+from prunelab.methods.auto.candidate import Candidate
+from prunelab.methods.auto.cuts import Cut, Cuts
+from prunelab.methods.auto.resizing import taking
 from prunelab.methods.auto.widths import FAST_MULTIPLE, Widths
 from prunelab.methods.job import Job
 from prunelab.methods.meters import Meters
 from prunelab.quantization.assignment import Assignment
 from prunelab.search import Bracket, Outcome, interpolating, search
-from prunelab.structure.cost import Cost
-from prunelab.structure.edits import Edit
+from prunelab.structure.cost import Cost, measure_cost
+from prunelab.structure.resizing import resized, resizing_edits
 from prunelab.structure.tensors import sharing_copy
 from prunelab.targets.target import PlanSpace, TimedTarget
 
 # A plan that is expected to be this far over its ceiling is not measured.
 CLEARLY_OVER = 1.15
+# Where no plan is measured, so many widths of a layer are enough to estimate from.
+ROUGH_WIDTHS = 4
 
 
 @dataclass(frozen=True)
 class Planned:
-    """A plan, with its edits, the proxy of each measured kind of size, and the sizes that were measured."""
+    """A plan, with its cut, the proxy of each measured kind of size, and the sizes that were measured."""
 
     plan: np.ndarray
-    edits: list[Edit]
+    cut: Cut
     proxies: dict[str, float]
     measured: dict[str, float] = field(default_factory=dict)
 
@@ -42,15 +47,16 @@ class Planner:
         self._ceilings, self._widths = dict[str, float](job.budget.ceilings), self._chosen_widths()
         self._require_reachable()
         integer = assignment.integer_names(cuts.analysis.graph) if assignment else ()
-        self._estimators = {
-            kind: resource.estimator(PlanSpace(cuts.analysis.costs, partial(cuts.reach, self._widths), integer))
-            for kind, resource in meters.resources.items()
-        }
+        space = PlanSpace(cuts.analysis.costs, partial(cuts.reach, self._widths), integer)
+        space = replace(space, most_widths=ROUGH_WIDTHS) if meters.rough else space
+        self._estimators = {kind: resource.estimator(space) for kind, resource in meters.resources.items()}
         self._sizes: dict[tuple[str, bytes], float] = {}
 
     def within_budget(self) -> Planned:
         """Each measured kind of budget tightens a ceiling on its proxy until it is met."""
         planned, measured = self._solved({}), {}
+        if self._meters.rough:
+            return self._roughly(planned)
         for kind, resource in reversed(self._meters.resources.items()):
             size = self._starting_size(planned, kind)
             if size > (ceiling := self._meters.aim(kind)):
@@ -62,6 +68,13 @@ class Planner:
             measured[kind] = size
         return replace(planned, measured=measured)
 
+    def _roughly(self, whole: Planned) -> Planned:
+        ceilings = {kind: share * whole.proxies[kind] for kind, share in self._meters.ceilings.items()}
+        planned = self._solved(ceilings) if ceilings else whole
+        if any(planned.proxies[kind] > most * (1 + 1e-9) for kind, most in ceilings.items()):
+            raise OutOfReachError("No cut is estimated to meet the budget.")
+        return planned
+
     def _starting_size(self, planned: Planned, kind: str) -> float:
         """The size of the plan that a search starts from. It is measured only if nothing else tells."""
         resource, aim, readings = self._meters.resources[kind], self._meters.aim(kind), self._meters.readings[kind]
@@ -69,7 +82,7 @@ class Planner:
             proxy, size = min(readings, key=lambda reading: abs(reading[1] - aim))
             if (expected := planned.proxies[kind] * size / proxy) > CLEARLY_OVER * aim:
                 return expected
-        is_given = not planned.edits and self._cuts.analysis.model is self._job.original and not self._job.teacher
+        is_given = not planned.cut and self._cuts.analysis.model is self._job.original
         if is_given and not self._assignment and not self._job.original_quantization:
             return resource.start
         return self._size(planned, kind)
@@ -95,16 +108,33 @@ class Planner:
 
     def _size(self, planned: Planned, kind: str) -> float:
         if (key := (kind, planned.plan.tobytes())) not in self._sizes:
-            whole = self._cuts.analysis.model
-            model = sharing_copy(whole)
-            assignment = self._assignment and self._assignment.moved(
-                dict(zip(whole.modules(), model.modules(), strict=True))
-            )
-            for edit in planned.edits:
-                model = edit.apply(model)
-            self._sizes[key] = self._meters.size(model, kind, assignment)
+            shaped = self._shaped(planned.cut)
+            job = taking(self._job, planned.cut.input_shape)
+            self._sizes[key] = self._meters.size(shaped.model, kind, shaped.assignment, job)
             self._meters.readings[kind].append((planned.proxies[kind], self._sizes[key]))
         return self._sizes[key]
+
+    def _shaped(self, cut: Cut) -> Candidate:
+        """The model after the cut, without repair. It shares tensors with the analysis's."""
+        whole = self._cuts.analysis.model
+        shaped = Candidate(sharing_copy(whole), {})
+        twins = dict(zip(whole.modules(), shaped.model.modules(), strict=True))
+        shaped.assignment = self._assignment and self._assignment.moved(twins)
+        for edit in [*cut.edits, *cut.splits]:
+            shaped.apply(edit)
+        for edit in resizing_edits(shaped.model, self._job.example, cut.input_shape) if cut.input_shape else ():
+            shaped.apply(edit)
+        return shaped
+
+    def _is_over(self, cut: Cut) -> bool:
+        """At a smaller input, the cost model can be off for a module with several products. Its ceiling then falls."""
+        if not cut.input_shape or (most := self._job.budget.ceilings.get("flops")) is None:
+            return False
+        flops = measure_cost(self._shaped(cut).model, resized(self._job.example, cut.input_shape)).flops
+        if flops > most and self._ceilings["flops"] < most / 2:
+            raise OutOfReachError(f"The budget is out of reach. The smallest size is {flops:,} FLOPs.")
+        self._ceilings["flops"] *= 0.98 if flops > most else 1
+        return flops > most
 
     def _solved(self, more: dict[str, float]) -> Planned:
         while True:
@@ -116,9 +146,9 @@ class Planner:
             if self._job.budget.width or not Allocator(plain, ceilings).fits(plan):
                 self._cuts.measure()
                 plan = Allocator(self._cuts.choices(self._widths, self._estimators, self._discount), ceilings).solve()
-            if (edits := self._cuts.edits(plan)) is not None:
+            if (cut := self._cuts.cut(plan)) is not None and not self._is_over(cut):
                 sizes = plain.sizes(plan)
-                return Planned(plan, edits, {kind: float(sizes[kind]) for kind in self._estimators})
+                return Planned(plan, cut, {kind: float(sizes[kind]) for kind in self._estimators})
 
     def _smallest(self, widths: Widths) -> Cost:
         choices = self._cuts.choices(widths, {})

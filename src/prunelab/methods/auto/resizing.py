@@ -1,27 +1,18 @@
 """A smaller input for a job's model."""
 
-import math
-from collections.abc import Callable, Iterable
 from dataclasses import replace
-from itertools import chain
 
 from torch import nn
 
-from prunelab.console import note
 from prunelab.data.batch import first_tensor
-from prunelab.errors import OutOfReachError
 from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.job import Job
-from prunelab.methods.meters import Meters
 from prunelab.repair.adapting import adapt
 from prunelab.repair.teacher import Teacher
-from prunelab.structure.edits import Edit
-from prunelab.structure.resizing import Shape, smaller_sizes
-from prunelab.structure.running import clone
+from prunelab.structure.resizing import Shape, resizing_edits, smaller_sizes
+from prunelab.structure.tensors import sharing_copy
 
 ADAPTING_SAMPLES, JUDGING_SAMPLES = 1024, 256
-# The parts of a budget's saving, on a log scale, that a smaller input is tried for.
-SIZE_PARTS = (1.0, 0.6, 0.3)
 
 
 def teacher_of(job: Job) -> Teacher:
@@ -31,17 +22,10 @@ def teacher_of(job: Job) -> Teacher:
     return teacher
 
 
-def sizes_of(job: Job) -> dict[Shape, list[Edit]]:
-    """The smaller inputs that the job's original can take, from the largest."""
-    if "sizes" not in job.memo:
-        can = job.train.preprocessing.kind == "array" and teacher_of(job).storable
-        job.memo["sizes"] = smaller_sizes(job.original, job.example) if can else {}
-    sizes: dict[Shape, list[Edit]] = job.memo["sizes"]
-    return sizes
-
-
-def nearest_size(sizes: Iterable[Shape], values: float) -> Shape:
-    return min(sizes, key=lambda shape: abs(math.log(math.prod(shape) / values)))
+def sizes_of(job: Job, model: nn.Module) -> dict[Shape, nn.Module]:
+    """As `smaller_sizes`, where the job's inputs and its task allow any."""
+    can = job.train.preprocessing.kind == "array" and teacher_of(job).storable
+    return smaller_sizes(model, job.example) if can else {}
 
 
 def why_not_resized(job: Job) -> str:
@@ -50,61 +34,31 @@ def why_not_resized(job: Job) -> str:
     return "The input is not resized: the model takes only its own size, or more than one image."
 
 
-def at_size(job: Job, shape: Shape) -> Job:
-    """A job whose original is this one's at a smaller input, repaired. Its `edits` lead there."""
-    model, teacher, edits = clone(job.original), teacher_of(job), sizes_of(job)[shape]
-    for edit in edits:
-        model = edit.apply(model)
-    train, val = job.train.at_shape(shape), job.val.at_shape(shape)
-    calibration = train.over(train.samples.limited(ADAPTING_SAMPLES, job.seed))
-    adapt(model, calibration, teacher, teacher.validation(val).limited(JUDGING_SAMPLES, job.seed))
+def taking(job: Job, shape: Shape | None) -> Job:
+    """The job itself, or a copy whose inputs and original have that shape. Its teacher keeps its own."""
+    if shape is None:
+        return job
+    original, train = sharing_copy(job.original), job.train.at_shape(shape)
+    for edit in resizing_edits(original, job.example, shape):
+        original = edit.apply(original)
     return replace(
         job,
-        model=model,
-        original=model,
+        original=original,
         example=train.example(),
         train=train,
-        val=val,
-        trainer=replace(job.trainer.another(job.trainer.remaining), feed=train),
+        val=job.val.at_shape(shape),
+        trainer=replace(job.trainer, feed=train),
         signature=job.signature and job.signature.with_shape(shape),
-        edits=[*job.edits, *edits],
-        details={},
-        measured={},
-        quantization=None,
-        original_quantization=None,
-        teacher=teacher,
+        teacher=teacher_of(job),
         memo={},
     )
 
 
-def best_size(job: Job, cut: Callable[[Job], Candidate]) -> Job:
-    """The job itself, or one at a smaller input, whichever `cut` leaves nearest to the original. Its memo has that cut.
-
-    Small inputs are cheap to try, so the sizes rise, from the one that needs no cut, for as long as they get better.
-    """
-    if not (sizes := sizes_of(job)):
-        note(why_not_resized(job))
-        return job
-    flops = job.budget.ceilings.get("flops", math.inf) / job.budget.start.flops
-    share, values = min(flops, Meters(job, False).ceilings.get("latency", 1.0)), first_tensor(job.example)[0].numel()
-    fitting = ([shape for shape in sizes if math.prod(shape) <= values * share**part] for part in SIZE_PARTS)
-    shapes = dict.fromkeys(max(each, default=min(sizes)) for each in fitting if share < 1)
-    best, least, kept = job, math.inf, None
-    for tried in chain((at_size(job, shape) for shape in shapes), [job]):
-        tried.memo["original"] = job.deployed_original
-        try:
-            candidate = cut(tried)
-        except OutOfReachError:
-            break
-        if (found := divergence(tried, candidate.model)) >= least:
-            break
-        best, least, kept = tried, found, candidate
-    best.memo["cut"] = kept
-    if best is not job:
-        note(f"The input shrinks to {' x '.join(map(str, best.train.preprocessing.shape or ()))}.")
-    return best
-
-
-def divergence(job: Job, model: nn.Module) -> float:
-    """From the teacher, on validation inputs."""
-    return -teacher_of(job).validation(job.val).limited(JUDGING_SAMPLES, job.seed)(model).score
+def shrink(job: Job, candidate: Candidate, shape: Shape, samples: int | None = None) -> None:
+    """Give the candidate a smaller input than the job's, and repair it for that."""
+    for edit in resizing_edits(candidate.model, job.example, shape):
+        candidate.apply(edit)
+    candidate.input_shape, teacher, train = shape, teacher_of(job), job.train.at_shape(shape)
+    calibration = train.over(train.samples.limited(samples or ADAPTING_SAMPLES, job.seed))
+    judge = teacher.validation(job.val.at_shape(shape)).limited(JUDGING_SAMPLES, job.seed)
+    adapt(candidate.model, calibration, teacher, judge)

@@ -8,8 +8,9 @@ from datetime import timedelta
 
 from prunelab.artifact.quantization import Precision
 from prunelab.console import note
+from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.auto.options import AutoOptions
-from prunelab.methods.auto.resizing import at_size, nearest_size, sizes_of, why_not_resized
+from prunelab.methods.auto.resizing import shrink, sizes_of, taking, why_not_resized
 from prunelab.methods.drops import Drops
 from prunelab.methods.frontier.points import SAME_TIME, Point, chosen
 from prunelab.methods.frontier.rounds import Rounds
@@ -21,12 +22,13 @@ from prunelab.repair.teacher import Teacher
 COLLAPSE = 1 / 3
 # The share of its time that a round leaves: at first with steps and without, and at the least and the most.
 TRAINED_SHARE, UNTRAINED_SHARE, LEAST_SHARE, MOST_SHARE = 0.55, 0.8, 0.35, 0.92
-# Each round gets so many times the steps of the one before, since its steps are cheaper and it needs more.
-STEPS_GROWTH = 1.4
+# Each round gets so many times the steps of the one before, since its steps are cheaper and it needs more, up to this
+# multiple of the first's.
+STEPS_GROWTH, MOST_GROWTH = 2, 8
 # A given model gets no more rounds once another's point is as accurate, and so many times faster.
 OUTCLASSED = 2.0
-# The baselines' shares of the original's side.
-SMALLER_SIDES = (0.75, 0.5)
+# The baselines' shares of the original's side, and the inputs on which they are repaired.
+SMALLER_SIDES, BASELINE_SAMPLES = (0.75, 0.5), 384
 
 
 @dataclass
@@ -74,10 +76,10 @@ class Sweep:
         for number in range(total):
             if not (leading := [line for line in lines if line.is_open and not self._is_outclassed(line)]):
                 break
-            weights = [STEPS_GROWTH**later for later in range(total - number)]
-            steps = int(self._root.trainer.remaining / sum(weights))
+            line = min(leading, key=lambda line: line.rounds)
+            steps = self._steps(line, number, total)
             # The drops that the rounds aim at double up to half the collapse, so most points are near the original.
-            news = self._advance(min(leading, key=lambda line: line.rounds), steps, self._limit / 2 ** (total - number))
+            news = self._advance(line, steps, self._limit / 2 ** (total - number))
             left = timedelta(seconds=round((time.monotonic() - started) * (total - number - 1) / (number + 1)))
             note(f"Round {number + 1} of {total}: {news}." + f" About {left} left." * (number + 1 < total))
         usable = [
@@ -86,6 +88,12 @@ class Sweep:
             if each.job.precision in self._precisions and each.drop <= self._limit and each.time * SAME_TIME < 1
         ]
         return Swept(chosen(usable, count), self._baselines, self._drops.what)
+
+    def _steps(self, line: Line, number: int, total: int) -> int:
+        """A given model that is much smaller than the first gets as many from its first round as that does later."""
+        smaller = self._root.budget.start.flops / max(self._given[line.point.source].budget.start.flops, 1)
+        weights = [min(max(smaller, 1) * STEPS_GROWTH**later, MOST_GROWTH) for later in range(number, total)]
+        return int(self._root.trainer.remaining * (weights[0] / sum(weights)))
 
     def _lines(self) -> list[Line]:
         """The most accurate model teaches, if its outputs hold for the others' inputs."""
@@ -107,19 +115,25 @@ class Sweep:
         return lines
 
     def _smaller_inputs(self, line: Line) -> None:
-        start = replace(line.last, memo={"teacher": line.teacher})
-        if self._options.resize and not sizes_of(start):
-            note(why_not_resized(start))
-        elif self._options.resize:
-            values = math.prod(start.train.preprocessing.shape or ())
-            for shape in dict.fromkeys(nearest_size(sizes_of(start), values * side**2) for side in SMALLER_SIDES):
-                point = self._at_precisions(at_size(start, shape), line)
-                self._baselines[f"input-{shape[1]}x{shape[2]}"] = point
+        start = replace(line.last.continued(), teacher=line.teacher)
+        if not (sizes := sizes_of(start, start.model) if self._options.resize else {}):
+            if self._options.resize:
+                note(why_not_resized(start))
+            return
+        values = math.prod(start.train.preprocessing.shape or ())
+        nearest = (
+            min(sizes, key=lambda shape: abs(math.log(math.prod(shape) / values / side**2))) for side in SMALLER_SIDES
+        )
+        for shape in dict.fromkeys(nearest):
+            job, candidate = replace(taking(start, shape), edits=[], details={}), Candidate.of(start.model)
+            shrink(start, candidate, shape, BASELINE_SAMPLES)
+            candidate.hand_to(job)
+            self._baselines[f"input-{shape[1]}x{shape[2]}"] = self._at_precisions(job, line)
 
     def _advance(self, line: Line, steps: int, aim: float) -> str:
         """One more round, and a share for the next that leads to drops near the aims. Gives what came of it."""
         line.rounds += 1
-        job = self._rounds.after(line.last, line.teacher, line.share, steps)
+        job = self._rounds.after(line.last, line.teacher, line.share, steps, line.point.job.precision)
         point = self._at_precisions(job, line) if job else None
         if job is None or point is None or not point.drop <= self._limit:
             line.is_open, line.share = line.share < MOST_SHARE, min(math.sqrt(line.share), MOST_SHARE)

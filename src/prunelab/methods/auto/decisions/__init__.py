@@ -1,10 +1,12 @@
-"""The kinds of cut. Their edits are made in this order, and deleting a block renumbers modules, so blocks are last."""
+"""The kinds of cut, in the order of their edits. Deleting a block renumbers modules, so its edits are the last."""
 
 from prunelab.methods.auto.decisions.blocks import RemoveBlocks
 from prunelab.methods.auto.decisions.channels import CutChannels
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
 from prunelab.methods.auto.decisions.inputs import CutInputs
+from prunelab.methods.auto.decisions.resolution import ShrinkInput
+from prunelab.methods.auto.decisions.splits import SplitLayers
 
-DECISIONS: tuple[type[Decision], ...] = (CutChannels, CutInputs, RemoveBlocks)
+DECISIONS: tuple[type[Decision], ...] = (CutChannels, CutInputs, RemoveBlocks, SplitLayers, ShrinkInput)
 
 __all__ = ["DECISIONS", "Decision", "Evidence"]

@@ -11,9 +11,11 @@ from torch.fx import Node
 from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import Curve, Reader
 from prunelab.methods.auto.widths import Widths
+from prunelab.repair.calibration import Calibration
 from prunelab.structure.cost_model import Remainder
 from prunelab.structure.edits import Edit
 from prunelab.structure.gradients import Watcher
+from prunelab.structure.resizing import Shape
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Evidence:
 
     reader: Callable[[Node], Reader | None]
     unit_losses: np.ndarray
+    calibration: Calibration
 
 
 class Decision(ABC):
@@ -53,9 +56,17 @@ class Decision(ABC):
     def leaves(self, remainder: Remainder, levels: np.ndarray) -> Remainder:
         """What is left of `remainder` with the places at these levels, of shape (..., places)."""
 
-    @abstractmethod
     def edits(self, levels: np.ndarray, curves: Sequence[Curve]) -> list[Edit] | None:
         """The edits that make the cut, or None if it failed a check and the plan must be made again."""
+        return []
+
+    def ranks(self, levels: np.ndarray, remainder: Remainder) -> dict[str, int]:
+        """The layers to split once the repair has lowered their ranks. `remainder` is the whole plan's."""
+        return {}
+
+    def input_shape(self, levels: np.ndarray) -> Shape | None:
+        """The input that the model takes once it is repaired, if that is a smaller one."""
+        return None
 
     def watchers(self, twin_of: Mapping[Node, Node]) -> list[Watcher]:
         """What it wants to see of the calibration passes, which run on the twins of the analysis's nodes."""

@@ -1,0 +1,34 @@
+"""Lowering a layer's rank by reduced-rank regression (Izenman 1975), on its own activations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from prunelab.repair.statistics import damped
+from prunelab.structure.linear_ops import LinearOp
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """An error e in the layer's outputs costs eᵀ `sensitivity` e."""
+
+    rank: int
+    sensitivity: Tensor
+
+    def impose(self, op: LinearOp, inputs: Sequence[Tensor], chosen: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Project the weight in place. `chosen` has, for each batch of `inputs`, the positions and their weights."""
+        matrix, weights = op.matrix, torch.cat([each for _, each in chosen])
+        outputs = torch.cat(
+            [op.rows(x, positions)[0] @ matrix.T for x, (positions, _) in zip(inputs, chosen, strict=True)]
+        )
+        # Where there is a bias, it takes over the mean, and no rank is spent on that.
+        mean = weights @ outputs / weights.sum() * (op.offset is not None)
+        outputs.sub_(mean).mul_(weights.sqrt()[:, None])
+        root = torch.linalg.cholesky(damped(self.sensitivity.cpu().double()))
+        basis = torch.linalg.eigh(root.T @ (outputs.T @ outputs).cpu().double() @ root)[1][:, -self.rank :]
+        projection = (torch.linalg.solve_triangular(root.T, basis, upper=True) @ (root @ basis).T).to(matrix)
+        if projection.isfinite().all():
+            op.assign(projection @ matrix)
+            op.shift(mean - projection @ mean)
