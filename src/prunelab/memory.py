@@ -1,10 +1,17 @@
-"""Keeping the peak of memory down between phases that each need much of it."""
+"""Giving freed memory back between phases that each need much of it, and keeping it between training steps."""
 
 import ctypes
 import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+# Only glibc has this.
+_TRIM = getattr(_LIBC, "malloc_trim", None)
+# From mallopt(3), each with the value that glibc has or reaches by itself.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+USUAL = {M_TRIM_THRESHOLD: 2**26, M_MMAP_THRESHOLD: 2**25, M_MMAP_MAX: 2**16}
 
 
 def return_freed_memory(cycles: bool = False) -> None:
@@ -17,3 +24,20 @@ def return_freed_memory(cycles: bool = False) -> None:
         gc.collect()
     if _TRIM:
         _TRIM(0)
+
+
+@contextmanager
+def reusing_freed_memory() -> Iterator[None]:
+    """Otherwise each training step gets its activations' pages anew from the kernel, which must clear them."""
+    _tune({M_TRIM_THRESHOLD: 2**31 - 1, M_MMAP_MAX: 0})
+    try:
+        yield
+    finally:
+        _tune(USUAL)
+        return_freed_memory()
+
+
+def _tune(settings: dict[int, int]) -> None:
+    if _LIBC and _TRIM:
+        for setting, value in settings.items():
+            _LIBC.mallopt(setting, value)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from prunelab.console import note, progress
 from prunelab.data import Feed
+from prunelab.memory import reusing_freed_memory
 from prunelab.structure.running import channels_last, modes_kept
 from prunelab.structure.tensors import named_tensors
 from prunelab.training.descent import Descent, Turn
@@ -97,6 +98,7 @@ class Trainer:
             keeper = KeepBest(model, validation.sized_for(steps * self.recipe.batch_size), steps, self.recipe.keep_best)
         with (
             modes_kept(model),
+            reusing_freed_memory(),
             _in_float32(model),
             channels_last(model, self.feed.example()),
             _trainable(model) as weights,
