@@ -65,11 +65,24 @@ def test_methods(cli):
 
 @pytest.mark.slow
 def test_demo(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("prunelab.cli.demo.POINTS", 2)
+    result = cli.json("demo", "--out", tmp_path / "demo")
+    assert result["points"][-1]["flops"] < result["original"]["flops"] / 2
+    assert result["flops_reduction_pct"] >= 0
+    assert (
+        cli.json("evaluate", tmp_path / "demo", "--data", "digits")["accuracy"] == result["pruned"]["accuracy"] > 0.95
+    )
+    assert "What each speed costs" in (tmp_path / "demo/report.html").read_text(encoding="utf-8")
+    assert "--force" in cli.refusal("demo", "--out", tmp_path / "demo")
+
+
+@pytest.mark.slow
+def test_demo_of_a_study(cli, tmp_path, monkeypatch):
     def shortened(study, *arguments, **settings):
         return run_study(study | {key: study[key][:1] for key in ("seeds", "budgets")}, *arguments, **settings)
 
     monkeypatch.setattr("prunelab.study.run_study", shortened)
-    result = cli.json("demo", "--out", tmp_path / "demo")
+    result = cli.json("demo", "--study", "--out", tmp_path / "demo")
     assert result["flops_reduction_pct"] >= 45
     assert cli.json("evaluate", tmp_path / "demo", "--data", "digits")["accuracy"] > 0.95
     assert result["cautions"] == []
