@@ -22,6 +22,7 @@ class Choice:
     is_global: bool
     normalizer: str = "mean"
     norms: bool = True
+    round_to: int | None = None
 
     def __str__(self) -> str:
         scope = f"global by {self.normalizer}" if self.is_global else "uniform"
@@ -67,6 +68,7 @@ def cut(model: nn.Module, choice: Choice, kind: str, ceiling: int, example: torc
             pruning_ratio=ratio,
             max_pruning_ratio=0.98,
             ignored_layers=ignored,
+            round_to=choice.round_to,
         ).step()
         pruned.zero_grad()
         return pruned

@@ -1,0 +1,1 @@
+"""`frontier` beside smaller inputs, Torch-Pruning and smaller networks."""

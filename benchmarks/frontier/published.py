@@ -1,0 +1,59 @@
+"""One budget with every kind of cut, on models whose classes leave little idle."""
+
+from pathlib import Path
+
+import torch
+
+import prunelab
+from benchmarks import plain_int8
+from benchmarks.frontier.files import accuracy_of
+from benchmarks.harness import named_model, print_table, time_files
+from prunelab.data import Feed
+from prunelab.pipeline.subject import Subject
+from prunelab.targets.deployed import Unscaled
+from prunelab.targets.deployed_call import deploy
+from prunelab.targets.onnx_runtime.exporting import write_onnx
+
+PLAIN_SHAPE, CALIBRATION_SAMPLES = (3, 192, 192), 64
+IMAGENET_STEPS, IMAGENET_BATCH, CIFAR_STEPS = 200, 16, 1200
+
+
+def imagenet(folder: Path) -> None:
+    """ResNet-18, in the time of plain int8 at a smaller input."""
+    subject, original = _opened(folder, "resnet18")
+    splits = subject.splits(0)[0]
+    train, val, test = (subject.feed(part).at_shape(PLAIN_SHAPE) for part in (splits.train, splits.val, splits.test))
+    write_onnx(deploy(subject.model, None, train.preprocessing, None, None), floats := folder / "resnet18-192.onnx")
+    inputs = (Unscaled(feed).spread(CALIBRATION_SAMPLES) for feed in (train, val))
+    plain_int8.quantise(floats, rival := folder / "resnet18-192-int8.onnx", *inputs)
+    request = {"steps": IMAGENET_STEPS, "precision": "int8", "training": {"batch_size": IMAGENET_BATCH}}
+    _race(subject, original, ("Plain int8 at 192 px", rival, test), request | {"options": {"resize": True}})
+
+
+def cifar(folder: Path) -> None:
+    """ResNet-56, in the time of ResNet-20."""
+    (subject, original), (small, rival) = _opened(folder, "resnet56"), _opened(folder, "resnet20")
+    _race(subject, original, ("ResNet-20", rival, small.feed(small.splits(0)[0].test)), {"steps": CIFAR_STEPS})
+
+
+def _opened(folder: Path, name: str) -> tuple[Subject, Path]:
+    subject = Subject.of(*named_model(name), None, torch.device("cpu"), 0)
+    prunelab.export(subject.given, file := folder / f"{name}.onnx", force=True)
+    return subject, file
+
+
+def _race(subject: Subject, original: Path, rival: tuple[str, Path, Feed], request: dict) -> None:
+    whole, theirs = time_files([original, rival[1]], seconds=3)
+    keep = f"latency={100 * theirs.median / whole.median:.1f}%"
+    result = prunelab.prune(subject.given, subject.data, keep=keep, limit=8, **request)
+    prunelab.export(result.artifact, ours := original.with_stem(f"{original.stem}-pruned"), force=True)
+    test = subject.feed(subject.splits(0)[0].test).at_shape(shape := result.artifact.preprocessing.shape)
+    rows = [rival, (f"prunelab, {keep}, {shape[1]} px, {result.steps} steps, {result.seconds:.0f} s", ours, test)]
+    whole, *timings = time_files([original, rival[1], ours], seconds=4)
+    print_table(
+        ["Model", "Accuracy", "Speed-up"],
+        (
+            [label, f"{accuracy_of(file, feed):.1f}", f"{whole.median / timing.median:.2f}x"]
+            for (label, file, feed), timing in zip(rows, timings, strict=True)
+        ),
+    )
