@@ -73,6 +73,10 @@ def cut(model: nn.Module, choice: Choice, kind: str, ceiling: int, example: torc
         pruned.zero_grad()
         return pruned
 
+    if choice.round_to:
+        # A group that would round to nothing stays whole, so the cost does not always fall with the ratio.
+        tried = (at(step / 40) for step in range(1, 40))
+        return next((each for each in tried if getattr(measure_cost(each, example), kind) <= 1.02 * ceiling), None)
     low, high, best = 0.0, 1.0, None
     for _ in range(9):
         pruned = at(ratio := (low + high) / 2)

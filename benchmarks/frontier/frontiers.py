@@ -11,7 +11,7 @@ from benchmarks.frontier.originals import BATCH, SIDES, flowers, tuned
 SEEDS = (0, 1, 2)
 ALONE = [f"resnet18-seed-{seed}" for seed in SEEDS]
 TOGETHER = "three-models"
-ALONE_STEPS, TOGETHER_STEPS = 600, 1500
+ALONE_STEPS, TOGETHER_STEPS = 600, 2000
 
 
 def make_frontier(folder: Path, name: str) -> None:

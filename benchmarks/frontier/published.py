@@ -1,4 +1,4 @@
-"""One budget with every kind of cut, on models whose classes leave little idle."""
+"""One budget, with splits among the cuts, on models whose classes leave little idle."""
 
 from pathlib import Path
 
@@ -27,13 +27,15 @@ def imagenet(folder: Path) -> None:
     inputs = (Unscaled(feed).spread(CALIBRATION_SAMPLES) for feed in (train, val))
     plain_int8.quantise(floats, rival := folder / "resnet18-192-int8.onnx", *inputs)
     request = {"steps": IMAGENET_STEPS, "precision": "int8", "training": {"batch_size": IMAGENET_BATCH}}
-    _race(subject, original, ("Plain int8 at 192 px", rival, test), request | {"options": {"resize": True}})
+    request["options"] = {"resize": True, "low_rank": True}
+    _race(subject, original, ("Plain int8 at 192 px", rival, test), request)
 
 
 def cifar(folder: Path) -> None:
-    """ResNet-56, in the time of ResNet-20."""
+    """ResNet-56, in the time of ResNet-20, which is a little under a third of its own."""
     (subject, original), (small, rival) = _opened(folder, "resnet56"), _opened(folder, "resnet20")
-    _race(subject, original, ("ResNet-20", rival, small.feed(small.splits(0)[0].test)), {"steps": CIFAR_STEPS})
+    request = {"steps": CIFAR_STEPS, "options": {"low_rank": True}}
+    _race(subject, original, ("ResNet-20", rival, small.feed(small.splits(0)[0].test)), request)
 
 
 def _opened(folder: Path, name: str) -> tuple[Subject, Path]:

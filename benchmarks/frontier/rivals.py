@@ -5,9 +5,11 @@ best epoch. Short trials on validation data, which are not counted, choose the r
 """
 
 import copy
+import math
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median_low
 
 import torch
 from torch import nn
@@ -15,7 +17,7 @@ from torch import nn
 from benchmarks import plain_int8
 from benchmarks import torch_pruning_peer as peer
 from benchmarks.frontier.files import accuracy_of, keep
-from benchmarks.frontier.originals import BATCH, flowers, tuned
+from benchmarks.frontier.originals import BATCH, SIDES, flowers, tuned
 from prunelab.console import quietly
 from prunelab.data import Feed
 from prunelab.pipeline.subject import Subject
@@ -27,12 +29,12 @@ from prunelab.targets.onnx_runtime.exporting import write_onnx
 from prunelab.training import Recipe, Trainer
 from prunelab.training.keep_best import Validation
 
-RATES, TRIAL_STEPS, TIMED_STEPS = (3e-4, 1e-3, 3e-3), 50, 4
+RATES, TRIAL_STEPS, SECONDS_TIMED = (1e-4, 3e-4, 1e-3, 3e-3), 50, 2.5
 CALIBRATION_SAMPLES = 64
-SMALLER_SIDES = (128, 96, 80, 64)
+SMALLER_SIDES = (160, 128, 112, 96, 80, 64)
 # Torch-Pruning's input sides, each with the shares of the FLOPs at that side, which follow one another.
-PRUNED = {128: (0.5, 0.25), 96: (0.5, 0.25)}
-NETWORKS = {"mobilenetv3": (160, 128, 96), "mobilenetv2": (128, 96, 80)}
+PRUNED = {128: (0.6, 0.35, 0.2), 96: (0.7, 0.45, 0.25)}
+NETWORKS = {"mobilenetv3": (160, 144, 128, 112, 96, 80), "mobilenetv2": (112, 96, 80, 64)}
 
 
 @dataclass(frozen=True)
@@ -68,25 +70,30 @@ class Sized:
         """Decoding the images and validating are not counted."""
         for _ in self.train.batches(256):
             pass
-        taken = []
-        for steps in (1, 1, 1 + TIMED_STEPS):
+
+        def seconds_for(steps: int) -> float:
             started = time.perf_counter()
             self.trained(model, rate, steps)
-            taken.append(time.perf_counter() - started)
-        steps = round(seconds * TIMED_STEPS / (taken[2] - taken[1]))
+            return time.perf_counter() - started
+
+        once = min(seconds_for(1), seconds_for(1))
+        more = math.ceil(SECONDS_TIMED / once) + 2
+        steps = round(seconds * more / (seconds_for(1 + more) - once))
         return self.trained(model, rate, steps, keep_best=True), steps
 
     def ship(self, model: nn.Module, stem: Path, series: str, label: str) -> None:
-        """In float32, and in plain int8."""
+        """In plain int8. A mobile network may be better off in float32, and is kept that way too."""
         floats, integers = (stem.with_name(f"{stem.name}.{kind}.onnx") for kind in ("float32", "int8"))
         write_onnx(deploy(model, None, self.train.preprocessing, None, None), floats)
         inputs = (Unscaled(feed).spread(CALIBRATION_SAMPLES) for feed in (self.train, self.val))
         plain_int8.quantise(floats, integers, *inputs)
-        for file, kind in ((floats, "float32"), (integers, "int8")):
+        for file, kind in [(integers, "int8"), *[(floats, "float32")] * stem.name.startswith(tuple(NETWORKS))]:
             keep(file, series, f"{label}, {kind}", accuracy_of(file, self.test))
 
 
 def smaller_inputs(folder: Path, seconds: float) -> None:
+    subject, side = _opened(folder, "resnet18"), SIDES["resnet18"]
+    Sized.of(subject, side).ship(subject.model, folder / "files/resnet18", "Smaller inputs", f"resnet18, {side} px")
     _at_sides(folder, "resnet18", SMALLER_SIDES, seconds, "Smaller inputs")
 
 
@@ -96,7 +103,7 @@ def smaller_networks(folder: Path, seconds: float) -> None:
 
 
 def torch_pruning(folder: Path, seconds: float) -> None:
-    """From the models of `smaller_inputs`, whose training it gets as well."""
+    """From the models of `smaller_inputs`, whose training stands for half of its time."""
     subject, choice, rate = _opened(folder, "resnet18"), None, None
     for side, shares in sorted(PRUNED.items()):
         data, model = Sized.of(subject, side), copy.deepcopy(subject.model)
@@ -105,12 +112,15 @@ def torch_pruning(folder: Path, seconds: float) -> None:
         calibration, flops = data.train.over(data.train.samples.balanced(256, 0)), measure_cost(model, example).flops
         for share in shares:
             grads, cuts = peer.gradients(model, calibration), {}
-            for each in [choice] if choice else [replace(each, round_to=16) for each in peer.CHOICES]:
+            # The first cut chooses the setup, which stays for as long as it reaches the size.
+            for each in [*filter(None, [choice]), *(replace(each, round_to=16) for each in peer.CHOICES)]:
+                if choice and cuts:
+                    break
                 if (cut := peer.cut(model, each, "flops", share * flops, example, grads)) is not None:
                     cuts[each] = peer.with_new_statistics(cut, calibration)
             choice = min(cuts, key=lambda each: data.loss(cuts[each]))
             rate = rate or data.best_rate(cuts[choice])
-            model, steps = data.trained_for(cuts[choice], rate, seconds / sum(map(len, PRUNED.values())))
+            model, steps = data.trained_for(cuts[choice], rate, seconds / 2 / sum(map(len, PRUNED.values())))
             label = f"resnet18, {side} px, {share:.0%} of its FLOPs ({choice}), {steps} steps at {rate:g}"
             data.ship(model, folder / "files" / f"pruned-{side}-{round(100 * share)}", "Torch-Pruning", label)
 
@@ -118,7 +128,7 @@ def torch_pruning(folder: Path, seconds: float) -> None:
 def _at_sides(folder: Path, name: str, sides: tuple[int, ...], seconds: float, series: str) -> None:
     """Each size starts from the model of the one before, and so has had its training too."""
     subject = _opened(folder, name)
-    model, rate = subject.model, Sized.of(subject, min(sides)).best_rate(subject.model)
+    model, rate = subject.model, Sized.of(subject, median_low(sides)).best_rate(subject.model)
     for side in sides:
         data = Sized.of(subject, side)
         model, steps = data.trained_for(model, rate, seconds / len(sides))

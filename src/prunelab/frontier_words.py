@@ -20,7 +20,9 @@ def score_of(point: dict[str, Any]) -> tuple[str, float | None]:
 def given_up(point: dict[str, Any], original: dict[str, Any]) -> str:
     """How a point differs from the model that it comes from, and in its input from the original."""
     parts = [f"from {point['source']}"] * (point["source"] != original["source"])
-    parts += [f"{left:,} of {whole:,} {name}" for name, (left, whole) in point["kept"].items() if left != whole]
+    for name, (left, whole) in point["kept"].items():
+        if left != whole:
+            parts.append(f"{left:,} split in two" if name == "splits" else f"{left:,} of {whole:,} {name}")
     if point["input_shape"] != original["input_shape"]:
         parts.append(f"input {' x '.join(map(str, point['input_shape']))}")
     return ", ".join(parts + ["int8"] * (point["precision"] == "int8"))

@@ -92,6 +92,23 @@ def test_a_layer_whose_weight_the_model_reads_stays_whole():
     assert list(prunelab.prune(model, ROWS[0], keep="flops=70%", **ONLY_SPLITS).details["ranks"]) == ["b"]
 
 
+def test_a_layer_with_two_names_stays_whole():
+    layers = {name: with_rank(nn.Linear(64, 64), 4) for name in "ab"}
+    model = Net(lambda self, x: self.b(F.tanh(self.a(x))), **layers, alias=layers["a"]).eval()
+    assert list(prunelab.prune(model, ROWS[0], keep="params=70%", **ONLY_SPLITS).details["ranks"]) == ["b"]
+
+
+def test_split_layers_meet_a_flash_budget_in_c(tmp_path):
+    model = nn.Sequential(with_rank(nn.Linear(64, 64), 4), nn.ReLU(), nn.Linear(64, 4)).eval()
+    result = prunelab.prune(model, ROWS[0], keep="flash=50%", **ONLY_SPLITS)
+    assert result.details["ranks"]
+    whole, split = (
+        prunelab.export(each, tmp_path / name, format="c", data=ROWS)
+        for name, each in [("a", model), ("b", result.artifact)]
+    )
+    assert split.flash_bytes <= whole.flash_bytes / 2
+
+
 @pytest.mark.parametrize("make", [lambda: small_resnet(32, channels=3, classes=4), small_vit])
 def test_the_cost_model_is_exact_with_every_kind_of_cut_at_once(make, monkeypatch):
     planned, cut = [], cuts.Cuts.cut

@@ -12,7 +12,7 @@ from prunelab.data import ArrayPreprocessing, Batch, Feed, Samples
 from prunelab.data.samples import TensorStore
 from prunelab.repair.adapting import refit_head
 from prunelab.repair.features import RIDGE, FeatureError
-from prunelab.repair.teacher import Teacher
+from prunelab.repair.teacher import FEATURES, Teacher
 from prunelab.structure.cost import measure_cost
 from prunelab.structure.running import clone
 from prunelab.tasks import Classify
@@ -82,6 +82,14 @@ def test_a_teacher_sees_each_row_once_and_at_its_own_size():
         for _ in range(2):
             torch.testing.assert_close(lesson.loss(student, *lesson.feed.take(torch.randperm(300))), expected)
     assert seen == [(3, 24, 24)] * 300
+
+
+def test_a_transformers_stored_features_do_not_keep_its_other_tokens():
+    model, feed = small_vit().eval(), feed_of(TRAIN[0][:8], TRAIN[1][:8])
+    teacher = Teacher(model, feed, feed, Classify())
+    teacher.outputs_for(feed)
+    stored = teacher._train._found[0][FEATURES]
+    assert stored.untyped_storage().nbytes() == stored.nbytes == 4 * 16
 
 
 def test_the_map_between_features_starts_as_a_ridge_regression():

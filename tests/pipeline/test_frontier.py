@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import prunelab
+from prunelab.frontier_words import given_up
 from prunelab.methods.frontier import rounds
 from tests import simulated_runtime
 from tests.any_models import UNet, smooth_images
@@ -85,6 +86,30 @@ def test_a_new_frontier_takes_away_the_old_points_and_nothing_else(tmp_path):
     result.save(tmp_path / "f", force=True)
     assert {each.name for each in (tmp_path / "f").iterdir()} == {"frontier.json", "notes.txt", "original", "point-1"}
     assert json.loads((tmp_path / "f/frontier.json").read_text())["points"][0]["path"] == "point-1"
+
+
+def test_each_round_of_a_plain_mlp_aims_at_a_share_of_the_last_ones_time():
+    """Its shallower version joins a split layer again, and is the larger."""
+    found = prunelab.frontier(mlp(512), ROWS, points=2, **FLOAT)
+    assert found.points[1].speedup > 1.2 * found.points[0].speedup > 1.2**2
+
+
+def test_a_split_layer_counts_as_one():
+    model = mlp(512)
+    options = {"samples": 64, "min_width": 1, "inputs": False, "depth": False}
+    (point,) = prunelab.frontier(model, ROWS, points=1, **FLOAT | {"options": options}).to_dict()["points"]
+    assert point["kept"]["layers"] == [2, 2]
+    assert point["kept"]["channels"] == [516, 516]
+    assert given_up(point, point) in ("1 split in two", "2 split in two")
+
+
+def test_a_small_given_model_gets_as_many_steps_in_its_first_round_as_in_its_last(monkeypatch):
+    steps, after = [], rounds.Rounds.after
+    monkeypatch.setattr(rounds.Rounds, "after", lambda *a: steps.append(a[4]) or after(*a))
+    prunelab.frontier([mlp(512), mlp(32)], ROWS, points=2, steps=30, **FLOAT)
+    assert steps == [10, 10, 10]
+    prunelab.frontier(mlp(512), ROWS, points=3, steps=70, **FLOAT)
+    assert steps[3:] == [10, 20, 40]
 
 
 def test_the_steps_go_to_the_model_that_leads(monkeypatch):

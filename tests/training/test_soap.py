@@ -42,3 +42,13 @@ def test_a_gradient_of_nothing_or_of_nan_raises_nothing(factor):
     start = torch.randn(6, 9)
     ended = descend(lambda p: Soap(p, 0.1, 0), start, lambda weight: (factor * weight).sum(), 11)
     assert ended.isnan().all() if factor else ended.equal(start)
+
+
+def test_a_later_group_does_not_change_the_first_ones_rate():
+    def moved(*others):
+        weight = torch.nn.Parameter(torch.ones(3, 3))
+        weight.grad = torch.eye(3)
+        Soap([{"params": [each]} for each in (weight, *others)], 0.1, 0).step()
+        return weight.detach()
+
+    assert moved(torch.nn.Parameter(torch.zeros(30, 30))).equal(moved())

@@ -122,8 +122,9 @@ class _InRounds(_Afresh):
         search(self._attempt, self._propose, Bracket[Job](Outcome(self._size, True), Outcome(0.0, False)))
         if self._missed:
             self._judged(self._trained(self._missed, int(SECOND_CHANCE * trainer.allowed)))
-        if self._best:
-            self._judged(self._trained(self._last, trainer.remaining), must_shrink=False)
+        steps = trainer.remaining
+        if self._best and not self._judged(self._trained(self._last, steps), must_shrink=False).passed:
+            note(f"The last {steps:,} steps took the model past the limit on validation data, so they are undone.")
         return self._best
 
     def _propose(self, bracket: Bracket[Job]) -> float | None:

@@ -33,6 +33,7 @@ class Meters:
         self.resources = {k: each.resources[k](each, job.deployed_original, int8) for k, each in providers.items()}
         self.ceilings = {kind: self._ceiling(kind) for kind in self.resources}
         self._margins = {kind: MARGIN if each.noisy else 1.0 for kind, each in self.resources.items()}
+        self.uncut_proxies: dict[str, float] = {}
         self.readings: dict[str, list[tuple[float, float]]] = {kind: [] for kind in self.resources}
 
     def aim(self, kind: str) -> float:

@@ -26,7 +26,7 @@ FOLDER_NAME = re.compile(r"original|int8|input-\d+x\d+|point-\d+")
 class FrontierPoint:
     """`source` names the given model that it comes from. `result` compares it with that one.
 
-    `speedup` is over the first model. `kept` has its `layers` and `channels`, each beside the source's.
+    `speedup` is over the first model. `kept` has its `layers`, `channels` and `splits`, each beside the source's.
     """
 
     name: str

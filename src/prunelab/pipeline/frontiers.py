@@ -38,6 +38,7 @@ from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.timing import Race, warn_if_busy
 from prunelab.pipeline.user_metric import Metric, bound_metric
+from prunelab.structure.factors import is_pair
 from prunelab.structure.running import WEIGHT_LAYERS, clone
 from prunelab.structure.tensors import weights_digest
 from prunelab.targets.registry import timer_for
@@ -231,5 +232,10 @@ def _measured(
 
 
 def _sizes(model: nn.Module) -> dict[str, int]:
-    layers = [module for module in model.modules() if isinstance(module, WEIGHT_LAYERS)]
-    return {"layers": len(layers), "channels": sum(len(layer.weight) for layer in layers)}
+    """A split layer counts as one, with the channels of its second factor."""
+    pairs = [module for module in model.modules() if isinstance(module, nn.Sequential) and is_pair(module)]
+    firsts = {module for pair in pairs for module in pair[0].modules()}
+    layers = [module for module in model.modules() if isinstance(module, WEIGHT_LAYERS) and module not in firsts]
+    seconds = {module for pair in pairs for module in pair[1].modules()}
+    channels = sum(len(layer.weight) for layer in layers)
+    return {"layers": len(layers), "channels": channels, "splits": len(seconds.intersection(layers))}

@@ -43,7 +43,7 @@ def features_of(model: nn.Module, head: nn.Module, feed: Feed) -> Tensor:
     with channels_last(model, feed.example()), head_inputs(head) as seen:
         for inputs, _ in feed.batches():
             outputs_of(model, inputs)
-            found.append(seen[0].float())
+            found.append(seen[0].to(torch.float32, copy=True))
     return torch.cat(found)
 
 

@@ -58,7 +58,8 @@ class StoredOutputs:
             for inputs, rows in feed.batches():
                 outputs = self._run(inputs)
                 for place, row in enumerate(rows.tolist()):
-                    self._found[row] = {name: each[place] for name, each in outputs.items()}
+                    # A view would keep its whole tensor, such as all of a transformer's tokens.
+                    self._found[row] = {name: each[place].clone() for name, each in outputs.items()}
 
 
 class Teacher:

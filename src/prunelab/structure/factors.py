@@ -38,3 +38,10 @@ def _factorised(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     mix, window = lengths * basis, basis.T @ even
     balance = (window.square().mean() / mix.square().mean()).clamp(min=1e-40) ** 0.25
     return (mix * balance).contiguous(), window / balance
+
+
+def is_pair(module: nn.Module) -> bool:
+    """Whether it has the form that `factors_of` gives. A factor may have been split again."""
+    return (
+        type(module) is nn.Sequential and len(module) == 2 and all(can_split(each) or is_pair(each) for each in module)
+    )

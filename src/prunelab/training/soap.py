@@ -28,7 +28,8 @@ def typical_size(weights: list[Tensor]) -> float:
 class Soap(torch.optim.Optimizer):
     def __init__(self, parameters: list[dict[str, Any]], lr: float, weight_decay: float) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
-        self._typical = typical_size([weight for group in self.param_groups for weight in group["params"]]) or 1.0
+        # The rate is for the first group's typical size. Later groups hold a method's aids.
+        self._typical = typical_size(self.param_groups[0]["params"]) or 1.0
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

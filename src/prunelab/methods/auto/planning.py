@@ -69,8 +69,14 @@ class Planner:
         return replace(planned, measured=measured)
 
     def _roughly(self, whole: Planned) -> Planned:
-        ceilings = {kind: share * whole.proxies[kind] for kind, share in self._meters.ceilings.items()}
+        # The original is planned first. A shallower version of it gets the same ceilings.
+        start = self._meters.uncut_proxies = self._meters.uncut_proxies or whole.proxies
+        ceilings = {kind: share * start[kind] for kind, share in self._meters.ceilings.items()}
         planned = self._solved(ceilings) if ceilings else whole
+        # Layer times that were not cached differ when a run resumes, and it must make the same cut.
+        plan, proxies = self._job.trainer.journal.once("Planning", lambda: (planned.plan.tolist(), planned.proxies))
+        if plan != planned.plan.tolist() and (cut := self._cuts.cut(np.array(plan))) is not None:
+            return Planned(np.array(plan), cut, proxies)
         if any(planned.proxies[kind] > most * (1 + 1e-9) for kind, most in ceilings.items()):
             raise OutOfReachError("No cut is estimated to meet the budget.")
         return planned

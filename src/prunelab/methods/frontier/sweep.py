@@ -93,7 +93,7 @@ class Sweep:
         """A given model that is much smaller than the first gets as many from its first round as that does later."""
         smaller = self._root.budget.start.flops / max(self._given[line.point.source].budget.start.flops, 1)
         weights = [min(max(smaller, 1) * STEPS_GROWTH**later, MOST_GROWTH) for later in range(number, total)]
-        return int(self._root.trainer.remaining * (weights[0] / sum(weights)))
+        return round(self._root.trainer.remaining * weights[0] / sum(weights))
 
     def _lines(self) -> list[Line]:
         """The most accurate model teaches, if its outputs hold for the others' inputs."""

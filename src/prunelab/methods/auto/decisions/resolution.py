@@ -21,6 +21,7 @@ from prunelab.structure.cost_model import Remainder
 from prunelab.structure.outputs import Outputs
 from prunelab.structure.resizing import Shape, resized
 from prunelab.structure.running import channels_last, outputs_of
+from prunelab.tasks import Task
 
 SAMPLES = 96
 # A size's loss is measured before any repair, and a cut's is estimated for after it. This is the share that is left.
@@ -52,9 +53,9 @@ class ShrinkInput(Decision):
         if not self._models:
             return []
         batches, task = list(evidence.calibration.first(SAMPLES)), self.analysis.job.task.softened(TEMPERATURE)
-        aims, losses = _outputs(self.analysis.model, batches), [0.0]
+        aims, losses = _outputs(self.analysis.model, batches, task), [0.0]
         for shape, model in progress(self._models.items(), "Trying smaller inputs", len(self._models)):
-            found = _outputs(model, [resized(batch, shape) for batch in batches])
+            found = _outputs(model, [resized(batch, shape) for batch in batches], task)
             # What is the same for every input, a bias mends.
             found |= {name: found[name] - (found[name] - aims[name]).mean(0) for name in task.counted(found)}
             # The other losses are quadratic forms of the Hessian, which are twice the divergence.
@@ -80,7 +81,7 @@ def _own_flops(model: nn.Module, example: Inputs) -> Counter[str]:
     return own
 
 
-def _outputs(model: nn.Module, batches: Sequence[Inputs]) -> Outputs:
+def _outputs(model: nn.Module, batches: Sequence[Inputs], task: Task) -> Outputs:
     with channels_last(model, batches[0]):
         found = [outputs_of(model, batch) for batch in batches]
-    return {name: torch.cat([each[name] for each in found]) for name in found[0]}
+    return {name: torch.cat([each[name] for each in found]) for name in task.counted(found[0])}

@@ -1,6 +1,7 @@
 """Splitting layers into two of low rank. A place is a Linear layer or convolution, and its units are its ranks."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -28,7 +29,10 @@ class SplitLayers(Decision):
     def __init__(self, analysis: Analysis) -> None:
         super().__init__(analysis)
         wanted = analysis.options.low_rank and not analysis.job.budget.width
-        self._ops = self._that_run([op for op in analysis.ops.values() if wanted and self._is_offered(op)])
+        # Under a second name, the whole weight would stay beside its factors.
+        uses = Counter(id(weight) for _, weight in analysis.model.named_parameters(remove_duplicate=False))
+        single = [op for op in analysis.ops.values() if wanted and uses[id(getattr(*op.owner))] == 1]
+        self._ops = self._that_run([op for op in single if self._is_offered(op)])
         self._names = [analysis.names[op.owner[0]] for op in self._ops]
         self._full = np.array([min(op.width, op.columns) for op in self._ops], int)
         self._taps = np.array([math.prod(op.weight.shape[2:]) for op in self._ops], int)
