@@ -34,8 +34,9 @@ def summarise(folder: Path) -> None:
         within = (each for each in models if each.series == series and each.accuracy >= original.accuracy - drop)
         return max(map(speedups.get, within), default=1.0)
 
-    made = [name for name in [*ALONE, TOGETHER] if any(each.series == name for each in models)]
-    rows = {name: [fastest(name, drop) for drop in DROPS] for name in [*made, *RIVALS]}
+    present = {each.series for each in models}
+    made, rivals = ([name for name in names if name in present] for names in ([*ALONE, TOGETHER], RIVALS))
+    rows = {name: [fastest(name, drop) for drop in DROPS] for name in [*made, *rivals]}
     rows["The seeds' mean"] = list(map(fmean, zip(*(rows[name] for name in made if name in ALONE), strict=True)))
     costs = {name: "{seconds:.0f} s, {peak_gb:.1f} GB".format(**cost_of(folder, name)) for name in made}
     print_table(
@@ -52,4 +53,5 @@ def _picture(models: Sequence[Scored], times: dict[Scored, float], original: Sco
 
     series = {"prunelab, from three models": marks(TOGETHER), "prunelab, from ResNet-18": marks(ALONE[0])}
     series |= {name: marks(name) for name in RIVALS} | {"The original": marks("original")}
+    series = {name: each for name, each in series.items() if each}
     return Charts(list(series)).marked("flowers", "", series, "Time (ms)", "Accuracy (%)").svg

@@ -107,9 +107,9 @@ def test_a_small_given_model_gets_as_many_steps_in_its_first_round_as_in_its_las
     steps, after = [], rounds.Rounds.after
     monkeypatch.setattr(rounds.Rounds, "after", lambda *a: steps.append(a[4]) or after(*a))
     prunelab.frontier([mlp(512), mlp(32)], ROWS, points=2, steps=30, **FLOAT)
-    assert steps == [10, 10, 10]
+    assert steps == [15, 15]
     prunelab.frontier(mlp(512), ROWS, points=3, steps=70, **FLOAT)
-    assert steps[3:] == [10, 20, 40]
+    assert steps[2:] == [10, 20, 40]
 
 
 def test_the_steps_go_to_the_model_that_leads(monkeypatch):

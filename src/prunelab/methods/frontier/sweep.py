@@ -22,11 +22,13 @@ from prunelab.repair.teacher import Teacher
 COLLAPSE = 1 / 3
 # The share of its time that a round leaves: at first with steps and without, and at the least and the most.
 TRAINED_SHARE, UNTRAINED_SHARE, LEAST_SHARE, MOST_SHARE = 0.55, 0.8, 0.35, 0.92
+# A given model with at most this share of the original's FLOPs has less to spare, and its first round leaves more.
+SMALL, SMALL_SHARE = 1 / 8, 2 / 3
 # Each round gets so many times the steps of the one before, since its steps are cheaper and it needs more, up to this
 # multiple of the first's.
 STEPS_GROWTH, MOST_GROWTH = 2, 8
 # A given model gets no more rounds once another's point is as accurate, and so many times faster.
-OUTCLASSED = 2.0
+OUTCLASSED = 1.5
 # The baselines' shares of the original's side, and the inputs on which they are repaired.
 SMALLER_SIDES, BASELINE_SAMPLES = (0.75, 0.5), 384
 
@@ -70,7 +72,8 @@ class Sweep:
         self._baselines: dict[str, Point] = {}
 
     def run(self, count: int) -> Swept:
-        lines, total = self._lines(), count + len(self._given) - 1
+        lines = self._lines()
+        total = count + max(sum(not self._is_outclassed(line) for line in lines) - 1, 0)
         self._smaller_inputs(lines[0])
         started = time.monotonic()
         for number in range(total):
@@ -91,9 +94,12 @@ class Sweep:
 
     def _steps(self, line: Line, number: int, total: int) -> int:
         """A given model that is much smaller than the first gets as many from its first round as that does later."""
-        smaller = self._root.budget.start.flops / max(self._given[line.point.source].budget.start.flops, 1)
-        weights = [min(max(smaller, 1) * STEPS_GROWTH**later, MOST_GROWTH) for later in range(number, total)]
+        smaller = 1 / min(self._share_of_flops(line.point.source), 1)
+        weights = [min(smaller * STEPS_GROWTH**later, MOST_GROWTH) for later in range(number, total)]
         return round(self._root.trainer.remaining * weights[0] / sum(weights))
+
+    def _share_of_flops(self, source: int) -> float:
+        return max(self._given[source].budget.start.flops, 1) / max(self._root.budget.start.flops, 1)
 
     def _lines(self) -> list[Line]:
         """The most accurate model teaches, if its outputs hold for the others' inputs."""
@@ -103,7 +109,8 @@ class Sweep:
         share, lines = TRAINED_SHARE if self._root.trainer.remaining else UNTRAINED_SHARE, []
         self._baselines["original"] = floats[0]
         for given, teacher in zip(floats, teachers, strict=True):
-            line = Line(given.job, given, best if best.storable else teacher, self._precisions, share)
+            first = max(share, SMALL_SHARE) if self._share_of_flops(given.source) <= SMALL else share
+            line = Line(given.job, given, best if best.storable else teacher, self._precisions, first)
             if "int8" in self._precisions and not given.job.quantization:
                 plain = self._measured(in_int8(given.job), given.source)
                 self._baselines.setdefault("int8", plain)
