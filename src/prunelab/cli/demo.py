@@ -14,7 +14,7 @@ from prunelab.errors import PrunelabError
 FOLDER = Path("prunelab-demo")
 # At the digits' own 8 x 8 pixels, a network's time is mostly the runtime's.
 SIDE, EPOCHS = 16, 8
-POINTS, STEPS, CALIBRATION_SAMPLES = 4, 400, 256
+POINTS, STEPS, CALIBRATION_SAMPLES = 3, 280, 256
 
 
 def demo(
