@@ -120,7 +120,7 @@ def test_the_steps_go_to_the_model_that_leads(monkeypatch):
     found = prunelab.frontier([mlp(512), mlp(32)], ROWS, points=2, steps=30, **FLOAT)
     assert max(widths) == 32
     assert {each.source for each in found.points} == {"Sequential (2)"}
-    assert found.points[0].speedup > 15
+    assert found.points[-1].speedup > 15
 
 
 def test_a_point_that_collapses_is_dropped_and_the_others_stand(monkeypatch, capsys):
