@@ -5,7 +5,7 @@ and input sizes are.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -27,14 +27,16 @@ def linear_head(model: nn.Module, example: Inputs) -> nn.Linear | None:
 
 
 @contextmanager
-def head_inputs(head: nn.Module) -> Iterator[list[Tensor]]:
-    """A list that holds what the head received last."""
+def head_inputs(head: nn.Module | None) -> Iterator[list[Tensor]]:
+    """A list that holds what the head received last. Without a head it stays empty."""
     seen: list[Tensor] = []
 
     def keep(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         seen[:] = inputs[:1]
 
-    with head.register_forward_pre_hook(keep):
+    with ExitStack() as stack:
+        if head:
+            stack.enter_context(head.register_forward_pre_hook(keep))
         yield seen
 
 

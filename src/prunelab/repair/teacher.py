@@ -1,7 +1,7 @@
 """The model that another learns from after several cuts, at another input size, or with another architecture."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -90,7 +90,7 @@ class Teacher:
             is_live = is_augmented and is_cheap and is_alike and len(feed) >= MANY_INPUTS
             head = linear_head(student, feed.example()) if self._head else None
             error, weight = self._feature_error(feed, student, head) if head else (None, 0.0)
-            with head_inputs(head) if head else nullcontext([]) as seen:
+            with head_inputs(head) as seen:
 
                 def loss(model: Forward, inputs: Inputs, rows: Tensor) -> Tensor:
                     aims = self._aims(inputs) if is_live else self._train(rows)
@@ -109,7 +109,7 @@ class Teacher:
         return Validation(feed, self.model, self._task, stored=stored)
 
     def _aims(self, inputs: Inputs) -> Outputs:
-        with head_inputs(self._head) if self._head else nullcontext([]) as seen:
+        with head_inputs(self._head) as seen:
             outputs = outputs_of(self.model, inputs)
         aims = {name: outputs[name].reshape(len(inputs), -1) for name in self._task.counted(outputs)}
         return aims | {FEATURES: seen[0].float()} if seen else aims

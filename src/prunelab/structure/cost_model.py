@@ -69,4 +69,5 @@ class CostModel:
 
     def _left(self, remainder: Remainder) -> np.ndarray:
         left: np.ndarray = self._terms.left((self.map.sizes - remainder.units) @ self._per_unit)
-        return left * (remainder.shares * remainder.positions * remainder.factored)
+        found: np.ndarray = left * (remainder.shares * remainder.positions * remainder.factored)
+        return found

@@ -43,9 +43,7 @@ class Staircases:
             )
         kinds = [op.name in space.integer for op in self._ops]
         whole_shapes = [LayerShape.of(op) for op in self._ops]
-        shrinks, splits = (
-            (np.atleast_2d(each)[:, self._terms] < 1).any(0) for each in (reach.positions, reach.factored)
-        )
+        shrinks, splits = (np.atleast_2d(each)[:, self._terms].min(0) < 1 for each in (reach.positions, reach.factored))
         quarters = [shape.quartered() if wanted else shape for shape, wanted in zip(whole_shapes, shrinks, strict=True)]
         halves = [_halved(shape) if wanted else () for shape, wanted in zip(whole_shapes, splits, strict=True)]
         wanted: dict[bool, list[LayerShape]] = {False: [], True: []}

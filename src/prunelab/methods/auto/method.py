@@ -48,7 +48,7 @@ def auto(job: Job, options: AutoOptions) -> None:
     except OutOfReachError as error:
         refusal = error
     root: Cuts = job.memo["variants"][0].cuts
-    own = taking(job, best and best.input_shape)
+    own = taking(job, best.input_shape if best else None)
     if shape := _fresh_shape(job, options, root, meters, best):
         best = _contest(job, best, shape)
     elif best:

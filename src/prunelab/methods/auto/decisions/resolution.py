@@ -57,7 +57,7 @@ class ShrinkInput(Decision):
         for shape, model in progress(self._models.items(), "Trying smaller inputs", len(self._models)):
             found = _outputs(model, [resized(batch, shape) for batch in batches], task)
             # What is the same for every input, a bias mends.
-            found |= {name: found[name] - (found[name] - aims[name]).mean(0) for name in task.counted(found)}
+            found = {name: each - (each - aims[name]).mean(0) for name, each in found.items()}
             # The other losses are quadratic forms of the Hessian, which are twice the divergence.
             losses.append(2 * LOSS_LEFT * float(task.divergence(found, aims, Batch.of(batches[0])).nan_to_num(1e30)))
         return [Curve(np.arange(len(losses)), np.maximum.accumulate([*losses, losses[-1]]))]
