@@ -51,16 +51,12 @@ def _hints(original: nn.Module, model: nn.Module, origins: Mapping[Owner, Origin
     matched: dict[str, Hint] = {}
     several, last = [], dict[tuple[int, ...], str]()
     # A split layer counts as one.
-    pairs = [call for call in calls if (call.module, "weight") in origins and isinstance(call.module, nn.Sequential)]
-    factors = {factor for call in pairs for factor in call.module.children()}
-    convolutions = [
-        call
-        for call in calls
-        if call.module not in factors
-        and isinstance(
-            next(call.module.children()) if any(call is pair for pair in pairs) else call.module, CONVOLUTIONS
-        )
-    ]
+    pairs: dict[nn.Module, nn.Module] = {
+        module: module[0] for module, _ in origins if isinstance(module, nn.Sequential)
+    }
+    factors = {factor for pair in pairs for factor in pair.children()}
+    layers = [call for call in calls if call.module not in factors]
+    convolutions = [call for call in layers if isinstance(pairs.get(call.module, call.module), CONVOLUTIONS)]
     for call in calls:
         inner = [c for c in convolutions if c.name.startswith(f"{call.name}.")]
         origin = origins.get((inner[-1].module, "weight")) if inner else None
