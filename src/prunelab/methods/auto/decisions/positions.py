@@ -1,0 +1,103 @@
+"""What the cuts share that leave a model fewer positions to compute. Their losses are measured, not estimated."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from prunelab.console import progress
+from prunelab.data.batch import Batch, Inputs
+from prunelab.methods.auto.analysis import Analysis
+from prunelab.methods.auto.curves import Curve
+from prunelab.methods.auto.decisions.decision import Decision, Evidence
+from prunelab.methods.auto.widths import Widths
+from prunelab.repair.statistics import TEMPERATURE
+from prunelab.structure.cost import flops_by_module
+from prunelab.structure.cost_model import Remainder
+from prunelab.structure.outputs import Outputs
+from prunelab.structure.running import channels_last, outputs_of
+from prunelab.tasks import Task
+
+SAMPLES = 96
+# A level's loss is measured before any repair, and a cut's is estimated for after it. This is the share that is left.
+LOSS_LEFT = 0.25
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The model at one level, and what turns the original's inputs into its own."""
+
+    model: nn.Module
+    inputs: Callable[[Inputs], Inputs] = lambda inputs: inputs
+
+
+class FewerPositions(Decision):
+    """The one place is the whole model. Its levels number the `variants` from the smallest, and then the model."""
+
+    activity: ClassVar[str]
+
+    def __init__(self, analysis: Analysis) -> None:
+        super().__init__(analysis)
+        self._variants, terms, example = self.variants(), analysis.map.terms, analysis.job.example
+        flops = _own_flops(analysis.model, example) if self._variants else {}
+        # (levels, terms). No plan has level 0.
+        self._positions = np.ones((len(self._variants) + 2, len(terms.places)))
+        for row, variant in zip(self._positions[1:], reversed(self._variants), strict=False):
+            left = _own_flops(variant.model, variant.inputs(example))
+            shares = [left[name] / flops[name] if flops[name] else 1.0 for name in terms.places]
+            row[terms.is_flops] = np.array(shares)[terms.is_flops]
+
+    @abstractmethod
+    def variants(self) -> list[Variant]:
+        """From the largest. None if this cut is not wanted, or not possible."""
+
+    def chosen(self, levels: np.ndarray) -> int | None:
+        """The number of the variant at these levels, or None for the model itself."""
+        return len(self._variants) - int(levels[0]) if self._variants and levels[0] <= len(self._variants) else None
+
+    def layers(self) -> list[Sequence[str]]:
+        return [()] if self._variants else []
+
+    def levels(self, widths: Widths) -> list[np.ndarray]:
+        return [np.arange(len(self._variants) + 1, 0, -1)] if self._variants else []
+
+    def curves(self, evidence: Evidence) -> list[Curve]:
+        if not self._variants:
+            return []
+        batches, task = list(evidence.calibration.first(SAMPLES)), self.analysis.job.task.softened(TEMPERATURE)
+        aims, losses = _outputs(self.analysis.model, batches, task), [0.0]
+        for variant in progress(self._variants, self.activity, len(self._variants)):
+            found = _outputs(variant.model, list(map(variant.inputs, batches)), task)
+            # What is the same for every input, a bias mends.
+            found = {name: each - (each - aims[name]).mean(0) for name, each in found.items()}
+            # The other losses are quadratic forms of the Hessian, which are twice the divergence.
+            losses.append(2 * LOSS_LEFT * float(task.divergence(found, aims, Batch.of(batches[0])).nan_to_num(1e30)))
+        return [Curve(np.arange(len(losses)), np.maximum.accumulate([*losses, losses[-1]]))]
+
+    def leaves(self, remainder: Remainder, levels: np.ndarray) -> Remainder:
+        if not self._variants:
+            return remainder
+        return replace(remainder, positions=remainder.positions * self._positions[levels[..., 0]])
+
+
+def _own_flops(model: nn.Module, example: Inputs) -> Counter[str]:
+    """Each module's FLOPs without those of the modules within it."""
+    total = flops_by_module(model, example)
+    own = total.copy()
+    for name, flops in total.items():
+        holders = (".".join(name.split(".")[:depth]) for depth in reversed(range(name.count(".") + 1)))
+        if name:
+            # A list of modules is never called itself.
+            own[next(holder for holder in holders if holder in total)] -= flops
+    return own
+
+
+def _outputs(model: nn.Module, batches: Sequence[Inputs], task: Task) -> Outputs:
+    with channels_last(model, batches[0]):
+        found = [outputs_of(model, batch) for batch in batches]
+    return {name: torch.cat([each[name] for each in found]) for name in task.counted(found[0])}
