@@ -4,6 +4,8 @@ from typing import Any
 
 from prunelab.figure_titles import title_of
 
+ADDED = {"splits": "{:,} split in two", "merges": "tokens merged at up to {} depths"}
+
 
 def score_of(point: dict[str, Any]) -> tuple[str, float | None]:
     """The title and the value of the figure that says most about a point."""
@@ -22,7 +24,7 @@ def given_up(point: dict[str, Any], original: dict[str, Any]) -> str:
     parts = [f"from {point['source']}"] * (point["source"] != original["source"])
     for name, (left, whole) in point["kept"].items():
         if left != whole:
-            parts.append(f"{left:,} split in two" if name == "splits" else f"{left:,} of {whole:,} {name}")
+            parts.append(ADDED[name].format(left) if name in ADDED else f"{left:,} of {whole:,} {name}")
     if point["input_shape"] != original["input_shape"]:
         parts.append(f"input {' x '.join(map(str, point['input_shape']))}")
     return ", ".join(parts + ["int8"] * (point["precision"] == "int8"))

@@ -12,7 +12,7 @@ from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import validated
 from prunelab.files import read_versioned
 from prunelab.models import ModelSpec
-from prunelab.structure.edits import Edit, ResizePositions, SplitLayer, selections_of
+from prunelab.structure.edits import Edit, MergeTokens, ResizePositions, SplitLayer, selections_of
 from prunelab.structure.inputs_read import inputs_read
 
 # An artifact that uses nothing newer is written as format 1, which every release opens.
@@ -67,7 +67,7 @@ class Manifest(BaseModel):
     def _versioned(self) -> Self:
         is_new = any(getattr(self, name) for name in SINCE_FORMAT_2) or self.base.config is not None
         is_new = is_new or "crop_mode" in self.preprocessing.model_dump(include={"crop_mode"})
-        is_new = is_new or any(isinstance(edit, ResizePositions | SplitLayer) for edit in self.edits)
+        is_new = is_new or any(isinstance(edit, ResizePositions | SplitLayer | MergeTokens) for edit in self.edits)
         if isinstance(given := self.preprocessing, ArrayPreprocessing):
             # Format 1 resizes only what it also scales.
             is_new = is_new or (given.resize and given.mean is None)

@@ -39,6 +39,7 @@ from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.timing import Race, warn_if_busy
 from prunelab.pipeline.user_metric import Metric, bound_metric
 from prunelab.structure.factors import is_pair
+from prunelab.structure.merging import DEPTHS, merges_tokens
 from prunelab.structure.running import WEIGHT_LAYERS, clone
 from prunelab.structure.tensors import weights_digest
 from prunelab.targets.registry import timer_for
@@ -223,6 +224,7 @@ def _measured(
         result = result_of(source.comparer, job, request, source.manifest, known[point.source], 0.0, timer, race)
         before, after = _sizes(source.job.original), _sizes(job.model)
         kept = {name: (after[name], before[name]) for name in before}
+        kept |= {"merges": (len(DEPTHS), 0)} if merges_tokens(job.model) else {}
         found[point] = FrontierPoint("", source.name, result, timings[0].median / timing.median, point.drop, kept)
     ranked = sorted((found[point] for point in swept.points), key=lambda each: each.speedup)
     return (

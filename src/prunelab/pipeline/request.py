@@ -74,7 +74,7 @@ def frontier_request(
         "auto",
         "flops=100%",
         None,
-        {"resize": True, "low_rank": True, **(options or {})},
+        {"resize": True, "low_rank": True, "merge_tokens": True, **(options or {})},
         None,
         target,
         precision or "float32",

@@ -12,6 +12,7 @@ from torch.nn.functional import interpolate
 
 from prunelab.errors import PrunelabError
 from prunelab.structure.factors import can_split, factors_of
+from prunelab.structure.merging import MergingBlocks, can_merge
 from prunelab.structure.selecting import SelectInputs
 from prunelab.structure.tensors import named_tensors, replace_tensors
 
@@ -238,8 +239,25 @@ class SplitLayer(BaseModel):
         return model
 
 
+class MergeTokens(BaseModel):
+    """Have a Sequential of transformer blocks merge its tokens, all but the first `prefix`, to the share `kept`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kind: Literal["merge_tokens"] = "merge_tokens"
+    blocks: str
+    kept: float = Field(ge=0.5, lt=1)
+    prefix: NonNegativeInt
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        if not can_merge(blocks := submodule(model, self.blocks)):
+            raise PrunelabError(f"{self.blocks} is not a Sequential of blocks between which tokens can be merged.")
+        model.set_submodule(self.blocks, MergingBlocks.of(blocks, self.kept, self.prefix))
+        return model
+
+
 Edit: TypeAlias = Annotated[
-    RemoveBlock | KeepChannels | ReplaceLayers | KeepInputs | ReplaceModel | ResizePositions | SplitLayer,
+    RemoveBlock | KeepChannels | ReplaceLayers | KeepInputs | ReplaceModel | ResizePositions | SplitLayer | MergeTokens,
     Field(discriminator="kind"),
 ]
 

@@ -11,6 +11,7 @@ from prunelab.structure.edits import (
     Edit,
     KeepChannels,
     KeepInputs,
+    MergeTokens,
     RemoveBlock,
     ReplaceLayers,
     ResizePositions,
@@ -78,7 +79,7 @@ class _Trail:
                 self._renumber(deleted)
         elif isinstance(edit, SplitLayer):
             return not inside(self.name, edit.layer)
-        elif not isinstance(edit, ResizePositions):
+        elif not isinstance(edit, ResizePositions | MergeTokens):
             return isinstance(edit, ReplaceLayers) and not any(inside(self.name, each) for each in edit.layers)
         return True
 

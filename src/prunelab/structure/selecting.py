@@ -1,4 +1,4 @@
-"""The one layer of prunelab's own that an edit can insert."""
+"""A layer that passes on only some of its inputs."""
 
 import torch
 from torch import Tensor, nn

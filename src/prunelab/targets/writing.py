@@ -12,6 +12,7 @@ from torch import Tensor
 from prunelab.console import warn
 from prunelab.data.batch import Inputs, called
 from prunelab.errors import PrunelabError, explained
+from prunelab.structure.merging import merges_tokens
 from prunelab.structure.outputs import named_outputs
 from prunelab.structure.running import close
 from prunelab.targets.c.chain import ChainCode
@@ -58,6 +59,8 @@ def _checked(deployed: Deployed, kind: str, path: Path, inputs: Inputs) -> Runne
     checked = run = write(deployed, path)
     if rounds := deployed.quantization is not None and kind == "onnx":
         checked = runner_of(without_rounding(onnx.load(path)))
+    # Where two pairs of tokens are about as similar, rounding decides which is merged.
+    share = ROUNDED_BIASES if rounds or merges_tokens(deployed.model) else 1e-3
     # Batches of sizes other than the traced one.
     trials = [[inputs[:1], inputs[1:]], *(list[Inputs]([each]) for each in deployed.other_sizes)]
     for parts in trials:
@@ -68,7 +71,7 @@ def _checked(deployed: Deployed, kind: str, path: Path, inputs: Inputs) -> Runne
             # An output that is not one for each input, such as a loss, is compared for no part.
             if len(parts) == 1 or expected.shape[:1] == (len(whole),):
                 joined = torch.cat(tensors) if len(parts) > 1 else tensors[0]
-                _require_same(joined.float(), expected.float(), ROUNDED_BIASES if rounds else 1e-3)
+                _require_same(joined.float(), expected.float(), share)
     return run
 
 

@@ -1,5 +1,6 @@
 """One pruned and repaired model, with the edits that make it from the job's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,8 +37,8 @@ class Candidate:
         owners = [(m, key) for m in original.modules() for key, p in m.named_parameters(recurse=False) if p.ndim > 1]
         return cls(original, {owner: Origin.of(owner) for owner in owners}).copy()
 
-    def copy(self) -> "Candidate":
-        model = clone(self.model)
+    def copy(self, copied: Callable[[nn.Module], nn.Module] = clone) -> "Candidate":
+        model = copied(self.model)
         twins = dict(zip(self.model.modules(), model.modules(), strict=True))
         origins = {(twins[module], key): origin for (module, key), origin in self.origins.items() if module in twins}
         copy = Candidate(model, origins, list(self.edits), dict(self.details), dict(self.measured))

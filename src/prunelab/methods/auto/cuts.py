@@ -33,14 +33,15 @@ Estimators: TypeAlias = Mapping[str, Callable[[Remainder], np.ndarray]]
 
 @dataclass(frozen=True)
 class Cut:
-    """The `edits` come before the repair. The `splits` follow it, and then a smaller input, if there is one."""
+    """The `edits` come before the repair. The `splits` and the `later` edits follow it, and then any smaller input."""
 
     edits: list[Edit]
     splits: list[SplitLayer]
+    later: list[Edit]
     input_shape: Shape | None
 
     def __bool__(self) -> bool:
-        return bool(self.edits or self.splits or self.input_shape)
+        return bool(self.edits or self.splits or self.later or self.input_shape)
 
 
 class Cuts:
@@ -104,16 +105,17 @@ class Cuts:
 
     def cut(self, plan: np.ndarray) -> Cut | None:
         """What makes the plan, or None if a place failed its check and the plan must be made again."""
-        edits, ranks, shape = list[Edit](), dict[str, int](), None
+        edits, later, ranks, shape = list[Edit](), list[Edit](), dict[str, int](), None
         alive, remainder = self._alive(plan), self.remainder(plan)
         for decision, part in self._each():
             if (own := decision.edits(alive[part], self._curves[part])) is None:
                 return None
             edits += own
+            later += decision.edits_after_repair(alive[part])
             ranks |= decision.ranks(alive[part], remainder)
             shape = decision.input_shape(alive[part]) or shape
         names = self.analysis.names_after(edits) if ranks else {}
-        return Cut(edits, [SplitLayer(layer=names[name], rank=rank) for name, rank in ranks.items()], shape)
+        return Cut(edits, [SplitLayer(layer=names[name], rank=rank) for name, rank in ranks.items()], later, shape)
 
     def record(self, plan: np.ndarray) -> dict[str, Any]:
         """Entries for the result's details, in the form that the other methods have."""

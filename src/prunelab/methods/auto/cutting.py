@@ -108,6 +108,8 @@ def _made(job: Job, variant: DepthVariant, planned: Planned, root: Cuts, options
         candidate.details["ranks"] = {split.layer: split.rank for split in cut.splits}
     if cut.edits or cut.splits:
         candidate = _repaired(job, candidate, root, cut.splits)
+    for edit in cut.later:
+        candidate.apply(edit)
     if cut.input_shape:
         shrink(job, candidate, cut.input_shape, options.samples)
     return candidate

@@ -122,21 +122,19 @@ class Planner:
 
     def _shaped(self, cut: Cut) -> Candidate:
         """The model after the cut, without repair. It shares tensors with the analysis's."""
-        whole = self._cuts.analysis.model
-        shaped = Candidate(sharing_copy(whole), {})
-        twins = dict(zip(whole.modules(), shaped.model.modules(), strict=True))
-        shaped.assignment = self._assignment and self._assignment.moved(twins)
-        for edit in [*cut.edits, *cut.splits]:
+        shaped = Candidate(self._cuts.analysis.model, {}, assignment=self._assignment).copy(sharing_copy)
+        for edit in [*cut.edits, *cut.splits, *cut.later]:
             shaped.apply(edit)
         for edit in resizing_edits(shaped.model, self._job.example, cut.input_shape) if cut.input_shape else ():
             shaped.apply(edit)
         return shaped
 
     def _is_over(self, cut: Cut) -> bool:
-        """At a smaller input, the cost model can be off for a module with several products. Its ceiling then falls."""
-        if not cut.input_shape or (most := self._job.budget.ceilings.get("flops")) is None:
+        """With fewer positions, the cost model can be off for a module of several products. Its ceiling then falls."""
+        if not (cut.input_shape or cut.later) or (most := self._job.budget.ceilings.get("flops")) is None:
             return False
-        flops = measure_cost(self._shaped(cut).model, resized(self._job.example, cut.input_shape)).flops
+        example = resized(self._job.example, cut.input_shape) if cut.input_shape else self._job.example
+        flops = measure_cost(self._shaped(cut).model, example).flops
         if flops > most and self._ceilings["flops"] < most / 2:
             raise OutOfReachError(f"The budget is out of reach. The smallest size is {flops:,} FLOPs.")
         self._ceilings["flops"] *= 0.98 if flops > most else 1

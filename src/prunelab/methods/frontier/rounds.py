@@ -17,6 +17,9 @@ from prunelab.methods.job import Job
 from prunelab.methods.meters import Meters
 from prunelab.repair.teacher import Teacher
 from prunelab.structure.cost import measure_cost
+from prunelab.structure.edits import MergeTokens
+from prunelab.structure.merging import stop_merging
+from prunelab.structure.tensors import sharing_copy
 from prunelab.targets.registry import timer_for
 from prunelab.targets.target import TimedTarget
 from prunelab.targets.timing import Timed, interleaved
@@ -40,6 +43,7 @@ class Rounds:
 
         None if no cut gets that far. Its trainer has counted the steps that its model has had in all rounds.
         """
+        last, share = _unmerged(last, share)
         is_image = first_tensor(last.example).ndim == 4
         samples = self.options.samples or (TRAINED_SAMPLES if is_image and self.root.trainer.allowed else None)
         options = self.options.model_copy(update={"samples": samples})
@@ -90,3 +94,13 @@ class Rounds:
         self.root.trainer.spent += job.trainer.spent
         job.trainer.spent, job.memo = job.trainer.spent + last.trainer.spent, {}
         return job
+
+
+def _unmerged(last: Job, share: float) -> tuple[Job, float]:
+    """The job with all its tokens, which the repair needs, and the share of its size that is as much as before."""
+    if not any(isinstance(edit, MergeTokens) for edit in last.edits):
+        return last, share
+    model = stop_merging(sharing_copy(last.model))
+    merged, whole = (measure_cost(each, last.example).flops for each in (last.model, model))
+    edits = [edit for edit in last.edits if not isinstance(edit, MergeTokens)]
+    return replace(last, model=model, edits=edits), share * min(merged / whole, 1)

@@ -6,7 +6,15 @@ from prunelab.methods.auto.decisions.decision import Decision, Evidence
 from prunelab.methods.auto.decisions.inputs import CutInputs
 from prunelab.methods.auto.decisions.resolution import ShrinkInput
 from prunelab.methods.auto.decisions.splits import SplitLayers
+from prunelab.methods.auto.decisions.tokens import MergeSimilarTokens
 
-DECISIONS: tuple[type[Decision], ...] = (CutChannels, CutInputs, RemoveBlocks, SplitLayers, ShrinkInput)
+DECISIONS: tuple[type[Decision], ...] = (
+    CutChannels,
+    CutInputs,
+    RemoveBlocks,
+    SplitLayers,
+    ShrinkInput,
+    MergeSimilarTokens,
+)
 
 __all__ = ["DECISIONS", "Decision", "Evidence"]

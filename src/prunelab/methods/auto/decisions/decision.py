@@ -64,6 +64,10 @@ class Decision(ABC):
         """The layers to split once the repair has lowered their ranks. `remainder` is the whole plan's."""
         return {}
 
+    def edits_after_repair(self, levels: np.ndarray) -> list[Edit]:
+        """Those after which the model's positions no longer match the original's, as the repair needs them to."""
+        return []
+
     def input_shape(self, levels: np.ndarray) -> Shape | None:
         """The input that the model takes once it is repaired, if that is a smaller one."""
         return None

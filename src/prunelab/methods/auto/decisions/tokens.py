@@ -1,0 +1,38 @@
+"""Merging a vision transformer's tokens."""
+
+from typing import Any
+
+import numpy as np
+
+from prunelab.methods.auto.decisions.positions import FewerPositions, Variant
+from prunelab.methods.auto.resizing import teacher_of
+from prunelab.structure.edits import Edit, MergeTokens
+from prunelab.structure.merging import can_merge
+from prunelab.structure.running import inside, runs
+
+# The share of the tokens that each merge leaves.
+SHARES = (0.9, 0.82, 0.74, 0.66, 0.58, 0.5)
+
+
+class MergeSimilarTokens(FewerPositions):
+    activity = "Trying fewer tokens"
+
+    def variants(self) -> list[Variant]:
+        analysis, job = self.analysis, self.analysis.job
+        wanted = analysis.options.merge_tokens and not job.budget.width
+        rows = [name for module, name in analysis.names.items() if wanted and name and can_merge(module)]
+        # An output for each token would lose its order.
+        if len(rows) != 1 or not teacher_of(job).storable:
+            return []
+        if any(inside(analysis.names[module], rows[0]) for module in analysis.protected):
+            return []
+        prefix = getattr(analysis.model.get_submodule(rows[0].rpartition(".")[0]), "num_prefix_tokens", 1)
+        self._edits = [MergeTokens(blocks=rows[0], kept=share, prefix=prefix) for share in SHARES]
+        found = [Variant(analysis.shaped([edit])) for edit in self._edits]
+        return found if runs(found[0].model, job.example) else []
+
+    def edits_after_repair(self, levels: np.ndarray) -> list[Edit]:
+        return [] if (number := self.chosen(levels)) is None else [self._edits[number]]
+
+    def record(self, levels: np.ndarray) -> dict[str, Any]:
+        return {} if (number := self.chosen(levels)) is None else {"tokens_kept": SHARES[number]}

@@ -1,0 +1,82 @@
+"""Merging a vision transformer's most similar tokens as they pass its blocks (Bolya et al. 2023, arXiv:2210.09461)."""
+
+import inspect
+from collections import OrderedDict
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+# Tokens are merged after these shares of the blocks. A merge after every block loses no less, and takes longer.
+DEPTHS = (1 / 4, 2 / 4, 3 / 4)
+
+
+class MergingBlocks(nn.Sequential):
+    """Transformer blocks, with three merges between them that each leave the share `kept` of the patches' tokens.
+
+    The first `prefix` tokens, such as a class token, are never merged. Attention counts a token as often as it has
+    patches. Without that, merging loses more than a smaller input does.
+    """
+
+    kept: float
+    prefix: int
+
+    @classmethod
+    def of(cls, blocks: nn.Module, kept: float, prefix: int) -> "MergingBlocks":
+        merging = cls(OrderedDict(blocks.named_children()))
+        merging.kept, merging.prefix, merging.training = kept, prefix, blocks.training
+        return merging
+
+    def forward(self, input: Tensor) -> Tensor:
+        x, sizes = input, None
+        merges_after = {round(depth * len(self)) for depth in DEPTHS}
+        for number, block in enumerate(self, 1):
+            if not isinstance(block, nn.Identity):
+                x = block(x) if sizes is None else block(x, attn_mask=sizes.log().mT[:, None].to(x.dtype))
+            if number in merges_after and (count := int((1 - self.kept) * (x.shape[1] - self.prefix))):
+                x, sizes = merged(x, torch.ones_like(x[..., :1]) if sizes is None else sizes, count, self.prefix)
+        return x
+
+    def extra_repr(self) -> str:
+        return f"kept={self.kept}"
+
+
+def can_merge(module: nn.Module) -> bool:
+    """Whether this is a row of blocks that each take a mask to add to their attention's scores, as timm's do."""
+    if type(module) is not nn.Sequential or len(module) < 2:
+        return False
+    blocks = [each for each in module if not isinstance(each, nn.Identity)]
+    return bool(blocks) and all("attn_mask" in inspect.signature(each.forward).parameters for each in blocks)
+
+
+def merged(x: Tensor, sizes: Tensor, count: int, prefix: int) -> tuple[Tensor, Tensor]:
+    """`count` fewer tokens, and how many patches each stands for. Both are (batch, tokens, channels).
+
+    Every other token looks for its nearest among the rest, and those that are nearest of all join theirs.
+    """
+    directions = normalize(x[:, prefix:].detach(), dim=-1)
+    similarity, partner = (directions[:, ::2] @ directions[:, 1::2].mT).max(-1)
+    is_nearer = similarity[:, None] > similarity[:, :, None]
+    places = torch.arange(similarity.shape[1], device=x.device)
+    is_tied = (similarity[:, None] == similarity[:, :, None]) & (places < places[:, None])
+    goes = (is_nearer | is_tied).to(torch.float32).sum(-1) < count
+    totals = torch.cat([x * sizes, sizes], -1)
+    givers, takers = totals[:, prefix::2], totals[:, prefix + 1 :: 2]
+    # Products with matrices of 0 and 1 move the tokens, since every runtime has those, and they keep the order.
+    joins = (partner[:, None] == places[: takers.shape[1], None]) & goes[:, None]
+    new_places = (~goes).to(torch.float32).cumsum(-1) - 1
+    stays = (new_places[:, None] == places[: len(places) - count, None]) & ~goes[:, None]
+    totals = torch.cat([totals[:, :prefix], stays.to(x.dtype) @ givers, takers + joins.to(x.dtype) @ givers], 1)
+    return totals[..., :-1] / totals[..., -1:], totals[..., -1:]
+
+
+def merges_tokens(model: nn.Module) -> bool:
+    return any(isinstance(module, MergingBlocks) for module in model.modules())
+
+
+def stop_merging(model: nn.Module) -> nn.Module:
+    """The model, changed so that all its tokens stay."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, MergingBlocks):
+            model.set_submodule(name, nn.Sequential(OrderedDict(module.named_children())).train(module.training))
+    return model
