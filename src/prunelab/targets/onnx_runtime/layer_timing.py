@@ -22,7 +22,8 @@ from prunelab.console import progress
 from prunelab.scratch import scratch_folder
 from prunelab.structure.layer_shapes import LayerShape
 from prunelab.targets.onnx_runtime.onnx_file import session_of
-from prunelab.targets.onnx_runtime.writer import Weights, Writer
+from prunelab.targets.onnx_runtime.writer import Writer
+from prunelab.targets.rewriting import Weights
 from prunelab.targets.timing import LatencyOptions
 
 OPSET, IR_VERSION = 20, 10

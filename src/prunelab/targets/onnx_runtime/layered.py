@@ -7,29 +7,22 @@ the normalisations, on which it spends most of its time.
 import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import onnx
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from prunelab.artifact.quantization import Quantization, WeightScales
-from prunelab.data.batch import Batch
-from prunelab.errors import PrunelabError, listing
+from prunelab.artifact.quantization import Quantization
 from prunelab.quantization.integer_graph import IntegerGraph
-from prunelab.quantization.rounding import nearest
 from prunelab.structure.graph import capture, operation, shape_of
 from prunelab.structure.layer_shapes import LayerShape
-from prunelab.structure.linear_ops import LinearOp
-from prunelab.structure.program import Program, Step, Values
-from prunelab.targets.deployed import OUTPUT, Deployed
+from prunelab.targets.deployed import Deployed
 from prunelab.targets.onnx_runtime.onnx_file import onnx_of
-from prunelab.targets.onnx_runtime.writer import Weights, Writer
+from prunelab.targets.onnx_runtime.writer import Writer
+from prunelab.targets.rewriting import FLOAT, Rewritten, folded, require_fit
 
 DOMAIN = "prunelab"
-MOST_BIAS = 2**30
-FLOAT = Quantization(target="onnxruntime", weights={}, activations={})
 
 
 def layered_onnx(
@@ -45,17 +38,16 @@ def layered_onnx(
     integer = IntegerGraph(
         capture(deployed.model, example, () if batch else deployed.free_axes), quantization.integer_layers
     )
-    _require_fit(integer, quantization)
-    # A classifier's export has only its scores. The copy keeps the names of the ports, once they are known.
-    placeholders = _Placeholders(integer, scores_only=deployed.ports[1] == [OUTPUT])
-    shell = copy.copy(deployed)
-    shell._modules = {"model": placeholders}
+    require_fit(integer, quantization)
+    placeholders = Rewritten(
+        deployed, integer, lambda op: partial(_layer, op.name, LayerShape.of(op)), partial(_placeholder, "Rounded")
+    )
     if outlines is None:
-        model = onnx_of(shell, batch)
+        model = onnx_of(placeholders.within(deployed), batch)
     else:
-        if placeholders.outline not in outlines:
-            outlines[placeholders.outline] = onnx_of(shell, batch)
-        model = copy.deepcopy(outlines[placeholders.outline])
+        if (outline := _outline(integer, placeholders)) not in outlines:
+            outlines[outline] = onnx_of(placeholders.within(deployed), batch)
+        model = copy.deepcopy(outlines[outline])
         del model.graph.value_info[:]
     _fill(model, integer, quantization)
     return model
@@ -78,40 +70,16 @@ def without_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-class _Placeholders(nn.Module):
-    """Runs a graph with custom ONNX operations in the place of its layers and roundings."""
-
-    def __init__(self, integer: IntegerGraph, scores_only: bool) -> None:
-        super().__init__()
-        graph = integer.graph
-        self._inputs, self._outputs = graph.inputs, {OUTPUT: graph.logits} if scores_only else graph.named_outputs
-        steps = {node: Step.of(node) for node in graph.nodes}
-        for op in integer.ops.values():
-            layer = partial(_layer, op.name, LayerShape.of(op))
-            steps[op.node] = Step(op.node, layer, (op.source,))
-            if op.norm:
-                steps[op.norm] = Step(op.norm, lambda x: x, op.norm.args[:1])
-        rounding = partial(_placeholder, "Rounded")
-        self._program = Program((integer.with_rounding(step, rounding) for step in steps.values()), graph.outputs)
-        read = {node for step in steps.values() for node in step.inputs()} | set(graph.outputs)
-        self._state = {node: value for node, value in graph.state().items() if node in read}
-        for node, value in self._state.items():
-            if isinstance(value, Tensor):
-                self.register_buffer(node.name, value)
-        layers = {node for op in integer.ops.values() for node in (op.node, op.norm)}
-        sized = [node for node in graph.nodes if node not in layers and not _takes_any_width(node)]
-        # All that decides the converted graph's operations. The layers' widths are not among it.
-        self.outline = ascii(
-            [
-                [(node.format_node(), integer.outputs.get(node), integer.inputs.get(node)) for node in graph.nodes],
-                [(node.name, shape_of(node)) for node in (*graph.inputs, *graph.outputs, *self._state, *sized)],
-            ]
-        )
-
-    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        state = {node: getattr(self, node.name, value) for node, value in self._state.items()}
-        values = state | self._program.run(dict(zip(self._inputs, Batch(args, kwargs).tensors, strict=True)), state)
-        return {name: values[node] for name, node in self._outputs.items()}
+def _outline(integer: IntegerGraph, rewritten: Rewritten) -> str:
+    """All that decides the converted graph's operations. The layers' widths are not among it."""
+    graph, layers = integer.graph, {node for op in integer.ops.values() for node in (op.node, op.norm)}
+    sized = [node for node in graph.nodes if node not in layers and not _takes_any_width(node)]
+    return ascii(
+        [
+            [(node.format_node(), integer.outputs.get(node), integer.inputs.get(node)) for node in graph.nodes],
+            [(node.name, shape_of(node)) for node in (*graph.inputs, *graph.outputs, *rewritten.state, *sized)],
+        ]
+    )
 
 
 def _takes_any_width(node: torch.fx.Node) -> bool:
@@ -133,16 +101,6 @@ def _layer(name: str, layer: LayerShape, x: Tensor) -> Tensor:
     return _placeholder("Layer", x, name, (x.shape[0], layer.outputs, *replace(layer, size=x.shape[2:]).output_size))
 
 
-def _require_fit(integer: IntegerGraph, quantization: Quantization) -> None:
-    widths = {op.name: op.width for op in integer.ops.values()}
-    strangers = [name for name, each in quantization.weights.items() if widths.get(name) != len(each.scales)]
-    if misfits := strangers + [name for name in integer.tensors() if name not in quantization.activations]:
-        raise PrunelabError(
-            f"The int8 scales do not fit the model at {listing(misfits, 3)}. Its code or layers have changed since "
-            "they were made. Make them again with --precision int8."
-        )
-
-
 def _fill(model: onnx.ModelProto, integer: IntegerGraph, quantization: Quantization) -> None:
     """Put the real nodes in the place of the placeholders."""
     writer, ops, state = Writer(), {op.name: op for op in integer.ops.values()}, integer.graph.state()
@@ -156,23 +114,9 @@ def _fill(model: onnx.ModelProto, integer: IntegerGraph, quantization: Quantizat
         else:
             op = ops[writer.prefix]
             scale = quantization.activations[integer.scale_of_input(op)].scale if op.node in integer.inputs else None
-            writer.layer(LayerShape.of(op), x, _folded(op, state, quantization.weights.get(op.name), scale), scale, y)
+            writer.layer(LayerShape.of(op), x, folded(op, state, quantization.weights.get(op.name), scale), scale, y)
     nodes, imports = list(writer.nodes), [each for each in model.opset_import if each.domain != DOMAIN]
     del model.graph.node[:], model.opset_import[:]
     model.graph.node.extend(nodes)
     model.graph.initializer.extend(writer.constants)
     model.opset_import.extend(imports)
-
-
-def _folded(op: LinearOp, state: Values, scales: WeightScales | None, input_scale: float | None) -> Weights:
-    """The layer's weights with its normalisation folded in. That scales each output, so the whole numbers stay."""
-    gain, shift = op.affine(state)
-    weight, bias = op.weight.flatten(1) * gain[:, None], op.bias(state) * gain + shift
-    if scales is None:
-        return Weights(weight.view(op.weight.shape).numpy(), bias.numpy())
-    steps = (torch.tensor(scales.scales) * gain.abs()).clamp(min=1e-20)
-    if input_scale is not None:
-        # The bias is added in 32 bits, in steps of the two scales' product.
-        steps = steps.maximum(bias.abs() / (input_scale * MOST_BIAS))
-    whole = nearest(weight, steps, scales.largest).to(torch.int8)
-    return Weights(whole.view(op.weight.shape).numpy(), bias.numpy(), steps.numpy())

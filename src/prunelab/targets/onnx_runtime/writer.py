@@ -1,6 +1,5 @@
 """ONNX nodes for a layer, in the forms that ONNX Runtime fuses into its integer kernels."""
 
-from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
@@ -10,15 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from prunelab.artifact.quantization import ActivationScale
 from prunelab.structure.layer_shapes import LayerShape
-
-
-@dataclass(frozen=True)
-class Weights:
-    """A layer's weight, outputs first, and its bias. With `scales`, the weight holds whole numbers in int8."""
-
-    weight: np.ndarray
-    bias: np.ndarray
-    scales: np.ndarray | None = None
+from prunelab.targets.rewriting import Weights
 
 
 class Writer:
