@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+RUNTIMES := .venv/.runtimes
 
 .PHONY: install demo test test-full test-realdata test-install test-lowest lint
 
@@ -18,7 +19,12 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-full: $(INSTALLED)
+# The runtimes of phones and boards, and their converters: over a GB.
+$(RUNTIMES): $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,c,corruptions,hf,ray,executorch,litert,openvino,tflite-micro]"
+	touch $@
+
+test-full: $(RUNTIMES)
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 test-realdata: $(INSTALLED)

@@ -157,8 +157,8 @@ def two_convolutions(width=48):
     return nn.Sequential(*layers, pooled_head(width))
 
 
-def small_vit():
+def small_vit(depth=1):
     import timm
 
-    settings = {"img_size": 24, "patch_size": 4, "embed_dim": 16, "depth": 1, "num_heads": 1, "num_classes": 4}
+    settings = {"img_size": 24, "patch_size": 4, "embed_dim": 16, "depth": depth, "num_heads": 1, "num_classes": 4}
     return timm.create_model("vit_tiny_patch16_224", **settings)

@@ -3,6 +3,7 @@
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,7 @@ def follow(cli, tmp_path, monkeypatch):
                 if program == "prunelab":
                     assert (result := cli(*words)).exit_code == 0, result.stderr
                 else:
-                    subprocess.run([program, *words], check=True)
+                    subprocess.run([sys.executable if program == "python" else program, *words], check=True)
         return names
 
     return run
@@ -96,6 +97,24 @@ def test_packets(follow):
     follow("docs/guides/packets.md")
     assert prunelab.evaluate("small", "captures").accuracy == 1
     assert Path("detector").exists()
+
+
+@pytest.mark.slow
+def test_phone(follow):
+    assert follow("docs/guides/phone.md")["classes"] == list("0123456789")
+
+
+@pytest.mark.slow
+def test_raspberry_pi(follow):
+    follow("docs/guides/raspberry-pi.md", [("--threads 2", "--threads 1 --seconds 0.1")])
+    assert prunelab.evaluate("fast", "digits", against="base").flops_reduction_pct > 20
+
+
+@pytest.mark.slow
+def test_microcontroller(follow):
+    follow("docs/guides/microcontroller.md")
+    assert Path("model.tflite").stat().st_size <= 100 * 1024
+    assert prunelab.evaluate("tiny", "digits").accuracy > 0.9
 
 
 def test_compare(follow):

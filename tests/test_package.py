@@ -18,6 +18,7 @@ from prunelab.evaluation import Comparison, Measurement
 from prunelab.methods import METHODS
 from prunelab.pipeline import FrontierPoint, FrontierResult, Prediction, PruneResult, TrainResult
 from prunelab.pipeline.exporting import ExportResult
+from prunelab.pipeline.probing import ProbeResult
 from prunelab.study import Results, spec
 from prunelab.training import TrainingOptions
 
@@ -65,6 +66,7 @@ def public_names():
         TrainResult,
         PruneResult,
         ExportResult,
+        ProbeResult,
         Prediction,
         Results,
         FrontierResult,

@@ -9,13 +9,14 @@ if TYPE_CHECKING:
     from prunelab.data import ArrayPreprocessing, Batch, Data, load_data
     from prunelab.errors import PrunelabError
     from prunelab.methods import PercentilePruner
-    from prunelab.pipeline import evaluate, export, frontier, inspect, load_model, predict, prune, train
+    from prunelab.pipeline import evaluate, export, frontier, inspect, load_model, predict, probe, prune, train
     from prunelab.report import write_report
     from prunelab.study import run_study
     from prunelab.tasks import Task
 
-# ONNX Runtime sends usage data to its makers unless this is set before its import, which timm's may bring about.
+# These two send usage data to their makers unless this is set before their import, which timm's may bring about.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 # OpenMP's threads spin for milliseconds while they wait, which beside other work takes the core from the thread that
 # they wait for. GNU's runtime reads the first variable and LLVM's the second, once, when torch is imported.
 if "OMP_WAIT_POLICY" not in os.environ:
@@ -40,6 +41,7 @@ __all__ = [
     "load_data",
     "load_model",
     "predict",
+    "probe",
     "prune",
     "run_study",
     "train",

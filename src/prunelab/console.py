@@ -2,10 +2,12 @@
 
 import io
 import logging
+import os
+import tempfile
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import TypeVar
@@ -83,3 +85,21 @@ def silenced() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+@contextmanager
+def native_output() -> Iterator[list[str]]:
+    """Silences compiled code too. Afterwards the list holds one text: all that went to the process's two streams."""
+    printed: list[str] = []
+    with tempfile.TemporaryFile() as file, silenced(), redirect_stdout(io.StringIO()):
+        saved = {stream: os.dup(stream) for stream in (1, 2)}
+        try:
+            for stream in saved:
+                os.dup2(file.fileno(), stream)
+            yield printed
+        finally:
+            for stream, copy in saved.items():
+                os.dup2(copy, stream)
+                os.close(copy)
+            file.seek(0)
+            printed.append(file.read().decode(errors="replace"))

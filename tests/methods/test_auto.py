@@ -1,6 +1,7 @@
 import copy
 import itertools
 import json
+import shutil
 import subprocess
 from functools import cache
 
@@ -178,8 +179,11 @@ def test_a_flash_budget_is_met_by_the_c_which_reads_only_the_listed_bytes(cli, d
     assert 0.9 * 5120 < found["budget"]["achieved"]["flash"] == stated["flash_bytes"] <= 5120
     printing.pruning(found)
     assert f"({stated['flash_bytes']:,} bytes of flash)" in capsys.readouterr().out
-    built = compiled(tmp_path / "c", "-Os", "-c", files=["model.c"])
-    assert int(subprocess.check_output(["size", built]).split()[9]) <= 5120
+    # Without the cross-compiler, the stated flash has an allowance that holds for this machine's code too.
+    arm = "arm-none-eabi-" * bool(shutil.which("arm-none-eabi-gcc"))
+    core = ["-mcpu=cortex-m4", "-mfpu=fpv4-sp-d16", "-mfloat-abi=hard"] * bool(arm)
+    built = compiled(tmp_path / "c", *core, "-Os", "-c", files=["model.c"], compiler=f"{arm}gcc")
+    assert int(subprocess.check_output([f"{arm}size", built]).split()[9]) <= 5120
     assert found["pruned"]["accuracy"] > 0.95
     read = cli.json("inspect", tmp_path / "a")["inputs_read"]
     assert len(read) == stated["inputs_read"] < 100

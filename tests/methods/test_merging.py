@@ -1,5 +1,4 @@
 import pytest
-import timm
 import torch
 
 import prunelab
@@ -7,16 +6,11 @@ from prunelab.structure.cost import measure_cost
 from prunelab.structure.edits import MergeTokens
 from prunelab.structure.merging import MergingBlocks, merged
 from prunelab.structure.running import clone
-from tests.networks import LeNet, blobs, fitted, tinted
+from tests.networks import LeNet, blobs, fitted, small_vit, tinted
 from tests.simulated_runtime import QUICK
 
 TRAIN, TEST = tinted(noise=0.1), tinted(120, noise=0.1, seed=1)
 ONLY_MERGES = {"merge_tokens": True, "min_width": 1, "depth": False}
-
-
-def vit():
-    settings = {"img_size": 24, "patch_size": 4, "embed_dim": 16, "depth": 4, "num_heads": 1, "num_classes": 4}
-    return timm.create_model("vit_tiny_patch16_224", **settings).eval()
 
 
 def test_tokens_join_their_nearest_as_in_a_plain_loop():
@@ -33,14 +27,14 @@ def test_tokens_join_their_nearest_as_in_a_plain_loop():
 
 
 def test_merging_equal_tokens_changes_nothing_for_the_class_token():
-    blocks, tokens = vit().blocks, torch.randn(2, 3, 16).repeat_interleave(torch.tensor([1, 32, 32]), 1)
+    blocks, tokens = small_vit(4).eval().blocks, torch.randn(2, 3, 16).repeat_interleave(torch.tensor([1, 32, 32]), 1)
     found = MergingBlocks.of(blocks, 0.6, prefix=1)(tokens)
     assert found.shape[1] == 1 + 15
     torch.testing.assert_close(found[:, 0], blocks(tokens)[:, 0])
 
 
 def test_a_merged_model_meets_its_budget_reloads_and_exports(tmp_path):
-    model = fitted(vit(), TRAIN)
+    model = fitted(small_vit(4).eval(), TRAIN)
     result = prunelab.prune(model, TRAIN, test=TEST, keep="flops=65%", options=ONLY_MERGES, steps=2)
     assert result.details["tokens_kept"] < 0.8
     assert result.pruned.flops == measure_cost(result.model, TEST[0][:2]).flops <= 0.65 * result.original.flops
@@ -54,7 +48,7 @@ def test_a_merged_model_meets_its_budget_reloads_and_exports(tmp_path):
 
 @pytest.mark.slow
 def test_rounds_merge_again_from_all_tokens(tmp_path):
-    model, options = fitted(vit(), TRAIN), ONLY_MERGES | {"resize": False, "low_rank": False}
+    model, options = fitted(small_vit(4).eval(), TRAIN), ONLY_MERGES | {"resize": False, "low_rank": False}
     result = prunelab.prune(model, TRAIN, test=TEST, max_drop=10, options=options, steps=20, latency_options=QUICK)
     assert [edit.kind for edit in result.artifact.manifest.edits] == ["merge_tokens"]
     assert prunelab.load(result.save(tmp_path / "a"), base=model).model(TEST[0]).equal(result.model(TEST[0]))
@@ -64,4 +58,4 @@ def test_other_models_keep_their_positions():
     result = prunelab.prune(LeNet(), blobs((1, 32, 32), count=80), keep="flops=70%", options={"merge_tokens": True})
     assert "tokens_kept" not in result.details
     with pytest.raises(prunelab.PrunelabError, match="not a Sequential of blocks"):
-        MergeTokens(blocks="head", kept=0.5, prefix=1).apply(clone(vit()))
+        MergeTokens(blocks="head", kept=0.5, prefix=1).apply(clone(small_vit(4).eval()))

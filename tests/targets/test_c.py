@@ -203,7 +203,7 @@ def test_the_flash_and_ram_stated_hold_on_a_cortex_m4(table, tmp_path, name, lay
     assert (data, bss) == (0, 0)
     assert stated.flash_bytes - 8192 < text <= stated.flash_bytes
     frames = dict(re.findall(r":([a-z]\w*)\S*\t(\d+)", (tmp_path / "model.su").read_text()))
-    del frames["model_predict"]
+    del frames["from_floats"]
     assert stated.ram_bytes - 1024 < sum(map(int, frames.values())) <= stated.ram_bytes
 
 

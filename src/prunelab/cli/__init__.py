@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from prunelab.cli import demo, evaluate, export, frontier, inspect, methods, predict, prune, report, study, train
+from prunelab.cli import demo, evaluate, export, frontier, inspect, methods, predict, probe, prune, report, study, train
 from prunelab.cli.command import command
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ for function in (
     evaluate.evaluate,
     predict.predict,
     export.export,
+    probe.probe,
     report.report,
 ):
     app.command()(command(function))

@@ -5,7 +5,17 @@ from typing import Annotated
 from typer import Option
 
 from prunelab.cli import printing
-from prunelab.cli.flags import Common, DataFlags, DataSource, LatencyFlags, Model, ModelFlags, RobustnessFlags, TaskName
+from prunelab.cli.flags import (
+    Common,
+    DataFlags,
+    DataSource,
+    LatencyFlags,
+    Model,
+    ModelFlags,
+    RobustnessFlags,
+    TargetName,
+    TaskName,
+)
 
 
 def evaluate(
@@ -16,6 +26,7 @@ def evaluate(
     against_weights: Annotated[Path | None, Option(help="The original's weights.")] = None,
     confusion: Annotated[bool, Option("--confusion", help="Also print the confusion matrix.")] = False,
     task: TaskName = None,
+    target: TargetName = None,
     source: ModelFlags,
     splits: DataFlags,
     benchmarks: RobustnessFlags,
@@ -40,6 +51,7 @@ def evaluate(
         dataset,
         against=original,
         task=task,
+        target=target,
         limit=splits.limit,
         **benchmarks.settings(),
         **timing.settings(common.threads),

@@ -13,7 +13,9 @@ def export(
     model: Model,
     *,
     out: Annotated[Path, Option(help="The file to write; for C, a folder.")],
-    format: Annotated[str | None, Option(help="onnx, pt2 or c. Default: by the name of --out.")] = None,
+    format: Annotated[
+        str | None, Option(help="onnx, pt2, c, executorch, openvino or tflite. Default: by the name of --out.")
+    ] = None,
     int8: Annotated[
         bool, Option("--int8", help="Quantise a float model plainly, and measure the loss on --data.")
     ] = False,
@@ -26,11 +28,11 @@ def export(
     splits: DataFlags,
     common: Common,
 ) -> None:
-    """Write a model as ONNX, as a torch.export program or as C, and check it against PyTorch."""
+    """Write a model for a runtime, or as C, and check it against PyTorch."""
     from prunelab.pipeline import exporting
 
     require_apart(out.expanduser(), [model, data, *source.files, *splits.files])
-    exporting.check_export(out.expanduser(), format, int8, data is not None or exporting.is_int8(model), force)
+    exporting.check_export(out.expanduser(), format, int8, data is not None, force, exporting.scales_of(model))
     dataset = None if data is None else splits.read(data, common.seed, model, labels_optional=True)
     result = exporting.export(
         source.open(model, dataset, common.seed, task=task),
@@ -50,14 +52,22 @@ def export(
 
 
 def _describe(found: dict[str, Any]) -> None:
-    typer.echo(f"Wrote {found['path']}: {found['bytes']:,} bytes" + ", in int8" * found["int8"])
+    typer.echo(
+        f"Wrote {', '.join(found.get('files', [found['path']]))}: {found['bytes']:,} bytes"
+        + ", in int8" * found["int8"]
+    )
     if found["checked"]:
         difference, count = found["max_difference"], found["checked_inputs"]
         typer.echo(f"Largest difference from PyTorch: {difference:.2g} in a value, on {count} inputs")
     else:
         typer.echo("Unchecked: there is no C compiler here")
     if "flash_bytes" in found:
-        typer.echo(f"Needs about {found['flash_bytes']:,} bytes of flash, and {found['ram_bytes']:,} of RAM, as stack")
+        place = "as stack" if found["format"] == "c" else "as the arena"
+        typer.echo(f"Needs about {found['flash_bytes']:,} bytes of flash, and {found['ram_bytes']:,} of RAM, {place}")
+    if "operations" in found:
+        typer.echo(f"Operations to register: {', '.join(found['operations'])}")
+    if slow := found.get("slow_operations"):
+        typer.echo(f"Off the runtime's fast path: {', '.join(slow)}")
     if "layers" in found:
         counts = ", ".join(f"{found['layers'].count(kind)} {kind}" for kind in dict.fromkeys(found["layers"]))
         typer.echo(f"Layers: {counts}. Inputs read: {found['inputs_read']:,}")

@@ -24,6 +24,10 @@ Model = Annotated[
     ),
 ]
 DATA_HELP = "A path, or digits, mnist, fashion-mnist, cifar10 or cifar100."
+TargetName = Annotated[
+    str | None,
+    Option(help="onnxruntime, executorch, openvino, litert, tflite-micro, c, or the timings file of a probe."),
+]
 TaskName = Annotated[str | None, Option(help="classify, embed or match. Default: by the model's outputs.")]
 DataSource = Annotated[str, Option(help=DATA_HELP)]
 

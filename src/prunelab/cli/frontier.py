@@ -5,7 +5,16 @@ from typer import Argument, Option
 
 from prunelab.cli import printing
 from prunelab.cli.destination import Destination
-from prunelab.cli.flags import Common, DataFlags, DataSource, ModelFlags, TaskName, TrainingFlags, assignments
+from prunelab.cli.flags import (
+    Common,
+    DataFlags,
+    DataSource,
+    ModelFlags,
+    TargetName,
+    TaskName,
+    TrainingFlags,
+    assignments,
+)
 from prunelab.errors import PrunelabError
 from prunelab.frontier_words import given_up, score_of
 
@@ -18,7 +27,7 @@ def frontier(
     data: DataSource,
     *,
     points: Annotated[int, Option(help="At most so many.")] = 6,
-    target: Annotated[str | None, Option(help="The runtime that you ship: onnxruntime, the default, or c.")] = None,
+    target: TargetName = None,
     precision: Annotated[str | None, Option(help="float32 or int8. By default both are tried.")] = None,
     task: TaskName = None,
     options: Annotated[list[str] | None, Option("--set", help="An option of auto's, as in resize=false.")] = None,

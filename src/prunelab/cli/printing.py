@@ -136,10 +136,12 @@ def pruning(result: dict[str, Any]) -> None:
     asked = f"a drop of at most {search['points']:g} points" if search else ", ".join(budget["requested"])
     shares = {kind: percent for kind, percent in budget["achieved_pct"].items() if kind != "latency_ms"}
     achieved = ", ".join(f"{kind}={percent:.2f}%" for kind, percent in shares.items())
-    if "flash" in budget["achieved"]:
-        achieved += f" ({budget['achieved']['flash']:,.0f} bytes of flash)"
+    for kind, noun in (("flash", "flash"), ("ram", "RAM")):
+        achieved += f" ({budget['achieved'][kind]:,.0f} bytes of {noun})" if kind in budget["achieved"] else ""
     if "latency_ms" in budget["achieved"]:
         achieved += f" ({budget['achieved']['latency_ms']:.4g} ms)"
+    if "latency" in shares and result["pruned"]["latency_settings"].get("predicted"):
+        achieved += ", as predicted"
     if asked:
         typer.echo(f"Requested {asked}; achieved {achieved}{VERDICTS[budget['met']]}")
     if shape := result["details"].get("input_shape"):

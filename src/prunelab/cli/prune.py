@@ -12,6 +12,7 @@ from prunelab.cli.flags import (
     Model,
     ModelFlags,
     RobustnessFlags,
+    TargetName,
     TaskName,
     TrainingFlags,
     assignments,
@@ -32,7 +33,7 @@ def prune(
     round_to: Annotated[
         int | None, Option(help="Make each cut width a multiple of this. By default auto picks fast widths.")
     ] = None,
-    target: Annotated[str | None, Option(help="The runtime that you ship: onnxruntime, the default, or c.")] = None,
+    target: TargetName = None,
     precision: Annotated[str, Option(help="float32 or int8. int8 needs no --keep.")] = "float32",
     destination: Destination,
     source: ModelFlags,

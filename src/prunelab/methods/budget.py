@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from prunelab.errors import OutOfReachError, PrunelabError, unknown
 from prunelab.structure.cost import Cost
 
-KINDS = ("flops", "params", "width", "weights", "latency", "flash")
+KINDS = ("flops", "params", "width", "weights", "latency", "flash", "ram")
 NOUNS = {"flops": "FLOPs", "params": "parameters"}
 MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 1, "kb": 2**10, "mb": 2**20}
 VALUE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\d{1,2})?)\s*(%|[kmg]|[km]?b|)")

@@ -33,6 +33,8 @@ SECONDS_TIMED = 0.5
 
 
 def assign_precisions(quantizer: Quantizer, job: Job) -> Assignment:
+    if job.target.fully_integer:
+        return Assignment(frozenset(), frozenset())
     most = job.task.tolerance
     floats = {name for name in quantizer.ops if quantizer.weight_loss(name, integer=False) > WEIGHT_SHARE * most}
     integer: frozenset[str] = frozenset()

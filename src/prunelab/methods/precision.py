@@ -30,7 +30,7 @@ def quantise(job: Job, model: nn.Module, assignment: Assignment | None = None, q
 
     def made() -> State:
         with evaluating(model):
-            quantizer = Quantizer(model, _batches(job, samples), job.task, columns)
+            quantizer = Quantizer(model, _batches(job, samples), job.task, columns, job.target.fully_integer)
             chosen = assignment or assign_precisions(quantizer, job)
             return {"scales": quantizer.finish(chosen, job.target.name).model_dump(), "model": model.state_dict()}
 

@@ -8,6 +8,7 @@ from prunelab.pipeline.frontiers import frontier
 from prunelab.pipeline.inspecting import inspect
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.predicting import Prediction, predict
+from prunelab.pipeline.probing import probe
 from prunelab.pipeline.pruning import prune
 from prunelab.pipeline.request import check_request
 from prunelab.pipeline.results import PruneResult, TrainResult
@@ -25,6 +26,7 @@ __all__ = [
     "inspect",
     "load_model",
     "predict",
+    "probe",
     "prune",
     "train",
 ]

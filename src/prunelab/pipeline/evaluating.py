@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from os import PathLike
 from typing import Any
 
 import torch
@@ -21,8 +22,7 @@ from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.timing import warn_if_busy
 from prunelab.pipeline.user_metric import Metric, bound_metric
-from prunelab.targets.onnx_runtime.target import OnnxRuntime
-from prunelab.targets.registry import as_shipped
+from prunelab.targets.registry import as_shipped, find_target, target_of, timer_for
 from prunelab.targets.timing import LatencyOptions, interleaved
 from prunelab.tasks import Task
 
@@ -41,6 +41,7 @@ def evaluate(
     robustness: Robustness = (),
     robustness_options: Mapping[str, Any] | None = None,
     latency: bool = False,
+    target: str | PathLike[str] | None = None,
     latency_options: Mapping[str, Any] | None = None,
     seed: int = 0,
     threads: int | None = None,
@@ -53,7 +54,8 @@ def evaluate(
 
     `robustness` names benchmarks, as in ["fgsm", "cifar-c=CIFAR-10-C"]. Their options are `epsilon`, `pgd_steps`,
     `severity` and `corruption_limit`. Those of `latency` are `batch`, `threads`, `seconds`, `watts` and
-    `grid_intensity`.
+    `grid_intensity`. `target` is the runtime that times the models, and that runs an int8 one. By default it is the one
+    that `model` was quantised for, or ONNX Runtime.
 
     >>> evaluate("resnet20", "digits", limit=100).samples
     100
@@ -61,7 +63,7 @@ def evaluate(
     require_at_least(1, limit=limit)
     parse_requests(robustness)
     timing = validated(LatencyOptions, latency_options or {}, "latency setting")
-    timer = OnnxRuntime(timing)
+    named = None if target is None else find_target(target)(timing)
     with runtime(seed, threads, device, quiet) as chosen:
         models = [model] if against is None else [against, model]
         dataset = gather(
@@ -100,14 +102,18 @@ def evaluate(
         exports = [
             each.deployed(each.model) if latency or each.given.precision == "int8" else None for each in subjects
         ]
+        last = subjects[-1]
+        if named:
+            named.require_suited(last.given.manifest, lambda: last.deployed(last.model), last.given.precision)
         timed: list[dict[str, Any]] = [{}] * len(runs)
         if latency:
+            timer = timer_for(named or target_of(last.given.manifest.quantization)(timing))
             timings = interleaved([timer.timed(each) for each in exports if each], timing.seconds)
-            timed = [each.to_fields(timing, timer.runtime) for each in timings]
+            timed = [each.to_fields(timer.timing, timer.runtime) for each in timings]
             warn_if_busy(*timings)
         found, as_run = [], []
         for each, (subject, tested), export, fields in zip(benchmarks, runs, exports, timed, strict=True):
-            shipped = as_shipped(subject.model, export) if export else subject.model
+            shipped = as_shipped(subject.model, export, named) if export else subject.model
             own = bound_metric(metric, subject, "metric")
             measurement = each.added_to(subject.measure(subject.model, tested, shipped, by_class), shipped)
             found.append(replace(measurement, metric=finite(own(shipped)) if own else None, **fields))

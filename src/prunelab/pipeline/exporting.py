@@ -14,6 +14,7 @@ from prunelab.artifact import Artifact, is_artifact
 from prunelab.artifact.folder import MANIFEST
 from prunelab.artifact.lineage import RETURNED
 from prunelab.artifact.manifest import read_manifest
+from prunelab.artifact.quantization import Quantization
 from prunelab.console import warn
 from prunelab.data import ArrayPreprocessing, Data, DataLike, Feed, TableOptions
 from prunelab.data.batch import Batch, first_tensor
@@ -35,13 +36,18 @@ from prunelab.structure.outputs import named_outputs
 from prunelab.targets.c.chain import chain_of
 from prunelab.targets.c.layouts import Layout
 from prunelab.targets.c.sources import FILES, check_prefix
+from prunelab.targets.converting import FileTarget
 from prunelab.targets.deployed import Deployed, Unscaled
 from prunelab.targets.deployed_call import deploy
+from prunelab.targets.registry import TARGETS, converter_for
 from prunelab.targets.shipped import Shipped
+from prunelab.targets.timing import LatencyOptions
 from prunelab.tasks import Task
 
 C_MARK = b"made by prunelab"
-FORMATS = ("onnx", "pt2", "c")
+# The ending of each format's file. C is a folder.
+FORMATS = {"onnx": ".onnx", "pt2": ".pt2", "c": ".c"}
+FORMATS |= {each.format: each.endings[0] for each in TARGETS.values() if issubclass(each, FileTarget)}
 CALIBRATION_SAMPLES = 512
 MOST_CHECKED = 64
 # In points.
@@ -52,7 +58,8 @@ NOTABLE_LOSS = 2
 class ExportResult:
     """`max_difference` is the largest in any score, on `checked_inputs` inputs; None for C that was not compiled.
 
-    The sizes in flash and RAM are for C, and the accuracies or the `fidelity` for int8.
+    The sizes in flash and RAM are for C and TFLite Micro, and the accuracies or the `fidelity` for int8. `files` has
+    all that a converter wrote. `operations` are those to register, and `slow_operations` have no fast kernel.
     """
 
     path: str
@@ -71,6 +78,9 @@ class ExportResult:
     accuracy_lost_pp: float | None = None
     samples: int | None = None
     fidelity: dict[str, float | None] | None = None
+    files: list[str] | None = None
+    operations: list[str] | None = None
+    slow_operations: list[str] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None or key == "max_difference"}
@@ -94,25 +104,27 @@ def export(
     threads: int | None = None,
     quiet: bool = False,
 ) -> ExportResult:
-    """Write an .onnx or a .pt2 file, or a folder of C, once it has been run and has matched the PyTorch model.
+    """Write the model for a runtime, once the export has been run and has matched the PyTorch model.
 
-    The format is by default that of the path's suffix. A bare module needs `data` or `input_shape`.
+    The format is onnx, pt2, c, executorch, openvino or tflite: by default that of the path's suffix.
+    A bare module needs `data` or `input_shape`.
     """
-    from prunelab.targets.writing import write_c, write_file
+    from prunelab.targets.writing import write_c, write_converted, write_file
 
     destination = Path(path).expanduser()
     require_apart(destination, [model, data.source if isinstance(data, Data) else data])
-    kind = check_export(destination, format, int8, data is not None or is_int8(model), force)
+    kind = check_export(destination, format, int8, data is not None, force, scales := scales_of(model))
+    converter = converter_for(kind, scales)
     check_prefix(name)
     require_at_least(1, limit=limit)
     if layout not in get_args(Layout):
         raise unknown("layout", layout, get_args(Layout))
-    if kind != "c" and (name, layout) != ("model", "auto"):
-        raise PrunelabError("--name and --layout are for --format c.")
+    if kind != "c" and (layout != "auto" or (name != "model" and not (converter and converter.fully_integer))):
+        raise PrunelabError("--name and --layout are for --format c, and --name for TFLite Micro too.")
     with runtime(seed, threads, "cpu", quiet) as cpu, torch.no_grad(), scratch_folder() as scratch:
         tested = calibration = None
         if data is None:
-            deployed = _without_data(model, preprocessing, input_shape, seed)
+            deployed = deployed_without_data(model, preprocessing, input_shape, seed)
         else:
             dataset = gather([model], data, options=TableOptions(seed=seed), labels_optional=True)
             subject = Subject.of(model, dataset, preprocessing, cpu, seed, use="export", task=task)
@@ -131,6 +143,11 @@ def export(
             if kind == "c":
                 written = write_c(deployed, scratch, inputs, name, int8, cast(Layout, layout))
                 moves = {scratch / file: destination / file for file in FILES}
+            elif converter:
+                paths, timing = converter.paths(destination), LatencyOptions(threads=torch.get_num_threads())
+                moves = {scratch / f"model{ending}": each for ending, each in paths.items()}
+                written = write_converted(deployed, converter(timing), scratch, inputs, destination.stem, name)
+                written.facts["files"] = list(map(str, paths.values()))
             else:
                 moves = {(file := scratch / f"model.{kind}"): destination}
                 written = write_file(deployed, kind, file, inputs, calibration)
@@ -149,50 +166,72 @@ def export(
     return result
 
 
-def is_int8(model: ModelLike) -> bool:
-    """Whether this is an int8 artifact, or the folder of one."""
+def scales_of(model: ModelLike) -> Quantization | None:
+    """Those of an int8 artifact, or of the folder of one."""
     if isinstance(model, str | PathLike) and is_artifact(folder := Path(model).expanduser()):
-        return read_manifest(folder / MANIFEST).quantization is not None
-    return isinstance(model, Artifact) and model.precision == "int8"
+        return read_manifest(folder / MANIFEST).quantization
+    return model.manifest.quantization if isinstance(model, Artifact) else None
 
 
 def _stays_int8(deployed: Deployed, kind: str) -> bool:
     if deployed.quantization is None:
         return False
-    if not (stays := kind == "onnx" or (kind == "c" and chain_of(deployed) is not None)):
+    if not (stays := kind != "pt2" and (kind != "c" or chain_of(deployed) is not None)):
         warn(f"The artifact is int8, and --format {kind} has no int8 form of it, so this export is in floats.")
     return stays
 
 
-def check_export(path: Path, format: str | None, int8: bool, has_data: bool, force: bool) -> str:
-    """All that can be refused without reading a model or data. Gives the format."""
-    suffix = path.suffix.lower().lstrip(".")
-    if format is None and suffix not in ("onnx", "pt2", ""):
-        raise PrunelabError(f"The name {path} does not say which format to write. Give --format onnx, pt2 or c.")
-    kind = (suffix or "c") if format is None else format.strip().lower()
-    if kind not in FORMATS:
-        raise unknown("format", kind, FORMATS)
-    if suffix in FORMATS and (suffix != kind or kind == "c"):
-        wanted = "a folder for model.h and model.c" if kind == "c" else f"a .{kind} file"
-        raise PrunelabError(f"--format {kind} writes {wanted}, and {path} is named like something else.")
+def check_export(
+    path: Path, format: str | None, int8: bool, has_data: bool, force: bool, scales: Quantization | None = None
+) -> str:
+    """All that can be refused without reading a model's weights or data. Gives the format."""
+    kind = _format(path, format)
     if int8 and kind == "pt2":
         raise PrunelabError("pt2 has no int8 form. Use --format onnx or c.")
-    if int8 and not has_data:
+    if (converter := converter_for(kind, scales)) and int8 and not scales:
+        raise PrunelabError(
+            f"For {converter.runtime}, quantise first, with prune --precision int8 --target {converter.name}. "
+            "The result exports as int8."
+        )
+    if int8 and not (has_data or scales):
         raise PrunelabError("--int8 needs --data, to measure the accuracy that it loses.")
     if path.exists() and path.is_dir() != (kind == "c"):
         raise PrunelabError(f"{path} is a {'file' if kind == 'c' else 'folder'}. Choose another --out.")
-    for file in (path / name for name in FILES if kind == "c"):
+    files = (
+        [path / name for name in FILES] if kind == "c" else [*converter.paths(path).values()] if converter else [path]
+    )
+    for file in (each for each in files if each.suffix in (".c", ".h")):
         if file.is_file() and C_MARK not in file.read_bytes()[:200].lower():
             raise PrunelabError(f"{file} is not one that prunelab wrote, and would be lost. Choose another --out.")
     if not force and any(path.glob("*")):
         raise already_there(path)
-    for file in [path / name for name in FILES] if kind == "c" else [path]:
+    for file in files:
         require_free_file(file, force)
+    if converter:
+        converter(LatencyOptions()).require_installed()
     return kind
 
 
-def _without_data(
-    model: ModelLike, preprocessing: PreprocessingLike | None, shape: Sequence[int] | None, seed: int
+def _format(path: Path, format: str | None) -> str:
+    by_suffix = next((name for name, ending in FORMATS.items() if ending == path.suffix.lower()), None)
+    if format is None and path.suffix and by_suffix in (None, "c"):
+        raise PrunelabError(f"The name {path} does not say which format to write. Give --format {', '.join(FORMATS)}.")
+    kind = (by_suffix or "c") if format is None else format.strip().lower()
+    if kind not in FORMATS:
+        raise unknown("format", kind, FORMATS)
+    # OpenVINO finds its weights by the name of the .xml file.
+    if (by_suffix and (by_suffix != kind or kind == "c")) or (kind == "openvino" and not by_suffix):
+        wanted = "a folder for model.h and model.c" if kind == "c" else f"a {FORMATS[kind]} file"
+        raise PrunelabError(f"--format {kind} writes {wanted}, and {path} is named like something else.")
+    return kind
+
+
+def deployed_without_data(
+    model: ModelLike,
+    preprocessing: PreprocessingLike | None,
+    shape: Sequence[int] | None,
+    seed: int,
+    needs_weights: bool = True,
 ) -> Deployed:
     if isinstance(model, nn.Module):
         known = RETURNED.get(model)
@@ -203,7 +242,7 @@ def _without_data(
         artifact = model if isinstance(model, Artifact) else load_model(model, input_shape=shape, seed=seed)
         module, classes, scaling, shape = artifact.model, artifact.classes, artifact.preprocessing, None
         quantization, signature = artifact.manifest.quantization, artifact.manifest.signature
-        if not artifact.trained and not artifact.manifest.base.custom:
+        if needs_weights and not artifact.trained and not artifact.manifest.base.custom:
             warn(f"{artifact.manifest.base.name} has no weights, so a random model is exported. Give --weights.")
     if isinstance(preprocessing, str):
         raise PrunelabError(f"preprocessing={preprocessing!r} needs data.")

@@ -14,7 +14,6 @@ from torch import nn
 
 from prunelab.artifact import Manifest
 from prunelab.artifact.folder import claimed
-from prunelab.artifact.quantization import Precision
 from prunelab.console import note, progress, warn
 from prunelab.data import DataLike, Samples, Splits, TableOptions
 from prunelab.errors import PrunelabError, validated
@@ -69,7 +68,7 @@ def frontier(
     points: int = 6,
     steps: int | None = None,
     epochs: int | None = None,
-    target: str | None = None,
+    target: str | PathLike[str] | None = None,
     precision: str | None = None,
     task: str | Task | None = None,
     metric: Metric | None = None,
@@ -139,7 +138,7 @@ def frontier(
             comparer = Comparer(subject, own.test, benchmarks, bound_metric(metric, subject, "metric"))
             given.append(Given(name, job, comparer, manifest))
         root, cautions = given[0].job, _cautions(given[0].job)
-        precisions: list[Precision] = ["float32", "int8"] if precision is None else [request.precision]
+        precisions = list(request.target.precisions) if precision is None else [request.precision]
         digests = [weights_digest(subject.model) for subject in subjects]
         settings = record_of(request, root), sorted(schedule.chosen), timing, digests, points, precisions
         with checkpoints.kept_for(first, root.trainer, root.val, *settings):

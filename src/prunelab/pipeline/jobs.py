@@ -32,7 +32,8 @@ def new_job(
     untrained: bool = False,
 ) -> Job:
     """`feed` has the samples to train on. `has_classes` says whether the labels of `val` are the model's classes."""
-    example = feed.example()
+    example, target = feed.example(), request.target(timing)
+    target.require_suited(manifest, lambda: subject.deployed(subject.model), request.precision)
     return Job(
         model=clone(subject.model),
         original=subject.model,
@@ -52,7 +53,7 @@ def new_job(
         has_classes=has_classes,
         val_metric=bound_metric(val_metric, subject, "val_metric"),
         classes=subject.given.classes,
-        target=request.target(timing),
+        target=target,
         precision=request.precision,
         original_quantization=manifest.quantization,
         chosen_training=schedule.chosen,

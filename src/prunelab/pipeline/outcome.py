@@ -62,7 +62,9 @@ def _compared(
     comparison, manifest, compared_with = comparer.compare(job.model, shipped, manifest, known)
     if scales := job.quantization:
         layers = len(prunable_weights(job.model))
-        integer, stored = len(scales.integer_layers), len(scales.weights)
+        # The C finds its activations' scales as it runs.
+        stored = len(scales.weights)
+        integer = len(scales.integer_layers) if job.target.integer_kernels else stored
         job.details["int8"] = {"integer": integer, "weights_only": stored - integer, "float32": max(layers - stored, 0)}
     if timer is None or export is None:
         return comparison, manifest, compared_with, None

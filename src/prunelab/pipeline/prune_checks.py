@@ -47,7 +47,8 @@ def checked_timer(job: Job, request: Request, latency: bool | str, is_named: boo
     timer = timer_for(job.target)
     if is_named or job.precision == "int8":
         job.target.check(job.deployed_original, job.precision == "int8")
-    if not latency and not request.latency_limits:
+    # The time in another runtime says nothing about a microcontroller's.
+    if (not latency or (latency == "auto" and job.target.fully_integer)) and not request.latency_limits:
         return None
     try:
         timer.check(job.deployed_original, int8=False)

@@ -53,7 +53,7 @@ def prune(
     options: Mapping[str, Any] | None = None,
     protect: str | Sequence[str] = (),
     round_to: int | None = None,
-    target: str | None = None,
+    target: str | PathLike[str] | None = None,
     precision: str = "float32",
     training: Mapping[str, Any] | None = None,
     val: DataLike | None = None,

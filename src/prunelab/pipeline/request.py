@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from os import PathLike
 from typing import Any, cast, get_args
 
 from prunelab.artifact.quantization import Precision
@@ -36,7 +37,7 @@ def check_request(
     recovery: str | None,
     options: Mapping[str, Any] | None,
     max_drop: float | None = None,
-    target: str | None = None,
+    target: str | PathLike[str] | None = None,
     precision: str = "float32",
 ) -> Request:
     """All that can be refused without reading a model or data."""
@@ -46,27 +47,26 @@ def check_request(
         raise PrunelabError("--max-drop finds the size by itself. Give it or a size, not both.")
     if max_drop is not None and not 0 < max_drop < 100:
         raise PrunelabError(f"--max-drop is in points of accuracy, above 0 and below 100, not {max_drop:g}.")
-    if (precision := str(precision).strip().lower()) not in get_args(Precision):
-        raise unknown("precision", precision, get_args(Precision))
-    only_quantises = precision == "int8" and chosen.name == "auto"
+    named = None if target is None else find_target(target)
+    only_quantises = (check_precision(precision) == "int8" or (named and named.fully_integer)) and chosen.name == "auto"
     limits = () if max_drop or ((settings.sets_size or only_quantises) and not keep) else Budget.parse(keep)
     recovery = recovery or chosen.recovery
     chosen.check(limits)
     if recovery not in get_args(Recovery):
         raise unknown("recovery", recovery, get_args(Recovery))
-    return Request(
-        chosen,
-        limits,
-        cast(Recovery, recovery),
-        settings,
-        max_drop,
-        _target(target, limits),
-        cast(Precision, precision),
-    )
+    kind = _target(named, limits)
+    wanted = "int8" if kind.fully_integer else check_precision(precision)
+    return Request(chosen, limits, cast(Recovery, recovery), settings, max_drop, kind, wanted)
+
+
+def check_precision(name: str) -> Precision:
+    if (precision := str(name).strip().lower()) not in get_args(Precision):
+        raise unknown("precision", precision, get_args(Precision))
+    return cast(Precision, precision)
 
 
 def frontier_request(
-    models: int, options: Mapping[str, Any] | None, target: str | None, precision: str | None
+    models: int, options: Mapping[str, Any] | None, target: str | PathLike[str] | None, precision: str | None
 ) -> Request:
     if not models:
         raise PrunelabError("Give at least one model.")
@@ -77,18 +77,16 @@ def frontier_request(
         {"resize": True, "low_rank": True, "merge_tokens": True, **(options or {})},
         None,
         target,
-        precision or "float32",
+        precision or (find_target(target) if target else OnnxRuntime).precisions[0],
     )
     return replace(request, limits=())
 
 
-def _target(name: str | None, limits: tuple[Limit, ...]) -> type[Target]:
-    """The one that is named, or else the first that measures a kind of this budget."""
+def _target(target: type[Target] | None, limits: tuple[Limit, ...]) -> type[Target]:
+    """The one that is named, or else the first that measures the most kinds of this budget."""
     kinds = {limit.kind for limit in limits}
-    if name is None:
-        targets = list(TARGETS.values())
-        return next((target for target in targets if kinds & target.resources.keys()), targets[0])
-    target = find_target(name)
+    if target is None:
+        return max(TARGETS.values(), key=lambda each: len(kinds & each.resources.keys()))
     for kind in sorted(kinds - target.resources.keys()):
         if others := [other.name for other in TARGETS.values() if kind in other.resources]:
             raise PrunelabError(

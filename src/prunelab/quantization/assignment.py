@@ -7,6 +7,7 @@ from torch import nn
 from torch.fx import Node
 
 from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
+from prunelab.quantization.fully_integer import FullyIntegerGraph
 from prunelab.quantization.integer_graph import IntegerGraph, quantizable_ops
 from prunelab.quantization.rounding import largest_weight, scales_of
 from prunelab.structure.graph import Graph
@@ -43,8 +44,8 @@ class Assignment:
         return [op.name for op in quantizable_ops(graph) if op.owner not in self.floats | self.weights_only]
 
 
-def made_up_scales(graph: Graph, integer: Collection[str], target: str) -> Quantization:
-    """Scales that are good for timing only: the runtime fuses the same operations as with real ones."""
+def made_up_scales(graph: Graph, integer: Collection[str], target: str, fully_integer: bool = False) -> Quantization:
+    """Scales that are good for timing and sizing only: the runtime fuses the same operations as with real ones."""
     found = IntegerGraph(graph, integer)
     weights = {
         op.name: WeightScales(
@@ -55,9 +56,11 @@ def made_up_scales(graph: Graph, integer: Collection[str], target: str) -> Quant
         for op in found.ops.values()
         if op.name in integer
     }
+    tensors = found.tensors() | (FullyIntegerGraph(graph).tensors() if fully_integer else {})
+    # Real scales all differ, and a converter saves operations and bytes between equal ones.
     activations = {
-        name: ActivationScale(scale=0.02, zero_point=0 if _is_rectifier(node) else 128)
-        for name, node in found.tensors().items()
+        name: ActivationScale(scale=0.02 + 1e-5 * number * fully_integer, zero_point=0 if _is_rectifier(node) else 128)
+        for number, (name, node) in enumerate(tensors.items())
     }
     return Quantization(target=target, weights=weights, activations=activations)
 

@@ -39,6 +39,11 @@ class ValueSample:
         self.values.append(flat[places].float().cpu())
         self.weights.append(slopes[places].float().square().cpu() * (len(flat) / len(places)))
 
+    def whole_range(self) -> ActivationScale:
+        """The scale that clips nothing that was seen, and has some room."""
+        scale = float(torch.tensor(max(ROOM * (self.high - self.low) / LEVELS, 1e-6)))
+        return ActivationScale(scale=scale, zero_point=round(-ROOM * self.low / scale))
+
     def best_scale(self, bound: float | None = None) -> tuple[ActivationScale, float]:
         """The scale with the least error, and Σ (gradient x error)² at that scale. No range exceeds `bound`."""
         if self.high - self.low < 1e-20:

@@ -17,6 +17,7 @@ from prunelab.data.batch import Batch, Inputs
 from prunelab.quantization.assignment import Assignment
 from prunelab.quantization.clipping import ValueSample
 from prunelab.quantization.equalising import equalise
+from prunelab.quantization.fully_integer import FullyIntegerGraph
 from prunelab.quantization.integer_graph import IntegerGraph, quantizable_ops
 from prunelab.quantization.rounding import compensated, largest_weight, nearest, scales_of
 from prunelab.quantization.simulation import rounded
@@ -55,11 +56,16 @@ class Quantizer:
     """Making one equalises `model` in place and observes it on `batches`. `finish` then rounds its weights.
 
     `tensor_losses` estimates, in the task's divergence, what rounding each activation costs. A layer with more
-    inputs than `most_columns` is rounded to the nearest.
+    inputs than `most_columns` is rounded to the nearest. With `fully_integer`, every tensor gets a scale.
     """
 
     def __init__(
-        self, model: nn.Module, batches: Sequence[Inputs], task: Task, most_columns: int = MOST_COLUMNS
+        self,
+        model: nn.Module,
+        batches: Sequence[Inputs],
+        task: Task,
+        most_columns: int = MOST_COLUMNS,
+        fully_integer: bool = False,
     ) -> None:
         self._task, self._most_columns = task.softened(TEMPERATURE), most_columns
         self.graph, self._batches = capture(model, batches[0]), batches
@@ -71,7 +77,8 @@ class Quantizer:
         self._lowered: dict[str, Tensor] = {}
         # Any choice of integer layers rounds only tensors that the choice of all of them rounds or passes on.
         whole = IntegerGraph(self.graph, self.ops)
-        samples = {node: ValueSample() for node in [*whole.outputs, *whole.tensors().values()]}
+        self._further = FullyIntegerGraph(self.graph).tensors() if fully_integer else {}
+        samples = {node: ValueSample() for node in [*whole.outputs, *whole.tensors().values(), *self._further.values()]}
         watchers = [Watcher(op.node, partial(self._see, op), op.source) for op in self.ops.values()]
         readers = {op.source: op for op in self.ops.values() if op.weight.ndim == 2}
         watchers += [
@@ -81,6 +88,10 @@ class Quantizer:
         self._per_input = 0.5 / sum(map(len, batches))
         found = {node: sample.best_scale(6.0 if is_relu6(node) else None) for node, sample in samples.items()}
         self._scales = {node: scale for node, (scale, _) in found.items()}
+        # Two scores that were both clipped would tie.
+        self._scales |= {
+            node: samples[node].whole_range() for node in self.graph.outputs if node in self._further.values()
+        }
         self.tensor_losses = {node: loss * self._per_input for node, (_, loss) in found.items()}
         # A layer that no gradient reached does not bear on the scores.
         unseen = {node for node, sample in samples.items() if not sample.count}
@@ -101,7 +112,7 @@ class Quantizer:
         graph = IntegerGraph(self.graph, integer)
         expected = self._outputs([Step.of(node) for node in self.graph.nodes])
         weights = {name: self._round(name, name in integer) for name in progress(names, "Rounding", len(names))}
-        activations = {name: self._scales[node] for name, node in graph.tensors().items()}
+        activations = {name: self._scales[node] for name, node in (self._further | graph.tensors()).items()}
         self._correct_biases(graph, activations, expected)
         return Quantization(target=target, weights=weights, activations=activations)
 

@@ -8,7 +8,8 @@ from prunelab.frontier_words import given_up, score_of
 from prunelab.report.figures import Charts, Figure, Mark
 from prunelab.report.section import Section
 from prunelab.report.tables import Column, Table, Value
-from prunelab.targets.registry import find_target
+from prunelab.targets.converting import FileTarget
+from prunelab.targets.registry import TARGETS
 
 # The drops in accuracy, in points, for which the answer names the fastest point.
 DROPS = (1, 3)
@@ -48,9 +49,10 @@ def frontier_sections(content: dict[str, Any]) -> Iterator[Section]:
     yield Section("What each speed costs", [_picture(points, baselines), _table(points, baselines)])
     if points and baselines[0]["per_class"]:
         yield Section("The classes that suffer most", [_classes(points, baselines[0])])
-    kind = find_target(content["target"]).format
+    kind = (target := TARGETS[content["target"]]).format
+    out = f"model{target.endings[0]}" if issubclass(target, FileTarget) else FILES[kind]
     commands = (
-        [each["name"], shlex.join(["prunelab", "export", each["path"], "--format", kind, "--out", FILES[kind]])]
+        [each["name"], shlex.join(["prunelab", "export", each["path"], "--format", kind, "--out", out])]
         for each in points + baselines
     )
     caption = "A model of your own class also needs --base."

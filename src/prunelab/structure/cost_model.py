@@ -1,11 +1,14 @@
 """The FLOPs and parameters of a planned cut, without making it. All arrays may have leading axes, for many plans."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from torch.fx import Node
 
 from prunelab.structure.channels.groups import ChannelMap
+from prunelab.structure.graph import shape_of
 from prunelab.structure.linear_ops import LinearOp
 
 
@@ -66,6 +69,24 @@ class CostModel:
             return inputs.round().astype(int), outputs.astype(int)
 
         return widths
+
+    def values_of(self, nodes: Sequence[Node]) -> Callable[[Remainder], np.ndarray]:
+        """A function for how many values each tensor holds for one input, of shape (..., nodes)."""
+        ledger, first_units = self.map.ledger, np.array([group.units[0] for group in self.map.groups], int)
+        full = np.array([math.prod(shape_of(node)) / shape_of(ledger.graph.input)[0] for node in nodes])
+        # The share of a tensor that each unit of a group takes.
+        per_unit = np.zeros((len(first_units), len(nodes)))
+        for place, node in enumerate(nodes):
+            for ids in ledger.of(node).values():
+                per_unit[:, place] += (self.map.unit_of[ids][:, None] == first_units).mean(0)
+        first_product = int(self._terms.is_flops.argmax())
+
+        def values(remainder: Remainder) -> np.ndarray:
+            shares = (1 - (self.map.sizes - remainder.units) @ per_unit).clip(min=0)
+            found: np.ndarray = full * shares * remainder.positions[..., first_product, None]
+            return found
+
+        return values
 
     def _left(self, remainder: Remainder) -> np.ndarray:
         left: np.ndarray = self._terms.left((self.map.sizes - remainder.units) @ self._per_unit)

@@ -1,5 +1,6 @@
 """The model as every export has it: from pixels in 0..1, or from unscaled features, to class scores."""
 
+import copy
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -97,6 +98,20 @@ class Deployed(nn.Module):
     def arranged(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         """The inputs in a call of the model."""
         return Batch(args, kwargs).tensors[0]
+
+    def with_model(self, model: nn.Module, quantization: Quantization | None = None) -> "Deployed":
+        """A copy with another model of the same inputs and outputs. It keeps the names of its ports."""
+        _ = self.ports, self.dtype
+        other = copy.copy(self)
+        other._modules, other.quantization = {"model": model}, quantization
+        return other
+
+    @property
+    def class_names(self) -> list[str]:
+        """Their numbers, if they have no names."""
+        with torch.no_grad():
+            count = self.class_scores(self(self.made_up_inputs(2))).shape[1]
+        return self.classes or list(map(str, range(count)))
 
     def as_vectors(self) -> "Deployed":
         """The form that takes one tensor and gives one vector for each input. Any other model is refused."""

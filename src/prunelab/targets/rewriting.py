@@ -1,7 +1,6 @@
 """A model's graph with its layers and roundings replaced, from which a runtime's own form of them is written."""
 
-import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from prunelab.data.batch import Batch
 from prunelab.errors import PrunelabError, listing
 from prunelab.quantization.integer_graph import IntegerGraph, Rounding
 from prunelab.quantization.rounding import nearest
+from prunelab.structure.graph import operation
 from prunelab.structure.linear_ops import LinearOp
 from prunelab.structure.program import Program, Step, Values
 from prunelab.targets.deployed import OUTPUT, Deployed
@@ -32,7 +32,11 @@ class Weights:
 
 
 class Rewritten(nn.Module):
-    """Runs the graph of `deployed`. `layer` gives what computes a layer together with its normalisation."""
+    """Runs the graph of `deployed`. `layer` gives what computes a layer together with its normalisation.
+
+    With `fixed_sizes`, all that does not depend on the inputs becomes a constant. `replaced` has other functions for
+    activations, by their names.
+    """
 
     def __init__(
         self,
@@ -40,13 +44,21 @@ class Rewritten(nn.Module):
         integer: IntegerGraph,
         layer: Callable[[LinearOp], Callable[[Tensor], Tensor]],
         rounding: Rounding,
+        fixed_sizes: bool = False,
+        replaced: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
     ) -> None:
         super().__init__()
         graph = integer.graph
         # A classifier's export has only its scores.
         self._outputs = {OUTPUT: graph.logits} if deployed.ports[1] == [OUTPUT] else graph.named_outputs
         self._inputs, self._layers = graph.inputs, nn.ModuleList()
-        steps = {node: Step.of(node) for node in graph.nodes}
+        steps, state = {node: Step.of(node) for node in graph.nodes}, graph.state()
+        if fixed_sizes:
+            constant = [node for node in graph.nodes if node not in graph.fed]
+            state |= Program(map(steps.pop, constant), constant).run({}, state)
+        for node in steps:
+            if function := (replaced or {}).get(operation(node)):
+                steps[node] = Step(node, function, node.args[:1])
         for op in integer.ops.values():
             steps[op.node] = Step(op.node, computes := layer(op), (op.source,))
             self._layers.extend([computes] if isinstance(computes, nn.Module) else [])
@@ -54,21 +66,15 @@ class Rewritten(nn.Module):
                 steps[op.norm] = Step(op.norm, lambda x: x, op.norm.args[:1])
         self._program = Program((integer.with_rounding(step, rounding) for step in steps.values()), graph.outputs)
         read = {node for step in steps.values() for node in step.inputs()} | set(graph.outputs)
-        self.state = {node: value for node, value in graph.state().items() if node in read}
+        self.state = {node: value for node, value in state.items() if node in read}
         for node, value in self.state.items():
             if isinstance(value, Tensor):
-                self.register_buffer(node.name, value)
+                self.register_buffer(node.name, value.contiguous() if fixed_sizes else value)
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         state = {node: getattr(self, node.name, value) for node, value in self.state.items()}
         values = state | self._program.run(dict(zip(self._inputs, Batch(args, kwargs).tensors, strict=True)), state)
         return {name: values[node] for name, node in self._outputs.items()}
-
-    def within(self, deployed: Deployed) -> Deployed:
-        """A copy of `deployed` with this in its model's place. It keeps the names of its ports."""
-        shell = copy.copy(deployed)
-        shell._modules = {"model": self}
-        return shell
 
 
 def require_fit(integer: IntegerGraph, quantization: Quantization) -> None:

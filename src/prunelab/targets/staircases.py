@@ -7,6 +7,7 @@ that time, by factors that are measured at the layer's full widths.
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -25,22 +26,9 @@ class Staircases:
     def __init__(self, space: PlanSpace, target: TimedTarget) -> None:
         self._costs, ledger = space.costs, space.costs.map.ledger
         self._ops = find_linear_ops(ledger.graph)
-        self._widths = space.costs.widths_of(self._ops)
-        self._terms, reach, most = space.costs.terms_of(self._ops), space.reach(), space.most_widths
-        inputs, outputs = self._widths(reach)
-        # For each layer: its two axes' widths, and its shape at each pair of them.
-        axes, grids = [], []
-        for number, op in enumerate(self._ops):
-            shape, seen = LayerShape.of(op), inputs[:, number] > 0
-            whole = op.groups > 1 and loses_whole_groups(op.groups, ledger.ids(op.source, 1))
-            # The two widths of a depthwise layer, or of one that reads what it adds to, move together.
-            tied = np.array_equal(inputs[seen, number] * shape.outputs, outputs[seen, number] * shape.inputs)
-            rows = _selection(inputs[seen, number], most)
-            columns = _selection(outputs[seen, number], most)[-1 if tied else 0 :]
-            axes.append((rows, columns))
-            grids.append(
-                [[shape.with_widths(i, i * o // shape.inputs if tied else o, whole) for o in columns] for i in rows]
-            )
+        self._widths, self._terms = space.costs.widths_of(self._ops), space.costs.terms_of(self._ops)
+        reach, most = space.reach(), min(space.most_widths, target.most_widths)
+        axes, grids = layer_grids(replace(space, reach=lambda: reach, most_widths=most))
         kinds = [op.name in space.integer for op in self._ops]
         whole_shapes = [LayerShape.of(op) for op in self._ops]
         shrinks, splits = (np.atleast_2d(each)[:, self._terms].min(0) < 1 for each in (reach.positions, reach.factored))
@@ -61,7 +49,7 @@ class Staircases:
         for table, grid, integer in zip(self._tables, grids, kinds, strict=True):
             table[: len(grid), : len(grid[0])] = [[seconds[integer][shape] for shape in row] for row in grid]
         # (layers, any width): where a width lies among the table's, as a fractional index.
-        every = np.arange(max(inputs.max(initial=0), outputs.max(initial=0)) + 1)
+        every = np.arange(max(each.max(initial=0) for each in self._widths(reach)) + 1)
         self._places = [
             np.array([np.interp(every, each[side], range(len(each[side]))) for each in axes]).reshape(-1, len(every))
             for side in (0, 1)
@@ -91,6 +79,26 @@ class Staircases:
         scale = (positions + self._fixed * (1 - positions)) * (factored + self._overhead * (factored < 1))
         total: np.ndarray = (seconds * scale * (inputs > 0)).sum(-1)
         return total
+
+
+def layer_grids(space: PlanSpace) -> tuple[list[tuple[list[int], list[int]]], list[list[list[LayerShape]]]]:
+    """For each layer: the widths of its two sides that are to be timed, and its shape at each pair of them."""
+    ledger = space.costs.map.ledger
+    ops, most = find_linear_ops(ledger.graph), space.most_widths
+    inputs, outputs = space.costs.widths_of(ops)(space.reach())
+    axes, grids = [], []
+    for number, op in enumerate(ops):
+        shape, seen = LayerShape.of(op), inputs[:, number] > 0
+        whole = op.groups > 1 and loses_whole_groups(op.groups, ledger.ids(op.source, 1))
+        # The two widths of a depthwise layer, or of one that reads what it adds to, move together.
+        tied = np.array_equal(inputs[seen, number] * shape.outputs, outputs[seen, number] * shape.inputs)
+        rows = _selection(inputs[seen, number], most)
+        columns = _selection(outputs[seen, number], most)[-1 if tied else 0 :]
+        axes.append((rows, columns))
+        grids.append(
+            [[shape.with_widths(i, i * o // shape.inputs if tied else o, whole) for o in columns] for i in rows]
+        )
+    return axes, grids
 
 
 def _halved(shape: LayerShape) -> tuple[LayerShape, ...]:

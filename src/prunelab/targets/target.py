@@ -1,14 +1,17 @@
 """The interfaces of a runtime, and of what a budget can limit on it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import ModuleType
 from typing import ClassVar
 
 import numpy as np
 from torch import nn
 
+from prunelab.artifact import Manifest
+from prunelab.artifact.quantization import Precision
 from prunelab.structure.cost_model import CostModel, Remainder
 from prunelab.structure.layer_shapes import LayerShape
 from prunelab.targets.deployed import Deployed
@@ -19,16 +22,22 @@ from prunelab.targets.timing_cache import TimingCache
 class Target(ABC):
     """A runtime that a model ships to. `resources` are by the kind of budget that limits each.
 
-    `format` is that of its exports. With `integer_kernels` it can compute in int8; without, int8 only shrinks weights.
+    `format` is that of its exports. With `integer_kernels`, int8 stores scales for activations as well as for weights,
+    and if it is `fully_integer`, for every tensor.
     """
 
     name: ClassVar[str]
     format: ClassVar[str]
     integer_kernels: ClassVar[bool]
+    fully_integer: ClassVar[bool] = False
+    precisions: ClassVar[tuple[Precision, ...]] = ("float32", "int8")
     resources: ClassVar[Mapping[str, type["Resource"]]]
 
     def __init__(self, timing: LatencyOptions) -> None:
         self.timing = timing
+
+    def require_suited(self, manifest: Manifest, deployed: Callable[[], Deployed], precision: Precision) -> None:  # noqa: B027
+        """Refuse a model or a precision that this target knows nothing about."""
 
     @abstractmethod
     def check(self, deployed: Deployed, int8: bool) -> None:
@@ -40,10 +49,14 @@ class Target(ABC):
 
 
 class TimedTarget(Target):
-    """A runtime that can be timed on this machine. `runtime` names it, and its kernels favour `channel_multiple`."""
+    """A runtime that can be timed. `runtime` names it, and its kernels favour `channel_multiple`.
+
+    Each side of a layer is timed at up to `most_widths`.
+    """
 
     runtime: ClassVar[str]
     channel_multiple: int
+    most_widths: ClassVar[int] = 12
 
     @property
     @abstractmethod
@@ -80,6 +93,26 @@ class TimedTarget(Target):
     @cached_property
     def cache(self) -> TimingCache:
         return TimingCache(f"{self.name} {self.version}", self.timing.batch, self.timing.threads)
+
+
+class ProbeableTarget(TimedTarget):
+    """A runtime that Python can run without PyTorch, so that a kit can time it on another machine.
+
+    `device_code` is the module that does so. It has `ENDINGS`, `version`, `Session` and `layer_seconds`.
+    """
+
+    device_code: ClassVar[ModuleType]
+
+    @abstractmethod
+    def files(self, deployed: Deployed, batch: int = 1) -> Mapping[str, bytes]:
+        """The contents of the model's export, by the endings of the files' names."""
+
+    @abstractmethod
+    def layer_models(self, shapes: Sequence[LayerShape], integer: bool) -> Iterator[bytes]:
+        """Small models that hold these layers, in this order."""
+
+    def time_layers(self, shapes: Sequence[LayerShape], integer: bool) -> list[float]:
+        return list(self.device_code.layer_seconds(self.layer_models(shapes, integer), self.timing.threads))
 
 
 @dataclass(frozen=True)
@@ -132,3 +165,20 @@ class Resource(ABC):
     @abstractmethod
     def as_budget(self, size: float) -> str:
         """A size in words, with a budget that admits it."""
+
+
+class Bytes(Resource):
+    """Memory of one `kind`, which a budget counts in bytes."""
+
+    kind: ClassVar[str]
+    near = 0.985
+
+    @cached_property
+    def start(self) -> float:
+        return self.measure(self.original)
+
+    def size_of(self, count: float) -> float:
+        return count
+
+    def as_budget(self, size: float) -> str:
+        return f"{size:,.0f} bytes ({self.kind}={size:.0f})"

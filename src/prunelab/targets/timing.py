@@ -36,11 +36,21 @@ class Timed(Protocol):
 
 
 @dataclass(frozen=True)
+class Predicted:
+    """A model whose time on another machine is predicted."""
+
+    seconds: float
+
+    def once(self) -> float:
+        return self.seconds
+
+
+@dataclass(frozen=True)
 class Timing:
     """The time of one batch, in milliseconds.
 
     `spread` is the range of the middle half of the turns, over their median. `cpu_share` is the share of a core that
-    the process had meanwhile.
+    the process had meanwhile. A time that is predicted has no `runs`.
     """
 
     median: float
@@ -56,12 +66,14 @@ class Timing:
     def to_fields(self, options: LatencyOptions, runtime: str) -> dict[str, Any]:
         """The fields of a Measurement."""
         settings = options.model_dump(exclude={"seconds"}) | {"runs": self.runs, "runtime": runtime}
-        settings |= {"spread": self.spread, "busy": self.busy}
+        settings |= {"spread": self.spread, "busy": self.busy} | ({} if self.runs else {"predicted": True})
         return {"latency_ms": self.median, "latency_p95_ms": self.p95, "latency_settings": settings}
 
 
 def interleaved(models: Sequence[Timed], seconds: float) -> list[Timing]:
     """Time the models in turns, for about `seconds` each."""
+    if all(isinstance(model, Predicted) for model in models):
+        return [Timing(1000 * model.once(), 1000 * model.once(), runs=0) for model in models]
     turns: list[list[list[float]]] = [[] for _ in models]
     for model in models:
         for _ in range(WARM_UP_RUNS):

@@ -1,16 +1,18 @@
 """Each format, written to a scratch place and compared with the PyTorch model there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from torch import Tensor
 
 from prunelab.console import warn
-from prunelab.data.batch import Inputs, called
+from prunelab.data.batch import Batch, Inputs, called, first_tensor
 from prunelab.errors import PrunelabError, explained
 from prunelab.structure.merging import merges_tokens
 from prunelab.structure.outputs import named_outputs
@@ -19,17 +21,22 @@ from prunelab.targets.c.chain import ChainCode
 from prunelab.targets.c.checking import Program, features_of, host_compiler, trial_frames
 from prunelab.targets.c.layouts import Layout
 from prunelab.targets.c.sources import CModel
+from prunelab.targets.converting import FileTarget
 from prunelab.targets.deployed import Deployed, Runner, Unscaled
+from prunelab.targets.fixed_size import FixedSize
 from prunelab.targets.onnx_runtime.exporting import write_onnx
 from prunelab.targets.onnx_runtime.layered import without_rounding
 from prunelab.targets.onnx_runtime.onnx_file import runner_of
 from prunelab.targets.onnx_runtime.static_int8 import quantise
 from prunelab.targets.pt2_file import with_free_sizes, write_pt2
+from prunelab.targets.qdq import flat_qdq
 
 # Generic C runs a convolution hundreds of times slower than PyTorch does.
 MOST_INPUTS_FOR_GRAPH_C = 2
 # An int8 file holds its biases as whole numbers, which moves the scores by up to about this share.
 ROUNDED_BIASES = 0.02
+# A converted int8 file may be this many times as far from the float model as its simulation in PyTorch is.
+MOST_ERROR_RATIO = 3
 NOT_FINITE = "The int8 model gives NaN or infinite outputs, so nothing was written."
 
 
@@ -77,6 +84,63 @@ def _checked(deployed: Deployed, kind: str, path: Path, inputs: Inputs) -> Runne
 
 def _tensors(output: Any) -> list[Tensor]:
     return list(named_outputs(output).values())
+
+
+def write_converted(
+    deployed: Deployed, target: FileTarget, folder: Path, inputs: Inputs, stem: str, name: str
+) -> Written:
+    """Write `model` with each of the target's endings. `stem` is the name that those files will have."""
+    files = target.files(deployed)
+    run, rows = target.runner(deployed, files), _that_fit(deployed, inputs)
+    found, expected = (_joined(each, rows) for each in (run, partial(called, deployed)))
+    if deployed.quantization is None:
+        for pair in zip(found, expected, strict=True):
+            _require_same(*pair, ROUNDED_BIASES if merges_tokens(deployed.model) else 1e-3)
+    else:
+        simulated = _joined(FixedSize(deployed, _simulation(deployed), target.runtime), rows)
+        for own, other, exact in zip(found, simulated, expected, strict=True):
+            # The two round at other places, and a difference grows from layer to layer as the rounding's own does.
+            if (
+                not (own - exact).norm()
+                <= MOST_ERROR_RATIO * (other - exact).norm() + 2 * ROUNDED_BIASES * exact.norm()
+            ):
+                raise PrunelabError(
+                    f"In {target.runtime} the int8 model is much further from the float one than its rounding "
+                    "explains, so nothing was written. --format onnx may keep it right."
+                )
+    for ending, content in {**files, **target.sources(deployed, files, stem, name)}.items():
+        (folder / f"model{ending}").write_bytes(content)
+    difference = max(float((a - b).abs().max()) for a, b in zip(found, expected, strict=True))
+    return Written(run, difference, len(rows), target.facts(files))
+
+
+def _that_fit(deployed: Deployed, inputs: Inputs) -> list[Inputs]:
+    """The inputs one by one, without those that a file of one size would cut or refuse; or else made-up ones."""
+    usual = deployed.made_up_inputs(4)
+
+    def fits(row: Inputs) -> bool:
+        if (mask := Batch.of(row).mask) is not None and mask.ndim == 2:
+            return int(mask.sum()) <= first_tensor(usual).shape[1]
+        return first_tensor(row).shape[1:] == first_tensor(usual).shape[1:]
+
+    given, made_up = ([each[row : row + 1] for row in range(len(each))] for each in (inputs, usual))
+    return list(filter(fits, given)) or made_up
+
+
+def _joined(run: Runner, rows: list[Inputs]) -> list[Tensor]:
+    """Each output's values for all the inputs, but for those at padding."""
+
+    def real(output: Tensor, row: Inputs) -> Tensor:
+        mask = Batch.of(row).mask
+        return (output[mask] if mask is not None and output.shape[:2] == mask.shape else output).float().ravel()
+
+    by_row = [[real(each, row) for each in _tensors(run(row.clone()))] for row in rows]
+    return [torch.cat(each) for each in zip(*by_row, strict=True)]
+
+
+def _simulation(deployed: Deployed) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
+    model, _ = flat_qdq(deployed, 1)
+    return lambda inputs: [each.numpy() for each in model(*map(torch.from_numpy, inputs))]
 
 
 def write_c(deployed: Deployed, folder: Path, inputs: Tensor, name: str, int8: bool, layout: Layout) -> Written:

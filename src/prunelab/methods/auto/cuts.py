@@ -90,8 +90,12 @@ class Cuts:
             remainder = decision.leaves(remainder, levels[..., part])
         return remainder
 
+    @property
+    def is_measured(self) -> bool:
+        return hasattr(self, "graph")
+
     def measure(self) -> None:
-        if hasattr(self, "graph"):
+        if self.is_measured:
             return
         model = self.analysis.model
         self.graph = capture(model, next(iter(self.calibration)))

@@ -32,7 +32,7 @@ FRESH_SHARE, FEWEST_FRESH_STEPS = 0.8, 200
 @register(
     "auto",
     applies_to=APPLIES_TO,
-    budgets=("flops", "params", "width", "latency", "flash"),
+    budgets=("flops", "params", "width", "latency", "flash", "ram"),
     options=AutoOptions,
     recovery="distill",
     any_task=True,
@@ -59,8 +59,12 @@ def auto(job: Job, options: AutoOptions) -> None:
     if job.precision == "int8" and best.quantization is None:
         best.quantization = quantise(own, best.model, best.assignment)
     for kind, resource in meters.resources.items():
-        # Flash depends on the zeros among the final weights. The final time is for the caller to measure.
-        size = best.measured[kind] if resource.noisy else meters.size(best.model, kind, job=own)
+        # Bytes depend on the final weights and scales. The final time is for the caller to measure.
+        size = (
+            best.measured[kind]
+            if resource.noisy
+            else resource.measure(own.deployed_result(best.model, best.quantization))
+        )
         job.measured[kind] = size, meters.ceilings[kind], resource.start
     best.hand_to(own)
     own.details["calibration_samples"] = len(root.calibration.feed)

@@ -22,6 +22,8 @@ from prunelab.targets.target import PlanSpace, TimedTarget
 
 # A plan that is expected to be this far over its ceiling is not measured.
 CLEARLY_OVER = 1.15
+# A time is checked against that of the smallest plan if it is within this factor of its estimate.
+NEAR_FLOOR = 2
 # Where no plan is measured, so many widths of a layer are enough to estimate from.
 ROUGH_WIDTHS = 4
 
@@ -54,19 +56,35 @@ class Planner:
 
     def within_budget(self) -> Planned:
         """Each measured kind of budget tightens a ceiling on its proxy until it is met."""
-        planned, measured = self._solved({}), {}
+        planned, measured = self._solved({}), dict[str, float]()
         if self._meters.rough:
             return self._roughly(planned)
-        for kind, resource in reversed(self._meters.resources.items()):
-            size = self._starting_size(planned, kind)
+        # Meeting one kind can move the plan over the ceiling of another that was met.
+        waiting = list(self._meters.resources)
+        while waiting:
+            size = self._starting_size(planned, kind := waiting.pop())
             if size > (ceiling := self._meters.aim(kind)):
+                self._require_above_floor(planned, kind)
                 start = Bracket[Planned](Outcome(0, True), Outcome(planned.proxies[kind], False, measured=size))
-                propose = partial(interpolating, ceiling=ceiling, near=resource.near)
+                propose = partial(interpolating, ceiling=ceiling, near=self._meters.resources[kind].near)
                 best = search(partial(self._attempt, kind), propose, start)
                 assert best.result is not None
                 self._ceilings[kind], size, planned = best.size, best.measured, best.result
+                waiting, measured = [*measured, *waiting], {}
             measured[kind] = size
         return replace(planned, measured=measured)
+
+    def _require_above_floor(self, planned: Planned, kind: str) -> None:
+        """Refuse a budget that not even the smallest plan meets, before any loss is measured."""
+        choices, aim = self._cuts.choices(self._widths, self._estimators), self._meters.aim(kind)
+        plan = Allocator(choices, {kind: 1}).smallest()
+        proxy, resource = float(choices.sizes(plan)[kind]), self._meters.resources[kind]
+        is_far_above = resource.noisy and aim > NEAR_FLOOR * resource.start * proxy / planned.proxies[kind]
+        if is_far_above or self._cuts.is_measured or (cut := self._cuts.cut(plan)) is None:
+            return
+        shaped = self._shaped(cut)
+        if (size := self._meters.size(shaped.model, kind, shaped.assignment, taking(self._job, cut.input_shape))) > aim:
+            raise self._meters.refusal(kind, size)
 
     def _roughly(self, whole: Planned) -> Planned:
         # The original is planned first. A shallower version of it gets the same ceilings.

@@ -17,7 +17,7 @@ from prunelab.methods.job import Job
 from prunelab.methods.meters import Meters
 from prunelab.repair.teacher import Teacher
 from prunelab.structure.cost import measure_cost
-from prunelab.structure.edits import MergeTokens
+from prunelab.structure.edits import Edit, MergeTokens
 from prunelab.structure.merging import stop_merging
 from prunelab.structure.tensors import sharing_copy
 from prunelab.targets.registry import timer_for
@@ -102,5 +102,5 @@ def _unmerged(last: Job, share: float) -> tuple[Job, float]:
         return last, share
     model = stop_merging(sharing_copy(last.model))
     merged, whole = (measure_cost(each, last.example).flops for each in (last.model, model))
-    edits = [edit for edit in last.edits if not isinstance(edit, MergeTokens)]
+    edits: list[Edit] = [edit for edit in last.edits if not isinstance(edit, MergeTokens)]
     return replace(last, model=model, edits=edits), share * min(merged / whole, 1)

@@ -1,18 +1,20 @@
 """A chain of Linear layers with its scaling, as the arrays and calls of its C."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from prunelab.structure.graph import capture
-from prunelab.structure.plain_chain import Activation, PlainChain, plain_chain
-from prunelab.targets.c.layouts import Layout, Packed, pack, quantised
+from prunelab.structure.plain_chain import ACROSS_UNITS, Activation, PlainChain, plain_chain
+from prunelab.targets.c.integer_activations import EXP, LOG, IntegerActivation
+from prunelab.targets.c.integer_chain import IntegerChain
+from prunelab.targets.c.layouts import Layout, Packed, pack
 from prunelab.targets.c.literals import Array, narrowest, number
 from prunelab.targets.deployed import Deployed
 
-# An allowance for the kernels and the frame parser, and for each layer's calls. The tests hold a compiler to it.
+# Without a cross-compiler, an allowance for the kernels and the frame parser, and for each layer's calls.
 CODE_BYTES, CODE_BYTES_PER_LAYER = 2560, 160
 # Return addresses, saved registers and the kernels' own sums.
 STACK_BYTES = 512
@@ -20,17 +22,26 @@ STACK_BYTES = 512
 
 @dataclass(frozen=True)
 class ChainCode:
-    """`scaling` gives, for each of its numbers, a C expression in the input's position `i`."""
+    """`scaling` gives, for each of its numbers, a C expression in the input's position `i`. int8 has `integers`."""
 
     chain: PlainChain
     layers: list[Packed]
     arrays: list[Array]
     scaling: dict[str, str]
     selects: bool
+    places: list[int]
+    integers: IntegerChain | None
 
     @property
     def steps(self) -> list[tuple[Packed, tuple[Activation, ...]]]:
         return [(packed, layer.activations) for packed, layer in zip(self.layers, self.chain.layers, strict=True)]
+
+    def table_of(self, activation: IntegerActivation) -> str:
+        """The name of its table in C."""
+        table = activation.table
+        return (
+            "NULL" if table is None else next(each.name for each in self.arrays if np.array_equal(each.values, table))
+        )
 
     @property
     def buffers(self) -> tuple[int, int]:
@@ -59,12 +70,6 @@ def chain_of(deployed: Deployed) -> PlainChain | None:
     return chain.reading(read) if 0 < read.sum() <= len(read) / 4 else chain
 
 
-def with_int8_weights(chain: PlainChain) -> PlainChain:
-    """What the C computes, in floats."""
-    pairs = ((layer, *quantised(layer.weight)) for layer in chain.layers)
-    return replace(chain, layers=tuple(replace(layer, weight=whole * scale[:, None]) for layer, whole, scale in pairs))
-
-
 def chain_code(deployed: Deployed, chain: PlainChain, int8: bool, layout: Layout) -> ChainCode:
     def by_input(values: Tensor) -> np.ndarray:
         return values.expand(deployed.preprocessing.shape or ()).flatten()[chain.inputs].numpy()
@@ -74,12 +79,30 @@ def chain_code(deployed: Deployed, chain: PlainChain, int8: bool, layout: Layout
         numbers |= {"mean": by_input(deployed.mean), "gain": by_input(1 / deployed.std)}
     if deployed.low is not None and deployed.high is not None:
         numbers |= {"low": by_input(deployed.low), "high": by_input(deployed.high)}
-    arrays = [Array(f"input_{name}", values) for name, values in numbers.items() if (values != values[0]).any()]
-    scaling = {
-        n: f"input_{n}[i]" if (values != values[0]).any() else number(values[0]) for n, values in numbers.items()
-    }
     places = chain.inputs if deployed.kept is None else deployed.kept[chain.inputs]
+    if integers := IntegerChain.of(chain, places, numbers) if int8 else None:
+        # Signed, so that C does not make their sums with other numbers unsigned.
+        numbers = {
+            name: narrowest(np.append(each.numpy(), -(name != "gain")))[:-1] for name, each in integers.scaling.items()
+        }
+        weights = [(each.weight.numpy(), {"scale": each.scale, "bias": each.bias}) for each in integers.layers]
+    else:
+        weights = [(each.weight.numpy(), {"bias": each.bias.numpy()}) for each in chain.layers]
+    varying = {name: values for name, values in numbers.items() if (values != values[0]).any()}
+    arrays = [Array(f"input_{name}", values) for name, values in varying.items()] + _tables(integers)
+    literal = str if int8 else number
+    scaling = {name: f"input_{name}[i]" if name in varying else literal(values[0]) for name, values in numbers.items()}
     if selects := not places.equal(torch.arange(len(places))):
         arrays.append(Array("input_places", narrowest(places.numpy())))
-    layers = [pack(n, layer.weight, layer.bias, int8, layout) for n, layer in enumerate(chain.layers, 1)]
-    return ChainCode(chain, layers, arrays + [a for layer in layers for a in layer.arrays.values()], scaling, selects)
+    layers = [pack(place, matrix, by_output, layout) for place, (matrix, by_output) in enumerate(weights, 1)]
+    arrays += [array for layer in layers for array in layer.arrays.values()]
+    return ChainCode(chain, layers, arrays, scaling, selects, places.tolist(), integers)
+
+
+def _tables(integers: IntegerChain | None) -> list[Array]:
+    steps = [each for layer in (integers.layers if integers else ()) for each in layer.activations]
+    distinct = {each.table.tobytes(): each.table for each in steps if each.table is not None}
+    tables = [Array(f"curve_table{place}", table) for place, table in enumerate(distinct.values(), 1)]
+    return tables + [Array("exp_table", EXP), Array("log_table", LOG)] * any(
+        each.kind in ACROSS_UNITS for each in steps
+    )

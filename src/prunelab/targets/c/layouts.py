@@ -50,16 +50,15 @@ def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
     return (weight / scale[:, None]).round().to(torch.int8), scale
 
 
-def pack(number: int, weight: Tensor, bias: Tensor, int8: bool, layout: Layout) -> Packed:
-    values = {"bias": bias.numpy()}
-    if int8:
-        weight, scale = quantised(weight)
-        values["scale"] = scale.numpy()
-    matrix, calls = weight.numpy(), list[Call]()
+def pack(number: int, matrix: np.ndarray, by_output: dict[str, np.ndarray], layout: Layout) -> Packed:
+    values, calls = dict(by_output), list[Call]()
     if layout == "sparse" or (
         layout == "auto" and SPARSE_COST * (np.count_nonzero(matrix) + 2 * len(matrix)) < matrix.size
     ):
         values |= _sliced(matrix)
+    elif matrix.dtype == np.int8:
+        # A compiler may reorder a sum of whole numbers, so plain rows vectorise.
+        values["weights"], calls = matrix.ravel(), [Call("rows", 0, 0, len(matrix))]
     else:
         values["weights"], calls = _tiled(matrix)
     arrays = {role: Array(f"layer{number}_{role}", each) for role, each in values.items()}

@@ -8,7 +8,8 @@ import numpy as np
 
 from prunelab.errors import PrunelabError
 
-TYPES = {"float32": "float", "int8": "int8_t", "uint8": "uint8_t", "uint16": "uint16_t", "uint32": "uint32_t"}
+# An array that is written only for its size has no values beyond this many.
+ABRIDGED = 256
 # Without `?`, which starts a trigraph.
 PLAIN = frozenset((string.ascii_letters + string.digits + " _-.,:=+()[]<>").encode())
 LONGEST_STRING = 4095
@@ -21,17 +22,20 @@ class Array:
 
     @property
     def type(self) -> str:
-        return TYPES[self.values.dtype.name]
+        return "float" if self.values.dtype == np.float32 else f"{self.values.dtype.name}_t"
 
-    def definition(self) -> str:
+    def definition(self, abridged: bool = False) -> str:
         # C has no empty arrays.
         values = self.values.ravel() if self.values.size else np.zeros(1, self.values.dtype)
+        size, values = len(values), values[: ABRIDGED if abridged else None]
         texts = [number(value) for value in values] if self.type == "float" else list(map(str, values.tolist()))
         lines = "\n".join(", ".join(texts[start : start + 8]) + "," for start in range(0, len(texts), 8))
-        return f"static const {self.type} {self.name}[{len(texts)}] = {{\n{textwrap.indent(lines, '    ')}\n}};"
+        return f"static const {self.type} {self.name}[{size}] = {{\n{textwrap.indent(lines, '    ')}\n}};"
 
 
 def narrowest(values: np.ndarray) -> np.ndarray:
+    if (least := int(values.min(initial=0))) < 0:
+        return values.astype(np.min_scalar_type(min(least, -1 - int(values.max()))))
     return values.astype(np.min_scalar_type(int(values.max(initial=0))))
 
 

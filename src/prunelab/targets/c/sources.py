@@ -1,18 +1,21 @@
 """model.h, model.c and an example main.c."""
 
-import copy
 import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
-import jinja2
 import torch
 
 from prunelab.data.tables.scaling import HEADER_FEATURES, PACKET_FEATURES, PacketPreprocessing
 from prunelab.errors import PrunelabError
-from prunelab.targets.c import layouts, literals
-from prunelab.targets.c.chain import ChainCode, chain_code, chain_of, with_int8_weights
+from prunelab.targets.c import layouts
+from prunelab.targets.c.chain import ChainCode, chain_code, chain_of
 from prunelab.targets.c.graph import ENTRY, GraphCode, graph_code
+from prunelab.targets.c.integer_activations import LOG_2
+from prunelab.targets.c.integer_chain import BIAS_ROOM, INPUT_FRACTION
+from prunelab.targets.c.linking import linked_bytes
+from prunelab.targets.c.rendering import rendered
 from prunelab.targets.deployed import Deployed, Runner
 
 FILES = ("model.h", "model.c", "main.c")
@@ -46,29 +49,19 @@ class CModel:
                     "other operations. --format onnx takes --int8 for any model."
                 )
             return cls(deployed, graph_code(deployed), False, deployed)
-        twin = deployed
-        if int8:
-            twin = copy.deepcopy(deployed)
-            del twin.model
-            twin.model = with_int8_weights(chain)  # type: ignore[assignment]
-        return cls(deployed, chain_code(deployed, chain, int8, layout), int8, twin)
+        code = chain_code(deployed, chain, int8, layout)
+        return cls(deployed, code, int8, code.integers or deployed)
 
     @property
     def reads_packets(self) -> bool:
         return isinstance(self.deployed.preprocessing, PacketPreprocessing)
 
-    @property
-    def class_names(self) -> list[str]:
-        with torch.no_grad():
-            count = self.deployed.class_scores(self.deployed(self.deployed.made_up_inputs(2))).shape[1]
-        return self.deployed.classes or list(map(str, range(count)))
-
-    @property
+    @cached_property
     def flash(self) -> int:
-        """The constants' bytes exactly, with an allowance for code."""
-        return self.code.flash + sum(
-            len(name.encode(errors="replace")) + 4 + POINTER_BYTES for name in self.class_names
-        )
+        """As linked for a Cortex-M. Without the cross-compiler, the constants' bytes and an allowance for code."""
+        sources = self.sources("model", abridged=True)
+        names = sum(len(name.encode(errors="replace")) + 4 + POINTER_BYTES for name in self.deployed.class_names)
+        return linked_bytes(sources["model.h"], sources["model.c"], self.int8) or self.code.flash + names
 
     @property
     def ram(self) -> int:
@@ -76,25 +69,18 @@ class CModel:
         features = self.reads_packets and isinstance(self.code, GraphCode)
         return self.code.ram + 4 * (PACKET_FEATURES) * features
 
-    def sources(self, name: str) -> dict[str, str]:
-        environment = jinja2.Environment(
-            loader=jinja2.PackageLoader("prunelab.targets.c"),
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            keep_trailing_newline=True,
-        )
-        environment.filters |= {"text": literals.text, "number": literals.number}
+    def sources(self, name: str, abridged: bool = False) -> dict[str, str]:
+        """By file. An `abridged` chain has the right size, and not all its values."""
         chain = self.code if isinstance(self.code, ChainCode) else None
         activations = {each.name for layer in chain.chain.layers for each in layer.activations} if chain else set()
         values = {
             "name": name,
-            "NAME": name.upper(),
+            "abridged": abridged,
             "shape": self.deployed.shape,
             "inputs": math.prod(self.deployed.shape),
             "kind": self.deployed.preprocessing.kind,
             "scaled": self.deployed.mean is not None,
-            "classes": self.class_names,
+            "classes": self.deployed.class_names,
             "one_score": self.deployed.one_score,
             "input_names": self.deployed.input_names(),
             "header_features": HEADER_FEATURES,
@@ -102,10 +88,13 @@ class CModel:
             "chain": chain,
             "graph": None if chain else self.code,
             "entry": ENTRY,
-            "weight": "int8_t" if self.int8 else "float",
+            "int8": self.int8,
+            "input_fraction": INPUT_FRACTION,
+            "bias_room": BIAS_ROOM,
+            "log_2": LOG_2,
             "kernels": sorted({call.kernel for layer in chain.layers for call in layer.calls}) if chain else [],
             "slice": layouts.SLICE,
             "activations": activations,
-            "needs_math": bool(activations - PIECEWISE_LINEAR),
+            "needs_math": bool(activations - PIECEWISE_LINEAR) and not self.int8,
         }
-        return {file: environment.get_template(f"{file}.j2").render(values) for file in FILES}
+        return {file: rendered(__package__, f"{file}.j2", values) for file in FILES}

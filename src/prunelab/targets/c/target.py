@@ -1,7 +1,6 @@
 """The C export as a target."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 from torch import nn
@@ -10,29 +9,19 @@ from prunelab.structure.cost_model import Remainder
 from prunelab.targets.c.sources import CModel
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.shipped import Shipped
-from prunelab.targets.target import PlanSpace, Resource, Target
+from prunelab.targets.target import Bytes, PlanSpace, Target
 
 
-class Flash(Resource):
+class Flash(Bytes):
     """The bytes that the C export states."""
 
-    near = 0.985
-
-    @cached_property
-    def start(self) -> float:
-        return self.measure(self.original)
-
-    def size_of(self, count: float) -> float:
-        return count
+    kind = "flash"
 
     def estimator(self, space: PlanSpace) -> Callable[[Remainder], np.ndarray]:
         return lambda left: space.costs.sizes(left)["params"]
 
     def measure(self, deployed: Deployed) -> float:
         return CModel.of(deployed, self.int8).flash
-
-    def as_budget(self, size: float) -> str:
-        return f"{size:,.0f} bytes (flash={size:.0f})"
 
 
 class C(Target):
@@ -46,4 +35,5 @@ class C(Target):
     def shipped(self, deployed: Deployed) -> nn.Module:
         """What the C computes, in PyTorch. An export checks the compiled C against the same."""
         model = CModel.of(deployed, deployed.quantization is not None)
-        return Shipped(model.deployed, model.twin)
+        # A packet's features are whole numbers, which their scaling and its undoing have moved a little.
+        return Shipped(model.deployed, (lambda x: model.twin(x.round())) if model.reads_packets else model.twin)

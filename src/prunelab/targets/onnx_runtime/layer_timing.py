@@ -1,17 +1,11 @@
-"""The time of single layers, read from ONNX Runtime's profiler.
+"""ONNX models of single layers, whose times a runtime's profiler gives.
 
 Many layers run side by side in one graph. So a drift in the machine's speed hits all alike, and no layer finds its
 weights in the cache, as in a real model. The changes of layout and precision at each layer's two ends, which a real
 model would not have, are left out.
 """
 
-import json
-import math
-import re
-import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -19,17 +13,13 @@ from onnx import TensorProto, helper
 
 from prunelab.artifact.quantization import ActivationScale
 from prunelab.console import progress
-from prunelab.scratch import scratch_folder
 from prunelab.structure.layer_shapes import LayerShape
-from prunelab.targets.onnx_runtime.onnx_file import session_of
+from prunelab.targets.onnx_runtime.on_device import node_seconds
 from prunelab.targets.onnx_runtime.writer import Writer
 from prunelab.targets.rewriting import Weights
-from prunelab.targets.timing import LatencyOptions
 
 OPSET, IR_VERSION = 20, 10
 MOST_VALUES, MOST_LAYERS = 2**25, 160
-FEWEST_RUNS, MOST_RUNS, SECONDS = 4, 30, 0.3
-CONVERSIONS = re.compile(r"Reorder|Transpose$|QuantizeLinear|DequantizeLinear")
 ACTIVATIONS = {
     "relu": "Relu",
     "hardswish": "HardSwish",
@@ -43,28 +33,21 @@ SIGNED, RECTIFIED = ActivationScale(scale=0.05, zero_point=128), ActivationScale
 CONVERTED_VALUES = 2**17
 
 
-def time_layers(shapes: Sequence[LayerShape], integer: bool, options: LatencyOptions) -> list[float]:
-    """Each layer's seconds."""
-    chunks = list(_chunks(shapes, options.batch))
-    found = []
+def layer_models(shapes: Sequence[LayerShape], integer: bool, batch: int) -> Iterator[bytes]:
+    chunks = list(_chunks(shapes, batch))
     for chunk in progress(chunks, "Timing layers", len(chunks)):
         writer, inputs, outputs = Writer(), dict[str, tuple[int, ...]](), []
         for number, shape in enumerate(chunk):
             writer.prefix = f"layer{number}"
-            outputs.append(_write(writer, shape, integer and not shape.transposed, options.batch, inputs))
-        seconds = [0.0] * len(chunk)
-        for (name, kind), least in _profile(writer, inputs, outputs, options).items():
-            if not CONVERSIONS.match(kind) and (named := re.search(r"layer(\d+):", name)):
-                seconds[int(named[1])] += least
-        found += seconds
-    return found
+            outputs.append(_write(writer, shape, integer and not shape.transposed, batch, inputs))
+        yield _model(writer, inputs, outputs)
 
 
-def time_conversion(options: LatencyOptions) -> float:
+def time_conversion(threads: int) -> float:
     """The seconds in which one value turns from a float into a byte, or back."""
     writer = Writer()
-    output = writer.rounded("x", SIGNED)
-    return sum(_profile(writer, {"x": (1, CONVERTED_VALUES)}, [output], options).values()) / 2 / CONVERTED_VALUES
+    model = _model(writer, {"x": (1, CONVERTED_VALUES)}, [writer.rounded("x", SIGNED)])
+    return sum(node_seconds(model, threads)[0].values()) / 2 / CONVERTED_VALUES
 
 
 def _chunks(shapes: Sequence[LayerShape], batch: int) -> Iterator[list[LayerShape]]:
@@ -106,10 +89,7 @@ def _write(writer: Writer, shape: LayerShape, integer: bool, batch: int, inputs:
     return y
 
 
-def _profile(
-    writer: Writer, inputs: dict[str, tuple[int, ...]], outputs: list[str], options: LatencyOptions
-) -> dict[tuple[str, str], float]:
-    """The seconds of each node that the runtime ran, by its name and kind. Noise only adds, so fast runs count."""
+def _model(writer: Writer, inputs: dict[str, tuple[int, ...]], outputs: list[str]) -> bytes:
     graph = helper.make_graph(
         writer.nodes,
         "layers",
@@ -120,18 +100,4 @@ def _profile(
     model: onnx.ModelProto = helper.make_model(
         graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION
     )
-    values = np.random.RandomState(0).randn(max(map(math.prod, inputs.values()))).astype(np.float32)
-    feed = {name: values[: math.prod(shape)].reshape(shape) for name, shape in inputs.items()}
-    with scratch_folder() as folder:
-        session, started = session_of(model, options.threads, profile=folder / "profile"), time.perf_counter()
-        for run in range(1, MOST_RUNS + 1):
-            session.run(None, feed)
-            if run >= FEWEST_RUNS and time.perf_counter() - started > SECONDS:
-                break
-        events = json.loads(Path(session.end_profiling()).read_bytes())
-    microseconds = defaultdict(list)
-    for event in events:
-        if event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
-            microseconds[event["name"], event["args"]["op_name"]].append(event["dur"])
-    # The profiler counts whole microseconds. A mean over the faster half resolves less than one.
-    return {key: float(np.sort(each)[: len(each) // 2].mean()) / 1e6 for key, each in microseconds.items()}
+    return bytes(model.SerializeToString())

@@ -43,10 +43,10 @@ def layered_onnx(
         deployed, integer, lambda op: partial(_layer, op.name, LayerShape.of(op)), partial(_placeholder, "Rounded")
     )
     if outlines is None:
-        model = onnx_of(placeholders.within(deployed), batch)
+        model = onnx_of(deployed.with_model(placeholders, deployed.quantization), batch)
     else:
         if (outline := _outline(integer, placeholders)) not in outlines:
-            outlines[outline] = onnx_of(placeholders.within(deployed), batch)
+            outlines[outline] = onnx_of(deployed.with_model(placeholders, deployed.quantization), batch)
         model = copy.deepcopy(outlines[outline])
         del model.graph.value_info[:]
     _fill(model, integer, quantization)

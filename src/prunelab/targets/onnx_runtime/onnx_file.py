@@ -15,6 +15,7 @@ from prunelab.data.batch import Batch, Inputs
 from prunelab.errors import PrunelabError, explained, first_line
 from prunelab.structure.backends import exportable
 from prunelab.targets.deployed import OUTPUT, Deployed, Runner
+from prunelab.targets.onnx_runtime.on_device import opened
 from prunelab.targets.pt2_file import program_of
 
 # The most that one protobuf message, and so one file, holds.
@@ -73,18 +74,9 @@ def _at_fault(error: BaseException) -> str:
     return f"this model ({first_line(causes[-1])})"
 
 
-def session_of(
-    model: onnx.ModelProto | Path, threads: int, profile: Path | None = None
-) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
-    # An idle session's threads would otherwise spin, and slow another one down.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    if profile:
-        options.enable_profiling, options.profile_file_prefix = True, str(profile)
-    source = model if isinstance(model, Path) else model.SerializeToString()
+def session_of(model: onnx.ModelProto | Path, threads: int) -> onnxruntime.InferenceSession:
     with explained("ONNX Runtime cannot run this model", OTHER_FORMAT):
-        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        return opened(model if isinstance(model, Path) else model.SerializeToString(), threads)
 
 
 def feed_of(session: onnxruntime.InferenceSession, inputs: Inputs) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """ONNX Runtime as a target. The runtime is imported only when it is needed."""
 
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import nn
@@ -11,17 +12,19 @@ from prunelab.errors import PrunelabError
 from prunelab.structure.layer_shapes import LayerShape
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.latency import Latency
+from prunelab.targets.onnx_runtime import on_device
 from prunelab.targets.shipped import Shipped
-from prunelab.targets.target import TimedTarget
+from prunelab.targets.target import ProbeableTarget
 from prunelab.targets.timing import LatencyOptions, Timed
 
 if TYPE_CHECKING:
     import onnx
 
 
-class OnnxRuntime(TimedTarget):
+class OnnxRuntime(ProbeableTarget):
     name, format, runtime = "onnxruntime", "onnx", "ONNX Runtime, CPU"
     integer_kernels = True
+    device_code: ClassVar[ModuleType] = on_device
     resources = {"latency": Latency}  # noqa: RUF012
 
     def __init__(self, timing: LatencyOptions) -> None:
@@ -32,9 +35,7 @@ class OnnxRuntime(TimedTarget):
 
     @property
     def version(self) -> str:
-        import onnxruntime
-
-        return str(onnxruntime.__version__)
+        return on_device.version()
 
     def check(self, deployed: Deployed, int8: bool) -> None:
         self.timed(deployed)
@@ -59,15 +60,20 @@ class OnnxRuntime(TimedTarget):
             # At a fixed batch size the model may have another graph, as with a bare squeeze() at batch 1.
             return self.timed(deployed)
 
-    def time_layers(self, shapes: Sequence[LayerShape], integer: bool) -> list[float]:
-        from prunelab.targets.onnx_runtime.layer_timing import time_layers
+    def files(self, deployed: Deployed, batch: int = 1) -> dict[str, bytes]:
+        from prunelab.targets.onnx_runtime.exporting import exported
 
-        return time_layers(shapes, integer, self.timing)
+        return {".onnx": exported(deployed).SerializeToString()}
+
+    def layer_models(self, shapes: Sequence[LayerShape], integer: bool) -> Iterator[bytes]:
+        from prunelab.targets.onnx_runtime.layer_timing import layer_models
+
+        return layer_models(shapes, integer, self.timing.batch)
 
     def time_conversion(self) -> float:
         from prunelab.targets.onnx_runtime.layer_timing import time_conversion
 
-        return time_conversion(self.timing)
+        return time_conversion(self.timing.threads)
 
 
 class _Session:

@@ -25,11 +25,15 @@ def on_the_host(folder: Path, captured: list[bytes]) -> list[str]:
     return subprocess.check_output([folder / "classify", "--frames", "--names"], input=lines, text=True).splitlines()
 
 
-def on_the_board(folder: Path, captured: list[bytes]) -> list[str]:
+def write_frames(folder: Path, captured: list[bytes]) -> None:
     (folder / "frames.h").write_text(
         f"static const unsigned char frames[] = {{{','.join(map(str, b''.join(captured)))}}};\n"
         f"static const unsigned short lengths[] = {{{','.join(str(len(frame)) for frame in captured)}}};\n"
     )
+
+
+def on_the_board(folder: Path, captured: list[bytes]) -> list[str]:
+    write_frames(folder, captured)
     files = [HERE / "firmware.c", folder / "model.o", "-T", HERE / "board.ld", "-o", folder / "firmware.elf"]
     subprocess.run([*ARM, "-nostartfiles", "-I", folder, *files], check=True)
     done = subprocess.run([*QEMU, folder / "firmware.elf"], capture_output=True, text=True, check=True, timeout=300)

@@ -1,4 +1,4 @@
-/* Arm's MPS2 board with the AN386 image, which QEMU emulates. */
+/* Arm's MPS2 board with the AN385 or AN386 image, which QEMU emulates. */
 MEMORY {
     FLASH (rx) : ORIGIN = 0x00000000, LENGTH = 4M
     RAM (rw) : ORIGIN = 0x20000000, LENGTH = 16K

@@ -1,0 +1,95 @@
+"""probe()"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from prunelab.artifact import Artifact
+from prunelab.data import Data, DataLike, TableOptions
+from prunelab.errors import PrunelabError, validated
+from prunelab.outputs import already_there, require_apart, require_free_file, writing
+from prunelab.pipeline.exporting import deployed_without_data
+from prunelab.pipeline.gathering import ModelLike, gather
+from prunelab.pipeline.opening import load_model
+from prunelab.pipeline.request import check_precision
+from prunelab.pipeline.runtime import runtime
+from prunelab.pipeline.settling import PreprocessingLike
+from prunelab.pipeline.subject import Subject
+from prunelab.scratch import scratch_folder
+from prunelab.targets.probing.kit import FILES, SCRIPT, write_kit
+from prunelab.targets.registry import TARGETS, find_target
+from prunelab.targets.target import ProbeableTarget
+from prunelab.targets.timing import LatencyOptions
+from prunelab.tasks import Task
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    """The kit at `path` times so many `layers` and whole `models`. `script` is the file to run on the device."""
+
+    path: str
+    script: str
+    target: str
+    precision: str
+    layers: int
+    models: int
+    bytes: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def probe(
+    model: ModelLike,
+    out: str | PathLike[str],
+    *,
+    target: str = "onnxruntime",
+    precision: str = "float32",
+    data: DataLike | None = None,
+    task: str | Task | None = None,
+    preprocessing: PreprocessingLike | None = None,
+    input_shape: Sequence[int] | None = None,
+    latency_options: Mapping[str, Any] | None = None,
+    force: bool = False,
+    seed: int = 0,
+    threads: int | None = None,
+    quiet: bool = False,
+) -> ProbeResult:
+    """Write a kit that times the model's layers on another machine, with only NumPy and the runtime.
+
+    Its script writes a timings file there, which `target=` takes here. A bare module needs `data` or `input_shape`.
+    Of `latency_options`, `batch` counts.
+    """
+    folder, kind, wanted = Path(out).expanduser(), find_target(target), check_precision(precision)
+    if not issubclass(kind, ProbeableTarget):
+        others = ", ".join(name for name, each in TARGETS.items() if issubclass(each, ProbeableTarget))
+        raise PrunelabError(f"A probe needs a runtime that Python can run without PyTorch: {others}.")
+    chosen = kind(validated(LatencyOptions, latency_options or {}, "latency setting"))
+    require_apart(folder, [model, data.source if isinstance(data, Data) else data])
+    if folder.is_file() or (not force and any(folder.glob("*"))):
+        raise already_there(folder)
+    for file in FILES:
+        require_free_file(folder / file, force)
+    with runtime(seed, threads, "cpu", quiet) as cpu, torch.no_grad(), scratch_folder() as scratch:
+        if data is not None:
+            dataset = gather([model], data, options=TableOptions(seed=seed), labels_optional=True)
+            subject = Subject.of(model, dataset, preprocessing, cpu, seed, use="export", task=task)
+            deployed, name = subject.deployed(subject.model), subject.given.manifest.base.name
+        else:
+            if not isinstance(model, Artifact | nn.Module):
+                model = load_model(model, input_shape=input_shape, pretrained=False, task=task, seed=seed)
+            deployed = deployed_without_data(model, preprocessing, input_shape, seed, needs_weights=False)
+            name = model.manifest.base.name if isinstance(model, Artifact) else type(model).__name__
+        kit = write_kit(deployed, name, chosen, wanted, scratch)
+        size = sum((scratch / file).stat().st_size for file in FILES)
+        with ExitStack() as stack:
+            for file in FILES:
+                stack.enter_context(writing(folder / file)).write_bytes((scratch / file).read_bytes())
+    layers = sum(len(each.shapes) for each in kit.layers)
+    return ProbeResult(str(folder), str(folder / SCRIPT), kit.target, wanted, layers, len(kit.models), size)

@@ -1,0 +1,62 @@
+"""The integer arithmetic of an int8 chain's C, in PyTorch. Each function has a namesake there, with the same result.
+
+A vector is whole numbers with one `unit`: they stand for value x 2^unit. Before each layer they are shifted to as many
+bits as its sums allow, so no range has to be calibrated, and none can be exceeded.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Two values of this size can be added or subtracted in 32 bits.
+MOST = 2**29 - 1
+# A table has so many intervals, between which it is interpolated with so many bits.
+INTERVALS, BETWEEN = 128, 9
+
+
+def shifted(values: Tensor, by: Tensor | int) -> Tensor:
+    """Divided by 2^by and rounded down. What would grow beyond MOST stays there."""
+    by = torch.as_tensor(by)
+    return torch.where(by >= 0, values >> by.clamp(0, 31), (values << (-by).clamp(0, 30)).clamp(-MOST, MOST))
+
+
+def high(values: Tensor, factor: Tensor | int) -> Tensor:
+    """Times factor / 65,536, rounded down."""
+    return values * factor >> 16
+
+
+def bit_length(values: Tensor) -> Tensor:
+    return torch.frexp(values.double())[1].long()
+
+
+def normalised(values: Tensor, unit: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """Each row with its largest value at so many bits, and the rows' new units."""
+    by = bit_length(values.abs().amax(1, keepdim=True)) - bits
+    return shifted(values, by), unit + by
+
+
+def looked_up(table: np.ndarray, places: Tensor) -> Tensor:
+    """For places from 0 to 65,535, in units that are `BETWEEN` bits finer than the table's."""
+    entries, places = torch.from_numpy(table).long(), places.clamp(0, 2**16 - 1)
+    index, part = places >> BETWEEN, places % 2**BETWEEN
+    found: Tensor = entries[index] * (2**BETWEEN - part) + entries[index + 1] * part
+    return found
+
+
+def exponents(floats: Tensor) -> Tensor:
+    """The unit of each float's 24 bits."""
+    return (floats.contiguous().view(torch.int32).long() >> 23 & 255) - 150
+
+
+def from_float(floats: Tensor, unit: Tensor) -> Tensor:
+    bits = floats.contiguous().view(torch.int32).long()
+    size = shifted(bits & 0x7FFFFF | 0x800000, unit - exponents(floats))
+    return torch.where(bits < 0, -size, size)
+
+
+def in_one_unit(values: Tensor, most: int, dtype: type) -> tuple[np.ndarray, int]:
+    """Whole numbers of at most that size, and their unit."""
+    unit = math.ceil(math.log2(max(float(values.abs().max()), 1e-38) / most))
+    return (values.double() * 2.0**-unit).round().numpy().astype(dtype), unit

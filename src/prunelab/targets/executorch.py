@@ -1,0 +1,126 @@
+"""ExecuTorch with its XNNPACK backend, for phones."""
+
+import math
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from prunelab.data import ArrayPreprocessing
+from prunelab.errors import from_extra
+from prunelab.quantization.assignment import made_up_scales
+from prunelab.quantization.integer_graph import quantizable_ops
+from prunelab.structure.graph import capture
+from prunelab.structure.layer_shapes import LayerShape
+from prunelab.targets.converting import Files, TimedFileTarget
+from prunelab.targets.deployed import Deployed
+from prunelab.targets.qdq import flat_qdq, rounded_to_own_range
+from prunelab.targets.timing import interleaved
+
+EXTRA, PTE = "executorch", ".pte"
+SIDE, LAYERS, SECONDS = 28, 3, 0.15
+# For each kind of layer, one whose speed stands for all, and the shape of its input.
+STAND_INS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
+    "linear": (lambda: nn.Linear(512, 512), (64, 512)),
+    "pointwise": (lambda: nn.Conv2d(128, 128, 1), (128, SIDE, SIDE)),
+    "depthwise": (lambda: nn.Conv2d(192, 192, 3, padding=1, groups=192), (192, SIDE, SIDE)),
+    "dense": (lambda: nn.Conv2d(64, 64, 3, padding=1), (64, SIDE, SIDE)),
+}
+# Reading or writing one value takes about as long as so many of a pointwise layer's FLOPs.
+FLOPS_PER_VALUE = 4
+
+
+class ExecuTorch(TimedFileTarget):
+    name, format, runtime, endings = "executorch", "executorch", "ExecuTorch, XNNPACK", (PTE,)
+
+    @property
+    def version(self) -> str:
+        return version("executorch")
+
+    def require_installed(self) -> None:
+        from_extra("executorch.runtime", EXTRA)
+
+    def convert(self, deployed: Deployed, batch: int) -> Files:
+        exir = from_extra("executorch.exir", EXTRA)
+        xnnpack = from_extra("executorch.backends.xnnpack.partition.xnnpack_partitioner", EXTRA)
+        # XNNPACK has no Linear layer from bytes of a stored scale to floats.
+        program = torch.export.export(*flat_qdq(deployed, batch, rounded_to_own_range))
+        _dequantise_for_each_user(program.graph_module)
+        lowered = exir.to_edge_transform_and_lower(
+            program,
+            partitioner=[xnnpack.XnnpackPartitioner()],
+            compile_config=exir.EdgeCompileConfig(_check_ir_validity=False),
+            constant_methods=deployed.metadata(),
+        )
+        return {PTE: lowered.to_executorch().buffer}
+
+    def open(self, files: Files) -> "_Session":
+        return _Session(files[PTE], self.timing.threads)
+
+    def facts(self, files: Files) -> dict[str, Any]:
+        """What is not in the backend runs in ExecuTorch's portable kernels, which are plain loops."""
+        reader = from_extra("executorch.exir._serialize._program", EXTRA)
+        plans = reader.deserialize_pte_binary(files[PTE]).program.execution_plan
+        return {"slow_operations": sorted({each.name.partition("::")[2] for plan in plans for each in plan.operators})}
+
+    def time_layers(self, shapes: Sequence[LayerShape], integer: bool) -> list[float]:
+        """Lowering one layer takes a second, so a layer's time follows from the measured speed of its kind."""
+        kinds = sorted({"pointwise", *map(_kind, shapes)})
+        keys = {kind: f"{'int8' if integer else 'float32'} {kind} FLOP" for kind in kinds}
+        for kind, key in keys.items():
+            self.cache.fill([key], lambda kind=kind: [self._time_flop(kind, integer)])  # type: ignore[misc]
+        speeds = {kind: self.cache.seconds[key] for kind, key in keys.items()}
+        return [
+            each.flops * speeds[_kind(each)] + FLOPS_PER_VALUE * each.values * speeds["pointwise"] for each in shapes
+        ]
+
+    def _time_flop(self, kind: str, integer: bool) -> float:
+        make, shape = STAND_INS[kind]
+        with torch.random.fork_rng([]):
+            model = nn.Sequential(*(each for _ in range(LAYERS) for each in (make(), nn.ReLU()))).eval()
+        ops = quantizable_ops(graph := capture(model, torch.zeros(1, *shape)))
+        scales = made_up_scales(graph, [op.name for op in ops], self.name) if integer else None
+        (timing,) = interleaved([self.timed(Deployed(model, ArrayPreprocessing(shape=shape), None, scales))], SECONDS)
+        return timing.median / 1000 / sum(LayerShape.of(op).flops for op in ops)
+
+
+def _kind(shape: LayerShape) -> str:
+    if not shape.kernel:
+        return "linear"
+    return "depthwise" if shape.groups == shape.inputs > 1 else "pointwise" if math.prod(shape.kernel) == 1 else "dense"
+
+
+def _dequantise_for_each_user(module: torch.fx.GraphModule) -> None:
+    """The backend takes a dequantize operation in together with the one operation that reads it."""
+    for node in list(module.graph.nodes):
+        if "dequantize_per_tensor" in str(node.target):
+            for user in list(node.users)[1:]:
+                with module.graph.inserting_before(user):
+                    user.replace_input_with(node, module.graph.node_copy(node))
+    module.recompile()
+
+
+class _Session:
+    """The process has one pool of threads. A method that was loaded with an earlier pool must be loaded again."""
+
+    pools = 0
+
+    def __init__(self, content: bytes, threads: int) -> None:
+        self._library = from_extra("executorch.extension.pybindings.portable_lib", EXTRA)
+        self._content, self._threads = content, threads
+        self._load()
+
+    def _load(self) -> None:
+        if self._library._threadpool_get_thread_count() != self._threads:
+            self._library._unsafe_reset_threadpool(self._threads)
+            _Session.pools += 1
+        self._program = from_extra("executorch.runtime", EXTRA).Runtime.get().load_program(self._content)
+        self._method, self._pool = self._program.load_method("forward"), _Session.pools
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if self._pool != _Session.pools:
+            self._load()
+        return [each.numpy() for each in self._method.execute(list(map(torch.from_numpy, inputs)))]

@@ -1,0 +1,54 @@
+"""OpenVINO as a target. It reads the ONNX export, with its int8 scales, and saves that in its own format."""
+
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any, ClassVar
+
+from prunelab.errors import from_extra
+from prunelab.scratch import scratch_folder
+from prunelab.structure.layer_shapes import LayerShape
+from prunelab.targets.converting import Files, TimedFileTarget
+from prunelab.targets.deployed import Deployed
+from prunelab.targets.openvino import on_device
+from prunelab.targets.target import ProbeableTarget
+
+# These only hand values on, so it does not matter that their code is a reference.
+NO_WORK = {"Input", "Output", "Const", "Reshape", "Split", "Concatenation", "Transpose"}
+
+
+class OpenVino(TimedFileTarget, ProbeableTarget):
+    name, format, runtime, endings = "openvino", "openvino", "OpenVINO, CPU", on_device.ENDINGS
+    device_code: ClassVar[ModuleType] = on_device
+
+    @property
+    def version(self) -> str:
+        self.require_installed()
+        return on_device.version()
+
+    def require_installed(self) -> None:
+        from_extra("openvino", "openvino")
+
+    def convert(self, deployed: Deployed, batch: int) -> Files:
+        from prunelab.targets.onnx_runtime.layered import layered_onnx
+
+        openvino = on_device.library()
+        model = openvino.Core().read_model(layered_onnx(deployed, batch).SerializeToString())
+        for key, value in deployed.metadata().items():
+            model.set_rt_info(value, ["prunelab", key])
+        with scratch_folder() as folder:
+            openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
+            return {ending: (folder / f"model{ending}").read_bytes() for ending in self.endings}
+
+    def open(self, files: Files) -> on_device.Session:
+        return on_device.Session(files, self.timing.threads)
+
+    def facts(self, files: Files) -> dict[str, Any]:
+        """The operations that run in reference code on this processor."""
+        nodes = [each.get_rt_info() for each in self.open(files).model.get_runtime_model().get_ordered_ops()]
+        kinds = {each["layerType"].astype(str) for each in nodes if "ref" in each["primitiveType"].astype(str)}
+        return {"slow_operations": sorted(kinds - NO_WORK)}
+
+    def layer_models(self, shapes: Sequence[LayerShape], integer: bool) -> Iterator[bytes]:
+        from prunelab.targets.onnx_runtime.layer_timing import layer_models
+
+        return layer_models(shapes, integer, self.timing.batch)

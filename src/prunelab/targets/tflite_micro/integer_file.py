@@ -1,0 +1,104 @@
+"""A .tflite file with no float in it, whose input is the model's own scaled one, with its channels last."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import relu6
+
+from prunelab.artifact.quantization import ActivationScale, Quantization
+from prunelab.errors import PrunelabError, listing
+from prunelab.quantization.fully_integer import INPUT, FullyIntegerGraph
+from prunelab.structure.graph import Graph, operation
+from prunelab.targets.deployed import Deployed
+from prunelab.targets.litert import flatbuffer
+from prunelab.targets.qdq import rounded, with_qdq
+
+# The kernels give these their own scales.
+SHARE = ActivationScale(scale=1 / 256, zero_point=0)
+FIXED_SCALES = {"sigmoid": SHARE, "softmax": SHARE, "tanh": ActivationScale(scale=1 / 128, zero_point=128)}
+# The converter takes these apart, and would leave floats between the parts.
+IN_STEPS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": lambda x: x * rounded(x.sigmoid(), SHARE),
+    "hardsigmoid": lambda x: rounded(relu6(x + 3), ActivationScale(scale=6 / 255, zero_point=0)) * (1 / 6),
+}
+
+
+class _FromChannelsLast(nn.Module):
+    def __init__(self, deployed: Deployed, graph: Graph, scales: Quantization) -> None:
+        super().__init__()
+        integer = FullyIntegerGraph(graph)
+        fixed = {
+            name: FIXED_SCALES[kind]
+            for name, node in integer.tensors().items()
+            if (kind := operation(node)) in FIXED_SCALES
+        }
+        scales = scales.model_copy(update={"activations": scales.activations | fixed})
+        self.model = with_qdq(deployed, integer, scales, whole_numbers=False, replaced=IN_STEPS)
+        self._scale = scales.activations[INPUT]
+
+    def forward(self, x: Tensor) -> tuple[Tensor]:
+        (scores,) = self.model(rounded(x.permute(0, 3, 1, 2) if x.ndim == 4 else x, self._scale)).values()
+        return (scores,)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1).contiguous() if x.ndim == 4 else x
+
+
+def integer_file(deployed: Deployed, graph: Graph, scales: Quantization) -> bytes:
+    """`graph` is that of one input."""
+    example = channels_last(torch.zeros(1, *deployed.preprocessing.shape or ()))
+    model = flatbuffer.converted(_FromChannelsLast(deployed, graph, scales).eval(), (example,), is_int8=True)
+    _take_and_give_bytes(model)
+    _rescale_in_integers(model)
+    # Names, and a signature, would only take flash.
+    model.signatureDefs = model.metadata = model.description = None
+    for tensor in model.subgraphs[0].tensors:
+        tensor.name = None
+    flatbuffer.add_metadata(model, _metadata(deployed))
+    flatbuffer.drop_unused(model)
+    _require_integers(model)
+    return flatbuffer.packed(model)
+
+
+def _metadata(deployed: Deployed) -> dict[str, str]:
+    """The scaling is the caller's to do, since the file's input is bytes."""
+    scaling = {name: getattr(deployed.preprocessing, name) for name in ("mean", "std")}
+    return deployed.metadata() | {name: json.dumps(values) for name, values in scaling.items() if values}
+
+
+def _take_and_give_bytes(model: Any) -> None:
+    """Take out the first operation, which rounds the input, and the last, which makes floats of the output."""
+    graph = model.subgraphs[0]
+    for operator in list(graph.operators):
+        kind = flatbuffer.kind_of(model, operator)
+        if kind == "QUANTIZE" and list(operator.inputs) == list(graph.inputs):
+            graph.inputs = operator.outputs
+        elif kind == "DEQUANTIZE" and list(operator.outputs) == list(graph.outputs):
+            graph.outputs = operator.inputs
+        else:
+            continue
+        graph.operators.remove(operator)
+
+
+def _rescale_in_integers(model: Any) -> None:
+    """Where the converter has dropped an operation that did nothing, bytes become floats only to be rounded again."""
+    graph = model.subgraphs[0]
+    kinds = {each: flatbuffer.kind_of(model, each) for each in graph.operators}
+    sources = {each.outputs[0]: each.inputs[0] for each, kind in kinds.items() if kind == "DEQUANTIZE"}
+    for operator in (each for each, kind in kinds.items() if kind == "QUANTIZE"):
+        operator.inputs = [sources.get(number, number) for number in operator.inputs]
+    read = {number for each in graph.operators for number in each.inputs} | set(graph.outputs)
+    graph.operators = [each for each, kind in kinds.items() if kind != "DEQUANTIZE" or each.outputs[0] in read]
+
+
+def _require_integers(model: Any) -> None:
+    graph, float32 = model.subgraphs[0], flatbuffer.schema().TensorType.FLOAT32
+    floats = {number for number, tensor in enumerate(graph.tensors) if tensor.type == float32}
+    kinds = {flatbuffer.kind_of(model, each) for each in graph.operators if floats & {*each.inputs, *each.outputs}}
+    if kinds:
+        named = listing(sorted(kinds - {"QUANTIZE", "DEQUANTIZE"} or kinds))
+        raise PrunelabError(f"A microcontroller has no integer form of {named}. --target litert runs that in floats.")

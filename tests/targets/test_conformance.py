@@ -1,0 +1,109 @@
+"""The rules that hold for every target."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import prunelab
+from prunelab.targets.converting import FileTarget
+from prunelab.targets.registry import TARGETS
+from prunelab.targets.target import TimedTarget
+from tests.networks import blobs, fitted
+from tests.simulated_runtime import QUICK
+
+TRAIN, TEST = (part for part in zip(*(each.split([300, 100]) for each in blobs((12,), count=400)), strict=True))
+
+
+def targets(kind=object):
+    """Those with a converter need heavy extras."""
+    return [
+        pytest.param(name, marks=[pytest.mark.slow] * issubclass(each, FileTarget))
+        for name, each in TARGETS.items()
+        if issubclass(each, kind)
+    ]
+
+
+def export_path(folder, name):
+    target = TARGETS[name]
+    return folder / f"model{target.endings[0] if issubclass(target, FileTarget) else '.onnx' * (name != 'c')}"
+
+
+@pytest.fixture(scope="module")
+def model():
+    torch.manual_seed(0)
+    return fitted(nn.Sequential(nn.Linear(12, 256), nn.ReLU(), nn.Linear(256, 4)), TRAIN)
+
+
+@pytest.mark.parametrize("name", targets())
+def test_an_int8_artifact_exports_without_data_and_its_accuracy_is_the_files(name, model, tmp_path):
+    result = prunelab.prune(model, TRAIN, test=TEST, target=name, precision="int8", latency_options=QUICK)
+    loaded = prunelab.load(result.save(tmp_path / "a"), base=model)
+    assert (result.target, loaded.manifest.quantization.target) == (name, name)
+    written = prunelab.export(loaded, export_path(tmp_path, name), format=TARGETS[name].format)
+    assert (written.int8, written.checked) == (True, True)
+    assert written.max_difference > 1e-5
+    scored = prunelab.export(loaded, written.path, format=TARGETS[name].format, data=TEST, force=True)
+    assert scored.int8_accuracy == pytest.approx(result.pruned.accuracy)
+    assert prunelab.evaluate(loaded, TEST, target=name).accuracy == result.pruned.accuracy > 0.9
+
+
+@pytest.mark.parametrize("name", targets())
+def test_a_float_export_agrees_with_pytorch(name, model, tmp_path):
+    path = export_path(tmp_path, name)
+    written = prunelab.export(model, path, format=TARGETS[name].format, data=TEST)
+    assert (written.int8, written.max_difference) == (False, pytest.approx(0, abs=1e-4))
+    with pytest.raises(prunelab.PrunelabError, match="already exists"):
+        prunelab.export(model, path, format=TARGETS[name].format, data=TEST)
+
+
+@pytest.mark.parametrize("name", targets())
+def test_every_budget_in_bytes_is_met_by_the_export_and_one_under_the_floor_is_refused(name, model, tmp_path):
+    target = TARGETS[name]
+    kinds = target.resources.keys() - {"latency"}
+    request = {"target": name, "precision": "int8", "options": {"fresh": False, "inputs": False}}
+    for kind in kinds:
+        result = prunelab.prune(model, TRAIN, test=TEST, keep=f"{kind}=80%", **request)
+        written = prunelab.export(result.artifact, export_path(tmp_path, name), format=target.format, force=True)
+        assert getattr(written, f"{kind}_bytes") == result.budget["achieved"][kind] <= result.budget["ceilings"][kind]
+        with pytest.raises(prunelab.PrunelabError, match=rf"smallest size is [\d,]+ bytes \({kind}=\d+\)"):
+            prunelab.prune(model, TRAIN, keep=f"{kind}=100", **request)
+    for kind in {"flash", "ram"} - kinds:
+        with pytest.raises(prunelab.PrunelabError, match=f"does not measure {kind}"):
+            prunelab.prune(model, TRAIN, keep=f"{kind}=80%", **request)
+
+
+@pytest.mark.parametrize("name", targets(TimedTarget))
+def test_a_timed_target_says_where_it_timed(name, model):
+    found = prunelab.evaluate(model, TEST, target=name, latency=True, latency_options=QUICK | {"batch": 3})
+    assert found.latency_ms > 0
+    assert (found.latency_settings["runtime"], found.latency_settings["batch"]) == (TARGETS[name].runtime, 3)
+
+
+@pytest.mark.parametrize("name", [name for name, each in TARGETS.items() if issubclass(each, FileTarget)])
+def test_a_missing_extra_gives_the_command_that_installs_it(name, model, monkeypatch):
+    for module in {*sys.modules, "executorch", "openvino", "litert_torch", "tflite_micro"}:
+        if module.partition(".")[0] in ("executorch", "openvino", "litert_torch", "tflite_micro"):
+            monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(prunelab.PrunelabError, match=rf'pip install "prunelab\[{name}\]"'):
+        prunelab.prune(model, TRAIN, target=name, precision="int8")
+
+
+@pytest.mark.slow
+def test_no_runtime_is_left_to_send_usage_data(tmp_path):
+    """OpenVINO's sender is replaced, so that nothing would leave even if this failed."""
+    script = """if True:
+        import json, os, prunelab, openvino_telemetry.utils.sender as sender
+        sent = []
+        sender.TelemetrySender.send = lambda *given: sent.append(str(given))
+        prunelab.export("resnet20", "model.xml", input_shape=[3, 8, 8])
+        print(json.dumps([sent, os.environ["ORT_DISABLE_TELEMETRY"]]))"""
+    own = {key: each for key, each in os.environ.items() if "TELEMETRY" not in key and key != "CI"}
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=own | {"HOME": str(tmp_path)}, capture_output=True
+    )
+    assert json.loads(done.stdout) == [[], "1"]
