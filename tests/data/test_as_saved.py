@@ -115,9 +115,8 @@ def test_no_header_from_training_to_prediction(cli, tmp_path):
         ("a,label\n1,x\n".encode("utf-16-le"), "--encoding"),
         (("a,label\n" + "1,x\n" * 9000 + "2,é\n").encode("latin-1"), "line 9002: .*--encoding"),
         (b"a,b,label\n1,2,x\n  \n3,y\n", "line 4: the row has 2 cells, and the header has 3"),
-        (b"a,label\r\n" + b"1,x\r\n" * 300 + b"2,y\n3,y\r\n", "lines end alike"),
     ],
-    ids=["utf-16", "utf-16 without a BOM", "latin-1 far down", "a short row", "mixed line endings"],
+    ids=["utf-16", "utf-16 without a BOM", "latin-1 far down", "a short row"],
 )
 def test_what_cannot_be_read_is_named(tmp_path, saved, message):
     (tmp_path / "t.csv").write_bytes(saved)

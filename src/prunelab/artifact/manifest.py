@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from prunelab.artifact.quantization import Quantization
 from prunelab.data import ArrayPreprocessing, Preprocessing, SplitRecord, TableOptions
 from prunelab.data.signature import Signature
+from prunelab.data.tables.options import FIRST_ENCODINGS
+from prunelab.data.tables.scaling import Column
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import validated
 from prunelab.files import read_versioned
@@ -68,6 +70,10 @@ class Manifest(BaseModel):
         is_new = any(getattr(self, name) for name in SINCE_FORMAT_2) or self.base.config is not None
         is_new = is_new or "crop_mode" in self.preprocessing.model_dump(include={"crop_mode"})
         is_new = is_new or any(isinstance(edit, ResizePositions | SplitLayer | MergeTokens) for edit in self.edits)
+        is_new = is_new or any(each.encoding not in FIRST_ENCODINGS for each in self.readings.values())
+        is_new = is_new or any(
+            each.cased for each in getattr(self.preprocessing, "columns", ()) if isinstance(each, Column)
+        )
         if isinstance(given := self.preprocessing, ArrayPreprocessing):
             # Format 1 resizes only what it also scales.
             is_new = is_new or (given.resize and given.mean is None)

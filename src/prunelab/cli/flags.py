@@ -82,7 +82,7 @@ class ModelFlags:
 @dataclass(frozen=True)
 class Spelling:
     decimal_comma: Annotated[bool, Option("--decimal-comma", help="Tables: 1,5 means one and a half.")] = False
-    encoding: Annotated[str | None, Option(help="Tables: utf-8, utf-16 or latin-1.")] = None
+    encoding: Annotated[str | None, Option(help="Tables: any that Python has, such as cp1252. Default: utf-8.")] = None
     no_header: Annotated[
         bool, Option("--no-header", help="Tables: the columns are column1, column2 and so on; the last is the label.")
     ] = False

@@ -43,7 +43,7 @@ def predict(
         if common.json and out is None:
             _write_json(predictions, stream)
         else:
-            rows = _write_csv(predictions, stream, with_files=inputs.expanduser().is_dir())
+            rows = _write_csv(predictions, stream, with_files=not inputs.expanduser().is_file())
     if common.json and out is not None:
         print(json.dumps({"out": str(out), "rows": rows}))
 

@@ -19,7 +19,7 @@ from prunelab.data.npz import read_npy_pair, read_npz
 from prunelab.data.tables.labels import class_names
 from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.reading import file_digest, holds_rows, read_rows
-from prunelab.data.text_files import JSON_LINES, read_texts, suffix_of
+from prunelab.data.text_files import has_text_keys, read_texts
 from prunelab.errors import PrunelabError, listing, validated
 
 
@@ -105,10 +105,10 @@ def _one(
         return from_python(data)
     path = Path(data).expanduser()
     if path.is_file() and (
-        options.text or suffix_of(path) in JSON_LINES or (text_columns is not None and holds_rows(path))
+        options.text or has_text_keys(path, options) or (text_columns is not None and holds_rows(path))
     ):
         return read_texts(path, options, text_columns or ())
-    if path.exists() and holds_rows(path):
+    if holds_rows(path):
         return _rows(path, options, readings)
     found = _images(path, str(data))
     if given := sorted(options.model_fields_set - {"seed"}):

@@ -1,7 +1,6 @@
 """Texts in a table, in JSON Lines, or in a .txt file with one on each line."""
 
 import csv
-import gzip
 import json
 import re
 from collections.abc import Sequence
@@ -12,8 +11,10 @@ import numpy as np
 
 from prunelab.console import warn
 from prunelab.data.dataset import Data
+from prunelab.data.tables.formats import json_rows
 from prunelab.data.tables.options import TableOptions, column_key
 from prunelab.data.tables.table_file import TableFile
+from prunelab.data.tables.tidying import first_lines, lines_of, not_text
 from prunelab.data.texts import TextStore, text_data
 from prunelab.errors import PrunelabError, explained, listing
 
@@ -48,15 +49,19 @@ def read_texts(path: Path, options: TableOptions, usual: tuple[str, ...] = (), l
     return text_data(str(path), TextStore(texts, np.array(numbers), columns), labels, options.group)
 
 
+def has_text_keys(path: Path, options: TableOptions) -> bool:
+    """Whether this is JSON Lines of texts, and not a table: it has a key that texts often have, or only one."""
+    if suffix_of(path) not in JSON_LINES:
+        return False
+    lines = first_lines(path, options.encoding)
+    keys = set(map(column_key, next(json_rows(path, lambda: lines))))
+    return len(keys) <= 1 or any(keys.issuperset(each) for each in USUAL_COLUMNS)
+
+
 def _lines(path: Path, options: TableOptions) -> list[str]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with (
-        explained(f"Cannot read {path}", "Save it as UTF-8, or name its encoding with --encoding latin-1 or utf-16."),
-        opener(path, "rt", encoding=options.encoding.replace("8", "8-sig")) as stream,
-    ):
-        lines = [line.rstrip("\n") for line in stream]
-        if any("\0" in line for line in lines[:HEADER_LINES]):
-            raise ValueError(f"it is not text in {options.encoding}")
+    lines = [line.rstrip("\r\n") for line in lines_of(path, options.encoding)]
+    if any("\0" in line for line in lines[:HEADER_LINES]):
+        raise not_text(path, options.encoding)
     return lines
 
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from prunelab.artifact import Artifact, Manifest, load
 from prunelab.data import ArrayPreprocessing, Feed, Samples, TableOptions
 from prunelab.data.samples import Store, TensorStore
-from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
+from prunelab.data.tables.columns import ColumnStore, warn_of_surprises
 from prunelab.data.tables.reading import holds_rows, open_source
-from prunelab.data.tables.scaling import TablePreprocessing
+from prunelab.data.tables.scaling import Column, TablePreprocessing
 from prunelab.data.text_files import read_texts
 from prunelab.data.texts import TextStore, holds_texts, texts_from_python, warn_if_cut
 from prunelab.data.tokenising import TextPreprocessing
@@ -27,6 +27,7 @@ from prunelab.models.checkpoints import require_finite
 from prunelab.models.huggingface import has_softmax
 from prunelab.pipeline.checks import require_class_list, require_kind, require_shape
 from prunelab.pipeline.runtime import choose_device
+from prunelab.structure.inputs_read import inputs_read
 from prunelab.structure.running import infer, outputs_of
 from prunelab.structure.scores import attach_class_scores, require_one_output
 from prunelab.structure.unwrapping import plain_copy
@@ -70,11 +71,11 @@ def predict(
     require_finite(module)
     shipped: nn.Module | None = None
     manifest = artifact.manifest if isinstance(artifact, Artifact) else None
-    unseen: Counter[str] = Counter()
+    surprises: Counter[tuple[str, str]] = Counter()
     is_prepared = False
     for store, rows, files in _chunks(artifact, inputs, validated(TableOptions, options, "data option")):
         if isinstance(store, ColumnStore) and isinstance(preprocessing, TablePreprocessing):
-            unseen += store.unseen(preprocessing)
+            surprises += store.surprises(preprocessing)
         require_shape(store, "The input", preprocessing)
         feed = Feed(Samples.of(store, torch.zeros(len(rows))), preprocessing, where)
         with explained(f"The model cannot run on these inputs, of shape {store.shape()}"):
@@ -93,7 +94,7 @@ def predict(
             rows.tolist(), numbers.tolist(), confidences.tolist(), files, strict=True
         ):
             yield Prediction(row, classes[number] if classes else str(number), confidence, file and as_unicode(file))
-    warn_of_unseen(unseen)
+    warn_of_surprises(surprises)
 
 
 def _prepare(model: nn.Module, manifest: Manifest | None, example: Any) -> None:
@@ -130,6 +131,16 @@ def _text_chunks(
         yield TextStore(texts, numbers), numbers, [None] * len(numbers)  # type: ignore[arg-type,misc]
 
 
+def _columns(manifest: Manifest) -> tuple[set[str] | None, list[Column]]:
+    """The names of the columns that a table's model reads, and the columns that were pruned."""
+    if not isinstance(preprocessing := manifest.preprocessing, TablePreprocessing):
+        return None, []
+    names = [column.name for column in preprocessing.columns for _ in range(column.width)]
+    positions = inputs_read(manifest.edits)
+    read = set(names if positions is None else (names[position] for position in positions))
+    return read, [column for column in preprocessing.columns if column.name not in read]
+
+
 def _chunks(
     artifact: Artifact | nn.Module, inputs: str | PathLike[str] | Tensor | list[Any], options: TableOptions
 ) -> Iterator[tuple[Store, np.ndarray, list[str | None]]]:
@@ -144,15 +155,19 @@ def _chunks(
         require_kind("text", "The input", artifact.preprocessing)
     assert not isinstance(inputs, list)
     path, preprocessing = Path(inputs).expanduser(), artifact.preprocessing
-    if not path.exists():
+    if not path.exists() and not holds_rows(path):
         raise PrunelabError(f"There is no input at {path}.")
     if holds_rows(path):
         earlier = next(reversed(artifact.manifest.readings.values()), TableOptions())
-        source, _ = open_source(path, options.over(earlier), labelled=False)
+        read, unread = _columns(artifact.manifest)
+        source, _ = open_source(path, options, earlier, labelled=False, only=read)
         for chunk in source.chunks():
             require_kind("table" if isinstance(chunk.store, ColumnStore) else "packets", str(path), preprocessing)
-            file = chunk.file.relative_to(path).as_posix() if path.is_dir() else None
-            yield chunk.store, chunk.numbers, [file] * len(chunk.numbers)
+            file = (
+                None if path.is_file() else (chunk.file.relative_to(path) if path.is_dir() else chunk.file).as_posix()
+            )
+            store = chunk.store.filled(unread) if isinstance(chunk.store, ColumnStore) else chunk.store
+            yield store, chunk.numbers, [file] * len(chunk.numbers)
     else:
         require_kind("arrays", str(path), preprocessing)
         for store, first, files in unlabelled_images(path):

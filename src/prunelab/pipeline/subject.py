@@ -23,7 +23,7 @@ from prunelab.data import (
 from prunelab.data.batch import Batch
 from prunelab.data.image_files import FolderStore
 from prunelab.data.signature import Signature
-from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
+from prunelab.data.tables.columns import ColumnStore, warn_of_surprises
 from prunelab.data.tables.leaks import warn_of_giveaways, warn_of_small_classes
 from prunelab.data.tables.scaling import TablePreprocessing
 from prunelab.data.texts import texts_for
@@ -149,7 +149,7 @@ class Subject:
         if isinstance(preprocessing := self.given.preprocessing, TablePreprocessing) and isinstance(
             samples.store, ColumnStore
         ):
-            warn_of_unseen(samples.store.select(samples.rows.numpy()).unseen(preprocessing))
+            warn_of_surprises(samples.store.select(samples.rows.numpy()).surprises(preprocessing))
         if self.class_count is None or not by_class:
             return measure(model, self.feed(samples), None, shipped, self.task)
         known = self.given.classes or list(map(str, range(self.class_count)))

@@ -5,26 +5,53 @@ link type. So the blocks are walked here, and dpkt reads each of them.
 """
 
 import gzip
+import re
 import struct
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from dpkt import UnpackError, pcap, pcapng
 
 from prunelab.errors import PrunelabError, first_line
 
-SUFFIXES = (".pcap", ".pcapng", ".cap")
+# tcpdump and logrotate put a number after the suffix of a rotated file.
+NAME = re.compile(r"[^.].*\.(pcap|pcapng|cap)[._-]?\d*(\.gz)?", re.IGNORECASE | re.DOTALL)
 SECTION = b"\x0a\x0d\x0d\x0a"
 MOST_BLOCK_BYTES = 2**24
+# The codes of an interface's option if_fcslen, and of a packet's flags.
+FCS_LENGTH, FLAGS = 13, 2
+PACKET_BLOCKS = {
+    pcapng.PCAPNG_BT_EPB: (pcapng.EnhancedPacketBlock, pcapng.EnhancedPacketBlockLE),
+    pcapng.PCAPNG_BT_PB: (pcapng.PacketBlock, pcapng.PacketBlockLE),
+}
 
 
 def is_capture(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(SUFFIXES) and not path.name.startswith(".")
+    return bool(NAME.fullmatch(path.name))
+
+
+class Record(NamedTuple):
+    """`frame` is without any frame check sequence. It `is_cut` if the capture's snap length left out its end."""
+
+    link: int
+    frame: bytes
+    is_cut: bool
+
+    @classmethod
+    def of(cls, link: int, captured: bytes, length: int, check_bytes: int) -> "Record":
+        """`length` is the frame's on the wire."""
+        end = max(max(length, len(captured)) - check_bytes, 0)
+        return cls(link, captured[:end], len(captured) < end)
 
 
 def frames(path: Path) -> Iterator[tuple[int, bytes]]:
     """(link type, frame) for each packet."""
+    return ((each.link, each.frame) for each in records(path))
+
+
+def records(path: Path) -> Iterator[Record]:
     number = 1
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as stream:
@@ -37,7 +64,7 @@ def frames(path: Path) -> Iterator[tuple[int, bytes]]:
         raise PrunelabError(
             f"{path} is cut off in packet {number}. Copy it again, or keep the whole packets with editcap."
         ) from error
-    except (UnpackError, ValueError, IndexError, OSError, struct.error) as error:
+    except (UnpackError, ValueError, IndexError, OSError, struct.error, zlib.error) as error:
         raise PrunelabError(f"Cannot read packet {number} of {path}: {first_line(error)}.") from error
 
 
@@ -50,20 +77,24 @@ def _exactly(stream: IO[bytes], size: int, or_end: bool = False) -> bytes:
     return content
 
 
-def _pcap(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+def _pcap(stream: IO[bytes]) -> Iterator[Record]:
     start = _exactly(stream, pcap.FileHdr.__hdr_len__)
     header = pcap.FileHdr(start)
     if (record := pcap.MAGIC_TO_PKT_HDR.get(header.magic)) is None:
         raise ValueError("the file is neither pcap nor pcapng")
     if getattr(record, "__byte_order__", ">") == "<":
         header = pcap.LEFileHdr(start)
+    # The link type's upper bits give the check sequence's 16-bit words: as libpcap has them, or as a draft did.
+    words = (
+        header.linktype >> 28 if header.linktype >> 26 & 1 else (header.linktype >> 29) * (header.linktype >> 28 & 1)
+    )
     while content := _exactly(stream, record.__hdr_len__, or_end=True):
-        # The link type's upper bits tell of a frame check sequence.
-        yield header.linktype & 0xFFFF, _exactly(stream, record(content).caplen)
+        packet = record(content)
+        yield Record.of(header.linktype & 0xFFFF, _exactly(stream, packet.caplen), packet.len, 2 * words)
 
 
-def _pcapng(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
-    order, links = "<", list[int]()
+def _pcapng(stream: IO[bytes]) -> Iterator[Record]:
+    order, links = "<", list[tuple[int, int]]()
     while start := _exactly(stream, 12, or_end=True):
         if start[:4] == SECTION:
             order, links = "<" if start[8] == 0x4D else ">", []
@@ -71,12 +102,24 @@ def _pcapng(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
         block = start + _exactly(stream, length - 12)
         little = order == "<"
         if kind == pcapng.PCAPNG_BT_IDB:
-            links.append(struct.unpack_from(f"{order}H", block, 8)[0])
-        elif kind == pcapng.PCAPNG_BT_EPB:
-            packet = (pcapng.EnhancedPacketBlockLE if little else pcapng.EnhancedPacketBlock)(block)
-            yield links[packet.iface_id], packet.pkt_data
-        elif kind == pcapng.PCAPNG_BT_PB:
-            packet = (pcapng.PacketBlockLE if little else pcapng.PacketBlock)(block)
-            yield links[packet.iface_id], packet.pkt_data
+            # The option if_fcslen is in bits by the specification, and some programs write bytes.
+            size = _option(block[16:-4], order, FCS_LENGTH)
+            links.append((struct.unpack_from(f"{order}H", block, 8)[0], size // 8 or size))
+        elif kind in (pcapng.PCAPNG_BT_EPB, pcapng.PCAPNG_BT_PB):
+            packet = PACKET_BLOCKS[kind][little](block)
+            link, check_bytes = links[packet.iface_id]
+            own = _option(block[28 + -(-packet.caplen // 4) * 4 : -4], order, FLAGS) >> 5 & 15
+            yield Record.of(link, packet.pkt_data, packet.pkt_len, own or check_bytes)
         elif kind == pcapng.PCAPNG_BT_SPB:
-            yield links[0], block[12:-4][: struct.unpack_from(f"{order}I", block, 8)[0]]
+            (length,) = struct.unpack_from(f"{order}I", block, 8)
+            yield Record.of(links[0][0], block[12:-4][:length], length, links[0][1])
+
+
+def _option(options: bytes, order: str, wanted: int) -> int:
+    """The number that a block's option holds, or 0."""
+    while len(options) >= 4:
+        code, size = struct.unpack_from(f"{order}HH", options)
+        if code == wanted:
+            return int.from_bytes(options[4 : 4 + size], "little" if order == "<" else "big")
+        options = options[4 + -(-size // 4) * 4 :]
+    return 0

@@ -4,7 +4,7 @@ import hashlib
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -15,18 +15,26 @@ from torch import Tensor
 from prunelab.console import warn
 from prunelab.data.preprocessing import Preprocessing
 from prunelab.data.tables.chunks import numbered
-from prunelab.data.tables.scaling import Column, TablePreprocessing
+from prunelab.data.tables.scaling import IGNORED, Column, TablePreprocessing
 from prunelab.errors import PrunelabError, listing
 
 MOST_CATEGORIES = 256
+# A spelling that training shows fewer times than this is a slip.
+IN_USE = 3
+UNSEEN = "hold a category that the model has no feature for"
+CHANGED = "differ from the one value that training had there, and have no effect"
 
 
 @dataclass(frozen=True)
 class ColumnStore:
-    """By column key, in sorted order: float32 numbers, or an object array of categories."""
+    """By column key, in sorted order: float32 numbers, or an object array of categories in lower case.
+
+    `spelt` has the categories as they were written. Digests and splits do not depend on those.
+    """
 
     source: str
     columns: dict[str, np.ndarray]
+    spelt: dict[str, np.ndarray] = field(default_factory=dict)
 
     def read(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
         assert isinstance(preprocessing, TablePreprocessing)
@@ -44,10 +52,25 @@ class ColumnStore:
             start += column.width
         return torch.from_numpy(features)
 
-    def unseen(self, preprocessing: TablePreprocessing) -> Counter[str]:
-        """By column, how many cells hold a category that has no feature."""
-        kinds = [column for column in preprocessing.columns if column.categories is not None]
-        return +Counter({c.name: sum(c.place(value) < 0 for value in self._values(c)) for c in kinds})
+    def surprises(self, preprocessing: TablePreprocessing) -> Counter[tuple[str, str]]:
+        """By kind and column, how many cells hold what training did not show."""
+        found: Counter[tuple[str, str]] = Counter()
+        for column in preprocessing.columns:
+            values = self._values(column)
+            if column.categories is not None:
+                found[UNSEEN, column.name] = sum(column.place(value) < 0 for value in values)
+            elif column.low == column.high:
+                found[CHANGED, column.name] = int(((values != np.float32(column.low)) & ~np.isnan(values)).sum())
+        return +found
+
+    def filled(self, columns: Sequence[Column]) -> Self:
+        """With those of the columns that it lacks: missing numbers, or the first category."""
+        rows = len(next(iter(self.columns.values())))
+        fills = {
+            c.name: np.full(rows, c.categories[0], object) if c.categories else np.full(rows, np.nan, np.float32)
+            for c in columns
+        }
+        return replace(self, columns=dict(sorted((fills | self.columns).items())))
 
     def _values(self, column: Column) -> np.ndarray:
         if column.name not in self.columns:
@@ -56,7 +79,7 @@ class ColumnStore:
         if (values.dtype == object) != (column.categories is not None):
             held, read = ("text", "numbers") if values.dtype == object else ("numbers", "categories")
             raise PrunelabError(f"In {self.source}, {column.name} holds {held}, and the model reads it as {read}.")
-        return values
+        return self.spelt.get(column.name, values) if column.cased else values
 
     def shape(self) -> tuple[int, ...]:
         return (len(self.columns),)
@@ -72,12 +95,14 @@ class ColumnStore:
         return content.digest()
 
     def select(self, rows: np.ndarray) -> Self:
-        return replace(self, columns={name: values[rows] for name, values in self.columns.items()})
+        columns, spelt = ({name: values[rows] for name, values in each.items()} for each in (self.columns, self.spelt))
+        return replace(self, columns=columns, spelt=spelt)
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        names = parts[0].columns
-        return cls(parts[0].source, {name: np.concatenate([part.columns[name] for part in parts]) for name in names})
+        columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
+        spelt = {name: np.concatenate([part.spelt[name] for part in parts]) for name in parts[0].spelt}
+        return cls(parts[0].source, columns, spelt)
 
     def identities(self) -> np.ndarray:
         # Adding zero makes -0.0 and 0.0 the same bytes.
@@ -94,24 +119,38 @@ class ColumnStore:
         for name, everything in self.columns.items():
             values = everything[rows]
             if values.dtype == object:
+                values = (
+                    self.spelt[name][rows]
+                    if (cased := _case_counts(self.spelt.get(name, everything)[rows]))
+                    else values
+                )
                 counts = Counter(unicodedata.normalize("NFC", value) for value in values)
                 if len(counts) > MOST_CATEGORIES:
                     warn(
                         f"{name} has {len(counts):,} different values, and only the {MOST_CATEGORIES} most common get "
                         f"a feature. If it is an identifier or a time, leave it out with --drop {name}."
                     )
-                column = Column(name=name, categories=tuple(sorted(dict(counts.most_common(MOST_CATEGORIES)))))
-                centre, spread = 0.0, 1.0
+                column = Column(
+                    name=name, categories=tuple(sorted(dict(counts.most_common(MOST_CATEGORIES)))), cased=cased
+                )
+                centre, spread = 0.0, 1.0 if len(counts) > 1 else IGNORED
             else:
                 finite = values[np.isfinite(values)].astype(float) if np.isfinite(values).any() else np.zeros(1)
                 column = Column(name=name, low=finite.min(), high=finite.max())
-                centre, spread = finite.mean(), finite.std() if column.low < column.high else 1.0
+                centre, spread = finite.mean(), finite.std() if column.low < column.high else IGNORED
             columns.append(column)
             mean += [centre] * column.width
             std += [spread] * column.width
         return TablePreprocessing(columns=tuple(columns), mean=tuple(mean), std=tuple(std))
 
 
-def warn_of_unseen(unseen: Counter[str]) -> None:
-    if unseen:
-        warn(f"{unseen.total():,} cells, in {listing(unseen)}, hold a category that the model has no feature for.")
+def _case_counts(spelt: np.ndarray) -> bool:
+    """Whether two categories that differ only in case are both in use, as Zeek's histories S and s are."""
+    used = [value for value, count in Counter(spelt.tolist()).items() if count >= IN_USE]
+    return len({value.lower() for value in used}) < len(used)
+
+
+def warn_of_surprises(found: Counter[tuple[str, str]]) -> None:
+    for kind in (UNSEEN, CHANGED):
+        if own := {name: count for (each, name), count in found.items() if each == kind}:
+            warn(f"{sum(own.values()):,} cells, in {listing(own)}, {kind}.")

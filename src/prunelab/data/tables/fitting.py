@@ -1,5 +1,6 @@
 """Preprocessing for rows, fitted on the training split."""
 
+import numpy as np
 import torch
 
 from prunelab.data.feed import Feed
@@ -7,7 +8,13 @@ from prunelab.data.preprocessing import ArrayPreprocessing
 from prunelab.data.samples import Samples
 from prunelab.data.tables.columns import ColumnStore
 from prunelab.data.tables.packets import PacketStore
-from prunelab.data.tables.scaling import HEADER_FEATURES, PacketPreprocessing, TablePreprocessing, kept_features
+from prunelab.data.tables.scaling import (
+    HEADER_FEATURES,
+    IGNORED,
+    PacketPreprocessing,
+    TablePreprocessing,
+    kept_features,
+)
 
 # Standardised, the 1,500 payload bytes drown out the header, and a rarely used one is scaled up hundreds of times.
 PAYLOAD_SCALE = 255.0
@@ -22,5 +29,8 @@ def fit_rows(train: Samples) -> PacketPreprocessing | TablePreprocessing:
     assert isinstance(store, PacketStore)
     mean, std = Feed(train, ArrayPreprocessing(), torch.device("cpu")).moments(most=50_000)
     kept = kept_features(store.drop).tolist()
-    scales = (std[i] / HEADER_DEVIATION if i < HEADER_FEATURES else PAYLOAD_SCALE for i in kept)
+    varies = np.ptp(store.headers[train.rows.numpy()], axis=0) > 0
+    scales = (
+        (std[i] / HEADER_DEVIATION if varies[i] else IGNORED) if i < HEADER_FEATURES else PAYLOAD_SCALE for i in kept
+    )
     return PacketPreprocessing(drop=store.drop, mean=tuple(mean[i] for i in kept), std=tuple(scales))

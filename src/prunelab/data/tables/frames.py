@@ -12,6 +12,7 @@ ETHERNET, LINUX_COOKED, LINUX_COOKED_2 = 1, 113, 276
 TYPED_LINKS = {ETHERNET: (12, 14), LINUX_COOKED: (14, 16), LINUX_COOKED_2: (0, 20)}
 # By link type: the bytes before an IP header that says its own version. 0 and 108 are loopback.
 RAW_LINKS = {101: 0, 12: 0, 14: 0, 228: 0, 229: 0, 0: 4, 108: 4}
+ETHER_TYPES = {0x0806: "ARP", 0x86DD: "IPv6", 0x8847: "MPLS", 0x8864: "PPPoE", 0x888E: "EAPOL", 0x88CC: "LLDP"}
 ICMP, TCP, UDP = 1, 6, 17
 
 
@@ -52,3 +53,14 @@ def parse_frame(frame: bytes, link: int) -> tuple[tuple[int, ...], bytes] | Skip
         return Skip.MALFORMED
     flags = PROTOCOL_FLAGS[{TCP: "tcp", UDP: "udp"}.get(protocol, "other")]
     return (*ports, ttl, length, *frame[start + 12 : start + 20], *flags), frame[payload:]
+
+
+def protocol_of(frame: bytes, link: int) -> str:
+    """What a frame holds, for a message."""
+    if link not in TYPED_LINKS:
+        return f"IP version {int.from_bytes(frame[RAW_LINKS[link] :][:1]) >> 4}"
+    place, start = TYPED_LINKS[link]
+    while frame[place : place + 2] in VLAN_TAGS:
+        place, start = start + 2, start + 4
+    kind = int.from_bytes(frame[place : place + 2])
+    return ETHER_TYPES.get(kind, "IEEE 802.3" if kind < 0x600 else f"EtherType {kind:#06x}")

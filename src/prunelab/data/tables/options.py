@@ -1,5 +1,6 @@
 """How a table is to be read, labelled, sampled and split."""
 
+import codecs
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -12,6 +13,10 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_]+", "_", name.strip()).casefold()
 
 
+# Those that an artifact of format 1 can name.
+FIRST_ENCODINGS = ("utf-8", "utf-16", "latin-1")
+
+
 class TableOptions(BaseModel):
     """The keyword arguments of `load_data`. Those left unset are taken from an artifact, if there is one."""
 
@@ -22,7 +27,7 @@ class TableOptions(BaseModel):
     drop: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     decimal_comma: bool = False
-    encoding: Literal["utf-8", "utf-16", "latin-1"] = "utf-8"
+    encoding: str = "utf-8"
     header: bool = True
     columns: tuple[str, ...] = ()
     group: dict[str, tuple[str, ...]] = {}
@@ -34,6 +39,16 @@ class TableOptions(BaseModel):
     @classmethod
     def _columns(cls, value: Any) -> Any:
         return tuple(sorted({column_key(name) for name in _items(value) if name.strip()}))
+
+    @field_validator("encoding")
+    @classmethod
+    def _codec(cls, value: str) -> str:
+        try:
+            "".encode(value)
+        except (LookupError, UnicodeError):
+            raise ValueError("Python has no such text encoding. Try cp1252, latin-1, utf-16 or utf-16-be") from None
+        name = codecs.lookup(value).name
+        return {"iso8859-1": "latin-1", "utf-8-sig": "utf-8"}.get(name, name)
 
     @field_validator("columns", mode="before")
     @classmethod

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +14,15 @@ from prunelab.data.samples import Samples
 from prunelab.data.splitting import TEST_SHARE
 from prunelab.data.tables.captures import Captures, capture_files
 from prunelab.data.tables.chunks import Chunk, RowStore, Source
+from prunelab.data.tables.columns import ColumnStore
+from prunelab.data.tables.formats import arff_rows
 from prunelab.data.tables.general_table import GeneralTable
 from prunelab.data.tables.labels import class_cap, class_names, in_order, natural_test_sizes
 from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.packet_table import PacketTable, is_packet_table
 from prunelab.data.tables.scaling import kept_features
-from prunelab.data.tables.table_file import SUFFIXES, TableFile
+from prunelab.data.tables.several import Joined, table_files
+from prunelab.data.tables.table_file import TableFile
 from prunelab.errors import PrunelabError, explained, listing
 
 MOST_CLASSES = 10_000
@@ -27,14 +30,13 @@ DIGEST_BYTES = 2**20
 
 
 def holds_rows(path: Path) -> bool:
-    table = path.is_file() and path.suffix.lower() in SUFFIXES and "-ubyte" not in path.name
-    return table or bool(capture_files(path))
+    return bool(capture_files(path) or table_files(path))
 
 
 def file_digest(path: Path) -> str:
     """Tells a file again without reading all of it: its size, its start and its end."""
     content = hashlib.sha256()
-    for file in capture_files(path) or [path]:
+    for file in capture_files(path) or table_files(path):
         with explained(f"Cannot read {file}"), file.open("rb") as stream:
             content.update(b"%d" % (size := file.stat().st_size) + stream.read(DIGEST_BYTES))
             stream.seek(max(size - DIGEST_BYTES, 0))
@@ -42,34 +44,60 @@ def file_digest(path: Path) -> str:
     return content.hexdigest()[:24]
 
 
-def open_source(path: Path, options: TableOptions, labelled: bool = True) -> tuple[Source, TableOptions]:
-    """The source, and the options with the label column and the categorical ones filled in."""
+def open_source(
+    path: Path,
+    asked: TableOptions,
+    earlier: TableOptions | None = None,
+    labelled: bool = True,
+    only: Collection[str] | None = None,
+) -> tuple[Source, TableOptions]:
+    """The source, and the options with the label column and the categorical ones filled in.
+
+    `earlier` is how a model's own training data was read; its columns and labels need not all be here. Of a table
+    that is not of packets, `only` those columns are read.
+    """
+    options = asked.over(earlier) if earlier else asked
     if capture_files(path):
         kept_features(options.drop)
         captures = Captures(path, options.drop)
         if labelled and (loose := [file.name for file, label in captures.labels.items() if label is None]):
             raise PrunelabError(f"{listing(loose)} has no label. Put captures in one folder for each label.")
         return captures, options
-    table = TableFile(path, options)
-    numbered = not (options.header or options.columns or table.typed)
-    label = options.label or (list(table.columns)[-1] if numbered and labelled else "label")
-    if labelled:
+    tables = [TableFile(file, options, remembered=earlier) for file in table_files(path)]
+    options = options.model_copy(update={"label": _label(tables, options, labelled)})
+    labels = [options.label if options.label in table.columns else None for table in tables]
+    if is_packet_table(tables[0]):
+        kept_features(options.drop)
+        return Joined([PacketTable(*each, options.drop) for each in zip(tables, labels, strict=True)]), options
+    parts = [GeneralTable(*each, options, only) for each in zip(tables, labels, strict=True)]
+    new = set(asked.drop + asked.categorical) - set(earlier.drop + earlier.categorical if earlier else ())
+    parts[0].require(new - {name for table in tables for name in table.columns})
+    categorical = tuple(sorted({name for part in parts for name in part.categorical}))
+    for part, table in zip(parts, tables, strict=True):
+        part.categorical = categorical
+        if only is None and (odd := set(part.features) ^ set(parts[0].features)):
+            raise PrunelabError(
+                f"{tables[0].path} and {table.path} differ in the columns {listing(sorted(odd))}. Leave those out "
+                "with --drop, or name only files of one kind."
+            )
+    return Joined(parts), options.model_copy(update={"categorical": categorical})
+
+
+def _label(tables: list[TableFile], options: TableOptions, labelled: bool) -> str:
+    """By default `label`, or the last column of a file that names none, and of ARFF."""
+    first = tables[0]
+    numbered = not (options.header or options.columns or first.typed or first.kind)
+    is_last = numbered or (first.kind is arff_rows and "label" not in first.columns)
+    label = options.label or (list(first.columns)[-1] if is_last and labelled else "label")
+    for table in tables if labelled else ():
         table.require(
             [label], "Name the column with the classes with --label. If the first line is data, add --no-header."
         )
-    present = label if label in table.columns else None
-    if is_packet_table(table):
-        kept_features(options.drop)
-        return PacketTable(table, present, options.drop), options.model_copy(update={"label": label})
-    general = GeneralTable(table, present, options)
-    return general, options.model_copy(update={"label": label, "categorical": general.categorical})
+    return label
 
 
 def read_rows(path: Path, asked: TableOptions, earlier: TableOptions | None = None) -> Data:
-    """`earlier` is how the model's own training data was read; its columns and labels need not all be here."""
-    source, options = open_source(path, asked.over(earlier) if earlier else asked)
-    if isinstance(source, GeneralTable):
-        source.require(set(asked.drop + asked.categorical) - set(earlier.drop + earlier.categorical if earlier else ()))
+    source, options = open_source(path, asked, earlier)
     # Without undersampling every row is kept, and one pass does for both counting and reading.
     chunks = None if options.undersample else list(source.chunks())
     counts = source.label_counts() if chunks is None else _label_counts(chunks)
@@ -89,7 +117,7 @@ def read_rows(path: Path, asked: TableOptions, earlier: TableOptions | None = No
     samples = Samples.of(store, torch.from_numpy(np.concatenate([labels for _, labels in parts])))
     reading = Reading(path, file_digest(path), options, None if natural is None else (cap or 0, natural))
     return Data(
-        str(path), "table" if isinstance(source, GeneralTable) else "packets", samples, classes=classes, reading=reading
+        str(path), "table" if isinstance(store, ColumnStore) else "packets", samples, classes=classes, reading=reading
     )
 
 

@@ -2,15 +2,25 @@
 
 import unicodedata
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 from torch import Tensor
 
 from prunelab.errors import unknown
 
+# The deviation of a feature that was constant in training. It makes any value scale to 0, in every export too.
+IGNORED = 1e30
 HEADER_FEATURES = 15
 PAYLOAD_BYTES = 1500
 PACKET_FEATURES = HEADER_FEATURES + PAYLOAD_BYTES
@@ -100,7 +110,10 @@ class PacketPreprocessing(_Standardised):
 
 
 class Column(BaseModel):
-    """A number, whose infinities become `low` and `high`; or one feature for each of `categories`."""
+    """A number, whose infinities become `low` and `high`; or one feature for each of `categories`.
+
+    Those are in lower case, unless the column is `cased`.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -108,6 +121,11 @@ class Column(BaseModel):
     categories: tuple[str, ...] | None = None
     low: FiniteFloat = 0.0
     high: FiniteFloat = 1.0
+    cased: bool = False
+
+    @model_serializer(mode="wrap")
+    def _in_the_oldest_format(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in handler(self).items() if key != "cased" or value}
 
     @cached_property
     def places(self) -> dict[str, int]:
@@ -133,6 +151,9 @@ class TablePreprocessing(_Standardised):
     def _consistent(self) -> Self:
         if not len(self.mean) == len(self.std) == sum(column.width for column in self.columns):
             raise ValueError("there must be a mean and a std for each feature")
+        # An artifact may have a deviation of 1 for a constant, which then swamps the others once it changes.
+        constant = [column.low == column.high for column in self.columns for _ in range(column.width)]
+        vars(self)["std"] = tuple(IGNORED if each else std for each, std in zip(constant, self.std, strict=True))
         return self
 
     def feature_names(self) -> list[str]:

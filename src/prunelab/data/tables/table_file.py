@@ -1,12 +1,12 @@
-"""A CSV, TSV or Parquet file, which DuckDB streams."""
+"""A table of text or a Parquet file, which DuckDB streams."""
 
 import csv
 import glob
-import gzip
 import re
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,25 +14,42 @@ from typing import Any
 import duckdb
 import torch
 
+from prunelab.console import note
+from prunelab.data.tables.formats import Format, format_of
 from prunelab.data.tables.options import TableOptions, column_key
+from prunelab.data.tables.tidying import OTHER_ENCODING, first_lines, is_tidy, write_tidy
 from prunelab.errors import PrunelabError, explained, first_line, listing
+from prunelab.scratch import scratch_folder
 
 ROWS_PER_CHUNK = 2**14
-SUFFIXES = {".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq"}
-MOST_COLUMNS, LONGEST_LINE, MOST_BLANK_LINES = 50_000, 2_000_000, 2**20
+SUFFIXES = {".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq", ".log", ".labeled", ".arff", ".jsonl", ".ndjson", ".json"}
+MOST_COLUMNS, MOST_BLANK_LINES = 50_000, 2**20
+NUMBER = re.compile(r"\s*[-+]?[\d.,]+(e[-+]?\d+)?\s*", re.IGNORECASE)
+# What stands for a missing number, beside NaN and the infinities.
+NO_NUMBER = ("", "-", "?", "na", "n/a", "#n/a", "null", "none")
 NO_DOWNLOADS = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 
 class TableFile:
-    """`columns` maps each column's key to an SQL expression for its text. Users' text never enters the SQL."""
+    """`columns` maps each column's key to an SQL expression for its text. Users' text never enters the SQL.
 
-    def __init__(self, path: Path, options: TableOptions, quoted: bool = True) -> None:
+    A file without a header gets the `remembered` names, and then has them in `assumed`. `kind` is its format, if that
+    is not CSV or Parquet.
+    """
+
+    def __init__(
+        self, path: Path, options: TableOptions, quoted: bool = True, remembered: TableOptions | None = None
+    ) -> None:
+        self.kind: Format | None = None
+        self.assumed: tuple[str, ...] = ()
+        # Rows that are no data wherever they stand: the header, and any row of units.
+        self._no_data: list[list[str]] = []
         self.path, self._quote = path, '"' * quoted
         self._parameters: dict[str, Any] = {"path": glob.escape(str(path.resolve()))}
         self.binary: set[str] = set()
         self.typed = path.suffix.lower() in (".parquet", ".pq")
         self._sifts = False
-        names = self._open_parquet() if self.typed else self._open_text(options)
+        names = self._open_parquet() if self.typed else self._open_text(options, remembered)
         self.names: dict[str, str] = {}
         self.columns: dict[str, str] = {}
         seen: Counter[str] = Counter()
@@ -64,10 +81,26 @@ class TableFile:
         with self._query(f"{self._select(expressions)} GROUP BY ALL") as result:
             return list(result.fetchall())
 
+    def by_cell(self, listed: str, count: int, aggregates: Sequence[str]) -> list[tuple[Any, ...]]:
+        """For each place in a list of so many columns: the place, and the aggregates of its cells, which are `x`."""
+        cells = self._select([f"unnest({listed}) AS x", f"unnest(range({count})) AS place"])
+        with self._query(f"SELECT place, {', '.join(aggregates)} FROM ({cells}) GROUP BY place") as result:
+            return list(result.fetchall())
+
     def _select(self, expressions: Sequence[str]) -> str:
-        cells = (f"nullif(trim({column}), '')" for column in self.columns.values())
-        filled = f"coalesce({', '.join(cells)}) IS NOT NULL"
-        return f"SELECT {', '.join(expressions)} FROM {self._source} WHERE {filled}"
+        first, *others = (f"nullif(trim({each}), '')" for each in (*islice(self.columns.values(), 1), self._joined("")))
+        conditions = [f"coalesce({', '.join([first, *others])}) IS NOT NULL"]
+        for number, cells in enumerate(self._no_data):
+            # One cell tells for most rows, and is quick.
+            place = next(place for place, cell in enumerate(cells) if cell.strip())
+            own, given = f"c{place}", f"$probe{number}"
+            whole = f"{_plain(self._joined(','))} <> {_plain(f'$row{number}')}"
+            conditions.append(f"CASE WHEN {_plain(own, False)} = {_plain(given, False)} THEN {whole} ELSE true END")
+        return f"SELECT {', '.join(expressions)} FROM {self._source} WHERE {' AND '.join(conditions)}"
+
+    def _joined(self, separator: str) -> str:
+        """A row's cells that are not NULL."""
+        return f"concat_ws('{separator}', {', '.join(self.columns.values()) or 'NULL'})"
 
     def _open_parquet(self) -> list[str]:
         source = "read_parquet($path, hive_partitioning = false)"
@@ -78,28 +111,19 @@ class TableFile:
         self._source = f"{source} AS t({', '.join(f'c{number}' for number in range(len(described)))})"
         return ["" if name.startswith("__index_level_") else name for name, *_ in described]
 
-    def _open_text(self, options: TableOptions) -> list[str]:
-        zipped, encoding = self.path.suffix.lower() == ".gz", options.encoding
-        remedy = "Save it as UTF-8, or name its encoding with --encoding latin-1 or utf-16."
-        with (
-            explained(f"Cannot read {self.path}", remedy),
-            (gzip.open if zipped else open)(
-                self.path, "rt", encoding=encoding.replace("8", "8-sig"), newline=""
-            ) as stream,
-        ):
-            lines = list(islice(iter(lambda: stream.readline(LONGEST_LINE), ""), 50))
-        if any(len(line) == LONGEST_LINE for line in lines):
-            raise PrunelabError(f"{self.path} has a line of {LONGEST_LINE:,} characters or more, which is the limit.")
+    def _open_text(self, options: TableOptions, remembered: TableOptions | None) -> list[str]:
+        file, lines = self.path, first_lines(self.path, options.encoding)
+        self.kind = format_of(lines) if self._quote else None
+        if self.kind or not is_tidy(file, options.encoding):
+            weakref.finalize(self, (stack := ExitStack()).close)
+            file = stack.enter_context(scratch_folder()) / "table.csv"
+            write_tidy(self.path, options.encoding, self.kind, bool(self._quote), file)
+            lines, options = first_lines(file, "utf-8"), TableOptions(label=options.label) if self.kind else options
         # Before DuckDB looks for the separator, which takes much memory for each column.
         self._require_few_columns(1 + max((line.count(mark) for line in lines for mark in ",;\t|"), default=0))
-        if any("\0" in line for line in lines):
-            raise PrunelabError(f"Cannot read {self.path}: it is not text in {encoding}. {remedy}")
-        if not "".join(lines).strip():
-            raise PrunelabError(f"{self.path} is empty.")
-        self._parameters |= {"encoding": encoding, "compression": "gzip" if zipped else "none", "quote": self._quote}
-        dialect = (
-            "$path, encoding = $encoding, compression = $compression, quote = $quote, escape = $quote, comment = ''"
-        )
+        compression = "gzip" if file.suffix.lower() == ".gz" else "none"
+        self._parameters |= {"path": glob.escape(str(file.resolve())), "compression": compression, "quote": self._quote}
+        dialect = "$path, compression = $compression, quote = $quote, escape = $quote, comment = ''"
         # DuckDB would take the first line break for the file's, even one inside a cell.
         if ending := re.search(r"\r\n?|\n", re.sub(r'"[^"]*"', "", "".join(lines))):
             self._parameters["ending"] = ending[0].encode("unicode_escape").decode()
@@ -108,7 +132,7 @@ class TableFile:
         with self._query(f"SELECT Delimiter FROM sniff_csv({dialect}, {lenient})") as result:
             ((separator,),) = result.fetchall()
         # Only tab-separated text goes without quoting, and a sentence may hold the other separators.
-        separator = separator if self._quote else "\t"
+        separator = "," if self.kind else separator if self._quote else "\t"
         # The header is the first line that is nearly full; a title above it has one cell or few.
         with explained(f"Cannot read {self.path} as a table"):
             rows = list(
@@ -116,10 +140,16 @@ class TableFile:
             )
         filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
         skip = next(number for number, count in enumerate(filled) if count > max(filled) / 2)
+        if remembered and options.has_header and not self.kind:
+            self.assumed = _assumed_names(rows[skip], remembered)
+            options = options.model_copy(update={"columns": self.assumed})
         if not options.has_header:
             # A row with many empty cells is still a row.
             skip = next(number for number, row in enumerate(rows) if filled[number] and len(row) == len(rows[skip]))
         names = self._column_names(rows[skip], skip + 1, options)
+        self._skip_wherever(
+            names, [row for row in rows[skip + options.has_header :] if len(row) == len(names)], options
+        )
         self._parameters |= {"separator": separator, "skip": skip, "header": options.has_header}
         columns = ", ".join(f"c{number}: 'VARCHAR'" for number in range(len(names)))
         self._source = (
@@ -129,6 +159,16 @@ class TableFile:
         )
         self._sifts = True
         return names
+
+    def _skip_wherever(self, names: list[str], rows: list[list[str]], options: TableOptions) -> None:
+        """Files that were joined repeat their header, and the row of units below it if they have one."""
+        self._no_data = [names] * bool(options.header or options.columns)
+        if options.has_header and not self.kind and _are_units(rows):
+            note(f"{self.path}: the row below the header is taken for units, and left out.")
+            self._no_data.append(rows[0])
+        for number, cells in enumerate(self._no_data):
+            named = [cell for cell, name in zip(cells, names, strict=True) if column_key(name)]
+            self._parameters |= {f"probe{number}": next(filter(str.strip, cells)), f"row{number}": ",".join(named)}
 
     def _require_few_columns(self, count: int) -> None:
         if count > MOST_COLUMNS:
@@ -141,8 +181,12 @@ class TableFile:
                     f"--columns has {len(options.columns)} names, and {self.path} has {len(cells)} columns."
                 )
             return list(options.columns) or [f"column{number + 1}" for number in range(len(cells))]
-        numbers = sum(bool(re.fullmatch(r"\s*[-+]?[\d.,]+(e[-+]?\d+)?\s*", cell, re.I)) for cell in cells)
-        if numbers >= len(cells) / 2 and not any(column_key(cell) == (options.label or "label") for cell in cells):
+        numbers = sum(bool(NUMBER.fullmatch(cell)) for cell in cells)
+        if (
+            not self.kind
+            and numbers >= len(cells) / 2
+            and not any(column_key(cell) == (options.label or "label") for cell in cells)
+        ):
             raise PrunelabError(
                 f"{self.path} has no header: line {line} holds numbers. Add --no-header, or name the columns with "
                 "--columns. If that line is the header, name the column with the classes with --label."
@@ -172,7 +216,7 @@ class TableFile:
             causes = {
                 "MISSING COLUMNS": f"the row has {counts[2]} cells, and the header has {counts[1]}",
                 "TOO MANY COLUMNS": f"the row has too many cells, and the header has {counts[1]}",
-                "INVALID ENCODING": "it is not UTF-8. Save the file as UTF-8, or add --encoding latin-1",
+                "INVALID ENCODING": f"it is not text in utf-8. {OTHER_ENCODING.rstrip('.')}",
                 "UNQUOTED VALUE": "a quotation mark is not closed",
             }
             raise PrunelabError(f"{self.path}, line {line}: {causes.get(kind, message.strip().rstrip('.'))}.")
@@ -181,5 +225,37 @@ class TableFile:
 
     def _explain(self, error: Exception) -> str:
         if "sniffing" in str(error) or "invalid state" in str(error):
-            return f"Cannot read {self.path} as a table. Check that all its lines end alike, and its quotation marks."
+            return f"Cannot read {self.path} as a table. Check its quotation marks."
         return f"Cannot read {self.path}: {first_line(error)}. The file may be truncated."
+
+
+def _plain(text: str, is_row: bool = True) -> str:
+    """SQL for a text in lower case, without outer spaces and a byte order mark; for a row, without any of those."""
+    if is_row:
+        return f"lower(translate({text}, ' ,\"' || chr(65279), ''))"
+    return f"lower(trim({text}, ' \"' || chr(65279)))"
+
+
+def _are_units(rows: list[list[str]]) -> bool:
+    """Whether the first row has words where the others have numbers, no number, and no text that theirs have."""
+    first, *others = [row for row in rows if any(map(str.strip, row))] or [[]]
+    columns = [[cell.strip().lower() for cell in column] for column in zip(first, *others, strict=True)]
+    numeric = [cells for cells in columns if len(cells) > 3 and all(map(NUMBER.fullmatch, cells[1:]))]
+    recurs = any(cells[0] not in NO_NUMBER and cells[0] in cells[1:] for cells in columns)
+    is_first = bool(rows) and first is rows[0]
+    has_words = any(cells[0] not in (*NO_NUMBER, "nan", "inf", "infinity") for cells in numeric)
+    return (
+        is_first
+        and has_words
+        and not recurs
+        and not any(re.match(r"\W*\d", cell) and "/" not in cell for cell in first)
+    )
+
+
+def _assumed_names(cells: list[str], remembered: TableOptions) -> tuple[str, ...]:
+    """The names that an earlier file was given, unless this line is a header. This file may lack the labels."""
+    keys = set(map(column_key, remembered.columns))
+    if sum(column_key(cell) in keys for cell in cells) >= min(len(keys), len(cells)) / 2:
+        return ()
+    unlabelled = tuple(name for name in remembered.columns if column_key(name) != remembered.label)
+    return unlabelled if len(cells) == len(unlabelled) else remembered.columns
