@@ -107,3 +107,17 @@ def test_no_runtime_is_left_to_send_usage_data(tmp_path):
         [sys.executable, "-c", script], cwd=tmp_path, env=own | {"HOME": str(tmp_path)}, capture_output=True
     )
     assert json.loads(done.stdout) == [[], "1"]
+
+
+def test_no_file_of_an_export_replaces_an_input(cli, tmp_path):
+    torch.save(prunelab.load_model("resnet20").model.state_dict(), weights := tmp_path / "model.bin")
+    before = weights.read_bytes()
+    assert "model.bin" in cli.refusal(
+        "export", "resnet20", "--weights", weights, "--out", tmp_path / "model.xml", "--force"
+    )
+    assert weights.read_bytes() == before
+
+
+def test_an_arena_is_not_measured_for_another_runtime(model):
+    with pytest.raises(prunelab.PrunelabError, match="tflite-micro does not measure latency"):
+        prunelab.prune(model, TRAIN, keep=["latency=50%", "ram=48KB"])

@@ -101,6 +101,18 @@ def test_a_tables_missing_infinite_and_far_off_values(tmp_path):
     found, expected = sanitised_scores(tmp_path, inputs), artifact.model(artifact.preprocessing(inputs)).detach()
     assert found.equal(code.twin(inputs))
     torch.testing.assert_close(found[:3], expected[:3], atol=0.02, rtol=0.02)
+    whole, library = np.int32([-3, 1_700_001_280, 0]), Library(tmp_path, 3)
+    assert (
+        library._call("predict_integers", ctypes.c_void_p(whole.ctypes.data))[1].tolist()
+        == library.predict(whole)[1].tolist()
+    )
+
+
+def test_an_input_that_is_not_read_costs_the_others_no_precision():
+    model, inputs = nn.Sequential(nn.Linear(8, 3)), torch.randn(20, 8)
+    model[0].weight.data[:, 0] = 0
+    twin = CModel.of(Deployed(model, prunelab.ArrayPreprocessing(shape=(8,))), True).twin
+    assert twin(inputs.index_fill(1, torch.tensor([0]), 1e12)).equal(twin(inputs))
 
 
 def test_one_score_is_compared_with_its_threshold(tmp_path):

@@ -99,3 +99,13 @@ def test_an_operation_with_no_integer_form_is_named():
     model = nn.Sequential(nn.Linear(6, 8), nn.Softplus(), nn.Linear(8, 2))
     with pytest.raises(prunelab.PrunelabError, match=r"EXP|LOG|SELECT"):
         prunelab.prune(model, (torch.randn(40, 6), torch.arange(40) % 2), target="tflite-micro")
+
+
+def test_a_one_score_models_header_has_its_threshold_under_any_file_name(tmp_path):
+    inputs = torch.randn(200, 6)
+    model = nn.Sequential(nn.Linear(6, 1), nn.Sigmoid())
+    result = prunelab.prune(model, (inputs, (model(inputs)[:, 0] > 0.5).long()), target="tflite-micro")
+    prunelab.export(result.artifact, tmp_path / "net+v2.tflite")
+    header = (tmp_path / "net+v2_tflite.h").read_text()
+    assert "#define MODEL_SCORES 1\n#define MODEL_THRESHOLD (0)\n" in header
+    compiled(tmp_path, "-c", "-include", tmp_path / "net+v2_tflite.h", files=["net+v2_tflite.c"])

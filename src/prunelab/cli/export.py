@@ -6,7 +6,6 @@ from typer import Option
 
 from prunelab.cli import printing
 from prunelab.cli.flags import DATA_HELP, Common, DataFlags, Model, ModelFlags, TaskName
-from prunelab.outputs import require_apart
 
 
 def export(
@@ -31,8 +30,8 @@ def export(
     """Write a model for a runtime, or as C, and check it against PyTorch."""
     from prunelab.pipeline import exporting
 
-    require_apart(out.expanduser(), [model, data, *source.files, *splits.files])
-    exporting.check_export(out.expanduser(), format, int8, data is not None, force, exporting.scales_of(model))
+    given = [model, data, *source.files, *splits.files]
+    exporting.check_export(out.expanduser(), format, int8, data is not None, force, exporting.scales_of(model), given)
     dataset = None if data is None else splits.read(data, common.seed, model, labels_optional=True)
     result = exporting.export(
         source.open(model, dataset, common.seed, task=task),

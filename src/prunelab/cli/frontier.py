@@ -87,6 +87,7 @@ def show_frontier(result: dict[str, Any]) -> None:
 
     headers = ["Model", "Time (ms)", "Speed-up", score_of(original)[0], "What is left"]
     printing.table(headers, map(cells, result["baselines"] + result["points"]), right=(1, 2, 3))
+    printing.how_timed(original)
     for answer in result["answers"]:
         typer.echo(f"\n{answer}")
     typer.echo(f"\nThe report is {result['report']}")

@@ -57,7 +57,11 @@ def measurements(**named: dict[str, Any]) -> None:
     known = {key: row for key, row in (own | ROWS).items() if all(m.get(key) is not None for m in named.values())}
     rows = [[title, *(format(m[key], style) for m in named.values())] for key, (title, style) in known.items()]
     table(["", *(name.capitalize() for name in named)], rows, right=range(1, len(named) + 1))
-    if how := list(named.values())[-1].get("latency_settings"):
+    how_timed(list(named.values())[-1])
+
+
+def how_timed(measured: dict[str, Any]) -> None:
+    if how := measured.get("latency_settings"):
         typer.echo(f"Latency is in {how['runtime']}, at batch {how['batch']} with {how['threads']} thread(s).")
 
 

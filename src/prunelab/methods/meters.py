@@ -38,7 +38,7 @@ class Meters:
 
     def aim(self, kind: str) -> float:
         """The largest size that a search accepts."""
-        return self.ceilings[kind] * self._margins[kind]
+        return self.ceilings[kind] * self._margins[kind] - self.resources[kind].room
 
     def size(self, model: nn.Module, kind: str, assignment: Assignment | None = None, job: Job | None = None) -> float:
         """`job` has the model's inputs, if they are smaller than those of the meters' own."""
@@ -77,7 +77,7 @@ class Meters:
 
     def refusal(self, kind: str, least: float) -> OutOfReachError:
         asked = " ".join(limit.text for limit in self._job.budget.limits if limit.kind == kind)
-        smallest = self.resources[kind].as_budget(least / self._margins[kind])
+        smallest = self.resources[kind].as_budget((least + self.resources[kind].room) / self._margins[kind])
         return OutOfReachError(f"The budget {asked} is out of reach. The smallest size is {smallest}.")
 
     def _confirmed(self, kind: str, deployed: Deployed) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -104,7 +105,10 @@ def evaluate(
         ]
         last = subjects[-1]
         if named:
-            named.require_suited(last.given.manifest, lambda: last.deployed(last.model), last.given.precision)
+            for subject in subjects:
+                named.require_suited(
+                    subject.given.manifest, partial(subject.deployed, subject.model), last.given.precision
+                )
         timed: list[dict[str, Any]] = [{}] * len(runs)
         if latency:
             timer = timer_for(named or target_of(last.given.manifest.quantization)(timing))

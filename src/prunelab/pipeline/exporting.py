@@ -112,8 +112,8 @@ def export(
     from prunelab.targets.writing import write_c, write_converted, write_file
 
     destination = Path(path).expanduser()
-    require_apart(destination, [model, data.source if isinstance(data, Data) else data])
-    kind = check_export(destination, format, int8, data is not None, force, scales := scales_of(model))
+    given = [model, data.source if isinstance(data, Data) else data]
+    kind = check_export(destination, format, int8, data is not None, force, scales := scales_of(model), given)
     converter = converter_for(kind, scales)
     check_prefix(name)
     require_at_least(1, limit=limit)
@@ -146,7 +146,7 @@ def export(
             elif converter:
                 paths, timing = converter.paths(destination), LatencyOptions(threads=torch.get_num_threads())
                 moves = {scratch / f"model{ending}": each for ending, each in paths.items()}
-                written = write_converted(deployed, converter(timing), scratch, inputs, destination.stem, name)
+                written = write_converted(deployed, converter(timing), scratch, inputs, name)
                 written.facts["files"] = list(map(str, paths.values()))
             else:
                 moves = {(file := scratch / f"model.{kind}"): destination}
@@ -182,9 +182,19 @@ def _stays_int8(deployed: Deployed, kind: str) -> bool:
 
 
 def check_export(
-    path: Path, format: str | None, int8: bool, has_data: bool, force: bool, scales: Quantization | None = None
+    path: Path,
+    format: str | None,
+    int8: bool,
+    has_data: bool,
+    force: bool,
+    scales: Quantization | None = None,
+    inputs: Sequence[object] = (),
 ) -> str:
-    """All that can be refused without reading a model's weights or data. Gives the format."""
+    """All that can be refused without reading a model's weights or data. Gives the format.
+
+    `inputs` are what the command reads, which no file of the export may replace.
+    """
+    require_apart(path, inputs)
     kind = _format(path, format)
     if int8 and kind == "pt2":
         raise PrunelabError("pt2 has no int8 form. Use --format onnx or c.")
@@ -200,6 +210,8 @@ def check_export(
     files = (
         [path / name for name in FILES] if kind == "c" else [*converter.paths(path).values()] if converter else [path]
     )
+    for file in files if converter else ():
+        require_apart(file, inputs)
     for file in (each for each in files if each.suffix in (".c", ".h")):
         if file.is_file() and C_MARK not in file.read_bytes()[:200].lower():
             raise PrunelabError(f"{file} is not one that prunelab wrote, and would be lost. Choose another --out.")

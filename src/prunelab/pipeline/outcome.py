@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from prunelab.artifact import Manifest
+from prunelab.console import warn
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.methods import Job
 from prunelab.pipeline.comparing import Comparer
@@ -83,8 +84,10 @@ def _outcome(request: Request, job: Job, pruned: Measurement, race: Race | None,
         cost, count_nonzero_weights(job.model), job.measured | (race.sizes(limits) if race and limits else {})
     )
     over = [kind for kind, ceiling in budget["ceilings"].items() if budget["achieved"][kind] > ceiling]
-    if any(not kind.startswith("latency") for kind in over):
+    if any(not kind.startswith("latency") and kind not in job.measured for kind in over):
         raise RuntimeError(f"{method} ended over its budget: {budget}")
+    for kind in (kind for kind in over if not kind.startswith("latency")):
+        warn(f"The final model takes {budget['achieved'][kind]:,.0f} bytes of {kind}. Ask for a little less.")
     if race and limits:
         budget["met"] = race.meets(limits)
     return {
@@ -110,7 +113,7 @@ def record_of(request: Request, job: Job) -> dict[str, Any]:
         "max_drop": request.max_drop,
         "protect": job.protect,
         "round_to": None if job.fast_widths else job.round_to,
-        "target": job.target.name,
+        **job.target.provenance(),
         "precision": job.precision,
         "recovery": request.recovery,
         "seed": job.seed,

@@ -85,8 +85,10 @@ def frontier_request(
 def _target(target: type[Target] | None, limits: tuple[Limit, ...]) -> type[Target]:
     """The one that is named, or else the first that measures the most kinds of this budget."""
     kinds = {limit.kind for limit in limits}
-    if target is None:
+    if target is None and "ram" not in kinds:
         return max(TARGETS.values(), key=lambda each: len(kinds & each.resources.keys()))
+    # An arena is that of one runtime's own file, so no other can be the target.
+    target = target or next(each for each in TARGETS.values() if "ram" in each.resources)
     for kind in sorted(kinds - target.resources.keys()):
         if others := [other.name for other in TARGETS.values() if kind in other.resources]:
             raise PrunelabError(

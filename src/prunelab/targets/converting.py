@@ -58,7 +58,7 @@ class FileTarget(Target):
         """Fields for the export's result."""
         return {}
 
-    def sources(self, deployed: Deployed, files: Files, stem: str, name: str) -> Files:
+    def sources(self, deployed: Deployed, files: Files, name: str) -> Files:
         """The further files that an export has for a program's build. Their symbols start with `name`."""
         return {}
 

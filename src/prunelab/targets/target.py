@@ -39,6 +39,10 @@ class Target(ABC):
     def require_suited(self, manifest: Manifest, deployed: Callable[[], Deployed], precision: Precision) -> None:  # noqa: B027
         """Refuse a model or a precision that this target knows nothing about."""
 
+    def provenance(self) -> dict[str, str]:
+        """What tells this target from another, for an artifact's record and for a checkpoint."""
+        return {"target": self.name}
+
     @abstractmethod
     def check(self, deployed: Deployed, int8: bool) -> None:
         """Refuse a model that this runtime cannot run at that precision, and name the operation at fault."""
@@ -136,6 +140,8 @@ class Resource(ABC):
     """
 
     near: ClassVar[float]
+    # A plan stays this far under the ceiling, since its final weights can change its size a little.
+    room: ClassVar[float] = 0
     noisy: ClassVar[bool] = False
 
     def __init__(self, target: Target, original: Deployed, int8: bool) -> None:
@@ -171,7 +177,7 @@ class Bytes(Resource):
     """Memory of one `kind`, which a budget counts in bytes."""
 
     kind: ClassVar[str]
-    near = 0.985
+    near, room = 0.985, 32
 
     @cached_property
     def start(self) -> float:

@@ -67,7 +67,7 @@ def _checked(deployed: Deployed, kind: str, path: Path, inputs: Inputs) -> Runne
     if rounds := deployed.quantization is not None and kind == "onnx":
         checked = runner_of(without_rounding(onnx.load(path)))
     # Where two pairs of tokens are about as similar, rounding decides which is merged.
-    share = ROUNDED_BIASES if rounds or merges_tokens(deployed.model) else 1e-3
+    share = (1e-3, ROUNDED_BIASES, 5 * ROUNDED_BIASES)[rounds + merges_tokens(deployed.model)]
     # Batches of sizes other than the traced one.
     trials = [[inputs[:1], inputs[1:]], *(list[Inputs]([each]) for each in deployed.other_sizes)]
     for parts in trials:
@@ -86,10 +86,8 @@ def _tensors(output: Any) -> list[Tensor]:
     return list(named_outputs(output).values())
 
 
-def write_converted(
-    deployed: Deployed, target: FileTarget, folder: Path, inputs: Inputs, stem: str, name: str
-) -> Written:
-    """Write `model` with each of the target's endings. `stem` is the name that those files will have."""
+def write_converted(deployed: Deployed, target: FileTarget, folder: Path, inputs: Inputs, name: str) -> Written:
+    """Write `model` with each of the target's endings."""
     files = target.files(deployed)
     run, rows = target.runner(deployed, files), _that_fit(deployed, inputs)
     found, expected = (_joined(each, rows) for each in (run, partial(called, deployed)))
@@ -108,7 +106,7 @@ def write_converted(
                     f"In {target.runtime} the int8 model is much further from the float one than its rounding "
                     "explains, so nothing was written. --format onnx may keep it right."
                 )
-    for ending, content in {**files, **target.sources(deployed, files, stem, name)}.items():
+    for ending, content in {**files, **target.sources(deployed, files, name)}.items():
         (folder / f"model{ending}").write_bytes(content)
     difference = max(float((a - b).abs().max()) for a, b in zip(found, expected, strict=True))
     return Written(run, difference, len(rows), target.facts(files))

@@ -26,6 +26,7 @@ from prunelab.repair.calibration import FEW_SAMPLES, Calibration
 from prunelab.repair.low_rank import LowRank
 from prunelab.repair.refitting import repair
 from prunelab.structure.edits import SplitLayer
+from prunelab.structure.merging import merges_tokens
 from prunelab.structure.plain_chain import plain_chain
 
 # The repair is checked on the validation inputs that so many FLOPs pay for.
@@ -50,6 +51,9 @@ def _depth_variants(job: Job, options: AutoOptions, meters: Meters) -> Iterator[
     calibration = Calibration.of(job.original, job.train, job.budget.start.flops, job.seed, options.samples)
     if len(calibration.feed) < FEW_SAMPLES:
         warn(f"There are only {len(calibration.feed)} inputs to calibrate on, so auto can repair little. Give more.")
+
+    if merges_tokens(job.original):
+        warn("This model merges its tokens, which the repair cannot match. It is better to prune its original further.")
 
     def variant(candidate: Candidate, model: nn.Module) -> DepthVariant:
         """`model` is the candidate's, or the original of which that is a copy."""

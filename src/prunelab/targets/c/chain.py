@@ -59,15 +59,16 @@ class ChainCode:
         return 4 * sum(self.buffers) + STACK_BYTES
 
 
-def chain_of(deployed: Deployed) -> PlainChain | None:
+def chain_of(deployed: Deployed, int8: bool = False) -> PlainChain | None:
     assert deployed.preprocessing.shape is not None
     chain = plain_chain(capture(deployed.model, torch.zeros(2, *deployed.preprocessing.shape)))
     if chain is None:
         return None
     chain = chain.without_unread_units()
     read = chain.layers[0].weight.any(0)
-    # Picking inputs out one by one is slower than reading a run of them, unless most are left out.
-    return chain.reading(read) if 0 < read.sum() <= len(read) / 4 else chain
+    # Picking inputs out one by one is slower than reading a run of them, unless most are left out. But in int8 they
+    # share an exponent, which one that is not read must not set.
+    return chain.reading(read) if 0 < read.sum() <= len(read) / (1 if int8 else 4) else chain
 
 
 def chain_code(deployed: Deployed, chain: PlainChain, int8: bool, layout: Layout) -> ChainCode:

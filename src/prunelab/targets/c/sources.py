@@ -42,7 +42,7 @@ class CModel:
         deployed = deployed.as_vectors()
         if deployed.dtype != torch.float32:
             raise PrunelabError("The C takes floats, and this model takes whole numbers. --format onnx takes either.")
-        if (chain := chain_of(deployed)) is None:
+        if (chain := chain_of(deployed, int8)) is None:
             if int8 or layout != "auto":
                 raise PrunelabError(
                     "C has int8 weights and a choice of layout only for a chain of Linear layers, and this model has "

@@ -33,7 +33,7 @@ FILES = (SCRIPT, script.DESCRIPTION, script.MODELS)
 WIDTHS = (1, 0.8, 0.6, 0.42, 0.25, 0.1)
 # For each whole model, the range in which each channel group's share lies.
 THINNED = ((0.6, 1.0), (0.3, 0.9), (0.3, 0.5), (0.1, 0.3))
-# Weights that repeat after so many values compress well, and the kit then holds none of the model's own.
+# Weights that repeat after so many values compress well.
 PERIOD = 251
 
 

@@ -41,6 +41,9 @@ class Device(TimedTarget):
     def version(self) -> str:
         return hashlib.sha256(self.timings.model_dump_json().encode()).hexdigest()
 
+    def provenance(self) -> dict[str, str]:
+        return super().provenance() | {"device": self.timings.device, "timings": self.version[:24]}
+
     def require_suited(self, manifest: Manifest, deployed: Callable[[], Deployed], precision: Precision) -> None:
         kit, scales = self.timings.kit, manifest.quantization
         given = deployed()
@@ -49,6 +52,7 @@ class Device(TimedTarget):
         )
         is_same = sorted(each.weight_shape for each in own) == sorted(each.weight_shape for each in timed)
         is_cut_from_it = manifest.edits and kit.model in (manifest.base.name, type(given.model).__name__)
+        is_cut_from_it = is_cut_from_it and all(any(_holds(whole, each) for whole in timed) for each in own)
         if not (is_same or is_cut_from_it) or sum(each.flops for each in own) > sum(each.flops for each in timed):
             raise PrunelabError(
                 f"{self.file} is for another model: {kit.model}, with {len(timed)} layers and inputs of "
@@ -94,3 +98,10 @@ def device_of(file: Path, runtimes: dict[str, type[Target]]) -> type[Device]:
     own = {"name": local.name, "format": local.format, "runtime": f"{local.runtime}, as predicted for {timings.device}"}
     own |= {"precisions": (timings.kit.precision,), "local": local, "timings": timings, "file": file}  # type: ignore[dict-item]
     return type(Device.__name__, (Device,), own)
+
+
+def _holds(whole: LayerShape, part: LayerShape) -> bool:
+    """Whether cutting or splitting the first layer can give the second."""
+    is_mix = len(part.kernel) == len(whole.kernel) and set(part.kernel) <= {1} and part.inputs <= whole.outputs
+    is_narrower = (part.kernel, part.stride) == (whole.kernel, whole.stride) and part.inputs <= whole.inputs
+    return part.outputs <= whole.outputs and (is_mix or is_narrower)

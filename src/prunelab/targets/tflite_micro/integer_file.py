@@ -48,9 +48,13 @@ def channels_last(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).contiguous() if x.ndim == 4 else x
 
 
+def input_shape(deployed: Deployed) -> tuple[int, ...]:
+    return tuple(channels_last(torch.empty(1, *deployed.preprocessing.shape or ())).shape[1:])
+
+
 def integer_file(deployed: Deployed, graph: Graph, scales: Quantization) -> bytes:
     """`graph` is that of one input."""
-    example = channels_last(torch.zeros(1, *deployed.preprocessing.shape or ()))
+    example = torch.zeros(1, *input_shape(deployed))
     model = flatbuffer.converted(_FromChannelsLast(deployed, graph, scales).eval(), (example,), is_int8=True)
     _take_and_give_bytes(model)
     _rescale_in_integers(model)
@@ -65,9 +69,11 @@ def integer_file(deployed: Deployed, graph: Graph, scales: Quantization) -> byte
 
 
 def _metadata(deployed: Deployed) -> dict[str, str]:
-    """The scaling is the caller's to do, since the file's input is bytes."""
-    scaling = {name: getattr(deployed.preprocessing, name) for name in ("mean", "std")}
-    return deployed.metadata() | {name: json.dumps(values) for name, values in scaling.items() if values}
+    """The scaling is the caller's to do. For features it would outweigh a small model, and is only in the C."""
+    entries = {key: value for key, value in deployed.metadata().items() if key != "inputs"}
+    entries["input_shape"] = json.dumps(shape := input_shape(deployed))
+    scaling = {name: getattr(deployed.preprocessing, name) for name in ("mean", "std") if len(shape) > 1}
+    return entries | {name: json.dumps(values) for name, values in scaling.items() if values}
 
 
 def _take_and_give_bytes(model: Any) -> None:

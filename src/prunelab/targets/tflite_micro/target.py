@@ -73,8 +73,8 @@ class TfliteMicro(FileTarget):
         kinds = sorted({flatbuffer.kind_of(model, each) for each in model.subgraphs[0].operators})
         return {"flash_bytes": len(content), "ram_bytes": _arena(content), "operations": kinds}
 
-    def sources(self, deployed: Deployed, files: Files, stem: str, name: str) -> Files:
-        return c_sources(deployed.as_vectors(), files[TFLITE], self.facts(files), stem, name)
+    def sources(self, deployed: Deployed, files: Files, name: str) -> Files:
+        return c_sources(deployed.as_vectors(), files[TFLITE], self.facts(files), name)
 
 
 @lru_cache(maxsize=8)
