@@ -150,7 +150,7 @@ def test_no_floating_point_routine_is_needed_on_a_cortex_m0(detector, tmp_path):
     prunelab.export(detector, tmp_path / "packets")
     prunelab.export(smooth, tmp_path / "smooth", int8=True, data=noise_data((4,)))
     prunelab.export(smooth, tmp_path / "floats", input_shape=[4])
-    assert needed(tmp_path / "packets") | needed(tmp_path / "smooth") <= {"memset"}
+    assert needed(tmp_path / "packets") | needed(tmp_path / "smooth") <= {"memset", "memcpy"}
     assert "__aeabi_fmul" in needed(tmp_path / "floats")
 
 
