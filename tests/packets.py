@@ -67,7 +67,7 @@ FRAMES = [
     (ethernet(ip(ECHO, 1)), 1, ((0, 0, 63, 32, *ADDRESSES, 0, 0, 1), b"ping")),
     (ethernet(ip(b"igmp", 2)), 1, ((0, 0, 63, 24, *ADDRESSES, 0, 0, 1), b"igmp")),
     (ethernet(ip(b"later", 17, offset=185)), 1, ((0, 0, 63, 25, *ADDRESSES, 0, 1, 0), b"later")),
-    (ethernet(b"\0" * 28, kind=0x0806), 1, Skip.NOT_IPV4),
-    (b"\x60" + b"\0" * 47, 101, Skip.NOT_IPV4),
+    (ethernet(b"\0" * 28, kind=0x0806), 1, Skip.NOT_IP),
+    (b"\x50" + b"\0" * 47, 101, Skip.NOT_IP),
     (ethernet(b"\x44" + udp(b"abc")[1:]), 1, Skip.MALFORMED),
 ]

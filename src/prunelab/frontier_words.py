@@ -7,10 +7,12 @@ from prunelab.figure_titles import title_of
 ADDED = {"splits": "{:,} split in two", "merges": "tokens merged at up to {} depths"}
 
 
-def score_of(point: dict[str, Any]) -> tuple[str, float | None]:
+def score_of(point: dict[str, Any], chosen_by: str = "") -> tuple[str, float | None]:
     """The title and the value of the figure that says most about a point."""
     if point["metric"] is not None:
         return "Metric", point["metric"]
+    if chosen_by == "detection_rate" and point[chosen_by] is not None:
+        return "Detection (%)", 100 * point[chosen_by]
     if point["accuracy"] is not None:
         return "Accuracy (%)", 100 * point["accuracy"]
     for name, value in (point.get("figures") or point["likeness"] or {}).items():

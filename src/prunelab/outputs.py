@@ -4,6 +4,7 @@ An output is never an input, nor inside or above one, nor the working folder. Wh
 with `--force`, and only once the new content is whole.
 """
 
+import glob
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,19 @@ REPORT = "report.html"
 # Lists a report's tables and figures, so that only prunelab's own are ever replaced or removed.
 REPORT_LISTING = ".report-files"
 OTHER = "Choose another --out."
+AND = " + "
+
+
+def one_name(paths: Iterable[object]) -> str:
+    """What stands for several files of one data set, wherever one path is taken."""
+    if len(names := list(dict.fromkeys(map(str, paths)))) == 1:
+        return names[0]
+    # With a slash in each, no part of the whole is longer than a file's name may be.
+    return AND.join(str(Path(name).expanduser().absolute()) for name in names)
+
+
+def named_in(path: Path) -> list[Path]:
+    return [Path(name).expanduser() for name in str(path).split(AND)]
 
 
 def require_apart(out: Path, inputs: Iterable[object] = ()) -> None:
@@ -94,4 +108,8 @@ def _paths(inputs: Iterable[object]) -> Iterator[Path]:
         spellings = text, file * file.endswith(".py"), text.partition("=")[2]
         paths = (Path(spelling).expanduser() for spelling in spellings if spelling)
         # Unlike Path.exists, it takes a name that is too long for a file's.
-        yield from islice(filter(os.path.exists, paths), 1)
+        if found := list(islice(filter(os.path.exists, paths), 1)):
+            yield from found
+        elif text:
+            for name in map(str, named_in(Path(text))):
+                yield from map(Path, [name] if os.path.exists(name) else glob.glob(name, recursive=True))  # noqa: PTH110, PTH207

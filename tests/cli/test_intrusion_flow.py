@@ -61,7 +61,7 @@ def test_from_a_table_to_verdicts_on_a_capture(cli, table, tmp_path):
         ("3", "'=cmd|Flood"),
         ("4", "Scan"),
     ]
-    assert "1 not IPv4" in result.stderr
+    assert "1 not IP" in result.stderr
     assert cli.json("predict", small, capture)["predictions"][1]["label"] == "=cmd|Flood"
 
 

@@ -145,7 +145,7 @@ def test_links_pipes_permissions_and_the_home_folder(project, cli, monkeypatch):
 def test_a_file_is_never_passed_over_for_a_second_one(flag, project, cli):
     data = [] if flag == "--data" else DATA.split()
     message = cli.refusal("evaluate", "model", *data, flag, "held/val.npz", flag, "held/test.npz")
-    assert f"{flag} is given 2 times" in message
+    assert ("is given 2 times" if flag == "--weights" else "names several data sets") in message
 
 
 def run(*arguments, **settings):

@@ -191,3 +191,13 @@ def test_predict_remembers_the_names_and_needs_only_the_columns_that_are_read(tm
     (tmp_path / "short.csv").write_text("a,b,d,e,f,g,h\n1,2,3,4,5,6,7\n")
     with pytest.raises(PrunelabError, match=r"no column c, which the model reads|The model reads c"):
         list(prunelab.predict(small, tmp_path / "short.csv"))
+
+
+@pytest.mark.slow
+def test_a_long_list_of_files_is_one_data_set(cli, tmp_path):
+    files = [tmp_path / f"{'conn' * 20}.{number}.csv" for number in range(len(ROWS))]
+    for file, row in zip([*files, tmp_path / "all.csv"], [*([row] for row in ROWS), ROWS], strict=True):
+        file.write_text(csv_text(row), encoding="utf-8")
+    assert load_data(files).main.fingerprint() == load_data(tmp_path / "all.csv").main.fingerprint()
+    flags = (word for file in files for word in ("--data", file))
+    assert cli.json("train", "mlp:4", *flags, "--epochs", 40, "--out", tmp_path / "out")["samples"] == 12

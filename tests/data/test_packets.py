@@ -1,14 +1,17 @@
 import gzip
+import random
 import struct
+from ipaddress import ip_address
 
 import dpkt
 import duckdb
 import numpy as np
 import pytest
 
-from prunelab import PrunelabError, load_data
+from prunelab import PrunelabError, load_data, predict
 from prunelab.data import ArrayPreprocessing
 from prunelab.data.tables.frames import Skip, parse_frame
+from tests.generated_frames import whole_frame
 from tests.packets import (
     ADDRESSES,
     FRAMES,
@@ -33,6 +36,24 @@ def test_frames(frame, link, expected):
     assert parse_frame(frame, link) == expected
 
 
+def test_frames_of_all_kinds_give_the_features_that_they_were_built_from():
+    draw = random.Random(0)
+    for frame, *expected in (whole_frame(draw) for _ in range(3000)):
+        assert parse_frame(frame, 1) == tuple(expected)
+
+
+def test_ipv6_as_dpkt_writes_it_and_as_a_table_has_it_and_a_released_model_passes_over_it(tmp_path, request):
+    ends = {"src": "2001:db8::1:2", "dst": "ff02::fb"}
+    packet = dpkt.ip6.IP6(nxt=17, hlim=255, plen=11, **{key: ip_address(each).packed for key, each in ends.items()})
+    packet.data = dpkt.udp.UDP(sport=5353, dport=53, data=b"abc")
+    capture = write_capture(tmp_path / "c/x/a.pcap", [ethernet(bytes(packet), 0x86DD), ethernet(udp(b"abc"))])
+    table = write_lines(tmp_path / "t.csv", [HEADER, "{src},5353,{dst},53,udp,255,51,616263,0,x".format(**ends)])
+    found = features(load_data(tmp_path / "c"))[0]
+    assert found[:16].tolist() == [5353, 53, 255, 51, 0x20, 0, 0x0D, 0xBA, 0xFF, 2, 0, 0xFB, 0, 1, 0, 0x61]
+    np.testing.assert_equal(found, features(load_data(table))[0])
+    assert [each.row for each in predict(request.config.rootpath / "tests/artifact/stored/packets", capture)] == [2]
+
+
 def test_a_frame_cut_inside_its_headers_is_malformed():
     frame = ethernet(ip(TCP_WITH_OPTIONS, 6), tags=[0x8100])
     assert {parse_frame(frame[:length], 1) for length in range(len(frame) - 2)} == {Skip.MALFORMED}
@@ -41,14 +62,14 @@ def test_a_frame_cut_inside_its_headers_is_malformed():
 @pytest.mark.parametrize("name", ["a.pcap", "a.pcapng"])
 def test_a_capture_gives_what_the_table_would(tmp_path, name, capsys):
     payloads = [b"\x12\x34", b"\xab" * 1600]
-    frames = [ethernet(udp(payloads[0])), ethernet(b"\0" * 40, kind=0x86DD), ethernet(udp(payloads[1]))]
+    frames = [ethernet(udp(payloads[0])), ethernet(b"\0" * 40, kind=0x88CC), ethernet(udp(payloads[1]))]
     write_capture(tmp_path / "captures/Web DDoS" / name, frames)
     rows = [f"10.0.0.1,5353,192.168.1.200,60000,udp,63,{28 + len(p)},{p.hex()},0,Web DDoS" for p in payloads]
     captured, table = load_data(tmp_path / "captures"), load_data(write_lines(tmp_path / "t.csv", [HEADER, *rows]))
     np.testing.assert_equal(features(captured), features(table))
     assert features(table)[0].tolist() == [5353, 60000, 63, 30, *ADDRESSES, 0, 1, 0, 0x12, 0x34] + [0] * 1498
     assert captured.classes == table.classes == ("Web DDoS",)
-    assert "of 3 frames, skipped 1 not IPv4" in capsys.readouterr().err
+    assert "of 3 frames, skipped 1 not IP" in capsys.readouterr().err
 
 
 def test_each_interface_of_a_pcapng_has_its_own_link_type(tmp_path):
@@ -128,7 +149,7 @@ def test_a_truncated_gzip_is_refused(tmp_path):
     [
         ("ffffffff", "ffxxffff", "row 20002: payload is 'ffxx"),
         ("ffffffff", "fffffff", "row 20002: payload"),
-        ("10.0.0.1", "10.0.0.256", "row 20002: srcip is '10.0.0.256', not an IPv4 address"),
+        ("10.0.0.1", "10.0.0.256", "row 20002: srcip is '10.0.0.256', not an IP address"),
         ("192.168.1.200", "", "row 20002: dstip is ''"),
         ("5353", "70000", "row 20002: sport is '70000'"),
         (",63,", ",6.5,", "row 20002: sttl"),

@@ -15,6 +15,7 @@ from prunelab.data.tables.frames import Skip, parse_frame
 from prunelab.targets.c import literals
 from tests import networks
 from tests.c_models import Library, compiled
+from tests.generated_frames import frames_of_all_kinds
 from tests.masked_twin import randomised
 from tests.packets import FRAMES, ethernet, packet_lines, udp, write_capture, write_lines
 
@@ -87,26 +88,19 @@ def test_the_c_parser_reads_the_python_parsers_test_frames(c_parser):
     assert c_parser([frame for frame, _ in ETHERNET_FRAMES]) == [as_features(each) for _, each in ETHERNET_FRAMES]
 
 
-def test_truncated_and_mutated_frames_under_asan_and_ubsan_parse_as_in_python(c_parser):
-    generator = np.random.RandomState(0)
-    frames = [frame[:length] for frame, _ in ETHERNET_FRAMES for length in range(len(frame))]
-    frames.append(bytes(12) + b"\x81\x00" * 2000)
-    for _ in range(20_000):
-        frame = bytearray(
-            ETHERNET_FRAMES[generator.randint(len(ETHERNET_FRAMES))][0] + generator.bytes(generator.randint(70))
-        )
-        for place in generator.randint(12, min(len(frame), 60), generator.randint(1, 5)):
-            frame[place] = generator.choice([generator.randint(256), 0, 6, 17, 0x4F, 0x81, 0xF0])
-        frames.append(bytes(frame[: generator.randint(20, 2 * len(frame))]))
-    expected = [as_features(parse_frame(frame, 1)) for frame in frames]
-    assert 0.2 < np.mean(list(map(bool, expected))) < 0.8
-    assert c_parser(frames) == expected
+@pytest.mark.parametrize("lots", [1, pytest.param(50, marks=pytest.mark.slow)])
+def test_whole_cut_and_mutated_frames_under_asan_and_ubsan_parse_as_in_python(lots, c_parser):
+    for seed in range(lots):
+        frames = [*frames_of_all_kinds(20_000, seed), bytes(12) + b"\x81\x00" * 2000]
+        expected = [as_features(parse_frame(frame, 1)) for frame in frames]
+        assert 0.5 < np.mean(list(map(bool, expected))) < 0.8
+        assert c_parser(frames) == expected
 
 
 def test_the_packet_function_gives_what_predict_does_from_many_threads(detector, tmp_path):
 
     frames = [frame for frame, _ in ETHERNET_FRAMES] + [
-        ethernet(udp((bytes(4 * n) + b"\xff" * 4).ljust(72, b"\0"))) for n in range(3)
+        ethernet(udp((bytes(4 * n) + b"\xff" * 4 + b"\x80" * 4).ljust(72, b"\0"))) for n in range(3)
     ]
     frames.append(ethernet(udp(bytes(range(250)) * 8)))
     predicted = {each.row - 1: each for each in prunelab.predict(detector, write_capture(tmp_path / "a.pcap", frames))}

@@ -1,15 +1,17 @@
 """The content of prunelab.json."""
 
+import math
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from prunelab.artifact.detector import Detector, Familiar
 from prunelab.artifact.quantization import Quantization
 from prunelab.data import ArrayPreprocessing, Preprocessing, SplitRecord, TableOptions
 from prunelab.data.signature import Signature
 from prunelab.data.tables.options import FIRST_ENCODINGS
-from prunelab.data.tables.scaling import Column
+from prunelab.data.tables.scaling import PACKET_FEATURES, PacketPreprocessing, TablePreprocessing
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import validated
 from prunelab.files import read_versioned
@@ -19,7 +21,7 @@ from prunelab.structure.inputs_read import inputs_read
 
 # An artifact that uses nothing newer is written as format 1, which every release opens.
 FORMAT_VERSION, FIRST_FORMAT = 2, 1
-SINCE_FORMAT_2 = ("quantization", "task", "signature", "examples")
+SINCE_FORMAT_2 = ("quantization", "task", "signature", "examples", "detector")
 MOST_EDITS, MOST_POSITIONS = 10_000, 2**25
 
 
@@ -50,6 +52,7 @@ class Manifest(BaseModel):
     task: str | None = None
     signature: Signature | None = None
     examples: tuple[dict[Literal["input", "original", "pruned"], str], ...] = Field((), max_length=8)
+    detector: Detector | None = None
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
@@ -58,22 +61,45 @@ class Manifest(BaseModel):
             raise ValueError(f"the edits choose among more than {MOST_POSITIONS:,} positions, which is the limit")
         return self
 
+    @model_validator(mode="after")
+    def _reads_the_same_frames(self) -> Self:
+        if isinstance(packets := self.preprocessing, PacketPreprocessing):
+            same = {"ipv4_only": packets.ipv4_only}
+            vars(self)["readings"] = {key: each.model_copy(update=same) for key, each in self.readings.items()}
+        return self
+
+    @model_validator(mode="after")
+    def _detects_what_it_has(self) -> Self:
+        if self.detector and self.classes and not set(self.detector.benign) < set(self.classes):
+            raise ValueError("the benign classes must be some of the model's")
+        if familiar := self.familiar:
+            inputs = (
+                PACKET_FEATURES if self.preprocessing.kind == "packets" else math.prod(self.preprocessing.shape or ())
+            )
+            if max(familiar.places) >= inputs or len(familiar.seen) != len(self.classes or familiar.seen):
+                raise ValueError("the familiar values must be of the model's inputs and classes")
+        return self
+
+    @property
+    def familiar(self) -> Familiar | None:
+        return self.detector.familiar if self.detector else None
+
     def with_quantization(self, quantization: Quantization | None) -> Self:
         return self.model_copy(update={"quantization": quantization})._versioned()
 
     def to_json(self) -> str:
-        return self._versioned().model_dump_json(
-            indent=1, exclude={name for name in SINCE_FORMAT_2 if not getattr(self, name)}
-        )
+        unused: dict[str, Any] = {name: True for name in SINCE_FORMAT_2 if not getattr(self, name)}
+        return self._versioned().model_dump_json(indent=1, exclude=unused | {"readings": {"__all__": {"ipv4_only"}}})
 
     def _versioned(self) -> Self:
         is_new = any(getattr(self, name) for name in SINCE_FORMAT_2) or self.base.config is not None
         is_new = is_new or "crop_mode" in self.preprocessing.model_dump(include={"crop_mode"})
         is_new = is_new or any(isinstance(edit, ResizePositions | SplitLayer | MergeTokens) for edit in self.edits)
         is_new = is_new or any(each.encoding not in FIRST_ENCODINGS for each in self.readings.values())
-        is_new = is_new or any(
-            each.cased for each in getattr(self.preprocessing, "columns", ()) if isinstance(each, Column)
-        )
+        if isinstance(table := self.preprocessing, TablePreprocessing):
+            is_new = is_new or any(each.cased or each.knee is not None for each in table.columns)
+        if isinstance(packets := self.preprocessing, PacketPreprocessing):
+            is_new = is_new or not packets.ipv4_only
         if isinstance(given := self.preprocessing, ArrayPreprocessing):
             # Format 1 resizes only what it also scales.
             is_new = is_new or (given.resize and given.mean is None)

@@ -12,11 +12,14 @@ import typer
 
 from prunelab.console import quietly
 from prunelab.errors import PrunelabError, listing
+from prunelab.outputs import one_name
 
 MISTAKE = 2
 COLLAPSED = 3
-# Of any other flag that is given twice, the last counts. Of these, that would pass over a file.
-ONLY_ONCE = ("data", "val", "test", "weights", "against", "against_weights")
+# Of any other flag that is given twice, the last counts. Of these, that would pass over a file, so
+# tables and captures are joined, and the others refused.
+JOINED = ("data", "val", "test")
+ONLY_ONCE = (*JOINED, "weights", "against", "against_weights")
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -65,6 +68,8 @@ def _repeatable(flag: inspect.Parameter) -> inspect.Parameter:
 
 
 def _only(name: str, values: list[Any] | None) -> Any:
+    if values and name in JOINED:
+        return one_name(values)
     if values and len(set(values)) > 1:
         flag = f"--{name.replace('_', '-')}"
         raise PrunelabError(f"{flag} is given {len(values)} times, and takes one value: {listing(values)}. Give one.")

@@ -15,6 +15,7 @@ from prunelab.cli.flags import (
     RobustnessFlags,
     TargetName,
     TaskName,
+    WithBaselines,
 )
 
 
@@ -27,6 +28,7 @@ def evaluate(
     confusion: Annotated[bool, Option("--confusion", help="Also print the confusion matrix.")] = False,
     task: TaskName = None,
     target: TargetName = None,
+    baselines: WithBaselines = False,
     source: ModelFlags,
     splits: DataFlags,
     benchmarks: RobustnessFlags,
@@ -53,6 +55,7 @@ def evaluate(
         task=task,
         target=target,
         limit=splits.limit,
+        baselines=baselines,
         **benchmarks.settings(),
         **timing.settings(common.threads),
         **common.settings(),

@@ -29,6 +29,9 @@ TargetName = Annotated[
     Option(help="onnxruntime, executorch, openvino, litert, tflite-micro, c, or the timings file of a probe."),
 ]
 TaskName = Annotated[str | None, Option(help="classify, embed or match. Default: by the model's outputs.")]
+WithBaselines = Annotated[
+    bool, Option("--baselines", help="Also measure a decision tree of the same flash, and gradient boosting.")
+]
 DataSource = Annotated[str, Option(help=DATA_HELP)]
 
 
@@ -145,6 +148,17 @@ class TrainingFlags:
     def settings(self) -> dict[str, Any]:
         given = asdict(self)
         return {name: given.pop(name) for name in ("steps", "epochs", "train_limit")} | {"training": given}
+
+
+@dataclass(frozen=True)
+class DetectorFlags:
+    benign: Annotated[list[str] | None, Option(help="A class that is no attack. Default: benign or normal.")] = None
+    false_alarms: Annotated[str | None, Option(help="Set a threshold for this rate, as in 0.1%; or none.")] = None
+    unfamiliar: Annotated[str | None, Option(help="Flag unfamiliar rows, and this share of ordinary ones.")] = None
+    baselines: WithBaselines = False
+
+    def settings(self) -> dict[str, Any]:
+        return asdict(self) | {"benign": self.benign or ()}
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ def show_frontier(result: dict[str, Any]) -> None:
     original = result["baselines"][0]
 
     def cells(point: dict[str, Any]) -> list[str]:
-        score = "NaN" if (value := score_of(point)[1]) is None else f"{value:.4g}"
+        score = "NaN" if (value := score_of(point, result["chosen_by"])[1]) is None else f"{value:.4g}"
         return [
             point["name"],
             f"{point['latency_ms']:.3g}",
@@ -85,7 +85,7 @@ def show_frontier(result: dict[str, Any]) -> None:
             given_up(point, original),
         ]
 
-    headers = ["Model", "Time (ms)", "Speed-up", score_of(original)[0], "What is left"]
+    headers = ["Model", "Time (ms)", "Speed-up", score_of(original, result["chosen_by"])[0], "What is left"]
     printing.table(headers, map(cells, result["baselines"] + result["points"]), right=(1, 2, 3))
     printing.how_timed(original)
     for answer in result["answers"]:

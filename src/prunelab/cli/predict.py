@@ -2,7 +2,7 @@ import csv
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 def predict(
     model: Annotated[Path, Argument(metavar="MODEL", help="An artifact folder.")],
-    inputs: Annotated[Path, Argument(metavar="INPUT", help="A table, captures, images, texts or an .npz file.")],
+    inputs: Annotated[
+        Path, Argument(metavar="INPUT", help="A table, captures, images, texts or an .npz file; - for a pipe.")
+    ],
     *,
     out: Annotated[Path | None, Option(help="Write to this file instead of stdout.")] = None,
     force: Annotated[bool, Option("--force", help="Replace an existing file.")] = False,
@@ -31,40 +33,61 @@ def predict(
     """Classify each row, packet, image or text, as CSV with the columns row, label and confidence."""
     from prunelab import pipeline
     from prunelab.artifact import load
+    from prunelab.data.tables.pipe import is_pipe
     from prunelab.pipeline.runtime import runtime
 
+    is_piped = is_pipe(inputs := inputs.expanduser())
     if out is not None:
         require_apart(out := out.expanduser(), [model, inputs, base])
         require_free_file(out, force)
-    with runtime(common.seed, common.threads, common.device) as device, _destination(out) as stream:
-        found = pipeline.predict(load(model, base), inputs, device=device, **spelling.given())
+    with runtime(common.seed, common.threads, common.device) as device, _destination(out, is_piped) as stream:
+        found = pipeline.predict(artifact := load(model, base), inputs, device=device, **spelling.given())
         # Nothing is printed until the input has proved readable.
-        predictions = chain(list(islice(found, 1)), found)
+        predictions: Iterator[Prediction] = chain(list(islice(found, 1)), found)
+        if is_piped:
+            predictions = _flushed(predictions, stream)
         if common.json and out is None:
             _write_json(predictions, stream)
         else:
-            rows = _write_csv(predictions, stream, with_files=not inputs.expanduser().is_file())
+            more = ["file"] * (not is_piped and not inputs.is_file()) + ["unfamiliar"] * bool(
+                artifact.manifest.familiar
+            )
+            rows = _write_csv(predictions, stream, more)
     if common.json and out is not None:
         print(json.dumps({"out": str(out), "rows": rows}))
 
 
 @contextmanager
-def _destination(out: Path | None) -> Iterator[TextIO]:
+def _destination(out: Path | None, is_piped: bool) -> Iterator[TextIO]:
+    """The answers to a stream are written in place, since it may end only by Ctrl-C."""
     if out is None:
         yield sys.stdout
         return
-    with writing(out) as place, place.open("w", encoding="utf-8", newline="") as stream:
+    with (
+        nullcontext(out) if is_piped else writing(out) as place,
+        place.open("w", encoding="utf-8", newline="") as stream,
+    ):
         yield stream
 
 
-def _write_csv(predictions: Iterable["Prediction"], stream: TextIO, with_files: bool) -> int:
+def _flushed(predictions: Iterable["Prediction"], stream: TextIO) -> Iterator["Prediction"]:
+    """Each answer is out before the next is waited for."""
+    for each in predictions:
+        yield each
+        stream.flush()
+
+
+def _entry(prediction: "Prediction") -> dict[str, object]:
+    return {key: value for key, value in asdict(prediction).items() if value is not None or key == "file"}
+
+
+def _write_csv(predictions: Iterable["Prediction"], stream: TextIO, more: list[str]) -> int:
     writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow(["row", "label", "confidence", *["file"] * with_files])
+    writer.writerow(["row", "label", "confidence", *more])
     rows = 0
     for each in predictions:
-        writer.writerow(
-            [each.row, as_text(each.label), f"{each.confidence:.4f}", *[as_text(each.file or "")] * with_files]
-        )
+        cells = {"file": as_text(each.file or ""), "unfamiliar": int(bool(each.unfamiliar))}
+        writer.writerow([each.row, as_text(each.label), f"{each.confidence:.4f}", *map(cells.get, more)])
         rows += 1
     return rows
 
@@ -72,5 +95,5 @@ def _write_csv(predictions: Iterable["Prediction"], stream: TextIO, with_files: 
 def _write_json(predictions: Iterable["Prediction"], stream: TextIO) -> None:
     stream.write('{"predictions": [')
     for number, each in enumerate(predictions):
-        stream.write(", " * bool(number) + json.dumps(asdict(each)))
+        stream.write(", " * bool(number) + json.dumps(_entry(each)))
     stream.write("]}\n")

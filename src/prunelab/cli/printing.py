@@ -18,6 +18,8 @@ ROWS: dict[str, tuple[str, str]] = {
     "accuracy": ("Accuracy", ".2%"),
     "macro_f1": ("Macro-F1", ".4f"),
     "false_alarm_rate": ("False-alarm rate", ".2%"),
+    "detection_rate": ("Detection rate", ".2%"),
+    "unfamiliar_rate": ("Unfamiliar", ".2%"),
     "flops": ("FLOPs", ","),
     "params": ("Parameters", ","),
     "nonzero_params": ("Non-zero parameters", ","),
@@ -57,7 +59,20 @@ def measurements(**named: dict[str, Any]) -> None:
     known = {key: row for key, row in (own | ROWS).items() if all(m.get(key) is not None for m in named.values())}
     rows = [[title, *(format(m[key], style) for m in named.values())] for key, (title, style) in known.items()]
     table(["", *(name.capitalize() for name in named)], rows, right=range(1, len(named) + 1))
-    how_timed(list(named.values())[-1])
+    how_timed(last := list(named.values())[-1])
+    baselines(last)
+
+
+def baselines(measured: dict[str, Any]) -> None:
+    if not (found := measured.get("baselines")):
+        return
+    keys = [key for key in ROWS if all(each.get(key) is not None for each in found.values())]
+    titles = {"boosting": "Gradient boosting, of any size"}
+    if tree := found.get("tree"):
+        titles["tree"] = f"Decision tree, in {tree['flash_bytes']:,} of {tree['flash_allowed']:,} bytes"
+    rows = [[titles[name], *(format(each[key], ROWS[key][1]) for key in keys)] for name, each in found.items()]
+    typer.echo()
+    table(["Baseline", *(ROWS[key][0] for key in keys)], rows, right=range(1, len(keys) + 1))
 
 
 def how_timed(measured: dict[str, Any]) -> None:

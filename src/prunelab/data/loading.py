@@ -1,6 +1,7 @@
 """From a path or a name to the reader that fits it."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -21,18 +22,23 @@ from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.reading import file_digest, holds_rows, read_rows
 from prunelab.data.text_files import has_text_keys, read_texts
 from prunelab.errors import PrunelabError, listing, validated
+from prunelab.outputs import named_in, one_name
 
 
-def load_data(source: str | PathLike[str], **options: Any) -> Data:
+def load_data(source: str | PathLike[str] | Sequence[str | PathLike[str]], **options: Any) -> Data:
     """Read a data set from a path, or by name: digits, mnist, fashion-mnist, cifar10 or cifar100.
 
-    Tables and captures take the options `label`, `drop`, `categorical`, `decimal_comma`, `encoding`, `header`,
-    `columns`, `group`, `undersample`, `split` and `seed`. With `text`, the names of one column or two, it is texts.
+    Several tables or captures, in a list or by a pattern, are one data set. They take the options `label`, `drop`,
+    `categorical`, `decimal_comma`, `encoding`, `header`, `columns`, `group`, `undersample`, `split`, `seed` and
+    `ipv4_only`. With `text`, the names of one column or two, it is texts.
 
     >>> len(load_data("digits").test)
     360
     """
-    return as_data(source, options=validated(TableOptions, options, "data option"))
+    return as_data(
+        source if isinstance(source, str | PathLike) else one_name(source),
+        options=validated(TableOptions, options, "data option"),
+    )
 
 
 def as_data(
@@ -42,6 +48,7 @@ def as_data(
     options: TableOptions | None = None,
     readings: Mapping[str, TableOptions] | None = None,
     text_columns: tuple[str, ...] | None = None,
+    labels_optional: bool = False,
 ) -> Data:
     """Any accepted form of data, with separate validation and test sets joined to it.
 
@@ -49,7 +56,7 @@ def as_data(
     set for a model that takes texts, to the columns in which it last found them.
     """
     options = options or TableOptions()
-    joined = _one(data, options, readings or {}, text_columns)
+    joined = _one(data, options, readings or {}, text_columns, labels_optional)
     is_text = joined.kind == "text"
     alike = {"": joined.reading.options} if joined.reading else {}
     for part, source in (("val", val), ("test", test)):
@@ -91,25 +98,34 @@ def _numbered_like(main: Data, main_listed: Classes, other: Data, other_listed: 
 
 
 def _one(
-    data: DataLike, options: TableOptions, readings: Mapping[str, TableOptions], text_columns: tuple[str, ...] | None
+    data: DataLike,
+    options: TableOptions,
+    readings: Mapping[str, TableOptions],
+    text_columns: tuple[str, ...] | None,
+    labels_optional: bool = False,
 ) -> Data:
     if isinstance(data, Data):
-        reading = data.reading
-        if reading is None or readings.get(reading.digest, reading.options) == reading.options:
+        if (reading := data.reading) is None:
             return data
-        again = _rows(reading.path, reading.options, readings)
+        has_other_frames = any(each.ipv4_only > reading.options.ipv4_only for each in readings.values())
+        if readings.get(reading.digest, reading.options) == reading.options and not has_other_frames:
+            return data
+        again = _rows(reading.path, reading.options, readings, labels_optional)
         if data.val is None and data.test is None:
             return again
         return _with_held_parts(again, data)
     if not isinstance(data, str | PathLike):
         return from_python(data)
     path = Path(data).expanduser()
-    if path.is_file() and (
+    if len(named_in(path)) > 1 and not os.path.exists(path):  # noqa: PTH110
+        if not holds_rows(path):
+            raise PrunelabError(f"{data} names several data sets, and only tables or captures can be joined. Give one.")
+    elif path.is_file() and (
         options.text or has_text_keys(path, options) or (text_columns is not None and holds_rows(path))
     ):
         return read_texts(path, options, text_columns or ())
     if holds_rows(path):
-        return _rows(path, options, readings)
+        return _rows(path, options, readings, labels_optional)
     found = _images(path, str(data))
     if given := sorted(options.model_fields_set - {"seed"}):
         flag = "no-header" if given[0] == "header" else given[0].replace("_", "-")
@@ -131,14 +147,14 @@ def _with_held_parts(again: Data, earlier: Data) -> Data:
     return replace(again, val=held.val, test=held.test, classes=held.classes)
 
 
-def _rows(path: Path, options: TableOptions, readings: Mapping[str, TableOptions]) -> Data:
+def _rows(path: Path, options: TableOptions, readings: Mapping[str, TableOptions], labels_optional: bool) -> Data:
     if remembered := readings.get(file_digest(path)):
         # Read any other way, the rows would split differently, and some that were trained on would be tested.
-        asked = options.model_dump(exclude_unset=True, exclude={"seed", "categorical"})
+        asked = options.model_dump(exclude_unset=True, exclude={"seed", "categorical", "ipv4_only"})
         if overruled := [f"--{name}" for name, value in asked.items() if value != getattr(remembered, name)]:
             warn(f"{path} is read as it was when the model was trained on it, whatever {listing(overruled)} says.")
-        return read_rows(path, remembered.model_copy(update={"group": {}}), remembered)
-    return read_rows(path, options, next(reversed(list(readings.values())), None))
+        return read_rows(path, remembered.model_copy(update={"group": {}}), remembered, labels_optional)
+    return read_rows(path, options, next(reversed(list(readings.values())), None), labels_optional)
 
 
 def _images(path: Path, name: str) -> Data:

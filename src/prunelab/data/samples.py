@@ -72,9 +72,12 @@ def collated(loader: DataLoader[Any], parts: Iterable[Tensor]) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class Samples:
+    """Where labels were grouped, `ungrouped` has the one of each of the store's rows as it was before."""
+
     store: Store
     rows: Tensor
     labels: Tensor
+    ungrouped: np.ndarray | None = None
 
     @classmethod
     def of(cls, store: Store, labels: Tensor) -> "Samples":

@@ -31,9 +31,11 @@ class SplitRecord(BaseModel):
     distinct: bool = False
 
     @classmethod
-    def plan(cls, data: Data, fingerprint: str, seed: int) -> "SplitRecord":
+    def plan(cls, data: Data, fingerprint: str, seed: int, calibrates: bool = False) -> "SplitRecord":
+        """A run that `calibrates` a rate needs all the validation samples that it can get."""
         test = 0 if data.test else max(1, round(TEST_SHARE * len(data.main)))
-        val = 0 if data.val else min(max(1, round(VAL_SHARE * (len(data.main) - test))), MOST_VAL_SAMPLES)
+        val = 0 if data.val else max(1, round(VAL_SHARE * (len(data.main) - test)))
+        val = val if calibrates else min(val, MOST_VAL_SAMPLES)
         if isinstance(data.main.store, BatchStore):
             test, val = min(test, MOST_HELD_OUT), min(val, MOST_HELD_OUT)
         if len(data.main) - test - val < 2:

@@ -10,6 +10,7 @@ from prunelab.data.dataset import Data
 from prunelab.data.image_files import EXTENSIONS, FolderStore, image_files
 from prunelab.data.npz import read_npz
 from prunelab.data.samples import Samples, Store
+from prunelab.data.tables.several import is_folder
 from prunelab.errors import PrunelabError
 
 FILES_PER_CHUNK = 256
@@ -35,7 +36,7 @@ def unlabelled_images(path: Path) -> Iterator[tuple[Store, int, list[str | None]
 
 def without_labels(source: object) -> Data | None:
     """A folder with images and no subfolders. None for anything else."""
-    if isinstance(source, str | PathLike) and (folder := Path(source).expanduser()).is_dir():
+    if isinstance(source, str | PathLike) and is_folder(folder := Path(source).expanduser()):
         files = image_files(folder, folder)
         if files and not any("/" in file for file in files):
             samples = Samples.of(FolderStore(folder, files), torch.zeros(len(files), dtype=torch.long))

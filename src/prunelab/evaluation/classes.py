@@ -10,12 +10,19 @@ BENIGN = ("benign", "normal")
 MOST_CLASSES_IN_MATRIX = 100
 
 
-def class_scores(labels: np.ndarray, predicted: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
+def benign_among(classes: Sequence[str], names: Sequence[str] = ()) -> list[int]:
+    """The numbers of the classes with these names, or by default with the usual ones."""
+    return [number for number, name in enumerate(classes) if (name in names if names else name.casefold() in BENIGN)]
+
+
+def class_scores(
+    labels: np.ndarray, predicted: np.ndarray, classes: Sequence[str], benign: Sequence[int] | None = None
+) -> dict[str, Any]:
     """The fields of a Measurement that come from predictions. Macro-F1 is over the classes in the test samples."""
     numbers = np.arange(len(classes))
     precision, recall, f1, support = precision_recall_fscore_support(labels, predicted, labels=numbers, zero_division=0)
-    benign = [number for number, name in enumerate(classes) if name.casefold() in BENIGN]
-    harmless = np.isin(labels, benign)
+    benign = benign_among(classes) if benign is None else benign
+    harmless, alarms = np.isin(labels, benign), ~np.isin(predicted, benign)
     small = len(classes) <= MOST_CLASSES_IN_MATRIX and (predicted >= 0).all()
     return {
         "accuracy": float((labels == predicted).mean()),
@@ -30,5 +37,6 @@ def class_scores(labels: np.ndarray, predicted: np.ndarray, classes: Sequence[st
             for i, name in enumerate(classes)
         },
         "confusion_matrix": confusion_matrix(labels, predicted, labels=numbers).tolist() if small else None,
-        "false_alarm_rate": float(1 - np.isin(predicted[harmless], benign).mean()) if harmless.any() else None,
+        "false_alarm_rate": float(alarms[harmless].mean()) if harmless.any() else None,
+        "detection_rate": float(alarms[~harmless].mean()) if benign and not harmless.all() else None,
     }

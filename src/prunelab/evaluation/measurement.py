@@ -1,6 +1,6 @@
 """A model's accuracy and size on a test split, and the difference between two models."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from statistics import fmean
 from typing import Any
@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab.artifact.detector import Detector
 from prunelab.console import progress
 from prunelab.data import Feed
 from prunelab.data.batch import called
-from prunelab.evaluation.classes import class_scores
+from prunelab.data.raw_features import raw_features
+from prunelab.evaluation.classes import benign_among, class_scores
+from prunelab.evaluation.detection import detection_figures
 from prunelab.evaluation.energy import energy_estimate
 from prunelab.evaluation.figures import labelled_figures
 from prunelab.structure.cost import count_nonzero_params, measure_cost
+from prunelab.structure.last_bias import as_logits
 from prunelab.structure.running import channels_last, evaluating, logits_of
 from prunelab.tasks import Classify, Task
 
@@ -27,6 +31,9 @@ WHEN_ASKED = (
     "latency_ms",
     "latency_p95_ms",
     "latency_settings",
+    "detection",
+    "unfamiliar_rate",
+    "baselines",
 )
 
 
@@ -35,7 +42,8 @@ class Measurement:
     """`collapsed` is set where scores are not finite, or one class is predicted for a test set of several.
 
     The confusion matrix has a row for each true class, in the order of `per_class`. A figure that does not apply is
-    None. `metric` is the user's own, and `figures` are the task's, such as `psnr`.
+    None. `metric` is the user's own, and `figures` are the task's, such as `psnr`. `detection_rate` is the share of
+    attacks that are called any attack, and `detection` has its curve and its parts.
     """
 
     accuracy: float | None
@@ -56,6 +64,10 @@ class Measurement:
     latency_settings: dict[str, Any] | None = field(default=None, repr=False)
     metric: float | None = None
     figures: dict[str, float | None] | None = None
+    detection_rate: float | None = None
+    detection: dict[str, Any] | None = field(default=None, repr=False)
+    unfamiliar_rate: float | None = None
+    baselines: dict[str, dict[str, Any]] | None = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None or key not in WHEN_ASKED}
@@ -118,12 +130,22 @@ class Comparison:
 
 def predictions(model: nn.Module, feed: Feed) -> Tensor:
     """Each input's class, in the feed's order."""
-    parts, found = feed.parts(), torch.empty(len(feed), dtype=torch.long, device=feed.device)
+    return _for_each(model, feed, _likeliest) if len(feed) else torch.empty(0, dtype=torch.long)
+
+
+def class_logits(model: nn.Module, feed: Feed) -> Tensor:
+    return as_logits(_for_each(model, feed, Tensor.float))
+
+
+def _likeliest(logits: Tensor) -> Tensor:
+    return logits.argmax(1).where(logits.amax(1).isfinite(), NO_PREDICTION)
+
+
+def _for_each(model: nn.Module, feed: Feed, kept: Callable[[Tensor], Tensor]) -> Tensor:
     with evaluating(model), channels_last(model, feed.example()):
-        for positions, (inputs, _) in progress(zip(parts, feed.stream(parts), strict=True), "Evaluating", len(parts)):
-            logits = logits_of(called(model, inputs)).reshape(len(inputs), -1)
-            found[positions] = logits.argmax(1).where(logits.amax(1).isfinite(), NO_PREDICTION)
-    return found.cpu()
+        batches = progress(feed.stream(parts := feed.parts()), "Evaluating", len(parts))
+        found = [kept(logits_of(called(model, inputs)).reshape(len(inputs), -1)) for inputs, _ in batches]
+    return torch.cat(found).cpu()[torch.cat(parts).argsort()]
 
 
 def measure(
@@ -132,6 +154,7 @@ def measure(
     classes: Sequence[str] | None,
     shipped: nn.Module | None = None,
     task: Task | None = None,
+    detector: Detector | None = None,
 ) -> Measurement:
     """The sizes are those of `model`. The scores come from `shipped`, its export, if that is given.
 
@@ -141,9 +164,16 @@ def measure(
     if classes is None:
         fields |= labelled_figures(scored, feed, task or Classify())
     else:
-        predicted, labels = predictions(scored, feed), feed.samples.labels
+        labels, benign = feed.samples.labels, benign_among(classes, detector.benign if detector else ())
+        logits = class_logits(scored, feed) if benign else None
+        predicted = predictions(scored, feed) if logits is None else _likeliest(logits)
         constant = len(predicted.unique()) == 1 < len(labels.unique())
-        fields = class_scores(labels.numpy(), predicted.numpy(), classes)
+        fields = class_scores(labels.numpy(), predicted.numpy(), classes, benign)
+        if logits is not None and 0 < sum(number < logits.shape[1] for number in benign) < logits.shape[1]:
+            fields["detection"] = detection_figures(logits.numpy(), feed.samples, classes, benign)
+        if familiar := detector and detector.familiar:
+            counts = familiar.new_values(raw_features(feed, familiar.places), predicted.numpy())
+            fields["unfamiliar_rate"] = float((counts > familiar.most_new).mean())
         fields["collapsed"] = constant or bool((predicted == NO_PREDICTION).any())
     cost = measure_cost(model, feed.example())
     return Measurement(

@@ -1,6 +1,7 @@
 """What a model has lost on validation data.
 
-The points are those of the user's `val_metric`, or else of accuracy, or else of likeness to the original's outputs.
+The points are those of the user's `val_metric`, or else of detection at a false-alarm rate, or else of accuracy, or
+else of likeness to the original's outputs.
 """
 
 import math
@@ -50,6 +51,13 @@ class Drops:
         if metric := job.val_metric:
             start = metric(original)
             return cls("val_metric", start, lambda trial: (start - metric(_as_shipped(trial), resizing(trial)), 0.0))
+        if job.is_judged_by_detection:
+            caught = job.detected(original)
+            return cls(
+                "detection_rate",
+                100 * float(caught.float().mean()),
+                lambda trial: drop_with_margin(caught, trial.detected(_as_shipped(trial))),
+            )
         if job.has_classes:
             before = predictions(original, val) == (labels := val.samples.labels)
             return cls(

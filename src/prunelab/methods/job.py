@@ -4,12 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, TypeAlias
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from prunelab.artifact.detector import Familiar
 from prunelab.artifact.quantization import Precision, Quantization
 from prunelab.data import ArrayPreprocessing, Feed
 from prunelab.data.batch import Inputs
 from prunelab.data.signature import Signature
+from prunelab.evaluation.detection import Alarms
+from prunelab.evaluation.measurement import class_logits
 from prunelab.methods.budget import Budget, Limit
 from prunelab.repair.teacher import Teacher
 from prunelab.structure.cost import measure_cost
@@ -71,6 +75,10 @@ class Job:
     measured: dict[str, tuple[float, float, float]] = field(default_factory=dict)
     # Set where `original` is not the model that the user gave, but a step on the way from it.
     teacher: Teacher | None = None
+    # With a false-alarm rate, models are judged by their detection at it.
+    alarms: Alarms | None = None
+    # It takes flash in the C.
+    familiar: Familiar | None = None
     # What does not depend on the budget, kept between the trials of one search.
     memo: dict[str, Any] = field(default_factory=dict)
 
@@ -79,7 +87,7 @@ class Job:
         self.edits.append(edit)
 
     def deployed(self, model: nn.Module, quantization: Quantization | None = None) -> Deployed:
-        return deploy(model, self.signature, self.train.preprocessing, self.classes, quantization)
+        return deploy(model, self.signature, self.train.preprocessing, self.classes, quantization, self.familiar)
 
     @property
     def deployed_original(self) -> Deployed:
@@ -91,7 +99,7 @@ class Job:
 
     def deployed_result(self, model: nn.Module, quantization: Quantization | None) -> Deployed:
         """The same one for as long as the weights stay the same, so that it is exported once."""
-        key = weights_digest(model), quantization
+        key = weights_digest(model), quantization, self.familiar
         if self.memo.get("result", (None,))[0] != key:
             self.memo["result"] = key, self.deployed(model, quantization)
         deployed: Deployed = self.memo["result"][1]
@@ -128,6 +136,15 @@ class Job:
     def calibration(self, samples: int) -> Feed:
         """A class-balanced sample of the training data."""
         return self.train.over(self.train.samples.balanced(samples, self.seed))
+
+    @property
+    def is_judged_by_detection(self) -> bool:
+        return self.alarms is not None and not self.alarms.harmless.all()
+
+    def detected(self, model: nn.Module) -> Tensor:
+        """For each attack in the validation data, whether the model catches it at the false-alarm rate."""
+        assert self.alarms is not None
+        return torch.from_numpy(self.alarms.detected(class_logits(model, self.val).numpy()))
 
     @property
     def loss(self) -> Loss:

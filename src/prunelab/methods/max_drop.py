@@ -157,9 +157,12 @@ class _InRounds(_Afresh):
 
 
 def _require_enough(job: Job, most: float) -> None:
-    if job.has_classes and not job.val_metric and (least := 100 * ONE_SIDED_95 / max(len(job.val), 1)) > most:
+    count, kind = len(job.val), "samples"
+    if job.alarms and job.is_judged_by_detection:
+        count, kind = int((~job.alarms.harmless).sum()), "attacks"
+    if job.has_classes and not job.val_metric and (least := 100 * ONE_SIDED_95 / max(count, 1)) > most:
         raise PrunelabError(
-            f"{len(job.val):,} validation samples cannot show a drop of at most {most:g} points: their margin "
+            f"{count:,} validation {kind} cannot show a drop of at most {most:g} points: their margin "
             f"alone is {least:.2f}. Allow more with --max-drop, or give more with --val."
         )
 

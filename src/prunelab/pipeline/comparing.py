@@ -66,9 +66,9 @@ class Comparer:
         """`manifest` says what inputs the model takes. It is given back with its baseline, and with what the original
         is: "unpruned" or "given"."""
         original, manifest, compared_with = self._original(manifest, known)
-        subject, resizing = self.subject, None
+        subject, resizing = self.subject.with_detector(manifest.detector), None
         if manifest.preprocessing == subject.given.preprocessing:
-            pruned = self._measured(model, shipped)
+            pruned = self._benchmarks.added_to(subject.measure(model, self._tested, shipped), shipped)
         else:
             resizing = cast(ArrayPreprocessing, manifest.preprocessing)
             smaller = subject.taking(resizing, manifest.signature)
@@ -106,13 +106,15 @@ class Comparer:
             else subject.model
         )
 
-    def _measured(self, model: nn.Module, shipped: nn.Module | None = None) -> Measurement:
-        shipped = self._given_as_shipped() if shipped is None else shipped
+    def _measured(self, model: nn.Module) -> Measurement:
+        shipped = self._given_as_shipped()
         return self._benchmarks.added_to(self.subject.measure(model, self._tested, shipped), shipped)
 
     def _original(self, manifest: Manifest, known: Measurement | None) -> tuple[Measurement, Manifest, str]:
         """The unpruned model's measurement, which a pruned artifact carries with it."""
         fingerprint, baseline = self._tested.fingerprint(), manifest.baseline
+        if detector := manifest.detector:
+            fingerprint += f" {detector.benign} {detector.false_alarms}"
         if baseline is None:
             original = known or self._measured(self.subject.model)
             baseline = Baseline(test_fingerprint=fingerprint, measurement=original.to_dict())
@@ -127,11 +129,13 @@ class Comparer:
         if baseline.test_fingerprint == fingerprint:
             # Its benchmarks may have had other settings than those asked for now.
             plain = {
-                key: value for key, value in baseline.measurement.items() if key not in WHEN_ASKED or key == "figures"
+                key: value
+                for key, value in baseline.measurement.items()
+                if key not in WHEN_ASKED or key in ("figures", "detection")
             }
             return Measurement.from_dict(plain), manifest, "unpruned"
         warn(
-            "The unpruned model was measured on other test samples, so the changes shown are from the pruned model "
-            "that was given. `evaluate --against` compares with the unpruned one."
+            "The unpruned model was measured on other test samples, or at another false-alarm rate, so the changes "
+            "shown are from the pruned model that was given. `evaluate --against` compares with the unpruned one."
         )
         return self._measured(self.subject.model), manifest, "given"

@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from os import PathLike
 from typing import Any
 
 import torch
 
 from prunelab.console import warn
-from prunelab.data import DataLike, TableOptions
+from prunelab.data import DataLike, Splits, TableOptions
 from prunelab.errors import PrunelabError, validated
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.fidelity import finite
 from prunelab.evaluation.robustness.request import Robustness, parse_requests
+from prunelab.pipeline.baselines import BaselinesLike, flash_of, wanted_baselines, with_baselines
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.checks import require_class_labels
 from prunelab.pipeline.comparing import with_nearness
@@ -44,6 +45,7 @@ def evaluate(
     latency: bool = False,
     target: str | PathLike[str] | None = None,
     latency_options: Mapping[str, Any] | None = None,
+    baselines: BaselinesLike = False,
     seed: int = 0,
     threads: int | None = None,
     device: str | torch.device | None = None,
@@ -56,7 +58,7 @@ def evaluate(
     `robustness` names benchmarks, as in ["fgsm", "cifar-c=CIFAR-10-C"]. Their options are `epsilon`, `pgd_steps`,
     `severity` and `corruption_limit`. Those of `latency` are `batch`, `threads`, `seconds`, `watts` and
     `grid_intensity`. `target` is the runtime that times the models, and that runs an int8 one. By default it is the one
-    that `model` was quantised for, or ONNX Runtime.
+    that `model` was quantised for, or ONNX Runtime. `baselines` is as for `train`.
 
     >>> evaluate("resnet20", "digits", limit=100).samples
     100
@@ -104,6 +106,7 @@ def evaluate(
             each.deployed(each.model) if latency or each.given.precision == "int8" else None for each in subjects
         ]
         last = subjects[-1]
+        rivals = wanted_baselines(baselines, last, splits := cache(partial(_training_splits, last, seed)))
         if named:
             for subject in subjects:
                 named.require_suited(
@@ -122,9 +125,26 @@ def evaluate(
             measurement = each.added_to(subject.measure(subject.model, tested, shipped, by_class), shipped)
             found.append(replace(measurement, metric=finite(own(shipped)) if own else None, **fields))
             as_run.append(shipped)
+        if rivals:
+            flash = partial(
+                flash_of,
+                partial(last.deployed, last.model),
+                last.given.manifest.measurements.get("budget", {}),
+                last.given.precision == "int8",
+            )
+            found[-1] = with_baselines(found[-1], rivals, last, replace(splits(), test=runs[-1][1]), flash, seed)
         if against is None:
             return found[0]
         comparison = Comparison(*found)
         # Outputs can be compared only on the same inputs.
         is_alike = subjects[0].takes_inputs_like(subjects[1])
         return with_nearness(comparison, subjects[1], as_run[1], as_run[0], runs[1][1]) if is_alike else comparison
+
+
+def _training_splits(subject: Subject, seed: int) -> Splits:
+    if not (subject.data.test or subject.remembered_split(subject.data.main.fingerprint())):
+        raise PrunelabError(
+            f"The baselines must learn from other rows than they are tested on, and all of {subject.data.source} is "
+            "tested on. Give the training data as --data, and this as --test."
+        )
+    return subject.splits(seed)[0]

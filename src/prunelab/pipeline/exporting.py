@@ -10,7 +10,7 @@ from typing import Any, cast, get_args
 import torch
 from torch import nn
 
-from prunelab.artifact import Artifact, is_artifact
+from prunelab.artifact import Artifact, Manifest, is_artifact
 from prunelab.artifact.folder import MANIFEST
 from prunelab.artifact.lineage import RETURNED
 from prunelab.artifact.manifest import read_manifest
@@ -26,7 +26,7 @@ from prunelab.models.checkpoints import require_finite
 from prunelab.outputs import already_there, require_apart, require_free_file, writing
 from prunelab.pipeline.calling import require_one_pass
 from prunelab.pipeline.checks import require_class_list
-from prunelab.pipeline.gathering import ModelLike, gather
+from prunelab.pipeline.gathering import ModelLike, gather, manifest_of
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.settling import PreprocessingLike
@@ -39,7 +39,7 @@ from prunelab.targets.c.sources import FILES, check_prefix
 from prunelab.targets.converting import FileTarget
 from prunelab.targets.deployed import Deployed, Unscaled
 from prunelab.targets.deployed_call import deploy
-from prunelab.targets.registry import TARGETS, converter_for
+from prunelab.targets.registry import TARGETS, converter_for, target_of
 from prunelab.targets.shipped import Shipped
 from prunelab.targets.timing import LatencyOptions
 from prunelab.tasks import Task
@@ -136,6 +136,9 @@ def export(
             tested = Unscaled(subject.feed(samples.limited(limit, seed)), deployed)
         deployed = deployed.as_vectors() if kind == "c" else deployed
         int8 = int8 or _stays_int8(deployed, kind)
+        if deployed.familiar and kind != "c":
+            warn("Only --format c has the signal for unfamiliar traffic. This export gives the scores alone.")
+        _warn_of_threshold(manifest_of(model), kind, int8)
         count = max(4, min(MOST_CHECKED, 2**20 // torch.Size(deployed.shape).numel()))
         inputs = tested.spread(count) if tested else deployed.made_up_inputs(count)
         inputs = first_tensor(inputs) if kind == "c" else inputs
@@ -171,6 +174,16 @@ def scales_of(model: ModelLike) -> Quantization | None:
     if isinstance(model, str | PathLike) and is_artifact(folder := Path(model).expanduser()):
         return read_manifest(folder / MANIFEST).quantization
     return model.manifest.quantization if isinstance(model, Artifact) else None
+
+
+def _warn_of_threshold(manifest: Manifest | None, kind: str, int8: bool) -> None:
+    if manifest and manifest.detector and manifest.detector.false_alarms:
+        set_for = target_of(manifest.quantization).format if manifest.quantization else None
+        if set_for != (kind if int8 else None):
+            warn(
+                f"The threshold was set {f'for int8 in {set_for}' if set_for else 'in float32'}, and this export "
+                "rounds otherwise, so its false alarms may differ. `prune --precision int8 --target` sets it for one."
+            )
 
 
 def _stays_int8(deployed: Deployed, kind: str) -> bool:
@@ -247,13 +260,14 @@ def deployed_without_data(
 ) -> Deployed:
     if isinstance(model, nn.Module):
         known = RETURNED.get(model)
-        quantization, signature = None, None if known is None or shape else known.signature
+        quantization, familiar, signature = None, None, None if known is None or shape else known.signature
         module, classes = model, list(known.classes) if known and known.classes else None
         scaling: Any = ArrayPreprocessing(shape=known and known.preprocessing.shape)
     else:
         artifact = model if isinstance(model, Artifact) else load_model(model, input_shape=shape, seed=seed)
         module, classes, scaling, shape = artifact.model, artifact.classes, artifact.preprocessing, None
         quantization, signature = artifact.manifest.quantization, artifact.manifest.signature
+        familiar = artifact.manifest.familiar
         if needs_weights and not artifact.trained and not artifact.manifest.base.custom:
             warn(f"{artifact.manifest.base.name} has no weights, so a random model is exported. Give --weights.")
     if isinstance(preprocessing, str):
@@ -268,7 +282,7 @@ def deployed_without_data(
         scaling = given
     if scaling.shape is None:
         raise PrunelabError("The model's input shape is not known. Give --data, or --input-shape as in 3,32,32.")
-    deployed = deploy(module, signature, scaling, classes, quantization)
+    deployed = deploy(module, signature, scaling, classes, quantization, familiar)
     require_finite(deployed.model)
     require_one_pass(deployed.model)
     with explained(f"The model cannot run on inputs of shape {scaling.shape}", "Give --data."):

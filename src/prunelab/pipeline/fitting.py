@@ -1,18 +1,21 @@
 """train()"""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from os import PathLike
 from typing import Any
 
 import torch
 
-from prunelab.data import DataLike, TableOptions
+from prunelab.data import DataLike, Splits, TableOptions
 from prunelab.errors import PrunelabError
 from prunelab.evaluation.history import History
 from prunelab.evaluation.robustness.request import Robustness
+from prunelab.pipeline.baselines import BaselinesLike, flash_of, wanted_baselines, with_baselines
 from prunelab.pipeline.benchmarks import Benchmarks
+from prunelab.pipeline.detecting import Detecting, RateLike, Rates, without_threshold
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.new_head import fit_head
 from prunelab.pipeline.results import TrainResult, finished, has_collapsed
@@ -45,6 +48,10 @@ def train(
     history: bool = False,
     robustness: Robustness = (),
     robustness_options: Mapping[str, Any] | None = None,
+    benign: str | Sequence[str] = (),
+    false_alarms: RateLike = None,
+    unfamiliar: RateLike = None,
+    baselines: BaselinesLike = False,
     checkpoint: str | PathLike[str] | None = None,
     checkpoint_every: float | None = None,
     seed: int = 0,
@@ -58,12 +65,16 @@ def train(
     With `history`, the result has each epoch's loss and accuracy on training and validation data. With
     `checkpoint`, a folder, the same call goes on from where an earlier one was stopped.
 
+    `false_alarms`, as in "0.1%" or 0.001, sets a threshold that keeps alarms on the `benign` classes under that rate.
+    `unfamiliar` adds a signal for rows unlike those of training, which at most that share of ordinary ones raise.
+    `baselines` also measures a decision tree of the same flash and gradient boosting, or only "tree" or "boosting".
+
     >>> train("mlp:64", "digits", epochs=5).measurement.accuracy > 0.8
     True
     """
     schedule = Schedule(steps, DEFAULT_EPOCHS if steps is None and epochs is None else epochs, training)
     require_at_least(1, limit=limit, train_limit=train_limit)
-    checkpoints = Checkpoints(checkpoint, checkpoint_every)
+    checkpoints, rates = Checkpoints(checkpoint, checkpoint_every), Rates.of(benign, false_alarms, unfamiliar)
     with runtime(seed, threads, device, quiet) as chosen:
         subject = Subject.of(
             model, gather([model], data, val, test, TableOptions(seed=seed)), preprocessing, chosen, seed, new_head=True
@@ -73,7 +84,9 @@ def train(
                 f"train needs a classifier whose one output is a score for each class, and this model's task is "
                 f"{subject.task.name}. `prune --steps` trains any model, from its original."
             )
-        splits, manifest = subject.splits(seed)
+        splits, manifest = subject.splits(seed, rates.calibrates)
+        detecting, rivals = Detecting.of(subject, splits, rates), wanted_baselines(baselines, subject, lambda: splits)
+        subject = without_threshold(subject)
         tested = splits.test.limited(limit, seed)
         benchmarks = Benchmarks(robustness, robustness_options, subject, tested, limit, seed)
         started = time.perf_counter()
@@ -94,7 +107,14 @@ def train(
             )
         seconds = time.perf_counter() - started + trainer.journal.earlier_seconds
 
-        measurement = benchmarks.added_to(subject.measure(subject.model, tested), subject.model)
+        trained = subject.model
+        detector = detecting.calibrate(trained, lambda: trained, feed, subject.feed(splits.val))
+        subject, manifest = subject.with_detector(detector), manifest.model_copy(update={"detector": detector})
+        measurement = benchmarks.added_to(subject.measure(trained, tested), trained)
+        flash = partial(flash_of, lambda: subject.deployed(trained), {}, int8=False)
+        measurement = with_baselines(
+            measurement, rivals, subject, Splits(feed.samples, splits.val, tested), flash, seed
+        )
         collapsed = has_collapsed(trainer.diverged, measurement)
         summary = measurement.to_dict() | {"steps": trainer.spent, "seconds": seconds, "collapsed": collapsed}
         summary |= {"history": hooks[0].epochs} if history else {}

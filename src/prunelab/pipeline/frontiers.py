@@ -24,6 +24,7 @@ from prunelab.methods.frontier.points import Point
 from prunelab.methods.frontier.sweep import Sweep, Swept
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.comparing import Comparer
+from prunelab.pipeline.detecting import Detecting, Rates, without_threshold
 from prunelab.pipeline.frontier_folder import FrontierPoint, FrontierResult
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.jobs import new_job
@@ -57,6 +58,7 @@ class Given:
     job: Job
     comparer: Comparer
     manifest: Manifest
+    detecting: Detecting
 
 
 def frontier(
@@ -118,8 +120,10 @@ def frontier(
             check_start(subject, request, untrained=False)
             own = Splits(own.train, _like(splits.val, own.val), _like(splits.test, own.test))
             feed = subject.feed(own.train.limited(train_limit, seed)).resident().keeping()
+            # All take the first one's rates.
+            detecting = Detecting.of(subject.with_detector(first.given.manifest.detector), own, Rates())
             job = new_job(
-                subject,
+                without_threshold(subject),
                 own.val,
                 manifest,
                 feed,
@@ -131,12 +135,15 @@ def frontier(
                 round_to=None,
                 val_metric=val_metric,
                 has_classes=subject.class_count is not None,
+                detecting=detecting,
             )
             job.val = job.val.keeping()
             checked_timer(job, request, True, is_named=target is not None)
             benchmarks = Benchmarks((), None, subject, own.test, limit, seed)
-            comparer = Comparer(subject, own.test, benchmarks, bound_metric(metric, subject, "metric"))
-            given.append(Given(name, job, comparer, manifest))
+            comparer = Comparer(
+                detecting.original(subject, own), own.test, benchmarks, bound_metric(metric, subject, "metric")
+            )
+            given.append(Given(name, job, comparer, manifest, detecting))
         root, cautions = given[0].job, _cautions(given[0].job)
         precisions = list(request.target.precisions) if precision is None else [request.precision]
         digests = [weights_digest(subject.model) for subject in subjects]
@@ -220,7 +227,9 @@ def _measured(
         source = given[point.source]
         job = replace(point.job, model=clone(point.job.model), budget=source.job.budget, details={})
         race = Race(starts[point.source], timing)
-        result = result_of(source.comparer, job, request, source.manifest, known[point.source], 0.0, timer, race)
+        result = result_of(
+            source.comparer, job, request, source.manifest, known[point.source], 0.0, timer, source.detecting, race
+        )
         before, after = _sizes(source.job.original), _sizes(job.model)
         kept = {name: (after[name], before[name]) for name in before}
         kept |= {"merges": (len(DEPTHS), 0)} if merges_tokens(job.model) else {}

@@ -37,19 +37,19 @@ def gather(
 ) -> Data:
     """The data, read as these models' artifacts say that it must be; as texts if `preprocessing` is a tokeniser."""
     data = (labels_optional and without_labels(data)) or data
-    manifests = [manifest for model in models if (manifest := _manifest(model))]
+    manifests = [manifest for model in models if (manifest := manifest_of(model))]
     each = [manifest.readings for manifest in manifests]
     columns = [how.columns for manifest in manifests if isinstance(how := manifest.preprocessing, TextPreprocessing)]
     columns += [() for model in models if isinstance(model, str) and model.startswith(PREFIX)]
     columns += [()] * hasattr(preprocessing, "model_input_names")
     known = {key: how for readings in each for key, how in readings.items()}
-    dataset = as_data(data, val, test, options, known, max(columns, default=None))
+    dataset = as_data(data, val, test, options, known, max(columns, default=None), labels_optional)
     if not labels_optional:
         require_class_labels(dataset, "This needs a class for each input.")
     if (reading := dataset.reading) and not dataset.test:
         ways = [readings[reading.digest] for readings in each if reading.digest in readings]
         # The seed matters only where it chose the rows that were kept.
-        if len({way.model_dump_json(exclude=None if way.undersample else {"seed"}) for way in ways}) > 1:
+        if len({way.model_dump_json(exclude={"ipv4_only", *["seed"] * (not way.undersample)}) for way in ways}) > 1:
             raise PrunelabError(
                 f"The two models read {dataset.source} with different options, so each was trained on some of the "
                 "other's test rows. Evaluate each by itself, or name separate data with --test."
@@ -57,7 +57,7 @@ def gather(
     return dataset
 
 
-def _manifest(model: ModelLike) -> Manifest | None:
+def manifest_of(model: ModelLike) -> Manifest | None:
     if isinstance(model, Artifact):
         return model.manifest
     if isinstance(model, nn.Module):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from prunelab.artifact import Manifest
 from prunelab.data import Feed, Samples
 from prunelab.methods import Budget, Job
+from prunelab.pipeline.detecting import Detecting
 from prunelab.pipeline.request import Request
 from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import Subject
@@ -29,6 +30,7 @@ def new_job(
     round_to: int | None,
     val_metric: Metric | None,
     has_classes: bool,
+    detecting: Detecting,
     untrained: bool = False,
 ) -> Job:
     """`feed` has the samples to train on. `has_classes` says whether the labels of `val` are the model's classes."""
@@ -57,4 +59,6 @@ def new_job(
         precision=request.precision,
         original_quantization=manifest.quantization,
         chosen_training=schedule.chosen,
+        alarms=detecting.alarms,
+        familiar=detecting.detector.familiar if detecting.detector else None,
     )

@@ -27,6 +27,7 @@ from prunelab.data.image_files import FolderStore
 from prunelab.data.one_size import one_size
 from prunelab.data.signature import Signature
 from prunelab.data.tables.fitting import fit_rows
+from prunelab.data.tables.scaling import TablePreprocessing
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import PrunelabError, validated
 from prunelab.models import OpenedModel, open_model, read_checkpoint
@@ -98,7 +99,8 @@ def load_model(
     if dataset and dataset.reading:
         if given or input_shape:
             raise PrunelabError("--mean, --std and --input-shape are for images. A table's scaling is fitted to it.")
-        rows = fitted(dataset, seed)
+        # Weights that come without an artifact were trained on plain standard scores.
+        rows = fitted(dataset, seed, tails=not (checkpoint or is_factory(str(name))))
         stored = rows["preprocessing"].shape
     asked = _full_shape(input_shape, stored) if input_shape else None
     from_files = dataset is not None and isinstance(dataset.main.store, FolderStore)
@@ -178,12 +180,13 @@ def _checked(fields: dict[str, Any], name: str) -> ArrayPreprocessing:
     return validated(ArrayPreprocessing, fields, "preprocessing")
 
 
-def fitted(data: Data, seed: int, geometry: ArrayPreprocessing | None = None) -> dict[str, Any]:
+def fitted(data: Data, seed: int, geometry: ArrayPreprocessing | None = None, tails: bool = False) -> dict[str, Any]:
     """Manifest fields: preprocessing fitted on the training split, and that split, which it has now seen."""
     record = SplitRecord.plan(data, data.main.fingerprint(), seed)
     train = split(data, record).train
     if reading := data.reading:
-        return {"preprocessing": fit_rows(train), "splits": (record,), "readings": {reading.digest: reading.options}}
+        scaling = fit_rows(train, reading.options.ipv4_only, tails)
+        return {"preprocessing": scaling, "splits": (record,), "readings": {reading.digest: reading.options}}
     scaled = (geometry or ArrayPreprocessing()).model_copy(update={"mean": (0.0,), "std": (1.0,)})
     mean, std = Feed(train, scaled, torch.device("cpu")).moments()
     return {"preprocessing": scaled.model_copy(update={"mean": mean, "std": std}), "splits": (record,)}
@@ -194,7 +197,10 @@ def _raw(preprocessing: Preprocessing, data: Data) -> Preprocessing:
     pixels = data.main.store.read(data.main.rows[:1], preprocessing).dtype == torch.uint8
     count = len(preprocessing.mean or ())
     raw = {"mean": (0.0,) * count, "std": (1 / 255 if pixels else 1.0,) * count}
-    return type(preprocessing).model_validate(preprocessing.model_dump() | raw)
+    fields: dict[str, Any] = preprocessing.model_dump() | raw
+    if isinstance(preprocessing, TablePreprocessing):
+        fields["columns"] = [column | {"knee": None} for column in fields["columns"]]
+    return type(preprocessing).model_validate(fields)
 
 
 def _announce(preprocessing: Preprocessing, source: str) -> None:

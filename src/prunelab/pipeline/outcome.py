@@ -1,20 +1,26 @@
 """What a finished job comes to: its comparison with the original, its budget and its record."""
 
 import math
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from typing import Any
 
+from torch import nn
+
 from prunelab.artifact import Manifest
+from prunelab.artifact.detector import Detector
 from prunelab.console import warn
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.methods import Job
 from prunelab.pipeline.comparing import Comparer
+from prunelab.pipeline.detecting import Detecting
 from prunelab.pipeline.request import Request
 from prunelab.pipeline.results import PruneResult, finished, has_collapsed
+from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.timing import Race, warn_of_speed
 from prunelab.structure.cost import Cost
 from prunelab.structure.weights import count_nonzero_weights, prunable_weights
-from prunelab.targets.registry import as_shipped
+from prunelab.targets.registry import as_shipped, provider_of
 from prunelab.targets.target import TimedTarget
 
 MOST_STORED_EVENTS = 50
@@ -28,9 +34,15 @@ def result_of(
     known: Measurement | None,
     seconds: float,
     timer: TimedTarget | None,
+    detecting: Detecting,
     race: Race | None = None,
+    beside: Callable[[Measurement, Subject, dict[str, Any]], Measurement] | None = None,
 ) -> PruneResult:
-    """`known` is the original's measurement, and `race` the timing of the two, if those were made already."""
+    """`known` is the original's measurement, and `race` the timing of the two, if those were made already.
+
+    `beside` adds to the result's measurement, given the result and its budget.
+    """
+    manifest = manifest.model_copy(update={"detector": _calibrated(job, request, detecting)})
     comparison, manifest, compared_with, race = _compared(comparer, job, request, timer, manifest, known, race)
     manifest = manifest.model_copy(update={"edits": (*manifest.edits, *job.edits)})
     if read := manifest.inputs_read():
@@ -38,13 +50,36 @@ def result_of(
     if manifest.preprocessing != comparer.subject.given.preprocessing:
         job.details["input_shape"] = list(manifest.preprocessing.shape or ())
     outcome = _outcome(request, job, comparison.pruned, race, seconds)
+    subject = comparer.subject.taking(manifest.preprocessing, manifest.signature).with_detector(manifest.detector)
+    if beside:
+        comparison = replace(comparison, pruned=beside(comparison.pruned, subject, outcome["budget"]))
     summary = (
         {"speedup": None} | comparison.to_dict() | {"compared_with": "control" if job.untrained else compared_with}
     )
     summary |= outcome | {"details": _abridged(job.details)}
-    subject = comparer.subject.taking(manifest.preprocessing, manifest.signature)
     artifact = finished(subject, job.model, manifest, summary, record_of(request, job), job.quantization)
     return PruneResult(**vars(comparison), artifact=artifact, **outcome)
+
+
+def _calibrated(job: Job, request: Request, detecting: Detecting) -> Detector | None:
+    """Sets the threshold of the job's model, and measures its flash again."""
+
+    def shipped() -> nn.Module:
+        return (
+            as_shipped(job.model, job.deployed_result(job.model, job.quantization)) if job.quantization else job.model
+        )
+
+    if (detector := detecting.calibrate(job.model, shipped, job.train, job.val)) is None:
+        return None
+    job.familiar = detector.familiar
+    if "flash" in job.measured and (target := provider_of("flash", job.target)):
+        int8 = job.precision == "int8" or getattr(request.options, "int8", False)
+        flash = target.resources["flash"](target, job.deployed_original, int8)
+        job.measured["flash"] = (
+            flash.measure(job.deployed_result(job.model, job.quantization)),
+            *job.measured["flash"][1:],
+        )
+    return detector
 
 
 def _compared(

@@ -15,13 +15,15 @@ from prunelab.artifact import Artifact, Manifest, load
 from prunelab.data import ArrayPreprocessing, Feed, Samples, TableOptions
 from prunelab.data.samples import Store, TensorStore
 from prunelab.data.tables.columns import ColumnStore, warn_of_surprises
+from prunelab.data.tables.pipe import is_pipe, piped_chunks
 from prunelab.data.tables.reading import holds_rows, open_source
-from prunelab.data.tables.scaling import Column, TablePreprocessing
+from prunelab.data.tables.scaling import PACKET_FIELDS, Column, PacketPreprocessing, TablePreprocessing
 from prunelab.data.text_files import read_texts
 from prunelab.data.texts import TextStore, holds_texts, texts_from_python, warn_if_cut
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.data.unlabelled import unlabelled_images
 from prunelab.errors import PrunelabError, explained, listing, validated
+from prunelab.evaluation.unfamiliar import new_values
 from prunelab.files import as_unicode
 from prunelab.models.checkpoints import require_finite
 from prunelab.models.huggingface import has_softmax
@@ -39,12 +41,17 @@ TEXTS_PER_CHUNK = 4096
 
 @dataclass(frozen=True)
 class Prediction:
-    """`row` counts from 1: a table's row, or a packet's number in its capture. `file` is set for a folder."""
+    """`row` counts from 1: a table's row, or a packet's number in its capture. `file` is set for a folder.
+
+    A model with the signal for that says whether the row is `unfamiliar`, and how many of its values are new.
+    """
 
     row: int
     label: str
     confidence: float
     file: str | None = None
+    unfamiliar: bool | None = None
+    new_values: int | None = None
 
 
 def predict(
@@ -56,6 +63,7 @@ def predict(
 ) -> Iterator[Prediction]:
     """Classify a table, captures, images, texts or a tensor, a chunk at a time. Labels in the input are not needed.
 
+    A capture or a table can come through a named pipe, or as "-" through standard input.
     `options` say how a table is spelt: `decimal_comma`, `encoding`, `header`, `columns` and `text`.
     A bare module takes only a tensor.
     """
@@ -72,10 +80,16 @@ def predict(
     shipped: nn.Module | None = None
     manifest = artifact.manifest if isinstance(artifact, Artifact) else None
     surprises: Counter[tuple[str, str]] = Counter()
-    is_prepared = False
+    told, is_prepared = set[tuple[str, str]](), False
     for store, rows, files in _chunks(artifact, inputs, validated(TableOptions, options, "data option")):
         if isinstance(store, ColumnStore) and isinstance(preprocessing, TablePreprocessing):
-            surprises += store.surprises(preprocessing)
+            found = store.surprises(preprocessing)
+            if isinstance(inputs, str | PathLike) and is_pipe(Path(inputs).expanduser()):
+                # A stream may never end.
+                warn_of_surprises(Counter({key: count for key, count in found.items() if key not in told}))
+                told |= found.keys()
+            else:
+                surprises += found
         require_shape(store, "The input", preprocessing)
         feed = Feed(Samples.of(store, torch.zeros(len(rows))), preprocessing, where)
         with explained(f"The model cannot run on these inputs, of shape {store.shape()}"):
@@ -90,10 +104,15 @@ def predict(
         confidences, numbers = scores.softmax(1).max(1)
         if len(broken := rows[confidences.isnan().cpu().numpy()]):
             raise PrunelabError(f"The model's scores are NaN or infinite for row {listing(broken)}. Check that input.")
-        for row, number, confidence, file in zip(
-            rows.tolist(), numbers.tolist(), confidences.tolist(), files, strict=True
+        signals: list[tuple[bool | None, int | None]] = [(None, None)] * len(rows)
+        if familiar := manifest and manifest.familiar:
+            counts = new_values(familiar, feed, numbers.cpu().numpy()).tolist()
+            signals = [(count > familiar.most_new, count) for count in counts]
+        for row, number, confidence, file, signal in zip(
+            rows.tolist(), numbers.tolist(), confidences.tolist(), files, signals, strict=True
         ):
-            yield Prediction(row, classes[number] if classes else str(number), confidence, file and as_unicode(file))
+            label = classes[number] if classes else str(number)
+            yield Prediction(row, label, confidence, file and as_unicode(file), *signal)
     warn_of_surprises(surprises)
 
 
@@ -155,19 +174,24 @@ def _chunks(
         require_kind("text", "The input", artifact.preprocessing)
     assert not isinstance(inputs, list)
     path, preprocessing = Path(inputs).expanduser(), artifact.preprocessing
-    if not path.exists() and not holds_rows(path):
+    if not (is_piped := is_pipe(path)) and not holds_rows(path) and not path.exists():
         raise PrunelabError(f"There is no input at {path}.")
-    if holds_rows(path):
+    if is_piped or holds_rows(path):
         earlier = next(reversed(artifact.manifest.readings.values()), TableOptions())
+        if isinstance(preprocessing, PacketPreprocessing):
+            earlier = earlier.model_copy(update={"ipv4_only": preprocessing.ipv4_only})
         read, unread = _columns(artifact.manifest)
-        source, _ = open_source(path, options, earlier, labelled=False, only=read)
-        for chunk in source.chunks():
+        if is_piped:
+            chunks = piped_chunks(path, options, earlier, read or set(PACKET_FIELDS), read)
+        else:
+            chunks = open_source(path, options, earlier, labelled=False, only=read)[0].chunks()
+        for chunk in chunks:
             require_kind("table" if isinstance(chunk.store, ColumnStore) else "packets", str(path), preprocessing)
-            file = (
-                None if path.is_file() else (chunk.file.relative_to(path) if path.is_dir() else chunk.file).as_posix()
-            )
-            store = chunk.store.filled(unread) if isinstance(chunk.store, ColumnStore) else chunk.store
-            yield store, chunk.numbers, [file] * len(chunk.numbers)
+            file = None
+            if not (is_piped or path.is_file()):
+                file = (chunk.file.relative_to(path) if path.is_dir() else chunk.file).as_posix()
+            rows = chunk.store.filled(unread) if isinstance(chunk.store, ColumnStore) else chunk.store
+            yield rows, chunk.numbers, [file] * len(chunk.numbers)
     else:
         require_kind("arrays", str(path), preprocessing)
         for store, first, files in unlabelled_images(path):

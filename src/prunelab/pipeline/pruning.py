@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from os import PathLike
 from typing import Any, Literal
 
@@ -18,8 +20,10 @@ from prunelab.methods.budget import Keep
 from prunelab.methods.job import Recovery
 from prunelab.methods.max_drop import prune_within_drop
 from prunelab.methods.precision import run_at_precision
+from prunelab.pipeline.baselines import BaselinesLike, flash_of, wanted_baselines, with_baselines
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.comparing import Comparer
+from prunelab.pipeline.detecting import Detecting, RateLike, Rates, without_threshold
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.jobs import new_job
 from prunelab.pipeline.outcome import record_of, result_of
@@ -66,6 +70,10 @@ def prune(
     latency: bool | Literal["auto"] = False,
     latency_options: Mapping[str, Any] | None = None,
     original: Measurement | None = None,
+    benign: str | Sequence[str] = (),
+    false_alarms: RateLike = None,
+    unfamiliar: RateLike = None,
+    baselines: BaselinesLike = False,
     checkpoint: str | PathLike[str] | None = None,
     checkpoint_every: float | None = None,
     seed: int = 0,
@@ -87,6 +95,9 @@ def prune(
     `precision="int8"` quantises for `target`, with a budget or without. The speed-up is measured under a latency
     budget, with `latency=True`, and with `latency="auto"` if the target can run the model.
 
+    `benign`, `false_alarms`, `unfamiliar` and `baselines` are as for `train`. The first three default to the model's
+    own. With a false-alarm rate, `max_drop` is in points of detection.
+
     >>> result = prune("resnet20", "digits", method="first-blocks", keep="flops=80%", steps=20)
     >>> round(result.flops_reduction_pct)
     23
@@ -94,7 +105,7 @@ def prune(
     request = check_request(method, keep, recovery, options, max_drop, target, precision)
     chosen, schedule = request.method, Schedule(steps, epochs, training, per_phase)
     timing = validated(LatencyOptions, latency_options or {}, "latency setting")
-    checkpoints = Checkpoints(checkpoint, checkpoint_every)
+    checkpoints, rates = Checkpoints(checkpoint, checkpoint_every), Rates.of(benign, false_alarms, unfamiliar)
     if chosen.must_train and not schedule.trains:
         raise PrunelabError(f"{chosen.name} has to train. Say for how long with --steps or --epochs.")
     require_at_least(1, limit=limit, train_limit=train_limit, round_to=round_to)
@@ -107,10 +118,14 @@ def prune(
         )
         subject = Subject.of(model, dataset, preprocessing, where, seed, task=task)
         check_task(subject, request, schedule)
-        splits, manifest = subject.splits(seed)
+        splits, manifest = subject.splits(seed, rates.calibrates)
+        detecting, rivals = Detecting.of(subject, splits, rates), wanted_baselines(baselines, subject, lambda: splits)
         tested = subject.labelled(splits.test.limited(limit, seed))
         benchmarks = Benchmarks(robustness, robustness_options, subject, tested, limit, seed)
-        comparer = Comparer(subject, tested, benchmarks, bound_metric(metric, subject, "metric"))
+        comparer = Comparer(
+            detecting.original(subject, splits), tested, benchmarks, bound_metric(metric, subject, "metric")
+        )
+        subject = without_threshold(subject)
         feed = subject.feed(splits.train.limited(train_limit, seed)).resident()
         untrained = "weights" in chosen.budgets and schedule.trains and subject.is_untrained(feed)
         check_start(subject, request, untrained)
@@ -128,17 +143,34 @@ def prune(
             round_to=round_to,
             val_metric=val_metric,
             has_classes=subject.class_count is not None and (by_labels or subject.has_classes(splits.val)),
+            detecting=detecting,
             untrained=untrained,
         )
         by_time = max_drop is not None and target is not None and "latency" in job.target.resources
         timer = checked_timer(job, request, latency or by_time, is_named=target is not None)
         with checkpoints.kept_for(
-            subject, job.trainer, job.val, record_of(request, job), sorted(schedule.chosen), timing
+            subject,
+            job.trainer,
+            job.val,
+            record_of(request, job),
+            sorted(schedule.chosen),
+            timing,
+            *filter(None, [detecting.detector]),
         ):
             seconds = _run(request, job, by_time)
             if untrained and original is None:
                 job.details["control_history"] = _train_control(job)
-        return result_of(comparer, job, request, manifest, original, seconds, timer)
+                comparer.subject = detecting.original(subject.with_detector(None), splits)
+
+        def beside(measurement: Measurement, result: Subject, budget: dict[str, Any]) -> Measurement:
+            flash = partial(
+                flash_of, partial(job.deployed_result, job.model, job.quantization), budget, bool(job.quantization)
+            )
+            return with_baselines(
+                measurement, rivals, result, replace(splits, train=feed.samples, test=tested), flash, seed
+            )
+
+        return result_of(comparer, job, request, manifest, original, seconds, timer, detecting, beside=beside)
 
 
 def _run(request: Request, job: Job, by_time: bool) -> float:

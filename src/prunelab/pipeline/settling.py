@@ -27,16 +27,18 @@ from prunelab.structure.scores import attached_score
 from prunelab.tasks import Classify, Task
 
 # The last is for a tokeniser of `transformers`.
-PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit"] | Any
+PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit", "fit-tails"] | Any
+FITS = ("fit", "fit-tails")
 # Folders that number a published model's classes, as WordNet's ids do, and so need not share its names.
 NUMBERING = re.compile(r"n\d{8}|\d+")
 
 
 def with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) -> Artifact:
     if isinstance(given, str):
-        if given != "fit":
-            raise unknown("preprocessing", given, ["fit"])
-        artifact, given = updated(artifact, fitted(data.labelled_as(artifact.manifest.classes), seed)), None
+        if given not in FITS:
+            raise unknown("preprocessing", given, FITS)
+        fields = fitted(data.labelled_as(artifact.manifest.classes), seed, tails=given == "fit-tails")
+        artifact, given = updated(artifact, fields), None
     elif isinstance(given, Mapping):
         given = validated(ArrayPreprocessing, given, "preprocessing")
     elif hasattr(given, "model_input_names"):
@@ -94,6 +96,9 @@ def wrapped(model: nn.Module, data: Data, preprocessing: PreprocessingLike | Non
     unscaled = ArrayPreprocessing()
     if model in RETURNED:
         manifest = RETURNED[model].with_quantization(None)
+        if manifest.detector:
+            # What is familiar is known by its unscaled values.
+            manifest = manifest.model_copy(update={"detector": manifest.detector.model_copy(update={"familiar": None})})
         is_text = manifest.preprocessing.kind == "text"
         return Artifact(model, manifest if is_text else manifest.model_copy(update={"preprocessing": unscaled}))
     base = ModelSpec(name=type(model).__name__, custom=True)

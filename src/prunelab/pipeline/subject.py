@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from prunelab.artifact import Artifact, Manifest
+from prunelab.artifact.detector import Detector
 from prunelab.artifact.lineage import NEW_HEAD, UNTRAINED, sum_of_weights
 from prunelab.console import note, warn
 from prunelab.data import (
@@ -23,6 +24,7 @@ from prunelab.data import (
 from prunelab.data.batch import Batch
 from prunelab.data.image_files import FolderStore
 from prunelab.data.signature import Signature
+from prunelab.data.splitting import MOST_VAL_SAMPLES, VAL_SHARE
 from prunelab.data.tables.columns import ColumnStore, warn_of_surprises
 from prunelab.data.tables.leaks import warn_of_giveaways, warn_of_small_classes
 from prunelab.data.tables.scaling import TablePreprocessing
@@ -152,11 +154,19 @@ class Subject:
             warn_of_surprises(samples.store.select(samples.rows.numpy()).surprises(preprocessing))
         if self.class_count is None or not by_class:
             return measure(model, self.feed(samples), None, shipped, self.task)
-        known = self.given.classes or list(map(str, range(self.class_count)))
+        known = self.class_names
         classes = self.data.classes or known
         if strangers := int((samples.labels >= len(known)).sum()):
             warn(f"{strangers:,} test rows count as errors: the model has no class {listing(classes[len(known) :])}.")
-        return measure(model, self.feed(samples), classes, shipped)
+        return measure(model, self.feed(samples), classes, shipped, detector=self.given.manifest.detector)
+
+    @property
+    def class_names(self) -> list[str]:
+        """Their numbers, if they have no names."""
+        return self.given.classes or list(map(str, range(self.class_count or 0)))
+
+    def with_detector(self, detector: Detector | None) -> "Subject":
+        return replace(self, given=updated(self.given, {"detector": detector}))
 
     def measured_like(self, other: "Subject") -> "Subject":
         """With the other's sizes for FLOPs and time, if the two are called alike."""
@@ -186,10 +196,11 @@ class Subject:
         return self.data.kind in ("tensors", "text") and not getattr(self.given.preprocessing, "resize", False)
 
     def deployed(self, model: nn.Module) -> Deployed:
-        """The model for an export. The one that was given keeps its precision."""
+        """The model for an export. The one that was given keeps its precision, and what is familiar to it."""
         given = self.given
         quantization = given.manifest.quantization if model is self.model else None
-        return deploy(model, given.manifest.signature, given.preprocessing, given.classes, quantization)
+        familiar = given.manifest.familiar if model is self.model else None
+        return deploy(model, given.manifest.signature, given.preprocessing, given.classes, quantization, familiar)
 
     @property
     def example(self) -> Any:
@@ -237,12 +248,24 @@ class Subject:
     def remembered_split(self, fingerprint: str) -> SplitRecord | None:
         return next((record for record in self.given.manifest.splits if record.fingerprint == fingerprint), None)
 
-    def splits(self, seed: int) -> tuple[Splits, Manifest]:
+    @property
+    def validates_on_training_rows(self) -> bool:
+        """As it must if it was trained with separate validation or test data, which is not given now."""
+        data, record = self.data, self.remembered_split(self.data.main.fingerprint())
+        is_trained = record and self.given.manifest.provenance and not data.val
+        return bool(record and is_trained and not (record.val and (record.test or data.test)))
+
+    def splits(self, seed: int, calibrates: bool = False) -> tuple[Splits, Manifest]:
         """The splits, and the manifest that a result of training on them starts from."""
         manifest, fingerprint = self.given.manifest, self.data.main.fingerprint()
-        record = self.remembered_split(fingerprint)
+        record, own = self.remembered_split(fingerprint), manifest.detector
+        calibrates = calibrates or bool(own and (own.false_alarms or own.familiar))
+        if record and calibrates and not manifest.provenance and record.val == MOST_VAL_SAMPLES:
+            # So far only its scaling has seen the data, so the validation split can still grow.
+            record = record.model_copy(update={"val": round(VAL_SHARE * (len(self.data.main) - record.test))})
+            manifest = manifest.model_copy(update={"splits": (record,)})
         if record is None:
-            record = SplitRecord.plan(self.data, fingerprint, seed)
+            record = SplitRecord.plan(self.data, fingerprint, seed, calibrates)
             if manifest.splits and record.test:
                 warn("This is not the data that the model was trained on. Samples in both may be tested on.")
             manifest = manifest.model_copy(update={"splits": (*manifest.splits, record)})
@@ -255,7 +278,7 @@ class Subject:
         for part in self.data.parts():
             if isinstance(part.store, FolderStore):
                 part.store.require_readable()
-        if (reading := self.data.reading) and (classes := self.data.classes):
+        if (reading := self.data.reading) and self.data.labelled and (classes := self.data.classes):
             if self.class_count and splits.train.labels.max() >= (known := len(manifest.classes or classes)):
                 raise PrunelabError(
                     f"The model cannot learn from {self.data.source}: it has no class {listing(classes[known:])}. "

@@ -30,13 +30,13 @@ def frontier_note(content: dict[str, Any]) -> str:
 def frontier_answers(content: dict[str, Any]) -> list[str]:
     """The validation data picks the points that are named."""
     original, found = content["baselines"][0], dict[str, str]()
-    for most in DROPS if content["chosen_by"] == "accuracy" else ():
+    for most in DROPS if (key := content["chosen_by"]) in ("accuracy", "detection_rate") else ():
         if within := [each for each in content["points"] if each["validation_drop"] <= most]:
             found.setdefault(
                 within[-1]["name"],
                 f"Within {most} point{'s' * (most > 1)} on validation data, the fastest is {within[-1]['name']}: "
-                f"{within[-1]['speedup']:.3g}x faster, with a test accuracy of {within[-1]['accuracy']:.1%} against "
-                f"{original['accuracy']:.1%}.",
+                f"{within[-1]['speedup']:.3g}x faster, with a test {key.replace('_', ' ')} of "
+                f"{within[-1][key] or 0:.1%} against {original[key] or 0:.1%}.",
             )
     if found or not content["points"]:
         return list(found.values())
@@ -46,7 +46,10 @@ def frontier_answers(content: dict[str, Any]) -> list[str]:
 
 def frontier_sections(content: dict[str, Any]) -> Iterator[Section]:
     points, baselines = content["points"], content["baselines"]
-    yield Section("What each speed costs", [_picture(points, baselines), _table(points, baselines)])
+    yield Section(
+        "What each speed costs",
+        [_picture(points, baselines, content["chosen_by"]), _table(points, baselines, content["chosen_by"])],
+    )
     if points and baselines[0]["per_class"]:
         yield Section("The classes that suffer most", [_classes(points, baselines[0])])
     kind = (target := TARGETS[content["target"]]).format
@@ -59,11 +62,11 @@ def frontier_sections(content: dict[str, Any]) -> Iterator[Section]:
     yield Section("Export", [Table.of("export", caption, [Column("Model"), Column("Command")], commands)])
 
 
-def _picture(points: list[dict[str, Any]], baselines: list[dict[str, Any]]) -> Figure:
+def _picture(points: list[dict[str, Any]], baselines: list[dict[str, Any]], chosen_by: str) -> Figure:
     def marks(listed: list[dict[str, Any]]) -> list[Mark]:
         found = []
         for each in listed:
-            title, score = score_of(each)
+            title, score = score_of(each, chosen_by)
             interval = each["accuracy_interval"] if title.startswith("Accuracy") else None
             if score is not None:
                 ends = (100 * interval[0], 100 * interval[1]) if interval else (score, score)
@@ -72,17 +75,24 @@ def _picture(points: list[dict[str, Any]], baselines: list[dict[str, Any]]) -> F
 
     caption = "Left is faster." + " The bars are 95% intervals." * bool(baselines[0]["accuracy_interval"])
     series = {"Frontier": marks(points), "Baselines": marks(baselines)}
-    return Charts(list(series)).marked("frontier", caption, series, "Time (ms)", score_of(baselines[0])[0])
+    return Charts(list(series)).marked("frontier", caption, series, "Time (ms)", score_of(baselines[0], chosen_by)[0])
 
 
-def _table(points: list[dict[str, Any]], baselines: list[dict[str, Any]]) -> Table:
+def _table(points: list[dict[str, Any]], baselines: list[dict[str, Any]], chosen_by: str) -> Table:
     def cells(each: dict[str, Any]) -> list[Value]:
         interval = " to ".join(f"{100 * end:.1f}" for end in each["accuracy_interval"] or ())
-        figures = [each["latency_ms"], each["speedup"], score_of(each)[1], interval, each["params"], each["steps"]]
+        figures = [
+            each["latency_ms"],
+            each["speedup"],
+            score_of(each, chosen_by)[1],
+            interval,
+            each["params"],
+            each["steps"],
+        ]
         return [each["name"], *figures, given_up(each, baselines[0])]
 
     columns = [Column("Model"), Column("Time (ms)", ".3g"), Column("Speed-up", ".2f")]
-    columns += [Column(score_of(baselines[0])[0], ".4g"), Column("95% interval of accuracy")]
+    columns += [Column(score_of(baselines[0], chosen_by)[0], ".4g"), Column("95% interval of accuracy")]
     columns += [Column("Parameters", ","), Column("Steps", ","), Column("What is left")]
     caption = "The baselines had no steps. Their smaller inputs were repaired in closed form, as the points' were."
     return Table.of("frontier", caption, columns, map(cells, baselines + points))

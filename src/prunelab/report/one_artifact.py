@@ -35,6 +35,8 @@ def artifact_results(folder: Path) -> Results:
             cells[0] = cells[0].model_copy(update={"label": "pruned, then fine-tuned"})
         scratch = summary.get("compared_with") == "control"
     metric = "macro_f1" if manifest.preprocessing.kind in ("packets", "table") else "accuracy"
+    if manifest.detector and manifest.detector.false_alarms and record.measurement.get("detection_rate") is not None:
+        metric = "detection_rate"
     index = Index.model_validate(
         {"title": folder.resolve().name, "from_scratch": scratch, "metric": metric, "cells": cells}
     )

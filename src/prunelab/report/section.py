@@ -9,7 +9,7 @@ from prunelab.study.rows import Contest, Quantity, Row, by_label
 # The row of a model that was pruned already, where the unpruned one was not measured on the same samples.
 GIVEN = "given"
 AXES = {"flops": "FLOPs", "nonzero_params": "non-zero parameters"}
-METRICS = {"accuracy": "accuracy", "macro_f1": "macro-F1"}
+METRICS = {"accuracy": "accuracy", "macro_f1": "macro-F1", "detection_rate": "detection"}
 
 
 @dataclass(frozen=True)

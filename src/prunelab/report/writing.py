@@ -20,7 +20,17 @@ from prunelab.report.figures import Charts, Figure
 from prunelab.report.frontier import frontier_answers, frontier_note, frontier_sections
 from prunelab.report.one_artifact import artifact_results
 from prunelab.report.section import Section
-from prunelab.report.sections import accuracy, answer, outputs, record, robustness, sparsity, speed, structure
+from prunelab.report.sections import (
+    accuracy,
+    answer,
+    detection,
+    outputs,
+    record,
+    robustness,
+    sparsity,
+    speed,
+    structure,
+)
 from prunelab.report.tables import Table
 from prunelab.study import Results
 from prunelab.study.folder import StudyFolder, is_study
@@ -28,6 +38,8 @@ from prunelab.study.rows import Contest
 from prunelab.study.spec import IntervalKind
 
 SECTIONS = (
+    detection.detection,
+    detection.baselines,
     accuracy.accuracy,
     accuracy.f1,
     robustness.robustness,

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from prunelab.errors import PrunelabError, unknown, validated
 from prunelab.evaluation.robustness.request import parse_requests
 from prunelab.methods import Budget, Method, find_method
+from prunelab.pipeline.detecting import parse_rate
 from prunelab.study.spec import MethodEntry, ModelEntry, Spec
 from prunelab.training import TrainingOptions
 
@@ -106,6 +107,11 @@ def check(spec: Spec, at: At) -> None:
                 raise PrunelabError("List the names of models, which take the place of the study's only one.")
             for value in values if name != "model" else ():
                 validated(TrainingOptions, {name: value}, "training setting")
+    with at("false_alarms"):
+        rate = parse_rate(spec.false_alarms, "false_alarms")
+    with at("metric"):
+        if spec.metric == "detection_rate" and not rate:
+            raise PrunelabError('Detection is compared at one false-alarm rate. Add false_alarms = "1%".')
     with at("baseline"):
         if spec.baseline.from_scratch and spec.baseline.model_fields_set != {"from_scratch"}:
             raise PrunelabError("From scratch, the baseline is trained as the methods are. Leave out its own settings.")

@@ -40,7 +40,11 @@ class GivenModel:
         return self.module if self.unpruned is None else self.unpruned
 
     def digest(self) -> str:
-        own = self.model.manifest.model_dump_json() if isinstance(self.model, Artifact) else ""
+        own = ""
+        if isinstance(self.model, Artifact):
+            # Without what stored studies' keys do not have.
+            unused: dict[str, Any] = {"detector": True} if self.model.manifest.detector is None else {}
+            own = self.model.manifest.model_dump_json(exclude=unused | {"readings": {"__all__": {"ipv4_only"}}})
         return ascii([weights_digest(self.module), self.preprocessing, own])
 
 

@@ -29,6 +29,8 @@ def search_cells(spec: Spec, setting: Setting) -> Iterator[Planned]:
                 seed=seed,
                 training=_training(spec.training, spec.baseline.training, choice),
                 train_limit=spec.train_limit,
+                benign=spec.benign,
+                false_alarms=spec.false_alarms,
                 **_length(spec.search.length(), spec.baseline.length(), spec.length()),
             )
             yield _planned(task, setting.label(), spelt(choice), variant=choice)
@@ -57,13 +59,21 @@ def main_cells(spec: Spec, setting: Setting, arms: list[Arm], choice: Mapping[st
             "data": setting.data,
             "seed": seed,
             "from_scratch": scratch,
+            "benign": spec.benign,
+            "false_alarms": spec.false_alarms,
             "limit": spec.limit,
             "train_limit": spec.train_limit,
             "robustness_options": spec.robustness_options.model_dump(exclude_defaults=True),
         }
         training = _training(spec.training, spec.baseline.training, choice)
         length = spec.length() if scratch else spec.baseline.length()
-        baseline = Task(kind="baseline", training=training, **shared, **_length(length))
+        baseline = Task(
+            kind="baseline",
+            training=training,
+            baselines=("tree", "boosting") * spec.baselines,
+            **shared,
+            **_length(length),
+        )
         yield _planned(baseline, label, "unpruned")
         shared["parent"] = baseline.key
         if any(spec.length().values()) and not scratch:
@@ -79,6 +89,7 @@ def main_cells(spec: Spec, setting: Setting, arms: list[Arm], choice: Mapping[st
                 options=arm.options,
                 recovery=arm.entry.recovery or spec.recovery or arm.method.recovery,
                 protect=spec.protect,
+                baselines=("tree",) * spec.baselines,
                 latency_options=spec.latency_options.model_dump(include={"batch", "threads"})
                 if "latency=" in arm.budget
                 else {},

@@ -18,7 +18,7 @@ Several: TypeAlias = Annotated[
 Count: TypeAlias = Annotated[int, Field(ge=0, strict=True)]
 Positive: TypeAlias = Annotated[int, Field(ge=1, strict=True)]
 Seed: TypeAlias = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
-Metric: TypeAlias = Literal["accuracy", "macro_f1"]
+Metric: TypeAlias = Literal["accuracy", "macro_f1", "detection_rate"]
 IntervalKind: TypeAlias = Literal["t", "normal"]
 
 
@@ -117,6 +117,9 @@ class Spec(Length):
     robustness_options: RobustnessOptions = RobustnessOptions()
     latency: bool = False
     latency_options: LatencyOptions = LatencyOptions()
+    benign: Several[str] = ()
+    false_alarms: str | float | None = None
+    baselines: bool = False
     metric: Metric = "accuracy"
     interval: IntervalKind = "t"
     tolerance: float = Field(1.0, ge=0)

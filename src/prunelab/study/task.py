@@ -100,6 +100,9 @@ class Task(BaseModel):
     protect: tuple[str, ...] = ()
     latency_options: dict[str, Any] = {}
     per_phase: bool = False
+    benign: tuple[str, ...] = ()
+    false_alarms: str | float | None = None
+    baselines: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:

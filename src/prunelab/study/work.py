@@ -65,7 +65,7 @@ def _run(task: Task, baseline: Outcome | None, device: str | None, scratch: Path
         original = Measurement.from_dict(baseline.record.measurement)
         return pipeline.prune(model, data, original=original, round_to=1, **keywords)
     if task.kind == "search":
-        model, data = _without_test_data(model, data, task.seed)
+        model, data = _without_test_data(model, data, task)
     elif task.steps is None and task.epochs is None and not _is_untrained(model, data, task.seed, device):
         keywords["steps"] = 0
     return pipeline.train(model, data, history=task.from_scratch, **keywords)
@@ -76,8 +76,8 @@ def _is_untrained(model: Artifact, data: Data, seed: int, device: str | None) ->
     return subject.is_untrained(subject.feed(subject.splits(seed)[0].train))
 
 
-def _without_test_data(model: Artifact, data: Data, seed: int) -> tuple[Artifact, Data]:
+def _without_test_data(model: Artifact, data: Data, task: Task) -> tuple[Artifact, Data]:
     """The model remembers its split, and the validation samples take the place of the test samples."""
-    subject = Subject.of(model, data, None, choose_device("cpu"), seed)
-    splits, manifest = subject.splits(seed)
+    subject = Subject.of(model, data, None, choose_device("cpu"), task.seed)
+    splits, manifest = subject.splits(task.seed, calibrates=bool(task.false_alarms))
     return replace(model, manifest=manifest), replace(subject.data, test=splits.val)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab.artifact.detector import Familiar
 from prunelab.artifact.quantization import Quantization
 from prunelab.data import ArrayPreprocessing, Feed, Preprocessing
 from prunelab.data.batch import Batch, Inputs, called
@@ -19,6 +20,7 @@ from prunelab.data.tables.scaling import (
     TablePreprocessing,
     kept_features,
 )
+from prunelab.data.tables.tails import compressed, expanded
 from prunelab.structure.graph import FreeAxes
 from prunelab.structure.running import logits_of, runs
 from prunelab.structure.scores import OneScore, detach_class_scores
@@ -32,7 +34,8 @@ INPUT, OUTPUT = "input", "scores"
 class Deployed(nn.Module):
     """A copy of a model, with the scaling of its inputs. Its exports are int8 if it has a `quantization`.
 
-    `kept` has the features that a packet model reads. `low` and `high` stand in for a table's infinities.
+    `kept` has the features that a packet model reads. `low` and `high` stand in for a table's infinities, and its
+    heavy tails are compressed beyond their `knees`.
     """
 
     kept: Tensor | None
@@ -40,6 +43,8 @@ class Deployed(nn.Module):
     std: Tensor | None
     low: Tensor | None
     high: Tensor | None
+    knees: Tensor | None
+    familiar: Familiar | None = None
 
     def __init__(
         self,
@@ -54,7 +59,7 @@ class Deployed(nn.Module):
         detach_class_scores(self.model)
         self.quantization = quantization
         self.shape: tuple[int, ...] = preprocessing.shape
-        buffers: dict[str, Tensor | None] = dict.fromkeys(["kept", "mean", "std", "low", "high"])
+        buffers: dict[str, Tensor | None] = dict.fromkeys(["kept", "mean", "std", "low", "high", "knees"])
         if preprocessing.mean is not None:
             along_first = (-1,) + (1,) * (len(self.shape) - 1)
             buffers |= {name: torch.tensor(getattr(preprocessing, name)).view(along_first) for name in ("mean", "std")}
@@ -64,6 +69,7 @@ class Deployed(nn.Module):
                 buffers["kept"] = torch.from_numpy(kept_features(preprocessing.drop))
         if isinstance(preprocessing, TablePreprocessing):
             buffers["low"], buffers["high"] = preprocessing.bounds.clone()
+            buffers["knees"] = None if preprocessing.knees is None else preprocessing.knees.clone()
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor)
         self.eval().requires_grad_(False)
@@ -137,16 +143,20 @@ class Deployed(nn.Module):
         if self.kept is not None:
             x = x.index_select(1, self.kept)
         if self.low is not None and self.high is not None and self.mean is not None:
-            x = torch.where(x.isnan(), self.mean, torch.where(x.isinf(), torch.where(x > 0, self.high, self.low), x))
+            finite = torch.where(x.isinf(), torch.where(x > 0, self.high, self.low), x)
+            x = torch.where(x.isnan(), self.mean, finite if self.knees is None else compressed(finite, self.knees))
         # A model may work in place on its input, which is the caller's.
         return x.clone() if self.mean is None or self.std is None else (x - self.mean) / self.std
 
     def unscaled(self, x: Any) -> Any:
         """The export's inputs, from the model's. Features that the model does not read are 0."""
         if self.mean is not None and self.std is not None:
-            x = x.detach().double() * self.std + self.mean
+            x = self._expanded(x.detach().double() * self.std + self.mean)
         x = x.detach().to(self.dtype)
         return x if self.kept is None else x.new_zeros(len(x), *self.shape).index_copy_(1, self.kept, x)
+
+    def _expanded(self, x: Tensor) -> Tensor:
+        return x if self.knees is None else expanded(x, self.knees)
 
     def made_up_inputs(self, count: int) -> Any:
         """Seeded, and near what the model is used to. A table's have a missing and an infinite value."""
@@ -158,7 +168,7 @@ class Deployed(nn.Module):
             return torch.rand(count, *self.shape, generator=generator)
         inputs = torch.zeros(count, *self.shape)
         values = self.mean + self.std * torch.randn(count, *self.preprocessing.shape or (), generator=generator) / 4
-        inputs[:, slice(None) if self.kept is None else self.kept] = values
+        inputs[:, slice(None) if self.kept is None else self.kept] = self._expanded(values)
         if self.low is not None:
             inputs[0, 0], inputs[-1, -1] = torch.nan, torch.inf
         return inputs

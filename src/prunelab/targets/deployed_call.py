@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab.artifact.detector import Familiar
 from prunelab.artifact.quantization import Quantization
 from prunelab.data import Batch, Preprocessing
 from prunelab.data.batch import Inputs, called
@@ -123,7 +124,10 @@ def deploy(
     preprocessing: Preprocessing,
     classes: list[str] | None = None,
     quantization: Quantization | None = None,
+    familiar: Familiar | None = None,
 ) -> Deployed:
-    if signature is None:
-        return Deployed(model, preprocessing, classes, quantization)
-    return DeployedCall(model, signature, preprocessing, classes, quantization)
+    if signature is not None:
+        return DeployedCall(model, signature, preprocessing, classes, quantization)
+    deployed = Deployed(model, preprocessing, classes, quantization)
+    deployed.familiar = familiar
+    return deployed

@@ -157,9 +157,14 @@ def write_c(deployed: Deployed, folder: Path, inputs: Tensor, name: str, int8: b
     program = Program(compiler, folder, model.ram)
     found = program.scores(inputs)
     _require_same(found, model.twin(inputs))
+    if familiar := deployed.familiar:
+        classes, signals = program.unfamiliar(inputs)
+        counts = familiar.new_values(inputs[:, list(familiar.places)].numpy(), classes)
+        if (signals != counts * (counts > familiar.most_new)).any():
+            raise PrunelabError("The C finds other inputs unfamiliar than prunelab does, so nothing was written.")
     if model.reads_packets:
         frames = trial_frames()
-        parsed, answers = list(map(features_of, frames)), program.frame_scores(frames)
+        parsed, answers = [features_of(frame, model.ipv4_only) for frame in frames], program.frame_scores(frames)
         if [each is None for each in parsed] != [not each for each in answers]:
             raise PrunelabError("The C reads other frames than prunelab does, so nothing was written.")
         readable = torch.stack([each for each in parsed if each is not None])

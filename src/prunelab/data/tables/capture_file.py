@@ -4,21 +4,22 @@ dpkt's own readers pass a cut-off file in silence, and its pcapng reader gives e
 link type. So the blocks are walked here, and dpkt reads each of them.
 """
 
-import gzip
 import re
 import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from dpkt import UnpackError, pcap, pcapng
 
-from prunelab.errors import PrunelabError, first_line
+from prunelab.data.tables.tidying import opened
+from prunelab.errors import PrunelabError, explained, first_line
 
 # tcpdump and logrotate put a number after the suffix of a rotated file.
 NAME = re.compile(r"[^.].*\.(pcap|pcapng|cap)[._-]?\d*(\.gz)?", re.IGNORECASE | re.DOTALL)
 SECTION = b"\x0a\x0d\x0d\x0a"
+MAGIC = {SECTION, *(magic.to_bytes(4) for magic in pcap.MAGIC_TO_PKT_HDR)}
 MOST_BLOCK_BYTES = 2**24
 # The codes of an interface's option if_fcslen, and of a packet's flags.
 FCS_LENGTH, FLAGS = 13, 2
@@ -52,14 +53,19 @@ def frames(path: Path) -> Iterator[tuple[int, bytes]]:
 
 
 def records(path: Path) -> Iterator[Record]:
+    with explained(f"Cannot read {path}"):
+        stream = opened(path, "rb")
+    with stream:
+        yield from records_in(stream, path)
+
+
+def records_in(stream: Any, path: Path) -> Iterator[Record]:
+    """From a buffered stream, which need not be able to seek."""
     number = 1
     try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as stream:
-            magic = stream.read(4)
-            stream.seek(0)
-            for found in (_pcapng if magic == SECTION else _pcap)(stream):  # type: ignore[arg-type]
-                yield found
-                number += 1
+        for found in (_pcapng if stream.peek(4)[:4] == SECTION else _pcap)(stream):
+            yield found
+            number += 1
     except EOFError as error:
         raise PrunelabError(
             f"{path} is cut off in packet {number}. Copy it again, or keep the whole packets with editcap."

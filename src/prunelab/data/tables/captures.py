@@ -1,83 +1,73 @@
 """One capture, or a folder of captures for each label."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
 from prunelab.console import warn
 from prunelab.data.folders import PARTS
-from prunelab.data.tables.capture_file import is_capture, records
+from prunelab.data.tables.capture_file import Record, is_capture, records
 from prunelab.data.tables.chunks import Chunk
 from prunelab.data.tables.frames import RAW_LINKS, TYPED_LINKS, Skip, parse_frame, protocol_of
+from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.packets import PacketStore
 from prunelab.data.tables.scaling import PAYLOAD_BYTES
-from prunelab.data.tables.several import NOTES, in_natural_order
+from prunelab.data.tables.several import NOTES, in_natural_order, is_folder, matching
 from prunelab.data.tables.table_file import ROWS_PER_CHUNK
 from prunelab.errors import PrunelabError, listing
 from prunelab.files import as_unicode
 
+# Its number in the capture, its header features and its payload.
+Packet: TypeAlias = tuple[int, tuple[int, ...], bytes]
+
 
 def capture_files(path: Path) -> list[Path]:
-    files = in_natural_order(list(path.rglob("*"))) if path.is_dir() else [path]
+    files = in_natural_order(list(path.rglob("*"))) if is_folder(path) else matching(path) or [path]
     return [file for file in files if is_capture(file) and file.is_file()]
 
 
 class Captures:
-    def __init__(self, path: Path, drop: tuple[str, ...]) -> None:
-        self._path, self._drop = path, drop
-        places = {file: file.relative_to(path).parts for file in capture_files(path)}
+    """A capture's label is the name of its first folder within `path`, or that of its own if several are named."""
+
+    def __init__(self, path: Path, options: TableOptions) -> None:
+        self._path, self._options = path, options
+        files, in_folder = capture_files(path), is_folder(path)
+        depth = min(len({file.parent for file in files}), 2)
+        places = {file: file.relative_to(path).parts if in_folder else file.parts[-depth:] for file in files}
         self.labels = {file: as_unicode(parts[0]) if len(parts) > 1 else None for file, parts in places.items()}
         if any(len(parts) > 2 and parts[0].lower() in PARTS for parts in places.values()):
             raise PrunelabError(f"{path} has a folder for each split. Name them apart: --data {path}/train --test ...")
-        others = [file for file in path.rglob("*") if file.is_file() and file not in places and file.parent != path]
-        if others := [
-            file.name for file in others if not file.name.startswith(".") and file.suffix.lower() not in NOTES
+        within = path.rglob("*") if in_folder else ()
+        others = [file for file in within if file.is_file() and file not in places and file.parent != path]
+        if names := [
+            file.name
+            for file in others + [file for file in matching(path) if file not in places]
+            if not file.name.startswith(".") and file.suffix.lower() not in NOTES
         ]:
-            warn(f"{path}: {listing(sorted(others))} is not named as a capture is, and is not read.")
+            warn(f"{path}: {listing(sorted(names))} is not named as a capture is, and is not read.")
 
     def label_counts(self) -> Counter[str | None]:
-        return Counter(label for file, label in self.labels.items() for _ in _packets(file, _Tally()))
+        return Counter(label for file, label in self.labels.items() for _ in self._packets(file, Tally()))
 
     def chunks(self) -> Iterator[Chunk]:
-        tallies = {file: _Tally() for file in self.labels}
+        tallies = {file: Tally() for file in self.labels}
         for file, label in self.labels.items():
-            packets = _packets(file, tallies[file])
+            packets = self._packets(file, tallies[file])
             while batch := list(islice(packets, ROWS_PER_CHUNK)):
-                numbers, headers, payloads = zip(*batch, strict=True)
-                store = PacketStore(np.array(headers, np.uint16), np.array(payloads, object), self._drop)
-                yield Chunk(store, file, np.array(numbers), [label], np.zeros(len(batch), np.int64))
-        self._report(tallies)
+                yield chunk_of(batch, file, label, self._options.drop)
+        report_tallies(self._path, self.labels, tallies, self._options)
 
-    def _report(self, tallies: dict[Path, "_Tally"]) -> None:
-        for label in dict.fromkeys(self.labels.values()):
-            own = [tally for file, tally in tallies.items() if self.labels[file] == label]
-            if not any(each.read for each in own):
-                held = [
-                    f"{count:,} {kind}" for kind, count in sum((each.kinds for each in own), Counter()).most_common()
-                ]
-                raise PrunelabError(
-                    f"{self._path / (label or '')} has no frame that can be read: it holds {listing(held) or 'none'}. "
-                    "Only IPv4 with whole headers is read."
-                )
-        if empty := [file.name for file, tally in tallies.items() if not tally.read]:
-            warn(f"{self._path}: no frame in {listing(empty)} can be read.")
-        read, cut = (sum(getattr(each, name) for each in tallies.values()) for name in ("read", "cut"))
-        if skipped := sum((each.skipped for each in tallies.values()), Counter[Skip]()):
-            counts = " and ".join(f"{count:,} {reason.value}" for reason, count in skipped.items())
-            warn(f"{self._path}: of {read + skipped.total():,} frames, skipped {counts}.")
-        if cut and "payload" not in self._drop:
-            warn(
-                f"{self._path}: {cut:,} of {read:,} packets were cut short by the capture's snap length, and the rest "
-                "of their payloads counts as zeros. Capture whole packets, or train with --drop payload."
-            )
+    def _packets(self, file: Path, tally: "Tally") -> Iterator[Packet]:
+        return packets_of(records(file), file, tally, self._options.ipv4_only)
 
 
 @dataclass
-class _Tally:
+class Tally:
     """A file's packets that were `read`, and those of them that were `cut`. `kinds` is what the `skipped` ones held."""
 
     read: int = 0
@@ -86,16 +76,46 @@ class _Tally:
     kinds: Counter[str] = field(default_factory=Counter)
 
 
-def _packets(file: Path, tally: _Tally) -> Iterator[tuple[int, tuple[int, ...], bytes]]:
-    for number, (link, frame, is_cut) in enumerate(records(file), 1):
+def packets_of(found: Iterable[Record], file: Path, tally: Tally, ipv4_only: bool) -> Iterator[Packet]:
+    for number, (link, frame, is_cut) in enumerate(found, 1):
         if link not in TYPED_LINKS and link not in RAW_LINKS:
             raise PrunelabError(
                 f"{file}, packet {number}: link type {link} is not read. Capture Ethernet, Linux cooked or raw IP."
             )
-        parsed = parse_frame(frame, link)
+        parsed = parse_frame(frame, link, ipv4_only)
         if isinstance(parsed, Skip):
             tally.skipped[parsed] += 1
-            tally.kinds[f"of {protocol_of(frame, link)}" if parsed is Skip.NOT_IPV4 else parsed.value] += 1
+            tally.kinds[parsed.value if parsed is Skip.MALFORMED else f"of {protocol_of(frame, link)}"] += 1
         else:
             tally.read, tally.cut = tally.read + 1, tally.cut + (is_cut and len(parsed[1]) < PAYLOAD_BYTES)
             yield number, parsed[0], parsed[1][:PAYLOAD_BYTES]
+
+
+def chunk_of(packets: list[Packet], file: Path, label: str | None, drop: tuple[str, ...]) -> Chunk:
+    numbers, headers, payloads = zip(*packets, strict=True)
+    store = PacketStore(np.array(headers, np.uint16), np.array(payloads, object), drop)
+    return Chunk(store, file, np.array(numbers), [label], np.zeros(len(packets), np.int64))
+
+
+def report_tallies(
+    path: Path, labels: dict[Path, str | None], tallies: dict[Path, Tally], options: TableOptions
+) -> None:
+    for label in dict.fromkeys(labels.values()):
+        own = [tally for file, tally in tallies.items() if labels[file] == label]
+        if not any(each.read for each in own):
+            held = [f"{count:,} {kind}" for kind, count in sum((each.kinds for each in own), Counter()).most_common()]
+            raise PrunelabError(
+                f"{path / (label or '')} has no frame that can be read: it holds {listing(held) or 'none'}. "
+                f"Only IP{'v4' * options.ipv4_only} with whole headers is read."
+            )
+    if empty := [file.name for file, tally in tallies.items() if not tally.read]:
+        warn(f"{path}: no frame in {listing(empty)} can be read.")
+    read, cut = (sum(getattr(each, name) for each in tallies.values()) for name in ("read", "cut"))
+    if skipped := sum((each.skipped for each in tallies.values()), Counter[Skip]()):
+        counts = " and ".join(f"{count:,} {reason.value}" for reason, count in skipped.items())
+        warn(f"{path}: of {read + skipped.total():,} frames, skipped {counts}.")
+    if cut and "payload" not in options.drop:
+        warn(
+            f"{path}: {cut:,} of {read:,} packets were cut short by the capture's snap length, and the rest "
+            "of their payloads counts as zeros. Capture whole packets, or train with --drop payload."
+        )

@@ -16,6 +16,7 @@ from prunelab.console import warn
 from prunelab.data.preprocessing import Preprocessing
 from prunelab.data.tables.chunks import numbered
 from prunelab.data.tables.scaling import IGNORED, Column, TablePreprocessing
+from prunelab.data.tables.tails import compressed, knee_of
 from prunelab.errors import PrunelabError, listing
 
 MOST_CATEGORIES = 256
@@ -114,7 +115,8 @@ class ColumnStore:
             for name, values in self.columns.items()
         }
 
-    def fit(self, rows: np.ndarray) -> TablePreprocessing:
+    def fit(self, rows: np.ndarray, tails: bool = False) -> TablePreprocessing:
+        """With `tails`, heavy ones are compressed."""
         columns, mean, std = [], [], []
         for name, everything in self.columns.items():
             values = everything[rows]
@@ -136,7 +138,9 @@ class ColumnStore:
                 centre, spread = 0.0, 1.0 if len(counts) > 1 else IGNORED
             else:
                 finite = values[np.isfinite(values)].astype(float) if np.isfinite(values).any() else np.zeros(1)
-                column = Column(name=name, low=finite.min(), high=finite.max())
+                column = Column(name=name, low=finite.min(), high=finite.max(), knee=knee_of(finite) if tails else None)
+                if column.knee is not None:
+                    finite = compressed(torch.from_numpy(finite), torch.tensor(2.0**column.knee).double()).numpy()
                 centre, spread = finite.mean(), finite.std() if column.low < column.high else IGNORED
             columns.append(column)
             mean += [centre] * column.width

@@ -22,10 +22,10 @@ PAYLOAD_SCALE = 255.0
 HEADER_DEVIATION = 4.0
 
 
-def fit_rows(train: Samples) -> PacketPreprocessing | TablePreprocessing:
+def fit_rows(train: Samples, ipv4_only: bool = False, tails: bool = False) -> PacketPreprocessing | TablePreprocessing:
     store = train.store
     if isinstance(store, ColumnStore):
-        return store.fit(train.rows.numpy())
+        return store.fit(train.rows.numpy(), tails)
     assert isinstance(store, PacketStore)
     mean, std = Feed(train, ArrayPreprocessing(), torch.device("cpu")).moments(most=50_000)
     kept = kept_features(store.drop).tolist()
@@ -33,4 +33,6 @@ def fit_rows(train: Samples) -> PacketPreprocessing | TablePreprocessing:
     scales = (
         (std[i] / HEADER_DEVIATION if varies[i] else IGNORED) if i < HEADER_FEATURES else PAYLOAD_SCALE for i in kept
     )
-    return PacketPreprocessing(drop=store.drop, mean=tuple(mean[i] for i in kept), std=tuple(scales))
+    return PacketPreprocessing(
+        drop=store.drop, ipv4_only=ipv4_only, mean=tuple(mean[i] for i in kept), std=tuple(scales)
+    )

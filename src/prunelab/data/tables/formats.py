@@ -29,7 +29,7 @@ def format_of(first_lines: list[str]) -> Format | None:
 
 def zeek_rows(path: Path, lines: Lines) -> Rows:
     """Logs that were joined each bring their own header. A boolean is spelt as in Zeek's JSON."""
-    separator, blanks, fields, types = "\t", {"#unset_field": "-", "#empty_field": "(empty)"}, [], list[str]()
+    separator, blanks, fields, types = "\t", {"#unset_field": "-", "#empty_field": "(empty)"}, list[str](), list[str]()
     for number, line in enumerate(lines(), 1):
         cells = line.rstrip("\r\n").split(separator)
         # IoT-23 adds its labels after three spaces.

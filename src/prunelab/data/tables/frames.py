@@ -1,66 +1,126 @@
-"""From a link-layer frame to a packet's features, as the packet table has them."""
+"""From a link-layer frame to a packet's features, as the packet table has them. `frame.c.j2` is the same in C."""
 
 import struct
 from enum import Enum
+from typing import NamedTuple
 
-from prunelab.data.tables.packets import PROTOCOL_FLAGS
+from prunelab.data.tables.packets import PROTOCOL_FLAGS, folded
 
-IPV4 = b"\x08\x00"
-VLAN_TAGS = (b"\x81\x00", b"\x88\xa8", b"\x91\x00")
 # By link type (tcpdump.org/linktypes.html): where the EtherType is, and where the header ends.
 ETHERNET, LINUX_COOKED, LINUX_COOKED_2 = 1, 113, 276
 TYPED_LINKS = {ETHERNET: (12, 14), LINUX_COOKED: (14, 16), LINUX_COOKED_2: (0, 20)}
 # By link type: the bytes before an IP header that says its own version. 0 and 108 are loopback.
 RAW_LINKS = {101: 0, 12: 0, 14: 0, 228: 0, 229: 0, 0: 4, 108: 4}
-ETHER_TYPES = {0x0806: "ARP", 0x86DD: "IPv6", 0x8847: "MPLS", 0x8864: "PPPoE", 0x888E: "EAPOL", 0x88CC: "LLDP"}
-ICMP, TCP, UDP = 1, 6, 17
+
+IPV4, IPV6, PPPOE = 0x0800, 0x86DD, 0x8864
+VLAN_TAGS, MPLS = (0x8100, 0x88A8, 0x9100), (0x8847, 0x8848)
+BY_VERSION = {4: IPV4, 6: IPV6}
+BY_PPP_PROTOCOL = {0x21: IPV4, 0x57: IPV6, 0x281: MPLS[0], 0x283: MPLS[1]}
+ETHER_TYPES = {0x0806: "ARP", IPV6: "IPv6", MPLS[0]: "MPLS", PPPOE: "PPPoE", 0x888E: "EAPOL", 0x88CC: "LLDP"}
+
+ICMP, TCP, UDP, FRAGMENT, AUTHENTICATION, ICMPV6 = 1, 6, 17, 44, 51, 58
+# With hop-by-hop, routing, destination options, mobility, HIP and Shim6 (RFC 8200). What follows ESP is encrypted.
+EXTENSIONS = (FRAGMENT, AUTHENTICATION, 0, 43, 60, 135, 139, 140)
 
 
 class Skip(Enum):
     NOT_IPV4 = "not IPv4"
+    NOT_IP = "not IP"
     MALFORMED = "with cut or malformed headers"
 
 
-def parse_frame(frame: bytes, link: int) -> tuple[tuple[int, ...], bytes] | Skip:
-    """The 15 header features, and the payload: all after the transport header, the frame's padding included."""
-    if link in TYPED_LINKS:
-        place, start = TYPED_LINKS[link]
-        while frame[place : place + 2] in VLAN_TAGS:
-            place, start = start + 2, start + 4
-        if len(frame) < start:
-            return Skip.MALFORMED
-        if frame[place : place + 2] != IPV4:
-            return Skip.NOT_IPV4
-    else:
-        start = RAW_LINKS[link]
-        if len(frame) > start and frame[start] >> 4 != 4:
-            return Skip.NOT_IPV4
-    if len(frame) < start + 20:
+class _Network(NamedTuple):
+    """What the IP headers say. They end at `end`, and only a packet's `first` fragment has a transport header."""
+
+    ttl: int
+    length: int
+    addresses: bytes
+    protocol: int
+    end: int
+    first: bool
+
+
+def parse_frame(frame: bytes, link: int, ipv4_only: bool = False) -> tuple[tuple[int, ...], bytes] | Skip:
+    """The 15 header features, and the payload: all after the transport header, the frame's padding included.
+
+    With `ipv4_only`, neither IPv6 nor PPPoE nor MPLS is read.
+    """
+    try:
+        kind, start = _after_link(frame, link)
+        if not ipv4_only:
+            kind, start = _after_mpls(frame, *_after_pppoe(frame, kind, start))
+        if kind != IPV4 and (ipv4_only or kind != IPV6):
+            return Skip.NOT_IPV4 if ipv4_only else Skip.NOT_IP
+        network = (_ipv4 if kind == IPV4 else _ipv6)(frame, start)
+        ports, payload = _transport(frame, network) if network.first else ((0, 0), network.end)
+    except (IndexError, ValueError, struct.error):
         return Skip.MALFORMED
-    first, _, length, _, fragment, ttl, protocol = struct.unpack_from(">BBHHHBB", frame, start)
-    transport = payload = start + 4 * (first & 15)
-    ports = (0, 0)
-    # Only a packet's first fragment has a transport header.
-    if fragment & 0x1FFF == 0 and protocol in (ICMP, TCP, UDP):
-        payload += 20 if protocol == TCP else 8
-        if len(frame) < payload or (protocol == TCP and frame[transport + 12] >> 4 < 5):
-            return Skip.MALFORMED
-        if protocol == TCP:
-            payload = transport + 4 * (frame[transport + 12] >> 4)
-        if protocol != ICMP:
-            ports = struct.unpack_from(">HH", frame, transport)
-    if first >> 4 != 4 or first & 15 < 5 or len(frame) < payload:
+    if len(frame) < payload:
         return Skip.MALFORMED
-    flags = PROTOCOL_FLAGS[{TCP: "tcp", UDP: "udp"}.get(protocol, "other")]
-    return (*ports, ttl, length, *frame[start + 12 : start + 20], *flags), frame[payload:]
+    flags = PROTOCOL_FLAGS["tcp" if network.protocol == TCP else "udp" if network.protocol == UDP else "other"]
+    return (*ports, network.ttl, network.length, *network.addresses, *flags), frame[payload:]
 
 
 def protocol_of(frame: bytes, link: int) -> str:
-    """What a frame holds, for a message."""
+    """What a frame that is not IP holds, for a message."""
     if link not in TYPED_LINKS:
-        return f"IP version {int.from_bytes(frame[RAW_LINKS[link] :][:1]) >> 4}"
-    place, start = TYPED_LINKS[link]
-    while frame[place : place + 2] in VLAN_TAGS:
-        place, start = start + 2, start + 4
-    kind = int.from_bytes(frame[place : place + 2])
+        return f"IP version {frame[RAW_LINKS[link]] >> 4}"
+    kind, _ = _after_link(frame, link)
     return ETHER_TYPES.get(kind, "IEEE 802.3" if kind < 0x600 else f"EtherType {kind:#06x}")
+
+
+def _after_link(frame: bytes, link: int) -> tuple[int, int]:
+    """The EtherType behind any VLAN tags, and where its header starts."""
+    if link not in TYPED_LINKS:
+        return BY_VERSION.get(frame[RAW_LINKS[link]] >> 4, 0), RAW_LINKS[link]
+    place, start = TYPED_LINKS[link]
+    while (kind := frame[place] << 8 | frame[place + 1]) in VLAN_TAGS:
+        place, start = start + 2, start + 4
+    return kind, start
+
+
+def _after_pppoe(frame: bytes, kind: int, start: int) -> tuple[int, int]:
+    if kind != PPPOE:
+        return kind, start
+    # A PPP protocol's number ends with its first odd byte (RFC 1661).
+    end = start + (7 if frame[start + 6] & 1 else 8)
+    return BY_PPP_PROTOCOL.get(int.from_bytes(frame[start + 6 : end]), 0), end
+
+
+def _after_mpls(frame: bytes, kind: int, start: int) -> tuple[int, int]:
+    if kind not in MPLS:
+        return kind, start
+    while not frame[start + 2] & 1:  # the bottom of the stack
+        start += 4
+    return BY_VERSION.get(frame[start + 4] >> 4, 0), start + 4
+
+
+def _ipv4(frame: bytes, start: int) -> _Network:
+    first, length, fragment, ttl, protocol, addresses = struct.unpack_from(">BxHxxHBBxx8s", frame, start)
+    if first >> 4 != 4 or first & 15 < 5:
+        raise ValueError
+    return _Network(ttl, length, addresses, protocol, start + 4 * (first & 15), fragment & 0x1FFF == 0)
+
+
+def _ipv6(frame: bytes, start: int) -> _Network:
+    first, length, protocol, hops, source, destination = struct.unpack_from(">BxxxHBB16s16s", frame, start)
+    if first >> 4 != 6:
+        raise ValueError
+    end, is_first = start + 40, True
+    while is_first and protocol in EXTENSIONS:
+        following, units, offset = struct.unpack_from(">BBH4x", frame, end)
+        is_first = protocol != FRAGMENT or offset >> 3 == 0
+        end += 8 + units * (0 if protocol == FRAGMENT else 4 if protocol == AUTHENTICATION else 8)
+        protocol = following
+    protocol = ICMP if protocol == ICMPV6 else protocol
+    return _Network(hops, min(40 + length, 65535), folded(source) + folded(destination), protocol, end, is_first)
+
+
+def _transport(frame: bytes, network: _Network) -> tuple[tuple[int, int], int]:
+    """The ports, and where the payload starts."""
+    if network.protocol not in (TCP, UDP):
+        return (0, 0), network.end + 8 * (network.protocol == ICMP)
+    size = 4 * (frame[network.end + 12] >> 4) if network.protocol == TCP else 8
+    if network.protocol == TCP and size < 20:
+        raise ValueError
+    return struct.unpack_from(">HH", frame, network.end), network.end + size

@@ -34,6 +34,7 @@ class TableOptions(BaseModel):
     undersample: str | None = None
     split: Literal["distinct", "rows"] = "distinct"
     seed: int = Field(0, ge=0, lt=2**32)
+    ipv4_only: bool = Field(False, repr=False)
 
     @field_validator("drop", "categorical", mode="before")
     @classmethod
@@ -62,7 +63,7 @@ class TableOptions(BaseModel):
 
     @model_serializer(mode="wrap")
     def _in_the_oldest_format(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in handler(self).items() if key != "text" or value}
+        return {key: value for key, value in handler(self).items() if key not in ("text", "ipv4_only") or value}
 
     @field_validator("label")
     @classmethod
@@ -102,6 +103,7 @@ class TableOptions(BaseModel):
         """For another file of the same kind: what an earlier reading says of the columns and labels still holds."""
         meaning = {
             "label": self.label or earlier.label,
+            "ipv4_only": earlier.ipv4_only or self.ipv4_only,
             "drop": earlier.drop + self.drop,
             "categorical": earlier.categorical + self.categorical,
             "group": {n: earlier.group.get(n, ()) + self.group.get(n, ()) for n in earlier.group | self.group},

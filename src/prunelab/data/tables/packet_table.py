@@ -9,7 +9,8 @@ import numpy as np
 
 from prunelab.console import warn
 from prunelab.data.tables.chunks import Chunk, distinct
-from prunelab.data.tables.packets import PROTOCOL_FLAGS, PacketStore
+from prunelab.data.tables.options import TableOptions
+from prunelab.data.tables.packets import PROTOCOL_FLAGS, PacketStore, folded
 from prunelab.data.tables.table_file import TableFile
 from prunelab.errors import PrunelabError, listing
 
@@ -17,6 +18,7 @@ NUMBERS = {"sport": 65535, "dsport": 65535, "sttl": 255, "total_len": 65535}
 ADDRESSES = ("srcip", "dstip")
 COLUMNS = (*NUMBERS, *ADDRESSES, "protocol_m", "payload")
 PROTOCOLS = {"tcp": "tcp", "6": "tcp", "udp": "udp", "17": "udp", "other": "other", "icmp": "other", "1": "other"}
+PROTOCOLS |= dict.fromkeys(("58", "icmpv6", "ipv6-icmp"), "other")
 
 
 def is_packet_table(table: TableFile) -> bool:
@@ -26,9 +28,9 @@ def is_packet_table(table: TableFile) -> bool:
 
 
 class PacketTable:
-    def __init__(self, table: TableFile, label: str | None, drop: tuple[str, ...]) -> None:
+    def __init__(self, table: TableFile, label: str | None, options: TableOptions) -> None:
         table.require(COLUMNS, f"A packet table needs {', '.join(COLUMNS)}.")
-        self._table, self._drop = table, drop
+        self._table, self._drop, self._ipv4_only = table, options.drop, options.ipv4_only
         self._label = "NULL::VARCHAR" if label is None else table.columns[label]
 
     def label_counts(self) -> Counter[str | None]:
@@ -70,10 +72,12 @@ class PacketTable:
         texts, codes = distinct(column)
         packed = []
         for code, text in enumerate(texts):
+            address = (text or "").strip()
+            family = socket.AF_INET6 if ":" in address and not self._ipv4_only else socket.AF_INET
             try:
-                packed.append(socket.inet_pton(socket.AF_INET, (text or "").strip()))
+                packed.append(folded(socket.inet_pton(family, address)))
             except (OSError, ValueError):
-                self._refuse(name, first + int((codes == code).argmax()), "an IPv4 address")
+                self._refuse(name, first + int((codes == code).argmax()), f"an IP{'v4' * self._ipv4_only} address")
         return np.asarray(np.frombuffer(b"".join(packed), np.uint8).reshape(-1, 4)[codes], np.uint16)
 
     def _refuse(self, name: str, row: int, expected: str) -> NoReturn:

@@ -1,9 +1,11 @@
 """The 1,515 features of a packet (Broggi et al. 2025), and how packets are held in memory."""
 
 import hashlib
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import xor
 from typing import Self
 
 import numpy as np
@@ -15,6 +17,12 @@ from prunelab.data.tables.chunks import numbered
 from prunelab.data.tables.scaling import HEADER_FEATURES, PACKET_FEATURES, PACKET_FIELDS, PAYLOAD_BYTES, kept_features
 
 PROTOCOL_FLAGS = {"tcp": (1, 0, 0), "udp": (0, 1, 0), "other": (0, 0, 1)}
+
+
+def folded(address: bytes) -> bytes:
+    """An address in four bytes: for IPv6, the exclusive or of its four words."""
+    words = struct.unpack(f">{len(address) // 4}I", address)
+    return struct.pack(">I", reduce(xor, words))
 
 
 @dataclass(frozen=True)

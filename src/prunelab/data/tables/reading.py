@@ -3,7 +3,9 @@
 import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -27,6 +29,10 @@ from prunelab.errors import PrunelabError, explained, listing
 
 MOST_CLASSES = 10_000
 DIGEST_BYTES = 2**20
+
+
+class NoLabelsError(PrunelabError):
+    """A table has no column of labels, or a capture no folder."""
 
 
 def holds_rows(path: Path) -> bool:
@@ -59,16 +65,18 @@ def open_source(
     options = asked.over(earlier) if earlier else asked
     if capture_files(path):
         kept_features(options.drop)
-        captures = Captures(path, options.drop)
+        captures = Captures(path, options)
         if labelled and (loose := [file.name for file, label in captures.labels.items() if label is None]):
-            raise PrunelabError(f"{listing(loose)} has no label. Put captures in one folder for each label.")
+            raise NoLabelsError(f"{listing(loose)} has no label. Put captures in one folder for each label.")
         return captures, options
     tables = [TableFile(file, options, remembered=earlier) for file in table_files(path)]
+    for table in tables if only else ():
+        table.assume_missing(only or ())
     options = options.model_copy(update={"label": _label(tables, options, labelled)})
     labels = [options.label if options.label in table.columns else None for table in tables]
     if is_packet_table(tables[0]):
         kept_features(options.drop)
-        return Joined([PacketTable(*each, options.drop) for each in zip(tables, labels, strict=True)]), options
+        return Joined([PacketTable(*each, options) for each in zip(tables, labels, strict=True)]), options
     parts = [GeneralTable(*each, options, only) for each in zip(tables, labels, strict=True)]
     new = set(asked.drop + asked.categorical) - set(earlier.drop + earlier.categorical if earlier else ())
     parts[0].require(new - {name for table in tables for name in table.columns})
@@ -90,14 +98,21 @@ def _label(tables: list[TableFile], options: TableOptions, labelled: bool) -> st
     is_last = numbered or (first.kind is arff_rows and "label" not in first.columns)
     label = options.label or (list(first.columns)[-1] if is_last and labelled else "label")
     for table in tables if labelled else ():
-        table.require(
-            [label], "Name the column with the classes with --label. If the first line is data, add --no-header."
-        )
+        remedy = "Name the column with the classes with --label. If the first line is data, add --no-header."
+        table.require([label], remedy, NoLabelsError)
     return label
 
 
-def read_rows(path: Path, asked: TableOptions, earlier: TableOptions | None = None) -> Data:
-    source, options = open_source(path, asked, earlier)
+def read_rows(
+    path: Path, asked: TableOptions, earlier: TableOptions | None = None, labels_optional: bool = False
+) -> Data:
+    """With `labels_optional`, rows for a model that was trained on `earlier` ones need none."""
+    try:
+        source, options = open_source(path, asked, earlier)
+    except NoLabelsError as error:
+        if not labels_optional or earlier is None or asked.label not in (None, earlier.label):
+            raise
+        return _without_labels(path, *open_source(path, asked, earlier, labelled=False), str(error))
     # Without undersampling every row is kept, and one pass does for both counting and reading.
     chunks = None if options.undersample else list(source.chunks())
     counts = source.label_counts() if chunks is None else _label_counts(chunks)
@@ -113,12 +128,28 @@ def read_rows(path: Path, asked: TableOptions, earlier: TableOptions | None = No
     parts = list(_sampled(source.chunks() if chunks is None else iter(chunks), number, sizes, wanted, options.seed))
     if cap is not None:
         note(f"Undersampling to {cap:,} rows a class keeps {np.minimum(sizes, cap).sum():,} of {sizes.sum():,}.")
-    store = type(parts[0][0]).joined([store for store, _ in parts])
-    samples = Samples.of(store, torch.from_numpy(np.concatenate([labels for _, labels in parts])))
+    stores, labels, written = zip(*parts, strict=True)
+    store = type(stores[0]).joined(stores)
+    samples = Samples.of(store, torch.from_numpy(np.concatenate(labels)))
+    if options.group:
+        usual = class_names(counts, {})
+        samples = replace(samples, ungrouped=np.array([usual[each] for each in np.concatenate(written)], object))
     reading = Reading(path, file_digest(path), options, None if natural is None else (cap or 0, natural))
-    return Data(
-        str(path), "table" if isinstance(store, ColumnStore) else "packets", samples, classes=classes, reading=reading
-    )
+    return Data(str(path), _kind(store), samples, classes=classes, reading=reading)
+
+
+def _without_labels(path: Path, source: Source, options: TableOptions, why: str) -> Data:
+    chunks = list(source.chunks())
+    if any(map(any, (chunk.labels for chunk in chunks))):
+        raise PrunelabError(why)
+    store = type(chunks[0].store).joined([chunk.store for chunk in chunks])
+    samples = Samples.of(store, torch.zeros(sum(len(chunk.numbers) for chunk in chunks), dtype=torch.long))
+    reading = Reading(path, file_digest(path), options)
+    return Data(str(path), _kind(store), samples, reading=reading, labelled=False, no_classes=why)
+
+
+def _kind(store: RowStore) -> Literal["table", "packets"]:
+    return "table" if isinstance(store, ColumnStore) else "packets"
 
 
 def _label_counts(chunks: list[Chunk]) -> Counter[str | None]:
@@ -145,8 +176,11 @@ def _classes(
 
 def _sampled(
     chunks: Iterator[Chunk], number: dict[str | None, int], sizes: np.ndarray, wanted: np.ndarray, seed: int
-) -> Iterator[tuple[RowStore, np.ndarray]]:
-    """A uniform sample of exactly `wanted[c]` rows of each class c, without holding the others."""
+) -> Iterator[tuple[RowStore, np.ndarray, np.ndarray]]:
+    """A uniform sample of exactly `wanted[c]` rows of each class c, without holding the others.
+
+    Each part is the rows, their classes, and their labels as written.
+    """
     # Which of a class's rows, by their order in the file; so the sample does not depend on the chunks.
     generator = np.random.RandomState(seed)
     chosen = {c: _choose(generator, sizes[c], wanted[c]) for c in (wanted < sizes).nonzero()[0]}
@@ -160,7 +194,8 @@ def _sampled(
             keep[rows] = False
             keep[rows[ranks[start:stop] - passed[c]]] = True
             passed[c] += len(rows)
-        yield (chunk.store, labels) if keep.all() else (chunk.store.select(keep), labels[keep])
+        written = np.array(chunk.labels, object)[chunk.codes[keep]]
+        yield chunk.store if keep.all() else chunk.store.select(keep), labels[keep], written
 
 
 def _choose(generator: np.random.RandomState, size: int, count: int) -> np.ndarray:

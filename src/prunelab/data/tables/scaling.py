@@ -17,6 +17,7 @@ from pydantic import (
 )
 from torch import Tensor
 
+from prunelab.data.tables.tails import HIGHEST_KNEE, LOWEST_KNEE, NO_KNEE, compressed
 from prunelab.errors import unknown
 
 # The deviation of a feature that was constant in training. It makes any value scale to 0, in every export too.
@@ -76,10 +77,18 @@ class _Standardised(BaseModel):
 
 
 class PacketPreprocessing(_Standardised):
-    """Takes a packet's 1,515 raw features, leaves out those in `drop`, and gives (x − mean) / std."""
+    """Takes a packet's 1,515 raw features, leaves out those in `drop`, and gives (x − mean) / std.
+
+    With `ipv4_only`, frames of IPv6, PPPoE and MPLS are passed over.
+    """
 
     kind: Literal["packets"] = "packets"
     drop: tuple[str, ...] = ()
+    ipv4_only: bool = Field(True, repr=False)
+
+    @model_serializer(mode="wrap")
+    def _in_the_oldest_format(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in handler(self).items() if (key, value) != ("ipv4_only", True)}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -112,7 +121,7 @@ class PacketPreprocessing(_Standardised):
 class Column(BaseModel):
     """A number, whose infinities become `low` and `high`; or one feature for each of `categories`.
 
-    Those are in lower case, unless the column is `cased`.
+    Those are in lower case, unless the column is `cased`. Numbers beyond 2^`knee` are scaled logarithmically.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -121,11 +130,14 @@ class Column(BaseModel):
     categories: tuple[str, ...] | None = None
     low: FiniteFloat = 0.0
     high: FiniteFloat = 1.0
-    cased: bool = False
+    cased: bool = Field(False, repr=False)
+    knee: int | None = Field(None, ge=LOWEST_KNEE, le=HIGHEST_KNEE, repr=False)
 
     @model_serializer(mode="wrap")
     def _in_the_oldest_format(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in handler(self).items() if key != "cased" or value}
+        return {
+            key: value for key, value in handler(self).items() if (key, value) not in (("cased", False), ("knee", None))
+        }
 
     @cached_property
     def places(self) -> dict[str, int]:
@@ -142,7 +154,10 @@ class Column(BaseModel):
 
 
 class TablePreprocessing(_Standardised):
-    """Takes the columns' features, in order, and gives (x − mean) / std. A missing number becomes the mean."""
+    """Takes the columns' features, in order, compresses heavy tails, and gives (x − mean) / std.
+
+    A missing number becomes the mean.
+    """
 
     kind: Literal["table"] = "table"
     columns: tuple[Column, ...]
@@ -169,7 +184,18 @@ class TablePreprocessing(_Standardised):
     def bounds(self) -> Tensor:
         return torch.tensor([(column.low, column.high) for column in self.columns for _ in range(column.width)]).T
 
+    @cached_property
+    def knees(self) -> Tensor | None:
+        """For each feature, or None if no column has one."""
+        exponents = [NO_KNEE if each.knee is None else each.knee for each in self.columns for _ in range(each.width)]
+        return torch.tensor([2.0**each for each in exponents]) if min(exponents) < NO_KNEE else None
+
     def __call__(self, inputs: Tensor) -> Tensor:
         low, high = self.bounds.to(inputs.device)
-        scaled = self._scaled(inputs.where(~inputs.isinf(), inputs.clamp(low, high)))
-        return scaled.nan_to_num(0.0)
+        finite = inputs.where(~inputs.isinf(), inputs.clamp(low, high))
+        if self.knees is not None:
+            # Most features of a wide table are categories.
+            knees = self.knees.to(inputs.device)
+            heavy = (knees < 2.0**NO_KNEE).nonzero()[:, 0]
+            finite = finite.to(knees.dtype).index_copy(1, heavy, compressed(finite[:, heavy].float(), knees[heavy]))
+        return self._scaled(finite).nan_to_num(0.0)

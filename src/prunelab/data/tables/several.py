@@ -1,6 +1,7 @@
-"""The tables in a folder, or those that match a pattern, as one source of rows."""
+"""The tables in a folder, or those that match a pattern, or several by name, as one source of rows."""
 
 import glob
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from prunelab.data.tables.chunks import Chunk, Source
 from prunelab.data.tables.table_file import SUFFIXES
+from prunelab.errors import PrunelabError
+from prunelab.outputs import named_in
 
 # These may lie beside the tables. A folder with any other file holds another kind of data.
 NOTES = {".txt", ".md", ".pdf", ".html", ".names", ".md5"}
@@ -21,19 +24,35 @@ def in_natural_order(files: list[Path]) -> list[Path]:
     )
 
 
+def is_folder(path: Path) -> bool:
+    """Unlike Path.is_dir, it takes many names in one, which may be too long for a path."""
+    return os.path.isdir(path)  # noqa: PTH112
+
+
 def is_table(file: Path) -> bool:
     return file.is_file() and file.suffix.lower() in SUFFIXES and "-ubyte" not in file.name
 
 
 def matching(path: Path) -> list[Path]:
-    """The files that a pattern stands for. A path that exists is no pattern."""
-    names = [] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
-    return in_natural_order([file for file in map(Path, names) if file.is_file()])
+    """The files that a pattern stands for, or several names. A path that exists is neither."""
+    if os.path.exists(path):  # noqa: PTH110
+        return []
+    if len(names := named_in(path)) == 1:
+        found = glob.glob(str(path), recursive=True)  # noqa: PTH207
+        return in_natural_order([file for file in map(Path, found) if file.is_file()])
+    files = {name: table_files(name) or matching(name) or [name] for name in names}
+    for name, own in files.items():
+        if not all(file.is_file() for file in own):
+            raise PrunelabError(f"There is no table or capture at {name}, and only those can be joined. Give one.")
+    return list(dict.fromkeys(chain.from_iterable(files.values())))
 
 
 def table_files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [file for file in matching(path) or [path] if is_table(file)]
+    if not is_folder(path):
+        tables = list(filter(is_table, found := matching(path) or [path]))
+        if tables and len(named_in(path)) > 1 and (others := [file for file in found if file not in tables]):
+            raise PrunelabError(f"{others[0]} is not a table, as {tables[0]} is. Name files of one kind.")
+        return tables
     files = [file for file in path.iterdir() if not file.name.startswith(".") and file.suffix.lower() not in NOTES]
     return in_natural_order(files) if all(map(is_table, files)) else []
 

@@ -5,7 +5,7 @@ import glob
 import re
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 from pathlib import Path
@@ -15,9 +15,9 @@ import duckdb
 import torch
 
 from prunelab.console import note
-from prunelab.data.tables.formats import Format, format_of
+from prunelab.data.tables.formats import Format, format_of, json_rows
 from prunelab.data.tables.options import TableOptions, column_key
-from prunelab.data.tables.tidying import OTHER_ENCODING, first_lines, is_tidy, write_tidy
+from prunelab.data.tables.tidying import OTHER_ENCODING, NoRowsError, first_lines, is_tidy, write_tidy
 from prunelab.errors import PrunelabError, explained, first_line, listing
 from prunelab.scratch import scratch_folder
 
@@ -60,9 +60,15 @@ class TableFile:
                 seen[key] += 1
                 self.names[key + repeat], self.columns[key + repeat] = name.strip() + repeat, f"c{number}::VARCHAR"
 
-    def require(self, keys: Sequence[str], remedy: str) -> None:
+    def assume_missing(self, keys: Collection[str]) -> None:
+        """JSON leaves out what is missing, which a column may be in every row."""
+        if self.kind is json_rows and self.columns.keys() & keys:
+            for key in set(keys) - self.columns.keys():
+                self.names[key], self.columns[key] = key, "NULL::VARCHAR"
+
+    def require(self, keys: Sequence[str], remedy: str, error: type[PrunelabError] = PrunelabError) -> None:
         if missing := [key for key in keys if key not in self.columns]:
-            raise PrunelabError(
+            raise error(
                 f"{self.path} has no column {listing(missing)}. Its columns are "
                 f"{listing(self.names.values(), 12)}. {remedy}"
             )
@@ -75,7 +81,7 @@ class TableFile:
                 yield first, batch
                 first += len(batch)
         if first == 1:
-            raise PrunelabError(f"{self.path} has a header and no rows.")
+            raise NoRowsError(f"{self.path} has a header and no rows.")
 
     def summary(self, expressions: Sequence[str]) -> list[tuple[Any, ...]]:
         with self._query(f"{self._select(expressions)} GROUP BY ALL") as result:

@@ -16,24 +16,29 @@ LONGEST_LINE, FIRST_LINES, BLOCK_BYTES = 2_000_000, 50, 2**22
 OTHER_ENCODING = "Name its encoding with --encoding, such as cp1252, latin-1 or utf-16."
 
 
+class NoRowsError(PrunelabError):
+    """A table has nothing below its header, or nothing at all."""
+
+
 def opened(path: Path, mode: str, **settings: Any) -> IO[Any]:
     stream: Any = (gzip.open if path.suffix.lower() == ".gz" else open)(path, mode, **settings)
     return stream  # type: ignore[no-any-return]
 
 
 def lines_of(path: Path, encoding: str) -> Iterator[str]:
+    with explained(f"Cannot read {path}"), opened(path, "rt", encoding=encoding, newline="") as stream:
+        yield from decoded_lines(stream, path, encoding)
+
+
+def decoded_lines(stream: IO[str], path: Path, encoding: str) -> Iterator[str]:
     """With their endings, and without a byte order mark, which each of several joined files may have brought."""
-    with explained(f"Cannot read {path}"):
-        try:
-            with opened(path, "rt", encoding=encoding, newline="") as stream:
-                for line in iter(partial(stream.readline, LONGEST_LINE), ""):
-                    if len(line) == LONGEST_LINE:
-                        raise PrunelabError(
-                            f"{path} has a line of {LONGEST_LINE:,} characters or more, which is the limit."
-                        )
-                    yield line.removeprefix("\ufeff")
-        except UnicodeError as error:
-            raise not_text(path, encoding) from error
+    try:
+        for line in iter(partial(stream.readline, LONGEST_LINE), ""):
+            if len(line) == LONGEST_LINE:
+                raise PrunelabError(f"{path} has a line of {LONGEST_LINE:,} characters or more, which is the limit.")
+            yield line.removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise not_text(path, encoding) from error
 
 
 def first_lines(path: Path, encoding: str) -> list[str]:
@@ -41,7 +46,7 @@ def first_lines(path: Path, encoding: str) -> list[str]:
     if any("\0" in line for line in lines):
         raise not_text(path, encoding)
     if not "".join(lines).strip():
-        raise PrunelabError(f"{path} is empty.")
+        raise NoRowsError(f"{path} is empty.")
     return lines
 
 

@@ -43,13 +43,17 @@ class Shape:
         return ReplaceModel(inputs=Selection.of(kept, []), widths=self.widths)
 
 
-def largest_shape(job: Job, meters: Meters, cuts_inputs: bool) -> Shape | None:
-    """Two hidden layers of one width, which is found by bisection. Unless `cuts_inputs`, it reads all inputs."""
+def largest_for_arrays(job: Job, meters: Meters, cuts_inputs: bool) -> Shape | None:
+    return largest_shape(job, meters, (lambda width: INPUTS_PER_UNIT * width) if cuts_inputs else None)
+
+
+def largest_shape(job: Job, meters: Meters, inputs: Callable[[int], int] | None, layers: int = 2) -> Shape | None:
+    """Hidden layers of one width, which is found by bisection. At a width it reads `inputs` of them, or else all."""
     size, classes = first_tensor(job.example)[0].numel(), infer(job.original, job.example).shape[1]
 
     def shape(units: int) -> Shape:
         width = units * job.round_to
-        return Shape(min(size, INPUTS_PER_UNIT * width) if cuts_inputs else size, (width, width, classes))
+        return Shape(min(size, inputs(width)) if inputs else size, (*[width] * layers, classes))
 
     def attempt(units: float) -> Outcome[Shape]:
         tried = shape(int(units))

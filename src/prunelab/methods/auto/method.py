@@ -12,7 +12,8 @@ from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.auto.cuts import Cuts
 from prunelab.methods.auto.cutting import best_cut
 from prunelab.methods.auto.distilling import distil
-from prunelab.methods.auto.fresh import Shape, fresh_network, largest_shape
+from prunelab.methods.auto.fresh import Shape, fresh_network, largest_for_arrays
+from prunelab.methods.auto.fresh_rows import fresh_for_rows, largest_for_rows
 from prunelab.methods.auto.options import AutoOptions
 from prunelab.methods.auto.resizing import taking
 from prunelab.methods.auto.validation import verdicts
@@ -111,24 +112,33 @@ def _fresh_shape(job: Job, options: AutoOptions, root: Cuts, meters: Meters, bes
             or not isinstance(called(job.original, job.example.clone()), Tensor)
         ):
             return None
-    if best and verdicts(job, [best.model])[0].accuracy >= FAITHFUL:
+    if best and not job.is_judged_by_detection and verdicts(job, [best.model])[0].accuracy >= FAITHFUL:
         return None
-    return largest_shape(job, meters, options.inputs)
+    return (largest_for_rows if _takes_rows(job) else largest_for_arrays)(job, meters, options.inputs)
+
+
+def _takes_rows(job: Job) -> bool:
+    return job.train.preprocessing.kind in ("packets", "table")
 
 
 def _contest(job: Job, repaired: Candidate | None, shape: Shape) -> Candidate:
     """Both are trained, out of the same steps, and the validation data decides."""
-    fresh = fresh_network(job, shape, int(job.trainer.remaining * (FRESH_SHARE if repaired else 1)))
+    steps = int(job.trainer.remaining * (FRESH_SHARE if repaired else 1))
+    fresh = (fresh_for_rows if _takes_rows(job) else fresh_network)(job, shape, steps)
     if repaired is None:
         return fresh
     distil(job, repaired, job.trainer.remaining)
-    feed = job.val if len(job.val) else job.train
-    labels = feed.samples.labels
-    scores = {
-        name: float(f1_score(labels, predictions(candidate.model, feed), labels=labels.unique(), average="macro"))
-        for name, candidate in (("repaired", repaired), ("fresh", fresh))
-    }
-    note(f"Macro-F1 on validation data: {scores['repaired']:.3f} repaired, {scores['fresh']:.3f} for a fresh network")
+    feed, pair = job.val if len(job.val) else job.train, {"repaired": repaired.model, "fresh": fresh.model}
+    if job.is_judged_by_detection:
+        key, title = "detection_rate", "Detection"
+        scores = {name: float(job.detected(model).float().mean()) for name, model in pair.items()}
+    else:
+        key, title, labels = "macro_f1", "Macro-F1", feed.samples.labels
+        scores = {
+            name: float(f1_score(labels, predictions(model, feed), labels=labels.unique(), average="macro"))
+            for name, model in pair.items()
+        }
+    note(f"{title} on validation data: {scores['repaired']:.3f} repaired, {scores['fresh']:.3f} for a fresh network")
     winner = fresh if scores["fresh"] > scores["repaired"] else repaired
-    winner.details["validation_macro_f1"] = scores
+    winner.details[f"validation_{key}"] = scores
     return winner

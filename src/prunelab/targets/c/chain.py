@@ -80,19 +80,23 @@ def chain_code(deployed: Deployed, chain: PlainChain, int8: bool, layout: Layout
         numbers |= {"mean": by_input(deployed.mean), "gain": by_input(1 / deployed.std)}
     if deployed.low is not None and deployed.high is not None:
         numbers |= {"low": by_input(deployed.low), "high": by_input(deployed.high)}
+    if deployed.knees is not None:
+        # As a float's bits have its exponent.
+        numbers["knee"] = (np.log2(by_input(deployed.knees)).round() + 127).astype(np.uint8)
     places = chain.inputs if deployed.kept is None else deployed.kept[chain.inputs]
     if integers := IntegerChain.of(chain, places, numbers) if int8 else None:
         # Signed, so that C does not make their sums with other numbers unsigned.
         numbers = {
-            name: narrowest(np.append(each.numpy(), -(name != "gain")))[:-1] for name, each in integers.scaling.items()
+            name: narrowest(np.append(each.numpy(), -(name not in ("gain", "knee"))))[:-1]
+            for name, each in integers.scaling.items()
         }
         weights = [(each.weight.numpy(), {"scale": each.scale, "bias": each.bias}) for each in integers.layers]
     else:
         weights = [(each.weight.numpy(), {"bias": each.bias.numpy()}) for each in chain.layers]
     varying = {name: values for name, values in numbers.items() if (values != values[0]).any()}
     arrays = [Array(f"input_{name}", values) for name, values in varying.items()] + _tables(integers)
-    literal = str if int8 else number
-    scaling = {name: f"input_{name}[i]" if name in varying else literal(values[0]) for name, values in numbers.items()}
+    literals = {name: (number if each.dtype.kind == "f" else str)(each[0]) for name, each in numbers.items()}
+    scaling = literals | {name: f"input_{name}[i]" for name in varying}
     if selects := not places.equal(torch.arange(len(places))):
         arrays.append(Array("input_places", narrowest(places.numpy())))
     layers = [pack(place, matrix, by_output, layout) for place, (matrix, by_output) in enumerate(weights, 1)]

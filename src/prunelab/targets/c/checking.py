@@ -40,8 +40,13 @@ class Program:
             ]
 
     def scores(self, inputs: Tensor) -> Tensor:
-        lines = (" ".join(f"{value:.9g}" for value in row) for row in inputs.flatten(1).tolist())
-        return torch.tensor(self._answers([], list(lines)))
+        return torch.tensor(self._answers([], _lines(inputs)))
+
+    def unfamiliar(self, inputs: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """Each input's class, and its signal."""
+        output = _run([*self._command, "--unfamiliar"], "The compiled C failed", "\n".join(_lines(inputs)) + "\n")
+        classes, signals = np.array(output.split(), int).reshape(-1, 2).T
+        return classes, signals
 
     def frame_scores(self, frames: Sequence[bytes]) -> list[list[float]]:
         """A frame that it cannot read has no scores."""
@@ -50,6 +55,10 @@ class Program:
     def _answers(self, flags: list[str], lines: list[str]) -> list[list[float]]:
         output = _run([*self._command, *flags], "The compiled C failed", "\n".join(lines) + "\n")
         return [[float(cell) for cell in line.split()[1:]] for line in output.splitlines()]
+
+
+def _lines(inputs: Tensor) -> list[str]:
+    return [" ".join(f"{value:.9g}" for value in row) for row in inputs.flatten(1).tolist()]
 
 
 def _run(command: list[str], problem: str, text: str = "") -> str:
@@ -62,17 +71,20 @@ def _run(command: list[str], problem: str, text: str = "") -> str:
 
 
 def trial_frames() -> list[bytes]:
-    """TCP, UDP and ICMP; with and without a VLAN tag; and two that cannot be read."""
+    """TCP, UDP and ICMP; with and without a VLAN tag; IPv6 in MPLS in PPPoE; and two that cannot be read."""
     generator, frames = np.random.RandomState(0), []
     for protocol, tag, size in ((6, b"", 1600), (17, b"\x81\x00\x00\x07", 90), (1, b"", 20)):
         header = struct.pack(">BBHHHBBH", 0x45, 0, 20 + size, 0, 0, 64, protocol, 0) + generator.bytes(8)
         transport = generator.bytes(12) + b"\x50" + generator.bytes(size - 13)
         frames.append(generator.bytes(12) + tag + b"\x08\x00" + header + transport)
+    tunnels = bytes.fromhex("8864 1100 0001 0062 0281 00010140")
+    header = struct.pack(">IHBB", 6 << 28, 52, 60, 64) + generator.bytes(32) + b"\x11" + bytes(7)
+    frames.append(generator.bytes(12) + tunnels + header + generator.bytes(44))
     return [*frames, frames[0][:40], bytes(12) + b"\x08\x06" + bytes(46)]
 
 
-def features_of(frame: bytes) -> Tensor | None:
-    if isinstance(parsed := parse_frame(frame, ETHERNET), Skip):
+def features_of(frame: bytes, ipv4_only: bool = False) -> Tensor | None:
+    if isinstance(parsed := parse_frame(frame, ETHERNET, ipv4_only), Skip):
         return None
     values = [*parsed[0], *parsed[1][:PAYLOAD_BYTES]]
     return torch.tensor(values + [0] * (PACKET_FEATURES - len(values)), dtype=torch.float32)

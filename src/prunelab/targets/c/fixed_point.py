@@ -50,9 +50,11 @@ def exponents(floats: Tensor) -> Tensor:
     return (floats.contiguous().view(torch.int32).long() >> 23 & 255) - 150
 
 
-def from_float(floats: Tensor, unit: Tensor) -> Tensor:
-    bits = floats.contiguous().view(torch.int32).long()
-    size = shifted(bits & 0x7FFFFF | 0x800000, unit - exponents(floats))
+def from_float(floats: Tensor, unit: Tensor, knee: Tensor | None = None) -> Tensor:
+    """Each octave above the `knee`, an exponent as a float's bits have it, adds as much as the knee's own does."""
+    bits, own = floats.contiguous().view(torch.int32).long(), exponents(floats)
+    octaves = 0 if knee is None else (own + 150 - knee).clamp(min=0)
+    size = shifted((bits & 0x7FFFFF | 0x800000) + octaves * 2**23, unit - own + octaves)
     return torch.where(bits < 0, -size, size)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prunelab.data.tables.tails import compressed
 from prunelab.structure.plain_chain import Layer, PlainChain
 from prunelab.targets.c.fixed_point import MOST, exponents, from_float, high, in_one_unit, normalised, shifted
 from prunelab.targets.c.integer_activations import IntegerActivation
@@ -72,6 +73,9 @@ class IntegerChain:
             unit = wanted.maximum(torch.frexp(given["mean"])[1].long() - 28)
             scaling = {"unit": unit, "mean": (given["mean"] * 2.0 ** -unit.double()).round().long()}
             scaling |= {"gain": (fraction * 2**16).round().long().clamp(max=2**16 - 1), "short": unit - wanted}
+        if "knee" in given:
+            scaling["knee"] = given["knee"].long()
+            given |= {end: compressed(given[end], 2 ** (given["knee"] - 127)) for end in ("low", "high")}
         for end in given.keys() & {"low", "high"}:
             scaled = (given[end] - given["mean"]) * given["gain"] * 2**INPUT_FRACTION
             scaling[end] = scaled.round().clamp(-MOST, MOST).long()
@@ -87,7 +91,8 @@ class IntegerChain:
     def _taken(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if not (scaling := self.scaling):
             return from_float(x, unit := exponents(x).amax(1, keepdim=True)), unit
-        y = shifted(high(from_float(x, scaling["unit"]) - scaling["mean"], scaling["gain"]), -scaling["short"])
+        taken = from_float(x, scaling["unit"], scaling.get("knee"))
+        y = shifted(high(taken - scaling["mean"], scaling["gain"]), -scaling["short"])
         if "low" in scaling:
             y = torch.where(x.isinf(), torch.where(x < 0, scaling["low"], scaling["high"]), y).masked_fill(x.isnan(), 0)
         return y, torch.full((len(x), 1), -INPUT_FRACTION)

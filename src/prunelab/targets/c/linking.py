@@ -23,7 +23,7 @@ def linked_bytes(header: str, source: str, int8: bool) -> int | None:
 
 @lru_cache(maxsize=16)
 def _linked(header: str, source: str, int8: bool) -> int | None:
-    kept = [f"-Wl,-u,{name}" for name in re.findall(r"(\w+_predict\w*(?=\()|\w+_class_names)", header)]
+    kept = [f"-Wl,-u,{name}" for name in re.findall(r"(\w+_(?:predict|unfamiliar)\w*(?=\()|\w+_class_names)", header)]
     with scratch_folder() as folder:
         for name, text in (("model.h", header), ("model.c", source)):
             (folder / name).write_text(text, encoding="ascii")

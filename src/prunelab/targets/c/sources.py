@@ -5,8 +5,10 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 
+from prunelab.artifact.detector import BIN_BITS, HASH
 from prunelab.data.tables.scaling import HEADER_FEATURES, PACKET_FEATURES, PacketPreprocessing
 from prunelab.errors import PrunelabError
 from prunelab.targets.c import layouts
@@ -15,12 +17,13 @@ from prunelab.targets.c.graph import ENTRY, GraphCode, graph_code
 from prunelab.targets.c.integer_activations import LOG_2
 from prunelab.targets.c.integer_chain import BIAS_ROOM, INPUT_FRACTION
 from prunelab.targets.c.linking import linked_bytes
+from prunelab.targets.c.literals import Array
 from prunelab.targets.c.rendering import rendered
 from prunelab.targets.deployed import Deployed, Runner
 
 FILES = ("model.h", "model.c", "main.c")
 PIECEWISE_LINEAR = {"relu", "relu6", "leaky_relu", "hardtanh"}
-POINTER_BYTES = 8
+POINTER_BYTES, UNFAMILIAR_CODE_BYTES = 8, 384
 
 
 def check_prefix(name: str) -> None:
@@ -56,18 +59,42 @@ class CModel:
     def reads_packets(self) -> bool:
         return isinstance(self.deployed.preprocessing, PacketPreprocessing)
 
+    @property
+    def ipv4_only(self) -> bool:
+        return isinstance(packets := self.deployed.preprocessing, PacketPreprocessing) and packets.ipv4_only
+
     @cached_property
     def flash(self) -> int:
         """As linked for a Cortex-M. Without the cross-compiler, the constants' bytes and an allowance for code."""
         sources = self.sources("model", abridged=True)
         names = sum(len(name.encode(errors="replace")) + 4 + POINTER_BYTES for name in self.deployed.class_names)
-        return linked_bytes(sources["model.h"], sources["model.c"], self.int8) or self.code.flash + names
+        signal = sum(array.values.nbytes for array in self._familiar_arrays) + UNFAMILIAR_CODE_BYTES * bool(
+            self.deployed.familiar
+        )
+        return linked_bytes(sources["model.h"], sources["model.c"], self.int8) or self.code.flash + names + signal
 
     @property
     def ram(self) -> int:
         """Bytes of stack. There is no other state."""
         features = self.reads_packets and isinstance(self.code, GraphCode)
         return self.code.ram + 4 * (PACKET_FEATURES) * features
+
+    @property
+    def _familiar_arrays(self) -> list[Array]:
+        if not (familiar := self.deployed.familiar):
+            return []
+        places = np.array(familiar.places, np.min_scalar_type(math.prod(self.deployed.shape)))
+        arrays = {
+            "places": places,
+            "shifts": np.array(familiar.shifts, np.uint8),
+            "reach": np.array(familiar.reach, np.uint8),
+            "seen": familiar.masks.view(np.uint8),
+        }
+        if isinstance(self.code, ChainCode):
+            read = {place: number for number, place in enumerate(self.code.places)}
+            # Only the made-up one of a search watches inputs that are not read.
+            arrays["places_read"] = np.array([read.get(place, 1) for place in familiar.places], places.dtype)
+        return [Array(f"familiar_{name}", values) for name, values in arrays.items()]
 
     def sources(self, name: str, abridged: bool = False) -> dict[str, str]:
         """By file. An `abridged` chain has the right size, and not all its values."""
@@ -84,6 +111,11 @@ class CModel:
             "one_score": self.deployed.one_score,
             "input_names": self.deployed.input_names(),
             "header_features": HEADER_FEATURES,
+            "ipv4_only": self.ipv4_only,
+            "familiar": self.deployed.familiar,
+            "familiar_arrays": self._familiar_arrays,
+            "hash": HASH,
+            "bin_bits": BIN_BITS,
             "ram": self.ram,
             "chain": chain,
             "graph": None if chain else self.code,

@@ -22,6 +22,8 @@ def c_sources(deployed: Deployed, content: bytes, facts: dict[str, Any], name: s
     mean, std = (np.array(getattr(deployed.preprocessing, key) or [at]) for key, at in (("mean", 0.0), ("std", 1.0)))
     gain = 1 / (std * given.quantization.scale[0])
     arrays = {"input_gain": gain, "input_offset": given.quantization.zeroPoint[0] - mean * gain}
+    if deployed.knees is not None:
+        arrays["input_knee"] = deployed.knees.numpy()
     one = deployed.one_score
     values = {
         "name": name,

@@ -1,0 +1,76 @@
+"""What makes a classifier a detector: its benign classes, its threshold, and the traffic that it knows."""
+
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+
+Rate = Annotated[float, Field(gt=0, lt=1)]
+# A value falls in one of 2^BIN_BITS bins, by Knuth's multiplicative hash.
+BIN_BITS, HASH = 6, 2654435761
+SIGN, INFINITY = 0x80000000, 0x7F800000
+
+
+def float_bits(values: np.ndarray) -> np.ndarray:
+    """The same for both zeros, and for every NaN."""
+    bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
+    size = bits & np.uint32(SIGN - 1)
+    return np.where(size > INFINITY, np.uint32(SIGN - 1), np.where(size > 0, bits, np.uint32(0)))
+
+
+def bins_of(values: np.ndarray, shifts: tuple[int, ...]) -> np.ndarray:
+    keys = float_bits(values) >> np.array(shifts, np.uint32)
+    return np.asarray(keys * np.uint32(HASH) >> np.uint32(32 - BIN_BITS), np.uint64)
+
+
+def exponents_of(values: np.ndarray) -> np.ndarray:
+    """As a float's bits have them, and 0 for what is not finite."""
+    return np.where(np.isfinite(values), float_bits(values) >> np.uint32(23) & np.uint32(255), 0)
+
+
+class Familiar(BaseModel):
+    """The values that training showed at some of an export's inputs, its `places`, for each class that the model said.
+
+    A value loses its lowest `shifts` bits as a float, and is hashed to a bin. `seen` has a row for each class, and in
+    it a bit mask of bins for each place, in hex. A value is new if it is in another bin, or if its exponent is above
+    its place's `reach`. A row with over `most_new` of them is unfamiliar.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    rate: Rate
+    places: tuple[Annotated[int, Field(ge=0, lt=2**31)], ...] = Field(min_length=1, max_length=255)
+    shifts: tuple[Annotated[int, Field(ge=0, le=31)], ...]
+    reach: tuple[Annotated[int, Field(ge=0, le=255)], ...]
+    seen: tuple[tuple[Annotated[str, Field(pattern=r"^[0-9a-f]{1,16}$")], ...], ...] = Field(min_length=1)
+    most_new: int = Field(ge=0, le=255)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if any(len(each) != len(self.places) for each in (self.shifts, self.reach, *self.seen)):
+            raise ValueError("there must be a shift, a reach and a mask of each class, for each place")
+        return self
+
+    @property
+    def masks(self) -> np.ndarray:
+        return np.array([[int(mask, 16) for mask in row] for row in self.seen], "<u8")
+
+    def new_values(self, values: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        """For each row of the values at `places`, how many training did not show with the class that it is given."""
+        known = self.masks[predicted] >> bins_of(values, self.shifts) & np.uint64(1)
+        counts: np.ndarray = ((known == 0) | (exponents_of(values) > self.reach)).sum(1)
+        return counts
+
+
+class Detector(BaseModel):
+    """With `false_alarms`, an attack must lead every `benign` class by `threshold` logits.
+
+    The threshold is part of the model's last bias, so the largest score gives the verdict, in every export too.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    benign: tuple[str, ...] = ()
+    false_alarms: Rate | None = None
+    threshold: FiniteFloat = 0.0
+    familiar: Familiar | None = None

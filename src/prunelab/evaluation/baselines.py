@@ -1,0 +1,154 @@
+"""What a security team would try first: a decision tree of the same flash, and gradient boosting of any size.
+
+Both learn from the network's training rows, unscaled, are tuned on its validation rows, and get its threshold rule.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.metrics import f1_score
+from sklearn.tree import DecisionTreeClassifier
+
+from prunelab.console import progress
+from prunelab.data import Feed
+from prunelab.data.raw_features import feature_places, raw_features
+from prunelab.evaluation.classes import class_scores
+from prunelab.evaluation.detection import Alarms, detection_figures
+
+# A split is a float, a feature and two children, of which a leaf is just its class. The loop that walks them is code.
+SPLIT_BYTES, CODE_BYTES = 8, 128
+# Rows count for their class's size to the minus this.
+BALANCES = (0.0, 0.5, 1.0)
+CRITERIA = ("gini", "entropy")
+SIZES_TRIED = 12
+MOST_ROUNDS, PATIENCE = 300, 10
+# Boosting's time grows with features x classes, so beyond this it gets the features that the trees use most.
+MOST_BOOSTED_FEATURES = 256
+FAR = 1e30
+FIGURES = ("accuracy", "macro_f1", "false_alarm_rate", "detection_rate")
+
+# A study's cells share their training rows, and a smaller tree is the start of a larger one.
+_GROWN: dict[tuple[str, str], list[DecisionTreeClassifier]] = {}
+
+
+def tree_logits(tree: DecisionTreeClassifier, splits: int, features: np.ndarray, classes: int) -> np.ndarray:
+    """Those of the tree after its first `splits`. Grown best first, its nodes are numbered as they were made."""
+    nodes, at, rows = tree.tree_, np.zeros(len(features), np.intp), np.arange(len(features))
+    goes_on = (nodes.children_left > 0) & (nodes.children_left < 2 * splits)
+    while len(rows := rows[goes_on[at[rows]]]):
+        own = at[rows]
+        is_left = features[rows, nodes.feature[own]] <= nodes.threshold[own]
+        at[rows] = np.where(is_left, nodes.children_left[own], nodes.children_right[own])
+    # Of two pure leaves, the one with more rows is the surer.
+    counts = np.zeros((nodes.node_count, classes))
+    counts[:, tree.classes_] = nodes.value[:, 0] * nodes.n_node_samples[:, None]
+    logits: np.ndarray = np.log(counts + 1 / classes)[at]
+    return logits
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """`logits` takes features."""
+
+    logits: Callable[[np.ndarray], np.ndarray]
+    facts: dict[str, int]
+
+
+class Baselines:
+    """With `alarms` the best is the one that detects most, and otherwise that with the best macro-F1."""
+
+    def __init__(self, train: Feed, val: Feed, classes: int, alarms: Alarms | None, seed: int) -> None:
+        self._places, self._classes, self._alarms, self._seed = feature_places(train), classes, alarms, seed
+        self._x, self._y = self._features(train), train.samples.labels.numpy()
+        self._val, self._val_labels = self._features(val), val.samples.labels.numpy()
+        self._key = train.samples.fingerprint(), f"{train.preprocessing.model_dump_json()} {seed}"
+
+    def tree(self, flash: float) -> Fitted:
+        def candidates() -> Iterator[Fitted]:
+            for tree in self._grown():
+                most = max(min(int(flash - CODE_BYTES) // SPLIT_BYTES, tree.tree_.node_count // 2), 1)
+                for splits in sorted({round(size) for size in np.geomspace(max(most / 32, 1), most, SIZES_TRIED)}):
+                    sizes = {"flash_bytes": CODE_BYTES + SPLIT_BYTES * splits, "flash_allowed": int(flash)}
+                    yield Fitted(
+                        lambda x, own=tree, count=splits: tree_logits(own, count, x, self._classes),  # type: ignore[misc]
+                        sizes | {"splits": splits},
+                    )
+
+        return max(candidates(), key=self._merit)
+
+    def boosting(self) -> Fitted:
+        used = np.arange(self._x.shape[1])
+        if len(used) > MOST_BOOSTED_FEATURES:
+            used = np.argsort(-sum(tree.feature_importances_ for tree in self._grown()))[:MOST_BOOSTED_FEATURES]
+        known = np.isin(self._val_labels, self._y)
+
+        def fitted(balance: float) -> Fitted:
+            # Without the penalty, a rare class's leaves grow without bound.
+            model = HistGradientBoostingClassifier(
+                max_iter=MOST_ROUNDS,
+                l2_regularization=1.0,
+                early_stopping=True,
+                n_iter_no_change=PATIENCE,
+                tol=1e-4,
+                random_state=self._seed,
+            )
+            held = {"X_val": self._val[known][:, used], "y_val": self._val_labels[known]}
+            model.fit(self._x[:, used], self._y, self._weights(balance), **held)
+
+            def logits(x: np.ndarray) -> np.ndarray:
+                found = np.zeros((len(x), self._classes))
+                found[:, model.classes_] = model.predict_proba(x[:, used])
+                return np.log(found + 1 / FAR)
+
+            return Fitted(logits, {"trees": model.n_iter_ * model.n_trees_per_iteration_})
+
+        return max(map(fitted, progress(BALANCES[:2], "Gradient boosting", 2)), key=self._merit)
+
+    def measured(self, fitted: Fitted, test: Feed, classes: Sequence[str], benign: Sequence[int]) -> dict[str, Any]:
+        logits = self._pooled(fitted.logits(self._features(test)))
+        if self._alarms:
+            logits[:, self._alarms.benign] += self._alarms.threshold(self._pooled(fitted.logits(self._val)))
+        scores = class_scores(test.samples.labels.numpy(), logits.argmax(1), classes, benign)
+        detection = (
+            detection_figures(logits, test.samples, classes, benign) if 0 < len(benign) < self._classes else None
+        )
+        return {key: scores[key] for key in FIGURES} | fitted.facts | {"detection": detection}
+
+    def _pooled(self, logits: np.ndarray) -> np.ndarray:
+        """Under a threshold, a leaf that is unsure which attack it has is still sure that it has one."""
+        if self._alarms:
+            is_benign = np.isin(np.arange(self._classes), self._alarms.benign)
+            for side in (is_benign, ~is_benign):
+                logits[:, side] += (np.logaddexp.reduce(logits[:, side], 1) - logits[:, side].max(1))[:, None]
+        return logits
+
+    def _merit(self, fitted: Fitted) -> float:
+        logits, labels = self._pooled(fitted.logits(self._val)), self._val_labels
+        if self._alarms:
+            return float(self._alarms.detected(logits).sum())
+        return float(f1_score(labels, logits.argmax(1), labels=np.unique(labels), average="macro"))
+
+    def _grown(self) -> list[DecisionTreeClassifier]:
+        if self._key not in _GROWN:
+            settings = list(product(CRITERIA, BALANCES))
+            # A limit on the leaves, even one that is never reached, makes scikit-learn grow the best split first.
+            grown = [
+                DecisionTreeClassifier(
+                    criterion=criterion, max_leaf_nodes=len(self._y) + 1, random_state=self._seed
+                ).fit(self._x, self._y, self._weights(balance))
+                for criterion, balance in progress(settings, "Decision trees", len(settings))
+            ]
+            _GROWN.clear()
+            _GROWN[self._key] = grown
+        return _GROWN[self._key]
+
+    def _weights(self, balance: float) -> np.ndarray:
+        weights: np.ndarray = np.bincount(self._y)[self._y] ** -balance
+        return np.asarray(weights / weights.mean())
+
+    def _features(self, feed: Feed) -> np.ndarray:
+        return np.asarray(np.nan_to_num(raw_features(feed, self._places), nan=-2 * FAR, posinf=FAR, neginf=-FAR))

@@ -1,0 +1,94 @@
+"""Detection against false alarms, and the threshold that keeps those under a rate."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+from scipy.stats import binom
+
+from prunelab.data import Samples
+from prunelab.data.tables.chunks import RowStore
+from prunelab.data.tables.columns import ColumnStore
+from prunelab.data.tables.packets import PacketStore
+from prunelab.errors import PrunelabError
+
+# The chance that a threshold's true rate is above the one that was asked for.
+RISK = 0.05
+CURVE = tuple(step * 10.0**power for power in range(-4, 0) for step in (1, 1.5, 2, 3, 5, 7))
+
+
+def allowed_alarms(samples: Samples, rate: float, flag: str, kind: str) -> int:
+    """How many of these samples may raise an alarm, by a binomial bound. Identical rows are one piece of evidence."""
+    distinct = len(samples)
+    if distinct and isinstance(samples.store, ColumnStore | PacketStore):
+        distinct = len(np.unique(cast(RowStore, samples.store).select(samples.rows.numpy()).identities()))
+    if distinct < (needed := math.ceil(math.log(RISK) / math.log1p(-rate))):
+        raise PrunelabError(
+            f"{flag} {100 * rate:g}% needs {needed:,} different {kind} in the validation data, which has "
+            f"{distinct:,}. Give more with --val, or allow a higher rate."
+        )
+    most = int((binom.cdf(np.arange(distinct), distinct, rate) <= RISK).sum()) - 1
+    return max(most, 0) * len(samples) // distinct
+
+
+def threshold_for(margins: np.ndarray, allowed: int) -> float:
+    """Halfway between the largest margin that may not pass and the next.
+
+    >>> threshold_for(np.array([1.0, 5, 3, 3, 9]), 3)
+    4.0
+    """
+    barred = float(np.sort(margins)[-1 - allowed])
+    above = margins[margins > barred]
+    return (barred + float(above.min())) / 2 if len(above) else barred + 1e-3 * max(abs(barred), 1)
+
+
+def margins_of(logits: np.ndarray, benign: Sequence[int]) -> np.ndarray:
+    """How far the likeliest attack leads the likeliest benign class."""
+    is_benign = np.isin(np.arange(logits.shape[1]), benign)
+    leads = logits[:, ~is_benign].max(1).astype(float) - logits[:, is_benign].max(1)
+    margins: np.ndarray = np.nan_to_num(leads, nan=1e30, posinf=1e30, neginf=-1e30)
+    return margins
+
+
+@dataclass(frozen=True)
+class Alarms:
+    """Of the validation samples, those of the `benign` classes are `harmless`, and `allowed` of them may alarm."""
+
+    benign: tuple[int, ...]
+    harmless: np.ndarray
+    allowed: int
+
+    @classmethod
+    def of(cls, val: Samples, benign: Sequence[int], rate: float) -> "Alarms":
+        harmless = np.isin(val.labels.numpy(), benign)
+        return cls(tuple(benign), harmless, allowed_alarms(val.subset(harmless), rate, "--false-alarms", "benign rows"))
+
+    def threshold(self, logits: np.ndarray) -> float:
+        return threshold_for(margins_of(logits[self.harmless], self.benign), self.allowed)
+
+    def detected(self, logits: np.ndarray) -> np.ndarray:
+        """For each attack, whether a model with these logits would catch it once its threshold is set."""
+        return margins_of(logits[~self.harmless], self.benign) > self.threshold(logits)
+
+
+def detection_figures(
+    logits: np.ndarray, samples: Samples, classes: Sequence[str], benign: Sequence[int]
+) -> dict[str, Any] | None:
+    """The `curve` of (false-alarm rate, detection rate), and `by_attack`, under the names from before any grouping."""
+    labels = samples.labels.numpy()
+    if (harmless := np.isin(labels, benign)).all() or not harmless.any():
+        return None
+    margins, caught = margins_of(logits, benign), ~np.isin(logits.argmax(1), benign)
+    counts = sorted({int(rate * harmless.sum()) for rate in CURVE} - {0})
+    passed = (margins > threshold_for(margins[harmless], count) for count in counts)
+    curve = sorted({(float(each[harmless].mean()), float(each[~harmless].mean())) for each in passed})
+    names = np.array(classes, object)[labels] if samples.ungrouped is None else samples.ungrouped[samples.rows.numpy()]
+    rows = {name: (names == name) & ~harmless for name in sorted(set(names[~harmless]))}
+    return {
+        "curve": [list(point) for point in curve],
+        "by_attack": {
+            name: {"recall": float(caught[own].mean()), "support": int(own.sum())} for name, own in rows.items()
+        },
+    }

@@ -1,0 +1,63 @@
+"""Telling rows that are unlike any that training showed for the class that they are given."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from prunelab.artifact.detector import Familiar, bins_of, exponents_of, float_bits
+from prunelab.data import Feed
+from prunelab.data.raw_features import feature_places, raw_features
+from prunelab.evaluation.measurement import predictions
+from prunelab.structure.running import evaluating, logits_of
+
+# Twice as many inputs tell no more.
+WATCHED = 12
+SALIENCY_ROWS, MOST_ROWS = 2048, 200_000
+# A column's values are rounded until training has at most so many. Those of a byte or of a packet stay as they are.
+MOST_KEYS, BYTE = 24, 255
+
+
+def new_values(familiar: Familiar, feed: Feed, predicted: np.ndarray) -> np.ndarray:
+    return familiar.new_values(raw_features(feed, familiar.places), predicted)
+
+
+def fit_familiar(
+    model: nn.Module, shipped: nn.Module, train: Feed, val: Feed, classes: int, rate: float, allowed: int
+) -> Familiar:
+    """It watches the inputs that count most for the model. At most `allowed` of `val` come out as unfamiliar."""
+    saliency = _saliency(model, train.over(train.samples.balanced(SALIENCY_ROWS, seed=0)))
+    watched = np.sort(np.argsort(-saliency, kind="stable")[: min(max((saliency > 0).sum(), 1), WATCHED)])
+    places, train = feature_places(train)[watched], train.over(train.samples.balanced(MOST_ROWS, seed=0))
+    values = raw_features(train, places)
+    shifts = tuple(0 if train.preprocessing.kind == "packets" else _shift_for(each) for each in values.T)
+    reach, masks = tuple(exponents_of(values).max(0).tolist()), np.zeros((classes, len(places)), np.uint64)
+    np.bitwise_or.at(masks, predictions(shipped, train).numpy(), np.uint64(1) << bins_of(values, shifts))
+    seen = tuple(tuple(f"{mask:x}" for mask in row) for row in masks.tolist())
+    familiar = Familiar(rate=rate, places=tuple(places.tolist()), shifts=shifts, reach=reach, seen=seen, most_new=0)
+    counts = new_values(familiar, val, predictions(shipped, val).numpy())
+    return familiar.model_copy(update={"most_new": int(np.sort(counts)[-1 - allowed])})
+
+
+def largest_familiar(feed: Feed, classes: int, rate: float) -> Familiar:
+    """Made up, to take the flash that the real one will."""
+    places = feature_places(feed)[-WATCHED:].tolist()
+    numbers, seen = tuple(range(len(places))), (tuple(f"{place + 1:x}" for place in places),) * classes
+    return Familiar(rate=rate, places=tuple(places), shifts=numbers, reach=numbers[::-1], seen=seen, most_new=1)
+
+
+def _saliency(model: nn.Module, feed: Feed) -> np.ndarray:
+    """|gradient x deviation| of each input, for the score that leads."""
+    inputs = feed.take(torch.arange(len(feed)))[0].requires_grad_()
+    with evaluating(model), torch.enable_grad():
+        scores = logits_of(model(inputs.clone())).reshape(len(inputs), -1)
+        (gradient,) = torch.autograd.grad((scores.amax(1) - scores.mean(1)).sum(), inputs)
+    saliency: np.ndarray = (gradient * (inputs - inputs.mean(0))).abs().mean(0).nan_to_num().detach().cpu().numpy()
+    # What was constant in training is scaled to all but nothing.
+    return np.where(saliency > 1e-12, saliency, 0)
+
+
+def _shift_for(values: np.ndarray) -> int:
+    if np.isin(values, np.arange(BYTE + 1)).all():
+        return 0
+    bits = np.unique(float_bits(values))
+    return next(shift for shift in range(32) if len(np.unique(bits >> np.uint32(shift))) <= MOST_KEYS)

@@ -1,0 +1,177 @@
+"""`--benign`, `--false-alarms` and `--unfamiliar`: calibrating a model on validation data, as it ships."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+from torch import nn
+
+from prunelab.artifact.detector import Detector, Familiar
+from prunelab.console import note, warn
+from prunelab.data import Feed, Splits
+from prunelab.data.dataset import class_key
+from prunelab.errors import PrunelabError, listing, unknown
+from prunelab.evaluation.classes import benign_among
+from prunelab.evaluation.detection import Alarms, allowed_alarms
+from prunelab.evaluation.measurement import class_logits
+from prunelab.evaluation.unfamiliar import fit_familiar, largest_familiar
+from prunelab.pipeline.subject import Subject
+from prunelab.structure.last_bias import LastBias
+from prunelab.structure.running import clone
+from prunelab.targets.registry import as_shipped
+
+RateLike: TypeAlias = float | str | None
+# Rounding to int8 can leave a threshold a little short, and it is then raised again.
+MOST_TRIES, LEAST_RAISE = 12, 0.01
+
+
+def parse_rate(given: RateLike, flag: str) -> float | None:
+    """A share, or 0 for "none".
+
+    >>> parse_rate("0,1 %", ""), parse_rate(0.02, ""), parse_rate("None", "")
+    (0.001, 0.02, 0.0)
+    """
+    if given is None:
+        return None
+    if (text := str(given).strip().lower().replace(",", ".")) == "none":
+        return 0.0
+    try:
+        rate = float(f"{float(text.removesuffix('%')) / (100 if text.endswith('%') else 1):.12g}")
+    except ValueError:
+        rate = 0.0
+    if not 0 < rate < 0.5:
+        raise PrunelabError(f"Cannot use {flag} {given}. Give a rate above 0 and under 50%, as in 0.1% or 0.001.")
+    return rate
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What is asked for. A rate of None is the model's own, and 0 is none."""
+
+    benign: tuple[str, ...] = ()
+    false_alarms: float | None = None
+    unfamiliar: float | None = None
+
+    @classmethod
+    def of(cls, benign: str | Sequence[str], false_alarms: RateLike, unfamiliar: RateLike) -> "Rates":
+        names = tuple(map(str, [benign] if isinstance(benign, str | int) else benign))
+        return cls(names, parse_rate(false_alarms, "--false-alarms"), parse_rate(unfamiliar, "--unfamiliar"))
+
+    @property
+    def calibrates(self) -> bool:
+        return bool(self.false_alarms or self.unfamiliar)
+
+
+@dataclass(frozen=True)
+class Detecting:
+    """`detector` is the one to make, with a made-up `familiar`. At most `strangers` validation rows are unfamiliar."""
+
+    detector: Detector | None = None
+    alarms: Alarms | None = None
+    strangers: int = 0
+
+    @classmethod
+    def of(cls, subject: Subject, splits: Splits, asked: Rates) -> "Detecting":
+        """All that can be refused is, before any training."""
+        own = subject.given.manifest.detector or Detector()
+        rate = own.false_alarms if asked.false_alarms is None else asked.false_alarms
+        unfamiliar = (own.familiar and own.familiar.rate) if asked.unfamiliar is None else asked.unfamiliar
+        if not (asked.benign or own.benign or rate or unfamiliar):
+            return cls()
+        if not (subject.is_plain and (names := subject.class_names)):
+            raise PrunelabError(
+                "A detector is a classifier of one tensor, with one score for each class or one for two."
+            )
+        benign, alarms, familiar, strangers = _benign(names, asked.benign or own.benign), None, None, 0
+        if (rate or unfamiliar) and subject.validates_on_training_rows:
+            raise PrunelabError(
+                "A rate cannot be set on rows that the model was trained on. Give the --val and --test that it had."
+            )
+        if rate:
+            if not benign:
+                raise PrunelabError(
+                    f"No class is called benign or normal. Name one with --benign: {listing(names, 30)}."
+                )
+            if not subject.data.has_classes(splits.val):
+                raise PrunelabError(
+                    "The false-alarm rate is set on validation data, which has no labels. Give some that has with "
+                    "--val, or take the threshold out with `prune --false-alarms none`."
+                )
+            alarms = Alarms.of(splits.val, benign, rate)
+            if alarms.harmless.all():
+                warn("The validation data has no attacks, so nothing can be chosen by its detection.")
+            LastBias(subject.model, subject.example, benign)
+        if unfamiliar:
+            if subject.given.preprocessing.kind not in ("packets", "table"):
+                raise PrunelabError("--unfamiliar is for models of packets and tables. Leave it out.")
+            strangers = allowed_alarms(splits.val, unfamiliar, "--unfamiliar", "rows")
+            familiar = largest_familiar(subject.feed(splits.val), len(names), unfamiliar)
+        chosen = tuple(names[number] for number in benign)
+        return cls(Detector(benign=chosen, false_alarms=rate or None, familiar=familiar), alarms, strangers)
+
+    def calibrate(self, model: nn.Module, shipped: Callable[[], nn.Module], train: Feed, val: Feed) -> Detector | None:
+        """Changes the last bias of `model`, which has no threshold yet. `shipped` runs the model as it is by then."""
+        if self.detector is None:
+            return None
+        threshold = _set_threshold(model, shipped, val, self.alarms) if self.alarms else 0.0
+        familiar: Familiar | None = None
+        if wanted := self.detector.familiar:
+            familiar = fit_familiar(model, shipped(), train, val, len(wanted.seen), wanted.rate, self.strangers)
+        return self.detector.model_copy(update={"threshold": threshold, "familiar": familiar})
+
+    def original(self, subject: Subject, splits: Splits) -> Subject:
+        """The model that was given, at the false-alarm rate that is asked for now."""
+        own, wanted = subject.given.manifest.detector or Detector(), self.detector or Detector()
+        if (own.benign, own.false_alarms) == (wanted.benign, wanted.false_alarms):
+            return subject
+        plain = without_threshold(subject)
+        other, threshold = replace(plain, model=clone(plain.model)), 0.0
+        if self.alarms:
+            threshold = _set_threshold(
+                other.model,
+                lambda: as_shipped(other.model, other.deployed(other.model)),
+                other.feed(splits.val),
+                self.alarms,
+            )
+        detector = wanted.model_copy(update={"threshold": threshold, "familiar": None})
+        return other.with_detector(detector)
+
+
+def without_threshold(subject: Subject) -> Subject:
+    """With the model as it was trained, which is the one to prune and to learn from."""
+    if not (own := subject.given.manifest.detector) or not own.threshold:
+        return subject
+    model = clone(subject.model)
+    LastBias(model, subject.example, benign_among(subject.class_names, own.benign)).add(-own.threshold)
+    return replace(subject, model=model).with_detector(own.model_copy(update={"threshold": 0.0}))
+
+
+def _benign(classes: Sequence[str], names: Sequence[str]) -> list[int]:
+    by_key = {class_key(name): name for name in classes}
+    for name in names:
+        if name not in classes and class_key(name) not in by_key:
+            raise unknown("class in --benign:", name, classes)
+    benign = benign_among(classes, [name if name in classes else by_key[class_key(name)] for name in names])
+    if len(benign) == len(classes):
+        raise PrunelabError(f"Every class is benign ({listing(classes)}), so there is nothing to detect.")
+    return benign
+
+
+def _set_threshold(model: nn.Module, shipped: Callable[[], nn.Module], val: Feed, alarms: Alarms) -> float:
+    bias, threshold = LastBias(model, val.example(), alarms.benign), 0.0
+    for tried in range(MOST_TRIES):
+        logits = class_logits(shipped(), val).numpy()
+        if not np.isfinite(logits).all():
+            return threshold
+        raised = int((~np.isin(logits[alarms.harmless].argmax(1), alarms.benign)).sum())
+        if tried and raised <= alarms.allowed:
+            note(f"The threshold lets {raised:,} of {alarms.harmless.sum():,} benign validation rows raise an alarm.")
+            return threshold
+        step = alarms.threshold(logits)
+        step = max(step, LEAST_RAISE * 2**tried) if tried else step
+        bias.add(step)
+        threshold += step
+    raise PrunelabError(
+        "In int8 the scores are too coarse for a threshold at this false-alarm rate. Raise it, or use float32."
+    )

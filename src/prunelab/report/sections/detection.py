@@ -1,0 +1,95 @@
+"""Detection against false alarms, each attack's recall, and the baselines from scikit-learn."""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+from prunelab.report.figures import Charts, Figure
+from prunelab.report.section import Section
+from prunelab.report.tables import Column, Table, Value
+from prunelab.study.intervals import Estimate
+from prunelab.study.rows import Contest, Row
+
+BASELINES = {"tree": "decision tree", "boosting": "gradient boosting"}
+MOST_CURVES = 6
+RATES = {"false_alarm_rate": "False alarms (%)", "detection_rate": "Detection (%)"}
+
+
+def detection(contest: Contest, charts: Charts) -> Iterator[Section]:
+    runs = {row.name: [record.measurement for record in row.runs.values()] for row in contest.rows}
+    runs |= {title: found for name, title in BASELINES.items() if (found := _of(contest.rows[-1], name))}
+    if not (runs := {name: found for name, found in runs.items() if all(each.get("detection") for each in found)}):
+        return
+    curves = {
+        name: [
+            (100 * alarms, Estimate.of([100 * caught], "t"))
+            for alarms, caught in found[0]["detection"]["curve"]
+            if alarms
+        ]
+        for name, found in runs.items()
+    }
+    items: list[Table | Figure] = []
+    shown = {contest.rows[0].name, contest.rows[-1].name, *BASELINES.values()} if len(runs) > MOST_CURVES else runs
+    if curves := {name: points for name, points in curves.items() if points and name in shown}:
+        caption = "What each threshold would give on the test samples" + " of the first seed" * (
+            len(contest.baselines) > 1
+        )
+        drawn = Charts(list(curves))
+        items.append(
+            drawn.curves(
+                "detection", f"{caption}.", {"": curves}, RATES["false_alarm_rate"], RATES["detection_rate"], log="x"
+            )
+        )
+    rows = [[name, *(_estimate(contest, found, key) for key in RATES)] for name, found in runs.items()]
+    columns = [Column("Model"), *(Column(title, ".2f") for title in RATES.values())]
+    items.append(Table.of("detection", "At the threshold that ships. Any attack's name is an alarm.", columns, rows))
+    yield Section("Detection", [*items, _by_attack(runs)])
+
+
+def _by_attack(runs: dict[str, list[dict[str, Any]]]) -> Table:
+    attacks = {name: [each["detection"]["by_attack"] for each in found] for name, found in runs.items()}
+    first = next(iter(attacks.values()))[0]
+
+    def recall(found: list[dict[str, Any]], attack: str) -> Value:
+        known = [each[attack]["recall"] for each in found if attack in each]
+        return 100 * fmean(known) if known else None
+
+    caption = "The share of each attack that raises an alarm (%), by its name before any grouping."
+    if len(runs) > MOST_CURVES:
+        rows = [[name, *(recall(found, attack) for attack in first)] for name, found in attacks.items()]
+        return Table.of("attacks", caption, [Column("Model"), *(Column(each, ".1f") for each in first)], rows, True)
+    rows = [[name, own["support"], *(recall(found, name) for found in attacks.values())] for name, own in first.items()]
+    columns = [Column("Attack"), Column("Test samples", ",d"), *(Column(name, ".1f") for name in runs)]
+    return Table.of("attacks", caption, columns, rows)
+
+
+def baselines(contest: Contest, charts: Charts) -> Iterator[Section]:
+    has_rate = contest.index.metric == "detection_rate"
+    key, title = ("detection_rate", "detection") if has_rate else ("macro_f1", "macro-F1")
+    boosted = next(filter(None, (_of(row, "boosting") for row in contest.rows)), [])
+    rows: list[list[Value]] = []
+    for row in contest.rows:
+        if trees := _of(row, "tree"):
+            own = [record.measurement for record in row.runs.values()]
+            leads = [
+                {key: ours[key] - tree[key]} for ours, tree in zip(own, trees, strict=True) if tree[key] is not None
+            ]
+            flash = fmean(tree["flash_allowed"] for tree in trees)
+            rows.append([row.name, flash, *(_estimate(contest, each, key) for each in (own, trees, leads))])
+    if boosted:
+        rows.append(["gradient boosting, of any size", None, _estimate(contest, boosted, key), None, None])
+    if rows:
+        columns = [Column("Model"), Column("Flash (bytes)", ",.0f"), Column(f"Its {title} (%)", ".2f")]
+        columns += [Column("A tree's in that flash", ".2f"), Column("Lead over the tree", "+.2f")]
+        caption = "The baselines learn from the same rows, and are tuned on the same validation data."
+        yield Section("Against a decision tree", [Table.of("baselines", caption, columns, rows)])
+
+
+def _of(row: Row, baseline: str) -> list[dict[str, Any]]:
+    """Its figures for each seed, if all have them."""
+    found = [record.measurement.get("baselines", {}).get(baseline) for record in row.runs.values()]
+    return found if all(found) else []
+
+
+def _estimate(contest: Contest, found: list[dict[str, Any]], key: str) -> Estimate | None:
+    return contest.summary({place: 100 * each[key] for place, each in enumerate(found) if each.get(key) is not None})
