@@ -15,7 +15,7 @@ from prunelab.targets.deployed_call import deploy
 from prunelab.targets.onnx_runtime.exporting import write_onnx
 
 PLAIN_SHAPE, CALIBRATION_SAMPLES = (3, 192, 192), 64
-IMAGENET_STEPS, IMAGENET_BATCH, CIFAR_STEPS = 200, 16, 1200
+CIFAR_STEPS = 1200
 
 
 def imagenet(folder: Path) -> None:
@@ -26,8 +26,8 @@ def imagenet(folder: Path) -> None:
     write_onnx(deploy(subject.model, None, train.preprocessing, None, None), floats := folder / "resnet18-192.onnx")
     inputs = (Unscaled(feed).spread(CALIBRATION_SAMPLES) for feed in (train, val))
     plain_int8.quantise(floats, rival := folder / "resnet18-192-int8.onnx", *inputs)
-    request = {"steps": IMAGENET_STEPS, "precision": "int8", "training": {"batch_size": IMAGENET_BATCH}}
-    request["options"] = {"resize": True, "low_rank": True}
+    # With 1,000 images for as many classes, steps do not help.
+    request = {"precision": "int8", "options": {"resize": True, "low_rank": True}}
     _race(subject, original, ("Plain int8 at 192 px", rival, test), request)
 
 
@@ -45,7 +45,7 @@ def _opened(folder: Path, name: str) -> tuple[Subject, Path]:
 
 
 def _race(subject: Subject, original: Path, rival: tuple[str, Path, Feed], request: dict) -> None:
-    whole, theirs = time_files([original, rival[1]], seconds=3)
+    whole, theirs = time_files([original, rival[1]], seconds=6)
     keep = f"latency={100 * theirs.median / whole.median:.1f}%"
     result = prunelab.prune(subject.given, subject.data, keep=keep, limit=8, **request)
     prunelab.export(result.artifact, ours := original.with_stem(f"{original.stem}-pruned"), force=True)

@@ -194,7 +194,7 @@ def test_a_flash_budget_is_met_by_the_c_which_reads_only_the_listed_bytes(cli, d
     again = cli.json("prune", tmp_path / "a", "--data", detector[1], "--keep", "params=25%", "--out", tmp_path / "b")
     assert set(again["details"]["inputs_read"]) < set(read)
     assert "smallest size is" in cli.refusal(
-        "prune", detector[0], "--data", detector[1], "--keep", "flash=1KB", "--out", tmp_path / "d"
+        "prune", detector[0], "--data", detector[1], "--keep", "flash=512", "--out", tmp_path / "d"
     )
 
 

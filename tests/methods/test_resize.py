@@ -10,6 +10,7 @@ from torch.nn.functional import interpolate
 import prunelab
 from prunelab.data import ArrayPreprocessing, Batch, Feed, Samples
 from prunelab.data.samples import TensorStore
+from prunelab.methods.auto.decisions.resolution import ShrinkInput
 from prunelab.repair.adapting import refit_head
 from prunelab.repair.features import RIDGE, FeatureError
 from prunelab.repair.teacher import FEATURES, Teacher
@@ -137,3 +138,13 @@ def test_the_size_is_given_up_only_where_it_costs_less_than_channels():
         assert result.pruned.accuracy > 0.95
         sides.append(result.artifact.preprocessing.shape[-1])
     assert sides[0] < sides[1] - 4
+
+
+def test_a_smaller_input_alone_wins_over_a_cut_that_was_priced_too_low(monkeypatch, capsys):
+    model, original = fitted(two_convolutions(16), TRAIN), ShrinkInput.variants
+    # The allocation does not see the sizes, and so has to cut nearly every channel.
+    monkeypatch.setattr(ShrinkInput, "variants", lambda self: original(self)[:0])
+    result = prunelab.prune(model, TRAIN, test=TEST, keep="flops=12%", **RESIZE)
+    assert (result.pruned.params, result.pruned.accuracy > 0.9) == (result.original.params, True)
+    assert result.pruned.flops <= 0.12 * result.original.flops
+    assert "a smaller input alone does better" in capsys.readouterr().err

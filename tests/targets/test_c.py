@@ -59,7 +59,9 @@ def table(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def detector(table):
-    return prunelab.train("mlp:12,9", prunelab.load_data(table, drop="addresses"), epochs=15).artifact
+    return prunelab.train(
+        "mlp:12,9", prunelab.load_data(table, drop="addresses"), epochs=100, training={"keep_best": False}
+    ).artifact
 
 
 @pytest.fixture(scope="module")

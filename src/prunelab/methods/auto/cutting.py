@@ -14,6 +14,7 @@ from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.auto.cuts import Cuts
 from prunelab.methods.auto.depths import shallower
+from prunelab.methods.auto.only_resized import nearer_of_cut_and_resized
 from prunelab.methods.auto.options import AutoOptions
 from prunelab.methods.auto.planning import Planned, Planner
 from prunelab.methods.auto.resizing import shrink
@@ -90,7 +91,7 @@ def best_cut(job: Job, options: AutoOptions, meters: Meters) -> Candidate:
     if refusal and not candidates:
         raise refusal
     if len(candidates) == 1:
-        return candidates[0]
+        return nearer_of_cut_and_resized(job, candidates[0], variants[0].candidate, meters, options)
     found = divergences(job, [each.model for each in candidates])
     return candidates[found.index(min(found))]
 
