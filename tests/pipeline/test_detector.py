@@ -18,6 +18,7 @@ from prunelab.data import Samples
 from prunelab.data.samples import TensorStore
 from prunelab.evaluation.baselines import tree_logits
 from prunelab.evaluation.detection import allowed_alarms, detection_figures
+from prunelab.structure.last_bias import LastBias
 from tests.c_models import Library
 from tests.flows import flow_lines, write_flows
 from tests.packets import ethernet, packet_lines, udp, write_capture, write_lines
@@ -271,3 +272,10 @@ def test_each_point_of_a_frontier_keeps_the_rate(trained, parts, folder, tmp_pat
         assert 0 < raised.sum() <= most_alarms(len(raised), 0.02)
     prunelab.write_report(tmp_path / "f")
     assert "Detection (%)" in (tmp_path / "f/tables/frontier.csv").read_text()
+
+
+def test_logits_that_look_like_probabilities_take_a_threshold():
+    model = nn.Linear(3, 2)
+    nn.init.constant_(model.bias, 0.5)
+    LastBias(model, torch.zeros(2, 3), [0]).add(2.0)
+    assert model.bias.tolist() == [2.5, 0.5]

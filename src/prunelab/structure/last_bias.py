@@ -26,18 +26,17 @@ class LastBias:
         with ExitStack() as stack:
             for module in (each for each in model.modules() if isinstance(getattr(each, "bias", None), Tensor)):
                 stack.enter_context(module.register_forward_hook(lambda own, *_: biases.append(own.bias)))
-            before = as_logits(infer(model, example))
+            before = infer(model, example).reshape(len(example), -1).float()
         chosen = before.new_zeros(before.shape[1]).index_fill_(0, before.new_tensor(classes).long(), 1)
         # A lone score is the second class's lead over the first.
         self._step = chosen.diff() if biases and len(biases[-1]) == 1 and len(chosen) == 2 else chosen
         if biases and biases[-1].shape == self._step.shape:
             self._bias, kept = biases[-1], biases[-1].detach().clone()
             self.add(1.0)
-            moved = as_logits(infer(model, example)) - before - chosen
+            after = infer(model, example).reshape(before.shape).float()
             with torch.no_grad():
                 self._bias.copy_(kept)
-            # A probability that is all but 0 or 1 no longer moves.
-            if not ((moved.amax(1) - moved.amin(1) > 0.1) & (before.amax(1) - before.amin(1) < 10)).any():
+            if _follows(before, after, chosen) or _follows(as_logits(before), as_logits(after), chosen):
                 return
         raise PrunelabError(
             "A threshold is stored in the bias of the last layer, and this model's scores do not follow one. "
@@ -47,3 +46,11 @@ class LastBias:
     def add(self, logits: float) -> None:
         with torch.no_grad():
             self._bias += logits * self._step.to(self._bias)
+
+
+def _follows(before: Tensor, after: Tensor, raised: Tensor) -> bool:
+    def spread(rows: Tensor) -> Tensor:
+        return rows.amax(1) - rows.amin(1)
+
+    # A probability that is all but 0 or 1 no longer moves.
+    return not ((spread(after - before - raised) > 0.1) & (spread(before) < 10)).any()
