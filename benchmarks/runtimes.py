@@ -2,8 +2,9 @@
 
     python -m benchmarks.runtimes [resnet18 | mobilenetv2 | distilbert | micro]...
 
-The three keep their depth and calibrate on 128 inputs, since each plan that is tried costs a conversion. The int8
-artifact is one for all runtimes: the model that was pruned for the last of them, quantised for ONNX Runtime.
+A model's name may be followed by some of its rows, as in resnet18:litert,int8. The three keep their depth and calibrate
+on 128 inputs, since each plan that is tried costs a conversion. The int8 artifact is one for all runtimes: the model
+at 70% of its FLOPs, quantised for ONNX Runtime.
 """
 
 import sys
@@ -20,12 +21,12 @@ QUICKLY = {"depth": False, "samples": 128}
 MICRO_STEPS, MICRO_IMAGES = 4000, 2000
 
 
-def in_runtimes(name: str, folder: Path):
+def in_runtimes(name: str, rows: list[str], folder: Path):
     if name == "distilbert":
         (data, test), original = texts("sst2", "sentence"), prunelab.load_model(DISTILBERT)
     else:
         (original, data), test = named_model(name), None
-    for runtime in RUNTIMES:
+    for runtime in (each for each in RUNTIMES if each in rows):
         result = prunelab.prune(
             original, data, test=test, keep="latency=50%", target=runtime, options=QUICKLY, limit=32
         )
@@ -41,7 +42,9 @@ def in_runtimes(name: str, folder: Path):
             slow,
             f"{result.seconds:.0f}",
         ]
-    twin = prunelab.prune(result.artifact, data, test=test, precision="int8")
+    if "int8" not in rows:
+        return
+    twin = prunelab.prune(original, data, test=test, keep="flops=70%", precision="int8", options=QUICKLY)
     found = {each: prunelab.evaluate(twin.artifact, test or data, target=each).accuracy for each in RUNTIMES}
     scores = ", ".join(
         f"{each} {100 * value:.1f}" for each, value in ({"onnxruntime": twin.pruned.accuracy} | found).items()
@@ -69,4 +72,5 @@ if __name__ == "__main__":
                 micro(Path(scratch))
             else:
                 headers = ["Model", "Runtime", "Time", "Met", "Largest difference", "Off the fast path", "Seconds"]
-                print_table(headers, in_runtimes(each, Path(scratch)))
+                name, _, rows = each.partition(":")
+                print_table(headers, in_runtimes(name, rows.split(",") if rows else [*RUNTIMES, "int8"], Path(scratch)))

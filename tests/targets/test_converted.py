@@ -129,3 +129,24 @@ def test_each_kind_of_layer_has_a_time(name, integer):
     assert len(seconds) == len(shapes) == 7
     assert min(seconds) >= 0
     assert seconds[0] > 0
+
+
+class InvertedResidual(nn.Sequential):
+    def __init__(self):
+        wide = nn.Conv2d(8, 16, 1), nn.ReLU6(), nn.Conv2d(16, 16, 3, padding=1, groups=16), nn.ReLU6()
+        super().__init__(*wide, nn.Conv2d(16, 8, 1))
+
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_sums_without_a_rectifier_convert_in_int8(name, monkeypatch):
+    all_in_integers(monkeypatch)
+    model = nn.Sequential(nn.Conv2d(1, 8, 3), InvertedResidual(), InvertedResidual(), nn.Flatten(), nn.Linear(288, 10))
+    trained = prunelab.train(model, "digits", preprocessing="fit", epochs=4).artifact
+    twin = prunelab.prune(trained, "digits", precision="int8")
+    assert twin.pruned.accuracy > 0.8
+    assert prunelab.evaluate(twin.artifact, "digits", target=name).accuracy == pytest.approx(
+        twin.pruned.accuracy, abs=0.01
+    )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.fx.passes.infra.pass_base import PassResult
 
 from prunelab.data import ArrayPreprocessing
 from prunelab.errors import from_extra
@@ -48,9 +49,9 @@ class ExecuTorch(TimedFileTarget):
         xnnpack = from_extra("executorch.backends.xnnpack.partition.xnnpack_partitioner", EXTRA)
         # XNNPACK has no Linear layer from bytes of a stored scale to floats.
         program = torch.export.export(*flat_qdq(deployed, batch, rounded_to_own_range))
-        _dequantise_for_each_user(program.graph_module)
         lowered = exir.to_edge_transform_and_lower(
             program,
+            transform_passes=[_dequantise_for_each_user],
             partitioner=[xnnpack.XnnpackPartitioner()],
             compile_config=exir.EdgeCompileConfig(_check_ir_validity=False),
             constant_methods=deployed.metadata(),
@@ -93,14 +94,18 @@ def _kind(shape: LayerShape) -> str:
     return "depthwise" if shape.groups == shape.inputs > 1 else "pointwise" if math.prod(shape.kernel) == 1 else "dense"
 
 
-def _dequantise_for_each_user(module: torch.fx.GraphModule) -> None:
-    """The backend takes a dequantize operation in together with the one operation that reads it."""
+def _dequantise_for_each_user(module: torch.fx.GraphModule) -> PassResult:
+    """The backend takes a dequantize operation in together with the one operation that reads it.
+
+    The conversion to ExecuTorch's dialect merges equal operations, so this comes after it.
+    """
     for node in list(module.graph.nodes):
         if "dequantize_per_tensor" in str(node.target):
             for user in list(node.users)[1:]:
                 with module.graph.inserting_before(user):
                     user.replace_input_with(node, module.graph.node_copy(node))
     module.recompile()
+    return PassResult(module, modified=True)
 
 
 class _Session:
