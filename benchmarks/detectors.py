@@ -19,7 +19,6 @@ import prunelab
 from benchmarks.harness import data_folder, print_table
 from prunelab.data import split
 from prunelab.evaluation.measurement import class_logits
-from prunelab.evaluation.unfamiliar import new_values
 from prunelab.pipeline.subject import Subject
 
 UNSW, IOT = "flows/unsw-nb15.csv.gz", "packets/iot-devices.csv.gz"
@@ -86,7 +85,7 @@ def left_out(number: int, drop: tuple[str, ...]) -> tuple[float, ...]:
     forest, signals = IsolationForest(random_state=0).fit(scaled(splits.train.limited(10_000, 0))), []
     for samples in (splits.test, strange):
         logits = class_logits(subject.model, subject.feed(samples))
-        counts = new_values(familiar, subject.feed(samples), logits.argmax(1).numpy())
+        counts = familiar.new_values_in(subject.feed(samples), logits.argmax(1).numpy())
         others = -logits.double().softmax(1).amax(1).numpy(), -forest.score_samples(scaled(samples))
         signals.append([each.tolist() for each in (counts, *others)])
     truth = [0] * len(splits.test) + [1] * len(strange)

@@ -5,6 +5,9 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
+from prunelab.data import Feed
+from prunelab.data.raw_features import raw_features
+
 Rate = Annotated[float, Field(gt=0, lt=1)]
 # A value falls in one of 2^BIN_BITS bins, by Knuth's multiplicative hash.
 BIN_BITS, HASH = 6, 2654435761
@@ -60,6 +63,9 @@ class Familiar(BaseModel):
         known = self.masks[predicted] >> bins_of(values, self.shifts) & np.uint64(1)
         counts: np.ndarray = ((known == 0) | (exponents_of(values) > self.reach)).sum(1)
         return counts
+
+    def new_values_in(self, feed: Feed, predicted: np.ndarray) -> np.ndarray:
+        return self.new_values(raw_features(feed, self.places), predicted)
 
 
 class Detector(BaseModel):

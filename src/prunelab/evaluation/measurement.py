@@ -12,7 +12,6 @@ from prunelab.artifact.detector import Detector
 from prunelab.console import progress
 from prunelab.data import Feed
 from prunelab.data.batch import called
-from prunelab.data.raw_features import raw_features
 from prunelab.evaluation.classes import benign_among, class_scores
 from prunelab.evaluation.detection import detection_figures
 from prunelab.evaluation.energy import energy_estimate
@@ -172,7 +171,7 @@ def measure(
         if logits is not None and 0 < sum(number < logits.shape[1] for number in benign) < logits.shape[1]:
             fields["detection"] = detection_figures(logits.numpy(), feed.samples, classes, benign)
         if familiar := detector and detector.familiar:
-            counts = familiar.new_values(raw_features(feed, familiar.places), predicted.numpy())
+            counts = familiar.new_values_in(feed, predicted.numpy())
             fields["unfamiliar_rate"] = float((counts > familiar.most_new).mean())
         fields["collapsed"] = constant or bool((predicted == NO_PREDICTION).any())
     cost = measure_cost(model, feed.example())

@@ -17,10 +17,6 @@ SALIENCY_ROWS, MOST_ROWS = 2048, 200_000
 MOST_KEYS, BYTE = 24, 255
 
 
-def new_values(familiar: Familiar, feed: Feed, predicted: np.ndarray) -> np.ndarray:
-    return familiar.new_values(raw_features(feed, familiar.places), predicted)
-
-
 def fit_familiar(
     model: nn.Module, shipped: nn.Module, train: Feed, val: Feed, classes: int, rate: float, allowed: int
 ) -> Familiar:
@@ -34,7 +30,7 @@ def fit_familiar(
     np.bitwise_or.at(masks, predictions(shipped, train).numpy(), np.uint64(1) << bins_of(values, shifts))
     seen = tuple(tuple(f"{mask:x}" for mask in row) for row in masks.tolist())
     familiar = Familiar(rate=rate, places=tuple(places.tolist()), shifts=shifts, reach=reach, seen=seen, most_new=0)
-    counts = new_values(familiar, val, predictions(shipped, val).numpy())
+    counts = familiar.new_values_in(val, predictions(shipped, val).numpy())
     return familiar.model_copy(update={"most_new": int(np.sort(counts)[-1 - allowed])})
 
 

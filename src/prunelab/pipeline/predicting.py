@@ -23,7 +23,6 @@ from prunelab.data.texts import TextStore, holds_texts, texts_from_python, warn_
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.data.unlabelled import unlabelled_images
 from prunelab.errors import PrunelabError, explained, listing, validated
-from prunelab.evaluation.unfamiliar import new_values
 from prunelab.files import as_unicode
 from prunelab.models.checkpoints import require_finite
 from prunelab.models.huggingface import has_softmax
@@ -106,7 +105,7 @@ def predict(
             raise PrunelabError(f"The model's scores are NaN or infinite for row {listing(broken)}. Check that input.")
         signals: list[tuple[bool | None, int | None]] = [(None, None)] * len(rows)
         if familiar := manifest and manifest.familiar:
-            counts = new_values(familiar, feed, numbers.cpu().numpy()).tolist()
+            counts = familiar.new_values_in(feed, numbers.cpu().numpy()).tolist()
             signals = [(count > familiar.most_new, count) for count in counts]
         for row, number, confidence, file, signal in zip(
             rows.tolist(), numbers.tolist(), confidences.tolist(), files, signals, strict=True
