@@ -79,7 +79,9 @@ def test_a_detector_is_trained_and_pruned(cli, real, tmp_path):
     pruned = cli.json(
         "prune", tmp_path / "base", "--method", "thinet", "--keep", "params=50%", *usual, tmp_path / "small"
     )
-    assert min(trained["macro_f1"], pruned["pruned"]["macro_f1"]) > 0.8
+    assert min(trained["accuracy"], pruned["pruned"]["accuracy"]) > 0.85
+    # Two of the 27 classes have one test row, so each moves macro-F1 by up to 0.037 with the processor's rounding.
+    assert min(trained["macro_f1"], pruned["pruned"]["macro_f1"]) > 0.73
 
 
 def test_the_c_gives_predicts_class_on_every_capture(real, tmp_path):
