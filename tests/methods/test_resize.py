@@ -11,7 +11,7 @@ import prunelab
 from prunelab.data import ArrayPreprocessing, Batch, Feed, Samples
 from prunelab.data.samples import TensorStore
 from prunelab.methods.auto.decisions.resolution import ShrinkInput
-from prunelab.repair.adapting import refit_head
+from prunelab.repair.adapting import adapt, refit_head, rescale_head
 from prunelab.repair.features import RIDGE, FeatureError
 from prunelab.repair.teacher import FEATURES, Teacher
 from prunelab.structure.cost import measure_cost
@@ -124,6 +124,32 @@ def test_refitting_the_head_undoes_a_change_to_it():
     student.load_state_dict(model.state_dict() | {"6.2.weight": torch.randn(4, 4)})
     refit_head(student, feed, Teacher(model, feed, feed, Classify()))
     torch.testing.assert_close(student(TEST[0]), model(TEST[0]), atol=0.05, rtol=0.01)
+
+
+def test_rescaling_the_head_undoes_a_change_of_temperature():
+    model, feed = fitted(two_convolutions(4), TRAIN), feed_of(*TRAIN)
+    student = clone(model)
+    for parameter in student[6][2].parameters():
+        parameter.detach().mul_(2)
+    rescale_head(student, feed, Teacher(model, feed, feed, Classify()), Classify())
+    torch.testing.assert_close(student(TEST[0]), model(TEST[0]))
+
+
+def test_a_refit_that_is_nearer_but_changes_answers_is_undone(monkeypatch):
+    def linear(weight):
+        layer = nn.Linear(2, 2)
+        layer.load_state_dict({"weight": torch.tensor(weight), "bias": torch.zeros(2)})
+        return nn.Sequential(layer).eval()
+
+    def timid_and_wrong(model, feed, teacher):
+        model.load_state_dict(linear([[0.0, 0.1], [0.1, 0.0]]).state_dict())
+
+    monkeypatch.setattr("prunelab.repair.adapting.refit_head", timid_and_wrong)
+    inputs = torch.randn(100, 2)
+    feed, model = feed_of(inputs, torch.zeros(100, dtype=torch.long)), linear([[0.1, 0.0], [0.0, 0.1]])
+    student, teacher = linear([[30.0, 0.0], [0.0, 30.0]]), Teacher(model, feed, feed, Classify())
+    adapt(student, feed, teacher, teacher.validation(feed))
+    assert torch.equal(student(inputs).argmax(1), model(inputs).argmax(1))
 
 
 def test_the_size_is_given_up_only_where_it_costs_less_than_channels():

@@ -7,27 +7,51 @@ from sklearn.linear_model import RidgeCV
 from torch import nn
 
 from prunelab.data import Feed
+from prunelab.data.batch import Batch
 from prunelab.repair.features import features_of, linear_head
 from prunelab.repair.teacher import Teacher
 from prunelab.structure.running import channels_last
+from prunelab.tasks import Task
 from prunelab.training.batchnorm import reestimate_batchnorm
 from prunelab.training.keep_best import Validation
 
 # For features whose mean squared distance from their centre is 1.
 RIDGES = (0.01, 0.1, 1.0, 10.0, 100.0)
+# From a half to double, and 1 first, so that it wins a tie.
+FACTORS = sorted((2 ** (step / 10) for step in range(-10, 11)), key=lambda factor: abs(factor - 1))
+SCALING_SAMPLES = 128
 
 
 def adapt(model: nn.Module, calibration: Feed, teacher: Teacher, judge: Validation) -> None:
-    """Estimate BatchNorm's statistics again, then refit the head. Each is undone unless the judge finds it better."""
+    """Estimate BatchNorm's statistics again, then rescale and refit the head.
+
+    Each is undone unless it brings the outputs nearer to the teacher's, and changes no more of its answers. Nearness
+    alone is not enough: it rises with a better temperature, also where the ranking gets worse.
+    """
+    rescale = partial(rescale_head, teacher=teacher, task=judge.task)
     with channels_last(model, calibration.example()):
-        best = judge(model).score
-        for mend in (reestimate_batchnorm, partial(refit_head, teacher=teacher)):
+        best = judge(model)
+        for mend in (reestimate_batchnorm, rescale, partial(refit_head, teacher=teacher)):
             before = {key: value.clone() for key, value in model.state_dict().items()}
             mend(model, calibration)
-            if (score := judge(model).score) > best:
-                best = score
+            # Without classes the accuracy is NaN, which is never less.
+            if (verdict := judge(model)).score > best.score and not verdict.accuracy < best.accuracy:
+                best = verdict
             else:
                 model.load_state_dict(before)
+
+
+def rescale_head(model: nn.Module, feed: Feed, teacher: Teacher, task: Task) -> None:
+    """Temperature scaling: multiply the outputs by the factor that brings them nearest to the teacher's."""
+    few = feed.over(feed.samples.limited(SCALING_SAMPLES, seed=0))
+    (name, aims), *others = teacher.outputs_for(few).items()
+    if others or (head := linear_head(model, few.example())) is None:
+        return
+    outputs, batch = head(features_of(model, head, few).to(head.weight)).detach(), Batch.of(few.example())
+    if outputs.shape == aims.shape:
+        factor = min(FACTORS, key=lambda each: float(task.divergence({name: each * outputs}, {name: aims}, batch)))
+        for parameter in head.parameters():
+            parameter.detach().mul_(factor)
 
 
 def refit_head(model: nn.Module, feed: Feed, teacher: Teacher) -> None:
