@@ -1,4 +1,4 @@
-"""The inputs that `auto` learns from. Their labels are never read."""
+"""The inputs that the repair and the quantiser learn from. Their labels are never read."""
 
 import hashlib
 import math
@@ -16,6 +16,8 @@ from prunelab.evaluation.measurement import predictions
 FEWEST_SAMPLES, USUAL_SAMPLES, MOST_SAMPLES = 384, 1024, 8192
 # A cheap model gets more than the usual samples, and a dear one fewer, so that a pass takes between these FLOPs.
 LEAST_FLOPS, MOST_FLOPS = 5e10, 7e11
+# A pass with gradients takes the inputs that so many FLOPs pay for.
+GRADIENT_FLOPS, FEWEST_WITH_GRADIENTS = 2e11, 128
 # Enough batches for some to be held out of each fit.
 FEWEST_BATCHES = 8
 # In a smaller batch, the late layers of a large network spend their time reading weights.
@@ -38,6 +40,8 @@ class Calibration:
     feed: Feed
     size: int
     length_share: float = 1.0
+    # The model's, for one input.
+    flops: int = 1
 
     @classmethod
     def of(cls, model: nn.Module, train: Feed, flops: int, seed: int, samples: int | None) -> "Calibration":
@@ -63,7 +67,12 @@ class Calibration:
         size = max(2, min(max(feed.inference_batch(), fewest(feed, FEWEST_IN_BATCH)), len(feed) // FEWEST_BATCHES))
         # With as many inputs as tokens, an activation would not show which of the two comes first.
         is_square = train.signature is not None and size > 2 and feed.samples.store.shape()[:1] == (size,)
-        return cls(feed, size - is_square, share)
+        return cls(feed, size - is_square, share, flops)
+
+    def for_gradients(self, flops: int | None = None) -> "Calibration":
+        """The batches for a pass with gradients, which is dearer. `flops` are those of a model that is cut already."""
+        affordable = int(GRADIENT_FLOPS / max((flops or self.flops) * self.length_share, 1))
+        return self.first(max(fewest(self.feed, FEWEST_WITH_GRADIENTS), affordable))
 
     def first(self, samples: int) -> "Calibration":
         """The first batches, with about so many samples."""

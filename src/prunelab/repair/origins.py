@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from prunelab.structure.edits import Edit, KeepChannels, ReplaceLayers, SplitLayer
 from prunelab.structure.linear_ops import Owner
 
 
@@ -39,3 +40,31 @@ class Origin:
         if axis > 1 or self.channels.shape[axis] == 1:
             return self
         return replace(self, channels=self.channels.index_select(axis, kept))
+
+
+def origins_in(original: nn.Module) -> dict[Owner, Origin]:
+    """Each matrix and kernel of a model, as its own origin."""
+    owners = [(m, key) for m in original.modules() for key, p in m.named_parameters(recurse=False) if p.ndim > 1]
+    return {owner: Origin.of(owner) for owner in owners}
+
+
+def follow(edit: Edit, model: nn.Module, origins: dict[Owner, Origin]) -> nn.Module:
+    """Apply an edit to the model, and bring its `origins` up to date in place."""
+    for selection in edit.selections if isinstance(edit, KeepChannels) else ():
+        for name, axis in selection.axes:
+            path, _, key = name.rpartition(".")
+            if origin := origins.get(owner := (model.get_submodule(path), key)):
+                origins[owner] = origin.narrowed(axis, selection.positions())
+    replaced = {name: model.get_submodule(name) for name in _succeeded(edit)}
+    model = edit.apply(model)
+    for name, layer in replaced.items():
+        if origin := origins.pop((layer, "weight"), None):
+            origins[model.get_submodule(name), "weight"] = origin
+    return model
+
+
+def _succeeded(edit: Edit) -> list[str]:
+    """The layers in whose place the edit puts a module that should give the same outputs."""
+    if isinstance(edit, ReplaceLayers):
+        return [name for name, layer in edit.layers.items() if layer]
+    return [edit.layer] if isinstance(edit, SplitLayer) else []

@@ -9,8 +9,8 @@ from torch import nn
 from prunelab.artifact.quantization import Quantization
 from prunelab.methods.job import Job
 from prunelab.quantization.assignment import Assignment
-from prunelab.repair.origins import Origin
-from prunelab.structure.edits import Edit, KeepChannels, SplitLayer
+from prunelab.repair.origins import Origin, follow, origins_in
+from prunelab.structure.edits import Edit, SplitLayer
 from prunelab.structure.linear_ops import Owner
 from prunelab.structure.resizing import Shape
 from prunelab.structure.running import clone
@@ -34,8 +34,7 @@ class Candidate:
 
     @classmethod
     def of(cls, original: nn.Module) -> "Candidate":
-        owners = [(m, key) for m in original.modules() for key, p in m.named_parameters(recurse=False) if p.ndim > 1]
-        return cls(original, {owner: Origin.of(owner) for owner in owners}).copy()
+        return cls(original, origins_in(original)).copy()
 
     def copy(self, copied: Callable[[nn.Module], nn.Module] = clone) -> "Candidate":
         model = copied(self.model)
@@ -46,20 +45,11 @@ class Candidate:
         return copy
 
     def apply(self, edit: Edit) -> None:
-        for selection in edit.selections if isinstance(edit, KeepChannels) else ():
-            for name, axis in selection.axes:
-                path, _, key = name.rpartition(".")
-                if origin := self.origins.get(owner := (self.model.get_submodule(path), key)):
-                    self.origins[owner] = origin.narrowed(axis, selection.positions())
         whole = self.model.get_submodule(edit.layer) if isinstance(edit, SplitLayer) else None
-        self.model = edit.apply(self.model)
+        self.model = follow(edit, self.model, self.origins)
         self.edits.append(edit)
-        if whole and isinstance(edit, SplitLayer):
-            pair = self.model.get_submodule(edit.layer)
-            self.assignment = self.assignment and self.assignment.split(whole, pair)
-            if origin := self.origins.pop((whole, "weight"), None):
-                # The two together give what the layer gave.
-                self.origins[pair, "weight"] = origin
+        if self.assignment and whole and isinstance(edit, SplitLayer):
+            self.assignment = self.assignment.split(whole, self.model.get_submodule(edit.layer))
 
     def hand_to(self, job: Job) -> None:
         """Make it the job's result."""

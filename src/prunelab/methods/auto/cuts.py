@@ -16,7 +16,7 @@ from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import Curve, Reader
 from prunelab.methods.auto.decisions import DECISIONS, Decision, Evidence
 from prunelab.methods.auto.widths import Widths
-from prunelab.repair.calibration import Calibration, fewest
+from prunelab.repair.calibration import Calibration
 from prunelab.repair.statistics import collect_statistics
 from prunelab.structure.cost_model import Remainder
 from prunelab.structure.edits import Edit, SplitLayer
@@ -24,9 +24,6 @@ from prunelab.structure.graph import capture
 from prunelab.structure.resizing import Shape
 from prunelab.structure.running import inside
 from prunelab.training.journal import State
-
-# The pass with gradients takes the calibration inputs that so many FLOPs pay for.
-STATISTICS_FLOPS, FEWEST_SAMPLES = 2e11, 128
 
 Estimators: TypeAlias = Mapping[str, Callable[[Remainder], np.ndarray]]
 
@@ -144,10 +141,7 @@ class Cuts:
         others = [
             each for each in ledger.consumers if each.node not in analysis.ops and each.source in analysis.graph.fed
         ]
-        flops = max(analysis.map.full_cost.flops * self.calibration.length_share, 1)
-        calibration = self.calibration.first(
-            max(fewest(self.calibration.feed, FEWEST_SAMPLES), int(STATISTICS_FLOPS / flops))
-        )
+        calibration = self.calibration.for_gradients(analysis.map.full_cost.flops)
         watchers = [watcher for decision in self._decisions for watcher in decision.watchers(batched)]
         unfitted = {(batched[each.source], each.axis) for each in others}
         return_freed_memory(cycles=True)

@@ -55,15 +55,10 @@ def shallower(cuts: Cuts, job: Job) -> Iterator[Candidate]:
 def _fitted(cuts: Cuts, layers: dict[str, LinearLayer | None]) -> Candidate:
     cuts.measure()
     candidate = Candidate.of(cuts.analysis.model)
-    origins = {
-        name: candidate.origins[candidate.model.get_submodule(name), "weight"] for name, new in layers.items() if new
-    }
     candidate.apply(ReplaceLayers(layers=layers))
     with torch.no_grad():
-        for name, origin in origins.items():
-            layer = candidate.model.get_submodule(name)
-            candidate.origins[layer, "weight"] = origin
-            for parameter in layer.parameters():
+        for name in filter(layers.get, layers):
+            for parameter in candidate.model.get_submodule(name).parameters():
                 parameter.zero_()
         repair(
             candidate.model,
