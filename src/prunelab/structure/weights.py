@@ -1,6 +1,6 @@
 """The weights that can be zeroed one by one: those of Linear layers, convolutions and attention. Biases stay."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate
 
 import torch
@@ -46,12 +46,28 @@ class FlatWeights:
         self.sizes = [weight.numel() for weight in self.tensors]
         self.ends = list(accumulate(self.sizes))
 
-    def read(self) -> Tensor:
-        return torch.cat([weight.detach().reshape(-1) for weight in self.tensors]).float()
+    def within_layers(self, positions: Tensor, ends: Sequence[int]) -> list[Tensor]:
+        """From rising positions in the vector to each weight's own. `ends` says where each weight's stop."""
+        parts = positions.tensor_split(ends[:-1])
+        return [part - (end - size) for part, end, size in zip(parts, self.ends, self.sizes, strict=True)]
 
-    def write(self, values: Tensor) -> None:
-        for weight, part in zip(self.tensors, values.split(self.sizes), strict=True):
-            weight.detach().copy_(part.view(weight.shape))
+    def read(self, places: Sequence[Tensor] | None = None) -> Tensor:
+        """All values, or only those at the `places` that `within_layers` gave."""
+        parts = [weight.detach().reshape(-1) for weight in self.tensors]
+        if places is not None:
+            parts = [part.index_select(0, own) for part, own in zip(parts, places, strict=True)]
+        return torch.cat(parts).float()
+
+    def write(self, values: Tensor, places: Sequence[Tensor] | None = None) -> None:
+        """With `places`, the values go there, and all other weights become zero."""
+        parts = values.split(self.sizes if places is None else list(map(len, places)))
+        for number, (weight, part) in enumerate(zip(map(Tensor.detach, self.tensors), parts, strict=True)):
+            if places is None:
+                weight.copy_(part.view(weight.shape))
+            elif weight.is_contiguous():
+                weight.zero_().view(-1).scatter_(0, places[number], part.to(weight.dtype))
+            else:
+                weight.copy_(part.new_zeros(weight.numel()).scatter_(0, places[number], part).view(weight.shape))
 
     def by_layer(self, values: Tensor, statistic: Callable[[Tensor], Tensor]) -> Tensor:
         """For each weight, that statistic of its layer's values."""

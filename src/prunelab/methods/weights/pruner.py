@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from pydantic import Field, field_validator
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from prunelab.methods.weights.selection import highest
 from prunelab.methods.weights.target import WeightTarget
 
 # Beside the kept weights, this share more of the largest cut ones is watched for a return.
-RESERVE = 0.15
+RESERVE = 0.3
 
 
 class NonFiniteError(PrunelabError):
@@ -37,6 +38,10 @@ class PercentileOptions(Options):
         if text not in ("step", "epoch", "end") and not (text.isdecimal() and int(text) > 0):
             raise ValueError("use step, epoch, end, or a number of steps")
         return int(text) if text.isdecimal() else text
+
+
+def weight_limit(keep: str | int) -> Limit:
+    return Limit.parse(f"weights={str(keep).removeprefix('weights=')}")
 
 
 class PercentilePruner:
@@ -79,7 +84,7 @@ class PercentilePruner:
         if self._options.schedule == "cubic" and total_steps is None:
             raise PrunelabError("The cubic schedule needs total_steps, the length of the training.")
         self._model, self._total_steps = model, total_steps or 0
-        self._target = WeightTarget(model, Limit.parse(f"weights={str(keep).removeprefix('weights=')}"), protect)
+        self._target = WeightTarget(model, weight_limit(keep), protect)
         self._weights = self._target.weights
         trained = {id(p) for group in (optimizer.param_groups if optimizer else ()) for p in group["params"]}
         if optimizer is not None and trained.isdisjoint(map(id, self._weights.tensors)):
@@ -94,7 +99,7 @@ class PercentilePruner:
         self._steps += 1
         timing = self._options.timing
         due = timing == "step" or (isinstance(timing, int) and self._steps % timing == 0)
-        if due or self._log or len(self._eligible) < len(self._output):
+        if due or self._log or len(self._eligible) < len(self._stored):
             self._absorb()
             if due:
                 self._prune(self._scheduled_count())
@@ -137,14 +142,21 @@ class PercentilePruner:
         """Tensors and numbers only. `values` has every weight, cut or not, in the order of the model's layers."""
         values, kept, last = self._spread()
         state = {"values": values, "kept": kept, "last": last, "eligible": self._eligible.clone()}
-        return state | {"steps": self._steps, "epochs": self._epochs, "log": list(self._log)}
+        return state | {
+            "steps": self._steps,
+            "epochs": self._epochs,
+            "log": list(self._log),
+            "count": self._target.count,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The model's own state is loaded separately."""
-        if state["values"].shape != self._output.shape:
-            raise PrunelabError(f"The state is of {len(state['values']):,} weights, not {len(self._output):,}.")
-        device = self._output.device
+        if state["values"].shape != self._stored.shape:
+            raise PrunelabError(f"The state is of {len(state['values']):,} weights, not {len(self._stored):,}.")
+        device = self._stored.device
         self._eligible, self._steps, self._epochs = state["eligible"].to(device), state["steps"], state["epochs"]
+        # The model may have been cut already when this pruner was made, and so have seemed to allow fewer.
+        self._target.count = state.get("count", self._target.count)
         self._log = [(step, epoch, figures.to(device)) for step, epoch, figures in state["log"]]
         self._watch_all(*(state[key].to(device, copy=True) for key in ("values", "kept", "last")))
 
@@ -160,13 +172,13 @@ class PercentilePruner:
 
     def _absorb(self) -> None:
         """Take in what the optimiser did. It moved each cut weight from zero, so that value is its step."""
-        current = self._weights.read().index_select(0, self._watched)
+        current = self._weights.read(self._places)
         held = self._values + current if self._options.update_pruned else self._values
         self._values = torch.where(self._kept, current, held)
 
     def _write(self) -> None:
         # Adding zero turns -0.0 into 0.0, as an unwatched weight is.
-        self._weights.write(self._output.index_copy_(0, self._watched, (self._values * self._kept).add_(0.0)))
+        self._weights.write((self._values * self._kept).add_(0.0), self._places)
 
     def _prune(self, count: int) -> None:
         kept, threshold = highest(self._values.abs(), count)
@@ -188,24 +200,33 @@ class PercentilePruner:
             self._watch_largest(near)
 
     def _watch_all(self, values: Tensor, kept: Tensor | None, last: Tensor | None) -> None:
-        self._stored, self._output = values, torch.zeros_like(values)
+        self._stored = values
         self._outside: Tensor | None = None
         self._watch(self._eligible)
-        self._values = values[self._watched]
-        self._kept = torch.ones_like(self._watched, dtype=torch.bool) if kept is None else kept[self._watched]
-        self._last = self._values if last is None else last[self._watched]
+        self._values = self._watched_of(values)
+        self._kept = torch.ones_like(self._watched, dtype=torch.bool) if kept is None else self._watched_of(kept)
+        self._last = self._values if last is None else self._watched_of(last)
+
+    def _watched_of(self, values: Tensor) -> Tensor:
+        # `index_select` is several times faster than indexing, and no copy at all is faster still.
+        return values if self._places is None else values.index_select(0, self._watched)
 
     def _watch_largest(self, count: int) -> None:
-        self._stored[self._watched] = self._values
+        if self._values is not self._stored:
+            self._stored.index_copy_(0, self._watched, self._values)
         chosen, bound = highest(self._values.abs(), count)
         self._outside = bound if self._outside is None else bound.maximum(self._outside)
-        self._values, self._kept, self._last = self._values[chosen], self._kept[chosen], self._last[chosen]
-        self._watch(self._watched[chosen])
-        self._output.zero_()
+        places = torch.from_numpy(np.flatnonzero(chosen.numpy()))
+        held = self._values, self._kept, self._last, self._watched
+        self._values, self._kept, self._last, positions = (each.index_select(0, places) for each in held)
+        self._watch(positions)
 
     def _watch(self, positions: Tensor) -> None:
         self._watched = positions
         self._ends = torch.searchsorted(positions, positions.new_tensor(self._weights.ends)).tolist()
+        self._places = (
+            None if len(positions) == len(self._stored) else self._weights.within_layers(positions, self._ends)
+        )
 
     def _spread(self) -> tuple[Tensor, Tensor, Tensor]:
         """The values, the mask and the values at the last event, for all weights."""
