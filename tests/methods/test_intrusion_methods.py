@@ -98,6 +98,21 @@ def test_theseus_successors_alone_learn_and_keep_their_activation(detector):
     assert working == [nn.Linear, *[nn.Linear, nn.LeakyReLU] * 3, nn.Linear]
 
 
+def test_theseus_with_runs_of_one_replaces_each_hidden_layer_by_an_untrained_one(detector):
+    options = {"group": 1, "replacing": 1}
+    result = prunelab.prune(detector, TRAIN, method="bert-theseus", steps=1, options=options, training={"lr": 1e-9})
+    pairs = list(zip(linears(result.model), linears(detector), strict=True))
+    assert all(new.weight.shape == old.weight.shape for new, old in pairs)
+    assert [new.weight.allclose(old.weight, atol=1e-3) for new, old in pairs] == [True, *[False] * 27, True]
+
+
+def test_theseus_with_runs_of_one_block():
+    model = CifarResNet(20)
+    result = prunelab.prune(model, noise_data((3, 8, 8)), method="bert-theseus", steps=2, options={"group": 1})
+    assert result.pruned.params == result.original.params
+    assert not result.model.layer2[1].conv1.weight.allclose(model.layer2[1].conv1.weight, atol=0.05)
+
+
 @pytest.mark.parametrize("draw", ["batch", "sample"])
 def test_theseus_starts_from_the_fit_of_its_run(draw):
     def forward(m, x):

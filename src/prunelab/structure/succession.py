@@ -25,7 +25,7 @@ class BlockRun:
 
     @property
     def last(self) -> nn.Module:
-        return self.rest[-1].modules[0]
+        return self.rest[-1].modules[0] if self.rest else self.first
 
     def saving(self, model: nn.Module) -> Cost:
         return Cost(sum(block.cost.flops for block in self.rest), sum(block.cost.params for block in self.rest))
@@ -128,15 +128,15 @@ class RunFinder:
             else:
                 self._stretches.append([])
 
-    def runs(self, length: int) -> list[Run]:
-        """A run of one would be replaced by itself, and is left out."""
+    def runs(self, length: int, singles: bool = False) -> list[Run]:
+        """The stretches, cut into runs of that length. Those of one layer are left out, unless `singles` are wanted."""
         parts = [stretch[i : i + length] for stretch in self._stretches for i in range(0, len(stretch), length)]
         return [
             LinearRun([first, *rest])
             if isinstance(first, Link)
             else BlockRun(first.modules[0] if isinstance(first, Block) else first, rest)
             for first, *rest in parts
-            if rest
+            if rest or singles
         ]
 
 

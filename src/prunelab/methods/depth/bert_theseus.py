@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from prunelab.errors import OutOfReachError
 from prunelab.methods.job import Job
 from prunelab.methods.registry import Options, register
+from prunelab.models.initialisation import reinitialise
 from prunelab.structure.blocks import find_blocks
 from prunelab.structure.cost import Cost
 from prunelab.structure.protection import protected_modules
@@ -26,11 +27,19 @@ class BertTheseusOptions(Options):
     draw: Literal["batch", "sample"] = Field("batch", description="Whether to replace for a batch or for each sample.")
     start: float = Field(0.3, ge=0, le=1, description="The probability of replacement at the first step.")
     replacing: float = Field(0.4, gt=0, le=1, description="The share of the steps spent replacing; the rest fine-tune.")
+    init: Literal["fit", "fresh"] = Field(
+        "fit", description="fit: a successor starts from its run. fresh: from random weights, as in Broggi et al."
+    )
     samples: int = Field(2048, ge=2, description="Training samples for the ridge fit that starts a Linear successor.")
 
     @property
     def sets_size(self) -> bool:
         return self.group is not None
+
+    @property
+    def starts_fresh(self) -> bool:
+        """A successor that started from a run of one would be that layer itself."""
+        return self.init == "fresh" or self.group == 1
 
 
 class Replacement(Hook):
@@ -62,12 +71,14 @@ class Replacement(Hook):
 )
 def bert_theseus(job: Job, options: BertTheseusOptions) -> None:
     """Replace each run of layers by one successor, which learns its part beside the original."""
-    job.details["group"], runs = _shortest_runs(job, options.group)
+    job.details["group"], runs = _shortest_runs(job, options)
     if runs:
         fitted = any(isinstance(run, LinearRun) for run in runs)
         batches = [inputs for inputs, _ in job.calibration(options.samples).batches()] if fitted else []
         successors = nn.ModuleList(run.successor(job.model, batches) for run in runs).requires_grad_().train()
         started = {key: value.clone() for key, value in successors.state_dict().items()}
+        if options.starts_fresh:
+            reinitialise(successors)
         steps = job.trainer.before_last_phase(options.replacing)
         replacement = Replacement(successors, options, steps)
         turn = Turn(job.train, job.trainer.recipe, weights=False, aids=[*successors.parameters()], hooks=[replacement])
@@ -83,7 +94,7 @@ def bert_theseus(job: Job, options: BertTheseusOptions) -> None:
     job.fine_tune()
 
 
-def _shortest_runs(job: Job, length: int | None) -> tuple[int, list[Run]]:
+def _shortest_runs(job: Job, options: BertTheseusOptions) -> tuple[int, list[Run]]:
     finder = RunFinder(job.model, find_blocks(job.model, job.example), protected_modules(job.model, job.protect))
     if finder.longest < 2:
         raise OutOfReachError(
@@ -97,9 +108,9 @@ def _shortest_runs(job: Job, length: int | None) -> tuple[int, list[Run]]:
             remaining -= run.saving(job.model)
         return remaining
 
-    costs = {g: cost(g) for g in ([length] if length else range(1, finder.longest + 1))}
+    costs = {g: cost(g) for g in ([options.group] if options.group else range(1, finder.longest + 1))}
     fitting = [g for g in costs if job.budget.allows(costs[g])]
     if not fitting:
         least = min(costs, key=lambda g: max(getattr(costs[g], k) / c for k, c in job.budget.ceilings.items()))
         job.budget.require_reachable(costs[least], f"runs of {least} layers are then replaced by one (option group).")
-    return fitting[0], finder.runs(fitting[0])
+    return fitting[0], finder.runs(fitting[0], singles=options.starts_fresh)
