@@ -9,7 +9,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,c,corruptions,hf,ray]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,c,corruptions,hf,lightning,ray]"
 	touch $@
 
 demo: $(INSTALLED)
@@ -21,7 +21,7 @@ test: $(INSTALLED)
 
 # The runtimes of phones and boards, and their converters: over a GB.
 $(RUNTIMES): $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,c,corruptions,hf,ray,executorch,litert,openvino,tflite-micro]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,c,corruptions,hf,lightning,ray,executorch,litert,openvino,tflite-micro]"
 	touch $@
 
 test-full: $(RUNTIMES)

@@ -12,6 +12,7 @@ import typer
 from pydantic import BaseModel
 
 import prunelab
+from prunelab.callbacks.pruning import PruningCallback
 from prunelab.cli import app
 from prunelab.data import TableOptions
 from prunelab.evaluation import Comparison, Measurement
@@ -74,6 +75,7 @@ def public_names():
     )
     for kind in (*results, *sections, TableOptions, TrainingOptions):
         yield from members(kind)
+    yield from parameters("callbacks.PercentilePruning", PruningCallback)
     for name, method in METHODS.items():
         yield from (f"--method {name} --keep {kind}" for kind in method.budgets)
         yield from (f"--method {name} --set {option}" for option in method.options.model_fields)

@@ -11,11 +11,14 @@ import select
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 import prunelab
-from tests.study.test_running import mortal_study
+from tests.study.test_running import STUDY, mortal_study
 
 HEAD = """
 import sys, ray
@@ -68,6 +71,27 @@ def test_cells_run_on_ray_with_a_gpu_each_and_a_lost_one_is_retried(cluster, tmp
     local = prunelab.run_study(study, tmp_path / "local", workers=0, threads=1, trust_code=True)
     assert [cell["measurement"] for cell in json.loads(run.stdout)["cells"]] == [each.measurement for _, each in local]
     assert prunelab.run_study(study, tmp_path / "out", workers=0, trust_code=True).ran == 0
+
+
+@pytest.mark.parametrize(("device", "gpus"), [(None, 0), ("cuda", 1)])
+def test_a_cluster_without_a_worker_is_given_the_cells_and_waited_for(tmp_path, monkeypatch, capsys, device, gpus):
+    """A stand-in for Ray, whose worker comes up only once a cell is queued, as an autoscaler's does."""
+    asked = []
+
+    def remote(num_cpus, num_gpus, max_retries):
+        def queued(function, order, threads, device):
+            asked.append((num_cpus, num_gpus, device))
+            return SimpleNamespace(future=partial(worker.submit, function, order, threads, "cpu"))
+
+        return lambda function: SimpleNamespace(remote=partial(queued, function))
+
+    head = {"Alive": True, "Resources": {"memory": 1e9}}
+    ray = SimpleNamespace(is_initialized=lambda: True, cluster_resources=dict, nodes=lambda: [head], remote=remote)
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    with ThreadPoolExecutor(1) as worker:
+        results = prunelab.run_study(STUDY | {"seeds": [0]}, tmp_path, ray="auto", device=device)
+    assert (results.to_dict()["counts"], set(asked)) == ({"done": 4}, {(1, gpus, device or "cpu")})
+    assert "cells wait for one" in capsys.readouterr().err
 
 
 def test_an_address_without_a_cluster_is_refused_at_once(tmp_path):

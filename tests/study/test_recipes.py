@@ -42,7 +42,7 @@ def write_images(folder, count):
 
 @pytest.fixture
 def consensus(tmp_path, monkeypatch):
-    study = paper("consensus", limit=4, robustness_options={"pgd_steps": 1, "corruption_limit": 1})
+    study = paper("consensus", limit=4, robustness_options={"corruption_limit": 1})
     study["training"]["batch_size"] = 4
     for method in (each for each in study["methods"] if each["name"] != "auto"):
         method["options"] |= {"batchnorm_samples": 0} | ({"samples": 8} if method["name"] == "consensus" else {})
@@ -72,10 +72,8 @@ def consensus(tmp_path, monkeypatch):
 def test_consensus_every_method(consensus, tmp_path):
     consensus["models"] = [consensus["models"][0] | {"budgets": "flops=94%"}]
     results = run(consensus, tmp_path, tmp_path)
-    assert len({cell.label for cell, _ in results if cell.kind == "prune"}) == 1 + 8 + 2 + 1
-    assert {tuple(each.measurement["robustness"]) for _, each in results} == {
-        ("fgsm", "pgd", "corruptions", "shift", "cifar-c")
-    }
+    assert len({cell.label for cell, _ in results if cell.kind == "prune"}) == 2 + 8 + 2 + 1
+    assert {tuple(each.measurement["robustness"]) for _, each in results} == {("fgsm", "shift", "cifar-c")}
 
 
 @pytest.mark.slow
@@ -91,7 +89,7 @@ def test_percentile(tmp_path):
     study = paper("percentile", steps=2, budgets=["weights=90%", "weights=1%"])
     study["search"] = {"grid": {name: [values[0], values[-1]] for name, values in study["search"]["grid"].items()}}
     kinds = [cell.kind for cell, _ in run(study, tmp_path, "digits")]
-    assert kinds == ["search"] * 16 + ["baseline"] + ["prune"] * 8
+    assert kinds == ["search"] * 16 + ["baseline"] + ["prune"] * 10
 
 
 @pytest.mark.slow

@@ -238,3 +238,37 @@ def test_a_key_tells_a_files_role_and_a_search_outlasts_a_new_benchmark(tmp_path
         *(keys(data={"name": "digits", role: str(tmp_path / "a.npz")}) for role in ("val", "test"))
     )
     assert len(keys() & keys(robustness="fgsm")) == 1
+
+
+def test_a_change_of_benchmarks_trains_nothing_and_gives_what_a_fresh_run_does(tmp_path):
+    run(tmp_path / "grown", seeds=[0], limit=100)
+    more = {"robustness": ["fgsm", "pgd"], "robustness_options": {"epsilon": 0.1}}
+    for number, changes in enumerate([{"robustness": "fgsm"}, more]):
+        steps = []
+        with register_optimizer_step_post_hook(lambda *_, steps=steps: steps.append(1)):
+            grown = run(tmp_path / "grown", seeds=[0], limit=100, **changes)
+        fresh = run(tmp_path / str(number), seeds=[0], limit=100, **changes)
+        assert (steps, grown.ran) == ([], 4)
+        assert [(cell, each.measurement, each.steps, each.task) for cell, each in grown] == [
+            (cell, each.measurement, each.steps, each.task) for cell, each in fresh
+        ]
+
+
+def test_a_cell_resumes_from_within_itself(tmp_path, monkeypatch):
+    steps = []
+
+    def count(*_):
+        steps.append(1)
+        if len(steps) in (25, 52):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("prunelab.training.journal.Journal.is_due", True)
+    with register_optimizer_step_post_hook(count):
+        for _ in range(2):
+            with pytest.raises(KeyboardInterrupt):
+                run(tmp_path / "stopped", seeds=[0])
+        resumed = run(tmp_path / "stopped", seeds=[0])
+    # Only the two steps that were cut short are taken again.
+    assert len(steps) == 40 + 3 * 7 + 2
+    assert [each.measurement for _, each in resumed] == [each.measurement for _, each in run(tmp_path / "a", seeds=[0])]
+    assert not (tmp_path / "stopped/checkpoints").exists()

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 from prunelab.console import note
+from prunelab.errors import PrunelabError
 
 if TYPE_CHECKING:
     from prunelab.artifact import Artifact
@@ -23,6 +24,7 @@ class Destination:
     checkpoint_every: Annotated[
         float | None, Option(metavar="SECONDS", help="Default: 10, or more for a model that is slow to save.")
     ] = None
+    distributed: Annotated[bool, Option(help="Share the work with the other processes that torchrun started.")] = True
 
     @property
     def _checkpoints(self) -> Path:
@@ -31,6 +33,20 @@ class Destination:
 
     @contextmanager
     def claimed(self, *inputs: object) -> Iterator[None]:
+        """Within this, the processes that `torchrun` started work together, and rank 0 holds the folder."""
+        from prunelab.distributed import joined, only_on_rank_zero, rank
+
+        with joined(self.distributed):
+            try:
+                with only_on_rank_zero(lambda: self._held(inputs)):
+                    yield
+            except PrunelabError as error:
+                if rank():
+                    raise PrunelabError(f"On rank {rank()}: {error}") from error
+                raise
+
+    @contextmanager
+    def _held(self, inputs: tuple[object, ...]) -> Iterator[None]:
         from prunelab.artifact.folder import claimed
         from prunelab.pipeline.resuming import discard_checkpoints
 
@@ -47,13 +63,19 @@ class Destination:
         return {"checkpoint": self._checkpoints, "checkpoint_every": self.checkpoint_every}
 
     def with_room_for(self, artifact: "Artifact") -> "Artifact":
+        from prunelab.distributed import on_rank_zero
         from prunelab.files import require_writable
 
-        require_writable(self.out.expanduser(), sum(tensor.nbytes for tensor in artifact.model.state_dict().values()))
+        size = sum(tensor.nbytes for tensor in artifact.model.state_dict().values())
+        on_rank_zero(lambda: require_writable(self.out.expanduser(), size))
         return artifact
 
     def save(self, result: "Result | FrontierResult") -> None:
+        """Any rank but 0 has nothing to write or print, and ends here."""
+        from prunelab.distributed import rank
         from prunelab.pipeline.resuming import discard_checkpoints
 
+        if rank():
+            raise Exit
         note(f"Saved {result.save(self.out, force=self.force)}")
         discard_checkpoints(self._checkpoints)

@@ -29,6 +29,7 @@ def prune(
     max_drop: Annotated[float | None, Option(help="In place of --keep: the points that may go.")] = None,
     task: TaskName = None,
     recovery: Annotated[str | None, Option(help="labels, distill or tofd. Default: labels; for auto, distill.")] = None,
+    repair: Annotated[bool, Option("--repair", help="Refit the cut model in closed form, as auto does.")] = False,
     options: Annotated[list[str] | None, Option("--set", help="A method's OPTION=VALUE.")] = None,
     protect: Annotated[list[str] | None, Option(help="Leave the layers that match this pattern alone.")] = None,
     round_to: Annotated[
@@ -49,7 +50,7 @@ def prune(
     from prunelab import pipeline
 
     request = pipeline.check_request(
-        method, keep or (), recovery, assignments(options or []), max_drop, target, precision
+        method, keep or (), recovery, assignments(options or []), max_drop, target, precision, repair
     )
     with destination.claimed(model, data, *source.files, *splits.files, *benchmarks.robustness or ()):
         dataset = splits.read(data, common.seed, model, labels_optional=True)
@@ -61,6 +62,7 @@ def prune(
             max_drop=max_drop,
             task=task,
             recovery=request.recovery,
+            repair=repair,
             options=request.options.model_dump(),
             protect=protect or (),
             round_to=round_to,

@@ -11,19 +11,21 @@ from prunelab.errors import PrunelabError
 Augmentation: TypeAlias = Literal["none", "crop", "flip", "crop,flip"]
 
 
-def augment(images: Tensor, augmentation: Augmentation) -> Tensor:
+def augment(images: Tensor, augmentation: Augmentation, within: tuple[int, slice] | None = None) -> Tensor:
+    """For a slice of a batch, `within` has the batch's size and the slice. Each image gets what it would in it."""
     if augmentation == "none":
         return images
     if images.ndim != 4:
         raise PrunelabError(f"Augmentation {augmentation!r} needs images. Use --augment none for this data.")
     count, _, height, width = images.shape
+    whole, own = within or (count, slice(count))
     if "crop" in augmentation:
         margin = max(1, min(height, width) // 8)
         # (count, channels, top, left, height, width), as a view
         windows = pad(images, (margin,) * 4).unfold(2, height, 1).unfold(3, width, 1)
-        top, left = torch.randint(2 * margin + 1, (2, count), device=images.device)
+        top, left = torch.randint(2 * margin + 1, (2, whole), device=images.device)[:, own]
         images = windows[torch.arange(count, device=images.device), :, top, left]
     if "flip" in augmentation:
-        mirrored = torch.rand(count, 1, 1, 1, device=images.device) < 0.5
+        mirrored = torch.rand(whole, 1, 1, 1, device=images.device)[own] < 0.5
         images = torch.where(mirrored, images.flip(3), images)
     return images

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prunelab import distributed
 from prunelab.data.augmentation import Augmentation, augment
 from prunelab.data.batch import Batch
 from prunelab.data.batch_stores import BatchStore, ListStore, LoaderStore, digest_of
@@ -63,21 +64,34 @@ class Feed:
     def take(self, positions: Tensor, augmentation: Augmentation = "none") -> tuple[Any, Tensor]:
         """The inputs and their class numbers. Of a `BatchStore`, the positions must be among one of `parts`."""
         stored = self.samples.store.read(self.samples.rows[positions], self.preprocessing)
-        return self._prepared(stored, positions, augmentation)
+        return self._prepared(stored, positions, None, augmentation)
 
     def stream(self, parts: Sequence[Tensor], augmentation: Augmentation = "none") -> Iterator[tuple[Any, Tensor]]:
         """As `take` for each, but a DataLoader's workers read ahead."""
-        if not isinstance(store := self.samples.store, BatchStore | DatasetStore):
-            return (self.take(positions, augmentation) for positions in parts)
-        stored = store.read_all([self.samples.rows[positions] for positions in parts], self.preprocessing)
-        return (self._prepared(each, positions, augmentation) for each, positions in zip(stored, parts, strict=True))
+        return self._read(parts, augmentation, [None] * len(parts))
 
-    def _prepared(self, stored: Any, positions: Tensor, augmentation: Augmentation) -> tuple[Any, Tensor]:
+    def shared_stream(self, parts: Sequence[Tensor], augmentation: Augmentation) -> Iterator[tuple[Any, Tensor]]:
+        """As `stream`, with only this rank's slice of each batch."""
+        slices = [(len(positions), distributed.slice_of(len(positions))) for positions in parts]
+        return self._read([each[own] for each, (_, own) in zip(parts, slices, strict=True)], augmentation, slices)
+
+    def _read(
+        self, parts: Sequence[Tensor], augmentation: Augmentation, slices: Sequence[tuple[int, slice] | None]
+    ) -> Iterator[tuple[Any, Tensor]]:
+        store, rows = self.samples.store, (self.samples.rows[positions] for positions in parts)
+        batches: Iterator[Any] = (store.read(each, self.preprocessing) for each in rows)
+        if isinstance(store, BatchStore | DatasetStore):
+            batches = store.read_all(list(rows), self.preprocessing)
+        return (self._prepared(*each, augmentation) for each in zip(batches, parts, slices, strict=True))
+
+    def _prepared(
+        self, stored: Any, positions: Tensor, within: tuple[int, slice] | None, augmentation: Augmentation
+    ) -> tuple[Any, Tensor]:
         stored, labels = stored.to(self.device), self.samples.labels[positions].to(self.device)
         if not isinstance(stored, Batch):
-            return self.preprocessing(augment(stored, augmentation)), labels
+            return self.preprocessing(augment(stored, augmentation, within)), labels
         first, *others = stored.tensors
-        return stored.with_tensors([self.preprocessing(augment(first, augmentation)), *others]), labels
+        return stored.with_tensors([self.preprocessing(augment(first, augmentation, within)), *others]), labels
 
     def example(self, count: int = 2) -> Any:
         """Inputs of the size at which the model's cost is measured."""
@@ -153,7 +167,7 @@ class Feed:
 class Shuffled(Iterator[tuple[Any, Tensor]]):
     """Epoch after epoch. An epoch's batches differ in size by at most one, so none is a lone sample.
 
-    Where the store has batches of its own, those are shuffled whole.
+    Where the store has batches of its own, those are shuffled whole. Of several ranks, each gets its slice of a batch.
     """
 
     def __init__(self, feed: Feed, size: int, augmentation: Augmentation) -> None:
@@ -173,7 +187,7 @@ class Shuffled(Iterator[tuple[Any, Tensor]]):
         if self._stream is None:
             own, left = self._own, self._positions
             parts = [own[number] for number in left.tolist()] if own else left.tensor_split(self._batches)
-            self._stream = self._feed.stream(parts, self._augmentation)
+            self._stream = self._feed.shared_stream(parts, self._augmentation)
         self._positions = self._positions[math.ceil(len(self._positions) / self._batches) :]
         self._batches -= 1
         return next(self._stream)

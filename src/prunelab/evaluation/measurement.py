@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab import distributed
 from prunelab.artifact.detector import Detector
 from prunelab.console import progress
 from prunelab.data import Feed
@@ -142,9 +143,11 @@ def _likeliest(logits: Tensor) -> Tensor:
 
 def _for_each(model: nn.Module, feed: Feed, kept: Callable[[Tensor], Tensor]) -> Tensor:
     with evaluating(model), channels_last(model, feed.example()):
-        batches = progress(feed.stream(parts := feed.parts()), "Evaluating", len(parts))
+        own = distributed.share_of(parts := feed.parts())
+        batches = progress(feed.stream(own), "Evaluating", len(own))
         found = [kept(logits_of(called(model, inputs)).reshape(len(inputs), -1)) for inputs, _ in batches]
-    return torch.cat(found).cpu()[torch.cat(parts).argsort()]
+    distributed.broadcast_generators()
+    return torch.cat(distributed.in_order(found)).cpu()[torch.cat(parts).argsort()]
 
 
 def measure(

@@ -9,12 +9,15 @@ from torch import Tensor, nn
 
 from prunelab.artifact.detector import Familiar
 from prunelab.artifact.quantization import Precision, Quantization
+from prunelab.console import note
 from prunelab.data import ArrayPreprocessing, Feed
 from prunelab.data.batch import Inputs
 from prunelab.data.signature import Signature
 from prunelab.evaluation.detection import Alarms
 from prunelab.evaluation.measurement import class_logits
 from prunelab.methods.budget import Budget, Limit
+from prunelab.repair.any_cut import Repairer
+from prunelab.repair.calibration import Calibration
 from prunelab.repair.teacher import Teacher
 from prunelab.structure.cost import measure_cost
 from prunelab.structure.edits import Edit
@@ -30,6 +33,7 @@ from prunelab.training.keep_best import Validation
 from prunelab.training.tofd import fit_with_tofd
 
 Recovery: TypeAlias = Literal["labels", "distill", "tofd"]
+JUDGED_SAMPLES = 256
 
 
 class BoundMetric(Protocol):
@@ -79,6 +83,8 @@ class Job:
     alarms: Alarms | None = None
     # It takes flash in the C.
     familiar: Familiar | None = None
+    # Whether the cut is repaired in closed form before it is fine-tuned.
+    repair: bool = False
     # What does not depend on the budget, kept between the trials of one search.
     memo: dict[str, Any] = field(default_factory=dict)
 
@@ -158,11 +164,32 @@ class Job:
             return self.teacher.validation(self.val)
         return Validation(self.val, self.original if self.recovery == "distill" else None, self.task)
 
+    def repair_cut(self) -> None:
+        """Refit the cut model to the original in closed form, if that was asked for and is not done yet."""
+        if not self.repair or not self.edits or "repaired" in self.details:
+            return
+        if "repairer" not in self.memo:
+            calibration = Calibration.of(self.original, self.train, self.budget.start.flops, self.seed, None)
+            self.memo["repairer"] = Repairer(self.original, calibration, self.task, self.trainer.journal)
+        repaired = self.memo["repairer"].repaired(self.model, self.edits)
+        # A model that has trained on labels may be better than the original, and is judged as its training was.
+        held_out = self.val if len(self.val) else self.train
+        judge = (
+            self.validation if self.trainer.spent and len(self.val) else Validation(held_out, self.original, self.task)
+        )
+        before, after = map(judge.limited(JUDGED_SAMPLES, self.seed), (self.model, repaired))
+        self.details["repaired"] = after.score >= before.score
+        if self.details["repaired"]:
+            self.model.load_state_dict(repaired.state_dict())
+        else:
+            note("On validation inputs the repair did not help, so it was undone.")
+
     def fine_tune(self, steps: int | None = None, hooks: Sequence[Hook] = (), keep_zeros: bool = True) -> None:
         """Train the model with the chosen recovery, by default for all the steps that are left.
 
         `hooks` change the model as it trains, so with them the last weights are kept, and not the best.
         """
+        self.repair_cut()
         steps = self.trainer.remaining if steps is None else steps
         validation = None if hooks else self.validation
         if self.recovery == "tofd" and steps:

@@ -6,6 +6,7 @@ from statistics import median
 
 from torch import nn
 
+from prunelab import distributed
 from prunelab.errors import OutOfReachError
 from prunelab.methods.budget import Limit
 from prunelab.methods.job import Job
@@ -77,7 +78,8 @@ class Meters:
 
     def refusal(self, kind: str, least: float) -> OutOfReachError:
         asked = " ".join(limit.text for limit in self._job.budget.limits if limit.kind == kind)
-        smallest = self.resources[kind].as_budget((least + self.resources[kind].room) / self._margins[kind])
+        resource = self.resources[kind]
+        smallest = distributed.on_rank_zero(lambda: resource.as_budget((least + resource.room) / self._margins[kind]))
         return OutOfReachError(f"The budget {asked} is out of reach. The smallest size is {smallest}.")
 
     def _confirmed(self, kind: str, deployed: Deployed) -> float:
@@ -104,4 +106,6 @@ class Meters:
 
     def _once(self, kind: str, measure: Callable[[], float]) -> float:
         """A run that resumes must get the figures that it had, or it would take another course."""
-        return self._job.trainer.journal.once("Timing", measure) if self.resources[kind].noisy else measure()
+        if self.resources[kind].noisy:
+            return self._job.trainer.journal.once("Timing", measure)
+        return distributed.on_rank_zero(measure)

@@ -73,5 +73,7 @@ def in_int8(job: Job) -> Job:
 def run_at_precision(job: Job, method: Method, options: Options) -> None:
     """Run a method, and quantise its result if it should be int8 and is not yet."""
     method.run(job, options)
+    # For a method that cuts after all its training.
+    job.repair_cut()
     if job.precision == "int8" and job.quantization is None:
         job.quantization = quantise(job, job.model)

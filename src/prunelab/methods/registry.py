@@ -35,6 +35,11 @@ class Method:
     recovery: Recovery = "labels"
     any_task: bool = False
 
+    @property
+    def takes_repair(self) -> bool:
+        """Whether the closed-form repair is something to add: it changes shapes, and is not `auto`, which has it."""
+        return "weights" not in self.budgets and self.name != "auto"
+
     def check(self, limits: Sequence[Limit]) -> None:
         for limit in limits:
             if limit.kind not in self.budgets:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from prunelab.data import DataLike, Splits, TableOptions
+from prunelab.distributed import joined
 from prunelab.errors import PrunelabError
 from prunelab.evaluation.history import History
 from prunelab.evaluation.robustness.request import Robustness
@@ -57,6 +58,7 @@ def train(
     seed: int = 0,
     threads: int | None = None,
     device: str | torch.device | None = None,
+    distributed: bool = False,
     quiet: bool = False,
 ) -> TrainResult:
     """Train a copy of the model, for 10 epochs by default. A trained one is fine-tuned, and its zeros stay.
@@ -64,6 +66,9 @@ def train(
     The result has the best weights on validation data, unless `training` has `keep_best=False`.
     With `history`, the result has each epoch's loss and accuracy on training and validation data. With
     `checkpoint`, a folder, the same call goes on from where an earlier one was stopped.
+
+    With `distributed`, the processes that `torchrun` started share the work. Each must make this call, and each gets
+    the result.
 
     `false_alarms`, as in "0.1%" or 0.001, sets a threshold that keeps alarms on the `benign` classes under that rate.
     `unfamiliar` adds a signal for rows unlike those of training, which at most that share of ordinary ones raise.
@@ -75,7 +80,7 @@ def train(
     schedule = Schedule(steps, DEFAULT_EPOCHS if steps is None and epochs is None else epochs, training)
     require_at_least(1, limit=limit, train_limit=train_limit)
     checkpoints, rates = Checkpoints(checkpoint, checkpoint_every), Rates.of(benign, false_alarms, unfamiliar)
-    with runtime(seed, threads, device, quiet) as chosen:
+    with joined(distributed), runtime(seed, threads, device, quiet) as chosen:
         subject = Subject.of(
             model, gather([model], data, val, test, TableOptions(seed=seed)), preprocessing, chosen, seed, new_head=True
         )

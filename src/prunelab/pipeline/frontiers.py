@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -16,6 +16,7 @@ from prunelab.artifact import Manifest
 from prunelab.artifact.folder import claimed
 from prunelab.console import note, progress, warn
 from prunelab.data import DataLike, Samples, Splits, TableOptions
+from prunelab.distributed import joined, only_on_rank_zero, rank
 from prunelab.errors import PrunelabError, validated
 from prunelab.methods import Job
 from prunelab.methods.auto.options import AutoOptions
@@ -89,6 +90,7 @@ def frontier(
     seed: int = 0,
     threads: int | None = None,
     device: str | torch.device | None = None,
+    distributed: bool = False,
     quiet: bool = False,
 ) -> FrontierResult:
     """Find the fastest model for each accuracy: at most `points`, from the original down to collapse.
@@ -102,8 +104,11 @@ def frontier(
     timing = validated(LatencyOptions, latency_options or {}, "latency setting")
     checkpoints = Checkpoints(checkpoint, checkpoint_every)
     require_at_least(1, points=points, limit=limit, train_limit=train_limit)
-    claim = nullcontext() if out is None else claimed(Path(out).expanduser(), force, [*listed, data, val, test])
-    with claim, runtime(seed, threads, device, quiet) as where:
+
+    def claim() -> AbstractContextManager[None]:
+        return nullcontext() if out is None else claimed(Path(out).expanduser(), force, [*listed, data, val, test])
+
+    with joined(distributed), only_on_rank_zero(claim), runtime(seed, threads, device, quiet) as where:
         started = time.perf_counter()
         dataset = gather(
             listed, data, val, test, TableOptions(seed=seed), labels_optional=True, preprocessing=preprocessing
@@ -158,7 +163,7 @@ def frontier(
         found, baselines = _measured(swept, given, request)
         seconds = time.perf_counter() - started + root.trainer.journal.earlier_seconds
         result = FrontierResult(found, baselines, swept.what, root.target.name, root.trainer.spent, seconds, cautions)
-        if out is not None:
+        if out is not None and not rank():
             note(f"Saved {result.save(out, force=force)}")
     return result
 

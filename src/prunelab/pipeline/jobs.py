@@ -59,6 +59,7 @@ def new_job(
         precision=request.precision,
         original_quantization=manifest.quantization,
         chosen_training=schedule.chosen,
+        repair=request.repair,
         alarms=detecting.alarms,
         familiar=detecting.detector.familiar if detecting.detector else None,
     )

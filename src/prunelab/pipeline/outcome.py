@@ -154,7 +154,7 @@ def record_of(request: Request, job: Job) -> dict[str, Any]:
         "seed": job.seed,
         "steps": job.trainer.spent,
         "training": asdict(job.trainer.recipe),
-    }
+    } | ({"repair": True} if request.repair else {})
 
 
 def _abridged(details: dict[str, Any]) -> dict[str, Any]:

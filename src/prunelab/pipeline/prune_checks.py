@@ -7,6 +7,7 @@ from prunelab.pipeline.checks import require_class_labels
 from prunelab.pipeline.request import Request
 from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import Subject
+from prunelab.structure.graph import capture
 from prunelab.targets.registry import timer_for
 from prunelab.targets.target import TimedTarget
 
@@ -34,6 +35,9 @@ def check_start(subject: Subject, request: Request, untrained: bool) -> None:
     base = subject.given.manifest.base
     if untrained and request.recovery != "labels":
         raise PrunelabError(f"--recovery {request.recovery} learns from the original, which is untrained. Use labels.")
+    if request.repair:
+        # Some methods do without the graph, and would only find it missing after all their work.
+        capture(subject.model, subject.example)
     if not (untrained or subject.given.trained or subject.bare or base.custom):
         warn(f"{base.name} has no weights, so a random model is pruned. Give --weights, or train it.")
     if not untrained:

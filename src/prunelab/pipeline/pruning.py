@@ -11,6 +11,7 @@ import torch
 
 from prunelab.console import note
 from prunelab.data import DataLike, TableOptions
+from prunelab.distributed import broadcast, joined
 from prunelab.errors import PrunelabError, validated
 from prunelab.evaluation import Measurement
 from prunelab.evaluation.history import History
@@ -36,6 +37,7 @@ from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.user_metric import Metric, bound_metric
+from prunelab.structure.tensors import named_tensors
 from prunelab.targets.timing import LatencyOptions
 from prunelab.tasks import Task
 
@@ -54,6 +56,7 @@ def prune(
     epochs: int | None = None,
     per_phase: bool = False,
     recovery: Recovery | None = None,
+    repair: bool = False,
     options: Mapping[str, Any] | None = None,
     protect: str | Sequence[str] = (),
     round_to: int | None = None,
@@ -79,6 +82,7 @@ def prune(
     seed: int = 0,
     threads: int | None = None,
     device: str | torch.device | None = None,
+    distributed: bool = False,
     quiet: bool = False,
 ) -> PruneResult:
     """Prune a copy of the model to the budget `keep`, spending at most `steps` (or `epochs`) on training.
@@ -89,20 +93,23 @@ def prune(
     if it was made already on the same test samples; no control is trained then. With `checkpoint`, a
     folder, the same call goes on from where an earlier one was stopped.
 
+    `repair` refits a structured method's cut model to the original in closed form, before any fine-tuning, as `auto`
+    always does.
+
     `task` is "classify", "embed", "match" or a `Task`. `metric` takes a model and returns a number, of which more is
     better. It is reported for both models. `val_metric` is the same on validation data, and `max_drop` is in its units.
 
     `precision="int8"` quantises for `target`, with a budget or without. The speed-up is measured under a latency
     budget, with `latency=True`, and with `latency="auto"` if the target can run the model.
 
-    `benign`, `false_alarms`, `unfamiliar` and `baselines` are as for `train`. The first three default to the model's
-    own. With a false-alarm rate, `max_drop` is in points of detection.
+    `benign`, `false_alarms`, `unfamiliar`, `baselines` and `distributed` are as for `train`. The first three default
+    to the model's own. With a false-alarm rate, `max_drop` is in points of detection.
 
     >>> result = prune("resnet20", "digits", method="first-blocks", keep="flops=80%", steps=20)
     >>> round(result.flops_reduction_pct)
     23
     """
-    request = check_request(method, keep, recovery, options, max_drop, target, precision)
+    request = check_request(method, keep, recovery, options, max_drop, target, precision, repair)
     chosen, schedule = request.method, Schedule(steps, epochs, training, per_phase)
     timing = validated(LatencyOptions, latency_options or {}, "latency setting")
     checkpoints, rates = Checkpoints(checkpoint, checkpoint_every), Rates.of(benign, false_alarms, unfamiliar)
@@ -112,7 +119,7 @@ def prune(
     if (round_to or 1) > 1 and "width" not in chosen.budgets:
         raise PrunelabError(f"--round-to rounds widths, which {chosen.name} does not change. Leave it out.")
 
-    with runtime(seed, threads, device, quiet) as where:
+    with joined(distributed), runtime(seed, threads, device, quiet) as where:
         dataset = gather(
             [model], data, val, test, TableOptions(seed=seed), labels_optional=True, preprocessing=preprocessing
         )
@@ -184,6 +191,7 @@ def _run(request: Request, job: Job, by_time: bool) -> float:
             is_whole = not job.edits and job.train.preprocessing == inputs
             if request.limits and is_whole and "weights" not in request.method.budgets:
                 note("The model already meets the budget, so nothing was removed.")
+    broadcast(named_tensors(job.model).values())
     return time.perf_counter() - started + job.trainer.journal.earlier_seconds
 
 

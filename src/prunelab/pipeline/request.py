@@ -25,6 +25,7 @@ class Request:
     max_drop: float | None = None
     target: type[Target] = OnnxRuntime
     precision: Precision = "float32"
+    repair: bool = False
 
     @property
     def latency_limits(self) -> list[Limit]:
@@ -39,6 +40,7 @@ def check_request(
     max_drop: float | None = None,
     target: str | PathLike[str] | None = None,
     precision: str = "float32",
+    repair: bool = False,
 ) -> Request:
     """All that can be refused without reading a model or data."""
     chosen = find_method(method)
@@ -54,9 +56,18 @@ def check_request(
     chosen.check(limits)
     if recovery not in get_args(Recovery):
         raise unknown("recovery", recovery, get_args(Recovery))
+    if repair:
+        require_repairable(chosen)
     kind = _target(named, limits)
     wanted = "int8" if kind.fully_integer else check_precision(precision)
-    return Request(chosen, limits, cast(Recovery, recovery), settings, max_drop, kind, wanted)
+    return Request(
+        chosen, limits, cast(Recovery, recovery), settings, max_drop, kind, wanted, repair and chosen.takes_repair
+    )
+
+
+def require_repairable(method: Method) -> None:
+    if "weights" in method.budgets:
+        raise PrunelabError(f"The repair is for removed blocks and channels, and {method.name} cuts single weights.")
 
 
 def check_precision(name: str) -> Precision:

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 
+from prunelab import distributed
 from prunelab.console import note
 from prunelab.data import Feed
 from prunelab.errors import PrunelabError
@@ -19,6 +20,7 @@ from prunelab.structure.tensors import weights_digest
 from prunelab.training import Journal, Trainer
 
 RUNS = "run-" + "[0-9a-f]" * 16
+PARTS_OF_A_RUN = ("weights", "data", "training settings", "steps", "settings", "versions or kind of device")
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Checkpoints:
     @contextmanager
     def kept_for(self, subject: Subject, trainer: Trainer, val: Feed, *settings: object) -> Iterator[None]:
         """Gives the trainer its journal. `settings` are all else that decides the weights."""
-        if self.folder is None:
+        if self.folder is None and distributed.world_size() == 1:
             yield
             return
         # A Dataset's transforms may draw random numbers when it is fingerprinted.
@@ -41,8 +43,18 @@ class Checkpoints:
             samples = [(feed.samples.fingerprint(), feed.glimpse()) for feed in (trainer.feed, val)]
         inputs = [subject.given.preprocessing.model_dump(), samples]
         software = [version("prunelab"), version("torch"), subject.device.type]
-        run = ascii([weights_digest(subject.model), inputs, trainer.recipe, trainer.allowed, settings, software])
-        folder = Path(self.folder).expanduser() / f"run-{hashlib.sha256(run.encode()).hexdigest()[:16]}"
+        run = [weights_digest(subject.model), inputs, trainer.recipe, trainer.allowed, settings, software]
+        _require_alike(run)
+        name = f"run-{hashlib.sha256(ascii(run).encode()).hexdigest()[:16]}"
+        with distributed.only_on_rank_zero(lambda: self._opened(name, trainer, str(subject.device))):
+            yield
+
+    @contextmanager
+    def _opened(self, name: str, trainer: Trainer, device: str) -> Iterator[None]:
+        if self.folder is None:
+            yield
+            return
+        folder = Path(self.folder).expanduser() / name
         if not folder.exists() and any(folder.parent.glob(RUNS)):
             note(
                 f"The checkpoints in {folder.parent} are of another model, data or settings, so this run starts afresh."
@@ -51,8 +63,19 @@ class Checkpoints:
             # What a kill in the middle of a write left.
             for scratch in folder.glob(".*.pt"):
                 scratch.unlink()
-            trainer.journal = Journal(folder, self.every, str(subject.device))
+            trainer.journal = Journal(folder, self.every, device)
             yield
+
+
+def _require_alike(run: list[object]) -> None:
+    first, *others = distributed.all_gather(list(map(ascii, run)))
+    for rank, own in enumerate(others, 1):
+        for what, expected, found in zip(PARTS_OF_A_RUN, first, own, strict=True):
+            if found != expected:
+                raise PrunelabError(
+                    f"Ranks 0 and {rank} differ in their {what}. Give every rank the same model, all of the data, and "
+                    "the same settings: prunelab shares out the batches itself."
+                )
 
 
 def discard_checkpoints(folder: Path, only_if_empty: bool = False) -> None:

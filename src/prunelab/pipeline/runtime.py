@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
+from prunelab import distributed
 from prunelab.console import quietly
 from prunelab.errors import PrunelabError, explained
 
@@ -19,9 +20,12 @@ def require_at_least(least: int, **values: int | None) -> None:
 
 def choose_device(name: str | torch.device | None) -> torch.device:
     if name is None:
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        return distributed.own_device(
+            torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        )
     with explained(f"The device {name!r} is not available", "Leave out --device, or use --device cpu."):
-        return torch.zeros(1, device=name).cpu().to(name).device
+        device = distributed.own_device(torch.device(name))
+        return torch.zeros(1, device=device).cpu().to(device).device
 
 
 @contextmanager

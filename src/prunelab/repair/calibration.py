@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -59,7 +59,7 @@ class Calibration:
             train = train.over(train.samples.limited(count, seed)).at_one_size()
         chosen = _distinct(train.over(train.samples.limited(count * (POOL if rows else 1), seed)))
         if len(chosen) < 2:
-            raise PrunelabError("auto needs at least two different training inputs to calibrate on. Give more data.")
+            raise PrunelabError("Calibration needs at least two different training inputs. Give more data.")
         if len(chosen) > count:
             # In traffic, the rare classes matter most. The model's own predictions stand in for the labels.
             chosen = replace(chosen, labels=predictions(model, train.over(chosen))).balanced(count, seed)
@@ -83,7 +83,10 @@ class Calibration:
         return math.floor(len(self.feed) / self.size)
 
     def __iter__(self) -> Iterator[Inputs]:
-        return (inputs for inputs, _ in self.feed.stream(torch.arange(len(self) * self.size).split(self.size)))
+        return self.batches(range(len(self)))
+
+    def batches(self, numbers: Iterable[int]) -> Iterator[Inputs]:
+        return (inputs for inputs, _ in self.feed.stream([torch.arange(self.size) + self.size * n for n in numbers]))
 
 
 def fewest(feed: Feed, usual: int) -> int:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from prunelab import distributed
 from prunelab.data.batch import Inputs
 from prunelab.repair.hints import hints_between
 from prunelab.repair.origins import Origin
@@ -42,8 +43,13 @@ def distillation_with_hints(
             divergence = distillation(teacher, task)(model, inputs, labels)
             if not hints:
                 return divergence
-            error = torch.stack([hint.error for hint in hints if hint.error is not None]).mean()
-            weight = (task.hint_ratio * divergence / error.clamp(min=1e-12)).clamp(max=HINT_WEIGHT)
-            return divergence + weight.detach() * error
+            errors = torch.stack([hint.error for hint in hints if hint.error is not None])
+            powers = torch.stack([hint.power for hint in hints if hint.power is not None])
+            # These set the weights of the terms, which must be the same on every rank.
+            all_errors, overall = errors.detach().clone(), divergence.detach().clone()
+            distributed.average([powers, all_errors, overall], len(labels))
+            relative, all_relative = ((each / powers.clamp(min=1e-12)).mean() for each in (errors, all_errors))
+            weight = (task.hint_ratio * overall / all_relative.clamp(min=1e-12)).clamp(max=HINT_WEIGHT)
+            return divergence + weight * relative
 
         yield loss

@@ -15,12 +15,16 @@ from prunelab.structure.running import CONVOLUTIONS, inside, record_calls
 
 @dataclass
 class Hint:
-    """Once the original has run and then the pruned model, `error` is the relative squared error of `student`."""
+    """Once the original has run and then the pruned model, `error` is the mean squared error of `student`.
+
+    `power` is the mean square of what it should give.
+    """
 
     student: nn.Module
     teacher: nn.Module
     kept: Tensor
     error: Tensor | None = None
+    power: Tensor | None = None
     _aim: Tensor | None = None
 
     def see_teacher(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
@@ -29,7 +33,7 @@ class Hint:
     def see_student(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
         if self._aim is not None:
             aim, self._aim = self._aim.float(), None
-            self.error = (output.float() - aim).square().mean() / aim.square().mean().clamp(min=1e-12)
+            self.error, self.power = (output.float() - aim).square().mean(), aim.square().mean()
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from prunelab import distributed
 from prunelab.structure.matrices import gram_of, product
 
 # Each pulls the weights towards those that they had. Held-out rows choose among them, and no change at all.
@@ -36,6 +37,8 @@ class Regression:
     has_offset: bool
     # (groups, n, outputs): how far the aim is below the point at which a ReLU opens. 0 where it is open.
     slack: Tensor | None = None
+    # The rows of all ranks together, if these are one's share.
+    count: int | None = None
 
 
 def precision_for(columns: int) -> torch.dtype:
@@ -48,10 +51,10 @@ def solve(problem: Regression, mask: Tensor | None = None) -> tuple[Tensor, Tens
     `mask`, of shape (all outputs, columns), is False where a weight must stay as it is.
     """
     rows, roots = problem.rows, problem.weights.sqrt()[:, None]
-    shares = problem.weights / problem.weights.sum() * problem.has_offset
-    mean = (shares @ rows)[:, None]
+    shares = problem.weights / distributed.all_reduce(problem.weights.sum()) * problem.has_offset
+    mean = distributed.all_reduce(shares @ rows)[:, None]
     rows.sub_(mean).mul_(roots)
-    constant = (shares @ problem.errors)[:, None]
+    constant = distributed.all_reduce(shares @ problem.errors)[:, None]
     problem.errors.sub_(constant)
     changes = []
     blocks = rows.split(BLOCK_COLUMNS, 2) if rows.shape[2] > MOST_COLUMNS else [rows]
@@ -68,7 +71,7 @@ def solve(problem: Regression, mask: Tensor | None = None) -> tuple[Tensor, Tens
 def _solve_block(problem: Regression, roots: Tensor, shares: Tensor, last: bool) -> tuple[Tensor, Tensor]:
     """The change, (groups, columns, outputs), for centred and weighted rows. It is taken off `problem.errors`."""
     rows, errors = problem.rows, problem.errors
-    count, columns = rows.shape[1:]
+    count, columns = problem.count or rows.shape[1], rows.shape[2]
     # With long rows the search for a ridge, and the rounds for a ReLU, take most of the time. They gain nothing
     # there unless the rows are very few, or very many.
     is_long = columns > MOST_COLUMNS_IN_DOUBLE and count > FEW_ROWS_PER_COLUMN * columns
@@ -77,14 +80,19 @@ def _solve_block(problem: Regression, roots: Tensor, shares: Tensor, last: bool)
     def precise(values: Tensor) -> Tensor:
         return values.cpu().to(precision_for(columns))
 
-    grams = [precise(gram_of(rows[:, part])) for part in parts]
-    acrosses = [precise(product(rows[:, part].mT, errors[:, part] * roots[part])) for part in parts]
+    def summed(values: Tensor) -> Tensor:
+        return precise(distributed.all_reduce(values))
+
+    grams = [summed(gram_of(rows[:, part])) for part in parts]
+    acrosses = [summed(product(rows[:, part].mT, errors[:, part] * roots[part])) for part in parts]
     spread = torch.stack([gram.diagonal(dim1=1, dim2=2) for gram in grams]).sum(0)
     damping = spread + 1e-3 * spread.mean(1, keepdim=True) + 1e-30
     if is_long:
         damping *= LONG_RIDGE * columns / count
     else:
-        damping *= _best_ridge(grams, acrosses, damping, precise(problem.scale.square()))
+        damping *= distributed.on_rank_zero(
+            lambda: _best_ridge(grams, acrosses, damping, precise(problem.scale.square()))
+        )
         grams[0] += grams[1]
         acrosses[0] += acrosses[1]
     constant = errors.new_zeros(len(errors), 1, errors.shape[2])
@@ -96,9 +104,9 @@ def _solve_block(problem: Regression, roots: Tensor, shares: Tensor, last: bool)
         for _ in range(0 if is_long else RECTIFIER_ROUNDS if count > MANY_ROWS_PER_COLUMN * columns else 1):
             errors.addcdiv_(product(rows, step.to(rows)), roots, value=-1)
             counted = _rectified(errors, problem.slack, problem.scale.sign())
-            constant += (shift := OVER_RELAXATION * (shares @ counted)[:, None])
+            constant += (shift := OVER_RELAXATION * distributed.all_reduce(shares @ counted)[:, None])
             errors.sub_(shift)
-            pull = precise(product(rows.mT, counted.mul_(roots))) - damping[..., None] * change
+            pull = summed(product(rows.mT, counted.mul_(roots))) - damping[..., None] * change
             step = OVER_RELAXATION * torch.cholesky_solve(pull, factor)
             change = change + step
     elif not last:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from prunelab import distributed
 from prunelab.repair.statistics import damped
 from prunelab.structure.linear_ops import LinearOp
 
@@ -24,10 +25,13 @@ class LowRank:
             [op.rows(x, positions)[0] @ matrix.T for x, (positions, _) in zip(inputs, chosen, strict=True)]
         )
         # Where there is a bias, it takes over the mean, and no rank is spent on that.
-        mean = weights @ outputs / weights.sum() * (op.offset is not None)
+        mean = (
+            distributed.all_reduce(weights @ outputs) / distributed.all_reduce(weights.sum()) * (op.offset is not None)
+        )
         outputs.sub_(mean).mul_(weights.sqrt()[:, None])
         root = torch.linalg.cholesky(damped(self.sensitivity.cpu().double()))
-        basis = torch.linalg.eigh(root.T @ (outputs.T @ outputs).cpu().double() @ root)[1][:, -self.rank :]
+        covariance = distributed.all_reduce(outputs.T @ outputs).cpu().double()
+        basis = torch.linalg.eigh(root.T @ covariance @ root)[1][:, -self.rank :]
         projection = (torch.linalg.solve_triangular(root.T, basis, upper=True) @ (root @ basis).T).to(matrix)
         if projection.isfinite().all():
             op.assign(projection @ matrix)

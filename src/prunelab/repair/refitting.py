@@ -5,7 +5,6 @@ Where the output is added to a residual stream, the aim is the original's sum. W
 should be negative only have to be negative.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
@@ -13,6 +12,7 @@ from itertools import accumulate, islice
 import torch
 from torch import Tensor, nn
 
+from prunelab import distributed
 from prunelab.console import progress
 from prunelab.data.batch import Batch
 from prunelab.memory import return_freed_memory
@@ -25,6 +25,7 @@ from prunelab.structure.graph import Graph, capture
 from prunelab.structure.linear_ops import LinearOp, Owner, find_linear_ops
 from prunelab.structure.lockstep import Lockstep
 from prunelab.structure.matrices import product
+from prunelab.structure.tensors import named_tensors
 from prunelab.structure.weights import pruned_zeros
 from prunelab.training.journal import Journal, State
 
@@ -57,6 +58,20 @@ def repair(
 
     The weights in `low_ranks` end with that rank, and the later layers make up for it.
     """
+    with distributed.alone(len(calibration) < distributed.world_size()):
+        _refit_in_order(model, original, origins, importance, calibration, journal, low_ranks or {})
+    distributed.broadcast(named_tensors(model).values())
+
+
+def _refit_in_order(
+    model: nn.Module,
+    original: Graph,
+    origins: Mapping[Owner, Origin],
+    importance: Mapping[Owner, Sequence[Tensor]],
+    calibration: Calibration,
+    journal: Journal,
+    low_ranks: Mapping[Owner, LowRank],
+) -> None:
     graph = capture(model, next(iter(calibration)))
     teacher_ops = {op.owner: op for op in find_linear_ops(original)}
     pairs = [
@@ -79,16 +94,19 @@ def repair(
         pair, generator = pairs[number], torch.Generator().manual_seed(number)
         student.advance(before=pair.student.node)
         teacher.advance(before=pair.teacher.node)
-        for batch in islice(batches, counts[number] - len(student.batches)):
-            student.add(batch)
-            teacher.add(batch)
+        for batch in islice(batches, counts[number] - len(masks)):
+            if len(masks) in distributed.share_of(range(len(calibration))):
+                student.add(batch)
+                teacher.add(batch)
             masks.append(Batch.of(batch) if Batch.of(batch).padding else None)
         # After an interruption, the batches still take the same way through the layers that are fitted already.
         if number == fitted:
-            chosen = list(_positions(pair.teacher, importance.get(pair.teacher.owner, ()), masks, generator))
+            every = list(_positions(pair.teacher, importance.get(pair.teacher.owner, ()), masks, generator))
+            chosen, learnt_from = distributed.share_of(every), len(every) - max(len(every) // HELD_OUT, len(every) > 1)
             return_freed_memory()
-            _fit(pair, student, teacher, chosen)
-            if low_rank := (low_ranks or {}).get(pair.student.owner):
+            if count := sum(len(positions) for positions, _ in every):
+                _fit(pair, student, teacher, chosen, len(distributed.share_of(range(learnt_from))), count)
+            if low_rank := low_ranks.get(pair.student.owner):
                 low_rank.impose(pair.student, [values[pair.student.source] for values in student.batches], chosen)
             fitted += 1
             stage.save_if_due(so_far)
@@ -100,7 +118,7 @@ def _batch_counts(pairs: list[Pair], student: Lockstep, teacher: Lockstep, most:
     """For each fit, how many batches it has. A batch that has joined stays, so the counts never fall."""
     sizes = [student.bytes_at(pair.student.node) + teacher.bytes_at(pair.teacher.node) for pair in pairs]
     largest_ahead = reversed(list(accumulate(reversed(sizes), max)))
-    return [min(most, max(FEWEST_BATCHES, MOST_BYTES // size)) for size in largest_ahead]
+    return [min(most, max(FEWEST_BATCHES, distributed.world_size(), MOST_BYTES // size)) for size in largest_ahead]
 
 
 def _positions(
@@ -115,7 +133,10 @@ def _positions(
         yield positions, known[positions] / chance
 
 
-def _fit(pair: Pair, student: Lockstep, teacher: Lockstep, chosen: list[tuple[Tensor, Tensor]]) -> None:
+def _fit(
+    pair: Pair, student: Lockstep, teacher: Lockstep, chosen: Sequence[tuple[Tensor, Tensor]], held_out: int, count: int
+) -> None:
+    """`chosen` is for this rank's batches, held out from number `held_out` on. All ranks together have `count` rows."""
     op, state = pair.student, pair.student.graph.state()
     ends = [0, *accumulate(len(positions) for positions, _ in chosen)]
     parts = [(slice(*ends[number : number + 2]), positions) for number, (positions, _) in enumerate(chosen)]
@@ -129,10 +150,8 @@ def _fit(pair: Pair, student: Lockstep, teacher: Lockstep, chosen: list[tuple[Te
 
     def by_group(values: Tensor) -> Tensor:
         """From (n, outputs) to (groups, n, a group's outputs)."""
-        return values.view(len(values), op.groups, -1).movedim(1, 0).contiguous()
+        return torch.unflatten(values, 1, (op.groups, -1)).movedim(1, 0).contiguous()
 
-    if not ends[-1]:
-        return
     rows = op.weight.new_empty(op.groups, ends[-1], op.columns, dtype=torch.float32)
     for values, (part, positions) in zip(student.batches, parts, strict=True):
         rows[:, part] = op.rows(values[op.source], positions)
@@ -147,7 +166,10 @@ def _fit(pair: Pair, student: Lockstep, teacher: Lockstep, chosen: list[tuple[Te
     aims = gathered(teacher, pair.teacher.normalised, pair.kept)
     errors = by_group(aims - (shift + scale * bias))
     errors.sub_(product(rows, (op.matrix * scale[:, None]).view(op.groups, -1, op.columns).mT))
-    if math.hypot(errors.norm(), torch.as_tensor(drifts).norm()) <= 1e-4 * aims.norm():
+    squares = torch.tensor(
+        [float(torch.as_tensor(each).norm()) ** 2 for each in (errors, drifts, aims)], dtype=torch.float64
+    )
+    if (squares := distributed.all_reduce(squares))[:2].sum() <= 1e-8 * squares[2]:
         return
     # A channel that its normalisation has all but shut cannot make up for anything.
     typical = scale.square().mean() + 1e-30
@@ -156,11 +178,11 @@ def _fit(pair: Pair, student: Lockstep, teacher: Lockstep, chosen: list[tuple[Te
     if op.skip and pair.teacher.skip:
         errors += by_group(drifts)
     slack = by_group((aims + drifts + skips).neg_().clamp_(min=0)).mul_(inverse.abs()) if op.rectifier else None
-    split = ends[len(chosen) - max(len(chosen) // HELD_OUT, len(chosen) > 1)]
+    split, has_offset = ends[held_out], op.offset is not None
     weights = torch.cat([weights for _, weights in chosen])
     del aims, drifts, skips
     change, constant = solve(
-        Regression(rows, weights, split, errors.mul_(inverse), by_group(scale[None]), op.offset is not None, slack),
+        Regression(rows, weights, split, errors.mul_(inverse), by_group(scale[None]), has_offset, slack, count),
         pruned_zeros([op.matrix])[0],
     )
     if change.isfinite().all() and constant.isfinite().all():

@@ -1,7 +1,7 @@
 """One pass forward and back over the calibration inputs: what each operation sees, and how much its outputs matter."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from prunelab import distributed
 from prunelab.console import progress
 from prunelab.data.batch import Batch
 from prunelab.repair.calibration import Calibration
@@ -52,6 +53,12 @@ class Moments:
         """Errors at nearby positions add up before they are squared, by about this factor."""
         return self.together / self.apart if self.apart else 1.0
 
+    def add_other_ranks(self) -> None:
+        for name in ("gram", "total", "sensitivity"):
+            setattr(self, name, distributed.all_reduce(getattr(self, name)))
+        sums = zip(*distributed.all_gather((self.weight, self.squared_weight, self.together, self.apart)), strict=True)
+        self.weight, self.squared_weight, self.together, self.apart = map(sum, sums)
+
     def covariance(self, centred: bool) -> Tensor:
         mean = self.total / self.weight
         second: Tensor = self.gram / self.weight
@@ -87,11 +94,36 @@ def collect_statistics(
 ) -> Statistics:
     """The importance of every linear operation's positions, and the moments of those that are `priced`.
 
-    The `further` watchers see the same passes.
+    The `further` watchers see the same passes: of several ranks, those on this one's share of the batches.
     """
+    with distributed.alone(len(calibration) < distributed.world_size()):
+        return _merged(_of_own_share(graph, priced, others, calibration, task, further), len(calibration))
+
+
+def _merged(own: Statistics, batches: int) -> Statistics:
+    """All ranks' together. Only an operation that every batch reached has moments."""
+    whole = {op: each for op, each in own.moments.items() if sum(distributed.all_gather(each.batches)) == batches}
+    for moments in whole.values():
+        moments.add_other_ranks()
+    return Statistics(
+        {op: each for op, each in whole.items() if each.weight},
+        {op: distributed.in_order(each) for op, each in own.importance.items()},
+        {key: distributed.all_reduce(each) for key, each in own.plain.items()},
+    )
+
+
+def _of_own_share(
+    graph: Graph,
+    priced: Collection[Owner],
+    others: Collection[tuple[Node, int]],
+    calibration: Calibration,
+    task: Task,
+    further: Sequence[Watcher],
+) -> Statistics:
     ops = find_linear_ops(graph)
     found = Statistics({op: Moments() for op in ops if op.owner in priced}, {op: [] for op in ops}, {})
     count = len(calibration) * calibration.size
+    own = distributed.share_of(range(len(calibration)))
     waiting: dict[LinearOp, list[Tensor]] = {op: [] for op in found.moments}
 
     def flush(op: LinearOp) -> None:
@@ -104,7 +136,7 @@ def collect_statistics(
         importance = (torch.linalg.vector_norm(g, dim=1).square() + 1e-30) ** EMPHASIS
         counted = slice(None) if real is None else real
         importance = (importance / importance[counted].mean() + 0.05) * (1 if real is None else real)
-        if len(found.importance[op]) * len(importance) < MOST_POSITIONS:
+        if own[len(found.importance[op])] * len(importance) < MOST_POSITIONS:
             found.importance[op].append(importance.half())
         if (moments := found.moments.get(op)) is None:
             return
@@ -133,9 +165,10 @@ def collect_statistics(
     watchers = [Watcher(op.node, partial(observe, op), op.source) for op in ops]
     watchers += [Watcher(key[0], lambda _, y, g, __, key=key: observe_plainly(key, y, g)) for key in others]  # type: ignore[misc]
     watchers += further
-    batches = progress(calibration, "Measuring sensitivity", len(calibration))
-    probing_passes(graph, watchers, batches, task.softened(TEMPERATURE).probe)
+    with distributed.seeded_share(len(calibration)) as numbers:
+        batches = (batch for _, batch in zip(numbers, calibration.batches(own), strict=True))
+        shown = progress(batches, "Measuring sensitivity", len(own))
+        probing_passes(graph, watchers, shown, task.softened(TEMPERATURE).probe)
     for op in waiting:
         flush(op)
-    whole = {op: each for op, each in found.moments.items() if each.batches == len(calibration) and each.weight}
-    return replace(found, moments=whole)
+    return found

@@ -27,6 +27,7 @@ from prunelab.report.sections import (
     outputs,
     record,
     robustness,
+    scores,
     sparsity,
     speed,
     structure,
@@ -40,6 +41,7 @@ from prunelab.study.spec import IntervalKind
 SECTIONS = (
     detection.detection,
     detection.baselines,
+    scores.scores,
     accuracy.accuracy,
     accuracy.f1,
     robustness.robustness,
@@ -49,7 +51,7 @@ SECTIONS = (
     sparsity.while_training,
     accuracy.classes,
 )
-WITHOUT_ACCURACY = (speed.speed, structure.what_went)
+WITHOUT_ACCURACY = (speed.speed, accuracy.pruning_time, structure.what_went)
 INTERVALS = {"t": "Student's t", "normal": "1.96σ/√n"}
 
 
@@ -148,9 +150,9 @@ def _chapters(results: Results, contests: list[Contest], manifest: Manifest | No
     """With several contests, each has a heading, and its files a number."""
     charts, chapters = Charts([cell.label for cell in results.index.cells if cell.kind == "prune"]), []
     for number, contest in enumerate(contests, 1):
-        ranking, makers = (answer.ranking(contest), SECTIONS) if _has_accuracy(contest) else ((), WITHOUT_ACCURACY)
+        makers = SECTIONS if _has_accuracy(contest) else (*[scores.scores] * (not manifest), *WITHOUT_ACCURACY)
         own = outputs.outputs(manifest, charts) if manifest else ()
-        found = [*own, *ranking, *(section for make in makers for section in make(contest, charts))]
+        found = [*own, *answer.ranking(contest), *(section for make in makers for section in make(contest, charts))]
         if len(contests) > 1:
             found = [Section(s.title, [replace(i, name=f"{number}-{i.name}") for i in s.items]) for s in found]
         chapters.append((contest.name if len(contests) > 1 else "", found))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from prunelab import distributed
 from prunelab.console import progress
 from prunelab.structure.blocks import Block, BlockMap
 from prunelab.structure.folding import folded_steps
@@ -38,14 +39,16 @@ class HeadFeatures:
             if not close(swept, plain):
                 sweep = None
         found: dict[Block | None, list[Tensor]] = defaultdict(list)
+        own = distributed.share_of(batches)
         if sweep:
-            passes = (in_parallel if batches[0].is_cpu else map)(sweep.run, batches)
+            passes = (in_parallel if batches[0].is_cpu else map)(sweep.run, own)
         else:
-            passes = (self._plainly(batch, candidates) for batch in batches)
-        for features in progress(passes, "Scoring blocks", len(batches)):
+            passes = (self._plainly(batch, candidates) for batch in own)
+        for features in progress(passes, "Scoring blocks", len(own)):
             for block, values in features.items():
                 found[block].append(self._pooled(values).cpu())
-        return torch.cat(found[None]), {block: torch.cat(found[block]) for block in candidates}
+        whole, *without = (torch.cat(distributed.in_order(found[block])) for block in (None, *candidates))
+        return whole, dict(zip(candidates, without, strict=True))
 
     def _plainly(self, batch: Tensor, candidates: Sequence[Block]) -> dict[Block | None, Tensor]:
         def one_pass() -> Tensor:

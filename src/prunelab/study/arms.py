@@ -4,15 +4,18 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, TypeAlias
 
+from prunelab.artifact.quantization import Precision
 from prunelab.errors import PrunelabError, unknown, validated
 from prunelab.evaluation.robustness.request import parse_requests
 from prunelab.methods import Budget, Method, find_method
 from prunelab.pipeline.detecting import parse_rate
-from prunelab.study.spec import MethodEntry, ModelEntry, Spec
+from prunelab.pipeline.request import require_repairable
+from prunelab.study.spec import BY_CLASS, MethodEntry, ModelEntry, Spec
+from prunelab.tasks.registry import find_task
 from prunelab.training import TrainingOptions
 
 MOST_CELLS = 100_000
@@ -33,6 +36,8 @@ class Arm:
     options: dict[str, Any]
     variant: dict[str, Any]
     keep: tuple[str, ...]
+    repair: bool = False
+    precision: Precision = "float32"
 
 
 def combinations(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
@@ -67,7 +72,7 @@ def _arms_of(spec: Spec, model: ModelEntry, at: At) -> list[Arm]:
                         raise unknown(f"{method.name} option", name, method.options.model_fields)
         with at("methods", number):
             _require_fair(spec, entry, method)
-            for arm in _arms(entry, method, budgets):
+            for arm in _finished_each_way(spec, entry, method, budgets):
                 require_few_cells(len(arms) * len(spec.seeds))
                 arms.append(arm)
             for (label, budget), count in Counter((arm.label, arm.budget) for arm in arms).items():
@@ -98,6 +103,9 @@ def check(spec: Spec, at: At) -> None:
         for number, benchmark in enumerate(getattr(owner, "robustness", ())):
             with at(*place, "robustness", number):
                 parse_requests(benchmark)
+    for place, owner in owners:
+        with at(*place, "task"):
+            find_task(getattr(owner, "task", None))
     all_arms(spec, at)
     for name, values in spec.search.grid.items() if spec.search else ():
         with at("search", "grid", name):
@@ -112,12 +120,29 @@ def check(spec: Spec, at: At) -> None:
     with at("metric"):
         if spec.metric == "detection_rate" and not rate:
             raise PrunelabError('Detection is compared at one false-alarm rate. Add false_alarms = "1%".')
+        if spec.search and spec.metric not in BY_CLASS:
+            raise PrunelabError(f"A search trains classifiers, and chooses by {' or '.join(BY_CLASS)}.")
     with at("baseline"):
         if spec.baseline.from_scratch and spec.baseline.model_fields_set != {"from_scratch"}:
             raise PrunelabError("From scratch, the baseline is trained as the methods are. Leave out its own settings.")
 
 
-def _arms(entry: MethodEntry, method: Method, shared: tuple[tuple[str, ...], ...]) -> Iterator[Arm]:
+def _finished_each_way(
+    spec: Spec, entry: MethodEntry, method: Method, shared: tuple[tuple[str, ...], ...]
+) -> Iterator[Arm]:
+    """The method's arms with and without the repair, and at each precision, as far as those are asked for."""
+    if any(entry.repair):
+        require_repairable(method)
+    repairs = (entry.repair or spec.repair) if method.takes_repair else (False,)
+    for repair, precision in product(dict.fromkeys(repairs), dict.fromkeys(entry.precision or spec.precision)):
+        for arm in _arms(entry, method, shared, only_quantises=precision == "int8" and method.name == "auto"):
+            label = arm.label + " + repair" * repair + " in int8" * (precision == "int8")
+            yield replace(arm, label=label, repair=repair, precision=precision)
+
+
+def _arms(
+    entry: MethodEntry, method: Method, shared: tuple[tuple[str, ...], ...], only_quantises: bool
+) -> Iterator[Arm]:
     for values in combinations(entry.grid):
         options = validated(method.options, entry.options | values, f"{method.name} option")
         sizing = {
@@ -135,6 +160,9 @@ def _arms(entry: MethodEntry, method: Method, shared: tuple[tuple[str, ...], ...
             continue
         budgets = [Budget.parse(budget) for budget in (shared if entry.budgets is None else entry.budgets)]
         taken = [limits for limits in budgets if all(limit.kind in method.budgets for limit in limits)]
+        if not budgets and only_quantises:
+            yield Arm(label, "its own size", method, entry, settings, variant, ())
+            continue
         if not budgets:
             raise PrunelabError('Say what should remain, as in budgets = ["flops=50%"].')
         for limits in budgets if entry.budgets or not taken else ():
@@ -154,5 +182,7 @@ def _require_fair(spec: Spec, entry: MethodEntry, method: Method) -> None:
         raise PrunelabError(f"{method.name} has to train here. Give the study steps or epochs.")
     if spec.baseline.from_scratch and (entry.recovery or spec.recovery or "labels") != "labels":
         raise PrunelabError("From scratch there is no trained original to learn from. Leave out recovery.")
+    if spec.baseline.from_scratch and method.takes_repair and any(entry.repair or spec.repair):
+        raise PrunelabError("From scratch there is no trained original to refit to. Leave out repair.")
     if spec.baseline.from_scratch and not (method.fresh or "weights" in method.budgets):
         raise PrunelabError(f"{method.name} needs a trained model, so it cannot run with baseline.from_scratch.")

@@ -1,16 +1,17 @@
 """Handing out the cells that are missing, and storing each result as it comes."""
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from prunelab.console import note, warn
 from prunelab.errors import first_line
+from prunelab.pipeline.resuming import discard_checkpoints
 from prunelab.study.executors import Executor
 from prunelab.study.folder import StudyFolder, artifact_files
 from prunelab.study.planning import Planned
 from prunelab.study.results import Cell, Record
-from prunelab.study.work import Outcome
+from prunelab.study.work import Order, Outcome
 
 ATTEMPTS = 3
 
@@ -22,8 +23,12 @@ class Dispatcher:
         self.records: dict[str, Record] = {}
         self.ran = 0
 
-    def complete(self, planned: Sequence[Planned]) -> None:
+    def complete(
+        self, planned: Sequence[Planned], find_twins: Callable[[], Mapping[str, Sequence[str]]] = dict
+    ) -> None:
+        """`find_twins` gives, by key, the keys that a cell would have with the folder's other robustness benchmarks."""
         missing = self._missing(planned)
+        twins = find_twins() if missing else {}
         total, waiting = self.ran + len(missing), deque(sorted(missing, key=lambda each: each[1].parent is not None))
         note(f"{len(missing):,} of {len({cell.key for cell, _ in planned}):,} cells to run")
         running: dict[Future[Outcome], Planned] = {}
@@ -36,8 +41,10 @@ class Dispatcher:
                     cause = f"Its baseline failed: {parent.message}"
                     self._store(cell, Outcome(Record(status="failed", message=cause)), total)
                     continue
+                twin = next(filter(None, map(self._finished, twins.get(cell.key, ()))), None)
                 baseline = Outcome(parent, artifact_files(self._folder.model(task.parent or ""))) if parent else None
-                running[self._executor.submit(task, baseline)] = ready
+                folders = self._folder.path.absolute(), self._folder.checkpoints(cell.key)
+                running[self._executor.submit(Order(task, *folders, baseline, twin))] = ready
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 cell, task = running.pop(future)
                 attempts[cell.key] += 1
@@ -49,6 +56,11 @@ class Dispatcher:
                 else:
                     cause = f"Its worker was lost {ATTEMPTS} times; it may need more memory. {first_line(error)}."
                     self._store(cell, Outcome(Record(status="failed", message=cause)), total)
+        discard_checkpoints(self._folder.path / "checkpoints", only_if_empty=True)
+
+    def _finished(self, key: str) -> Outcome | None:
+        record = self._folder.record(key) if self._folder.has_model(key) else None
+        return Outcome(record, artifact_files(self._folder.model(key))) if record and record.measured else None
 
     def _missing(self, planned: Sequence[Planned]) -> list[Planned]:
         unique = {cell.key: (cell, task) for cell, task in planned}
@@ -78,7 +90,8 @@ class Dispatcher:
         if record.status == "failed":
             warn(f"{describe(cell)} failed. {record.message}")
         else:
-            found = f"accuracy {record.measurement['accuracy']:.2%}" if record.status == "done" else record.message
+            accuracy = record.measurement.get("accuracy")
+            found = record.message or ("done" if accuracy is None else f"accuracy {accuracy:.2%}")
             note(f"[{self.ran}/{total}] {describe(cell)}: {found}")
 
 

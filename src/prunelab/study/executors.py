@@ -13,10 +13,10 @@ from typing import Any, Protocol
 import loky
 import torch
 
-from prunelab.errors import PrunelabError, explained, from_extra
+from prunelab.console import warn
+from prunelab.errors import explained, from_extra
 from prunelab.pipeline.runtime import choose_device
-from prunelab.study.task import Task
-from prunelab.study.work import Outcome, run_cell
+from prunelab.study.work import Order, Outcome, run_cell
 
 # Ray queues what it has no room for, and its autoscaler grows the cluster by that queue.
 MOST_CELLS_ON_RAY = 256
@@ -27,7 +27,7 @@ class Executor(Protocol):
 
     slots: int
 
-    def submit(self, task: Task, baseline: Outcome | None) -> "Future[Outcome]": ...
+    def submit(self, order: Order) -> "Future[Outcome]": ...
 
 
 class Inline:
@@ -36,9 +36,9 @@ class Inline:
     def __init__(self, threads: int | None, device: str | None) -> None:
         self._settings = threads or torch.get_num_threads(), device
 
-    def submit(self, task: Task, baseline: Outcome | None) -> "Future[Outcome]":
+    def submit(self, order: Order) -> "Future[Outcome]":
         future: Future[Outcome] = Future()
-        future.set_result(run_cell(task, baseline, *self._settings))
+        future.set_result(run_cell(order, *self._settings))
         return future
 
 
@@ -55,9 +55,9 @@ class LocalWorkers:
         self._pools: dict[int, Any] = {}
         self._latest: dict[int, Future[Outcome]] = {}
 
-    def submit(self, task: Task, baseline: Outcome | None) -> "Future[Outcome]":
+    def submit(self, order: Order) -> "Future[Outcome]":
         slot = next(slot for slot in range(self.slots) if slot not in self._latest or self._latest[slot].done())
-        arguments = run_cell, task, baseline, self._threads, self._devices[slot]
+        arguments = run_cell, order, self._threads, self._devices[slot]
         try:
             self._latest[slot] = self._pools[slot].submit(*arguments)
         except (KeyError, loky.BrokenProcessPool):
@@ -100,19 +100,20 @@ class RayCluster:
             if self._own_connection:
                 ray.init(address, log_to_driver=False, logging_level="error")
         if gpus is None:
-            gpus = min(ray.cluster_resources().get("GPU", 0), 1) if device != "cpu" else 0
+            wants_gpu = device.startswith("cuda") if device else bool(ray.cluster_resources().get("GPU"))
+            gpus = float(wants_gpu)
         self._settings = threads or 1, device or ("cuda" if gpus else "cpu")
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         if not any(node.get("CPU", 0) >= (threads or 1) and node.get("GPU", 0) >= gpus for node in nodes):
-            self.close()
-            raise PrunelabError(
-                f"No node at {address} has the {threads or 1} CPUs and {gpus:g} GPUs that a cell asks for. "
-                "Lower --threads or --gpus-per-cell, or add a node."
+            # Ray does not say whether a cluster can grow, and its autoscaler adds a node only once cells are waiting.
+            warn(
+                f"No node at {address} has the {threads or 1} CPUs and {gpus:g} GPUs that a cell asks for, so the "
+                "cells wait for one. If the cluster cannot grow, stop and change --threads or --gpus-per-cell."
             )
         self._run = ray.remote(num_cpus=threads or 1, num_gpus=gpus, max_retries=0)(run_cell)
 
-    def submit(self, task: Task, baseline: Outcome | None) -> "Future[Outcome]":
-        future: Future[Outcome] = self._run.remote(task, baseline, *self._settings).future()
+    def submit(self, order: Order) -> "Future[Outcome]":
+        future: Future[Outcome] = self._run.remote(order, *self._settings).future()
         return future
 
     def close(self) -> None:

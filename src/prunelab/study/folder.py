@@ -1,16 +1,20 @@
 """A study's folder: study.json, a file for each finished cell in cells/, and each cell's artifact in models/."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from prunelab.artifact.folder import MANIFEST, WEIGHTS, write_folder
 from prunelab.errors import PrunelabError, explained, validated
 from prunelab.files import locked, read_json, read_versioned, require_inside, require_writable, write_text
+from prunelab.models.huggingface import PREPROCESSOR_CONFIG, TOKENIZER, TOKENIZER_CONFIG
+from prunelab.pipeline.resuming import discard_checkpoints
 from prunelab.study.results import FORMAT_VERSION, Index, Record, Results
 
 INDEX = "study.json"
 LOCK = ".lock"
+ARTIFACT_FILES = (WEIGHTS, MANIFEST, TOKENIZER, TOKENIZER_CONFIG, PREPROCESSOR_CONFIG)
 
 
 def is_study(path: Path) -> bool:
@@ -53,12 +57,26 @@ class StudyFolder:
         """The record comes last, so a cell that has one is whole."""
 
         def write(folder: Path) -> None:
-            for name in (WEIGHTS, MANIFEST):
+            for name in filter(files.__contains__, ARTIFACT_FILES):
                 (folder / name).write_bytes(files[name])
 
         if files:
             write_folder(self.model(key), write, force=True)
         write_text(self.path / "cells" / f"{key}.json", record.model_dump_json())
+        discard_checkpoints(self.checkpoints(key))
+
+    def checkpoints(self, key: str) -> Path:
+        """Those of a cell that has not finished."""
+        require_inside(self.path / "checkpoints" / key / MANIFEST, self.path)
+        return (self.path / "checkpoints" / key).absolute()
+
+    def stored_tasks(self) -> Iterator[dict[str, Any]]:
+        """The settings of every finished cell, also of those that the study no longer lists."""
+        for file in sorted(self.path.glob("cells/[0-9a-f]*.json")):
+            # A damaged cell is reported if the study needs it.
+            with suppress(PrunelabError):
+                if record := self.record(file.stem):
+                    yield record.task
 
     def model(self, key: str) -> Path:
         require_inside(self.path / "models" / key / MANIFEST, self.path)
@@ -73,6 +91,6 @@ class StudyFolder:
 
 
 def artifact_files(folder: Path) -> dict[str, bytes]:
-    for name in (WEIGHTS, MANIFEST):
+    for name in ARTIFACT_FILES:
         require_inside(folder / name, folder)
-    return {name: (folder / name).read_bytes() for name in (WEIGHTS, MANIFEST)}
+    return {name: (folder / name).read_bytes() for name in ARTIFACT_FILES if (folder / name).exists()}

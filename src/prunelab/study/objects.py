@@ -15,6 +15,7 @@ from prunelab.errors import PrunelabError
 from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
 from prunelab.structure.tensors import weights_digest
+from prunelab.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,10 @@ class GivenModel:
     model: nn.Module | Artifact
     preprocessing: PreprocessingLike | None = None
     unpruned: nn.Module | None = None
+    task: Task | None = None
 
-    def open(self, data: Data, seed: int) -> Artifact:
-        return Subject.of(self.model, data, self.preprocessing, torch.device("cpu"), seed).given
+    def open(self, data: Data, seed: int, task: Task | str | None) -> Artifact:
+        return Subject.of(self.model, data, self.preprocessing, torch.device("cpu"), seed, task=task).given
 
     @property
     def module(self) -> nn.Module:
@@ -45,7 +47,8 @@ class GivenModel:
             # Without what stored studies' keys do not have.
             unused: dict[str, Any] = {"detector": True} if self.model.manifest.detector is None else {}
             own = self.model.manifest.model_dump_json(exclude=unused | {"readings": {"__all__": {"ipv4_only"}}})
-        return ascii([weights_digest(self.module), self.preprocessing, own])
+        task = [type(self.task).__qualname__, self.task.name, vars(self.task)] if self.task else []
+        return ascii([weights_digest(self.module), self.preprocessing, own, *task])
 
 
 @dataclass
@@ -71,12 +74,14 @@ class Objects:
         fields = _fields(entry)
         if not isinstance(model := fields.get("name"), nn.Module | Artifact):
             return fields if isinstance(entry, Mapping | PathLike) else entry
-        if extra := sorted(fields.keys() - {"name", "label", "data", "budgets", "preprocessing", "base"}):
+        if extra := sorted(fields.keys() - {"name", "label", "data", "budgets", "preprocessing", "base", "task"}):
             raise PrunelabError(
                 f'A model that is given as an object takes no {extra[0]}. Scale its inputs with "preprocessing".'
             )
         name = f"<model {len(self.models) + 1}>"
-        self.models[name] = given = GivenModel(model, fields.pop("preprocessing", None), fields.pop("base", None))
+        task = fields.pop("task") if isinstance(fields.get("task"), Task) else None
+        given = GivenModel(model, fields.pop("preprocessing", None), fields.pop("base", None), task)
+        self.models[name] = given
         return {"label": type(given.module).__name__} | fields | {"name": name}
 
     def _data(self, entry: Any) -> Any:

@@ -69,6 +69,7 @@ def main_cells(spec: Spec, setting: Setting, arms: list[Arm], choice: Mapping[st
         length = spec.length() if scratch else spec.baseline.length()
         baseline = Task(
             kind="baseline",
+            as_given=not setting.learns_from_labels,
             training=training,
             baselines=("tree", "boosting") * spec.baselines,
             **shared,
@@ -76,7 +77,7 @@ def main_cells(spec: Spec, setting: Setting, arms: list[Arm], choice: Mapping[st
         )
         yield _planned(baseline, label, "unpruned")
         shared["parent"] = baseline.key
-        if any(spec.length().values()) and not scratch:
+        if any(spec.length().values()) and not scratch and setting.learns_from_labels:
             control = Task(
                 kind="control", training=_training(spec.training, choice), **shared, **_length(spec.length())
             )
@@ -87,7 +88,12 @@ def main_cells(spec: Spec, setting: Setting, arms: list[Arm], choice: Mapping[st
                 method=arm.method.name,
                 keep=arm.keep,
                 options=arm.options,
-                recovery=arm.entry.recovery or spec.recovery or arm.method.recovery,
+                recovery=arm.entry.recovery
+                or spec.recovery
+                or (arm.method.recovery if setting.learns_from_labels else "distill"),
+                repair=arm.repair,
+                target=setting.target,
+                precision=arm.precision,
                 protect=spec.protect,
                 baselines=("tree",) * spec.baselines,
                 latency_options=spec.latency_options.model_dump(include={"batch", "threads"})

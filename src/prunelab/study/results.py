@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from prunelab.evaluation.fidelity import Nearness
 from prunelab.study.spec import IntervalKind, Metric
 from prunelab.study.task import Kind
 
@@ -96,12 +97,15 @@ def record_of(summary: dict[str, Any], warnings: list[str]) -> Record:
     """From what `train` or `prune` stores in an artifact."""
     apart = ("steps", "seconds", "history")
     collapse = [each for each in warnings if each.startswith("The run collapsed")]
+    details = summary.get("details", {"history": summary["history"]} if "history" in summary else {})
+    if summary.get("fidelity"):
+        details = details | {"fidelity": max(Nearness(summary["fidelity"], summary["likeness"] or {}).share_kept, 0)}
     return Record(
         status="collapsed" if summary["collapsed"] else "done",
         message=" ".join(collapse),
         measurement=summary.get("pruned") or {key: value for key, value in summary.items() if key not in apart},
         steps=summary["steps"],
         seconds=summary["seconds"],
-        details=summary.get("details", {"history": summary["history"]} if "history" in summary else {}),
+        details=details,
         warnings=tuple(each for each in warnings if each not in collapse),
     )

@@ -6,10 +6,12 @@ from typing import Literal, TypeAlias
 
 from prunelab.study.intervals import Estimate
 from prunelab.study.results import Cell, Index, Record, Results
+from prunelab.study.spec import BY_CLASS
 
 # From a cell's record and its seed's baseline to a number, or to None if that was not measured.
 Quantity: TypeAlias = Callable[[Record, Record], float | None]
 Axis: TypeAlias = Literal["flops", "nonzero_params"]
+SHARES = (*BY_CLASS, "mean_iou", "spearman", "fidelity")
 
 
 def value(key: str, scale: float = 1.0) -> Quantity:
@@ -42,6 +44,29 @@ def change(*path: str) -> Quantity:
         return None if after is None or before is None else 100 * (after - before)
 
     return quantity
+
+
+def score(metric: str) -> Quantity:
+    """A study's metric: a share in percent, or a task's other figure in its own unit."""
+
+    def quantity(record: Record, base: Record) -> float | None:
+        if metric == "fidelity":
+            found = record.details.get("fidelity", 1.0 if record is base else None)
+        else:
+            found = record.measurement.get(metric, record.measurement.get("figures", {}).get(metric))
+        return None if found is None else found * (100 if metric in SHARES else 1)
+
+    return quantity
+
+
+def gain(metric: str) -> Quantity:
+    """The change in `score`."""
+
+    def quantity(record: Record, base: Record) -> float | None:
+        after, before = score(metric)(record, base), score(metric)(base, base)
+        return None if after is None or before is None else after - before
+
+    return change(metric) if metric in BY_CLASS else quantity
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +109,13 @@ class Contest:
             if baselines:
                 contests.append(cls(name, results.index, baselines, [row for row in paired if row.runs]))
         return contests
+
+    @property
+    def metric(self) -> str:
+        """The study's own. For a model that lacks it, its task's first figure, or else its fidelity."""
+        first = next(iter(self.baselines.values()))
+        names = self.index.metric, "accuracy", *first.measurement.get("figures", {}), "fidelity"
+        return next(name for name in names if score(name)(first, first) is not None)
 
     @property
     def pruned(self) -> list[Row]:

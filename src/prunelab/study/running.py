@@ -1,5 +1,6 @@
 """run_study()"""
 
+from collections import defaultdict
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -7,7 +8,9 @@ from typing import Any
 
 from prunelab.console import note, quietly
 from prunelab.errors import PrunelabError
+from prunelab.evaluation.robustness.request import RobustnessOptions
 from prunelab.outputs import require_apart
+from prunelab.pipeline.request import check_request
 from prunelab.pipeline.runtime import require_at_least
 from prunelab.study.arms import all_arms, check, spelt
 from prunelab.study.dispatch import Dispatcher
@@ -81,6 +84,11 @@ class _Plan:
         arms = all_arms(self._spec, at)
         self._settings = Sources(self._spec, at, file, data, trust_code).settings()
         self._arms = [arms[self._spec.models.index(setting.entry)] for setting in self._settings]
+        for setting, its_arms in zip(self._settings, self._arms, strict=True):
+            if target := setting.target:
+                with at("target"):
+                    for arm in its_arms:
+                        check_request(arm.method.name, arm.keep, None, arm.options, None, target.name, arm.precision)
         self._searches = [list(search_cells(self._spec, setting)) for setting in self._settings]
         self._searched = [each for cells in self._searches for each in cells]
 
@@ -105,7 +113,7 @@ class _Plan:
         for setting, choice in index.winners.items():
             note(f"The search for {setting} chose {choice}")
         folder.write_index(index)
-        dispatcher.complete(planned)
+        dispatcher.complete(planned, partial(self._twins, folder, choices))
         if self._spec.latency:
             time_cells(folder, planned, dispatcher.records, self._spec.latency_options)
         return folder.results(index, dispatcher.ran)
@@ -121,6 +129,24 @@ class _Plan:
     def _main(self, choices: list[dict[str, Any]]) -> list[Planned]:
         each = zip(self._settings, self._arms, choices, strict=True)
         return [cell for setting, arms, choice in each for cell in main_cells(self._spec, setting, arms, choice)]
+
+    def _twins(self, folder: StudyFolder, choices: list[dict[str, Any]]) -> dict[str, list[str]]:
+        """For each cell, the keys that it would have with the benchmarks of the folder's other cells."""
+        stored = {
+            (tuple(task["data"].get("robustness", ())), RobustnessOptions(**task.get("robustness_options", {})))
+            for task in folder.stored_tasks()
+            if task
+        }
+        twins: dict[str, list[str]] = defaultdict(list)
+        for setting, arms, choice in zip(self._settings, self._arms, choices, strict=True):
+            own = list(main_cells(self._spec, setting, arms, choice))
+            # Without labels, a benchmark needs the original's answers, which a pruned cell's model does not have.
+            for benchmarks, options in sorted(stored, key=repr) if setting.learns_from_labels else ():
+                spec = self._spec.model_copy(update={"robustness_options": options})
+                others = main_cells(spec, setting.with_benchmarks(benchmarks), arms, choice)
+                for (cell, _), (other, _) in zip(own, others, strict=True):
+                    twins[cell.key] += [other.key] * (other.key != cell.key)
+        return twins
 
     def _index(self, planned: list[Planned], choices: list[dict[str, Any]]) -> Index:
         return Index(

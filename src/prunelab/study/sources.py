@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,8 +14,11 @@ from prunelab.data import Data, as_data
 from prunelab.data.named import DOWNLOADS
 from prunelab.errors import PrunelabError, listing, unknown
 from prunelab.evaluation.robustness.request import parse_requests
+from prunelab.methods import find_method
 from prunelab.models.catalogue import is_factory, is_registered, registered
+from prunelab.models.huggingface import PREFIX
 from prunelab.pipeline.benchmarks import Benchmarks
+from prunelab.pipeline.checks import require_class_labels
 from prunelab.pipeline.runtime import runtime
 from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import Subject
@@ -22,7 +26,10 @@ from prunelab.structure.protection import protected_modules
 from prunelab.study.arms import At
 from prunelab.study.spec import DataEntry, ModelEntry, Spec
 from prunelab.study.study_file import Place, StudyFile
-from prunelab.study.task import DataSource, ModelSource
+from prunelab.study.task import DataSource, ModelSource, TargetSource
+from prunelab.study.unpruned import learns_from_labels
+from prunelab.targets.registry import find_target
+from prunelab.tasks.registry import find_task
 from prunelab.training import TrainingOptions
 
 NAMED_DATA = ("digits", *DOWNLOADS)
@@ -38,6 +45,15 @@ class Setting:
     data: DataSource
     # Without the robustness benchmarks, which are test data.
     search_data: DataSource
+    # What the data's digest is made of, apart from its benchmarks.
+    content: tuple[object, ...] = ()
+    learns_from_labels: bool = True
+    target: TargetSource | None = None
+
+    def with_benchmarks(self, robustness: Sequence[str]) -> "Setting":
+        benchmarks = sorted((each.name, each.source and _digest(each.source)) for each in parse_requests(robustness))
+        update = {"digest": _joined([*self.content, benchmarks]), "robustness": tuple(robustness)}
+        return replace(self, data=self.data.model_copy(update=update))
 
     def label(self, model: str | None = None) -> str:
         return f"{self.entry.label or _short(model or self.entry.name)} on {self.data_label}"
@@ -71,7 +87,7 @@ class Sources:
         spec = self._spec
         labels = [self._label(entry) for entry in spec.data]
         searched = spec.search.grid.get("model", []) if spec.search else []
-        found: list[Setting] = []
+        found, target = list[Setting](), self._target()
         for number, model in enumerate(spec.models):
             with self._at("models", number):
                 sources = {name: self._model(model, name) for name in [model.name, *searched]}
@@ -79,7 +95,7 @@ class Sources:
                     raise unknown("data set", min(strangers), labels)
             for place, (entry, label) in enumerate(zip(spec.data, labels, strict=True)):
                 if not model.data or (entry.label or _short(entry.name)) in model.data:
-                    setting = Setting(model, label, sources, data := self._data(entry, place), data)
+                    setting = Setting(model, label, sources, data := self._data(entry, place), data, target=target)
                     with self._at("models", number):
                         if any(other.label() == setting.label() for other in found):
                             raise PrunelabError(f"Two rows would be called {setting.label()}. Give each a label.")
@@ -101,6 +117,15 @@ class Sources:
             "Correct the path, or name the folder that holds it with --data or PRUNELAB_DATA."
         )
 
+    def _target(self) -> TargetSource | None:
+        if (name := self._spec.target) is None:
+            return None
+        with self._at("target"):
+            if name.lower().endswith(".json"):
+                find_target(file := self._find(name, "the timings"))
+                return TargetSource(name=file, digest=_digest(file))
+            return TargetSource(name=(name := find_target(name).name), digest=name)
+
     def _factory(self, name: str) -> str:
         if not self._trust_code:
             raise PrunelabError(f"{name} would run code from that file. If you trust it, add --trust-code.")
@@ -108,11 +133,16 @@ class Sources:
         return f"{self._find(file, 'the code')}:{function}"
 
     def _model(self, entry: ModelEntry, name: str) -> ModelSource:
+        named = find_task(entry.task or self._spec.task)
+        task = named and named.name
         if given := self._objects.models.get(name):
             given.base()
-            return ModelSource(name=name, given=given, digest=_joined([entry.label, given.digest()]))
+            return ModelSource(name=name, given=given, task=task, digest=_joined([entry.label, given.digest()]))
         if is_factory(name):
             name = self._factory(name)
+        elif name.startswith(PREFIX):
+            # A folder, or else a name on the hub.
+            name = PREFIX + self._find(own := name.removeprefix(PREFIX), "the model", may_be=(own,))
         elif is_registered(name) or not (Path(name).parent.name or any((r / name).is_dir() for r in self._roots)):
             name = registered(name)
         else:
@@ -121,7 +151,7 @@ class Sources:
         base = entry.base and self._factory(entry.base)
         parts = [_model_digest(name), weights and _digest(Path(weights)), base and _model_digest(base)]
         options = entry.model_dump(include={"mean", "std", "input_shape", "normalise", "pretrained"}, mode="json")
-        return ModelSource(name=name, weights=weights, base=base, options=options, digest=_joined(parts))
+        return ModelSource(name=name, weights=weights, base=base, options=options, task=task, digest=_joined(parts))
 
     def _data(self, entry: DataEntry, place: int) -> DataSource:
         with self._at("data", place):
@@ -148,7 +178,9 @@ class Sources:
                 data = source.read(model, seed)
             with self._at("models", number), runtime(seed, quiet=True):
                 opened = model.open(data, seed, new_head=any(spec.baseline.length().values()))
-                subject = Subject.of(opened, data, None, torch.device("cpu"), seed)
+                subject = Subject.of(opened, data, None, torch.device("cpu"), seed, task=model.named_task)
+                if not (trains := learns_from_labels(subject)):
+                    _require_no_labels_needed(spec, subject)
                 protected_modules(subject.model, spec.protect)
                 if spec.baseline.from_scratch and opened.trained:
                     raise PrunelabError("The model is trained, and baseline.from_scratch is set. Leave out one.")
@@ -163,14 +195,24 @@ class Sources:
             with self._at(*(("data", place) if spec.data[place].robustness else ()), "robustness"), quietly():
                 options = spec.robustness_options.model_dump()
                 Benchmarks(source.robustness, options, subject, subject.data.test or subject.data.main, None, seed)
-        content = _content(source, setting.models[setting.entry.name])
-        benchmarks = sorted(
-            (each.name, each.source and _digest(each.source)) for each in parse_requests(source.robustness)
-        )
-        return replace(
-            setting,
-            data=source.model_copy(update={"digest": _joined([*content, benchmarks])}),
-            search_data=source.model_copy(update={"digest": _joined([*content, []]), "robustness": ()}),
+        content = tuple(_content(source, setting.models[setting.entry.name]))
+        setting = replace(setting, content=content, learns_from_labels=trains)
+        return replace(setting.with_benchmarks(source.robustness), search_data=setting.with_benchmarks(()).data)
+
+
+def _require_no_labels_needed(spec: Spec, subject: Subject) -> None:
+    """For a model that `train` does not take: one of another task, or a classifier without labels."""
+    untrained = not (subject.given.trained or subject.given.manifest.base.custom)
+    needs = ["the baseline's training"] * (
+        untrained or spec.baseline.from_scratch or any(spec.baseline.length().values())
+    )
+    needs += ["the search"] * bool(spec.search)
+    needs += [entry.name for entry in spec.methods if not find_method(entry.name).any_task]
+    if needs:
+        if subject.class_count:
+            require_class_labels(subject.data, f"They are needed for {listing(needs)}.")
+        raise PrunelabError(
+            f"The model's task is {subject.task.name}, and {listing(needs)} can only take a classifier."
         )
 
 
@@ -191,6 +233,9 @@ def _content(source: DataSource, model: ModelSource) -> list[object]:
 
 
 def _model_digest(name: str) -> str:
+    if name.startswith(PREFIX):
+        files = sorted(Path(name.removeprefix(PREFIX)).glob("*"))
+        return _joined([(file.name, _digest(file)) for file in files]) if files else name
     if is_factory(name):
         file, _, function = name.rpartition(":")
         return _digest(Path(file)) + function

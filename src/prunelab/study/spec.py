@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from prunelab.artifact.quantization import Precision
 from prunelab.data import TableOptions
 from prunelab.evaluation.robustness.request import RobustnessOptions
 from prunelab.methods.job import Recovery
@@ -18,7 +19,8 @@ Several: TypeAlias = Annotated[
 Count: TypeAlias = Annotated[int, Field(ge=0, strict=True)]
 Positive: TypeAlias = Annotated[int, Field(ge=1, strict=True)]
 Seed: TypeAlias = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
-Metric: TypeAlias = Literal["accuracy", "macro_f1", "detection_rate"]
+Metric: TypeAlias = Literal["accuracy", "macro_f1", "detection_rate", "mean_iou", "psnr", "spearman", "fidelity"]
+BY_CLASS = ("accuracy", "macro_f1", "detection_rate")
 IntervalKind: TypeAlias = Literal["t", "normal"]
 
 
@@ -62,6 +64,7 @@ class ModelEntry(Entry):
     input_shape: Several[Positive] | None = None
     normalise: bool = True
     pretrained: bool = True
+    task: str | None = None
     data: Several[str] = ()
     budgets: Several[Several[str]] | None = None
 
@@ -74,12 +77,14 @@ class DataEntry(Entry):
 
 
 class MethodEntry(Entry, Length):
-    """`grid` gives options several values, and each combination runs."""
+    """`grid` gives options several values, and each combination runs. So do `repair` and `precision`."""
 
     options: dict[str, Any] = {}
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     budgets: Several[Several[str]] | None = None
     recovery: Recovery | None = None
+    repair: Several[bool] = ()
+    precision: Several[Precision] = ()
     training: TrainingOptions = TrainingOptions()
 
 
@@ -108,6 +113,10 @@ class Spec(Length):
     compute: Literal["equal", "published"] = "equal"
     training: TrainingOptions = TrainingOptions()
     recovery: Recovery | None = None
+    repair: Several[bool] = Field((False,), min_length=1)
+    task: str | None = None
+    target: str | None = None
+    precision: Several[Precision] = Field(("float32",), min_length=1)
     protect: Several[str] = ()
     baseline: BaselineSection = BaselineSection()
     search: SearchSection | None = None

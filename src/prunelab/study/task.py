@@ -9,10 +9,13 @@ from typing import Any, Literal, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 from torch import nn
 
+from prunelab import tasks
 from prunelab.artifact import Artifact
+from prunelab.artifact.quantization import Precision
 from prunelab.data import Data, TableOptions
 from prunelab.methods.job import Recovery
 from prunelab.models.catalogue import is_factory
+from prunelab.models.huggingface import PREFIX
 from prunelab.pipeline import load_model
 from prunelab.pipeline.gathering import gather
 from prunelab.study.objects import GivenModel
@@ -33,7 +36,12 @@ class ModelSource(Source):
     weights: str | None = None
     base: str | None = None
     options: dict[str, Any] = {}
+    task: str | None = None
     given: InstanceOf[GivenModel] | None = Field(None, exclude=True)
+
+    @property
+    def named_task(self) -> "tasks.Task | str | None":
+        return (self.given and self.given.task) or self.task
 
     @property
     def code(self) -> nn.Module | str | None:
@@ -44,9 +52,15 @@ class ModelSource(Source):
 
     def open(self, data: Data, seed: int, new_head: bool) -> Artifact:
         if self.given:
-            return self.given.open(data, seed)
+            return self.given.open(data, seed, self.named_task)
         files: dict[str, Any] = {"weights": self.weights, "base": self.base}
-        return load_model(self.name, data, new_head=new_head, seed=seed, **files, **self.options)
+        return load_model(self.name, data, new_head=new_head, task=self.task, seed=seed, **files, **self.options)
+
+
+class TargetSource(Source):
+    """`name` is a runtime's, or the path of a probe's timings."""
+
+    name: str
 
 
 class DataSource(Source):
@@ -62,14 +76,17 @@ class DataSource(Source):
         if self.given or model.given:
             path, val, test = (self.given.get(name or "", name) for name in (self.path, self.val, self.test))
             reader = model.given.model if model.given else model.name
-            return gather([reader], path or "", val, test, TableOptions(**self.options, seed=seed))
-        return _read(self.model_dump_json(), model.name if Path(model.name).is_dir() else "", seed)
+            scaling = model.given and model.given.preprocessing
+            return gather([reader], path or "", val, test, TableOptions(**self.options, seed=seed), True, scaling)
+        says_how = Path(model.name).is_dir() or model.name.startswith(PREFIX)
+        return _read(self.model_dump_json(), model.name if says_how else "", seed)
 
 
 @lru_cache(maxsize=1)
-def _read(source: str, artifact: str, seed: int) -> Data:
+def _read(source: str, model: str, seed: int) -> Data:
     data = DataSource.model_validate_json(source)
-    return gather([artifact] * bool(artifact), data.path, data.val, data.test, TableOptions(**data.options, seed=seed))
+    options = TableOptions(**data.options, seed=seed)
+    return gather([model] * bool(model), data.path, data.val, data.test, options, labels_optional=True)
 
 
 def forget_data() -> None:
@@ -87,6 +104,9 @@ class Task(BaseModel):
     seed: int
     parent: str | None = None
     from_scratch: bool = False
+    # For a baseline that cannot be trained on labels, and is only measured.
+    as_given: bool = False
+    target: TargetSource | None = None
     steps: int | None = None
     epochs: int | None = None
     training: dict[str, Any] = {}
@@ -97,6 +117,8 @@ class Task(BaseModel):
     keep: tuple[str, ...] = ()
     options: dict[str, Any] = {}
     recovery: Recovery | None = None
+    repair: bool = False
+    precision: Precision = "float32"
     protect: tuple[str, ...] = ()
     latency_options: dict[str, Any] = {}
     per_phase: bool = False
@@ -107,9 +129,10 @@ class Task(BaseModel):
     @property
     def key(self) -> str:
         places = {"model": {"name", "weights", "base"}, "data": {"path", "val", "test", "robustness"}}
+        places["target"] = {"name"}
         content = json.dumps(self.model_dump(mode="json", exclude=places, exclude_defaults=True), sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:20]
 
     def keywords(self) -> dict[str, Any]:
-        own = {"kind", "model", "data", "parent", "from_scratch"}
+        own = {"kind", "model", "data", "parent", "from_scratch", "as_given", "target"}
         return self.model_dump(exclude=own, exclude_defaults=True) | {"robustness": self.data.robustness}

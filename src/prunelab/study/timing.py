@@ -14,6 +14,7 @@ from prunelab.study.planning import Planned
 from prunelab.study.results import Record
 from prunelab.targets.deployed_call import deploy
 from prunelab.targets.onnx_runtime.target import OnnxRuntime
+from prunelab.targets.registry import find_target, timer_for
 from prunelab.targets.timing import LatencyOptions, Timed, interleaved
 
 # The other options change only the estimate that is made from a timing.
@@ -23,12 +24,16 @@ DECIDE_THE_TIME = ("batch", "threads")
 def time_cells(
     folder: StudyFolder, planned: Sequence[Planned], records: Mapping[str, Record], options: LatencyOptions
 ) -> None:
-    target = OnnxRuntime(options)
+    named = next((task.target.name for _, task in planned if task.target), OnnxRuntime.name)
+    target = timer_for(find_target(named)(options))
 
     @lru_cache(maxsize=2)
     def timed(key: str, base: nn.Module | str | None) -> Timed:
         artifact = load(folder.model(key), base)
-        return target.timed(deploy(artifact.model, artifact.manifest.signature, artifact.preprocessing))
+        manifest = artifact.manifest
+        return target.timed(
+            deploy(artifact.model, manifest.signature, artifact.preprocessing, None, manifest.quantization)
+        )
 
     wanted, missing = options.model_dump(exclude={"seconds"}), []
     for cell, task in {cell.key: (cell, task) for cell, task in planned if cell.kind == "prune"}.values():

@@ -1,4 +1,4 @@
-"""Running one cell, in whatever process. Nothing is written here: the result goes back to the driver."""
+"""Running one cell, in whatever process. It writes only its checkpoints: the result goes back to the driver."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,9 +16,12 @@ from prunelab.pipeline.results import Result
 from prunelab.pipeline.runtime import choose_device, runtime
 from prunelab.pipeline.subject import Subject
 from prunelab.scratch import scratch_folder
-from prunelab.study.folder import artifact_files
+from prunelab.study.folder import artifact_files, is_study
 from prunelab.study.results import Record, record_of
 from prunelab.study.task import Task
+from prunelab.study.unpruned import as_given
+
+ROBUSTNESS = ("robustness", "mean_robust_accuracy", "by_corruption")
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,31 @@ class Outcome:
     files: dict[str, bytes] = field(default_factory=dict)
 
 
-def run_cell(task: Task, baseline: Outcome | None, threads: int, device: str | None) -> Outcome:
+@dataclass(frozen=True)
+class Order:
+    """A cell to run. `study` is the folder of its study, and `checkpoints` the one in which it can resume.
+
+    `twin` is a finished cell that differs only in its robustness benchmarks, so that its model need only be measured.
+    """
+
+    task: Task
+    study: Path
+    checkpoints: Path
+    baseline: Outcome | None = None
+    twin: Outcome | None = None
+
+
+def run_cell(order: Order, threads: int, device: str | None) -> Outcome:
     """Whatever goes wrong in the cell is its result."""
+    task = order.task
     described = task.model_dump(mode="json", exclude_defaults=True)
     with collected_warnings() as warnings, scratch_folder() as scratch:
         try:
             with runtime(task.seed, threads, device, quiet=True):
-                result = _run(task, baseline, device, scratch)
+                if order.twin:
+                    record = _with_benchmarks(order.twin, task, device, scratch)
+                    return Outcome(record.model_copy(update={"task": described}), order.twin.files)
+                result = _run(order, device, scratch)
             files = {} if task.kind == "search" else artifact_files(result.save(scratch / "result"))
         except Exception as error:
             cause = str(error) if isinstance(error, PrunelabError) else f"{type(error).__name__}: {first_line(error)}."
@@ -51,9 +72,29 @@ def opened(files: dict[str, bytes], base: nn.Module | str | None, folder: Path) 
     return load(folder, base)
 
 
-def _run(task: Task, baseline: Outcome | None, device: str | None, scratch: Path) -> Result:
+def _with_benchmarks(twin: Outcome, task: Task, device: str | None, scratch: Path) -> Record:
+    """The twin's record, with the task's robustness benchmarks in the place of its own."""
+    found = pipeline.evaluate(
+        opened(twin.files, task.model.code, scratch),
+        task.data.read(task.model, task.seed),
+        limit=task.limit,
+        robustness=task.data.robustness,
+        robustness_options=task.robustness_options,
+        seed=task.seed,
+        device=device,
+    ).to_dict()
+    kept = {key: value for key, value in twin.record.measurement.items() if key not in ROBUSTNESS}
+    return twin.record.model_copy(
+        update={"measurement": kept | {key: found[key] for key in ROBUSTNESS if key in found}}
+    )
+
+
+def _run(order: Order, device: str | None, scratch: Path) -> Result:
+    task, baseline = order.task, order.baseline
     data = task.data.read(task.model, task.seed)
     keywords: dict[str, Any] = {**task.keywords(), "device": device}
+    # A node of a cluster may not see the study's folder.
+    keywords["checkpoint"] = order.checkpoints if is_study(order.study) else None
     # Methods are compared at equal training, and the papers report the last epoch.
     keywords["training"] = {"keep_best": False} | task.training
     if baseline is None or task.from_scratch:
@@ -63,7 +104,10 @@ def _run(task: Task, baseline: Outcome | None, device: str | None, scratch: Path
     if baseline and task.kind == "prune":
         # Methods are compared at equal size, which fast widths would miss by more.
         original = Measurement.from_dict(baseline.record.measurement)
+        keywords |= {"task": task.model.named_task, "target": task.target and task.target.name}
         return pipeline.prune(model, data, original=original, round_to=1, **keywords)
+    if task.as_given:
+        return as_given(model, data, task, device)
     if task.kind == "search":
         model, data = _without_test_data(model, data, task)
     elif task.steps is None and task.epochs is None and not _is_untrained(model, data, task.seed, device):

@@ -10,6 +10,7 @@ from typing import ClassVar
 import numpy as np
 from torch import nn
 
+from prunelab import distributed
 from prunelab.artifact import Manifest
 from prunelab.artifact.quantization import Precision
 from prunelab.structure.cost_model import CostModel, Remainder
@@ -86,9 +87,13 @@ class TimedTarget(Target):
     def layer_seconds(self, shapes: Collection[LayerShape], integer: bool) -> dict[LayerShape, float]:
         """Each layer's seconds, from the cache where it has them."""
         keys = {shape: f"{'int8' if integer else 'float32'} {shape}" for shape in shapes}
-        missing = {key: shape for shape, key in keys.items() if key not in self.cache.seconds}
-        self.cache.fill(list(missing), lambda: self.time_layers(list(missing.values()), integer))
-        return {shape: self.cache.seconds[key] for shape, key in keys.items()}
+
+        def found() -> list[float]:
+            missing = {key: shape for shape, key in keys.items() if key not in self.cache.seconds}
+            self.cache.fill(list(missing), lambda: self.time_layers(list(missing.values()), integer))
+            return [self.cache.seconds[key] for key in keys.values()]
+
+        return dict(zip(keys, distributed.on_rank_zero(found), strict=True))
 
     def conversion_seconds(self) -> float:
         self.cache.fill(["conversion"], lambda: [self.time_conversion()])

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
+from prunelab import distributed
+
 WARM_UP_RUNS = 3
 # A turn is long enough for a model to have the cache to itself, and short enough for drift to hit all alike.
 TURN_SECONDS = 0.02
@@ -74,6 +76,10 @@ def interleaved(models: Sequence[Timed], seconds: float) -> list[Timing]:
     """Time the models in turns, for about `seconds` each."""
     if all(isinstance(model, Predicted) for model in models):
         return [Timing(1000 * model.once(), 1000 * model.once(), runs=0) for model in models]
+    return distributed.on_rank_zero(lambda: _in_turns(models, seconds))
+
+
+def _in_turns(models: Sequence[Timed], seconds: float) -> list[Timing]:
     turns: list[list[list[float]]] = [[] for _ in models]
     for model in models:
         for _ in range(WARM_UP_RUNS):

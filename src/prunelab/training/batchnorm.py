@@ -1,7 +1,10 @@
 """BatchNorm statistics, estimated again after a change to the layers before them."""
 
-from torch import nn
+from itertools import islice
 
+from torch import Tensor, nn
+
+from prunelab import distributed
 from prunelab.data import Feed
 from prunelab.data.batch import called
 from prunelab.structure.running import channels_last, evaluating
@@ -22,16 +25,23 @@ def reestimate_batchnorm(model: nn.Module, feed: Feed) -> None:
         return
     momenta = [norm.momentum for norm in norms]
     batches = feed.shuffled(size := max(feed.inference_batch(), SMALLEST_BATCH), "none")
-    with evaluating(model), channels_last(model, feed.example()):
+    own = distributed.share_of(range(count := feed.steps_per_epoch(size)))
+    with evaluating(model), channels_last(model, feed.example()), distributed.alone():
         try:
-            for done in range(feed.steps_per_epoch(size)):
-                for norm in norms:
-                    # A running mean, which leaves alone any layer that the pass does not reach.
-                    norm.training, norm.momentum = True, 1 / (done + 1)
-                called(model, next(batches)[0])
+            for number, (inputs, _) in enumerate(islice(batches, count)):
+                if number in own:
+                    for norm in norms:
+                        # A running mean, which leaves alone any layer that the pass does not reach.
+                        norm.training, norm.momentum = True, 1 / (own.index(number) + 1)
+                    called(model, inputs)
         finally:
             for norm, momentum in zip(norms, momenta, strict=True):
                 norm.momentum = momentum
+    distributed.average(running_statistics(model), len(own))
+
+
+def running_statistics(model: nn.Module) -> list[Tensor]:
+    return [each for norm in batch_norms(model) for each in (norm.running_mean, norm.running_var) if each is not None]
 
 
 class FrozenStatistics(Hook):

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab import distributed
 from prunelab.data import Feed
+from prunelab.training.batchnorm import running_statistics
 from prunelab.training.hooks import Hook
 from prunelab.training.journal import State
 from prunelab.training.losses import Loss
@@ -54,10 +56,13 @@ class Descent:
         for hook in self._hooks:
             hook.before_step(step)
         with torch.autocast(self._device, self._half, enabled=self._recipe.mixed_precision):
-            value = self._loss(self._model, *next(self._batches))
+            inputs, labels = next(self._batches)
+            value = self._loss(self._model, inputs, labels)
         for hook in self._hooks:
             value = value + hook.penalty()
         self._scaler.scale(value).backward(inputs=self._moved)
+        if distributed.world_size() > 1:
+            self._average_over_ranks(value, len(labels))
         self._scaler.unscale_(self._optimizer)
         if self._recipe.clip:
             nn.utils.clip_grad_norm_(self._moved, self._recipe.clip)
@@ -72,6 +77,16 @@ class Descent:
             if self._taken % self._epoch_length == 0:
                 hook.after_epoch(self._taken // self._epoch_length - 1)
         return value.detach()
+
+    def _average_over_ranks(self, loss: Tensor, samples: int) -> None:
+        """The loss, the gradients and BatchNorm's statistics become those of the whole batch."""
+        gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in self._moved]
+        # A branch of the model may have run on some ranks only.
+        reached = torch.tensor([float(each.grad is not None) for each in self._moved])
+        distributed.average([loss, *gradients, *running_statistics(self._model)], samples)
+        for parameter, gradient, ranks in zip(self._moved, gradients, distributed.all_reduce(reached), strict=True):
+            parameter.grad = gradient if ranks else None
+        distributed.broadcast_generators()
 
     def state(self, finished: bool) -> State:
         """Once the phase is over, only what the method may still look at."""

@@ -4,19 +4,19 @@ That works for any method, since a run is a fixed sequence of stages once its se
 """
 
 import itertools
-import random
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-import numpy as np
 import torch
 from torch import nn
 
+from prunelab import distributed
 from prunelab.console import note, warn
 from prunelab.errors import PrunelabError, explained
 from prunelab.files import replacing
+from prunelab.generators import generator_states, set_generator_states
 from prunelab.models.checkpoints import read_torch_file
 
 State: TypeAlias = dict[str, Any]
@@ -31,7 +31,7 @@ class Journal:
     """Keeps a file for each stage in `folder`; without one, nothing. Stages do not nest.
 
     A state holds tensors and plain data only, and is read onto `device`. `earlier_seconds` is the time that the stages
-    which were read had taken.
+    which were read had taken. Of several ranks, only rank 0 has a folder, and hands on what it reads.
     """
 
     def __init__(self, folder: Path | None = None, every: float | None = None, device: str = "cpu") -> None:
@@ -43,11 +43,15 @@ class Journal:
         shapes = [tuple(tensor.shape) for tensor in model.state_dict().values()] if model and self.folder else []
         return Stage(self, next(self._numbers), f"{name} {shapes}")
 
-    def once(self, name: str, compute: Callable[[], Value]) -> Value:
-        """For what is slow to work out, or would not come out the same again."""
+    def once(self, name: str, compute: Callable[[], Value], shared: bool = False) -> Value:
+        """For what is slow to work out, or would not come out the same again.
+
+        Of several ranks, all get rank 0's value. It alone computes, unless the work is `shared` out.
+        """
         stage = self.stage(name)
         if (state := stage.resume()) is None:
-            stage.save((state := {"value": compute()}).copy)
+            state = {"value": distributed.from_rank_zero(compute()) if shared else distributed.on_rank_zero(compute)}
+            stage.save(state.copy)
         value: Value = state["value"]
         return value
 
@@ -99,9 +103,9 @@ class Stage:
         self._journal, self._number, self._name, self._started = journal, number, name, time.perf_counter()
 
     def resume(self) -> State | None:
-        if (entry := self._journal.read(self._number, self._name)) is None:
+        if (entry := distributed.on_rank_zero(lambda: self._journal.read(self._number, self._name))) is None:
             return None
-        _set_generators(entry["generators"])
+        set_generator_states(entry["generators"])
         self._started = time.perf_counter() - entry["seconds"]
         state: State = entry["state"]
         return state
@@ -109,23 +113,9 @@ class Stage:
     def save(self, state: Callable[[], State]) -> None:
         if self._journal.folder is not None:
             seconds = time.perf_counter() - self._started
-            entry = {"name": self._name, "seconds": seconds, "generators": _generators(), "state": state()}
+            entry = {"name": self._name, "seconds": seconds, "generators": generator_states(), "state": state()}
             self._journal.write(self._number, entry)
 
     def save_if_due(self, state: Callable[[], State]) -> None:
         if self._journal.is_due:
             self.save(state)
-
-
-def _generators() -> State:
-    """A Dataset's own transforms may draw from Python's and NumPy's."""
-    kind, key, *rest = np.random.get_state()
-    state = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": (kind, list(map(int, key)), *rest)}
-    return state | {"cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []}
-
-
-def _set_generators(state: State) -> None:
-    torch.set_rng_state(state["torch"].cpu())
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.cuda.set_rng_state_all(each.cpu() for each in state["cuda"][: torch.cuda.device_count()])

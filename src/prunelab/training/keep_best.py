@@ -9,6 +9,7 @@ import torch
 from sklearn.metrics import f1_score
 from torch import Tensor, nn
 
+from prunelab import distributed
 from prunelab.console import note, warn
 from prunelab.data import Feed
 from prunelab.data.batch import Batch
@@ -52,6 +53,9 @@ class Validation:
         return replace(self, feed=self.feed.over(self.feed.samples.limited(count, seed)), _taught=[])
 
     def __call__(self, model: nn.Module) -> Verdict:
+        return distributed.on_rank_zero(lambda: self._verdict(model))
+
+    def _verdict(self, model: nn.Module) -> Verdict:
         # A Dataset's random transforms are the same each time, and leave training's random numbers alone.
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)

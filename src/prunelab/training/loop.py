@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from prunelab import distributed
 from prunelab.console import note, progress
 from prunelab.data import Feed
 from prunelab.memory import reusing_freed_memory
@@ -92,6 +93,8 @@ class Trainer:
             raise RuntimeError(f"A phase asks for {steps} steps, and {self.remaining} are left.")
         if steps == 0 or self.diverged:
             return
+        distributed.broadcast([*named_tensors(model).values(), *(aid for turn in turns for aid in turn.aids)])
+        distributed.broadcast_generators()
         before = {key: value.clone() for key, value in model.state_dict().items()}
         keeper = None
         if validation and len(validation.feed):

@@ -96,7 +96,7 @@ class Cuts:
             return
         model = self.analysis.model
         self.graph = capture(model, next(iter(self.calibration)))
-        found = self.analysis.job.trainer.journal.once("Pricing", self._measured)
+        found = self.analysis.job.trainer.journal.once("Pricing", self._measured, shared=True)
         return_freed_memory(cycles=True)
         self._curves = [Curve(order.cpu().numpy(), losses.cpu().numpy()) for order, losses in found["curves"]]
         self.importance, self.sensitivity = (

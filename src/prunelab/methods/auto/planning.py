@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from prunelab import distributed
 from prunelab.errors import OutOfReachError
 from prunelab.methods.auto.allocation import Allocator
 from prunelab.methods.auto.candidate import Candidate
@@ -168,6 +169,7 @@ class Planner:
             if self._job.budget.width or not Allocator(plain, ceilings).fits(plan):
                 self._cuts.measure()
                 plan = Allocator(self._cuts.choices(self._widths, self._estimators, self._discount), ceilings).solve()
+                plan = distributed.from_rank_zero(plan)
             if (cut := self._cuts.cut(plan)) is not None and not self._is_over(cut):
                 sizes = plain.sizes(plan)
                 return Planned(plan, cut, {kind: float(sizes[kind]) for kind in self._estimators})

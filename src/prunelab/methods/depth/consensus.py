@@ -65,7 +65,7 @@ def consensus(job: Job, options: ConsensusOptions) -> None:
         return vote(distances, options.metrics) | {"pooled_classes": reference.pooled}
 
     def choose(candidates: list[Block], removed: list[Block]) -> tuple[Block, dict[str, Any]]:
-        record = job.trainer.journal.once("Voting", lambda: voted(candidates, removed))
+        record = job.trainer.journal.once("Voting", lambda: voted(candidates, removed), shared=True)
         return next(block for block in candidates if block.name == record["removed"]), record
 
     removal.run(choose)

@@ -1,4 +1,4 @@
-"""The loop that block-removing methods share: choose, remove, repair, until the budget is met."""
+"""The loop that block-removing methods share: choose, remove, recover, until the budget is met."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -57,12 +57,16 @@ class Removal:
             cost = self._cost(removed)
             note(f"Removed {block.name}: {100 * cost.flops / budget.start.flops:.2f}% of the FLOPs remain")
             reestimate_batchnorm(job.model, job.calibration(self._options.batchnorm_samples))
-            job.trainer.expect(phases := 1 + self._rounds_left(removed))
-            steps = job.trainer.remaining // phases
-            job.fine_tune(steps)
+            steps = 0
+            # A repair refits the model to the original, and would undo any training before it.
+            if not job.repair:
+                job.trainer.expect(phases := 1 + self._rounds_left(removed))
+                job.fine_tune(steps := job.trainer.remaining // phases)
             job.details["rounds"].append(
                 {"removed": block.name, "flops": cost.flops, "params": cost.params, "steps": steps} | record
             )
+        if job.repair and removed:
+            job.trainer.expect(len(removed))
         job.fine_tune()
 
     def _cost(self, removed: list[Block]) -> Cost:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from pydantic import Field
 
+from prunelab import distributed
 from prunelab.console import note
 from prunelab.errors import OutOfReachError
 from prunelab.methods.job import Job
@@ -54,7 +55,7 @@ class Narrowing:
     def cut(self, choose: Callable[[], np.ndarray], before: Callable[[], None] | None = None) -> np.ndarray:
         """Make the cut that `choose` gives, once it has passed the check. `before` may refit the weights first."""
         job = self._job
-        cut, edit = self.engine.checked(choose)
+        cut, edit = self.engine.checked(lambda: distributed.from_rank_zero(choose()))
         if before:
             before()
         if edit.selections:

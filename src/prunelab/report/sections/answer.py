@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from prunelab.report.section import AXES, GIVEN, METRICS, Section
+from prunelab.report.section import AXES, GIVEN, Section, metric_name, unit_of
 from prunelab.report.tables import Column, Table, Value
 from prunelab.study.intervals import Estimate
 from prunelab.study.matching import Entry, Level, level_at, levels, same_size
-from prunelab.study.rows import Axis, Contest, Row, by_label, change, ratio, reduction, speedup
+from prunelab.study.rows import Axis, Contest, Row, by_label, change, gain, ratio, reduction, speedup
 
 POINTS = Column("", "+.2f")
 VERDICTS = {"behind": "is clearly ahead of", "no clear difference": "shows no clear difference from"}
@@ -35,7 +35,7 @@ class Standing:
 
 def standings(contest: Contest, level: Level) -> list[Standing]:
     """The best mean first."""
-    values = [(entry, entry.values(contest, change(contest.index.metric))) for entry in level.entries]
+    values = [(entry, found) for entry in level.entries if (found := entry.values(contest, gain(contest.metric)))]
     values.sort(key=lambda pair: -sum(pair[1].values()) / len(pair[1]))
     return [
         Standing(entry, Estimate.of(found.values(), contest.index.interval), contest.difference(found, values[0][1]))
@@ -48,33 +48,34 @@ def answers(contest: Contest) -> list[str]:
 
 
 def _answer(contest: Contest, axis: Axis, rows: list[Row]) -> Iterator[str]:
-    index = contest.index
+    index, metric, unit = contest.index, contest.metric, unit_of(contest.metric)
 
-    def gain(row: Row) -> float:
-        return contest.mean(row, change(index.metric)) or 0.0
+    def mean_gain(row: Row) -> float:
+        return contest.mean(row, gain(metric)) or 0.0
 
     def size(row: Row) -> float:
         return contest.mean(row, ratio(axis)) or 0.0
 
     # Training longer may help by itself, and that is not pruning's doing.
-    reference = max(contest.unpruned, key=gain)
+    reference = max(contest.unpruned, key=mean_gain)
     steps = " given the same steps" if index.compute == "equal" else " given the steps of one phase"
     against = "the unpruned model" + steps * (reference.cell.kind == "control" or index.from_scratch)
     against = "the pruned model that was given" if reference.cell.label == GIVEN else against
-    sound = [row for row in rows if not row.collapsed]
+    sound = [row for row in rows if not row.collapsed and contest.values(row, gain(metric))]
     if not sound:
         yield f"{contest.name}: every pruned model collapsed in at least one seed."
         return
-    near = [row for row in sound if gain(row) >= gain(reference) - index.tolerance]
-    best = max([row for row in near if same_size(size(row), min(map(size, near)))] or sound, key=gain)
-    loss = contest.difference(*(contest.values(row, change(index.metric)) for row in (best, reference)))
+    near = [row for row in sound if mean_gain(row) >= mean_gain(reference) - index.tolerance]
+    best = max([row for row in near if same_size(size(row), min(map(size, near)))] or sound, key=mean_gain)
+    loss = contest.difference(*(contest.values(row, gain(metric)) for row in (best, reference)))
     yield (
         f"{contest.name}: {best.cell.label} at {best.cell.budget} has {contest.mean(best, reduction(axis)):.1f}% fewer "
-        f"{AXES[axis]}, and {POINTS.show(loss)} points of {METRICS[index.metric]} against {against}."
+        f"{AXES[axis]}, and {POINTS.show(loss)} {unit} of {metric_name(metric)} against {against}."
     )
     if (faster := contest.mean(best, speedup)) is not None:
-        yield f"It runs at {faster:.2f}x the speed in ONNX Runtime."
-    bound = f"within {index.tolerance:g} point{'s' * (index.tolerance != 1)} on average"
+        timed = next(record for record in best.runs.values() if record.baseline_latency_ms)
+        yield f"It runs at {faster:.2f}x the speed in {timed.measurement['latency_settings']['runtime']}."
+    bound = f"within {index.tolerance:g} {unit.removesuffix('s' * (index.tolerance == 1))} on average"
     if len(rows) > 1:
         yield f"It is the smallest {bound}." if near else f"None stays {bound}; this one loses least."
     if not (level := level_at(contest, axis, by_label(rows), size(best))).entries:
@@ -87,14 +88,16 @@ def _answer(contest: Contest, axis: Axis, rows: list[Row]) -> Iterator[str]:
 
 
 def ranking(contest: Contest) -> Iterator[Section]:
-    metric = METRICS[contest.index.metric]
+    metric = metric_name(contest.metric)
     for axis, rows in contest.axes().items():
         if not (found := levels(contest, axis, rows)):
             continue
         brief: list[list[Value]] = []
         full: list[list[Value]] = []
         for level in found:
-            leader, *others = ranked = standings(contest, level)
+            if not (ranked := standings(contest, level)):
+                continue
+            leader, *others = ranked
             fewer = 100 * (1 - level.kept)
             verdicts = ("no clear difference", "behind", "ahead", "too few seeds to tell")
             groups = [", ".join(each.name for each in others if each.verdict == verdict) for verdict in verdicts]
@@ -107,8 +110,8 @@ def ranking(contest: Contest) -> Iterator[Section]:
         size, delta = Column(f"Fewer {AXES[axis]} (%)", ".1f"), Column(f"Δ {metric}", "+.2f")
         titles = "No clear difference", "Clearly behind", "Ahead on shared seeds", "Too few seeds", "Not at this size"
         caption = (
-            "Changes are in points, from the unpruned model. A difference is clear if its interval, paired by seed, "
-            "leaves out zero; the many comparisons are not corrected for."
+            f"Changes are in {unit_of(contest.metric)}, from the unpruned model. A difference is clear if its "
+            "interval, paired by seed, leaves out zero; the many comparisons are not corrected for."
         )
         columns = [size, Column("Method"), Column("Size"), Column("Seeds", "d"), delta]
         columns += [Column("From the best", "+.2f"), Column("Verdict"), Column("Δ mean robust accuracy", "+.2f")]

@@ -25,9 +25,11 @@ def answer(manifest: Manifest) -> str:
     for title, before, after in _paired(summary)[:1]:
         text += f" {title} goes from {before:.4g} to {after:.4g}."
     text += f" The outputs differ from the original's by at most {max(errors):.1%}." if errors else ""
-    return text + (
-        f" It runs at {summary['speedup']:.2f}x the speed in ONNX Runtime." if summary.get("speedup") else ""
-    )
+    if summary.get("speedup"):
+        text += (
+            f" It runs at {summary['speedup']:.2f}x the speed in {summary['pruned']['latency_settings']['runtime']}."
+        )
+    return text
 
 
 def outputs(manifest: Manifest, charts: Charts) -> Iterator[Section]:

@@ -1,12 +1,12 @@
 """Walk a model from input to output on calibration data, while the weights ahead are refitted."""
 
 import math
-from collections import defaultdict
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from prunelab import distributed
 from prunelab.data import Feed
 from prunelab.errors import PrunelabError
 from prunelab.structure.channels.contributions import contribution_gram
@@ -40,30 +40,32 @@ class CalibrationSweep:
 
     def restart(self) -> None:
         self._state = self._graph.state()
-        self._values = [{self._graph.input: batch.clone()} for batch in self._batches]
+        own = distributed.share_of(range(len(self._batches)))
+        self._values = {number: {self._graph.input: self._batches[number].clone()} for number in own}
         self._done = 0
         self._refitted: dict[str, Tensor] = {}
 
     def grams(self, group: ChannelGroup) -> dict[str, Tensor]:
         """By the name of each weight that reads the group: the Gram matrix of the units' contributions."""
         readers = self._readers[group]
-        found: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(group), len(group), dtype=torch.float64))
         if not readers:
             return {}
+        names = [self._ledger.graph.names[reader.weight] for reader in readers]  # type: ignore[index]
+        found = {name: torch.zeros(len(group), len(group), dtype=torch.float64) for name in names}
         first = self._position(readers[0])
         positions = math.ceil(SAMPLED_POSITIONS / sum(map(len, self._batches)))
-        for values in self._values:
-            self._program.run(values, self._state, self._done, first)
-            ahead, done = (forked(values) if len(readers) > 1 else values), first
-            for reader in readers:
-                self._program.run(ahead, self._state, done, done := self._position(reader))
-                name = self._ledger.graph.names[reader.weight]  # type: ignore[index]
-                gram = contribution_gram(reader, self._input(reader, ahead), self._weight(name), positions)
-                found[name] += self._by_unit(gram, self._ledger.ids(reader.source, reader.axis), group)
-        self._done = first
+        with distributed.seeded_share(len(self._batches), salt=first) as numbers:
+            for values in map(self._values.__getitem__, numbers):
+                self._program.run(values, self._state, self._done, first)
+                ahead, done = (forked(values) if len(readers) > 1 else values), first
+                for reader, name in zip(readers, names, strict=True):
+                    self._program.run(ahead, self._state, done, done := self._position(reader))
+                    gram = contribution_gram(reader, self._input(reader, ahead), self._weight(name), positions)
+                    found[name] += self._by_unit(gram, self._ledger.ids(reader.source, reader.axis), group)
+        self._done, found = first, {name: distributed.all_reduce(gram) for name, gram in found.items()}
         if not all(gram.isfinite().all() for gram in found.values()):
             raise PrunelabError(f"The outputs of {group.name} are NaN or infinite. Check the normalisation.")
-        return dict(found)
+        return found
 
     def scale(self, name: str, group: ChannelGroup, factors: Tensor) -> None:
         """Multiply the weights by which `name` reads each unit. A factor of 0 masks the unit."""

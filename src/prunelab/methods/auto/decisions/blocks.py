@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 from torch.fx import Node
 
+from prunelab import distributed
 from prunelab.data.batch import Batch
 from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import Curve
@@ -53,7 +54,7 @@ class RemoveBlocks(Decision):
         def loss(block: Block) -> float:
             readers = filter(None, (evidence.reader(op.node) for op in self._last_ops(block)))
             branches = sum(reader.variation + CONSTANT_LEFT * reader.constant for reader in readers)
-            return max(branches, float(np.mean(self._skipping.get(block) or 0.0)))
+            return max(branches, float(np.mean(distributed.in_order(self._skipping.get(block, [])) or 0.0)))
 
         return [Curve(np.zeros(1, int), np.array([0.0, loss(block)])) for block in self._blocks]
 

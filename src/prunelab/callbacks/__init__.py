@@ -1,0 +1,1 @@
+"""Percentile Pruning for other libraries' trainers: `prunelab.callbacks.lightning` and `.transformers`."""

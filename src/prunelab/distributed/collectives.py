@@ -1,0 +1,90 @@
+"""Sums and values that the ranks exchange. Every rank must make the same calls in the same order."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, distributed
+
+from prunelab.distributed.group import alone, current_group, rank, world_size
+from prunelab.errors import PrunelabError, explained
+from prunelab.generators import generator_states, set_generator_states
+
+Value = TypeVar("Value")
+
+
+def connected() -> AbstractContextManager[None]:
+    return explained("Another process of this run has stopped", "The same command goes on from the last checkpoint.")
+
+
+def all_reduce(tensor: Tensor) -> Tensor:
+    """The sum over the ranks, which may take the tensor's place."""
+    if (group := current_group()) is not None:
+        with connected():
+            distributed.all_reduce(tensor := tensor.contiguous(), group=group)
+    return tensor
+
+
+def all_gather(value: Value) -> list[Value]:
+    """Each rank's value, by rank."""
+    if current_group() is None:
+        return [value]
+    return [_sent_by(source, value) for source in range(world_size())]
+
+
+def from_rank_zero(value: Value) -> Value:
+    """Rank 0's value, where the ranks' own may differ by rounding."""
+    return value if current_group() is None else _sent_by(0, value)
+
+
+def on_rank_zero(compute: Callable[[], Value]) -> Value:
+    """Rank 0 computes while the others rest. All get its result or its refusal, and its random generators after it."""
+    if current_group() is None:
+        return compute()
+    # A barrier: a timing must not start while another process on this machine still works.
+    all_reduce(torch.zeros(1))
+    value, refusal = None, None
+    if not rank():
+        try:
+            with alone():
+                value = compute()
+        except PrunelabError as error:
+            refusal = error
+    value, refusal, states = from_rank_zero((value, refusal, generator_states()))
+    set_generator_states(states)
+    if refusal:
+        raise refusal
+    return cast(Value, value)
+
+
+@contextmanager
+def only_on_rank_zero(context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Rank 0 holds the context, such as a folder's lock. If it is refused, all are."""
+    with ExitStack() as stack:
+
+        def enter() -> None:
+            stack.enter_context(context())
+
+        on_rank_zero(enter)
+        yield
+
+
+def _sent_by(source: int, value: Value) -> Value:
+    """It travels as a pickle, as in `torch.distributed`'s own functions, but a GPU's tensors land on this rank's."""
+    stream, group, is_own = io.BytesIO(), current_group(), rank() == source
+    if is_own:
+        torch.save(value, stream)
+    length = torch.tensor(stream.tell())
+    with connected():
+        distributed.broadcast(length, source, group)
+        buffer = stream.getbuffer() if is_own else bytearray(int(length))
+        distributed.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source, group)
+    if is_own:
+        return value
+
+    def located(storage: Any, place: str) -> Any:
+        return storage.cuda() if place.startswith("cuda") else storage
+
+    return cast(Value, torch.load(io.BytesIO(buffer), located, weights_only=False))
