@@ -1,13 +1,18 @@
-"""Consensus against its controls: ResNet-56 on CIFAR-10 at 74% of its FLOPs, without training."""
+"""The published methods on ResNet-56 and CIFAR-10, without training: as in their papers, and with `--repair`.
 
+python -m benchmarks.consensus_accuracy [controls] [repair]
+"""
+
+import sys
 from statistics import mean
 
 import prunelab
 from benchmarks.harness import cifar_resnet, print_table
 
+REPAIRED = {"consensus": "flops=74%", **dict.fromkeys(("magnitude", "thinet", "random"), "flops=50%")}
 
-def main() -> None:
-    model, data = cifar_resnet("resnet56")
+
+def controls(model: prunelab.Artifact, data: prunelab.Data) -> None:
     rows = []
     for method, seeds in (("consensus", 1), ("random-blocks", 5), ("first-blocks", 1)):
         runs = [prunelab.prune(model, data, method=method, keep="flops=74%", seed=s, quiet=True) for s in range(seeds)]
@@ -17,5 +22,27 @@ def main() -> None:
     print_table(["Method", "FLOPs reduction", "Accuracy", "By seed"], rows)
 
 
+def repair(model: prunelab.Artifact, data: prunelab.Data) -> None:
+    """Without the repair, every method has its BatchNorm estimated again."""
+    original = prunelab.evaluate(model, data, quiet=True)
+
+    def row(method: str, keep: str) -> list[str]:
+        request = {"method": method, "keep": keep, "original": original, "quiet": True}
+        plain = prunelab.prune(model, data, options={"batchnorm_samples": 1024}, **request)
+        repaired = prunelab.prune(model, data, repair=True, **request)
+        scores = [f"{100 * each.pruned.accuracy:.2f}" for each in (plain, repaired)]
+        return [
+            method,
+            keep,
+            *scores,
+            f"{repaired.delta_accuracy_pp / plain.delta_accuracy_pp:.0%}",
+            f"{repaired.seconds:.0f}",
+        ]
+
+    headers = ["Method", "Budget", "Without", "With the repair", "Share of the loss left", "Seconds"]
+    print_table(headers, (row(*each) for each in REPAIRED.items()))
+
+
 if __name__ == "__main__":
-    main()
+    for name in sys.argv[1:] or ["controls", "repair"]:
+        {"controls": controls, "repair": repair}[name](*cifar_resnet("resnet56"))

@@ -41,6 +41,12 @@ def text(**more):
     return prunelab.prune(model, batches_for(model, 12), keep="flops=70%", **more)
 
 
+def fresh(**more):
+    torch.manual_seed(0)
+    model = fitted(nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)), TRAIN)
+    return prunelab.prune(model, TRAIN, test=TEST, keep="params=150", steps=200, **more)
+
+
 RUNS = {
     "train": lambda **more: prunelab.train(network(), TRAIN, test=TEST, steps=80, training=TRAINING, **more),
     "auto": pruning("auto"),
@@ -61,6 +67,12 @@ def summary(result):
     return result.artifact.manifest.model_dump()["edits"], result.model.state_dict()
 
 
+def collective(model):
+    """A metric that exchanges values with the other rank, as torchmetrics does, and differs between the two."""
+    torch.distributed.barrier()
+    return 100 * (model(TEST[0]).argmax(1) == TEST[1])[int(os.environ["RANK"]) :: 2].float().mean()
+
+
 def main(folder):
     TARGETS["onnxruntime"] = type("Runtime", (SimulatedRuntime,), {"asked": []})
     prunelab.data.feed.VALUES_PER_BATCH = VALUES_PER_BATCH
@@ -76,7 +88,11 @@ def main(folder):
     found["dropout"] = summary(prunelab.train(model, TRAIN, steps=80, training={"batch_size": 17}, distributed=True))
     found["batches"] = list(seen)
 
-    front = prunelab.frontier(network(), TRAIN, test=TEST, points=2, steps=8, out=folder / "front", distributed=True)
+    found["fresh"] = summary(fresh(distributed=True))
+
+    front = prunelab.frontier(
+        network(), TRAIN, test=TEST, points=2, steps=8, out=folder / "front", val_metric=collective, distributed=True
+    )
     found["frontier"] = [summary(point.result) for point in front.points]
 
     model[1].bias.data += rank

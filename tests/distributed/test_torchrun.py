@@ -67,6 +67,8 @@ def test_two_ranks_end_as_one_process_does(tmp_path, simulated, monkeypatch):
     assert (set(first["batches"]), set(second["batches"])) == ({8}, {8, 9})
     torch.testing.assert_close(first["dropout"][1], second["dropout"][1], rtol=0, atol=0)
     assert [edits for edits, _ in first["frontier"]] == [edits for edits, _ in second["frontier"]] != []
+    assert first["fresh"][0] == second["fresh"][0]
+    assert first["fresh"][0][0]["kind"] == "replace_model"
     assert prunelab.write_report(tmp_path / "front").answers
     assert "differ in their weights" in first["refusal"] == second["refusal"]
     assert first["alone"] == 1

@@ -36,6 +36,15 @@ def test_a_denoiser_is_compared_by_psnr_as_prune_measures_it(tmp_path):
         prunelab.run_study(study | {"methods": "thinet"}, dry_run=True)
 
 
+def test_a_regression_is_not_ranked_by_its_error_as_if_more_were_better(tmp_path):
+    inputs = torch.randn(300, 4)
+    data = inputs, inputs.square().sum(1, keepdim=True)
+    model = fitted(nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 1)), data, loss=nn.functional.mse_loss)
+    study = {"models": model, "data": data, "methods": ["random", "auto"], "budgets": "flops=30%", "seeds": [0]}
+    prunelab.run_study(study, tmp_path)
+    assert ": auto at flops=30%" in prunelab.write_report(tmp_path).answers[0]
+
+
 def test_a_task_of_ones_own_without_labels_is_compared_by_fidelity(tmp_path):
     class Loudness(prunelab.Task):
         def divergence(self, student, teacher, batch):

@@ -4,6 +4,8 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from filelock import FileLock
+
 from prunelab.console import note
 from prunelab.data.arrays import image_samples
 from prunelab.data.dataset import Data
@@ -31,19 +33,26 @@ def downloaded(name: str) -> Path:
     folder = cache / name
     if folder.exists():
         return folder
+    with explained(f"Cannot download {name}", "Download it yourself and give its folder as the data."):
+        cache.mkdir(parents=True, exist_ok=True)
+        # Several processes may want it at once.
+        with FileLock(cache / f".{name}.lock"):
+            if not folder.exists():
+                _download(name, folder)
+    return folder
+
+
+def _download(name: str, folder: Path) -> None:
     from torchvision import datasets
 
     source = getattr(datasets, DOWNLOADS[name])
     note(f"Downloading {name} to {folder}")
-    with explained(f"Cannot download {name}", "Download it yourself and give its folder as the data."):
-        cache.mkdir(parents=True, exist_ok=True)
-        with scratch_folder(cache) as scratch:
-            if hasattr(source, "resources"):
-                files = Path(scratch, name)
-                for file, checksum in source.resources:
-                    datasets.utils.download_url(source.mirrors[0] + file, files, file, checksum)
-            else:
-                datasets.utils.download_and_extract_archive(source.url, scratch, md5=source.tgz_md5)
-                files = Path(scratch, source.base_folder)
-            shutil.move(files, folder)
-    return folder
+    with scratch_folder(folder.parent) as scratch:
+        if hasattr(source, "resources"):
+            files = Path(scratch, name)
+            for file, checksum in source.resources:
+                datasets.utils.download_url(source.mirrors[0] + file, files, file, checksum)
+        else:
+            datasets.utils.download_and_extract_archive(source.url, scratch, md5=source.tgz_md5)
+            files = Path(scratch, source.base_folder)
+        shutil.move(files, folder)

@@ -44,7 +44,8 @@ class Checkpoints:
         inputs = [subject.given.preprocessing.model_dump(), samples]
         software = [version("prunelab"), version("torch"), subject.device.type]
         run = [weights_digest(subject.model), inputs, trainer.recipe, trainer.allowed, settings, software]
-        _require_alike(run)
+        # A Dataset's transforms may have a generator of their own, so only the labels must agree.
+        _require_alike([run[0], [inputs[0], [fingerprint for fingerprint, _ in samples]], *run[2:]])
         name = f"run-{hashlib.sha256(ascii(run).encode()).hexdigest()[:16]}"
         with distributed.only_on_rank_zero(lambda: self._opened(name, trainer, str(subject.device))):
             yield

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
+from prunelab import distributed
 from prunelab.data import ArrayPreprocessing
 from prunelab.errors import PrunelabError, explained
 from prunelab.methods.job import BoundMetric
@@ -37,6 +38,7 @@ def bound_metric(metric: Metric | None, subject: Subject, name: str) -> BoundMet
             explained(f"{name} failed", "It takes a model, and returns a number."),
         ):
             value = float(metric(given.eval()))
-        return -math.inf if math.isnan(value) else value
+        # Every rank calls it, since it may exchange values with the others itself, and all decide by one result.
+        return distributed.from_rank_zero(-math.inf if math.isnan(value) else value)
 
     return measured

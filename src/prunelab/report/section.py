@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from prunelab.report.figures import Figure, Series
 from prunelab.report.tables import Table
-from prunelab.study.rows import SHARES, Contest, Quantity, Row, by_label
+from prunelab.study.rows import Contest, Quantity, Row, by_label
 
 # The row of a model that was pruned already, where the unpruned one was not measured on the same samples.
 GIVEN = "given"
 AXES = {"flops": "FLOPs", "nonzero_params": "non-zero parameters"}
 METRICS = {"accuracy": "accuracy", "macro_f1": "macro-F1", "detection_rate": "detection"}
-METRICS |= {"mean_iou": "mean IoU", "psnr": "PSNR", "spearman": "Spearman correlation"}
+METRICS |= {"mean_iou": "mean IoU", "psnr": "PSNR", "spearman": "Spearman correlation", "fidelity": "fidelity"}
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,8 @@ class Section:
     items: list[Table | Figure]
 
 
-def metric_name(metric: str) -> str:
-    return METRICS.get(metric, metric.replace("_", " "))
-
-
 def unit_of(metric: str) -> str:
-    return "points" if metric in SHARES else "dB" if metric == "psnr" else "units"
+    return "dB" if metric == "psnr" else "points"
 
 
 def series(contest: Contest, rows: list[Row], x: Quantity, y: Quantity) -> Series:

@@ -133,7 +133,8 @@ def _finished_each_way(
     """The method's arms with and without the repair, and at each precision, as far as those are asked for."""
     if any(entry.repair):
         require_repairable(method)
-    repairs = (entry.repair or spec.repair) if method.takes_repair else (False,)
+    # A control that trains from scratch stays one, unless its own entry says otherwise.
+    repairs = (entry.repair or ((False,) if method.fresh else spec.repair)) if method.takes_repair else (False,)
     for repair, precision in product(dict.fromkeys(repairs), dict.fromkeys(entry.precision or spec.precision)):
         for arm in _arms(entry, method, shared, only_quantises=precision == "int8" and method.name == "auto"):
             label = arm.label + " + repair" * repair + " in int8" * (precision == "int8")
@@ -182,7 +183,7 @@ def _require_fair(spec: Spec, entry: MethodEntry, method: Method) -> None:
         raise PrunelabError(f"{method.name} has to train here. Give the study steps or epochs.")
     if spec.baseline.from_scratch and (entry.recovery or spec.recovery or "labels") != "labels":
         raise PrunelabError("From scratch there is no trained original to learn from. Leave out recovery.")
-    if spec.baseline.from_scratch and method.takes_repair and any(entry.repair or spec.repair):
+    if spec.baseline.from_scratch and any(entry.repair):
         raise PrunelabError("From scratch there is no trained original to refit to. Leave out repair.")
     if spec.baseline.from_scratch and not (method.fresh or "weights" in method.budgets):
         raise PrunelabError(f"{method.name} needs a trained model, so it cannot run with baseline.from_scratch.")

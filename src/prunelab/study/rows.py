@@ -11,7 +11,6 @@ from prunelab.study.spec import BY_CLASS
 # From a cell's record and its seed's baseline to a number, or to None if that was not measured.
 Quantity: TypeAlias = Callable[[Record, Record], float | None]
 Axis: TypeAlias = Literal["flops", "nonzero_params"]
-SHARES = (*BY_CLASS, "mean_iou", "spearman", "fidelity")
 
 
 def value(key: str, scale: float = 1.0) -> Quantity:
@@ -47,14 +46,14 @@ def change(*path: str) -> Quantity:
 
 
 def score(metric: str) -> Quantity:
-    """A study's metric: a share in percent, or a task's other figure in its own unit."""
+    """A study's metric: a PSNR in dB, or else a share in percent."""
 
     def quantity(record: Record, base: Record) -> float | None:
         if metric == "fidelity":
             found = record.details.get("fidelity", 1.0 if record is base else None)
         else:
             found = record.measurement.get(metric, record.measurement.get("figures", {}).get(metric))
-        return None if found is None else found * (100 if metric in SHARES else 1)
+        return None if found is None else found * (1 if metric == "psnr" else 100)
 
     return quantity
 
@@ -112,9 +111,10 @@ class Contest:
 
     @property
     def metric(self) -> str:
-        """The study's own. For a model that lacks it, its task's first figure, or else its fidelity."""
+        """The study's own. For a model that lacks it, its task's figure, or else its fidelity."""
         first = next(iter(self.baselines.values()))
-        names = self.index.metric, "accuracy", *first.measurement.get("figures", {}), "fidelity"
+        # Of any other figure, such as an error, it is not known that more is better.
+        names = self.index.metric, "accuracy", "psnr", "spearman", "fidelity"
         return next(name for name in names if score(name)(first, first) is not None)
 
     @property

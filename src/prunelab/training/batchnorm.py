@@ -25,7 +25,10 @@ def reestimate_batchnorm(model: nn.Module, feed: Feed) -> None:
         return
     momenta = [norm.momentum for norm in norms]
     batches = feed.shuffled(size := max(feed.inference_batch(), SMALLEST_BATCH), "none")
-    own = distributed.share_of(range(count := feed.steps_per_epoch(size)))
+    count = feed.steps_per_epoch(size)
+    # A SyncBatchNorm waits for all ranks in each pass, so none may skip one.
+    with distributed.alone(any(isinstance(norm, nn.SyncBatchNorm) for norm in norms)):
+        own = distributed.share_of(range(count))
     with evaluating(model), channels_last(model, feed.example()), distributed.alone():
         try:
             for number, (inputs, _) in enumerate(islice(batches, count)):

@@ -79,7 +79,7 @@ class Descent:
         return value.detach()
 
     def _average_over_ranks(self, loss: Tensor, samples: int) -> None:
-        """The loss, the gradients and BatchNorm's statistics become those of the whole batch."""
+        """The loss and the gradients become those of the whole batch, and BatchNorm's statistics the ranks' mean."""
         gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in self._moved]
         # A branch of the model may have run on some ranks only.
         reached = torch.tensor([float(each.grad is not None) for each in self._moved])

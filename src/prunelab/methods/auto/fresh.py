@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from prunelab import distributed
 from prunelab.data.batch import first_tensor
 from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.job import Job
@@ -73,6 +74,7 @@ class Selector(Hook):
 
     def __init__(self, size: int, count: int, steps: int, device: torch.device) -> None:
         self.open, self._scores = torch.ones(size, device=device), torch.zeros(size, device=device)
+        self._latest = torch.zeros(size, device=device)
         self.probe = nn.Parameter(torch.zeros((), device=device))
         places = np.linspace(0, 1, CUTS + 1)[1:]
         at = (steps * (FIRST_CUT + (LAST_CUT - FIRST_CUT) * places)).astype(int)
@@ -82,13 +84,15 @@ class Selector(Hook):
 
     def masked(self, inputs: Tensor) -> Tensor:
         def score(gradient: Tensor) -> None:
-            self._scores += (gradient * values).abs().sum(0)
+            self._latest = (gradient * values).abs().sum(0)
 
         x = (values := inputs.flatten(1) * self.open) + self.probe
         x.register_hook(score)
         return x
 
     def after_step(self, step: int) -> None:
+        distributed.average([self._latest], samples=1)
+        self._scores += self._latest
         if step in self._counts:
             self.keep(self._counts[step])
 

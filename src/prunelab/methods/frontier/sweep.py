@@ -158,7 +158,7 @@ class Sweep:
 
     def _measured(self, job: Job, source: int) -> Point:
         job = replace(job, precision="int8" if job.quantization else "float32")
-        drop, margin = self._root.trainer.journal.once("Validating", lambda: self._drops.of(job))
+        drop, margin = self._root.trainer.journal.once("Validating", lambda: self._drops.of(job), shared=True)
         self._found.append(Point(job, source, self._rounds.size_of(job), drop, margin))
         return self._found[-1]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from prunelab.report.section import AXES, GIVEN, Section, metric_name, unit_of
+from prunelab.report.section import AXES, GIVEN, METRICS, Section, unit_of
 from prunelab.report.tables import Column, Table, Value
 from prunelab.study.intervals import Estimate
 from prunelab.study.matching import Entry, Level, level_at, levels, same_size
@@ -70,7 +70,7 @@ def _answer(contest: Contest, axis: Axis, rows: list[Row]) -> Iterator[str]:
     loss = contest.difference(*(contest.values(row, gain(metric)) for row in (best, reference)))
     yield (
         f"{contest.name}: {best.cell.label} at {best.cell.budget} has {contest.mean(best, reduction(axis)):.1f}% fewer "
-        f"{AXES[axis]}, and {POINTS.show(loss)} {unit} of {metric_name(metric)} against {against}."
+        f"{AXES[axis]}, and {POINTS.show(loss)} {unit} of {METRICS[metric]} against {against}."
     )
     if (faster := contest.mean(best, speedup)) is not None:
         timed = next(record for record in best.runs.values() if record.baseline_latency_ms)
@@ -88,7 +88,7 @@ def _answer(contest: Contest, axis: Axis, rows: list[Row]) -> Iterator[str]:
 
 
 def ranking(contest: Contest) -> Iterator[Section]:
-    metric = metric_name(contest.metric)
+    metric = METRICS[contest.metric]
     for axis, rows in contest.axes().items():
         if not (found := levels(contest, axis, rows)):
             continue

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from prunelab.report.figures import Charts, Figure
-from prunelab.report.section import AXES, Section, metric_name, series, unit_of
+from prunelab.report.section import AXES, METRICS, Section, series, unit_of
 from prunelab.report.tables import Column, Table, Value
 from prunelab.study.rows import Contest, Row, gain, reduction, score
 from prunelab.study.spec import BY_CLASS
@@ -12,7 +12,7 @@ from prunelab.study.spec import BY_CLASS
 def scores(contest: Contest, charts: Charts) -> Iterator[Section]:
     if contest.metric in BY_CLASS:
         return
-    name, unit, change = metric_name(contest.metric), unit_of(contest.metric), gain(contest.metric)
+    name, unit, change = METRICS[contest.metric], unit_of(contest.metric), gain(contest.metric)
     items: list[Table | Figure] = [
         charts.curves(
             f"score-by-{axis}",
