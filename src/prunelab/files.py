@@ -69,13 +69,16 @@ def require_writable(path: Path, size: int = 0) -> None:
 
 
 @contextmanager
-def locked(file: Path, guarded: Path) -> Iterator[None]:
-    """The system frees the lock when its holder dies, however it dies. The holder may take it again."""
+def locked(file: Path, guarded: Path, wait: bool = False) -> Iterator[None]:
+    """The system frees the lock when its holder dies, however it dies. The holder may take it again.
+
+    A lock that another process holds is refused, unless this one should `wait` for it.
+    """
     lock = FileLock(file, is_singleton=True)
     with explained(f"Cannot write {guarded}", "Choose another --out."):
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
-            lock.acquire(blocking=False)
+            lock.acquire(blocking=wait)
         except Timeout:
             raise PrunelabError(f"Another run is working in {guarded}. Wait for it to end.") from None
     try:

@@ -4,14 +4,12 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from filelock import FileLock
-
 from prunelab.console import note
 from prunelab.data.arrays import image_samples
 from prunelab.data.dataset import Data
 from prunelab.data.splitting import hold_out
 from prunelab.errors import explained
-from prunelab.files import cache_folder
+from prunelab.files import cache_folder, locked
 from prunelab.scratch import scratch_folder
 
 DOWNLOADS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
@@ -34,9 +32,8 @@ def downloaded(name: str) -> Path:
     if folder.exists():
         return folder
     with explained(f"Cannot download {name}", "Download it yourself and give its folder as the data."):
-        cache.mkdir(parents=True, exist_ok=True)
         # Several processes may want it at once.
-        with FileLock(cache / f".{name}.lock"):
+        with locked(cache / f".{name}.lock", folder, wait=True):
             if not folder.exists():
                 _download(name, folder)
     return folder
