@@ -31,11 +31,11 @@ def downloaded(name: str) -> Path:
     folder = cache / name
     if folder.exists():
         return folder
-    with explained(f"Cannot download {name}", "Download it yourself and give its folder as the data."):
-        # Several processes may want it at once.
-        with locked(cache / f".{name}.lock", folder, wait=True):
-            if not folder.exists():
-                _download(name, folder)
+    remedy = "Download it yourself and give its folder as the data."
+    # Several processes may want it at once.
+    with explained(f"Cannot download {name}", remedy), locked(cache / f".{name}.lock", folder, wait=True):
+        if not folder.exists():
+            _download(name, folder)
     return folder
 
 
