@@ -9,6 +9,7 @@ FOLDER/flowers.svg.
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 from benchmarks.frontier import published, rivals
@@ -17,6 +18,7 @@ from benchmarks.frontier.summary import summarise
 
 RIVALS = {"inputs": rivals.smaller_inputs, "torch-pruning": rivals.torch_pruning, "networks": rivals.smaller_networks}
 OTHERS = {"table": summarise, "imagenet": published.imagenet, "cifar": published.cifar}
+OTHERS["cifar-3x"] = partial(published.cifar, at_a_third=True)
 
 
 def run(folder: Path, step: str) -> None:

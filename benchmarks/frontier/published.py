@@ -15,7 +15,7 @@ from prunelab.targets.deployed_call import deploy
 from prunelab.targets.onnx_runtime.exporting import write_onnx
 
 PLAIN_SHAPE, CALIBRATION_SAMPLES = (3, 192, 192), 64
-CIFAR_STEPS = 1200
+CIFAR_STEPS, CIFAR_STEPS_AT_A_THIRD = 1200, 2400
 
 
 def imagenet(folder: Path) -> None:
@@ -31,10 +31,11 @@ def imagenet(folder: Path) -> None:
     _race(subject, original, ("Plain int8 at 192 px", rival, test), request)
 
 
-def cifar(folder: Path) -> None:
-    """ResNet-56, in the time of ResNet-20, which is a little under a third of its own."""
+def cifar(folder: Path, at_a_third: bool = False) -> None:
+    """ResNet-56 in the time of ResNet-20, or in a third of its own, which is a little more."""
     (subject, original), (small, rival) = _opened(folder, "resnet56"), _opened(folder, "resnet20")
     request = {"steps": CIFAR_STEPS, "options": {"low_rank": True}}
+    request |= {"steps": CIFAR_STEPS_AT_A_THIRD, "keep": "latency=33.3%"} if at_a_third else {}
     _race(subject, original, ("ResNet-20", rival, small.feed(small.splits(0)[0].test)), request)
 
 
@@ -46,7 +47,7 @@ def _opened(folder: Path, name: str) -> tuple[Subject, Path]:
 
 def _race(subject: Subject, original: Path, rival: tuple[str, Path, Feed], request: dict) -> None:
     whole, theirs = time_files([original, rival[1]], seconds=6)
-    keep = f"latency={100 * theirs.median / whole.median:.1f}%"
+    keep = request.pop("keep", f"latency={100 * theirs.median / whole.median:.1f}%")
     result = prunelab.prune(subject.given, subject.data, keep=keep, limit=8, **request)
     prunelab.export(result.artifact, ours := original.with_stem(f"{original.stem}-pruned"), force=True)
     test = subject.feed(subject.splits(0)[0].test).at_shape(shape := result.artifact.preprocessing.shape)

@@ -42,9 +42,10 @@ def text(**more):
 
 
 def fresh(**more):
+    """No cut reaches the budget, so a fresh network is trained, and chooses its inputs."""
     torch.manual_seed(0)
     model = fitted(nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)), TRAIN)
-    return prunelab.prune(model, TRAIN, test=TEST, keep="params=150", steps=200, **more)
+    return prunelab.prune(model, TRAIN, test=TEST, keep="params=150", steps=200, options={"min_width": 1}, **more)
 
 
 RUNS = {
