@@ -21,8 +21,8 @@ import torchvision
 import prunelab
 from benchmarks.harness import print_table
 from prunelab.models.resnet import CifarResNet
-from prunelab.structure.cost import measure_cost
-from prunelab.structure.running import infer
+from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.modules.running import infer
 from tests import networks
 from tests.masked_twin import randomised, twin_error
 

@@ -25,8 +25,8 @@ from prunelab.evaluation import measure
 from prunelab.methods import Budget
 from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import Subject
-from prunelab.structure.cost import measure_cost
-from prunelab.structure.running import channels_last, infer
+from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.modules.running import channels_last, infer
 from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.timing import LatencyOptions, Timed, interleaved
 

@@ -6,10 +6,10 @@ import torch
 
 from benchmarks.harness import cifar_resnet, print_table, race
 from prunelab.data import Feed
-from prunelab.methods.depth.consensus import ConsensusOptions, scoring_batch
-from prunelab.methods.depth.distances import Reference
-from prunelab.structure.blocks import find_blocks
-from prunelab.structure.head_features import HeadFeatures
+from prunelab.methods.depth.consensus.distances import Reference
+from prunelab.methods.depth.consensus.head_features import HeadFeatures
+from prunelab.methods.depth.consensus.method import ConsensusOptions, scoring_batch
+from prunelab.structure.blocks.finding import find_blocks
 
 
 def main() -> None:

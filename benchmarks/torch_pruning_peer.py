@@ -9,8 +9,8 @@ from torch import nn
 
 from prunelab.data import Feed
 from prunelab.models.resnet import BasicBlock, CifarResNet
-from prunelab.structure.cost import measure_cost
-from prunelab.structure.running import channels_last, find_head
+from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.modules.running import channels_last, find_head
 from prunelab.training import Recipe, Trainer, distillation, label_loss, reestimate_batchnorm
 
 

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from prunelab.structure.graph import capture
-from prunelab.structure.layer_shapes import LayerShape
-from prunelab.structure.linear_ops import find_linear_ops
+from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.graph.capturing import capture
+from prunelab.structure.graph.linear_ops import find_linear_ops
 from prunelab.targets.onnx_runtime.target import OnnxRuntime
 
 QUICK = {"seconds": 1e-6}

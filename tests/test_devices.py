@@ -6,8 +6,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import prunelab
-from prunelab.structure.backends import setting
 from prunelab.structure.channels.engine import ChannelEngine
+from prunelab.structure.modules.backends import setting
 from tests.networks import Net, blobs, fitted, small_resnet
 
 DATA = blobs((1, 8, 8), classes=10, count=100)

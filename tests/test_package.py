@@ -2,12 +2,14 @@
 
 import dataclasses
 import inspect
+import pickle
 import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import torch
 import typer
 from pydantic import BaseModel
 
@@ -95,3 +97,8 @@ def test_the_wheel_holds_every_file_of_the_package_and_the_licence(tmp_path):
     files = (file for file in (ROOT / "src/prunelab").rglob("*") if file.is_file() and file.suffix != ".pyc")
     assert {file.relative_to(ROOT / "src").as_posix() for file in files} <= names
     assert {"prunelab/py.typed", f"prunelab-{prunelab.__version__}.dist-info/licenses/LICENSE"} <= names
+
+
+def test_a_model_that_was_pickled_with_its_selection_of_inputs_still_opens():
+    layer = pickle.loads(b"cprunelab.structure.selecting\nSelectInputs\n.")(torch.tensor([2, 0]))
+    assert layer(torch.tensor([5.0, 6.0, 7.0])).tolist() == [7.0, 5.0]

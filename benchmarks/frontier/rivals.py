@@ -21,8 +21,8 @@ from benchmarks.frontier.originals import BATCH, SIDES, flowers, tuned
 from prunelab.console import quietly
 from prunelab.data import Feed
 from prunelab.pipeline.subject import Subject
-from prunelab.structure.cost import measure_cost
-from prunelab.structure.running import channels_last, infer
+from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.modules.running import channels_last, infer
 from prunelab.targets.deployed import Unscaled
 from prunelab.targets.deployed_call import deploy
 from prunelab.targets.onnx_runtime.exporting import write_onnx

@@ -1,8 +1,8 @@
 import pytest
 
 from prunelab import PrunelabError
-from prunelab.methods import Budget
-from prunelab.structure.cost import Cost
+from prunelab.methods.budget import Budget
+from prunelab.structure.cost.counting import Cost
 
 
 @pytest.mark.parametrize(

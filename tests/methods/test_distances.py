@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import linalg, optimize, stats
 
-from prunelab.methods.depth.distances import DISTANCES, GAUSSIAN, Reference
+from prunelab.methods.depth.consensus.distances import DISTANCES, GAUSSIAN, Reference
 
 
 def pair(samples=60, width=4, classes=3):

@@ -12,9 +12,9 @@ from prunelab.methods.auto import cuts
 from prunelab.methods.auto.candidate import Candidate
 from prunelab.repair.hints import hints_between
 from prunelab.repair.low_rank import LowRank
-from prunelab.structure.edits import SplitLayer
-from prunelab.structure.graph import capture
-from prunelab.structure.linear_ops import find_linear_ops
+from prunelab.structure.edits.kinds import SplitLayer
+from prunelab.structure.graph.capturing import capture
+from prunelab.structure.graph.linear_ops import find_linear_ops
 from tests import simulated_runtime
 from tests.networks import Net, blobs, fitted, small_resnet, small_vit, tinted, two_convolutions
 from tests.simulated_runtime import QUICK, model_time

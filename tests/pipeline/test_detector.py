@@ -18,7 +18,7 @@ from prunelab.data import Samples
 from prunelab.data.samples import TensorStore
 from prunelab.evaluation.baselines import tree_logits
 from prunelab.evaluation.detection import allowed_alarms, detection_figures
-from prunelab.structure.last_bias import LastBias
+from prunelab.structure.modules.last_bias import LastBias
 from tests.c_models import Library
 from tests.flows import flow_lines, write_flows
 from tests.packets import ethernet, packet_lines, udp, write_capture, write_lines

@@ -11,7 +11,7 @@ from prunelab.quantization.clipping import ValueSample
 from prunelab.quantization.equalising import equalise
 from prunelab.quantization.rounding import compensated, nearest, scales_of
 from prunelab.quantization.simulation import rounded
-from prunelab.structure.graph import capture
+from prunelab.structure.graph.capturing import capture
 from tests import networks
 from tests.masked_twin import randomised
 from tests.structure.test_architectures import ARCHITECTURES

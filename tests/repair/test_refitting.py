@@ -10,8 +10,8 @@ from prunelab.repair import least_squares
 from prunelab.repair.least_squares import Regression, solve
 from prunelab.repair.origins import Origin
 from prunelab.repair.refitting import repair
-from prunelab.structure.graph import capture
-from prunelab.structure.linear_ops import find_linear_ops
+from prunelab.structure.graph.capturing import capture
+from prunelab.structure.graph.linear_ops import find_linear_ops
 from prunelab.training import Journal
 from tests.networks import conv, noise_data
 

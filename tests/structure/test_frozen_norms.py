@@ -3,7 +3,7 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import prunelab
-from prunelab.structure.graph import capture, operation
+from prunelab.structure.graph.capturing import capture, operation
 from tests.networks import blobs, conv, fitted, pooled_head
 
 DATA = blobs((3, 6, 6))

@@ -7,9 +7,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import prunelab
-from prunelab.structure.channels import ledger
 from prunelab.structure.channels.engine import ChannelEngine
-from prunelab.structure.cost import measure_cost
+from prunelab.structure.cost.counting import measure_cost
 from tests.masked_twin import randomised, twin_error
 from tests.networks import Branching, LeNet, Net, conv, noise_data, pooled_head
 
@@ -270,7 +269,7 @@ def test_inspect_gives_the_line_and_the_flops_that_a_literal_holds():
 
 
 def test_a_wrong_rule_is_caught_by_the_twin(monkeypatch):
-    monkeypatch.setitem(ledger.RULES, "flip", lambda book, node: book.of(node.all_input_nodes[0]))
+    monkeypatch.setitem(dependencies.RULES, "flip", lambda book, node: book.of(node.all_input_nodes[0]))
     model = between(lambda m, x: x.flip(1))
     # With these weights a wrong wiring would not show in the outputs.
     nn.init.zeros_(model.b.weight)

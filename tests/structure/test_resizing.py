@@ -7,9 +7,9 @@ from torchvision.models import VisionTransformer
 
 from prunelab.data import Batch
 from prunelab.errors import PrunelabError
-from prunelab.structure.edits import ResizePositions
-from prunelab.structure.resizing import resizing_edits, smaller_sizes
-from prunelab.structure.running import infer
+from prunelab.structure.edits.kinds import ResizePositions
+from prunelab.structure.edits.resizing import resizing_edits, smaller_sizes
+from prunelab.structure.modules.running import infer
 from tests.any_models import UNet, encoder
 from tests.networks import LeNet, conv, pooled_head
 

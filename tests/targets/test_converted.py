@@ -9,9 +9,9 @@ from torch import nn
 
 import prunelab
 from prunelab.quantization.assignment import Assignment
-from prunelab.structure.graph import capture
-from prunelab.structure.layer_shapes import LayerShape
-from prunelab.structure.linear_ops import find_linear_ops
+from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.graph.capturing import capture
+from prunelab.structure.graph.linear_ops import find_linear_ops
 from prunelab.targets.registry import TARGETS
 from prunelab.targets.timing import LatencyOptions
 from tests.any_models import review_model, reviews

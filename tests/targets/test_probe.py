@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import prunelab
-from prunelab.structure.layer_shapes import LayerShape
+from prunelab.structure.cost.layer_shapes import LayerShape
 from prunelab.targets.probing.description import Timings, Work
 from prunelab.targets.probing.predicting import Predictor
 from tests.networks import fitted, tinted, two_convolutions

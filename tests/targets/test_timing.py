@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from prunelab.data import ArrayPreprocessing
-from prunelab.structure.graph import capture
-from prunelab.structure.layer_shapes import LayerShape
-from prunelab.structure.linear_ops import find_linear_ops
+from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.graph.capturing import capture
+from prunelab.structure.graph.linear_ops import find_linear_ops
 from prunelab.targets import timing_cache
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.onnx_runtime.layered import layered_onnx

@@ -14,7 +14,7 @@ from prunelab.artifact.tensor_file import write_tensors
 from prunelab.data import Preprocessing
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.models.huggingface import TOKENIZER
-from prunelab.structure.kept_channels import KeptChannels, kept_channels
+from prunelab.structure.edits.kept_channels import KeptChannels, kept_channels
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,10 @@ from prunelab.files import read_json, require_inside
 from prunelab.models import build, from_factory, mismatches, parameters_on_meta
 from prunelab.models.checkpoints import require_finite
 from prunelab.models.huggingface import TOKENIZER
-from prunelab.structure.feature_info import feature_entries, refresh_feature_info
-from prunelab.structure.running import clone
-from prunelab.structure.tensors import replace_tensors
-from prunelab.structure.unwrapping import plain_copy
+from prunelab.structure.modules.feature_info import feature_entries, refresh_feature_info
+from prunelab.structure.modules.running import clone
+from prunelab.structure.modules.tensors import replace_tensors
+from prunelab.structure.modules.unwrapping import plain_copy
 
 # A pruned timm model is run once as it opens, unless its input is larger than this.
 MOST_VALUES_RUN = 2**22

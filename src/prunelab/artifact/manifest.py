@@ -16,8 +16,8 @@ from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import validated
 from prunelab.files import read_versioned
 from prunelab.models import ModelSpec
-from prunelab.structure.edits import Edit, MergeTokens, ResizePositions, SplitLayer, selections_of
-from prunelab.structure.inputs_read import inputs_read
+from prunelab.structure.edits.inputs_read import inputs_read
+from prunelab.structure.edits.kinds import Edit, MergeTokens, ResizePositions, SplitLayer, selections_of
 
 # An artifact that uses nothing newer is written as format 1, which every release opens.
 FORMAT_VERSION, FIRST_FORMAT = 2, 1

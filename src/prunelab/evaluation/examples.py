@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from prunelab.data import Batch, Feed
-from prunelab.structure.running import outputs_of
+from prunelab.structure.modules.running import outputs_of
 from prunelab.tasks import Task
 
 COUNT, LONGEST_SIDE = 3, 160

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from prunelab.console import progress
 from prunelab.data import Batch, Feed
 from prunelab.errors import PrunelabError
-from prunelab.structure.running import outputs_of
+from prunelab.structure.modules.running import outputs_of
 from prunelab.tasks.task import Task, real_entries
 
 

@@ -14,7 +14,7 @@ from prunelab.data import Batch, Feed
 from prunelab.data.batch_stores import BatchStore
 from prunelab.data.texts import TextStore
 from prunelab.evaluation.fidelity import finite, means
-from prunelab.structure.running import outputs_of
+from prunelab.structure.modules.running import outputs_of
 from prunelab.tasks import Embed, Task
 
 

@@ -17,9 +17,9 @@ from prunelab.evaluation.classes import benign_among, class_scores
 from prunelab.evaluation.detection import detection_figures
 from prunelab.evaluation.energy import energy_estimate
 from prunelab.evaluation.figures import labelled_figures
-from prunelab.structure.cost import count_nonzero_params, measure_cost
-from prunelab.structure.last_bias import as_logits
-from prunelab.structure.running import channels_last, evaluating, logits_of
+from prunelab.structure.cost.counting import count_nonzero_params, measure_cost
+from prunelab.structure.modules.last_bias import as_logits
+from prunelab.structure.modules.running import channels_last, evaluating, logits_of
 from prunelab.tasks import Classify, Task
 
 NO_PREDICTION = -1

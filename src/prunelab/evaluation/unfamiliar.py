@@ -8,7 +8,7 @@ from prunelab.artifact.detector import Familiar, bins_of, exponents_of, float_bi
 from prunelab.data import Feed
 from prunelab.data.raw_features import feature_places, raw_features
 from prunelab.evaluation.measurement import predictions
-from prunelab.structure.running import evaluating, logits_of
+from prunelab.structure.modules.running import evaluating, logits_of
 
 # Twice as many inputs tell no more.
 WATCHED = 12

@@ -16,7 +16,7 @@ from prunelab.evaluation.fidelity import nearness
 from prunelab.evaluation.figures import labelled_figures
 from prunelab.evaluation.measurement import predictions
 from prunelab.methods.job import Job
-from prunelab.structure.resizing import resizing_inputs
+from prunelab.structure.edits.resizing import resizing_inputs
 
 ONE_SIDED_95 = 1.645
 

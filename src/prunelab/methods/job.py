@@ -19,9 +19,9 @@ from prunelab.methods.budget import Budget, Limit
 from prunelab.repair.any_cut import Repairer
 from prunelab.repair.calibration import Calibration
 from prunelab.repair.teacher import Teacher
-from prunelab.structure.cost import measure_cost
-from prunelab.structure.edits import Edit
-from prunelab.structure.tensors import weights_digest
+from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.edits.kinds import Edit
+from prunelab.structure.modules.tensors import weights_digest
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.deployed_call import deploy
 from prunelab.targets.onnx_runtime.target import OnnxRuntime

@@ -18,8 +18,8 @@ from prunelab.methods.job import Job
 from prunelab.quantization.assignment import Assignment, made_up_scales
 from prunelab.quantization.integer_graph import IntegerGraph
 from prunelab.quantization.quantizer import Quantizer
-from prunelab.structure.graph import shape_of
-from prunelab.structure.layer_shapes import LayerShape
+from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.graph.capturing import shape_of
 from prunelab.targets.target import TimedTarget
 from prunelab.targets.timing import interleaved
 

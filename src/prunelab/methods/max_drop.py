@@ -14,9 +14,9 @@ from prunelab.methods.job import Job
 from prunelab.methods.precision import in_int8, run_at_precision
 from prunelab.methods.registry import Method, Options
 from prunelab.search import Bracket, Outcome, geometric, search
-from prunelab.structure.cost import measure_cost
-from prunelab.structure.running import clone
-from prunelab.structure.weights import count_nonzero_weights
+from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.modules.running import clone
+from prunelab.structure.modules.weights import count_nonzero_weights
 
 TRIALS = 7
 # The search ends once the size that passed is within this factor of one that did not.

@@ -11,8 +11,8 @@ from prunelab.errors import OutOfReachError
 from prunelab.methods.budget import Limit
 from prunelab.methods.job import Job
 from prunelab.quantization.assignment import Assignment, made_up_scales
-from prunelab.structure.cost import measure_cost
-from prunelab.structure.graph import capture
+from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.graph.capturing import capture
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.registry import provider_of
 

@@ -12,7 +12,7 @@ from prunelab.methods.registry import Method, Options
 from prunelab.quantization.assignment import Assignment
 from prunelab.quantization.quantizer import MOST_COLUMNS, Quantizer
 from prunelab.repair.calibration import Calibration, fewest
-from prunelab.structure.running import clone, evaluating
+from prunelab.structure.modules.running import clone, evaluating
 from prunelab.training.journal import State
 
 # Calibration takes the inputs that so many FLOPs pay for.

@@ -2,7 +2,6 @@
 
 from prunelab.pipeline.evaluating import evaluate
 from prunelab.pipeline.exporting import export
-from prunelab.pipeline.fitting import train
 from prunelab.pipeline.frontier_folder import FrontierPoint, FrontierResult
 from prunelab.pipeline.frontiers import frontier
 from prunelab.pipeline.inspecting import inspect
@@ -12,6 +11,7 @@ from prunelab.pipeline.probing import probe
 from prunelab.pipeline.pruning import prune
 from prunelab.pipeline.request import check_request
 from prunelab.pipeline.results import PruneResult, TrainResult
+from prunelab.pipeline.training import train
 
 __all__ = [
     "FrontierPoint",

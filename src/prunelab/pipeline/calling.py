@@ -18,9 +18,9 @@ from prunelab.data.signature import Signature
 from prunelab.data.texts import TextStore
 from prunelab.errors import PrunelabError, explained, listing
 from prunelab.models.huggingface import has_softmax, head_of, is_huggingface, require_no_generation
-from prunelab.structure.outputs import Outputs, map_outputs, named_outputs
-from prunelab.structure.running import evaluating, outputs_of
-from prunelab.structure.scores import OneScore, attach_class_scores
+from prunelab.structure.modules.outputs import Outputs, map_outputs, named_outputs
+from prunelab.structure.modules.running import evaluating, outputs_of
+from prunelab.structure.modules.scores import OneScore, attach_class_scores
 from prunelab.tasks import Classify, Match, Task
 from prunelab.tasks.registry import TASKS, fitted_to, usual_task
 

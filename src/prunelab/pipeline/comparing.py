@@ -18,8 +18,8 @@ from prunelab.methods.job import BoundMetric
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.timing import Race
-from prunelab.structure.cost import count_params
-from prunelab.structure.resizing import resizing_inputs
+from prunelab.structure.cost.counting import count_params
+from prunelab.structure.edits.resizing import resizing_inputs
 from prunelab.targets.registry import as_shipped
 from prunelab.targets.target import TimedTarget
 

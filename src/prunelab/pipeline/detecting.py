@@ -17,8 +17,8 @@ from prunelab.evaluation.detection import Alarms, allowed_alarms
 from prunelab.evaluation.measurement import class_logits
 from prunelab.evaluation.unfamiliar import fit_familiar, largest_familiar
 from prunelab.pipeline.subject import Subject
-from prunelab.structure.last_bias import LastBias
-from prunelab.structure.running import clone
+from prunelab.structure.modules.last_bias import LastBias
+from prunelab.structure.modules.running import clone
 from prunelab.targets.registry import as_shipped
 
 RateLike: TypeAlias = float | str | None

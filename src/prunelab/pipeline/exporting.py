@@ -32,7 +32,7 @@ from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
 from prunelab.scratch import scratch_folder
-from prunelab.structure.outputs import named_outputs
+from prunelab.structure.modules.outputs import named_outputs
 from prunelab.targets.c.chain import chain_of
 from prunelab.targets.c.layouts import Layout
 from prunelab.targets.c.sources import FILES, check_prefix

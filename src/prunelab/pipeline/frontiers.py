@@ -18,11 +18,11 @@ from prunelab.console import note, progress, warn
 from prunelab.data import DataLike, Samples, Splits, TableOptions
 from prunelab.distributed import joined, only_on_rank_zero, rank
 from prunelab.errors import PrunelabError, validated
-from prunelab.methods import Job
 from prunelab.methods.auto.options import AutoOptions
 from prunelab.methods.drops import ONE_SIDED_95
 from prunelab.methods.frontier.points import Point
 from prunelab.methods.frontier.sweep import Sweep, Swept
+from prunelab.methods.job import Job
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.comparing import Comparer
 from prunelab.pipeline.detecting import Detecting, Rates, without_threshold
@@ -39,10 +39,10 @@ from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.timing import Race, warn_if_busy
 from prunelab.pipeline.user_metric import Metric, bound_metric
-from prunelab.structure.factors import is_pair
-from prunelab.structure.merging import DEPTHS, merges_tokens
-from prunelab.structure.running import WEIGHT_LAYERS, clone
-from prunelab.structure.tensors import weights_digest
+from prunelab.structure.edits.factors import is_pair
+from prunelab.structure.edits.merging import DEPTHS, merges_tokens
+from prunelab.structure.modules.running import WEIGHT_LAYERS, clone
+from prunelab.structure.modules.tensors import weights_digest
 from prunelab.targets.registry import timer_for
 from prunelab.targets.timing import LatencyOptions, interleaved
 from prunelab.tasks import Task

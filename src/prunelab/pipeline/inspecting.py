@@ -18,12 +18,12 @@ from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.runtime import runtime
 from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
-from prunelab.structure.blocks import BlockMap, find_blocks
+from prunelab.structure.blocks.finding import BlockMap, find_blocks
 from prunelab.structure.channels.engine import ChannelEngine
-from prunelab.structure.cost import count_params, flops_by_module
-from prunelab.structure.kept_channels import kept_channels
-from prunelab.structure.running import outputs_of
-from prunelab.structure.unwrapping import plain_copy
+from prunelab.structure.cost.counting import count_params, flops_by_module
+from prunelab.structure.edits.kept_channels import kept_channels
+from prunelab.structure.modules.running import outputs_of
+from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.tasks import Task
 from prunelab.tasks.registry import find_task, usual_task
 

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 
 from prunelab.artifact import Manifest
 from prunelab.data import Feed, Samples
-from prunelab.methods import Budget, Job
+from prunelab.methods.budget import Budget
+from prunelab.methods.job import Job
 from prunelab.pipeline.detecting import Detecting
 from prunelab.pipeline.request import Request
 from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.user_metric import Metric, bound_metric
-from prunelab.structure.cost import measure_cost
-from prunelab.structure.running import clone
-from prunelab.structure.weights import count_weights
+from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.modules.running import clone
+from prunelab.structure.modules.weights import count_weights
 from prunelab.targets.timing import LatencyOptions
 
 

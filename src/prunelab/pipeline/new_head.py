@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from prunelab.console import progress
 from prunelab.data import Feed
-from prunelab.structure.running import find_head, infer
+from prunelab.structure.modules.running import find_head, infer
 
 SAMPLES = 2048
 # scikit-learn's C, for features whose mean squared distance from their centre is 1.

@@ -11,15 +11,15 @@ from prunelab.artifact import Manifest
 from prunelab.artifact.detector import Detector
 from prunelab.console import warn
 from prunelab.evaluation import Comparison, Measurement
-from prunelab.methods import Job
+from prunelab.methods.job import Job
 from prunelab.pipeline.comparing import Comparer
 from prunelab.pipeline.detecting import Detecting
 from prunelab.pipeline.request import Request
 from prunelab.pipeline.results import PruneResult, finished, has_collapsed
 from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.timing import Race, warn_of_speed
-from prunelab.structure.cost import Cost
-from prunelab.structure.weights import count_nonzero_weights, prunable_weights
+from prunelab.structure.cost.counting import Cost
+from prunelab.structure.modules.weights import count_nonzero_weights, prunable_weights
 from prunelab.targets.registry import as_shipped, provider_of
 from prunelab.targets.target import TimedTarget
 

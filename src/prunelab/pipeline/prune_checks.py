@@ -2,12 +2,13 @@
 
 from prunelab.console import note, warn
 from prunelab.errors import PrunelabError
-from prunelab.methods import METHODS, Job
+from prunelab.methods import METHODS
+from prunelab.methods.job import Job
 from prunelab.pipeline.checks import require_class_labels
 from prunelab.pipeline.request import Request
 from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import Subject
-from prunelab.structure.graph import capture
+from prunelab.structure.graph.capturing import capture
 from prunelab.targets.registry import timer_for
 from prunelab.targets.target import TimedTarget
 

@@ -16,9 +16,8 @@ from prunelab.errors import PrunelabError, validated
 from prunelab.evaluation import Measurement
 from prunelab.evaluation.history import History
 from prunelab.evaluation.robustness.request import Robustness
-from prunelab.methods import Job
 from prunelab.methods.budget import Keep
-from prunelab.methods.job import Recovery
+from prunelab.methods.job import Job, Recovery
 from prunelab.methods.max_drop import prune_within_drop
 from prunelab.methods.precision import run_at_precision
 from prunelab.pipeline.baselines import BaselinesLike, flash_of, wanted_baselines, with_baselines
@@ -37,7 +36,7 @@ from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.user_metric import Metric, bound_metric
-from prunelab.structure.tensors import named_tensors
+from prunelab.structure.modules.tensors import named_tensors
 from prunelab.targets.timing import LatencyOptions
 from prunelab.tasks import Task
 

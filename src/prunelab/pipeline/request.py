@@ -7,8 +7,8 @@ from typing import Any, cast, get_args
 
 from prunelab.artifact.quantization import Precision
 from prunelab.errors import PrunelabError, unknown, validated
-from prunelab.methods import Budget, find_method
-from prunelab.methods.budget import Keep, Limit
+from prunelab.methods import find_method
+from prunelab.methods.budget import Budget, Keep, Limit
 from prunelab.methods.job import Recovery
 from prunelab.methods.registry import Method, Options
 from prunelab.targets.onnx_runtime.target import OnnxRuntime

@@ -15,10 +15,10 @@ from prunelab.artifact.quantization import Precision, Quantization
 from prunelab.console import note, warn
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.pipeline.subject import Subject
-from prunelab.structure.feature_info import refresh_feature_info
-from prunelab.structure.kept_channels import KeptChannels
-from prunelab.structure.running import device_of
-from prunelab.structure.scores import detach_class_scores
+from prunelab.structure.edits.kept_channels import KeptChannels
+from prunelab.structure.modules.feature_info import refresh_feature_info
+from prunelab.structure.modules.running import device_of
+from prunelab.structure.modules.scores import detach_class_scores
 
 
 @dataclass(frozen=True)

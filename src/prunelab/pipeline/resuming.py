@@ -16,7 +16,7 @@ from prunelab.errors import PrunelabError
 from prunelab.files import locked
 from prunelab.pipeline.runtime import runtime
 from prunelab.pipeline.subject import Subject
-from prunelab.structure.tensors import weights_digest
+from prunelab.structure.modules.tensors import weights_digest
 from prunelab.training import Journal, Trainer
 
 RUNS = "run-" + "[0-9a-f]" * 16

@@ -23,7 +23,7 @@ from prunelab.models import ModelSpec
 from prunelab.models.huggingface import class_names, tokenizer_files
 from prunelab.pipeline.checks import require_binary, require_class_list, require_classes
 from prunelab.pipeline.opening import fitted
-from prunelab.structure.scores import attached_score
+from prunelab.structure.modules.scores import attached_score
 from prunelab.tasks import Classify, Task
 
 # The last is for a tokeniser of `transformers`.

@@ -42,8 +42,8 @@ from prunelab.pipeline.checks import Use, require_fit
 from prunelab.pipeline.gathering import ModelLike
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.settling import PreprocessingLike, classified, updated, with_preprocessing, wrapped
-from prunelab.structure.running import infer
-from prunelab.structure.unwrapping import plain_copy
+from prunelab.structure.modules.running import infer
+from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.deployed_call import deploy
 from prunelab.tasks import Embed, Task

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from prunelab.console import warn
-from prunelab.methods import Job
 from prunelab.methods.budget import Limit
+from prunelab.methods.job import Job
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.target import TimedTarget
 from prunelab.targets.timing import Timing, interleaved

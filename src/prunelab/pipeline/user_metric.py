@@ -13,9 +13,9 @@ from prunelab.data import ArrayPreprocessing
 from prunelab.errors import PrunelabError, explained
 from prunelab.methods.job import BoundMetric
 from prunelab.pipeline.subject import Subject
-from prunelab.structure.resizing import resizing_inputs
-from prunelab.structure.running import clone, device_of
-from prunelab.structure.scores import detach_class_scores
+from prunelab.structure.edits.resizing import resizing_inputs
+from prunelab.structure.modules.running import clone, device_of
+from prunelab.structure.modules.scores import detach_class_scores
 from prunelab.targets.shipped import Shipped
 
 Metric: TypeAlias = Callable[[nn.Module], Any]

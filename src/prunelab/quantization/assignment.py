@@ -10,8 +10,8 @@ from prunelab.artifact.quantization import ActivationScale, Quantization, Weight
 from prunelab.quantization.fully_integer import FullyIntegerGraph
 from prunelab.quantization.integer_graph import IntegerGraph, quantizable_ops
 from prunelab.quantization.rounding import largest_weight, scales_of
-from prunelab.structure.graph import Graph
-from prunelab.structure.linear_ops import Owner, rectifier_after
+from prunelab.structure.graph.capturing import Graph
+from prunelab.structure.graph.linear_ops import Owner, rectifier_after
 
 
 @dataclass(frozen=True)

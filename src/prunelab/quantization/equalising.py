@@ -14,9 +14,9 @@ from torch.fx import Node
 
 from prunelab.data.batch import Batch, Inputs
 from prunelab.quantization.integer_graph import NO_EFFECT, quantizable_ops
-from prunelab.structure.graph import Graph, arguments, operation, shape_of
-from prunelab.structure.linear_ops import LinearOp, inference_state, is_relu6
-from prunelab.structure.program import Program, Step
+from prunelab.structure.graph.capturing import Graph, arguments, operation, shape_of
+from prunelab.structure.graph.linear_ops import LinearOp, inference_state, is_relu6
+from prunelab.structure.graph.program import Program, Step
 from prunelab.tasks.task import real_entries
 
 # No channel is taken to be smaller than this share of the largest, since new inputs may wake a quiet one.

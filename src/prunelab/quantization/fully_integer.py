@@ -5,8 +5,8 @@ from collections import Counter
 from torch.fx import Node
 
 from prunelab.quantization.integer_graph import NO_EFFECT, SELECTING, IntegerGraph
-from prunelab.structure.graph import Graph, arguments, module_of, operation
-from prunelab.structure.linear_ops import rectifier_after
+from prunelab.structure.graph.capturing import Graph, arguments, module_of, operation
+from prunelab.structure.graph.linear_ops import rectifier_after
 
 INPUT = ":input"
 # Their output holds only values of their input.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from prunelab.structure.graph import Graph, arguments, module_of, operation, shape_of
-from prunelab.structure.linear_ops import LinearOp, find_linear_ops, rectifier_after
-from prunelab.structure.program import Step
+from prunelab.structure.graph.capturing import Graph, arguments, module_of, operation, shape_of
+from prunelab.structure.graph.linear_ops import LinearOp, find_linear_ops, rectifier_after
+from prunelab.structure.graph.program import Step
 
 # Their output holds only values of their input, so it shares that tensor's scale.
 SELECTING = {"max_pool1d", "max_pool2d", "max_pool3d"}

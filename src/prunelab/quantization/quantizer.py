@@ -21,13 +21,13 @@ from prunelab.quantization.fully_integer import FullyIntegerGraph
 from prunelab.quantization.integer_graph import IntegerGraph, quantizable_ops
 from prunelab.quantization.rounding import compensated, largest_weight, nearest, scales_of
 from prunelab.quantization.simulation import rounded
-from prunelab.structure.gradients import Watcher, probing_passes
-from prunelab.structure.graph import capture
-from prunelab.structure.linear_ops import LinearOp, is_relu6
-from prunelab.structure.lockstep import Lockstep
-from prunelab.structure.matrices import gram_of
-from prunelab.structure.outputs import Outputs
-from prunelab.structure.program import Program, Step
+from prunelab.structure.graph.capturing import capture
+from prunelab.structure.graph.gradients import Watcher, probing_passes
+from prunelab.structure.graph.linear_ops import LinearOp, is_relu6
+from prunelab.structure.graph.lockstep import Lockstep
+from prunelab.structure.graph.matrices import gram_of
+from prunelab.structure.graph.program import Program, Step
+from prunelab.structure.modules.outputs import Outputs
 from prunelab.tasks import Task
 from prunelab.tasks.task import real_entries
 

@@ -7,7 +7,7 @@ columns that are still to come.
 import torch
 from torch import Tensor
 
-from prunelab.structure.linear_ops import LinearOp
+from prunelab.structure.graph.linear_ops import LinearOp
 
 BLOCK = 64
 LEAST_DAMPING = 0.01

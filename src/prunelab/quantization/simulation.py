@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
 from prunelab.quantization.clipping import LEVELS
 from prunelab.quantization.integer_graph import IntegerGraph
-from prunelab.structure.graph import Graph, module_calls, module_of
-from prunelab.structure.running import WEIGHT_LAYERS
-from prunelab.structure.tensors import named_tensors
+from prunelab.structure.graph.capturing import Graph, module_calls, module_of
+from prunelab.structure.modules.running import WEIGHT_LAYERS
+from prunelab.structure.modules.tensors import named_tensors
 
 
 def rounded(x: Tensor, scale: ActivationScale) -> Tensor:

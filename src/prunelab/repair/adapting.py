@@ -10,7 +10,7 @@ from prunelab.data import Feed
 from prunelab.data.batch import Batch
 from prunelab.repair.features import features_of, linear_head
 from prunelab.repair.teacher import Teacher
-from prunelab.structure.running import channels_last
+from prunelab.structure.modules.running import channels_last
 from prunelab.tasks import Task
 from prunelab.training.batchnorm import reestimate_batchnorm
 from prunelab.training.keep_best import Validation

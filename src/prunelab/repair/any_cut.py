@@ -9,9 +9,9 @@ from prunelab.repair.calibration import Calibration
 from prunelab.repair.origins import follow, origins_in
 from prunelab.repair.refitting import repair
 from prunelab.repair.statistics import collect_statistics
-from prunelab.structure.edits import Edit
-from prunelab.structure.graph import capture
-from prunelab.structure.running import clone
+from prunelab.structure.edits.kinds import Edit
+from prunelab.structure.graph.capturing import capture
+from prunelab.structure.modules.running import clone
 from prunelab.tasks import Task
 from prunelab.training.journal import Journal
 

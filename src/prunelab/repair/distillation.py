@@ -10,8 +10,8 @@ from prunelab import distributed
 from prunelab.data.batch import Inputs
 from prunelab.repair.hints import hints_between
 from prunelab.repair.origins import Origin
-from prunelab.structure.linear_ops import Owner
-from prunelab.structure.running import channels_last
+from prunelab.structure.graph.linear_ops import Owner
+from prunelab.structure.modules.running import channels_last
 from prunelab.tasks import Task
 from prunelab.training import Hook, Loss
 from prunelab.training.losses import Forward, distillation

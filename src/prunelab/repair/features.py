@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from prunelab.data import Feed
 from prunelab.data.batch import Inputs
-from prunelab.structure.running import channels_last, outputs_of, record_calls
+from prunelab.structure.modules.running import channels_last, outputs_of, record_calls
 
 # As a share of the mean of the diagonal.
 RIDGE = 0.5

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from prunelab.data.batch import Inputs
 from prunelab.repair.origins import Origin
-from prunelab.structure.linear_ops import Owner
-from prunelab.structure.running import CONVOLUTIONS, inside, record_calls
+from prunelab.structure.graph.linear_ops import Owner
+from prunelab.structure.modules.running import CONVOLUTIONS, inside, record_calls
 
 
 @dataclass

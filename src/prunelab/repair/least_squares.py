@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from prunelab import distributed
-from prunelab.structure.matrices import gram_of, product
+from prunelab.structure.graph.matrices import gram_of, product
 
 # Each pulls the weights towards those that they had. Held-out rows choose among them, and no change at all.
 RIDGES = (10.0, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from prunelab import distributed
 from prunelab.repair.statistics import damped
-from prunelab.structure.linear_ops import LinearOp
+from prunelab.structure.graph.linear_ops import LinearOp
 
 
 @dataclass(frozen=True)

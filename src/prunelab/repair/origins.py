@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from prunelab.structure.edits import Edit, KeepChannels, ReplaceLayers, SplitLayer
-from prunelab.structure.linear_ops import Owner
+from prunelab.structure.edits.kinds import Edit, KeepChannels, ReplaceLayers, SplitLayer
+from prunelab.structure.graph.linear_ops import Owner
 
 
 @dataclass(frozen=True)

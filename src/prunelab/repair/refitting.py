@@ -21,12 +21,12 @@ from prunelab.repair.least_squares import Regression, solve
 from prunelab.repair.low_rank import LowRank
 from prunelab.repair.origins import Origin
 from prunelab.repair.sampling import rows_wanted, sampled
-from prunelab.structure.graph import Graph, capture
-from prunelab.structure.linear_ops import LinearOp, Owner, find_linear_ops
-from prunelab.structure.lockstep import Lockstep
-from prunelab.structure.matrices import product
-from prunelab.structure.tensors import named_tensors
-from prunelab.structure.weights import pruned_zeros
+from prunelab.structure.graph.capturing import Graph, capture
+from prunelab.structure.graph.linear_ops import LinearOp, Owner, find_linear_ops
+from prunelab.structure.graph.lockstep import Lockstep
+from prunelab.structure.graph.matrices import product
+from prunelab.structure.modules.tensors import named_tensors
+from prunelab.structure.modules.weights import pruned_zeros
 from prunelab.training.journal import Journal, State
 
 HELD_OUT = 5

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from prunelab.structure.linear_ops import LinearOp
+from prunelab.structure.graph.linear_ops import LinearOp
 
 FEWEST_ROWS = 2**15
 # A fit holds about this many tensors with a value for each row and output.

@@ -14,10 +14,10 @@ from prunelab.console import progress
 from prunelab.data.batch import Batch
 from prunelab.repair.calibration import Calibration
 from prunelab.repair.sampling import rows_wanted, sampled
-from prunelab.structure.gradients import Watcher, probing_passes
-from prunelab.structure.graph import Graph
-from prunelab.structure.linear_ops import LinearOp, Owner, find_linear_ops
-from prunelab.structure.matrices import gram_of
+from prunelab.structure.graph.capturing import Graph
+from prunelab.structure.graph.gradients import Watcher, probing_passes
+from prunelab.structure.graph.linear_ops import LinearOp, Owner, find_linear_ops
+from prunelab.structure.graph.matrices import gram_of
 from prunelab.tasks import Task
 
 TEMPERATURE = 8.0

@@ -11,9 +11,9 @@ from prunelab.data import Feed, Samples
 from prunelab.data.batch import Batch, Inputs, called
 from prunelab.data.batch_stores import LoaderStore
 from prunelab.repair.features import FeatureError, features_of, head_inputs, linear_head
-from prunelab.structure.cost import measure_cost
-from prunelab.structure.outputs import Outputs, named_outputs
-from prunelab.structure.running import channels_last, outputs_of
+from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.modules.outputs import Outputs, named_outputs
+from prunelab.structure.modules.running import channels_last, outputs_of
 from prunelab.tasks import Task
 from prunelab.training import Loss, distillation
 from prunelab.training.keep_best import Validation

@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 from prunelab.artifact.quantization import Precision
 from prunelab.errors import PrunelabError, unknown, validated
 from prunelab.evaluation.robustness.request import parse_requests
-from prunelab.methods import Budget, Method, find_method
+from prunelab.methods import Method, find_method
+from prunelab.methods.budget import Budget
 from prunelab.pipeline.detecting import parse_rate
 from prunelab.pipeline.request import require_repairable
 from prunelab.study.spec import BY_CLASS, MethodEntry, ModelEntry, Spec

@@ -14,7 +14,7 @@ from prunelab.data import Data
 from prunelab.errors import PrunelabError
 from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
-from prunelab.structure.tensors import weights_digest
+from prunelab.structure.modules.tensors import weights_digest
 from prunelab.tasks import Task
 
 

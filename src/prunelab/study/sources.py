@@ -22,7 +22,7 @@ from prunelab.pipeline.checks import require_class_labels
 from prunelab.pipeline.runtime import runtime
 from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.subject import Subject
-from prunelab.structure.protection import protected_modules
+from prunelab.structure.modules.protection import protected_modules
 from prunelab.study.arms import At
 from prunelab.study.spec import DataEntry, ModelEntry, Spec
 from prunelab.study.study_file import Place, StudyFile

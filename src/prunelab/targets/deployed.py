@@ -21,10 +21,10 @@ from prunelab.data.tables.scaling import (
     kept_features,
 )
 from prunelab.data.tables.tails import compressed, expanded
-from prunelab.structure.graph import FreeAxes
-from prunelab.structure.running import logits_of, runs
-from prunelab.structure.scores import OneScore, detach_class_scores
-from prunelab.structure.unwrapping import plain_copy
+from prunelab.structure.graph.capturing import FreeAxes
+from prunelab.structure.modules.running import logits_of, runs
+from prunelab.structure.modules.scores import OneScore, detach_class_scores
+from prunelab.structure.modules.unwrapping import plain_copy
 
 # From an export's inputs to its outputs.
 Runner = Callable[[Any], Any]

@@ -13,10 +13,10 @@ from prunelab.data import Batch, Preprocessing
 from prunelab.data.batch import Inputs, called
 from prunelab.data.signature import Signature
 from prunelab.errors import PrunelabError
-from prunelab.structure.graph import FreeAxes
-from prunelab.structure.outputs import map_outputs, named_outputs
-from prunelab.structure.running import runs
-from prunelab.structure.scores import attached_score
+from prunelab.structure.graph.capturing import FreeAxes
+from prunelab.structure.modules.outputs import map_outputs, named_outputs
+from prunelab.structure.modules.running import runs
+from prunelab.structure.modules.scores import attached_score
 from prunelab.targets.deployed import Deployed
 
 

@@ -14,8 +14,8 @@ from prunelab.data import ArrayPreprocessing
 from prunelab.errors import from_extra
 from prunelab.quantization.assignment import made_up_scales
 from prunelab.quantization.integer_graph import quantizable_ops
-from prunelab.structure.graph import capture
-from prunelab.structure.layer_shapes import LayerShape
+from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.graph.capturing import capture
 from prunelab.targets.converting import Files, TimedFileTarget
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.qdq import flat_qdq, rounded_to_own_range

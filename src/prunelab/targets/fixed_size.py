@@ -11,7 +11,7 @@ from torch import Tensor
 from prunelab.console import warn
 from prunelab.data.batch import Batch, Inputs, called
 from prunelab.errors import PrunelabError, explained
-from prunelab.structure.outputs import named_outputs
+from prunelab.structure.modules.outputs import named_outputs
 from prunelab.targets.deployed import OUTPUT, Deployed
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from prunelab.structure.cost_model import Remainder
+from prunelab.structure.channels.cost_model import Remainder
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.staircases import Staircases
 from prunelab.targets.target import PlanSpace, Resource, TimedTarget

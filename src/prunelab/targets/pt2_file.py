@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from prunelab.console import silenced, warn
 from prunelab.data.batch import Batch, called
 from prunelab.errors import PrunelabError
-from prunelab.structure.graph import export_failure, exported_program
+from prunelab.structure.graph.capturing import export_failure, exported_program
 from prunelab.targets.deployed import Deployed, Runner
 
 Exported = TypeVar("Exported")

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from prunelab.artifact.quantization import ActivationScale, Quantization
 from prunelab.data.batch import Batch, Inputs, called
 from prunelab.quantization.integer_graph import IntegerGraph
-from prunelab.structure.graph import capture
-from prunelab.structure.linear_ops import LinearOp
-from prunelab.structure.outputs import named_outputs
+from prunelab.structure.graph.capturing import capture
+from prunelab.structure.graph.linear_ops import LinearOp
+from prunelab.structure.modules.outputs import named_outputs
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.rewriting import FLOAT, Rewritten, Weights, folded, require_fit
 

@@ -13,9 +13,9 @@ from prunelab.data.batch import Batch
 from prunelab.errors import PrunelabError, listing
 from prunelab.quantization.integer_graph import IntegerGraph, Rounding
 from prunelab.quantization.rounding import nearest
-from prunelab.structure.graph import operation
-from prunelab.structure.linear_ops import LinearOp
-from prunelab.structure.program import Program, Step, Values
+from prunelab.structure.graph.capturing import operation
+from prunelab.structure.graph.linear_ops import LinearOp
+from prunelab.structure.graph.program import Program, Step, Values
 from prunelab.targets.deployed import OUTPUT, Deployed
 
 MOST_BIAS = 2**30

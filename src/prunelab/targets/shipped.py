@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.data.batch import called, first_tensor
-from prunelab.structure.outputs import map_outputs, named_outputs
-from prunelab.structure.running import logits_of
+from prunelab.structure.modules.outputs import map_outputs, named_outputs
+from prunelab.structure.modules.running import logits_of
 from prunelab.targets.deployed import Deployed, Runner
 
 

@@ -12,10 +12,10 @@ from itertools import chain
 
 import numpy as np
 
+from prunelab.structure.channels.cost_model import Remainder
 from prunelab.structure.channels.layer_rules import loses_whole_groups
-from prunelab.structure.cost_model import Remainder
-from prunelab.structure.layer_shapes import LayerShape
-from prunelab.structure.linear_ops import find_linear_ops
+from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.graph.linear_ops import find_linear_ops
 from prunelab.targets.target import PlanSpace, TimedTarget
 
 # Two factors take at least this share of the layer's time more than their FLOPs say.

@@ -13,8 +13,8 @@ from torch import nn
 from prunelab import distributed
 from prunelab.artifact import Manifest
 from prunelab.artifact.quantization import Precision
-from prunelab.structure.cost_model import CostModel, Remainder
-from prunelab.structure.layer_shapes import LayerShape
+from prunelab.structure.channels.cost_model import CostModel, Remainder
+from prunelab.structure.cost.layer_shapes import LayerShape
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.timing import LatencyOptions, Timed
 from prunelab.targets.timing_cache import TimingCache

@@ -14,9 +14,9 @@ from torch import Tensor
 from prunelab.console import warn
 from prunelab.data.batch import Batch, Inputs, called, first_tensor
 from prunelab.errors import PrunelabError, explained
-from prunelab.structure.merging import merges_tokens
-from prunelab.structure.outputs import named_outputs
-from prunelab.structure.running import close
+from prunelab.structure.edits.merging import merges_tokens
+from prunelab.structure.modules.outputs import named_outputs
+from prunelab.structure.modules.running import close
 from prunelab.targets.c.chain import ChainCode
 from prunelab.targets.c.checking import Program, features_of, host_compiler, trial_frames
 from prunelab.targets.c.layouts import Layout

@@ -9,7 +9,7 @@ from torch.nn.functional import kl_div
 
 from prunelab.data.batch import Batch
 from prunelab.errors import PrunelabError, listing
-from prunelab.structure.outputs import Outputs
+from prunelab.structure.modules.outputs import Outputs
 from prunelab.tasks.task import Task
 
 TEMPERATURE = 4.0

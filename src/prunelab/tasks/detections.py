@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prunelab.structure.outputs import Outputs
+from prunelab.structure.modules.outputs import Outputs
 
 # A query that detects nothing counts this much, so that it does not begin to.
 BACKGROUND_WEIGHT = 0.02

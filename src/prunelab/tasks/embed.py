@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from prunelab.data.batch import Batch
-from prunelab.structure.outputs import Outputs
+from prunelab.structure.modules.outputs import Outputs
 from prunelab.tasks.task import Task, real_entries
 
 # Of an output with a vector at each token or pixel, those count this much beside their mean.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from prunelab.data.batch import Batch
-from prunelab.structure.outputs import Outputs
+from prunelab.structure.modules.outputs import Outputs
 from prunelab.tasks.detections import Detections
 from prunelab.tasks.task import Task, real_entries
 

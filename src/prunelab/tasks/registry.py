@@ -7,8 +7,8 @@ from torch import nn
 from prunelab.data.batch import Inputs
 from prunelab.errors import PrunelabError, unknown
 from prunelab.models.huggingface import has_softmax, head_of
-from prunelab.structure.outputs import Outputs
-from prunelab.structure.running import WEIGHT_LAYERS, record_calls
+from prunelab.structure.modules.outputs import Outputs
+from prunelab.structure.modules.running import WEIGHT_LAYERS, record_calls
 from prunelab.tasks.classify import Classify
 from prunelab.tasks.embed import Embed
 from prunelab.tasks.match import Match

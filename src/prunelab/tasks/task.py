@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from prunelab.data.batch import Batch
-from prunelab.structure.outputs import Outputs
+from prunelab.structure.modules.outputs import Outputs
 
 # The size of the noise by which a divergence's curvature is found, as a share of an output's deviation.
 NUDGE = 0.03

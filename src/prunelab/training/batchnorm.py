@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from prunelab import distributed
 from prunelab.data import Feed
 from prunelab.data.batch import called
-from prunelab.structure.running import channels_last, evaluating
+from prunelab.structure.modules.running import channels_last, evaluating
 from prunelab.training.hooks import Hook
 
 # Normalising by a small batch's own statistics would add noise to every later layer's estimate.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from prunelab.structure.weights import prunable_weights, pruned_zeros
+from prunelab.structure.modules.weights import prunable_weights, pruned_zeros
 from prunelab.training.journal import State
 
 

@@ -13,8 +13,8 @@ from prunelab import distributed
 from prunelab.console import note, warn
 from prunelab.data import Feed
 from prunelab.data.batch import Batch
-from prunelab.structure.outputs import Outputs
-from prunelab.structure.running import infer, outputs_of
+from prunelab.structure.modules.outputs import Outputs
+from prunelab.structure.modules.running import infer, outputs_of
 from prunelab.tasks import Classify, Task
 from prunelab.training.hooks import Hook
 

@@ -13,8 +13,8 @@ from prunelab import distributed
 from prunelab.console import note, progress
 from prunelab.data import Feed
 from prunelab.memory import reusing_freed_memory
-from prunelab.structure.running import channels_last, modes_kept
-from prunelab.structure.tensors import named_tensors
+from prunelab.structure.modules.running import channels_last, modes_kept
+from prunelab.structure.modules.tensors import named_tensors
 from prunelab.training.descent import Descent, Turn
 from prunelab.training.hooks import Hook, KeepZeros
 from prunelab.training.journal import Journal, Stage, State

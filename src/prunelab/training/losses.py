@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from prunelab.data.batch import Batch, Inputs, called
-from prunelab.structure.outputs import named_outputs
-from prunelab.structure.running import logits_of
+from prunelab.structure.modules.outputs import named_outputs
+from prunelab.structure.modules.running import logits_of
 from prunelab.tasks import Classify, Task
 
 Forward: TypeAlias = Callable[..., Any]

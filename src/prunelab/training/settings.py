@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from torch import nn
 
 from prunelab.data.augmentation import Augmentation
-from prunelab.structure.running import CONVOLUTIONS
+from prunelab.structure.modules.running import CONVOLUTIONS
 from prunelab.training.batchnorm import batch_norms
 from prunelab.training.soap import Soap
 

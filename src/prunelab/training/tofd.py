@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, layer_norm
 
-from prunelab.structure.running import WEIGHT_LAYERS, find_head, infer, logits_of, record_calls
+from prunelab.structure.modules.running import WEIGHT_LAYERS, find_head, infer, logits_of, record_calls
 from prunelab.tasks.classify import softened_divergence
 from prunelab.training.descent import Turn
 from prunelab.training.hooks import Hook

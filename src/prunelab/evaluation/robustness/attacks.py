@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from prunelab.console import progress
 from prunelab.data import Feed
 from prunelab.errors import PrunelabError, explained
-from prunelab.structure.backends import backward_in_eval_mode
-from prunelab.structure.running import channels_last, evaluating, logits_of
+from prunelab.structure.modules.backends import backward_in_eval_mode
+from prunelab.structure.modules.running import channels_last, evaluating, logits_of
 
 MOST_SAMPLES_FOR_RANGE = 50_000
 

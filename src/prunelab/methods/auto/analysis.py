@@ -7,14 +7,14 @@ from torch.fx import Node
 
 from prunelab.methods.auto.options import AutoOptions
 from prunelab.methods.job import Job
-from prunelab.structure.blocks import find_blocks
+from prunelab.structure.blocks.finding import find_blocks
+from prunelab.structure.channels.cost_model import CostModel
 from prunelab.structure.channels.engine import ChannelEngine
-from prunelab.structure.cost_model import CostModel
-from prunelab.structure.edits import Edit
-from prunelab.structure.graph import ExportError
-from prunelab.structure.linear_ops import LinearOp, find_linear_ops
-from prunelab.structure.protection import protected_modules
-from prunelab.structure.tensors import sharing_copy
+from prunelab.structure.edits.kinds import Edit
+from prunelab.structure.graph.capturing import ExportError
+from prunelab.structure.graph.linear_ops import LinearOp, find_linear_ops
+from prunelab.structure.modules.protection import protected_modules
+from prunelab.structure.modules.tensors import sharing_copy
 
 # An operation with longer rows has a covariance too large to keep. It is priced without one, as grouped ones are.
 MOST_COLUMNS = 8192

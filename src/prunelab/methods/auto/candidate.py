@@ -10,10 +10,10 @@ from prunelab.artifact.quantization import Quantization
 from prunelab.methods.job import Job
 from prunelab.quantization.assignment import Assignment
 from prunelab.repair.origins import Origin, follow, origins_in
-from prunelab.structure.edits import Edit, SplitLayer
-from prunelab.structure.linear_ops import Owner
-from prunelab.structure.resizing import Shape
-from prunelab.structure.running import clone
+from prunelab.structure.edits.kinds import Edit, SplitLayer
+from prunelab.structure.edits.resizing import Shape
+from prunelab.structure.graph.linear_ops import Owner
+from prunelab.structure.modules.running import clone
 from prunelab.training import Recipe
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from prunelab.repair.least_squares import precision_for
 from prunelab.repair.statistics import Moments, damped
-from prunelab.structure.linear_ops import LinearOp
+from prunelab.structure.graph.linear_ops import LinearOp
 
 # A large group loses several units in a round.
 ROUNDS = 48

@@ -18,11 +18,11 @@ from prunelab.methods.auto.decisions import DECISIONS, Decision, Evidence
 from prunelab.methods.auto.widths import Widths
 from prunelab.repair.calibration import Calibration
 from prunelab.repair.statistics import collect_statistics
-from prunelab.structure.cost_model import Remainder
-from prunelab.structure.edits import Edit, SplitLayer
-from prunelab.structure.graph import capture
-from prunelab.structure.resizing import Shape
-from prunelab.structure.running import inside
+from prunelab.structure.channels.cost_model import Remainder
+from prunelab.structure.edits.kinds import Edit, SplitLayer
+from prunelab.structure.edits.resizing import Shape
+from prunelab.structure.graph.capturing import capture
+from prunelab.structure.modules.running import inside
 from prunelab.training.journal import State
 
 Estimators: TypeAlias = Mapping[str, Callable[[Remainder], np.ndarray]]

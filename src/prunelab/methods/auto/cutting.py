@@ -26,9 +26,9 @@ from prunelab.quantization.assignment import Assignment
 from prunelab.repair.calibration import FEW_SAMPLES, Calibration
 from prunelab.repair.low_rank import LowRank
 from prunelab.repair.refitting import repair
-from prunelab.structure.edits import SplitLayer
-from prunelab.structure.merging import merges_tokens
-from prunelab.structure.plain_chain import plain_chain
+from prunelab.structure.edits.kinds import SplitLayer
+from prunelab.structure.edits.merging import merges_tokens
+from prunelab.structure.graph.plain_chain import plain_chain
 
 # The repair is checked on the validation inputs that so many FLOPs pay for.
 CHECK_FLOPS, FEWEST_CHECKED, MOST_CHECKED = 3e10, 16, 48

@@ -9,10 +9,10 @@ from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.auto.cuts import Cuts
 from prunelab.methods.job import Job
 from prunelab.repair.refitting import repair
-from prunelab.structure.chains import find_chains
-from prunelab.structure.edits import LinearLayer, ReplaceLayers
-from prunelab.structure.plain_chain import plain_chain
-from prunelab.structure.running import runs
+from prunelab.structure.blocks.chains import find_chains
+from prunelab.structure.edits.kinds import LinearLayer, ReplaceLayers
+from prunelab.structure.graph.plain_chain import plain_chain
+from prunelab.structure.modules.running import runs
 
 # Each depth tried is about this share of the one before.
 SHARE = 0.4

@@ -13,9 +13,9 @@ from prunelab.methods.job import Job
 from prunelab.quantization.simulation import SimulatedInt8
 from prunelab.repair.distillation import Deterministic, distillation_with_hints
 from prunelab.repair.teacher import Lesson
-from prunelab.structure.graph import capture
-from prunelab.structure.running import clone
-from prunelab.structure.weights import prunable_weights, pruned_zeros
+from prunelab.structure.graph.capturing import capture
+from prunelab.structure.modules.running import clone
+from prunelab.structure.modules.weights import prunable_weights, pruned_zeros
 from prunelab.training import Recipe, Turn
 from prunelab.training.settings import is_convolutional, suits_sgd
 from prunelab.training.soap import typical_size

@@ -12,17 +12,17 @@ from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.auto.cuts import Cuts
 from prunelab.methods.auto.cutting import best_cut
 from prunelab.methods.auto.distilling import distil
-from prunelab.methods.auto.fresh import Shape, fresh_network, largest_for_arrays
-from prunelab.methods.auto.fresh_rows import fresh_for_rows, largest_for_rows
 from prunelab.methods.auto.options import AutoOptions
 from prunelab.methods.auto.resizing import taking
 from prunelab.methods.auto.validation import verdicts
+from prunelab.methods.fresh.arrays import Shape, fresh_network, largest_for_arrays
+from prunelab.methods.fresh.rows import fresh_for_rows, largest_for_rows
 from prunelab.methods.job import Job
 from prunelab.methods.meters import Meters
 from prunelab.methods.precision import quantise
 from prunelab.methods.registry import register
 from prunelab.methods.width.narrowing import APPLIES_TO
-from prunelab.structure.plain_chain import plain_chain
+from prunelab.structure.graph.plain_chain import plain_chain
 
 MOST_TRIES = 3
 # A repaired model that agrees with the original this often leaves a fresh one nothing to win.

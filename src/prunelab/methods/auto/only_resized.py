@@ -11,11 +11,11 @@ from prunelab.methods.auto.options import AutoOptions
 from prunelab.methods.auto.resizing import JUDGING_SAMPLES, shrink, sizes_of, taking, teacher_of
 from prunelab.methods.job import Job
 from prunelab.methods.meters import Meters
-from prunelab.structure.cost import measure_cost
-from prunelab.structure.edits import ResizePositions
-from prunelab.structure.resizing import Shape, resizing_edits
-from prunelab.structure.running import channels_last
-from prunelab.structure.tensors import sharing_copy
+from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.edits.kinds import ResizePositions
+from prunelab.structure.edits.resizing import Shape, resizing_edits
+from prunelab.structure.modules.running import channels_last
+from prunelab.structure.modules.tensors import sharing_copy
 
 
 def nearer_of_cut_and_resized(

@@ -16,9 +16,9 @@ from prunelab.methods.job import Job
 from prunelab.methods.meters import Meters
 from prunelab.quantization.assignment import Assignment
 from prunelab.search import Bracket, Outcome, interpolating, search
-from prunelab.structure.cost import Cost, measure_cost
-from prunelab.structure.resizing import resized, resizing_edits
-from prunelab.structure.tensors import sharing_copy
+from prunelab.structure.cost.counting import Cost, measure_cost
+from prunelab.structure.edits.resizing import resized, resizing_edits
+from prunelab.structure.modules.tensors import sharing_copy
 from prunelab.targets.target import PlanSpace, TimedTarget
 
 # A plan that is expected to be this far over its ceiling is not measured.

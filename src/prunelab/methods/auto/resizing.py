@@ -9,8 +9,8 @@ from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.job import Job
 from prunelab.repair.adapting import adapt
 from prunelab.repair.teacher import Teacher
-from prunelab.structure.resizing import Shape, resizing_edits, smaller_sizes
-from prunelab.structure.tensors import sharing_copy
+from prunelab.structure.edits.resizing import Shape, resizing_edits, smaller_sizes
+from prunelab.structure.modules.tensors import sharing_copy
 
 ADAPTING_SAMPLES, JUDGING_SAMPLES = 1024, 256
 

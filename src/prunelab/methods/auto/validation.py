@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from torch import nn
 
 from prunelab.methods.job import Job
-from prunelab.structure.running import channels_last
+from prunelab.structure.modules.running import channels_last
 from prunelab.training.keep_best import MOST_SAMPLES, Validation, Verdict
 
 

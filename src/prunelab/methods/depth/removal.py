@@ -9,9 +9,9 @@ from prunelab.console import note
 from prunelab.errors import OutOfReachError, listing
 from prunelab.methods.job import Job
 from prunelab.methods.registry import Options
-from prunelab.structure.blocks import Block, BlockMap, find_blocks
-from prunelab.structure.cost import Cost
-from prunelab.structure.protection import protected_modules
+from prunelab.structure.blocks.finding import Block, BlockMap, find_blocks
+from prunelab.structure.cost.counting import Cost
+from prunelab.structure.modules.protection import protected_modules
 from prunelab.training import reestimate_batchnorm
 
 APPLIES_TO = "models with residual blocks"

@@ -16,10 +16,10 @@ from prunelab.methods.budget import Limit
 from prunelab.methods.job import Job
 from prunelab.methods.meters import Meters
 from prunelab.repair.teacher import Teacher
-from prunelab.structure.cost import measure_cost
-from prunelab.structure.edits import Edit, MergeTokens
-from prunelab.structure.merging import stop_merging
-from prunelab.structure.tensors import sharing_copy
+from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.edits.kinds import Edit, MergeTokens
+from prunelab.structure.edits.merging import stop_merging
+from prunelab.structure.modules.tensors import sharing_copy
 from prunelab.targets.registry import timer_for
 from prunelab.targets.target import TimedTarget
 from prunelab.targets.timing import Timed, interleaved

@@ -10,8 +10,8 @@ from prunelab.data import Feed
 from prunelab.methods.job import Job
 from prunelab.methods.registry import register
 from prunelab.methods.weights.sparsifying import APPLIES_TO, Rounds, RoundsOptions
-from prunelab.structure.backends import backward_in_eval_mode
-from prunelab.structure.running import evaluating, logits_of
+from prunelab.structure.modules.backends import backward_in_eval_mode
+from prunelab.structure.modules.running import evaluating, logits_of
 
 # Up to this many classes times weights, each class gets its own backward pass.
 MOST_FOR_EXACT = 2**22

@@ -8,8 +8,8 @@ from torch import nn
 from prunelab.console import warn
 from prunelab.errors import OutOfReachError, listing
 from prunelab.methods.budget import Limit
-from prunelab.structure.protection import protected_modules
-from prunelab.structure.weights import FlatWeights, count_nonzero_weights, count_weights, prunable_weights
+from prunelab.structure.modules.protection import protected_modules
+from prunelab.structure.modules.weights import FlatWeights, count_nonzero_weights, count_weights, prunable_weights
 
 
 class WeightTarget:

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from prunelab.methods.job import Job
 from prunelab.methods.registry import register
+from prunelab.methods.width.gates import Gates, with_constant
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, WidthOptions
-from prunelab.structure.channels.gates import Gates, with_constant
-from prunelab.structure.protection import protected_modules
-from prunelab.structure.running import CONVOLUTIONS, WEIGHT_LAYERS
-from prunelab.structure.tensors import named_tensors
+from prunelab.structure.modules.protection import protected_modules
+from prunelab.structure.modules.running import CONVOLUTIONS, WEIGHT_LAYERS
+from prunelab.structure.modules.tensors import named_tensors
 from prunelab.training import Hook, Turn
 from prunelab.training.journal import State
 

@@ -15,8 +15,8 @@ from torch.nn.functional import logsigmoid
 
 from prunelab.methods.job import Job
 from prunelab.methods.registry import register
+from prunelab.methods.width.gates import Gates
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, WidthOptions
-from prunelab.structure.channels.gates import Gates
 from prunelab.training import Hook, Turn
 
 WEIGHT_SHARE = 0.7

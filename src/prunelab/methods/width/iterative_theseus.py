@@ -13,9 +13,9 @@ from pydantic import Field
 
 from prunelab.methods.job import Job
 from prunelab.methods.registry import register
+from prunelab.methods.width.gates import Gates
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, WidthOptions
 from prunelab.models.initialisation import reinitialise
-from prunelab.structure.channels.gates import Gates
 from prunelab.structure.channels.refitting import absorb_units
 from prunelab.training import Hook
 

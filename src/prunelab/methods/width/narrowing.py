@@ -11,9 +11,9 @@ from prunelab.errors import OutOfReachError
 from prunelab.methods.job import Job
 from prunelab.methods.registry import Options
 from prunelab.methods.width.allocation import Allocation
+from prunelab.methods.width.signal import revive_signal
 from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.channels.groups import Held
-from prunelab.structure.channels.signal import revive_signal
 from prunelab.training.batchnorm import batch_norms, reestimate_batchnorm
 
 APPLIES_TO = "any model that torch.export captures"

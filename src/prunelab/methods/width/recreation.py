@@ -6,7 +6,7 @@ from prunelab.methods.job import Job
 from prunelab.methods.registry import register
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, WidthOptions
 from prunelab.models.initialisation import reinitialise
-from prunelab.structure.protection import protected_modules
+from prunelab.structure.modules.protection import protected_modules
 
 
 @register("recreation", applies_to=APPLIES_TO, budgets=BUDGETS, options=WidthOptions, must_train=True, fresh=True)

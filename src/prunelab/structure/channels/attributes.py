@@ -7,10 +7,10 @@ from collections.abc import Iterable
 import numpy as np
 from torch.fx import Node
 
+from prunelab.structure.channels.dependencies import Ids, Ledger
 from prunelab.structure.channels.groups import ChannelMap
-from prunelab.structure.channels.ledger import Ids, Ledger
 from prunelab.structure.channels.reshape_rules import HEAD_COUNT
-from prunelab.structure.graph import WEIGHT_OPS, module_calls, module_of, operation, shape_of
+from prunelab.structure.graph.capturing import WEIGHT_OPS, module_calls, module_of, operation, shape_of
 
 WIDTH = re.compile(r"(\w+_)?(dim|channels?|chans|chs|features|planes|width|filters|units|hidden(_size)?)|d_\w+")
 NOT_A_WIDTH = re.compile(r"\w*(head_dim|dim_head|d_head|d_k|d_v|group_width|base_width|(image|img|input)_width)|_\w*")

@@ -5,9 +5,9 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from prunelab.structure.channels.ledger import FIXED, Ledger
-from prunelab.structure.cost import Cost
-from prunelab.structure.graph import module_of, shape_of
+from prunelab.structure.channels.dependencies import FIXED, Ledger
+from prunelab.structure.cost.counting import Cost
+from prunelab.structure.graph.capturing import module_of, shape_of
 
 
 class CostTerms:

@@ -6,7 +6,7 @@ import numpy as np
 
 from prunelab.structure.channels.attributes import new_attributes
 from prunelab.structure.channels.groups import ChannelMap
-from prunelab.structure.edits import KeepChannels, Selection
+from prunelab.structure.edits.kinds import KeepChannels, Selection
 
 
 def edit_for(channel_map: ChannelMap, cut: np.ndarray) -> KeepChannels:

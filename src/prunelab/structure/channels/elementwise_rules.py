@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from prunelab.structure.channels.ledger import Axes, Ledger, rule
-from prunelab.structure.graph import arguments, operation, shape_of
+from prunelab.structure.channels.dependencies import Axes, Ledger, rule
+from prunelab.structure.graph.capturing import arguments, operation, shape_of
 
 # Element-wise, though not every overload carries PyTorch's tag for it.
 ELEMENTWISE = {

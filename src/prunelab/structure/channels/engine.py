@@ -9,14 +9,14 @@ from torch.fx import Node
 from prunelab.data.batch import Inputs
 from prunelab.errors import PrunelabError
 from prunelab.structure.channels.cutting import edit_for
+from prunelab.structure.channels.dependencies import Hold, Ids
 from prunelab.structure.channels.groups import ChannelGroup, ChannelMap, Held
-from prunelab.structure.channels.ledger import Hold, Ids
 from prunelab.structure.channels.tracing import OUTPUT, trace
 from prunelab.structure.channels.twin import Failure, TwinCheck
-from prunelab.structure.cost import measure_cost
-from prunelab.structure.edits import KeepChannels
-from prunelab.structure.graph import Graph, capture
-from prunelab.structure.protection import protected_modules
+from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.edits.kinds import KeepChannels
+from prunelab.structure.graph.capturing import Graph, capture
+from prunelab.structure.modules.protection import protected_modules
 
 
 class ChannelEngine:

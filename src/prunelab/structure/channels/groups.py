@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from prunelab.errors import listing
 from prunelab.structure.channels.cost_terms import CostTerms
-from prunelab.structure.channels.ledger import FIXED, Consumer, Hold, Ids, Ledger
-from prunelab.structure.cost import Cost
-from prunelab.structure.graph import operation
+from prunelab.structure.channels.dependencies import FIXED, Consumer, Hold, Ids, Ledger
+from prunelab.structure.cost.counting import Cost
+from prunelab.structure.graph.capturing import operation
 
 INSEPARABLE = "they are all tied to one another"
 

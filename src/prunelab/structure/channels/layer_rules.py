@@ -3,9 +3,16 @@
 import numpy as np
 from torch.fx import Node
 
+from prunelab.structure.channels.dependencies import Axes, Consumer, Ids, Ledger, rule
 from prunelab.structure.channels.elementwise_rules import broadcast
-from prunelab.structure.channels.ledger import Axes, Consumer, Ids, Ledger, rule
-from prunelab.structure.graph import CONVOLUTION_OPS, TRANSPOSED_OPS, arguments, module_of, operation, shape_of
+from prunelab.structure.graph.capturing import (
+    CONVOLUTION_OPS,
+    TRANSPOSED_OPS,
+    arguments,
+    module_of,
+    operation,
+    shape_of,
+)
 
 AS_SPACE = "it slides over them as if they were positions"
 

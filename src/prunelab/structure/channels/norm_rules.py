@@ -2,9 +2,9 @@
 
 from torch.fx import Node
 
+from prunelab.structure.channels.dependencies import Axes, Ids, Ledger, rule
 from prunelab.structure.channels.layer_rules import loses_whole_groups
-from prunelab.structure.channels.ledger import Axes, Ids, Ledger, rule
-from prunelab.structure.graph import arguments, module_of, operation, shape_of
+from prunelab.structure.graph.capturing import arguments, module_of, operation, shape_of
 
 OVER_POSITIONS = "it takes statistics over them as if they were positions"
 

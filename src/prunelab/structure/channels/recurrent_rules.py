@@ -8,9 +8,9 @@ import math
 import numpy as np
 from torch.fx import Node
 
+from prunelab.structure.channels.dependencies import Axes, Consumer, Ids, Ledger, rule
 from prunelab.structure.channels.layer_rules import unknown_operation
-from prunelab.structure.channels.ledger import Axes, Consumer, Ids, Ledger, rule
-from prunelab.structure.graph import arguments, module_of, operation, shape_of
+from prunelab.structure.graph.capturing import arguments, module_of, operation, shape_of
 
 KINDS = ("gru", "lstm", "rnn_tanh", "rnn_relu")
 # A layer in one direction: its input's weight, its hidden state's, and their biases if it has any.

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from prunelab.structure.channels.dependencies import Consumer
 from prunelab.structure.channels.groups import ChannelMap
-from prunelab.structure.channels.ledger import Consumer
-from prunelab.structure.running import WEIGHT_LAYERS, infer
+from prunelab.structure.modules.running import WEIGHT_LAYERS, infer
 
 
 @torch.no_grad()

@@ -7,8 +7,8 @@ import numpy as np
 from torch import nn
 from torch.fx import Node
 
-from prunelab.structure.channels.ledger import Axes, Ids, Ledger, rule
-from prunelab.structure.graph import arguments, module_of, operation, shape_of
+from prunelab.structure.channels.dependencies import Axes, Ids, Ledger, rule
+from prunelab.structure.graph.capturing import arguments, module_of, operation, shape_of
 
 HEAD_COUNT = re.compile(r"(num?_|n_?)?(attention_|attn_)?heads?|h")
 

@@ -4,8 +4,8 @@ import numpy as np
 from torch import nn
 from torch.fx import Node
 
-from prunelab.structure.channels.ledger import Axes, Ids, Ledger, rule
-from prunelab.structure.graph import arguments, module_of, operation, shape_of
+from prunelab.structure.channels.dependencies import Axes, Ids, Ledger, rule
+from prunelab.structure.graph.capturing import arguments, module_of, operation, shape_of
 
 BY_NUMBER = "it picks channels by their number"
 

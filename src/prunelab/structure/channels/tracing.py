@@ -6,10 +6,10 @@ from torch import nn
 from torch.fx import Node
 
 from prunelab.structure.channels import norm_rules, recurrent_rules, reshape_rules, slicing_rules  # noqa: F401 (rules)
+from prunelab.structure.channels.dependencies import RULES, Axes, Hold, Ledger
 from prunelab.structure.channels.elementwise_rules import POOLING, elementwise, is_elementwise, pooling
 from prunelab.structure.channels.layer_rules import unknown_operation
-from prunelab.structure.channels.ledger import RULES, Axes, Hold, Ledger
-from prunelab.structure.graph import Graph, module_of, operation, shape_of
+from prunelab.structure.graph.capturing import Graph, module_of, operation, shape_of
 
 OUTPUT = Hold("output", "", "they are the model's outputs")
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.structure.graph import capture
-from prunelab.structure.plain_chain import ACROSS_UNITS, Activation, PlainChain, plain_chain
+from prunelab.structure.graph.capturing import capture
+from prunelab.structure.graph.plain_chain import ACROSS_UNITS, Activation, PlainChain, plain_chain
 from prunelab.targets.c.integer_activations import EXP, LOG, IntegerActivation
 from prunelab.targets.c.integer_chain import IntegerChain
 from prunelab.targets.c.layouts import Layout, Packed, pack

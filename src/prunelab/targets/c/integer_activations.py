@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.structure.plain_chain import ACROSS_UNITS, Activation
+from prunelab.structure.graph.plain_chain import ACROSS_UNITS, Activation
 from prunelab.targets.c.fixed_point import BETWEEN, INTERVALS, bit_length, high, in_one_unit, looked_up, shifted
 
 # Slopes, and a softmax's logarithms, have so many bits after the point.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from prunelab.data.tables.tails import compressed
-from prunelab.structure.plain_chain import Layer, PlainChain
+from prunelab.structure.graph.plain_chain import Layer, PlainChain
 from prunelab.targets.c.fixed_point import MOST, exponents, from_float, high, in_one_unit, normalised, shifted
 from prunelab.targets.c.integer_activations import IntegerActivation
 from prunelab.targets.c.layouts import quantised

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from torch import nn
 
-from prunelab.structure.cost_model import Remainder
+from prunelab.structure.channels.cost_model import Remainder
 from prunelab.targets.c.sources import CModel
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.shipped import Shipped

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from prunelab.structure.layer_shapes import LayerShape
+from prunelab.structure.cost.layer_shapes import LayerShape
 from prunelab.targets.litert.flatbuffer import add_buffer, packed, schema
 
 SCALE = 0.05

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from prunelab.errors import from_extra
-from prunelab.structure.layer_shapes import LayerShape
+from prunelab.structure.cost.layer_shapes import LayerShape
 from prunelab.targets.converting import Files, TimedFileTarget
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.litert import flatbuffer, on_device

@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 
 from prunelab.artifact.quantization import ActivationScale
 from prunelab.console import progress
-from prunelab.structure.layer_shapes import LayerShape
+from prunelab.structure.cost.layer_shapes import LayerShape
 from prunelab.targets.onnx_runtime.on_device import node_seconds
 from prunelab.targets.onnx_runtime.writer import Writer
 from prunelab.targets.rewriting import Weights

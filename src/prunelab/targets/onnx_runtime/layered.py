@@ -15,8 +15,8 @@ from torch import Tensor
 
 from prunelab.artifact.quantization import Quantization
 from prunelab.quantization.integer_graph import IntegerGraph
-from prunelab.structure.graph import capture, operation, shape_of
-from prunelab.structure.layer_shapes import LayerShape
+from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.graph.capturing import capture, operation, shape_of
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.onnx_runtime.onnx_file import onnx_of
 from prunelab.targets.onnx_runtime.writer import Writer

@@ -13,7 +13,7 @@ import torch
 from prunelab.console import silenced
 from prunelab.data.batch import Batch, Inputs
 from prunelab.errors import PrunelabError, explained, first_line
-from prunelab.structure.backends import exportable
+from prunelab.structure.modules.backends import exportable
 from prunelab.targets.deployed import OUTPUT, Deployed, Runner
 from prunelab.targets.onnx_runtime.on_device import opened
 from prunelab.targets.pt2_file import program_of

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from prunelab.errors import PrunelabError
-from prunelab.structure.layer_shapes import LayerShape
+from prunelab.structure.cost.layer_shapes import LayerShape
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.latency import Latency
 from prunelab.targets.onnx_runtime import on_device

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from prunelab.errors import from_extra
 from prunelab.scratch import scratch_folder
-from prunelab.structure.layer_shapes import LayerShape
+from prunelab.structure.cost.layer_shapes import LayerShape
 from prunelab.targets.converting import Files, TimedFileTarget
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.openvino import on_device

@@ -7,10 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from prunelab.artifact.quantization import Precision
 from prunelab.quantization.integer_graph import NO_EFFECT
-from prunelab.structure.graph import capture, operation, shape_of
-from prunelab.structure.layer_shapes import LayerShape
-from prunelab.structure.linear_ops import find_linear_ops, rectifier_after
-from prunelab.structure.plain_chain import RESHAPES
+from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.graph.capturing import capture, operation, shape_of
+from prunelab.structure.graph.linear_ops import find_linear_ops, rectifier_after
+from prunelab.structure.graph.plain_chain import RESHAPES
 from prunelab.targets.deployed import Deployed
 
 FORMAT_VERSION = 1

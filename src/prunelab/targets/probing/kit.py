@@ -16,11 +16,11 @@ from prunelab.console import progress
 from prunelab.data.batch import Batch
 from prunelab.quantization.assignment import made_up_scales
 from prunelab.quantization.integer_graph import quantizable_ops
+from prunelab.structure.channels.cost_model import CostModel
 from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.channels.groups import ChannelGroup
-from prunelab.structure.cost_model import CostModel
-from prunelab.structure.graph import capture
-from prunelab.structure.running import clone
+from prunelab.structure.graph.capturing import capture
+from prunelab.structure.modules.running import clone
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.probing import script
 from prunelab.targets.probing.description import NARROWER, WIDER, Description, Layers, Work

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import nnls
 
-from prunelab.structure.layer_shapes import LayerShape
+from prunelab.structure.cost.layer_shapes import LayerShape
 from prunelab.targets.probing.description import NARROWER, WIDER, Timings, Work
 
 # A timed layer counts by this power of its distance.

@@ -12,7 +12,7 @@ from prunelab.artifact import Manifest
 from prunelab.artifact.quantization import Precision
 from prunelab.errors import PrunelabError, validated
 from prunelab.files import read_versioned
-from prunelab.structure.layer_shapes import LayerShape
+from prunelab.structure.cost.layer_shapes import LayerShape
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.latency import Latency
 from prunelab.targets.probing.description import FORMAT_VERSION, Timings, Work

@@ -11,7 +11,7 @@ from torch.nn.functional import relu6
 from prunelab.artifact.quantization import ActivationScale, Quantization
 from prunelab.errors import PrunelabError, listing
 from prunelab.quantization.fully_integer import INPUT, FullyIntegerGraph
-from prunelab.structure.graph import Graph, operation
+from prunelab.structure.graph.capturing import Graph, operation
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.litert import flatbuffer
 from prunelab.targets.qdq import rounded, with_qdq

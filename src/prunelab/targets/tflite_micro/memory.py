@@ -8,10 +8,10 @@ from torch.fx import Node
 
 from prunelab.quantization.fully_integer import FullyIntegerGraph
 from prunelab.quantization.integer_graph import NO_EFFECT
-from prunelab.structure.cost_model import Remainder
-from prunelab.structure.graph import operation, shape_of
-from prunelab.structure.layer_shapes import LayerShape
-from prunelab.structure.linear_ops import find_linear_ops
+from prunelab.structure.channels.cost_model import Remainder
+from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.graph.capturing import operation, shape_of
+from prunelab.structure.graph.linear_ops import find_linear_ops
 from prunelab.targets.converting import FileTarget
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.target import Bytes, PlanSpace

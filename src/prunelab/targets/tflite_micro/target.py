@@ -16,7 +16,7 @@ from prunelab.errors import PrunelabError, from_extra
 from prunelab.quantization.assignment import made_up_scales
 from prunelab.quantization.fully_integer import INPUT
 from prunelab.quantization.integer_graph import quantizable_ops
-from prunelab.structure.graph import capture
+from prunelab.structure.graph.capturing import capture
 from prunelab.targets.converting import Files, FileTarget
 from prunelab.targets.deployed import Deployed, Runner
 from prunelab.targets.fixed_size import FixedSize

@@ -15,13 +15,13 @@ from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import Curve
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
 from prunelab.methods.auto.widths import Widths
-from prunelab.structure.blocks import Block
-from prunelab.structure.cost_model import Remainder
-from prunelab.structure.edits import Edit
-from prunelab.structure.gradients import Watcher
-from prunelab.structure.graph import operation
-from prunelab.structure.linear_ops import LinearOp
-from prunelab.structure.running import inside
+from prunelab.structure.blocks.finding import Block
+from prunelab.structure.channels.cost_model import Remainder
+from prunelab.structure.edits.kinds import Edit
+from prunelab.structure.graph.capturing import operation
+from prunelab.structure.graph.gradients import Watcher
+from prunelab.structure.graph.linear_ops import LinearOp
+from prunelab.structure.modules.running import inside
 from prunelab.tasks.task import real_entries
 
 # The repair makes up for about half of the constant that a removed block added.

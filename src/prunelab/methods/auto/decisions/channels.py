@@ -13,10 +13,10 @@ from prunelab.methods.auto.curves import Curve, Reader, curve_of
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
 from prunelab.methods.auto.widths import Widths
 from prunelab.methods.width.allocation import Allocation
+from prunelab.structure.channels.cost_model import Remainder
 from prunelab.structure.channels.groups import ChannelGroup
-from prunelab.structure.cost_model import Remainder
-from prunelab.structure.edits import Edit
-from prunelab.structure.running import CONVOLUTIONS
+from prunelab.structure.edits.kinds import Edit
+from prunelab.structure.modules.running import CONVOLUTIONS
 
 
 class CutChannels(Decision):

@@ -12,10 +12,10 @@ from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import Curve, Reader
 from prunelab.methods.auto.widths import Widths
 from prunelab.repair.calibration import Calibration
-from prunelab.structure.cost_model import Remainder
-from prunelab.structure.edits import Edit
-from prunelab.structure.gradients import Watcher
-from prunelab.structure.resizing import Shape
+from prunelab.structure.channels.cost_model import Remainder
+from prunelab.structure.edits.kinds import Edit
+from prunelab.structure.edits.resizing import Shape
+from prunelab.structure.graph.gradients import Watcher
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import Curve, curve_of
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
 from prunelab.methods.auto.widths import Widths
-from prunelab.structure.cost_model import Remainder
-from prunelab.structure.edits import Edit, KeepInputs, Selection
-from prunelab.structure.graph import operation, shape_of
-from prunelab.structure.linear_ops import LinearOp
-from prunelab.structure.plain_chain import NO_EFFECT, RESHAPES
-from prunelab.structure.running import runs
+from prunelab.structure.channels.cost_model import Remainder
+from prunelab.structure.edits.kinds import Edit, KeepInputs, Selection
+from prunelab.structure.graph.capturing import operation, shape_of
+from prunelab.structure.graph.linear_ops import LinearOp
+from prunelab.structure.graph.plain_chain import NO_EFFECT, RESHAPES
+from prunelab.structure.modules.running import runs
 
 BEFORE_THE_FIRST_LAYER = {*NO_EFFECT, *RESHAPES, "dropout", "index_select", "batch_norm"}
 

@@ -17,10 +17,10 @@ from prunelab.methods.auto.curves import Curve
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
 from prunelab.methods.auto.widths import Widths
 from prunelab.repair.statistics import TEMPERATURE
-from prunelab.structure.cost import flops_by_module
-from prunelab.structure.cost_model import Remainder
-from prunelab.structure.outputs import Outputs
-from prunelab.structure.running import channels_last, outputs_of
+from prunelab.structure.channels.cost_model import Remainder
+from prunelab.structure.cost.counting import flops_by_module
+from prunelab.structure.modules.outputs import Outputs
+from prunelab.structure.modules.running import channels_last, outputs_of
 from prunelab.tasks import Task
 
 SAMPLES = 96

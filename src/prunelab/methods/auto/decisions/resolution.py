@@ -7,7 +7,7 @@ import numpy as np
 from prunelab.console import note
 from prunelab.methods.auto.decisions.positions import FewerPositions, Variant
 from prunelab.methods.auto.resizing import sizes_of, why_not_resized
-from prunelab.structure.resizing import Shape, resized
+from prunelab.structure.edits.resizing import Shape, resized
 
 
 class ShrinkInput(FewerPositions):

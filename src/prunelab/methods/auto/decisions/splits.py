@@ -12,12 +12,12 @@ from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import Curve
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
 from prunelab.methods.auto.widths import Widths
-from prunelab.structure.cost_model import Remainder
-from prunelab.structure.factors import can_split
-from prunelab.structure.graph import module_of
-from prunelab.structure.linear_ops import LinearOp
-from prunelab.structure.running import runs
-from prunelab.structure.tensors import sharing_copy
+from prunelab.structure.channels.cost_model import Remainder
+from prunelab.structure.edits.factors import can_split
+from prunelab.structure.graph.capturing import module_of
+from prunelab.structure.graph.linear_ops import LinearOp
+from prunelab.structure.modules.running import runs
+from prunelab.structure.modules.tensors import sharing_copy
 
 # The ranks that are offered, as shares of the one at which the two factors cost as much as the layer.
 SHARES = np.array([0.85, 0.75, 0.65, 0.55, 0.45, 0.36, 0.28, 0.21, 0.15, 0.1])

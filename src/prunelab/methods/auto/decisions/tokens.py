@@ -6,9 +6,9 @@ import numpy as np
 
 from prunelab.methods.auto.decisions.positions import FewerPositions, Variant
 from prunelab.methods.auto.resizing import teacher_of
-from prunelab.structure.edits import Edit, MergeTokens
-from prunelab.structure.merging import can_merge
-from prunelab.structure.running import inside, runs
+from prunelab.structure.edits.kinds import Edit, MergeTokens
+from prunelab.structure.edits.merging import can_merge
+from prunelab.structure.modules.running import inside, runs
 
 # The share of the tokens that each merge leaves.
 SHARES = (0.9, 0.82, 0.74, 0.66, 0.58, 0.5)

@@ -1,0 +1,1 @@
+"""BERT-of-Theseus, with the runs of layers that it replaces."""

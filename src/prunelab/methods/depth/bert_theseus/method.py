@@ -1,0 +1,116 @@
+"""BERT-of-Theseus (Xu et al. 2020, arXiv:2002.02925), for chains of Linear layers and for residual blocks.
+
+Each run of g layers gets one successor, which replaces it with a probability that rises to 1 while only the
+successors learn. Then the runs go, and everything is fine-tuned.
+"""
+
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from prunelab.errors import OutOfReachError
+from prunelab.methods.depth.bert_theseus.successors import LinearRun, Run, RunFinder, stand_ins
+from prunelab.methods.job import Job
+from prunelab.methods.registry import Options, register
+from prunelab.models.initialisation import reinitialise
+from prunelab.structure.blocks.finding import find_blocks
+from prunelab.structure.cost.counting import Cost
+from prunelab.structure.modules.protection import protected_modules
+from prunelab.training import Hook, Turn
+from prunelab.training.journal import State
+
+
+class BertTheseusOptions(Options):
+    group: int | None = Field(None, ge=1, description="Layers in a run. By default, the fewest that meet the budget.")
+    draw: Literal["batch", "sample"] = Field("batch", description="Whether to replace for a batch or for each sample.")
+    start: float = Field(0.3, ge=0, le=1, description="The probability of replacement at the first step.")
+    replacing: float = Field(0.4, gt=0, le=1, description="The share of the steps spent replacing; the rest fine-tune.")
+    init: Literal["fit", "fresh"] = Field(
+        "fit", description="fit: a successor starts from its run. fresh: from random weights, as in Broggi et al."
+    )
+    samples: int = Field(2048, ge=2, description="Training samples for the ridge fit that starts a Linear successor.")
+
+    @property
+    def sets_size(self) -> bool:
+        return self.group is not None
+
+    @property
+    def starts_fresh(self) -> bool:
+        """A successor that started from a run of one would be that layer itself."""
+        return self.init == "fresh" or self.group == 1
+
+
+class Replacement(Hook):
+    def __init__(self, successors: nn.Module, options: BertTheseusOptions, steps: int) -> None:
+        self._successors, self._options, self._steps = successors, options, steps
+        self.probability = options.start
+
+    def state_dict(self) -> State:
+        return self._successors.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self._successors.load_state_dict(state)
+
+    def before_step(self, step: int) -> None:
+        start = self._options.start
+        self.probability = start + (1 - start) * (step + 1) / self._steps
+
+    def draw(self, output: Tensor) -> Tensor:
+        count = len(output) if self._options.draw == "sample" else 1
+        return torch.rand(count, *[1] * (output.ndim - 1), device=output.device) < self.probability
+
+
+@register(
+    "bert-theseus",
+    applies_to="deep MLPs, and models with residual blocks",
+    budgets=("flops", "params"),
+    options=BertTheseusOptions,
+    must_train=True,
+)
+def bert_theseus(job: Job, options: BertTheseusOptions) -> None:
+    """Replace each run of layers by one successor, which learns its part beside the original."""
+    job.details["group"], runs = _shortest_runs(job, options)
+    if runs:
+        fitted = any(isinstance(run, LinearRun) for run in runs)
+        batches = [inputs for inputs, _ in job.calibration(options.samples).batches()] if fitted else []
+        successors = nn.ModuleList(run.successor(job.model, batches) for run in runs).requires_grad_().train()
+        started = {key: value.clone() for key, value in successors.state_dict().items()}
+        if options.starts_fresh:
+            reinitialise(successors)
+        steps = job.trainer.before_last_phase(options.replacing)
+        replacement = Replacement(successors, options, steps)
+        turn = Turn(job.train, job.trainer.recipe, weights=False, aids=[*successors.parameters()], hooks=[replacement])
+        with stand_ins(runs, list(successors), replacement.draw):
+            job.trainer.take_turns(job.model, steps, job.loss, [turn], label="Replacing")
+        if job.trainer.diverged:
+            successors.load_state_dict(started)
+        # Names stay true until a block is deleted, so Linear runs go first.
+        for run, successor in sorted(
+            zip(runs, successors, strict=True), key=lambda pair: type(pair[0]) is not LinearRun
+        ):
+            run.hand_over(job.model, successor, job.apply)
+    job.fine_tune()
+
+
+def _shortest_runs(job: Job, options: BertTheseusOptions) -> tuple[int, list[Run]]:
+    finder = RunFinder(job.model, find_blocks(job.model, job.example), protected_modules(job.model, job.protect))
+    if finder.longest < 2:
+        raise OutOfReachError(
+            "bert-theseus needs two or more residual blocks of one shape, or hidden Linear layers, in a row. "
+            "This model has neither; try a method that takes width."
+        )
+
+    def cost(length: int) -> Cost:
+        remaining = job.budget.start
+        for run in finder.runs(length):
+            remaining -= run.saving(job.model)
+        return remaining
+
+    costs = {g: cost(g) for g in ([options.group] if options.group else range(1, finder.longest + 1))}
+    fitting = [g for g in costs if job.budget.allows(costs[g])]
+    if not fitting:
+        least = min(costs, key=lambda g: max(getattr(costs[g], k) / c for k, c in job.budget.ceilings.items()))
+        job.budget.require_reachable(costs[least], f"runs of {least} layers are then replaced by one (option group).")
+    return fitting[0], finder.runs(fitting[0], singles=options.starts_fresh)

@@ -1,0 +1,1 @@
+"""A small network that is trained from scratch in the place of a plain MLP."""

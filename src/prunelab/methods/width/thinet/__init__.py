@@ -1,0 +1,1 @@
+"""ThiNet, with its sweep over calibration data."""

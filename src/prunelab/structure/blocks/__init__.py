@@ -1,0 +1,1 @@
+"""Residual blocks and chains of Linear layers, which can be removed whole."""

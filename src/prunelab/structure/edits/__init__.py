@@ -1,0 +1,1 @@
+"""The edits that change a model's shape, and the layers that they may insert."""

@@ -1,0 +1,113 @@
+"""Which of the original's channels each layer has kept, read backwards from the edits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.structure.edits.kinds import (
+    Edit,
+    KeepChannels,
+    KeepInputs,
+    MergeTokens,
+    RemoveBlock,
+    ReplaceLayers,
+    ResizePositions,
+    Selection,
+    SplitLayer,
+)
+from prunelab.structure.modules.running import CONVOLUTIONS, inside
+
+# The tensor whose axes say what a layer keeps, with the axis of its outputs and that of its inputs.
+AXES = {
+    "weight": (0, 1),
+    "running_mean": (0, 0),
+    "in_proj_weight": (1, 1),
+    "weight_ih_l0": (0, 1),
+    "weight_ih": (0, 1),
+}
+
+
+class KeptChannels(TypedDict):
+    """`original` is the layer's name in the unpruned model. The numbers are its channels there, in rising order."""
+
+    original: str
+    inputs: list[int]
+    outputs: list[int]
+
+
+def kept_channels(model: nn.Module, edits: Sequence[Edit]) -> dict[str, KeptChannels]:
+    """By layer of `model`, which the edits made. A layer that an edit put in has no original, and is left out."""
+    found = {}
+    for name, layer in model.named_modules():
+        if key := next((key for key in AXES if isinstance(getattr(layer, key, None), Tensor)), None):
+            shape = getattr(layer, key).shape
+            trail = _Trail(name, key, list(shape), [torch.arange(size) for size in shape], vars(layer).get("groups", 1))
+            if shape and all(map(trail.undo, reversed(edits))):
+                found[name] = _channels(layer, trail)
+    return found
+
+
+@dataclass
+class _Trail:
+    """A layer's tensor as it was before the edits undone so far. `kept` has, by axis, where its entries were then."""
+
+    name: str
+    key: str
+    shape: list[int]
+    kept: list[Tensor]
+    groups: int
+
+    def undo(self, edit: Edit) -> bool:
+        """False if the layer did not exist before this edit."""
+        if isinstance(edit, KeepChannels):
+            tensor, first = f"{self.name}.{self.key}".lstrip("."), self.shape[0]
+            for selection in edit.selections:
+                for axis in (axis for name, axis in selection.axes if name == tensor):
+                    self._widen(axis, selection)
+            if "groups" in edit.attributes.get(self.name, {}):
+                self.groups = self.groups * self.shape[0] // first
+        elif isinstance(edit, KeepInputs):
+            if inside(self.name, wrapped := f"{edit.layer}.1"):
+                self.name = edit.layer + self.name.removeprefix(wrapped)
+                if self.name == edit.layer:
+                    self._widen(1, edit.inputs)
+        elif isinstance(edit, RemoveBlock):
+            for deleted in reversed(edit.modules) if edit.how == "delete" else ():
+                self._renumber(deleted)
+        elif isinstance(edit, SplitLayer):
+            return not inside(self.name, edit.layer)
+        elif not isinstance(edit, ResizePositions | MergeTokens):
+            return isinstance(edit, ReplaceLayers) and not any(inside(self.name, each) for each in edit.layers)
+        return True
+
+    def _widen(self, axis: int, selection: Selection) -> None:
+        self.kept[axis], self.shape[axis] = selection.positions()[self.kept[axis]], selection.size
+
+    def _renumber(self, deleted: str) -> None:
+        *parent, place = deleted.split(".")
+        path = self.name.split(".")
+        if path[: len(parent)] == parent and len(path) > len(parent) and int(path[len(parent)]) >= int(place):
+            path[len(parent)] = str(int(path[len(parent)]) + 1)
+            self.name = ".".join(path)
+
+
+def _channels(layer: nn.Module, trail: _Trail) -> KeptChannels:
+    if len(trail.kept) == 1:
+        outputs = inputs = trail.kept[0]
+    elif isinstance(layer, CONVOLUTIONS):
+        # A kernel's first axis has all the channels of one side; its second has one group's of the other.
+        whole = trail.kept[0]
+        groups = (whole // (trail.shape[0] // trail.groups)).unique()
+        other = (groups[:, None] * trail.shape[1] + trail.kept[1]).ravel()
+        outputs, inputs = (other, whole) if layer.transposed else (whole, other)
+    elif isinstance(layer, nn.Embedding):
+        inputs, outputs = trail.kept
+    else:
+        outputs, inputs = (trail.kept[axis] for axis in AXES[trail.key])
+        if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
+            # Every gate has the same units.
+            outputs = outputs[: layer.hidden_size]
+    return {"original": trail.name, "inputs": inputs.tolist(), "outputs": outputs.tolist()}

@@ -1,0 +1,1 @@
+"""A model's graph from `torch.export`, and ways to run it and to read its layers."""

@@ -1,0 +1,196 @@
+"""A model's graph from `torch.export`, tied back to the model's own modules."""
+
+import re
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.export.graph_signature import InputKind, TensorArgument
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from prunelab.console import silenced
+from prunelab.data.batch import Batch, Inputs
+from prunelab.errors import PrunelabError, first_line
+from prunelab.structure.modules.backends import exportable
+from prunelab.structure.modules.frozen_norms import as_batch_norm
+from prunelab.structure.modules.outputs import named_outputs
+from prunelab.structure.modules.running import evaluating
+
+CONVOLUTION_OPS = {"conv1d", "conv2d", "conv3d"}
+TRANSPOSED_OPS = {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
+WEIGHT_OPS = {"linear"} | CONVOLUTION_OPS | TRANSPOSED_OPS
+
+# For each input tensor, the axes whose size is not fixed.
+FreeAxes: TypeAlias = Sequence[Sequence[int]]
+
+
+class ExportError(PrunelabError):
+    """The model has no graph. Width pruning needs one; block removal can do without."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Shapes in it are those of the example it was captured with, batch size included."""
+
+    model: nn.Module
+    nodes: list[Node]
+    inputs: list[Node]
+    outputs: list[Node]
+    named_outputs: dict[str, Node]
+    names: dict[Node, str]
+    owners: dict[Node, tuple[nn.Module, str]]
+    constants: dict[Node, Any]
+
+    @property
+    def input(self) -> Node:
+        """The first of the inputs. Its first axis is the batch."""
+        return self.inputs[0]
+
+    @property
+    def logits(self) -> Node:
+        """A classifier's scores."""
+        return self.named_outputs.get("logits", next(iter(self.named_outputs.values())))
+
+    def bound(self, inputs: Inputs) -> dict[Node, Any]:
+        """The values of the inputs' nodes. They are copies, which the graph may change in place."""
+        return dict(zip(self.inputs, Batch.of(inputs).clone().tensors, strict=True))
+
+    def outputs_in(self, values: Mapping[Node, Any]) -> dict[str, Tensor]:
+        """By name, from the values after a run. An output may also be a weight or a constant."""
+        state = {} if all(node in values for node in self.outputs) else self.state()
+        return {name: values[node] if node in values else state[node] for name, node in self.named_outputs.items()}
+
+    @cached_property
+    def fed(self) -> set[Node]:
+        """The nodes that depend on the inputs' values, also by being filled in place with values that do."""
+        fed, count = set(self.inputs), 0
+        while count < (count := len(fed)):
+            for node in self.nodes:
+                if fed.intersection(node.all_input_nodes) and operation(node) != "sym_size":
+                    fed.add(node)
+                    fed.update(written_by(node))
+        return fed
+
+    def state(self) -> dict[Node, Any]:
+        """The values of all that is not computed from the input, as the model holds them now."""
+        return self.constants | {node: getattr(*owner).detach() for node, owner in self.owners.items()}
+
+
+def exported_program(model: nn.Module, example: Inputs, free: FreeAxes = ()) -> torch.export.ExportedProgram:
+    """The first axis must stay free if it is among `free`. Any other does if the model allows it."""
+    batch, shapes, kinds = Batch.of(example).clone(), torch.export.ShapesCollection(), torch.export.Dim
+    for tensor, axes in zip(batch.tensors, free, strict=False):
+        shapes[tensor] = {axis: kinds.AUTO if axis else kinds.DYNAMIC for axis in axes}
+    with silenced(), exportable(), as_batch_norm(model):
+        return torch.export.export(
+            model, batch.args, dict(batch.kwargs), dynamic_shapes=shapes if free else None, strict=False
+        )
+
+
+def capture(model: nn.Module, example: Inputs, free: FreeAxes = ()) -> Graph:
+    try:
+        with evaluating(model):
+            exported = exported_program(model, example, free)
+    except Exception as error:
+        raise ExportError(export_failure(error)) from error
+    by_name = {node.name: node for node in exported.graph.nodes}
+    names, owners, inputs = {}, {}, []
+    constants = {
+        node: getattr(exported.graph_module, node.target) for node in by_name.values() if node.op == "get_attr"
+    }
+    for spec in exported.graph_signature.input_specs:
+        node, target = by_name[spec.arg.name], spec.target or ""
+        if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
+            path, _, attribute = target.rpartition(".")
+            names[node], owners[node] = target, (model.get_submodule(path), attribute)
+        elif spec.kind == InputKind.USER_INPUT:
+            inputs += [node] * isinstance(spec.arg, TensorArgument)
+        else:
+            constants[node] = exported.constants[target]
+    leaves = list(exported.graph.output_node().args[0])
+    marked = [torch.tensor(i) if isinstance(leaf, Node) else leaf for i, leaf in enumerate(leaves)]
+    places = named_outputs(pytree.tree_unflatten(marked, exported.call_spec.out_spec))
+    named = {name: leaves[int(place)] for name, place in places.items()}
+    nodes = [node for node in by_name.values() if node.op == "call_function"]
+    outputs = [leaf for leaf in leaves if isinstance(leaf, Node)]
+    return Graph(model, nodes, inputs, outputs, named, names, owners, constants)
+
+
+def operation(node: Node) -> str:
+    """The operation's plain name: `add` for aten.add.Tensor, and for aten.add_.Tensor too."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
+
+
+def written_by(node: Node) -> list[Node]:
+    """The tensor that an operation changes in place, then the one that it is a view of, and so on."""
+    written: list[Node] = []
+    if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+        while (schema := getattr(node.target, "_schema", None)) and schema.returns and schema.returns[0].alias_info:
+            if not isinstance(source := node.args[0], Node):
+                break
+            written.append(node := source)
+    return written
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """A node's arguments by their names in the operation's schema, with the defaults filled in."""
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    defaults = {argument.name: argument.default_value for argument in schema}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def shape_of(node: Node) -> tuple[int, ...]:
+    """Empty for what is not a tensor. A size that depends on the data is given as -1."""
+    value = node.meta.get("val")
+    return tuple(n if isinstance(n, int) else -1 for n in value.shape) if isinstance(value, Tensor) else ()
+
+
+def window_of(node: Node, kernel: Sequence[int]) -> list[tuple[int, int, int]]:
+    """For each axis of a convolution: its stride, its dilation, and the padding of both ends together."""
+    given = arguments(node)
+
+    def by_axis(key: str) -> list[int]:
+        return (list(given[key]) * len(kernel))[: len(kernel)]
+
+    if isinstance(padding := given["padding"], str):
+        totals = [(padding == "same") * gap * (taps - 1) for gap, taps in zip(by_axis("dilation"), kernel, strict=True)]
+    else:
+        totals = [2 * side for side in by_axis("padding")]
+    return list(zip(by_axis("stride"), by_axis("dilation"), totals, strict=True))
+
+
+def replayed(node: Node, x: Tensor) -> Tensor:
+    """What the operation gives for `x` as its first argument. Its others must be constants."""
+    y: Tensor = node.target(x.clone(), *node.args[1:], **node.kwargs)  # type: ignore[operator]
+    return y
+
+
+def module_calls(node: Node) -> dict[str, str]:
+    """The calls that enclose a node, outermost first: a key for each call, and its module's name."""
+    return {key: name for key, (name, _) in node.meta.get("nn_module_stack", {}).items()}
+
+
+def module_of(node: Node) -> str:
+    return next(reversed(module_calls(node).values()), "")
+
+
+def place_of(error: Exception) -> str:
+    """The line of the model's own code that an error came from, as words to follow a verb."""
+    libraries = Path(torch.__file__).parent, Path(__file__).parent
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if not any(map(Path(f.filename).is_relative_to, libraries))]
+    return f" at {Path(own[-1].filename).name}, line {own[-1].lineno} ({own[-1].line})" if own else ""
+
+
+def export_failure(error: Exception) -> str:
+    if re.search("data-dependent|DataDependent", f"{type(error).__name__} {error}"):
+        cause = "its control flow depends on a tensor's values. Rewrite that with torch.where"
+    else:
+        cause = first_line(error)
+    return f"torch.export cannot capture the model{place_of(error)}: {cause}."

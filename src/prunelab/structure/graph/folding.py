@@ -1,0 +1,127 @@
+"""Rewrite a graph's steps for fast inference.
+
+BatchNorm is folded into the convolution before it. On a CPU, oneDNN then does the convolution, a residual sum
+and a ReLU in one pass over channels-last memory, with the kernel packed once. Small maps with many channels go
+through Winograd's algorithm instead.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from prunelab.structure.graph import winograd
+from prunelab.structure.graph.capturing import arguments, operation, shape_of
+from prunelab.structure.graph.program import Step, Values
+
+STATISTICS = ("running_mean", "running_var", "weight", "bias")
+
+
+@dataclass
+class _Chain:
+    """A convolution and the nodes that it absorbs; `addend` is the other term of an absorbed sum."""
+
+    nodes: list[Node]
+    norm: Node | None = None
+    addend: Node | None = None
+    relu: bool = False
+
+
+def folded_steps(nodes: list[Node], state: Values, needed: Collection[Node]) -> list[Step]:
+    """Steps for `nodes`. The value of each node in `needed` is still computed."""
+    steps = {node: Step.of(node) for node in nodes}
+    taken: set[Node] = set()
+    for node in nodes:
+        if operation(node) == "conv2d" and _is_stored(node, ("weight", "bias"), state):
+            chain = _chain(node, state, needed, taken)
+            taken.update(chain.nodes)
+            for absorbed in chain.nodes:
+                steps.pop(absorbed, None)
+            steps[chain.nodes[-1]] = _fused(chain, state)
+    return [steps[node] for node in nodes if node in steps]
+
+
+def _is_stored(node: Node, names: tuple[str, ...], state: Values) -> bool:
+    return all(arguments(node)[name] is None or arguments(node)[name] in state for name in names)
+
+
+def _on_onednn(convolution: Node, state: Values) -> bool:
+    given = arguments(convolution)
+    weight = state[given["weight"]]
+    plain = len(shape_of(convolution)) == 4 and not isinstance(given["padding"], str)
+    return plain and weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+def _chain(convolution: Node, state: Values, needed: Collection[Node], taken: set[Node]) -> _Chain:
+    chain = _Chain([convolution])
+
+    def follower(name: str) -> Node | None:
+        last = chain.nodes[-1]
+        user = next(iter(last.users), None)
+        alone = len(last.users) == 1 and last not in needed and user not in taken
+        return user if user is not None and alone and operation(user) == name else None
+
+    norm = follower("batch_norm")
+    if norm and not arguments(norm)["training"] and _is_stored(norm, STATISTICS, state):
+        chain.nodes.append(norm)
+        chain.norm = norm
+    if not _on_onednn(convolution, state):
+        return chain
+    if (add := follower("add")) and arguments(add).get("alpha", 1) == 1:
+        others = [term for term in add.all_input_nodes if term is not chain.nodes[-1]]
+        if len(others) == 1 and shape_of(others[0]) == shape_of(convolution):
+            chain.nodes.append(add)
+            chain.addend = others[0]
+    if relu := follower("relu"):
+        chain.nodes.append(relu)
+        chain.relu = True
+    return chain
+
+
+def _fused(chain: _Chain, state: Values) -> Step:
+    convolution, result = chain.nodes[0], chain.nodes[-1]
+    given = arguments(convolution)
+    source, weight, bias = given["input"], state[given["weight"]], state.get(given["bias"])
+    if chain.norm:
+        norm = arguments(chain.norm)
+        mean, variance = state[norm["running_mean"]], state[norm["running_var"]]
+        scale, shift = state.get(norm["weight"]), state.get(norm["bias"])
+        weight, bias = torch.nn.utils.fuse_conv_bn_weights(weight, bias, mean, variance, norm["eps"], scale, shift)
+    weight = weight.detach().to(memory_format=torch.channels_last)
+    if not _on_onednn(convolution, state):
+        target: Any = convolution.target
+        rest = [given[key] for key in ("stride", "padding", "dilation", "groups")]
+        return Step(result, lambda x: target(x, weight, bias, *rest), (source,))
+
+    inputs = (source, chain.addend) if chain.addend else (source,)
+    geometry = [*((list(given[key]) * 2)[:2] for key in ("padding", "stride", "dilation")), given["groups"]]
+    if geometry == [[1, 1], [1, 1], [1, 1], 1] and winograd.is_faster(weight, shape_of(source)):
+        return Step(result, _by_winograd(weight, bias, shape_of(source)[2], chain.relu), inputs)
+    packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, list(shape_of(source)))
+    pointwise = torch.ops.mkldnn._convolution_pointwise
+
+    def convolve(x: Tensor, addend: Tensor | None = None) -> Any:
+        x = x.contiguous(memory_format=torch.channels_last)
+        if addend is None:
+            return pointwise(x, packed, bias, *geometry, "relu" if chain.relu else "none", [], "")
+        addend = addend.contiguous(memory_format=torch.channels_last)
+        return pointwise.binary(x, addend, packed, bias, *geometry, "add", 1.0, "relu" if chain.relu else None, [], "")
+
+    return Step(result, convolve, inputs)
+
+
+def _by_winograd(weight: Tensor, bias: Tensor | None, side: int, relu: bool) -> Callable[..., Tensor]:
+    convolution = winograd.WinogradConvolution(weight, side)
+
+    def convolve(x: Tensor, addend: Tensor | None = None) -> Tensor:
+        y = convolution(x)
+        if bias is not None:
+            y += bias[:, None, None]
+        if addend is not None:
+            y += addend
+        return y.relu_() if relu else y
+
+    return convolve

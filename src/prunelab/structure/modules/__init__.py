@@ -1,0 +1,1 @@
+"""Calling, copying and reading any `nn.Module`, without its graph."""

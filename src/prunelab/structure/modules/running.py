@@ -1,0 +1,158 @@
+"""Call any model, and leave it as it was found."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.data.batch import Inputs, called
+from prunelab.errors import PrunelabError, explained
+from prunelab.structure.modules.outputs import Outputs, named_outputs
+
+CONVOLUTIONS = nn.modules.conv._ConvNd
+WEIGHT_LAYERS = (nn.Linear, CONVOLUTIONS)
+
+
+def logits_of(output: Any) -> Tensor:
+    """The class scores in a model's output: itself, its `logits`, or its first tensor.
+
+    The last is for training, when auxiliary heads add theirs. `require_one_output` rules it out in eval mode.
+    """
+    while not isinstance(output, Tensor):
+        if isinstance(output, Mapping) and output:
+            output = output["logits"] if "logits" in output else next(iter(output.values()))
+        elif isinstance(output, tuple | list) and output:
+            output = output[0]
+        else:
+            raise PrunelabError(f"The model returned a {type(output).__name__}, not a tensor of class scores.")
+    return output
+
+
+def infer(model: nn.Module, inputs: Inputs) -> Tensor:
+    with evaluating(model):
+        return logits_of(called(model, inputs.clone()))
+
+
+def outputs_of(model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
+    with evaluating(model):
+        return named_outputs(called(model, inputs.clone()))
+
+
+def runs(model: nn.Module, example: Inputs) -> bool:
+    try:
+        outputs_of(model, example)
+    except Exception:  # the model's own code rejects an edit in any way it likes
+        return False
+    return True
+
+
+def close(actual: Tensor, expected: Tensor, share: float = 1e-3) -> bool:
+    """Equal up to a share of the largest value. The default allows for another order of summation."""
+    return actual.shape == expected.shape and bool((actual - expected).abs().max() <= share * expected.abs().max())
+
+
+def all_close(actual: Outputs, expected: Outputs, share: float = 1e-3) -> bool:
+    return actual.keys() == expected.keys() and all(
+        close(actual[name].float(), each.float(), share) for name, each in expected.items()
+    )
+
+
+def clone(model: nn.Module) -> nn.Module:
+    with explained("The model cannot be copied", "Remove the outputs that it keeps as attributes."):
+        return copy.deepcopy(model)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+
+
+@contextmanager
+def modes_kept(model: nn.Module) -> Iterator[None]:
+    """Restore each module's train or eval mode afterwards. A new module takes its parent's."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        yield
+    finally:
+        for parent in model.modules():
+            parent.training = modes[parent]
+            for child in parent.children():
+                modes.setdefault(child, parent.training)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    with modes_kept(model), torch.no_grad():
+        model.eval()
+        yield
+
+
+@contextmanager
+def channels_last(model: nn.Module, example: Inputs) -> Iterator[None]:
+    """Hold 2-D kernels channels-last, which makes their activations so too, if the model can run that way."""
+    kernels = [m.weight for m in model.modules() if isinstance(m, nn.Conv2d)]
+    stored = [kernel.stride() for kernel in kernels]
+
+    def restore() -> None:
+        for kernel, stride in zip(kernels, stored, strict=True):
+            kernel.data = kernel.new_empty_strided(kernel.shape, stride).copy_(kernel.data)
+
+    for kernel in kernels:
+        kernel.data = kernel.data.to(memory_format=torch.channels_last)
+    try:
+        if kernels:
+            outputs_of(model, example)
+    except RuntimeError:  # a `view` that needs the usual layout
+        restore()
+    try:
+        yield
+    finally:
+        restore()
+
+
+@dataclass
+class Call:
+    """One call of a module. A value is None unless it is a tensor; `input` is the first argument."""
+
+    name: str
+    module: nn.Module
+    input: Tensor | None
+    output: Tensor | None = None
+
+
+def record_calls(model: nn.Module, example: Inputs) -> list[Call]:
+    """Every module call of one forward pass, in the order in which they begin."""
+    calls: list[Call] = []
+    running: list[Call] = []
+    names = {module: name for name, module in model.named_modules()}
+
+    def begin(module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        first = arguments[0] if arguments and isinstance(arguments[0], Tensor) else None
+        running.append(Call(names[module], module, first))
+        calls.append(running[-1])
+
+    def end(module: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+        running.pop().output = output if isinstance(output, Tensor) else None
+
+    with ExitStack() as hooks:
+        for module in names:
+            hooks.enter_context(module.register_forward_pre_hook(begin))
+            hooks.enter_context(module.register_forward_hook(end))
+        outputs_of(model, example)
+    return calls
+
+
+def find_head(model: nn.Module, example: Inputs) -> nn.Module | None:
+    """The last Linear or convolution to run that has one output for each class."""
+    classes = infer(model, example).shape[1]
+    for call in reversed(record_calls(model, example)):
+        if isinstance(call.module, WEIGHT_LAYERS) and len(call.module.weight) == classes:
+            return call.module
+    return None
+
+
+def inside(name: str, parent: str) -> bool:
+    return parent in ("", name) or name.startswith(f"{parent}.")

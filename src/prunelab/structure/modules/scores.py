@@ -1,0 +1,88 @@
+"""What a classifier returns: one output, with a score for each class or one score for two."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from prunelab.data.batch import Inputs, called
+from prunelab.errors import PrunelabError, listing
+from prunelab.structure.modules.running import evaluating, logits_of, outputs_of
+
+SQUASHING = {"sigmoid", "expit", "special_expit", "hardsigmoid", "softmax"}
+
+
+def require_one_output(model: nn.Module, example: Inputs) -> None:
+    """Refuse a model with several outputs in eval mode, unless one of them is named `logits`."""
+    if len(names := list(outputs_of(model, example))) > 1 and "logits" not in names:
+        raise PrunelabError(
+            f"The model has {len(names)} outputs ({listing(names)}), and prunelab does not guess which holds the class "
+            "scores. Return those under the key `logits`, or pass a module whose forward returns them alone."
+        )
+
+
+@dataclass(frozen=True)
+class OneScore:
+    """How to read a binary classifier's single output: as the second class's probability, or as its logit.
+
+    It is also a forward hook, by which such a model has two logits for as long as prunelab works on it.
+    """
+
+    is_probability: bool
+
+    @classmethod
+    def of(cls, model: nn.Module, example: Inputs) -> "OneScore | None":
+        """None unless the model gives one number for each input. It is a probability if a sigmoid made it."""
+        with evaluating(model), _Squashed() as squashed:
+            scores = logits_of(called(model, example.clone()))
+        if scores.shape not in ((len(example),), (len(example), 1)) or not scores.is_floating_point():
+            return None
+        return cls(bool(torch.isin(scores.float().cpu(), squashed.last.float().cpu()).all()))
+
+    @property
+    def threshold(self) -> float:
+        return 0.5 if self.is_probability else 0.0
+
+    def logits(self, score: Tensor) -> Tensor:
+        """From (n,) or (n, 1) to (n, 2)."""
+        lead = score.reshape(-1, 1)
+        if self.is_probability:
+            tiny = torch.finfo(lead.dtype).eps
+            lead = (lead + tiny).log() - (1 - lead + tiny).log()
+        return torch.cat([torch.zeros_like(lead), lead], 1)
+
+    def __call__(self, module: nn.Module, inputs: Any, output: Any) -> Tensor:
+        return self.logits(logits_of(output))
+
+
+def attach_class_scores(model: nn.Module, example: Inputs) -> OneScore | None:
+    """Give a model with one score two logits, until `detach_class_scores`. Copies of it have them too."""
+    if reading := OneScore.of(model, example):
+        model.register_forward_hook(reading)
+    return reading
+
+
+def attached_score(model: nn.Module) -> OneScore | None:
+    return next((hook for hook in model._forward_hooks.values() if isinstance(hook, OneScore)), None)
+
+
+def detach_class_scores(model: nn.Module) -> None:
+    for key in [key for key, hook in model._forward_hooks.items() if isinstance(hook, OneScore)]:
+        del model._forward_hooks[key]
+
+
+class _Squashed(TorchFunctionMode):
+    """Keeps the result of the last operation that makes probabilities."""
+
+    last = torch.empty(0)
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if getattr(function, "__name__", "").rstrip("_") in SQUASHING:
+            self.last = result
+        return result

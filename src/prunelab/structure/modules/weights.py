@@ -1,0 +1,85 @@
+"""The weights that can be zeroed one by one: those of Linear layers, convolutions and attention. Biases stay."""
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.structure.modules.running import WEIGHT_LAYERS
+
+
+def prunable_weights(model: nn.Module, protected: Collection[nn.Module] = ()) -> dict[str, nn.Parameter]:
+    """By layer name. A tied weight is listed once, and not at all if any of its layers is protected."""
+    found: dict[int, tuple[str, nn.Parameter]] = {}
+    spared = {id(parameter) for module in protected for parameter in module.parameters(recurse=False)}
+    for name, module in model.named_modules():
+        weight = module._parameters.get("weight" if isinstance(module, WEIGHT_LAYERS) else "in_proj_weight")
+        if weight is not None and id(weight) not in spared:
+            found.setdefault(id(weight), (name, weight))
+    return dict(found.values())
+
+
+def count_weights(model: nn.Module) -> int:
+    return sum(weight.numel() for weight in prunable_weights(model).values())
+
+
+def count_nonzero_weights(model: nn.Module) -> int:
+    return sum(int(weight.count_nonzero()) for weight in prunable_weights(model).values())
+
+
+def pruned_zeros(weights: Collection[Tensor]) -> list[Tensor | None]:
+    """For each weight, where it is not zero; or None if it has no zeros that pruning left.
+
+    In a model that is otherwise dense, a weight that is all zero is an initialisation, and is free to learn.
+    """
+    masks = [weight.detach() != 0 for weight in weights]
+    sparse = any(0 < mask.float().mean() < 0.99 for mask in masks)
+    return [None if mask.all() or not (sparse or mask.any()) else mask for mask in masks]
+
+
+class FlatWeights:
+    """Several weights, read and written as one float32 vector."""
+
+    def __init__(self, weights: dict[str, nn.Parameter]) -> None:
+        self.names, self.tensors = list(weights), list(weights.values())
+        self.sizes = [weight.numel() for weight in self.tensors]
+        self.ends = list(accumulate(self.sizes))
+
+    def within_layers(self, positions: Tensor, ends: Sequence[int]) -> list[Tensor]:
+        """From rising positions in the vector to each weight's own. `ends` says where each weight's stop."""
+        parts = positions.tensor_split(ends[:-1])
+        return [part - (end - size) for part, end, size in zip(parts, self.ends, self.sizes, strict=True)]
+
+    def read(self, places: Sequence[Tensor] | None = None) -> Tensor:
+        """All values, or only those at the `places` that `within_layers` gave."""
+        parts = [weight.detach().reshape(-1) for weight in self.tensors]
+        if places is not None:
+            parts = [part.index_select(0, own) for part, own in zip(parts, places, strict=True)]
+        return torch.cat(parts).float()
+
+    def write(self, values: Tensor, places: Sequence[Tensor] | None = None) -> None:
+        """With `places`, the values go there, and all other weights become zero."""
+        parts = values.split(self.sizes if places is None else list(map(len, places)))
+        for number, (weight, part) in enumerate(zip(map(Tensor.detach, self.tensors), parts, strict=True)):
+            if places is None:
+                weight.copy_(part.view(weight.shape))
+            elif weight.is_contiguous():
+                weight.zero_().view(-1).scatter_(0, places[number], part.to(weight.dtype))
+            else:
+                weight.copy_(part.new_zeros(weight.numel()).scatter_(0, places[number], part).view(weight.shape))
+
+    def by_layer(self, values: Tensor, statistic: Callable[[Tensor], Tensor]) -> Tensor:
+        """For each weight, that statistic of its layer's values."""
+        return torch.cat([statistic(layer).expand_as(layer) for layer in values.split(self.sizes)])
+
+    def deviations(self, values: Tensor) -> Tensor:
+        return self.by_layer(values, lambda layer: layer.std(correction=0).clamp(min=1e-12))
+
+    def eligible(self) -> Tensor:
+        """False where earlier pruning left a zero."""
+        masks = zip(self.tensors, pruned_zeros(self.tensors), strict=True)
+        return torch.cat([(torch.ones_like(w, dtype=torch.bool) if m is None else m).reshape(-1) for w, m in masks])
+
+    def emptied(self) -> list[str]:
+        return [name for name, weight in zip(self.names, self.tensors, strict=True) if not weight.any()]
