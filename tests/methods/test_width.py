@@ -81,7 +81,7 @@ def test_thinets_greedy_choice_and_scales_against_the_samples_themselves():
 )
 def test_the_gram_matrix_is_that_of_each_channel_run_alone(layer, shape, tolerance):
     inputs = torch.randn(8, *shape) + 1
-    (consumer,) = ChannelEngine(nn.Sequential(layer), inputs).map.ledger.consumers
+    (consumer,) = ChannelEngine(nn.Sequential(layer), inputs).map.deps.consumers
     with torch.no_grad():
         alone = torch.stack([layer(inputs * row.view(6, *[1] * (len(shape) - 1))).flatten() for row in torch.eye(6)])
         gram = contribution_gram(consumer, inputs, layer.weight, 3000)

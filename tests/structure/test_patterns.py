@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import prunelab
+from prunelab.structure.channels import dependencies
 from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.cost.counting import measure_cost
 from tests.masked_twin import randomised, twin_error

@@ -24,8 +24,8 @@ LEAST_SPLIT_OVERHEAD = 0.03
 
 class Staircases:
     def __init__(self, space: PlanSpace, target: TimedTarget) -> None:
-        self._costs, ledger = space.costs, space.costs.map.ledger
-        self._ops = find_linear_ops(ledger.graph)
+        self._costs, deps = space.costs, space.costs.map.deps
+        self._ops = find_linear_ops(deps.graph)
         self._widths, self._terms = space.costs.widths_of(self._ops), space.costs.terms_of(self._ops)
         reach, most = space.reach(), min(space.most_widths, target.most_widths)
         axes, grids = layer_grids(replace(space, reach=lambda: reach, most_widths=most))
@@ -56,7 +56,7 @@ class Staircases:
         ]
         # Products without a weight of their own, as in attention, are priced at the layers' mean speed.
         nodes, whole_model = {op.node for op in self._ops}, space.costs.whole()
-        self._others = np.array([node not in nodes for node, _, _ in ledger.products], bool)
+        self._others = np.array([node not in nodes for node, _, _ in deps.products], bool)
         flops = space.costs.products(whole_model)[~self._others].sum()
         self._per_flop = float(self._of_layers(whole_model) / flops) if flops else 1e-10
 
@@ -83,13 +83,13 @@ class Staircases:
 
 def layer_grids(space: PlanSpace) -> tuple[list[tuple[list[int], list[int]]], list[list[list[LayerShape]]]]:
     """For each layer: the widths of its two sides that are to be timed, and its shape at each pair of them."""
-    ledger = space.costs.map.ledger
-    ops, most = find_linear_ops(ledger.graph), space.most_widths
+    deps = space.costs.map.deps
+    ops, most = find_linear_ops(deps.graph), space.most_widths
     inputs, outputs = space.costs.widths_of(ops)(space.reach())
     axes, grids = [], []
     for number, op in enumerate(ops):
         shape, seen = LayerShape.of(op), inputs[:, number] > 0
-        whole = op.groups > 1 and loses_whole_groups(op.groups, ledger.ids(op.source, 1))
+        whole = op.groups > 1 and loses_whole_groups(op.groups, deps.ids(op.source, 1))
         # The two widths of a depthwise layer, or of one that reads what it adds to, move together.
         tied = np.array_equal(inputs[seen, number] * shape.outputs, outputs[seen, number] * shape.inputs)
         rows = _selection(inputs[seen, number], most)

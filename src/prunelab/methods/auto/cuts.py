@@ -134,12 +134,12 @@ class Cuts:
         return alive
 
     def _measured(self) -> State:
-        analysis, graph, ledger = self.analysis, self.graph, self.analysis.map.ledger
+        analysis, graph, deps = self.analysis, self.graph, self.analysis.map.deps
         nodes = ([*each.inputs, *each.nodes] for each in (analysis.graph, graph))
         batched = dict(zip(*nodes, strict=False))
         priced = {op.owner for op in analysis.ops.values()}
         others = [
-            each for each in ledger.consumers if each.node not in analysis.ops and each.source in analysis.graph.fed
+            each for each in deps.consumers if each.node not in analysis.ops and each.source in analysis.graph.fed
         ]
         calibration = self.calibration.for_gradients(analysis.map.full_cost.flops)
         watchers = [watcher for decision in self._decisions for watcher in decision.watchers(batched)]
@@ -160,7 +160,7 @@ class Cuts:
         unit_losses = np.zeros(analysis.map.unit_count)
         for each in others:
             if (losses := found.plain.get((batched[each.source], each.axis))) is not None:
-                np.add.at(unit_losses, analysis.map.unit_of[ledger.ids(each.source, each.axis)], losses.cpu().numpy())
+                np.add.at(unit_losses, analysis.map.unit_of[deps.ids(each.source, each.axis)], losses.cpu().numpy())
         evidence = Evidence(reader, unit_losses, calibration)
         curves = [curve for decision in self._decisions for curve in decision.curves(evidence)]
         tensors = [(torch.from_numpy(curve.order), torch.from_numpy(curve.losses)) for curve in curves]

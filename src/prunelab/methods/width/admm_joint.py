@@ -122,9 +122,7 @@ def admm_joint(job: Job, options: AdmmOptions) -> None:
     layers = _sparsified(job)
     weights = {id(layer.weight) for layer in layers}
     names = [
-        n
-        for n, tensor in named_tensors(job.model).items()
-        if id(tensor) in weights and n in narrowing.map.ledger.tensors
+        n for n, tensor in named_tensors(job.model).items() if id(tensor) in weights and n in narrowing.map.deps.tensors
     ]
     constraints = [
         Constraint(v, by_group(onto_capped_simplex)),

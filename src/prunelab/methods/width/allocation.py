@@ -38,8 +38,8 @@ class Allocation:
         """For each group, the counts that it may have, from the largest."""
         found = []
         for number, group in enumerate(self.channel_map.groups):
-            grain = self.round_to // math.gcd(self.round_to, group.channels_per_unit)
-            allowed = [count for count in range(len(group), 0, -1) if count % grain == 0 or count == len(group)]
+            multiple = self.round_to // math.gcd(self.round_to, group.channels_per_unit)
+            allowed = [count for count in range(len(group), 0, -1) if count % multiple == 0 or count == len(group)]
             least = math.ceil(Fraction(str(self.min_width)) * len(group))
             most = len(group)
             if shares := self.budget.width:

@@ -18,13 +18,13 @@ class Gates:
     """Values are one tensor over the units of all groups, group after group; `sizes` splits it."""
 
     def __init__(self, channel_map: ChannelMap) -> None:
-        self._map, self.model = channel_map, channel_map.ledger.graph.model
+        self._map, self.model = channel_map, channel_map.deps.graph.model
         self.sizes: list[int] = channel_map.sizes.tolist()
         self._units = np.concatenate([group.units for group in channel_map.groups])
         # A channel outside every group reads the constant 1 that follows the gates.
         self._place = np.full(channel_map.unit_count, len(self._units))
         self._place[self._units] = np.arange(len(self._units))
-        names = channel_map.ledger.graph.names
+        names = channel_map.deps.graph.names
         readers = {
             names[r.weight]: r.weight_axis for g in channel_map.groups for r in channel_map.readers(g) if r.weight
         }
@@ -33,7 +33,7 @@ class Gates:
     def places(self, name: str, axis: int) -> Tensor:
         """For each position along an axis of a weight, the index of its gate; shaped to broadcast."""
         weight = self.model.get_parameter(name)
-        ids = self._map.ledger.tensors[name].get(axis, np.zeros(weight.shape[axis], np.int64))
+        ids = self._map.deps.tensors[name].get(axis, np.zeros(weight.shape[axis], np.int64))
         places = torch.from_numpy(self._place[self._map.unit_of[ids]]).to(weight.device)
         return places.view(-1, *[1] * (weight.ndim - axis - 1))
 

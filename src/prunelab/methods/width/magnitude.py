@@ -19,16 +19,16 @@ def magnitude(job: Job, options: OneShotOptions) -> None:
 
 def relative_norms(channel_map: ChannelMap) -> np.ndarray:
     """For each unit, the norm of all parameters that go with it, over the mean of those norms in its group."""
-    ledger = channel_map.ledger
-    parameters = dict(ledger.graph.model.named_parameters(remove_duplicate=False))
+    deps = channel_map.deps
+    parameters = dict(deps.graph.model.named_parameters(remove_duplicate=False))
     squares = np.zeros(channel_map.unit_count)
     cuttable = np.zeros(channel_map.unit_count, bool)
     for group in channel_map.groups:
         cuttable[group.units] = True
-    for name in ledger.tensors:
+    for name in deps.tensors:
         if name in parameters:
             squared = parameters[name].detach().float().square()
-            for axis, ids in ledger.tensors[name].items():
+            for axis, ids in deps.tensors[name].items():
                 if cuttable[channel_map.unit_of[ids]].any():
                     sums = squared[None].sum([other for other in range(squared.ndim + 1) if other != axis + 1])
                     np.add.at(squares, channel_map.unit_of[ids], sums.cpu().numpy())

@@ -13,7 +13,7 @@ from prunelab.methods.registry import Options
 from prunelab.methods.width.allocation import Allocation
 from prunelab.methods.width.signal import revive_signal
 from prunelab.structure.channels.engine import ChannelEngine
-from prunelab.structure.channels.groups import Held
+from prunelab.structure.channels.groups import FrozenChannels
 from prunelab.training.batchnorm import batch_norms, reestimate_batchnorm
 
 APPLIES_TO = "any model that torch.export captures"
@@ -84,7 +84,7 @@ class Narrowing:
         reason = f"each group keeps at least {self._options.min_width:.0%} of its units{rounded} (option min_width)."
         self._job.budget.require_reachable(self.map.cost(self._allocation.smallest()), f"{reason} {held}".strip())
 
-    def _explain(self, held: list[Held], most: int = 2) -> str:
+    def _explain(self, held: list[FrozenChannels], most: int = 2) -> str:
         sentences = [each.describe(self.map.full_cost.flops) for each in held[:most]]
         more = [f"`prunelab inspect` lists {len(held) - most} more."] if len(held) > most else []
         return " ".join(sentences + more)

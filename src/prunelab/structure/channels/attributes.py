@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 from torch.fx import Node
 
-from prunelab.structure.channels.dependencies import Ids, Ledger
+from prunelab.structure.channels.dependencies import DependencyGraph, Ids
 from prunelab.structure.channels.groups import ChannelMap
 from prunelab.structure.channels.reshape_rules import HEAD_COUNT
 from prunelab.structure.graph.capturing import WEIGHT_OPS, module_calls, module_of, operation, shape_of
@@ -18,18 +18,18 @@ NOT_A_WIDTH = re.compile(r"\w*(head_dim|dim_head|d_head|d_k|d_v|group_width|base
 
 def new_attributes(channel_map: ChannelMap, cut: np.ndarray) -> dict[str, dict[str, int | tuple[int, ...]]]:
     """By module and attribute, the values that change."""
-    ledger = channel_map.ledger
+    deps = channel_map.deps
 
     def scaled(value: int, ids: Ids | None) -> int:
         return value if ids is None or not len(ids) else value * int(channel_map.kept(ids, cut).sum()) // len(ids)
 
     changes: dict[str, dict[str, int | tuple[int, ...]]] = defaultdict(dict)
-    for (name, attribute), ids in ledger.attributes.items():
-        old = vars(ledger.graph.model.get_submodule(name))[attribute]
+    for (name, attribute), ids in deps.attributes.items():
+        old = vars(deps.graph.model.get_submodule(name))[attribute]
         new = tuple(map(scaled, old, ids)) if isinstance(ids, list) else scaled(old, ids)
         if new != (tuple(old) if isinstance(ids, list) else old):
             changes[name][attribute] = new
-    for (name, attribute), (old, meanings) in _remembered_widths(ledger).items():
+    for (name, attribute), (old, meanings) in _remembered_widths(deps).items():
         # The likeliest meaning counts, if all axes that fit it agree.
         agreed = (values for axes in meanings if len(values := {scaled(old, ids) for ids in axes}) == 1)
         if (new := next(agreed, {old}).pop()) != old:
@@ -37,39 +37,39 @@ def new_attributes(channel_map: ChannelMap, cut: np.ndarray) -> dict[str, dict[s
     return dict(changes)
 
 
-def _remembered_widths(ledger: Ledger) -> dict[tuple[str, str], tuple[int, list[list[Ids]]]]:
+def _remembered_widths(deps: DependencyGraph) -> dict[tuple[str, str], tuple[int, list[list[Ids]]]]:
     """Attributes such as `hidden_dim` that no rule has claimed: each one's value and the axes it may stand for.
 
     This goes by names, so it can be wrong. An attribute that the forward pass reads is checked by the twin.
     """
     members: dict[str, list[Node]] = defaultdict(list)
-    for node in ledger.graph.nodes:
+    for node in deps.graph.nodes:
         for name in dict.fromkeys(module_calls(node).values()):
             members[name].append(node)
     found = {}
     for name, nodes in members.items():
-        for attribute, value in vars(ledger.graph.model.get_submodule(name)).items():
-            if type(value) is int and (name, attribute) not in ledger.attributes:
+        for attribute, value in vars(deps.graph.model.get_submodule(name)).items():
+            if type(value) is int and (name, attribute) not in deps.attributes:
                 if HEAD_COUNT.fullmatch(attribute):
                     inner = set(map(module_of, nodes))
                     heads = [
                         ids
-                        for (module, key), ids in ledger.attributes.items()
+                        for (module, key), ids in deps.attributes.items()
                         if module in inner and HEAD_COUNT.fullmatch(key) and not isinstance(ids, list)
-                        if vars(ledger.graph.model.get_submodule(module))[key] == value
+                        if vars(deps.graph.model.get_submodule(module))[key] == value
                     ]
                     found[name, attribute] = value, [heads]
                 elif WIDTH.fullmatch(attribute) and not NOT_A_WIDTH.fullmatch(attribute):
-                    found[name, attribute] = value, _meanings(ledger, name, nodes, attribute, value)
+                    found[name, attribute] = value, _meanings(deps, name, nodes, attribute, value)
     return found
 
 
-def _meanings(ledger: Ledger, name: str, nodes: list[Node], attribute: str, value: int) -> list[list[Ids]]:
+def _meanings(deps: DependencyGraph, name: str, nodes: list[Node], attribute: str, value: int) -> list[list[Ids]]:
     def axes(among: Iterable[Node]) -> list[Ids]:
-        return [ids for node in among for ids in ledger.of(node).values() if len(ids) == value]
+        return [ids for node in among for ids in deps.of(node).values() if len(ids) == value]
 
     own = set(nodes)
-    inputs = axes(n for node in nodes for n in node.all_input_nodes if n not in own and n in ledger.graph.fed)
+    inputs = axes(n for node in nodes for n in node.all_input_nodes if n not in own and n in deps.graph.fed)
     outputs = axes(node for node in nodes if not own.issuperset(node.users))
     layers = [node for node in nodes if operation(node) in WEIGHT_OPS]
     if re.match(r"in(put)?_|num_input_", attribute):
@@ -80,7 +80,7 @@ def _meanings(ledger: Ledger, name: str, nodes: list[Node], attribute: str, valu
         return [outputs, axes(node.all_input_nodes[0] for node in layers[-1:]), axes(nodes)]
     written = axes(
         node
-        for guess in ledger.guesses
+        for guess in deps.guesses
         if module_of(guess.node) == name
         for node in ([guess.node] if shape_of(guess.node) else guess.node.users)
     )

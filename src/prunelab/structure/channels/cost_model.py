@@ -47,17 +47,15 @@ class CostModel:
 
     def terms_of(self, ops: Sequence[LinearOp]) -> list[int]:
         """The numbers of the cost terms that are the operations' FLOPs."""
-        term_of = {node: number for number, (node, _, _) in enumerate(self.map.ledger.products)}
+        term_of = {node: number for number, (node, _, _) in enumerate(self.map.deps.products)}
         return [term_of[op.node] for op in ops]
 
     def widths_of(self, ops: Sequence[LinearOp]) -> Callable[[Remainder], tuple[np.ndarray, np.ndarray]]:
         """A function for the operations' input and output widths, each (..., ops). One that is gone has no inputs."""
-        ledger, groups = self.map.ledger, self.map.groups
+        deps, groups = self.map.deps, self.map.groups
         terms, first_units = self.terms_of(ops), np.array([group.units[0] for group in groups], int)
         # The channels of all inputs, then those of all outputs.
-        axes = [
-            ledger.ids(getattr(op, end), 1 if op.weight.ndim > 2 else -1) for end in ("source", "node") for op in ops
-        ]
+        axes = [deps.ids(getattr(op, end), 1 if op.weight.ndim > 2 else -1) for end in ("source", "node") for op in ops]
         full = np.array([len(ids) for ids in axes])
         per_unit = np.array([(self.map.unit_of[ids][:, None] == first_units).sum(0) for ids in axes], float)
 
@@ -72,12 +70,12 @@ class CostModel:
 
     def values_of(self, nodes: Sequence[Node]) -> Callable[[Remainder], np.ndarray]:
         """A function for how many values each tensor holds for one input, of shape (..., nodes)."""
-        ledger, first_units = self.map.ledger, np.array([group.units[0] for group in self.map.groups], int)
-        full = np.array([math.prod(shape_of(node)) / shape_of(ledger.graph.input)[0] for node in nodes])
+        deps, first_units = self.map.deps, np.array([group.units[0] for group in self.map.groups], int)
+        full = np.array([math.prod(shape_of(node)) / shape_of(deps.graph.input)[0] for node in nodes])
         # The share of a tensor that each unit of a group takes.
         per_unit = np.zeros((len(first_units), len(nodes)))
         for place, node in enumerate(nodes):
-            for ids in ledger.of(node).values():
+            for ids in deps.of(node).values():
                 per_unit[:, place] += (self.map.unit_of[ids][:, None] == first_units).mean(0)
         first_product = int(self._terms.is_flops.argmax())
 

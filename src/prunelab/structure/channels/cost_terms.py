@@ -5,7 +5,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from prunelab.structure.channels.dependencies import FIXED, Ledger
+from prunelab.structure.channels.dependencies import FIXED, DependencyGraph
 from prunelab.structure.cost.counting import Cost
 from prunelab.structure.graph.capturing import module_of, shape_of
 
@@ -13,19 +13,17 @@ from prunelab.structure.graph.capturing import module_of, shape_of
 class CostTerms:
     """`occurrences[axis, unit]` says how many positions of an axis a unit has."""
 
-    def __init__(self, ledger: Ledger, unit_of: np.ndarray, unit_count: int) -> None:
-        graph = ledger.graph
+    def __init__(self, deps: DependencyGraph, unit_of: np.ndarray, unit_count: int) -> None:
+        graph = deps.graph
         self._batch = shape_of(graph.input)[0]
         parameters = dict(graph.model.named_parameters(remove_duplicate=False))
         # What does not depend on the input is computed once, whatever the batch.
-        flops = [(count * (1 if n in graph.fed else self._batch), widths) for n, count, widths in ledger.products]
-        params = [(parameters[n].numel(), list(axes.values())) for n, axes in ledger.tensors.items() if n in parameters]
+        flops = [(count * (1 if n in graph.fed else self._batch), widths) for n, count, widths in deps.products]
+        params = [(parameters[n].numel(), list(axes.values())) for n, axes in deps.tensors.items() if n in parameters]
         terms = flops + params
         self.is_flops = np.arange(len(terms)) < len(flops)
         # For each term: the module that does the product, or the parameter's name.
-        self.places = [module_of(node) for node, _, _ in ledger.products] + [
-            n for n in ledger.tensors if n in parameters
-        ]
+        self.places = [module_of(node) for node, _, _ in deps.products] + [n for n in deps.tensors if n in parameters]
         # Axis 0 has width 1, and fills up the terms that have fewer factors.
         axes = [np.array([FIXED]), *(ids for _, widths in terms for ids in widths)]
         self._widths = np.array([len(ids) for ids in axes], np.int64)

@@ -11,7 +11,7 @@ from prunelab.structure.edits.kinds import KeepChannels, Selection
 
 def edit_for(channel_map: ChannelMap, cut: np.ndarray) -> KeepChannels:
     alike: dict[bytes, list[tuple[str, int]]] = defaultdict(list)
-    for name, axes in channel_map.ledger.tensors.items():
+    for name, axes in channel_map.deps.tensors.items():
         for axis, ids in axes.items():
             if not (kept := channel_map.kept(ids, cut)).all():
                 alike[kept.tobytes()].append((name, axis))

@@ -18,7 +18,7 @@ from prunelab.structure.graph.capturing import Graph, module_of, operation, shap
 Ids: TypeAlias = np.ndarray
 # A tensor's ids by axis. An axis that is left out has a fixed size, as if all its ids were FIXED.
 Axes: TypeAlias = dict[int, Ids]
-Rule: TypeAlias = Callable[["Ledger", Node], Axes | list[Axes]]
+Rule: TypeAlias = Callable[["DependencyGraph", Node], Axes | list[Axes]]
 
 FIXED = 0
 RULES: dict[str, Rule] = {}
@@ -33,7 +33,7 @@ def rule(*operations: str) -> Callable[[Rule], Rule]:
 
 
 @dataclass(frozen=True)
-class Hold:
+class FrozenReason:
     """Why some channels stay."""
 
     operation: str
@@ -41,7 +41,7 @@ class Hold:
     reason: str
 
     @classmethod
-    def at(cls, node: Node, reason: str) -> "Hold":
+    def at(cls, node: Node, reason: str) -> "FrozenReason":
         return cls(operation(node), module_of(node), reason)
 
 
@@ -65,13 +65,13 @@ class Guess:
     readings: int
 
 
-class Ledger:
+class DependencyGraph:
     def __init__(self, graph: Graph, readings: Mapping[Node, int]) -> None:
         self.graph = graph
         self.size = FIXED + 1
         self.layouts: dict[Node, Any] = {}
         self.ties: list[tuple[Ids, Ids]] = []
-        self.holds: list[tuple[Ids, Hold]] = []
+        self.holds: list[tuple[Ids, FrozenReason]] = []
         self.producers: list[tuple[Ids, str]] = []
         self.consumers: list[Consumer] = []
         self.guesses: list[Guess] = []
@@ -127,7 +127,7 @@ class Ledger:
 
     def freeze(self, node: Node, ids: Ids, reason: str) -> None:
         if ids.any():
-            self.holds.append((ids, Hold.at(node, reason)))
+            self.holds.append((ids, FrozenReason.at(node, reason)))
 
     def pass_on(self, node: Node, source: Node, frozen: Collection[int], reason: str) -> Axes:
         """The source's ids, less those of the `frozen` axes."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from prunelab.structure.channels.dependencies import Axes, Ledger, rule
+from prunelab.structure.channels.dependencies import Axes, DependencyGraph, rule
 from prunelab.structure.graph.capturing import arguments, operation, shape_of
 
 # Element-wise, though not every overload carries PyTorch's tag for it.
@@ -25,69 +25,69 @@ def is_elementwise(node: Node) -> bool:
     return name in ELEMENTWISE or (tagged and name not in ("max", "min", "equal"))
 
 
-def broadcast(ledger: Ledger, node: Node, terms: Sequence[Node], trailing: int = 0) -> Axes:
+def broadcast(deps: DependencyGraph, node: Node, terms: Sequence[Node], trailing: int = 0) -> Axes:
     """Tie the terms along each axis of the result, but for the last `trailing`."""
     shape, axes = shape_of(node), {}
     for axis in range(-len(shape), -trailing):
         spanning = [term for term in terms if len(shape_of(term)) >= -axis and shape_of(term)[axis] > 1]
-        if any(len(shape_of(term)) + axis in ledger.of(term) for term in spanning):
-            axes[len(shape) + axis] = ledger.tie(node, [ledger.ids(term, axis) for term in spanning])
+        if any(len(shape_of(term)) + axis in deps.of(term) for term in spanning):
+            axes[len(shape) + axis] = deps.tie(node, [deps.ids(term, axis) for term in spanning])
     return axes
 
 
-def elementwise(ledger: Ledger, node: Node) -> Axes:
-    return broadcast(ledger, node, node.all_input_nodes)
+def elementwise(deps: DependencyGraph, node: Node) -> Axes:
+    return broadcast(deps, node, node.all_input_nodes)
 
 
 @rule("contiguous", "clone", "detach", "alias", "to", "to_copy", "type_as", "zeros_like", "ones_like", "full_like")
-def _same(ledger: Ledger, node: Node) -> Axes:
-    return ledger.of(node.all_input_nodes[0])
+def _same(deps: DependencyGraph, node: Node) -> Axes:
+    return deps.of(node.all_input_nodes[0])
 
 
 @rule("assert_tensor_metadata")
-def _no_result(ledger: Ledger, node: Node) -> Axes:
+def _no_result(deps: DependencyGraph, node: Node) -> Axes:
     return {}
 
 
 @rule("prelu")
-def _prelu(ledger: Ledger, node: Node) -> Axes:
+def _prelu(deps: DependencyGraph, node: Node) -> Axes:
     source, slopes = node.all_input_nodes
     if shape_of(slopes) in ((), (1,)):
-        return ledger.of(source)
-    channels = ledger.tie(node, [ledger.ids(source, 1), ledger.ids(slopes, 0)])
-    ledger.attribute(node, "num_parameters", len(channels), channels)
-    return ledger.of(source) | {1: channels}
+        return deps.of(source)
+    channels = deps.tie(node, [deps.ids(source, 1), deps.ids(slopes, 0)])
+    deps.attribute(node, "num_parameters", len(channels), channels)
+    return deps.of(source) | {1: channels}
 
 
 @rule("glu")
-def _gated(ledger: Ledger, node: Node) -> Axes:
+def _gated(deps: DependencyGraph, node: Node) -> Axes:
     source, axis = node.all_input_nodes[0], arguments(node)["dim"] % len(shape_of(node))
-    return ledger.of(source) | {axis: ledger.tie(node, list(ledger.ids(source, axis).reshape(2, -1)))}
+    return deps.of(source) | {axis: deps.tie(node, list(deps.ids(source, axis).reshape(2, -1)))}
 
 
 @rule("softmax", "log_softmax", "cumsum")
-def _along_axis(ledger: Ledger, node: Node) -> Axes:
-    return ledger.pass_on(node, node.all_input_nodes[0], [arguments(node)["dim"]], "each result depends on them all")
+def _along_axis(deps: DependencyGraph, node: Node) -> Axes:
+    return deps.pass_on(node, node.all_input_nodes[0], [arguments(node)["dim"]], "each result depends on them all")
 
 
-def pooling(ledger: Ledger, node: Node, spatial: int) -> Axes | list[Axes]:
-    axes = ledger.pass_on(node, node.all_input_nodes[0], range(-spatial, 0), "it pools or resizes across them")
+def pooling(deps: DependencyGraph, node: Node, spatial: int) -> Axes | list[Axes]:
+    axes = deps.pass_on(node, node.all_input_nodes[0], range(-spatial, 0), "it pools or resizes across them")
     return axes if shape_of(node) else [axes, axes]
 
 
 @rule("mean", "sum", "amax", "amin", "max", "min", "var", "std", "var_mean", "std_mean", "linalg_vector_norm", "norm")
-def _reduction(ledger: Ledger, node: Node) -> Axes | list[Axes]:
+def _reduction(deps: DependencyGraph, node: Node) -> Axes | list[Axes]:
     given = arguments(node)
     if "other" in given:
-        return elementwise(ledger, node)
+        return elementwise(deps, node)
     source, dims = node.all_input_nodes[0], given.get("dim")
     rank = len(shape_of(source))
     reduced = {dim % rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank))}
-    axes = ledger.of(source)
+    axes = deps.of(source)
     if reduced & axes.keys() and given.get("keepdim") and _normalises(node, shape_of(source), reduced & axes.keys()):
-        ledger.across.add(node)
+        deps.across.add(node)
         return {axis: ids for axis, ids in axes.items() if axis not in reduced}
-    axes = ledger.pass_on(node, source, reduced, "it reduces across them")
+    axes = deps.pass_on(node, source, reduced, "it reduces across them")
     if not given.get("keepdim"):
         axes = {axis - sum(dim < axis for dim in reduced): ids for axis, ids in axes.items()}
     return [axes, axes] if isinstance(node.meta.get("val"), tuple | list) else axes

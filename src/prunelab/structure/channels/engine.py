@@ -9,8 +9,8 @@ from torch.fx import Node
 from prunelab.data.batch import Inputs
 from prunelab.errors import PrunelabError
 from prunelab.structure.channels.cutting import edit_for
-from prunelab.structure.channels.dependencies import Hold, Ids
-from prunelab.structure.channels.groups import ChannelGroup, ChannelMap, Held
+from prunelab.structure.channels.dependencies import FrozenReason, Ids
+from prunelab.structure.channels.groups import ChannelGroup, ChannelMap, FrozenChannels
 from prunelab.structure.channels.tracing import OUTPUT, trace
 from prunelab.structure.channels.twin import Failure, TwinCheck
 from prunelab.structure.cost.counting import measure_cost
@@ -38,19 +38,19 @@ class ChannelEngine:
         graph = graph or capture(model, example)
         cost = measure_cost(model, example)
         self._check = TwinCheck(graph, example)
-        self.frozen: dict[ChannelGroup, Hold] = {}
+        self.frozen: dict[ChannelGroup, FrozenReason] = {}
         readings: dict[Node, int] = {}
-        holds: list[tuple[Ids, Hold]] = []
+        holds: list[tuple[Ids, FrozenReason]] = []
         while True:
-            ledger = trace(graph, readings, protected)
-            ledger.holds += holds
-            self.map = ChannelMap(ledger, cost)
-            failures = self._failures(self._trial_cut()) if thorough or ledger.guesses else {}
+            deps = trace(graph, readings, protected)
+            deps.holds += holds
+            self.map = ChannelMap(deps, cost)
+            failures = self._failures(self._trial_cut()) if thorough or deps.guesses else {}
             if not failures:
                 return
             tried = dict(readings)
             for group, failure in failures.items():
-                met = [g for g in ledger.guesses if np.isin(self.map.unit_of[g.ids], group.units).any()]
+                met = [g for g in deps.guesses if np.isin(self.map.unit_of[g.ids], group.units).any()]
                 if others := [guess.node for guess in met if tried.get(guess.node, 0) + 1 < guess.readings]:
                     readings |= {node: tried.get(node, 0) + 1 for node in others}
                 else:
@@ -64,9 +64,11 @@ class ChannelEngine:
                 self.frozen[group] = self.map.suspect(group.units, failure.reason, failure.module)
         return cut, edit_for(self.map, cut)
 
-    def held(self) -> list[Held]:
+    def held(self) -> list[FrozenChannels]:
         """What stays, other than the model's outputs; the costliest first."""
-        late = [Held(hold, group.layers, self.map.flops_of(group.units)) for group, hold in self.frozen.items()]
+        late = [
+            FrozenChannels(hold, group.layers, self.map.flops_of(group.units)) for group, hold in self.frozen.items()
+        ]
         return sorted((held for held in self.map.held() + late if held.hold != OUTPUT), key=lambda held: -held.flops)
 
     def _trial_cut(self) -> np.ndarray:

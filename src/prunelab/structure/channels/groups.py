@@ -1,4 +1,4 @@
-"""From a ledger to channel groups and their analytic cost.
+"""From a dependency graph to channel groups and their analytic cost.
 
 A unit is a set of tied ids: the smallest thing that can be cut. Units that occur in the same axes, equally
 often, form a group. The cost of a cut therefore depends only on how many units each group keeps.
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from prunelab.errors import listing
 from prunelab.structure.channels.cost_terms import CostTerms
-from prunelab.structure.channels.dependencies import FIXED, Consumer, Hold, Ids, Ledger
+from prunelab.structure.channels.dependencies import FIXED, Consumer, DependencyGraph, FrozenReason, Ids
 from prunelab.structure.cost.counting import Cost
 from prunelab.structure.graph.capturing import operation
 
@@ -42,10 +42,10 @@ class ChannelGroup:
 
 
 @dataclass(frozen=True)
-class Held:
+class FrozenChannels:
     """Channels that stay. `flops` is what the model spends on making and reading them."""
 
-    hold: Hold
+    hold: FrozenReason
     layers: tuple[str, ...]
     flops: int
 
@@ -61,18 +61,18 @@ class Held:
 class ChannelMap:
     """A cut is a boolean array over units, True for those that stay. `unit_of[id]` is a unit's index."""
 
-    def __init__(self, ledger: Ledger, cost: Cost) -> None:
-        self.ledger, self.full_cost = ledger, cost
-        pairs = np.hstack([np.full((2, 1), FIXED), *(np.stack(pair) for pair in ledger.ties)])
-        links = sparse.coo_matrix((np.ones(pairs.shape[1], bool), tuple(pairs)), shape=(ledger.size, ledger.size))
+    def __init__(self, deps: DependencyGraph, cost: Cost) -> None:
+        self.deps, self.full_cost = deps, cost
+        pairs = np.hstack([np.full((2, 1), FIXED), *(np.stack(pair) for pair in deps.ties)])
+        links = sparse.coo_matrix((np.ones(pairs.shape[1], bool), tuple(pairs)), shape=(deps.size, deps.size))
         self.unit_count, self.unit_of = connected_components(links, directed=False)
-        self._holds = [hold for _, hold in ledger.holds]
+        self._holds = [hold for _, hold in deps.holds]
         # For each unit, the first hold on it.
         self._hold_of = np.full(self.unit_count, -1)
-        for number, (ids, _) in reversed(list(enumerate(ledger.holds))):
+        for number, (ids, _) in reversed(list(enumerate(deps.holds))):
             self._hold_of[self.unit_of[ids[ids != FIXED]]] = number
         self.groups = self._find_groups()
-        self.terms = CostTerms(ledger, self.unit_of, self.unit_count)
+        self.terms = CostTerms(deps, self.unit_of, self.unit_count)
         members = [sparse.csc_matrix((self.terms.occurrences.shape[0], 0), dtype=np.int64)]
         self.per_unit = sparse.hstack(members + [self.terms.occurrences[:, [g.units[0]]] for g in self.groups]).tocsr()
         self.sizes = np.array([len(group) for group in self.groups], np.int64)
@@ -91,10 +91,10 @@ class ChannelMap:
 
     @cached_property
     def _read_units(self) -> list[tuple[Consumer, set[int]]]:
-        graph = self.ledger.graph
+        graph = self.deps.graph
         return [
-            (consumer, set(self.unit_of[self.ledger.ids(consumer.source, consumer.axis)].tolist()))
-            for consumer in self.ledger.consumers
+            (consumer, set(self.unit_of[self.deps.ids(consumer.source, consumer.axis)].tolist()))
+            for consumer in self.deps.consumers
             if consumer.weight in graph.owners and isinstance(getattr(*graph.owners[consumer.weight]), nn.Parameter)
             if consumer.source in graph.fed
         ]
@@ -113,28 +113,26 @@ class ChannelMap:
         """For each residual block whose shortcut is a layer, the numbers of the groups at its two ends."""
         number = {unit: i for i, group in enumerate(self.groups) for unit in group.units.tolist()}
         pairs = []
-        for consumer in self.ledger.consumers:
+        for consumer in self.deps.consumers:
             after = next(iter(consumer.node.users), consumer.node)
             after = next(iter(after.users), after) if operation(after) == "batch_norm" else after
             if consumer.weight and len(consumer.source.users) > 1 and operation(after) == "add":
-                ends = [
-                    int(self.unit_of[self.ledger.ids(n, consumer.axis)[0]]) for n in (consumer.source, consumer.node)
-                ]
+                ends = [int(self.unit_of[self.deps.ids(n, consumer.axis)[0]]) for n in (consumer.source, consumer.node)]
                 if all(end in number for end in ends) and number[ends[0]] != number[ends[1]]:
                     pairs.append((number[ends[0]], number[ends[1]]))
         return pairs
 
-    def held(self) -> list[Held]:
+    def held(self) -> list[FrozenChannels]:
         """The costliest first."""
-        layers: dict[Hold, dict[str, None]] = defaultdict(dict)
-        for ids, layer in self.ledger.producers:
+        layers: dict[FrozenReason, dict[str, None]] = defaultdict(dict)
+        for ids, layer in self.deps.producers:
             for number in np.unique(self._hold_of[self.unit_of[ids[ids != FIXED]]]):
                 if number >= 0:
                     layers[self._holds[number]][layer] = None
         found = []
         for hold, names in layers.items():
             numbers = [number for number, other in enumerate(self._holds) if other == hold]
-            found.append(Held(hold, tuple(names), self.flops_of(np.isin(self._hold_of, numbers))))
+            found.append(FrozenChannels(hold, tuple(names), self.flops_of(np.isin(self._hold_of, numbers))))
         return sorted(found, key=lambda held: -held.flops)
 
     def flops_of(self, units: np.ndarray) -> int:
@@ -148,13 +146,13 @@ class ChannelMap:
         # Each axis adds its own random number to a unit's signature, once for each occurrence.
         generator = np.random.default_rng(0)
         signatures = np.zeros(self.unit_count, np.uint64)
-        layouts = [a for each in self.ledger.layouts.values() for a in (each if isinstance(each, list) else [each])]
+        layouts = [a for each in self.deps.layouts.values() for a in (each if isinstance(each, list) else [each])]
         for ids in {id(ids): ids for axes in layouts for ids in axes.values()}.values():
             np.add.at(signatures, self.unit_of[ids], generator.integers(2**64, dtype=np.uint64))
         free = self._hold_of < 0
         free[self.unit_of[FIXED]] = False
         found: dict[int, tuple[np.ndarray, dict[str, int]]] = {}
-        for ids, layer in self.ledger.producers:
+        for ids, layer in self.deps.producers:
             units = self.unit_of[ids][free[self.unit_of[ids]]]
             for signature in dict.fromkeys(signatures[units].tolist()):
                 rows = units[signatures[units] == signature]
@@ -169,9 +167,9 @@ class ChannelMap:
                 self._holds.append(self.suspect(members, INSEPARABLE, next(iter(layers))))
         return groups
 
-    def suspect(self, units: np.ndarray, reason: str, place: str) -> Hold:
+    def suspect(self, units: np.ndarray, reason: str, place: str) -> FrozenReason:
         """A hold on the operation with written sizes that these units pass, nearest to the module `place`."""
-        touched = [g.node for g in self.ledger.guesses if np.isin(self.unit_of[g.ids], units).any()]
-        holds = [Hold.at(node, reason) for node in touched]
+        touched = [g.node for g in self.deps.guesses if np.isin(self.unit_of[g.ids], units).any()]
+        holds = [FrozenReason.at(node, reason) for node in touched]
         near = [hold for hold in holds if hold.module == place]
-        return next(iter(near or holds), Hold("forward", place, reason))
+        return next(iter(near or holds), FrozenReason("forward", place, reason))

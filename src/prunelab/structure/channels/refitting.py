@@ -18,12 +18,12 @@ def absorb_units(channel_map: ChannelMap, going: np.ndarray, staying: np.ndarray
 
     This is done in each Linear layer and ungrouped convolution that reads them.
     """
-    ledger, model = channel_map.ledger, channel_map.ledger.graph.model
+    deps, model = channel_map.deps, channel_map.deps.graph.model
     (group,) = (group for group in channel_map.groups if going[0] in group.units)
     readers: dict[nn.Module, Consumer] = {
         layer: reader
         for reader in channel_map.readers(group)
-        if isinstance(layer := ledger.module(reader.node), WEIGHT_LAYERS) and getattr(layer, "groups", 1) == 1
+        if isinstance(layer := deps.module(reader.node), WEIGHT_LAYERS) and getattr(layer, "groups", 1) == 1
     }
     moments: dict[nn.Module, Tensor] = {}
 
@@ -38,7 +38,7 @@ def absorb_units(channel_map: ChannelMap, going: np.ndarray, staying: np.ndarray
             infer(model, batch)
     for layer, moment in moments.items():
         reader = readers[layer]
-        units = channel_map.unit_of[ledger.ids(reader.source, reader.axis)]
+        units = channel_map.unit_of[deps.ids(reader.source, reader.axis)]
         gone, kept = (torch.from_numpy(np.isin(units, chosen)) for chosen in (going, staying))
         if moment.isfinite().all():
             weight = layer.get_parameter("weight").movedim(reader.weight_axis, -1)

@@ -7,44 +7,44 @@ import numpy as np
 from torch import nn
 from torch.fx import Node
 
-from prunelab.structure.channels.dependencies import Axes, Ids, Ledger, rule
+from prunelab.structure.channels.dependencies import Axes, DependencyGraph, Ids, rule
 from prunelab.structure.graph.capturing import arguments, module_of, operation, shape_of
 
 HEAD_COUNT = re.compile(r"(num?_|n_?)?(attention_|attn_)?heads?|h")
 
 
 @rule("view", "reshape", "unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
-def _reshape(ledger: Ledger, node: Node) -> Axes:
+def _reshape(deps: DependencyGraph, node: Node) -> Axes:
     source, *like = node.all_input_nodes
-    before, after, given = shape_of(source), shape_of(node), ledger.of(source)
+    before, after, given = shape_of(source), shape_of(node), deps.of(source)
     axes = {}
     for old, new in _matching_runs(before, after):
         carrying = [axis for axis in old if axis in given]
         if not carrying:
             continue
-        ledger.pass_on(node, source, carrying[1:], "it merges them with another axis of channels")
+        deps.pass_on(node, source, carrying[1:], "it merges them with another axis of channels")
         column = given[carrying[0]].reshape([-1 if axis == carrying[0] else 1 for axis in old])
         ids = np.broadcast_to(column, [before[axis] for axis in old]).reshape([after[axis] for axis in new])
         varying = [axis for place, axis in enumerate(new) if np.diff(ids, axis=place).any()] or new[:1]
-        likely = _likeliest_first(ledger, node, varying)
+        likely = _likeliest_first(deps, node, varying)
         sized = operation(node) in ("view", "reshape", "unsafe_view", "unflatten")
-        free = likely[ledger.guess(node, ids.ravel(), len(likely)) if sized else 0]
-        axes[free] = ledger.tie_along(node, ids, new.index(free))
+        free = likely[deps.guess(node, ids.ravel(), len(likely)) if sized else 0]
+        axes[free] = deps.tie_along(node, ids, new.index(free))
         if free != new[-1]:
-            for name, count in _head_counts(ledger.module(node)).items():
+            for name, count in _head_counts(deps.module(node)).items():
                 if after[free] == count:
-                    ledger.attribute(node, name, count, axes[free])
+                    deps.attribute(node, name, count, axes[free])
     if like:
-        axes = {axis: ledger.tie(node, [ids, ledger.ids(like[0], axis)]) for axis, ids in axes.items()}
+        axes = {axis: deps.tie(node, [ids, deps.ids(like[0], axis)]) for axis, ids in axes.items()}
     written = _written_sizes(node)
-    for name, value in vars(ledger.module(node)).items():
+    for name, value in vars(deps.module(node)).items():
         if (
             re.search("shape|unflattened", name)
             and isinstance(value, tuple | list)
             and list(value) == [*written.values()]
         ):
             scaling = [None if size == -1 else axes.get(axis) for axis, size in written.items()]
-            ledger.attributes[module_of(node), name] = scaling
+            deps.attributes[module_of(node), name] = scaling
     return axes
 
 
@@ -69,11 +69,11 @@ def _head_counts(module: nn.Module) -> dict[str, int]:
     return {name: value for name, value in vars(module).items() if type(value) is int and HEAD_COUNT.fullmatch(name)}
 
 
-def _likeliest_first(ledger: Ledger, node: Node, axes: list[int]) -> list[int]:
+def _likeliest_first(deps: DependencyGraph, node: Node, axes: list[int]) -> list[int]:
     """Channels are split over several axes, of which the model's code lets only one shrink. Guess which."""
     if len(axes) == 1:
         return axes
-    module, shape = ledger.module(node), shape_of(node)
+    module, shape = deps.module(node), shape_of(node)
     if isinstance(module, nn.MultiheadAttention):
         return [axes[-1] if operation(node) == "unflatten" else axes[0]]
     inferred = [axis for axis, size in _written_sizes(node).items() if size == -1]
@@ -82,7 +82,7 @@ def _likeliest_first(ledger: Ledger, node: Node, axes: list[int]) -> list[int]:
 
 
 @rule("permute", "transpose", "swapaxes", "swapdims", "t", "numpy_T", "mT", "movedim", "moveaxis")
-def _permute(ledger: Ledger, node: Node) -> Axes:
+def _permute(deps: DependencyGraph, node: Node) -> Axes:
     source, name = node.all_input_nodes[0], operation(node)
     rank = len(shape_of(node))
     # An array whose every axis has its own number for a size shows where each one goes.
@@ -93,35 +93,33 @@ def _permute(ledger: Ledger, node: Node) -> Axes:
         moved = np.moveaxis(marked, *node.args[1:])  # type: ignore[arg-type]
     else:
         moved = marked.swapaxes(*(node.args[1:] or (-1, -2)))  # type: ignore[arg-type]
-    return {moved.shape.index(axis): ids for axis, ids in ledger.of(source).items()}
+    return {moved.shape.index(axis): ids for axis, ids in deps.of(source).items()}
 
 
 @rule("expand", "broadcast_to")
-def _expand(ledger: Ledger, node: Node) -> Axes:
+def _expand(deps: DependencyGraph, node: Node) -> Axes:
     source = node.all_input_nodes[0]
     added = len(shape_of(node)) - len(shape_of(source))
-    return {axis + added: ids for axis, ids in ledger.of(source).items()}
+    return {axis + added: ids for axis, ids in deps.of(source).items()}
 
 
 @rule("repeat")
-def _repeat(ledger: Ledger, node: Node) -> Axes:
+def _repeat(deps: DependencyGraph, node: Node) -> Axes:
     repeats = arguments(node)["repeats"]
-    return {axis: np.tile(ids, repeats[axis]) for axis, ids in _expand(ledger, node).items()}  # type: ignore[union-attr]
+    return {axis: np.tile(ids, repeats[axis]) for axis, ids in _expand(deps, node).items()}  # type: ignore[union-attr]
 
 
 @rule("pixel_shuffle", "pixel_unshuffle")
-def _pixel_shuffle(ledger: Ledger, node: Node) -> Axes:
+def _pixel_shuffle(deps: DependencyGraph, node: Node) -> Axes:
     source, channel = node.all_input_nodes[0], len(shape_of(node)) - 3
-    axes = ledger.pass_on(node, source, [-2, -1], "it treats them as positions")
-    ids, count = ledger.ids(source, channel), shape_of(node)[channel]
-    moved: Ids = (
-        ledger.tie_along(node, ids.reshape(count, -1), 0) if count < len(ids) else ids.repeat(count // len(ids))
-    )
+    axes = deps.pass_on(node, source, [-2, -1], "it treats them as positions")
+    ids, count = deps.ids(source, channel), shape_of(node)[channel]
+    moved: Ids = deps.tie_along(node, ids.reshape(count, -1), 0) if count < len(ids) else ids.repeat(count // len(ids))
     return axes | {channel: moved}
 
 
 @rule("channel_shuffle")
-def _channel_shuffle(ledger: Ledger, node: Node) -> Axes:
+def _channel_shuffle(deps: DependencyGraph, node: Node) -> Axes:
     source, groups = node.all_input_nodes[0], arguments(node)["groups"]
-    places = ledger.tie(node, list(ledger.ids(source, 1).reshape(groups, -1)))
-    return ledger.of(source) | {1: places.repeat(groups)}
+    places = deps.tie(node, list(deps.ids(source, 1).reshape(groups, -1)))
+    return deps.of(source) | {1: places.repeat(groups)}

@@ -4,137 +4,135 @@ import numpy as np
 from torch import nn
 from torch.fx import Node
 
-from prunelab.structure.channels.dependencies import Axes, Ids, Ledger, rule
+from prunelab.structure.channels.dependencies import Axes, DependencyGraph, Ids, rule
 from prunelab.structure.graph.capturing import arguments, module_of, operation, shape_of
 
 BY_NUMBER = "it picks channels by their number"
 
 
-def _joined(ledger: Ledger, node: Node, parts: list[Node], apart: int | None) -> Axes:
-    axes = {axis for part in parts for axis in ledger.of(part)}
+def _joined(deps: DependencyGraph, node: Node, parts: list[Node], apart: int | None) -> Axes:
+    axes = {axis for part in parts for axis in deps.of(part)}
     return {
-        axis: np.concatenate(ids) if axis == apart else ledger.tie(node, ids)
+        axis: np.concatenate(ids) if axis == apart else deps.tie(node, ids)
         for axis in sorted(axes)
-        for ids in [[ledger.ids(part, axis) for part in parts]]
+        for ids in [[deps.ids(part, axis) for part in parts]]
     }
 
 
 @rule("cat", "concat", "concatenate")
-def _cat(ledger: Ledger, node: Node) -> Axes:
+def _cat(deps: DependencyGraph, node: Node) -> Axes:
     given, rank = arguments(node), len(shape_of(node))
-    return _joined(
-        ledger, node, [part for part in given["tensors"] if len(shape_of(part)) == rank], given["dim"] % rank
-    )
+    return _joined(deps, node, [part for part in given["tensors"] if len(shape_of(part)) == rank], given["dim"] % rank)
 
 
 @rule("stack")
-def _stack(ledger: Ledger, node: Node) -> Axes:
+def _stack(deps: DependencyGraph, node: Node) -> Axes:
     given = arguments(node)
     new = given["dim"] % len(shape_of(node))
-    return {axis + (axis >= new): ids for axis, ids in _joined(ledger, node, given["tensors"], None).items()}
+    return {axis + (axis >= new): ids for axis, ids in _joined(deps, node, given["tensors"], None).items()}
 
 
 @rule("getitem")
-def _one_of_several(ledger: Ledger, node: Node) -> Axes:
+def _one_of_several(deps: DependencyGraph, node: Node) -> Axes:
     source, index = node.args
-    layout = ledger.layouts.get(source)  # type: ignore[arg-type]
+    layout = deps.layouts.get(source)  # type: ignore[arg-type]
     return dict(layout[index]) if isinstance(layout, list) else {}  # type: ignore[index]
 
 
 @rule("chunk", "split", "split_with_sizes", "tensor_split")
-def _split(ledger: Ledger, node: Node) -> list[Axes]:
+def _split(deps: DependencyGraph, node: Node) -> list[Axes]:
     source = node.all_input_nodes[0]
     axis = arguments(node)["dim"] % len(shape_of(source))
     sizes = [part.shape[axis] for part in node.meta["val"]]
-    if axis not in ledger.of(source):
-        return [ledger.of(source)] * len(sizes)
-    ids = ledger.ids(source, axis)
-    if len(set(sizes)) == 1 and ledger.guess(node, ids, 1 if operation(node) == "chunk" else 2) == 0:
-        return [ledger.of(source) | {axis: ledger.tie(node, list(ids.reshape(len(sizes), -1)))}] * len(sizes)
-    return [ledger.pass_on(node, source, [axis], "it divides them into parts of fixed sizes")] * len(sizes)
+    if axis not in deps.of(source):
+        return [deps.of(source)] * len(sizes)
+    ids = deps.ids(source, axis)
+    if len(set(sizes)) == 1 and deps.guess(node, ids, 1 if operation(node) == "chunk" else 2) == 0:
+        return [deps.of(source) | {axis: deps.tie(node, list(ids.reshape(len(sizes), -1)))}] * len(sizes)
+    return [deps.pass_on(node, source, [axis], "it divides them into parts of fixed sizes")] * len(sizes)
 
 
 @rule("slice", "narrow")
-def _slice(ledger: Ledger, node: Node) -> Axes:
+def _slice(deps: DependencyGraph, node: Node) -> Axes:
     given, source = arguments(node), node.all_input_nodes[0]
     axis = given["dim"] % len(shape_of(source))
-    axes, count = ledger.of(source), shape_of(node)[axis]
+    axes, count = deps.of(source), shape_of(node)[axis]
     if axis not in axes or count == len(axes[axis]):
         return axes
     if given.get("step", 1) != 1 or count < 1:
-        return ledger.pass_on(node, source, [axis], BY_NUMBER)
+        return deps.pass_on(node, source, [axis], BY_NUMBER)
     ids, written = axes[axis], given["start"] or 0
     start = max(written + len(ids), 0) if written < 0 else written
     # Bounds such as C // 2 follow a cut, if the parts shrink alike; literal ones do not.
     even = len(ids) % count == 0 and start % count == 0 and count > 1
-    if ledger.guess(node, ids, 1 + even) == 0 and even:
-        return axes | {axis: ledger.tie(node, list(ids.reshape(-1, count)))}
+    if deps.guess(node, ids, 1 + even) == 0 and even:
+        return axes | {axis: deps.tie(node, list(ids.reshape(-1, count)))}
     end = start + count
     counted_from_end = given.get("end") is not None and given["end"] < 0
     if written < 0:
-        ledger.freeze(node, ids[start:], BY_NUMBER)
+        deps.freeze(node, ids[start:], BY_NUMBER)
     elif counted_from_end:
-        ledger.freeze(node, np.concatenate([ids[:start], ids[end:]]), BY_NUMBER)
+        deps.freeze(node, np.concatenate([ids[:start], ids[end:]]), BY_NUMBER)
     else:
-        ledger.freeze(node, ids[: start if end == len(ids) else end], BY_NUMBER)
+        deps.freeze(node, ids[: start if end == len(ids) else end], BY_NUMBER)
     return axes | {axis: ids[start:end]}
 
 
-def _replaced(ledger: Ledger, node: Node, axis: int, by: int) -> Axes:
+def _replaced(deps: DependencyGraph, node: Node, axis: int, by: int) -> Axes:
     """The first input's ids, with `axis` replaced by `by` fixed axes."""
     source = node.all_input_nodes[0]
     axis %= len(shape_of(source))
-    axes = ledger.pass_on(node, source, [axis], BY_NUMBER)
+    axes = deps.pass_on(node, source, [axis], BY_NUMBER)
     return {other + (by - 1) * (other > axis): ids for other, ids in axes.items()}
 
 
 @rule("select")
-def _select(ledger: Ledger, node: Node) -> Axes:
-    return _replaced(ledger, node, arguments(node)["dim"], by=0)
+def _select(deps: DependencyGraph, node: Node) -> Axes:
+    return _replaced(deps, node, arguments(node)["dim"], by=0)
 
 
 @rule("unbind")
-def _unbind(ledger: Ledger, node: Node) -> list[Axes]:
-    return [_replaced(ledger, node, arguments(node)["dim"], by=0)] * len(node.meta["val"])
+def _unbind(deps: DependencyGraph, node: Node) -> list[Axes]:
+    return [_replaced(deps, node, arguments(node)["dim"], by=0)] * len(node.meta["val"])
 
 
 @rule("index", "index_select")
-def _index(ledger: Ledger, node: Node) -> Axes:
+def _index(deps: DependencyGraph, node: Node) -> Axes:
     given, (source, *indices) = arguments(node), node.all_input_nodes
     for index in indices:
-        ledger.pass_on(node, index, range(len(shape_of(index))), BY_NUMBER)
+        deps.pass_on(node, index, range(len(shape_of(index))), BY_NUMBER)
     used = [given["dim"]] if "dim" in given else [i for i, index in enumerate(given["indices"]) if index is not None]
     if len(used) > 1 or -1 in shape_of(node):
-        return ledger.pass_on(node, source, range(len(shape_of(source))), BY_NUMBER)
-    return _replaced(ledger, node, used[0], by=len(shape_of(node)) - len(shape_of(source)) + 1)
+        return deps.pass_on(node, source, range(len(shape_of(source))), BY_NUMBER)
+    return _replaced(deps, node, used[0], by=len(shape_of(node)) - len(shape_of(source)) + 1)
 
 
 @rule("roll", "flip")
-def _reorder(ledger: Ledger, node: Node) -> Axes:
+def _reorder(deps: DependencyGraph, node: Node) -> Axes:
     source = node.all_input_nodes[0]
-    return ledger.pass_on(node, source, arguments(node)["dims"] or range(len(shape_of(source))), "it reorders them")
+    return deps.pass_on(node, source, arguments(node)["dims"] or range(len(shape_of(source))), "it reorders them")
 
 
 @rule("pad", "constant_pad_nd")
-def _pad(ledger: Ledger, node: Node) -> Axes:
+def _pad(deps: DependencyGraph, node: Node) -> Axes:
     given, source = arguments(node), node.all_input_nodes[0]
-    amounts, axes = given["pad"], ledger.of(source)
+    amounts, axes = given["pad"], deps.of(source)
     # A padding module's amounts are an attribute, so its zeros can be cut like any other channels.
-    adjustable = isinstance(ledger.module(node), nn.modules.padding._ConstantPadNd)
+    adjustable = isinstance(deps.module(node), nn.modules.padding._ConstantPadNd)
     scaling: list[Ids | None] = [None] * len(amounts)
     for place in range(0, len(amounts), 2):
         axis, pair = len(shape_of(node)) - 1 - place // 2, amounts[place : place + 2]
         if axis not in axes or not any(pair):
             continue
         if min(pair) < 0 or given.get("mode", "constant") != "constant":
-            ledger.freeze(node, axes.pop(axis), "it crops or mirrors them")
+            deps.freeze(node, axes.pop(axis), "it crops or mirrors them")
             continue
-        front, back = (ledger.fresh(amount) for amount in pair)
+        front, back = (deps.fresh(amount) for amount in pair)
         if adjustable:
             scaling[place : place + 2] = front, back
         else:
-            ledger.freeze(node, np.concatenate([front, back]), "it adds a fixed number of zero channels")
+            deps.freeze(node, np.concatenate([front, back]), "it adds a fixed number of zero channels")
         axes[axis] = np.concatenate([front, axes[axis], back])
     if adjustable:
-        ledger.attributes[module_of(node), "padding"] = scaling
+        deps.attributes[module_of(node), "padding"] = scaling
     return axes

@@ -1,4 +1,4 @@
-"""The walk over a graph that fills a ledger."""
+"""The walk over a graph that fills a dependency graph."""
 
 from collections.abc import Collection, Mapping
 
@@ -6,54 +6,54 @@ from torch import nn
 from torch.fx import Node
 
 from prunelab.structure.channels import norm_rules, recurrent_rules, reshape_rules, slicing_rules  # noqa: F401 (rules)
-from prunelab.structure.channels.dependencies import RULES, Axes, Hold, Ledger
+from prunelab.structure.channels.dependencies import RULES, Axes, DependencyGraph, FrozenReason
 from prunelab.structure.channels.elementwise_rules import POOLING, elementwise, is_elementwise, pooling
 from prunelab.structure.channels.layer_rules import unknown_operation
 from prunelab.structure.graph.capturing import Graph, module_of, operation, shape_of
 
-OUTPUT = Hold("output", "", "they are the model's outputs")
+OUTPUT = FrozenReason("output", "", "they are the model's outputs")
 
 
-def trace(graph: Graph, readings: Mapping[Node, int], protected: Collection[nn.Module]) -> Ledger:
-    ledger = Ledger(graph, readings)
+def trace(graph: Graph, readings: Mapping[Node, int], protected: Collection[nn.Module]) -> DependencyGraph:
+    deps = DependencyGraph(graph, readings)
     for node in graph.nodes:
-        layout = _apply_rule(ledger, node)
-        ledger.layouts[node] = [_moving(axes) for axes in layout] if isinstance(layout, list) else _moving(layout)
-    ledger.holds[:0] = [(ids, OUTPUT) for node in graph.outputs for ids in ledger.of(node).values()]
+        layout = _apply_rule(deps, node)
+        deps.layouts[node] = [_moving(axes) for axes in layout] if isinstance(layout, list) else _moving(layout)
+    deps.holds[:0] = [(ids, OUTPUT) for node in graph.outputs for ids in deps.of(node).values()]
     for node, (owner, _) in graph.owners.items():
         if owner in protected and node.users:
-            hold = Hold("protect", graph.names[node].rpartition(".")[0], "it is protected")
-            ledger.holds += [(ids, hold) for ids in ledger.of(node).values()]
-    _tie_attention_modules(ledger)
-    return ledger
+            hold = FrozenReason("protect", graph.names[node].rpartition(".")[0], "it is protected")
+            deps.holds += [(ids, hold) for ids in deps.of(node).values()]
+    _tie_attention_modules(deps)
+    return deps
 
 
-def _apply_rule(ledger: Ledger, node: Node) -> Axes | list[Axes]:
+def _apply_rule(deps: DependencyGraph, node: Node) -> Axes | list[Axes]:
     name = operation(node)
     sized_by_data = any(-1 in shape_of(each) for each in (node, *node.all_input_nodes))
     if sized_by_data or (name != "getitem" and not str(node.target).startswith("aten.")):
-        return unknown_operation(ledger, node)
+        return unknown_operation(deps, node)
     if name in RULES:
-        return RULES[name](ledger, node)
+        return RULES[name](deps, node)
     if match := POOLING.fullmatch(name):
-        return pooling(ledger, node, int(match[1]))
-    return (elementwise if is_elementwise(node) else unknown_operation)(ledger, node)
+        return pooling(deps, node, int(match[1]))
+    return (elementwise if is_elementwise(node) else unknown_operation)(deps, node)
 
 
 def _moving(axes: Axes) -> Axes:
     return {axis: ids for axis, ids in axes.items() if ids.any()}
 
 
-def _tie_attention_modules(ledger: Ledger) -> None:
+def _tie_attention_modules(deps: DependencyGraph) -> None:
     """nn.MultiheadAttention has one `embed_dim` for its input, its heads and its output."""
-    for node in ledger.graph.nodes:
-        if operation(node) == "linear" and isinstance(module := ledger.module(node), nn.MultiheadAttention):
+    for node in deps.graph.nodes:
+        if operation(node) == "linear" and isinstance(module := deps.module(node), nn.MultiheadAttention):
             if not module._qkv_same_embed_dim:
-                unknown_operation(ledger, node)
+                unknown_operation(deps, node)
                 continue
             weight = node.all_input_nodes[1]
-            rows = ledger.ids(weight, 0).reshape(-1, module.embed_dim)
-            width = ledger.tie(node, [ledger.ids(weight, 1), *rows])
+            rows = deps.ids(weight, 0).reshape(-1, module.embed_dim)
+            width = deps.tie(node, [deps.ids(weight, 1), *rows])
             name = module_of(node)
-            ledger.attributes |= {(name, key): width for key in ("embed_dim", "kdim", "vdim", "num_heads")}
-            ledger.attributes |= {(f"{name}.out_proj", key): width for key in ("in_features", "out_features")}
+            deps.attributes |= {(name, key): width for key in ("embed_dim", "kdim", "vdim", "num_heads")}
+            deps.attributes |= {(f"{name}.out_proj", key): width for key in ("in_features", "out_features")}

@@ -90,24 +90,22 @@ class TwinCheck:
 
 class _Twin:
     def __init__(self, channel_map: ChannelMap, cut: np.ndarray) -> None:
-        self._map, self._cut, self._ledger = channel_map, cut, channel_map.ledger
+        self._map, self._cut, self._deps = channel_map, cut, channel_map.deps
         # By layer, call after call: the kept part of its output, and the factor that rescaled it.
         self._checkpoints: dict[str, deque[tuple[Tensor, float]]] = defaultdict(deque)
 
     def run(self, inputs: Inputs, state: dict[Node, Any]) -> list[Tensor]:
-        graph = self._ledger.graph
-        summed = {consumer.node: consumer for consumer in self._ledger.consumers}
+        graph = self._deps.graph
+        summed = {consumer.node: consumer for consumer in self._deps.consumers}
         names = {module: name for name, module in graph.model.named_modules()}
         steps = []
         for node in graph.nodes:
-            step = self._over_kept(node) if node in self._ledger.across else Step.of(node)
-            if node in self._ledger.recurrent:
-                state = state | {
-                    each: self._without_columns(each, state[each]) for each in self._ledger.recurrent[node]
-                }
+            step = self._over_kept(node) if node in self._deps.across else Step.of(node)
+            if node in self._deps.recurrent:
+                state = state | {each: self._without_columns(each, state[each]) for each in self._deps.recurrent[node]}
             elif node in summed:
                 step = self._masked(step, summed[node].source, summed[node].axis)
-            if operation(node) in WEIGHT_OPS and _is_stock(layer := self._ledger.module(node)):
+            if operation(node) in WEIGHT_OPS and _is_stock(layer := self._deps.module(node)):
                 step = self._recorded(step, names[layer])
             steps.append(step)
         values = state | Program(steps, graph.outputs).run(graph.bound(inputs), state)
@@ -132,7 +130,7 @@ class _Twin:
 
     def _kept(self, node: Node) -> dict[int, Tensor]:
         """The positions that stay, on each axis that loses any."""
-        masks = {axis: self._map.kept(ids, self._cut) for axis, ids in self._ledger.of(node).items()}
+        masks = {axis: self._map.kept(ids, self._cut) for axis, ids in self._deps.of(node).items()}
         return {axis: torch.from_numpy(mask.nonzero()[0]) for axis, mask in masks.items() if not mask.all()}
 
     def _narrowed(self, node: Node, value: Tensor) -> Tensor:
@@ -152,7 +150,7 @@ class _Twin:
         return Step(step.node, masked, step.args, step.kwargs)
 
     def _without_columns(self, node: Node, weight: Tensor) -> Tensor:
-        kept = self._map.kept(self._ledger.ids(node, 1), self._cut)
+        kept = self._map.kept(self._deps.ids(node, 1), self._cut)
         return weight * torch.from_numpy(kept).to(weight)
 
     def _over_kept(self, node: Node) -> Step:

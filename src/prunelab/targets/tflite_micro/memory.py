@@ -23,7 +23,7 @@ NORM, SMOOTH_SHARE = 16, 0.3
 
 
 def _per_layer(space: PlanSpace, for_output: int, for_layer: int) -> Callable[[Remainder], np.ndarray]:
-    widths = space.costs.widths_of(find_linear_ops(space.costs.map.ledger.graph))
+    widths = space.costs.widths_of(find_linear_ops(space.costs.map.deps.graph))
 
     def total(left: Remainder) -> np.ndarray:
         inputs, outputs = widths(left)
@@ -54,7 +54,7 @@ class Ram(Bytes):
     target: FileTarget
 
     def estimator(self, space: PlanSpace) -> Callable[[Remainder], np.ndarray]:
-        tensors, alive = _lifetimes(FullyIntegerGraph(space.costs.map.ledger.graph))
+        tensors, alive = _lifetimes(FullyIntegerGraph(space.costs.map.deps.graph))
         values, records = space.costs.values_of(tensors), _per_layer(space, RAM_PER_OUTPUT, RAM_PER_LAYER)
 
         def arena(left: Remainder) -> np.ndarray:

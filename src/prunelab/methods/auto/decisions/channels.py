@@ -72,7 +72,7 @@ class CutChannels(Decision):
         place[group.units] = np.arange(len(group))
         for consumer in channel_map.readers(group):
             if reader := evidence.reader(consumer.node):
-                units = place[channel_map.unit_of[channel_map.ledger.ids(consumer.source, consumer.axis)]]
+                units = place[channel_map.unit_of[channel_map.deps.ids(consumer.source, consumer.axis)]]
                 by_column = np.tile(units, len(reader.inverse) // len(units))
                 columns = np.argsort(by_column, kind="stable")[(by_column < 0).sum() :]
                 yield reader, torch.from_numpy(columns.reshape(len(group), -1))

@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from prunelab.errors import OutOfReachError
-from prunelab.methods.depth.bert_theseus.successors import LinearRun, Run, RunFinder, stand_ins
+from prunelab.methods.depth.bert_theseus.successors import LinearRun, Run, RunFinder, replacing
 from prunelab.methods.job import Job
 from prunelab.methods.registry import Options, register
 from prunelab.models.initialisation import reinitialise
@@ -82,7 +82,7 @@ def bert_theseus(job: Job, options: BertTheseusOptions) -> None:
         steps = job.trainer.before_last_phase(options.replacing)
         replacement = Replacement(successors, options, steps)
         turn = Turn(job.train, job.trainer.recipe, weights=False, aids=[*successors.parameters()], hooks=[replacement])
-        with stand_ins(runs, list(successors), replacement.draw):
+        with replacing(runs, list(successors), replacement.draw):
             job.trainer.take_turns(job.model, steps, job.loss, [turn], label="Replacing")
         if job.trainer.diverged:
             successors.load_state_dict(started)

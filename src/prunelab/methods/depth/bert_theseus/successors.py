@@ -141,7 +141,7 @@ class RunFinder:
 
 
 @contextmanager
-def stand_ins(runs: Sequence[Run], successors: Sequence[nn.Module], draw: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def replacing(runs: Sequence[Run], successors: Sequence[nn.Module], draw: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Within this, a run's output is its successor's wherever `draw`, given that output, returns True."""
 
     def attach(run: Run, successor: nn.Module, hooks: ExitStack) -> None:

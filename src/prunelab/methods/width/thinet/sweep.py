@@ -23,16 +23,16 @@ class CalibrationSweep:
     walk costs little more than one forward pass. The model's own weights change only in `store`."""
 
     def __init__(self, channel_map: ChannelMap, feed: Feed) -> None:
-        self._map, self._ledger = channel_map, channel_map.ledger
+        self._map, self._deps = channel_map, channel_map.deps
         size = max(2, min(feed.inference_batch(), len(feed)))
         # A graph has one batch size, so a short last batch is filled up from the start.
         starts = range(0, len(feed), size)
         self._batches = [feed.take(torch.arange(start, start + size) % len(feed))[0] for start in starts]
-        self._graph = capture(self._ledger.graph.model, self._batches[0])
-        if [node.target for node in self._graph.nodes] != [node.target for node in self._ledger.graph.nodes]:
+        self._graph = capture(self._deps.graph.model, self._batches[0])
+        if [node.target for node in self._graph.nodes] != [node.target for node in self._deps.graph.nodes]:
             raise PrunelabError("The model's operations depend on the batch size, so it cannot be calibrated.")
-        self._batched = dict(zip(self._ledger.graph.nodes, self._graph.nodes, strict=True))
-        self._batched[self._ledger.graph.input] = self._graph.input
+        self._batched = dict(zip(self._deps.graph.nodes, self._graph.nodes, strict=True))
+        self._batched[self._deps.graph.input] = self._graph.input
         self._readers = {group: channel_map.readers(group) for group in channel_map.groups}
         self._program = Program(map(Step.of, self._graph.nodes), [])
         self.groups = sorted(channel_map.groups, key=lambda g: min(map(self._position, self._readers[g]), default=0))
@@ -50,7 +50,7 @@ class CalibrationSweep:
         readers = self._readers[group]
         if not readers:
             return {}
-        names = [self._ledger.graph.names[reader.weight] for reader in readers]  # type: ignore[index]
+        names = [self._deps.graph.names[reader.weight] for reader in readers]  # type: ignore[index]
         found = {name: torch.zeros(len(group), len(group), dtype=torch.float64) for name in names}
         first = self._position(readers[0])
         positions = math.ceil(SAMPLED_POSITIONS / sum(map(len, self._batches)))
@@ -61,7 +61,7 @@ class CalibrationSweep:
                 for reader, name in zip(readers, names, strict=True):
                     self._program.run(ahead, self._state, done, done := self._position(reader))
                     gram = contribution_gram(reader, self._input(reader, ahead), self._weight(name), positions)
-                    found[name] += self._by_unit(gram, self._ledger.ids(reader.source, reader.axis), group)
+                    found[name] += self._by_unit(gram, self._deps.ids(reader.source, reader.axis), group)
         self._done, found = first, {name: distributed.all_reduce(gram) for name, gram in found.items()}
         if not all(gram.isfinite().all() for gram in found.values()):
             raise PrunelabError(f"The outputs of {group.name} are NaN or infinite. Check the normalisation.")
@@ -69,11 +69,11 @@ class CalibrationSweep:
 
     def scale(self, name: str, group: ChannelGroup, factors: Tensor) -> None:
         """Multiply the weights by which `name` reads each unit. A factor of 0 masks the unit."""
-        reader = next(r for r in self._readers[group] if self._ledger.graph.names[r.weight] == name)  # type: ignore[index]
+        reader = next(r for r in self._readers[group] if self._deps.graph.names[r.weight] == name)  # type: ignore[index]
         by_unit = torch.ones(self._map.unit_count, dtype=factors.dtype)
         by_unit[group.units] = factors
         weight = self._weight(name)
-        along = by_unit[self._map.unit_of[self._ledger.tensors[name][reader.weight_axis]]].to(weight)
+        along = by_unit[self._map.unit_of[self._deps.tensors[name][reader.weight_axis]]].to(weight)
         self._refitted[name] = weight * along.view(-1, *[1] * (weight.ndim - reader.weight_axis - 1))
         self._state |= {node: self._refitted[name] for node, other in self._graph.names.items() if other == name}
 
