@@ -15,6 +15,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from prunelab.wording import worded
+
 Item = TypeVar("Item")
 
 SECONDS_BETWEEN_LINES = 15
@@ -46,11 +48,12 @@ def collected_warnings() -> Iterator[list[str]]:
 
 def note(message: str) -> None:
     if not _quiet.get():
-        _console.print(message)
+        _console.print(worded(message))
 
 
 def warn(message: str) -> None:
     """Shown even when quiet, since it bears on whether the figures can be trusted."""
+    message = worded(message)
     if (messages := _collected.get()) is None:
         _console.print(f"Warning: {message}", style="yellow")
     elif message not in messages:

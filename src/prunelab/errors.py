@@ -8,6 +8,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from prunelab.wording import worded
+
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
@@ -20,6 +22,9 @@ _short.maxstring = 200
 
 class PrunelabError(ValueError):
     """Input that prunelab cannot use. The message gives the cause and the remedy."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(worded(each) if isinstance(each, str) else each for each in args))
 
 
 class OutOfReachError(PrunelabError):

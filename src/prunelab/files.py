@@ -58,12 +58,12 @@ def write_text(path: Path, text: str) -> None:
 
 def require_writable(path: Path, size: int = 0) -> None:
     """Refuse now what would fail after the work is done. `size` is in bytes."""
-    with explained(f"Cannot write {path}", "Choose another --out."):
+    with explained(f"Cannot write {path}", "Choose another `--out|path`."):
         nearest = next(parent for parent in path.resolve().parents if parent.exists())
         if (free := shutil.disk_usage(nearest).free) <= size:
             needed = f", and {path} may need {size:,}" if size else ""
             raise PrunelabError(
-                f"The disk of {nearest} has {free:,} bytes free{needed}. Make room, or choose another --out."
+                f"The disk of {nearest} has {free:,} bytes free{needed}. Make room, or choose another `--out|path`."
             )
         tempfile.TemporaryFile(dir=nearest).close()
 
@@ -75,7 +75,7 @@ def locked(file: Path, guarded: Path, wait: bool = False) -> Iterator[None]:
     A lock that another process holds is refused, unless this one should `wait` for it.
     """
     lock = FileLock(file, is_singleton=True)
-    with explained(f"Cannot write {guarded}", "Choose another --out."):
+    with explained(f"Cannot write {guarded}", "Choose another `--out|path`."):
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(blocking=wait)

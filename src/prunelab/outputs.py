@@ -18,7 +18,7 @@ MANIFEST, WEIGHTS = "prunelab.json", "model.safetensors"
 REPORT = "report.html"
 # Lists a report's tables and figures, so that only prunelab's own are ever replaced or removed.
 REPORT_LISTING = ".report-files"
-OTHER = "Choose another --out."
+OTHER_PATH = "Choose another `--out|path`."
 AND = " + "
 
 
@@ -36,21 +36,21 @@ def named_in(path: Path) -> list[Path]:
 
 def require_apart(out: Path, inputs: Iterable[object] = ()) -> None:
     """`inputs` are paths, `file.py:factory`s and `kind=PATH`s. Names and objects among them are passed over."""
-    with explained(f"Cannot write {out}", OTHER):
+    with explained(f"Cannot write {out}", OTHER_PATH):
         if _within(Path.cwd(), out):
             raise PrunelabError(f"{out} is the working folder, or holds it. Name a new folder or file in it.")
         for source in _paths(inputs):
             if _within(out, source) or _within(source, out):
                 relation = "is inside" if not _within(source, out) else "is" if _within(out, source) else "holds"
-                raise PrunelabError(f"{out} {relation} the input {source}, which is never written to. {OTHER}")
+                raise PrunelabError(f"{out} {relation} the input {source}, which is never written to. {OTHER_PATH}")
 
 
 def require_free_file(out: Path, force: bool) -> None:
     """Refuse now what `writing` should not replace, or could not. A pipe or a device loses nothing."""
     if out.is_dir():
-        raise PrunelabError(f"{out} is a folder. {OTHER}")
+        raise PrunelabError(f"{out} is a folder. {OTHER_PATH}")
     if (place := out.resolve()).name in (MANIFEST, WEIGHTS) and place.with_name(MANIFEST).is_file():
-        raise PrunelabError(f"{out} is part of the artifact {place.parent}. {OTHER}")
+        raise PrunelabError(f"{out} is part of the artifact {place.parent}. {OTHER_PATH}")
     if out.is_file() and not force:
         raise already_there(out)
     if not _is_stream(out):
@@ -58,7 +58,7 @@ def require_free_file(out: Path, force: bool) -> None:
 
 
 def already_there(out: Path) -> PrunelabError:
-    return PrunelabError(f"{out} already exists. Choose another --out, or add --force to replace it.")
+    return PrunelabError(f"{out} already exists. Choose another `--out|path`, or add `--force` to replace it.")
 
 
 @contextmanager

@@ -44,7 +44,7 @@ def test_a_returned_module_pruned_again_keeps_its_history(tmp_path):
     )
     loaded = prunelab.load(twice.save(tmp_path / "a"), base=networks.small_resnet())
     assert loaded.model(data[0]).equal(twice.model(data[0]))
-    with pytest.raises(PrunelabError, match="--base"):
+    with pytest.raises(PrunelabError, match="base="):
         prunelab.load(tmp_path / "a")
     with pytest.raises(PrunelabError, match="does not fit the base model given"):
         prunelab.load(tmp_path / "a", base=networks.small_resnet(width=9))
@@ -98,7 +98,7 @@ def test_a_truncated_file_is_named(tmp_path, name):
 def test_replacing_needs_force_spares_other_files_and_survives_a_failed_write(tmp_path, monkeypatch):
     artifact, out = prunelab.load(STORED / "keep-channels"), tmp_path / "out"
     (artifact.save(out) / "notes.txt").write_text("mine")
-    with pytest.raises(PrunelabError, match="--force"):
+    with pytest.raises(PrunelabError, match="force=True"):
         artifact.save(out)
     artifact.save(out, force=True)
     before = {file.name: file.read_bytes() for file in out.iterdir()}

@@ -72,12 +72,12 @@ def test_a_table(tmp_path, capsys, kind, way):
 @pytest.mark.parametrize("kind", TABLES)
 def test_a_table_without_a_header_names_the_flags_that_settle_it(tmp_path, kind):
     header, *rows = TABLES[kind]
-    with pytest.raises(PrunelabError, match="--no-header"):
+    with pytest.raises(PrunelabError, match="header=False"):
         content(tmp_path / "t.csv", text(rows))
     assert content(tmp_path / "t.csv", text(rows), columns=header) == content(
         tmp_path / "clean.csv", text(TABLES[kind])
     )
-    with pytest.raises(PrunelabError, match="--columns has 2 names"):
+    with pytest.raises(PrunelabError, match=r"columns=\.\.\.\) has 2 names"):
         load_data(tmp_path / "t.csv", columns="a,label")
 
 
@@ -111,8 +111,8 @@ def test_no_header_from_training_to_prediction(cli, tmp_path):
 @pytest.mark.parametrize(
     ("saved", "message"),
     [
-        ("a,label\n1,x\n".encode("utf-16"), "--encoding"),
-        ("a,label\n1,x\n".encode("utf-16-le"), "--encoding"),
+        ("a,label\n1,x\n".encode("utf-16"), "encoding="),
+        ("a,label\n1,x\n".encode("utf-16-le"), "encoding="),
         (("a,label\n" + "1,x\n" * 9000 + "2,é\n").encode("latin-1"), "line 9002: .*--encoding"),
         (b"a,b,label\n1,2,x\n  \n3,y\n", "line 4: the row has 2 cells, and the header has 3"),
     ],
@@ -128,7 +128,7 @@ def test_what_cannot_be_read_is_named(tmp_path, saved, message):
 def test_numbers_never_become_categories_in_silence(tmp_path, capsys, cells):
     saved = text([["delay", "label"], *([cell, "x"] for cell in cells)])
     content(tmp_path / "t.csv", saved)
-    assert "--categorical delay" in capsys.readouterr().err
+    assert 'categorical="delay"' in capsys.readouterr().err
     content(tmp_path / "t.csv", saved, categorical="delay")
     assert capsys.readouterr().err == ""
 

@@ -103,11 +103,11 @@ def test_a_general_table_against_pandas_and_scikit_learn(tmp_path, capsys):
     ("lines", "options", "message"),
     [
         (["a,label", "1,x", "2,y", "oops,x"], {}, "row 3: a is 'oops', in a column of numbers"),
-        (["a;label", "1,5;x", "2,25;y"], {}, "add --decimal-comma"),
+        (["a;label", "1,5;x", "2,25;y"], {}, "decimal_comma=True"),
         (["a;label", "1,5;x", "0.5;y"], {"decimal_comma": True}, "row 2: a is '0.5'.*ambiguous"),
         (["a,label", "12%,x", "7%,y"], {}, "row 1: a is '12%'"),
         (["1,2,x", "3,4,y"], {}, "has no header"),
-        (["a,b", "1,x"], {}, "--label"),
+        (["a,b", "1,x"], {}, "label="),
         (["a,label"], {}, "no rows"),
         (["a,label", "1,x"], {"drop": "b"}, "no column b"),
         (["a,label", "1,x"], {"group": "Scan"}, "matches no label"),
@@ -125,7 +125,7 @@ def test_columns_named_by_number(tmp_path):
 
 def test_the_flags_that_settle_it(tmp_path):
     (tmp_path / "t.csv").write_bytes("größe;port;label\n1.000,5;80;x\n2,25;0x1f;y\n".encode("latin-1"))
-    with pytest.raises(PrunelabError, match="--encoding"):
+    with pytest.raises(PrunelabError, match="encoding="):
         load_data(tmp_path / "t.csv")
     columns = load_data(
         tmp_path / "t.csv", encoding="latin-1", decimal_comma=True, categorical="port"
@@ -150,7 +150,7 @@ def test_addresses_that_give_the_label_away(tmp_path, capsys):
     assert "given away" not in capsys.readouterr().err
     lines = [line.replace("10.0.0.1", "10.0.0.2") if line.endswith("b") else line for line in lines]
     prunelab.train("mlp:4", write_lines(tmp_path / "t.csv", lines), steps=1)
-    assert "--drop addresses." in capsys.readouterr().err
+    assert 'load_data(drop="addresses").' in capsys.readouterr().err
 
 
 def test_data_that_is_read_again_an_artifacts_way_keeps_its_test_part(tmp_path):

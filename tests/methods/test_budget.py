@@ -25,10 +25,10 @@ def test_spellings(keep, ceilings):
 @pytest.mark.parametrize(
     ("keep", "message"),
     [
-        ("0.5", "Write --keep flops=50%"),
-        (0.25, "Write --keep flops=25%"),
-        ("params=0.3", "Write --keep params=30%"),
-        ("width=25", "Write --keep width=25%"),
+        ("0.5", 'Write keep="flops=50%"'),
+        (0.25, 'Write keep="flops=25%"'),
+        ("params=0.3", 'Write keep="params=30%"'),
+        ("width=25", 'Write keep="width=25%"'),
         ("flops=0%", "above 0%"),
         ("flops=120%", "at most 100%"),
         ("flops=50%,40%", "Cannot read"),

@@ -162,7 +162,7 @@ def test_4_steps_are_a_total(method):
     result, _, seen = usual(method)
     assert result.to_dict()["steps"] == seen == STEPS
     if METHODS[method].must_train:
-        with pytest.raises(prunelab.PrunelabError, match="--steps"):
+        with pytest.raises(prunelab.PrunelabError, match="steps="):
             prune(method, steps=None)
     else:
         assert prune(method, steps=None).steps == 0

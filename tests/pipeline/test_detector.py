@@ -242,7 +242,7 @@ def test_a_study_compares_by_detection_beside_the_baselines(cli, folder, tmp_pat
 def test_a_rate_is_never_set_on_training_rows_and_another_rounding_is_warned_of(
     trained, parts, folder, tmp_path, capsys
 ):
-    with pytest.raises(PrunelabError, match="Give the --val and --test that it had"):
+    with pytest.raises(PrunelabError, match="Give the val= and test= that it had"):
         prunelab.prune(trained.artifact, parts["data"], test=parts["test"], keep="params=50%")
     with pytest.raises(PrunelabError, match="validation attacks cannot show"):
         prunelab.prune(trained.artifact, **parts, max_drop=0.2)

@@ -106,7 +106,7 @@ def test_it_holds_where_uneven_channels_ruin_plain_int8(tmp_path, capsys):
     prunelab.export(model, tmp_path / "plain.onnx", int8=True, data=TRAIN)
     ours, plain = (error(scores(tmp_path / f"{name}.onnx", TEST[0]), model) for name in ("ours", "plain"))
     assert ours < min(0.05, plain / 4)
-    assert "`prune --precision int8` loses less" in capsys.readouterr().err
+    assert 'prune(precision="int8") loses less' in capsys.readouterr().err
 
 
 def test_a_bias_correction_that_does_harm_gives_way_to_each_layers_own(tmp_path, monkeypatch):

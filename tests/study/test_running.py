@@ -149,7 +149,7 @@ def test_a_schedule_for_each_phase_starts_again():
 
 def test_a_folder_in_use_or_with_other_files_or_from_a_newer_version_is_refused(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(prunelab.PrunelabError, match="--force"):
+    with pytest.raises(prunelab.PrunelabError, match="force=True"):
         run(tmp_path)
     with FileLock(tmp_path / "busy/.lock"), pytest.raises(prunelab.PrunelabError, match="Another run"):
         run(tmp_path / "busy")

@@ -83,7 +83,7 @@ def test_rows_are_taken_unscaled(name, tmp_path, request):
 
 def test_an_operation_that_onnx_lacks_is_named_with_a_format_that_has_it(tmp_path):
     model = networks.Net(lambda m, x: m.a(torch.special.i0(x)), a=nn.Linear(4, 3))
-    with pytest.raises(prunelab.PrunelabError, match=r"operation \w+\.\w*i0\. --format pt2"):
+    with pytest.raises(prunelab.PrunelabError, match=r'operation \w+\.\w*i0\. format="pt2"'):
         prunelab.export(model, tmp_path / "m.onnx", input_shape=[4])
     assert prunelab.export(model, tmp_path / "m.pt2", input_shape=[4]).checked
     assert [each.name for each in tmp_path.iterdir()] == ["m.pt2"]

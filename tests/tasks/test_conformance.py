@@ -129,7 +129,7 @@ def test_a_method_runs_without_labels_or_says_at_once_that_it_needs_them(method)
             prune("match", **request)
     elif method != "auto":
         model, images = trained()
-        with pytest.raises(prunelab.PrunelabError, match="--recovery labels needs class labels"):
+        with pytest.raises(prunelab.PrunelabError, match='recovery="labels" needs class labels'):
             prunelab.prune(model, images, **request)
         if "blocks" not in method:
             result = prunelab.prune(copy.deepcopy(model), images, recovery="distill", **request)

@@ -21,7 +21,7 @@ def check_destination(path: Path, force: bool) -> None:
     """Refuse now what would fail after the work is done."""
     require_writable(path)
     if path.exists() and not path.is_dir():
-        raise PrunelabError(f"{path} is a file, and an artifact is a folder. Choose another --out.")
+        raise PrunelabError(f"{path} is a file, and an artifact is a folder. Choose another `--out|path`.")
     if path.exists():
         require_writable(path / MANIFEST)
         if not force and any(path.iterdir()):

@@ -43,7 +43,7 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
     if base is None and manifest.base.custom:
         raise PrunelabError(
             f"{folder} was made from your own model ({manifest.base.name}), and an artifact never runs code. "
-            "Name the unpruned model with --base file.py:factory, or with base= in Python."
+            "Name the unpruned model with `--base file.py:factory`."
         )
     if isinstance(texts := manifest.preprocessing, TextPreprocessing):
         tokenizer = json.dumps(read_json(folder / TOKENIZER, folder, "Copy or make the artifact again."))

@@ -13,6 +13,7 @@ import typer
 from prunelab.console import quietly
 from prunelab.errors import PrunelabError, listing
 from prunelab.outputs import one_name
+from prunelab.wording import command_line
 
 MISTAKE = 2
 COLLAPSED = 3
@@ -42,7 +43,8 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
     def run(**values: Any) -> None:
         try:
-            return call(values)
+            with command_line():
+                return call(values)
         except PrunelabError as error:
             message = str(error)
         except MemoryError:

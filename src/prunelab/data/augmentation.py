@@ -16,7 +16,7 @@ def augment(images: Tensor, augmentation: Augmentation, within: tuple[int, slice
     if augmentation == "none":
         return images
     if images.ndim != 4:
-        raise PrunelabError(f"Augmentation {augmentation!r} needs images. Use --augment none for this data.")
+        raise PrunelabError(f"Augmentation {augmentation!r} needs images. Use `--augment none` for this data.")
     count, _, height, width = images.shape
     whole, own = within or (count, slice(count))
     if "crop" in augmentation:

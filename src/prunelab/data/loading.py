@@ -129,7 +129,7 @@ def _one(
     found = _images(path, str(data))
     if given := sorted(options.model_fields_set - {"seed"}):
         flag = "no-header" if given[0] == "header" else given[0].replace("_", "-")
-        raise PrunelabError(f"--{flag} applies to tables and captures, and {data} is neither.")
+        raise PrunelabError(f"`--{flag}` applies to tables and captures, and {data} is neither.")
     return found
 
 
@@ -151,7 +151,7 @@ def _rows(path: Path, options: TableOptions, readings: Mapping[str, TableOptions
     if remembered := readings.get(file_digest(path)):
         # Read any other way, the rows would split differently, and some that were trained on would be tested.
         asked = options.model_dump(exclude_unset=True, exclude={"seed", "categorical", "ipv4_only"})
-        if overruled := [f"--{name}" for name, value in asked.items() if value != getattr(remembered, name)]:
+        if overruled := [f"`--{name}`" for name, value in asked.items() if value != getattr(remembered, name)]:
             warn(f"{path} is read as it was when the model was trained on it, whatever {listing(overruled)} says.")
         return read_rows(path, remembered.model_copy(update={"group": {}}), remembered, labels_optional)
     return read_rows(path, options, next(reversed(list(readings.values())), None), labels_optional)

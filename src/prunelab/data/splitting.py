@@ -58,14 +58,14 @@ def split(data: Data, record: SplitRecord) -> Splits:
     held = record.apply(data)
     train, val, test = held.train, data.val or held.val, data.test or held.test
     if not test and record.test:
-        raise PrunelabError(f"{data.source} has too few distinct rows to hold any out. Use more data, or --split rows.")
+        raise PrunelabError(f"{data.source} has too few distinct rows to hold any out. Give more, or `--split rows`.")
     if not test and held.val:
         warn("The model was trained on this data without a test split, so its validation split stands in.")
         test, val = held.val, data.val or held.test
     if not test:
         raise PrunelabError(
             f"The model was trained on all of {data.source}, so none of it can serve as a test split. "
-            "Name separate data with --test."
+            "Name separate data with `--test`."
         )
     if not val and len(train) > 1:
         train, val = hold_out(train, max(1, round(VAL_SHARE * len(train))), record.seed)

@@ -35,9 +35,9 @@ def suffix_of(path: Path) -> str:
 def read_texts(path: Path, options: TableOptions, usual: tuple[str, ...] = (), labelled: bool = True) -> Data:
     """Without `options.text`, the texts are in the `usual` columns, or in those of a name that texts often have."""
     if len(options.text) > 2:
-        raise PrunelabError(f"--text names one column, or two for a pair, and not {len(options.text)}.")
+        raise PrunelabError(f"`--text` names one column, or two for a pair, and not {len(options.text)}.")
     if given := [name for name in ("drop", "categorical", "undersample") if getattr(options, name)]:
-        raise PrunelabError(f"--{given[0]} does not apply to texts.")
+        raise PrunelabError(f"`--{given[0]}` does not apply to texts.")
     if suffix_of(path) == ".txt" and not _has_named_columns(lines := _lines(path, options), options):
         if blank := len(lines) - len(kept := [(n, line) for n, line in enumerate(lines, 1) if line.strip()]):
             warn(f"{path}: {blank:,} of {len(lines):,} lines are empty, and are left out.")
@@ -80,7 +80,7 @@ def _chosen(
     columns = options.text or next((each for each in guesses if each and set(each) <= set(keys)), ())
     if not columns or (missing := [key for key in (*columns, *filter(None, [options.label])) if key not in keys]):
         problem = f"has no column {listing(missing)}" if columns else "does not show which column holds the texts"
-        raise PrunelabError(f"{path} {problem}. Its columns are {listing(keys, 12)}. Name the texts' with --text.")
+        raise PrunelabError(f"{path} {problem}. Its columns are {listing(keys, 12)}. Name the texts' with `--text`.")
     # Beside a single text, a score is as often a count of votes.
     label = options.label or ("score" if len(columns) == 2 and "label" not in keys else "label")
     return columns, [*columns, *[label] * (label in keys)]

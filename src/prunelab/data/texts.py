@@ -101,7 +101,7 @@ def text_data(source: str, store: TextStore, labels: Sequence[str | None] | None
     if scores is None:
         names = class_names(dict.fromkeys(filter(None, labels), 1), groups or {})
         if len(classes := in_order(set(names.values()))) > MOST_CLASSES:
-            raise PrunelabError(f"{source} has {len(classes):,} different labels. Check --label.")
+            raise PrunelabError(f"{source} has {len(classes):,} different labels. Check `--label`.")
         index = {name: number for number, name in enumerate(classes)}
         numbers = torch.tensor([index[names[labels[row]]] for row in rows.tolist()])
         return Data(source, "text", Samples(store, rows, numbers), classes=classes)

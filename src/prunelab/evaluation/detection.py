@@ -26,8 +26,8 @@ def allowed_alarms(samples: Samples, rate: float, flag: str, kind: str) -> int:
         distinct = len(np.unique(cast(RowStore, samples.store).select(samples.rows.numpy()).identities()))
     if distinct < (needed := math.ceil(math.log(RISK) / math.log1p(-rate))):
         raise PrunelabError(
-            f"{flag} {100 * rate:g}% needs {needed:,} different {kind} in the validation data, which has "
-            f"{distinct:,}. Give more with --val, or allow a higher rate."
+            f"`{flag} {100 * rate:g}%` needs {needed:,} different {kind} in the validation data, which has "
+            f"{distinct:,}. Give more with `--val`, or allow a higher rate."
         )
     most = int((binom.cdf(np.arange(distinct), distinct, rate) <= RISK).sum()) - 1
     return max(most, 0) * len(samples) // distinct

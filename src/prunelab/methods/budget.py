@@ -33,12 +33,12 @@ class Limit:
     def parse(cls, text: str) -> "Limit":
         kind, equals, value = (part.strip() for part in text.lower().partition("="))
         if not equals:
-            raise PrunelabError(f"--keep {text} does not say what to keep. Write {_respelt('flops', kind)}.")
+            raise PrunelabError(f"`--keep {text}` does not say what to keep. Write {_respelt('flops', kind)}.")
         if kind not in KINDS:
             raise unknown("kind of budget", kind, KINDS)
         if kind == "latency" and (time := TIME.fullmatch(value)):
             if not (milliseconds := float(time[1]) * MILLISECONDS[time[2]]):
-                raise PrunelabError(f"--keep {text} says how long the model may take, so it must be above 0.")
+                raise PrunelabError(f"`--keep {text}` says how long the model may take, so it must be above 0.")
             return cls(kind, f"{kind}={value}", count=milliseconds)
         plain = value.replace("_", "") if kind == "width" else re.sub(r"_|,(?=\d{3}(\D|$))", "", value)
         matches = [VALUE.fullmatch(part.strip()) for part in plain.split(",")]
@@ -46,13 +46,13 @@ class Limit:
         if len(parts) == len(matches) <= (2 if kind == "width" else 1):
             if all(unit == "%" for _, unit in parts):
                 if not all(0 < number <= 100 for number, _ in parts):
-                    raise PrunelabError(f"--keep {text} says what remains, so it must be above 0% and at most 100%.")
+                    raise PrunelabError(f"`--keep {text}` says what remains, so it must be above 0% and at most 100%.")
                 return cls(kind, f"{kind}={value}", shares=tuple(number / 100 for number, _ in parts))
             count = parts[0][0] * MULTIPLES.get(parts[0][1], 0)
             if kind not in ("width", "latency") and count.denominator == 1 and count > 1:
                 return cls(kind, f"{kind}={value}", count=int(count))
         other = ", or a time as in latency=5ms" * (kind == "latency")
-        raise PrunelabError(f"Cannot read --keep {text}. Write {_respelt(kind, value)}{other}.")
+        raise PrunelabError(f"Cannot read `--keep {text}`. Write {_respelt(kind, value)}{other}.")
 
     def ceiling(self, size: int) -> int:
         return math.floor(self.shares[0] * size) if self.shares else int(self.count)
@@ -62,7 +62,7 @@ def _respelt(kind: str, value: str) -> str:
     match = VALUE.fullmatch(value)
     number = float(match[1]) if match else 0.5
     percent = 100 * number if number <= 1 and not value.endswith("%") else number
-    return f"--keep {kind}={percent if 0 < percent <= 100 else 50:g}%"
+    return f"`--keep {kind}={percent if 0 < percent <= 100 else 50:g}%`"
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Budget:
         else:
             texts = [str(text) for text in keep] if isinstance(keep, list | tuple) else [str(keep)]
         if not texts:
-            raise PrunelabError("Say what should remain, as in --keep flops=50%.")
+            raise PrunelabError("Say what should remain, as in `--keep flops=50%`.")
         limits = tuple(map(Limit.parse, texts))
         if sum(limit.kind == "width" for limit in limits) > 1:
             raise PrunelabError("Give width once. width=49%,45% sets the first layer and the rest.")

@@ -39,7 +39,9 @@ def prune_within_drop(job: Job, method: Method, options: Options, most: float, b
     else:
         trials = _Afresh(job, method, options, most, kind)
     if (best := trials.best()) is None:
-        warn(f"No smaller model stayed within {most:g} points, so the model is as it was. Allow more, or add --steps.")
+        warn(
+            f"No smaller model stayed within {most:g} points, so the model is unchanged. Allow more, or add `--steps`."
+        )
     else:
         job.take_result_of(best)
         job.budget = best.budget
@@ -163,7 +165,7 @@ def _require_enough(job: Job, most: float) -> None:
     if job.has_classes and not job.val_metric and (least := 100 * ONE_SIDED_95 / max(count, 1)) > most:
         raise PrunelabError(
             f"{count:,} validation {kind} cannot show a drop of at most {most:g} points: their margin "
-            f"alone is {least:.2f}. Allow more with --max-drop, or give more with --val."
+            f"alone is {least:.2f}. Allow more with `--max-drop`, or give more with `--val`."
         )
 
 

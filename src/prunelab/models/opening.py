@@ -17,7 +17,7 @@ from prunelab.models.skeleton import parameters_on_meta
 # Sizes for a model that is opened without data or weights: MNIST's, and the intrusion paper's.
 USUAL_SHAPES = {"mlp": (1, 28, 28), "ids-small": (1515,), "ids-big": (1515,)}
 USUAL_CLASSES = {"ids-small": 5}
-OFFLINE = "Give a file with --weights, or start from random weights with --no-pretrained."
+OFFLINE = "Give a file with `--weights`, or start from random weights with `--no-pretrained`."
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,10 @@ def wanted_baselines(asked: BaselinesLike, subject: Subject, splits: Callable[[]
     if not names:
         return ()
     if not subject.is_plain or len(subject.given.preprocessing.shape or ()) != 1:
-        raise PrunelabError("--baselines is for classifiers of packets, tables and other rows of features.")
+        raise PrunelabError("`--baselines` is for classifiers of packets, tables and other rows of features.")
     parts = splits()
     if not (subject.data.has_classes(parts.train) and subject.data.has_classes(parts.val)):
-        raise PrunelabError("The baselines learn from labels, and the data has none. Leave out --baselines.")
+        raise PrunelabError("The baselines learn from labels, and the data has none. Leave out `--baselines`.")
     if "tree" in names:
         flash_of(lambda: subject.deployed(subject.model), {}, int8=False)
     return names

@@ -59,7 +59,7 @@ class Benchmarks:
     def _bound(self, request: Request) -> Benchmark:
         subject, options, kind = self._subject, self._options, request.kind
         if not subject.is_plain:
-            raise PrunelabError("--robustness needs a classifier that takes one tensor and gives only its scores.")
+            raise PrunelabError("`--robustness` needs a classifier that takes one tensor and gives only its scores.")
         if kind in ATTACKS:
             images = subject.example.ndim == 4
             valid = ValidRange.of(subject.feed(subject.data.main), images)

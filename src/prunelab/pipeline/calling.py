@@ -111,7 +111,7 @@ def checked_outputs(model: nn.Module, inputs: Inputs, source: str) -> dict[str, 
         if strangers and head_of(model) is not None:
             raise TypeError(f"it would ignore {listing(strangers)}")
     shape = tuple(batch.tensors[0].shape[1:])
-    remedy = "Use data that the model was made for; --input-shape resizes images."
+    remedy = "Use data that the model was made for; `--input-shape` resizes images."
     with (
         explained(f"The model cannot run on the inputs of {source}, of shape {shape}", f"{both} {remedy}"),
         evaluating(model),

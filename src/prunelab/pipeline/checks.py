@@ -27,7 +27,7 @@ def require_fit(artifact: Artifact, data: Data, has_one_shape: bool) -> None:
     if data.reading and isinstance(preprocessing, PacketPreprocessing | TablePreprocessing):
         _require_dropped(data.reading.options.drop, preprocessing)
     if data.kind == "images" and preprocessing.mean is None:
-        raise PrunelabError("The model has no stored normalisation for images. Give --mean and --std.")
+        raise PrunelabError("The model has no stored normalisation for images. Give `--mean` and `--std`.")
     for part in data.parts() if has_one_shape else ():
         require_shape(part.store, data.source, preprocessing)
 
@@ -57,7 +57,7 @@ def require_classes(data: Data, count: int, are_named: bool) -> None:
 
 def require_several_classes(data: Data) -> None:
     if data.class_count < 2:
-        hint = " Check --label and --group." if data.reading else ""
+        hint = " Check `--label` and `--group`." if data.reading else ""
         name = (data.classes or ["0"])[0]
         raise PrunelabError(f"{data.source} has only one class, {name}. A classifier needs two or more.{hint}")
 
@@ -99,7 +99,7 @@ def _require_dropped(drop: tuple[str, ...], preprocessing: PacketPreprocessing |
     else:
         read = [column.name for column in preprocessing.columns if column.name in drop]
     if read:
-        raise PrunelabError(f"The model reads {listing(read)}, so --drop cannot leave that out. Train a new model.")
+        raise PrunelabError(f"The model reads {listing(read)}, so `--drop` cannot leave that out. Train a new model.")
 
 
 def _classes_fit(data: Data, outputs: int) -> bool:

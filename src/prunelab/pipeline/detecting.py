@@ -41,7 +41,7 @@ def parse_rate(given: RateLike, flag: str) -> float | None:
     except ValueError:
         rate = 0.0
     if not 0 < rate < 0.5:
-        raise PrunelabError(f"Cannot use {flag} {given}. Give a rate above 0 and under 50%, as in 0.1% or 0.001.")
+        raise PrunelabError(f"Cannot use `{flag} {given}`. Give a rate above 0 and under 50%, as in 0.1% or 0.001.")
     return rate
 
 
@@ -86,17 +86,17 @@ class Detecting:
         benign, alarms, familiar, strangers = _benign(names, asked.benign or own.benign), None, None, 0
         if (rate or unfamiliar) and subject.validates_on_training_rows:
             raise PrunelabError(
-                "A rate cannot be set on rows that the model was trained on. Give the --val and --test that it had."
+                "A rate cannot be set on rows that the model was trained on. Give the `--val` and `--test` that it had."
             )
         if rate:
             if not benign:
                 raise PrunelabError(
-                    f"No class is called benign or normal. Name one with --benign: {listing(names, 30)}."
+                    f"No class is called benign or normal. Name one with `--benign`: {listing(names, 30)}."
                 )
             if not subject.data.has_classes(splits.val):
                 raise PrunelabError(
                     "The false-alarm rate is set on validation data, which has no labels. Give some that has with "
-                    "--val, or take the threshold out with `prune --false-alarms none`."
+                    "`--val`, or take the threshold out with `prune --false-alarms none`."
                 )
             alarms = Alarms.of(splits.val, benign, rate)
             if alarms.harmless.all():
@@ -104,7 +104,7 @@ class Detecting:
             LastBias(subject.model, subject.example, benign)
         if unfamiliar:
             if subject.given.preprocessing.kind not in ("packets", "table"):
-                raise PrunelabError("--unfamiliar is for models of packets and tables. Leave it out.")
+                raise PrunelabError("`--unfamiliar` is for models of packets and tables. Leave it out.")
             strangers = allowed_alarms(splits.val, unfamiliar, "--unfamiliar", "rows")
             familiar = largest_familiar(subject.feed(splits.val), len(names), unfamiliar)
         chosen = tuple(names[number] for number in benign)
@@ -151,7 +151,7 @@ def _benign(classes: Sequence[str], names: Sequence[str]) -> list[int]:
     by_key = {class_key(name): name for name in classes}
     for name in names:
         if name not in classes and class_key(name) not in by_key:
-            raise unknown("class in --benign:", name, classes)
+            raise unknown("class in `--benign`:", name, classes)
     benign = benign_among(classes, [name if name in classes else by_key[class_key(name)] for name in names])
     if len(benign) == len(classes):
         raise PrunelabError(f"Every class is benign ({listing(classes)}), so there is nothing to detect.")

@@ -86,12 +86,12 @@ def evaluate(
             )
             subjects.insert(0, original.measured_like(subjects[0]))
         elif subjects[0].is_plain and not (metric or latency or dataset.test):
-            require_class_labels(dataset, "Without them, name the original with --against.")
+            require_class_labels(dataset, "Without them, name the original with `--against`.")
         tests = [subject.test_samples() for subject in subjects]
         if not tests[0].rows.equal(tests[-1].rows):
             shared = [part.subset(torch.isin(part.rows, other.rows)) for part, other in (tests, tests[::-1])]
             if not shared[0]:
-                raise PrunelabError("The two models have no test samples in common. Name some with --test.")
+                raise PrunelabError("The two models have no test samples in common. Name some with `--test`.")
             if len(shared[0]) < min(map(len, tests)):
                 warn(f"The two models split this data differently. The {len(shared[0])} test samples of both are used.")
             tests = shared
@@ -145,6 +145,6 @@ def _training_splits(subject: Subject, seed: int) -> Splits:
     if not (subject.data.test or subject.remembered_split(subject.data.main.fingerprint())):
         raise PrunelabError(
             f"The baselines must learn from other rows than they are tested on, and all of {subject.data.source} is "
-            "tested on. Give the training data as --data, and this as --test."
+            "tested on. Give the training data as `--data`, and this as `--test`."
         )
     return subject.splits(seed)[0]

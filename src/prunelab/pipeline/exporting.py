@@ -23,7 +23,7 @@ from prunelab.errors import PrunelabError, explained, first_line, unknown, valid
 from prunelab.evaluation.fidelity import nearness
 from prunelab.evaluation.measurement import predictions
 from prunelab.models.checkpoints import require_finite
-from prunelab.outputs import already_there, require_apart, require_free_file, writing
+from prunelab.outputs import OTHER_PATH, already_there, require_apart, require_free_file, writing
 from prunelab.pipeline.calling import require_one_pass
 from prunelab.pipeline.checks import require_class_list
 from prunelab.pipeline.gathering import ModelLike, gather, manifest_of
@@ -120,7 +120,7 @@ def export(
     if layout not in get_args(Layout):
         raise unknown("layout", layout, get_args(Layout))
     if kind != "c" and (layout != "auto" or (name != "model" and not (converter and converter.fully_integer))):
-        raise PrunelabError("--name and --layout are for --format c, and --name for TFLite Micro too.")
+        raise PrunelabError("`--name` and `--layout` are for `--format c`, and `--name` for TFLite Micro too.")
     with runtime(seed, threads, "cpu", quiet) as cpu, torch.no_grad(), scratch_folder() as scratch:
         tested = calibration = None
         if data is None:
@@ -137,7 +137,7 @@ def export(
         deployed = deployed.as_vectors() if kind == "c" else deployed
         int8 = int8 or _stays_int8(deployed, kind)
         if deployed.familiar and kind != "c":
-            warn("Only --format c has the signal for unfamiliar traffic. This export gives the scores alone.")
+            warn("Only `--format c` has the signal for unfamiliar traffic. This export gives the scores alone.")
         _warn_of_threshold(manifest_of(model), kind, int8)
         count = max(4, min(MOST_CHECKED, 2**20 // torch.Size(deployed.shape).numel()))
         inputs = tested.spread(count) if tested else deployed.made_up_inputs(count)
@@ -190,7 +190,7 @@ def _stays_int8(deployed: Deployed, kind: str) -> bool:
     if deployed.quantization is None:
         return False
     if not (stays := kind != "pt2" and (kind != "c" or chain_of(deployed) is not None)):
-        warn(f"The artifact is int8, and --format {kind} has no int8 form of it, so this export is in floats.")
+        warn(f"The artifact is int8, and `--format {kind}` has no int8 form of it, so this export is in floats.")
     return stays
 
 
@@ -210,16 +210,16 @@ def check_export(
     require_apart(path, inputs)
     kind = _format(path, format)
     if int8 and kind == "pt2":
-        raise PrunelabError("pt2 has no int8 form. Use --format onnx or c.")
+        raise PrunelabError("pt2 has no int8 form. Use `--format onnx` or c.")
     if (converter := converter_for(kind, scales)) and int8 and not scales:
         raise PrunelabError(
-            f"For {converter.runtime}, quantise first, with prune --precision int8 --target {converter.name}. "
+            f"For {converter.runtime}, quantise first, with `prune --precision int8 --target {converter.name}`. "
             "The result exports as int8."
         )
     if int8 and not (has_data or scales):
-        raise PrunelabError("--int8 needs --data, to measure the accuracy that it loses.")
+        raise PrunelabError("`--int8` needs `--data`, to measure the accuracy that it loses.")
     if path.exists() and path.is_dir() != (kind == "c"):
-        raise PrunelabError(f"{path} is a {'file' if kind == 'c' else 'folder'}. Choose another --out.")
+        raise PrunelabError(f"{path} is a {'file' if kind == 'c' else 'folder'}. Choose another `--out|path`.")
     files = (
         [path / name for name in FILES] if kind == "c" else [*converter.paths(path).values()] if converter else [path]
     )
@@ -227,7 +227,7 @@ def check_export(
         require_apart(file, inputs)
     for file in (each for each in files if each.suffix in (".c", ".h")):
         if file.is_file() and C_MARK not in file.read_bytes()[:200].lower():
-            raise PrunelabError(f"{file} is not one that prunelab wrote, and would be lost. Choose another --out.")
+            raise PrunelabError(f"{file} is not one that prunelab wrote, and would be lost. {OTHER_PATH}")
     if not force and any(path.glob("*")):
         raise already_there(path)
     for file in files:
@@ -240,14 +240,16 @@ def check_export(
 def _format(path: Path, format: str | None) -> str:
     by_suffix = next((name for name, ending in FORMATS.items() if ending == path.suffix.lower()), None)
     if format is None and path.suffix and by_suffix in (None, "c"):
-        raise PrunelabError(f"The name {path} does not say which format to write. Give --format {', '.join(FORMATS)}.")
+        raise PrunelabError(
+            f"The name {path} does not say which format to write. Give `--format` {', '.join(FORMATS)}."
+        )
     kind = (by_suffix or "c") if format is None else format.strip().lower()
     if kind not in FORMATS:
         raise unknown("format", kind, FORMATS)
     # OpenVINO finds its weights by the name of the .xml file.
     if (by_suffix and (by_suffix != kind or kind == "c")) or (kind == "openvino" and not by_suffix):
         wanted = "a folder for model.h and model.c" if kind == "c" else f"a {FORMATS[kind]} file"
-        raise PrunelabError(f"--format {kind} writes {wanted}, and {path} is named like something else.")
+        raise PrunelabError(f"`--format {kind}` writes {wanted}, and {path} is named like something else.")
     return kind
 
 
@@ -269,7 +271,7 @@ def deployed_without_data(
         quantization, signature = artifact.manifest.quantization, artifact.manifest.signature
         familiar = artifact.manifest.familiar
         if needs_weights and not artifact.trained and not artifact.manifest.base.custom:
-            warn(f"{artifact.manifest.base.name} has no weights, so a random model is exported. Give --weights.")
+            warn(f"{artifact.manifest.base.name} has no weights, so a random model is exported. Give `--weights`.")
     if isinstance(preprocessing, str):
         raise PrunelabError(f"preprocessing={preprocessing!r} needs data.")
     if preprocessing is not None or shape:
@@ -281,11 +283,11 @@ def deployed_without_data(
             )
         scaling = given
     if scaling.shape is None:
-        raise PrunelabError("The model's input shape is not known. Give --data, or --input-shape as in 3,32,32.")
+        raise PrunelabError("The model's input shape is not known. Give `--data`, or `--input-shape` as in 3,32,32.")
     deployed = deploy(module, signature, scaling, classes, quantization, familiar)
     require_finite(deployed.model)
     require_one_pass(deployed.model)
-    with explained(f"The model cannot run on inputs of shape {scaling.shape}", "Give --data."):
+    with explained(f"The model cannot run on inputs of shape {scaling.shape}", "Give `--data`."):
         output = deployed.sample_output
     (first, *others), inputs = named_outputs(output).values(), deployed.made_up_inputs(2)
     is_hub = not isinstance(model, nn.Module) and artifact.manifest.base.config is not None

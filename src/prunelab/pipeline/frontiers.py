@@ -46,6 +46,7 @@ from prunelab.structure.modules.tensors import weights_digest
 from prunelab.targets.registry import timer_for
 from prunelab.targets.timing import LatencyOptions, interleaved
 from prunelab.tasks import Task
+from prunelab.wording import worded
 
 # Neighbouring points are about so many points of accuracy apart, and answer about this share of the inputs otherwise.
 USUAL_GAP, USUAL_DISAGREEMENT = 2.0, 0.1
@@ -158,7 +159,7 @@ def frontier(
                 each.job.trainer.journal = root.trainer.journal
             swept = Sweep([each.job for each in given], cast(AutoOptions, request.options), precisions).run(points)
         if not swept.points:
-            cautions.append("No model was faster than the original without collapsing. Try more --steps.")
+            cautions.append(worded("No model was faster than the original without collapsing. Try more `--steps`."))
             warn(cautions[-1])
         found, baselines = _measured(swept, given, request)
         seconds = time.perf_counter() - started + root.trainer.journal.earlier_seconds
@@ -187,7 +188,7 @@ def _require_one_task(subjects: Sequence[Subject], splits: Sequence[Splits], has
         if not (own.val.rows.equal(splits[0].val.rows) and own.test.rows.equal(splits[0].test.rows)):
             raise PrunelabError(
                 f"Model {number} split this data otherwise than the first, so each was trained on some of what the "
-                "other holds out. Train them with the same --seed, or name separate data with --val and --test."
+                "other holds out. Train them with the same `--seed`, or name separate data with `--val` and `--test`."
             )
 
 
@@ -208,10 +209,10 @@ def _cautions(job: Job) -> list[str]:
     gap = USUAL_GAP * math.sqrt(needed / max(len(job.val), 1))
     caution = (
         f"{len(job.val):,} validation samples cannot tell models apart that are within about {gap:.1f} points. "
-        f"For {USUAL_GAP:g} points it takes {needed:,}. Give more with --val."
+        f"For {USUAL_GAP:g} points it takes {needed:,}. Give more with `--val`."
     )
     warn(caution)
-    return [caution]
+    return [worded(caution)]
 
 
 def _measured(

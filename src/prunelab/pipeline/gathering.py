@@ -52,7 +52,7 @@ def gather(
         if len({way.model_dump_json(exclude={"ipv4_only", *["seed"] * (not way.undersample)}) for way in ways}) > 1:
             raise PrunelabError(
                 f"The two models read {dataset.source} with different options, so each was trained on some of the "
-                "other's test rows. Evaluate each by itself, or name separate data with --test."
+                "other's test rows. Evaluate each by itself, or name separate data with `--test`."
             )
     return dataset
 

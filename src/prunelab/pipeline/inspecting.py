@@ -81,13 +81,13 @@ def inspect(
 
 def _without_data(model: Artifact | nn.Module, device: torch.device) -> tuple[nn.Module, Inputs]:
     if not isinstance(model, Artifact) or model.preprocessing.shape is None:
-        raise PrunelabError("The model's input shape is not known. Give --data, or --input-shape as in 3,32,32.")
+        raise PrunelabError("The model's input shape is not known. Give `--data`, or `--input-shape` as in 3,32,32.")
     module, signature = plain_copy(model.model).to(device), model.manifest.signature
     example = (
         signature.made_up(2).to(device) if signature else torch.randn(2, *model.preprocessing.shape, device=device)
     )
     require_one_pass(module)
-    with explained(f"The model cannot run on inputs of shape {model.preprocessing.shape}", "Give --data."):
+    with explained(f"The model cannot run on inputs of shape {model.preprocessing.shape}", "Give `--data`."):
         outputs_of(module, example)
     return module, example
 

@@ -66,9 +66,9 @@ def load_model(
     (1, 8, 8)
     """
     if (mean is None) != (std is None):
-        raise PrunelabError("Give both --mean and --std, or neither.")
+        raise PrunelabError("Give both `--mean` and `--std`, or neither.")
     if not normalise and mean is not None:
-        raise PrunelabError("--no-normalise contradicts --mean and --std. Give one or the other.")
+        raise PrunelabError("`--no-normalise` contradicts `--mean` and `--std`. Give one or the other.")
     given: dict[str, Any] = {} if mean is None else {"mean": mean, "std": std}
     folder = Path(name).expanduser()
     if is_artifact(folder) or (folder.is_dir() and not is_registered(str(name))):
@@ -76,7 +76,7 @@ def load_model(
             raise PrunelabError(f"{name} is an artifact, with its own weights and input shape. Leave those out.")
         artifact = load(folder, base)
         if not normalise and any(artifact.preprocessing.mean or ()):
-            raise PrunelabError(f"{name} was trained on normalised inputs. Leave out --no-normalise.")
+            raise PrunelabError(f"{name} was trained on normalised inputs. Leave out `--no-normalise`.")
         if artifact.preprocessing.kind == "text" and not given:
             return artifact
         stored_kind = type(artifact.preprocessing)
@@ -98,7 +98,7 @@ def load_model(
     rows = None
     if dataset and dataset.reading:
         if given or input_shape:
-            raise PrunelabError("--mean, --std and --input-shape are for images. A table's scaling is fitted to it.")
+            raise PrunelabError("`--mean`, `--std` and `--input-shape` are for images. A table's scaling is fitted.")
         # Weights that come without an artifact were trained on plain standard scores.
         rows = fitted(dataset, seed, tails=not (checkpoint or is_factory(str(name))))
         stored = rows["preprocessing"].shape
@@ -156,7 +156,7 @@ def _with_tokeniser(
 ) -> Artifact:
     if has_mean or (shape and not (len(shape) == 1 and 2 <= shape[0] <= texts.max_length)):
         raise PrunelabError(
-            f"A model of texts takes no --mean or --std. Its --input-shape is 2 to {texts.max_length} tokens."
+            f"A model of texts takes no `--mean` or `--std`. Its `--input-shape` is 2 to {texts.max_length} tokens."
         )
     texts = texts.model_copy(update={"shape": tuple(shape or texts.shape)})
     signature = Signature.of(opened.model, one_size([texts.encoded(["A text"] * 2)], texts.shape[0]))
@@ -175,7 +175,7 @@ def _checked(fields: dict[str, Any], name: str) -> ArrayPreprocessing:
     if shape and mean and len(mean) not in (1, shape[0]):
         raise PrunelabError(
             f"The normalisation of {name} is for {len(mean)} channels, and the data has inputs of shape "
-            f"{tuple(shape)}. Use data that the model was trained for, or set --mean and --std."
+            f"{tuple(shape)}. Use data that the model was trained for, or set `--mean` and `--std`."
         )
     return validated(ArrayPreprocessing, fields, "preprocessing")
 

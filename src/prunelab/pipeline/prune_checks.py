@@ -28,19 +28,19 @@ def check_task(subject: Subject, request: Request, schedule: Schedule) -> None:
     lacks = not subject.has_classes(subject.data.main) or (request.recovery == "tofd" and not subject.is_plain)
     if schedule.trains and request.recovery != "distill" and lacks:
         raise PrunelabError(
-            f"--recovery {request.recovery} needs class labels and a classifier. Use --recovery distill."
+            f"`--recovery {request.recovery}` needs class labels and a classifier. Use `--recovery distill`."
         )
 
 
 def check_start(subject: Subject, request: Request, untrained: bool) -> None:
     base = subject.given.manifest.base
     if untrained and request.recovery != "labels":
-        raise PrunelabError(f"--recovery {request.recovery} learns from the original, which is untrained. Use labels.")
+        raise PrunelabError(f"`--recovery {request.recovery}` learns from an original that is untrained. Use labels.")
     if request.repair:
         # Some methods do without the graph, and would only find it missing after all their work.
         capture(subject.model, subject.example)
     if not (untrained or subject.given.trained or subject.bare or base.custom):
-        warn(f"{base.name} has no weights, so a random model is pruned. Give --weights, or train it.")
+        warn(f"{base.name} has no weights, so a random model is pruned. Give `--weights`, or train it.")
     if not untrained:
         subject.warn_if_test_samples_may_be_known()
     if request.max_drop is not None and (untrained or subject.has_classes(subject.data.main)):
@@ -67,7 +67,7 @@ def checked_timer(job: Job, request: Request, latency: bool | str, is_named: boo
 
 def check_validation_data(subject: Subject, untrained: bool) -> None:
     if untrained:
-        raise PrunelabError("--max-drop measures from the accuracy of a trained model. Train this one first.")
+        raise PrunelabError("`--max-drop` measures from the accuracy of a trained model. Train this one first.")
     first = next(iter(subject.given.manifest.provenance), {})
     held_out = (
         first.get("command") == "train"
@@ -77,5 +77,5 @@ def check_validation_data(subject: Subject, untrained: bool) -> None:
     if not subject.data.val and not held_out:
         warn(
             "The validation samples come out of the training data, and the model may have been trained on them. "
-            "The drop on new data can then be larger or smaller. Name unseen data with --val."
+            "The drop on new data can then be larger or smaller. Name unseen data with `--val`."
         )

@@ -113,10 +113,10 @@ def prune(
     timing = validated(LatencyOptions, latency_options or {}, "latency setting")
     checkpoints, rates = Checkpoints(checkpoint, checkpoint_every), Rates.of(benign, false_alarms, unfamiliar)
     if chosen.must_train and not schedule.trains:
-        raise PrunelabError(f"{chosen.name} has to train. Say for how long with --steps or --epochs.")
+        raise PrunelabError(f"{chosen.name} has to train. Say for how long with `--steps` or `--epochs`.")
     require_at_least(1, limit=limit, train_limit=train_limit, round_to=round_to)
     if (round_to or 1) > 1 and "width" not in chosen.budgets:
-        raise PrunelabError(f"--round-to rounds widths, which {chosen.name} does not change. Leave it out.")
+        raise PrunelabError(f"`--round-to` rounds widths, which {chosen.name} does not change. Leave it out.")
 
     with joined(distributed), runtime(seed, threads, device, quiet) as where:
         dataset = gather(

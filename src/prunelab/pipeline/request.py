@@ -46,9 +46,9 @@ def check_request(
     chosen = find_method(method)
     settings = validated(chosen.options, options or {}, f"{chosen.name} option")
     if max_drop is not None and (keep or settings.sets_size):
-        raise PrunelabError("--max-drop finds the size by itself. Give it or a size, not both.")
+        raise PrunelabError("`--max-drop` finds the size by itself. Give it or a size, not both.")
     if max_drop is not None and not 0 < max_drop < 100:
-        raise PrunelabError(f"--max-drop is in points of accuracy, above 0 and below 100, not {max_drop:g}.")
+        raise PrunelabError(f"`--max-drop` is in points of accuracy, above 0 and below 100, not {max_drop:g}.")
     named = None if target is None else find_target(target)
     only_quantises = (check_precision(precision) == "int8" or (named and named.fully_integer)) and chosen.name == "auto"
     limits = () if max_drop or ((settings.sets_size or only_quantises) and not keep) else Budget.parse(keep)
@@ -103,6 +103,6 @@ def _target(target: type[Target] | None, limits: tuple[Limit, ...]) -> type[Targ
     for kind in sorted(kinds - target.resources.keys()):
         if others := [other.name for other in TARGETS.values() if kind in other.resources]:
             raise PrunelabError(
-                f"The target {target.name} does not measure {kind}. Use --target {others[0]}, or leave it out."
+                f"The target {target.name} does not measure {kind}. Use `--target {others[0]}`, or leave it out."
             )
     return target

@@ -30,7 +30,7 @@ class Checkpoints:
 
     def __post_init__(self) -> None:
         if self.every is not None and not self.every >= 0:
-            raise PrunelabError(f"--checkpoint-every takes seconds, from 0, not {self.every}.")
+            raise PrunelabError(f"`--checkpoint-every` takes seconds, from 0, not {self.every}.")
 
     @contextmanager
     def kept_for(self, subject: Subject, trainer: Trainer, val: Feed, *settings: object) -> Iterator[None]:

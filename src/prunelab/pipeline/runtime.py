@@ -15,7 +15,7 @@ from prunelab.errors import PrunelabError, explained
 def require_at_least(least: int, **values: int | None) -> None:
     for name, value in values.items():
         if value is not None and (not isinstance(value, int | np.integer) or value < least):
-            raise PrunelabError(f"--{name.replace('_', '-')} must be a whole number from {least}, not {value!r}.")
+            raise PrunelabError(f"`--{name.replace('_', '-')}` must be a whole number from {least}, not {value!r}.")
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -23,7 +23,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         return distributed.own_device(
             torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         )
-    with explained(f"The device {name!r} is not available", "Leave out --device, or use --device cpu."):
+    with explained(f"The device {name!r} is not available", "Leave out `--device`, or use `--device cpu`."):
         device = distributed.own_device(torch.device(name))
         return torch.zeros(1, device=device).cpu().to(device).device
 
@@ -33,7 +33,7 @@ def runtime(
     seed: int, threads: int | None = None, device: str | torch.device | None = "cpu", quiet: bool = False
 ) -> Iterator[torch.device]:
     if not 0 <= seed < 2**32:
-        raise PrunelabError(f"--seed must be from 0 to {2**32 - 1}, not {seed}.")
+        raise PrunelabError(f"`--seed` must be from 0 to {2**32 - 1}, not {seed}.")
     require_at_least(1, threads=threads)
     chosen = choose_device(device)
     with ExitStack() as stack:

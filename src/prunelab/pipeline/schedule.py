@@ -18,7 +18,7 @@ class Schedule:
         self, steps: int | None, epochs: int | None, training: Mapping[str, Any] | None, per_phase: bool = False
     ) -> None:
         if steps is not None and epochs is not None:
-            raise PrunelabError("Give --steps or --epochs, not both.")
+            raise PrunelabError("Give `--steps` or `--epochs`, not both.")
         require_at_least(0, steps=steps, epochs=epochs)
         self._steps, self._epochs, self._per_phase = steps or 0, epochs or 0, per_phase
         self._options = validated(TrainingOptions, training or {}, "training setting")
@@ -34,7 +34,7 @@ class Schedule:
     def trainer(self, subject: Subject, feed: Feed, fresh: bool) -> Trainer:
         shape = subject.given.preprocessing.shape or ()
         if self._options.augment not in (None, "none") and len(shape) != 3:
-            raise PrunelabError(f"--augment {self._options.augment} needs images. Use --augment none.")
+            raise PrunelabError(f"`--augment {self._options.augment}` needs images. Use `--augment none`.")
         # Mirrored digits and letters are other symbols, and grey images are mostly those.
         photos = subject.data.kind == "images" and shape[0] == 3
         recipe = self._options.recipe(

@@ -124,7 +124,7 @@ class Subject:
     def _labelled_by_the_model(self) -> "Subject":
         data = self.data
         if data.test is None:
-            warn(f"{data.source} has no labels, so accuracy here is agreement with the original. See --test.")
+            warn(f"{data.source} has no labels, so accuracy here is agreement with the original. See `--test`.")
         main = replace(data.main, labels=predictions(self.model, self.feed(data.main)).clamp(min=0))
         return replace(self, data=replace(data, main=main), has_own_labels=True)
 
@@ -242,7 +242,7 @@ class Subject:
         ):
             warn(
                 f"The test samples come out of {self.data.source}. If the model was trained on them, the figures are "
-                "too good. Name unseen data with --test, or with test= in Python."
+                "too good. Name unseen data with `--test`."
             )
 
     def remembered_split(self, fingerprint: str) -> SplitRecord | None:
@@ -282,7 +282,7 @@ class Subject:
             if self.class_count and splits.train.labels.max() >= (known := len(manifest.classes or classes)):
                 raise PrunelabError(
                     f"The model cannot learn from {self.data.source}: it has no class {listing(classes[known:])}. "
-                    "Merge those labels into its classes with --group, or train a new model."
+                    "Merge those labels into its classes with `--group`, or train a new model."
                 )
             manifest = manifest.model_copy(update={"readings": manifest.readings | {reading.digest: reading.options}})
             warn_of_giveaways(splits)

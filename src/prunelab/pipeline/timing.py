@@ -80,7 +80,7 @@ def warn_of_speed(race: Race, limits: list[Limit], job: Job) -> None:
 
 def _remedy(job: Job) -> str:
     if any(limit.kind == "weights" for limit in job.budget.limits):
-        return "Zeros save time only in the C export. For other runtimes, use --method auto with --keep latency=50%."
+        return "Zeros save time only in the C export. For other runtimes, use `--method auto` and `--keep latency=50%`."
     if job.precision == "int8":
-        return "int8 saves little time for this model on this processor. To cut it too, ask for --keep latency=70%."
-    return "To prune for time, ask `auto` for --keep latency=50%, and try --precision int8."
+        return "int8 saves little time for this model on this processor. To cut it too, ask for `--keep latency=70%`."
+    return "To prune for time, ask `auto` for `--keep latency=50%`, and try `--precision int8`."

@@ -14,7 +14,7 @@ from prunelab.artifact.folder import MANIFEST
 from prunelab.artifact.manifest import read_manifest
 from prunelab.errors import PrunelabError, explained, unknown
 from prunelab.files import replacing
-from prunelab.outputs import REPORT, REPORT_LISTING, already_there, report_files, require_apart
+from prunelab.outputs import OTHER_PATH, REPORT, REPORT_LISTING, already_there, report_files, require_apart
 from prunelab.pipeline.frontier_folder import is_frontier, read_frontier
 from prunelab.report.figures import Charts, Figure
 from prunelab.report.frontier import frontier_answers, frontier_note, frontier_sections
@@ -136,7 +136,7 @@ def _results(folder: Path, interval: str | None) -> Results:
         raise unknown("interval", str(interval), get_args(IntervalKind))
     if not is_study(folder) and not is_artifact(folder):
         raise PrunelabError(
-            f"{folder} is neither a study's folder nor an artifact, nor a frontier. Give the --out of one."
+            f"{folder} is neither a study's folder nor an artifact, nor a frontier. Give the `--out|folder` of one."
         )
     results = StudyFolder(folder).results() if is_study(folder) else artifact_results(folder)
     return replace(results, index=results.index.model_copy(update={"interval": interval or results.index.interval}))
@@ -175,9 +175,9 @@ def _write_files(folder: Path, texts: dict[str, str], force: bool) -> None:
     earlier, files = report_files(folder), {folder / name: text for name, text in texts.items()}
     for file in files:
         if file.parent != folder and file.parent.is_symlink():
-            raise PrunelabError(f"{file.parent} is a link, and a report stays in its folder. Choose another --out.")
+            raise PrunelabError(f"{file.parent} is a link, and a report stays in its folder. {OTHER_PATH}")
         if file.is_dir():
-            raise PrunelabError(f"{file} is a folder. Choose another --out.")
+            raise PrunelabError(f"{file} is a folder. Choose another `--out|path`.")
         if file.exists() and file not in earlier and not force:
             raise already_there(file)
     with ExitStack() as stack:

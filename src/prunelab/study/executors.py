@@ -108,7 +108,7 @@ class RayCluster:
             # Ray does not say whether a cluster can grow, and its autoscaler adds a node only once cells are waiting.
             warn(
                 f"No node at {address} has the {threads or 1} CPUs and {gpus:g} GPUs that a cell asks for, so the "
-                "cells wait for one. If the cluster cannot grow, stop and change --threads or --gpus-per-cell."
+                "cells wait for one. If the cluster cannot grow, stop and change `--threads` or `--gpus-per-cell`."
             )
         self._run = ray.remote(num_cpus=threads or 1, num_gpus=gpus, max_retries=0)(run_cell)
 

@@ -28,18 +28,18 @@ class StudyFolder:
     @contextmanager
     def locked(self, force: bool) -> Iterator[None]:
         if self.path.is_file():
-            raise PrunelabError(f"{self.path} is a file, and a study needs a folder. Choose another --out.")
+            raise PrunelabError(f"{self.path} is a file, and a study needs a folder. Choose another `--out|path`.")
         if is_study(self.path):
             self.index()
         elif not force and any(not entry.name.startswith(".") for entry in self.path.glob("*")):
-            raise PrunelabError(f"{self.path} holds other files. Choose another --out, or add --force to write there.")
+            raise PrunelabError(f"{self.path} holds other files. Choose another `--out`, or add `--force`.")
         with locked(self.path / LOCK, self.path):
             require_writable(self.path / INDEX)
             yield
 
     def index(self) -> Index:
         path = self.path / INDEX
-        content = read_versioned(path, FORMAT_VERSION, "study", "Delete it, and run the study again with --force.")
+        content = read_versioned(path, FORMAT_VERSION, "study", "Delete it, and run the study again with `--force`.")
         return validated(Index, content, f"entry in {path}:")
 
     def write_index(self, index: Index) -> None:

@@ -50,11 +50,11 @@ def run_study(
     require_at_least(0, workers=workers)
     require_at_least(1, threads=threads)
     if ray is not None and workers is not None:
-        raise PrunelabError("Give --workers or --ray, not both. Ray runs as many cells as its nodes have room for.")
+        raise PrunelabError("Give `--workers` or `--ray`, not both. Ray runs as many cells as its nodes have room for.")
     if gpus_per_cell is not None and (ray is None or not gpus_per_cell >= 0):
-        raise PrunelabError("--gpus-per-cell takes a number from 0, and goes with --ray.")
+        raise PrunelabError("`--gpus-per-cell` takes a number from 0, and goes with `--ray`.")
     if out is None and not dry_run:
-        raise PrunelabError("Name the study's folder with --out.")
+        raise PrunelabError("Name the study's folder with `--out`.")
     folder = None if out is None else StudyFolder(Path(out).expanduser())
     try:
         with quietly(quiet):

@@ -76,7 +76,7 @@ class Sources:
                 self._roots.insert(0, given)
             elif len(spec.data) > 1:
                 names = listing(entry.name for entry in spec.data)
-                raise PrunelabError(f"The study has several data sets, so --data must be a folder that holds {names}.")
+                raise PrunelabError(f"The study has several data sets, so `--data` must be a folder with {names}.")
             elif not given.exists() and data not in NAMED_DATA:
                 raise PrunelabError(f"There is no data at {given}.")
             else:
@@ -114,7 +114,7 @@ class Sources:
             return name
         raise PrunelabError(
             f"Cannot find {what} {name}; looked for {listing(dict.fromkeys(places))}. "
-            "Correct the path, or name the folder that holds it with --data or PRUNELAB_DATA."
+            "Correct the path, or name the folder that holds it with `--data` or PRUNELAB_DATA."
         )
 
     def _target(self) -> TargetSource | None:
@@ -128,7 +128,7 @@ class Sources:
 
     def _factory(self, name: str) -> str:
         if not self._trust_code:
-            raise PrunelabError(f"{name} would run code from that file. If you trust it, add --trust-code.")
+            raise PrunelabError(f"{name} would run code from that file. If you trust it, add `--trust-code`.")
         file, _, function = name.rpartition(":")
         return f"{self._find(file, 'the code')}:{function}"
 

@@ -20,6 +20,7 @@ from prunelab.study.folder import artifact_files, is_study
 from prunelab.study.results import Record, record_of
 from prunelab.study.task import Task
 from prunelab.study.unpruned import as_given
+from prunelab.wording import ON_COMMAND_LINE, command_line
 
 ROBUSTNESS = ("robustness", "mean_robust_accuracy", "by_corruption")
 
@@ -44,13 +45,14 @@ class Order:
     checkpoints: Path
     baseline: Outcome | None = None
     twin: Outcome | None = None
+    on_command_line: bool = field(default_factory=ON_COMMAND_LINE.get)
 
 
 def run_cell(order: Order, threads: int, device: str | None) -> Outcome:
     """Whatever goes wrong in the cell is its result."""
     task = order.task
     described = task.model_dump(mode="json", exclude_defaults=True)
-    with collected_warnings() as warnings, scratch_folder() as scratch:
+    with command_line(order.on_command_line), collected_warnings() as warnings, scratch_folder() as scratch:
         try:
             with runtime(task.seed, threads, device, quiet=True):
                 if order.twin:

@@ -23,7 +23,7 @@ from prunelab.targets.timing import Timed
 
 # The contents of an export's files, by the endings of their names.
 Files: TypeAlias = Mapping[str, bytes]
-OTHER_FORMAT = "--format onnx may express it."
+OTHER_FORMAT = "`--format onnx` may express it."
 
 # A conversion takes seconds.
 _converted: WeakKeyDictionary[Deployed, dict[tuple[str, int], Files]] = WeakKeyDictionary()

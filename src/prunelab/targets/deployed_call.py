@@ -111,7 +111,7 @@ class DeployedCall(Deployed):
         ):
             raise PrunelabError(
                 f"The C takes one tensor and gives one vector. This model takes {self.signature.describe()}, and gives "
-                f"{', '.join(self.ports[1])}. --format onnx keeps them all."
+                f"{', '.join(self.ports[1])}. `--format onnx` keeps them all."
             )
         flat = Deployed(self.model, self.preprocessing, self.classes, self.quantization)
         flat.one_score = self.one_score

@@ -39,7 +39,7 @@ class FixedSize:
         length, real = self._shapes[0][1], mask[row].nonzero()[:, 0]
         if len(real) > length and not self._has_warned:
             self._has_warned = True
-            warn(f"The file takes {length} tokens, and longer inputs are cut. For more, prune with --input-shape.")
+            warn(f"The file takes {length} tokens, and longer inputs are cut. For more, prune with `--input-shape`.")
         real, padding = real[:length], sample.padding
 
         def fitted(tensor: Tensor, shape: torch.Size) -> Tensor:

@@ -83,7 +83,7 @@ def require_fit(integer: IntegerGraph, quantization: Quantization) -> None:
     if misfits := strangers + [name for name in integer.tensors() if name not in quantization.activations]:
         raise PrunelabError(
             f"The int8 scales do not fit the model at {listing(misfits, 3)}. Its code or layers have changed since "
-            "they were made. Make them again with --precision int8."
+            "they were made. Make them again with `--precision int8`."
         )
 
 

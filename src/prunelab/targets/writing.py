@@ -104,7 +104,7 @@ def write_converted(deployed: Deployed, target: FileTarget, folder: Path, inputs
             ):
                 raise PrunelabError(
                     f"In {target.runtime} the int8 model is much further from the float one than its rounding "
-                    "explains, so nothing was written. --format onnx may keep it right."
+                    "explains, so nothing was written. `--format onnx` may keep it right."
                 )
     for ending, content in {**files, **target.sources(deployed, files, name)}.items():
         (folder / f"model{ending}").write_bytes(content)
@@ -179,5 +179,5 @@ def _require_same(found: Tensor, expected: Tensor, share: float = 1e-3) -> None:
         cause = f"by up to {(found - expected).abs().max():.3g}" if found.shape == expected.shape else "in their shape"
         raise PrunelabError(
             f"The export's outputs differ from the PyTorch model's {cause}, so nothing was written. "
-            "Switch off whatever is random or stateful in eval mode, or try another --format."
+            "Switch off whatever is random or stateful in eval mode, or try another `--format`."
         )

@@ -41,7 +41,7 @@ class Captures:
         places = {file: file.relative_to(path).parts if in_folder else file.parts[-depth:] for file in files}
         self.labels = {file: as_unicode(parts[0]) if len(parts) > 1 else None for file, parts in places.items()}
         if any(len(parts) > 2 and parts[0].lower() in PARTS for parts in places.values()):
-            raise PrunelabError(f"{path} has a folder for each split. Name them apart: --data {path}/train --test ...")
+            raise PrunelabError(f"{path} has a folder for each split. Give `--data {path}/train`, and `--test` too.")
         within = path.rglob("*") if in_folder else ()
         others = [file for file in within if file.is_file() and file not in places and file.parent != path]
         if names := [
@@ -117,5 +117,5 @@ def report_tallies(
     if cut and "payload" not in options.drop:
         warn(
             f"{path}: {cut:,} of {read:,} packets were cut short by the capture's snap length, and the rest "
-            "of their payloads counts as zeros. Capture whole packets, or train with --drop payload."
+            "of their payloads counts as zeros. Capture whole packets, or train with `--drop payload`."
         )

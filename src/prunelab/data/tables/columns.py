@@ -130,7 +130,7 @@ class ColumnStore:
                 if len(counts) > MOST_CATEGORIES:
                     warn(
                         f"{name} has {len(counts):,} different values, and only the {MOST_CATEGORIES} most common get "
-                        f"a feature. If it is an identifier or a time, leave it out with --drop {name}."
+                        f"a feature. If it is an identifier or a time, leave it out with `--drop {name}`."
                     )
                 column = Column(
                     name=name, categories=tuple(sorted(dict(counts.most_common(MOST_CATEGORIES)))), cased=cased

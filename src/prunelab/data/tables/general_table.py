@@ -39,7 +39,7 @@ class GeneralTable:
         self.categorical = tuple(sorted({*options.categorical, *self._text_columns(open_)}))
 
     def require(self, names: set[str]) -> None:
-        self._table.require(sorted(names), "Check --drop and --categorical.")
+        self._table.require(sorted(names), "Check `--drop` and `--categorical`.")
 
     def label_counts(self) -> Counter[str | None]:
         return Counter(dict(self._table.summary([self._label, "count(*)"])))
@@ -98,7 +98,7 @@ class GeneralTable:
         if doubtful:
             warn(
                 f"{self._table.path}: in {listing(self._table.names[name] for name in doubtful)}, numbers stand among "
-                f"words, and all are read as categories. If that is right, add --categorical {','.join(doubtful)}."
+                f"words, and all are read as categories. If that is right, add `--categorical {','.join(doubtful)}`."
             )
         return list(wordy)
 
@@ -109,12 +109,12 @@ class GeneralTable:
             for first, batch in chunks
             if (place := batch[0].index(True).as_py()) >= 0
         )
-        comma = "If that comma is a decimal mark, add --decimal-comma. " if "," in text else ""
+        comma = "If that comma is a decimal mark, add `--decimal-comma`. " if "," in text else ""
         if self._decimal_comma:
-            comma = "With --decimal-comma, a dot alone is ambiguous. " if "." in text else ""
+            comma = "With `--decimal-comma`, a dot alone is ambiguous. " if "." in text else ""
         return (
             f"{self._table.path}, row {row}: {self._table.names[name]} is {text!r}, in a column of numbers. {comma}"
-            f"Correct it, or use --categorical {name} or --drop {name}."
+            f"Correct it, or use `--categorical {name}` or `--drop {name}`."
         )
 
 

@@ -45,7 +45,7 @@ def warn_of_giveaways(splits: Splits) -> None:
     if found:
         warn(
             f"The label may be given away: {listing(found.values())}. A model can learn that and nothing else. "
-            f"To see what it does without, train with --drop {','.join(found)}."
+            f"To see what it does without, train with `--drop {','.join(found)}`."
         )
 
 
@@ -57,5 +57,5 @@ def warn_of_small_classes(splits: Splits, classes: tuple[str, ...]) -> None:
     if small := [f"{classes[label]} ({sizes[label]})" for label in present if sizes[label] < FEWEST_TEST_ROWS]:
         warn(
             f"Classes too small to test, with their distinct test rows: {listing(small, 10)}. "
-            "Their scores, and so macro-F1, are largely chance. --group can merge them into others."
+            "Their scores, and so macro-F1, are largely chance. `--group` can merge them into others."
         )

@@ -86,7 +86,7 @@ def open_source(
         if only is None and (odd := set(part.features) ^ set(parts[0].features)):
             raise PrunelabError(
                 f"{tables[0].path} and {table.path} differ in the columns {listing(sorted(odd))}. Leave those out "
-                "with --drop, or name only files of one kind."
+                "with `--drop`, or name only files of one kind."
             )
     return Joined(parts), options.model_copy(update={"categorical": categorical})
 
@@ -98,7 +98,7 @@ def _label(tables: list[TableFile], options: TableOptions, labelled: bool) -> st
     is_last = numbered or (first.kind is arff_rows and "label" not in first.columns)
     label = options.label or (list(first.columns)[-1] if is_last and labelled else "label")
     for table in tables if labelled else ():
-        remedy = "Name the column with the classes with --label. If the first line is data, add --no-header."
+        remedy = "Name the column with the classes with `--label`. If the first line is data, add `--no-header`."
         table.require([label], remedy, NoLabelsError)
     return label
 
@@ -165,10 +165,10 @@ def _classes(
     classes = in_order(set(names.values()))
     if not 0 < len(classes) <= MOST_CLASSES:
         raise PrunelabError(
-            f"{path} has {len(classes):,} different labels among {counts.total():,} usable rows. Check --label."
+            f"{path} has {len(classes):,} different labels among {counts.total():,} usable rows. Check `--label`."
         )
     if empty := [name for name in groups if name not in classes]:
-        raise PrunelabError(f"--group {listing(empty)} matches no label. The labels are {listing(classes, 30)}.")
+        raise PrunelabError(f"`--group {listing(empty)}` matches no label. The labels are {listing(classes, 30)}.")
     if unlabelled := sum(count for label, count in counts.items() if label not in names):
         warn(f"{path}: {unlabelled:,} rows have no label, and are left out.")
     return classes

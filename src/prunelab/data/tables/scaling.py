@@ -45,7 +45,7 @@ def kept_features(drop: tuple[str, ...]) -> np.ndarray:
     kept = np.ones(PACKET_FEATURES, bool)
     for name in drop:
         if name not in PACKET_FIELDS:
-            raise unknown("packet field in --drop:", name, PACKET_FIELDS)
+            raise unknown("packet field in `--drop`:", name, PACKET_FIELDS)
         kept[list(PACKET_FIELDS[name])] = False
     return kept.nonzero()[0]
 

@@ -184,7 +184,7 @@ class TableFile:
         if not options.has_header:
             if options.columns and len(options.columns) != len(cells):
                 raise PrunelabError(
-                    f"--columns has {len(options.columns)} names, and {self.path} has {len(cells)} columns."
+                    f"`--columns` has {len(options.columns)} names, and {self.path} has {len(cells)} columns."
                 )
             return list(options.columns) or [f"column{number + 1}" for number in range(len(cells))]
         numbers = sum(bool(NUMBER.fullmatch(cell)) for cell in cells)
@@ -194,8 +194,8 @@ class TableFile:
             and not any(column_key(cell) == (options.label or "label") for cell in cells)
         ):
             raise PrunelabError(
-                f"{self.path} has no header: line {line} holds numbers. Add --no-header, or name the columns with "
-                "--columns. If that line is the header, name the column with the classes with --label."
+                f"{self.path} has no header: line {line} holds numbers. Add `--no-header`, or name the columns with "
+                "`--columns`. If that line is the header, name the column with the classes with `--label`."
             )
         return cells
 

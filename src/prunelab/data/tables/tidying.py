@@ -13,7 +13,7 @@ from prunelab.data.tables.formats import Format
 from prunelab.errors import PrunelabError, explained
 
 LONGEST_LINE, FIRST_LINES, BLOCK_BYTES = 2_000_000, 50, 2**22
-OTHER_ENCODING = "Name its encoding with --encoding, such as cp1252, latin-1 or utf-16."
+OTHER_ENCODING = "Name its encoding with `--encoding`, such as cp1252, latin-1 or utf-16."
 
 
 class NoRowsError(PrunelabError):

@@ -81,6 +81,6 @@ def _request(name: str, source: Any) -> Request:
     if kind in WITH_PATH and source is None:
         raise PrunelabError(f"The benchmark {kind} is read from files. Write {kind}=PATH.")
     if kind not in WITH_PATH and source is not None:
-        setting = "--epsilon" if kind in ATTACKS else "--severity"
+        setting = "`--epsilon`" if kind in ATTACKS else "`--severity`"
         raise PrunelabError(f"The benchmark {kind} is made from the test data and takes no value. Set {setting}.")
     return Request(kind, kind, source)

@@ -32,5 +32,5 @@ class WeightTarget:
 
     def report_emptied(self) -> list[str]:
         if emptied := self.weights.emptied():
-            warn(f"No weight is left in {listing(emptied)}. Keep more weights, or spare such layers with --protect.")
+            warn(f"No weight is left in {listing(emptied)}. Keep more weights, or spare such layers with `--protect`.")
         return emptied

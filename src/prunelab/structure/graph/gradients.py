@@ -48,7 +48,7 @@ def probing_passes(
         with (
             torch.enable_grad(),
             backward_in_eval_mode(graph.model),
-            explained("prunelab cannot take gradients through this model", "Try --method thinet."),
+            explained("prunelab cannot take gradients through this model", "Try `--method thinet`."),
         ):
             outputs = graph.outputs_in(program.run(graph.bound(batch), state, grad=True))
             vectors = probe({name: each.detach() for name, each in outputs.items()}, batch)

@@ -34,10 +34,10 @@ def graph_code(deployed: Deployed) -> GraphCode:
         with silenced():
             source = compiler.Compiler(options).compile(model)
     except Exception as error:
-        raise PrunelabError(f"C cannot express this model: {first_line(error)}. --format onnx can.") from error
+        raise PrunelabError(f"C cannot express this model: {first_line(error)}. `--format onnx` can.") from error
     if re.search(r"\b(malloc|calloc|realloc)\(", source):
         kinds = re.findall(r"OpType: (\w+)", re.split(r"\b(?:malloc|calloc|realloc)\(", source)[0])
-        raise PrunelabError(f"C cannot express the operation {kinds[-1]} without a heap. --format onnx can.")
+        raise PrunelabError(f"C cannot express the operation {kinds[-1]} without a heap. `--format onnx` can.")
     source = re.sub(
         rf"^_Bool {ENTRY}_load\(.*?^}}\n|^extern const [^\n]*\n", "", source, flags=re.MULTILINE | re.DOTALL
     )

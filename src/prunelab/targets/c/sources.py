@@ -28,7 +28,7 @@ POINTER_BYTES, UNFAMILIAR_CODE_BYTES = 8, 384
 
 def check_prefix(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,39}", name):
-        raise PrunelabError(f"--name {name} starts C names. Use up to 40 letters, digits and _, with a letter first.")
+        raise PrunelabError(f"`--name {name}` starts C names. Use up to 40 letters, digits and _, with a letter first.")
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class CModel:
     def of(cls, deployed: Deployed, int8: bool = False, layout: layouts.Layout = "auto") -> "CModel":
         deployed = deployed.as_vectors()
         if deployed.dtype != torch.float32:
-            raise PrunelabError("The C takes floats, and this model takes whole numbers. --format onnx takes either.")
+            raise PrunelabError("The C takes floats, and this model takes whole numbers. `--format onnx` takes either.")
         if (chain := chain_of(deployed, int8)) is None:
             if int8 or layout != "auto":
                 raise PrunelabError(
                     "C has int8 weights and a choice of layout only for a chain of Linear layers, and this model has "
-                    "other operations. --format onnx takes --int8 for any model."
+                    "other operations. `--format onnx` takes `--int8` for any model."
                 )
             return cls(deployed, graph_code(deployed), False, deployed)
         code = chain_code(deployed, chain, int8, layout)

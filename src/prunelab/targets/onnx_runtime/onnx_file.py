@@ -22,7 +22,7 @@ from prunelab.targets.pt2_file import program_of
 MOST_BYTES = 2**31 - 2**24
 # The names of an input's free axes after the batch, by its number of axes.
 AXES = {4: {2: "height", 3: "width"}}
-OTHER_FORMAT = "--format pt2 can express it."
+OTHER_FORMAT = "`--format pt2` can express it."
 
 
 def onnx_of(deployed: Deployed, batch: int | None = None) -> onnx.ModelProto:

@@ -33,7 +33,7 @@ def quantise(path: Path, calibration: Unscaled) -> Runner:
     model = onnx.load(path)
     # A transformer's residual sums have outliers that 8 bits do not span.
     attends = any(node.op_type in ("LayerNormalization", "Softmax") for node in model.graph.node)
-    with explained("ONNX Runtime cannot quantise this model", "Export it without --int8."), silenced():
+    with explained("ONNX Runtime cannot quantise this model", "Export it without `--int8`."), silenced():
         quantization.quantize_static(
             model,
             path,

@@ -61,12 +61,12 @@ class Device(TimedTarget):
         if scales and scales.target != kit.target:
             raise PrunelabError(
                 f"{self.file} is for another runtime: {kit.target}, and this model was quantised for {scales.target}. "
-                f"Probe with --target {scales.target}."
+                f"Probe with `--target {scales.target}`."
             )
         if precision != kit.precision:
             raise PrunelabError(
                 f"{self.file} is for another precision: {kit.precision}, and this is {precision}. "
-                f"Probe with --precision {precision}."
+                f"Probe with `--precision {precision}`."
             )
 
     def check(self, deployed: Deployed, int8: bool) -> None:

@@ -107,4 +107,4 @@ def _require_integers(model: Any) -> None:
     kinds = {flatbuffer.kind_of(model, each) for each in graph.operators if floats & {*each.inputs, *each.outputs}}
     if kinds:
         named = listing(sorted(kinds - {"QUANTIZE", "DEQUANTIZE"} or kinds))
-        raise PrunelabError(f"A microcontroller has no integer form of {named}. --target litert runs that in floats.")
+        raise PrunelabError(f"A microcontroller has no integer form of {named}. `--target litert` runs that in floats.")

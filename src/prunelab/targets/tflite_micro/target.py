@@ -58,7 +58,7 @@ class TfliteMicro(FileTarget):
     def runner(self, deployed: Deployed, files: Files) -> Runner:
         if deployed.quantization is None or INPUT not in deployed.quantization.activations:
             raise PrunelabError(
-                "This model has no scales for TFLite Micro. Make them with prune --target tflite-micro."
+                "This model has no scales for TFLite Micro. Make them with `prune --target tflite-micro`."
             )
         session, vectors = self.session(files), deployed.as_vectors()
 
@@ -95,7 +95,7 @@ class _Session:
                 self._interpreter = runtime.Interpreter.from_bytes(content, arena_size=TRIAL_ARENA)
         except RuntimeError as error:
             cause = (printed[0].strip() or str(error)).splitlines()[0]
-            raise PrunelabError(f"TFLite Micro cannot run this model: {cause}. --target litert may.") from error
+            raise PrunelabError(f"TFLite Micro cannot run this model: {cause}. `--target litert` may.") from error
         ports = self._interpreter.get_input_details(0), self._interpreter.get_output_details(0)
         self._input, self._output = (port["quantization_parameters"] for port in ports)
 
