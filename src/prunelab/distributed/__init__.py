@@ -5,9 +5,17 @@ they find. Whatever could differ between them, such as a timing or a file, is le
 function here does what one process would.
 """
 
-from prunelab.distributed.collectives import all_gather, all_reduce, from_rank_zero, on_rank_zero, only_on_rank_zero
-from prunelab.distributed.group import alone, is_launched, joined, own_device, rank, world_size
-from prunelab.distributed.replicas import average, broadcast, broadcast_generators
+from prunelab.distributed.collectives import (
+    all_gather,
+    all_reduce,
+    average,
+    broadcast,
+    broadcast_generators,
+    from_rank_zero,
+    on_rank_zero,
+    only_on_rank_zero,
+)
+from prunelab.distributed.group import alone, joined, own_device, rank, world_size
 from prunelab.distributed.sharing import in_order, seeded_share, share_of, slice_of
 
 __all__ = [
@@ -19,7 +27,6 @@ __all__ = [
     "broadcast_generators",
     "from_rank_zero",
     "in_order",
-    "is_launched",
     "joined",
     "on_rank_zero",
     "only_on_rank_zero",

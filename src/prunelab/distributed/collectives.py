@@ -1,7 +1,7 @@
 """Sums and values that the ranks exchange. Every rank must make the same calls in the same order."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar, cast
 
@@ -15,14 +15,14 @@ from prunelab.generators import generator_states, set_generator_states
 Value = TypeVar("Value")
 
 
-def connected() -> AbstractContextManager[None]:
+def _explaining_lost_peers() -> AbstractContextManager[None]:
     return explained("Another process of this run has stopped", "The same command goes on from the last checkpoint.")
 
 
 def all_reduce(tensor: Tensor) -> Tensor:
     """The sum over the ranks, which may take the tensor's place."""
     if (group := current_group()) is not None:
-        with connected():
+        with _explaining_lost_peers():
             distributed.all_reduce(tensor := tensor.contiguous(), group=group)
     return tensor
 
@@ -31,12 +31,12 @@ def all_gather(value: Value) -> list[Value]:
     """Each rank's value, by rank."""
     if current_group() is None:
         return [value]
-    return [_sent_by(source, value) for source in range(world_size())]
+    return [_broadcast_object(source, value) for source in range(world_size())]
 
 
 def from_rank_zero(value: Value) -> Value:
     """Rank 0's value, where the ranks' own may differ by rounding."""
-    return value if current_group() is None else _sent_by(0, value)
+    return value if current_group() is None else _broadcast_object(0, value)
 
 
 def on_rank_zero(compute: Callable[[], Value]) -> Value:
@@ -71,13 +71,37 @@ def only_on_rank_zero(context: Callable[[], AbstractContextManager[Any]]) -> Ite
         yield
 
 
-def _sent_by(source: int, value: Value) -> Value:
+def broadcast(tensors: Iterable[Tensor]) -> None:
+    """Give each tensor rank 0's values, in place."""
+    for tensor in tensors if (group := current_group()) is not None else ():
+        with _explaining_lost_peers():
+            distributed.broadcast(values := tensor.detach().contiguous(), 0, group)
+        tensor.detach().copy_(values)
+
+
+def broadcast_generators() -> None:
+    """Ranks that read other samples draw other counts of random numbers, and must still shuffle alike afterwards."""
+    if current_group() is not None:
+        set_generator_states(from_rank_zero(generator_states()))
+
+
+def average(tensors: Sequence[Tensor], samples: int) -> None:
+    """Turn means over this rank's `samples` into means over all ranks' samples, in place and in one exchange."""
+    if current_group() is None or not tensors:
+        return
+    parts = [tensor.detach().reshape(-1).float() for tensor in tensors]
+    sums = all_reduce(torch.cat([*parts, parts[0].new_ones(1)]).mul_(samples))
+    for tensor, mean in zip(tensors, (sums[:-1] / sums[-1]).split(list(map(len, parts))), strict=True):
+        tensor.detach().copy_(mean.view(tensor.shape))
+
+
+def _broadcast_object(source: int, value: Value) -> Value:
     """It travels as a pickle, as in `torch.distributed`'s own functions, but a GPU's tensors land on this rank's."""
     stream, group, is_own = io.BytesIO(), current_group(), rank() == source
     if is_own:
         torch.save(value, stream)
     length = torch.tensor(stream.tell())
-    with connected():
+    with _explaining_lost_peers():
         distributed.broadcast(length, source, group)
         buffer = stream.getbuffer() if is_own else bytearray(int(length))
         distributed.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source, group)

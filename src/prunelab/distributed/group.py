@@ -16,12 +16,12 @@ from prunelab.console import collected_warnings, quietly
 from prunelab.errors import explained
 
 # The others wait while rank 0 quantises or times. One that has died is noticed at once, by its closed connection.
-PATIENCE = timedelta(days=1)
+TIMEOUT = timedelta(days=1)
 
 _group: ContextVar["distributed.ProcessGroup | None"] = ContextVar("group", default=None)
 
 
-def is_launched() -> bool:
+def _is_launched() -> bool:
     """Whether `torchrun` started this process beside others."""
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
@@ -42,7 +42,7 @@ def world_size() -> int:
 def joined(wanted: bool) -> Iterator[None]:
     """Within this, the processes work as one, and only rank 0 speaks. A process without others works alone."""
     with ExitStack() as stack:
-        if wanted and (is_launched() or (distributed.is_available() and distributed.is_initialized())):
+        if wanted and (_is_launched() or (distributed.is_available() and distributed.is_initialized())):
             stack.callback(_group.reset, _group.set(_own_group()))
             if rank():
                 stack.enter_context(quietly())
@@ -78,7 +78,7 @@ def _own_group() -> "distributed.ProcessGroup":
         if not distributed.is_initialized():
             distributed.init_process_group(backend)
             atexit.register(_leave)
-        return cast("distributed.ProcessGroup", distributed.new_group(backend=backend, timeout=PATIENCE))
+        return cast("distributed.ProcessGroup", distributed.new_group(backend=backend, timeout=TIMEOUT))
 
 
 def _leave() -> None:

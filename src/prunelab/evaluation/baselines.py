@@ -22,7 +22,7 @@ from prunelab.evaluation.detection import Alarms, detection_figures
 # A split is a float, a feature and two children, of which a leaf is just its class. The loop that walks them is code.
 SPLIT_BYTES, CODE_BYTES = 8, 128
 # Rows count for their class's size to the minus this.
-BALANCES = (0.0, 0.5, 1.0)
+CLASS_WEIGHT_POWERS = (0.0, 0.5, 1.0)
 CRITERIA = ("gini", "entropy")
 SIZES_TRIED = 12
 MOST_ROUNDS, PATIENCE = 300, 10
@@ -32,7 +32,7 @@ FAR = 1e30
 FIGURES = ("accuracy", "macro_f1", "false_alarm_rate", "detection_rate")
 
 # A study's cells share their training rows, and a smaller tree is the start of a larger one.
-_GROWN: dict[tuple[str, str], list[DecisionTreeClassifier]] = {}
+_FULL_TREES: dict[tuple[str, str], list[DecisionTreeClassifier]] = {}
 
 
 def tree_logits(tree: DecisionTreeClassifier, splits: int, features: np.ndarray, classes: int) -> np.ndarray:
@@ -51,7 +51,7 @@ def tree_logits(tree: DecisionTreeClassifier, splits: int, features: np.ndarray,
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FittedBaseline:
     """`logits` takes features."""
 
     logits: Callable[[np.ndarray], np.ndarray]
@@ -67,26 +67,26 @@ class Baselines:
         self._val, self._val_labels = self._features(val), val.samples.labels.numpy()
         self._key = train.samples.fingerprint(), f"{train.preprocessing.model_dump_json()} {seed}"
 
-    def tree(self, flash: float) -> Fitted:
-        def candidates() -> Iterator[Fitted]:
-            for tree in self._grown():
+    def tree(self, flash: float) -> FittedBaseline:
+        def candidates() -> Iterator[FittedBaseline]:
+            for tree in self._full_trees():
                 most = max(min(int(flash - CODE_BYTES) // SPLIT_BYTES, tree.tree_.node_count // 2), 1)
                 for splits in sorted({round(size) for size in np.geomspace(max(most / 32, 1), most, SIZES_TRIED)}):
                     sizes = {"flash_bytes": CODE_BYTES + SPLIT_BYTES * splits, "flash_allowed": int(flash)}
-                    yield Fitted(
+                    yield FittedBaseline(
                         lambda x, own=tree, count=splits: tree_logits(own, count, x, self._classes),  # type: ignore[misc]
                         sizes | {"splits": splits},
                     )
 
-        return max(candidates(), key=self._merit)
+        return max(candidates(), key=self._validation_score)
 
-    def boosting(self) -> Fitted:
+    def boosting(self) -> FittedBaseline:
         used = np.arange(self._x.shape[1])
         if len(used) > MOST_BOOSTED_FEATURES:
-            used = np.argsort(-sum(tree.feature_importances_ for tree in self._grown()))[:MOST_BOOSTED_FEATURES]
+            used = np.argsort(-sum(tree.feature_importances_ for tree in self._full_trees()))[:MOST_BOOSTED_FEATURES]
         known = np.isin(self._val_labels, self._y)
 
-        def fitted(balance: float) -> Fitted:
+        def fitted(power: float) -> FittedBaseline:
             # Without the penalty, a rare class's leaves grow without bound.
             model = HistGradientBoostingClassifier(
                 max_iter=MOST_ROUNDS,
@@ -97,18 +97,20 @@ class Baselines:
                 random_state=self._seed,
             )
             held = {"X_val": self._val[known][:, used], "y_val": self._val_labels[known]}
-            model.fit(self._x[:, used], self._y, self._weights(balance), **held)
+            model.fit(self._x[:, used], self._y, self._sample_weights(power), **held)
 
             def logits(x: np.ndarray) -> np.ndarray:
                 found = np.zeros((len(x), self._classes))
                 found[:, model.classes_] = model.predict_proba(x[:, used])
                 return np.log(found + 1 / FAR)
 
-            return Fitted(logits, {"trees": model.n_iter_ * model.n_trees_per_iteration_})
+            return FittedBaseline(logits, {"trees": model.n_iter_ * model.n_trees_per_iteration_})
 
-        return max(map(fitted, progress(BALANCES[:2], "Gradient boosting", 2)), key=self._merit)
+        return max(map(fitted, progress(CLASS_WEIGHT_POWERS[:2], "Gradient boosting", 2)), key=self._validation_score)
 
-    def measured(self, fitted: Fitted, test: Feed, classes: Sequence[str], benign: Sequence[int]) -> dict[str, Any]:
+    def measured(
+        self, fitted: FittedBaseline, test: Feed, classes: Sequence[str], benign: Sequence[int]
+    ) -> dict[str, Any]:
         logits = self._pooled(fitted.logits(self._features(test)))
         if self._alarms:
             logits[:, self._alarms.benign] += self._alarms.threshold(self._pooled(fitted.logits(self._val)))
@@ -126,28 +128,28 @@ class Baselines:
                 logits[:, side] += (np.logaddexp.reduce(logits[:, side], 1) - logits[:, side].max(1))[:, None]
         return logits
 
-    def _merit(self, fitted: Fitted) -> float:
+    def _validation_score(self, fitted: FittedBaseline) -> float:
         logits, labels = self._pooled(fitted.logits(self._val)), self._val_labels
         if self._alarms:
             return float(self._alarms.detected(logits).sum())
         return float(f1_score(labels, logits.argmax(1), labels=np.unique(labels), average="macro"))
 
-    def _grown(self) -> list[DecisionTreeClassifier]:
-        if self._key not in _GROWN:
-            settings = list(product(CRITERIA, BALANCES))
+    def _full_trees(self) -> list[DecisionTreeClassifier]:
+        if self._key not in _FULL_TREES:
+            settings = list(product(CRITERIA, CLASS_WEIGHT_POWERS))
             # A limit on the leaves, even one that is never reached, makes scikit-learn grow the best split first.
             grown = [
                 DecisionTreeClassifier(
                     criterion=criterion, max_leaf_nodes=len(self._y) + 1, random_state=self._seed
-                ).fit(self._x, self._y, self._weights(balance))
-                for criterion, balance in progress(settings, "Decision trees", len(settings))
+                ).fit(self._x, self._y, self._sample_weights(power))
+                for criterion, power in progress(settings, "Decision trees", len(settings))
             ]
-            _GROWN.clear()
-            _GROWN[self._key] = grown
-        return _GROWN[self._key]
+            _FULL_TREES.clear()
+            _FULL_TREES[self._key] = grown
+        return _FULL_TREES[self._key]
 
-    def _weights(self, balance: float) -> np.ndarray:
-        weights: np.ndarray = np.bincount(self._y)[self._y] ** -balance
+    def _sample_weights(self, power: float) -> np.ndarray:
+        weights: np.ndarray = np.bincount(self._y)[self._y] ** -power
         return np.asarray(weights / weights.mean())
 
     def _features(self, feed: Feed) -> np.ndarray:

@@ -33,7 +33,7 @@ def labelled_figures(model: nn.Module, feed: Feed, task: Task) -> dict[str, Any]
         for name, values in task.figures(outputs, batch).items():
             items[name].append(values)
         if (scores := task.scores(outputs, batch)) is not None and scores.ndim > 2 and isinstance(batch.labels, Tensor):
-            if isinstance(found := _counts(scores, batch), str):
+            if isinstance(found := _class_counts(scores, batch), str):
                 unfit = found
             else:
                 counts = [sum(counts, found)]
@@ -54,7 +54,7 @@ def labelled_figures(model: nn.Module, feed: Feed, task: Task) -> dict[str, Any]
     return fields | {"figures": fields["figures"] or None}
 
 
-def _counts(scores: Tensor, batch: Batch) -> Tensor | str:
+def _class_counts(scores: Tensor, batch: Batch) -> Tensor | str:
     """(3, classes): how often each class is rightly predicted, predicted, and true. Or why the labels cannot say.
 
     Padding is left out, and so is a label that is no class, such as -100 or 255.

@@ -130,18 +130,18 @@ class Comparison:
 
 def predictions(model: nn.Module, feed: Feed) -> Tensor:
     """Each input's class, in the feed's order."""
-    return _for_each(model, feed, _likeliest) if len(feed) else torch.empty(0, dtype=torch.long)
+    return _map_logits(model, feed, _top_class) if len(feed) else torch.empty(0, dtype=torch.long)
 
 
 def class_logits(model: nn.Module, feed: Feed) -> Tensor:
-    return as_logits(_for_each(model, feed, Tensor.float))
+    return as_logits(_map_logits(model, feed, Tensor.float))
 
 
-def _likeliest(logits: Tensor) -> Tensor:
+def _top_class(logits: Tensor) -> Tensor:
     return logits.argmax(1).where(logits.amax(1).isfinite(), NO_PREDICTION)
 
 
-def _for_each(model: nn.Module, feed: Feed, kept: Callable[[Tensor], Tensor]) -> Tensor:
+def _map_logits(model: nn.Module, feed: Feed, kept: Callable[[Tensor], Tensor]) -> Tensor:
     with evaluating(model), channels_last(model, feed.example()):
         own = distributed.share_of(parts := feed.parts())
         batches = progress(feed.stream(own), "Evaluating", len(own))
@@ -168,7 +168,7 @@ def measure(
     else:
         labels, benign = feed.samples.labels, benign_among(classes, detector.benign if detector else ())
         logits = class_logits(scored, feed) if benign else None
-        predicted = predictions(scored, feed) if logits is None else _likeliest(logits)
+        predicted = predictions(scored, feed) if logits is None else _top_class(logits)
         constant = len(predicted.unique()) == 1 < len(labels.unique())
         fields = class_scores(labels.numpy(), predicted.numpy(), classes, benign)
         if logits is not None and 0 < sum(number < logits.shape[1] for number in benign) < logits.shape[1]:

@@ -24,7 +24,7 @@ from prunelab.targets.timing import interleaved
 EXTRA, PTE = "executorch", ".pte"
 SIDE, LAYERS, SECONDS = 28, 3, 0.15
 # For each kind of layer, one whose speed stands for all, and the shape of its input.
-STAND_INS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
+PROXY_LAYERS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "linear": (lambda: nn.Linear(512, 512), (64, 512)),
     "pointwise": (lambda: nn.Conv2d(128, 128, 1), (128, SIDE, SIDE)),
     "depthwise": (lambda: nn.Conv2d(192, 192, 3, padding=1, groups=192), (192, SIDE, SIDE)),
@@ -69,17 +69,18 @@ class ExecuTorch(TimedFileTarget):
 
     def time_layers(self, shapes: Sequence[LayerShape], integer: bool) -> list[float]:
         """Lowering one layer takes a second, so a layer's time follows from the measured speed of its kind."""
-        kinds = sorted({"pointwise", *map(_kind, shapes)})
+        kinds = sorted({"pointwise", *map(_layer_kind, shapes)})
         keys = {kind: f"{'int8' if integer else 'float32'} {kind} FLOP" for kind in kinds}
         for kind, key in keys.items():
             self.cache.fill([key], lambda kind=kind: [self._time_flop(kind, integer)])  # type: ignore[misc]
         speeds = {kind: self.cache.seconds[key] for kind, key in keys.items()}
         return [
-            each.flops * speeds[_kind(each)] + FLOPS_PER_VALUE * each.values * speeds["pointwise"] for each in shapes
+            each.flops * speeds[_layer_kind(each)] + FLOPS_PER_VALUE * each.values * speeds["pointwise"]
+            for each in shapes
         ]
 
     def _time_flop(self, kind: str, integer: bool) -> float:
-        make, shape = STAND_INS[kind]
+        make, shape = PROXY_LAYERS[kind]
         with torch.random.fork_rng([]):
             model = nn.Sequential(*(each for _ in range(LAYERS) for each in (make(), nn.ReLU()))).eval()
         ops = quantizable_ops(graph := capture(model, torch.zeros(1, *shape)))
@@ -88,7 +89,7 @@ class ExecuTorch(TimedFileTarget):
         return timing.median / 1000 / sum(LayerShape.of(op).flops for op in ops)
 
 
-def _kind(shape: LayerShape) -> str:
+def _layer_kind(shape: LayerShape) -> str:
     if not shape.kernel:
         return "linear"
     return "depthwise" if shape.groups == shape.inputs > 1 else "pointwise" if math.prod(shape.kernel) == 1 else "dense"

@@ -28,14 +28,14 @@ class FixedSize:
     def __call__(self, inputs: Inputs) -> Any:
         batch, names = Batch.of(inputs), self._deployed.ports[1]
         mask = batch.mask if batch.mask is not None and batch.mask.ndim == 2 else None
-        rows = [self._one(batch[row : row + 1], mask, row) for row in range(len(batch))]
+        rows = [self._run_sample(batch[row : row + 1], mask, row) for row in range(len(batch))]
         # An output that is not one for each input, such as a loss, is the mean.
         outputs = [torch.cat(each) if each[0].ndim else torch.stack(each).mean() for each in zip(*rows, strict=True)]
         return outputs[0] if names == [OUTPUT] else dict(zip(names, outputs, strict=True))
 
-    def _one(self, sample: Batch, mask: Tensor | None, row: int) -> list[Tensor]:
+    def _run_sample(self, sample: Batch, mask: Tensor | None, row: int) -> list[Tensor]:
         if mask is None or [each.shape for each in sample.tensors] == self._shapes:
-            return self._outputs(sample.tensors)
+            return self._run_file(sample.tensors)
         length, real = self._shapes[0][1], mask[row].nonzero()[:, 0]
         if len(real) > length and not self._has_warned:
             self._has_warned = True
@@ -54,10 +54,10 @@ class FixedSize:
             whole[:, real] = output[:, : len(real)]
             return whole
 
-        outputs = zip(self._outputs(list(map(fitted, sample.tensors, self._shapes))), self._by_token, strict=True)
-        return [restored(each) if is_by_token else each for each, is_by_token in outputs]
+        outputs = zip(self._run_file(list(map(fitted, sample.tensors, self._shapes))), self._is_per_token, strict=True)
+        return [restored(each) if is_per_token else each for each, is_per_token in outputs]
 
-    def _outputs(self, tensors: list[Tensor]) -> list[Tensor]:
+    def _run_file(self, tensors: list[Tensor]) -> list[Tensor]:
         for tensor, shape in zip(tensors, self._shapes, strict=True):
             if tensor.shape != shape:
                 raise PrunelabError(
@@ -68,7 +68,7 @@ class FixedSize:
             return list(map(torch.tensor, self._run([each.detach().contiguous().numpy() for each in tensors])))
 
     @cached_property
-    def _by_token(self) -> list[bool]:
+    def _is_per_token(self) -> list[bool]:
         """For each output, whether its second axis is the inputs' length."""
         deployed = self._deployed
         with torch.no_grad():

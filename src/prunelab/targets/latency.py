@@ -8,7 +8,7 @@ import numpy as np
 
 from prunelab.structure.channels.cost_model import Remainder
 from prunelab.targets.deployed import Deployed
-from prunelab.targets.staircases import Staircases
+from prunelab.targets.latency_table import LatencyTable
 from prunelab.targets.target import PlanSpace, Resource, TimedTarget
 from prunelab.targets.timing import Timed, interleaved
 
@@ -27,7 +27,7 @@ class Latency(Resource):
         return count / self._original_ms
 
     def estimator(self, space: PlanSpace) -> Callable[[Remainder], np.ndarray]:
-        return Staircases(space, self.target).seconds
+        return LatencyTable(space, self.target).seconds
 
     def measure(self, deployed: Deployed) -> float:
         before, after = interleaved([self._original, self.target.draft(deployed)], self.target.timing.seconds)

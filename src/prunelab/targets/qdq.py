@@ -17,7 +17,7 @@ from prunelab.structure.graph.capturing import capture
 from prunelab.structure.graph.linear_ops import LinearOp
 from prunelab.structure.modules.outputs import named_outputs
 from prunelab.targets.deployed import Deployed
-from prunelab.targets.rewriting import FLOAT, Rewritten, Weights, folded, require_fit
+from prunelab.targets.rewriting import UNQUANTISED, Rewritten, Weights, fold_norm, require_matching_scales
 
 OPS = torch.ops.quantized_decomposed
 # These runtimes hold signed bytes, and an artifact's zero points are those of unsigned ones.
@@ -68,15 +68,15 @@ def with_qdq(
     `before_linear` takes the place of the rounding of a Linear layer's inputs to their stored scale. Without
     `whole_numbers`, the weights are floats with a quantize operation of their own. `replaced` is as for `Rewritten`.
     """
-    require_fit(integer, quantization)
+    require_matching_scales(integer, quantization)
     linear = [op for op in integer.ops.values() if before_linear and op.weight.ndim == 2]
     skipped = {name for op in linear for name in integer.inputs.get(op.node, {}).values()}
     state, scales = integer.graph.state(), quantization.activations
 
     def layer(op: LinearOp) -> _Layer:
         if op.node not in integer.inputs:
-            return _Layer(op, folded(op, state, None, None), None, whole_numbers)
-        weights = folded(op, state, quantization.weights[op.name], scales[integer.scale_of_input(op)].scale)
+            return _Layer(op, fold_norm(op, state, None, None), None, whole_numbers)
+        weights = fold_norm(op, state, quantization.weights[op.name], scales[integer.scale_of_input(op)].scale)
         return _Layer(op, weights, before_linear, whole_numbers)
 
     def rounding(x: Tensor, name: str) -> Tensor:
@@ -106,7 +106,7 @@ def flat_qdq(
     deployed: Deployed, batch: int, before_linear: BeforeLinear | None = None, whole_numbers: bool = True
 ) -> tuple[nn.Module, tuple[Tensor, ...]]:
     """The export for one batch size, as a module from tensors to a tuple of them, and inputs for it."""
-    example, quantization = deployed.made_up_inputs(batch), deployed.quantization or FLOAT
+    example, quantization = deployed.made_up_inputs(batch), deployed.quantization or UNQUANTISED
     integer = IntegerGraph(capture(deployed.model, deployed.scaled(example)), quantization.integer_layers)
     model = with_qdq(deployed, integer, quantization, before_linear, whole_numbers)
     return _Flat(deployed.with_model(model), example).eval(), tuple(Batch.of(example).tensors)

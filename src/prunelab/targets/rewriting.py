@@ -19,7 +19,7 @@ from prunelab.structure.graph.program import Program, Step, Values
 from prunelab.targets.deployed import OUTPUT, Deployed
 
 MOST_BIAS = 2**30
-FLOAT = Quantization(target="onnxruntime", weights={}, activations={})
+UNQUANTISED = Quantization(target="onnxruntime", weights={}, activations={})
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Rewritten(nn.Module):
         return {name: values[node] for name, node in self._outputs.items()}
 
 
-def require_fit(integer: IntegerGraph, quantization: Quantization) -> None:
+def require_matching_scales(integer: IntegerGraph, quantization: Quantization) -> None:
     widths = {op.name: op.width for op in integer.ops.values()}
     strangers = [name for name, each in quantization.weights.items() if widths.get(name) != len(each.scales)]
     if misfits := strangers + [name for name in integer.tensors() if name not in quantization.activations]:
@@ -87,7 +87,7 @@ def require_fit(integer: IntegerGraph, quantization: Quantization) -> None:
         )
 
 
-def folded(op: LinearOp, state: Values, scales: WeightScales | None, input_scale: float | None) -> Weights:
+def fold_norm(op: LinearOp, state: Values, scales: WeightScales | None, input_scale: float | None) -> Weights:
     """The layer's weights with its normalisation folded in. That scales each output, so the whole numbers stay."""
     gain, shift = op.affine(state)
     weight, bias = op.weight.flatten(1) * gain[:, None], op.bias(state) * gain + shift

@@ -52,7 +52,7 @@ class Written:
 
 def write_file(deployed: Deployed, kind: str, path: Path, inputs: Inputs, calibration: Unscaled | None) -> Written:
     """Write the model at its own precision, or with `calibration` in plain int8."""
-    run = with_free_sizes(deployed, lambda: _checked(deployed, kind, path, inputs))
+    run = with_free_sizes(deployed, lambda: _write_and_check(deployed, kind, path, inputs))
     run = quantise(path, calibration) if calibration else run
     pairs = list(zip(_tensors(run(inputs.clone())), _tensors(called(deployed, inputs.clone())), strict=True))
     if not all(found.isfinite().all() for found, _ in pairs):
@@ -60,7 +60,7 @@ def write_file(deployed: Deployed, kind: str, path: Path, inputs: Inputs, calibr
     return Written(run, max(float((a.float() - b.float()).abs().max()) for a, b in pairs), len(inputs))
 
 
-def _checked(deployed: Deployed, kind: str, path: Path, inputs: Inputs) -> Runner:
+def _write_and_check(deployed: Deployed, kind: str, path: Path, inputs: Inputs) -> Runner:
     """An int8 file differs from the model by design, so it is checked without the rounding of its activations."""
     write: Callable[[Deployed, Path], Runner] = write_onnx if kind == "onnx" else write_pt2
     checked = run = write(deployed, path)
@@ -89,13 +89,13 @@ def _tensors(output: Any) -> list[Tensor]:
 def write_converted(deployed: Deployed, target: FileTarget, folder: Path, inputs: Inputs, name: str) -> Written:
     """Write `model` with each of the target's endings."""
     files = target.files(deployed)
-    run, rows = target.runner(deployed, files), _that_fit(deployed, inputs)
-    found, expected = (_joined(each, rows) for each in (run, partial(called, deployed)))
+    run, rows = target.runner(deployed, files), _fitting_rows(deployed, inputs)
+    found, expected = (_unpadded_outputs(each, rows) for each in (run, partial(called, deployed)))
     if deployed.quantization is None:
         for pair in zip(found, expected, strict=True):
             _require_same(*pair, ROUNDED_BIASES if merges_tokens(deployed.model) else 1e-3)
     else:
-        simulated = _joined(FixedSize(deployed, _simulation(deployed), target.runtime), rows)
+        simulated = _unpadded_outputs(FixedSize(deployed, _simulation(deployed), target.runtime), rows)
         for own, other, exact in zip(found, simulated, expected, strict=True):
             # The two round at other places, and a difference grows from layer to layer as the rounding's own does.
             if (
@@ -112,7 +112,7 @@ def write_converted(deployed: Deployed, target: FileTarget, folder: Path, inputs
     return Written(run, difference, len(rows), target.facts(files))
 
 
-def _that_fit(deployed: Deployed, inputs: Inputs) -> list[Inputs]:
+def _fitting_rows(deployed: Deployed, inputs: Inputs) -> list[Inputs]:
     """The inputs one by one, without those that a file of one size would cut or refuse; or else made-up ones."""
     usual = deployed.made_up_inputs(4)
 
@@ -125,7 +125,7 @@ def _that_fit(deployed: Deployed, inputs: Inputs) -> list[Inputs]:
     return list(filter(fits, given)) or made_up
 
 
-def _joined(run: Runner, rows: list[Inputs]) -> list[Tensor]:
+def _unpadded_outputs(run: Runner, rows: list[Inputs]) -> list[Tensor]:
     """Each output's values for all the inputs, but for those at padding."""
 
     def real(output: Tensor, row: Inputs) -> Tensor:

@@ -57,11 +57,11 @@ class Attack:
         low = torch.maximum(inputs - radius, self.valid.low).minimum(inputs)
         high = torch.minimum(inputs + radius, self.valid.high).maximum(inputs)
         if self.steps is None:
-            return (inputs + radius * _ascent(model, inputs, labels)).clamp(low, high)
+            return (inputs + radius * _gradient_sign(model, inputs, labels)).clamp(low, high)
         start = 2 * torch.rand(inputs.shape, generator=generator).to(inputs) - 1
         x = (inputs + radius * start).clamp(low, high)
         for _ in range(self.steps):
-            x = (x + 2.5 / self.steps * radius * _ascent(model, x, labels)).clamp(low, high)
+            x = (x + 2.5 / self.steps * radius * _gradient_sign(model, x, labels)).clamp(low, high)
         return x
 
     def accuracy(self, model: nn.Module, feed: Feed) -> float:
@@ -74,7 +74,7 @@ class Attack:
         return correct / len(feed)
 
 
-def _ascent(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+def _gradient_sign(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
     """The sign of cross-entropy's gradient.
 
     Cross-entropy is softplus of the margin below, so their gradients have the same signs. Its own rounds to zero

@@ -28,7 +28,7 @@ class GraphCode:
 
 def graph_code(deployed: Deployed) -> GraphCode:
     compiler = from_extra("emx_onnx_cgen.compiler", "c")
-    model = _anonymous(onnx_of(deployed, batch=1))
+    model = _without_names(onnx_of(deployed, batch=1))
     options = compiler.CompilerOptions(model_name=ENTRY, large_temp_threshold_bytes=0, large_weight_threshold=0)
     try:
         with silenced():
@@ -48,7 +48,7 @@ def graph_code(deployed: Deployed) -> GraphCode:
     return GraphCode(f"{definitions}\nstatic void {ENTRY}({entry}", flash, stack + STACK_BYTES)
 
 
-def _anonymous(model: onnx.ModelProto) -> onnx.ModelProto:
+def _without_names(model: onnx.ModelProto) -> onnx.ModelProto:
     """The generator copies names and metadata into comments, where the user's text must not go."""
     graph, names = model.graph, {"": ""}
 

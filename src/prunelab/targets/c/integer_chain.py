@@ -82,13 +82,13 @@ class IntegerChain:
         return cls(places, dict(sorted(scaling.items())), tuple(map(IntegerLayer.of, chain.layers)))
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        y, unit = self._taken(inputs.detach().flatten(1)[:, self.places].float())
+        y, unit = self._scaled_inputs(inputs.detach().flatten(1)[:, self.places].float())
         for layer in self.layers:
             y, unit = layer(y, unit)
         y, unit = normalised(y, unit, SCORE_BITS)
         return (y * 2.0 ** unit.double()).float()
 
-    def _taken(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _scaled_inputs(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if not (scaling := self.scaling):
             return from_float(x, unit := exponents(x).amax(1, keepdim=True)), unit
         taken = from_float(x, scaling["unit"], scaling.get("knee"))

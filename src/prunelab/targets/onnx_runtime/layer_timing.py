@@ -39,7 +39,7 @@ def layer_models(shapes: Sequence[LayerShape], integer: bool, batch: int) -> Ite
         writer, inputs, outputs = Writer(), dict[str, tuple[int, ...]](), []
         for number, shape in enumerate(chunk):
             writer.prefix = f"layer{number}"
-            outputs.append(_write(writer, shape, integer and not shape.transposed, batch, inputs))
+            outputs.append(_write_layer(writer, shape, integer and not shape.transposed, batch, inputs))
         yield _model(writer, inputs, outputs)
 
 
@@ -61,15 +61,17 @@ def _chunks(shapes: Sequence[LayerShape], batch: int) -> Iterator[list[LayerShap
         yield chunk
 
 
-def _write(writer: Writer, shape: LayerShape, integer: bool, batch: int, inputs: dict[str, tuple[int, ...]]) -> str:
+def _write_layer(
+    writer: Writer, shape: LayerShape, integer: bool, batch: int, inputs: dict[str, tuple[int, ...]]
+) -> str:
     """Add the layer and its inputs, and give its output's name."""
 
-    def placed(name: str, channels: int, size: tuple[int, ...]) -> str:
+    def add_input(name: str, channels: int, size: tuple[int, ...]) -> str:
         axes = (channels, *size) if shape.kernel else (*size, channels)
         inputs[name := f"{writer.prefix}:{name}"] = (batch * shape.repeats, *axes)
         return name
 
-    x, bias = placed("x", shape.inputs, shape.size), np.zeros(shape.outputs, np.float32)
+    x, bias = add_input("x", shape.inputs, shape.size), np.zeros(shape.outputs, np.float32)
     if integer:
         weights = Weights(np.ones(shape.weight_shape, np.int8), bias, np.full(shape.outputs, 1e-3, np.float32))
         y = writer.layer(shape, writer.rounded(x, SIGNED), weights, SIGNED.scale)
@@ -78,7 +80,7 @@ def _write(writer: Writer, shape: LayerShape, integer: bool, batch: int, inputs:
     in_bytes = integer and bool(shape.kernel)
     # A float convolution takes a sum in for next to nothing, if its other term comes from a convolution too.
     if shape.adds and (in_bytes or not shape.kernel):
-        terms = [y, placed("skip", shape.outputs, shape.output_size)]
+        terms = [y, add_input("skip", shape.outputs, shape.output_size)]
         y = writer.node("Add", [writer.rounded(term, SIGNED) for term in terms] if in_bytes else terms)
     if in_bytes:
         y = writer.rounded(y, RECTIFIED if shape.activation == "relu" else SIGNED)

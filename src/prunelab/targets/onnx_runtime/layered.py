@@ -20,36 +20,39 @@ from prunelab.structure.graph.capturing import capture, operation, shape_of
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.onnx_runtime.onnx_file import onnx_of
 from prunelab.targets.onnx_runtime.writer import Writer
-from prunelab.targets.rewriting import FLOAT, Rewritten, folded, require_fit
+from prunelab.targets.rewriting import UNQUANTISED, Rewritten, fold_norm, require_matching_scales
 
 DOMAIN = "prunelab"
 
 
 def layered_onnx(
-    deployed: Deployed, batch: int | None = None, outlines: dict[str, onnx.ModelProto] | None = None
+    deployed: Deployed, batch: int | None = None, conversions: dict[str, onnx.ModelProto] | None = None
 ) -> onnx.ModelProto:
     """The model at its own precision, for one `batch` size or for any.
 
-    With `outlines`, models that differ only in their layers' widths share one conversion. The result is then good
+    With `conversions`, models that differ only in their layers' widths share one conversion. The result is then good
     only for timing, since the other operations have the first one's weights.
     """
-    quantization = deployed.quantization or FLOAT
+    quantization = deployed.quantization or UNQUANTISED
     example = deployed.scaled(deployed.made_up_inputs(batch or 2))
     integer = IntegerGraph(
         capture(deployed.model, example, () if batch else deployed.free_axes), quantization.integer_layers
     )
-    require_fit(integer, quantization)
+    require_matching_scales(integer, quantization)
     placeholders = Rewritten(
-        deployed, integer, lambda op: partial(_layer, op.name, LayerShape.of(op)), partial(_placeholder, "Rounded")
+        deployed,
+        integer,
+        lambda op: partial(_layer_placeholder, op.name, LayerShape.of(op)),
+        partial(_placeholder, "Rounded"),
     )
-    if outlines is None:
+    if conversions is None:
         model = onnx_of(deployed.with_model(placeholders, deployed.quantization), batch)
     else:
-        if (outline := _outline(integer, placeholders)) not in outlines:
-            outlines[outline] = onnx_of(deployed.with_model(placeholders, deployed.quantization), batch)
-        model = copy.deepcopy(outlines[outline])
+        if (key := _topology_key(integer, placeholders)) not in conversions:
+            conversions[key] = onnx_of(deployed.with_model(placeholders, deployed.quantization), batch)
+        model = copy.deepcopy(conversions[key])
         del model.graph.value_info[:]
-    _fill(model, integer, quantization)
+    _replace_placeholders(model, integer, quantization)
     return model
 
 
@@ -70,7 +73,7 @@ def without_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def _outline(integer: IntegerGraph, rewritten: Rewritten) -> str:
+def _topology_key(integer: IntegerGraph, rewritten: Rewritten) -> str:
     """All that decides the converted graph's operations. The layers' widths are not among it."""
     graph, layers = integer.graph, {node for op in integer.ops.values() for node in (op.node, op.norm)}
     sized = [node for node in graph.nodes if node not in layers and not _takes_any_width(node)]
@@ -95,13 +98,13 @@ def _placeholder(kind: str, x: Tensor, key: str, shape: tuple[int, ...] | None =
     )
 
 
-def _layer(name: str, layer: LayerShape, x: Tensor) -> Tensor:
+def _layer_placeholder(name: str, layer: LayerShape, x: Tensor) -> Tensor:
     if not layer.kernel:
         return _placeholder("Layer", x, name, (*x.shape[:-1], layer.outputs))
     return _placeholder("Layer", x, name, (x.shape[0], layer.outputs, *replace(layer, size=x.shape[2:]).output_size))
 
 
-def _fill(model: onnx.ModelProto, integer: IntegerGraph, quantization: Quantization) -> None:
+def _replace_placeholders(model: onnx.ModelProto, integer: IntegerGraph, quantization: Quantization) -> None:
     """Put the real nodes in the place of the placeholders."""
     writer, ops, state = Writer(), {op.name: op for op in integer.ops.values()}, integer.graph.state()
     for node in model.graph.node:
@@ -114,7 +117,7 @@ def _fill(model: onnx.ModelProto, integer: IntegerGraph, quantization: Quantizat
         else:
             op = ops[writer.prefix]
             scale = quantization.activations[integer.scale_of_input(op)].scale if op.node in integer.inputs else None
-            writer.layer(LayerShape.of(op), x, folded(op, state, quantization.weights.get(op.name), scale), scale, y)
+            writer.layer(LayerShape.of(op), x, fold_norm(op, state, quantization.weights.get(op.name), scale), scale, y)
     nodes, imports = list(writer.nodes), [each for each in model.opset_import if each.domain != DOMAIN]
     del model.graph.node[:], model.opset_import[:]
     model.graph.node.extend(nodes)

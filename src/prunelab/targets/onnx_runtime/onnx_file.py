@@ -34,7 +34,7 @@ def onnx_of(deployed: Deployed, batch: int | None = None) -> onnx.ModelProto:
         with silenced(), exportable(), redirect_stdout(io.StringIO()):
             converted = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
     except Exception as error:
-        raise PrunelabError(f"ONNX cannot express {_at_fault(error)}. {OTHER_FORMAT}") from error
+        raise PrunelabError(f"ONNX cannot express {_culprit(error)}. {OTHER_FORMAT}") from error
     assert converted is not None
     graph = converted.model.graph
     if batch is None:
@@ -64,7 +64,7 @@ def _axis_names(inputs: Any) -> dict[Any, str]:
     }
 
 
-def _at_fault(error: BaseException) -> str:
+def _culprit(error: BaseException) -> str:
     causes = [error]
     while causes[-1].__cause__:
         causes.append(causes[-1].__cause__)

@@ -29,7 +29,7 @@ class OnnxRuntime(ProbeableTarget):
 
     def __init__(self, timing: LatencyOptions) -> None:
         super().__init__(timing)
-        self._outlines: dict[str, onnx.ModelProto] = {}
+        self._conversions: dict[str, onnx.ModelProto] = {}
         # It pads a convolution's channels to the length of a vector of floats.
         self.channel_multiple = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 
@@ -55,7 +55,7 @@ class OnnxRuntime(ProbeableTarget):
         from prunelab.targets.onnx_runtime.layered import layered_onnx
 
         try:
-            return _Session(layered_onnx(deployed, self.timing.batch, self._outlines), deployed, self.timing)
+            return _Session(layered_onnx(deployed, self.timing.batch, self._conversions), deployed, self.timing)
         except PrunelabError:
             # At a fixed batch size the model may have another graph, as with a bare squeeze() at batch 1.
             return self.timed(deployed)

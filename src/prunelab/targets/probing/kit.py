@@ -22,9 +22,9 @@ from prunelab.structure.channels.groups import ChannelGroup
 from prunelab.structure.graph.capturing import capture
 from prunelab.structure.modules.running import clone
 from prunelab.targets.deployed import Deployed
+from prunelab.targets.latency_table import layer_grids
 from prunelab.targets.probing import script
 from prunelab.targets.probing.description import NARROWER, WIDER, Description, Layers, Work
-from prunelab.targets.staircases import layer_grids
 from prunelab.targets.target import PlanSpace, ProbeableTarget
 
 SCRIPT = "time_on_device.py"
@@ -54,7 +54,7 @@ def write_kit(
     # Even an int8 model may keep a layer in floats, and the original has them all so.
     wanted = {kind: [each for work in works for each in work.layers[kind].shapes] for kind in (False, True)}
     wanted[False] += [NARROWER, WIDER]
-    wanted[is_int8] += chain.from_iterable(chain.from_iterable(layer_grids(_space(engine))[1]))
+    wanted[is_int8] += chain.from_iterable(chain.from_iterable(layer_grids(_plan_space(engine))[1]))
     layers = tuple(Layers(integer=kind, shapes=tuple(dict.fromkeys(each))) for kind, each in wanted.items() if each)
     with zipfile.ZipFile(folder / script.MODELS, "w", zipfile.ZIP_DEFLATED, compresslevel=4) as archive:
         for number, group in enumerate(layers):
@@ -84,7 +84,7 @@ def _script(target: ProbeableTarget) -> str:
     return "\n\n".join([inspect.getsource(script), inspect.getsource(target.device_code), start])
 
 
-def _units(group: ChannelGroup, share: float) -> int:
+def _kept_units(group: ChannelGroup, share: float) -> int:
     """About that share of the group's, in channels that are a multiple of a vector's length."""
     channels = len(group) * group.channels_per_unit
     multiple = 16 if channels >= 64 else 8 if channels >= 16 else 1
@@ -92,9 +92,9 @@ def _units(group: ChannelGroup, share: float) -> int:
     return len(group) if share == 1 else min(len(group), step * max(1, round(share * len(group) / step)))
 
 
-def _space(engine: ChannelEngine) -> PlanSpace:
+def _plan_space(engine: ChannelEngine) -> PlanSpace:
     costs = CostModel(engine.map)
-    levels = np.array([[_units(group, share) for group in engine.map.groups] for share in WIDTHS], int)
+    levels = np.array([[_kept_units(group, share) for group in engine.map.groups] for share in WIDTHS], int)
     # Each group also moves alone, or two of one width would be taken for one.
     units = np.vstack([levels, np.where(np.eye(levels.shape[1]), levels[-1], levels[0])])
     return PlanSpace(costs, lambda: replace(costs.whole(), units=units), (), len(WIDTHS))
@@ -104,7 +104,7 @@ def _thinned(model: nn.Module, engine: ChannelEngine, shares: tuple[float, float
     def cut() -> np.ndarray:
         kept, generator = engine.map.everything(), np.random.RandomState(seed)
         for group in engine.map.groups:
-            kept[group.units[_units(group, generator.uniform(*shares)) :]] = group in engine.frozen
+            kept[group.units[_kept_units(group, generator.uniform(*shares)) :]] = group in engine.frozen
         return kept
 
     return engine.checked(cut)[1].apply(clone(model))

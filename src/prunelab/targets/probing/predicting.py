@@ -17,7 +17,7 @@ from prunelab.targets.probing.description import NARROWER, WIDER, Timings, Work
 # A timed layer counts by this power of its distance.
 POWER = -4
 # In that distance, which is in logarithms of sizes, what another kind of layer and another ending of one count as.
-OTHER_KIND, OTHER_ENDING = 10.0, 0.3
+OTHER_KIND, OTHER_EPILOGUE = 10.0, 0.3
 SHORTEST_SECONDS = 2e-7
 PADDED_SHARE = 0.9
 
@@ -30,8 +30,8 @@ class Predictor:
         }
         is_padded = timed.get((NARROWER, False), 0) > PADDED_SHARE * timed.get((WIDER, False), math.inf)
         self.channel_multiple = 16 if is_padded else 8
-        self._places = np.array([_place(self._padded(shape), integer) for shape, integer in timed])
-        self._speeds = np.log(
+        self._points = np.array([_coordinates(self._padded(shape), integer) for shape, integer in timed])
+        self._log_flop_seconds = np.log(
             [max(each, SHORTEST_SECONDS) / self._padded(shape).flops for (shape, _), each in timed.items()]
         )
         pairs = list(zip(timings.kit.models, timings.model_seconds, strict=True))
@@ -42,8 +42,8 @@ class Predictor:
     def layer_seconds(self, shapes: Sequence[LayerShape], integer: bool) -> list[float]:
         found = []
         for shape in map(self._padded, shapes):
-            weights = (np.linalg.norm(self._places - _place(shape, integer), axis=1) + 1e-3) ** POWER
-            found.append(shape.flops * math.exp(weights @ self._speeds / weights.sum()))
+            weights = (np.linalg.norm(self._points - _coordinates(shape, integer), axis=1) + 1e-3) ** POWER
+            found.append(shape.flops * math.exp(weights @ self._log_flop_seconds / weights.sum()))
         return found
 
     def seconds(self, work: Work) -> float:
@@ -73,8 +73,8 @@ class Predictor:
         return replace(shape, inputs=padded(shape.inputs), outputs=padded(shape.outputs)) if is_dense else shape
 
 
-def _place(shape: LayerShape, integer: bool) -> np.ndarray:
+def _coordinates(shape: LayerShape, integer: bool) -> np.ndarray:
     sizes = shape.inputs, shape.outputs, shape.repeats * math.prod(shape.output_size), math.prod(shape.kernel)
     kinds = integer, bool(shape.kernel), shape.groups > 1, shape.transposed
-    endings = shape.adds, shape.activation not in ("", "relu"), math.prod(shape.stride) > 1
-    return np.concatenate([np.log(sizes), OTHER_KIND * np.array(kinds), OTHER_ENDING * np.array(endings)])
+    epilogue = shape.adds, shape.activation not in ("", "relu"), math.prod(shape.stride) > 1
+    return np.concatenate([np.log(sizes), OTHER_KIND * np.array(kinds), OTHER_EPILOGUE * np.array(epilogue)])

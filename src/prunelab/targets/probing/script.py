@@ -48,7 +48,7 @@ class Kit:
         self.description = json.loads((folder / DESCRIPTION).read_bytes())
         self._archive, self._runtime = zipfile.ZipFile(folder / MODELS), runtime
         self._threads, self._seconds = threads, seconds
-        self._original = self._own(0)
+        self._original = self._kit_model(0)
 
     def timings(self) -> dict[str, Any]:
         layers = []
@@ -58,7 +58,7 @@ class Kit:
             layers.append(self._runtime.layer_seconds(map(self._archive.read, names), self._threads))
         print(f"Timing {len(self.description['models'])} whole models", flush=True)
         numbers = range(1, len(self.description["models"]))
-        pairs = [median_seconds([self._original, self._own(number)], self._seconds) for number in numbers]
+        pairs = [median_seconds([self._original, self._kit_model(number)], self._seconds) for number in numbers]
         original = statistics.median(before for before, _ in pairs)
         return {
             "format_version": self.description["format_version"],
@@ -71,15 +71,15 @@ class Kit:
             "conversion_seconds": time_conversion(),
         }
 
-    def confirmed(self, path: Path) -> dict[str, Any]:
+    def compare(self, path: Path) -> dict[str, Any]:
         files = {ending: path.with_suffix(ending).read_bytes() for ending in self._runtime.ENDINGS}
-        before, after = median_seconds([self._original, self._ready(files)], self._seconds)
+        before, after = median_seconds([self._original, self._runner(files)], self._seconds)
         return {"model": str(path), "latency_ms": 1000 * after, "original_ms": 1000 * before, "speedup": before / after}
 
-    def _own(self, number: int) -> Callable[[], object]:
-        return self._ready({each: self._archive.read(f"model-{number}{each}") for each in self._runtime.ENDINGS})
+    def _kit_model(self, number: int) -> Callable[[], object]:
+        return self._runner({each: self._archive.read(f"model-{number}{each}") for each in self._runtime.ENDINGS})
 
-    def _ready(self, files: dict[str, bytes]) -> Callable[[], object]:
+    def _runner(self, files: dict[str, bytes]) -> Callable[[], object]:
         """A size that the file leaves free is the kit's. Whole numbers are 1, which any mask and vocabulary has."""
         session, inputs = self._runtime.Session(files, self._threads), []
         for (shape, dtype), usual in zip(session.inputs, self.description["input_shapes"], strict=True):
@@ -106,7 +106,7 @@ def main(folder: Path, runtime: Any) -> None:
             parser.error(f"{path} is not a {runtime.ENDINGS[0]} file, which this kit's runtime takes.")
     kit = Kit(folder, runtime, given.threads, given.seconds)
     for path in given.model:
-        print(json.dumps(kit.confirmed(path)), flush=True)
+        print(json.dumps(kit.compare(path)), flush=True)
     if not given.model:
         given.out.write_text(json.dumps(kit.timings()))
         print(f"Wrote {given.out}. Give it to prunelab as --target.")

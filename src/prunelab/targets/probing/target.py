@@ -52,7 +52,7 @@ class Device(TimedTarget):
         )
         is_same = sorted(each.weight_shape for each in own) == sorted(each.weight_shape for each in timed)
         is_cut_from_it = manifest.edits and kit.model in (manifest.base.name, type(given.model).__name__)
-        is_cut_from_it = is_cut_from_it and all(any(_holds(whole, each) for whole in timed) for each in own)
+        is_cut_from_it = is_cut_from_it and all(any(_can_become(whole, each) for whole in timed) for each in own)
         if not (is_same or is_cut_from_it) or sum(each.flops for each in own) > sum(each.flops for each in timed):
             raise PrunelabError(
                 f"{self.file} is for another model: {kit.model}, with {len(timed)} layers and inputs of "
@@ -100,7 +100,7 @@ def device_of(file: Path, runtimes: dict[str, type[Target]]) -> type[Device]:
     return type(Device.__name__, (Device,), own)
 
 
-def _holds(whole: LayerShape, part: LayerShape) -> bool:
+def _can_become(whole: LayerShape, part: LayerShape) -> bool:
     """Whether cutting or splitting the first layer can give the second."""
     is_mix = len(part.kernel) == len(whole.kernel) and set(part.kernel) <= {1} and part.inputs <= whole.outputs
     is_narrower = (part.kernel, part.stride) == (whole.kernel, whole.stride) and part.inputs <= whole.inputs

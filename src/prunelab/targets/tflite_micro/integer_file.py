@@ -17,11 +17,15 @@ from prunelab.targets.litert import flatbuffer
 from prunelab.targets.qdq import rounded, with_qdq
 
 # The kernels give these their own scales.
-SHARE = ActivationScale(scale=1 / 256, zero_point=0)
-FIXED_SCALES = {"sigmoid": SHARE, "softmax": SHARE, "tanh": ActivationScale(scale=1 / 128, zero_point=128)}
+UNIT_INTERVAL = ActivationScale(scale=1 / 256, zero_point=0)
+FIXED_SCALES = {
+    "sigmoid": UNIT_INTERVAL,
+    "softmax": UNIT_INTERVAL,
+    "tanh": ActivationScale(scale=1 / 128, zero_point=128),
+}
 # The converter takes these apart, and would leave floats between the parts.
-IN_STEPS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": lambda x: x * rounded(x.sigmoid(), SHARE),
+DECOMPOSED: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": lambda x: x * rounded(x.sigmoid(), UNIT_INTERVAL),
     "hardsigmoid": lambda x: rounded(relu6(x + 3), ActivationScale(scale=6 / 255, zero_point=0)) * (1 / 6),
 }
 
@@ -36,7 +40,7 @@ class _FromChannelsLast(nn.Module):
             if (kind := operation(node)) in FIXED_SCALES
         }
         scales = scales.model_copy(update={"activations": scales.activations | fixed})
-        self.model = with_qdq(deployed, integer, scales, whole_numbers=False, replaced=IN_STEPS)
+        self.model = with_qdq(deployed, integer, scales, whole_numbers=False, replaced=DECOMPOSED)
         self._scale = scales.activations[INPUT]
 
     def forward(self, x: Tensor) -> tuple[Tensor]:

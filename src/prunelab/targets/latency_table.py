@@ -22,7 +22,7 @@ from prunelab.targets.target import PlanSpace, TimedTarget
 LEAST_SPLIT_OVERHEAD = 0.03
 
 
-class Staircases:
+class LatencyTable:
     def __init__(self, space: PlanSpace, target: TimedTarget) -> None:
         self._costs, deps = space.costs, space.costs.map.deps
         self._ops = find_linear_ops(deps.graph)
@@ -33,7 +33,9 @@ class Staircases:
         whole_shapes = [LayerShape.of(op) for op in self._ops]
         shrinks, splits = (np.atleast_2d(each)[:, self._terms].min(0) < 1 for each in (reach.positions, reach.factored))
         quarters = [shape.quartered() if wanted else shape for shape, wanted in zip(whole_shapes, shrinks, strict=True)]
-        halves = [_halved(shape) if wanted else () for shape, wanted in zip(whole_shapes, splits, strict=True)]
+        halves = [
+            _half_flops_factors(shape) if wanted else () for shape, wanted in zip(whole_shapes, splits, strict=True)
+        ]
         wanted: dict[bool, list[LayerShape]] = {False: [], True: []}
         for kind, grid, shape, quarter, pair in zip(kinds, grids, whole_shapes, quarters, halves, strict=True):
             wanted[kind] += [*chain(*grid), shape, quarter, *pair]
@@ -42,8 +44,8 @@ class Staircases:
         self._fixed, self._overhead = np.zeros((2, len(self._ops)))
         for number, (kind, shape, quarter, pair) in enumerate(zip(kinds, whole_shapes, quarters, halves, strict=True)):
             if (left := quarter.flops / shape.flops) < 1:
-                self._fixed[number] = np.clip(_excess([quarter], shape, seconds[kind]) / (1 - left), 0, 1)
-            self._overhead[number] = max(_excess(pair, shape, seconds[kind]), LEAST_SPLIT_OVERHEAD)
+                self._fixed[number] = np.clip(_excess_time([quarter], shape, seconds[kind]) / (1 - left), 0, 1)
+            self._overhead[number] = max(_excess_time(pair, shape, seconds[kind]), LEAST_SPLIT_OVERHEAD)
         # (layers, input widths, output widths), with a last row and column to spare for the interpolation.
         self._tables = np.zeros((len(grids), most + 1, most + 1))
         for table, grid, integer in zip(self._tables, grids, kinds, strict=True):
@@ -58,14 +60,14 @@ class Staircases:
         nodes, whole_model = {op.node for op in self._ops}, space.costs.whole()
         self._others = np.array([node not in nodes for node, _, _ in deps.products], bool)
         flops = space.costs.products(whole_model)[~self._others].sum()
-        self._per_flop = float(self._of_layers(whole_model) / flops) if flops else 1e-10
+        self._per_flop = float(self._layer_seconds(whole_model) / flops) if flops else 1e-10
 
     def seconds(self, remainder: Remainder) -> np.ndarray:
         others = self._costs.products(remainder)[..., self._others].sum(-1)
-        total: np.ndarray = self._of_layers(remainder) + self._per_flop * others
+        total: np.ndarray = self._layer_seconds(remainder) + self._per_flop * others
         return total
 
-    def _of_layers(self, remainder: Remainder) -> np.ndarray:
+    def _layer_seconds(self, remainder: Remainder) -> np.ndarray:
         inputs, outputs = self._widths(remainder)
         layer = np.arange(len(self._ops))
         down, row = np.modf(self._places[0][layer, inputs])
@@ -92,8 +94,8 @@ def layer_grids(space: PlanSpace) -> tuple[list[tuple[list[int], list[int]]], li
         whole = op.groups > 1 and loses_whole_groups(op.groups, deps.ids(op.source, 1))
         # The two widths of a depthwise layer, or of one that reads what it adds to, move together.
         tied = np.array_equal(inputs[seen, number] * shape.outputs, outputs[seen, number] * shape.inputs)
-        rows = _selection(inputs[seen, number], most)
-        columns = _selection(outputs[seen, number], most)[-1 if tied else 0 :]
+        rows = _sampled_widths(inputs[seen, number], most)
+        columns = _sampled_widths(outputs[seen, number], most)[-1 if tied else 0 :]
         axes.append((rows, columns))
         grids.append(
             [[shape.with_widths(i, i * o // shape.inputs if tied else o, whole) for o in columns] for i in rows]
@@ -101,18 +103,18 @@ def layer_grids(space: PlanSpace) -> tuple[list[tuple[list[int], list[int]]], li
     return axes, grids
 
 
-def _halved(shape: LayerShape) -> tuple[LayerShape, ...]:
+def _half_flops_factors(shape: LayerShape) -> tuple[LayerShape, ...]:
     """Its two factors at a rank that runtimes are fast at, with about half of its FLOPs."""
     columns = math.prod(shape.weight_shape[1:])
     return shape.factors(16 * max(1, round(shape.outputs * columns / (shape.outputs + columns) / 32)))
 
 
-def _excess(parts: Sequence[LayerShape], whole: LayerShape, seconds: Mapping[LayerShape, float]) -> float:
+def _excess_time(parts: Sequence[LayerShape], whole: LayerShape, seconds: Mapping[LayerShape, float]) -> float:
     """By what share of the whole's time the parts take longer than their FLOPs say."""
     return sum(seconds[part] / max(seconds[whole], 1e-9) - part.flops / whole.flops for part in parts)
 
 
-def _selection(widths: np.ndarray, most: int) -> list[int]:
+def _sampled_widths(widths: np.ndarray, most: int) -> list[int]:
     """The distinct widths in rising order, or an even selection of them."""
     distinct = np.unique(widths)
     if len(distinct) > most:
