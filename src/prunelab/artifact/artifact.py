@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import Literal
 
 from torch import nn
 
@@ -18,6 +19,22 @@ from prunelab.structure.edits.kept_channels import KeptChannels, kept_channels
 
 
 @dataclass(frozen=True)
+class RandomWeights:
+    """Which `part` of a model was random when it was opened, and the sum of all its weights then."""
+
+    part: Literal["all", "head"]
+    weight_sum: float
+
+    @classmethod
+    def of(cls, model: nn.Module, part: Literal["all", "head"]) -> "RandomWeights":
+        return cls(part, sum(float(each.detach().cpu().double().numpy().sum()) for each in model.parameters()))
+
+    def is_still_random(self, model: nn.Module, part: Literal["all", "head"]) -> bool:
+        """Return whether that is the random part, and the model has not been trained in place since."""
+        return part == self.part and self == RandomWeights.of(model, part)
+
+
+@dataclass(frozen=True)
 class Artifact:
     """A model, with how its inputs are prepared, what its outputs mean and how it came about.
 
@@ -27,6 +44,7 @@ class Artifact:
     model: nn.Module
     manifest: Manifest
     trained: bool = True
+    random_weights: RandomWeights | None = None
 
     @property
     def preprocessing(self) -> Preprocessing:

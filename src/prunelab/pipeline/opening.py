@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from prunelab.artifact import Artifact, Manifest, is_artifact, load
-from prunelab.artifact.lineage import NEW_HEAD, UNTRAINED, sum_of_weights
+from prunelab.artifact.artifact import RandomWeights
 from prunelab.console import note
 from prunelab.data import (
     ArrayPreprocessing,
@@ -143,12 +143,13 @@ def load_model(
     source = "the options" if given or not normalise else "the training split" if manifest.splits else "the weights"
     if dataset:
         _announce(manifest.preprocessing, source)
-    if not opened.trained and not opened.spec.custom:
-        UNTRAINED[opened.model] = sum_of_weights(opened.model)
+    random_weights = None
     if opened.has_new_head:
-        NEW_HEAD[opened.model] = sum_of_weights(opened.model)
+        random_weights = RandomWeights.of(opened.model, "head")
         note(f"{name} was published for other classes, so its head is replaced by one for these {classes}.")
-    return Artifact(opened.model.eval(), manifest, trained=opened.trained)
+    elif not opened.trained and not opened.spec.custom:
+        random_weights = RandomWeights.of(opened.model, "all")
+    return Artifact(opened.model.eval(), manifest, opened.trained, random_weights)
 
 
 def _with_tokeniser(

@@ -10,7 +10,6 @@ from torch import nn
 
 from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.detector import Detector
-from prunelab.artifact.lineage import NEW_HEAD, UNTRAINED, sum_of_weights
 from prunelab.console import note, warn
 from prunelab.data import (
     Data,
@@ -214,13 +213,14 @@ class Subject:
 
     @property
     def has_new_head(self) -> bool:
-        return self.given.model in NEW_HEAD and NEW_HEAD[self.given.model] == sum_of_weights(self.given.model)
+        random = self.given.random_weights
+        return random is not None and random.is_still_random(self.given.model, "head")
 
     def is_untrained(self, feed: Feed) -> bool:
         """A bare module or a factory does not say, so it counts as untrained if it does little better than chance."""
         if self.given.trained or not self.has_classes(feed.samples):
             return False
-        if self.given.model in UNTRAINED and UNTRAINED[self.given.model] == sum_of_weights(self.given.model):
+        if (random := self.given.random_weights) and random.is_still_random(self.given.model, "all"):
             return True
         sample = feed.over(feed.samples.balanced(128, seed=0))
         labels = sample.samples.labels
