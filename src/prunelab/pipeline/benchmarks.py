@@ -87,7 +87,7 @@ class Benchmarks:
         # These images were cropped before they were corrupted.
         whole = preprocessing.model_copy(update={"crop": 1.0})
         return {
-            name: replace(feed, samples=self._share(feed.samples, number), preprocessing=whole)
+            name: replace(feed, samples=self._subset_for(feed.samples, number), preprocessing=whole)
             for number, (name, feed) in enumerate(feeds.items())
         }
 
@@ -98,10 +98,10 @@ class Benchmarks:
         severity, feeds = self._options.severity_of("corruptions"), {}
         for number, name in enumerate(CORRUPTIONS):
             store = CorruptedStore(self._tested.store, name, severity, self._seed)
-            feeds[name] = self._subject.feed(replace(self._share(self._tested, number), store=store))
+            feeds[name] = self._subject.feed(replace(self._subset_for(self._tested, number), store=store))
         return feeds
 
-    def _share(self, samples: Samples, number: int) -> Samples:
+    def _subset_for(self, samples: Samples, number: int) -> Samples:
         """Under a limit each corruption gets other images, so that their mean rests on as many as it can."""
         return samples.limited(self._options.corruption_limit, (self._seed + number + 1) % 2**32)
 

@@ -30,7 +30,7 @@ MOST_PARAMETERS_SHOWN = 8
 
 
 @dataclass(frozen=True)
-class Calling:
+class ModelInterface:
     """`signature` is None for a classifier of one tensor. `classes` counts those of a model that scores each input."""
 
     task: Task
@@ -39,16 +39,18 @@ class Calling:
     ignored: list[str]
 
 
-def examine(model: nn.Module, manifest: Manifest, data: Data, feed: Feed, asked: Task | None, changes: bool) -> Calling:
+def detect_interface(
+    model: nn.Module, manifest: Manifest, data: Data, feed: Feed, asked: Task | None, changes: bool
+) -> ModelInterface:
     """If the model is a classifier with one score, it has two from here on."""
     require_one_pass(model)
     is_tensor = not isinstance(feed.samples.store, BatchStore)
     for name, part in ((data.source, data.main), ("the validation data", data.val), ("the test data", data.test)):
         if part is not None and isinstance(part.store, BatchStore):
             _check_first_batch(model, feed.over(part), name)
-    example = feed.example() if is_tensor else (sample := _sample(feed))[torch.arange(2) % len(sample)]
-    outputs = checked_outputs(model, example, data.source)
-    task = asked or _unasked(model, manifest, data, example, outputs, changes)
+    example = feed.example() if is_tensor else (sample := _sample_batch(feed))[torch.arange(2) % len(sample)]
+    outputs = _checked_outputs(model, example, data.source)
+    task = asked or _default_task(model, manifest, data, example, outputs, changes)
     task = fitted_to(task, model, example, outputs)
     if isinstance(task, Classify) and len(outputs) == 1 and attach_class_scores(model, example):
         outputs = outputs_of(model, example)
@@ -56,7 +58,7 @@ def examine(model: nn.Module, manifest: Manifest, data: Data, feed: Feed, asked:
     is_plain = is_plain and (len(outputs) == 1 or not (changes or manifest.signature))
     signature = None
     if not is_plain:
-        signature = _signature(model, manifest, sample := _sample(feed) if is_tensor else sample)
+        signature = _signature(model, manifest, sample := _sample_batch(feed) if is_tensor else sample)
         if any(each[:1].numel() < FEW_VALUES for each in outputs.values() if each.ndim in (1, 2)):
             outputs = outputs_of(model, example := sample)
     with explained(f"The task {task.name} fails on this model's outputs ({listing(outputs)})"):
@@ -70,7 +72,7 @@ def examine(model: nn.Module, manifest: Manifest, data: Data, feed: Feed, asked:
             _check_first_batch(model, feed.over(part), name)
     scores = task.scores(outputs, batch)
     classes = scores.shape[1] if scores is not None and scores.ndim == 2 else None
-    return Calling(task, signature, classes, [name for name in outputs if name not in counted])
+    return ModelInterface(task, signature, classes, [name for name in outputs if name not in counted])
 
 
 def _check_first_batch(model: nn.Module, feed: Feed, source: str) -> None:
@@ -84,7 +86,7 @@ def _check_first_batch(model: nn.Module, feed: Feed, source: str) -> None:
                 f"In {source}, what stands in the place of the labels is a padding mask. Give a batch as "
                 "((ids, mask), labels), or as a mapping with input_ids, attention_mask and labels."
             )
-    checked_outputs(model, batch, source)
+    _checked_outputs(model, batch, source)
 
 
 def require_one_pass(model: nn.Module) -> None:
@@ -92,10 +94,10 @@ def require_one_pass(model: nn.Module) -> None:
     if is_huggingface(model):
         require_no_generation(model, type(model).__name__)
     if hasattr(type(model), "eager_outputs"):
-        raise _filters_boxes(model)
+        raise _box_filtering_error(model)
 
 
-def checked_outputs(model: nn.Module, inputs: Inputs, source: str) -> dict[str, Tensor]:
+def _checked_outputs(model: nn.Module, inputs: Inputs, source: str) -> dict[str, Tensor]:
     """The outputs, or a refusal that shows both the model's signature and the batch."""
     batch = Batch.of(inputs)
     parameters = list(inspect.signature(model.forward).parameters.values())
@@ -105,11 +107,11 @@ def checked_outputs(model: nn.Module, inputs: Inputs, source: str) -> dict[str, 
         inspect.Signature(parameters).bind(*batch.args, **batch.kwargs)
         # Hugging Face's models take any keyword, and ignore those that they do not know.
         known = {"token_type_ids", *(each.name for each in parameters)}
-        strangers = [
+        ignored = [
             name for name, value in batch.kwargs.items() if isinstance(value, Tensor | list) and name not in known
         ]
-        if strangers and head_of(model) is not None:
-            raise TypeError(f"it would ignore {listing(strangers)}")
+        if ignored and head_of(model) is not None:
+            raise TypeError(f"it would ignore {listing(ignored)}")
     shape = tuple(batch.tensors[0].shape[1:])
     remedy = "Use data that the model was made for; `--input-shape` resizes images."
     with (
@@ -133,7 +135,7 @@ def _require_tensors(model: nn.Module, output: Any) -> None:
             "The model returns a key-value cache, and prunelab does not prune generation. Switch it off."
         )
     if isinstance(output, list) and output and all(isinstance(each, Mapping) and "boxes" in each for each in output):
-        raise _filters_boxes(model)
+        raise _box_filtering_error(model)
     # Beside a classifier's scores, anything may stand.
     if (others and not _has_only_scores(named_outputs(output))) or not named_outputs(output):
         raise PrunelabError(
@@ -146,7 +148,7 @@ def _has_only_scores(outputs: Outputs) -> bool:
     return "logits" in outputs or [each.ndim for each in outputs.values()] == [2]
 
 
-def _filters_boxes(model: nn.Module) -> PrunelabError:
+def _box_filtering_error(model: nn.Module) -> PrunelabError:
     parts = [name for name, child in model.named_children() if list(child.parameters())]
     choice = f"its submodule `{parts[0]}`" if parts else "the part before that"
     if parts[:2] == ["backbone", "head"]:
@@ -156,14 +158,14 @@ def _filters_boxes(model: nn.Module) -> PrunelabError:
     )
 
 
-def _sample(feed: Feed) -> Batch:
+def _sample_batch(feed: Feed) -> Batch:
     (length,) = feed.preprocessing.shape or () if isinstance(feed.samples.store, TextStore) else (None,)
     with torch.random.fork_rng([]):
         few = feed.over(feed.samples.limited(SAMPLES, seed=0)).at_one_size(length)
         return Batch.of(few.take(torch.arange(max(len(few), 2)) % len(few))[0])
 
 
-def _unasked(
+def _default_task(
     model: nn.Module, manifest: Manifest, data: Data, example: Inputs, outputs: Outputs, changes: bool
 ) -> Task:
     usual = usual_task(model, outputs)

@@ -65,11 +65,11 @@ class Rates:
 
 @dataclass(frozen=True)
 class Detecting:
-    """`detector` is the one to make, with a made-up `familiar`. At most `strangers` validation rows are unfamiliar."""
+    """`detector` is the one to make, with a made-up `familiar`. At most `most_unfamiliar` validation rows are unfamiliar."""
 
     detector: Detector | None = None
     alarms: Alarms | None = None
-    strangers: int = 0
+    most_unfamiliar: int = 0
 
     @classmethod
     def of(cls, subject: Subject, splits: Splits, asked: Rates) -> "Detecting":
@@ -83,7 +83,7 @@ class Detecting:
             raise PrunelabError(
                 "A detector is a classifier of one tensor, with one score for each class or one for two."
             )
-        benign, alarms, familiar, strangers = _benign(names, asked.benign or own.benign), None, None, 0
+        benign, alarms, familiar, most_unfamiliar = _benign_classes(names, asked.benign or own.benign), None, None, 0
         if (rate or unfamiliar) and subject.validates_on_training_rows:
             raise PrunelabError(
                 "A rate cannot be set on rows that the model was trained on. Give the `--val` and `--test` that it had."
@@ -105,10 +105,10 @@ class Detecting:
         if unfamiliar:
             if subject.given.preprocessing.kind not in ("packets", "table"):
                 raise PrunelabError("`--unfamiliar` is for models of packets and tables. Leave it out.")
-            strangers = allowed_alarms(splits.val, unfamiliar, "--unfamiliar", "rows")
+            most_unfamiliar = allowed_alarms(splits.val, unfamiliar, "--unfamiliar", "rows")
             familiar = largest_familiar(subject.feed(splits.val), len(names), unfamiliar)
         chosen = tuple(names[number] for number in benign)
-        return cls(Detector(benign=chosen, false_alarms=rate or None, familiar=familiar), alarms, strangers)
+        return cls(Detector(benign=chosen, false_alarms=rate or None, familiar=familiar), alarms, most_unfamiliar)
 
     def calibrate(self, model: nn.Module, shipped: Callable[[], nn.Module], train: Feed, val: Feed) -> Detector | None:
         """Changes the last bias of `model`, which has no threshold yet. `shipped` runs the model as it is by then."""
@@ -117,7 +117,7 @@ class Detecting:
         threshold = _set_threshold(model, shipped, val, self.alarms) if self.alarms else 0.0
         familiar: Familiar | None = None
         if wanted := self.detector.familiar:
-            familiar = fit_familiar(model, shipped(), train, val, len(wanted.seen), wanted.rate, self.strangers)
+            familiar = fit_familiar(model, shipped(), train, val, len(wanted.seen), wanted.rate, self.most_unfamiliar)
         return self.detector.model_copy(update={"threshold": threshold, "familiar": familiar})
 
     def original(self, subject: Subject, splits: Splits) -> Subject:
@@ -147,7 +147,7 @@ def without_threshold(subject: Subject) -> Subject:
     return replace(subject, model=model).with_detector(own.model_copy(update={"threshold": 0.0}))
 
 
-def _benign(classes: Sequence[str], names: Sequence[str]) -> list[int]:
+def _benign_classes(classes: Sequence[str], names: Sequence[str]) -> list[int]:
     by_key = {class_key(name): name for name in classes}
     for name in names:
         if name not in classes and class_key(name) not in by_key:

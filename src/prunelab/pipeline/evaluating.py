@@ -84,7 +84,7 @@ def evaluate(
                 use="measure",
                 task=task or stored,
             )
-            subjects.insert(0, original.measured_like(subjects[0]))
+            subjects.insert(0, original.with_sizes_of(subjects[0]))
         elif subjects[0].is_plain and not (metric or latency or dataset.test):
             require_class_labels(dataset, "Without them, name the original with `--against`.")
         tests = [subject.test_samples() for subject in subjects]
@@ -106,7 +106,7 @@ def evaluate(
             each.deployed(each.model) if latency or each.given.precision == "int8" else None for each in subjects
         ]
         last = subjects[-1]
-        rivals = wanted_baselines(baselines, last, splits := cache(partial(_training_splits, last, seed)))
+        baseline_kinds = wanted_baselines(baselines, last, splits := cache(partial(_training_splits, last, seed)))
         if named:
             for subject in subjects:
                 named.require_suited(
@@ -125,14 +125,16 @@ def evaluate(
             measurement = each.added_to(subject.measure(subject.model, tested, shipped, by_class), shipped)
             found.append(replace(measurement, metric=finite(own(shipped)) if own else None, **fields))
             as_run.append(shipped)
-        if rivals:
+        if baseline_kinds:
             flash = partial(
                 flash_of,
                 partial(last.deployed, last.model),
                 last.given.manifest.measurements.get("budget", {}),
                 last.given.precision == "int8",
             )
-            found[-1] = with_baselines(found[-1], rivals, last, replace(splits(), test=runs[-1][1]), flash, seed)
+            found[-1] = with_baselines(
+                found[-1], baseline_kinds, last, replace(splits(), test=runs[-1][1]), flash, seed
+            )
         if against is None:
             return found[0]
         comparison = Comparison(*found)

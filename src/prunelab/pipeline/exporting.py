@@ -162,7 +162,7 @@ def export(
             str(destination), kind, int8, size, checked, written.checked, written.difference, **written.facts
         )
         if int8 and tested:
-            result = _with_loss(result, subject, Shipped(deployed, written.run), tested.feed)
+            result = _with_int8_loss(result, subject, Shipped(deployed, written.run), tested.feed)
         with ExitStack() as stack:
             for source, target in moves.items():
                 stack.enter_context(writing(target)).write_bytes(source.read_bytes())
@@ -298,7 +298,7 @@ def deployed_without_data(
     return deployed
 
 
-def _with_loss(result: ExportResult, subject: Subject, shipped: nn.Module, tested: Feed) -> ExportResult:
+def _with_int8_loss(result: ExportResult, subject: Subject, shipped: nn.Module, tested: Feed) -> ExportResult:
     """What int8 costs: in accuracy, or else in each output's error."""
     if not subject.has_classes(tested.samples):
         few = tested.over(tested.samples.limited(CALIBRATION_SAMPLES, seed=0))

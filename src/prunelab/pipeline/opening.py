@@ -100,7 +100,7 @@ def load_model(
         if given or input_shape:
             raise PrunelabError("`--mean`, `--std` and `--input-shape` are for images. A table's scaling is fitted.")
         # Weights that come without an artifact were trained on plain standard scores.
-        rows = fitted(dataset, seed, tails=not (checkpoint or is_factory(str(name))))
+        rows = fit_preprocessing(dataset, seed, tails=not (checkpoint or is_factory(str(name))))
         stored = rows["preprocessing"].shape
     asked = _full_shape(input_shape, stored) if input_shape else None
     from_files = dataset is not None and isinstance(dataset.main.store, FolderStore)
@@ -136,7 +136,7 @@ def load_model(
         and "mean" not in fields
         and (from_files or not is_hub)
     ):
-        settled = fitted(dataset, seed, settled["preprocessing"])
+        settled = fit_preprocessing(dataset, seed, settled["preprocessing"])
     if not normalise and dataset and dataset.kind != "tensors":
         settled["preprocessing"] = _raw(settled["preprocessing"], dataset)
     manifest = Manifest(base=opened.spec, classes=opened.classes, **settled)
@@ -181,7 +181,9 @@ def _checked(fields: dict[str, Any], name: str) -> ArrayPreprocessing:
     return validated(ArrayPreprocessing, fields, "preprocessing")
 
 
-def fitted(data: Data, seed: int, geometry: ArrayPreprocessing | None = None, tails: bool = False) -> dict[str, Any]:
+def fit_preprocessing(
+    data: Data, seed: int, geometry: ArrayPreprocessing | None = None, tails: bool = False
+) -> dict[str, Any]:
     """Manifest fields: preprocessing fitted on the training split, and that split, which it has now seen."""
     record = SplitRecord.plan(data, data.main.fingerprint(), seed)
     train = split(data, record).train

@@ -79,21 +79,21 @@ def predict(
     shipped: nn.Module | None = None
     manifest = artifact.manifest if isinstance(artifact, Artifact) else None
     surprises: Counter[tuple[str, str]] = Counter()
-    told, is_prepared = set[tuple[str, str]](), False
+    warned, is_prepared = set[tuple[str, str]](), False
     for store, rows, files in _chunks(artifact, inputs, validated(TableOptions, options, "data option")):
         if isinstance(store, ColumnStore) and isinstance(preprocessing, TablePreprocessing):
             found = store.surprises(preprocessing)
             if isinstance(inputs, str | PathLike) and is_pipe(Path(inputs).expanduser()):
                 # A stream may never end.
-                warn_of_surprises(Counter({key: count for key, count in found.items() if key not in told}))
-                told |= found.keys()
+                warn_of_surprises(Counter({key: count for key, count in found.items() if key not in warned}))
+                warned |= found.keys()
             else:
                 surprises += found
         require_shape(store, "The input", preprocessing)
         feed = Feed(Samples.of(store, torch.zeros(len(rows))), preprocessing, where)
         with explained(f"The model cannot run on these inputs, of shape {store.shape()}"):
             if not is_prepared:
-                _prepare(module, manifest, feed.example())
+                _prepare_classifier(module, manifest, feed.example())
                 if manifest and (scales := manifest.quantization):
                     shipped = as_shipped(module, deploy(module, manifest.signature, preprocessing, classes, scales))
                 is_prepared = True
@@ -115,7 +115,7 @@ def predict(
     warn_of_surprises(surprises)
 
 
-def _prepare(model: nn.Module, manifest: Manifest | None, example: Any) -> None:
+def _prepare_classifier(model: nn.Module, manifest: Manifest | None, example: Any) -> None:
     task = (manifest and manifest.task) or "classify"
     has_classes = has_softmax(model) or (manifest and manifest.task == "classify")
     reason = f"its task is {task}" if has_classes else "it is a regression, or gives several labels"

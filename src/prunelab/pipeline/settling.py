@@ -22,7 +22,7 @@ from prunelab.errors import PrunelabError, listing, unknown, validated
 from prunelab.models import ModelSpec
 from prunelab.models.huggingface import class_names, tokenizer_files
 from prunelab.pipeline.checks import require_binary, require_class_list, require_classes
-from prunelab.pipeline.opening import fitted
+from prunelab.pipeline.opening import fit_preprocessing
 from prunelab.structure.modules.scores import attached_score
 from prunelab.tasks import Classify, Task
 
@@ -37,14 +37,14 @@ def with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) ->
     if isinstance(given, str):
         if given not in FITS:
             raise unknown("preprocessing", given, FITS)
-        fields = fitted(data.labelled_as(artifact.manifest.classes), seed, tails=given == "fit-tails")
-        artifact, given = updated(artifact, fields), None
+        fields = fit_preprocessing(data.labelled_as(artifact.manifest.classes), seed, tails=given == "fit-tails")
+        artifact, given = with_manifest(artifact, fields), None
     elif isinstance(given, Mapping):
         given = validated(ArrayPreprocessing, given, "preprocessing")
     elif hasattr(given, "model_input_names"):
         base = artifact.manifest.base.model_copy(update={"processors": tokenizer_files(given)})
         artifact, given = (
-            updated(artifact, {"base": base}),
+            with_manifest(artifact, {"base": base}),
             TextPreprocessing.of(given, getattr(artifact.model, "config", None)),
         )
     chosen = artifact.preprocessing if given is None else given
@@ -52,10 +52,10 @@ def with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) ->
         chosen = chosen.model_copy(update={"shape": data.main.store.shape()})
     if isinstance(store := data.main.store, TextStore) and isinstance(chosen, TextPreprocessing):
         chosen = chosen.model_copy(update={"columns": store.columns or chosen.columns})
-    return updated(artifact, {"preprocessing": chosen})
+    return with_manifest(artifact, {"preprocessing": chosen})
 
 
-def classified(
+def align_classes(
     artifact: Artifact, model: nn.Module, data: Data, task: Task, count: int
 ) -> tuple[Data, tuple[str, ...] | None]:
     """The data with the model's class numbers, and the names of its `count` classes if any are known."""
@@ -82,11 +82,11 @@ def classified(
     return data, known or (data.classes if len(data.classes or ()) == count else None)
 
 
-def updated(artifact: Artifact, fields: dict[str, Any]) -> Artifact:
+def with_manifest(artifact: Artifact, fields: dict[str, Any]) -> Artifact:
     return replace(artifact, manifest=artifact.manifest.model_copy(update=fields))
 
 
-def wrapped(model: nn.Module, data: Data, preprocessing: PreprocessingLike | None) -> Artifact:
+def as_artifact(model: nn.Module, data: Data, preprocessing: PreprocessingLike | None) -> Artifact:
     if preprocessing is None and data.kind not in ("tensors", "text"):
         raise PrunelabError(
             f"A bare module does not say how {data.source} should be scaled, and a guess would cost accuracy. "

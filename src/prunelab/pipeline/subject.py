@@ -36,11 +36,11 @@ from prunelab.models import recognise
 from prunelab.models.checkpoints import require_finite
 from prunelab.models.huggingface import is_huggingface
 from prunelab.models.recognition import recognise_huggingface
-from prunelab.pipeline.calling import examine
+from prunelab.pipeline.calling import detect_interface
 from prunelab.pipeline.checks import Use, require_fit
 from prunelab.pipeline.gathering import ModelLike
 from prunelab.pipeline.opening import load_model
-from prunelab.pipeline.settling import PreprocessingLike, classified, updated, with_preprocessing, wrapped
+from prunelab.pipeline.settling import PreprocessingLike, align_classes, as_artifact, with_manifest, with_preprocessing
 from prunelab.structure.modules.running import infer
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.targets.deployed import Deployed
@@ -67,7 +67,7 @@ class Subject:
     class_count: int | None
     is_plain: bool
     # Whether the main part of the data is labelled by the model's answers.
-    has_own_labels: bool = False
+    has_pseudo_labels: bool = False
 
     @classmethod
     def of(
@@ -85,14 +85,14 @@ class Subject:
         if isinstance(model, str | PathLike):
             model = load_model(model, data, seed=seed, new_head=new_head, task=asked)
         bare = isinstance(model, nn.Module)
-        artifact = wrapped(model, data, preprocessing) if isinstance(model, nn.Module) else model
+        artifact = as_artifact(model, data, preprocessing) if isinstance(model, nn.Module) else model
         if not isinstance(artifact, Artifact):
             raise PrunelabError(f"A model is an nn.Module, an Artifact or a name, not a {type(model).__name__}.")
         artifact, module = with_preprocessing(artifact, data, preprocessing, seed), plain_copy(artifact.model)
         modes = {name: each.training for name, each in module.named_modules()}
         require_fit(artifact, replace(data, val=None, test=None), has_one_shape=not artifact.manifest.signature)
         require_finite(module.to(device).eval())
-        found = examine(
+        found = detect_interface(
             module,
             artifact.manifest,
             data,
@@ -110,27 +110,29 @@ class Subject:
             data = texts_for(data, texts, apart=isinstance(found.task, Embed))
         fields: dict[str, Any] = {"task": None}
         if found.classes:
-            data, fields["classes"] = classified(artifact, module, data, found.task, found.classes)
+            data, fields["classes"] = align_classes(artifact, module, data, found.task, found.classes)
         if found.signature:
             fields |= {"task": found.task.name, "signature": found.signature}
         elif artifact.manifest.signature or (artifact.manifest.base.config and not bare):
             # Its exports keep the names that Hugging Face gave its input and its output.
             example = Batch.of(Feed(data.main, artifact.preprocessing, device).example())
             fields["signature"] = artifact.manifest.signature or Signature.of(module, example)
-        subject = cls(updated(artifact, fields), module, data, device, bare, modes, found.task, found.classes, is_plain)
-        return subject._labelled_by_the_model() if is_plain and not data.labelled and use == "change" else subject
+        subject = cls(
+            with_manifest(artifact, fields), module, data, device, bare, modes, found.task, found.classes, is_plain
+        )
+        return subject._with_pseudo_labels() if is_plain and not data.labelled and use == "change" else subject
 
-    def _labelled_by_the_model(self) -> "Subject":
+    def _with_pseudo_labels(self) -> "Subject":
         data = self.data
         if data.test is None:
             warn(f"{data.source} has no labels, so accuracy here is agreement with the original. See `--test`.")
         main = replace(data.main, labels=predictions(self.model, self.feed(data.main)).clamp(min=0))
-        return replace(self, data=replace(data, main=main), has_own_labels=True)
+        return replace(self, data=replace(data, main=main), has_pseudo_labels=True)
 
     def has_classes(self, samples: Samples) -> bool:
         """Whether these samples' labels are classes that the model scores."""
-        is_own = self.has_own_labels and samples.store is self.data.main.store
-        return self.class_count is not None and (is_own or self.data.has_classes(samples))
+        is_pseudo = self.has_pseudo_labels and samples.store is self.data.main.store
+        return self.class_count is not None and (is_pseudo or self.data.has_classes(samples))
 
     def labelled(self, samples: Samples) -> Samples:
         """For a classifier, samples without labels get its own answers."""
@@ -155,8 +157,10 @@ class Subject:
             return measure(model, self.feed(samples), None, shipped, self.task)
         known = self.class_names
         classes = self.data.classes or known
-        if strangers := int((samples.labels >= len(known)).sum()):
-            warn(f"{strangers:,} test rows count as errors: the model has no class {listing(classes[len(known) :])}.")
+        if unknown_rows := int((samples.labels >= len(known)).sum()):
+            warn(
+                f"{unknown_rows:,} test rows count as errors: the model has no class {listing(classes[len(known) :])}."
+            )
         return measure(model, self.feed(samples), classes, shipped, detector=self.given.manifest.detector)
 
     @property
@@ -165,9 +169,9 @@ class Subject:
         return self.given.classes or list(map(str, range(self.class_count or 0)))
 
     def with_detector(self, detector: Detector | None) -> "Subject":
-        return replace(self, given=updated(self.given, {"detector": detector}))
+        return replace(self, given=with_manifest(self.given, {"detector": detector}))
 
-    def measured_like(self, other: "Subject") -> "Subject":
+    def with_sizes_of(self, other: "Subject") -> "Subject":
         """With the other's sizes for FLOPs and time, if the two are called alike."""
         own, its = self.given.manifest.signature, other.given.manifest.signature
         is_alike = (
@@ -178,11 +182,11 @@ class Subject:
             and self._takes_any_size
             and other._takes_any_size
         )
-        return replace(self, given=updated(self.given, {"signature": its})) if is_alike else self
+        return replace(self, given=with_manifest(self.given, {"signature": its})) if is_alike else self
 
     def taking(self, preprocessing: Preprocessing, signature: Signature | None) -> "Subject":
         """For measuring a model with a smaller input. Its own `model` may not run at that size."""
-        return replace(self, given=updated(self.given, {"preprocessing": preprocessing, "signature": signature}))
+        return replace(self, given=with_manifest(self.given, {"preprocessing": preprocessing, "signature": signature}))
 
     def takes_inputs_like(self, other: "Subject") -> bool:
         apart = {"columns", "shape"} if self._takes_any_size else None

@@ -41,7 +41,7 @@ class Allocator:
         # All places' losses in one array, in which place p starts at `_starts[p]`.
         self._losses = np.concatenate([np.zeros(0), *choices.losses])
         self._starts = np.cumsum([0, *map(len, choices.losses)])[:-1]
-        self._holders = np.flatnonzero(choices.within.any(1))
+        self._containers = np.flatnonzero(choices.within.any(1))
 
     def smallest(self) -> np.ndarray:
         plan = np.array([levels[levels > 0][-1] for levels in self._choices.levels], int)
@@ -66,11 +66,13 @@ class Allocator:
         return not self._exceeded(plan)
 
     def loss(self, plans: np.ndarray) -> np.ndarray:
-        gone_with_another = (plans[..., self._holders] == 0).astype(float) @ self._choices.within[self._holders] > 0
+        gone_with_another = (plans[..., self._containers] == 0).astype(float) @ self._choices.within[
+            self._containers
+        ] > 0
         own = self._losses[self._starts + plans]
         # A block loses at least what the cuts within it had lost.
-        inner = (own * gone_with_another) @ self._choices.within[self._holders].T
-        own[..., self._holders] = np.maximum(own[..., self._holders], inner)
+        inner = (own * gone_with_another) @ self._choices.within[self._containers].T
+        own[..., self._containers] = np.maximum(own[..., self._containers], inner)
         total: np.ndarray = (own * ~gone_with_another).sum(-1)
         return total
 

@@ -79,19 +79,25 @@ class _Surgeon:
     """One reader, restricted to one group's columns, unit after unit. Its other columns always stay."""
 
     def __init__(self, reader: Reader, columns: Tensor) -> None:
-        self._each, flat = columns.shape[1], columns.ravel()
+        self._unit_width, flat = columns.shape[1], columns.ravel()
         self._inverse, self._matrix = reader.inverse[flat][:, flat], reader.matrix[:, flat].T.contiguous()
 
     def losses(self) -> Tensor:
-        units = len(self._inverse) // self._each
-        blocks = self._inverse.view(units, self._each, units, self._each).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-        weights = self._matrix.view(units, self._each, -1)
+        units = len(self._inverse) // self._unit_width
+        blocks = (
+            self._inverse.view(units, self._unit_width, units, self._unit_width)
+            .diagonal(dim1=0, dim2=2)
+            .permute(2, 0, 1)
+        )
+        weights = self._matrix.view(units, self._unit_width, -1)
         losses: Tensor = torch.linalg.solve(blocks, weights @ weights.mT).diagonal(dim1=1, dim2=2).sum(1)
         return losses
 
     def remove(self, going: Tensor, staying: Tensor) -> Tensor:
         """The loss that each adds to those before it."""
-        gone, kept = ((units[:, None] * self._each + torch.arange(self._each)).ravel() for units in (going, staying))
+        gone, kept = (
+            (units[:, None] * self._unit_width + torch.arange(self._unit_width)).ravel() for units in (going, staying)
+        )
         rows = self._inverse[gone]
         factor = torch.linalg.cholesky(rows[:, gone])
         across = torch.linalg.solve_triangular(factor, rows[:, kept], upper=False)

@@ -64,7 +64,7 @@ class PercentilePruner:
     # Over the watched weights: their values, cut or not; which are kept; and the values at the last event.
     _values: Tensor
     _kept: Tensor
-    _last: Tensor
+    _previous: Tensor
 
     def __init__(
         self,
@@ -99,11 +99,11 @@ class PercentilePruner:
         self._steps += 1
         timing = self._options.timing
         due = timing == "step" or (isinstance(timing, int) and self._steps % timing == 0)
-        if due or self._log or len(self._eligible) < len(self._stored):
-            self._absorb()
+        if due or self._log or len(self._eligible) < len(self._all_values):
+            self._read_weights()
             if due:
                 self._prune(self._scheduled_count())
-            self._write()
+            self._write_weights()
 
     def epoch_end(self) -> None:
         self._require_finite()
@@ -140,7 +140,7 @@ class PercentilePruner:
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and numbers only. `values` has every weight, cut or not, in the order of the model's layers."""
-        values, kept, last = self._spread()
+        values, kept, last = self._full_state()
         state = {"values": values, "kept": kept, "last": last, "eligible": self._eligible.clone()}
         return state | {
             "steps": self._steps,
@@ -151,9 +151,9 @@ class PercentilePruner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The model's own state is loaded separately."""
-        if state["values"].shape != self._stored.shape:
-            raise PrunelabError(f"The state is of {len(state['values']):,} weights, not {len(self._stored):,}.")
-        device = self._stored.device
+        if state["values"].shape != self._all_values.shape:
+            raise PrunelabError(f"The state is of {len(state['values']):,} weights, not {len(self._all_values):,}.")
+        device = self._all_values.device
         self._eligible, self._steps, self._epochs = state["eligible"].to(device), state["steps"], state["epochs"]
         # The model may have been cut already when this pruner was made, and so have seemed to allow fewer.
         self._target.count = state.get("count", self._target.count)
@@ -166,33 +166,33 @@ class PercentilePruner:
         return self._target.count + math.floor((len(self._eligible) - self._target.count) * left**3)
 
     def _event(self, count: int) -> None:
-        self._absorb()
+        self._read_weights()
         self._prune(count)
-        self._write()
+        self._write_weights()
 
-    def _absorb(self) -> None:
+    def _read_weights(self) -> None:
         """Take in what the optimiser did. It moved each cut weight from zero, so that value is its step."""
-        current = self._weights.read(self._places)
+        current = self._weights.read(self._by_layer)
         held = self._values + current if self._options.update_pruned else self._values
         self._values = torch.where(self._kept, current, held)
 
-    def _write(self) -> None:
+    def _write_weights(self) -> None:
         # Adding zero turns -0.0 into 0.0, as an unwatched weight is.
-        self._weights.write((self._values * self._kept).add_(0.0), self._places)
+        self._weights.write((self._values * self._kept).add_(0.0), self._by_layer)
 
     def _prune(self, count: int) -> None:
         kept, threshold = highest(self._values.abs(), count)
-        if self._outside is not None and not threshold > self._outside:
-            self._watch_all(*self._spread())
+        if self._unwatched_bound is not None and not threshold > self._unwatched_bound:
+            self._watch_all(*self._full_state())
             kept, threshold = highest(self._values.abs(), count)
-        movement = torch.dist(self._values, self._last)
+        movement = torch.dist(self._values, self._previous)
         counts = torch.stack([self._kept.count_nonzero(), (kept > self._kept).count_nonzero()])
         ends = torch.stack([kept[:end].count_nonzero() for end in self._ends])
         exact = torch.float32 if kept.is_mps else torch.float64
         self._log.append(
             (self._steps, self._epochs, torch.cat([torch.stack([threshold, movement]).to(exact), counts, ends]))
         )
-        self._kept, self._last = kept, self._values
+        self._kept, self._previous = kept, self._values
         # Cut weights do not move, so only the largest of them can return soon. Leaving the others out takes a
         # look at values, which a GPU would have to wait for.
         near = math.ceil((1 + RESERVE) * count) + 16
@@ -200,37 +200,37 @@ class PercentilePruner:
             self._watch_largest(near)
 
     def _watch_all(self, values: Tensor, kept: Tensor | None, last: Tensor | None) -> None:
-        self._stored = values
-        self._outside: Tensor | None = None
+        self._all_values = values
+        self._unwatched_bound: Tensor | None = None
         self._watch(self._eligible)
         self._values = self._watched_of(values)
         self._kept = torch.ones_like(self._watched, dtype=torch.bool) if kept is None else self._watched_of(kept)
-        self._last = self._values if last is None else self._watched_of(last)
+        self._previous = self._values if last is None else self._watched_of(last)
 
     def _watched_of(self, values: Tensor) -> Tensor:
         # `index_select` is several times faster than indexing, and no copy at all is faster still.
-        return values if self._places is None else values.index_select(0, self._watched)
+        return values if self._by_layer is None else values.index_select(0, self._watched)
 
     def _watch_largest(self, count: int) -> None:
-        if self._values is not self._stored:
-            self._stored.index_copy_(0, self._watched, self._values)
+        if self._values is not self._all_values:
+            self._all_values.index_copy_(0, self._watched, self._values)
         chosen, bound = highest(self._values.abs(), count)
-        self._outside = bound if self._outside is None else bound.maximum(self._outside)
+        self._unwatched_bound = bound if self._unwatched_bound is None else bound.maximum(self._unwatched_bound)
         places = torch.from_numpy(np.flatnonzero(chosen.numpy()))
-        held = self._values, self._kept, self._last, self._watched
-        self._values, self._kept, self._last, positions = (each.index_select(0, places) for each in held)
+        held = self._values, self._kept, self._previous, self._watched
+        self._values, self._kept, self._previous, positions = (each.index_select(0, places) for each in held)
         self._watch(positions)
 
     def _watch(self, positions: Tensor) -> None:
         self._watched = positions
         self._ends = torch.searchsorted(positions, positions.new_tensor(self._weights.ends)).tolist()
-        self._places = (
-            None if len(positions) == len(self._stored) else self._weights.within_layers(positions, self._ends)
+        self._by_layer = (
+            None if len(positions) == len(self._all_values) else self._weights.within_layers(positions, self._ends)
         )
 
-    def _spread(self) -> tuple[Tensor, Tensor, Tensor]:
+    def _full_state(self) -> tuple[Tensor, Tensor, Tensor]:
         """The values, the mask and the values at the last event, for all weights."""
-        values, last = (self._stored.index_copy(0, self._watched, each) for each in (self._values, self._last))
+        values, last = (self._all_values.index_copy(0, self._watched, each) for each in (self._values, self._previous))
         return values, torch.zeros_like(values, dtype=torch.bool).index_copy_(0, self._watched, self._kept), last
 
     def _require_finite(self) -> None:

@@ -69,18 +69,18 @@ class Allocation:
         widest = np.array([counts[0] for counts in levels])
         best, taken = self._descend(widest, steps)
         # A coarse step, such as an attention head, can overshoot. Finer ones from further on may land nearer.
-        while taken and self._fullness(best) < NEAR_ENOUGH:
+        while taken and self._budget_used(best) < NEAR_ENOUGH:
             steps = steps[: taken - 1] + [step for step in steps[taken:] if step.group != steps[taken - 1].group]
             counts_left, taken = self._descend(widest, steps)
             if not self._fits(counts_left):
                 break
-            best = max(best, counts_left, key=self._fullness)
+            best = max(best, counts_left, key=self._budget_used)
         return best
 
     def _fits(self, counts: np.ndarray) -> bool:
         return self.budget.allows(self.channel_map.cost(counts))
 
-    def _fullness(self, counts: np.ndarray) -> float:
+    def _budget_used(self, counts: np.ndarray) -> float:
         cost = self.channel_map.cost(counts)
         return float(max(getattr(cost, kind) / ceiling for kind, ceiling in self.budget.ceilings.items()))
 

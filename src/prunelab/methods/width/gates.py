@@ -22,8 +22,8 @@ class Gates:
         self.sizes: list[int] = channel_map.sizes.tolist()
         self._units = np.concatenate([group.units for group in channel_map.groups])
         # A channel outside every group reads the constant 1 that follows the gates.
-        self._place = np.full(channel_map.unit_count, len(self._units))
-        self._place[self._units] = np.arange(len(self._units))
+        self._gate_of_unit = np.full(channel_map.unit_count, len(self._units))
+        self._gate_of_unit[self._units] = np.arange(len(self._units))
         names = channel_map.deps.graph.names
         readers = {
             names[r.weight]: r.weight_axis for g in channel_map.groups for r in channel_map.readers(g) if r.weight
@@ -34,7 +34,7 @@ class Gates:
         """For each position along an axis of a weight, the index of its gate; shaped to broadcast."""
         weight = self.model.get_parameter(name)
         ids = self._map.deps.tensors[name].get(axis, np.zeros(weight.shape[axis], np.int64))
-        places = torch.from_numpy(self._place[self._map.unit_of[ids]]).to(weight.device)
+        places = torch.from_numpy(self._gate_of_unit[self._map.unit_of[ids]]).to(weight.device)
         return places.view(-1, *[1] * (weight.ndim - axis - 1))
 
     def filled(self, value: float) -> Tensor:

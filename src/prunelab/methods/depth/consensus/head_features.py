@@ -33,9 +33,9 @@ class HeadFeatures:
         """(samples, features) for the model, and for the model without each candidate."""
         sweep = None
         if self._graph and self._node:
-            sweep = _Sweep(self._graph, self._node, candidates, removed)
+            sweep = _BranchingPass(self._graph, self._node, candidates, removed)
             # Rewriting moves reads past in-place operations, which an unusual model may depend on.
-            swept, plain = sweep.trunk(batches[0])[:2], self._plainly(batches[0][:2], [])[None]
+            swept, plain = sweep.trunk(batches[0])[:2], self._by_separate_passes(batches[0][:2], [])[None]
             if not close(swept, plain):
                 sweep = None
         found: dict[Block | None, list[Tensor]] = defaultdict(list)
@@ -43,14 +43,14 @@ class HeadFeatures:
         if sweep:
             passes = (in_parallel if batches[0].is_cpu else map)(sweep.run, own)
         else:
-            passes = (self._plainly(batch, candidates) for batch in own)
+            passes = (self._by_separate_passes(batch, candidates) for batch in own)
         for features in progress(passes, "Scoring blocks", len(own)):
             for block, values in features.items():
                 found[block].append(self._pooled(values).cpu())
         whole, *without = (torch.cat(distributed.in_order(found[block])) for block in (None, *candidates))
         return whole, dict(zip(candidates, without, strict=True))
 
-    def _plainly(self, batch: Tensor, candidates: Sequence[Block]) -> dict[Block | None, Tensor]:
+    def _by_separate_passes(self, batch: Tensor, candidates: Sequence[Block]) -> dict[Block | None, Tensor]:
         def one_pass() -> Tensor:
             if self._head is None:
                 return infer(self._model, batch)
@@ -80,7 +80,7 @@ class HeadFeatures:
         return (features.movedim(-1, 1) if isinstance(self._head, nn.Linear) else features).flatten(2).mean(2)
 
 
-class _Sweep:
+class _BranchingPass:
     """One pass through the model that branches off at each candidate, from that block's own input."""
 
     def __init__(self, graph: Graph, head: Node, candidates: Sequence[Block], removed: Sequence[Block]) -> None:
