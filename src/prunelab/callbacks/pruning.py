@@ -10,7 +10,7 @@ from prunelab.methods.weights.pruner import PercentileOptions, PercentilePruner,
 
 
 class PruningCallback:
-    """Holds a `PercentilePruner`'s arguments until training starts, when the model is on its device."""
+    """A base that holds a `PercentilePruner`'s arguments until training starts, when the model is on its device."""
 
     def __init__(
         self,
@@ -24,7 +24,7 @@ class PruningCallback:
     ) -> None:
         options = {"timing": timing, "update_pruned": update_pruned, "schedule": schedule, "ramp": ramp}
         weight_limit(keep)
-        self._arguments = {"keep": keep, "protect": protect}
+        self._arguments: dict[str, Any] = {"keep": keep, "protect": protect}
         self._arguments |= validated(PercentileOptions, options, "percentile option").model_dump()
         self._pruner: PercentilePruner | None = None
 
@@ -36,7 +36,6 @@ class PruningCallback:
         return self._pruner
 
     def _start(self, model: nn.Module, total_steps: int | None, state: dict[str, Any] | None) -> None:
-        arguments: dict[str, Any] = self._arguments
-        self._pruner = PercentilePruner(model, total_steps=total_steps, **arguments)
+        self._pruner = PercentilePruner(model, total_steps=total_steps, **self._arguments)
         if state:
             self._pruner.load_state_dict(state)

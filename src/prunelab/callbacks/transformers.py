@@ -19,9 +19,23 @@ STATE_FILE = "percentile_pruner.pt"
 
 
 class PercentilePruning(PruningCallback, TrainerCallback):
-    """Prunes the model while `Trainer.train` trains it. The arguments are those of `prunelab.PercentilePruner`.
+    """A `transformers` callback that prunes the model while `Trainer.train` trains it.
 
     Each checkpoint's folder gets the cut weights' values and the masks, so `resume_from_checkpoint` goes on from there.
+
+    Args:
+        keep: The weights that remain, as a share such as "10%" or as a count.
+        timing: When to prune: "step", "epoch", "end", or a number of optimiser steps.
+        update_pruned: Whether cut weights go on learning, by a straight-through gradient.
+        schedule: "constant", or "cubic" to ramp up the share that is cut.
+        ramp: The share of the steps over which "cubic" ramps.
+        protect: Patterns for the names of layers to leave alone.
+
+    Attributes:
+        pruner: The `prunelab.PercentilePruner` of the latest training, with its `events`.
+
+    Examples:
+        >>> callback = PercentilePruning("10%", timing="epoch")  # for Trainer(model, args, callbacks=[callback])
     """
 
     _is_within_epoch = _is_finished = False
@@ -72,7 +86,7 @@ def _checkpoint(args: "TrainingArguments", state: "TrainerState") -> Path:
 
 
 def _saved_state(args: "TrainingArguments", state: "TrainerState") -> dict[str, Any]:
-    """The trainer does not tell its callbacks which folder it resumes from."""
+    """Read the pruner's state. The trainer does not tell its callbacks which folder it resumes from."""
     named = args.resume_from_checkpoint
     file = (Path(named) if isinstance(named, str) else _checkpoint(args, state)) / STATE_FILE
     if not file.is_file():

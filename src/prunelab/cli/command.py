@@ -17,8 +17,8 @@ from prunelab.wording import command_line
 
 MISTAKE = 2
 COLLAPSED = 3
-# Of any other flag that is given twice, the last counts. Of these, that would pass over a file, so
-# tables and captures are joined, and the others refused.
+# Usually the last of a repeated flag counts. For these flags that would silently drop a file, so repeated tables and
+# captures are joined, and other repeats are refused.
 JOINED = ("data", "val", "test")
 ONLY_ONCE = (*JOINED, "weights", "against", "against_weights")
 
@@ -29,7 +29,6 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     groups: dict[str, Any] = {n: p.annotation for n, p in own.items() if dataclasses.is_dataclass(p.annotation)}
     flags = [parameter for name, parameter in own.items() if name not in groups]
     flags += [flag for group in groups.values() for flag in inspect.signature(group).parameters.values()]
-
     flags = [_repeatable(flag) if flag.name in ONLY_ONCE else flag for flag in flags]
 
     def call(values: dict[str, Any]) -> None:
@@ -79,7 +78,7 @@ def _only(name: str, values: list[Any] | None) -> Any:
 
 
 def _drop_unwritten_output() -> None:
-    """Python would try it again as it exits, and fail again."""
+    """Discard the output that cannot be written. Python would try it again as it exits, and fail again."""
     try:
         sys.stdout.flush()
     except OSError:

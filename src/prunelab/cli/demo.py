@@ -40,7 +40,7 @@ def demo(
 
 
 def _frontier(folder: Path, force: bool, common: Common) -> dict[str, Any]:
-    """The folder is also an artifact: the fastest point within a point of accuracy on validation data."""
+    """Run the default demo. Its folder is also an artifact: the fastest model within a point on validation data."""
     from prunelab.data import load_data
     from prunelab.pipeline import frontier, load_model, train
     from prunelab.report import write_report

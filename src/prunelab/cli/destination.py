@@ -33,7 +33,7 @@ class Destination:
 
     @contextmanager
     def claimed(self, *inputs: object) -> Iterator[None]:
-        """Within this, the processes that `torchrun` started work together, and rank 0 holds the folder."""
+        """Lock the folder on rank 0, and join the processes that `torchrun` started."""
         from prunelab.distributed import joined, only_on_rank_zero, rank
 
         with joined(self.distributed):
@@ -63,6 +63,7 @@ class Destination:
         return {"checkpoint": self._checkpoints, "checkpoint_every": self.checkpoint_every}
 
     def with_room_for(self, artifact: "Artifact") -> "Artifact":
+        """Check that the disk has room for the artifact, and return it."""
         from prunelab.distributed import on_rank_zero
         from prunelab.files import require_writable
 
@@ -71,7 +72,7 @@ class Destination:
         return artifact
 
     def save(self, result: "Result | FrontierResult") -> None:
-        """Any rank but 0 has nothing to write or print, and ends here."""
+        """Save the result and discard the checkpoints. Any rank but 0 has nothing to write or print, and exits."""
         from prunelab.distributed import rank
         from prunelab.pipeline.resuming import discard_checkpoints
 

@@ -4,36 +4,24 @@ from typing import Annotated
 
 from typer import Option
 
-from prunelab.cli import printing
-from prunelab.cli.flags import (
-    Common,
-    DataFlags,
-    DataSource,
-    LatencyFlags,
-    Model,
-    ModelFlags,
-    RobustnessFlags,
-    TargetName,
-    TaskName,
-    WithBaselines,
-)
+from prunelab.cli import flags, printing
 
 
 def evaluate(
-    model: Model,
-    data: DataSource,
+    model: flags.Model,
+    data: flags.DataSource,
     *,
     against: Annotated[str | None, Option(help="The original, to compare with on the same samples.")] = None,
     against_weights: Annotated[Path | None, Option(help="The original's weights.")] = None,
     confusion: Annotated[bool, Option("--confusion", help="Also print the confusion matrix.")] = False,
-    task: TaskName = None,
-    target: TargetName = None,
-    baselines: WithBaselines = False,
-    source: ModelFlags,
-    splits: DataFlags,
-    benchmarks: RobustnessFlags,
-    timing: LatencyFlags,
-    common: Common,
+    task: flags.TaskName = None,
+    target: flags.TargetName = None,
+    baselines: flags.WithBaselines = False,
+    source: flags.ModelFlags,
+    splits: flags.DataFlags,
+    benchmarks: flags.RobustnessFlags,
+    timing: flags.LatencyFlags,
+    common: flags.Common,
 ) -> None:
     """Measure a model's accuracy and size on the test split."""
     from prunelab import pipeline

@@ -51,10 +51,8 @@ def export(
 
 
 def _describe(found: dict[str, Any]) -> None:
-    typer.echo(
-        f"Wrote {', '.join(found.get('files', [found['path']]))}: {found['bytes']:,} bytes"
-        + ", in int8" * found["int8"]
-    )
+    files = ", ".join(found.get("files", [found["path"]]))
+    typer.echo(f"Wrote {files}: {found['bytes']:,} bytes" + ", in int8" * found["int8"])
     if found["checked"]:
         difference, count = found["max_difference"], found["checked_inputs"]
         typer.echo(f"Largest difference from PyTorch: {difference:.2g} in a value, on {count} inputs")

@@ -24,6 +24,7 @@ Model = Annotated[
     ),
 ]
 DATA_HELP = "A path, or digits, mnist, fashion-mnist, cifar10 or cifar100."
+TEXT_HELP = "Tables and JSON Lines: the column with the texts, or two for pairs."
 TargetName = Annotated[
     str | None,
     Option(help="onnxruntime, executorch, openvino, litert, tflite-micro, c, or the timings file of a probe."),
@@ -66,20 +67,10 @@ class ModelFlags:
     ) -> "Artifact":
         from prunelab.pipeline import load_model
 
-        return load_model(
-            name,
-            data,
-            weights=self.weights,
-            base=self.base,
-            mean=_numbers("--mean", self.mean, float),
-            std=_numbers("--std", self.std, float),
-            input_shape=_numbers("--input-shape", self.input_shape, int),
-            normalise=self.normalise,
-            pretrained=self.pretrained,
-            new_head=new_head,
-            task=task,
-            seed=seed,
-        )
+        options: dict[str, Any] = asdict(self)
+        options |= {"mean": _numbers("--mean", self.mean, float), "std": _numbers("--std", self.std, float)}
+        options["input_shape"] = _numbers("--input-shape", self.input_shape, int)
+        return load_model(name, data, new_head=new_head, task=task, seed=seed, **options)
 
 
 @dataclass(frozen=True)
@@ -90,9 +81,7 @@ class Spelling:
         bool, Option("--no-header", help="Tables: the columns are column1, column2 and so on; the last is the label.")
     ] = False
     columns: Annotated[str | None, Option(help="Tables without a header: the names, as in ttl,port,label.")] = None
-    text: Annotated[str | None, Option(help="Tables and JSON Lines: the column with the texts, or two for pairs.")] = (
-        None
-    )
+    text: Annotated[str | None, Option(help=TEXT_HELP)] = None
 
     def given(self) -> dict[str, Any]:
         given = {name: value for name, value in asdict(self).items() if value}
@@ -120,14 +109,8 @@ class DataFlags(Spelling):
         from prunelab.pipeline.gathering import gather
 
         given = {name: value for name, value in self.given().items() if name in TableOptions.model_fields}
-        return gather(
-            models,
-            source,
-            self.val,
-            self.test,
-            validated(TableOptions, given | {"seed": seed}, "data option"),
-            labels_optional,
-        )
+        options = validated(TableOptions, given | {"seed": seed}, "data option")
+        return gather(models, source, self.val, self.test, options, labels_optional)
 
 
 @dataclass(frozen=True)
@@ -193,6 +176,7 @@ class LatencyFlags:
 
 
 def assignments(texts: list[str]) -> dict[str, str]:
+    """Parse the OPTION=VALUE texts of `--set`."""
     for text in texts:
         if "=" not in text:
             raise PrunelabError(f"--set {text} has no value. Write --set {text}=VALUE.")

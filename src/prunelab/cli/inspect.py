@@ -24,9 +24,8 @@ def inspect(
     dataset = None if data is None else splits.read(data, common.seed, model, labels_optional=True)
     # The structure does not depend on the weights, so none are downloaded.
     opened = replace(source, pretrained=False).open(model, dataset, common.seed, task=task)
-    printing.show(
-        pipeline.inspect(opened, dataset, protect=protect or (), task=task, **common.settings()), common.json, _describe
-    )
+    found = pipeline.inspect(opened, dataset, protect=protect or (), task=task, **common.settings())
+    printing.show(found, common.json, _describe)
 
 
 def _describe(found: dict[str, Any]) -> None:
@@ -40,33 +39,22 @@ def _describe(found: dict[str, Any]) -> None:
     typer.echo(f"Task {found['task']}, from {' to '.join(sides)}\n")
     if read := found["inputs_read"]:
         typer.echo(f"It reads {len(read):,} of its inputs: {', '.join(read)}\n")
-    printing.table(
-        ["Layer", "Type", "FLOPs", "Share", "Parameters"],
-        [
-            [row["name"], row["type"], f"{row['flops']:,}", share(row["flops"]), f"{row['params']:,}"]
-            for row in found["layers"]
-        ],
-        right=(2, 3, 4),
-    )
+    rows = [
+        [row["name"], row["type"], f"{row['flops']:,}", share(row["flops"]), f"{row['params']:,}"]
+        for row in found["layers"]
+    ]
+    printing.table(["Layer", "Type", "FLOPs", "Share", "Parameters"], rows, right=(2, 3, 4))
     typer.echo()
     if found["export_error"]:
         typer.echo(f"{found['export_error']}\n")
     if not found["blocks"]:
         typer.echo("No block can be removed: the model has no residual blocks.")
     else:
-        printing.table(
-            ["Block", "Stage", "FLOPs", "Removable"],
-            [
-                [
-                    row["name"],
-                    str(row["stage"] or ""),
-                    share(row["flops"]),
-                    f"no: {row['reason']}" if row["reason"] else "yes",
-                ]
-                for row in found["blocks"]
-            ],
-            right=(1, 2),
-        )
+        rows = []
+        for row in found["blocks"]:
+            removable = f"no: {row['reason']}" if row["reason"] else "yes"
+            rows.append([row["name"], str(row["stage"] or ""), share(row["flops"]), removable])
+        printing.table(["Block", "Stage", "FLOPs", "Removable"], rows, right=(1, 2))
     if found["groups"]:
         typer.echo()
         rows = [

@@ -49,9 +49,8 @@ def predict(
         if common.json and out is None:
             _write_json(predictions, stream)
         else:
-            more = ["file"] * (not is_piped and not inputs.is_file()) + ["unfamiliar"] * bool(
-                artifact.manifest.familiar
-            )
+            is_folder = not is_piped and not inputs.is_file()
+            more = ["file"] * is_folder + ["unfamiliar"] * bool(artifact.manifest.familiar)
             rows = _write_csv(predictions, stream, more)
     if common.json and out is not None:
         print(json.dumps({"out": str(out), "rows": rows}))
@@ -59,7 +58,7 @@ def predict(
 
 @contextmanager
 def _destination(out: Path | None, is_piped: bool) -> Iterator[TextIO]:
-    """The answers to a stream are written in place, since it may end only by Ctrl-C."""
+    """Open the output. The answers to a pipe are written in place, since it may end only by Ctrl-C."""
     if out is None:
         yield sys.stdout
         return
@@ -71,14 +70,10 @@ def _destination(out: Path | None, is_piped: bool) -> Iterator[TextIO]:
 
 
 def _flushed(predictions: Iterable["Prediction"], stream: TextIO) -> Iterator["Prediction"]:
-    """Each answer is out before the next is waited for."""
+    """Flush each answer before waiting for the next."""
     for each in predictions:
         yield each
         stream.flush()
-
-
-def _entry(prediction: "Prediction") -> dict[str, object]:
-    return {key: value for key, value in asdict(prediction).items() if value is not None or key == "file"}
 
 
 def _write_csv(predictions: Iterable["Prediction"], stream: TextIO, more: list[str]) -> int:
@@ -95,5 +90,6 @@ def _write_csv(predictions: Iterable["Prediction"], stream: TextIO, more: list[s
 def _write_json(predictions: Iterable["Prediction"], stream: TextIO) -> None:
     stream.write('{"predictions": [')
     for number, each in enumerate(predictions):
-        stream.write(", " * bool(number) + json.dumps(_entry(each)))
+        entry = {key: value for key, value in asdict(each).items() if value is not None or key == "file"}
+        stream.write(", " * bool(number) + json.dumps(entry))
     stream.write("]}\n")

@@ -93,7 +93,7 @@ def measurement(result: dict[str, Any]) -> None:
 
 
 def robustness(**named: dict[str, Any]) -> None:
-    """With two models, also the change."""
+    """Print each model's accuracy on each benchmark; with two models, also the change."""
     measured = {name: found for name, found in named.items() if found.get("robustness")}
     if not measured:
         return
@@ -120,9 +120,8 @@ def confusion(result: dict[str, Any]) -> None:
     numbers = range(1, len(result["per_class"]) + 1)
     rows = zip(numbers, result["per_class"], result["confusion_matrix"], strict=True)
     typer.echo()
-    table(
-        ["True \\ predicted", *map(str, numbers)], [[f"{n} {name}", *map(str, row)] for n, name, row in rows], numbers
-    )
+    cells = [[f"{number} {name}", *map(str, row)] for number, name, row in rows]
+    table(["True \\ predicted", *map(str, numbers)], cells, right=numbers)
 
 
 def fidelity(result: dict[str, Any]) -> None:

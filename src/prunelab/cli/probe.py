@@ -47,8 +47,7 @@ def probe(
 
 
 def _describe(found: dict[str, Any]) -> None:
-    typer.echo(
-        f"Wrote {found['path']}: {found['layers']:,} layers and {found['models']} models, {found['bytes']:,} bytes"
-    )
+    content = f"{found['layers']:,} layers and {found['models']} models"
+    typer.echo(f"Wrote {found['path']}: {content}, {found['bytes']:,} bytes")
     typer.echo(f"Copy it to the device, and run there: python {shlex.quote(found['script'])} --threads N")
     typer.echo("Then give the timings.json that it writes to --target.")

@@ -1,3 +1,4 @@
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,19 +33,24 @@ def show(name: Annotated[str, Argument(metavar="NAME", help="A recipe.")], *, co
     printing.show(dict(file.content), common.json, lambda _: typer.echo(file.text, nl=False))
 
 
+@dataclass(frozen=True)
+class RunFlags:
+    out: Annotated[Path | None, Option(help="The study's folder. Cells that it has are not run again.")] = None
+    profile: Annotated[str | None, Option(help="Default: the first in the file; for a recipe, laptop.")] = None
+    data: Annotated[str | None, Option(help="The folder with the study's files, or other data to use.")] = None
+    workers: Annotated[int | None, Option(help="Processes. Default: one a core or GPU. 0 uses this one.")] = None
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run the cells on this Ray cluster.")] = None
+    gpus_per_cell: Annotated[float | None, Option(help="On Ray. Default: 1 if the cluster has any.")] = None
+    dry_run: Annotated[bool, Option("--dry-run", help="Check everything and list the cells.")] = False
+    retry_failed: Annotated[bool, Option("--retry-failed", help="Also run the cells that failed before.")] = False
+    trust_code: Annotated[bool, Option("--trust-code", help="Let the study run a file.py:factory.")] = False
+    force: Annotated[bool, Option("--force", help="Write in a folder that holds other files.")] = False
+
+
 def run(
     study: Annotated[str, Argument(metavar="NAME_OR_FILE", help="A recipe, or a TOML file.")],
     *,
-    out: Annotated[Path | None, Option(help="The study's folder. Cells that it has are not run again.")] = None,
-    profile: Annotated[str | None, Option(help="Default: the first in the file; for a recipe, laptop.")] = None,
-    data: Annotated[str | None, Option(help="The folder with the study's files, or other data to use.")] = None,
-    workers: Annotated[int | None, Option(help="Processes. Default: one a core or GPU. 0 uses this one.")] = None,
-    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run the cells on this Ray cluster.")] = None,
-    gpus_per_cell: Annotated[float | None, Option(help="On Ray. Default: 1 if the cluster has any.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Check everything and list the cells.")] = False,
-    retry_failed: Annotated[bool, Option("--retry-failed", help="Also run the cells that failed before.")] = False,
-    trust_code: Annotated[bool, Option("--trust-code", help="Let the study run a file.py:factory.")] = False,
-    force: Annotated[bool, Option("--force", help="Write in a folder that holds other files.")] = False,
+    flags: RunFlags,
     common: Common,
 ) -> None:
     """Run a study's missing cells, and write its report."""
@@ -53,25 +59,12 @@ def run(
 
     if common.seed:
         raise PrunelabError("A study's seeds are in its file, as seeds = [0, 1, 2]. Leave out --seed.")
-    results = run_study(
-        study,
-        out,
-        profile=profile,
-        data=data,
-        workers=workers,
-        ray=ray,
-        gpus_per_cell=gpus_per_cell,
-        threads=common.threads,
-        device=common.device,
-        trust_code=trust_code,
-        retry_failed=retry_failed,
-        dry_run=dry_run,
-        force=force,
-    )
-    if dry_run or out is None:
+    results = run_study(study, threads=common.threads, device=common.device, **asdict(flags))
+    if flags.dry_run or flags.out is None:
         printing.show(results.to_dict(), common.json, _list_cells)
     else:
-        printing.show(results.to_dict() | write_report(out, force=force).to_dict(), common.json, show_answers)
+        report = write_report(flags.out, force=flags.force)
+        printing.show(results.to_dict() | report.to_dict(), common.json, show_answers)
         pruned = [record for cell, record in results if cell.kind == "prune"]
         if all(record.status == "failed" for record in pruned):
             raise PrunelabError(f"Every method failed. The first: {pruned[0].message}")

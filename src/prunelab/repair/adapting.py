@@ -31,9 +31,9 @@ def adapt(model: nn.Module, calibration: Feed, teacher: Teacher, judge: Validati
     rescale = partial(rescale_head, teacher=teacher, task=judge.task)
     with channels_last(model, calibration.example()):
         best = judge(model)
-        for mend in (reestimate_batchnorm, rescale, partial(refit_head, teacher=teacher)):
+        for correction in (reestimate_batchnorm, rescale, partial(refit_head, teacher=teacher)):
             before = {key: value.clone() for key, value in model.state_dict().items()}
-            mend(model, calibration)
+            correction(model, calibration)
             # Without classes the accuracy is NaN, which is never less.
             if (verdict := judge(model)).score > best.score and not verdict.accuracy < best.accuracy:
                 best = verdict
@@ -42,7 +42,7 @@ def adapt(model: nn.Module, calibration: Feed, teacher: Teacher, judge: Validati
 
 
 def rescale_head(model: nn.Module, feed: Feed, teacher: Teacher, task: Task) -> None:
-    """Temperature scaling: multiply the outputs by the factor that brings them nearest to the teacher's."""
+    """Multiply the outputs by the factor that brings them nearest to the teacher's: temperature scaling."""
     few = feed.over(feed.samples.limited(SCALING_SAMPLES, seed=0))
     (name, aims), *others = teacher.outputs_for(few).items()
     if others or (head := linear_head(model, few.example())) is None:
@@ -55,7 +55,7 @@ def rescale_head(model: nn.Module, feed: Feed, teacher: Teacher, task: Task) -> 
 
 
 def refit_head(model: nn.Module, feed: Feed, teacher: Teacher) -> None:
-    """Ridge regression of what the outputs lack on what the head receives, if a Linear layer gives the one output."""
+    """Fit what the outputs lack to the head's inputs by ridge regression, if a Linear layer gives the one output."""
     aims, head = list(teacher.outputs_for(feed).values()), linear_head(model, feed.example())
     if len(aims) > 1 or head is None or head.bias is None:
         return

@@ -14,7 +14,7 @@ from prunelab.errors import PrunelabError
 from prunelab.evaluation.measurement import predictions
 
 FEWEST_SAMPLES, USUAL_SAMPLES, MOST_SAMPLES = 384, 1024, 8192
-# A cheap model gets more than the usual samples, and a dear one fewer, so that a pass takes between these FLOPs.
+# A cheap model gets more than the usual samples, and a costly one fewer, so that a pass takes between these FLOPs.
 LEAST_FLOPS, MOST_FLOPS = 5e10, 7e11
 # A pass with gradients takes the inputs that so many FLOPs pay for.
 GRADIENT_FLOPS, FEWEST_WITH_GRADIENTS = 2e11, 128
@@ -22,6 +22,7 @@ GRADIENT_FLOPS, FEWEST_WITH_GRADIENTS = 2e11, 128
 FEWEST_BATCHES = 8
 # In a smaller batch, the late layers of a large network spend their time reading weights.
 FEWEST_IN_BATCH = 8
+# Sequences and rows of tables are chosen from a pool so many times as large.
 POOL = 8
 FEW_SAMPLES = 32
 # An input with more values than this has so many positions that fewer inputs will do.
@@ -32,7 +33,7 @@ MOST_VALUES = 2**28
 
 @dataclass(frozen=True)
 class Calibration:
-    """A graph has one batch size, so all batches have `size` inputs, of one shape.
+    """The calibration inputs. A graph has one batch size, so all batches have `size` inputs, of one shape.
 
     `length_share` is the mean length of a sequence, over the length at which the model's FLOPs were counted.
     """
@@ -45,8 +46,9 @@ class Calibration:
 
     @classmethod
     def of(cls, model: nn.Module, train: Feed, flops: int, seed: int, samples: int | None) -> "Calibration":
+        """Choose distinct training inputs: so many `samples`, or as many as the model's `flops` afford."""
         count, share = samples or _affordable(max(flops, 1), fewest(train, FEWEST_SAMPLES)), 1.0
-        rows = not train.signature and len(train.preprocessing.shape or train.samples.store.shape()) == 1
+        is_table = not train.signature and len(train.preprocessing.shape or train.samples.store.shape()) == 1
         if train.signature:
             count = min(count, max(2, MOST_VALUES // math.prod(train.signature.shape)))
             pool = train.over(train.samples.limited(POOL * count, seed))
@@ -57,7 +59,7 @@ class Calibration:
                 drawn = torch.multinomial(lengths + 1e-6, min(count, len(pool)))
                 train = pool.over(pool.samples.subset(torch.cat(pool.parts())[drawn]))
             train = train.over(train.samples.limited(count, seed)).at_one_size()
-        chosen = _distinct(train.over(train.samples.limited(count * (POOL if rows else 1), seed)))
+        chosen = _distinct(train.over(train.samples.limited(count * (POOL if is_table else 1), seed)))
         if len(chosen) < 2:
             raise PrunelabError("Calibration needs at least two different training inputs. Give more data.")
         if len(chosen) > count:
@@ -70,17 +72,17 @@ class Calibration:
         return cls(feed, size - is_square, share, flops)
 
     def for_gradients(self, flops: int | None = None) -> "Calibration":
-        """The batches for a pass with gradients, which is dearer. `flops` are those of a model that is cut already."""
+        """Return the batches for a costlier pass, with gradients. `flops` are those of a model that is cut already."""
         affordable = int(GRADIENT_FLOPS / max((flops or self.flops) * self.length_share, 1))
         return self.first(max(fewest(self.feed, FEWEST_WITH_GRADIENTS), affordable))
 
     def first(self, samples: int) -> "Calibration":
-        """The first batches, with about so many samples."""
+        """Return the first batches, with about so many samples."""
         count = min(len(self), math.ceil(samples / self.size)) * self.size
         return replace(self, feed=self.feed.over(self.feed.samples.subset(torch.arange(count))))
 
     def __len__(self) -> int:
-        return math.floor(len(self.feed) / self.size)
+        return len(self.feed) // self.size
 
     def __iter__(self) -> Iterator[Inputs]:
         return self.batches(range(len(self)))
@@ -90,7 +92,7 @@ class Calibration:
 
 
 def fewest(feed: Feed, usual: int) -> int:
-    """The least number of inputs for a purpose, from that for a classifier's. A large image stands for several."""
+    """Scale down the `usual` least number of inputs, where an image is large enough to stand for several."""
     values = math.prod(feed.signature.shape) if feed.signature else 1
     return round(usual * min(max(USUAL_VALUES / values, 1 / 8), 1))
 
@@ -101,11 +103,9 @@ def _affordable(flops: float, least: int) -> int:
 
 
 def _distinct(feed: Feed) -> Samples:
-    """A copy of an input among the held-out batches would vouch for any fit."""
+    """Drop repeated inputs. A copy of one among the held-out batches would vouch for any fit."""
     batches = (Batch.of(inputs) for inputs, _ in feed.batches())
-    joined = (
-        torch.cat([x.reshape(len(x), -1).float() for x in each.tensors if each.is_batched(x)], 1) for each in batches
-    )
-    rows = (row for batch in joined for row in batch.cpu().numpy())
+    flat = ([x.reshape(len(x), -1).float() for x in each.tensors if each.is_batched(x)] for each in batches)
+    rows = (row for parts in flat for row in torch.cat(parts, 1).cpu().numpy())
     places = {hashlib.sha256(row.tobytes()).digest(): place for place, row in enumerate(rows)}
     return feed.samples.subset(torch.tensor(sorted(places.values())))

@@ -22,7 +22,7 @@ HINT_WEIGHT = 1000.0
 
 
 class Deterministic(Hook):
-    """The repair fitted the weights to BatchNorm's stored statistics and without dropout, and so it stays."""
+    """A hook that trains with BatchNorm's stored statistics and without dropout, as the repair fitted the weights."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model

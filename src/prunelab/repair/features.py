@@ -1,4 +1,4 @@
-"""What a model's head receives, and a loss that makes a student's tell what its teacher's do.
+"""The features that a model's head receives, and a loss that makes a student's predict its teacher's.
 
 A few class scores say little about an image. The features behind them say much more, whatever the two models' widths
 and input sizes are.
@@ -19,7 +19,7 @@ RIDGE = 0.5
 
 
 def linear_head(model: nn.Module, example: Inputs) -> nn.Linear | None:
-    """The last Linear layer, if it takes one vector for each input and gives an output of the model."""
+    """Return the last Linear layer, if it takes one vector for each input and gives an output of the model."""
     last = next((call for call in reversed(record_calls(model, example)) if isinstance(call.module, nn.Linear)), None)
     if last is None or last.output is None or last.output.ndim != 2 or not isinstance(last.module, nn.Linear):
         return None
@@ -28,7 +28,7 @@ def linear_head(model: nn.Module, example: Inputs) -> nn.Linear | None:
 
 @contextmanager
 def head_inputs(head: nn.Module | None) -> Iterator[list[Tensor]]:
-    """A list that holds what the head received last. Without a head it stays empty."""
+    """Yield a list that holds what the head received last. Without a head it stays empty."""
     seen: list[Tensor] = []
 
     def keep(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:

@@ -15,9 +15,9 @@ from prunelab.structure.modules.running import CONVOLUTIONS, inside, record_call
 
 @dataclass
 class Hint:
-    """Once the original has run and then the pruned model, `error` is the mean squared error of `student`.
+    """A module of the pruned model, and the original's whose feature map it should give.
 
-    `power` is the mean square of what it should give.
+    Once the original has run and then the pruned model, `error` and `power` are the mean squares of error and target.
     """
 
     student: nn.Module
@@ -49,27 +49,24 @@ def hints_between(
 
 
 def _hints(original: nn.Module, model: nn.Module, origins: Mapping[Owner, Origin], example: Inputs) -> list[Hint]:
-    """The outputs of blocks, which are the smallest modules with several convolutions; and each size's last map."""
+    """Match the outputs of blocks, the smallest modules with several convolutions, and each size's last map."""
     teacher, calls = {call.name: call for call in record_calls(original, example)}, record_calls(model, example)
     names = {module: name for name, module in original.named_modules()}
     matched: dict[str, Hint] = {}
     several, last = [], dict[tuple[int, ...], str]()
     # A split layer counts as one.
-    pairs: dict[nn.Module, nn.Module] = {
-        module: module[0] for module, _ in origins if isinstance(module, nn.Sequential)
-    }
-    factors = {factor for pair in pairs for factor in pair.children()}
+    splits: dict[nn.Module, nn.Module] = {each: each[0] for each, _ in origins if isinstance(each, nn.Sequential)}
+    factors = {factor for split in splits for factor in split.children()}
     layers = [call for call in calls if call.module not in factors]
-    convolutions = [call for call in layers if isinstance(pairs.get(call.module, call.module), CONVOLUTIONS)]
+    convolutions = [call for call in layers if isinstance(splits.get(call.module, call.module), CONVOLUTIONS)]
     for call in calls:
         inner = [c for c in convolutions if c.name.startswith(f"{call.name}.")]
         origin = origins.get((inner[-1].module, "weight")) if inner else None
         if origin is None or call.output is None or call.output.ndim < 3:
             continue
         # Deleting a block renumbers the others, so the original's module is found through its last convolution.
-        counterpart = teacher.get(
-            names[origin.owner[0]].rsplit(".", inner[-1].name.count(".") - call.name.count("."))[0]
-        )
+        depth = inner[-1].name.count(".") - call.name.count(".")
+        counterpart = teacher.get(names[origin.owner[0]].rsplit(".", depth)[0])
         _, channels, *size = call.output.shape
         if counterpart is None or counterpart.output is None or sum(other.module is call.module for other in calls) > 1:
             continue

@@ -30,12 +30,12 @@ class Regression:
     rows: Tensor  # (groups, n, columns)
     weights: Tensor  # (n,)
     split: int
-    # (groups, n, outputs): the aim, less what the operation gives now.
+    # (groups, n, outputs): the target, less what the operation gives now.
     errors: Tensor
     # (groups, 1, outputs): the factor by which a normalisation scales each output.
     scale: Tensor
     has_offset: bool
-    # (groups, n, outputs): how far the aim is below the point at which a ReLU opens. 0 where it is open.
+    # (groups, n, outputs): how far the target is below the point at which a ReLU opens. 0 where it is open.
     slack: Tensor | None = None
     # The rows of all ranks together, if these are one's share.
     count: int | None = None
@@ -46,9 +46,9 @@ def precision_for(columns: int) -> torch.dtype:
 
 
 def solve(problem: Regression, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The change to the matrix, (groups, outputs, columns), and to each output's constant. It uses up `problem`.
+    """Return the change to the matrix, (groups, outputs, columns), and to each output's constant.
 
-    `mask`, of shape (all outputs, columns), is False where a weight must stay as it is.
+    It overwrites `problem`. `mask`, of shape (all outputs, columns), is False where a weight must stay as it is.
     """
     rows, roots = problem.rows, problem.weights.sqrt()[:, None]
     shares = problem.weights / distributed.all_reduce(problem.weights.sum()) * problem.has_offset
@@ -69,7 +69,7 @@ def solve(problem: Regression, mask: Tensor | None = None) -> tuple[Tensor, Tens
 
 
 def _solve_block(problem: Regression, roots: Tensor, shares: Tensor, last: bool) -> tuple[Tensor, Tensor]:
-    """The change, (groups, columns, outputs), for centred and weighted rows. It is taken off `problem.errors`."""
+    """Return the change, (groups, columns, outputs), for centred, weighted rows, and take it off `problem.errors`."""
     rows, errors = problem.rows, problem.errors
     count, columns = problem.count or rows.shape[1], rows.shape[2]
     # With long rows the search for a ridge, and the rounds for a ReLU, take most of the time. They gain nothing
@@ -83,6 +83,7 @@ def _solve_block(problem: Regression, roots: Tensor, shares: Tensor, last: bool)
     def summed(values: Tensor) -> Tensor:
         return precise(distributed.all_reduce(values))
 
+    # XᵀX, (groups, columns, columns), and XᵀY, (groups, columns, outputs), for each part of the rows.
     grams = [summed(gram_of(rows[:, part])) for part in parts]
     acrosses = [summed(product(rows[:, part].mT, errors[:, part] * roots[part])) for part in parts]
     spread = torch.stack([gram.diagonal(dim1=1, dim2=2) for gram in grams]).sum(0)
@@ -90,9 +91,8 @@ def _solve_block(problem: Regression, roots: Tensor, shares: Tensor, last: bool)
     if is_long:
         damping *= LONG_RIDGE * columns / count
     else:
-        damping *= distributed.on_rank_zero(
-            lambda: _best_ridge(grams, acrosses, damping, precise(problem.scale.square()))
-        )
+        importance = precise(problem.scale.square())
+        damping *= distributed.on_rank_zero(lambda: _best_ridge(grams, acrosses, damping, importance))
         grams[0] += grams[1]
         acrosses[0] += acrosses[1]
     constant = errors.new_zeros(len(errors), 1, errors.shape[2])
@@ -115,7 +115,7 @@ def _solve_block(problem: Regression, roots: Tensor, shares: Tensor, last: bool)
 
 
 def _rectified(errors: Tensor, slack: Tensor, sign: Tensor) -> Tensor:
-    """The errors that count: where the ReLU should be shut, only what would open it."""
+    """Return the errors that count: where the ReLU should be shut, only what would open it."""
     return torch.where(slack > 0, torch.addcmul(slack, errors, sign).clamp_(max=0).mul_(sign), errors)
 
 
@@ -127,7 +127,7 @@ def _factorised(gram: Tensor, damping: Tensor) -> Tensor | None:
 
 
 def _best_ridge(grams: list[Tensor], acrosses: list[Tensor], damping: Tensor, importance: Tensor) -> float:
-    """The ridge whose fit on the first rows gains most on the others, or 0 if none gains."""
+    """Return the ridge whose fit on the first rows gains most on the others, or 0 if none gains."""
 
     def gain(place: int) -> float:
         if (factor := _factorised(grams[0], RIDGES[place] * damping)) is None:

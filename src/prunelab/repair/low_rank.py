@@ -13,7 +13,7 @@ from prunelab.structure.graph.linear_ops import LinearOp
 
 @dataclass(frozen=True)
 class LowRank:
-    """An error e in the layer's outputs costs eᵀ `sensitivity` e."""
+    """A layer's wanted `rank`. An error e in the layer's outputs costs eᵀ `sensitivity` e."""
 
     rank: int
     sensitivity: Tensor
@@ -21,13 +21,11 @@ class LowRank:
     def impose(self, op: LinearOp, inputs: Sequence[Tensor], chosen: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Project the weight in place. `chosen` has, for each batch of `inputs`, the positions and their weights."""
         matrix, weights = op.matrix, torch.cat([each for _, each in chosen])
-        outputs = torch.cat(
-            [op.rows(x, positions)[0] @ matrix.T for x, (positions, _) in zip(inputs, chosen, strict=True)]
-        )
+        batches = zip(inputs, chosen, strict=True)
+        outputs = torch.cat([op.rows(x, positions)[0] @ matrix.T for x, (positions, _) in batches])  # (n, outputs)
+        mean = distributed.all_reduce(weights @ outputs) / distributed.all_reduce(weights.sum())
         # Where there is a bias, it takes over the mean, and no rank is spent on that.
-        mean = (
-            distributed.all_reduce(weights @ outputs) / distributed.all_reduce(weights.sum()) * (op.offset is not None)
-        )
+        mean = mean * (op.offset is not None)
         outputs.sub_(mean).mul_(weights.sqrt()[:, None])
         root = torch.linalg.cholesky(damped(self.sensitivity.cpu().double()))
         covariance = distributed.all_reduce(outputs.T @ outputs).cpu().double()

@@ -43,7 +43,7 @@ class Origin:
 
 
 def origins_in(original: nn.Module) -> dict[Owner, Origin]:
-    """Each matrix and kernel of a model, as its own origin."""
+    """Return each matrix and kernel of a model as its own origin."""
     owners = [(m, key) for m in original.modules() for key, p in m.named_parameters(recurse=False) if p.ndim > 1]
     return {owner: Origin.of(owner) for owner in owners}
 
@@ -64,7 +64,7 @@ def follow(edit: Edit, model: nn.Module, origins: dict[Owner, Origin]) -> nn.Mod
 
 
 def _succeeded(edit: Edit) -> list[str]:
-    """The layers in whose place the edit puts a module that should give the same outputs."""
+    """Name the layers in whose place the edit puts a module that should give the same outputs."""
     if isinstance(edit, ReplaceLayers):
         return [name for name, layer in edit.layers.items() if layer]
     return [edit.layer] if isinstance(edit, SplitLayer) else []

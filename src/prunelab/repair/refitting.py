@@ -1,8 +1,7 @@
-"""Closed-form repair. From input to output, each linear operation is fitted so that what it gives in the pruned
-network is what it gave in the original. Each fit so also corrects the errors before it.
+"""Closed-form repair: each linear operation of the pruned network is fitted to give what it gave in the original.
 
-Where the output is added to a residual stream, the aim is the original's sum. Where a ReLU follows, values that
-should be negative only have to be negative.
+The fits go from input to output, so each also corrects the errors before it. Where the output is added to a residual
+stream, the target is the original's sum. Where a ReLU follows, values that should be negative only have to be negative.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,6 +28,7 @@ from prunelab.structure.modules.tensors import named_tensors
 from prunelab.structure.modules.weights import pruned_zeros
 from prunelab.training.journal import Journal, State
 
+# One batch in so many is held out of each fit, to choose its ridge.
 HELD_OUT = 5
 ROWS_PER_COLUMN = 32
 # Early layers have large activations and many positions in each, so they are fitted on as many batches as fit in this.
@@ -54,68 +54,58 @@ def repair(
     journal: Journal,
     low_ranks: Mapping[Owner, LowRank] | None = None,
 ) -> None:
-    """Refit `model` in place. `importance` has, for an operation of the original, each early batch's positions'.
+    """Refit `model` in place.
 
-    The weights in `low_ranks` end with that rank, and the later layers make up for it.
+    `importance` has, by operation of the original, how much each position of each early batch counts. The weights in
+    `low_ranks` end with that rank, and the later layers make up for it.
     """
     with distributed.alone(len(calibration) < distributed.world_size()):
-        _refit_in_order(model, original, origins, importance, calibration, journal, low_ranks or {})
+        graph = capture(model, next(iter(calibration)))
+        teacher_ops = {op.owner: op for op in find_linear_ops(original)}
+        pairs = [
+            Pair(op, teacher_ops[origin.owner], origin.outputs.to(op.weight.device))
+            for op in find_linear_ops(graph)
+            if (origin := origins.get(op.owner)) and origin.owner in teacher_ops
+        ]
+        student, teacher = Lockstep(graph), Lockstep(original)
+        stage, fitted, batches = journal.stage("Repairing", model), 0, iter(calibration)
+        if earlier := stage.resume():
+            fitted = earlier["fitted"]
+            model.load_state_dict(earlier["model"])
+
+        def so_far() -> State:
+            return {"fitted": fitted, "model": model.state_dict()}
+
+        masks: list[Batch | None] = []
+        counts = _batch_counts(pairs, student, teacher, len(calibration))
+        for number in progress(range(len(pairs) if fitted < len(pairs) else 0), "Repairing", len(pairs)):
+            pair, generator = pairs[number], torch.Generator().manual_seed(number)
+            student.advance(before=pair.student.node)
+            teacher.advance(before=pair.teacher.node)
+            for batch in islice(batches, counts[number] - len(masks)):
+                if len(masks) in distributed.share_of(range(len(calibration))):
+                    student.add(batch)
+                    teacher.add(batch)
+                masks.append(Batch.of(batch) if Batch.of(batch).padding else None)
+            # After an interruption, the batches still take the same way through the layers that are fitted already.
+            if number == fitted:
+                every = list(_positions(pair.teacher, importance.get(pair.teacher.owner, ()), masks, generator))
+                held_out = max(len(every) // HELD_OUT, len(every) > 1)
+                chosen, split = distributed.share_of(every), len(distributed.share_of(range(len(every) - held_out)))
+                return_freed_memory()
+                if count := sum(len(positions) for positions, _ in every):
+                    _fit(pair, student, teacher, chosen, split, count)
+                if low_ranks and (low_rank := low_ranks.get(pair.student.owner)):
+                    low_rank.impose(pair.student, [values[pair.student.source] for values in student.batches], chosen)
+                fitted += 1
+                stage.save_if_due(so_far)
+            teacher.advance(through=pair.teacher.normalised)
+        stage.save(so_far)
     distributed.broadcast(named_tensors(model).values())
 
 
-def _refit_in_order(
-    model: nn.Module,
-    original: Graph,
-    origins: Mapping[Owner, Origin],
-    importance: Mapping[Owner, Sequence[Tensor]],
-    calibration: Calibration,
-    journal: Journal,
-    low_ranks: Mapping[Owner, LowRank],
-) -> None:
-    graph = capture(model, next(iter(calibration)))
-    teacher_ops = {op.owner: op for op in find_linear_ops(original)}
-    pairs = [
-        Pair(op, teacher_ops[origin.owner], origin.outputs.to(op.weight.device))
-        for op in find_linear_ops(graph)
-        if (origin := origins.get(op.owner)) and origin.owner in teacher_ops
-    ]
-    student, teacher = Lockstep(graph), Lockstep(original)
-    stage, fitted, batches = journal.stage("Repairing", model), 0, iter(calibration)
-    if earlier := stage.resume():
-        fitted = earlier["fitted"]
-        model.load_state_dict(earlier["model"])
-
-    def so_far() -> State:
-        return {"fitted": fitted, "model": model.state_dict()}
-
-    masks: list[Batch | None] = []
-    counts = _batch_counts(pairs, student, teacher, len(calibration))
-    for number in progress(range(len(pairs) * (fitted < len(pairs))), "Repairing", len(pairs)):
-        pair, generator = pairs[number], torch.Generator().manual_seed(number)
-        student.advance(before=pair.student.node)
-        teacher.advance(before=pair.teacher.node)
-        for batch in islice(batches, counts[number] - len(masks)):
-            if len(masks) in distributed.share_of(range(len(calibration))):
-                student.add(batch)
-                teacher.add(batch)
-            masks.append(Batch.of(batch) if Batch.of(batch).padding else None)
-        # After an interruption, the batches still take the same way through the layers that are fitted already.
-        if number == fitted:
-            every = list(_positions(pair.teacher, importance.get(pair.teacher.owner, ()), masks, generator))
-            chosen, learnt_from = distributed.share_of(every), len(every) - max(len(every) // HELD_OUT, len(every) > 1)
-            return_freed_memory()
-            if count := sum(len(positions) for positions, _ in every):
-                _fit(pair, student, teacher, chosen, len(distributed.share_of(range(learnt_from))), count)
-            if low_rank := low_ranks.get(pair.student.owner):
-                low_rank.impose(pair.student, [values[pair.student.source] for values in student.batches], chosen)
-            fitted += 1
-            stage.save_if_due(so_far)
-        teacher.advance(through=pair.teacher.normalised)
-    stage.save(so_far)
-
-
 def _batch_counts(pairs: list[Pair], student: Lockstep, teacher: Lockstep, most: int) -> list[int]:
-    """For each fit, how many batches it has. A batch that has joined stays, so the counts never fall."""
+    """Return how many batches each fit has. A batch that has joined stays, so the counts never fall."""
     sizes = [student.bytes_at(pair.student.node) + teacher.bytes_at(pair.teacher.node) for pair in pairs]
     largest_ahead = reversed(list(accumulate(reversed(sizes), max)))
     return [min(most, max(FEWEST_BATCHES, distributed.world_size(), MOST_BYTES // size)) for size in largest_ahead]
@@ -124,7 +114,7 @@ def _batch_counts(pairs: list[Pair], student: Lockstep, teacher: Lockstep, most:
 def _positions(
     op: LinearOp, importance: Sequence[Tensor], masks: Sequence[Batch | None], generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each batch, the positions to fit on and their weights. `masks` has each batch that has padding."""
+    """Yield, for each batch, the positions to fit on and their weights. `masks` has each batch that has padding."""
     even = op.weight.new_ones(op.positions, dtype=torch.float32)
     for number, mask in enumerate(masks):
         known = importance[number].to(even) if number < len(importance) else even
@@ -136,25 +126,28 @@ def _positions(
 def _fit(
     pair: Pair, student: Lockstep, teacher: Lockstep, chosen: Sequence[tuple[Tensor, Tensor]], held_out: int, count: int
 ) -> None:
-    """`chosen` is for this rank's batches, held out from number `held_out` on. All ranks together have `count` rows."""
+    """Refit one operation by ridge regression.
+
+    `chosen` is for this rank's batches, which are held out from number `held_out` on. All ranks have `count` rows.
+    """
     op, state = pair.student, pair.student.graph.state()
     ends = [0, *accumulate(len(positions) for positions, _ in chosen)]
     parts = [(slice(*ends[number : number + 2]), positions) for number, (positions, _) in enumerate(chosen)]
 
     def gathered(run: Lockstep, node: torch.fx.Node, kept: Tensor | None) -> Tensor:
-        """(n, outputs)"""
-        found = torch.cat(
-            [op.outputs(values[node])[positions] for values, (_, positions) in zip(run.batches, parts, strict=True)]
-        )
+        """Return the node's values at the chosen positions, as (n, outputs)."""
+        pieces = zip(run.batches, chosen, strict=True)
+        found = torch.cat([op.outputs(values[node])[positions] for values, (positions, _) in pieces])
         return (found if kept is None or len(kept) == found.shape[1] else found[:, kept]).float()
 
     def by_group(values: Tensor) -> Tensor:
-        """From (n, outputs) to (groups, n, a group's outputs)."""
+        """Reshape (n, outputs) to (groups, n, a group's outputs)."""
         return torch.unflatten(values, 1, (op.groups, -1)).movedim(1, 0).contiguous()
 
     rows = op.weight.new_empty(op.groups, ends[-1], op.columns, dtype=torch.float32)
     for values, (part, positions) in zip(student.batches, parts, strict=True):
         rows[:, part] = op.rows(values[op.source], positions)
+    # (n, outputs): the residual stream that the output is added to, and how far the teacher's is from it.
     skips: Tensor | float = 0.0
     drifts: Tensor | float = 0.0
     if op.skip and pair.teacher.skip:
@@ -162,14 +155,13 @@ def _fit(
         drifts = gathered(teacher, pair.teacher.skip, pair.kept) - skips
     teacher.advance(through=pair.teacher.normalised)
     (scale, shift), bias = op.affine(state), op.bias(state)
-    # Aims and errors are taken after the normalisation, where the teacher's outputs are, and scaled back at the end.
+    # Targets and errors are taken after the normalisation, where the teacher's outputs are, and scaled back at the end.
     aims = gathered(teacher, pair.teacher.normalised, pair.kept)
     errors = by_group(aims - (shift + scale * bias))
     errors.sub_(product(rows, (op.matrix * scale[:, None]).view(op.groups, -1, op.columns).mT))
-    squares = torch.tensor(
-        [float(torch.as_tensor(each).norm()) ** 2 for each in (errors, drifts, aims)], dtype=torch.float64
-    )
-    if (squares := distributed.all_reduce(squares))[:2].sum() <= 1e-8 * squares[2]:
+    squares = [float(torch.as_tensor(each).norm()) ** 2 for each in (errors, drifts, aims)]
+    totals = distributed.all_reduce(torch.tensor(squares, dtype=torch.float64))
+    if totals[:2].sum() <= 1e-8 * totals[2]:
         return
     # A channel that its normalisation has all but shut cannot make up for anything.
     typical = scale.square().mean() + 1e-30
@@ -181,10 +173,8 @@ def _fit(
     split, has_offset = ends[held_out], op.offset is not None
     weights = torch.cat([weights for _, weights in chosen])
     del aims, drifts, skips
-    change, constant = solve(
-        Regression(rows, weights, split, errors.mul_(inverse), by_group(scale[None]), has_offset, slack, count),
-        pruned_zeros([op.matrix])[0],
-    )
+    problem = Regression(rows, weights, split, errors.mul_(inverse), by_group(scale[None]), has_offset, slack, count)
+    change, constant = solve(problem, pruned_zeros([op.matrix])[0])
     if change.isfinite().all() and constant.isfinite().all():
         op.add(change)
         op.shift(constant)

@@ -18,7 +18,7 @@ def rows_wanted(op: LinearOp, per_column: int) -> int:
 
 
 def sampled(importance: Tensor, count: float, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
-    """About `count` positions, the more important ones more often, and the chance that each had."""
+    """Draw about `count` positions, the more important ones more often. Also return the chance that each had."""
     chance = (importance * count / importance.sum()).clamp(max=1) if count < len(importance) else importance.sign()
     positions = (torch.rand(len(chance), generator=generator).to(chance) < chance).nonzero()[:, 0]
     return positions, chance[positions]

@@ -45,12 +45,12 @@ class Moments:
 
     @property
     def rows(self) -> float:
-        """As many rows of equal weight would say as much."""
+        """The effective sample size: so many rows of equal weight would say as much."""
         return self.weight**2 / self.squared_weight
 
     @property
     def coherence(self) -> float:
-        """Errors at nearby positions add up before they are squared, by about this factor."""
+        """The factor by which errors at nearby positions add up before they are squared."""
         return self.together / self.apart if self.apart else 1.0
 
     def add_other_ranks(self) -> None:
@@ -79,7 +79,7 @@ class Statistics:
 
 
 def damped(sensitivity: Tensor) -> Tensor:
-    """In place. No direction of the outputs is then free, as one that few probes reached would seem."""
+    """Raise the diagonal in place, so that no direction of the outputs seems free because few probes reached it."""
     sensitivity.diagonal().mul_(1.05).add_(1e-4 * float(sensitivity.diagonal().mean()) + 1e-60)
     return sensitivity
 
@@ -92,38 +92,16 @@ def collect_statistics(
     task: Task,
     further: Sequence[Watcher] = (),
 ) -> Statistics:
-    """The importance of every linear operation's positions, and the moments of those that are `priced`.
+    """Measure the importance of every linear operation's positions, and the moments of those that are `priced`.
 
     The `further` watchers see the same passes: of several ranks, those on this one's share of the batches.
     """
-    with distributed.alone(len(calibration) < distributed.world_size()):
-        return _merged(_of_own_share(graph, priced, others, calibration, task, further), len(calibration))
-
-
-def _merged(own: Statistics, batches: int) -> Statistics:
-    """All ranks' together. Only an operation that every batch reached has moments."""
-    whole = {op: each for op, each in own.moments.items() if sum(distributed.all_gather(each.batches)) == batches}
-    for moments in whole.values():
-        moments.add_other_ranks()
-    return Statistics(
-        {op: each for op, each in whole.items() if each.weight},
-        {op: distributed.in_order(each) for op, each in own.importance.items()},
-        {key: distributed.all_reduce(each) for key, each in own.plain.items()},
-    )
-
-
-def _of_own_share(
-    graph: Graph,
-    priced: Collection[Owner],
-    others: Collection[tuple[Node, int]],
-    calibration: Calibration,
-    task: Task,
-    further: Sequence[Watcher],
-) -> Statistics:
     ops = find_linear_ops(graph)
     found = Statistics({op: Moments() for op in ops if op.owner in priced}, {op: [] for op in ops}, {})
     count = len(calibration) * calibration.size
-    own = distributed.share_of(range(len(calibration)))
+    too_few = len(calibration) < distributed.world_size()
+    with distributed.alone(too_few):
+        own = distributed.share_of(range(len(calibration)))
     waiting: dict[LinearOp, list[Tensor]] = {op: [] for op in found.moments}
 
     def flush(op: LinearOp) -> None:
@@ -165,10 +143,23 @@ def _of_own_share(
     watchers = [Watcher(op.node, partial(observe, op), op.source) for op in ops]
     watchers += [Watcher(key[0], lambda _, y, g, __, key=key: observe_plainly(key, y, g)) for key in others]  # type: ignore[misc]
     watchers += further
-    with distributed.seeded_share(len(calibration)) as numbers:
-        batches = (batch for _, batch in zip(numbers, calibration.batches(own), strict=True))
-        shown = progress(batches, "Measuring sensitivity", len(own))
-        probing_passes(graph, watchers, shown, task.softened(TEMPERATURE).probe)
-    for op in waiting:
-        flush(op)
-    return found
+    with distributed.alone(too_few):
+        with distributed.seeded_share(len(calibration)) as numbers:
+            batches = (batch for _, batch in zip(numbers, calibration.batches(own), strict=True))
+            shown = progress(batches, "Measuring sensitivity", len(own))
+            probing_passes(graph, watchers, shown, task.softened(TEMPERATURE).probe)
+        for op in waiting:
+            flush(op)
+        return _merged(found, len(calibration))
+
+
+def _merged(own: Statistics, batches: int) -> Statistics:
+    """Add up all ranks' statistics. Only an operation that every batch reached has moments."""
+    whole = {op: each for op, each in own.moments.items() if sum(distributed.all_gather(each.batches)) == batches}
+    for moments in whole.values():
+        moments.add_other_ranks()
+    return Statistics(
+        {op: each for op, each in whole.items() if each.weight},
+        {op: distributed.in_order(each) for op, each in own.importance.items()},
+        {key: distributed.all_reduce(each) for key, each in own.plain.items()},
+    )

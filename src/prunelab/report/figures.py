@@ -41,7 +41,7 @@ Series = Mapping[str, Sequence[tuple[float, Estimate]]]
 
 @dataclass
 class Figure:
-    """`name` is its file's."""
+    """A drawn chart, whose file is called `name`."""
 
     name: str
     caption: str
@@ -59,7 +59,7 @@ class Mark:
 
 
 class Charts:
-    """Each of `labels` keeps one colour and one marker in all charts."""
+    """A maker of charts, in all of which each of `labels` keeps one colour and one marker."""
 
     def __init__(self, labels: Sequence[str]) -> None:
         self._labels = [label for label in dict.fromkeys(labels) if label not in NEUTRAL]
@@ -74,7 +74,7 @@ class Charts:
         log: str = "",
         level: float | None = None,
     ) -> Figure:
-        """`log` names the axes that are logarithmic. `level` is drawn as a line to compare with."""
+        """Draw lines with error bars. `log` names the logarithmic axes, and `level` is a line to compare with."""
         with _panels(figure := Figure(name, caption), list(panels), 3, y) as (grid, handles):
             for axes, series in zip(grid, panels.values(), strict=True):
                 for label, points in series.items():
@@ -90,17 +90,14 @@ class Charts:
         return figure
 
     def marked(self, name: str, caption: str, series: Mapping[str, Sequence[Mark]], x: str, y: str) -> Figure:
-        """The x axis is logarithmic. The first series is joined, and has its names above it."""
+        """Draw named points on a logarithmic x axis. The first series is joined, and has its names above it."""
         with _panels(figure := Figure(name, caption), [""], 1, y) as ((axes,), handles):
             for number, (label, marks) in enumerate(series.items()):
                 places, values = [mark.x for mark in marks], [mark.y for mark in marks]
                 style: dict[str, Any] = {"color": COLOURS[number], "zorder": 3 - number / 10}
                 axes.vlines(places, [m.ends[0] for m in marks], [m.ends[1] for m in marks], alpha=0.3, **style)
-                shape: dict[str, Any] = {
-                    "marker": MARKERS[number],
-                    "markersize": 8 if number else 5,
-                    "linewidth": 0 if number else 1.4,
-                }
+                size, width = (8, 0) if number else (5, 1.4)
+                shape: dict[str, Any] = {"marker": MARKERS[number], "markersize": size, "linewidth": width}
                 handles[label] = axes.plot(places, values, fillstyle="none" if number else "full", **shape, **style)[0]
                 for mark in marks:
                     offset = (6, -12) if number else (-8, 5)
@@ -113,7 +110,7 @@ class Charts:
     def dots(
         self, name: str, caption: str, panels: Mapping[str, Mapping[str, Mapping[str, Estimate]]], y: str
     ) -> Figure:
-        """Each panel has, by label, an estimate for each category."""
+        """Draw dots with error bars. Each panel has, by label, an estimate for each category."""
         with _panels(figure := Figure(name, caption), list(panels), 2, y) as (grid, handles):
             for axes, series in zip(grid, panels.values(), strict=True):
                 categories = list(dict.fromkeys(category for found in series.values() for category in found))
@@ -121,9 +118,8 @@ class Charts:
                     shift = 0.6 * ((number + 0.5) / len(series) - 0.5)
                     places = [categories.index(category) + shift for category in found]
                     handles[label] = self._draw(axes, label, places, list(found.values()), joined=False)
-                axes.set_xticks(
-                    range(len(categories)), list(map(_short, categories)), rotation=20 * (len(categories) > 4)
-                )
+                rotation = 20 if len(categories) > 4 else 0
+                axes.set_xticks(range(len(categories)), list(map(_short, categories)), rotation=rotation)
                 axes.axhline(0, color="#888888", linewidth=0.8, zorder=1)
                 axes.set_xlim(-0.5, len(categories) - 0.5)
                 axes.grid(axis="y")
@@ -138,7 +134,7 @@ class Charts:
         scale: str,
         signed: bool = False,
     ) -> Figure:
-        """Shares from 0 to 100; or, if `signed`, changes, which are also written in their cells."""
+        """Draw a heat map of shares from 0 to 100; or, if `signed`, of changes, which are written in their cells."""
         values = np.array([[row.get(column, np.nan) for column in columns] for row in cells.values()])
         upright = len(columns) <= 6 and signed
         with _canvas(figure := Figure(name, caption), (0.8 if upright else 1.6) + 0.3 * len(cells)) as canvas:
@@ -164,7 +160,7 @@ class Charts:
         return figure
 
     def pictures(self, name: str, caption: str, rows: Sequence[Mapping[str, np.ndarray]]) -> Figure:
-        """Each row has the same titles, and an RGB image under each."""
+        """Draw a grid of RGB images. Each row has the same titles."""
         with _canvas(figure := Figure(name, caption), 0.3 + 2.3 * len(rows)) as canvas:
             grid = canvas.subplots(len(rows), len(rows[0]), squeeze=False)
             for row, places in zip(rows, grid, strict=True):
@@ -209,6 +205,7 @@ def _short(label: str) -> str:
 
 @contextmanager
 def _canvas(figure: Figure, height: float) -> Iterator[Canvas]:
+    """Yield a matplotlib figure, and store what was drawn on it in `figure.svg`."""
     # The reader's browser has fonts for the scripts that matplotlib warns it has none for.
     with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):
         canvas = Canvas(figsize=(9, height), layout="constrained")
@@ -222,7 +219,7 @@ def _canvas(figure: Figure, height: float) -> Iterator[Canvas]:
 def _panels(
     figure: Figure, titles: list[str], most_columns: int, y: str
 ) -> Iterator[tuple[list[Axes], dict[str, Any]]]:
-    """Axes for each title, with one y axis, and a legend of the lines that the caller names."""
+    """Yield axes for each title, with one y axis, and a dict for the caller to fill with the legend's lines."""
     columns = min(len(titles), most_columns)
     rows = math.ceil(len(titles) / columns)
     with _canvas(figure, 4.0 if len(titles) == 1 else 0.4 + 2.8 * rows) as canvas:

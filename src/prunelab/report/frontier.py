@@ -28,7 +28,7 @@ def frontier_note(content: dict[str, Any]) -> str:
 
 
 def frontier_answers(content: dict[str, Any]) -> list[str]:
-    """The validation data picks the points that are named."""
+    """Name the fastest point within each of `DROPS` on validation data, or else give the range of speeds."""
     original, found = content["baselines"][0], dict[str, str]()
     for most in DROPS if (key := content["chosen_by"]) in ("accuracy", "detection_rate") else ():
         if within := [each for each in content["points"] if each["validation_drop"] <= most]:
@@ -45,11 +45,8 @@ def frontier_answers(content: dict[str, Any]) -> list[str]:
 
 
 def frontier_sections(content: dict[str, Any]) -> Iterator[Section]:
-    points, baselines = content["points"], content["baselines"]
-    yield Section(
-        "What each speed costs",
-        [_picture(points, baselines, content["chosen_by"]), _table(points, baselines, content["chosen_by"])],
-    )
+    points, baselines, by = content["points"], content["baselines"], content["chosen_by"]
+    yield Section("What each speed costs", [_picture(points, baselines, by), _table(points, baselines, by)])
     if points and baselines[0]["per_class"]:
         yield Section("The classes that suffer most", [_classes(points, baselines[0])])
     kind = (target := TARGETS[content["target"]]).format
@@ -81,14 +78,8 @@ def _picture(points: list[dict[str, Any]], baselines: list[dict[str, Any]], chos
 def _table(points: list[dict[str, Any]], baselines: list[dict[str, Any]], chosen_by: str) -> Table:
     def cells(each: dict[str, Any]) -> list[Value]:
         interval = " to ".join(f"{100 * end:.1f}" for end in each["accuracy_interval"] or ())
-        figures = [
-            each["latency_ms"],
-            each["speedup"],
-            score_of(each, chosen_by)[1],
-            interval,
-            each["params"],
-            each["steps"],
-        ]
+        score = score_of(each, chosen_by)[1]
+        figures = [each["latency_ms"], each["speedup"], score, interval, each["params"], each["steps"]]
         return [each["name"], *figures, given_up(each, baselines[0])]
 
     columns = [Column("Model"), Column("Time (ms)", ".3g"), Column("Speed-up", ".2f")]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from prunelab.report.figures import Figure, Series
-from prunelab.report.tables import Table
+from prunelab.report.tables import Column, Table
 from prunelab.study.rows import Contest, Quantity, Row, by_label
 
 # The row of a model that was pruned already, where the unpruned one was not measured on the same samples.
@@ -11,6 +11,7 @@ GIVEN = "given"
 AXES = {"flops": "FLOPs", "nonzero_params": "non-zero parameters"}
 METRICS = {"accuracy": "accuracy", "macro_f1": "macro-F1", "detection_rate": "detection"}
 METRICS |= {"mean_iou": "mean IoU", "psnr": "PSNR", "spearman": "Spearman correlation", "fidelity": "fidelity"}
+METHOD_AND_BUDGET = (Column("Method"), Column("Budget"))
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ def unit_of(metric: str) -> str:
 
 
 def series(contest: Contest, rows: list[Row], x: Quantity, y: Quantity) -> Series:
-    """A curve for each label, with a point for each row that has both quantities."""
+    """Make a curve for each label, with a point for each row that has both quantities."""
     curves = {}
     for label, found in by_label(rows).items():
         points = ((contest.mean(row, x), contest.estimate(row, y)) for row in found)

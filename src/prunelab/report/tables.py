@@ -32,15 +32,13 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 
 
 def printable(text: str) -> str:
-    """On one line, and without the characters that XML cannot hold."""
-    return "".join(
-        " " if unicodedata.category(character) in ("Cc", "Cs", "Cn", "Zl", "Zp") else character for character in text
-    )
+    """Put the text on one line, with spaces for the characters that XML cannot hold."""
+    return "".join(" " if unicodedata.category(each) in ("Cc", "Cs", "Cn", "Zl", "Zp") else each for each in text)
 
 
 @dataclass(frozen=True)
 class Column:
-    """`style` is the format of its numbers. A column without one holds text."""
+    """A column's title, and the format of its numbers. A column without a `style` holds text."""
 
     title: str
     style: str = ""
@@ -54,7 +52,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
-    """`name` is its files'. A `folded` table starts closed on the page."""
+    """A table, whose files are called `name`. A `folded` one starts closed on the page."""
 
     name: str
     caption: str
@@ -66,18 +64,18 @@ class Table:
     def of(
         cls, name: str, caption: str, columns: Sequence[Column], rows: Iterable[Sequence[Value]], folded: bool = False
     ) -> "Table":
-        """Without the columns that are empty."""
+        """Make a table without the columns that are empty."""
         cells = list(rows)
         used = [i for i in range(len(columns)) if any(row[i] not in (None, "") for row in cells)]
         return cls(name, caption, [columns[i] for i in used], [[row[i] for i in used] for row in cells], folded)
 
     def shown(self) -> list[list[str]]:
-        """The titles, then the rows."""
+        """Return the titles and then the rows, as text."""
         body = [[column.show(cell) for column, cell in zip(self.columns, row, strict=True)] for row in self.rows]
         return [[printable(column.title) for column in self.columns], *body]
 
     def csv(self) -> str:
-        """Numbers are unrounded, and an interval's margin has a column of its own."""
+        """Return CSV with unrounded numbers. An interval's margin has a column of its own."""
         columns: list[list[object]] = []
         for column, cells in zip(self.columns, zip(*self.rows, strict=True), strict=True):
             plain = (each.mean if isinstance(each, Estimate) else each for each in (column.title, *cells))
@@ -94,9 +92,8 @@ class Table:
         return "".join(f"| {' | '.join(row)} |\n" for row in (titles, rule, *body))
 
     def latex(self) -> str:
-        titles, *body = (
-            " & ".join(cell.translate(str.maketrans(LATEX)) for cell in row) + r" \\" for row in self.shown()
-        )
+        escapes = str.maketrans(LATEX)
+        titles, *body = (" & ".join(cell.translate(escapes) for cell in row) + r" \\" for row in self.shown())
         alignment = "".join("r" if column.style else "l" for column in self.columns)
         lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", titles, r"\hline", *body, r"\hline", r"\end{tabular}"]
         return "\n".join(lines) + "\n"

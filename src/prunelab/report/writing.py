@@ -1,4 +1,4 @@
-"""write_report()"""
+"""Putting a report together, and writing its page, tables and figures."""
 
 import base64
 from contextlib import ExitStack
@@ -27,7 +27,6 @@ from prunelab.report.sections import (
     outputs,
     record,
     robustness,
-    scores,
     sparsity,
     speed,
     structure,
@@ -41,7 +40,7 @@ from prunelab.study.spec import IntervalKind
 SECTIONS = (
     detection.detection,
     detection.baselines,
-    scores.scores,
+    accuracy.scores,
     accuracy.accuracy,
     accuracy.f1,
     robustness.robustness,
@@ -57,7 +56,14 @@ INTERVALS = {"t": "Student's t", "normal": "1.96σ/√n"}
 
 @dataclass(frozen=True)
 class Report:
-    """`files` are its tables and figures."""
+    """A report that has been written.
+
+    Attributes:
+        path: The page, report.html.
+        answers: The conclusions at the top of the page, a paragraph each.
+        cautions: What weakens them, such as cells that failed.
+        files: The tables and figures.
+    """
 
     path: Path
     answers: list[str]
@@ -65,6 +71,7 @@ class Report:
     files: list[Path]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the report as plain data, as `prunelab report --json` prints it."""
         files = list(map(str, self.files))
         return {"report": str(self.path), "answers": self.answers, "cautions": self.cautions, "files": files}
 
@@ -87,9 +94,23 @@ def write_report(
     interval: str | None = None,
     force: bool = False,
 ) -> Report:
-    """Write report.html, tables/ and figures/ for a study, a frontier or an artifact: in its own folder, or in `out`.
+    """Write report.html, tables/ and figures/ for a study, a frontier or an artifact, replacing an earlier report.
 
-    An earlier report is replaced. Any other file in its way is replaced only with `force`.
+    Args:
+        folder: A study's folder, finished or not; a frontier's; or an artifact that `train` or `prune` made.
+        out: The folder to write in. By default, `folder`.
+        interval: "t" for Student's t, or "normal" for 1.96σ/√n. By default, the study's.
+        force: Whether to replace files in the way that are no part of an earlier report.
+
+    Returns:
+        The paths that were written, with the report's conclusions.
+
+    Examples:
+        >>> import tempfile, prunelab
+        >>> result = prunelab.train("mlp:16", "digits", steps=40, quiet=True)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     write_report(result.save(f"{folder}/model")).path.name
+        'report.html'
     """
     source = Path(folder).expanduser()
     destination = source if out is None else Path(out).expanduser()
@@ -109,10 +130,8 @@ def write_report(
 def _of_frontier(folder: Path) -> Content:
     found = read_frontier(folder)
     with explained(f"Cannot make a report of {folder}", "Its results may be damaged."):
-        chapters = [("", list(frontier_sections(found)))]
-        return Content(
-            folder.resolve().name, frontier_note(found), frontier_answers(found), found["cautions"], chapters
-        )
+        title, chapters = folder.resolve().name, [("", list(frontier_sections(found)))]
+        return Content(title, frontier_note(found), frontier_answers(found), found["cautions"], chapters)
 
 
 def _of_results(source: Path, interval: str | None) -> Content:
@@ -147,10 +166,10 @@ def _has_accuracy(contest: Contest) -> bool:
 
 
 def _chapters(results: Results, contests: list[Contest], manifest: Manifest | None) -> list[tuple[str, list[Section]]]:
-    """With several contests, each has a heading, and its files a number."""
+    """Make a chapter for each model and data set. With several, each has a heading, and its files a number."""
     charts, chapters = Charts([cell.label for cell in results.index.cells if cell.kind == "prune"]), []
     for number, contest in enumerate(contests, 1):
-        makers = SECTIONS if _has_accuracy(contest) else (*[scores.scores] * (not manifest), *WITHOUT_ACCURACY)
+        makers = SECTIONS if _has_accuracy(contest) else (*[accuracy.scores] * (not manifest), *WITHOUT_ACCURACY)
         own = outputs.outputs(manifest, charts) if manifest else ()
         found = [*own, *answer.ranking(contest), *(section for make in makers for section in make(contest, charts))]
         if len(contests) > 1:
@@ -171,7 +190,7 @@ def _texts(items: list[Table | Figure]) -> dict[str, str]:
 
 
 def _write_files(folder: Path, texts: dict[str, str], force: bool) -> None:
-    """None takes its place until all are written."""
+    """Write the files. None takes its place until all are written."""
     earlier, files = report_files(folder), {folder / name: text for name, text in texts.items()}
     for file in files:
         if file.parent != folder and file.parent.is_symlink():

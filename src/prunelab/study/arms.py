@@ -22,13 +22,13 @@ from prunelab.training import TrainingOptions
 MOST_CELLS = 100_000
 RESERVED_LABELS = ("unpruned", "control")
 
-# From a place in the study file to a context that names it in a refusal.
+# `with at("methods", 0):` puts that place in the study file before the message of an error.
 At: TypeAlias = Callable[..., AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
 class Arm:
-    """Arms with one `label` are points on one curve. `variant` has the values from the grid that are in the label."""
+    """A method with its options and budget. Arms with one `label` make a curve; `variant` is its grid's values."""
 
     label: str
     budget: str
@@ -83,7 +83,7 @@ def _arms_of(spec: Spec, model: ModelEntry, at: At) -> list[Arm]:
 
 
 def all_arms(spec: Spec, at: At) -> list[list[Arm]]:
-    """For each model. They are counted as they are made, so that a study past the limit is refused at once."""
+    """Return each model's arms. They are counted as they are made, so too large a study is refused at once."""
     search = spec.search
     searched = math.prod(map(len, search.grid.values())) * len(search.seeds or [0]) if search else 0
     found, cells = [], 0
@@ -131,7 +131,7 @@ def check(spec: Spec, at: At) -> None:
 def _finished_each_way(
     spec: Spec, entry: MethodEntry, method: Method, shared: tuple[tuple[str, ...], ...]
 ) -> Iterator[Arm]:
-    """The method's arms with and without the repair, and at each precision, as far as those are asked for."""
+    """Yield the method's arms with and without the repair, and at each precision, as far as those are asked for."""
     if any(entry.repair):
         require_repairable(method)
     # A control that trains from scratch stays one, unless its own entry says otherwise.
@@ -147,6 +147,7 @@ def _arms(
 ) -> Iterator[Arm]:
     for values in combinations(entry.grid):
         options = validated(method.options, entry.options | values, f"{method.name} option")
+        # Options that set the size themselves, in the place of a budget.
         sizing = {
             name: value
             for name, value in (entry.options | values).items()

@@ -17,6 +17,8 @@ ATTEMPTS = 3
 
 
 class Dispatcher:
+    """A queue of cells for an executor. `records` has the results by key, and `ran` counts the new ones."""
+
     def __init__(self, folder: StudyFolder, executor: Executor, retry_failed: bool) -> None:
         self._folder, self._executor, self._retry_failed = folder, executor, retry_failed
         self._warned: set[str] = set()
@@ -26,7 +28,10 @@ class Dispatcher:
     def complete(
         self, planned: Sequence[Planned], find_twins: Callable[[], Mapping[str, Sequence[str]]] = dict
     ) -> None:
-        """`find_twins` gives, by key, the keys that a cell would have with the folder's other robustness benchmarks."""
+        """Run the planned cells that have no result yet, each after its baseline.
+
+        `find_twins` gives, by key, the keys that a cell would have with the folder's other robustness benchmarks.
+        """
         missing = self._missing(planned)
         twins = find_twins() if missing else {}
         total, waiting = self.ran + len(missing), deque(sorted(missing, key=lambda each: each[1].parent is not None))
@@ -43,8 +48,7 @@ class Dispatcher:
                     continue
                 twin = next(filter(None, map(self._finished, twins.get(cell.key, ()))), None)
                 baseline = Outcome(parent, artifact_files(self._folder.model(task.parent or ""))) if parent else None
-                folders = self._folder.path.absolute(), self._folder.checkpoints(cell.key)
-                running[self._executor.submit(Order(task, *folders, baseline, twin))] = ready
+                running[self._executor.submit(Order(task, self._folder.checkpoints(cell.key), baseline, twin))] = ready
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 cell, task = running.pop(future)
                 attempts[cell.key] += 1
@@ -63,6 +67,7 @@ class Dispatcher:
         return Outcome(record, artifact_files(self._folder.model(key))) if record and record.measured else None
 
     def _missing(self, planned: Sequence[Planned]) -> list[Planned]:
+        """Read the stored results into `records`, and return the cells that are left to run."""
         unique = {cell.key: (cell, task) for cell, task in planned}
         for key in unique:
             if (record := self._folder.record(key)) and not (self._retry_failed and record.status == "failed"):

@@ -23,7 +23,7 @@ MOST_CELLS_ON_RAY = 256
 
 
 class Executor(Protocol):
-    """A future fails only if its worker was lost."""
+    """A place that runs up to `slots` cells at once. A future fails only if its worker was lost."""
 
     slots: int
 
@@ -43,7 +43,7 @@ class Inline:
 
 
 class LocalWorkers:
-    """Each worker is a pool of its own, so that one's death takes no other cell with it."""
+    """Worker processes. Each is a pool of its own, so that one's death takes no other cell with it."""
 
     def __init__(self, workers: int | None, threads: int | None, device: str | None) -> None:
         kind = choose_device(device).type
@@ -75,7 +75,7 @@ class LocalWorkers:
 
 
 def _end_with(driver: int) -> None:
-    """A worker would otherwise outlive a driver that is killed."""
+    """End this worker when the driver's process ends. It would otherwise outlive a driver that is killed."""
 
     def watch() -> None:
         while os.getppid() == driver:
@@ -102,15 +102,16 @@ class RayCluster:
         if gpus is None:
             wants_gpu = device.startswith("cuda") if device else bool(ray.cluster_resources().get("GPU"))
             gpus = float(wants_gpu)
-        self._settings = threads or 1, device or ("cuda" if gpus else "cpu")
+        cpus = threads or 1
+        self._settings = cpus, device or ("cuda" if gpus else "cpu")
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        if not any(node.get("CPU", 0) >= (threads or 1) and node.get("GPU", 0) >= gpus for node in nodes):
+        if not any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= gpus for node in nodes):
             # Ray does not say whether a cluster can grow, and its autoscaler adds a node only once cells are waiting.
             warn(
-                f"No node at {address} has the {threads or 1} CPUs and {gpus:g} GPUs that a cell asks for, so the "
+                f"No node at {address} has the {cpus} CPUs and {gpus:g} GPUs that a cell asks for, so the "
                 "cells wait for one. If the cluster cannot grow, stop and change `--threads` or `--gpus-per-cell`."
             )
-        self._run = ray.remote(num_cpus=threads or 1, num_gpus=gpus, max_retries=0)(run_cell)
+        self._run = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=0)(run_cell)
 
     def submit(self, order: Order) -> "Future[Outcome]":
         future: Future[Outcome] = self._run.remote(order, *self._settings).future()

@@ -54,7 +54,7 @@ class StudyFolder:
             return Record.model_validate(read_json(path, self.path, remedy))
 
     def write_cell(self, key: str, record: Record, files: Mapping[str, bytes]) -> None:
-        """The record comes last, so a cell that has one is whole."""
+        """Store a cell's model and then its record, so that a cell which has a record is whole."""
 
         def write(folder: Path) -> None:
             for name in filter(files.__contains__, ARTIFACT_FILES):
@@ -66,12 +66,12 @@ class StudyFolder:
         discard_checkpoints(self.checkpoints(key))
 
     def checkpoints(self, key: str) -> Path:
-        """Those of a cell that has not finished."""
+        """Return the folder for the checkpoints of a cell that has not finished."""
         require_inside(self.path / "checkpoints" / key / MANIFEST, self.path)
         return (self.path / "checkpoints" / key).absolute()
 
     def stored_tasks(self) -> Iterator[dict[str, Any]]:
-        """The settings of every finished cell, also of those that the study no longer lists."""
+        """Yield the settings of every finished cell, also of those that the study's index does not list."""
         for file in sorted(self.path.glob("cells/[0-9a-f]*.json")):
             # A damaged cell is reported if the study needs it.
             with suppress(PrunelabError):

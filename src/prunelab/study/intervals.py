@@ -12,7 +12,7 @@ from prunelab.study.spec import IntervalKind
 
 @dataclass(frozen=True)
 class Estimate:
-    """The interval is mean ± margin. One seed gives neither that nor a deviation.
+    """A mean with its interval, mean ± margin. One seed gives neither a margin nor a deviation.
 
     >>> found = Estimate.of([1, 2, 3], "t")
     >>> round(found.margin, 3), found.is_clear

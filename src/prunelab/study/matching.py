@@ -17,7 +17,7 @@ def same_size(first: float, second: float) -> bool:
 
 @dataclass(frozen=True)
 class Entry:
-    """One method at a level. For each seed, the records that it is made of, with their weights."""
+    """One method's result at a level. `blends` has each seed's records, with their weights in the interpolation."""
 
     label: str
     blends: dict[int, list[tuple[float, Record]]]
@@ -34,7 +34,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Level:
-    """`kept` is a share of the unpruned size. `absent` names the methods with no result on both sides of it."""
+    """The methods at one size: `kept`, a share of the unpruned. The `absent` have no result on both sides of it."""
 
     kept: float
     entries: list[Entry]
@@ -42,21 +42,15 @@ class Level:
 
 
 def levels(contest: Contest, axis: Axis, rows: list[Row]) -> list[Level]:
-    """For each budget, of the sizes reached under it, the one at which most methods can be compared.
-
-    A size that is next to an earlier one would say the same again, and is left out.
-    """
-    curves = by_label(rows)
-    found: list[Level] = []
+    """Choose for each budget, of the sizes reached under it, the one at which most methods can be compared."""
+    curves, found = by_label(rows), list[Level]()
     for budget in dict.fromkeys(row.cell.budget for row in rows):
         sizes = [fmean(contest.values(row, ratio(axis)).values()) for row in rows if row.cell.budget == budget]
-        best = max(
-            (level_at(contest, axis, curves, kept) for kept in sizes),
-            key=lambda level: (len(level.entries), sum(not entry.interpolated for entry in level.entries)),
-        )
-        if len(best.entries) > 1 and not any(
-            math.isclose(best.kept, other.kept, rel_tol=3 * SAME_SIZE) for other in found
-        ):
+        options = (level_at(contest, axis, curves, kept) for kept in sizes)
+        best = max(options, key=lambda level: (len(level.entries), sum(not e.interpolated for e in level.entries)))
+        # A size that is next to an earlier one would say the same again.
+        is_repeat = any(math.isclose(best.kept, other.kept, rel_tol=3 * SAME_SIZE) for other in found)
+        if len(best.entries) > 1 and not is_repeat:
             found.append(best)
     return sorted(found, key=lambda level: -level.kept)
 

@@ -33,7 +33,7 @@ class GivenModel:
         return self.model.model if isinstance(self.model, Artifact) else self.model
 
     def base(self) -> nn.Module | None:
-        """What the artifacts of this model's cells are opened with."""
+        """Return the module that the artifacts of this model's cells are opened with, if they need one."""
         manifest = self.model.manifest if isinstance(self.model, Artifact) else RETURNED.get(self.model)
         if manifest and not manifest.base.custom:
             return None
@@ -44,7 +44,7 @@ class GivenModel:
     def digest(self) -> str:
         own = ""
         if isinstance(self.model, Artifact):
-            # Without what stored studies' keys do not have.
+            # The keys of stored studies leave out these fields.
             unused: dict[str, Any] = {"detector": True} if self.model.manifest.detector is None else {}
             own = self.model.manifest.model_dump_json(exclude=unused | {"readings": {"__all__": {"ipv4_only"}}})
         task = [type(self.task).__qualname__, self.task.name, vars(self.task)] if self.task else []
@@ -53,7 +53,7 @@ class GivenModel:
 
 @dataclass
 class Objects:
-    """Each is known to the rest of the study by a name that no file has."""
+    """A study's Python objects, each under a placeholder name that no file has, such as `<model 1>`."""
 
     models: dict[str, GivenModel] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
@@ -62,7 +62,7 @@ class Objects:
         return bool(self.models or self.data)
 
     def taken_from(self, study: Mapping[str, Any]) -> dict[str, Any]:
-        """The study's keys, with names in the place of the objects."""
+        """Keep the study's objects, and return its keys with names in their place."""
         content = dict(study)
         for key, replaced in (("models", self._model), ("data", self._data)):
             if key in content:

@@ -15,6 +15,8 @@ from prunelab.study.spec import Spec
 from prunelab.study.task import Task
 
 Planned = tuple[Cell, Task]
+# One value for each setting in the search's grid.
+Choice = dict[str, Any]
 
 
 def search_cells(spec: Spec, setting: Setting) -> Iterator[Planned]:
@@ -28,16 +30,14 @@ def search_cells(spec: Spec, setting: Setting) -> Iterator[Planned]:
                 data=setting.search_data,
                 seed=seed,
                 training=_training(spec.training, spec.baseline.training, choice),
-                train_limit=spec.train_limit,
-                benign=spec.benign,
-                false_alarms=spec.false_alarms,
+                **spec.model_dump(include={"train_limit", "benign", "false_alarms"}),
                 **_length(spec.search.length(), spec.baseline.length(), spec.length()),
             )
             yield _planned(task, setting.label(), spelt(choice), variant=choice)
 
 
-def winner(spec: Spec, searched: list[Planned], records: Mapping[str, Record]) -> dict[str, Any]:
-    """The choice with the best mean on validation data; of equals, the first."""
+def winner(spec: Spec, searched: list[Planned], records: Mapping[str, Record]) -> Choice:
+    """Return the choice with the best mean on validation data; of equals, the first."""
     by_choice: dict[str, list[tuple[Cell, Record]]] = defaultdict(list)
     for cell, _ in searched:
         by_choice[cell.label].append((cell, records[cell.key]))
@@ -51,54 +51,47 @@ def winner(spec: Spec, searched: list[Planned], records: Mapping[str, Record]) -
     return max(sound, key=lambda runs: fmean(record.measurement[spec.metric] for _, record in runs))[0][0].variant
 
 
-def main_cells(spec: Spec, setting: Setting, arms: list[Arm], choice: Mapping[str, Any]) -> Iterator[Planned]:
+def main_cells(spec: Spec, setting: Setting, arms: list[Arm], choice: Choice) -> Iterator[Planned]:
+    """Yield each seed's baseline, its control if there is one, and a cell for each arm."""
     scratch, label = spec.baseline.from_scratch, setting.label(choice.get("model"))
+    timing = spec.latency_options.model_dump(include={"batch", "threads"})
     for seed in spec.seeds:
         shared: dict[str, Any] = {
             "model": setting.models[choice.get("model", setting.entry.name)],
             "data": setting.data,
             "seed": seed,
             "from_scratch": scratch,
-            "benign": spec.benign,
-            "false_alarms": spec.false_alarms,
-            "limit": spec.limit,
-            "train_limit": spec.train_limit,
+            **spec.model_dump(include={"benign", "false_alarms", "limit", "train_limit"}),
             "robustness_options": spec.robustness_options.model_dump(exclude_defaults=True),
         }
-        training = _training(spec.training, spec.baseline.training, choice)
-        length = spec.length() if scratch else spec.baseline.length()
         baseline = Task(
             kind="baseline",
             as_given=not setting.learns_from_labels,
-            training=training,
+            training=_training(spec.training, spec.baseline.training, choice),
             baselines=("tree", "boosting") * spec.baselines,
             **shared,
-            **_length(length),
+            **_length(spec.length() if scratch else spec.baseline.length()),
         )
         yield _planned(baseline, label, "unpruned")
         shared["parent"] = baseline.key
         if any(spec.length().values()) and not scratch and setting.learns_from_labels:
-            control = Task(
-                kind="control", training=_training(spec.training, choice), **shared, **_length(spec.length())
-            )
+            training = _training(spec.training, choice)
+            control = Task(kind="control", training=training, **shared, **_length(spec.length()))
             yield _planned(control, label, "control")
         for arm in arms:
+            recovery = arm.entry.recovery or spec.recovery
             task = Task(
                 kind="prune",
                 method=arm.method.name,
                 keep=arm.keep,
                 options=arm.options,
-                recovery=arm.entry.recovery
-                or spec.recovery
-                or (arm.method.recovery if setting.learns_from_labels else "distill"),
+                recovery=recovery or (arm.method.recovery if setting.learns_from_labels else "distill"),
                 repair=arm.repair,
                 target=setting.target,
                 precision=arm.precision,
                 protect=spec.protect,
                 baselines=("tree",) * spec.baselines,
-                latency_options=spec.latency_options.model_dump(include={"batch", "threads"})
-                if "latency=" in arm.budget
-                else {},
+                latency_options=timing if "latency=" in arm.budget else {},
                 per_phase=spec.compute == "published",
                 training=_training(spec.training, choice, arm.entry.training),
                 **shared,
@@ -109,16 +102,16 @@ def main_cells(spec: Spec, setting: Setting, arms: list[Arm], choice: Mapping[st
 
 
 def _planned(task: Task, setting: str, label: str, **more: Any) -> Planned:
-    return Cell(
-        key=task.key, kind=task.kind, setting=setting, label=label, seed=task.seed, method=task.method, **more
-    ), task
+    cell = Cell(key=task.key, kind=task.kind, setting=setting, label=label, seed=task.seed, method=task.method, **more)
+    return cell, task
 
 
 def _length(*choices: dict[str, int]) -> dict[str, Any]:
+    """Return the first that gives steps or epochs."""
     return next(filter(None, choices), {})
 
 
 def _training(*layers: BaseModel | Mapping[str, Any]) -> dict[str, Any]:
-    """Each later layer goes over the earlier ones."""
+    """Merge training settings, with later layers over earlier ones."""
     given = [layer.model_dump(exclude_none=True) if isinstance(layer, BaseModel) else layer for layer in layers]
     return {name: value for layer in given for name, value in layer.items() if name != "model"}

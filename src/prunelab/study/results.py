@@ -20,7 +20,11 @@ class Stored(BaseModel):
 
 
 class Cell(Stored):
-    """`label` names the row, and `variant` has the grid's values in it. `sparse` is set for a weight method."""
+    """One run of a study: a model, a data set, a method, a budget and a seed.
+
+    `setting` names the model and the data, and `label` the row. `variant` has the grid's values that are in the label.
+    `sparse` is set for a weight method.
+    """
 
     key: str = Field(pattern=r"^[0-9a-f]{1,64}$")
     kind: Kind
@@ -34,7 +38,7 @@ class Cell(Stored):
 
 
 class Record(Stored):
-    """A search cell's measurement is on validation data, and all others' on test data."""
+    """A cell's result. A search cell is measured on validation data, and all others on test data."""
 
     status: Status
     message: str = ""
@@ -44,7 +48,7 @@ class Record(Stored):
     details: dict[str, Any] = {}
     warnings: tuple[str, ...] = ()
     task: dict[str, Any] = {}
-    # The baseline's median, from the turns that it took with this cell's model.
+    # The baseline's median, timed in turns with this cell's model.
     baseline_latency_ms: float | None = None
 
     @property
@@ -53,7 +57,7 @@ class Record(Stored):
 
 
 class Index(Stored):
-    """study.json. `winners` has each setting's choice in the search."""
+    """The content of study.json. `winners` has each setting's choice in the search."""
 
     format_version: int = FORMAT_VERSION
     title: str
@@ -72,7 +76,13 @@ MISSING = Record(status="missing", message="It has not run yet.")
 
 @dataclass(frozen=True)
 class Results:
-    """`ran` counts the cells that the call which returned this had to run."""
+    """The results of a study. Iterate over it for each cell with its record.
+
+    Attributes:
+        index: The study's title, its settings for the report, the search's `winners`, and its `cells`.
+        records: Each finished cell's `status`, `measurement`, `steps`, `seconds` and `details`, by the cell's `key`.
+        ran: How many cells this call had to run.
+    """
 
     index: Index
     records: dict[str, Record]
@@ -82,6 +92,7 @@ class Results:
         return ((cell, self.records.get(cell.key, MISSING)) for cell in self.index.cells)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the cells with their results as plain data, as `prunelab study run --json` prints them."""
         shown = {"status", "message", "measurement", "steps", "seconds", "baseline_latency_ms"}
         return {
             "title": self.index.title,
@@ -94,16 +105,16 @@ class Results:
 
 
 def record_of(summary: dict[str, Any], warnings: list[str]) -> Record:
-    """From what `train` or `prune` stores in an artifact."""
-    apart = ("steps", "seconds", "history")
+    """Make a record from the measurements that `train` or `prune` stores in an artifact."""
     collapse = [each for each in warnings if each.startswith("The run collapsed")]
     details = summary.get("details", {"history": summary["history"]} if "history" in summary else {})
     if summary.get("fidelity"):
         details = details | {"fidelity": max(Nearness(summary["fidelity"], summary["likeness"] or {}).share_kept, 0)}
+    unpruned = {key: value for key, value in summary.items() if key not in ("steps", "seconds", "history")}
     return Record(
         status="collapsed" if summary["collapsed"] else "done",
         message=" ".join(collapse),
-        measurement=summary.get("pruned") or {key: value for key, value in summary.items() if key not in apart},
+        measurement=summary.get("pruned") or unpruned,
         steps=summary["steps"],
         seconds=summary["seconds"],
         details=details,

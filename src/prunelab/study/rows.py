@@ -29,24 +29,28 @@ def speedup(record: Record, _: Record) -> float | None:
     return record.baseline_latency_ms and record.baseline_latency_ms / record.measurement["latency_ms"]
 
 
-def change(*path: str) -> Quantity:
-    """In points, of the fraction that these keys lead to."""
+def _less_baseline(quantity: Quantity, scale: float = 1) -> Quantity:
+    def difference(record: Record, base: Record) -> float | None:
+        after, before = quantity(record, base), quantity(base, base)
+        return None if after is None or before is None else scale * (after - before)
 
-    def read(record: Record) -> float | None:
+    return difference
+
+
+def change(*path: str) -> Quantity:
+    """Return the change from the baseline, in points, of the fraction that these keys lead to in a measurement."""
+
+    def read(record: Record, _: Record) -> float | None:
         found = record.measurement
         for key in path[:-1]:
             found = found.get(key, {})
         return found.get(path[-1])
 
-    def quantity(record: Record, base: Record) -> float | None:
-        after, before = read(record), read(base)
-        return None if after is None or before is None else 100 * (after - before)
-
-    return quantity
+    return _less_baseline(read, scale=100)
 
 
 def score(metric: str) -> Quantity:
-    """A study's metric: a PSNR in dB, or else a share in percent."""
+    """Return a study's metric: a PSNR in dB, or else a share in percent."""
 
     def quantity(record: Record, base: Record) -> float | None:
         if metric == "fidelity":
@@ -59,18 +63,13 @@ def score(metric: str) -> Quantity:
 
 
 def gain(metric: str) -> Quantity:
-    """The change in `score`."""
-
-    def quantity(record: Record, base: Record) -> float | None:
-        after, before = score(metric)(record, base), score(metric)(base, base)
-        return None if after is None or before is None else after - before
-
-    return change(metric) if metric in BY_CLASS else quantity
+    """Return the change in `score` from the baseline."""
+    return change(metric) if metric in BY_CLASS else _less_baseline(score(metric))
 
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """`cell` is its first seed's. `runs` has the seeds that gave a measurement: a collapsed run counts as it is."""
+    """One method at one budget. `cell` is the first seed's, and `runs` has each measured seed, collapsed or not."""
 
     cell: Cell
     runs: dict[int, Record] = field(default_factory=dict)
@@ -111,7 +110,7 @@ class Contest:
 
     @property
     def metric(self) -> str:
-        """The study's own. For a model that lacks it, its task's figure, or else its fidelity."""
+        """The metric to compare by: the study's, or for a model that lacks it its task's, or else the fidelity."""
         first = next(iter(self.baselines.values()))
         # Of any other figure, such as an error, it is not known that more is better.
         names = self.index.metric, "accuracy", "psnr", "spearman", "fidelity"
@@ -126,7 +125,7 @@ class Contest:
         return [row for row in self.rows if row.cell.kind != "prune"]
 
     def axes(self) -> dict[Axis, list[Row]]:
-        """Zeros save no FLOPs, so where a weight method takes part, all are compared by non-zero parameters too."""
+        """Return the rows to compare by each measure of size. Zeros save no FLOPs, so weight methods need another."""
         structured = [row for row in self.pruned if not row.cell.sparse]
         found: dict[Axis, list[Row]] = {"flops": structured} if structured else {}
         if len(structured) < len(self.pruned):
@@ -148,7 +147,7 @@ class Contest:
         return Estimate.of(by_seed.values(), self.index.interval) if by_seed else None
 
     def difference(self, first: Mapping[int, float], second: Mapping[int, float]) -> Estimate | None:
-        """Paired by seed, which takes out what a seed's split and baseline add to both."""
+        """Estimate the difference paired by seed, which takes out what a seed's split and baseline add to both."""
         return self.summary({seed: first[seed] - second[seed] for seed in first if seed in second})
 
 

@@ -1,10 +1,10 @@
-"""run_study()"""
+"""Running a study: checking it, planning its cells, and completing those that its folder lacks."""
 
 from collections import defaultdict
 from functools import partial
+from itertools import chain
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from prunelab.console import note, quietly
 from prunelab.errors import PrunelabError
@@ -16,11 +16,11 @@ from prunelab.study.arms import all_arms, check, spelt
 from prunelab.study.dispatch import Dispatcher
 from prunelab.study.executors import executor_for
 from prunelab.study.folder import StudyFolder
-from prunelab.study.planning import Planned, main_cells, search_cells, winner
+from prunelab.study.planning import Choice, Planned, main_cells, search_cells, winner
 from prunelab.study.results import Index, Results
 from prunelab.study.sources import Sources
 from prunelab.study.study_file import StudyFile, StudyLike
-from prunelab.study.task import forget_data
+from prunelab.study.task import read_cached
 from prunelab.study.timing import time_cells
 
 
@@ -41,11 +41,32 @@ def run_study(
     force: bool = False,
     quiet: bool = False,
 ) -> Results:
-    """Run the cells that the folder `out` lacks. `study` is a recipe's name, a TOML file, or its keys as a mapping.
+    """Compare methods at equal size and equal training, running only the cells that `out` lacks.
 
-    In a mapping, a model's or a data set's `name`, and `val` and `test`, can be the objects that `prune` takes.
-    `threads` are divided among the `workers`; with `workers=0`, the default for such objects, the cells run in this
-    process. A `dry_run` checks all and writes nothing.
+    Args:
+        study: A recipe's name, a TOML file, or its keys as a mapping. In a mapping, a model's or a data set's `name`,
+            and `val` and `test`, can be the objects that `prune` takes.
+        out: The study's folder. Only a dry run can do without it.
+        profile: The study's profile to run. By default, its first.
+        data: A folder that has the study's files, or other data in the place of its only data set.
+        workers: The number of processes; 0 uses this one. By default, one a core or GPU, and 0 for a study of objects.
+        ray: The address of a Ray cluster to run the cells on, in the place of `workers`.
+        gpus_per_cell: The GPUs that a cell asks Ray for. By default, 1 if the cluster has any.
+        threads: CPU threads, divided among the workers. On Ray, those of each cell.
+        device: "cpu", "cuda" or "mps". By default, the best present.
+        trust_code: Whether the study may run a `file.py:factory`.
+        retry_failed: Whether to run the cells that failed before again.
+        dry_run: Whether to only check everything and list the cells, writing nothing.
+        force: Whether to write in a folder that holds other files.
+        quiet: Whether to leave out progress bars and notes.
+
+    Returns:
+        Every cell with its record. `write_report(out)` makes a page of them.
+
+    Examples:
+        >>> study = dict(models="mlp:16", data="digits", methods="magnitude", budgets="flops=50%", seeds=[0])
+        >>> [cell.label for cell, record in run_study(study, dry_run=True)]
+        ['unpruned', 'magnitude']
     """
     require_at_least(0, workers=workers)
     require_at_least(1, threads=threads)
@@ -69,11 +90,11 @@ def run_study(
             with executor_for(workers, ray, gpus_per_cell, threads, device) as executor, folder.locked(force):
                 return plan.run(folder, Dispatcher(folder, executor, retry_failed))
     finally:
-        forget_data()
+        read_cached.cache_clear()
 
 
 class _Plan:
-    """Making it checks the whole file, other profiles included, and all that the chosen profile names."""
+    """A study's cells. Making it checks the whole file, with every profile, and the chosen profile's inputs."""
 
     def __init__(self, file: StudyFile, profile: str | None, data: str | None, trust_code: bool) -> None:
         profile = file.profile(profile)
@@ -105,41 +126,40 @@ class _Plan:
     def run(self, folder: StudyFolder, dispatcher: Dispatcher) -> Results:
         if self._searched:
             if any(folder.record(cell.key) is None for cell, _ in self._searched):
-                folder.write_index(self._index(self._searched, []))
+                folder.write_index(self._index([], []))
             dispatcher.complete(self._searched)
         choices = [winner(self._spec, cells, dispatcher.records) if cells else {} for cells in self._searches]
-        planned = self._main(choices)
-        index = self._index(self._searched + planned, choices)
+        by_setting = self._main(choices)
+        planned, index = list(chain(*by_setting)), self._index(by_setting, choices)
         for setting, choice in index.winners.items():
             note(f"The search for {setting} chose {choice}")
         folder.write_index(index)
-        dispatcher.complete(planned, partial(self._twins, folder, choices))
+        dispatcher.complete(planned, partial(self._twins, folder, by_setting, choices))
         if self._spec.latency:
             time_cells(folder, planned, dispatcher.records, self._spec.latency_options)
         return folder.results(index, dispatcher.ran)
 
     def preview(self, folder: StudyFolder | None) -> Results:
-        """Until a search has run, the later cells are listed as they would be without it."""
-        records = folder.results(self._index(self._searched, [])).records if folder else {}
+        """List the cells without running any. Until a search has run, the later ones are as without it."""
+        records = folder.results(self._index([], [])).records if folder else {}
         finished = [cells if all(cell.key in records for cell, _ in cells) else [] for cells in self._searches]
         choices = [winner(self._spec, cells, records) if cells else {} for cells in finished]
-        index = self._index(self._searched + self._main(choices), choices)
+        index = self._index(self._main(choices), choices)
         return folder.results(index) if folder else Results(index, {})
 
-    def _main(self, choices: list[dict[str, Any]]) -> list[Planned]:
+    def _main(self, choices: list[Choice]) -> list[list[Planned]]:
         each = zip(self._settings, self._arms, choices, strict=True)
-        return [cell for setting, arms, choice in each for cell in main_cells(self._spec, setting, arms, choice)]
+        return [list(main_cells(self._spec, setting, arms, choice)) for setting, arms, choice in each]
 
-    def _twins(self, folder: StudyFolder, choices: list[dict[str, Any]]) -> dict[str, list[str]]:
-        """For each cell, the keys that it would have with the benchmarks of the folder's other cells."""
+    def _twins(self, folder: StudyFolder, planned: list[list[Planned]], choices: list[Choice]) -> dict[str, list[str]]:
+        """Return, for each cell, the keys that it would have with the benchmarks of the folder's other cells."""
         stored = {
             (tuple(task["data"].get("robustness", ())), RobustnessOptions(**task.get("robustness_options", {})))
             for task in folder.stored_tasks()
             if task
         }
         twins: dict[str, list[str]] = defaultdict(list)
-        for setting, arms, choice in zip(self._settings, self._arms, choices, strict=True):
-            own = list(main_cells(self._spec, setting, arms, choice))
+        for setting, arms, choice, own in zip(self._settings, self._arms, choices, planned, strict=True):
             # Without labels, a benchmark needs the original's answers, which a pruned cell's model does not have.
             for benchmarks, options in sorted(stored, key=repr) if setting.learns_from_labels else ():
                 spec = self._spec.model_copy(update={"robustness_options": options})
@@ -148,13 +168,12 @@ class _Plan:
                     twins[cell.key] += [other.key] * (other.key != cell.key)
         return twins
 
-    def _index(self, planned: list[Planned], choices: list[dict[str, Any]]) -> Index:
+    def _index(self, planned: list[list[Planned]], choices: list[Choice]) -> Index:
+        chosen = zip(self._settings, choices, strict=False)
         return Index(
             title=self._title,
             from_scratch=self._spec.baseline.from_scratch,
-            winners={
-                each.label(): spelt(choice) for each, choice in zip(self._settings, choices, strict=False) if choice
-            },
-            cells=tuple(cell for cell, _ in planned),
+            winners={setting.label(): spelt(choice) for setting, choice in chosen if choice},
+            cells=tuple(cell for cell, _ in chain(self._searched, *planned)),
             **self._spec.model_dump(include={"description", "compute", "metric", "interval", "tolerance"}),
         )

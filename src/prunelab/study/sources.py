@@ -27,7 +27,6 @@ from prunelab.study.arms import At
 from prunelab.study.spec import DataEntry, ModelEntry, Spec
 from prunelab.study.study_file import Place, StudyFile
 from prunelab.study.task import DataSource, ModelSource, TargetSource
-from prunelab.study.unpruned import learns_from_labels
 from prunelab.targets.registry import find_target
 from prunelab.tasks.registry import find_task
 from prunelab.training import TrainingOptions
@@ -64,11 +63,13 @@ def _short(name: str) -> str:
 
 
 class Sources:
-    """`data` is the command's --data: a folder that has the study's files, or what replaces its only data set."""
+    """The finder of a study's inputs. `data` is a folder with its files, or what replaces its only data set."""
 
     def __init__(self, spec: Spec, at: At, file: StudyFile, data: str | None, trust_code: bool) -> None:
         self._spec, self._at, self._trust_code, self._objects = spec, at, trust_code, file.objects
-        self._roots = [file.folder or Path(), *[Path(root) for root in [os.environ.get("PRUNELAB_DATA")] if root]]
+        self._roots = [file.folder or Path()]
+        if root := os.environ.get("PRUNELAB_DATA"):
+            self._roots.append(Path(root))
         self._replacement: str | None = None
         if data is not None:
             given = Path(data).expanduser()
@@ -156,10 +157,9 @@ class Sources:
     def _data(self, entry: DataEntry, place: int) -> DataSource:
         with self._at("data", place):
             objects = self._objects.data
-            path = self._replacement or self._find(entry.name, "the data", (*NAMED_DATA, *objects))
-            val, test = (
-                part and self._find(part, "the data", (*NAMED_DATA, *objects)) for part in (entry.val, entry.test)
-            )
+            names = (*NAMED_DATA, *objects)
+            path = self._replacement or self._find(entry.name, "the data", names)
+            val, test = (part and self._find(part, "the data", names) for part in (entry.val, entry.test))
             given = {name: as_data(objects[name]) for name in (path, val, test) if name in objects}
         benchmarks = []
         for owner, texts in (((), self._spec.robustness), (("data", place), entry.robustness)):
@@ -172,6 +172,7 @@ class Sources:
         return DataSource(path=path, val=val, test=test, options=options, robustness=tuple(benchmarks), given=given)
 
     def _checked(self, setting: Setting, number: int, place: int) -> Setting:
+        """Open the models and the data once, so that a mistake shows before any cell runs, and add the digests."""
         spec, source, seed = self._spec, setting.data, self._spec.seeds[0]
         for model in setting.models.values():
             with self._at("data", place), quietly():
@@ -179,7 +180,9 @@ class Sources:
             with self._at("models", number), runtime(seed, quiet=True):
                 opened = model.open(data, seed, new_head=any(spec.baseline.length().values()))
                 subject = Subject.of(opened, data, None, torch.device("cpu"), seed, task=model.named_task)
-                if not (trains := learns_from_labels(subject)):
+                # Whether `train` takes this model with this data.
+                trains = subject.class_count is not None and subject.task.name == "classify" and subject.data.labelled
+                if not trains:
                     _require_no_labels_needed(spec, subject)
                 protected_modules(subject.model, spec.protect)
                 if spec.baseline.from_scratch and opened.trained:
@@ -201,19 +204,16 @@ class Sources:
 
 
 def _require_no_labels_needed(spec: Spec, subject: Subject) -> None:
-    """For a model that `train` does not take: one of another task, or a classifier without labels."""
+    """Refuse a study that needs labels, for a model of another task or a classifier without labelled data."""
     untrained = not (subject.given.trained or subject.given.manifest.base.custom)
-    needs = ["the baseline's training"] * (
-        untrained or spec.baseline.from_scratch or any(spec.baseline.length().values())
-    )
-    needs += ["the search"] * bool(spec.search)
+    trains_baseline = untrained or spec.baseline.from_scratch or any(spec.baseline.length().values())
+    needs = ["the baseline's training"] * trains_baseline + ["the search"] * bool(spec.search)
     needs += [entry.name for entry in spec.methods if not find_method(entry.name).any_task]
     if needs:
         if subject.class_count:
             require_class_labels(subject.data, f"They are needed for {listing(needs)}.")
-        raise PrunelabError(
-            f"The model's task is {subject.task.name}, and {listing(needs)} can only take a classifier."
-        )
+        name = subject.task.name
+        raise PrunelabError(f"The model's task is {name}, and {listing(needs)} can only take a classifier.")
 
 
 def _content(source: DataSource, model: ModelSource) -> list[object]:
@@ -243,7 +243,7 @@ def _model_digest(name: str) -> str:
 
 
 def _digest(source: str | Path) -> str:
-    """A file's content, the names and sizes of a folder's files, or a data set's name."""
+    """Hash a file's content, or the names and sizes of a folder's files. A data set's name stands for itself."""
     if not (path := Path(source)).exists():
         return str(source)
     if path.is_file():

@@ -29,6 +29,8 @@ class Section(BaseModel):
 
 
 class Length(Section):
+    """The length of a training, in steps or in epochs."""
+
     steps: Count | None = None
     epochs: Count | None = None
 
@@ -43,7 +45,7 @@ class Length(Section):
 
 
 class Entry(Section):
-    """`label` is the name in the report. A bare string is a `name`."""
+    """An item of `models`, `data` or `methods`. A bare string is its `name`, and `label` is its name in a report."""
 
     name: str
     label: str | None = None
@@ -55,7 +57,7 @@ class Entry(Section):
 
 
 class ModelEntry(Entry):
-    """`data` has the labels of the data sets that it goes with; by default, all."""
+    """A model. `data` has the labels of the data sets that it goes with; by default, all."""
 
     weights: str | None = None
     base: str | None = None
@@ -77,7 +79,7 @@ class DataEntry(Entry):
 
 
 class MethodEntry(Entry, Length):
-    """`grid` gives options several values, and each combination runs. So do `repair` and `precision`."""
+    """A method. It runs with each combination of the values in `grid`, `repair` and `precision`."""
 
     options: dict[str, Any] = {}
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
@@ -89,14 +91,14 @@ class MethodEntry(Entry, Length):
 
 
 class BaselineSection(Length):
-    """With `from_scratch`, each method starts from the untrained model, and the baseline is their control."""
+    """The unpruned model's training. `from_scratch` makes it the control of methods that start untrained."""
 
     from_scratch: bool = False
     training: TrainingOptions = TrainingOptions()
 
 
 class SearchSection(Length):
-    """`grid` has values for training settings, and for `model`."""
+    """A grid search on validation data. `grid` has values for training settings, and for `model`."""
 
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(min_length=1)
     seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] | None = None

@@ -1,4 +1,4 @@
-"""From a recipe's name, a TOML file or a mapping to a Spec, and from a mistake in it to its place."""
+"""Reading a study from a recipe's name, a TOML file or a mapping, with errors that name the line and the key."""
 
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +20,7 @@ MOST_BYTES = 2**20
 # Finding a line takes a parse for each line before it.
 MOST_LINES_SEARCHED = 1000
 
+# The keys and indices that lead to a value, as in ("methods", 0, "name").
 Place: TypeAlias = Sequence[str | int]
 StudyLike: TypeAlias = str | PathLike[str] | Mapping[str, Any]
 
@@ -30,7 +31,7 @@ def recipe_names() -> list[str]:
 
 @dataclass(frozen=True)
 class StudyFile:
-    """Relative paths start from `folder`, which a recipe does not have."""
+    """A study as it was written. Relative paths start from `folder`, which a recipe does not have."""
 
     name: str
     content: Mapping[str, Any]
@@ -65,13 +66,13 @@ class StudyFile:
         return profiles
 
     def profile(self, name: str | None) -> str | None:
-        """The first in the file is the default."""
+        """Check a profile's name and return it. The first in the file is the default."""
         if name is not None and name not in self.profiles:
             raise PrunelabError(f"{self.name}: {unknown('profile', name, self.profiles)}")
         return name or next(iter(self.profiles), None)
 
     def spec(self, profile: str | None) -> Spec:
-        """A profile's keys take the place of the file's own."""
+        """Validate the study, with the profile's keys in the place of the file's own."""
         own = self.profiles[profile] if profile else {}
         replaced = {"profiles"} | ({"steps", "epochs"} if {"steps", "epochs"} & own.keys() else set())
         try:
@@ -83,7 +84,7 @@ class StudyFile:
 
     @contextmanager
     def at(self, profile: str | None, *place: str | int) -> Iterator[None]:
-        """A refusal within this gets the place put before it."""
+        """Put the place in the file before the message of any `PrunelabError` that is raised within this."""
         try:
             yield
         except PrunelabError as error:
@@ -100,7 +101,7 @@ class StudyFile:
         return f"{self.name}, line {line} ({keys})" if line else f"{self.name} ({keys})"
 
     def _line(self, place: Place, value: Any) -> int | None:
-        """tomllib keeps no positions, so this finds the shortest start of the file that has the place."""
+        """Find a place's line. tomllib keeps no positions, so this parses ever longer starts of the file."""
         lines, before = self.text.split("\n")[:MOST_LINES_SEARCHED], 0
         clue = value if isinstance(place[-1], int) and isinstance(value, str) else str(place[-1])
         for end in range(1, len(lines) + 1):
@@ -112,10 +113,10 @@ class StudyFile:
 
 
 def _follow(content: Any, place: Place) -> tuple[Place, Any]:
-    """As much of a place as is written, and the value there. Shorthands leave out indices and keys."""
+    """Return as much of a place as is written, and the value there. Shorthands leave out indices and keys."""
     written: list[str | int] = []
     for key in place:
-        if key in (content if isinstance(content, Mapping) else range(len(content) * isinstance(content, list))):
+        if key in (content if isinstance(content, Mapping) else range(len(content))):
             written.append(key)
             content = content[key]
         if not isinstance(content, Mapping | list):

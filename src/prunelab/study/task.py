@@ -24,7 +24,7 @@ Kind: TypeAlias = Literal["search", "baseline", "control", "prune"]
 
 
 class Source(BaseModel):
-    """`digest` stands for the files in a cell's key, so that moving them changes nothing and editing them does."""
+    """An input of a cell. Its key has the files' `digest`, so moving them changes nothing and editing them does."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -45,7 +45,7 @@ class ModelSource(Source):
 
     @property
     def code(self) -> nn.Module | str | None:
-        """What an artifact of this model needs as its base."""
+        """The module or factory that an artifact of this model needs as its base."""
         if self.given:
             return self.given.base()
         return self.name if is_factory(self.name) else self.base
@@ -58,7 +58,7 @@ class ModelSource(Source):
 
 
 class TargetSource(Source):
-    """`name` is a runtime's, or the path of a probe's timings."""
+    """The target: `name` is a runtime's, or the path of a probe's timings."""
 
     name: str
 
@@ -69,7 +69,7 @@ class DataSource(Source):
     test: str | None = None
     options: dict[str, Any] = {}
     robustness: tuple[str, ...] = ()
-    # By the names that stand for them above.
+    # Data that came as Python objects, by the placeholder names in `path`, `val` and `test`.
     given: dict[str, InstanceOf[Data]] = Field({}, exclude=True)
 
     def read(self, model: ModelSource, seed: int) -> Data:
@@ -78,23 +78,19 @@ class DataSource(Source):
             reader = model.given.model if model.given else model.name
             scaling = model.given and model.given.preprocessing
             return gather([reader], path or "", val, test, TableOptions(**self.options, seed=seed), True, scaling)
-        says_how = Path(model.name).is_dir() or model.name.startswith(PREFIX)
-        return _read(self.model_dump_json(), model.name if says_how else "", seed)
+        decides_reading = Path(model.name).is_dir() or model.name.startswith(PREFIX)
+        return read_cached(self.model_dump_json(), model.name if decides_reading else "", seed)
 
 
 @lru_cache(maxsize=1)
-def _read(source: str, model: str, seed: int) -> Data:
+def read_cached(source: str, model: str, seed: int) -> Data:
     data = DataSource.model_validate_json(source)
     options = TableOptions(**data.options, seed=seed)
-    return gather([model] * bool(model), data.path, data.val, data.test, options, labels_optional=True)
-
-
-def forget_data() -> None:
-    _read.cache_clear()
+    return gather([model] if model else [], data.path, data.val, data.test, options, labels_optional=True)
 
 
 class Task(BaseModel):
-    """`parent` is the key of the seed's baseline. The fields from `steps` on are keywords of `train` or `prune`."""
+    """One cell's settings. Those from `steps` on are keywords of `train` or `prune`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -102,6 +98,7 @@ class Task(BaseModel):
     model: ModelSource
     data: DataSource
     seed: int
+    # The key of the seed's baseline.
     parent: str | None = None
     from_scratch: bool = False
     # For a baseline that cannot be trained on labels, and is only measured.
@@ -128,6 +125,7 @@ class Task(BaseModel):
 
     @property
     def key(self) -> str:
+        """A hash of the settings, with digests in the place of paths."""
         places = {"model": {"name", "weights", "base"}, "data": {"path", "val", "test", "robustness"}}
         places["target"] = {"name"}
         content = json.dumps(self.model_dump(mode="json", exclude=places, exclude_defaults=True), sort_keys=True)

@@ -17,7 +17,7 @@ from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.registry import find_target, timer_for
 from prunelab.targets.timing import LatencyOptions, Timed, interleaved
 
-# The other options change only the estimate that is made from a timing.
+# Only these call for a new timing. The other options change only the estimate that is made from a timing.
 DECIDE_THE_TIME = ("batch", "threads")
 
 
@@ -30,10 +30,8 @@ def time_cells(
     @lru_cache(maxsize=2)
     def timed(key: str, base: nn.Module | str | None) -> Timed:
         artifact = load(folder.model(key), base)
-        manifest = artifact.manifest
-        return target.timed(
-            deploy(artifact.model, manifest.signature, artifact.preprocessing, None, manifest.quantization)
-        )
+        signature, quantization = artifact.manifest.signature, artifact.manifest.quantization
+        return target.timed(deploy(artifact.model, signature, artifact.preprocessing, None, quantization))
 
     wanted, missing = options.model_dump(exclude={"seconds"}), []
     for cell, task in {cell.key: (cell, task) for cell, task in planned if cell.kind == "prune"}.values():
@@ -48,15 +46,12 @@ def time_cells(
         note(f"Timing {len(missing):,} models")
     for cell, task in progress(missing, "Timing", len(missing)):
         try:
-            before, after = interleaved(
-                [timed(key or "", task.model.code) for key in (task.parent, cell.key)], options.seconds
-            )
+            pair = [timed(key or "", task.model.code) for key in (task.parent, cell.key)]
+            before, after = interleaved(pair, options.seconds)
         except PrunelabError as error:
             warn(f"{describe(cell)} has no latency. {error}")
             continue
         record = records[cell.key]
-        update = {
-            "measurement": record.measurement | after.to_fields(options, target.runtime),
-            "baseline_latency_ms": before.median,
-        }
+        measurement = record.measurement | after.to_fields(options, target.runtime)
+        update = {"measurement": measurement, "baseline_latency_ms": before.median}
         folder.write_cell(cell.key, record.model_copy(update=update), {})

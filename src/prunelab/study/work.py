@@ -12,14 +12,14 @@ from prunelab.console import collected_warnings
 from prunelab.data import Data
 from prunelab.errors import OutOfReachError, PrunelabError, first_line
 from prunelab.evaluation import Measurement
-from prunelab.pipeline.results import Result
+from prunelab.pipeline.benchmarks import Benchmarks
+from prunelab.pipeline.results import Result, TrainResult, finished
 from prunelab.pipeline.runtime import choose_device, runtime
 from prunelab.pipeline.subject import Subject
 from prunelab.scratch import scratch_folder
 from prunelab.study.folder import artifact_files, is_study
 from prunelab.study.results import Record, record_of
 from prunelab.study.task import Task
-from prunelab.study.unpruned import as_given
 from prunelab.wording import ON_COMMAND_LINE, command_line
 
 ROBUSTNESS = ("robustness", "mean_robust_accuracy", "by_corruption")
@@ -27,7 +27,7 @@ ROBUSTNESS = ("robustness", "mean_robust_accuracy", "by_corruption")
 
 @dataclass(frozen=True)
 class Outcome:
-    """`files` are the artifact's, by name."""
+    """A cell's record, and its artifact's `files` by name."""
 
     record: Record
     files: dict[str, bytes] = field(default_factory=dict)
@@ -35,13 +35,12 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Order:
-    """A cell to run. `study` is the folder of its study, and `checkpoints` the one in which it can resume.
+    """A cell to run. `checkpoints` is the folder in which it can resume: STUDY/checkpoints/KEY.
 
     `twin` is a finished cell that differs only in its robustness benchmarks, so that its model need only be measured.
     """
 
     task: Task
-    study: Path
     checkpoints: Path
     baseline: Outcome | None = None
     twin: Outcome | None = None
@@ -49,7 +48,7 @@ class Order:
 
 
 def run_cell(order: Order, threads: int, device: str | None) -> Outcome:
-    """Whatever goes wrong in the cell is its result."""
+    """Run one cell. An exception becomes its result, with the status `failed` or `out_of_reach`."""
     task = order.task
     described = task.model_dump(mode="json", exclude_defaults=True)
     with command_line(order.on_command_line), collected_warnings() as warnings, scratch_folder() as scratch:
@@ -75,7 +74,7 @@ def opened(files: dict[str, bytes], base: nn.Module | str | None, folder: Path) 
 
 
 def _with_benchmarks(twin: Outcome, task: Task, device: str | None, scratch: Path) -> Record:
-    """The twin's record, with the task's robustness benchmarks in the place of its own."""
+    """Return the twin's record, with the task's robustness benchmarks in the place of its own."""
     found = pipeline.evaluate(
         opened(twin.files, task.model.code, scratch),
         task.data.read(task.model, task.seed),
@@ -86,9 +85,8 @@ def _with_benchmarks(twin: Outcome, task: Task, device: str | None, scratch: Pat
         device=device,
     ).to_dict()
     kept = {key: value for key, value in twin.record.measurement.items() if key not in ROBUSTNESS}
-    return twin.record.model_copy(
-        update={"measurement": kept | {key: found[key] for key in ROBUSTNESS if key in found}}
-    )
+    measured = {key: found[key] for key in ROBUSTNESS if key in found}
+    return twin.record.model_copy(update={"measurement": kept | measured})
 
 
 def _run(order: Order, device: str | None, scratch: Path) -> Result:
@@ -96,7 +94,7 @@ def _run(order: Order, device: str | None, scratch: Path) -> Result:
     data = task.data.read(task.model, task.seed)
     keywords: dict[str, Any] = {**task.keywords(), "device": device}
     # A node of a cluster may not see the study's folder.
-    keywords["checkpoint"] = order.checkpoints if is_study(order.study) else None
+    keywords["checkpoint"] = order.checkpoints if is_study(order.checkpoints.parents[1]) else None
     # Methods are compared at equal training, and the papers report the last epoch.
     keywords["training"] = {"keep_best": False} | task.training
     if baseline is None or task.from_scratch:
@@ -109,12 +107,24 @@ def _run(order: Order, device: str | None, scratch: Path) -> Result:
         keywords |= {"task": task.model.named_task, "target": task.target and task.target.name}
         return pipeline.prune(model, data, original=original, round_to=1, **keywords)
     if task.as_given:
-        return as_given(model, data, task, device)
+        return _measure_unchanged(model, data, task, device)
     if task.kind == "search":
         model, data = _without_test_data(model, data, task)
     elif task.steps is None and task.epochs is None and not _is_untrained(model, data, task.seed, device):
         keywords["steps"] = 0
     return pipeline.train(model, data, history=task.from_scratch, **keywords)
+
+
+def _measure_unchanged(model: Artifact, data: Data, task: Task, device: str | None) -> TrainResult:
+    """Measure a baseline that cannot be trained on labels, on the samples that `prune` will test on."""
+    subject = Subject.of(model, data, None, choose_device(device), task.seed, task=task.model.named_task)
+    splits, manifest = subject.splits(task.seed)
+    tested = subject.labelled(splits.test.limited(task.limit, task.seed))
+    benchmarks = Benchmarks(task.data.robustness, task.robustness_options, subject, tested, task.limit, task.seed)
+    measurement = benchmarks.added_to(subject.measure(subject.model, tested), subject.model)
+    summary = measurement.to_dict() | {"steps": 0, "seconds": 0.0, "collapsed": measurement.collapsed}
+    artifact = finished(subject, subject.model, manifest, summary, {"command": "study", "seed": task.seed, "steps": 0})
+    return TrainResult(artifact, 0, 0.0, measurement.collapsed, measurement)
 
 
 def _is_untrained(model: Artifact, data: Data, seed: int, device: str | None) -> bool:
@@ -123,7 +133,7 @@ def _is_untrained(model: Artifact, data: Data, seed: int, device: str | None) ->
 
 
 def _without_test_data(model: Artifact, data: Data, task: Task) -> tuple[Artifact, Data]:
-    """The model remembers its split, and the validation samples take the place of the test samples."""
+    """Record the split in the model's manifest, and put the validation samples in the place of the test samples."""
     subject = Subject.of(model, data, None, choose_device("cpu"), task.seed)
     splits, manifest = subject.splits(task.seed, calibrates=bool(task.false_alarms))
     return replace(model, manifest=manifest), replace(subject.data, test=splits.val)

@@ -48,7 +48,7 @@ def running_statistics(model: nn.Module) -> list[Tensor]:
 
 
 class FrozenStatistics(Hook):
-    """Keeps BatchNorm on its stored statistics while the model trains."""
+    """A hook that keeps BatchNorm on its stored statistics while the model trains."""
 
     def __init__(self, model: nn.Module) -> None:
         self._norms = batch_norms(model)

@@ -32,6 +32,8 @@ class Turn:
 
 
 class Descent:
+    """The running state of one `Turn`: its optimiser, its gradient scaler and its place in the data."""
+
     def __init__(
         self, model: nn.Module, weights: list[nn.Parameter], loss: Loss, turn: Turn, hooks: list[Hook], steps: int
     ) -> None:
@@ -51,6 +53,7 @@ class Descent:
         self._scaler = torch.GradScaler(self._device, enabled=turn.recipe.mixed_precision and old_gpu)
 
     def take(self, step: int) -> Tensor:
+        """Take one optimiser step, and return its loss."""
         for group in self._optimizer.param_groups:
             group["lr"] = group["factor"] * self._recipe.rate(step, self._steps)
         for hook in self._hooks:
@@ -79,7 +82,7 @@ class Descent:
         return value.detach()
 
     def _average_over_ranks(self, loss: Tensor, samples: int) -> None:
-        """The loss and the gradients become those of the whole batch, and BatchNorm's statistics the ranks' mean."""
+        """Make the loss and the gradients those of the whole batch, and BatchNorm's statistics the ranks' mean."""
         gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in self._moved]
         # A branch of the model may have run on some ranks only.
         reached = torch.tensor([float(each.grad is not None) for each in self._moved])
@@ -89,7 +92,7 @@ class Descent:
         distributed.broadcast_generators()
 
     def state(self, finished: bool) -> State:
-        """Once the phase is over, only what the method may still look at."""
+        """Return the state for a checkpoint; once the phase is `finished`, only what the method may still look at."""
         state = {"aids": [aid.detach() for aid in self._aids], "hooks": [hook.state_dict() for hook in self._hooks]}
         return state if finished else state | {"taken": self._taken} | {k: v.state_dict() for k, v in self._parts()}
 

@@ -8,7 +8,7 @@ from prunelab.training.journal import State
 
 
 class Hook:
-    """Override what is needed. `step` counts from 0 within one phase.
+    """A callback of the training loop. Override what is needed; `step` counts from 0 within one phase.
 
     `remembered` names the attributes that change during a phase. A checkpoint holds them, so they must be tensors or
     plain data.
@@ -24,24 +24,24 @@ class Hook:
             setattr(self, name, state[name])
 
     def before_step(self, step: int) -> None:
-        """Before the forward pass."""
+        """Act before the forward pass."""
 
     def penalty(self) -> Tensor | float:
-        """Added to the loss."""
+        """Return a term to add to the loss."""
         return 0.0
 
     def after_backward(self) -> None:
-        """While the gradients can be changed."""
+        """Act while the gradients can be changed."""
 
     def after_step(self, step: int) -> None:
-        """After the optimiser has moved the weights."""
+        """Act after the optimiser has moved the weights."""
 
     def after_epoch(self, epoch: int) -> None:
-        """After each whole pass over the data."""
+        """Act after each whole pass over the data."""
 
 
 class KeepZeros(Hook):
-    """Hold the zeros that pruning left."""
+    """A hook that keeps pruned weights at zero."""
 
     def __init__(self, model: nn.Module) -> None:
         weights = list(prunable_weights(model).values())

@@ -28,7 +28,7 @@ SHARE_OF_TIME = 0.02
 
 
 class Journal:
-    """Keeps a file for each stage in `folder`; without one, nothing. Stages do not nest.
+    """A run's checkpoints: a file for each stage in `folder`, or without a folder none. Stages do not nest.
 
     A state holds tensors and plain data only, and is read onto `device`. `earlier_seconds` is the time that the stages
     which were read had taken. Of several ranks, only rank 0 has a folder, and hands on what it reads.
@@ -44,7 +44,7 @@ class Journal:
         return Stage(self, next(self._numbers), f"{name} {shapes}")
 
     def once(self, name: str, compute: Callable[[], Value], shared: bool = False) -> Value:
-        """For what is slow to work out, or would not come out the same again.
+        """Compute a value, or read it back on resuming: for what is slow, or would not come out the same again.
 
         Of several ranks, all get rank 0's value. It alone computes, unless the work is `shared` out.
         """
@@ -97,7 +97,7 @@ class Journal:
 
 
 class Stage:
-    """The random generators are saved and put back with the state."""
+    """One resumable part of a run. The random generators are saved and put back with its state."""
 
     def __init__(self, journal: Journal, number: int, name: str) -> None:
         self._journal, self._number, self._name, self._started = journal, number, name, time.perf_counter()

@@ -26,7 +26,7 @@ MOST_KEPT_BYTES = 2**28
 
 
 class Verdict(NamedTuple):
-    """A higher `score` is better. `accuracy` is by the labels, or by the teacher's answers; NaN without classes."""
+    """A `score`, where higher is better, and the `accuracy` by the labels or the teacher; NaN without classes."""
 
     score: float
     accuracy: float
@@ -34,7 +34,7 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Validation:
-    """Judges a model by its divergence from `teacher`, or without one by the labels.
+    """A judge of models: by their divergence from `teacher`, or without one by the labels.
 
     Rows of tables and captures are judged by macro-F1, since their rare classes are the ones that matter.
     """
@@ -91,7 +91,7 @@ class Validation:
 
 
 class KeepBest(Hook):
-    """Judges the model at the start, after each epoch and at the end. Of equals, the later wins.
+    """A hook that validates at the start, after each epoch and at the end, and keeps the best; of equals, the later.
 
     Unless it `restores`, it only warns of a fall from start to end.
     """

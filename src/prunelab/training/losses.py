@@ -1,4 +1,4 @@
-"""A loss runs the model on a batch, so that a method can change how the model is run."""
+"""The losses. Each runs the model on a batch itself, so that a method can change how the model is run."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -22,7 +22,7 @@ def label_loss(model: Forward, inputs: Inputs, labels: Tensor) -> Tensor:
 
 
 def distillation(teacher: nn.Module, task: Task | None = None) -> Loss:
-    """Match the outputs of `teacher`, which must be in eval mode. Labels are not used."""
+    """Return a loss that matches the outputs of `teacher`, which must be in eval mode. Labels are not used."""
 
     def loss(model: Forward, inputs: Inputs, labels: Tensor) -> Tensor:
         with torch.no_grad():

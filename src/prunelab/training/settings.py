@@ -25,7 +25,7 @@ def suits_sgd(model: nn.Module) -> bool:
 
 
 def is_convolutional(model: nn.Module) -> bool:
-    """Convolutions, and no attention."""
+    """Return whether the model has convolutions, and no attention."""
     return any(isinstance(module, CONVOLUTIONS) for module in model.modules()) and not _attends(model)
 
 
@@ -34,6 +34,8 @@ def _attends(model: nn.Module) -> bool:
 
 
 class TrainingOptions(BaseModel):
+    """The user's training settings. Any that is None gets a default that suits the model and the data."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     batch_size: int | None = Field(None, ge=1)
@@ -89,6 +91,8 @@ class TrainingOptions(BaseModel):
 
 @dataclass(frozen=True)
 class Recipe:
+    """The settings of a training, with every default filled in."""
+
     batch_size: int
     lr: float
     optimizer: Optimizer
@@ -114,7 +118,7 @@ class Recipe:
         return adam(parameters, self.lr, weight_decay=self.weight_decay, fused=True)
 
     def rate(self, step: int, steps: int) -> float:
-        """The learning rate at `step` of a phase of `steps`."""
+        """Return the learning rate at `step` of a phase of `steps`."""
         if self.period:
             step, steps = step % self.period, self.period
         if self.schedule == "step" and self.decay_steps:

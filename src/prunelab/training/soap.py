@@ -20,7 +20,7 @@ VECTOR_RATE = 0.3
 
 
 def typical_size(weights: list[Tensor]) -> float:
-    """The root of the mean square of the matrices and kernels."""
+    """Return the root mean square of the matrices and kernels."""
     values = [weight.detach().flatten().float() for weight in weights if weight.ndim > 1]
     return float(torch.cat(values).square().mean().sqrt()) if values else 1.0
 
@@ -42,7 +42,7 @@ class Soap(torch.optim.Optimizer):
                     weight.sub_(direction.view(weight.shape) * (group["lr"] * state["rate"]))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The base class would round the state to each weight's own precision."""
+        """Load the state as it is. The base class would round it to each weight's own precision."""
         super().load_state_dict(state_dict | {"state": {}})
         weights = [weight for group in self.param_groups for weight in group["params"]]
         self.state.update({weights[number]: state for number, state in state_dict["state"].items()})
@@ -61,6 +61,7 @@ class Soap(torch.optim.Optimizer):
 
 
 def _direction(state: dict[str, Any], gradient: Tensor) -> Tensor:
+    """Update the state with a gradient, (outputs, inputs), and return Adam's direction in the eigenbases."""
     count = state["count"] = state["count"] + 1
     bases: dict[int, Tensor] = state["bases"]
     for side, covariance in state["covariances"].items():
@@ -82,7 +83,8 @@ def _rotated(matrix: Tensor, bases: dict[int, Tensor]) -> Tensor:
 
 
 def _eigenvectors(covariance: Tensor) -> Tensor:
-    """On the CPU, since not every accelerator has them. The training loop deals with a gradient that is not finite."""
+    """Return the eigenvectors, found on the CPU since not every accelerator can."""
+    # The training loop deals with a gradient that is not finite.
     scaled = (covariance / (covariance.trace() + 1e-30)).nan_to_num(0, 0, 0).cpu()
     scaled.diagonal().add_(1e-7)
     try:

@@ -29,7 +29,7 @@ ORTHOGONALITY_WEIGHT = 0.03
 
 
 class Heads(nn.Module):
-    """For each tapped layer: its pooled output, to a task-oriented feature, to class scores."""
+    """A head on each named layer, from its pooled output to a task-oriented feature and on to class scores."""
 
     def __init__(self, model: nn.Module, names: Sequence[str], classes: int) -> None:
         super().__init__()
@@ -52,13 +52,13 @@ class Heads(nn.Module):
             yield
 
     def forward(self) -> list[tuple[Tensor, Tensor]]:
-        """(feature, scores) at each depth, for the batch that the model has just seen."""
+        """Return (feature, scores) at each depth, for the batch that the model has just seen."""
         features = [head(self._pooled[layer]) for head, layer in zip(self.features, self._layers, strict=True)]
         return [(feature, classifier(feature)) for feature, classifier in zip(features, self.classifiers, strict=True)]
 
 
 def matching_depths(student: nn.Module, teacher: nn.Module, example: Tensor) -> list[str]:
-    """Evenly spaced layers that both models have under one name, and that see one row for each input."""
+    """Choose evenly spaced layers that both models have under one name, and that see one row for each input."""
 
     def layers(model: nn.Module) -> list[str]:
         head, calls = find_head(model, example), record_calls(model, example)
@@ -71,7 +71,7 @@ def matching_depths(student: nn.Module, teacher: nn.Module, example: Tensor) -> 
 
 
 def orthogonality(matrix: Tensor) -> Tensor:
-    """‖AAᵀ − I‖ + ‖AᵀA − I‖, for a square A."""
+    """Return ‖AAᵀ − I‖ + ‖AᵀA − I‖, for a square A."""
     identity = torch.eye(len(matrix), device=matrix.device)
     return torch.dist(matrix @ matrix.T, identity) + torch.dist(matrix.T @ matrix, identity)
 
@@ -85,7 +85,7 @@ def fit_with_tofd(
     keep_zeros: bool,
     validation: Validation | None = None,
 ) -> None:
-    """The teacher's heads are trained first, out of the same `steps`."""
+    """Train the teacher's heads and then the student, in `steps` altogether."""
     example = trainer.feed.example()
     names, classes = matching_depths(student, teacher, example), infer(teacher, example).shape[1]
     taught, learning = (Heads(model, names, classes).to(example.device) for model in (teacher, student))
@@ -112,12 +112,7 @@ def fit_with_tofd(
         heads_only = Turn(trainer.feed, trainer.recipe, weights=False, aids=[*taught.parameters()], aid_rate=5)
         trainer.take_turns(teacher, first, teacher_loss, [heads_only], label="Teacher's heads")
         turn = Turn(trainer.feed, trainer.recipe, aids=[*learning.parameters(), *maps], hooks=hooks)
+        rest = steps - first
         trainer.take_turns(
-            student,
-            steps - first,
-            student_loss,
-            [turn],
-            keep_zeros=keep_zeros,
-            label="Fine-tuning",
-            validation=validation,
+            student, rest, student_loss, [turn], keep_zeros=keep_zeros, label="Fine-tuning", validation=validation
         )

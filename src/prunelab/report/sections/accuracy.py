@@ -1,28 +1,29 @@
-"""Accuracy and F1 against size, as measured, and the time that each method took."""
+"""Accuracy, F1 or a study's own metric against size, as measured, and the time that each method took."""
 
 from collections.abc import Iterator
 
 from prunelab.report.figures import Charts, Figure
-from prunelab.report.section import AXES, Section, series
+from prunelab.report.section import AXES, METHOD_AND_BUDGET, METRICS, Section, series, unit_of
 from prunelab.report.tables import Column, Table, Value
-from prunelab.study.rows import Contest, Row, change, ratio, reduction, value
+from prunelab.study.rows import Contest, Quantity, Row, change, gain, ratio, reduction, score, value
+from prunelab.study.spec import BY_CLASS
 
 MOST_CLASSES = 100
 
 
+def _change_by_size(
+    contest: Contest, charts: Charts, prefix: str, metric: str, y: Quantity, controls: list[Row]
+) -> Iterator[Figure]:
+    for axis, rows in contest.axes().items():
+        caption = f"The change in {METRICS[metric]} against the reduction in {AXES[axis]}."
+        titles = f"Reduction in {AXES[axis]} (%)", f"Δ {METRICS[metric]} ({unit_of(metric)})"
+        panels = {"": series(contest, controls + rows, reduction(axis), y)}
+        yield charts.curves(f"{prefix}-by-{axis}", caption, panels, *titles, level=0)
+
+
 def accuracy(contest: Contest, charts: Charts) -> Iterator[Section]:
     controls = [row for row in contest.rows if row.cell.kind == "control"]
-    items: list[Table | Figure] = [
-        charts.curves(
-            f"accuracy-by-{axis}",
-            f"The change in accuracy against the reduction in {AXES[axis]}.",
-            {"": series(contest, controls + rows, reduction(axis), change("accuracy"))},
-            f"Reduction in {AXES[axis]} (%)",
-            "Δ accuracy (points)",
-            level=0,
-        )
-        for axis, rows in contest.axes().items()
-    ]
+    figures = _change_by_size(contest, charts, "accuracy", "accuracy", change("accuracy"), controls)
 
     def cells(row: Row) -> list[Value]:
         changes = [change("accuracy"), change("macro_f1"), change("mean_robust_accuracy")]
@@ -35,19 +36,33 @@ def accuracy(contest: Contest, charts: Charts) -> Iterator[Section]:
             *(None if baseline else contest.estimate(row, quantity) for quantity in changes),
         ]
 
-    columns = [
-        Column("Method"),
-        Column("Budget"),
-        Column("Seeds", "d"),
-        Column("Collapsed", "d"),
-        Column("Steps", ",.0f"),
-    ]
+    columns = [*METHOD_AND_BUDGET, Column("Seeds", "d"), Column("Collapsed", "d"), Column("Steps", ",.0f")]
     columns += [Column("Fewer FLOPs (%)", ".1f"), Column("Fewer non-zero (%)", ".1f"), Column("Accuracy (%)", ".2f")]
     columns += [Column(f"Δ {name}", "+.2f") for name in ("accuracy", "macro-F1", "mean robust accuracy")]
     samples = max(record.measurement["samples"] for record in contest.baselines.values())
     caption = f"Each method at the size that it reached, on {samples:,} test samples. Changes are in points."
     caption += " The control is the unpruned model, given the study's steps." * bool(controls)
-    yield Section("Accuracy", [*items, Table.of("results", caption, columns, map(cells, contest.rows))])
+    yield Section("Accuracy", [*figures, Table.of("results", caption, columns, map(cells, contest.rows))])
+
+
+def scores(contest: Contest, charts: Charts) -> Iterator[Section]:
+    """Show the study's own metric against size, where that is no accuracy."""
+    if contest.metric in BY_CLASS:
+        return
+    name, unit = METRICS[contest.metric], unit_of(contest.metric)
+    figures = _change_by_size(contest, charts, "score", contest.metric, gain(contest.metric), [])
+
+    def cells(row: Row) -> list[Value]:
+        means = (lambda record, _: record.steps, reduction("flops"), reduction("nonzero_params"), score(contest.metric))
+        changed = None if row.cell.kind == "baseline" else contest.estimate(row, gain(contest.metric))
+        return [row.cell.label, row.cell.budget, len(row.runs), *(contest.mean(row, each) for each in means), changed]
+
+    columns = [*METHOD_AND_BUDGET, Column("Seeds", "d"), Column("Steps", ",.0f")]
+    columns += [Column("Fewer FLOPs (%)", ".1f"), Column("Fewer non-zero (%)", ".1f")]
+    columns += [Column(title := name[0].upper() + name[1:], ".2f"), Column(f"Δ {name}", "+.2f")]
+    caption = f"Each method at the size that it reached. Changes are in {unit}."
+    caption += " Fidelity is 100 for the original's own outputs." * (contest.metric == "fidelity")
+    yield Section(title, [*figures, Table.of("scores", caption, columns, map(cells, contest.rows))])
 
 
 def f1(contest: Contest, charts: Charts) -> Iterator[Section]:
@@ -65,42 +80,33 @@ def f1(contest: Contest, charts: Charts) -> Iterator[Section]:
     longest = max(record.seconds for row in contest.rows for record in row.runs.values()) or 1.0
 
     def cells(row: Row) -> list[Value]:
-        score, seconds = contest.estimate(row, value("macro_f1")), contest.mean(row, lambda record, _: record.seconds)
-        assert score is not None
+        found, seconds = contest.estimate(row, value("macro_f1")), contest.mean(row, lambda record, _: record.seconds)
+        assert found is not None
         assert seconds is not None
         size = contest.mean(row, value("nonzero_params"))
-        return [row.cell.label, row.cell.budget, size, score.mean, score.deviation, seconds, seconds / longest]
+        return [row.cell.label, row.cell.budget, size, found.mean, found.deviation, seconds, seconds / longest]
 
-    columns = [Column("Method"), Column("Budget"), Column("Non-zero parameters", ",.0f"), Column("Macro-F1", ".3f")]
+    columns = [*METHOD_AND_BUDGET, Column("Non-zero parameters", ",.0f"), Column("Macro-F1", ".3f")]
     columns += [Column("Standard deviation", ".3f"), Column("Seconds", ".1f"), Column("Time, longest = 1", ".3f")]
     caption = "Parameters, F1 and time. The unpruned model's time is that of its training"
-    yield Section(
-        "F1 and parameters", [figure, Table.of("f1", caption, columns, map(cells, contest.rows), folded=True)]
-    )
+    table = Table.of("f1", caption, columns, map(cells, contest.rows), folded=True)
+    yield Section("F1 and parameters", [figure, table])
 
 
 def pruning_time(contest: Contest, charts: Charts) -> Iterator[Section]:
     if len(contest.pruned) > 1:
         axis = list(contest.axes())[-1]
-        figure = charts.curves(
-            "time",
-            "The time to prune and fine-tune, in one worker, while the other workers ran.",
-            {"": series(contest, contest.pruned, reduction(axis), lambda record, _: record.seconds)},
-            f"Reduction in {AXES[axis]} (%)",
-            "Seconds",
-            level=0,
-        )
+        caption = "The time to prune and fine-tune, in one worker, while the other workers ran."
+        panels = {"": series(contest, contest.pruned, reduction(axis), lambda record, _: record.seconds)}
+        figure = charts.curves("time", caption, panels, f"Reduction in {AXES[axis]} (%)", "Seconds", level=0)
         yield Section("Pruning time", [figure])
 
 
 def classes(contest: Contest, charts: Charts) -> Iterator[Section]:
-    """For a single model, where there is room for it."""
-    scores = [record.measurement.get("per_class", {}) for row in contest.rows for record in row.runs.values()]
-    if len(scores) == len(contest.rows) <= 2 and 0 < len(scores[0]) <= MOST_CLASSES:
+    """Show each class's F1, for a single model, where there is room for it."""
+    per_class = [record.measurement.get("per_class", {}) for row in contest.rows for record in row.runs.values()]
+    if len(per_class) == len(contest.rows) <= 2 and 0 < len(first := per_class[0]) <= MOST_CLASSES:
         columns = [Column("Class"), Column("Test samples", ",d")]
         columns += [Column(f"F1, {row.cell.label}", ".3f") for row in contest.rows]
-        rows = [
-            [name, own["support"], *(each.get(name, {}).get("f1") for each in scores)]
-            for name, own in scores[0].items()
-        ]
+        rows = [[name, first[name]["support"], *(each.get(name, {}).get("f1") for each in per_class)] for name in first]
         yield Section("Classes", [Table.of("classes", "Each class's F1.", columns, rows)])

@@ -1,4 +1,4 @@
-"""Which method at which budget."""
+"""The report's conclusion, which method is best at which budget, and the ranking at matched sizes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ VERDICTS = {"behind": "is clearly ahead of", "no clear difference": "shows no cl
 
 @dataclass(frozen=True)
 class Standing:
-    """`behind` is the paired difference from the level's leader."""
+    """A method's place at one size. `behind` is its paired difference from the leader."""
 
     entry: Entry
     change: Estimate
@@ -34,7 +34,7 @@ class Standing:
 
 
 def standings(contest: Contest, level: Level) -> list[Standing]:
-    """The best mean first."""
+    """Rank the methods at one size, with the best mean first."""
     values = [(entry, found) for entry in level.entries if (found := entry.values(contest, gain(contest.metric)))]
     values.sort(key=lambda pair: -sum(pair[1].values()) / len(pair[1]))
     return [
@@ -48,6 +48,7 @@ def answers(contest: Contest) -> list[str]:
 
 
 def _answer(contest: Contest, axis: Axis, rows: list[Row]) -> Iterator[str]:
+    """Yield the sentences about the smallest model that stays within the study's tolerance."""
     index, metric, unit = contest.index, contest.metric, unit_of(contest.metric)
 
     def mean_gain(row: Row) -> float:

@@ -20,30 +20,23 @@ def detection(contest: Contest, charts: Charts) -> Iterator[Section]:
     runs |= {title: found for name, title in BASELINES.items() if (found := _of(contest.rows[-1], name))}
     if not (runs := {name: found for name, found in runs.items() if all(each.get("detection") for each in found)}):
         return
-    curves = {
-        name: [
-            (100 * alarms, Estimate.of([100 * caught], "t"))
-            for alarms, caught in found[0]["detection"]["curve"]
-            if alarms
-        ]
-        for name, found in runs.items()
-    }
+    curves = {name: _roc_curve(found[0]) for name, found in runs.items()}
     items: list[Table | Figure] = []
     shown = {contest.rows[0].name, contest.rows[-1].name, *BASELINES.values()} if len(runs) > MOST_CURVES else runs
     if curves := {name: points for name, points in curves.items() if points and name in shown}:
-        caption = "What each threshold would give on the test samples" + " of the first seed" * (
-            len(contest.baselines) > 1
-        )
-        drawn = Charts(list(curves))
-        items.append(
-            drawn.curves(
-                "detection", f"{caption}.", {"": curves}, RATES["false_alarm_rate"], RATES["detection_rate"], log="x"
-            )
-        )
+        seed = " of the first seed" if len(contest.baselines) > 1 else ""
+        caption = f"What each threshold would give on the test samples{seed}."
+        x, y = RATES.values()
+        items.append(Charts(list(curves)).curves("detection", caption, {"": curves}, x, y, log="x"))
     rows = [[name, *(_estimate(contest, found, key) for key in RATES)] for name, found in runs.items()]
     columns = [Column("Model"), *(Column(title, ".2f") for title in RATES.values())]
     items.append(Table.of("detection", "At the threshold that ships. Any attack's name is an alarm.", columns, rows))
     yield Section("Detection", [*items, _by_attack(runs)])
+
+
+def _roc_curve(measured: dict[str, Any]) -> list[tuple[float, Estimate]]:
+    curve = measured["detection"]["curve"]
+    return [(100 * alarms, Estimate.of([100 * caught], "t")) for alarms, caught in curve if alarms]
 
 
 def _by_attack(runs: dict[str, list[dict[str, Any]]]) -> Table:
@@ -71,9 +64,8 @@ def baselines(contest: Contest, charts: Charts) -> Iterator[Section]:
     for row in contest.rows:
         if trees := _of(row, "tree"):
             own = [record.measurement for record in row.runs.values()]
-            leads = [
-                {key: ours[key] - tree[key]} for ours, tree in zip(own, trees, strict=True) if tree[key] is not None
-            ]
+            pairs = zip(own, trees, strict=True)
+            leads = [{key: model[key] - tree[key]} for model, tree in pairs if tree[key] is not None]
             flash = fmean(tree["flash_allowed"] for tree in trees)
             rows.append([row.name, flash, *(_estimate(contest, each, key) for each in (own, trees, leads))])
     if boosted:
@@ -86,7 +78,7 @@ def baselines(contest: Contest, charts: Charts) -> Iterator[Section]:
 
 
 def _of(row: Row, baseline: str) -> list[dict[str, Any]]:
-    """Its figures for each seed, if all have them."""
+    """Return a scikit-learn baseline's figures for each of the row's seeds, if all have them."""
     found = [record.measurement.get("baselines", {}).get(baseline) for record in row.runs.values()]
     return found if all(found) else []
 

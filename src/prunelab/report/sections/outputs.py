@@ -18,7 +18,7 @@ LARGEST_PICTURE = 1024
 
 
 def answer(manifest: Manifest) -> str:
-    """In the place of one about accuracy."""
+    """Write the conclusion for a model that has no accuracy."""
     summary = manifest.measurements
     errors = [each for each in (summary.get("fidelity") or {}).values() if each is not None]
     text = f"{manifest.base.name}: {summary['method']} leaves {summary['flops_reduction_pct']:.1f}% fewer FLOPs."
@@ -26,9 +26,8 @@ def answer(manifest: Manifest) -> str:
         text += f" {title} goes from {before:.4g} to {after:.4g}."
     text += f" The outputs differ from the original's by at most {max(errors):.1%}." if errors else ""
     if summary.get("speedup"):
-        text += (
-            f" It runs at {summary['speedup']:.2f}x the speed in {summary['pruned']['latency_settings']['runtime']}."
-        )
+        runtime = summary["pruned"]["latency_settings"]["runtime"]
+        text += f" It runs at {summary['speedup']:.2f}x the speed in {runtime}."
     return text
 
 
@@ -53,9 +52,8 @@ def outputs(manifest: Manifest, charts: Charts) -> Iterator[Section]:
 
 
 def _paired(summary: dict[str, Any]) -> list[tuple[str, float, float]]:
-    before, after = (
-        {"metric": each.get("metric")} | each.get("figures", {}) for each in (summary["original"], summary["pruned"])
-    )
+    measured = summary["original"], summary["pruned"]
+    before, after = ({"metric": each.get("metric")} | each.get("figures", {}) for each in measured)
     return [(title_of(key), before[key], after[key]) for key in after if None not in (before.get(key), after[key])]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from prunelab.report.figures import Charts, Figure
-from prunelab.report.section import Section
+from prunelab.report.section import METHOD_AND_BUDGET, Section
 from prunelab.report.tables import Column, Table, Value
 from prunelab.study.intervals import Estimate
 from prunelab.study.rows import Contest, change
@@ -22,12 +22,10 @@ def robustness(contest: Contest, charts: Charts) -> Iterator[Section]:
             panels.setdefault(row.cell.budget, {})[row.cell.label] = known
     items: list[Table | Figure] = []
     if panels:
-        items.append(
-            charts.dots("robustness", "The change on each benchmark, by budget.", panels, "Δ accuracy (points)")
-        )
-    caption = (
-        "The unpruned model's accuracy (%), and the others' changes in points. Each benchmark counts once in the mean."
-    )
+        caption = "The change on each benchmark, by budget."
+        items.append(charts.dots("robustness", caption, panels, "Δ accuracy (points)"))
+    caption = "The unpruned model's accuracy (%), and the others' changes in points."
+    caption += " Each benchmark counts once in the mean."
     items.append(_table(contest, "robustness", caption, paths, folded=False))
     for number, (benchmark, parts) in enumerate(first.get("by_corruption", {}).items(), 1):
         paths = {name: ("by_corruption", benchmark, name) for name in parts}
@@ -46,6 +44,4 @@ def _table(contest: Contest, name: str, caption: str, paths: dict[str, tuple[str
     for row in contest.rows:
         if row.cell.kind != "baseline":
             rows.append([row.cell.label, row.cell.budget, *(contest.estimate(row, change(*p)) for p in paths.values())])
-    return Table.of(
-        name, caption, [Column("Method"), Column("Budget"), *(Column(n, ".2f") for n in paths)], rows, folded
-    )
+    return Table.of(name, caption, [*METHOD_AND_BUDGET, *(Column(title, ".2f") for title in paths)], rows, folded)

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from prunelab.report.figures import Charts, Figure, Series
-from prunelab.report.section import Section
+from prunelab.report.section import METHOD_AND_BUDGET, Section
 from prunelab.report.tables import Column, Table, Value
 from prunelab.study.intervals import Estimate
 from prunelab.study.results import Record
@@ -31,7 +31,7 @@ def while_training(contest: Contest, charts: Charts) -> Iterator[Section]:
             clear = "better" if found.mean > 0 else "worse"
             verdict = "" if found.margin is None else clear if found.is_clear else "no clear difference"
             table.append([row.cell.label, row.cell.budget, found, verdict, *_ends(contest, row)])
-    columns = [Column("Method"), Column("Budget"), Column("Δ accuracy", "+.2f"), Column("Against the control")]
+    columns = [*METHOD_AND_BUDGET, Column("Δ accuracy", "+.2f"), Column("Against the control")]
     columns += [Column("Last gap", "+.2f"), Column("Last weight change (%)", ".2f"), Column("Recovered in all", ",.0f")]
     items: list[Table | Figure] = []
     if grid:
@@ -39,15 +39,13 @@ def while_training(contest: Contest, charts: Charts) -> Iterator[Section]:
         items.append(charts.heat("grid", caption, grid, budgets, "", signed=True))
     caption = "The gap is training less validation accuracy, in points. A weight may be recovered many times."
     items.append(Table.of("grid", caption, columns, table))
+    by_budget = {budget: [control, *(row for row in rows if row.cell.budget == budget)] for budget in budgets}
     for name, course, caption, axis in (
         ("gap", _gap, "Training less validation accuracy, by epoch.", "Gap (points)"),
         ("stability", _change, "How far the weights moved in each epoch, relative to their norm.", "Change (%)"),
         ("recovered", _recovered, "Cut weights that came back, at a mean event of each epoch.", "Weights recovered"),
     ):
-        panels = {
-            budget: _curves(contest, [control, *(r for r in rows if r.cell.budget == budget)], course)
-            for budget in budgets
-        }
+        panels = {budget: _curves(contest, shown, course) for budget, shown in by_budget.items()}
         if panels := {budget: curves for budget, curves in panels.items() if curves}:
             items.append(charts.curves(name, caption, panels, "Epoch", axis))
     yield Section("Pruning while training", items)
@@ -68,6 +66,7 @@ def _change(record: Record) -> dict[int, float]:
 def _recovered(record: Record) -> dict[int, float]:
     epochs, counts = max(len(_history(record)), 1), defaultdict(list)
     for event in record.details.get("events", ()):
+        # An event's epoch is its share of the steps, rounded up.
         counts[max(1, -(-event["step"] * epochs // max(record.steps, 1)))].append(event["recovered"])
     return {epoch: fmean(found) for epoch, found in counts.items()}
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from prunelab.evaluation.energy import energy_estimate
 from prunelab.report.figures import Charts
-from prunelab.report.section import Section, series
+from prunelab.report.section import METHOD_AND_BUDGET, Section, series
 from prunelab.report.tables import Column, Table, Value
 from prunelab.study.rows import Contest, Row, reduction, speedup, value
 
@@ -25,15 +25,10 @@ def speed(contest: Contest, charts: Charts) -> Iterator[Section]:
             *(saved.get("energy_saved_wh_per_million"), saved.get("co2_saved_g_per_million")),
         ]
 
-    figure = charts.curves(
-        "speed",
-        f"The measured speed-up in {how['runtime']}, at batch {how['batch']} with {how['threads']} thread(s).",
-        {"": series(contest, contest.pruned, reduction("flops"), speedup)},
-        "Reduction in FLOPs (%)",
-        "Speed-up",
-        level=1,
-    )
-    columns = [Column("Method"), Column("Budget"), Column("Fewer FLOPs (%)", ".1f"), Column("Speed-up", ".2f")]
+    caption = f"The measured speed-up in {how['runtime']}, at batch {how['batch']} with {how['threads']} thread(s)."
+    panels = {"": series(contest, contest.pruned, reduction("flops"), speedup)}
+    figure = charts.curves("speed", caption, panels, "Reduction in FLOPs (%)", "Speed-up", level=1)
+    columns = [*METHOD_AND_BUDGET, Column("Fewer FLOPs (%)", ".1f"), Column("Speed-up", ".2f")]
     columns += [Column(title, ".3g") for title in ("Unpruned (ms)", "Median (ms)", "p95 (ms)")]
     columns += [Column("Estimate: Wh saved", ".3g"), Column("Estimate: g CO₂ saved", ".3g")]
     caption = (

@@ -1,4 +1,4 @@
-"""Which blocks, channels and inputs went."""
+"""The blocks, channels and inputs that were removed."""
 
 import re
 from collections import Counter, defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from prunelab.report.figures import Charts, Figure
-from prunelab.report.section import Section
+from prunelab.report.section import METHOD_AND_BUDGET, Section
 from prunelab.report.tables import Column, Table, Value
 from prunelab.study.rows import Contest
 
@@ -29,7 +29,7 @@ def _blocks(contest: Contest, charts: Charts) -> Iterator[Table | Figure]:
         blocks = sorted({name for found in shares.values() for name in found}, key=_by_number)
         cells = {name: dict.fromkeys(blocks, 0.0) | found for name, found in shares.items()}
         yield charts.heat("blocks", "The blocks and layers that any method removed.", cells, blocks, "Seeds (%)")
-        columns = [Column("Method"), Column("Budget"), Column("Seed", "d"), Column("Blocks")]
+        columns = [*METHOD_AND_BUDGET, Column("Seed", "d"), Column("Blocks")]
         yield Table.of("blocks", "The removed blocks, in order", columns, rows, folded=True)
 
 
@@ -54,7 +54,7 @@ def _channels(contest: Contest, charts: Charts) -> Iterator[Table | Figure]:
         groups = list(dict.fromkeys(name for found in sorted(shares.values(), key=len, reverse=True) for name in found))
         caption = "The share of each channel group that went, by the layer that makes it."
         yield charts.heat("channels", caption, shares, groups, "Removed (%)")
-        columns = [Column("Method"), Column("Budget"), Column("Group"), Column("Units", ",d"), Column("Kept", ",.1f")]
+        columns = [*METHOD_AND_BUDGET, Column("Group"), Column("Units", ",d"), Column("Kept", ",.1f")]
         yield Table.of("channels", "The units that each group kept", columns, rows, folded=True)
 
 
@@ -66,15 +66,10 @@ def _inputs(contest: Contest) -> Iterator[Table]:
         if (read := run.details.get("inputs_read"))
     ]
     if rows:
-        columns = [
-            Column("Method"),
-            Column("Budget"),
-            Column("Seed", "d"),
-            Column("Count", ",d"),
-            Column("Fresh network"),
-        ]
+        columns = [*METHOD_AND_BUDGET, Column("Seed", "d"), Column("Count", ",d"), Column("Fresh network")]
         yield Table.of("inputs", "The inputs that are still read", [*columns, Column("Inputs")], rows, len(rows) > 1)
 
 
 def _by_number(name: str) -> list[tuple[int, str]]:
+    """Return a key that sorts layer2 before layer10."""
     return [(int(digits or 0), text) for digits, text in re.findall(r"([0-9]{0,9})([^0-9]*)", name)]
