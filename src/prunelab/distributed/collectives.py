@@ -1,4 +1,4 @@
-"""Sums and values that the ranks exchange. Every rank must make the same calls in the same order."""
+"""Collective operations, which exchange tensors and values. Every rank must make the same calls in the same order."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +20,7 @@ def _explaining_lost_peers() -> AbstractContextManager[None]:
 
 
 def all_reduce(tensor: Tensor) -> Tensor:
-    """The sum over the ranks, which may take the tensor's place."""
+    """Return the sum of a tensor over the ranks. The tensor may be overwritten."""
     if (group := current_group()) is not None:
         with _explaining_lost_peers():
             distributed.all_reduce(tensor := tensor.contiguous(), group=group)
@@ -28,19 +28,19 @@ def all_reduce(tensor: Tensor) -> Tensor:
 
 
 def all_gather(value: Value) -> list[Value]:
-    """Each rank's value, by rank."""
+    """Return each rank's value, in the order of the ranks."""
     if current_group() is None:
         return [value]
     return [_broadcast_object(source, value) for source in range(world_size())]
 
 
 def from_rank_zero(value: Value) -> Value:
-    """Rank 0's value, where the ranks' own may differ by rounding."""
+    """Return rank 0's value on every rank, for where their own may differ by rounding."""
     return value if current_group() is None else _broadcast_object(0, value)
 
 
 def on_rank_zero(compute: Callable[[], Value]) -> Value:
-    """Rank 0 computes while the others rest. All get its result or its refusal, and its random generators after it."""
+    """Compute on rank 0 while the others wait. All get its result or its refusal, and its generators' states."""
     if current_group() is None:
         return compute()
     # A barrier: a timing must not start while another process on this machine still works.
@@ -61,7 +61,7 @@ def on_rank_zero(compute: Callable[[], Value]) -> Value:
 
 @contextmanager
 def only_on_rank_zero(context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-    """Rank 0 holds the context, such as a folder's lock. If it is refused, all are."""
+    """Enter a context, such as a folder's lock, on rank 0 only. If it is refused, every rank raises."""
     with ExitStack() as stack:
 
         def enter() -> None:
@@ -73,14 +73,14 @@ def only_on_rank_zero(context: Callable[[], AbstractContextManager[Any]]) -> Ite
 
 def broadcast(tensors: Iterable[Tensor]) -> None:
     """Give each tensor rank 0's values, in place."""
-    for tensor in tensors if (group := current_group()) is not None else ():
+    for tensor in () if (group := current_group()) is None else tensors:
         with _explaining_lost_peers():
             distributed.broadcast(values := tensor.detach().contiguous(), 0, group)
         tensor.detach().copy_(values)
 
 
 def broadcast_generators() -> None:
-    """Ranks that read other samples draw other counts of random numbers, and must still shuffle alike afterwards."""
+    """Copy rank 0's generator states. Ranks that drew other counts of random numbers must still shuffle alike."""
     if current_group() is not None:
         set_generator_states(from_rank_zero(generator_states()))
 
@@ -96,7 +96,7 @@ def average(tensors: Sequence[Tensor], samples: int) -> None:
 
 
 def _broadcast_object(source: int, value: Value) -> Value:
-    """It travels as a pickle, as in `torch.distributed`'s own functions, but a GPU's tensors land on this rank's."""
+    """Broadcast a value as a pickle, as `torch.distributed` does, but put a GPU's tensors on this rank's GPU."""
     stream, group, is_own = io.BytesIO(), current_group(), rank() == source
     if is_own:
         torch.save(value, stream)

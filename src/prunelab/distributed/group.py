@@ -22,7 +22,7 @@ _group: ContextVar["distributed.ProcessGroup | None"] = ContextVar("group", defa
 
 
 def _is_launched() -> bool:
-    """Whether `torchrun` started this process beside others."""
+    """Tell whether `torchrun` started this process beside others."""
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
@@ -40,7 +40,7 @@ def world_size() -> int:
 
 @contextmanager
 def joined(wanted: bool) -> Iterator[None]:
-    """Within this, the processes work as one, and only rank 0 speaks. A process without others works alone."""
+    """Make the processes work as one within this context, with output from rank 0 only. A lone one works alone."""
     with ExitStack() as stack:
         if wanted and (_is_launched() or (distributed.is_available() and distributed.is_initialized())):
             stack.callback(_group.reset, _group.set(_own_group()))
@@ -52,7 +52,7 @@ def joined(wanted: bool) -> Iterator[None]:
 
 @contextmanager
 def alone(wanted: bool = True) -> Iterator[None]:
-    """Within this, each process does all of the work by itself."""
+    """Make each process do all of the work by itself within this context."""
     token = _group.set(None if wanted else _group.get())
     try:
         yield
@@ -61,7 +61,7 @@ def alone(wanted: bool = True) -> Iterator[None]:
 
 
 def own_device(device: torch.device) -> torch.device:
-    """This rank's GPU, where no particular one is named."""
+    """Return this rank's GPU for a CUDA device without an index, and make the GPU the current one."""
     if _group.get() is None or device.type != "cuda":
         return device
     if device.index is None:
@@ -72,7 +72,7 @@ def own_device(device: torch.device) -> torch.device:
 
 @cache
 def _own_group() -> "distributed.ProcessGroup":
-    """Apart from any that the caller has, which may lack a backend for the CPU."""
+    """Create a process group apart from any that the caller has, which may lack a backend for the CPU."""
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
     with explained("The processes cannot reach each other", "Check torchrun's address, and GLOO_SOCKET_IFNAME."):
         if not distributed.is_initialized():

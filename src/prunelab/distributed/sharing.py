@@ -15,27 +15,27 @@ Item = TypeVar("Item")
 
 
 def slice_of(samples: int) -> slice:
-    """This rank's part of one batch. Each takes all of a batch that would leave BatchNorm a lone sample."""
+    """Return this rank's part of one batch. Each takes all of a batch that would leave BatchNorm a lone sample."""
     if samples < 2 * world_size():
         return slice(samples)
     return slice(samples * rank() // world_size(), samples * (rank() + 1) // world_size())
 
 
 def share_of(batches: Sequence[Item]) -> Sequence[Item]:
-    """This rank's batches, when they are dealt out in turn."""
+    """Return this rank's batches, when they are dealt out in turn."""
     return batches[rank() :: world_size()]
 
 
 def in_order(results: list[Item]) -> list[Item]:
-    """From a result for each batch in this rank's share to all ranks' results, in the order of the batches."""
+    """Gather the results for each rank's `share_of` the batches, and return them all in the order of the batches."""
     return [each for turn in zip_longest(*all_gather(results)) for each in turn if each is not None]
 
 
 @contextmanager
 def seeded_share(batches: int, salt: int = 0) -> Iterator[Iterator[int]]:
-    """The numbers of this rank's batches. Each batch draws the same random numbers, whichever rank it falls to.
+    """Yield the indices of this rank's batches, seeded so that each draws the same numbers on whichever rank.
 
-    They depend on the generator's state, which stays as it is, and on `salt`.
+    The seeds depend on `salt` and on the generator's state, which is restored afterwards.
     """
     seed = zlib.crc32(torch.get_rng_state().numpy().tobytes(), salt)
 

@@ -3,8 +3,9 @@
 Both learn from the network's training rows, unscaled, are tuned on its validation rows, and get its threshold rule.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -21,11 +22,12 @@ from prunelab.evaluation.detection import Alarms, detection_figures
 
 # A split is a float, a feature and two children, of which a leaf is just its class. The loop that walks them is code.
 SPLIT_BYTES, CODE_BYTES = 8, 128
-# Rows count for their class's size to the minus this.
+# A row's weight is the size of its class to the power of minus this.
 CLASS_WEIGHT_POWERS = (0.0, 0.5, 1.0)
 CRITERIA = ("gini", "entropy")
 SIZES_TRIED = 12
-MOST_ROUNDS, PATIENCE = 300, 10
+# Without the penalty, a rare class's leaves grow without bound.
+BOOSTING = {"max_iter": 300, "l2_regularization": 1.0, "early_stopping": True, "n_iter_no_change": 10, "tol": 1e-4}
 # Boosting's time grows with features x classes, so beyond this it gets the features that the trees use most.
 MOST_BOOSTED_FEATURES = 256
 FAR = 1e30
@@ -36,7 +38,7 @@ _FULL_TREES: dict[tuple[str, str], list[DecisionTreeClassifier]] = {}
 
 
 def tree_logits(tree: DecisionTreeClassifier, splits: int, features: np.ndarray, classes: int) -> np.ndarray:
-    """Those of the tree after its first `splits`. Grown best first, its nodes are numbered as they were made."""
+    """Return the logits of a tree cut to its first `splits`. Grown best first, its nodes are numbered in that order."""
     nodes, at, rows = tree.tree_, np.zeros(len(features), np.intp), np.arange(len(features))
     goes_on = (nodes.children_left > 0) & (nodes.children_left < 2 * splits)
     while len(rows := rows[goes_on[at[rows]]]):
@@ -51,15 +53,15 @@ def tree_logits(tree: DecisionTreeClassifier, splits: int, features: np.ndarray,
 
 
 @dataclass(frozen=True)
-class FittedBaseline:
-    """`logits` takes features."""
+class Classifier:
+    """A fitted baseline: a function from features to `logits`, and `facts` about its size."""
 
     logits: Callable[[np.ndarray], np.ndarray]
     facts: dict[str, int]
 
 
 class Baselines:
-    """With `alarms` the best is the one that detects most, and otherwise that with the best macro-F1."""
+    """The baselines for one data set. They are tuned for detection if there are `alarms`, or else for macro-F1."""
 
     def __init__(self, train: Feed, val: Feed, classes: int, alarms: Alarms | None, seed: int) -> None:
         self._places, self._classes, self._alarms, self._seed = feature_places(train), classes, alarms, seed
@@ -67,35 +69,25 @@ class Baselines:
         self._val, self._val_labels = self._features(val), val.samples.labels.numpy()
         self._key = train.samples.fingerprint(), f"{train.preprocessing.model_dump_json()} {seed}"
 
-    def tree(self, flash: float) -> FittedBaseline:
-        def candidates() -> Iterator[FittedBaseline]:
-            for tree in self._full_trees():
-                most = max(min(int(flash - CODE_BYTES) // SPLIT_BYTES, tree.tree_.node_count // 2), 1)
-                for splits in sorted({round(size) for size in np.geomspace(max(most / 32, 1), most, SIZES_TRIED)}):
-                    sizes = {"flash_bytes": CODE_BYTES + SPLIT_BYTES * splits, "flash_allowed": int(flash)}
-                    yield FittedBaseline(
-                        lambda x, own=tree, count=splits: tree_logits(own, count, x, self._classes),  # type: ignore[misc]
-                        sizes | {"splits": splits},
-                    )
+    def tree(self, flash: float) -> Classifier:
+        """Return the best decision tree that fits in `flash` bytes."""
+        candidates = []
+        for tree in self._full_trees():
+            most = max(min(int(flash - CODE_BYTES) // SPLIT_BYTES, tree.tree_.node_count // 2), 1)
+            for splits in sorted({round(size) for size in np.geomspace(max(most / 32, 1), most, SIZES_TRIED)}):
+                sizes = {"flash_bytes": CODE_BYTES + SPLIT_BYTES * splits, "flash_allowed": int(flash)}
+                logits = partial(tree_logits, tree, splits, classes=self._classes)
+                candidates.append(Classifier(logits, sizes | {"splits": splits}))
+        return max(candidates, key=self._validation_score)
 
-        return max(candidates(), key=self._validation_score)
-
-    def boosting(self) -> FittedBaseline:
+    def boosting(self) -> Classifier:
         used = np.arange(self._x.shape[1])
         if len(used) > MOST_BOOSTED_FEATURES:
             used = np.argsort(-sum(tree.feature_importances_ for tree in self._full_trees()))[:MOST_BOOSTED_FEATURES]
         known = np.isin(self._val_labels, self._y)
 
-        def fitted(power: float) -> FittedBaseline:
-            # Without the penalty, a rare class's leaves grow without bound.
-            model = HistGradientBoostingClassifier(
-                max_iter=MOST_ROUNDS,
-                l2_regularization=1.0,
-                early_stopping=True,
-                n_iter_no_change=PATIENCE,
-                tol=1e-4,
-                random_state=self._seed,
-            )
+        def fitted(power: float) -> Classifier:
+            model = HistGradientBoostingClassifier(**BOOSTING, random_state=self._seed)
             held = {"X_val": self._val[known][:, used], "y_val": self._val_labels[known]}
             model.fit(self._x[:, used], self._y, self._sample_weights(power), **held)
 
@@ -104,31 +96,28 @@ class Baselines:
                 found[:, model.classes_] = model.predict_proba(x[:, used])
                 return np.log(found + 1 / FAR)
 
-            return FittedBaseline(logits, {"trees": model.n_iter_ * model.n_trees_per_iteration_})
+            return Classifier(logits, {"trees": model.n_iter_ * model.n_trees_per_iteration_})
 
         return max(map(fitted, progress(CLASS_WEIGHT_POWERS[:2], "Gradient boosting", 2)), key=self._validation_score)
 
-    def measured(
-        self, fitted: FittedBaseline, test: Feed, classes: Sequence[str], benign: Sequence[int]
-    ) -> dict[str, Any]:
+    def measured(self, fitted: Classifier, test: Feed, classes: Sequence[str], benign: Sequence[int]) -> dict[str, Any]:
         logits = self._pooled(fitted.logits(self._features(test)))
         if self._alarms:
             logits[:, self._alarms.benign] += self._alarms.threshold(self._pooled(fitted.logits(self._val)))
         scores = class_scores(test.samples.labels.numpy(), logits.argmax(1), classes, benign)
-        detection = (
-            detection_figures(logits, test.samples, classes, benign) if 0 < len(benign) < self._classes else None
-        )
+        is_detector = 0 < len(benign) < self._classes
+        detection = detection_figures(logits, test.samples, classes, benign) if is_detector else None
         return {key: scores[key] for key in FIGURES} | fitted.facts | {"detection": detection}
 
     def _pooled(self, logits: np.ndarray) -> np.ndarray:
-        """Under a threshold, a leaf that is unsure which attack it has is still sure that it has one."""
+        """Pool the classes on each side of a threshold: a leaf that is unsure which attack it has is sure of one."""
         if self._alarms:
             is_benign = np.isin(np.arange(self._classes), self._alarms.benign)
             for side in (is_benign, ~is_benign):
                 logits[:, side] += (np.logaddexp.reduce(logits[:, side], 1) - logits[:, side].max(1))[:, None]
         return logits
 
-    def _validation_score(self, fitted: FittedBaseline) -> float:
+    def _validation_score(self, fitted: Classifier) -> float:
         logits, labels = self._pooled(fitted.logits(self._val)), self._val_labels
         if self._alarms:
             return float(self._alarms.detected(logits).sum())
@@ -138,10 +127,9 @@ class Baselines:
         if self._key not in _FULL_TREES:
             settings = list(product(CRITERIA, CLASS_WEIGHT_POWERS))
             # A limit on the leaves, even one that is never reached, makes scikit-learn grow the best split first.
+            new_tree = partial(DecisionTreeClassifier, max_leaf_nodes=len(self._y) + 1, random_state=self._seed)
             grown = [
-                DecisionTreeClassifier(
-                    criterion=criterion, max_leaf_nodes=len(self._y) + 1, random_state=self._seed
-                ).fit(self._x, self._y, self._sample_weights(power))
+                new_tree(criterion=criterion).fit(self._x, self._y, self._sample_weights(power))
                 for criterion, power in progress(settings, "Decision trees", len(settings))
             ]
             _FULL_TREES.clear()

@@ -20,7 +20,7 @@ CURVE = tuple(step * 10.0**power for power in range(-4, 0) for step in (1, 1.5, 
 
 
 def allowed_alarms(samples: Samples, rate: float, flag: str, kind: str) -> int:
-    """How many of these samples may raise an alarm, by a binomial bound. Identical rows are one piece of evidence."""
+    """Return how many of the samples may raise an alarm, by a binomial bound. Identical rows count once."""
     distinct = len(samples)
     if distinct and isinstance(samples.store, ColumnStore | PacketStore):
         distinct = len(np.unique(cast(RowStore, samples.store).select(samples.rows.numpy()).identities()))
@@ -34,7 +34,7 @@ def allowed_alarms(samples: Samples, rate: float, flag: str, kind: str) -> int:
 
 
 def threshold_for(margins: np.ndarray, allowed: int) -> float:
-    """Halfway between the largest margin that may not pass and the next.
+    """Return a threshold that at most `allowed` margins pass, halfway between the largest that may not and the next.
 
     >>> threshold_for(np.array([1.0, 5, 3, 3, 9]), 3)
     4.0
@@ -45,7 +45,7 @@ def threshold_for(margins: np.ndarray, allowed: int) -> float:
 
 
 def margins_of(logits: np.ndarray, benign: Sequence[int]) -> np.ndarray:
-    """How far the likeliest attack leads the likeliest benign class."""
+    """Return how far each row's likeliest attack leads its likeliest benign class."""
     is_benign = np.isin(np.arange(logits.shape[1]), benign)
     leads = logits[:, ~is_benign].max(1).astype(float) - logits[:, is_benign].max(1)
     margins: np.ndarray = np.nan_to_num(leads, nan=1e30, posinf=1e30, neginf=-1e30)
@@ -54,7 +54,7 @@ def margins_of(logits: np.ndarray, benign: Sequence[int]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Alarms:
-    """Of the validation samples, those of the `benign` classes are `harmless`, and `allowed` of them may alarm."""
+    """A false-alarm limit on the validation samples: `allowed` of the `harmless` ones, whose classes are `benign`."""
 
     benign: tuple[int, ...]
     harmless: np.ndarray
@@ -69,14 +69,14 @@ class Alarms:
         return threshold_for(margins_of(logits[self.harmless], self.benign), self.allowed)
 
     def detected(self, logits: np.ndarray) -> np.ndarray:
-        """For each attack, whether a model with these logits would catch it once its threshold is set."""
+        """Tell for each attack whether a model with these logits would catch it, once its threshold is set."""
         return margins_of(logits[~self.harmless], self.benign) > self.threshold(logits)
 
 
 def detection_figures(
     logits: np.ndarray, samples: Samples, classes: Sequence[str], benign: Sequence[int]
 ) -> dict[str, Any] | None:
-    """The `curve` of (false-alarm rate, detection rate), and `by_attack`, under the names from before any grouping."""
+    """Return the `curve` of (false-alarm rate, detection rate), and recall `by_attack` under the ungrouped names."""
     labels = samples.labels.numpy()
     if (harmless := np.isin(labels, benign)).all() or not harmless.any():
         return None
@@ -86,9 +86,5 @@ def detection_figures(
     curve = sorted({(float(each[harmless].mean()), float(each[~harmless].mean())) for each in passed})
     names = np.array(classes, object)[labels] if samples.ungrouped is None else samples.ungrouped[samples.rows.numpy()]
     rows = {name: (names == name) & ~harmless for name in sorted(set(names[~harmless]))}
-    return {
-        "curve": [list(point) for point in curve],
-        "by_attack": {
-            name: {"recall": float(caught[own].mean()), "support": int(own.sum())} for name, own in rows.items()
-        },
-    }
+    by_attack = {name: {"recall": float(caught[own].mean()), "support": int(own.sum())} for name, own in rows.items()}
+    return {"curve": [list(point) for point in curve], "by_attack": by_attack}

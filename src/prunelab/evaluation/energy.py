@@ -6,7 +6,7 @@ JOULES_PER_KWH = 3.6e6
 
 
 def energy_estimate(before_ms: float, after_ms: float, settings: dict[str, Any]) -> dict[str, Any]:
-    """For a million inputs, if the device draws `watts` while it computes and nothing otherwise.
+    """Estimate the energy saved on a million inputs, if the device draws `watts` while it computes and none otherwise.
 
     >>> energy_estimate(5.6, 2.0, {"batch": 1, "watts": 10, "grid_intensity": 500})["co2_saved_g_per_million"]
     5.0

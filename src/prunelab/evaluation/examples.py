@@ -16,7 +16,7 @@ COUNT, LONGEST_SIDE = 3, 160
 
 
 def picture_examples(model: nn.Module, original: nn.Module, feed: Feed, task: Task) -> tuple[dict[str, str], ...]:
-    """For each example, PNG files in base64 under `input`, `original` and `pruned`. Empty unless outputs are images."""
+    """Return each example's `input`, `original` and `pruned` PNG in base64, or nothing unless outputs are images."""
     if not feed.signature or len(feed.signature.shape) != 3:
         return ()
     examples = []
@@ -31,14 +31,13 @@ def picture_examples(model: nn.Module, original: nn.Module, feed: Feed, task: Ta
         else:
             pictures = [_stretched(before, before), _stretched(after, before)]
         source = batch.tensors[0][0, :3].float().cpu()
-        examples.append(
-            dict(zip(("input", "original", "pruned"), map(_png, [_stretched(source, source), *pictures]), strict=True))
-        )
+        pngs = map(_png, [_stretched(source, source), *pictures])
+        examples.append(dict(zip(("input", "original", "pruned"), pngs, strict=True)))
     return tuple(examples)
 
 
 def _stretched(image: Tensor, like: Tensor) -> Tensor:
-    """(height, width, 3), with the range of `like` spread over 0..1."""
+    """Return an image as (height, width, 3), with the range of `like` spread over 0..1."""
     scaled = (image - like.min()) / (like.max() - like.min()).clamp(min=1e-12)
     return (scaled if len(scaled) == 3 else scaled[:1].expand(3, -1, -1)).movedim(0, -1)
 

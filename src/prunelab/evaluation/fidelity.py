@@ -16,28 +16,29 @@ from prunelab.tasks.task import Task, real_entries
 
 @dataclass(frozen=True)
 class Nearness:
-    """`fidelity` has each output's relative error, and `likeness` the task's own figures. NaN is given as None."""
+    """Each output's relative error, as `fidelity`, and the task's own figures, as `likeness`. NaN is given as None."""
 
     fidelity: dict[str, float | None]
     likeness: dict[str, float | None]
 
     @property
     def share_kept(self) -> float:
-        """1 for equal outputs: the task's first figure, or else 1 less the largest error."""
+        """One figure that is 1 for equal outputs: the task's first, or else 1 less the largest error."""
         if (first := next(iter(self.likeness.values()), None)) is not None:
             return first
         return 1 - max(math.inf if each is None else each for each in self.fidelity.values())
 
 
 def nearness(model: nn.Module, original: nn.Module, feed: Feed, task: Task) -> Nearness:
-    """The error is ‖new − old‖ / ‖old‖ without padding. Of whole numbers, it is the share that differ."""
+    """Compare two models by ‖new − old‖ / ‖old‖ without padding, or for whole numbers by the share that differ."""
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
     items: dict[str, list[Tensor]] = defaultdict(list)
     for inputs, _ in progress(feed.batches(), "Comparing", len(feed.parts())):
         after, before, batch = outputs_of(model, inputs), outputs_of(original, inputs), Batch.of(inputs)
-        if before.keys() - after.keys() and len(ours := task.counted(after)) == len(its := task.counted(before)) == 1:
+        if before.keys() - after.keys() and len(task.counted(after)) == len(task.counted(before)) == 1:
             # Two models may give the same output under different names.
-            after, before = {its[0]: after[ours[0]]}, {its[0]: before[its[0]]}
+            new_name, old_name = task.counted(after)[0], task.counted(before)[0]
+            after, before = {old_name: after[new_name]}, {old_name: before[old_name]}
         for name, old in before.items():
             if name not in after or after[name].numel() != old.numel():
                 raise PrunelabError(f"The two models cannot be compared: their outputs `{name}` differ in shape.")

@@ -1,4 +1,4 @@
-"""What can be said of one model from labels that are not a class for each input."""
+"""A model's figures on labels that are not one class for each input, such as masks, tokens or similarity scores."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -19,14 +19,14 @@ from prunelab.tasks import Embed, Task
 
 
 def labelled_figures(model: nn.Module, feed: Feed, task: Task) -> dict[str, Any]:
-    """Fields of a Measurement: the task's `figures`, and the accuracy over tokens or pixels. Empty without labels."""
+    """Return a `Measurement`'s `figures`, and its accuracy over tokens or pixels. Without labels, return nothing."""
     store = feed.samples.store
     if not isinstance(store, BatchStore) or not store.has_labels:
         return {}
     if isinstance(store, TextStore) and store.apart and isinstance(task, Embed):
         return {"figures": {"spearman": _spearman(model, feed, store, task)}} if len(store.texts[0]) == 2 else {}
     items: dict[str, list[Tensor]] = defaultdict(list)
-    counts: list[Tensor] = []
+    counts: Tensor | None = None
     unfit = ""
     for batch, _ in progress(feed.batches(), "Evaluating", len(feed.parts())):
         outputs = outputs_of(model, batch)
@@ -36,26 +36,23 @@ def labelled_figures(model: nn.Module, feed: Feed, task: Task) -> dict[str, Any]
             if isinstance(found := _class_counts(scores, batch), str):
                 unfit = found
             else:
-                counts = [sum(counts, found)]
+                counts = found if counts is None else counts + found
     # A figure that only some batches have would pass for that of the whole set.
     fields: dict[str, Any] = {"figures": means({k: v for k, v in items.items() if len(v) == len(feed.parts())})}
     if unfit:
         warn(unfit)
-        counts = []
-    if counts and counts[0][2].any():
-        right, predicted, true = counts[0].double()
+    elif counts is not None and counts[2].any():
+        right, predicted, true = counts.double()
         present = true > 0
-        fields |= {
-            "accuracy": float(right.sum() / true.sum()),
-            "macro_f1": float((2 * right / (predicted + true))[present].mean()),
-        }
+        fields["accuracy"] = float(right.sum() / true.sum())
+        fields["macro_f1"] = float((2 * right / (predicted + true))[present].mean())
         fields["figures"]["mean_iou"] = float((right / (predicted + true - right))[present].mean())
         fields["collapsed"] = bool(predicted.count_nonzero() == 1 < present.sum())
     return fields | {"figures": fields["figures"] or None}
 
 
 def _class_counts(scores: Tensor, batch: Batch) -> Tensor | str:
-    """(3, classes): how often each class is rightly predicted, predicted, and true. Or why the labels cannot say.
+    """Count how often each class is rightly predicted, predicted and true, as (3, classes). Or return why not.
 
     Padding is left out, and so is a label that is no class, such as -100 or 255.
     """
@@ -74,7 +71,7 @@ def _class_counts(scores: Tensor, batch: Batch) -> Tensor | str:
 
 
 def _spearman(model: nn.Module, feed: Feed, store: TextStore, task: Embed) -> float | None:
-    """The rank correlation of the pairs' scores with the cosines of their two texts."""
+    """Return the rank correlation of the pairs' scores with the cosines of their two texts' embeddings."""
     assert store.scores is not None
     sides = []
     for side in (0, 1):

@@ -14,19 +14,17 @@ MOST_SAMPLES = 5000
 
 
 class History(Hook):
-    """Training data is measured as validation data is, in eval mode on a fixed sample, so the two compare.
+    """A hook that records each epoch's loss and accuracy, and the `weight_change` relative to the weights' norm.
 
-    `weight_change` is how far the weights moved in the epoch, relative to their norm before it.
+    Training data is measured as validation data is, in eval mode on a fixed sample, so that the two compare.
     """
 
     remembered = ("epochs", "_before")
 
     def __init__(self, model: nn.Module, train: Feed, val: Feed) -> None:
         self._model = model
-        self._feeds = {
-            "train": train.over(train.samples.limited(min(MOST_SAMPLES, max(len(val), 1000)), 0)),
-            "val": val,
-        }
+        count = min(MOST_SAMPLES, max(len(val), 1000))
+        self._feeds = {"train": train.over(train.samples.limited(count, 0)), "val": val}
         self._weights = FlatWeights(prunable_weights(model))
         self._before = self._weights.read() if self._weights.tensors else None
         self.epochs: list[dict[str, float | None]] = []

@@ -23,27 +23,45 @@ from prunelab.structure.modules.running import channels_last, evaluating, logits
 from prunelab.tasks import Classify, Task
 
 NO_PREDICTION = -1
+# The fields that `to_dict` leaves out when they are None.
 WHEN_ASKED = (
-    "figures",
-    "robustness",
-    "mean_robust_accuracy",
-    "by_corruption",
-    "latency_ms",
-    "latency_p95_ms",
-    "latency_settings",
-    "detection",
-    "unfamiliar_rate",
-    "baselines",
+    *("figures", "robustness", "mean_robust_accuracy", "by_corruption"),
+    *("latency_ms", "latency_p95_ms", "latency_settings", "detection", "unfamiliar_rate", "baselines"),
 )
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """`collapsed` is set where scores are not finite, or one class is predicted for a test set of several.
+    """One model's accuracy and size on the test samples. A figure that does not apply, or was not asked for, is None.
 
-    The confusion matrix has a row for each true class, in the order of `per_class`. A figure that does not apply is
-    None. `metric` is the user's own, and `figures` are the task's, such as `psnr`. `detection_rate` is the share of
-    attacks that are called any attack, and `detection` has its curve and its parts.
+    Attributes:
+        accuracy: The share of samples, tokens or pixels that get the right class, from 0 to 1.
+        macro_f1: The mean F1 score of the classes that occur in the test samples.
+        flops: The multiply-accumulates for one input.
+        params: The number of parameters.
+        nonzero_params: The number of parameters that are not zero.
+        samples: The number of test samples.
+        collapsed: Whether scores are not finite, or one class is predicted for a test set of several.
+        false_alarm_rate: The share of benign samples that are called an attack.
+        per_class: The `precision`, `recall`, `f1` and `support` of each class, by its name.
+        confusion_matrix: Counts with a row for each true class, in the order of `per_class`, for up to 100 classes.
+        robustness: The accuracy on each robustness benchmark.
+        mean_robust_accuracy: The mean of `robustness`.
+        by_corruption: For each benchmark of corruptions, the accuracy under each corruption.
+        latency_ms: The median time of one batch, in milliseconds.
+        latency_p95_ms: The 95th percentile of that time.
+        latency_settings: How it was timed, such as the `runtime`, `batch` and `threads`, and the times' `spread`.
+        metric: The value of your own metric.
+        figures: The task's own figures, such as `psnr` or `mean_iou`.
+        detection_rate: The share of attacks that are called any attack.
+        detection: The `curve` of (false-alarm rate, detection rate), and each attack's recall under `by_attack`.
+        unfamiliar_rate: The share of samples that are flagged as unlike the training data.
+        baselines: The figures of a decision `tree` and of gradient `boosting` on the same data.
+
+    Examples:
+        >>> found = Measurement(accuracy=0.9, macro_f1=0.8, flops=400, params=50, nonzero_params=50, samples=10)
+        >>> found.accuracy, found["flops"], "latency_ms" in found.to_dict()
+        (0.9, 400, False)
     """
 
     accuracy: float | None
@@ -70,10 +88,16 @@ class Measurement:
     baselines: dict[str, dict[str, Any]] | None = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the fields as a dict for JSON, without the optional ones that were not measured."""
         return {key: value for key, value in asdict(self).items() if value is not None or key not in WHEN_ASKED}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Measurement":
+        """Make a measurement from a dict.
+
+        Args:
+            values: What `to_dict` returned. Keys that are not fields are ignored.
+        """
         return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
 
     def __getitem__(self, key: str) -> Any:
@@ -82,7 +106,21 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`fidelity` has the relative error of each output, and `likeness` the task's own figures for the pair."""
+    """A pruned model's measurement beside the original's.
+
+    Attributes:
+        original: The measurement of the model that it is compared with.
+        pruned: The measurement of the pruned model.
+        fidelity: The relative error ‖pruned − original‖ / ‖original‖ of each output, by its name.
+        likeness: Where there is no accuracy, the task's figures for the pair, such as `agreement` or `cosine`.
+
+    Examples:
+        >>> original = Measurement(accuracy=0.75, macro_f1=0.7, flops=400, params=50, nonzero_params=50, samples=8)
+        >>> pruned = Measurement(accuracy=0.5, macro_f1=0.4, flops=100, params=20, nonzero_params=20, samples=8)
+        >>> comparison = Comparison(original, pruned)
+        >>> comparison.delta_accuracy_pp, comparison.flops_reduction_pct, comparison.speedup
+        (-25.0, 75.0, None)
+    """
 
     original: Measurement
     pruned: Measurement
@@ -91,24 +129,29 @@ class Comparison:
 
     @property
     def delta_accuracy_pp(self) -> float | None:
+        """The change in accuracy in percentage points, negative for a loss. None unless both have an accuracy."""
         before, after = self.original.accuracy, self.pruned.accuracy
         return None if before is None or after is None else 100 * (after - before)
 
     @property
     def flops_reduction_pct(self) -> float:
+        """The percentage of the original's FLOPs that is gone."""
         return 100 * (self.original.flops - self.pruned.flops) / max(self.original.flops, 1)
 
     @property
     def delta_robustness_pp(self) -> dict[str, float]:
+        """The change in accuracy on each robustness benchmark that both have, in percentage points."""
         before, after = self.original.robustness or {}, self.pruned.robustness or {}
         return {name: 100 * (after[name] - before[name]) for name in after if name in before}
 
     @property
     def speedup(self) -> float | None:
+        """The original's latency over the pruned model's. None unless both were timed."""
         before, after = self.original.latency_ms, self.pruned.latency_ms
         return before / after if before and after else None
 
     def to_dict(self) -> dict[str, Any]:
+        """Return both measurements and their differences as a dict for JSON, with an `energy_estimate` if timed."""
         asked: dict[str, Any] = {}
         before, after, settings = self.original.latency_ms, self.pruned.latency_ms, self.pruned.latency_settings
         if before and after and settings:
@@ -129,7 +172,7 @@ class Comparison:
 
 
 def predictions(model: nn.Module, feed: Feed) -> Tensor:
-    """Each input's class, in the feed's order."""
+    """Return each input's predicted class, in the feed's order. It is NO_PREDICTION if its top score is not finite."""
     return _map_logits(model, feed, _top_class) if len(feed) else torch.empty(0, dtype=torch.long)
 
 
@@ -158,9 +201,9 @@ def measure(
     task: Task | None = None,
     detector: Detector | None = None,
 ) -> Measurement:
-    """The sizes are those of `model`. The scores come from `shipped`, its export, if that is given.
+    """Measure the sizes of `model`, and the scores of its export `shipped` if that is given, or else its own.
 
-    With `classes`, each sample's label is one of them.
+    With `classes`, each sample's label is one of them. Otherwise the `task` says what the labels mean.
     """
     scored, fields = model if shipped is None else shipped, dict[str, Any](accuracy=None, macro_f1=None)
     if classes is None:

@@ -1,4 +1,4 @@
-"""Telling rows that are unlike any that training showed for the class that they are given."""
+"""Novelty detection: flagging rows that are unlike any that training showed for their predicted class."""
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ MOST_KEYS, BYTE = 24, 255
 def fit_familiar(
     model: nn.Module, shipped: nn.Module, train: Feed, val: Feed, classes: int, rate: float, allowed: int
 ) -> Familiar:
-    """It watches the inputs that count most for the model. At most `allowed` of `val` come out as unfamiliar."""
+    """Record the training values of the most salient inputs, so that at most `allowed` of `val` are unfamiliar."""
     saliency = _saliency(model, train.over(train.samples.balanced(SALIENCY_ROWS, seed=0)))
     watched = np.sort(np.argsort(-saliency, kind="stable")[: min(max((saliency > 0).sum(), 1), WATCHED)])
     places, train = feature_places(train)[watched], train.over(train.samples.balanced(MOST_ROWS, seed=0))
@@ -35,14 +35,14 @@ def fit_familiar(
 
 
 def largest_familiar(feed: Feed, classes: int, rate: float) -> Familiar:
-    """Made up, to take the flash that the real one will."""
+    """Return a made-up `Familiar` that takes as much flash as the real one will."""
     places = feature_places(feed)[-WATCHED:].tolist()
     numbers, seen = tuple(range(len(places))), (tuple(f"{place + 1:x}" for place in places),) * classes
     return Familiar(rate=rate, places=tuple(places), shifts=numbers, reach=numbers[::-1], seen=seen, most_new=1)
 
 
 def _saliency(model: nn.Module, feed: Feed) -> np.ndarray:
-    """|gradient x deviation| of each input, for the score that leads."""
+    """Return each input's mean |gradient x deviation|, for the score that leads."""
     inputs = feed.take(torch.arange(len(feed)))[0].requires_grad_()
     with evaluating(model), torch.enable_grad():
         scores = logits_of(model(inputs.clone())).reshape(len(inputs), -1)
@@ -53,6 +53,7 @@ def _saliency(model: nn.Module, feed: Feed) -> np.ndarray:
 
 
 def _shift_for(values: np.ndarray) -> int:
+    """Return how many low bits a column's floats must lose to leave at most MOST_KEYS distinct values."""
     if np.isin(values, np.arange(BYTE + 1)).all():
         return 0
     bits = np.unique(float_bits(values))

@@ -14,12 +14,7 @@ from prunelab.artifact.detector import Familiar
 from prunelab.artifact.quantization import Quantization
 from prunelab.data import ArrayPreprocessing, Feed, Preprocessing
 from prunelab.data.batch import Batch, Inputs, called
-from prunelab.data.tables.scaling import (
-    PACKET_FEATURES,
-    PacketPreprocessing,
-    TablePreprocessing,
-    kept_features,
-)
+from prunelab.data.tables.scaling import PACKET_FEATURES, PacketPreprocessing, TablePreprocessing, kept_features
 from prunelab.data.tables.tails import compressed, expanded
 from prunelab.structure.graph.capturing import FreeAxes
 from prunelab.structure.modules.running import logits_of, runs
@@ -32,10 +27,10 @@ INPUT, OUTPUT = "input", "scores"
 
 
 class Deployed(nn.Module):
-    """A copy of a model, with the scaling of its inputs. Its exports are int8 if it has a `quantization`.
+    """A CPU copy of a model with the scaling of its inputs, which every export starts from.
 
-    `kept` has the features that a packet model reads. `low` and `high` stand in for a table's infinities, and its
-    heavy tails are compressed beyond their `knees`.
+    Its exports are int8 if it has a `quantization`. `kept` indexes the features that a packet model reads. `low` and
+    `high` replace a table's infinities, and its heavy tails are compressed beyond their `knees`.
     """
 
     kept: Tensor | None
@@ -92,8 +87,9 @@ class Deployed(nn.Module):
         return []
 
     def fix_sizes(self) -> None:
-        """From here on, only the batch's size is free."""
+        """Fix every size but the batch's, for all later exports."""
         self.other_sizes = []
+        vars(self).pop("free_axes", None)
 
     @cached_property
     def sample_output(self) -> Any:
@@ -102,30 +98,30 @@ class Deployed(nn.Module):
             return called(self.model, self.scaled(self.made_up_inputs(2)))
 
     def arranged(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
-        """The inputs in a call of the model."""
+        """Return the export's inputs, in its order, from the arguments of a call of the model."""
         return Batch(args, kwargs).tensors[0]
 
     def with_model(self, model: nn.Module, quantization: Quantization | None = None) -> "Deployed":
-        """A copy with another model of the same inputs and outputs. It keeps the names of its ports."""
-        _ = self.ports, self.dtype
+        """Return a copy that holds another model of the same inputs and outputs, and keeps the names of its ports."""
+        _ = self.ports, self.dtype  # cached while the old model is still there
         other = copy.copy(self)
         other._modules, other.quantization = {"model": model}, quantization
         return other
 
     @property
     def class_names(self) -> list[str]:
-        """Their numbers, if they have no names."""
+        """The names of the classes, or their numbers if they have no names."""
         with torch.no_grad():
             count = self.class_scores(self(self.made_up_inputs(2))).shape[1]
         return self.classes or list(map(str, range(count)))
 
     def as_vectors(self) -> "Deployed":
-        """The form that takes one tensor and gives one vector for each input. Any other model is refused."""
+        """Return the form that takes one tensor and gives one vector for each input. Any other model is refused."""
         return self
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        """That of the inputs: int64 for a model that takes only whole numbers, such as token ids."""
+        """The type of the inputs: int64 for a model that takes only whole numbers, such as token ids."""
         if self.mean is not None or runs(self.model, inputs := torch.zeros(2, *self.shape)):
             return torch.float32
         return torch.int64 if runs(self.model, inputs.long()) else torch.float32
@@ -135,11 +131,11 @@ class Deployed(nn.Module):
         return OneScore.of(self.model, self.scaled(self.made_up_inputs(2)))
 
     def class_scores(self, output: Tensor) -> Tensor:
-        """A logit for each class, from what the export gives."""
+        """Return a logit for each class, from the export's output."""
         return self.one_score.logits(output) if output.shape[1] == 1 and self.one_score else output
 
     def scaled(self, x: Any) -> Any:
-        """The model's inputs, from the export's."""
+        """Turn the export's inputs into the model's."""
         if self.kept is not None:
             x = x.index_select(1, self.kept)
         if self.low is not None and self.high is not None and self.mean is not None:
@@ -149,7 +145,7 @@ class Deployed(nn.Module):
         return x.clone() if self.mean is None or self.std is None else (x - self.mean) / self.std
 
     def unscaled(self, x: Any) -> Any:
-        """The export's inputs, from the model's. Features that the model does not read are 0."""
+        """Turn the model's inputs into the export's. Features that the model does not read are 0."""
         if self.mean is not None and self.std is not None:
             x = self._expanded(x.detach().double() * self.std + self.mean)
         x = x.detach().to(self.dtype)
@@ -159,7 +155,7 @@ class Deployed(nn.Module):
         return x if self.knees is None else expanded(x, self.knees)
 
     def made_up_inputs(self, count: int) -> Any:
-        """Seeded, and near what the model is used to. A table's have a missing and an infinite value."""
+        """Return seeded inputs near those that the model is used to. A table's include a NaN and an infinity."""
         generator = torch.Generator().manual_seed(0)
         if self.dtype == torch.int64:
             # Every vocabulary has a first entry, and not all have a second.
@@ -174,11 +170,11 @@ class Deployed(nn.Module):
         return inputs
 
     def input_names(self) -> list[str] | None:
-        """A table's. The names of a packet's features are in the manual."""
+        """Return the names of a table's features. Those of a packet's are in the manual."""
         return self.preprocessing.feature_names() if isinstance(self.preprocessing, TablePreprocessing) else None
 
     def metadata(self) -> dict[str, str]:
-        """Each value is JSON."""
+        """Return the entries that an export stores about its classes and inputs. Each value is JSON."""
         entries: dict[str, Any] = {"classes": self.classes, "input_shape": self.shape, "inputs": self.input_names()}
         if isinstance(given := self.preprocessing, ArrayPreprocessing) and len(self.shape) == 3:
             entries |= given.model_dump(include={"crop", "crop_mode", "interpolation"})
@@ -187,7 +183,7 @@ class Deployed(nn.Module):
 
 @dataclass(frozen=True)
 class Unscaled:
-    """A feed's inputs as the export of `deployed` takes them. Without that, they are floats."""
+    """A feed's inputs as the export of `deployed` takes them, or as floats if there is no `deployed`."""
 
     feed: Feed
     deployed: Deployed | None = None
@@ -205,12 +201,12 @@ class Unscaled:
         return stored.to(self.deployed.dtype if self.deployed else torch.float32)
 
     def spread(self, count: int) -> Any:
-        """From all over the feed, which may be sorted by class; or from the largest of the store's own batches."""
+        """Return inputs from all over the feed, which may be sorted by class, or from its store's largest batch."""
         if own := self.feed.own_parts(count):
             part = max(reversed(own), key=len)
             return self.take(part[torch.arange(max(2, min(count, len(part)))) % len(part)])
         return self.take(torch.linspace(0, len(self.feed) - 1, max(2, min(count, len(self.feed)))).long())
 
     def batches(self) -> list[Tensor]:
-        """The positions of each."""
+        """Return the positions of each batch's samples."""
         return self.feed.parts()

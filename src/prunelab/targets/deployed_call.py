@@ -1,4 +1,4 @@
-"""A model as its exports have it when it is more than a classifier of one tensor: with its own inputs and outputs."""
+"""The exported form of a model that is more than a classifier of one tensor."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -21,7 +21,7 @@ from prunelab.targets.deployed import Deployed
 
 
 class DeployedCall(Deployed):
-    """The preprocessing scales the first input. Outputs are in plain dicts and tuples."""
+    """A `Deployed` with the model's own arguments, of which the first is scaled. Outputs are plain dicts and tuples."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class DeployedCall(Deployed):
 
     @cached_property
     def other_sizes(self) -> list[Batch]:
-        """For each length or side that the model lets change, inputs in which it has."""
+        """For each length or image side that the model lets vary, a batch in which it differs."""
         found, free = [], set[tuple[str, int]]()
         for axes in self._alike_axes():
             size = next(self.signature.tensors[name].shape[axis] for name, axis in axes)
@@ -85,18 +85,10 @@ class DeployedCall(Deployed):
                     break
         return found
 
-    def fix_sizes(self) -> None:
-        self.other_sizes = []
-        vars(self).pop("free_axes", None)
-
     def _alike_axes(self) -> Iterator[set[tuple[str, int]]]:
-        """Sets of axes that may have to change together: those of one size and place, then all of one size."""
-        sizes = {
-            (name, axis): n
-            for name, each in self.signature.tensors.items()
-            for axis, n in enumerate(each.shape)
-            if n > 1
-        }
+        """Yield sets of axes that may have to change together: those of one size and index, then all of one size."""
+        tensors = self.signature.tensors.items()
+        sizes = {(name, axis): n for name, each in tensors for axis, n in enumerate(each.shape) if n > 1}
         for place, size in dict.fromkeys((axis, size) for (_, axis), size in sizes.items()):
             yield {key for key, each in sizes.items() if (key[1], each) == (place, size)}
         for size in dict.fromkeys(sizes.values()):
@@ -104,11 +96,8 @@ class DeployedCall(Deployed):
 
     def as_vectors(self) -> Deployed:
         output = self.sample_output
-        if (
-            len(self.signature.arguments) > 1
-            or not self.signature.positional
-            or [each.ndim for each in named_outputs(output).values()] != [2]
-        ):
+        takes_more = len(self.signature.arguments) > 1 or not self.signature.positional
+        if takes_more or [each.ndim for each in named_outputs(output).values()] != [2]:
             raise PrunelabError(
                 f"The C takes one tensor and gives one vector. This model takes {self.signature.describe()}, and gives "
                 f"{', '.join(self.ports[1])}. `--format onnx` keeps them all."
@@ -126,6 +115,7 @@ def deploy(
     quantization: Quantization | None = None,
     familiar: Familiar | None = None,
 ) -> Deployed:
+    """Return the form of a model that is exported: with its own call if it has a `signature`, or as a classifier."""
     if signature is not None:
         return DeployedCall(model, signature, preprocessing, classes, quantization)
     deployed = Deployed(model, preprocessing, classes, quantization)

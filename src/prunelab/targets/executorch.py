@@ -62,22 +62,19 @@ class ExecuTorch(TimedFileTarget):
         return _Session(files[PTE], self.timing.threads)
 
     def facts(self, files: Files) -> dict[str, Any]:
-        """What is not in the backend runs in ExecuTorch's portable kernels, which are plain loops."""
+        """List the operations that XNNPACK does not take. They run in portable kernels, which are plain loops."""
         reader = from_extra("executorch.exir._serialize._program", EXTRA)
         plans = reader.deserialize_pte_binary(files[PTE]).program.execution_plan
         return {"slow_operations": sorted({each.name.partition("::")[2] for plan in plans for each in plan.operators})}
 
     def time_layers(self, shapes: Sequence[LayerShape], integer: bool) -> list[float]:
-        """Lowering one layer takes a second, so a layer's time follows from the measured speed of its kind."""
-        kinds = sorted({"pointwise", *map(_layer_kind, shapes)})
-        keys = {kind: f"{'int8' if integer else 'float32'} {kind} FLOP" for kind in kinds}
-        for kind, key in keys.items():
+        """Estimate each layer's seconds from the measured speed of its kind, since lowering one takes a second."""
+        per_flop = {}
+        for kind in sorted({"pointwise", *map(_layer_kind, shapes)}):
+            key = f"{'int8' if integer else 'float32'} {kind} FLOP"
             self.cache.fill([key], lambda kind=kind: [self._time_flop(kind, integer)])  # type: ignore[misc]
-        speeds = {kind: self.cache.seconds[key] for kind, key in keys.items()}
-        return [
-            each.flops * speeds[_layer_kind(each)] + FLOPS_PER_VALUE * each.values * speeds["pointwise"]
-            for each in shapes
-        ]
+            per_flop[kind] = self.cache.seconds[key]
+        return [s.flops * per_flop[_layer_kind(s)] + FLOPS_PER_VALUE * s.values * per_flop["pointwise"] for s in shapes]
 
     def _time_flop(self, kind: str, integer: bool) -> float:
         make, shape = PROXY_LAYERS[kind]
@@ -96,7 +93,7 @@ def _layer_kind(shape: LayerShape) -> str:
 
 
 def _dequantise_for_each_user(module: torch.fx.GraphModule) -> PassResult:
-    """The backend takes a dequantize operation in together with the one operation that reads it.
+    """Give each reader its own dequantize operation, since the backend fuses one with a single reader.
 
     The conversion to ExecuTorch's dialect merges equal operations, so this comes after it.
     """
@@ -110,7 +107,7 @@ def _dequantise_for_each_user(module: torch.fx.GraphModule) -> PassResult:
 
 
 class _Session:
-    """The process has one pool of threads. A method that was loaded with an earlier pool must be loaded again."""
+    """An open .pte file. It is loaded again whenever the process's one thread pool has been replaced."""
 
     pools = 0
 

@@ -16,7 +16,7 @@ from prunelab.targets.deployed import OUTPUT, Deployed
 
 
 class FixedSize:
-    """Gives a classifier's scores as a tensor, and any other outputs by name."""
+    """A `Runner` for such a file. It gives a classifier's scores as a tensor, and any other outputs by name."""
 
     def __init__(
         self, deployed: Deployed, run: Callable[[Sequence[np.ndarray]], list[np.ndarray]], runtime: str
@@ -34,6 +34,7 @@ class FixedSize:
         return outputs[0] if names == [OUTPUT] else dict(zip(names, outputs, strict=True))
 
     def _run_sample(self, sample: Batch, mask: Tensor | None, row: int) -> list[Tensor]:
+        """Run one sample, with its tokens padded or cut to the file's length, and put per-token outputs back."""
         if mask is None or [each.shape for each in sample.tensors] == self._shapes:
             return self._run_file(sample.tensors)
         length, real = self._shapes[0][1], mask[row].nonzero()[:, 0]

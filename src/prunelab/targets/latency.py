@@ -16,12 +16,8 @@ from prunelab.targets.timing import Timed, interleaved
 class Latency(Resource):
     """Time, as a share of the original's. The two are timed in turns, so that drift in the machine cancels."""
 
-    near, noisy = 0.965, True
+    start, near, noisy = 1.0, 0.965, True
     target: TimedTarget
-
-    @property
-    def start(self) -> float:
-        return 1.0
 
     def size_of(self, count: float) -> float:
         return count / self._original_ms

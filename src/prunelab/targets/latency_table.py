@@ -29,28 +29,26 @@ class LatencyTable:
         self._widths, self._terms = space.costs.widths_of(self._ops), space.costs.terms_of(self._ops)
         reach, most = space.reach(), min(space.most_widths, target.most_widths)
         axes, grids = layer_grids(replace(space, reach=lambda: reach, most_widths=most))
-        kinds = [op.name in space.integer for op in self._ops]
-        whole_shapes = [LayerShape.of(op) for op in self._ops]
+        in_int8, shapes = [op.name in space.integer for op in self._ops], [LayerShape.of(op) for op in self._ops]
+        # A layer that a plan may shrink or split is also timed on a quarter of its positions, or as two factors.
         shrinks, splits = (np.atleast_2d(each)[:, self._terms].min(0) < 1 for each in (reach.positions, reach.factored))
-        quarters = [shape.quartered() if wanted else shape for shape, wanted in zip(whole_shapes, shrinks, strict=True)]
-        halves = [
-            _half_flops_factors(shape) if wanted else () for shape, wanted in zip(whole_shapes, splits, strict=True)
-        ]
+        quarters = [shape.quartered() if may else shape for shape, may in zip(shapes, shrinks, strict=True)]
+        pairs = [_half_flops_factors(shape) if may else () for shape, may in zip(shapes, splits, strict=True)]
         wanted: dict[bool, list[LayerShape]] = {False: [], True: []}
-        for kind, grid, shape, quarter, pair in zip(kinds, grids, whole_shapes, quarters, halves, strict=True):
-            wanted[kind] += [*chain(*grid), shape, quarter, *pair]
-        seconds = {kind: target.layer_seconds(dict.fromkeys(shapes), kind) for kind, shapes in wanted.items()}
+        for integer, grid, shape, quarter, pair in zip(in_int8, grids, shapes, quarters, pairs, strict=True):
+            wanted[integer] += [*chain(*grid), shape, quarter, *pair]
+        seconds = {integer: target.layer_seconds(dict.fromkeys(each), integer) for integer, each in wanted.items()}
         # For each layer, as shares of its time: what does not fall with its positions, and what a split adds.
         self._fixed, self._overhead = np.zeros((2, len(self._ops)))
-        for number, (kind, shape, quarter, pair) in enumerate(zip(kinds, whole_shapes, quarters, halves, strict=True)):
+        for number, (integer, shape, quarter, pair) in enumerate(zip(in_int8, shapes, quarters, pairs, strict=True)):
             if (left := quarter.flops / shape.flops) < 1:
-                self._fixed[number] = np.clip(_excess_time([quarter], shape, seconds[kind]) / (1 - left), 0, 1)
-            self._overhead[number] = max(_excess_time(pair, shape, seconds[kind]), LEAST_SPLIT_OVERHEAD)
+                self._fixed[number] = np.clip(_excess_time([quarter], shape, seconds[integer]) / (1 - left), 0, 1)
+            self._overhead[number] = max(_excess_time(pair, shape, seconds[integer]), LEAST_SPLIT_OVERHEAD)
         # (layers, input widths, output widths), with a last row and column to spare for the interpolation.
         self._tables = np.zeros((len(grids), most + 1, most + 1))
-        for table, grid, integer in zip(self._tables, grids, kinds, strict=True):
+        for table, grid, integer in zip(self._tables, grids, in_int8, strict=True):
             table[: len(grid), : len(grid[0])] = [[seconds[integer][shape] for shape in row] for row in grid]
-        # (layers, any width): where a width lies among the table's, as a fractional index.
+        # For inputs and for outputs, (layers, any width): where a width lies among the table's, as a fractional index.
         every = np.arange(max(each.max(initial=0) for each in self._widths(reach)) + 1)
         self._places = [
             np.array([np.interp(every, each[side], range(len(each[side]))) for each in axes]).reshape(-1, len(every))
@@ -68,6 +66,7 @@ class LatencyTable:
         return total
 
     def _layer_seconds(self, remainder: Remainder) -> np.ndarray:
+        """Sum the layers' times, each interpolated bilinearly in its table."""
         inputs, outputs = self._widths(remainder)
         layer = np.arange(len(self._ops))
         down, row = np.modf(self._places[0][layer, inputs])
@@ -84,7 +83,7 @@ class LatencyTable:
 
 
 def layer_grids(space: PlanSpace) -> tuple[list[tuple[list[int], list[int]]], list[list[list[LayerShape]]]]:
-    """For each layer: the widths of its two sides that are to be timed, and its shape at each pair of them."""
+    """Return each layer's input and output widths that are to be timed, and its shape at each pair of them."""
     deps = space.costs.map.deps
     ops, most = find_linear_ops(deps.graph), space.most_widths
     inputs, outputs = space.costs.widths_of(ops)(space.reach())
@@ -104,18 +103,18 @@ def layer_grids(space: PlanSpace) -> tuple[list[tuple[list[int], list[int]]], li
 
 
 def _half_flops_factors(shape: LayerShape) -> tuple[LayerShape, ...]:
-    """Its two factors at a rank that runtimes are fast at, with about half of its FLOPs."""
+    """Return a layer's two low-rank factors, with about half of its FLOPs, at a rank that runtimes are fast at."""
     columns = math.prod(shape.weight_shape[1:])
     return shape.factors(16 * max(1, round(shape.outputs * columns / (shape.outputs + columns) / 32)))
 
 
 def _excess_time(parts: Sequence[LayerShape], whole: LayerShape, seconds: Mapping[LayerShape, float]) -> float:
-    """By what share of the whole's time the parts take longer than their FLOPs say."""
+    """Return how much longer the parts take than their FLOPs say, as a share of the whole's time."""
     return sum(seconds[part] / max(seconds[whole], 1e-9) - part.flops / whole.flops for part in parts)
 
 
 def _sampled_widths(widths: np.ndarray, most: int) -> list[int]:
-    """The distinct widths in rising order, or an even selection of them."""
+    """Return the distinct widths in rising order, or an evenly spaced selection of at most `most`."""
     distinct = np.unique(widths)
     if len(distinct) > most:
         wanted = np.linspace(distinct[0], distinct[-1], most)

@@ -20,6 +20,8 @@ Exported = TypeVar("Exported")
 
 
 class _OfTensors(nn.Module):
+    """A model that takes only its tensors. Its other arguments are those of `example`."""
+
     def __init__(self, deployed: Deployed, example: Batch) -> None:
         super().__init__()
         self.deployed, self._fill = deployed, example.with_tensors
@@ -29,7 +31,7 @@ class _OfTensors(nn.Module):
 
 
 def program_of(deployed: Deployed, batch: int | None = None, only_tensors: bool = False) -> ExportedProgram:
-    """For one `batch` size, or for any. With `only_tensors`, those are its arguments, and plain values are built in."""
+    """Export the model for one `batch` size, or for any. With `only_tensors`, other arguments become constants."""
     inputs = deployed.made_up_inputs(batch or 2)
     model = _OfTensors(deployed, inputs) if only_tensors and isinstance(inputs, Batch) else deployed
     inputs = inputs if model is deployed else Batch(tuple(inputs.tensors))
@@ -41,9 +43,9 @@ def program_of(deployed: Deployed, batch: int | None = None, only_tensors: bool 
 
 
 def write_pt2(deployed: Deployed, path: Path) -> Runner:
-    """Gives the written file, opened again."""
+    """Write the .pt2 file, and return a function that runs it."""
     program = program_of(deployed)
-    # They would be stored as a pickle.
+    # The example inputs would be stored as a pickle.
     program.example_inputs = None
     with silenced():
         # PyTorch's own writer aborts the process if a write fails.
@@ -53,7 +55,7 @@ def write_pt2(deployed: Deployed, path: Path) -> Runner:
 
 
 def with_free_sizes(deployed: Deployed, export: Callable[[], Exported]) -> Exported:
-    """The export with free lengths and image sizes, or with fixed ones if that fails."""
+    """Call `export` with free lengths and image sizes, and again with fixed ones if that fails."""
     try:
         return export()
     except PrunelabError:

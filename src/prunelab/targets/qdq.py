@@ -1,5 +1,6 @@
-"""A model in the form that PyTorch's PT2E quantisation gives, which the phones' converters take: with quantize and
-dequantize operations around each integer layer. The scales and the whole numbers are the artifact's own.
+"""The QDQ form of a model, with quantize and dequantize operations around each integer layer.
+
+PyTorch's PT2E quantisation gives this form, and the phones' converters take it. The numbers are the artifact's own.
 """
 
 from collections.abc import Callable, Mapping
@@ -63,7 +64,7 @@ def with_qdq(
     whole_numbers: bool = True,
     replaced: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
 ) -> Rewritten:
-    """The model, for inputs of the sizes that its graph has.
+    """Return the model in QDQ form, for inputs of the sizes that its graph has.
 
     `before_linear` takes the place of the rounding of a Linear layer's inputs to their stored scale. Without
     `whole_numbers`, the weights are floats with a quantize operation of their own. `replaced` is as for `Rewritten`.
@@ -86,14 +87,14 @@ def with_qdq(
 
 
 def integer_matrices(model: nn.Module) -> list[np.ndarray]:
-    """The int8 weights of the integer Linear layers, in a model that was made without `whole_numbers`."""
-    layers = (
-        each for each in model.modules() if isinstance(each, _Layer) and each.is_integer and each.weight.ndim == 2
-    )
+    """Return the int8 weights of the integer Linear layers of a model that was made without `whole_numbers`."""
+    layers = (m for m in model.modules() if isinstance(m, _Layer) and m.is_integer and m.weight.ndim == 2)
     return [(each.weight / each.scales[:, None]).round().to(torch.int8).numpy() for each in layers]
 
 
 class _Flat(nn.Module):
+    """A model that takes only its tensors, and gives its outputs as a flat tuple."""
+
     def __init__(self, deployed: Deployed, example: Inputs) -> None:
         super().__init__()
         self.deployed, self._fill = deployed, Batch.of(example).with_tensors
@@ -105,7 +106,7 @@ class _Flat(nn.Module):
 def flat_qdq(
     deployed: Deployed, batch: int, before_linear: BeforeLinear | None = None, whole_numbers: bool = True
 ) -> tuple[nn.Module, tuple[Tensor, ...]]:
-    """The export for one batch size, as a module from tensors to a tuple of them, and inputs for it."""
+    """Return the QDQ model for one batch size, as a module from tensors to a tuple of them, and inputs for it."""
     example, quantization = deployed.made_up_inputs(batch), deployed.quantization or UNQUANTISED
     integer = IntegerGraph(capture(deployed.model, deployed.scaled(example)), quantization.integer_layers)
     model = with_qdq(deployed, integer, quantization, before_linear, whole_numbers)
@@ -113,13 +114,14 @@ def flat_qdq(
 
 
 def rounded(x: Tensor, scale: ActivationScale) -> Tensor:
+    """Quantise and dequantise a tensor at a stored scale."""
     settings = scale.scale, scale.zero_point + LOWEST, LOWEST, HIGHEST, torch.int8
     found: Tensor = OPS.dequantize_per_tensor(OPS.quantize_per_tensor(x, *settings), *settings)
     return found
 
 
 def rounded_to_own_range(x: Tensor) -> Tensor:
-    """Dynamic quantisation: the scale is found anew for each input."""
+    """Quantise and dequantise a tensor dynamically, at a scale that is found from its own range."""
     scale, zero = OPS.choose_qparams.tensor(x, LOWEST, HIGHEST, 2**-12, torch.int8)
     whole = OPS.quantize_per_tensor.tensor(x, scale, zero, LOWEST, HIGHEST, torch.int8)
     found: Tensor = OPS.dequantize_per_tensor.tensor(whole, scale, zero, LOWEST, HIGHEST, torch.int8)

@@ -26,41 +26,40 @@ TARGETS: dict[str, type[Target]] = {
 
 
 def provider_of(kind: str, chosen: Target) -> Target | None:
-    """The target that measures a kind of budget: the chosen one if it can, or else the first that can."""
+    """Return the target that measures a kind of budget: the chosen one if it can, or else the first that can."""
     if kind in chosen.resources:
         return chosen
     return next((target(chosen.timing) for target in TARGETS.values() if kind in target.resources), None)
 
 
 def as_shipped(model: nn.Module, deployed: Deployed, target: Target | None = None) -> nn.Module:
-    """What gives a model's scores: the model itself, or if that is int8 its export, by default for its own target."""
+    """Return the module to score: a float model itself, or an int8 one's export, by default for its own target."""
     if deployed.quantization is None:
         return model
     return (target or target_of(deployed.quantization)(LatencyOptions())).shipped(deployed)
 
 
 def target_of(quantization: Quantization | None) -> type[Target]:
-    """The one that a model was quantised for, or the default. An artifact cannot name a file here."""
+    """Return the target that a model was quantised for, or the default. An artifact cannot name a timings file."""
     if quantization and quantization.target not in TARGETS:
         raise unknown("target", quantization.target, TARGETS)
     return TARGETS[quantization.target] if quantization else OnnxRuntime
 
 
 def converter_for(format: str, quantization: Quantization | None) -> type[FileTarget] | None:
-    """The target whose converter writes a format, if one does. Of several, the one that the model was quantised for."""
+    """Return the target whose converter writes a format, if any. Of several, the one the model was quantised for."""
     found = [each for each in TARGETS.values() if issubclass(each, FileTarget) and each.format == format]
-    return next(
-        (each for each in found if quantization and each.name == quantization.target), found[0] if found else None
-    )
+    preferred = [each for each in found if quantization and each.name == quantization.target]
+    return next(iter(preferred or found), None)
 
 
 def timer_for(target: Target) -> TimedTarget:
-    """The target itself, or the default one if it cannot be timed on this machine."""
+    """Return the target itself, or the default one if it cannot be timed on this machine."""
     return target if isinstance(target, TimedTarget) else OnnxRuntime(target.timing)
 
 
 def find_target(name: str | PathLike[str]) -> type[Target]:
-    """By its name, or from a probe's timings file."""
+    """Return the target of that name, or the one that a probe's timings file describes."""
     key = str(name).strip().lower().replace("_", "-")
     if key in TARGETS:
         return TARGETS[key]

@@ -32,7 +32,7 @@ class Weights:
 
 
 class Rewritten(nn.Module):
-    """Runs the graph of `deployed`. `layer` gives what computes a layer together with its normalisation.
+    """The graph of `deployed`, in which `layer` supplies what computes each layer together with its normalisation.
 
     With `fixed_sizes`, all that does not depend on the inputs becomes a constant. `replaced` has other functions for
     activations, by their names.
@@ -88,7 +88,7 @@ def require_matching_scales(integer: IntegerGraph, quantization: Quantization) -
 
 
 def fold_norm(op: LinearOp, state: Values, scales: WeightScales | None, input_scale: float | None) -> Weights:
-    """The layer's weights with its normalisation folded in. That scales each output, so the whole numbers stay."""
+    """Return a layer's weights with its normalisation folded in. That scales each output, so int8 values stay."""
     gain, shift = op.affine(state)
     weight, bias = op.weight.flatten(1) * gain[:, None], op.bias(state) * gain + shift
     if scales is None:

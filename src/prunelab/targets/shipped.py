@@ -12,10 +12,10 @@ from prunelab.targets.deployed import Deployed, Runner
 
 
 class Shipped(nn.Module):
-    """Is called as the model is, and gives the outputs of `run`, which computes what an export does.
+    """A module that is called as the model is, and gives the outputs of `run`, which computes what an export does.
 
-    A lone score becomes two logits, unless `raw` is set. An attack gets the gradient of the float model, since
-    rounding has none.
+    A lone score becomes two logits, unless `raw` is set. Rounding has no gradient, so an attack gets the float
+    model's (a straight-through estimator).
     """
 
     def __init__(self, deployed: Deployed, run: Runner, raw: bool = False) -> None:
@@ -23,15 +23,15 @@ class Shipped(nn.Module):
         # In a list, so that it is no submodule, and stays on the CPU.
         self._deployed, self._run, self._raw = [deployed], run, raw
         # A user's metric may ask where the model is, by its first parameter or as Hugging Face's models answer.
-        self.place = nn.Parameter(torch.empty(0), requires_grad=False)
-        self.device, self.dtype = self.place.device, self.place.dtype
+        self.dummy = nn.Parameter(torch.empty(0), requires_grad=False)
+        self.device, self.dtype = self.dummy.device, self.dummy.dtype
 
     def as_raw(self) -> "Shipped":
         return Shipped(self._deployed[0], self._run, raw=True)
 
     @property
     def config(self) -> Any:
-        """A Hugging Face model's, which a user's metric may read."""
+        """The configuration of a Hugging Face model, which a user's metric may read."""
         return self._deployed[0].model.config
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -41,13 +41,11 @@ class Shipped(nn.Module):
         found = named_outputs(self._run(deployed.unscaled(inputs.to("cpu")))).values()
         values = dict(zip(names, found, strict=False))
         if torch.is_grad_enabled() and x.requires_grad:
-            smooth = named_outputs(called(deployed.model, inputs.to("cpu")))
-            values = {
-                name: each + (smooth[name] - smooth[name].detach()).view_as(each) for name, each in values.items()
-            }
+            floats = named_outputs(called(deployed.model, inputs.to("cpu")))
+            values = {name: y + (floats[name] - floats[name].detach()).view_as(y) for name, y in values.items()}
 
         def filled(name: str, like: Tensor) -> Tensor:
-            """A classifier's export has its scores in rows, whatever shape the model gives them."""
+            """Return an output in the model's own shape. A classifier's export has its scores in rows."""
             value = values.get(name, like)
             return (value if value.ndim == like.ndim else value.reshape(-1, *like.shape[1:])).to(x.device)
 

@@ -1,4 +1,4 @@
-"""The interfaces of a runtime, and of what a budget can limit on it."""
+"""The interfaces of a target, which is a runtime that models ship to, and of the resources that budgets limit."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -21,10 +21,16 @@ from prunelab.targets.timing_cache import TimingCache
 
 
 class Target(ABC):
-    """A runtime that a model ships to. `resources` are by the kind of budget that limits each.
+    """A runtime that models ship to. To add one, subclass this or `FileTarget`, and list it in `registry.TARGETS`.
 
-    `format` is that of its exports. With `integer_kernels`, int8 stores scales for activations as well as for weights,
-    and if it is `fully_integer`, for every tensor.
+    Attributes:
+        name: What `target=` calls it, in lower case with hyphens.
+        format: The format of its exports, as `export` names it.
+        integer_kernels: Whether int8 layers compute in integers, so that activations need scales as weights do.
+        fully_integer: Whether it has no floats at all, so that every tensor needs a scale.
+        precisions: The precisions that it runs. The first is the default.
+        resources: For each kind of budget that it measures, such as "latency" or "flash", the class that does so.
+        timing: The batch size and threads to run with, and how long to time for.
     """
 
     name: ClassVar[str]
@@ -38,25 +44,28 @@ class Target(ABC):
         self.timing = timing
 
     def require_suited(self, manifest: Manifest, deployed: Callable[[], Deployed], precision: Precision) -> None:  # noqa: B027
-        """Refuse a model or a precision that this target knows nothing about."""
+        """Raise `PrunelabError` if this target is for another model or precision. By default it suits all."""
 
     def provenance(self) -> dict[str, str]:
-        """What tells this target from another, for an artifact's record and for a checkpoint."""
+        """Return what identifies this target in an artifact's record and in a checkpoint."""
         return {"target": self.name}
 
     @abstractmethod
     def check(self, deployed: Deployed, int8: bool) -> None:
-        """Refuse a model that this runtime cannot run at that precision, and name the operation at fault."""
+        """Raise `PrunelabError`, naming the operation at fault, if the model cannot run at that precision."""
 
     @abstractmethod
     def shipped(self, deployed: Deployed) -> nn.Module:
-        """A module that gives the export's own scores, for inputs that are scaled already."""
+        """Return a module that is called as the model is, and gives the export's outputs. `Shipped` makes one."""
 
 
 class TimedTarget(Target):
-    """A runtime that can be timed. `runtime` names it, and its kernels favour `channel_multiple`.
+    """A target that can be timed. To take latency budgets, it lists `Latency` in `resources`.
 
-    Each side of a layer is timed at up to `most_widths`.
+    Attributes:
+        runtime: Its name in messages and measurements.
+        channel_multiple: The multiple of channels that its kernels are fastest at.
+        most_widths: The most widths at which a layer's input is timed, and likewise its output.
     """
 
     runtime: ClassVar[str]
@@ -66,36 +75,37 @@ class TimedTarget(Target):
     @property
     @abstractmethod
     def version(self) -> str:
-        """The runtime's version."""
+        """The runtime's version. Cached layer times hold for one version only."""
 
     @abstractmethod
     def timed(self, deployed: Deployed) -> Timed:
-        """The model's export, ready to be timed."""
+        """Export the model, and return it ready to be timed with the batch size and threads of `timing`."""
 
-    @abstractmethod
     def draft(self, deployed: Deployed) -> Timed:
-        """Like `timed` and quicker to make, for a search. Compare it only with other drafts."""
+        """Return a quicker substitute for `timed`, for a search. Its time is only compared with other drafts'."""
+        return self.timed(deployed)
 
     @abstractmethod
     def time_layers(self, shapes: Sequence[LayerShape], integer: bool) -> list[float]:
-        """Measure each layer's seconds."""
+        """Measure the seconds that each layer takes for one batch, in int8 if `integer` and otherwise in floats."""
 
     @abstractmethod
     def time_conversion(self) -> float:
-        """Measure the seconds in which one value turns from a float into a byte, or back."""
+        """Measure the seconds that it takes to quantise or dequantise one value."""
 
     def layer_seconds(self, shapes: Collection[LayerShape], integer: bool) -> dict[LayerShape, float]:
-        """Each layer's seconds, from the cache where it has them."""
+        """Return each layer's seconds. Rank 0 measures those that are not in the cache."""
         keys = {shape: f"{'int8' if integer else 'float32'} {shape}" for shape in shapes}
 
-        def found() -> list[float]:
+        def look_up() -> list[float]:
             missing = {key: shape for shape, key in keys.items() if key not in self.cache.seconds}
             self.cache.fill(list(missing), lambda: self.time_layers(list(missing.values()), integer))
             return [self.cache.seconds[key] for key in keys.values()]
 
-        return dict(zip(keys, distributed.on_rank_zero(found), strict=True))
+        return dict(zip(keys, distributed.on_rank_zero(look_up), strict=True))
 
     def conversion_seconds(self) -> float:
+        """Return the result of `time_conversion`, from the cache if it is there."""
         self.cache.fill(["conversion"], lambda: [self.time_conversion()])
         return self.cache.seconds["conversion"]
 
@@ -105,20 +115,23 @@ class TimedTarget(Target):
 
 
 class ProbeableTarget(TimedTarget):
-    """A runtime that Python can run without PyTorch, so that a kit can time it on another machine.
+    """A timed target that Python can run without PyTorch, so that `probe` can write a kit for another machine.
 
-    `device_code` is the module that does so. It has `ENDINGS`, `version`, `Session` and `layer_seconds`.
+    Attributes:
+        device_code: The module that is copied into the kit's script, so it imports only NumPy and the runtime. It has
+            `ENDINGS`, `version()`, `layer_seconds(layer_models, threads)` and `Session(files, threads)`. A session
+            has `run`, and each input's (shape, dtype) as `inputs`. See `litert/on_device.py`.
     """
 
     device_code: ClassVar[ModuleType]
 
     @abstractmethod
     def files(self, deployed: Deployed, batch: int = 1) -> Mapping[str, bytes]:
-        """The contents of the model's export, by the endings of the files' names."""
+        """Export the model for one batch size, and return each file's contents by its ending, such as ".onnx"."""
 
     @abstractmethod
     def layer_models(self, shapes: Sequence[LayerShape], integer: bool) -> Iterator[bytes]:
-        """Small models that hold these layers, in this order."""
+        """Yield small models that hold these layers in this order, for `device_code.layer_seconds` to time."""
 
     def time_layers(self, shapes: Sequence[LayerShape], integer: bool) -> list[float]:
         return list(self.device_code.layer_seconds(self.layer_models(shapes, integer), self.timing.threads))
@@ -126,10 +139,13 @@ class ProbeableTarget(TimedTarget):
 
 @dataclass(frozen=True)
 class PlanSpace:
-    """The plans that a resource is to price.
+    """The pruning plans whose sizes a resource is to estimate.
 
-    Between them, the plans from `reach` give every layer each width that it can have. `integer` names the weights of
-    the layers that compute in integers. Along each axis of a layer, at most `most_widths` are measured.
+    Attributes:
+        costs: The cost model of the network that is pruned.
+        reach: Returns a batch of plans that between them give every layer each width that it can have.
+        integer: The names of the weights whose layers compute in integers.
+        most_widths: The most widths to measure along each axis of a layer.
     """
 
     costs: CostModel
@@ -139,13 +155,17 @@ class PlanSpace:
 
 
 class Resource(ABC):
-    """Something that a model uses up on a target, and that no formula gives exactly.
+    """Something that a model uses up on a target, such as time or flash, and that no formula gives exactly.
 
-    A size above the share `near` of its ceiling is near enough. A `noisy` one differs from one measurement to the next.
+    A search plans by the `estimator`, calls `measure` on the result, and plans again until that is near the ceiling.
+
+    Attributes:
+        near: The share of the ceiling above which a size is near enough.
+        room: How far a plan stays under the ceiling, since its final weights can change its size a little.
+        noisy: Whether one measurement differs from the next, so that the final export is checked with `confirm`.
     """
 
     near: ClassVar[float]
-    # A plan stays this far under the ceiling, since its final weights can change its size a little.
     room: ClassVar[float] = 0
     noisy: ClassVar[bool] = False
 
@@ -155,31 +175,31 @@ class Resource(ABC):
     @property
     @abstractmethod
     def start(self) -> float:
-        """The original's size."""
+        """The size of the original model, in the unit of `measure`."""
 
     @abstractmethod
     def size_of(self, count: float) -> float:
-        """The size that a budget means by a count, such as bytes or milliseconds."""
+        """Convert a budget's absolute count, such as bytes or milliseconds, to the unit of `measure`."""
 
     @abstractmethod
     def estimator(self, space: PlanSpace) -> Callable[[Remainder], np.ndarray]:
-        """A quick proxy for the size that a plan will have, in any unit."""
+        """Return a quick proxy for the size, in any unit, as a function of one plan or of a batch of plans."""
 
     @abstractmethod
     def measure(self, deployed: Deployed) -> float:
-        """The size of a model."""
+        """Measure the size of a model."""
 
     def confirm(self, deployed: Deployed) -> float:
-        """The size of the model's final export, measured afresh."""
+        """Measure the size of the model's final export afresh, where `measure` may use a draft."""
         return self.measure(deployed)
 
     @abstractmethod
     def as_budget(self, size: float) -> str:
-        """A size in words, with a budget that admits it."""
+        """Describe a size for a message, together with a budget that admits it."""
 
 
 class Bytes(Resource):
-    """Memory of one `kind`, which a budget counts in bytes."""
+    """A resource that is counted in bytes. `kind` is the name of its budget, such as "flash"."""
 
     kind: ClassVar[str]
     near, room = 0.985, 32

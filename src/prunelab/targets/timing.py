@@ -1,7 +1,7 @@
 """Timing whole models on this machine, in turns."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -19,7 +19,7 @@ MOST_SPREAD, LEAST_CPU_SHARE = 0.15, 0.8
 
 
 class LatencyOptions(BaseModel):
-    """`watts` and `grid_intensity`, in grams of CO2 for a kWh, are assumptions for the estimate."""
+    """How to time a model. `watts` and `grid_intensity` (grams of CO2 a kWh) are assumed for the energy estimate."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -34,7 +34,19 @@ class Timed(Protocol):
     """A model that is ready to be timed."""
 
     def once(self) -> float:
-        """Run one batch, and give the seconds that it took."""
+        """Run one batch, and return the seconds that it took."""
+
+
+@dataclass(frozen=True)
+class Stopwatch:
+    """A model that is timed by calling `run`."""
+
+    run: Callable[[], object]
+
+    def once(self) -> float:
+        started = time.perf_counter()
+        self.run()
+        return time.perf_counter() - started
 
 
 @dataclass(frozen=True)
@@ -66,7 +78,7 @@ class Timing:
         return self.spread > MOST_SPREAD or self.cpu_share < LEAST_CPU_SHARE
 
     def to_fields(self, options: LatencyOptions, runtime: str) -> dict[str, Any]:
-        """The fields of a Measurement."""
+        """Return the latency fields of a `Measurement`."""
         settings = options.model_dump(exclude={"seconds"}) | {"runs": self.runs, "runtime": runtime}
         settings |= {"spread": self.spread, "busy": self.busy} | ({} if self.runs else {"predicted": True})
         return {"latency_ms": self.median, "latency_p95_ms": self.p95, "latency_settings": settings}
@@ -80,7 +92,7 @@ def interleaved(models: Sequence[Timed], seconds: float) -> list[Timing]:
 
 
 def _in_turns(models: Sequence[Timed], seconds: float) -> list[Timing]:
-    turns: list[list[list[float]]] = [[] for _ in models]
+    turns: list[list[list[float]]] = [[] for _ in models]  # seconds by model, turn and run
     for model in models:
         for _ in range(WARM_UP_RUNS):
             model.once()

@@ -26,7 +26,7 @@ class _Content(BaseModel):
 
 @cache
 def processor() -> str:
-    """The processor's name, and the instructions that it has."""
+    """Return the processor's name and its instruction sets."""
     facts = torch.cpu.get_capabilities()
     return " ".join([str(facts["cpu_name"]), *sorted(name for name, has in facts.items() if has is True)])
 

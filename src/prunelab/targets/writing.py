@@ -1,4 +1,4 @@
-"""Each format, written to a scratch place and compared with the PyTorch model there."""
+"""Writing each format to a scratch folder, and comparing it there with the PyTorch model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -37,12 +37,11 @@ MOST_INPUTS_FOR_GRAPH_C = 2
 ROUNDED_BIASES = 0.02
 # A converted int8 file may be this many times as far from the float model as its simulation in PyTorch is.
 MOST_ERROR_RATIO = 3
-NOT_FINITE = "The int8 model gives NaN or infinite outputs, so nothing was written."
 
 
 @dataclass(frozen=True)
 class Written:
-    """`run` computes what the export does. `difference`, the largest in a score, is None if it could not be run."""
+    """An export that `run` computes. Its largest `difference` on `checked` inputs is None if it could not be run."""
 
     run: Runner
     difference: float | None
@@ -51,23 +50,23 @@ class Written:
 
 
 def write_file(deployed: Deployed, kind: str, path: Path, inputs: Inputs, calibration: Unscaled | None) -> Written:
-    """Write the model at its own precision, or with `calibration` in plain int8."""
+    """Write and check an ONNX or pt2 file: at the model's own precision, or with `calibration` in static int8."""
     run = with_free_sizes(deployed, lambda: _write_and_check(deployed, kind, path, inputs))
     run = quantise(path, calibration) if calibration else run
     pairs = list(zip(_tensors(run(inputs.clone())), _tensors(called(deployed, inputs.clone())), strict=True))
     if not all(found.isfinite().all() for found, _ in pairs):
-        raise PrunelabError(NOT_FINITE)
+        raise PrunelabError("The int8 model gives NaN or infinite outputs, so nothing was written.")
     return Written(run, max(float((a.float() - b.float()).abs().max()) for a, b in pairs), len(inputs))
 
 
 def _write_and_check(deployed: Deployed, kind: str, path: Path, inputs: Inputs) -> Runner:
-    """An int8 file differs from the model by design, so it is checked without the rounding of its activations."""
+    """Write the file and compare it with the model. An int8 file is compared without its activations' rounding."""
     write: Callable[[Deployed, Path], Runner] = write_onnx if kind == "onnx" else write_pt2
     checked = run = write(deployed, path)
     if rounds := deployed.quantization is not None and kind == "onnx":
         checked = runner_of(without_rounding(onnx.load(path)))
     # Where two pairs of tokens are about as similar, rounding decides which is merged.
-    share = (1e-3, ROUNDED_BIASES, 5 * ROUNDED_BIASES)[rounds + merges_tokens(deployed.model)]
+    tolerance = (1e-3, ROUNDED_BIASES, 5 * ROUNDED_BIASES)[rounds + merges_tokens(deployed.model)]
     # Batches of sizes other than the traced one.
     trials = [[inputs[:1], inputs[1:]], *(list[Inputs]([each]) for each in deployed.other_sizes)]
     for parts in trials:
@@ -78,7 +77,7 @@ def _write_and_check(deployed: Deployed, kind: str, path: Path, inputs: Inputs) 
             # An output that is not one for each input, such as a loss, is compared for no part.
             if len(parts) == 1 or expected.shape[:1] == (len(whole),):
                 joined = torch.cat(tensors) if len(parts) > 1 else tensors[0]
-                _require_same(joined.float(), expected.float(), share)
+                _require_same(joined.float(), expected.float(), tolerance)
     return run
 
 
@@ -87,7 +86,7 @@ def _tensors(output: Any) -> list[Tensor]:
 
 
 def write_converted(deployed: Deployed, target: FileTarget, folder: Path, inputs: Inputs, name: str) -> Written:
-    """Write `model` with each of the target's endings."""
+    """Convert and check the model, and write a file named `model` for each of the target's endings."""
     files = target.files(deployed)
     run, rows = target.runner(deployed, files), _fitting_rows(deployed, inputs)
     found, expected = (_unpadded_outputs(each, rows) for each in (run, partial(called, deployed)))
@@ -98,10 +97,8 @@ def write_converted(deployed: Deployed, target: FileTarget, folder: Path, inputs
         simulated = _unpadded_outputs(FixedSize(deployed, _simulation(deployed), target.runtime), rows)
         for own, other, exact in zip(found, simulated, expected, strict=True):
             # The two round at other places, and a difference grows from layer to layer as the rounding's own does.
-            if (
-                not (own - exact).norm()
-                <= MOST_ERROR_RATIO * (other - exact).norm() + 2 * ROUNDED_BIASES * exact.norm()
-            ):
+            allowed = MOST_ERROR_RATIO * (other - exact).norm() + 2 * ROUNDED_BIASES * exact.norm()
+            if not (own - exact).norm() <= allowed:
                 raise PrunelabError(
                     f"In {target.runtime} the int8 model is much further from the float one than its rounding "
                     "explains, so nothing was written. `--format onnx` may keep it right."
@@ -113,7 +110,7 @@ def write_converted(deployed: Deployed, target: FileTarget, folder: Path, inputs
 
 
 def _fitting_rows(deployed: Deployed, inputs: Inputs) -> list[Inputs]:
-    """The inputs one by one, without those that a file of one size would cut or refuse; or else made-up ones."""
+    """Return the inputs, one by one, that a fixed-size file takes uncut. If there are none, return made-up ones."""
     usual = deployed.made_up_inputs(4)
 
     def fits(row: Inputs) -> bool:
@@ -126,7 +123,7 @@ def _fitting_rows(deployed: Deployed, inputs: Inputs) -> list[Inputs]:
 
 
 def _unpadded_outputs(run: Runner, rows: list[Inputs]) -> list[Tensor]:
-    """Each output's values for all the inputs, but for those at padding."""
+    """Return each output's values for all the rows as one vector, without those at padding."""
 
     def real(output: Tensor, row: Inputs) -> Tensor:
         mask = Batch.of(row).mask
@@ -142,6 +139,7 @@ def _simulation(deployed: Deployed) -> Callable[[Sequence[np.ndarray]], list[np.
 
 
 def write_c(deployed: Deployed, folder: Path, inputs: Tensor, name: str, int8: bool, layout: Layout) -> Written:
+    """Write the C sources, and check them with the host's compiler if there is one."""
     model = CModel.of(deployed, int8, layout)
     for file, source in model.sources(name).items():
         (folder / file).write_text(source, encoding="ascii")
@@ -172,10 +170,10 @@ def write_c(deployed: Deployed, folder: Path, inputs: Tensor, name: str, int8: b
     return Written(model.twin, float((found - deployed(inputs)).abs().max()), len(inputs), facts)
 
 
-def _require_same(found: Tensor, expected: Tensor, share: float = 1e-3) -> None:
+def _require_same(found: Tensor, expected: Tensor, tolerance: float = 1e-3) -> None:
     if not expected.isfinite().all():
         raise PrunelabError("The PyTorch model gives NaN or infinite scores, so no export of it can be checked.")
-    if not close(found, expected, share):
+    if not close(found, expected, tolerance):
         cause = f"by up to {(found - expected).abs().max():.3g}" if found.shape == expected.shape else "in their shape"
         raise PrunelabError(
             f"The export's outputs differ from the PyTorch model's {cause}, so nothing was written. "

@@ -27,7 +27,7 @@ class ValidRange:
 
     @classmethod
     def of(cls, feed: Feed, images: bool) -> "ValidRange":
-        """That of 8-bit pixels, or of images within 0..1. Otherwise what the feed's samples span."""
+        """Return the range of pixels, for 8-bit data or images within 0..1, or else what the feed's samples span."""
         sample = feed.over(feed.samples.limited(MOST_SAMPLES_FOR_RANGE, seed=0))
         stored = sample.samples.store.read(sample.samples.rows[:64], feed.preprocessing)
         if not feed.example().is_floating_point():
@@ -44,7 +44,7 @@ class ValidRange:
 
 @dataclass(frozen=True)
 class Attack:
-    """`epsilon` is a share of the valid range. Without `steps` this is FGSM."""
+    """PGD with `steps`, or FGSM without. `epsilon` is a share of the valid range."""
 
     valid: ValidRange
     epsilon: float
@@ -75,16 +75,13 @@ class Attack:
 
 
 def _gradient_sign(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-    """The sign of cross-entropy's gradient.
+    """Return the sign of cross-entropy's gradient with respect to the inputs.
 
     Cross-entropy is softplus of the margin below, so their gradients have the same signs. Its own rounds to zero
     where the model is very sure, which would make such a model look robust.
     """
-    with (
-        torch.enable_grad(),
-        backward_in_eval_mode(model),
-        explained("The model has no gradient with respect to its inputs, so it cannot be attacked"),
-    ):
+    problem = "The model has no gradient with respect to its inputs, so it cannot be attacked"
+    with torch.enable_grad(), backward_in_eval_mode(model), explained(problem):
         x = inputs.detach().requires_grad_()
         logits = logits_of(model(x.clone())).reshape(len(x), -1)
         own = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]

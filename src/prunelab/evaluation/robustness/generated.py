@@ -46,7 +46,7 @@ def require_corruptible(feed: Feed) -> None:
 
 @dataclass(frozen=True)
 class CorruptedStore:
-    """An image's corruption depends on its pixels and the seed, and not on which others are read with it."""
+    """Corrupted images. Each depends on its own pixels and the seed, and not on which others are read with it."""
 
     clean: Store
     corruption: str
@@ -70,7 +70,7 @@ class CorruptedStore:
 
 
 def _corrupted(pixels: bytes, shape: tuple[int, ...], corruption: str, severity: int, seed: int) -> np.ndarray:
-    """An image too small for the library is enlarged by a whole factor, and averaged back afterwards."""
+    """Corrupt one image. One too small for the library is enlarged by a whole factor, and averaged back afterwards."""
     height, width, channels = shape
     factor = math.ceil(SMALLEST_SIDE / min(height, width))
     image = np.frombuffer(pixels, np.uint8).reshape(shape).repeat(factor, 0).repeat(factor, 1)

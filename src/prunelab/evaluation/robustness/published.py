@@ -24,7 +24,7 @@ CORRUPTIONS = (
 
 @dataclass(frozen=True)
 class MappedStore:
-    """`images` is (count, height, width, channels), on disk."""
+    """A memory-mapped array of `images`, as (count, height, width, channels)."""
 
     images: np.ndarray
 
@@ -58,7 +58,7 @@ def read_cifar_c(folder: Path, severity: int) -> dict[str, Data]:
 
 
 def read_imagenet_c(folder: Path, severity: int) -> dict[str, Data]:
-    """The corruptions may also be one level down, in a folder for each of the official archives."""
+    """Open each corruption's folder, which may also lie one level down, in a folder for each official archive."""
     sets = {}
     for name in CORRUPTIONS:
         for place in (folder / name / str(severity), *folder.glob(f"*/{name}/{severity}")):

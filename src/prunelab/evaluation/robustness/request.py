@@ -1,4 +1,4 @@
-"""`--robustness NAME[=PATH]`, and the settings that the benchmarks share."""
+"""Parsing `--robustness NAME[=PATH]`, and the settings that the benchmarks share."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -44,7 +44,7 @@ class RobustnessOptions(BaseModel):
 
 @dataclass(frozen=True)
 class Request:
-    """`name` is the kind, unless two of one kind were asked for. `source` is a path, or data from Python."""
+    """One benchmark. Its `name` is its kind, unless two share a kind. `source` is a path, or data from Python."""
 
     name: str
     kind: str
@@ -52,7 +52,7 @@ class Request:
 
 
 def parse_requests(robustness: Robustness) -> list[Request]:
-    """In the order given.
+    """Return the benchmarks that were asked for, in the order given.
 
     >>> [each.name for each in parse_requests(["FGSM", "shift=a/one.npz", "shift=two.npz"])]
     ['fgsm', 'shift:one.npz', 'shift:two.npz']

@@ -22,7 +22,7 @@ STACK_BYTES = 512
 
 @dataclass(frozen=True)
 class ChainCode:
-    """`scaling` gives, for each of its numbers, a C expression in the input's position `i`. int8 has `integers`."""
+    """A chain's C. `scaling` has a C expression in the input's index `i` for each number. int8 has `integers`."""
 
     chain: PlainChain
     layers: list[Packed]
@@ -37,11 +37,10 @@ class ChainCode:
         return [(packed, layer.activations) for packed, layer in zip(self.layers, self.chain.layers, strict=True)]
 
     def table_of(self, activation: IntegerActivation) -> str:
-        """The name of its table in C."""
-        table = activation.table
-        return (
-            "NULL" if table is None else next(each.name for each in self.arrays if np.array_equal(each.values, table))
-        )
+        """Return the C name of an activation's table."""
+        if (table := activation.table) is None:
+            return "NULL"
+        return next(each.name for each in self.arrays if np.array_equal(each.values, table))
 
     @property
     def buffers(self) -> tuple[int, int]:
@@ -60,6 +59,7 @@ class ChainCode:
 
 
 def chain_of(deployed: Deployed, int8: bool = False) -> PlainChain | None:
+    """Return the model as a chain of Linear layers without its unread units, or None if it is not one."""
     assert deployed.preprocessing.shape is not None
     chain = plain_chain(capture(deployed.model, torch.zeros(2, *deployed.preprocessing.shape)))
     if chain is None:
@@ -81,11 +81,11 @@ def chain_code(deployed: Deployed, chain: PlainChain, int8: bool, layout: Layout
     if deployed.low is not None and deployed.high is not None:
         numbers |= {"low": by_input(deployed.low), "high": by_input(deployed.high)}
     if deployed.knees is not None:
-        # As a float's bits have its exponent.
+        # A biased exponent, as in a float's bits.
         numbers["knee"] = (np.log2(by_input(deployed.knees)).round() + 127).astype(np.uint8)
     places = chain.inputs if deployed.kept is None else deployed.kept[chain.inputs]
     if integers := IntegerChain.of(chain, places, numbers) if int8 else None:
-        # Signed, so that C does not make their sums with other numbers unsigned.
+        # An appended −1 forces a signed type, so that C does not make their sums with other numbers unsigned.
         numbers = {
             name: narrowest(np.append(each.numpy(), -(name not in ("gain", "knee"))))[:-1]
             for name, each in integers.scaling.items()
@@ -108,6 +108,5 @@ def _tables(integers: IntegerChain | None) -> list[Array]:
     steps = [each for layer in (integers.layers if integers else ()) for each in layer.activations]
     distinct = {each.table.tobytes(): each.table for each in steps if each.table is not None}
     tables = [Array(f"curve_table{place}", table) for place, table in enumerate(distinct.values(), 1)]
-    return tables + [Array("exp_table", EXP), Array("log_table", LOG)] * any(
-        each.kind in ACROSS_UNITS for each in steps
-    )
+    has_softmax = any(each.kind in ACROSS_UNITS for each in steps)
+    return [*tables, Array("exp_table", EXP), Array("log_table", LOG)] if has_softmax else tables

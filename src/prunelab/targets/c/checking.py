@@ -26,30 +26,28 @@ def host_compiler() -> list[str] | None:
 
 
 class Program:
+    """The compiled example program of a C export, which runs with room for `stack` more bytes of stack."""
+
     def __init__(self, compiler: list[str], folder: Path, stack: int) -> None:
         self._command = [str(folder / "example")]
         files = [str(folder / name) for name in ("model.c", "main.c")]
         _run([*compiler, "-std=c99", "-O1", *files, "-o", *self._command, "-lm"], "The C did not compile")
         if sys.platform != "win32":
             # A large model's activations are more than a process's usual stack.
-            self._command = [
-                "sh",
-                "-c",
-                f'ulimit -s {stack // 1024 + 8192} 2>/dev/null; exec "$0" "$@"',
-                *self._command,
-            ]
+            with_larger_stack = f'ulimit -s {stack // 1024 + 8192} 2>/dev/null; exec "$0" "$@"'
+            self._command = ["sh", "-c", with_larger_stack, *self._command]
 
     def scores(self, inputs: Tensor) -> Tensor:
         return torch.tensor(self._answers([], _lines(inputs)))
 
     def unfamiliar(self, inputs: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """Each input's class, and its signal."""
+        """Return each input's class, and its signal for unfamiliar traffic."""
         output = _run([*self._command, "--unfamiliar"], "The compiled C failed", "\n".join(_lines(inputs)) + "\n")
         classes, signals = np.array(output.split(), int).reshape(-1, 2).T
         return classes, signals
 
     def frame_scores(self, frames: Sequence[bytes]) -> list[list[float]]:
-        """A frame that it cannot read has no scores."""
+        """Return each frame's scores, which are empty for a frame that the C cannot read."""
         return self._answers(["--frames"], [frame.hex() for frame in frames])
 
     def _answers(self, flags: list[str], lines: list[str]) -> list[list[float]]:
@@ -71,7 +69,7 @@ def _run(command: list[str], problem: str, text: str = "") -> str:
 
 
 def trial_frames() -> list[bytes]:
-    """TCP, UDP and ICMP; with and without a VLAN tag; IPv6 in MPLS in PPPoE; and two that cannot be read."""
+    """Return frames of TCP, UDP and ICMP, with and without VLAN; IPv6 in MPLS in PPPoE; and two unreadable ones."""
     generator, frames = np.random.RandomState(0), []
     for protocol, tag, size in ((6, b"", 1600), (17, b"\x81\x00\x00\x07", 90), (1, b"", 20)):
         header = struct.pack(">BBHHHBBH", 0x45, 0, 20 + size, 0, 0, 64, protocol, 0) + generator.bytes(8)

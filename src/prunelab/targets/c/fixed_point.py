@@ -17,13 +17,13 @@ INTERVALS, BETWEEN = 128, 9
 
 
 def shifted(values: Tensor, by: Tensor | int) -> Tensor:
-    """Divided by 2^by and rounded down. What would grow beyond MOST stays there."""
+    """Divide by 2^by and round down. What a left shift would take beyond MOST saturates there."""
     by = torch.as_tensor(by)
     return torch.where(by >= 0, values >> by.clamp(0, 31), (values << (-by).clamp(0, 30)).clamp(-MOST, MOST))
 
 
 def high(values: Tensor, factor: Tensor | int) -> Tensor:
-    """Times factor / 65,536, rounded down."""
+    """Multiply by factor / 65,536, and round down."""
     return values * factor >> 16
 
 
@@ -32,13 +32,13 @@ def bit_length(values: Tensor) -> Tensor:
 
 
 def normalised(values: Tensor, unit: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Each row with its largest value at so many bits, and the rows' new units."""
+    """Shift each row so that its largest value has `bits` bits, and return the rows with their new units."""
     by = bit_length(values.abs().amax(1, keepdim=True)) - bits
     return shifted(values, by), unit + by
 
 
 def looked_up(table: np.ndarray, places: Tensor) -> Tensor:
-    """For places from 0 to 65,535, in units that are `BETWEEN` bits finer than the table's."""
+    """Interpolate a table at places from 0 to 65,535. The result's unit is `BETWEEN` bits finer than the table's."""
     entries, places = torch.from_numpy(table).long(), places.clamp(0, 2**16 - 1)
     index, part = places >> BETWEEN, places % 2**BETWEEN
     found: Tensor = entries[index] * (2**BETWEEN - part) + entries[index + 1] * part
@@ -46,12 +46,12 @@ def looked_up(table: np.ndarray, places: Tensor) -> Tensor:
 
 
 def exponents(floats: Tensor) -> Tensor:
-    """The unit of each float's 24 bits."""
+    """Return the unit of each float's 24-bit significand."""
     return (floats.contiguous().view(torch.int32).long() >> 23 & 255) - 150
 
 
 def from_float(floats: Tensor, unit: Tensor, knee: Tensor | None = None) -> Tensor:
-    """Each octave above the `knee`, an exponent as a float's bits have it, adds as much as the knee's own does."""
+    """Convert floats to `unit`. Above the `knee`, a biased exponent, each octave adds as much as the knee's own."""
     bits, own = floats.contiguous().view(torch.int32).long(), exponents(floats)
     octaves = 0 if knee is None else (own + 150 - knee).clamp(min=0)
     size = shifted((bits & 0x7FFFFF | 0x800000) + octaves * 2**23, unit - own + octaves)
@@ -59,6 +59,6 @@ def from_float(floats: Tensor, unit: Tensor, knee: Tensor | None = None) -> Tens
 
 
 def in_one_unit(values: Tensor, most: int, dtype: type) -> tuple[np.ndarray, int]:
-    """Whole numbers of at most that size, and their unit."""
+    """Return the values as whole numbers of at most `most`, and the unit that they share."""
     unit = math.ceil(math.log2(max(float(values.abs().max()), 1e-38) / most))
     return (values.double() * 2.0**-unit).round().numpy().astype(dtype), unit

@@ -1,4 +1,4 @@
-"""Any other graph, through emx-onnx-cgen. Its code is then made private, strict C99 and thrifty with the stack."""
+"""C for a model that is not a chain, from emx-onnx-cgen, made static, strict C99 and thrifty with the stack."""
 
 import math
 import re
@@ -13,13 +13,15 @@ from prunelab.targets.onnx_runtime.onnx_file import onnx_of
 
 ENTRY = "run_graph"
 CODE_BYTES, CODE_BYTES_PER_NODE, STACK_BYTES = 2048, 256, 1024
+# The generator's function that loads weights, and its extern declarations.
+UNWANTED = re.compile(rf"^_Bool {ENTRY}_load\(.*?^}}\n|^extern const [^\n]*\n", re.MULTILINE | re.DOTALL)
 DECLARATION = re.compile(r"^    (\w+) (tmp\w+)((?:\[\d+\])+);\n", re.MULTILINE)
 CALL = re.compile(r"^    node\w+\(.*\);\n", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class GraphCode:
-    """`source` defines the function ENTRY, from the inputs to the scores."""
+    """A graph's C and its sizes in bytes. `source` defines the function ENTRY, from the inputs to the scores."""
 
     source: str
     flash: int
@@ -38,9 +40,7 @@ def graph_code(deployed: Deployed) -> GraphCode:
     if re.search(r"\b(malloc|calloc|realloc)\(", source):
         kinds = re.findall(r"OpType: (\w+)", re.split(r"\b(?:malloc|calloc|realloc)\(", source)[0])
         raise PrunelabError(f"C cannot express the operation {kinds[-1]} without a heap. `--format onnx` can.")
-    source = re.sub(
-        rf"^_Bool {ENTRY}_load\(.*?^}}\n|^extern const [^\n]*\n", "", source, flags=re.MULTILINE | re.DOTALL
-    )
+    source = UNWANTED.sub("", source)
     definitions, entry = re.sub(r"^const ", "static const ", source, flags=re.MULTILINE).split(f"\nvoid {ENTRY}(")
     entry, stack = _sharing_the_stack(entry)
     constants = sum(onnx.numpy_helper.to_array(each).nbytes for each in model.graph.initializer)
@@ -49,7 +49,7 @@ def graph_code(deployed: Deployed) -> GraphCode:
 
 
 def _without_names(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The generator copies names and metadata into comments, where the user's text must not go."""
+    """Strip names and metadata in place. The generator copies them into comments, where a user's text must not go."""
     graph, names = model.graph, {"": ""}
 
     def renamed(name: str) -> str:
@@ -64,22 +64,20 @@ def _without_names(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _sharing_the_stack(entry: str) -> tuple[str, int]:
-    """Floats whose lifetimes do not overlap share one array. Also gives the bytes of stack.
+    """Make float arrays whose lifetimes do not overlap share memory. Return the new code and its bytes of stack.
 
     Passing each as `void *` also mends the conversions to `const` arrays that C99 does not allow.
     """
-    found = {
-        name: (kind, math.prod(map(int, sizes[1:-1].split("][")))) for kind, name, sizes in DECLARATION.findall(entry)
-    }
+    declarations = DECLARATION.findall(entry)
+    found = {name: (kind, math.prod(map(int, sizes[1:-1].split("][")))) for kind, name, sizes in declarations}
     floats = {name: size for name, (kind, size) in found.items() if kind == "float"}
     calls = [re.findall(r"\btmp\w+", call) for call in CALL.findall(entry)]
     last = {name: position for position, names in enumerate(calls) for name in names}
     offsets: dict[str, int] = {}
     for position, names in enumerate(calls):
         for name in (name for name in names if name in floats and name not in offsets):
-            taken = sorted(
-                (offset, offset + floats[other]) for other, offset in offsets.items() if last[other] >= position
-            )
+            # First fit, in the gaps between the arrays that are still alive.
+            taken = sorted((at, at + floats[other]) for other, at in offsets.items() if last[other] >= position)
             offset = 0
             for start, end in taken:
                 offset = offset if offset + floats[name] <= start else max(offset, end)

@@ -23,7 +23,7 @@ FAR, TRIED = 2.0**20, torch.linspace(-11, 11, 2001).double().sinh()
 
 @dataclass(frozen=True)
 class IntegerActivation:
-    """A `curve` is a line on each side of zero, with the `slopes`, plus a `table` that reaches ±2^`reach`."""
+    """An activation in fixed point. A "curve" is a line with one of two `slopes`, plus a `table` over ±2^`reach`."""
 
     kind: str
     slopes: tuple[int, int] = (0, 0)

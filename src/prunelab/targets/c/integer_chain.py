@@ -20,7 +20,7 @@ BIAS_ROOM, SCORE_BITS = 14, 24
 
 @dataclass(frozen=True)
 class IntegerLayer:
-    """Its inputs are brought to `bits`, at which no sum overflows."""
+    """A Linear layer in fixed point. Its inputs are shifted to `bits` bits, at which no sum overflows."""
 
     weight: Tensor
     bits: int
@@ -52,7 +52,7 @@ class IntegerLayer:
 
 @dataclass(frozen=True)
 class IntegerChain:
-    """From an export's inputs, of which it reads `places`, to the very scores that the C gives.
+    """The twin of the int8 C. From an export's inputs, of which it reads `places`, it gives the very same scores.
 
     `scaling` has numbers for each of those, if the inputs are scaled. An input is taken in its `unit`, less its `mean`,
     times its `gain`, and moved up by the bits that a large mean has left it `short` of. `low` and `high` are the
@@ -65,7 +65,7 @@ class IntegerChain:
 
     @classmethod
     def of(cls, chain: PlainChain, places: Tensor, numbers: dict[str, np.ndarray]) -> "IntegerChain":
-        """`numbers` are those of the scaling in floats."""
+        """Convert a float chain, and the float `numbers` of its inputs' scaling, to fixed point."""
         given, scaling = {name: torch.from_numpy(each).double() for name, each in numbers.items()}, {}
         if given:
             fraction, exponent = torch.frexp(given["gain"].abs())

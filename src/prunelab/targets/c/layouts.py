@@ -21,7 +21,7 @@ SPARSE_COST = 6
 
 @dataclass(frozen=True)
 class Call:
-    """`kernel` computes `count` outputs from `first` on, with the weights from `offset` on."""
+    """A call of a C `kernel`, which computes `count` outputs from `first` on, with the weights from `offset` on."""
 
     kernel: str
     offset: int
@@ -31,7 +31,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Packed:
-    """`arrays` are by role. A sparse layer has no `calls`."""
+    """A layer as C stores it. `arrays` are by role, such as "weights" and "bias". A sparse layer has no `calls`."""
 
     inputs: int
     outputs: int
@@ -44,7 +44,7 @@ class Packed:
 
 
 def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole numbers from −127 to 127, and a scale for each output."""
+    """Return the weight as whole numbers from −127 to 127, and a scale for each output."""
     scale = weight.abs().amax(1) / 127
     scale = scale.where(scale > 0, 1.0)
     return (weight / scale[:, None]).round().to(torch.int8), scale
@@ -52,9 +52,8 @@ def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def pack(number: int, matrix: np.ndarray, by_output: dict[str, np.ndarray], layout: Layout) -> Packed:
     values, calls = dict(by_output), list[Call]()
-    if layout == "sparse" or (
-        layout == "auto" and SPARSE_COST * (np.count_nonzero(matrix) + 2 * len(matrix)) < matrix.size
-    ):
+    sparse_is_faster = SPARSE_COST * (np.count_nonzero(matrix) + 2 * len(matrix)) < matrix.size
+    if layout == "sparse" or (layout == "auto" and sparse_is_faster):
         values |= _sliced(matrix)
     elif matrix.dtype == np.int8:
         # A compiler may reorder a sum of whole numbers, so plain rows vectorise.
@@ -66,7 +65,7 @@ def pack(number: int, matrix: np.ndarray, by_output: dict[str, np.ndarray], layo
 
 
 def _tiled(matrix: np.ndarray) -> tuple[np.ndarray, list[Call]]:
-    """Tiles of outputs, each input by input; then the rows that are left, as they are. Nothing is padded."""
+    """Lay a matrix out as tiles of outputs, each input by input, and then the remaining rows. Nothing is padded."""
     (outputs, inputs), first = matrix.shape, 0
     parts, calls = [], []
     for width in TILES[: 1 if inputs > LONG_ROW else None]:
@@ -81,7 +80,7 @@ def _tiled(matrix: np.ndarray) -> tuple[np.ndarray, list[Call]]:
 
 
 def _sliced(matrix: np.ndarray) -> dict[str, np.ndarray]:
-    """Sliced ELLPACK: rows sorted by their number of weights, in slices that advance together, filled up with zeros.
+    """Lay a matrix out as sliced ELLPACK: rows sorted by their nonzeros, in zero-padded slices that advance together.
 
     A row that fills up the last slice is written to a spare place after the outputs.
     """

@@ -12,12 +12,12 @@ COMPILER, SIZE = "arm-none-eabi-gcc", "arm-none-eabi-size"
 # Integers are for a core without an FPU, and floats for one with.
 CORES = {True: ["-mcpu=cortex-m0"], False: ["-mcpu=cortex-m4", "-mfpu=fpv4-sp-d16", "-mfloat-abi=hard"]}
 FLAGS = ["-std=c99", "-Os", "-mthumb", "-ffunction-sections", "-fdata-sections", "--specs=nano.specs", "-nostartfiles"]
-# For another core, or another version of the compiler.
+# A margin for another core or another version of the compiler: a share of the size, up to so many bytes.
 ROOM, MOST_ROOM = 0.02, 768
 
 
 def linked_bytes(header: str, source: str, int8: bool) -> int | None:
-    """With every entry point, the class names, and what those need of the C library. None without the compiler."""
+    """Return the size with all entry points, the class names and the C library's part, or None without a compiler."""
     return _linked(header, source, int8) if shutil.which(COMPILER) else None
 
 

@@ -34,13 +34,14 @@ class Array:
 
 
 def narrowest(values: np.ndarray) -> np.ndarray:
+    """Cast whole numbers to the smallest integer type that holds them."""
     if (least := int(values.min(initial=0))) < 0:
         return values.astype(np.min_scalar_type(min(least, -1 - int(values.max()))))
     return values.astype(np.min_scalar_type(int(values.max(initial=0))))
 
 
 def number(value: float) -> str:
-    """The fewest digits that give the same float.
+    """Return a float literal with the fewest digits that give the same float32.
 
     >>> number(0.1), number(-3), number(1e-30)
     ('0.1f', '-3.0f', '1e-30f')
@@ -51,7 +52,7 @@ def number(value: float) -> str:
 
 
 def text(value: str) -> str:
-    r"""UTF-8, with every byte that could mean something to a compiler as an octal escape.
+    r"""Return a UTF-8 string literal, with an octal escape for each byte that could mean something to a compiler.
 
     >>> print(text('a"*/é'))
     "a\042\052\057\303\251"

@@ -10,7 +10,7 @@ from prunelab.targets.c import literals
 
 
 def rendered(package: str, template: str, values: Mapping[str, Any]) -> str:
-    """`values` has the `name` that the C's symbols start with."""
+    """Fill in one of a package's templates. `values` has the `name` that the C's symbols start with."""
     return _environment(package).get_template(template).render(values, NAME=values["name"].upper())
 
 

@@ -1,4 +1,4 @@
-"""model.h, model.c and an example main.c."""
+"""The files of the C export: model.h, model.c and an example main.c."""
 
 import math
 import re
@@ -24,6 +24,14 @@ from prunelab.targets.deployed import Deployed, Runner
 FILES = ("model.h", "model.c", "main.c")
 PIECEWISE_LINEAR = {"relu", "relu6", "leaky_relu", "hardtanh"}
 POINTER_BYTES, UNFAMILIAR_CODE_BYTES = 8, 384
+# What the templates need that is the same for every model.
+CONSTANTS: dict[str, object] = {
+    "entry": ENTRY,
+    "slice": layouts.SLICE,
+    "header_features": HEADER_FEATURES,
+    "hash": HASH,
+}
+CONSTANTS |= {"bin_bits": BIN_BITS, "input_fraction": INPUT_FRACTION, "bias_room": BIAS_ROOM, "log_2": LOG_2}
 
 
 def check_prefix(name: str) -> None:
@@ -33,7 +41,7 @@ def check_prefix(name: str) -> None:
 
 @dataclass(frozen=True)
 class CModel:
-    """`twin` computes in PyTorch what the C should."""
+    """A model as C. `twin` computes in PyTorch what the C should."""
 
     deployed: Deployed
     code: ChainCode | GraphCode
@@ -65,19 +73,18 @@ class CModel:
 
     @cached_property
     def flash(self) -> int:
-        """As linked for a Cortex-M. Without the cross-compiler, the constants' bytes and an allowance for code."""
+        """Bytes of flash, as linked for a Cortex-M. Without that compiler, the constants and an allowance for code."""
         sources = self.sources("model", abridged=True)
         names = sum(len(name.encode(errors="replace")) + 4 + POINTER_BYTES for name in self.deployed.class_names)
-        signal = sum(array.values.nbytes for array in self._familiar_arrays) + UNFAMILIAR_CODE_BYTES * bool(
-            self.deployed.familiar
-        )
+        signal = sum(array.values.nbytes for array in self._familiar_arrays)
+        signal += UNFAMILIAR_CODE_BYTES if self.deployed.familiar else 0
         return linked_bytes(sources["model.h"], sources["model.c"], self.int8) or self.code.flash + names + signal
 
     @property
     def ram(self) -> int:
         """Bytes of stack. There is no other state."""
         features = self.reads_packets and isinstance(self.code, GraphCode)
-        return self.code.ram + 4 * (PACKET_FEATURES) * features
+        return self.code.ram + 4 * PACKET_FEATURES * features
 
     @property
     def _familiar_arrays(self) -> list[Array]:
@@ -92,15 +99,15 @@ class CModel:
         }
         if isinstance(self.code, ChainCode):
             read = {place: number for number, place in enumerate(self.code.places)}
-            # Only the made-up one of a search watches inputs that are not read.
+            # Only the made-up `Familiar` of a search watches inputs that are not read.
             arrays["places_read"] = np.array([read.get(place, 1) for place in familiar.places], places.dtype)
         return [Array(f"familiar_{name}", values) for name, values in arrays.items()]
 
     def sources(self, name: str, abridged: bool = False) -> dict[str, str]:
-        """By file. An `abridged` chain has the right size, and not all its values."""
+        """Return the text of each file by its name. An `abridged` chain has the right size, but not all its values."""
         chain = self.code if isinstance(self.code, ChainCode) else None
         activations = {each.name for layer in chain.chain.layers for each in layer.activations} if chain else set()
-        values = {
+        values = CONSTANTS | {
             "name": name,
             "abridged": abridged,
             "shape": self.deployed.shape,
@@ -110,22 +117,14 @@ class CModel:
             "classes": self.deployed.class_names,
             "one_score": self.deployed.one_score,
             "input_names": self.deployed.input_names(),
-            "header_features": HEADER_FEATURES,
             "ipv4_only": self.ipv4_only,
             "familiar": self.deployed.familiar,
             "familiar_arrays": self._familiar_arrays,
-            "hash": HASH,
-            "bin_bits": BIN_BITS,
             "ram": self.ram,
             "chain": chain,
             "graph": None if chain else self.code,
-            "entry": ENTRY,
             "int8": self.int8,
-            "input_fraction": INPUT_FRACTION,
-            "bias_room": BIAS_ROOM,
-            "log_2": LOG_2,
             "kernels": sorted({call.kernel for layer in chain.layers for call in layer.calls}) if chain else [],
-            "slice": layouts.SLICE,
             "activations": activations,
             "needs_math": bool(activations - PIECEWISE_LINEAR) and not self.int8,
         }

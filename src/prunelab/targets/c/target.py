@@ -33,7 +33,7 @@ class C(Target):
         CModel.of(deployed, int8)
 
     def shipped(self, deployed: Deployed) -> nn.Module:
-        """What the C computes, in PyTorch. An export checks the compiled C against the same."""
+        """Return the C's twin in PyTorch, against which an export checks the compiled C."""
         model = CModel.of(deployed, deployed.quantization is not None)
         # A packet's features are whole numbers, which their scaling and its undoing have moved a little.
         return Shipped(model.deployed, (lambda x: model.twin(x.round())) if model.reads_packets else model.twin)

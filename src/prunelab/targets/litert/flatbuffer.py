@@ -15,11 +15,10 @@ def schema() -> ModuleType:
 
 
 def converted(model: nn.Module, inputs: tuple[Tensor, ...], is_int8: bool) -> Any:
-    """With its inputs and outputs in the order of the module's."""
-    pt2e, settings = (
-        from_extra(f"litert_torch.quantize.{each}", "litert") for each in ("pt2e_quantizer", "quant_config")
-    )
-    # It only tells the converter to keep the model's quantize operations, which it would otherwise drop.
+    """Convert a module to an unpacked .tflite model, with its inputs and outputs in the module's order."""
+    pt2e = from_extra("litert_torch.quantize.pt2e_quantizer", "litert")
+    settings = from_extra("litert_torch.quantize.quant_config", "litert")
+    # This only tells the converter to keep the model's quantize operations, which it would otherwise drop.
     static = settings.QuantConfig(pt2e.PT2EQuantizer().set_global(pt2e.get_symmetric_quantization_config(True)))
     convert = from_extra("litert_torch", "litert").convert
     content = convert(model, inputs, quant_config=static if is_int8 else None).model_content()
@@ -44,7 +43,7 @@ def packed(model: Any) -> bytes:
 
 
 def add_buffer(model: Any, content: bytes) -> int:
-    """Gives its number."""
+    """Add a buffer to the model, and return its index."""
     model.buffers.append(schema().BufferT(data=np.frombuffer(content, np.uint8)))
     return len(model.buffers) - 1
 
@@ -55,7 +54,7 @@ def add_metadata(model: Any, entries: Mapping[str, str]) -> None:
 
 
 def kind_of(model: Any, operator: Any) -> str:
-    """The operation's name in the schema, such as CONV_2D."""
+    """Return the operation's name in the schema, such as CONV_2D."""
     code = model.operatorCodes[operator.opcodeIndex].builtinCode
     return next(str(name) for name, number in vars(schema().BuiltinOperator).items() if number == code)
 

@@ -12,7 +12,7 @@ SCALE = 0.05
 
 
 def layer_model(shape: LayerShape, integer: bool, batch: int) -> bytes:
-    """A convolution over one axis, or over three, is timed as one over two with as many products."""
+    """Return a file of one layer. A 1D or 3D convolution becomes a 2D one with as many products."""
     tflite, rows, in_bytes = schema(), batch * shape.repeats, integer and bool(shape.kernel)
     graph = tflite.SubGraphT(tensors=[], inputs=[0], outputs=[3])
     model = tflite.ModelT(version=3, subgraphs=[graph], buffers=[tflite.BufferT()])
@@ -39,7 +39,7 @@ def layer_model(shape: LayerShape, integer: bool, batch: int) -> bytes:
 
 
 def _operation(shape: LayerShape) -> tuple[str, Any, tuple[int, ...], list[tuple[int, ...]]]:
-    """Its name, its options, its weight's shape, and the positions of its input and its output."""
+    """Return a layer's operation, its options, its weight's shape, and the spatial sizes of its input and output."""
     tflite = schema()
     if not shape.kernel:
         options = tflite.FullyConnectedOptionsT(keepNumDims=True, asymmetricQuantizeInputs=True)

@@ -34,7 +34,7 @@ class Session:
 
 
 def layer_seconds(contents: Iterable[bytes], threads: int) -> list[float]:
-    """For files of one layer each. Noise only adds, so the faster half of the runs counts."""
+    """Time files of one layer each. Noise only adds, so the faster half of the runs counts."""
     found, waiting = [], iter(contents)
     while sessions := [Session({".tflite": each}, threads) for each in islice(waiting, TOGETHER)]:
         for session in sessions:

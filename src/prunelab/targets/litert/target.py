@@ -45,7 +45,7 @@ class LiteRT(TimedFileTarget, ProbeableTarget):
         return on_device.Session(files, self.timing.threads)
 
     def facts(self, files: Files) -> dict[str, Any]:
-        """The operations that the delegate does not take. The interpreter lists its parts after the file's own."""
+        """List the operations that the delegate does not take, by walking back from each delegated part's outputs."""
         operations = self.open(files).interpreter._get_ops_details()
         own = {number: each for each in operations if each["op_name"] != "DELEGATE" for number in each["outputs"]}
         for part in (each for each in operations if each["op_name"] == "DELEGATE"):
@@ -72,9 +72,8 @@ def _multiply_in_integers(model: Any, matrices: list[np.ndarray]) -> None:
             weight = data.view(np.float32).reshape(tensor.shape)
             if (whole := by_signs.get(np.sign(weight).astype(np.int8).tobytes())) is not None:
                 scales = np.abs(weight).max(1).clip(min=1e-20) / np.abs(whole).max(1).clip(min=1)
-                tensor.quantization = schema.QuantizationParametersT(
-                    scale=scales.astype(np.float32), zeroPoint=np.zeros(len(scales), np.int64)
-                )
+                zeros = np.zeros(len(scales), np.int64)
+                tensor.quantization = schema.QuantizationParametersT(scale=scales.astype(np.float32), zeroPoint=zeros)
                 tensor.type, tensor.buffer = schema.TensorType.INT8, flatbuffer.add_buffer(model, whole.tobytes())
                 operator.builtinOptions.asymmetricQuantizeInputs = True
     flatbuffer.drop_unused_buffers(model)

@@ -15,6 +15,7 @@ _converted: WeakKeyDictionary[Deployed, dict[bool, onnx.ModelProto]] = WeakKeyDi
 
 
 def exported(deployed: Deployed) -> onnx.ModelProto:
+    """Return the model as ONNX for any batch size, from the cache if it is there."""
     known = _converted.setdefault(deployed, {})
     if bool(deployed.other_sizes) not in known:
         model = with_free_sizes(deployed, lambda: (layered_onnx if deployed.quantization else onnx_of)(deployed))
@@ -23,6 +24,6 @@ def exported(deployed: Deployed) -> onnx.ModelProto:
 
 
 def write_onnx(deployed: Deployed, path: Path) -> Runner:
-    """Write the file, and give it opened again."""
+    """Write the ONNX file, and return a function that runs it."""
     path.write_bytes(exported(deployed).SerializeToString())
     return runner_of(path)

@@ -8,7 +8,6 @@ model would not have, are left out.
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import onnx
 from onnx import TensorProto, helper
 
 from prunelab.artifact.quantization import ActivationScale
@@ -20,15 +19,9 @@ from prunelab.targets.rewriting import Weights
 
 OPSET, IR_VERSION = 20, 10
 MOST_VALUES, MOST_LAYERS = 2**25, 160
-ACTIVATIONS = {
-    "relu": "Relu",
-    "hardswish": "HardSwish",
-    "gelu": "Gelu",
-    "sigmoid": "Sigmoid",
-    "hardsigmoid": "HardSigmoid",
-    "leaky_relu": "LeakyRelu",
-    "tanh": "Tanh",
-}
+# ONNX's names by PyTorch's.
+ACTIVATIONS = {name.lower(): name for name in ("Relu", "HardSwish", "Gelu", "Sigmoid", "HardSigmoid", "Tanh")}
+ACTIVATIONS["leaky_relu"] = "LeakyRelu"
 SIGNED, RECTIFIED = ActivationScale(scale=0.05, zero_point=128), ActivationScale(scale=0.05, zero_point=0)
 CONVERTED_VALUES = 2**17
 
@@ -39,12 +32,12 @@ def layer_models(shapes: Sequence[LayerShape], integer: bool, batch: int) -> Ite
         writer, inputs, outputs = Writer(), dict[str, tuple[int, ...]](), []
         for number, shape in enumerate(chunk):
             writer.prefix = f"layer{number}"
-            outputs.append(_write_layer(writer, shape, integer and not shape.transposed, batch, inputs))
+            outputs.append(_add_layer(writer, shape, integer and not shape.transposed, batch, inputs))
         yield _model(writer, inputs, outputs)
 
 
 def time_conversion(threads: int) -> float:
-    """The seconds in which one value turns from a float into a byte, or back."""
+    """Measure the seconds that it takes to quantise or dequantise one value."""
     writer = Writer()
     model = _model(writer, {"x": (1, CONVERTED_VALUES)}, [writer.rounded("x", SIGNED)])
     return sum(node_seconds(model, threads)[0].values()) / 2 / CONVERTED_VALUES
@@ -61,10 +54,8 @@ def _chunks(shapes: Sequence[LayerShape], batch: int) -> Iterator[list[LayerShap
         yield chunk
 
 
-def _write_layer(
-    writer: Writer, shape: LayerShape, integer: bool, batch: int, inputs: dict[str, tuple[int, ...]]
-) -> str:
-    """Add the layer and its inputs, and give its output's name."""
+def _add_layer(writer: Writer, shape: LayerShape, integer: bool, batch: int, inputs: dict[str, tuple[int, ...]]) -> str:
+    """Add the layer to `writer` and its inputs' shapes to `inputs`, and return its output's name."""
 
     def add_input(name: str, channels: int, size: tuple[int, ...]) -> str:
         axes = (channels, *size) if shape.kernel else (*size, channels)
@@ -78,7 +69,7 @@ def _write_layer(
     else:
         y = writer.layer(shape, x, Weights(np.full(shape.weight_shape, 1e-3, np.float32), bias))
     in_bytes = integer and bool(shape.kernel)
-    # A float convolution takes a sum in for next to nothing, if its other term comes from a convolution too.
+    # A residual sum is fused into a float convolution for next to nothing, if its other term comes from one too.
     if shape.adds and (in_bytes or not shape.kernel):
         terms = [y, add_input("skip", shape.outputs, shape.output_size)]
         y = writer.node("Add", [writer.rounded(term, SIGNED) for term in terms] if in_bytes else terms)
@@ -92,14 +83,8 @@ def _write_layer(
 
 
 def _model(writer: Writer, inputs: dict[str, tuple[int, ...]], outputs: list[str]) -> bytes:
-    graph = helper.make_graph(
-        writer.nodes,
-        "layers",
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in inputs.items()],
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
-        writer.constants,
-    )
-    model: onnx.ModelProto = helper.make_model(
-        graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION
-    )
+    input_infos = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in inputs.items()]
+    output_infos = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
+    graph = helper.make_graph(writer.nodes, "layers", input_infos, output_infos, writer.constants)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
     return bytes(model.SerializeToString())

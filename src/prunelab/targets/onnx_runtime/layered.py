@@ -28,23 +28,18 @@ DOMAIN = "prunelab"
 def layered_onnx(
     deployed: Deployed, batch: int | None = None, conversions: dict[str, onnx.ModelProto] | None = None
 ) -> onnx.ModelProto:
-    """The model at its own precision, for one `batch` size or for any.
+    """Convert the model at its own precision, for one `batch` size or for any.
 
-    With `conversions`, models that differ only in their layers' widths share one conversion. The result is then good
-    only for timing, since the other operations have the first one's weights.
+    With the cache `conversions`, models that differ only in their layers' widths share one conversion. The result is
+    then good only for timing, since the other operations have the first one's weights.
     """
     quantization = deployed.quantization or UNQUANTISED
     example = deployed.scaled(deployed.made_up_inputs(batch or 2))
-    integer = IntegerGraph(
-        capture(deployed.model, example, () if batch else deployed.free_axes), quantization.integer_layers
-    )
+    graph = capture(deployed.model, example, () if batch else deployed.free_axes)
+    integer = IntegerGraph(graph, quantization.integer_layers)
     require_matching_scales(integer, quantization)
-    placeholders = Rewritten(
-        deployed,
-        integer,
-        lambda op: partial(_layer_placeholder, op.name, LayerShape.of(op)),
-        partial(_placeholder, "Rounded"),
-    )
+    rounding = partial(_placeholder, "Rounded")
+    placeholders = Rewritten(deployed, integer, lambda op: partial(_layer, op.name, LayerShape.of(op)), rounding)
     if conversions is None:
         model = onnx_of(deployed.with_model(placeholders, deployed.quantization), batch)
     else:
@@ -57,7 +52,7 @@ def layered_onnx(
 
 
 def without_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
-    """An int8 model, changed in place so that its activations stay floats. Its weights are still those of the file."""
+    """Change an int8 model in place so that its activations stay floats. Its weights keep their rounded values."""
     rounded = {node.output[0] for node in model.graph.node if node.op_type == "QuantizeLinear"}
     constants = {each.name: each for each in model.graph.initializer}
     for node in model.graph.node:
@@ -74,19 +69,16 @@ def without_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _topology_key(integer: IntegerGraph, rewritten: Rewritten) -> str:
-    """All that decides the converted graph's operations. The layers' widths are not among it."""
+    """Return a key for all that decides the converted graph's operations, which the layers' widths do not."""
     graph, layers = integer.graph, {node for op in integer.ops.values() for node in (op.node, op.norm)}
     sized = [node for node in graph.nodes if node not in layers and not _takes_any_width(node)]
-    return ascii(
-        [
-            [(node.format_node(), integer.outputs.get(node), integer.inputs.get(node)) for node in graph.nodes],
-            [(node.name, shape_of(node)) for node in (*graph.inputs, *graph.outputs, *rewritten.state, *sized)],
-        ]
-    )
+    operations = [(node.format_node(), integer.outputs.get(node), integer.inputs.get(node)) for node in graph.nodes]
+    shapes = [(node.name, shape_of(node)) for node in (*graph.inputs, *graph.outputs, *rewritten.state, *sized)]
+    return ascii([operations, shapes])
 
 
 def _takes_any_width(node: torch.fx.Node) -> bool:
-    """The exporter may write any other operation's sizes into the graph, as it does for `flatten`."""
+    """Tell whether an operation's ONNX form is free of sizes. That of `flatten`, for one, is not."""
     name = operation(node)
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     return is_pointwise or "pool" in name or name in ("mean", "cat", "dropout", "hardtanh", "hardswish", "hardsigmoid")
@@ -98,14 +90,14 @@ def _placeholder(kind: str, x: Tensor, key: str, shape: tuple[int, ...] | None =
     )
 
 
-def _layer_placeholder(name: str, layer: LayerShape, x: Tensor) -> Tensor:
+def _layer(name: str, layer: LayerShape, x: Tensor) -> Tensor:
     if not layer.kernel:
         return _placeholder("Layer", x, name, (*x.shape[:-1], layer.outputs))
     return _placeholder("Layer", x, name, (x.shape[0], layer.outputs, *replace(layer, size=x.shape[2:]).output_size))
 
 
 def _replace_placeholders(model: onnx.ModelProto, integer: IntegerGraph, quantization: Quantization) -> None:
-    """Put the real nodes in the place of the placeholders."""
+    """Write the real nodes of each layer and each rounding into the model."""
     writer, ops, state = Writer(), {op.name: op for op in integer.ops.values()}, integer.graph.state()
     for node in model.graph.node:
         if node.domain != DOMAIN:

@@ -52,7 +52,7 @@ class Session:
 
 
 def layer_seconds(contents: Iterable[bytes], threads: int) -> list[float]:
-    """For files of layers side by side. The changes of layout and precision at their ends are left out."""
+    """Profile files of layers side by side, and return each layer's seconds without its ends' conversions."""
     found = []
     for content in contents:
         by_node, count = node_seconds(content, threads)
@@ -65,7 +65,7 @@ def layer_seconds(contents: Iterable[bytes], threads: int) -> list[float]:
 
 
 def node_seconds(content: bytes, threads: int) -> tuple[dict[tuple[str, str], float], int]:
-    """The profiler's seconds for each node, by its name and kind, and the number of outputs."""
+    """Profile a model, and return each node's seconds by its name and kind, and the number of outputs."""
     with tempfile.TemporaryDirectory() as folder:
         session = opened(content, threads, Path(folder) / "profile")
         shapes = {each.name: each.shape for each in session.get_inputs()}

@@ -1,4 +1,4 @@
-"""ONNX, and running it in ONNX Runtime."""
+"""Converting a model with PyTorch's ONNX exporter, and running the result in ONNX Runtime."""
 
 import io
 import re
@@ -20,13 +20,11 @@ from prunelab.targets.pt2_file import program_of
 
 # The most that one protobuf message, and so one file, holds.
 MOST_BYTES = 2**31 - 2**24
-# The names of an input's free axes after the batch, by its number of axes.
-AXES = {4: {2: "height", 3: "width"}}
 OTHER_FORMAT = "`--format pt2` can express it."
 
 
 def onnx_of(deployed: Deployed, batch: int | None = None) -> onnx.ModelProto:
-    """For one `batch` size, or for any."""
+    """Convert the model to ONNX, for one `batch` size or for any."""
     if sum(tensor.nbytes for tensor in deployed.state_dict().values()) > MOST_BYTES:
         raise PrunelabError(f"The weights are over 2 GB, which is more than one ONNX file holds. {OTHER_FORMAT}")
     program, (inputs, outputs) = program_of(deployed, batch, only_tensors=True), deployed.ports
@@ -39,7 +37,7 @@ def onnx_of(deployed: Deployed, batch: int | None = None) -> onnx.ModelProto:
     graph = converted.model.graph
     if batch is None:
         converted.rename_axes(_axis_names(graph.inputs))
-    # They hold stack traces, with the paths of the user's files.
+    # The exporter's metadata holds stack traces, with the paths of the user's files.
     parts: list[Any] = [graph, *graph.all_nodes(), *graph.inputs, *graph.outputs, *graph.initializers.values()]
     for each in parts:
         each.metadata_props.clear()
@@ -48,20 +46,17 @@ def onnx_of(deployed: Deployed, batch: int | None = None) -> onnx.ModelProto:
 
 
 def _axis_names(inputs: Any) -> dict[Any, str]:
-    """A name for each free axis, by its symbol. One that the first input lacks is named after its own input."""
-    return {
-        str(size): AXES.get(len(each.shape), {}).get(axis, "length" if axis == 1 else f"length_{axis}")
-        if axis
-        else "batch"
-        for each in inputs[:1]
-        for axis, size in enumerate(each.shape)
-        if not isinstance(size, int) and str(size).isidentifier()
-    } | {
-        str(size): f"{each.name}_{axis}" if axis else f"{each.name}_batch"
-        for each in inputs[1:]
-        for axis, size in enumerate(each.shape)
-        if not isinstance(size, int) and str(size).isidentifier() and str(size) not in map(str, inputs[0].shape)
-    }
+    """Return a name for each free axis, by its symbol. One that the first input lacks is named after its own input."""
+    names = {}
+    for number, each in enumerate(inputs):
+        usual = {0: "batch", 1: "length"} | ({2: "height", 3: "width"} if len(each.shape) == 4 else {})
+        for axis, size in enumerate(each.shape):
+            is_free = not isinstance(size, int) and str(size).isidentifier()
+            if is_free and number == 0:
+                names[str(size)] = usual.get(axis, f"length_{axis}")
+            elif is_free and str(size) not in map(str, inputs[0].shape):
+                names[str(size)] = f"{each.name}_{axis or 'batch'}"
+    return names
 
 
 def _culprit(error: BaseException) -> str:
@@ -85,7 +80,7 @@ def feed_of(session: onnxruntime.InferenceSession, inputs: Inputs) -> dict[str, 
 
 
 def runner_of(model: onnx.ModelProto | Path) -> Runner:
-    """It gives a classifier's scores as a tensor, and any other outputs by name."""
+    """Return a function that runs the model. It gives a classifier's scores as a tensor, and other outputs by name."""
     session = session_of(model, torch.get_num_threads())
     names = [each.name for each in session.get_outputs()]
 

@@ -19,17 +19,15 @@ BETWEEN_CONVOLUTIONS = ["Add", "Relu", "Clip", "MaxPool"]
 
 class _Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, inputs: Unscaled, names: list[str]) -> None:
-        tensors = (Batch.of(inputs.take(positions)).tensors for positions in inputs.batches())
-        self._batches = (
-            {name: x.contiguous().numpy() for name, x in zip(names, each, strict=True)} for each in tensors
-        )
+        batches = (Batch.of(inputs.take(positions)).tensors for positions in inputs.batches())
+        self._feeds = ({name: x.contiguous().numpy() for name, x in zip(names, each, strict=True)} for each in batches)
 
     def get_next(self) -> dict[str, Any] | None:
-        return next(self._batches, None)
+        return next(self._feeds, None)
 
 
 def quantise(path: Path, calibration: Unscaled) -> Runner:
-    """Replaces the file, and gives it opened again."""
+    """Replace a float ONNX file by its int8 form, and return a function that runs it."""
     model = onnx.load(path)
     # A transformer's residual sums have outliers that 8 bits do not span.
     attends = any(node.op_type in ("LayerNormalization", "Softmax") for node in model.graph.node)

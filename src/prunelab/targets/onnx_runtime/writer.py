@@ -13,7 +13,7 @@ from prunelab.targets.rewriting import Weights
 
 
 class Writer:
-    """Collects nodes and constants. Each name starts with `prefix`, which the caller may change as it goes."""
+    """The nodes and constants of an ONNX graph. Each method adds some, named by `prefix`, and returns an output."""
 
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
@@ -39,7 +39,7 @@ class Writer:
     def layer(
         self, shape: LayerShape, x: str, weights: Weights, input_scale: float | None = None, output: str | None = None
     ) -> str:
-        """With the scale of `x`, which must come from `rounded`, the layer computes in integers."""
+        """Add a layer. With `input_scale` it computes in integers, and `x` must come from `rounded`."""
         # Gemm takes only matrices. MatMul takes its weight with the outputs last, and no bias.
         matmul = not shape.kernel and bool(shape.size)
         weight = self._weight(weights, outputs_last=matmul, integer=input_scale is not None)
@@ -65,9 +65,8 @@ class Writer:
             return self._dequantised(values, weights.scales, axis=int(outputs_last))
         # The runtime folds these two when it opens the file. It would run a DequantizeLinear for every input.
         scales = weights.scales if outputs_last else weights.scales.reshape(-1, *[1] * (values.ndim - 1))
-        return self.node(
-            "Mul", [self.node("Cast", [self.constant(values)], to=TensorProto.FLOAT), self.constant(scales)]
-        )
+        floats = self.node("Cast", [self.constant(values)], to=TensorProto.FLOAT)
+        return self.node("Mul", [floats, self.constant(scales)])
 
     def _dequantised(self, whole: np.ndarray, scales: np.ndarray, axis: int) -> str:
         zeros = [self.constant(np.zeros(len(scales), np.int8))] if whole.dtype == np.int8 else []

@@ -26,11 +26,10 @@ def version() -> str:
 
 
 def compiled(model: Any, threads: int, profiled: bool = False) -> Any:
-    """In float32 also on a processor that has bfloat16, to which OpenVINO would otherwise round."""
+    """Compile a model in float32, which OpenVINO would round to bfloat16 on a processor that has it."""
     settings = {"INFERENCE_NUM_THREADS": threads, "NUM_STREAMS": 1, "INFERENCE_PRECISION_HINT": "f32"}
-    return (
-        library().Core().compile_model(model, "CPU", settings | {"ENABLE_CPU_PINNING": False, "PERF_COUNT": profiled})
-    )
+    settings |= {"ENABLE_CPU_PINNING": False, "PERF_COUNT": profiled}
+    return library().Core().compile_model(model, "CPU", settings)
 
 
 class Session:
@@ -44,7 +43,7 @@ class Session:
 
 
 def layer_seconds(contents: Iterable[bytes], threads: int) -> list[float]:
-    """From the profiler, for ONNX files of layers side by side. The conversions at their ends are left out."""
+    """Profile ONNX files of layers side by side, and return each layer's seconds without its ends' conversions."""
     found = []
     for content in contents:
         model = compiled(library().Core().read_model(content), threads, profiled=True)

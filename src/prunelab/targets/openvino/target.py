@@ -9,10 +9,12 @@ from prunelab.scratch import scratch_folder
 from prunelab.structure.cost.layer_shapes import LayerShape
 from prunelab.targets.converting import Files, TimedFileTarget
 from prunelab.targets.deployed import Deployed
+from prunelab.targets.onnx_runtime.layer_timing import layer_models
+from prunelab.targets.onnx_runtime.layered import layered_onnx
 from prunelab.targets.openvino import on_device
 from prunelab.targets.target import ProbeableTarget
 
-# These only hand values on, so it does not matter that their code is a reference.
+# These only hand values on, so it does not matter that they run in OpenVINO's slow reference code.
 NO_WORK = {"Input", "Output", "Const", "Reshape", "Split", "Concatenation", "Transpose"}
 
 
@@ -29,8 +31,6 @@ class OpenVino(TimedFileTarget, ProbeableTarget):
         from_extra("openvino", "openvino")
 
     def convert(self, deployed: Deployed, batch: int) -> Files:
-        from prunelab.targets.onnx_runtime.layered import layered_onnx
-
         openvino = on_device.library()
         model = openvino.Core().read_model(layered_onnx(deployed, batch).SerializeToString())
         for key, value in deployed.metadata().items():
@@ -43,12 +43,10 @@ class OpenVino(TimedFileTarget, ProbeableTarget):
         return on_device.Session(files, self.timing.threads)
 
     def facts(self, files: Files) -> dict[str, Any]:
-        """The operations that run in reference code on this processor."""
+        """List the operations that run in reference code on this processor."""
         nodes = [each.get_rt_info() for each in self.open(files).model.get_runtime_model().get_ordered_ops()]
         kinds = {each["layerType"].astype(str) for each in nodes if "ref" in each["primitiveType"].astype(str)}
         return {"slow_operations": sorted(kinds - NO_WORK)}
 
     def layer_models(self, shapes: Sequence[LayerShape], integer: bool) -> Iterator[bytes]:
-        from prunelab.targets.onnx_runtime.layer_timing import layer_models
-
         return layer_models(shapes, integer, self.timing.batch)

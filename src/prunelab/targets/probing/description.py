@@ -26,12 +26,14 @@ class _Record(BaseModel):
 
 
 class Layers(_Record):
+    """Layers of one precision."""
+
     integer: bool
     shapes: tuple[LayerShape, ...]
 
 
 class Work(_Record):
-    """What a model does for one input: its layers, and the number of its other operations and of their values."""
+    """A model's work for one input: float and int8 `layers`, a count of `operations`, and the non-layers' `values`."""
 
     layers: tuple[Layers, Layers]
     operations: NonNegativeInt
@@ -56,7 +58,7 @@ class Work(_Record):
 
 
 class Description(_Record):
-    """The first of `models` is the original, and the others are thinner versions of it at the kit's precision."""
+    """A kit's kit.json. `models` has the original, and then thinner versions of it at the kit's precision."""
 
     format_version: int = FORMAT_VERSION
     target: str
@@ -69,6 +71,8 @@ class Description(_Record):
 
 
 class Timings(_Record):
+    """The timings.json that a kit's script writes on the device."""
+
     format_version: int
     kit: Description
     device: str = Field(max_length=200)

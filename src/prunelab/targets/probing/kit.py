@@ -50,9 +50,9 @@ def write_kit(
 
     variants = [model] * is_int8 + [_thinned(model, engine, shares, seed) for seed, shares in enumerate(THINNED)]
     wholes = [deployed.with_model(model, None), *map(at_precision, variants)]
-    works = tuple(map(Work.of, wholes))
+    work = tuple(map(Work.of, wholes))
     # Even an int8 model may keep a layer in floats, and the original has them all so.
-    wanted = {kind: [each for work in works for each in work.layers[kind].shapes] for kind in (False, True)}
+    wanted = {kind: [shape for each in work for shape in each.layers[kind].shapes] for kind in (False, True)}
     wanted[False] += [NARROWER, WIDER]
     wanted[is_int8] += chain.from_iterable(chain.from_iterable(layer_grids(_plan_space(engine))[1]))
     layers = tuple(Layers(integer=kind, shapes=tuple(dict.fromkeys(each))) for kind, each in wanted.items() if each)
@@ -63,15 +63,9 @@ def write_kit(
         for number, whole in enumerate(progress(wholes, "Exporting", len(wholes))):
             for ending, content in target.files(whole, batch).items():
                 archive.writestr(f"model-{number}{ending}", content)
-    shapes = tuple(tuple(each.shape) for each in Batch.of(deployed.made_up_inputs(batch)).tensors)
+    sizes = tuple(tuple(each.shape) for each in Batch.of(deployed.made_up_inputs(batch)).tensors)
     description = Description(
-        target=target.name,
-        model=name,
-        precision=precision,
-        batch=batch,
-        input_shapes=shapes,
-        layers=layers,
-        models=works,
+        target=target.name, model=name, precision=precision, batch=batch, input_shapes=sizes, layers=layers, models=work
     )
     (folder / script.DESCRIPTION).write_text(description.model_dump_json(), encoding="utf-8")
     (folder / SCRIPT).write_text(_script(target), encoding="utf-8")
@@ -79,13 +73,13 @@ def write_kit(
 
 
 def _script(target: ProbeableTarget) -> str:
-    """The two parts have no name in common that differs, so they can be one module."""
+    """Join `script.py` and the runtime's device code into one module. A name that both define must be equal."""
     start = 'if __name__ == "__main__":\n    import sys\n\n    main(Path(__file__).parent, sys.modules[__name__])\n'
     return "\n\n".join([inspect.getsource(script), inspect.getsource(target.device_code), start])
 
 
 def _kept_units(group: ChannelGroup, share: float) -> int:
-    """About that share of the group's, in channels that are a multiple of a vector's length."""
+    """Return about that share of a group's units, so that its channels are a multiple of a vector's length."""
     channels = len(group) * group.channels_per_unit
     multiple = 16 if channels >= 64 else 8 if channels >= 16 else 1
     step = multiple // math.gcd(multiple, group.channels_per_unit)

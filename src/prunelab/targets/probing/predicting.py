@@ -7,6 +7,7 @@ so it is fitted, with the number of the other operations and of their values, to
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 from scipy.optimize import nnls
@@ -14,9 +15,9 @@ from scipy.optimize import nnls
 from prunelab.structure.cost.layer_shapes import LayerShape
 from prunelab.targets.probing.description import NARROWER, WIDER, Timings, Work
 
-# A timed layer counts by this power of its distance.
+# Inverse distance weighting: a timed layer counts by this power of its distance.
 POWER = -4
-# In that distance, which is in logarithms of sizes, what another kind of layer and another ending of one count as.
+# The distance is in logarithms of sizes. Another kind of layer, or another sum, activation or stride, counts so much.
 OTHER_KIND, OTHER_EPILOGUE = 10.0, 0.3
 SHORTEST_SECONDS = 2e-7
 PADDED_SHARE = 0.9
@@ -24,16 +25,13 @@ PADDED_SHARE = 0.9
 
 class Predictor:
     def __init__(self, timings: Timings) -> None:
-        groups = zip(timings.kit.layers, timings.layer_seconds, strict=True)
-        timed = {
-            (shape, group.integer): each for group, own in groups for shape, each in zip(group.shapes, own, strict=True)
-        }
+        layers = [(shape, group.integer) for group in timings.kit.layers for shape in group.shapes]
+        timed = dict(zip(layers, chain.from_iterable(timings.layer_seconds), strict=True))
         is_padded = timed.get((NARROWER, False), 0) > PADDED_SHARE * timed.get((WIDER, False), math.inf)
         self.channel_multiple = 16 if is_padded else 8
         self._points = np.array([_coordinates(self._padded(shape), integer) for shape, integer in timed])
-        self._log_flop_seconds = np.log(
-            [max(each, SHORTEST_SECONDS) / self._padded(shape).flops for (shape, _), each in timed.items()]
-        )
+        per_flop = [max(each, SHORTEST_SECONDS) / self._padded(shape).flops for (shape, _), each in timed.items()]
+        self._log_flop_seconds = np.log(per_flop)
         pairs = list(zip(timings.kit.models, timings.model_seconds, strict=True))
         self._factors = {
             kind: self._fitted([pair for pair in pairs if pair[0].is_int8 == kind] or pairs) for kind in (False, True)
@@ -54,7 +52,7 @@ class Predictor:
         return np.array([layers, work.values, work.operations])
 
     def _fitted(self, pairs: Sequence[tuple[Work, float]]) -> np.ndarray:
-        """By least relative error. Too few models for three factors fit only the layers'."""
+        """Fit the factors of the three terms by least relative error. With few models, fit only the layers'."""
         terms = np.array([self._terms(work) / seconds for work, seconds in pairs])
         terms[:, 1:] *= len(pairs) > 3
         sizes = terms.max(0) + 1e-30
@@ -63,11 +61,7 @@ class Predictor:
 
     def _padded(self, shape: LayerShape) -> LayerShape:
         def padded(width: int) -> int:
-            return (
-                width
-                if width < self.channel_multiple // 2
-                else -(-width // self.channel_multiple) * self.channel_multiple
-            )
+            return width if width < self.channel_multiple // 2 else width + -width % self.channel_multiple
 
         is_dense = shape.kernel and shape.groups == 1
         return replace(shape, inputs=padded(shape.inputs), outputs=padded(shape.outputs)) if is_dense else shape

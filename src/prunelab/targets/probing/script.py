@@ -18,7 +18,7 @@ CONVERTED_VALUES = 2**17
 
 
 def time_conversion() -> float:
-    """The seconds in which one value turns from a float into a byte, taken as those of one pass over it."""
+    """Estimate the seconds that it takes to quantise one value, as those of one pass over it."""
     values, durations = np.ones(CONVERTED_VALUES, np.float32), []
     for _ in range(20):
         started = time.perf_counter()
@@ -28,7 +28,7 @@ def time_conversion() -> float:
 
 
 def median_seconds(runs: Sequence[Callable[[], object]], seconds: float) -> list[float]:
-    """They take turns, so that a drift in the device's speed hits all alike."""
+    """Time the calls in turns, so that a drift in the device's speed hits all alike, and return their medians."""
     durations: list[list[float]] = [[] for _ in runs]
     for turn in range(max(FEWEST_TURNS, round(seconds / TURN_SECONDS))):
         for run, own in zip(runs, durations, strict=True):
@@ -42,7 +42,7 @@ def median_seconds(runs: Sequence[Callable[[], object]], seconds: float) -> list
 
 
 class Kit:
-    """`runtime` is the runtime's own part of this script."""
+    """A kit's folder, ready to be timed. `runtime` is the runtime's own part of this script."""
 
     def __init__(self, folder: Path, runtime: Any, threads: int, seconds: float) -> None:
         self.description = json.loads((folder / DESCRIPTION).read_bytes())
@@ -80,13 +80,10 @@ class Kit:
         return self._runner({each: self._archive.read(f"model-{number}{each}") for each in self._runtime.ENDINGS})
 
     def _runner(self, files: dict[str, bytes]) -> Callable[[], object]:
-        """A size that the file leaves free is the kit's. Whole numbers are 1, which any mask and vocabulary has."""
+        """Return a call that runs the files. Free sizes are the kit's. Integers are 1, valid as a mask or token."""
         session, inputs = self._runtime.Session(files, self._threads), []
         for (shape, dtype), usual in zip(session.inputs, self.description["input_shapes"], strict=True):
-            sizes = [
-                other if size is None or isinstance(size, str) else size
-                for size, other in zip(shape, usual, strict=True)
-            ]
+            sizes = [other if n is None or isinstance(n, str) else n for n, other in zip(shape, usual, strict=True)]
             values = np.random.RandomState(0).rand(*sizes) if np.dtype(dtype).kind == "f" else np.ones(sizes)
             inputs.append(np.asarray(values, dtype))
         return lambda: session.run(inputs)

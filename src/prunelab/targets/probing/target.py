@@ -24,7 +24,7 @@ REMEDY = "Give the timings.json that a kit's script wrote on the device."
 
 
 class Device(TimedTarget):
-    """There is a subclass for each timings file. The runtime on this machine exports the models, and scores them."""
+    """Another machine, with a subclass for each timings file. The `local` runtime exports and scores the models."""
 
     integer_kernels = True
     resources = {"latency": Latency}  # noqa: RUF012
@@ -47,9 +47,8 @@ class Device(TimedTarget):
     def require_suited(self, manifest: Manifest, deployed: Callable[[], Deployed], precision: Precision) -> None:
         kit, scales = self.timings.kit, manifest.quantization
         given = deployed()
-        timed, own = (
-            [shape for each in work.layers for shape in each.shapes] for work in (kit.models[0], Work.of(given))
-        )
+        timed = [shape for each in kit.models[0].layers for shape in each.shapes]
+        own = [shape for each in Work.of(given).layers for shape in each.shapes]
         is_same = sorted(each.weight_shape for each in own) == sorted(each.weight_shape for each in timed)
         is_cut_from_it = manifest.edits and kit.model in (manifest.base.name, type(given.model).__name__)
         is_cut_from_it = is_cut_from_it and all(any(_can_become(whole, each) for whole in timed) for each in own)
@@ -78,9 +77,6 @@ class Device(TimedTarget):
     def timed(self, deployed: Deployed) -> Timed:
         return Predicted(self._predictor.seconds(Work.of(deployed)))
 
-    def draft(self, deployed: Deployed) -> Timed:
-        return self.timed(deployed)
-
     def time_layers(self, shapes: Sequence[LayerShape], integer: bool) -> list[float]:
         return self._predictor.layer_seconds(shapes, integer)
 
@@ -101,7 +97,7 @@ def device_of(file: Path, runtimes: dict[str, type[Target]]) -> type[Device]:
 
 
 def _can_become(whole: LayerShape, part: LayerShape) -> bool:
-    """Whether cutting or splitting the first layer can give the second."""
+    """Tell whether cutting or splitting the first layer can give the second."""
     is_mix = len(part.kernel) == len(whole.kernel) and set(part.kernel) <= {1} and part.inputs <= whole.outputs
     is_narrower = (part.kernel, part.stride) == (whole.kernel, whole.stride) and part.inputs <= whole.inputs
     return part.outputs <= whole.outputs and (is_mix or is_narrower)

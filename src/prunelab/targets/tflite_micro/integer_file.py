@@ -17,15 +17,11 @@ from prunelab.targets.litert import flatbuffer
 from prunelab.targets.qdq import rounded, with_qdq
 
 # The kernels give these their own scales.
-UNIT_INTERVAL = ActivationScale(scale=1 / 256, zero_point=0)
-FIXED_SCALES = {
-    "sigmoid": UNIT_INTERVAL,
-    "softmax": UNIT_INTERVAL,
-    "tanh": ActivationScale(scale=1 / 128, zero_point=128),
-}
+ZERO_TO_ONE = ActivationScale(scale=1 / 256, zero_point=0)
+FIXED_SCALES = {"sigmoid": ZERO_TO_ONE, "softmax": ZERO_TO_ONE, "tanh": ActivationScale(scale=1 / 128, zero_point=128)}
 # The converter takes these apart, and would leave floats between the parts.
 DECOMPOSED: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": lambda x: x * rounded(x.sigmoid(), UNIT_INTERVAL),
+    "silu": lambda x: x * rounded(x.sigmoid(), ZERO_TO_ONE),
     "hardsigmoid": lambda x: rounded(relu6(x + 3), ActivationScale(scale=6 / 255, zero_point=0)) * (1 / 6),
 }
 
@@ -34,11 +30,8 @@ class _FromChannelsLast(nn.Module):
     def __init__(self, deployed: Deployed, graph: Graph, scales: Quantization) -> None:
         super().__init__()
         integer = FullyIntegerGraph(graph)
-        fixed = {
-            name: FIXED_SCALES[kind]
-            for name, node in integer.tensors().items()
-            if (kind := operation(node)) in FIXED_SCALES
-        }
+        kinds = {name: operation(node) for name, node in integer.tensors().items()}
+        fixed = {name: FIXED_SCALES[kind] for name, kind in kinds.items() if kind in FIXED_SCALES}
         scales = scales.model_copy(update={"activations": scales.activations | fixed})
         self.model = with_qdq(deployed, integer, scales, whole_numbers=False, replaced=DECOMPOSED)
         self._scale = scales.activations[INPUT]
@@ -57,7 +50,7 @@ def input_shape(deployed: Deployed) -> tuple[int, ...]:
 
 
 def integer_file(deployed: Deployed, graph: Graph, scales: Quantization) -> bytes:
-    """`graph` is that of one input."""
+    """Convert the model to a .tflite file without floats. `graph` is captured for a batch of one."""
     example = torch.zeros(1, *input_shape(deployed))
     model = flatbuffer.converted(_FromChannelsLast(deployed, graph, scales).eval(), (example,), is_int8=True)
     _take_and_give_bytes(model)
@@ -73,7 +66,7 @@ def integer_file(deployed: Deployed, graph: Graph, scales: Quantization) -> byte
 
 
 def _metadata(deployed: Deployed) -> dict[str, str]:
-    """The scaling is the caller's to do. For features it would outweigh a small model, and is only in the C."""
+    """Return the file's metadata. The scaling of features would outweigh a small model, so only the C has it."""
     entries = {key: value for key, value in deployed.metadata().items() if key != "inputs"}
     entries["input_shape"] = json.dumps(shape := input_shape(deployed))
     scaling = {name: getattr(deployed.preprocessing, name) for name in ("mean", "std") if len(shape) > 1}
@@ -95,7 +88,7 @@ def _take_and_give_bytes(model: Any) -> None:
 
 
 def _rescale_in_integers(model: Any) -> None:
-    """Where the converter has dropped an operation that did nothing, bytes become floats only to be rounded again."""
+    """Remove each dequantize that only feeds a quantize. The converter leaves them where it drops a no-op."""
     graph = model.subgraphs[0]
     kinds = {each: flatbuffer.kind_of(model, each) for each in graph.operators}
     sources = {each.outputs[0]: each.inputs[0] for each, kind in kinds.items() if kind == "DEQUANTIZE"}

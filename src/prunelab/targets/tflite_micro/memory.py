@@ -70,13 +70,13 @@ class Ram(Bytes):
 
 
 def _lifetimes(integer: FullyIntegerGraph) -> tuple[list[Node], np.ndarray]:
-    """The tensors in the arena, and (operations, tensors): how many copies of each there are as each operation runs."""
+    """Return the arena's tensors, and as (operations, tensors) how many copies of each live during each operation."""
     graph = integer.graph
     tensors = [node for node in integer.outputs if operation(node) not in NO_EFFECT and math.prod(shape_of(node)) > 0]
     places = {node: place for place, node in enumerate(tensors)}
 
     def sources(node: Node) -> set[Node]:
-        """The tensors that it is computed from, through the operations that are fused into it."""
+        """Return the tensors that a node is computed from, through the operations that are fused into it."""
         fed = [each for each in node.all_input_nodes if each in graph.fed]
         return {found for each in fed for found in ({each} if each in places else sources(each))}
 

@@ -24,7 +24,7 @@ def c_sources(deployed: Deployed, content: bytes, facts: dict[str, Any], name: s
     arrays = {"input_gain": gain, "input_offset": given.quantization.zeroPoint[0] - mean * gain}
     if deployed.knees is not None:
         arrays["input_knee"] = deployed.knees.numpy()
-    one = deployed.one_score
+    one, rounding = deployed.one_score, scores.quantization
     values = {
         "name": name,
         "lines": [", ".join(map(str, content[start : start + 24])) for start in range(0, len(content), 24)],
@@ -35,8 +35,7 @@ def c_sources(deployed: Deployed, content: bytes, facts: dict[str, Any], name: s
         "classes": deployed.class_names,
         "input_zero": given.quantization.zeroPoint[0],
         "scores": scores,
-        "threshold": one
-        and math.floor(one.threshold / scores.quantization.scale[0]) + scores.quantization.zeroPoint[0],
+        "threshold": one and math.floor(one.threshold / rounding.scale[0]) + rounding.zeroPoint[0],
         "places": None if deployed.kept is None else deployed.kept.tolist(),
         "input_names": deployed.input_names(),
     }

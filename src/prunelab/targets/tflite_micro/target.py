@@ -43,7 +43,7 @@ class TfliteMicro(FileTarget):
             from_extra(module, EXTRA)
 
     def convert(self, deployed: Deployed, batch: int) -> Files:
-        """A model without this target's scales gets made-up ones, which give a file of the right size."""
+        """Convert the model. One without this target's scales gets made-up ones, which give the right size."""
         vectors, scales = deployed.as_vectors(), deployed.quantization
         if vectors.dtype != torch.float32:
             raise PrunelabError("A microcontroller's model takes measurements, and this one takes token ids.")
@@ -79,14 +79,14 @@ class TfliteMicro(FileTarget):
 
 @lru_cache(maxsize=8)
 def _arena(content: bytes) -> int:
-    """What the interpreter reports, or more if it cannot start in that."""
+    """Return the arena's bytes: what the interpreter reports, or more if it cannot start in that."""
     sizes = _Session(content).reported_arena() + ALIGNMENT, TRIAL_ARENA, ALIGNMENT
     command = [sys.executable, "-P", str(Path(__file__).with_name("least_arena.py")), *map(str, sizes)]
     return int(subprocess.run(command, input=content, capture_output=True, check=True).stdout)
 
 
 class _Session:
-    """Takes and gives floats, which it rounds to the file's own scales."""
+    """An open file that takes and gives floats, which it converts at the file's own scales."""
 
     def __init__(self, content: bytes) -> None:
         runtime = from_extra("tflite_micro.python.tflite_micro.runtime", EXTRA)
