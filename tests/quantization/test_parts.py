@@ -55,7 +55,7 @@ def test_compensated_rounding_beats_the_nearest_on_correlated_inputs_and_keeps_z
 def test_an_outlier_is_clipped_unless_the_output_depends_on_it(slope, clipped):
     values, gradient, sample = torch.rand(100, 1000), torch.ones(100, 1000), ValueSample()
     values[0, 0], gradient[0, 0] = 3, slope
-    sample.see(values, gradient, batches=1)
+    sample.observe(values, gradient, batches=1)
     scale, _ = sample.best_scale()
     assert (rounded(values, scale).max() < 2.9) == clipped
     assert rounded(values, scale).max() > 1

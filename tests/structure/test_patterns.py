@@ -270,7 +270,7 @@ def test_inspect_gives_the_line_and_the_flops_that_a_literal_holds():
 
 
 def test_a_wrong_rule_is_caught_by_the_twin(monkeypatch):
-    monkeypatch.setitem(dependencies.RULES, "flip", lambda book, node: book.of(node.all_input_nodes[0]))
+    monkeypatch.setitem(dependencies.RULES, "flip", lambda deps, node: deps.of(node.all_input_nodes[0]))
     model = between(lambda m, x: x.flip(1))
     # With these weights a wrong wiring would not show in the outputs.
     nn.init.zeros_(model.b.weight)

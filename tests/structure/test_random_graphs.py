@@ -82,6 +82,6 @@ def test_any_cut_matches_the_twin_and_the_cost_model(recipe, seed):
 
     _, edit = engine.checked(choose)
     pruned = edit.apply(copy.deepcopy(model))
-    assert all("trial cut" not in held.hold.reason for held in engine.held())
+    assert all("trial cut" not in held.cause.reason for held in engine.held())
     assert twin_error(model, pruned, edit, torch.randn(4, 3, 3, 3)) < 1e-3
     assert measure_cost(pruned, inputs) == engine.map.cost(counts)

@@ -28,7 +28,7 @@ class ValueSample:
     values: list[Tensor] = field(default_factory=list)
     weights: list[Tensor] = field(default_factory=list)
 
-    def see(self, x: Tensor, gradient: Tensor, batches: int) -> None:
+    def observe(self, x: Tensor, gradient: Tensor, batches: int) -> None:
         """Add one of so many batches."""
         order = sorted(range(x.ndim), key=x.stride, reverse=True)
         flat, slopes = (each.permute(order).reshape(-1) for each in (x, gradient))

@@ -27,11 +27,11 @@ HEADROOM = 1.25
 
 @dataclass
 class Region:
-    """Tensors whose channels, along `axis`, are scaled together. `makers` are the parameters that set their size."""
+    """Tensors whose channels, along `axis`, are scaled together. `producers` are the parameters that set their size."""
 
     axis: int
     nodes: set[Node] = field(default_factory=set)
-    makers: list[Node] = field(default_factory=list)
+    parameters: list[Node] = field(default_factory=list)
     readers: list[LinearOp] = field(default_factory=list)
 
 
@@ -44,8 +44,8 @@ def equalise(graph: Graph, batches: Iterable[Inputs]) -> None:
     state = graph.state()
     for region in regions:
         divisor = _divisor(region, ranges)
-        for maker in region.makers:
-            state[maker].div_(divisor.view(-1, *[1] * (state[maker].ndim - 1)).to(state[maker]))
+        for parameter in region.parameters:
+            state[parameter].div_(divisor.view(-1, *[1] * (state[parameter].ndim - 1)).to(state[parameter]))
         for op in region.readers:
             op.assign(op.matrix * _by_column(op, divisor))
 
@@ -101,19 +101,19 @@ def _channel_ranges(graph: Graph, axes: dict[Node, int], batches: Iterable[Input
 
 def _regions(graph: Graph) -> Iterator[Region]:
     ops = quantizable_ops(graph)
-    readers, makers = {op.node: op for op in ops}, {op.normalised: op for op in ops}
+    readers, producers = {op.node: op for op in ops}, {op.normalised: op for op in ops}
     seen: set[Node] = set()
     for op in ops:
         if op.source not in seen:
             region = Region(_channel_axis(op, op.source))
-            closed = _grow(region, op.source, graph, readers, makers)
+            closed = _grow(region, op.source, graph, readers, producers)
             seen |= region.nodes
             if closed:
                 yield region
 
 
 def _grow(
-    region: Region, start: Node, graph: Graph, readers: dict[Node, LinearOp], makers: dict[Node, LinearOp]
+    region: Region, start: Node, graph: Graph, readers: dict[Node, LinearOp], producers: dict[Node, LinearOp]
 ) -> bool:
     """Add all that is tied to `start`, and say whether the region can be scaled."""
     waiting = [start]
@@ -123,8 +123,8 @@ def _grow(
         region.nodes.add(node)
         if sources := _scaled_with(node, region.axis):
             waiting += sources
-        elif parameters := _parameters_of(node, region.axis, graph, makers):
-            region.makers += parameters
+        elif parameters := _parameters_of(node, region.axis, graph, producers):
+            region.parameters += parameters
         else:
             return False
         for user in node.users:
@@ -159,7 +159,7 @@ def _scaled_with(node: Node, axis: int) -> list[Node]:
     return [first] if axis == 1 and (pools or averages or kind in ("flatten", "view", "reshape")) else []
 
 
-def _parameters_of(node: Node, axis: int, graph: Graph, makers: dict[Node, LinearOp]) -> list[Node]:
+def _parameters_of(node: Node, axis: int, graph: Graph, producers: dict[Node, LinearOp]) -> list[Node]:
     """The weight and bias that set the size of the node's channels. Empty if there are none of its own."""
     if node.op != "call_function":
         return []
@@ -168,7 +168,7 @@ def _parameters_of(node: Node, axis: int, graph: Graph, makers: dict[Node, Linea
     elif operation(node) == "batch_norm":
         fits = axis == 1
     else:
-        fits = node in makers and _channel_axis(makers[node], node) == axis
+        fits = node in producers and _channel_axis(producers[node], node) == axis
     if not fits or arguments(node)["weight"] is None:
         return []
     parameters = [each for key in ("weight", "bias") if (each := arguments(node)[key]) is not None]

@@ -29,7 +29,7 @@ class FullyIntegerGraph(IntegerGraph):
             kind, source = operation(node), next((each for each in node.all_input_nodes if each in self.outputs), None)
             if op := self.ops.get(node):
                 self.inputs[node] = {}
-                self._gives(node, last := rectifier_after(op.normalised) or op.normalised, f"{op.name}:output")
+                self._round_output(node, last := rectifier_after(op.normalised) or op.normalised, f"{op.name}:output")
                 fused |= {op.norm, last}
             elif source and (kind in MOVING | NO_EFFECT or _pads_with_zeros(node)):
                 self.outputs[node] = self.outputs[source]
@@ -37,7 +37,7 @@ class FullyIntegerGraph(IntegerGraph):
             else:
                 seen[place := f"{module_of(node)}/{kind}"] += 1
                 last = (rectifier_after(node) if kind in ("add", "mul") else None) or node
-                self._gives(node, last, f"{place}.{seen[place]}:bytes")
+                self._round_output(node, last, f"{place}.{seen[place]}:bytes")
                 fused.add(last)
 
 

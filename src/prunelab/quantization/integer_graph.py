@@ -53,9 +53,9 @@ class IntegerGraph:
             if op := self.ops.get(node):
                 last = rectifier_after(op.normalised) or op.normalised
                 if op.name in integer:
-                    self._takes(node, [op.source], op.name)
+                    self._round_inputs(node, [op.source], op.name)
                 if op.weight.ndim > 2 and op.name in integer:
-                    self._gives(node, last, f"{op.name}:output")
+                    self._round_output(node, last, f"{op.name}:output")
                 elif op.weight.ndim > 2:
                     floats.add(last)
             elif kind in SELECTING | NO_EFFECT and in_bytes:
@@ -68,8 +68,8 @@ class IntegerGraph:
                 seen[place := f"{module_of(node)}/{kind}"] += 1
                 name, last = f"{place}.{seen[place]}", rectifier_after(node) or node
                 if in_bytes and not floats.intersection(sources) and (kind == "add" or in_bytes == sources):
-                    self._takes(node, sources, name)
-                    self._gives(node, last, f"{name}:output")
+                    self._round_inputs(node, sources, name)
+                    self._round_output(node, last, f"{name}:output")
                 else:
                     floats.add(last)
 
@@ -97,13 +97,13 @@ class IntegerGraph:
 
         return Step(step.node, run, tuple(nodes))
 
-    def _takes(self, node: Node, sources: list[Node], name: str) -> None:
+    def _round_inputs(self, node: Node, sources: list[Node], name: str) -> None:
         self.inputs[node] = {
             source: f"{name}:input{number or ''}" for number, source in enumerate(sources) if source not in self.outputs
         }
         self.links += [(self.makers[source], source, node) for source in sources if source in self.outputs]
 
-    def _gives(self, node: Node, last: Node, name: str) -> None:
+    def _round_output(self, node: Node, last: Node, name: str) -> None:
         self.outputs[last], self.makers[last] = name, node
 
 

@@ -74,15 +74,17 @@ class Quantizer:
         self._moments = {name: _LayerMoments() for name in self.ops}
         self._means: dict[str, list[Tensor]] = defaultdict(list)
         # For each rounded layer, by how much the rounding lowered its outputs' means.
-        self._lowered: dict[str, Tensor] = {}
+        self._bias_errors: dict[str, Tensor] = {}
         # Any choice of integer layers rounds only tensors that the choice of all of them rounds or passes on.
         whole = IntegerGraph(self.graph, self.ops)
-        self._further = FullyIntegerGraph(self.graph).tensors() if fully_integer else {}
-        samples = {node: ValueSample() for node in [*whole.outputs, *whole.tensors().values(), *self._further.values()]}
-        watchers = [Watcher(op.node, partial(self._see, op), op.source) for op in self.ops.values()]
+        self._extra_tensors = FullyIntegerGraph(self.graph).tensors() if fully_integer else {}
+        samples = {
+            node: ValueSample() for node in [*whole.outputs, *whole.tensors().values(), *self._extra_tensors.values()]
+        }
+        watchers = [Watcher(op.node, partial(self._observe_layer, op), op.source) for op in self.ops.values()]
         readers = {op.source: op for op in self.ops.values() if op.weight.ndim == 2}
         watchers += [
-            Watcher(node, partial(self._see_values, sample, readers.get(node))) for node, sample in samples.items()
+            Watcher(node, partial(self._observe_values, sample, readers.get(node))) for node, sample in samples.items()
         ]
         probing_passes(self.graph, watchers, progress(batches, "Calibrating", len(batches)), self._task.probe)
         self._per_input = 0.5 / sum(map(len, batches))
@@ -90,7 +92,7 @@ class Quantizer:
         self._scales = {node: scale for node, (scale, _) in found.items()}
         # Two scores that were both clipped would tie.
         self._scales |= {
-            node: samples[node].whole_range() for node in self.graph.outputs if node in self._further.values()
+            node: samples[node].whole_range() for node in self.graph.outputs if node in self._extra_tensors.values()
         }
         self.tensor_losses = {node: loss * self._per_input for node, (_, loss) in found.items()}
         # A layer that no gradient reached does not bear on the scores.
@@ -112,20 +114,20 @@ class Quantizer:
         graph = IntegerGraph(self.graph, integer)
         expected = self._outputs([Step.of(node) for node in self.graph.nodes])
         weights = {name: self._round(name, name in integer) for name in progress(names, "Rounding", len(names))}
-        activations = {name: self._scales[node] for name, node in (self._further | graph.tensors()).items()}
+        activations = {name: self._scales[node] for name, node in (self._extra_tensors | graph.tensors()).items()}
         self._correct_biases(graph, activations, expected)
         return Quantization(target=target, weights=weights, activations=activations)
 
-    def _see_values(
+    def _observe_values(
         self, sample: ValueSample, reader: LinearOp | None, _: Tensor, value: Tensor, gradient: Tensor, batch: Batch
     ) -> None:
         if reader and (rows := reader.unpadded(batch)) is not None:
             value, gradient = (reader.outputs(each)[rows] for each in (value, gradient))
         elif batch.padding and not (real := real_entries(value, batch) > 0).all():
             value, gradient = value[real], gradient[real]
-        sample.see(value, gradient, len(self._batches))
+        sample.observe(value, gradient, len(self._batches))
 
-    def _see(self, op: LinearOp, x: Tensor, y: Tensor, gradient: Tensor, batch: Batch) -> None:
+    def _observe_layer(self, op: LinearOp, x: Tensor, y: Tensor, gradient: Tensor, batch: Batch) -> None:
         moments, real = self._moments[op.name], op.unpadded(batch)
         among = torch.arange(op.positions, device=x.device) if real is None else real.nonzero()[:, 0]
         wanted = max(ROWS_PER_COLUMN * op.columns, FEWEST_ROWS) // len(self._batches) + 1
@@ -145,12 +147,12 @@ class Quantizer:
             # The mean's share of the error is the bias's to correct, where there is one.
             mean = moments.total / moments.rows * (op.offset is not None)
             covariance = moments.gram.div_(moments.rows).sub_(mean[:, :, None] * mean[:, None])
-            whole = compensated(op.matrix.reshape(op.groups, -1, op.columns), covariance, moments.rows, largest)
+            integers = compensated(op.matrix.reshape(op.groups, -1, op.columns), covariance, moments.rows, largest)
         else:
-            whole = nearest(op.matrix, scales, largest)
-        matrix = whole.reshape(op.width, -1) * scales[:, None]
+            integers = nearest(op.matrix, scales, largest)
+        matrix = integers.reshape(op.width, -1) * scales[:, None]
         change = (op.matrix - matrix).view(op.groups, -1, op.columns)
-        self._lowered[name] = (change @ (moments.total / moments.rows)[:, :, None]).ravel()
+        self._bias_errors[name] = (change @ (moments.total / moments.rows)[:, :, None]).ravel()
         op.assign(matrix)
         return WeightScales(integer=integer, largest=largest, scales=tuple(scales.tolist()))
 
@@ -172,8 +174,8 @@ class Quantizer:
 
         offsets = [offset[0] for op in self.ops.values() if (offset := op.offset)]
         before = [each.clone() for each in offsets]
-        for name, lowered in self._lowered.items():
-            self.ops[name].shift(lowered)
+        for name, error in self._bias_errors.items():
+            self.ops[name].shift(error)
         least, local = divergence(), [each.clone() for each in offsets]
         _assign(offsets, before)
         self._restore_means(graph, scales)

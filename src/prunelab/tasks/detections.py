@@ -10,7 +10,7 @@ from prunelab.structure.modules.outputs import Outputs
 # A query that detects nothing counts this much, so that it does not begin to.
 BACKGROUND_WEIGHT = 0.02
 # A box of the original with this score is found again by one of its class that has this score and overlap.
-SURE, LIKELY, LEAST_IOU = 0.9, 0.5, 0.5
+ORIGINAL_SCORE, LEAST_SCORE, LEAST_IOU = 0.9, 0.5, 0.5
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Detections:
         return None
 
     @property
-    def has_places(self) -> bool:
+    def has_absolute_boxes(self) -> bool:
         """Whether the boxes are centres and sizes, as Hugging Face's are, and not offsets from anchors."""
         return self.names[1] == "pred_boxes"
 
@@ -46,7 +46,7 @@ class Detections:
         probabilities[..., 0 if ends[0] > ends[1] else -1] = 0
         return probabilities
 
-    def emphasis(self) -> Tensor:
+    def query_weights(self) -> Tensor:
         """(inputs, queries)"""
         return self.confidences().amax(-1) + BACKGROUND_WEIGHT
 
@@ -56,8 +56,8 @@ class Detections:
 
         (score, kind), (other_score, other_kind) = self.confidences().max(-1), other.confidences().max(-1)
         found = []
-        for image, sure in enumerate(score > SURE):
+        for image, sure in enumerate(score > ORIGINAL_SCORE):
             corners = (box_convert(each, "cxcywh", "xyxy") for each in (self.boxes[image, sure], other.boxes[image]))
-            is_alike = (kind[image, sure, None] == other_kind[image]) & (other_score[image] > LIKELY)
+            is_alike = (kind[image, sure, None] == other_kind[image]) & (other_score[image] > LEAST_SCORE)
             found.append((is_alike & (box_iou(*corners) >= LEAST_IOU)).any(1))
         return torch.cat(found)

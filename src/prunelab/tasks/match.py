@@ -75,7 +75,7 @@ class Match(Task):
 
     def likeness(self, student: Outputs, teacher: Outputs, batch: Batch) -> dict[str, Tensor]:
         before, after = Detections.among(teacher), Detections.among(student)
-        return {"boxes_found": before.found_in(after)} if before and after and before.has_places else {}
+        return {"boxes_found": before.found_in(after)} if before and after and before.has_absolute_boxes else {}
 
     def _weights(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
         """For each output, how much each entry counts. Each tensor adds up to 1."""
@@ -83,6 +83,6 @@ class Match(Task):
         for name in self.counted(outputs):
             weights = real_entries(outputs[name], batch)
             if detections and name in detections.names:
-                weights = weights * detections.emphasis()[..., None]
+                weights = weights * detections.query_weights()[..., None]
             found[name] = weights / weights.sum().clamp(min=1e-30)
         return found

@@ -10,7 +10,7 @@ from prunelab.data.batch import Batch
 from prunelab.structure.modules.outputs import Outputs
 
 # The size of the noise by which a divergence's curvature is found, as a share of an output's deviation.
-NUDGE = 0.03
+NOISE_SCALE = 0.03
 
 
 class Task(ABC):
@@ -50,16 +50,16 @@ class Task(ABC):
 
         By default they are its gradient after a small random change, scaled to have that Hessian's trace.
         """
-        sizes = {name: NUDGE * (float(outputs[name].std().nan_to_num()) or 1.0) for name in self.counted(outputs)}
+        sizes = {name: NOISE_SCALE * (float(outputs[name].std().nan_to_num()) or 1.0) for name in self.counted(outputs)}
         noise = {name: torch.randn_like(outputs[name]).requires_grad_() for name in sizes}
         with torch.enable_grad():
-            nudged = {name: outputs[name] + size * noise[name] for name, size in sizes.items()}
-            total = len(batch) * self.divergence({**outputs, **nudged}, outputs, batch)
-            slopes = torch.autograd.grad(total, list(noise.values()), materialize_grads=True)
+            perturbed = {name: outputs[name] + size * noise[name] for name, size in sizes.items()}
+            total = len(batch) * self.divergence({**outputs, **perturbed}, outputs, batch)
+            gradients = torch.autograd.grad(total, list(noise.values()), materialize_grads=True)
         least = len(batch) * self.divergence(outputs, outputs, batch)
-        length = torch.stack([slope.square().sum() for slope in slopes]).sum().clamp(min=1e-30)
+        length = torch.stack([grad.square().sum() for grad in gradients]).sum().clamp(min=1e-30)
         factor = (2 * (total.detach() - least).clamp(min=0) / length).sqrt()
-        return {name: factor * slope / size for (name, size), slope in zip(sizes.items(), slopes, strict=True)}
+        return {name: factor * grad / size for (name, size), grad in zip(sizes.items(), gradients, strict=True)}
 
     def softened(self, temperature: float) -> Self:
         """The task with its probabilities at this temperature, if it has any."""

@@ -29,7 +29,7 @@ def new_attributes(channel_map: ChannelMap, cut: np.ndarray) -> dict[str, dict[s
         new = tuple(map(scaled, old, ids)) if isinstance(ids, list) else scaled(old, ids)
         if new != (tuple(old) if isinstance(ids, list) else old):
             changes[name][attribute] = new
-    for (name, attribute), (old, meanings) in _remembered_widths(deps).items():
+    for (name, attribute), (old, meanings) in _width_attributes(deps).items():
         # The likeliest meaning counts, if all axes that fit it agree.
         agreed = (values for axes in meanings if len(values := {scaled(old, ids) for ids in axes}) == 1)
         if (new := next(agreed, {old}).pop()) != old:
@@ -37,7 +37,7 @@ def new_attributes(channel_map: ChannelMap, cut: np.ndarray) -> dict[str, dict[s
     return dict(changes)
 
 
-def _remembered_widths(deps: DependencyGraph) -> dict[tuple[str, str], tuple[int, list[list[Ids]]]]:
+def _width_attributes(deps: DependencyGraph) -> dict[tuple[str, str], tuple[int, list[list[Ids]]]]:
     """Attributes such as `hidden_dim` that no rule has claimed: each one's value and the axes it may stand for.
 
     This goes by names, so it can be wrong. An attribute that the forward pass reads is checked by the twin.
@@ -60,11 +60,11 @@ def _remembered_widths(deps: DependencyGraph) -> dict[tuple[str, str], tuple[int
                     ]
                     found[name, attribute] = value, [heads]
                 elif WIDTH.fullmatch(attribute) and not NOT_A_WIDTH.fullmatch(attribute):
-                    found[name, attribute] = value, _meanings(deps, name, nodes, attribute, value)
+                    found[name, attribute] = value, _candidate_axes(deps, name, nodes, attribute, value)
     return found
 
 
-def _meanings(deps: DependencyGraph, name: str, nodes: list[Node], attribute: str, value: int) -> list[list[Ids]]:
+def _candidate_axes(deps: DependencyGraph, name: str, nodes: list[Node], attribute: str, value: int) -> list[list[Ids]]:
     def axes(among: Iterable[Node]) -> list[Ids]:
         return [ids for node in among for ids in deps.of(node).values() if len(ids) == value]
 

@@ -71,12 +71,12 @@ class DependencyGraph:
         self.size = FIXED + 1
         self.layouts: dict[Node, Any] = {}
         self.ties: list[tuple[Ids, Ids]] = []
-        self.holds: list[tuple[Ids, FrozenReason]] = []
+        self.frozen: list[tuple[Ids, FrozenReason]] = []
         self.producers: list[tuple[Ids, str]] = []
         self.consumers: list[Consumer] = []
         self.guesses: list[Guess] = []
         # Operations that normalise across channels, and so see only the kept ones after a cut.
-        self.across: set[Node] = set()
+        self.normalising: set[Node] = set()
         # Recurrent operations, with their weights. Each of those sums over its second axis.
         self.recurrent: dict[Node, list[Node]] = {}
         # Multiply-accumulates, in proportion to the kept share of each of the id arrays.
@@ -127,9 +127,9 @@ class DependencyGraph:
 
     def freeze(self, node: Node, ids: Ids, reason: str) -> None:
         if ids.any():
-            self.holds.append((ids, FrozenReason.at(node, reason)))
+            self.frozen.append((ids, FrozenReason.at(node, reason)))
 
-    def pass_on(self, node: Node, source: Node, frozen: Collection[int], reason: str) -> Axes:
+    def freeze_axes(self, node: Node, source: Node, frozen: Collection[int], reason: str) -> Axes:
         """The source's ids, less those of the `frozen` axes."""
         axes = self.of(source)
         for axis in frozen:
@@ -142,10 +142,10 @@ class DependencyGraph:
         self.guesses.append(Guess(node, ids, readings))
         return min(self._readings.get(node, 0), readings - 1)
 
-    def multiplies(self, node: Node, sizes: Sequence[int], widths: Sequence[Ids]) -> None:
+    def add_product(self, node: Node, sizes: Sequence[int], widths: Sequence[Ids]) -> None:
         self.products.append((node, math.prod(sizes), list(widths)))
 
-    def attribute(self, node: Node, name: str, value: int, ids: Ids) -> None:
+    def track_attribute(self, node: Node, name: str, value: int, ids: Ids) -> None:
         """If the node's module has this attribute at this value, it shrinks in step with `ids`."""
         if vars(self.module(node)).get(name) == value:
             self.attributes[module_of(node), name] = ids

@@ -55,7 +55,7 @@ def _prelu(deps: DependencyGraph, node: Node) -> Axes:
     if shape_of(slopes) in ((), (1,)):
         return deps.of(source)
     channels = deps.tie(node, [deps.ids(source, 1), deps.ids(slopes, 0)])
-    deps.attribute(node, "num_parameters", len(channels), channels)
+    deps.track_attribute(node, "num_parameters", len(channels), channels)
     return deps.of(source) | {1: channels}
 
 
@@ -67,11 +67,11 @@ def _gated(deps: DependencyGraph, node: Node) -> Axes:
 
 @rule("softmax", "log_softmax", "cumsum")
 def _along_axis(deps: DependencyGraph, node: Node) -> Axes:
-    return deps.pass_on(node, node.all_input_nodes[0], [arguments(node)["dim"]], "each result depends on them all")
+    return deps.freeze_axes(node, node.all_input_nodes[0], [arguments(node)["dim"]], "each result depends on them all")
 
 
 def pooling(deps: DependencyGraph, node: Node, spatial: int) -> Axes | list[Axes]:
-    axes = deps.pass_on(node, node.all_input_nodes[0], range(-spatial, 0), "it pools or resizes across them")
+    axes = deps.freeze_axes(node, node.all_input_nodes[0], range(-spatial, 0), "it pools or resizes across them")
     return axes if shape_of(node) else [axes, axes]
 
 
@@ -85,9 +85,9 @@ def _reduction(deps: DependencyGraph, node: Node) -> Axes | list[Axes]:
     reduced = {dim % rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank))}
     axes = deps.of(source)
     if reduced & axes.keys() and given.get("keepdim") and _normalises(node, shape_of(source), reduced & axes.keys()):
-        deps.across.add(node)
+        deps.normalising.add(node)
         return {axis: ids for axis, ids in axes.items() if axis not in reduced}
-    axes = deps.pass_on(node, source, reduced, "it reduces across them")
+    axes = deps.freeze_axes(node, source, reduced, "it reduces across them")
     if not given.get("keepdim"):
         axes = {axis - sum(dim < axis for dim in reduced): ids for axis, ids in axes.items()}
     return [axes, axes] if isinstance(node.meta.get("val"), tuple | list) else axes

@@ -40,10 +40,10 @@ class ChannelEngine:
         self._check = TwinCheck(graph, example)
         self.frozen: dict[ChannelGroup, FrozenReason] = {}
         readings: dict[Node, int] = {}
-        holds: list[tuple[Ids, FrozenReason]] = []
+        failed: list[tuple[Ids, FrozenReason]] = []
         while True:
             deps = trace(graph, readings, protected)
-            deps.holds += holds
+            deps.frozen += failed
             self.map = ChannelMap(deps, cost)
             failures = self._failures(self._trial_cut()) if thorough or deps.guesses else {}
             if not failures:
@@ -55,21 +55,21 @@ class ChannelEngine:
                     readings |= {node: tried.get(node, 0) + 1 for node in others}
                 else:
                     ids = np.isin(self.map.unit_of, group.units).nonzero()[0]
-                    holds.append((ids, self.map.suspect(group.units, failure.reason, failure.module)))
+                    failed.append((ids, self.map.blame(group.units, failure.reason, failure.module)))
 
     def checked(self, choose: Callable[[], np.ndarray]) -> tuple[np.ndarray, KeepChannels]:
         """Ask for a cut until one passes. Groups that fail join `frozen`, which `choose` must leave whole."""
         while failures := self._failures(cut := choose()):
             for group, failure in failures.items():
-                self.frozen[group] = self.map.suspect(group.units, failure.reason, failure.module)
+                self.frozen[group] = self.map.blame(group.units, failure.reason, failure.module)
         return cut, edit_for(self.map, cut)
 
     def held(self) -> list[FrozenChannels]:
         """What stays, other than the model's outputs; the costliest first."""
         late = [
-            FrozenChannels(hold, group.layers, self.map.flops_of(group.units)) for group, hold in self.frozen.items()
+            FrozenChannels(cause, group.layers, self.map.flops_of(group.units)) for group, cause in self.frozen.items()
         ]
-        return sorted((held for held in self.map.held() + late if held.hold != OUTPUT), key=lambda held: -held.flops)
+        return sorted((each for each in self.map.held() + late if each.cause != OUTPUT), key=lambda each: -each.flops)
 
     def _trial_cut(self) -> np.ndarray:
         generator, cut = np.random.RandomState(0), self.map.everything()
@@ -83,11 +83,11 @@ class ChannelEngine:
         failures: dict[ChannelGroup, Failure] = {}
         passed = self.map.everything()
 
-        def sift(groups: list[ChannelGroup], first: bool = False) -> None:
+        def bisect(groups: list[ChannelGroup], first: bool = False) -> None:
             attempt = passed.copy()
             for group in groups:
                 attempt[group.units] = cut[group.units]
-            failure = self._check.failure(self.map, attempt, doubtful=not first)
+            failure = self._check.failure(self.map, attempt, run_first=not first)
             if failure is None:
                 passed[:] = attempt
                 return
@@ -99,9 +99,9 @@ class ChannelEngine:
             if len(groups) == 1:
                 failures[groups[0]] = failure
             else:
-                sift(groups[: len(groups) // 2])
-                sift(groups[len(groups) // 2 :])
+                bisect(groups[: len(groups) // 2])
+                bisect(groups[len(groups) // 2 :])
 
         if cut_groups := [group for group in self.map.groups if not cut[group.units].all()]:
-            sift(cut_groups, first=True)
+            bisect(cut_groups, first=True)
         return failures

@@ -45,17 +45,19 @@ class ChannelGroup:
 class FrozenChannels:
     """Channels that stay. `flops` is what the model spends on making and reading them."""
 
-    hold: FrozenReason
+    cause: FrozenReason
     layers: tuple[str, ...]
     flops: int
 
     def describe(self, total: int) -> str:
-        place = f" in {self.hold.module}" if self.hold.module else ""
+        place = f" in {self.cause.module}" if self.cause.module else ""
         share = f"{self.flops / max(total, 1):.1%} of the FLOPs"
-        return f"`{self.hold.operation}`{place} holds those of {listing(self.layers, 3)} ({share}): {self.hold.reason}."
+        return (
+            f"`{self.cause.operation}`{place} holds those of {listing(self.layers, 3)} ({share}): {self.cause.reason}."
+        )
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self.hold) | {"layers": list(self.layers), "flops": self.flops}
+        return asdict(self.cause) | {"layers": list(self.layers), "flops": self.flops}
 
 
 class ChannelMap:
@@ -66,11 +68,11 @@ class ChannelMap:
         pairs = np.hstack([np.full((2, 1), FIXED), *(np.stack(pair) for pair in deps.ties)])
         links = sparse.coo_matrix((np.ones(pairs.shape[1], bool), tuple(pairs)), shape=(deps.size, deps.size))
         self.unit_count, self.unit_of = connected_components(links, directed=False)
-        self._holds = [hold for _, hold in deps.holds]
-        # For each unit, the first hold on it.
-        self._hold_of = np.full(self.unit_count, -1)
-        for number, (ids, _) in reversed(list(enumerate(deps.holds))):
-            self._hold_of[self.unit_of[ids[ids != FIXED]]] = number
+        self._causes = [cause for _, cause in deps.frozen]
+        # For each unit, the first cause that froze it.
+        self._cause_of = np.full(self.unit_count, -1)
+        for number, (ids, _) in reversed(list(enumerate(deps.frozen))):
+            self._cause_of[self.unit_of[ids[ids != FIXED]]] = number
         self.groups = self._find_groups()
         self.terms = CostTerms(deps, self.unit_of, self.unit_count)
         members = [sparse.csc_matrix((self.terms.occurrences.shape[0], 0), dtype=np.int64)]
@@ -126,14 +128,14 @@ class ChannelMap:
         """The costliest first."""
         layers: dict[FrozenReason, dict[str, None]] = defaultdict(dict)
         for ids, layer in self.deps.producers:
-            for number in np.unique(self._hold_of[self.unit_of[ids[ids != FIXED]]]):
+            for number in np.unique(self._cause_of[self.unit_of[ids[ids != FIXED]]]):
                 if number >= 0:
-                    layers[self._holds[number]][layer] = None
+                    layers[self._causes[number]][layer] = None
         found = []
-        for hold, names in layers.items():
-            numbers = [number for number, other in enumerate(self._holds) if other == hold]
-            found.append(FrozenChannels(hold, tuple(names), self.flops_of(np.isin(self._hold_of, numbers))))
-        return sorted(found, key=lambda held: -held.flops)
+        for cause, names in layers.items():
+            numbers = [number for number, other in enumerate(self._causes) if other == cause]
+            found.append(FrozenChannels(cause, tuple(names), self.flops_of(np.isin(self._cause_of, numbers))))
+        return sorted(found, key=lambda each: -each.flops)
 
     def flops_of(self, units: np.ndarray) -> int:
         """What cutting all these units would save."""
@@ -149,7 +151,7 @@ class ChannelMap:
         layouts = [a for each in self.deps.layouts.values() for a in (each if isinstance(each, list) else [each])]
         for ids in {id(ids): ids for axes in layouts for ids in axes.values()}.values():
             np.add.at(signatures, self.unit_of[ids], generator.integers(2**64, dtype=np.uint64))
-        free = self._hold_of < 0
+        free = self._cause_of < 0
         free[self.unit_of[FIXED]] = False
         found: dict[int, tuple[np.ndarray, dict[str, int]]] = {}
         for ids, layer in self.deps.producers:
@@ -163,13 +165,13 @@ class ChannelMap:
             if len(members) > 1:
                 groups.append(ChannelGroup(tuple(layers), members, math.gcd(*layers.values())))
             else:
-                self._hold_of[members] = len(self._holds)
-                self._holds.append(self.suspect(members, INSEPARABLE, next(iter(layers))))
+                self._cause_of[members] = len(self._causes)
+                self._causes.append(self.blame(members, INSEPARABLE, next(iter(layers))))
         return groups
 
-    def suspect(self, units: np.ndarray, reason: str, place: str) -> FrozenReason:
-        """A hold on the operation with written sizes that these units pass, nearest to the module `place`."""
+    def blame(self, units: np.ndarray, reason: str, place: str) -> FrozenReason:
+        """A CAUSE on the operation with written sizes that these units pass, nearest to the module `place`."""
         touched = [g.node for g in self.deps.guesses if np.isin(self.unit_of[g.ids], units).any()]
-        holds = [FrozenReason.at(node, reason) for node in touched]
-        near = [hold for hold in holds if hold.module == place]
-        return next(iter(near or holds), FrozenReason("forward", place, reason))
+        causes = [FrozenReason.at(node, reason) for node in touched]
+        near = [cause for cause in causes if cause.module == place]
+        return next(iter(near or causes), FrozenReason("forward", place, reason))

@@ -29,9 +29,9 @@ def _linear(deps: DependencyGraph, node: Node) -> Axes:
     inputs = deps.tie(node, [deps.ids(source, -1), deps.ids(weight, 1)])
     axes = deps.of(source) | {last: _outputs(deps, node, deps.ids(weight, 0), given["bias"])}
     deps.consumers.append(Consumer(node, source, last, weight))
-    deps.multiplies(node, [*shape_of(node), len(inputs)], [*axes.values(), inputs])
-    deps.attribute(node, "in_features", len(inputs), inputs)
-    deps.attribute(node, "out_features", len(axes[last]), axes[last])
+    deps.add_product(node, [*shape_of(node), len(inputs)], [*axes.values(), inputs])
+    deps.track_attribute(node, "in_features", len(inputs), inputs)
+    deps.track_attribute(node, "out_features", len(axes[last]), axes[last])
     return axes
 
 
@@ -47,8 +47,8 @@ def _convolution(deps: DependencyGraph, node: Node) -> Axes:
     transposed = operation(node) in TRANSPOSED_OPS
     kernel = shape_of(weight)[2:]
     channel = len(shape_of(node)) - len(kernel) - 1
-    deps.pass_on(node, weight, range(2, 2 + len(kernel)), "they are a kernel's positions")
-    axes = deps.pass_on(node, source, range(-len(kernel), 0), AS_SPACE)
+    deps.freeze_axes(node, weight, range(2, 2 + len(kernel)), "they are a kernel's positions")
+    axes = deps.freeze_axes(node, source, range(-len(kernel), 0), AS_SPACE)
     # A kernel's first axis has all the channels of one side; its second has one group's of the other.
     whole, shared = deps.ids(weight, 0), deps.ids(weight, 1)
     inputs = deps.ids(source, channel)
@@ -59,25 +59,25 @@ def _convolution(deps: DependencyGraph, node: Node) -> Axes:
     if loses_whole_groups(groups, inputs):
         deps.freeze(node, shared, "they are places within a group")
         deps.tie_along(node, np.hstack([inputs.reshape(groups, -1), rows.reshape(groups, -1)]), 0)
-        deps.attribute(node, "groups", groups, rows)
+        deps.track_attribute(node, "groups", groups, rows)
     else:
         deps.tie(node, [shared, *(rows if transposed else inputs).reshape(groups, -1)])
         deps.tie(node, list(whole.reshape(groups, -1)))
         deps.consumers.append(Consumer(node, source, channel, weight, weight_axis=0 if transposed else 1))
     outputs = _outputs(deps, node, rows, given["bias"])
     counted, wide = (source, inputs) if transposed else (node, outputs)
-    deps.multiplies(node, [*shape_of(counted), len(shared), *kernel], [*(axes | {channel: wide}).values(), shared])
-    deps.attribute(node, "in_channels", len(inputs), inputs)
-    deps.attribute(node, "out_channels", len(outputs), outputs)
+    deps.add_product(node, [*shape_of(counted), len(shared), *kernel], [*(axes | {channel: wide}).values(), shared])
+    deps.track_attribute(node, "in_channels", len(inputs), inputs)
+    deps.track_attribute(node, "out_channels", len(outputs), outputs)
     return axes | {channel: outputs}
 
 
 @rule("embedding")
 def _embedding(deps: DependencyGraph, node: Node) -> Axes:
     weight = arguments(node)["weight"]
-    deps.pass_on(node, weight, [0], "they are looked up by number")
+    deps.freeze_axes(node, weight, [0], "they are looked up by number")
     columns = _outputs(deps, node, deps.ids(weight, 1), None)
-    deps.attribute(node, "embedding_dim", len(columns), columns)
+    deps.track_attribute(node, "embedding_dim", len(columns), columns)
     return deps.of(arguments(node)["indices"]) | {len(shape_of(node)) - 1: columns}
 
 
@@ -96,7 +96,7 @@ def _matrix_product(deps: DependencyGraph, node: Node) -> Axes:
     if right not in deps.graph.fed:
         deps.producers.append((axes[rank - 1], module_of(node)))
     deps.consumers.append(Consumer(node, left, len(shape_of(left)) - 1, right if stored else None, weight_axis=0))
-    deps.multiplies(node, [*shape_of(node), len(summed)], [*axes.values(), summed])
+    deps.add_product(node, [*shape_of(node), len(summed)], [*axes.values(), summed])
     return axes
 
 
@@ -108,10 +108,10 @@ def _attention(deps: DependencyGraph, node: Node) -> Axes:
         return unknown_operation(deps, node)
     terms = [query, key, value] if mask is None else [query, key, value, mask]
     for term in terms:
-        deps.pass_on(node, term, [-2, -1], "attention loses whole heads, and this model's code fixes their number")
+        deps.freeze_axes(node, term, [-2, -1], "attention loses whole heads, and this model's code fixes their number")
     axes = broadcast(deps, node, terms, trailing=2)
     depth = shape_of(query)[-1] + shape_of(value)[-1]
-    deps.multiplies(node, [*shape_of(node)[:-1], shape_of(key)[-2], depth], list(axes.values()))
+    deps.add_product(node, [*shape_of(node)[:-1], shape_of(key)[-2], depth], list(axes.values()))
     return axes
 
 

@@ -17,7 +17,7 @@ def _channels(deps: DependencyGraph, node: Node, axis: int) -> Ids:
 
 
 def _per_sample(deps: DependencyGraph, node: Node) -> Axes:
-    return deps.pass_on(node, node.all_input_nodes[0], range(2, len(shape_of(node))), OVER_POSITIONS)
+    return deps.freeze_axes(node, node.all_input_nodes[0], range(2, len(shape_of(node))), OVER_POSITIONS)
 
 
 @rule("batch_norm", "instance_norm")
@@ -26,11 +26,11 @@ def _per_channel(deps: DependencyGraph, node: Node) -> Axes:
     if operation(node) == "instance_norm":
         axes = _per_sample(deps, node)
     elif arguments(node)["training"]:
-        axes = deps.pass_on(node, source, [0, *range(2, len(shape_of(node)))], OVER_POSITIONS)
+        axes = deps.freeze_axes(node, source, [0, *range(2, len(shape_of(node)))], OVER_POSITIONS)
     else:
         axes = deps.of(source)
     channels = _channels(deps, node, 1)
-    deps.attribute(node, "num_features", len(channels), channels)
+    deps.track_attribute(node, "num_features", len(channels), channels)
     return axes | {1: channels}
 
 
@@ -40,7 +40,7 @@ def _layer_norm(deps: DependencyGraph, node: Node) -> Axes:
     normalised = {rank + axis: _channels(deps, node, axis) for axis in range(-count, 0)}
     if tuple(vars(deps.module(node)).get("normalized_shape", ())) == shape_of(node)[-count:]:
         deps.attributes[module_of(node), "normalized_shape"] = list(normalised.values())
-    deps.across.add(node)
+    deps.normalising.add(node)
     return deps.of(node.all_input_nodes[0]) | normalised
 
 
@@ -50,8 +50,8 @@ def _group_norm(deps: DependencyGraph, node: Node) -> Axes:
     whole = loses_whole_groups(groups, channels) and "num_groups" in vars(deps.module(node))
     deps.tie_along(node, channels.reshape(groups, -1), 0 if whole else 1)
     if whole:
-        deps.attribute(node, "num_groups", groups, channels)
+        deps.track_attribute(node, "num_groups", groups, channels)
     else:
-        deps.across.add(node)
-    deps.attribute(node, "num_channels", len(channels), channels)
+        deps.normalising.add(node)
+    deps.track_attribute(node, "num_channels", len(channels), channels)
     return _per_sample(deps, node) | {1: channels}

@@ -42,7 +42,7 @@ def _hidden_units(deps: DependencyGraph, node: Node, layers: list[Parameters], d
     given = arguments(node)
     source, size = given["input"], shape_of(layers[0][1])[1]
     steps = shape_of(source)[:-1]
-    deps.pass_on(node, source, range(len(steps)), "it takes them as steps of a sequence")
+    deps.freeze_axes(node, source, range(len(steps)), "it takes them as steps of a sequence")
     inputs = deps.tie(node, [deps.ids(source, -1), *(deps.ids(layer[0], 1) for layer in layers[:directions])])
     rows = [deps.ids(tensor, 0) for layer in layers for tensor in layer]
     columns = [deps.ids(layer[1], 1) for layer in layers] + [deps.ids(layer[0], 1) for layer in layers[directions:]]
@@ -55,7 +55,7 @@ def _hidden_units(deps: DependencyGraph, node: Node, layers: list[Parameters], d
     deps.consumers += [Consumer(node, source, len(steps), layer[0]) for layer in layers[:directions]]
     deps.recurrent[node] = [weight for layer in layers for weight in layer[:2]]
     for weight in deps.recurrent[node]:
-        deps.multiplies(node, [math.prod(steps), *shape_of(weight)], [deps.ids(weight, 0), deps.ids(weight, 1)])
-    deps.attribute(node, "input_size", len(inputs), inputs)
-    deps.attribute(node, "hidden_size", size, hidden)
+        deps.add_product(node, [math.prod(steps), *shape_of(weight)], [deps.ids(weight, 0), deps.ids(weight, 1)])
+    deps.track_attribute(node, "input_size", len(inputs), inputs)
+    deps.track_attribute(node, "hidden_size", size, hidden)
     return hidden

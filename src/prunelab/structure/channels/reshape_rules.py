@@ -22,7 +22,7 @@ def _reshape(deps: DependencyGraph, node: Node) -> Axes:
         carrying = [axis for axis in old if axis in given]
         if not carrying:
             continue
-        deps.pass_on(node, source, carrying[1:], "it merges them with another axis of channels")
+        deps.freeze_axes(node, source, carrying[1:], "it merges them with another axis of channels")
         column = given[carrying[0]].reshape([-1 if axis == carrying[0] else 1 for axis in old])
         ids = np.broadcast_to(column, [before[axis] for axis in old]).reshape([after[axis] for axis in new])
         varying = [axis for place, axis in enumerate(new) if np.diff(ids, axis=place).any()] or new[:1]
@@ -33,7 +33,7 @@ def _reshape(deps: DependencyGraph, node: Node) -> Axes:
         if free != new[-1]:
             for name, count in _head_counts(deps.module(node)).items():
                 if after[free] == count:
-                    deps.attribute(node, name, count, axes[free])
+                    deps.track_attribute(node, name, count, axes[free])
     if like:
         axes = {axis: deps.tie(node, [ids, deps.ids(like[0], axis)]) for axis, ids in axes.items()}
     written = _written_sizes(node)
@@ -112,7 +112,7 @@ def _repeat(deps: DependencyGraph, node: Node) -> Axes:
 @rule("pixel_shuffle", "pixel_unshuffle")
 def _pixel_shuffle(deps: DependencyGraph, node: Node) -> Axes:
     source, channel = node.all_input_nodes[0], len(shape_of(node)) - 3
-    axes = deps.pass_on(node, source, [-2, -1], "it treats them as positions")
+    axes = deps.freeze_axes(node, source, [-2, -1], "it treats them as positions")
     ids, count = deps.ids(source, channel), shape_of(node)[channel]
     moved: Ids = deps.tie_along(node, ids.reshape(count, -1), 0) if count < len(ids) else ids.repeat(count // len(ids))
     return axes | {channel: moved}

@@ -49,7 +49,7 @@ def _split(deps: DependencyGraph, node: Node) -> list[Axes]:
     ids = deps.ids(source, axis)
     if len(set(sizes)) == 1 and deps.guess(node, ids, 1 if operation(node) == "chunk" else 2) == 0:
         return [deps.of(source) | {axis: deps.tie(node, list(ids.reshape(len(sizes), -1)))}] * len(sizes)
-    return [deps.pass_on(node, source, [axis], "it divides them into parts of fixed sizes")] * len(sizes)
+    return [deps.freeze_axes(node, source, [axis], "it divides them into parts of fixed sizes")] * len(sizes)
 
 
 @rule("slice", "narrow")
@@ -60,7 +60,7 @@ def _slice(deps: DependencyGraph, node: Node) -> Axes:
     if axis not in axes or count == len(axes[axis]):
         return axes
     if given.get("step", 1) != 1 or count < 1:
-        return deps.pass_on(node, source, [axis], BY_NUMBER)
+        return deps.freeze_axes(node, source, [axis], BY_NUMBER)
     ids, written = axes[axis], given["start"] or 0
     start = max(written + len(ids), 0) if written < 0 else written
     # Bounds such as C // 2 follow a cut, if the parts shrink alike; literal ones do not.
@@ -82,7 +82,7 @@ def _replaced(deps: DependencyGraph, node: Node, axis: int, by: int) -> Axes:
     """The first input's ids, with `axis` replaced by `by` fixed axes."""
     source = node.all_input_nodes[0]
     axis %= len(shape_of(source))
-    axes = deps.pass_on(node, source, [axis], BY_NUMBER)
+    axes = deps.freeze_axes(node, source, [axis], BY_NUMBER)
     return {other + (by - 1) * (other > axis): ids for other, ids in axes.items()}
 
 
@@ -100,17 +100,17 @@ def _unbind(deps: DependencyGraph, node: Node) -> list[Axes]:
 def _index(deps: DependencyGraph, node: Node) -> Axes:
     given, (source, *indices) = arguments(node), node.all_input_nodes
     for index in indices:
-        deps.pass_on(node, index, range(len(shape_of(index))), BY_NUMBER)
+        deps.freeze_axes(node, index, range(len(shape_of(index))), BY_NUMBER)
     used = [given["dim"]] if "dim" in given else [i for i, index in enumerate(given["indices"]) if index is not None]
     if len(used) > 1 or -1 in shape_of(node):
-        return deps.pass_on(node, source, range(len(shape_of(source))), BY_NUMBER)
+        return deps.freeze_axes(node, source, range(len(shape_of(source))), BY_NUMBER)
     return _replaced(deps, node, used[0], by=len(shape_of(node)) - len(shape_of(source)) + 1)
 
 
 @rule("roll", "flip")
 def _reorder(deps: DependencyGraph, node: Node) -> Axes:
     source = node.all_input_nodes[0]
-    return deps.pass_on(node, source, arguments(node)["dims"] or range(len(shape_of(source))), "it reorders them")
+    return deps.freeze_axes(node, source, arguments(node)["dims"] or range(len(shape_of(source))), "it reorders them")
 
 
 @rule("pad", "constant_pad_nd")

@@ -18,12 +18,14 @@ def trace(graph: Graph, readings: Mapping[Node, int], protected: Collection[nn.M
     deps = DependencyGraph(graph, readings)
     for node in graph.nodes:
         layout = _apply_rule(deps, node)
-        deps.layouts[node] = [_moving(axes) for axes in layout] if isinstance(layout, list) else _moving(layout)
-    deps.holds[:0] = [(ids, OUTPUT) for node in graph.outputs for ids in deps.of(node).values()]
+        deps.layouts[node] = (
+            [_without_fixed(axes) for axes in layout] if isinstance(layout, list) else _without_fixed(layout)
+        )
+    deps.frozen[:0] = [(ids, OUTPUT) for node in graph.outputs for ids in deps.of(node).values()]
     for node, (owner, _) in graph.owners.items():
         if owner in protected and node.users:
-            hold = FrozenReason("protect", graph.names[node].rpartition(".")[0], "it is protected")
-            deps.holds += [(ids, hold) for ids in deps.of(node).values()]
+            cause = FrozenReason("protect", graph.names[node].rpartition(".")[0], "it is protected")
+            deps.frozen += [(ids, cause) for ids in deps.of(node).values()]
     _tie_attention_modules(deps)
     return deps
 
@@ -40,7 +42,7 @@ def _apply_rule(deps: DependencyGraph, node: Node) -> Axes | list[Axes]:
     return (elementwise if is_elementwise(node) else unknown_operation)(deps, node)
 
 
-def _moving(axes: Axes) -> Axes:
+def _without_fixed(axes: Axes) -> Axes:
     return {axis: ids for axis, ids in axes.items() if ids.any()}
 
 

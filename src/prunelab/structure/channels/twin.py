@@ -29,7 +29,15 @@ from prunelab.structure.modules.backends import full_precision
 from prunelab.structure.modules.running import close, evaluating, modes_kept, outputs_of
 from prunelab.structure.modules.tensors import named_tensors, replace_tensors, sharing_copy
 
-STOCK = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+STANDARD_LAYERS = (
+    nn.Linear,
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
 
 
 @dataclass(frozen=True)
@@ -48,21 +56,21 @@ class TwinCheck:
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn((first := first_tensor(example)).shape, generator=generator).to(first)
         self._inputs = Batch.of(example).with_tensors([noise]) if _takes_any_numbers(graph) else example
-        self._probe = _randomised(graph.model, generator)
-        tensors = named_tensors(self._probe)
+        self._random_model = _randomised(graph.model, generator)
+        tensors = named_tensors(self._random_model)
         self._state = graph.constants | {node: tensors[name].detach() for node, name in graph.names.items()}
         # Layers that the graph lacks, such as auxiliary heads, may run in training, on channels that were cut.
         used = {id(tensors[name]) for node, name in graph.names.items() if node.users}
-        idle = any(id(parameter) not in used for parameter in self._probe.parameters())
-        self._trains = idle and self._attempt(self._probe, self._train) is None
+        idle = any(id(parameter) not in used for parameter in self._random_model.parameters())
+        self._trains = idle and self._attempt(self._random_model, self._train) is None
 
     @full_precision()
-    def failure(self, channel_map: ChannelMap, cut: np.ndarray, doubtful: bool = False) -> Failure | None:
-        """With `doubtful`, first see whether the cut model runs at all, which is quicker than the twin."""
-        model = edit_for(channel_map, cut).apply(sharing_copy(self._probe))
-        if doubtful and (failure := self._attempt(model, lambda cut_model: outputs_of(cut_model, self._inputs))):
+    def failure(self, channel_map: ChannelMap, cut: np.ndarray, run_first: bool = False) -> Failure | None:
+        """With `run_first`, first see whether the cut model runs at all, which is quicker than the twin."""
+        model = edit_for(channel_map, cut).apply(sharing_copy(self._random_model))
+        if run_first and (failure := self._attempt(model, lambda cut_model: outputs_of(cut_model, self._inputs))):
             return failure
-        twin = _Twin(channel_map, cut)
+        twin = _MaskedTwin(channel_map, cut)
         outputs = twin.run(self._inputs, self._state)
         failure = self._attempt(model, lambda cut_model: twin.compare(cut_model, self._inputs, outputs))
         return failure or (self._attempt(model, self._train) if self._trains else None)
@@ -88,7 +96,7 @@ class TwinCheck:
         return None
 
 
-class _Twin:
+class _MaskedTwin:
     def __init__(self, channel_map: ChannelMap, cut: np.ndarray) -> None:
         self._map, self._cut, self._deps = channel_map, cut, channel_map.deps
         # By layer, call after call: the kept part of its output, and the factor that rescaled it.
@@ -100,12 +108,12 @@ class _Twin:
         names = {module: name for name, module in graph.model.named_modules()}
         steps = []
         for node in graph.nodes:
-            step = self._over_kept(node) if node in self._deps.across else Step.of(node)
+            step = self._over_kept(node) if node in self._deps.normalising else Step.of(node)
             if node in self._deps.recurrent:
                 state = state | {each: self._without_columns(each, state[each]) for each in self._deps.recurrent[node]}
             elif node in summed:
                 step = self._masked(step, summed[node].source, summed[node].axis)
-            if operation(node) in WEIGHT_OPS and _is_stock(layer := self._deps.module(node)):
+            if operation(node) in WEIGHT_OPS and _is_standard(layer := self._deps.module(node)):
                 step = self._recorded(step, names[layer])
             steps.append(step)
         values = state | Program(steps, graph.outputs).run(graph.bound(inputs), state)
@@ -189,9 +197,9 @@ def _takes_any_numbers(graph: Graph) -> bool:
     )
 
 
-def _is_stock(layer: nn.Module) -> bool:
+def _is_standard(layer: nn.Module) -> bool:
     """Whether the layer's output is that of its operation; a subclass may do more."""
-    return any(type(layer).forward is stock.forward for stock in STOCK) and not layer._forward_hooks
+    return any(type(layer).forward is stock.forward for stock in STANDARD_LAYERS) and not layer._forward_hooks
 
 
 def _randomised(model: nn.Module, generator: torch.Generator) -> nn.Module:

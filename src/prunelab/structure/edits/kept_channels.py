@@ -44,14 +44,16 @@ def kept_channels(model: nn.Module, edits: Sequence[Edit]) -> dict[str, KeptChan
     for name, layer in model.named_modules():
         if key := next((key for key in AXES if isinstance(getattr(layer, key, None), Tensor)), None):
             shape = getattr(layer, key).shape
-            trail = _Trail(name, key, list(shape), [torch.arange(size) for size in shape], vars(layer).get("groups", 1))
-            if shape and all(map(trail.undo, reversed(edits))):
-                found[name] = _channels(layer, trail)
+            history = _History(
+                name, key, list(shape), [torch.arange(size) for size in shape], vars(layer).get("groups", 1)
+            )
+            if shape and all(map(history.undo, reversed(edits))):
+                found[name] = _channels(layer, history)
     return found
 
 
 @dataclass
-class _Trail:
+class _History:
     """A layer's tensor as it was before the edits undone so far. `kept` has, by axis, where its entries were then."""
 
     name: str
@@ -94,20 +96,20 @@ class _Trail:
             self.name = ".".join(path)
 
 
-def _channels(layer: nn.Module, trail: _Trail) -> KeptChannels:
-    if len(trail.kept) == 1:
-        outputs = inputs = trail.kept[0]
+def _channels(layer: nn.Module, history: _History) -> KeptChannels:
+    if len(history.kept) == 1:
+        outputs = inputs = history.kept[0]
     elif isinstance(layer, CONVOLUTIONS):
         # A kernel's first axis has all the channels of one side; its second has one group's of the other.
-        whole = trail.kept[0]
-        groups = (whole // (trail.shape[0] // trail.groups)).unique()
-        other = (groups[:, None] * trail.shape[1] + trail.kept[1]).ravel()
+        whole = history.kept[0]
+        groups = (whole // (history.shape[0] // history.groups)).unique()
+        other = (groups[:, None] * history.shape[1] + history.kept[1]).ravel()
         outputs, inputs = (other, whole) if layer.transposed else (whole, other)
     elif isinstance(layer, nn.Embedding):
-        inputs, outputs = trail.kept
+        inputs, outputs = history.kept
     else:
-        outputs, inputs = (trail.kept[axis] for axis in AXES[trail.key])
+        outputs, inputs = (history.kept[axis] for axis in AXES[history.key])
         if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
             # Every gate has the same units.
             outputs = outputs[: layer.hidden_size]
-    return {"original": trail.name, "inputs": inputs.tolist(), "outputs": outputs.tolist()}
+    return {"original": history.name, "inputs": inputs.tolist(), "outputs": outputs.tolist()}

@@ -43,8 +43,8 @@ class RemoveBlock(BaseModel):
             parent = model.get_submodule(path)
             if self.how != "delete":
                 zeros = self.how == "branch" and name == self.modules[-1]
-                stand_in = nn.Threshold(math.inf, 0.0) if zeros else nn.Identity()
-                parent.add_module(key, stand_in.train(module.training))
+                replacement = nn.Threshold(math.inf, 0.0) if zeros else nn.Identity()
+                parent.add_module(key, replacement.train(module.training))
             elif isinstance(parent, nn.Sequential | nn.ModuleList) and key.isdigit():
                 owner = model.get_submodule(path.rpartition(".")[0])
                 if vars(owner).get("num_layers") == len(parent):
@@ -100,11 +100,11 @@ class KeepChannels(BaseModel):
                 positions = selection.positions() if positions is None else positions
                 narrowed[name] = tensor.detach().index_select(axis, positions.to(tensor.device))
         replace_tensors(model, narrowed)
-        _lower(model, self.attributes)
+        _shrink_attributes(model, self.attributes)
         return model
 
 
-def _lower(model: nn.Module, attributes: Attributes) -> None:
+def _shrink_attributes(model: nn.Module, attributes: Attributes) -> None:
     for path, values in attributes.items():
         stored = vars(submodule(model, path) if path else model)
         for name, value in values.items():
@@ -215,7 +215,7 @@ class ResizePositions(BaseModel):
             grid = interpolate(grid, self.after, mode="bicubic", antialias=True).flatten(2).mT
             resampled[name] = torch.cat([old.detach()[:, :-patches], grid.to(old.dtype)], 1)
         replace_tensors(model, resampled)
-        _lower(model, self.attributes)
+        _shrink_attributes(model, self.attributes)
         return model
 
 

@@ -61,12 +61,12 @@ def merged(x: Tensor, sizes: Tensor, count: int, prefix: int) -> tuple[Tensor, T
     is_tied = (similarity[:, None] == similarity[:, :, None]) & (places < places[:, None])
     goes = (is_nearer | is_tied).to(torch.float32).sum(-1) < count
     totals = torch.cat([x * sizes, sizes], -1)
-    givers, takers = totals[:, prefix::2], totals[:, prefix + 1 :: 2]
+    sources, targets = totals[:, prefix::2], totals[:, prefix + 1 :: 2]
     # Products with matrices of 0 and 1 move the tokens, since every runtime has those, and they keep the order.
-    joins = (partner[:, None] == places[: takers.shape[1], None]) & goes[:, None]
+    joins = (partner[:, None] == places[: targets.shape[1], None]) & goes[:, None]
     new_places = (~goes).to(torch.float32).cumsum(-1) - 1
     stays = (new_places[:, None] == places[: len(places) - count, None]) & ~goes[:, None]
-    totals = torch.cat([totals[:, :prefix], stays.to(x.dtype) @ givers, takers + joins.to(x.dtype) @ givers], 1)
+    totals = torch.cat([totals[:, :prefix], stays.to(x.dtype) @ sources, targets + joins.to(x.dtype) @ sources], 1)
     return totals[..., :-1] / totals[..., -1:], totals[..., -1:]
 
 

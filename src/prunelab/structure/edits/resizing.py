@@ -39,7 +39,7 @@ def smaller_sizes(model: nn.Module, example: Inputs) -> dict[Shape, nn.Module]:
         shape = (channels, *(round(each * smaller / side / step) * step for each in (height, width)))
         edited, inputs = sharing_copy(model), resized(example, shape)
         if patches:
-            edited = _positions(model, patches, (height, width), shape[1:]).apply(edited)
+            edited = _position_edit(model, patches, (height, width), shape[1:]).apply(edited)
         if runs(edited, inputs) and _output_shapes(edited, inputs) == expected:
             found[shape] = edited
     return found
@@ -48,7 +48,7 @@ def smaller_sizes(model: nn.Module, example: Inputs) -> dict[Shape, nn.Module]:
 def resizing_edits(model: nn.Module, example: Inputs, shape: Shape) -> list[Edit]:
     """What the model needs in order to take one of its `smaller_sizes`."""
     patches = _patch_layer(model, example)
-    return [_positions(model, patches, tuple(first_tensor(example).shape[2:]), shape[1:])] if patches else []
+    return [_position_edit(model, patches, tuple(first_tensor(example).shape[2:]), shape[1:])] if patches else []
 
 
 def resized(inputs: Inputs, shape: Shape) -> Inputs:
@@ -81,18 +81,18 @@ def _patch_layer(model: nn.Module, example: Inputs) -> nn.Conv2d | None:
     first = next((call for call in record_calls(model, example) if isinstance(call.module, nn.Conv2d)), None)
     if first is None or first.output is None or not isinstance(layer := first.module, nn.Conv2d):
         return None
-    return layer if layer.kernel_size == layer.stride and _embeddings(model, first.output[0, 0].numel()) else None
+    return layer if layer.kernel_size == layer.stride and _position_tables(model, first.output[0, 0].numel()) else None
 
 
-def _embeddings(model: nn.Module, patches: int) -> dict[str, int]:
+def _position_tables(model: nn.Module, patches: int) -> dict[str, int]:
     """The tensors with a vector for each patch, and how many other tokens each has."""
     tokens = {name: each.shape[1] for name, each in named_tensors(model).items() if each.ndim == 3 and len(each) == 1}
     return {name: count - patches for name, count in tokens.items() if 0 <= count - patches <= MOST_EXTRA_TOKENS}
 
 
-def _positions(model: nn.Module, layer: nn.Conv2d, old: Shape, new: Shape) -> ResizePositions:
+def _position_edit(model: nn.Module, layer: nn.Conv2d, old: Shape, new: Shape) -> ResizePositions:
     before, after = ((size[0] // layer.stride[0], size[1] // layer.stride[1]) for size in (old, new))
-    extras = _embeddings(model, math.prod(before))
+    extras = _position_tables(model, math.prod(before))
     extra = max(extras.values())
     # A width can equal the image's side by chance, so the names count: timm's, torchvision's and Hugging Face's.
     sizes: dict[str, dict[Any, Any]] = {name: {old: new, old[0]: new[0]} for name in ("img_size", "image_size")}

@@ -25,13 +25,13 @@ from prunelab.structure.modules.outputs import Outputs
 
 @dataclass(frozen=True)
 class Watcher:
-    """`see` gets the node's first argument, its value, the gradient at that value, and the batch.
+    """`observe` gets the node's first argument, its value, the gradient at that value, and the batch.
 
     The first is sure to be intact only if the watcher names it as `source`.
     """
 
     node: Node
-    see: Callable[[Tensor, Tensor, Tensor, Batch], None]
+    observe: Callable[[Tensor, Tensor, Tensor, Batch], None]
     source: Node | None = None
 
 
@@ -69,7 +69,7 @@ def _watched(step: Step, watchers: list[Watcher], batch: Batch) -> Step:
         y = y if y.requires_grad else y + y.new_zeros((), requires_grad=True)
         x = args[0].detach() if any(each.source for each in watchers) else y.detach()
         for watcher in watchers:
-            y.register_hook(_once(partial(watcher.see, x.clone() if overwritten else x, y.detach()), batch))
+            y.register_hook(_once(partial(watcher.observe, x.clone() if overwritten else x, y.detach()), batch))
         return y.clone() if _is_overwritten(step.node) else y
 
     return Step(step.node, run, step.args, step.kwargs)

@@ -12,7 +12,7 @@ from prunelab.data.batch import Inputs, called
 from prunelab.errors import PrunelabError, listing
 from prunelab.structure.modules.running import evaluating, logits_of, outputs_of
 
-SQUASHING = {"sigmoid", "expit", "special_expit", "hardsigmoid", "softmax"}
+PROBABILITY_OPS = {"sigmoid", "expit", "special_expit", "hardsigmoid", "softmax"}
 
 
 def require_one_output(model: nn.Module, example: Inputs) -> None:
@@ -36,11 +36,11 @@ class OneScore:
     @classmethod
     def of(cls, model: nn.Module, example: Inputs) -> "OneScore | None":
         """None unless the model gives one number for each input. It is a probability if a sigmoid made it."""
-        with evaluating(model), _Squashed() as squashed:
+        with evaluating(model), _LastProbabilities() as probabilities:
             scores = logits_of(called(model, example.clone()))
         if scores.shape not in ((len(example),), (len(example), 1)) or not scores.is_floating_point():
             return None
-        return cls(bool(torch.isin(scores.float().cpu(), squashed.last.float().cpu()).all()))
+        return cls(bool(torch.isin(scores.float().cpu(), probabilities.last.float().cpu()).all()))
 
     @property
     def threshold(self) -> float:
@@ -74,7 +74,7 @@ def detach_class_scores(model: nn.Module) -> None:
         del model._forward_hooks[key]
 
 
-class _Squashed(TorchFunctionMode):
+class _LastProbabilities(TorchFunctionMode):
     """Keeps the result of the last operation that makes probabilities."""
 
     last = torch.empty(0)
@@ -83,6 +83,6 @@ class _Squashed(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        if getattr(function, "__name__", "").rstrip("_") in SQUASHING:
+        if getattr(function, "__name__", "").rstrip("_") in PROBABILITY_OPS:
             self.last = result
         return result
