@@ -1,12 +1,20 @@
-"""From a cut to the edit that makes it."""
+"""From a cut to the edit that makes it: the tensors to narrow, and the modules' size attributes to lower."""
 
+import re
 from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
+from torch.fx import Node
 
-from prunelab.structure.channels.attributes import new_attributes
+from prunelab.structure.channels.dependencies import DependencyGraph, Ids
 from prunelab.structure.channels.groups import ChannelMap
+from prunelab.structure.channels.reshape_rules import HEAD_COUNT
 from prunelab.structure.edits.kinds import KeepChannels, Selection
+from prunelab.structure.graph.capturing import WEIGHT_OPS, module_calls, module_of, operation, shape_of
+
+WIDTH = re.compile(r"(\w+_)?(dim|channels?|chans|chs|features|planes|width|filters|units|hidden(_size)?)|d_\w+")
+NOT_A_WIDTH = re.compile(r"\w*(head_dim|dim_head|d_head|d_k|d_v|group_width|base_width|(image|img|input)_width)|_\w*")
 
 
 def edit_for(channel_map: ChannelMap, cut: np.ndarray) -> KeepChannels:
@@ -16,4 +24,75 @@ def edit_for(channel_map: ChannelMap, cut: np.ndarray) -> KeepChannels:
             if not (kept := channel_map.kept(ids, cut)).all():
                 alike[kept.tobytes()].append((name, axis))
     selections = tuple(Selection.of(np.frombuffer(kept, bool), axes) for kept, axes in alike.items())
-    return KeepChannels(selections=selections, attributes=new_attributes(channel_map, cut))
+    return KeepChannels(selections=selections, attributes=_new_attributes(channel_map, cut))
+
+
+def _new_attributes(channel_map: ChannelMap, cut: np.ndarray) -> dict[str, dict[str, int | tuple[int, ...]]]:
+    """By module and attribute, the values that change."""
+    deps = channel_map.deps
+
+    def scaled(value: int, ids: Ids | None) -> int:
+        return value if ids is None or not len(ids) else value * int(channel_map.kept(ids, cut).sum()) // len(ids)
+
+    changes: dict[str, dict[str, int | tuple[int, ...]]] = defaultdict(dict)
+    for (name, attribute), ids in deps.attributes.items():
+        old = vars(deps.graph.model.get_submodule(name))[attribute]
+        new = tuple(map(scaled, old, ids)) if isinstance(ids, list) else scaled(old, ids)
+        if new != (tuple(old) if isinstance(ids, list) else old):
+            changes[name][attribute] = new
+    for (name, attribute), (old, meanings) in _width_attributes(deps).items():
+        # The likeliest meaning counts, if all axes that fit it agree.
+        agreed = (values for axes in meanings if len(values := {scaled(old, ids) for ids in axes}) == 1)
+        if (new := next(agreed, {old}).pop()) != old:
+            changes[name][attribute] = new
+    return dict(changes)
+
+
+def _width_attributes(deps: DependencyGraph) -> dict[tuple[str, str], tuple[int, list[list[Ids]]]]:
+    """Attributes such as `hidden_dim` that no rule has claimed: each one's value and the axes it may stand for.
+
+    This goes by names, so it can be wrong. An attribute that the forward pass reads is checked by the twin.
+    """
+    members: dict[str, list[Node]] = defaultdict(list)
+    for node in deps.graph.nodes:
+        for name in dict.fromkeys(module_calls(node).values()):
+            members[name].append(node)
+    found = {}
+    for name, nodes in members.items():
+        for attribute, value in vars(deps.graph.model.get_submodule(name)).items():
+            if type(value) is int and (name, attribute) not in deps.attributes:
+                if HEAD_COUNT.fullmatch(attribute):
+                    inner = set(map(module_of, nodes))
+                    heads = [
+                        ids
+                        for (module, key), ids in deps.attributes.items()
+                        if module in inner and HEAD_COUNT.fullmatch(key) and not isinstance(ids, list)
+                        if vars(deps.graph.model.get_submodule(module))[key] == value
+                    ]
+                    found[name, attribute] = value, [heads]
+                elif WIDTH.fullmatch(attribute) and not NOT_A_WIDTH.fullmatch(attribute):
+                    found[name, attribute] = value, _candidate_axes(deps, name, nodes, attribute, value)
+    return found
+
+
+def _candidate_axes(deps: DependencyGraph, name: str, nodes: list[Node], attribute: str, value: int) -> list[list[Ids]]:
+    def axes(among: Iterable[Node]) -> list[Ids]:
+        return [ids for node in among for ids in deps.of(node).values() if len(ids) == value]
+
+    own = set(nodes)
+    inputs = axes(n for node in nodes for n in node.all_input_nodes if n not in own and n in deps.graph.fed)
+    outputs = axes(node for node in nodes if not own.issuperset(node.users))
+    layers = [node for node in nodes if operation(node) in WEIGHT_OPS]
+    if re.match(r"in(put)?_|num_input_", attribute):
+        return [inputs]
+    if re.match(r"out(put)?_", attribute):
+        return [outputs]
+    if attribute in ("num_features", "head_hidden_size"):
+        return [outputs, axes(node.all_input_nodes[0] for node in layers[-1:]), axes(nodes)]
+    written = axes(
+        node
+        for guess in deps.guesses
+        if module_of(guess.node) == name
+        for node in ([guess.node] if shape_of(guess.node) else guess.node.users)
+    )
+    return [axes(nodes), written, inputs, axes(layers[:1])]
