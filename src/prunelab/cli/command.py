@@ -32,7 +32,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     flags = [_repeatable(flag) if flag.name in ONLY_ONCE else flag for flag in flags]
 
     def call(values: dict[str, Any]) -> None:
-        values |= {name: _only(name, values[name]) for name in ONLY_ONCE if name in values}
+        values |= {name: _single_value(name, values[name]) for name in ONLY_ONCE if name in values}
         with quietly(values["quiet"]):
             for name, group in groups.items():
                 values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
@@ -68,7 +68,7 @@ def _repeatable(flag: inspect.Parameter) -> inspect.Parameter:
     return flag.replace(annotation=Annotated[list[item] | None, option])
 
 
-def _only(name: str, values: list[Any] | None) -> Any:
+def _single_value(name: str, values: list[Any] | None) -> Any:
     if values and name in JOINED:
         return one_name(values)
     if values and len(set(values)) > 1:

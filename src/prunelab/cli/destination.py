@@ -38,7 +38,7 @@ class Destination:
 
         with joined(self.distributed):
             try:
-                with only_on_rank_zero(lambda: self._held(inputs)):
+                with only_on_rank_zero(lambda: self._locked(inputs)):
                     yield
             except PrunelabError as error:
                 if rank():
@@ -46,7 +46,7 @@ class Destination:
                 raise
 
     @contextmanager
-    def _held(self, inputs: tuple[object, ...]) -> Iterator[None]:
+    def _locked(self, inputs: tuple[object, ...]) -> Iterator[None]:
         from prunelab.artifact.folder import claimed
         from prunelab.pipeline.resuming import discard_checkpoints
 

@@ -74,7 +74,7 @@ class ModelFlags:
 
 
 @dataclass(frozen=True)
-class Spelling:
+class TableFormatFlags:
     decimal_comma: Annotated[bool, Option("--decimal-comma", help="Tables: 1,5 means one and a half.")] = False
     encoding: Annotated[str | None, Option(help="Tables: any that Python has, such as cp1252. Default: utf-8.")] = None
     no_header: Annotated[
@@ -89,7 +89,7 @@ class Spelling:
 
 
 @dataclass(frozen=True)
-class DataFlags(Spelling):
+class DataFlags(TableFormatFlags):
     val: Annotated[str | None, Option(help="Separate validation data.")] = None
     test: Annotated[str | None, Option(help="Separate test data.")] = None
     limit: Annotated[int | None, Option(help="Evaluate on a seeded sample of this size.")] = None

@@ -23,7 +23,7 @@ def _overview(found: dict[str, Any]) -> None:
 
 
 def _detail(method: dict[str, Any]) -> None:
-    def spelt(value: Any) -> str:
+    def as_text(value: Any) -> str:
         return ",".join(value) if isinstance(value, list) else str(value).lower()
 
     typer.echo(f"{method['name']}: {method['summary']}")
@@ -32,5 +32,5 @@ def _detail(method: dict[str, Any]) -> None:
         typer.echo("It has to train, so it needs --steps or --epochs.")
     if method["options"]:
         typer.echo()
-        rows = [[name, spelt(option["default"]), option["description"]] for name, option in method["options"].items()]
+        rows = [[name, as_text(option["default"]), option["description"]] for name, option in method["options"].items()]
         printing.table(["--set", "Default", "Meaning"], rows)

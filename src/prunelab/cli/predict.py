@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 from typer import Argument, Option
 
-from prunelab.cli.flags import Common, Spelling
+from prunelab.cli.flags import Common, TableFormatFlags
 from prunelab.csv_text import as_text
 from prunelab.outputs import require_apart, require_free_file, writing
 
@@ -27,7 +27,7 @@ def predict(
     out: Annotated[Path | None, Option(help="Write to this file instead of stdout.")] = None,
     force: Annotated[bool, Option("--force", help="Replace an existing file.")] = False,
     base: Annotated[str | None, Option(help="file.py:factory, for an artifact of your own class.")] = None,
-    spelling: Spelling,
+    table_format: TableFormatFlags,
     common: Common,
 ) -> None:
     """Classify each row, packet, image or text, as CSV with the columns row, label and confidence."""
@@ -41,7 +41,7 @@ def predict(
         require_apart(out := out.expanduser(), [model, inputs, base])
         require_free_file(out, force)
     with runtime(common.seed, common.threads, common.device) as device, _destination(out, is_piped) as stream:
-        found = pipeline.predict(artifact := load(model, base), inputs, device=device, **spelling.given())
+        found = pipeline.predict(artifact := load(model, base), inputs, device=device, **table_format.given())
         # Nothing is printed until the input has proved readable.
         predictions: Iterator[Prediction] = chain(list(islice(found, 1)), found)
         if is_piped:

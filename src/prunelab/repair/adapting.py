@@ -44,26 +44,26 @@ def adapt(model: nn.Module, calibration: Feed, teacher: Teacher, judge: Validati
 def rescale_head(model: nn.Module, feed: Feed, teacher: Teacher, task: Task) -> None:
     """Multiply the outputs by the factor that brings them nearest to the teacher's: temperature scaling."""
     few = feed.over(feed.samples.limited(SCALING_SAMPLES, seed=0))
-    (name, aims), *others = teacher.outputs_for(few).items()
+    (name, targets), *others = teacher.outputs_for(few).items()
     if others or (head := linear_head(model, few.example())) is None:
         return
     outputs, batch = head(features_of(model, head, few).to(head.weight)).detach(), Batch.of(few.example())
-    if outputs.shape == aims.shape:
-        factor = min(FACTORS, key=lambda each: float(task.divergence({name: each * outputs}, {name: aims}, batch)))
+    if outputs.shape == targets.shape:
+        factor = min(FACTORS, key=lambda each: float(task.divergence({name: each * outputs}, {name: targets}, batch)))
         for parameter in head.parameters():
             parameter.detach().mul_(factor)
 
 
 def refit_head(model: nn.Module, feed: Feed, teacher: Teacher) -> None:
     """Fit what the outputs lack to the head's inputs by ridge regression, if a Linear layer gives the one output."""
-    aims, head = list(teacher.outputs_for(feed).values()), linear_head(model, feed.example())
-    if len(aims) > 1 or head is None or head.bias is None:
+    targets, head = list(teacher.outputs_for(feed).values()), linear_head(model, feed.example())
+    if len(targets) > 1 or head is None or head.bias is None:
         return
     features = features_of(model, head, feed)
     features, outputs = features.cpu().double(), head(features.to(head.weight)).detach().cpu().double()
     spread = features.var(0).sum().sqrt()
-    if outputs.shape != aims[0].shape or not 0 < spread < torch.inf:
+    if outputs.shape != targets[0].shape or not 0 < spread < torch.inf:
         return
-    fit = RidgeCV(RIDGES).fit((features / spread).numpy(), (aims[0].cpu() - outputs).numpy())
+    fit = RidgeCV(RIDGES).fit((features / spread).numpy(), (targets[0].cpu() - outputs).numpy())
     head.weight.detach().add_((torch.from_numpy(fit.coef_) / spread).view_as(head.weight).to(head.weight))
     head.bias.detach().add_(torch.as_tensor(fit.intercept_).to(head.bias))

@@ -52,17 +52,17 @@ def features_of(model: nn.Module, head: nn.Module, feed: Feed) -> Tensor:
 class FeatureError:
     """The share of the variance of the teacher's features that a linear map of the student's does not explain.
 
-    The map starts as the ridge regression of `aims` on `features`, and is trained with the student.
+    The map starts as the ridge regression of `targets` on `features`, and is trained with the student.
     """
 
-    def __init__(self, features: Tensor, aims: Tensor) -> None:
-        self._centre, self._aim_centre = features.mean(0), aims.mean(0)
-        self._aim_variance = aims.var(0, correction=0).mean().clamp(min=1e-12)
-        x, y = (features - self._centre).cpu(), (aims - self._aim_centre).cpu()
+    def __init__(self, features: Tensor, targets: Tensor) -> None:
+        self._centre, self._target_centre = features.mean(0), targets.mean(0)
+        self._target_variance = targets.var(0, correction=0).mean().clamp(min=1e-12)
+        x, y = (features - self._centre).cpu(), (targets - self._target_centre).cpu()
         gram = x.T @ x
         gram.diagonal().add_(RIDGE * gram.diagonal().mean() + 1e-12)
         self.map = nn.Parameter(torch.linalg.solve(gram, x.T @ y).contiguous().to(features.device))
 
-    def __call__(self, features: Tensor, aims: Tensor) -> Tensor:
-        residual = (features.float() - self._centre) @ self.map - (aims - self._aim_centre)
-        return residual.square().mean() / self._aim_variance
+    def __call__(self, features: Tensor, targets: Tensor) -> Tensor:
+        residual = (features.float() - self._centre) @ self.map - (targets - self._target_centre)
+        return residual.square().mean() / self._target_variance

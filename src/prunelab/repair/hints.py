@@ -25,15 +25,15 @@ class Hint:
     kept: Tensor
     error: Tensor | None = None
     power: Tensor | None = None
-    _aim: Tensor | None = None
+    _target: Tensor | None = None
 
     def see_teacher(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
-        self._aim = output.clone() if len(self.kept) == output.shape[1] else output[:, self.kept]
+        self._target = output.clone() if len(self.kept) == output.shape[1] else output[:, self.kept]
 
     def see_student(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
-        if self._aim is not None:
-            aim, self._aim = self._aim.float(), None
-            self.error, self.power = (output.float() - aim).square().mean(), aim.square().mean()
+        if self._target is not None:
+            target, self._target = self._target.float(), None
+            self.error, self.power = (output.float() - target).square().mean(), target.square().mean()
 
 
 @contextmanager

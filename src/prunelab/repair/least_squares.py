@@ -85,20 +85,20 @@ def _solve_block(problem: Regression, roots: Tensor, shares: Tensor, last: bool)
 
     # XᵀX, (groups, columns, columns), and XᵀY, (groups, columns, outputs), for each part of the rows.
     grams = [summed(gram_of(rows[:, part])) for part in parts]
-    acrosses = [summed(product(rows[:, part].mT, errors[:, part] * roots[part])) for part in parts]
+    crosses = [summed(product(rows[:, part].mT, errors[:, part] * roots[part])) for part in parts]
     spread = torch.stack([gram.diagonal(dim1=1, dim2=2) for gram in grams]).sum(0)
     damping = spread + 1e-3 * spread.mean(1, keepdim=True) + 1e-30
     if is_long:
         damping *= LONG_RIDGE * columns / count
     else:
         importance = precise(problem.scale.square())
-        damping *= distributed.on_rank_zero(lambda: _best_ridge(grams, acrosses, damping, importance))
+        damping *= distributed.on_rank_zero(lambda: _best_ridge(grams, crosses, damping, importance))
         grams[0] += grams[1]
-        acrosses[0] += acrosses[1]
+        crosses[0] += crosses[1]
     constant = errors.new_zeros(len(errors), 1, errors.shape[2])
     if not damping.any() or (factor := _factorised(grams[0], damping)) is None:
-        return torch.zeros_like(acrosses[0]).to(rows), constant
-    change = step = torch.cholesky_solve(acrosses[0], factor)
+        return torch.zeros_like(crosses[0]).to(rows), constant
+    change = step = torch.cholesky_solve(crosses[0], factor)
     if problem.slack is not None and last:
         # Each round is a step of majorise-minimise, with the same factorisation.
         for _ in range(0 if is_long else RECTIFIER_ROUNDS if count > MANY_ROWS_PER_COLUMN * columns else 1):
@@ -126,14 +126,14 @@ def _factorised(gram: Tensor, damping: Tensor) -> Tensor | None:
     return None if failed.any() else factor
 
 
-def _best_ridge(grams: list[Tensor], acrosses: list[Tensor], damping: Tensor, importance: Tensor) -> float:
+def _best_ridge(grams: list[Tensor], crosses: list[Tensor], damping: Tensor, importance: Tensor) -> float:
     """Return the ridge whose fit on the first rows gains most on the others, or 0 if none gains."""
 
     def gain(place: int) -> float:
         if (factor := _factorised(grams[0], RIDGES[place] * damping)) is None:
             return -math.inf
-        change = torch.cholesky_solve(acrosses[0], factor)
-        return float((change * (2 * acrosses[1] - product(grams[1], change)) * importance).sum().nan_to_num(-math.inf))
+        change = torch.cholesky_solve(crosses[0], factor)
+        return float((change * (2 * crosses[1] - product(grams[1], change)) * importance).sum().nan_to_num(-math.inf))
 
     best, most = FIRST_RIDGE, gain(FIRST_RIDGE)
     for direction in (1, -1):

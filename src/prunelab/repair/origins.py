@@ -55,7 +55,7 @@ def follow(edit: Edit, model: nn.Module, origins: dict[Owner, Origin]) -> nn.Mod
             path, _, key = name.rpartition(".")
             if origin := origins.get(owner := (model.get_submodule(path), key)):
                 origins[owner] = origin.narrowed(axis, selection.positions())
-    replaced = {name: model.get_submodule(name) for name in _succeeded(edit)}
+    replaced = {name: model.get_submodule(name) for name in _replaced_layers(edit)}
     model = edit.apply(model)
     for name, layer in replaced.items():
         if origin := origins.pop((layer, "weight"), None):
@@ -63,7 +63,7 @@ def follow(edit: Edit, model: nn.Module, origins: dict[Owner, Origin]) -> nn.Mod
     return model
 
 
-def _succeeded(edit: Edit) -> list[str]:
+def _replaced_layers(edit: Edit) -> list[str]:
     """Name the layers in whose place the edit puts a module that should give the same outputs."""
     if isinstance(edit, ReplaceLayers):
         return [name for name, layer in edit.layers.items() if layer]

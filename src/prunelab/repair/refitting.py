@@ -89,7 +89,7 @@ def repair(
                 masks.append(Batch.of(batch) if Batch.of(batch).padding else None)
             # After an interruption, the batches still take the same way through the layers that are fitted already.
             if number == fitted:
-                every = list(_positions(pair.teacher, importance.get(pair.teacher.owner, ()), masks, generator))
+                every = list(_sample_positions(pair.teacher, importance.get(pair.teacher.owner, ()), masks, generator))
                 held_out = max(len(every) // HELD_OUT, len(every) > 1)
                 chosen, split = distributed.share_of(every), len(distributed.share_of(range(len(every) - held_out)))
                 return_freed_memory()
@@ -111,7 +111,7 @@ def _batch_counts(pairs: list[Pair], student: Lockstep, teacher: Lockstep, most:
     return [min(most, max(FEWEST_BATCHES, distributed.world_size(), MOST_BYTES // size)) for size in largest_ahead]
 
 
-def _positions(
+def _sample_positions(
     op: LinearOp, importance: Sequence[Tensor], masks: Sequence[Batch | None], generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield, for each batch, the positions to fit on and their weights. `masks` has each batch that has padding."""
@@ -156,10 +156,10 @@ def _fit(
     teacher.advance(through=pair.teacher.normalised)
     (scale, shift), bias = op.affine(state), op.bias(state)
     # Targets and errors are taken after the normalisation, where the teacher's outputs are, and scaled back at the end.
-    aims = gathered(teacher, pair.teacher.normalised, pair.kept)
-    errors = by_group(aims - (shift + scale * bias))
+    targets = gathered(teacher, pair.teacher.normalised, pair.kept)
+    errors = by_group(targets - (shift + scale * bias))
     errors.sub_(product(rows, (op.matrix * scale[:, None]).view(op.groups, -1, op.columns).mT))
-    squares = [float(torch.as_tensor(each).norm()) ** 2 for each in (errors, drifts, aims)]
+    squares = [float(torch.as_tensor(each).norm()) ** 2 for each in (errors, drifts, targets)]
     totals = distributed.all_reduce(torch.tensor(squares, dtype=torch.float64))
     if totals[:2].sum() <= 1e-8 * totals[2]:
         return
@@ -169,10 +169,10 @@ def _fit(
     inverse = by_group((scale / (scale.square() + 1e-6 * typical))[None])
     if op.skip and pair.teacher.skip:
         errors += by_group(drifts)
-    slack = by_group((aims + drifts + skips).neg_().clamp_(min=0)).mul_(inverse.abs()) if op.rectifier else None
+    slack = by_group((targets + drifts + skips).neg_().clamp_(min=0)).mul_(inverse.abs()) if op.rectifier else None
     split, has_offset = ends[held_out], op.offset is not None
     weights = torch.cat([weights for _, weights in chosen])
-    del aims, drifts, skips
+    del targets, drifts, skips
     problem = Regression(rows, weights, split, errors.mul_(inverse), by_group(scale[None]), has_offset, slack, count)
     change, constant = solve(problem, pruned_zeros([op.matrix])[0])
     if change.isfinite().all() and constant.isfinite().all():

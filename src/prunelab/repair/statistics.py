@@ -39,8 +39,8 @@ class Moments:
     # Σ g gᵀ over all positions, for one input.
     sensitivity: Any = 0.0
     # Σ (Σ g·y)² and Σ Σ (g·y)², over inputs and their positions.
-    together: float = 0.0
-    apart: float = 0.0
+    squared_sums: float = 0.0
+    summed_squares: float = 0.0
     batches: int = 0
 
     @property
@@ -51,13 +51,14 @@ class Moments:
     @property
     def coherence(self) -> float:
         """The factor by which errors at nearby positions add up before they are squared."""
-        return self.together / self.apart if self.apart else 1.0
+        return self.squared_sums / self.summed_squares if self.summed_squares else 1.0
 
     def add_other_ranks(self) -> None:
         for name in ("gram", "total", "sensitivity"):
             setattr(self, name, distributed.all_reduce(getattr(self, name)))
-        sums = zip(*distributed.all_gather((self.weight, self.squared_weight, self.together, self.apart)), strict=True)
-        self.weight, self.squared_weight, self.together, self.apart = map(sum, sums)
+        own = self.weight, self.squared_weight, self.squared_sums, self.summed_squares
+        sums = zip(*distributed.all_gather(own), strict=True)
+        self.weight, self.squared_weight, self.squared_sums, self.summed_squares = map(sum, sums)
 
     def covariance(self, centred: bool) -> Tensor:
         mean = self.total / self.weight
@@ -132,8 +133,8 @@ def collect_statistics(
         if op.weight.ndim > 2 or (y.ndim > 2 and len(y) == calibration.size):
             values = op.outputs(y).float()
             effects = (torch.einsum("pc,pc->p", g, values) - g @ values[counted].mean(0)).view(calibration.size, -1)
-            moments.together += float(effects.sum(1).square().sum())
-            moments.apart += float(effects.square().sum())
+            moments.squared_sums += float(effects.sum(1).square().sum())
+            moments.summed_squares += float(effects.square().sum())
 
     def observe_plainly(key: tuple[Node, int], x: Tensor, gradient: Tensor) -> None:
         effects = (x * gradient).movedim(key[1], -1).float()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from prunelab.report.figures import Figure, Series
 from prunelab.report.tables import Column, Table
-from prunelab.study.rows import Contest, Quantity, Row, by_label
+from prunelab.study.rows import Quantity, Row, SettingResults, by_label
 
 # The row of a model that was pruned already, where the unpruned one was not measured on the same samples.
 GIVEN = "given"
@@ -24,11 +24,11 @@ def unit_of(metric: str) -> str:
     return "dB" if metric == "psnr" else "points"
 
 
-def series(contest: Contest, rows: list[Row], x: Quantity, y: Quantity) -> Series:
+def series(setting: SettingResults, rows: list[Row], x: Quantity, y: Quantity) -> Series:
     """Make a curve for each label, with a point for each row that has both quantities."""
     curves = {}
     for label, found in by_label(rows).items():
-        points = ((contest.mean(row, x), contest.estimate(row, y)) for row in found)
+        points = ((setting.mean(row, x), setting.estimate(row, y)) for row in found)
         if known := [(place, estimate) for place, estimate in points if place is not None and estimate]:
             curves[label] = known
     return curves

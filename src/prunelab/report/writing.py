@@ -20,21 +20,11 @@ from prunelab.report.figures import Charts, Figure
 from prunelab.report.frontier import frontier_answers, frontier_note, frontier_sections
 from prunelab.report.one_artifact import artifact_results
 from prunelab.report.section import Section
-from prunelab.report.sections import (
-    accuracy,
-    answer,
-    detection,
-    outputs,
-    record,
-    robustness,
-    sparsity,
-    speed,
-    structure,
-)
+from prunelab.report.sections import accuracy, answer, detection, notes, outputs, robustness, sparsity, speed, structure
 from prunelab.report.tables import Table
 from prunelab.study import Results
 from prunelab.study.folder import StudyFolder, is_study
-from prunelab.study.rows import Contest
+from prunelab.study.rows import SettingResults
 from prunelab.study.spec import IntervalKind
 
 SECTIONS = (
@@ -46,11 +36,11 @@ SECTIONS = (
     robustness.robustness,
     speed.speed,
     accuracy.pruning_time,
-    structure.what_went,
+    structure.removed_parts,
     sparsity.while_training,
     accuracy.classes,
 )
-WITHOUT_ACCURACY = (speed.speed, accuracy.pruning_time, structure.what_went)
+WITHOUT_ACCURACY = (speed.speed, accuracy.pruning_time, structure.removed_parts)
 INTERVALS = {"t": "Student's t", "normal": "1.96σ/√n"}
 
 
@@ -137,17 +127,17 @@ def _of_frontier(folder: Path) -> Content:
 def _of_results(source: Path, interval: str | None) -> Content:
     results = _results(source, interval)
     with explained(f"Cannot make a report of {source}", "Its results may be damaged."):
-        contests = Contest.all_of(results)
+        settings = SettingResults.all_of(results)
         manifest = None if is_study(source) else read_manifest(source / MANIFEST)
-        if manifest is None or _has_accuracy(contests[0]):
-            answers = [text for contest in contests for text in answer.answers(contest)]
+        if manifest is None or _has_accuracy(settings[0]):
+            answers = [text for setting in settings for text in answer.answers(setting)]
         else:
             answers = [outputs.answer(manifest)]
-        chapters = _chapters(results, contests, manifest)
+        chapters = _chapters(results, settings, manifest)
     index, spread = results.index, "One seed, so there are no intervals."
     if (seeds := len({cell.seed for cell in index.cells if cell.kind != "search"})) > 1:
         spread = f"Means over {seeds} seeds, with 95% intervals by {INTERVALS[index.interval]}."
-    return Content(index.title, f"{index.description}\n{spread}", answers, record.cautions(results), chapters)
+    return Content(index.title, f"{index.description}\n{spread}", answers, notes.cautions(results), chapters)
 
 
 def _results(folder: Path, interval: str | None) -> Results:
@@ -161,21 +151,23 @@ def _results(folder: Path, interval: str | None) -> Results:
     return replace(results, index=results.index.model_copy(update={"interval": interval or results.index.interval}))
 
 
-def _has_accuracy(contest: Contest) -> bool:
-    return all(record.measurement["accuracy"] is not None for record in contest.baselines.values())
+def _has_accuracy(setting: SettingResults) -> bool:
+    return all(record.measurement["accuracy"] is not None for record in setting.baselines.values())
 
 
-def _chapters(results: Results, contests: list[Contest], manifest: Manifest | None) -> list[tuple[str, list[Section]]]:
+def _chapters(
+    results: Results, settings: list[SettingResults], manifest: Manifest | None
+) -> list[tuple[str, list[Section]]]:
     """Make a chapter for each model and data set. With several, each has a heading, and its files a number."""
     charts, chapters = Charts([cell.label for cell in results.index.cells if cell.kind == "prune"]), []
-    for number, contest in enumerate(contests, 1):
-        makers = SECTIONS if _has_accuracy(contest) else (*[accuracy.scores] * (not manifest), *WITHOUT_ACCURACY)
+    for number, setting in enumerate(settings, 1):
+        makers = SECTIONS if _has_accuracy(setting) else (*[accuracy.scores] * (not manifest), *WITHOUT_ACCURACY)
         own = outputs.outputs(manifest, charts) if manifest else ()
-        found = [*own, *answer.ranking(contest), *(section for make in makers for section in make(contest, charts))]
-        if len(contests) > 1:
+        found = [*own, *answer.ranking(setting), *(section for make in makers for section in make(setting, charts))]
+        if len(settings) > 1:
             found = [Section(s.title, [replace(i, name=f"{number}-{i.name}") for i in s.items]) for s in found]
-        chapters.append((contest.name if len(contests) > 1 else "", found))
-    return [*chapters, ("", [*record.search(results), *record.problems(results)])]
+        chapters.append((setting.name if len(settings) > 1 else "", found))
+    return [*chapters, ("", [*notes.search(results), *notes.problems(results)])]
 
 
 def _texts(items: list[Table | Figure]) -> dict[str, str]:

@@ -51,7 +51,7 @@ def require_few_cells(count: int) -> None:
         raise PrunelabError(f"The study has {count:,} cells or more, and the limit is {MOST_CELLS:,}. Split it.")
 
 
-def spelt(values: Mapping[str, Any]) -> str:
+def format_options(values: Mapping[str, Any]) -> str:
     def text(value: Any) -> str:
         if isinstance(value, list | tuple):
             return ",".join(map(text, value))
@@ -73,7 +73,7 @@ def _arms_of(spec: Spec, model: ModelEntry, at: At) -> list[Arm]:
                         raise unknown(f"{method.name} option", name, method.options.model_fields)
         with at("methods", number):
             _require_fair(spec, entry, method)
-            for arm in _finished_each_way(spec, entry, method, budgets):
+            for arm in _arms_by_repair_and_precision(spec, entry, method, budgets):
                 require_few_cells(len(arms) * len(spec.seeds))
                 arms.append(arm)
             for (label, budget), count in Counter((arm.label, arm.budget) for arm in arms).items():
@@ -128,7 +128,7 @@ def check(spec: Spec, at: At) -> None:
             raise PrunelabError("From scratch, the baseline is trained as the methods are. Leave out its own settings.")
 
 
-def _finished_each_way(
+def _arms_by_repair_and_precision(
     spec: Spec, entry: MethodEntry, method: Method, shared: tuple[tuple[str, ...], ...]
 ) -> Iterator[Arm]:
     """Yield the method's arms with and without the repair, and at each precision, as far as those are asked for."""
@@ -155,11 +155,11 @@ def _arms(
         }
         variant = {name: value for name, value in values.items() if name not in sizing}
         named = {} if entry.label else {name: value for name, value in entry.options.items() if name not in sizing}
-        label = f"{entry.label or method.name} {spelt(named | variant)}".strip()
+        label = f"{entry.label or method.name} {format_options(named | variant)}".strip()
         # Without the defaults, so that a cell keeps its key when a method gains an option.
         settings = options.model_dump(mode="json", exclude_defaults=True)
         if sizing:
-            yield Arm(label, spelt(sizing), method, entry, settings, variant, ())
+            yield Arm(label, format_options(sizing), method, entry, settings, variant, ())
             continue
         budgets = [Budget.parse(budget) for budget in (shared if entry.budgets is None else entry.budgets)]
         taken = [limits for limits in budgets if all(limit.kind in method.budgets for limit in limits)]

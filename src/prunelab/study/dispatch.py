@@ -11,7 +11,7 @@ from prunelab.study.executors import Executor
 from prunelab.study.folder import StudyFolder, artifact_files
 from prunelab.study.planning import Planned
 from prunelab.study.results import Cell, Record
-from prunelab.study.work import Order, Outcome
+from prunelab.study.work import CellRequest, Outcome
 
 ATTEMPTS = 3
 
@@ -48,7 +48,8 @@ class Dispatcher:
                     continue
                 twin = next(filter(None, map(self._finished, twins.get(cell.key, ()))), None)
                 baseline = Outcome(parent, artifact_files(self._folder.model(task.parent or ""))) if parent else None
-                running[self._executor.submit(Order(task, self._folder.checkpoints(cell.key), baseline, twin))] = ready
+                request = CellRequest(task, self._folder.checkpoints(cell.key), baseline, twin)
+                running[self._executor.submit(request)] = ready
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 cell, task = running.pop(future)
                 attempts[cell.key] += 1

@@ -16,7 +16,7 @@ import torch
 from prunelab.console import warn
 from prunelab.errors import explained, from_extra
 from prunelab.pipeline.runtime import choose_device
-from prunelab.study.work import Order, Outcome, run_cell
+from prunelab.study.work import CellRequest, Outcome, run_cell
 
 # Ray queues what it has no room for, and its autoscaler grows the cluster by that queue.
 MOST_CELLS_ON_RAY = 256
@@ -27,7 +27,7 @@ class Executor(Protocol):
 
     slots: int
 
-    def submit(self, order: Order) -> "Future[Outcome]": ...
+    def submit(self, request: CellRequest) -> "Future[Outcome]": ...
 
 
 class Inline:
@@ -36,9 +36,9 @@ class Inline:
     def __init__(self, threads: int | None, device: str | None) -> None:
         self._settings = threads or torch.get_num_threads(), device
 
-    def submit(self, order: Order) -> "Future[Outcome]":
+    def submit(self, request: CellRequest) -> "Future[Outcome]":
         future: Future[Outcome] = Future()
-        future.set_result(run_cell(order, *self._settings))
+        future.set_result(run_cell(request, *self._settings))
         return future
 
 
@@ -55,9 +55,9 @@ class LocalWorkers:
         self._pools: dict[int, Any] = {}
         self._latest: dict[int, Future[Outcome]] = {}
 
-    def submit(self, order: Order) -> "Future[Outcome]":
+    def submit(self, request: CellRequest) -> "Future[Outcome]":
         slot = next(slot for slot in range(self.slots) if slot not in self._latest or self._latest[slot].done())
-        arguments = run_cell, order, self._threads, self._devices[slot]
+        arguments = run_cell, request, self._threads, self._devices[slot]
         try:
             self._latest[slot] = self._pools[slot].submit(*arguments)
         except (KeyError, loky.BrokenProcessPool):
@@ -113,8 +113,8 @@ class RayCluster:
             )
         self._run = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=0)(run_cell)
 
-    def submit(self, order: Order) -> "Future[Outcome]":
-        future: Future[Outcome] = self._run.remote(order, *self._settings).future()
+    def submit(self, request: CellRequest) -> "Future[Outcome]":
+        future: Future[Outcome] = self._run.remote(request, *self._settings).future()
         return future
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from prunelab.study.results import Record
-from prunelab.study.rows import Axis, Contest, Quantity, Row, by_label, ratio
+from prunelab.study.rows import Axis, Quantity, Row, SettingResults, by_label, ratio
 
 # Sizes that differ by no more than this share count as the same.
 SAME_SIZE = 0.01
@@ -16,17 +16,17 @@ def same_size(first: float, second: float) -> bool:
 
 
 @dataclass(frozen=True)
-class Entry:
+class MatchedResult:
     """One method's result at a level. `blends` has each seed's records, with their weights in the interpolation."""
 
     label: str
     blends: dict[int, list[tuple[float, Record]]]
     interpolated: bool
 
-    def values(self, contest: Contest, quantity: Quantity) -> dict[int, float]:
+    def values(self, setting: SettingResults, quantity: Quantity) -> dict[int, float]:
         found = {}
         for seed, blend in self.blends.items():
-            parts = [(weight, quantity(record, contest.baselines[seed])) for weight, record in blend]
+            parts = [(weight, quantity(record, setting.baselines[seed])) for weight, record in blend]
             if all(part is not None for _, part in parts):
                 found[seed] = sum(weight * (part or 0.0) for weight, part in parts)
         return found
@@ -37,16 +37,16 @@ class Level:
     """The methods at one size: `kept`, a share of the unpruned. The `absent` have no result on both sides of it."""
 
     kept: float
-    entries: list[Entry]
+    entries: list[MatchedResult]
     absent: list[str]
 
 
-def levels(contest: Contest, axis: Axis, rows: list[Row]) -> list[Level]:
+def levels(setting: SettingResults, axis: Axis, rows: list[Row]) -> list[Level]:
     """Choose for each budget, of the sizes reached under it, the one at which most methods can be compared."""
     curves, found = by_label(rows), list[Level]()
     for budget in dict.fromkeys(row.cell.budget for row in rows):
-        sizes = [fmean(contest.values(row, ratio(axis)).values()) for row in rows if row.cell.budget == budget]
-        options = (level_at(contest, axis, curves, kept) for kept in sizes)
+        sizes = [fmean(setting.values(row, ratio(axis)).values()) for row in rows if row.cell.budget == budget]
+        options = (level_at(setting, axis, curves, kept) for kept in sizes)
         best = max(options, key=lambda level: (len(level.entries), sum(not e.interpolated for e in level.entries)))
         # A size that is next to an earlier one would say the same again.
         is_repeat = any(math.isclose(best.kept, other.kept, rel_tol=3 * SAME_SIZE) for other in found)
@@ -55,14 +55,14 @@ def levels(contest: Contest, axis: Axis, rows: list[Row]) -> list[Level]:
     return sorted(found, key=lambda level: -level.kept)
 
 
-def level_at(contest: Contest, axis: Axis, curves: dict[str, list[Row]], kept: float) -> Level:
-    entries = [entry for label, rows in curves.items() if (entry := _entry(contest, axis, label, rows, kept))]
+def level_at(setting: SettingResults, axis: Axis, curves: dict[str, list[Row]], kept: float) -> Level:
+    entries = [entry for label, rows in curves.items() if (entry := _entry(setting, axis, label, rows, kept))]
     return Level(kept, entries, [label for label in curves if all(label != each.label for each in entries)])
 
 
-def _entry(contest: Contest, axis: Axis, label: str, rows: list[Row], kept: float) -> Entry | None:
+def _entry(setting: SettingResults, axis: Axis, label: str, rows: list[Row], kept: float) -> MatchedResult | None:
     blends, interpolated = {}, False
-    for seed, base in contest.baselines.items():
+    for seed, base in setting.baselines.items():
         points = [(ratio(axis)(row.runs[seed], base) or 0.0, row.runs[seed]) for row in rows if seed in row.runs]
         below, above = [p for p in points if p[0] <= kept], [p for p in points if p[0] > kept]
         if exact := [record for size, record in points if same_size(size, kept)]:
@@ -71,4 +71,4 @@ def _entry(contest: Contest, axis: Axis, label: str, rows: list[Row], kept: floa
             (low, smaller), (high, larger) = max(below, key=lambda p: p[0]), min(above, key=lambda p: p[0])
             share = (kept - low) / (high - low)
             blends[seed], interpolated = [(1 - share, smaller), (share, larger)], True
-    return Entry(label, blends, interpolated) if blends else None
+    return MatchedResult(label, blends, interpolated) if blends else None

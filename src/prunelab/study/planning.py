@@ -8,13 +8,13 @@ from typing import Any
 from pydantic import BaseModel
 
 from prunelab.errors import PrunelabError
-from prunelab.study.arms import Arm, combinations, spelt
+from prunelab.study.arms import Arm, combinations, format_options
 from prunelab.study.results import Cell, Record
 from prunelab.study.sources import Setting
 from prunelab.study.spec import Spec
-from prunelab.study.task import Task
+from prunelab.study.task import CellTask
 
-Planned = tuple[Cell, Task]
+Planned = tuple[Cell, CellTask]
 # One value for each setting in the search's grid.
 Choice = dict[str, Any]
 
@@ -24,7 +24,7 @@ def search_cells(spec: Spec, setting: Setting) -> Iterator[Planned]:
         return
     for choice in combinations(spec.search.grid):
         for seed in spec.search.seeds or spec.seeds[:1]:
-            task = Task(
+            task = CellTask(
                 kind="search",
                 model=setting.models[choice.get("model", setting.entry.name)],
                 data=setting.search_data,
@@ -33,10 +33,10 @@ def search_cells(spec: Spec, setting: Setting) -> Iterator[Planned]:
                 **spec.model_dump(include={"train_limit", "benign", "false_alarms"}),
                 **_length(spec.search.length(), spec.baseline.length(), spec.length()),
             )
-            yield _planned(task, setting.label(), spelt(choice), variant=choice)
+            yield _planned(task, setting.label(), format_options(choice), variant=choice)
 
 
-def winner(spec: Spec, searched: list[Planned], records: Mapping[str, Record]) -> Choice:
+def search_winner(spec: Spec, searched: list[Planned], records: Mapping[str, Record]) -> Choice:
     """Return the choice with the best mean on validation data; of equals, the first."""
     by_choice: dict[str, list[tuple[Cell, Record]]] = defaultdict(list)
     for cell, _ in searched:
@@ -64,7 +64,7 @@ def main_cells(spec: Spec, setting: Setting, arms: list[Arm], choice: Choice) ->
             **spec.model_dump(include={"benign", "false_alarms", "limit", "train_limit"}),
             "robustness_options": spec.robustness_options.model_dump(exclude_defaults=True),
         }
-        baseline = Task(
+        baseline = CellTask(
             kind="baseline",
             as_given=not setting.learns_from_labels,
             training=_training(spec.training, spec.baseline.training, choice),
@@ -76,11 +76,11 @@ def main_cells(spec: Spec, setting: Setting, arms: list[Arm], choice: Choice) ->
         shared["parent"] = baseline.key
         if any(spec.length().values()) and not scratch and setting.learns_from_labels:
             training = _training(spec.training, choice)
-            control = Task(kind="control", training=training, **shared, **_length(spec.length()))
+            control = CellTask(kind="control", training=training, **shared, **_length(spec.length()))
             yield _planned(control, label, "control")
         for arm in arms:
             recovery = arm.entry.recovery or spec.recovery
-            task = Task(
+            task = CellTask(
                 kind="prune",
                 method=arm.method.name,
                 keep=arm.keep,
@@ -101,7 +101,7 @@ def main_cells(spec: Spec, setting: Setting, arms: list[Arm], choice: Choice) ->
             yield _planned(task, label, arm.label, budget=arm.budget, variant=arm.variant, sparse=sparse)
 
 
-def _planned(task: Task, setting: str, label: str, **more: Any) -> Planned:
+def _planned(task: CellTask, setting: str, label: str, **more: Any) -> Planned:
     cell = Cell(key=task.key, kind=task.kind, setting=setting, label=label, seed=task.seed, method=task.method, **more)
     return cell, task
 

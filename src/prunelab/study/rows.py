@@ -84,8 +84,8 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Contest:
-    """All that ran on one model and one data set. `rows` has only those with a measurement."""
+class SettingResults:
+    """All that ran on one setting: a model with a data set. `rows` has only those with a measurement."""
 
     name: str
     index: Index
@@ -93,20 +93,20 @@ class Contest:
     rows: list[Row]
 
     @classmethod
-    def all_of(cls, results: Results) -> list["Contest"]:
+    def all_of(cls, results: Results) -> list["SettingResults"]:
         rows: dict[str, dict[tuple[str, str], Row]] = {}
         for cell, record in results:
             if cell.kind != "search":
                 row = rows.setdefault(cell.setting, {}).setdefault((cell.label, cell.budget), Row(cell))
                 if record.measured:
                     row.runs[cell.seed] = record
-        contests = []
+        settings = []
         for name, found in rows.items():
             baselines = next((row.runs for row in found.values() if row.cell.kind == "baseline"), {})
             paired = [Row(row.cell, {s: r for s, r in row.runs.items() if s in baselines}) for row in found.values()]
             if baselines:
-                contests.append(cls(name, results.index, baselines, [row for row in paired if row.runs]))
-        return contests
+                settings.append(cls(name, results.index, baselines, [row for row in paired if row.runs]))
+        return settings
 
     @property
     def metric(self) -> str:

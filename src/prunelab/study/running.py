@@ -12,11 +12,11 @@ from prunelab.evaluation.robustness.request import RobustnessOptions
 from prunelab.outputs import require_apart
 from prunelab.pipeline.request import check_request
 from prunelab.pipeline.runtime import require_at_least
-from prunelab.study.arms import all_arms, check, spelt
+from prunelab.study.arms import all_arms, check, format_options
 from prunelab.study.dispatch import Dispatcher
 from prunelab.study.executors import executor_for
 from prunelab.study.folder import StudyFolder
-from prunelab.study.planning import Choice, Planned, main_cells, search_cells, winner
+from prunelab.study.planning import Choice, Planned, main_cells, search_cells, search_winner
 from prunelab.study.results import Index, Results
 from prunelab.study.sources import Sources
 from prunelab.study.study_file import StudyFile, StudyLike
@@ -128,7 +128,7 @@ class _Plan:
             if any(folder.record(cell.key) is None for cell, _ in self._searched):
                 folder.write_index(self._index([], []))
             dispatcher.complete(self._searched)
-        choices = [winner(self._spec, cells, dispatcher.records) if cells else {} for cells in self._searches]
+        choices = [search_winner(self._spec, cells, dispatcher.records) if cells else {} for cells in self._searches]
         by_setting = self._main(choices)
         planned, index = list(chain(*by_setting)), self._index(by_setting, choices)
         for setting, choice in index.winners.items():
@@ -143,7 +143,7 @@ class _Plan:
         """List the cells without running any. Until a search has run, the later ones are as without it."""
         records = folder.results(self._index([], [])).records if folder else {}
         finished = [cells if all(cell.key in records for cell, _ in cells) else [] for cells in self._searches]
-        choices = [winner(self._spec, cells, records) if cells else {} for cells in finished]
+        choices = [search_winner(self._spec, cells, records) if cells else {} for cells in finished]
         index = self._index(self._main(choices), choices)
         return folder.results(index) if folder else Results(index, {})
 
@@ -173,7 +173,7 @@ class _Plan:
         return Index(
             title=self._title,
             from_scratch=self._spec.baseline.from_scratch,
-            winners={setting.label(): spelt(choice) for setting, choice in chosen if choice},
+            winners={setting.label(): format_options(choice) for setting, choice in chosen if choice},
             cells=tuple(cell for cell, _ in chain(self._searched, *planned)),
             **self._spec.model_dump(include={"description", "compute", "metric", "interval", "tolerance"}),
         )

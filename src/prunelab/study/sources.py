@@ -51,7 +51,7 @@ class Setting:
 
     def with_benchmarks(self, robustness: Sequence[str]) -> "Setting":
         benchmarks = sorted((each.name, each.source and _digest(each.source)) for each in parse_requests(robustness))
-        update = {"digest": _joined([*self.content, benchmarks]), "robustness": tuple(robustness)}
+        update = {"digest": _hash([*self.content, benchmarks]), "robustness": tuple(robustness)}
         return replace(self, data=self.data.model_copy(update=update))
 
     def label(self, model: str | None = None) -> str:
@@ -92,8 +92,8 @@ class Sources:
         for number, model in enumerate(spec.models):
             with self._at("models", number):
                 sources = {name: self._model(model, name) for name in [model.name, *searched]}
-                if strangers := set(model.data) - {entry.label or _short(entry.name) for entry in spec.data}:
-                    raise unknown("data set", min(strangers), labels)
+                if unknown_labels := set(model.data) - {entry.label or _short(entry.name) for entry in spec.data}:
+                    raise unknown("data set", min(unknown_labels), labels)
             for place, (entry, label) in enumerate(zip(spec.data, labels, strict=True)):
                 if not model.data or (entry.label or _short(entry.name)) in model.data:
                     setting = Setting(model, label, sources, data := self._data(entry, place), data, target=target)
@@ -138,7 +138,7 @@ class Sources:
         task = named and named.name
         if given := self._objects.models.get(name):
             given.base()
-            return ModelSource(name=name, given=given, task=task, digest=_joined([entry.label, given.digest()]))
+            return ModelSource(name=name, given=given, task=task, digest=_hash([entry.label, given.digest()]))
         if is_factory(name):
             name = self._factory(name)
         elif name.startswith(PREFIX):
@@ -152,7 +152,7 @@ class Sources:
         base = entry.base and self._factory(entry.base)
         parts = [_model_digest(name), weights and _digest(Path(weights)), base and _model_digest(base)]
         options = entry.model_dump(include={"mean", "std", "input_shape", "normalise", "pretrained"}, mode="json")
-        return ModelSource(name=name, weights=weights, base=base, options=options, task=task, digest=_joined(parts))
+        return ModelSource(name=name, weights=weights, base=base, options=options, task=task, digest=_hash(parts))
 
     def _data(self, entry: DataEntry, place: int) -> DataSource:
         with self._at("data", place):
@@ -198,7 +198,7 @@ class Sources:
             with self._at(*(("data", place) if spec.data[place].robustness else ()), "robustness"), quietly():
                 options = spec.robustness_options.model_dump()
                 Benchmarks(source.robustness, options, subject, subject.data.test or subject.data.main, None, seed)
-        content = tuple(_content(source, setting.models[setting.entry.name]))
+        content = tuple(_data_fingerprints(source, setting.models[setting.entry.name]))
         setting = replace(setting, content=content, learns_from_labels=trains)
         return replace(setting.with_benchmarks(source.robustness), search_data=setting.with_benchmarks(()).data)
 
@@ -216,7 +216,7 @@ def _require_no_labels_needed(spec: Spec, subject: Subject) -> None:
         raise PrunelabError(f"The model's task is {name}, and {listing(needs)} can only take a classifier.")
 
 
-def _content(source: DataSource, model: ModelSource) -> list[object]:
+def _data_fingerprints(source: DataSource, model: ModelSource) -> list[object]:
     data: Data = source.read(model, 0)
 
     def digest(name: str) -> str:
@@ -235,11 +235,11 @@ def _content(source: DataSource, model: ModelSource) -> list[object]:
 def _model_digest(name: str) -> str:
     if name.startswith(PREFIX):
         files = sorted(Path(name.removeprefix(PREFIX)).glob("*"))
-        return _joined([(file.name, _digest(file)) for file in files]) if files else name
+        return _hash([(file.name, _digest(file)) for file in files]) if files else name
     if is_factory(name):
         file, _, function = name.rpartition(":")
         return _digest(Path(file)) + function
-    return name if is_registered(name) else _joined([_digest(Path(name, file)) for file in (MANIFEST, WEIGHTS)])
+    return name if is_registered(name) else _hash([_digest(Path(name, file)) for file in (MANIFEST, WEIGHTS)])
 
 
 def _digest(source: str | Path) -> str:
@@ -250,8 +250,8 @@ def _digest(source: str | Path) -> str:
         with path.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
     files = sorted(file for file in path.rglob("*") if file.is_file() and not file.name.startswith("."))
-    return _joined([(file.relative_to(path).as_posix(), file.stat().st_size) for file in files])
+    return _hash([(file.relative_to(path).as_posix(), file.stat().st_size) for file in files])
 
 
-def _joined(parts: object) -> str:
+def _hash(parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]

@@ -89,7 +89,7 @@ def read_cached(source: str, model: str, seed: int) -> Data:
     return gather([model] if model else [], data.path, data.val, data.test, options, labels_optional=True)
 
 
-class Task(BaseModel):
+class CellTask(BaseModel):
     """One cell's settings. Those from `steps` on are keywords of `train` or `prune`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")

@@ -18,7 +18,7 @@ from prunelab.targets.registry import find_target, timer_for
 from prunelab.targets.timing import LatencyOptions, Timed, interleaved
 
 # Only these call for a new timing. The other options change only the estimate that is made from a timing.
-DECIDE_THE_TIME = ("batch", "threads")
+TIMING_OPTIONS = ("batch", "threads")
 
 
 def time_cells(
@@ -37,7 +37,7 @@ def time_cells(
     for cell, task in {cell.key: (cell, task) for cell, task in planned if cell.kind == "prune"}.values():
         record = records[cell.key]
         stored = record.measurement.get("latency_settings", {})
-        if record.measured and any(stored.get(name) != wanted[name] for name in DECIDE_THE_TIME):
+        if record.measured and any(stored.get(name) != wanted[name] for name in TIMING_OPTIONS):
             missing.append((cell, task))
         elif record.measured and stored | wanted != stored:
             measurement = record.measurement | {"latency_settings": stored | wanted}

@@ -19,7 +19,7 @@ from prunelab.pipeline.subject import Subject
 from prunelab.scratch import scratch_folder
 from prunelab.study.folder import artifact_files, is_study
 from prunelab.study.results import Record, record_of
-from prunelab.study.task import Task
+from prunelab.study.task import CellTask
 from prunelab.wording import ON_COMMAND_LINE, command_line
 
 ROBUSTNESS = ("robustness", "mean_robust_accuracy", "by_corruption")
@@ -34,30 +34,30 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Order:
+class CellRequest:
     """A cell to run. `checkpoints` is the folder in which it can resume: STUDY/checkpoints/KEY.
 
     `twin` is a finished cell that differs only in its robustness benchmarks, so that its model need only be measured.
     """
 
-    task: Task
+    task: CellTask
     checkpoints: Path
     baseline: Outcome | None = None
     twin: Outcome | None = None
     on_command_line: bool = field(default_factory=ON_COMMAND_LINE.get)
 
 
-def run_cell(order: Order, threads: int, device: str | None) -> Outcome:
+def run_cell(request: CellRequest, threads: int, device: str | None) -> Outcome:
     """Run one cell. An exception becomes its result, with the status `failed` or `out_of_reach`."""
-    task = order.task
+    task = request.task
     described = task.model_dump(mode="json", exclude_defaults=True)
-    with command_line(order.on_command_line), collected_warnings() as warnings, scratch_folder() as scratch:
+    with command_line(request.on_command_line), collected_warnings() as warnings, scratch_folder() as scratch:
         try:
             with runtime(task.seed, threads, device, quiet=True):
-                if order.twin:
-                    record = _with_benchmarks(order.twin, task, device, scratch)
-                    return Outcome(record.model_copy(update={"task": described}), order.twin.files)
-                result = _run(order, device, scratch)
+                if request.twin:
+                    record = _with_benchmarks(request.twin, task, device, scratch)
+                    return Outcome(record.model_copy(update={"task": described}), request.twin.files)
+                result = _run(request, device, scratch)
             files = {} if task.kind == "search" else artifact_files(result.save(scratch / "result"))
         except Exception as error:
             cause = str(error) if isinstance(error, PrunelabError) else f"{type(error).__name__}: {first_line(error)}."
@@ -67,16 +67,16 @@ def run_cell(order: Order, threads: int, device: str | None) -> Outcome:
     return Outcome(record.model_copy(update={"task": described}), files)
 
 
-def opened(files: dict[str, bytes], base: nn.Module | str | None, folder: Path) -> Artifact:
+def _load_artifact(files: dict[str, bytes], base: nn.Module | str | None, folder: Path) -> Artifact:
     for name, content in files.items():
         (folder / name).write_bytes(content)
     return load(folder, base)
 
 
-def _with_benchmarks(twin: Outcome, task: Task, device: str | None, scratch: Path) -> Record:
+def _with_benchmarks(twin: Outcome, task: CellTask, device: str | None, scratch: Path) -> Record:
     """Return the twin's record, with the task's robustness benchmarks in the place of its own."""
     found = pipeline.evaluate(
-        opened(twin.files, task.model.code, scratch),
+        _load_artifact(twin.files, task.model.code, scratch),
         task.data.read(task.model, task.seed),
         limit=task.limit,
         robustness=task.data.robustness,
@@ -89,18 +89,18 @@ def _with_benchmarks(twin: Outcome, task: Task, device: str | None, scratch: Pat
     return twin.record.model_copy(update={"measurement": kept | measured})
 
 
-def _run(order: Order, device: str | None, scratch: Path) -> Result:
-    task, baseline = order.task, order.baseline
+def _run(request: CellRequest, device: str | None, scratch: Path) -> Result:
+    task, baseline = request.task, request.baseline
     data = task.data.read(task.model, task.seed)
     keywords: dict[str, Any] = {**task.keywords(), "device": device}
     # A node of a cluster may not see the study's folder.
-    keywords["checkpoint"] = order.checkpoints if is_study(order.checkpoints.parents[1]) else None
+    keywords["checkpoint"] = request.checkpoints if is_study(request.checkpoints.parents[1]) else None
     # Methods are compared at equal training, and the papers report the last epoch.
     keywords["training"] = {"keep_best": False} | task.training
     if baseline is None or task.from_scratch:
         model = task.model.open(data, task.seed, new_head=bool(task.steps or task.epochs))
     else:
-        model = opened(baseline.files, task.model.code, scratch)
+        model = _load_artifact(baseline.files, task.model.code, scratch)
     if baseline and task.kind == "prune":
         # Methods are compared at equal size, which fast widths would miss by more.
         original = Measurement.from_dict(baseline.record.measurement)
@@ -115,7 +115,7 @@ def _run(order: Order, device: str | None, scratch: Path) -> Result:
     return pipeline.train(model, data, history=task.from_scratch, **keywords)
 
 
-def _measure_unchanged(model: Artifact, data: Data, task: Task, device: str | None) -> TrainResult:
+def _measure_unchanged(model: Artifact, data: Data, task: CellTask, device: str | None) -> TrainResult:
     """Measure a baseline that cannot be trained on labels, on the samples that `prune` will test on."""
     subject = Subject.of(model, data, None, choose_device(device), task.seed, task=task.model.named_task)
     splits, manifest = subject.splits(task.seed)
@@ -132,7 +132,7 @@ def _is_untrained(model: Artifact, data: Data, seed: int, device: str | None) ->
     return subject.is_untrained(subject.feed(subject.splits(seed)[0].train))
 
 
-def _without_test_data(model: Artifact, data: Data, task: Task) -> tuple[Artifact, Data]:
+def _without_test_data(model: Artifact, data: Data, task: CellTask) -> tuple[Artifact, Data]:
     """Record the split in the model's manifest, and put the validation samples in the place of the test samples."""
     subject = Subject.of(model, data, None, choose_device("cpu"), task.seed)
     splits, manifest = subject.splits(task.seed, calibrates=bool(task.false_alarms))

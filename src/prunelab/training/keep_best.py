@@ -42,7 +42,7 @@ class Validation:
     feed: Feed
     teacher: nn.Module | None = None
     task: Task = field(default_factory=Classify)
-    _taught: list[Outputs] = field(default_factory=list)
+    _teacher_outputs: list[Outputs] = field(default_factory=list)
     # The teacher's outputs for rows of the store, where it takes other inputs than the feed's.
     stored: Callable[[Tensor], Outputs] | None = field(default=None, kw_only=True)
 
@@ -50,7 +50,7 @@ class Validation:
         return self.limited(min(MOST_SAMPLES, max(FEWEST_SAMPLES, trained_samples // 2)), seed=0)
 
     def limited(self, count: int, seed: int) -> "Validation":
-        return replace(self, feed=self.feed.over(self.feed.samples.limited(count, seed)), _taught=[])
+        return replace(self, feed=self.feed.over(self.feed.samples.limited(count, seed)), _teacher_outputs=[])
 
     def __call__(self, model: nn.Module) -> Verdict:
         return distributed.on_rank_zero(lambda: self._verdict(model))
@@ -75,14 +75,14 @@ class Validation:
         totals, kept_bytes = torch.zeros(2, dtype=torch.float64), 0
         parts = self.feed.parts()
         for number, (inputs, _) in enumerate(self.feed.stream(parts)):
-            if number < len(self._taught):
-                target = self._taught[number]
+            if number < len(self._teacher_outputs):
+                target = self._teacher_outputs[number]
             else:
                 rows = self.feed.samples.rows[parts[number]]
                 target = self.stored(rows) if self.stored else outputs_of(teacher, inputs)
             kept_bytes += sum(each.nbytes for each in target.values())
-            if number == len(self._taught) and kept_bytes <= MOST_KEPT_BYTES:
-                self._taught.append(target)
+            if number == len(self._teacher_outputs) and kept_bytes <= MOST_KEPT_BYTES:
+                self._teacher_outputs.append(target)
             compared = outputs_of(model, inputs), target, Batch.of(inputs)
             agreement = self.task.likeness(*compared).get("agreement", torch.tensor(math.nan)).float().mean()
             totals += len(inputs) * torch.tensor([float(self.task.divergence(*compared)), float(agreement)])
@@ -107,16 +107,16 @@ class KeepBest(Hook):
 
     def before_step(self, step: int) -> None:
         if step == 0:
-            self._consider()
+            self._validate()
 
     def after_step(self, step: int) -> None:
         self._done = step + 1
         if self._done == self._steps:
-            self._consider()
+            self._validate()
 
     def after_epoch(self, epoch: int) -> None:
         if self._restores and self._done < self._steps:
-            self._consider()
+            self._validate()
 
     def finish(self) -> None:
         best = self._best if self._restores else 0
@@ -140,7 +140,7 @@ class KeepBest(Hook):
     def _best(self) -> int:
         return max(self._verdicts, key=lambda done: (self._verdicts[done][0], done))
 
-    def _consider(self) -> None:
+    def _validate(self) -> None:
         score, accuracy = self._judge(self._model)
         self._verdicts[self._done] = score, accuracy
         if self._restores and self._best == self._done:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MOMENTUM, MEMORY = 0.9, 0.99
+BETA1, BETA2 = 0.9, 0.99
 STEPS_BETWEEN_BASES = 10
 # A side that is longer than this gets a new basis so many times less often.
 LONG_SIDE, LONG_SIDE_DELAY = 600, 4
@@ -65,14 +65,14 @@ def _direction(state: dict[str, Any], gradient: Tensor) -> Tensor:
     count = state["count"] = state["count"] + 1
     bases: dict[int, Tensor] = state["bases"]
     for side, covariance in state["covariances"].items():
-        covariance.lerp_(gradient.T @ gradient if side else gradient @ gradient.T, 1 - MEMORY)
+        covariance.lerp_(gradient.T @ gradient if side else gradient @ gradient.T, 1 - BETA2)
         period = STEPS_BETWEEN_BASES * (LONG_SIDE_DELAY if len(covariance) > LONG_SIDE else 1)
         if count in (1, 2, 5) or count % period == 0:
             basis = _eigenvectors(covariance)
             state["square"] = _rotated(state["square"], {side: (bases[side].T @ basis).square()})
             bases[side] = basis
-    mean = _rotated(state["mean"].lerp_(gradient, 1 - MOMENTUM), bases) / (1 - MOMENTUM**count)
-    square = state["square"].lerp_(_rotated(gradient, bases).square(), 1 - MEMORY) / (1 - MEMORY**count)
+    mean = _rotated(state["mean"].lerp_(gradient, 1 - BETA1), bases) / (1 - BETA1**count)
+    square = state["square"].lerp_(_rotated(gradient, bases).square(), 1 - BETA2) / (1 - BETA2**count)
     return _rotated(mean / (square.sqrt() + 1e-8), {side: basis.T for side, basis in bases.items()})
 
 

@@ -88,30 +88,30 @@ def fit_with_tofd(
     """Train the teacher's heads and then the student, in `steps` altogether."""
     example = trainer.feed.example()
     names, classes = matching_depths(student, teacher, example), infer(teacher, example).shape[1]
-    taught, learning = (Heads(model, names, classes).to(example.device) for model in (teacher, student))
+    teacher_heads, student_heads = (Heads(model, names, classes).to(example.device) for model in (teacher, student))
     maps = [nn.Parameter(torch.eye(HEAD_WIDTH, device=example.device)) for _ in names]
 
     def teacher_loss(model: Forward, inputs: Tensor, labels: Tensor) -> Tensor:
         with torch.no_grad():
             model(inputs)
-        return torch.stack([cross_entropy(scores, labels) for _, scores in taught()]).sum()
+        return torch.stack([cross_entropy(scores, labels) for _, scores in teacher_heads()]).sum()
 
     def student_loss(model: Forward, inputs: Tensor, labels: Tensor) -> Tensor:
         with torch.no_grad():
-            target, targets = logits_of(teacher(inputs.clone())), taught()
+            target, targets = logits_of(teacher(inputs.clone())), teacher_heads()
         logits = logits_of(model(inputs))
         loss = cross_entropy(logits, labels) + softened_divergence(logits, target)
-        for (feature, scores), (its_feature, its_scores), matrix in zip(learning(), targets, maps, strict=True):
+        for (feature, scores), (its_feature, its_scores), matrix in zip(student_heads(), targets, maps, strict=True):
             loss = loss + cross_entropy(scores, labels) + softened_divergence(scores, its_scores)
             loss = loss + FEATURE_WEIGHT * (feature @ matrix.T - its_feature).norm(dim=1).mean()
             loss = loss + ORTHOGONALITY_WEIGHT * orthogonality(matrix)
         return loss
 
     first = int(TEACHER_SHARE * steps) if names else 0
-    with taught.attached(), learning.attached():
-        heads_only = Turn(trainer.feed, trainer.recipe, weights=False, aids=[*taught.parameters()], aid_rate=5)
+    with teacher_heads.attached(), student_heads.attached():
+        heads_only = Turn(trainer.feed, trainer.recipe, weights=False, aids=[*teacher_heads.parameters()], aid_rate=5)
         trainer.take_turns(teacher, first, teacher_loss, [heads_only], label="Teacher's heads")
-        turn = Turn(trainer.feed, trainer.recipe, aids=[*learning.parameters(), *maps], hooks=hooks)
+        turn = Turn(trainer.feed, trainer.recipe, aids=[*student_heads.parameters(), *maps], hooks=hooks)
         rest = steps - first
         trainer.take_turns(
             student, rest, student_loss, [turn], keep_zeros=keep_zeros, label="Fine-tuning", validation=validation

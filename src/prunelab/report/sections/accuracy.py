@@ -5,25 +5,25 @@ from collections.abc import Iterator
 from prunelab.report.figures import Charts, Figure
 from prunelab.report.section import AXES, METHOD_AND_BUDGET, METRICS, Section, series, unit_of
 from prunelab.report.tables import Column, Table, Value
-from prunelab.study.rows import Contest, Quantity, Row, change, gain, ratio, reduction, score, value
+from prunelab.study.rows import Quantity, Row, SettingResults, change, gain, ratio, reduction, score, value
 from prunelab.study.spec import BY_CLASS
 
 MOST_CLASSES = 100
 
 
 def _change_by_size(
-    contest: Contest, charts: Charts, prefix: str, metric: str, y: Quantity, controls: list[Row]
+    setting: SettingResults, charts: Charts, prefix: str, metric: str, y: Quantity, controls: list[Row]
 ) -> Iterator[Figure]:
-    for axis, rows in contest.axes().items():
+    for axis, rows in setting.axes().items():
         caption = f"The change in {METRICS[metric]} against the reduction in {AXES[axis]}."
         titles = f"Reduction in {AXES[axis]} (%)", f"Δ {METRICS[metric]} ({unit_of(metric)})"
-        panels = {"": series(contest, controls + rows, reduction(axis), y)}
+        panels = {"": series(setting, controls + rows, reduction(axis), y)}
         yield charts.curves(f"{prefix}-by-{axis}", caption, panels, *titles, level=0)
 
 
-def accuracy(contest: Contest, charts: Charts) -> Iterator[Section]:
-    controls = [row for row in contest.rows if row.cell.kind == "control"]
-    figures = _change_by_size(contest, charts, "accuracy", "accuracy", change("accuracy"), controls)
+def accuracy(setting: SettingResults, charts: Charts) -> Iterator[Section]:
+    controls = [row for row in setting.rows if row.cell.kind == "control"]
+    figures = _change_by_size(setting, charts, "accuracy", "accuracy", change("accuracy"), controls)
 
     def cells(row: Row) -> list[Value]:
         changes = [change("accuracy"), change("macro_f1"), change("mean_robust_accuracy")]
@@ -31,82 +31,82 @@ def accuracy(contest: Contest, charts: Charts) -> Iterator[Section]:
         baseline = row.cell.kind == "baseline"
         return [
             *(row.cell.label, row.cell.budget, len(row.runs), row.collapsed or None),
-            contest.mean(row, lambda record, _: record.steps),
-            *(contest.mean(row, quantity) for quantity in [*sizes, value("accuracy", 100)]),
-            *(None if baseline else contest.estimate(row, quantity) for quantity in changes),
+            setting.mean(row, lambda record, _: record.steps),
+            *(setting.mean(row, quantity) for quantity in [*sizes, value("accuracy", 100)]),
+            *(None if baseline else setting.estimate(row, quantity) for quantity in changes),
         ]
 
     columns = [*METHOD_AND_BUDGET, Column("Seeds", "d"), Column("Collapsed", "d"), Column("Steps", ",.0f")]
     columns += [Column("Fewer FLOPs (%)", ".1f"), Column("Fewer non-zero (%)", ".1f"), Column("Accuracy (%)", ".2f")]
     columns += [Column(f"Δ {name}", "+.2f") for name in ("accuracy", "macro-F1", "mean robust accuracy")]
-    samples = max(record.measurement["samples"] for record in contest.baselines.values())
+    samples = max(record.measurement["samples"] for record in setting.baselines.values())
     caption = f"Each method at the size that it reached, on {samples:,} test samples. Changes are in points."
     caption += " The control is the unpruned model, given the study's steps." * bool(controls)
-    yield Section("Accuracy", [*figures, Table.of("results", caption, columns, map(cells, contest.rows))])
+    yield Section("Accuracy", [*figures, Table.of("results", caption, columns, map(cells, setting.rows))])
 
 
-def scores(contest: Contest, charts: Charts) -> Iterator[Section]:
+def scores(setting: SettingResults, charts: Charts) -> Iterator[Section]:
     """Show the study's own metric against size, where that is no accuracy."""
-    if contest.metric in BY_CLASS:
+    if setting.metric in BY_CLASS:
         return
-    name, unit = METRICS[contest.metric], unit_of(contest.metric)
-    figures = _change_by_size(contest, charts, "score", contest.metric, gain(contest.metric), [])
+    name, unit = METRICS[setting.metric], unit_of(setting.metric)
+    figures = _change_by_size(setting, charts, "score", setting.metric, gain(setting.metric), [])
 
     def cells(row: Row) -> list[Value]:
-        means = (lambda record, _: record.steps, reduction("flops"), reduction("nonzero_params"), score(contest.metric))
-        changed = None if row.cell.kind == "baseline" else contest.estimate(row, gain(contest.metric))
-        return [row.cell.label, row.cell.budget, len(row.runs), *(contest.mean(row, each) for each in means), changed]
+        means = (lambda record, _: record.steps, reduction("flops"), reduction("nonzero_params"), score(setting.metric))
+        changed = None if row.cell.kind == "baseline" else setting.estimate(row, gain(setting.metric))
+        return [row.cell.label, row.cell.budget, len(row.runs), *(setting.mean(row, each) for each in means), changed]
 
     columns = [*METHOD_AND_BUDGET, Column("Seeds", "d"), Column("Steps", ",.0f")]
     columns += [Column("Fewer FLOPs (%)", ".1f"), Column("Fewer non-zero (%)", ".1f")]
     columns += [Column(title := name[0].upper() + name[1:], ".2f"), Column(f"Δ {name}", "+.2f")]
     caption = f"Each method at the size that it reached. Changes are in {unit}."
-    caption += " Fidelity is 100 for the original's own outputs." * (contest.metric == "fidelity")
-    yield Section(title, [*figures, Table.of("scores", caption, columns, map(cells, contest.rows))])
+    caption += " Fidelity is 100 for the original's own outputs." * (setting.metric == "fidelity")
+    yield Section(title, [*figures, Table.of("scores", caption, columns, map(cells, setting.rows))])
 
 
-def f1(contest: Contest, charts: Charts) -> Iterator[Section]:
-    if not contest.pruned:
+def f1(setting: SettingResults, charts: Charts) -> Iterator[Section]:
+    if not setting.pruned:
         return
     figure = charts.curves(
         "f1-by-parameters",
         "Macro-F1 against non-zero parameters. Each run is scaled so that its unpruned model is at (1, 1).",
-        {"": series(contest, contest.rows, ratio("nonzero_params"), ratio("macro_f1"))},
+        {"": series(setting, setting.rows, ratio("nonzero_params"), ratio("macro_f1"))},
         "Non-zero parameters, relative to the original",
         "Macro-F1, relative to the original",
         log="x",
         level=1,
     )
-    longest = max(record.seconds for row in contest.rows for record in row.runs.values()) or 1.0
+    longest = max(record.seconds for row in setting.rows for record in row.runs.values()) or 1.0
 
     def cells(row: Row) -> list[Value]:
-        found, seconds = contest.estimate(row, value("macro_f1")), contest.mean(row, lambda record, _: record.seconds)
+        found, seconds = setting.estimate(row, value("macro_f1")), setting.mean(row, lambda record, _: record.seconds)
         assert found is not None
         assert seconds is not None
-        size = contest.mean(row, value("nonzero_params"))
+        size = setting.mean(row, value("nonzero_params"))
         return [row.cell.label, row.cell.budget, size, found.mean, found.deviation, seconds, seconds / longest]
 
     columns = [*METHOD_AND_BUDGET, Column("Non-zero parameters", ",.0f"), Column("Macro-F1", ".3f")]
     columns += [Column("Standard deviation", ".3f"), Column("Seconds", ".1f"), Column("Time, longest = 1", ".3f")]
     caption = "Parameters, F1 and time. The unpruned model's time is that of its training"
-    table = Table.of("f1", caption, columns, map(cells, contest.rows), folded=True)
+    table = Table.of("f1", caption, columns, map(cells, setting.rows), folded=True)
     yield Section("F1 and parameters", [figure, table])
 
 
-def pruning_time(contest: Contest, charts: Charts) -> Iterator[Section]:
-    if len(contest.pruned) > 1:
-        axis = list(contest.axes())[-1]
+def pruning_time(setting: SettingResults, charts: Charts) -> Iterator[Section]:
+    if len(setting.pruned) > 1:
+        axis = list(setting.axes())[-1]
         caption = "The time to prune and fine-tune, in one worker, while the other workers ran."
-        panels = {"": series(contest, contest.pruned, reduction(axis), lambda record, _: record.seconds)}
+        panels = {"": series(setting, setting.pruned, reduction(axis), lambda record, _: record.seconds)}
         figure = charts.curves("time", caption, panels, f"Reduction in {AXES[axis]} (%)", "Seconds", level=0)
         yield Section("Pruning time", [figure])
 
 
-def classes(contest: Contest, charts: Charts) -> Iterator[Section]:
+def classes(setting: SettingResults, charts: Charts) -> Iterator[Section]:
     """Show each class's F1, for a single model, where there is room for it."""
-    per_class = [record.measurement.get("per_class", {}) for row in contest.rows for record in row.runs.values()]
-    if len(per_class) == len(contest.rows) <= 2 and 0 < len(first := per_class[0]) <= MOST_CLASSES:
+    per_class = [record.measurement.get("per_class", {}) for row in setting.rows for record in row.runs.values()]
+    if len(per_class) == len(setting.rows) <= 2 and 0 < len(first := per_class[0]) <= MOST_CLASSES:
         columns = [Column("Class"), Column("Test samples", ",d")]
-        columns += [Column(f"F1, {row.cell.label}", ".3f") for row in contest.rows]
+        columns += [Column(f"F1, {row.cell.label}", ".3f") for row in setting.rows]
         rows = [[name, first[name]["support"], *(each.get(name, {}).get("f1") for each in per_class)] for name in first]
         yield Section("Classes", [Table.of("classes", "Each class's F1.", columns, rows)])

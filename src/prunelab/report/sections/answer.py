@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from prunelab.report.section import AXES, GIVEN, METRICS, Section, unit_of
 from prunelab.report.tables import Column, Table, Value
 from prunelab.study.intervals import Estimate
-from prunelab.study.matching import Entry, Level, level_at, levels, same_size
-from prunelab.study.rows import Axis, Contest, Row, by_label, change, gain, ratio, reduction, speedup
+from prunelab.study.matching import Level, MatchedResult, level_at, levels, same_size
+from prunelab.study.rows import Axis, Row, SettingResults, by_label, change, gain, ratio, reduction, speedup
 
 POINTS = Column("", "+.2f")
 VERDICTS = {"behind": "is clearly ahead of", "no clear difference": "shows no clear difference from"}
@@ -17,7 +17,7 @@ VERDICTS = {"behind": "is clearly ahead of", "no clear difference": "shows no cl
 class Standing:
     """A method's place at one size. `behind` is its paired difference from the leader."""
 
-    entry: Entry
+    entry: MatchedResult
     change: Estimate
     behind: Estimate | None
 
@@ -33,70 +33,70 @@ class Standing:
         return ("behind" if self.behind.mean < 0 else "ahead") if self.behind.is_clear else "no clear difference"
 
 
-def standings(contest: Contest, level: Level) -> list[Standing]:
+def standings(setting: SettingResults, level: Level) -> list[Standing]:
     """Rank the methods at one size, with the best mean first."""
-    values = [(entry, found) for entry in level.entries if (found := entry.values(contest, gain(contest.metric)))]
+    values = [(entry, found) for entry in level.entries if (found := entry.values(setting, gain(setting.metric)))]
     values.sort(key=lambda pair: -sum(pair[1].values()) / len(pair[1]))
     return [
-        Standing(entry, Estimate.of(found.values(), contest.index.interval), contest.difference(found, values[0][1]))
+        Standing(entry, Estimate.of(found.values(), setting.index.interval), setting.difference(found, values[0][1]))
         for entry, found in values
     ]
 
 
-def answers(contest: Contest) -> list[str]:
-    return [" ".join(_answer(contest, axis, rows)) for axis, rows in contest.axes().items()]
+def answers(setting: SettingResults) -> list[str]:
+    return [" ".join(_answer(setting, axis, rows)) for axis, rows in setting.axes().items()]
 
 
-def _answer(contest: Contest, axis: Axis, rows: list[Row]) -> Iterator[str]:
+def _answer(setting: SettingResults, axis: Axis, rows: list[Row]) -> Iterator[str]:
     """Yield the sentences about the smallest model that stays within the study's tolerance."""
-    index, metric, unit = contest.index, contest.metric, unit_of(contest.metric)
+    index, metric, unit = setting.index, setting.metric, unit_of(setting.metric)
 
     def mean_gain(row: Row) -> float:
-        return contest.mean(row, gain(metric)) or 0.0
+        return setting.mean(row, gain(metric)) or 0.0
 
     def size(row: Row) -> float:
-        return contest.mean(row, ratio(axis)) or 0.0
+        return setting.mean(row, ratio(axis)) or 0.0
 
     # Training longer may help by itself, and that is not pruning's doing.
-    reference = max(contest.unpruned, key=mean_gain)
+    reference = max(setting.unpruned, key=mean_gain)
     steps = " given the same steps" if index.compute == "equal" else " given the steps of one phase"
     against = "the unpruned model" + steps * (reference.cell.kind == "control" or index.from_scratch)
     against = "the pruned model that was given" if reference.cell.label == GIVEN else against
-    sound = [row for row in rows if not row.collapsed and contest.values(row, gain(metric))]
+    sound = [row for row in rows if not row.collapsed and setting.values(row, gain(metric))]
     if not sound:
-        yield f"{contest.name}: every pruned model collapsed in at least one seed."
+        yield f"{setting.name}: every pruned model collapsed in at least one seed."
         return
     near = [row for row in sound if mean_gain(row) >= mean_gain(reference) - index.tolerance]
     best = max([row for row in near if same_size(size(row), min(map(size, near)))] or sound, key=mean_gain)
-    loss = contest.difference(*(contest.values(row, gain(metric)) for row in (best, reference)))
+    loss = setting.difference(*(setting.values(row, gain(metric)) for row in (best, reference)))
     yield (
-        f"{contest.name}: {best.cell.label} at {best.cell.budget} has {contest.mean(best, reduction(axis)):.1f}% fewer "
+        f"{setting.name}: {best.cell.label} at {best.cell.budget} has {setting.mean(best, reduction(axis)):.1f}% fewer "
         f"{AXES[axis]}, and {POINTS.show(loss)} {unit} of {METRICS[metric]} against {against}."
     )
-    if (faster := contest.mean(best, speedup)) is not None:
+    if (faster := setting.mean(best, speedup)) is not None:
         timed = next(record for record in best.runs.values() if record.baseline_latency_ms)
         yield f"It runs at {faster:.2f}x the speed in {timed.measurement['latency_settings']['runtime']}."
     bound = f"within {index.tolerance:g} {unit.removesuffix('s' * (index.tolerance == 1))} on average"
     if len(rows) > 1:
         yield f"It is the smallest {bound}." if near else f"None stays {bound}; this one loses least."
-    if not (level := level_at(contest, axis, by_label(rows), size(best))).entries:
+    if not (level := level_at(setting, axis, by_label(rows), size(best))).entries:
         return
-    leader, *others = standings(contest, level)
+    leader, *others = standings(setting, level)
     found = {words: [each.name for each in others if each.verdict == key] for key, words in VERDICTS.items()}
     clauses = [f"{words} {', '.join(names)}" for words, names in found.items() if names]
     if clauses and leader.entry.label == best.cell.label:
         yield f"At that size it {', and '.join(clauses)}."
 
 
-def ranking(contest: Contest) -> Iterator[Section]:
-    metric = METRICS[contest.metric]
-    for axis, rows in contest.axes().items():
-        if not (found := levels(contest, axis, rows)):
+def ranking(setting: SettingResults) -> Iterator[Section]:
+    metric = METRICS[setting.metric]
+    for axis, rows in setting.axes().items():
+        if not (found := levels(setting, axis, rows)):
             continue
         brief: list[list[Value]] = []
         full: list[list[Value]] = []
         for level in found:
-            if not (ranked := standings(contest, level)):
+            if not (ranked := standings(setting, level)):
                 continue
             leader, *others = ranked
             fewer = 100 * (1 - level.kept)
@@ -104,14 +104,14 @@ def ranking(contest: Contest) -> Iterator[Section]:
             groups = [", ".join(each.name for each in others if each.verdict == verdict) for verdict in verdicts]
             brief.append([fewer, leader.name, leader.change, *groups, ", ".join(level.absent)])
             for each in ranked:
-                robust = contest.summary(each.entry.values(contest, change("mean_robust_accuracy")))
+                robust = setting.summary(each.entry.values(setting, change("mean_robust_accuracy")))
                 how = "interpolated" if each.entry.interpolated else "measured"
                 against: list[Value] = [None, "best mean"] if each is leader else [each.behind, each.verdict]
                 full.append([fewer, each.entry.label, how, each.change.count, each.change, *against, robust])
         size, delta = Column(f"Fewer {AXES[axis]} (%)", ".1f"), Column(f"Δ {metric}", "+.2f")
         titles = "No clear difference", "Clearly behind", "Ahead on shared seeds", "Too few seeds", "Not at this size"
         caption = (
-            f"Changes are in {unit_of(contest.metric)}, from the unpruned model. A difference is clear if its "
+            f"Changes are in {unit_of(setting.metric)}, from the unpruned model. A difference is clear if its "
             "interval, paired by seed, leaves out zero; the many comparisons are not corrected for."
         )
         columns = [size, Column("Method"), Column("Size"), Column("Seeds", "d"), delta]

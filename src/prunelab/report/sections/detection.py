@@ -8,27 +8,27 @@ from prunelab.report.figures import Charts, Figure
 from prunelab.report.section import Section
 from prunelab.report.tables import Column, Table, Value
 from prunelab.study.intervals import Estimate
-from prunelab.study.rows import Contest, Row
+from prunelab.study.rows import Row, SettingResults
 
 BASELINES = {"tree": "decision tree", "boosting": "gradient boosting"}
 MOST_CURVES = 6
 RATES = {"false_alarm_rate": "False alarms (%)", "detection_rate": "Detection (%)"}
 
 
-def detection(contest: Contest, charts: Charts) -> Iterator[Section]:
-    runs = {row.name: [record.measurement for record in row.runs.values()] for row in contest.rows}
-    runs |= {title: found for name, title in BASELINES.items() if (found := _of(contest.rows[-1], name))}
+def detection(setting: SettingResults, charts: Charts) -> Iterator[Section]:
+    runs = {row.name: [record.measurement for record in row.runs.values()] for row in setting.rows}
+    runs |= {title: found for name, title in BASELINES.items() if (found := _baseline_figures(setting.rows[-1], name))}
     if not (runs := {name: found for name, found in runs.items() if all(each.get("detection") for each in found)}):
         return
     curves = {name: _roc_curve(found[0]) for name, found in runs.items()}
     items: list[Table | Figure] = []
-    shown = {contest.rows[0].name, contest.rows[-1].name, *BASELINES.values()} if len(runs) > MOST_CURVES else runs
+    shown = {setting.rows[0].name, setting.rows[-1].name, *BASELINES.values()} if len(runs) > MOST_CURVES else runs
     if curves := {name: points for name, points in curves.items() if points and name in shown}:
-        seed = " of the first seed" if len(contest.baselines) > 1 else ""
+        seed = " of the first seed" if len(setting.baselines) > 1 else ""
         caption = f"What each threshold would give on the test samples{seed}."
         x, y = RATES.values()
         items.append(Charts(list(curves)).curves("detection", caption, {"": curves}, x, y, log="x"))
-    rows = [[name, *(_estimate(contest, found, key) for key in RATES)] for name, found in runs.items()]
+    rows = [[name, *(_estimate(setting, found, key) for key in RATES)] for name, found in runs.items()]
     columns = [Column("Model"), *(Column(title, ".2f") for title in RATES.values())]
     items.append(Table.of("detection", "At the threshold that ships. Any attack's name is an alarm.", columns, rows))
     yield Section("Detection", [*items, _by_attack(runs)])
@@ -56,20 +56,20 @@ def _by_attack(runs: dict[str, list[dict[str, Any]]]) -> Table:
     return Table.of("attacks", caption, columns, rows)
 
 
-def baselines(contest: Contest, charts: Charts) -> Iterator[Section]:
-    has_rate = contest.index.metric == "detection_rate"
+def baselines(setting: SettingResults, charts: Charts) -> Iterator[Section]:
+    has_rate = setting.index.metric == "detection_rate"
     key, title = ("detection_rate", "detection") if has_rate else ("macro_f1", "macro-F1")
-    boosted = next(filter(None, (_of(row, "boosting") for row in contest.rows)), [])
+    boosted = next(filter(None, (_baseline_figures(row, "boosting") for row in setting.rows)), [])
     rows: list[list[Value]] = []
-    for row in contest.rows:
-        if trees := _of(row, "tree"):
+    for row in setting.rows:
+        if trees := _baseline_figures(row, "tree"):
             own = [record.measurement for record in row.runs.values()]
             pairs = zip(own, trees, strict=True)
             leads = [{key: model[key] - tree[key]} for model, tree in pairs if tree[key] is not None]
             flash = fmean(tree["flash_allowed"] for tree in trees)
-            rows.append([row.name, flash, *(_estimate(contest, each, key) for each in (own, trees, leads))])
+            rows.append([row.name, flash, *(_estimate(setting, each, key) for each in (own, trees, leads))])
     if boosted:
-        rows.append(["gradient boosting, of any size", None, _estimate(contest, boosted, key), None, None])
+        rows.append(["gradient boosting, of any size", None, _estimate(setting, boosted, key), None, None])
     if rows:
         columns = [Column("Model"), Column("Flash (bytes)", ",.0f"), Column(f"Its {title} (%)", ".2f")]
         columns += [Column("A tree's in that flash", ".2f"), Column("Lead over the tree", "+.2f")]
@@ -77,11 +77,11 @@ def baselines(contest: Contest, charts: Charts) -> Iterator[Section]:
         yield Section("Against a decision tree", [Table.of("baselines", caption, columns, rows)])
 
 
-def _of(row: Row, baseline: str) -> list[dict[str, Any]]:
+def _baseline_figures(row: Row, baseline: str) -> list[dict[str, Any]]:
     """Return a scikit-learn baseline's figures for each of the row's seeds, if all have them."""
     found = [record.measurement.get("baselines", {}).get(baseline) for record in row.runs.values()]
     return found if all(found) else []
 
 
-def _estimate(contest: Contest, found: list[dict[str, Any]], key: str) -> Estimate | None:
-    return contest.summary({place: 100 * each[key] for place, each in enumerate(found) if each.get(key) is not None})
+def _estimate(setting: SettingResults, found: list[dict[str, Any]], key: str) -> Estimate | None:
+    return setting.summary({place: 100 * each[key] for place, each in enumerate(found) if each.get(key) is not None})

@@ -8,18 +8,18 @@ from statistics import fmean
 from prunelab.report.figures import Charts, Figure
 from prunelab.report.section import METHOD_AND_BUDGET, Section
 from prunelab.report.tables import Column, Table, Value
-from prunelab.study.rows import Contest
+from prunelab.study.rows import SettingResults
 
 
-def what_went(contest: Contest, charts: Charts) -> Iterator[Section]:
-    if items := [*_blocks(contest, charts), *_channels(contest, charts), *_inputs(contest)]:
+def removed_parts(setting: SettingResults, charts: Charts) -> Iterator[Section]:
+    if items := [*_blocks(setting, charts), *_channels(setting, charts), *_inputs(setting)]:
         yield Section("What went", items)
 
 
-def _blocks(contest: Contest, charts: Charts) -> Iterator[Table | Figure]:
+def _blocks(setting: SettingResults, charts: Charts) -> Iterator[Table | Figure]:
     shares: dict[str, dict[str, float]] = {}
     rows: list[list[Value]] = []
-    for row in contest.pruned:
+    for row in setting.pruned:
         removed = {seed: [each["removed"] for each in run.details.get("rounds", ())] for seed, run in row.runs.items()}
         removed = {seed: names + row.runs[seed].details.get("removed_layers", []) for seed, names in removed.items()}
         if counts := Counter(name for names in removed.values() for name in names):
@@ -33,10 +33,10 @@ def _blocks(contest: Contest, charts: Charts) -> Iterator[Table | Figure]:
         yield Table.of("blocks", "The removed blocks, in order", columns, rows, folded=True)
 
 
-def _channels(contest: Contest, charts: Charts) -> Iterator[Table | Figure]:
+def _channels(setting: SettingResults, charts: Charts) -> Iterator[Table | Figure]:
     shares: dict[str, dict[str, float]] = {}
     rows: list[list[Value]] = []
-    for row in contest.pruned:
+    for row in setting.pruned:
         # Two groups can start at one layer.
         kept: dict[tuple[str, int], list[int]] = defaultdict(list)
         for run in row.runs.values():
@@ -58,10 +58,10 @@ def _channels(contest: Contest, charts: Charts) -> Iterator[Table | Figure]:
         yield Table.of("channels", "The units that each group kept", columns, rows, folded=True)
 
 
-def _inputs(contest: Contest) -> Iterator[Table]:
+def _inputs(setting: SettingResults) -> Iterator[Table]:
     rows: list[list[Value]] = [
         [row.cell.label, row.cell.budget, seed, len(read), "yes" * run.details.get("fresh", False), ", ".join(read)]
-        for row in contest.pruned
+        for row in setting.pruned
         for seed, run in row.runs.items()
         if (read := run.details.get("inputs_read"))
     ]
