@@ -38,7 +38,18 @@ class RandomWeights:
 class Artifact:
     """A model, with how its inputs are prepared, what its outputs mean and how it came about.
 
-    `trained` is False only for an architecture that was opened without weights.
+    Attributes:
+        model: The PyTorch module.
+        manifest: What prunelab.json holds: the base model, its edits, preprocessing, classes, splits and measurements.
+        trained: False only for an architecture that was opened without weights.
+        random_weights: Which part `load_model` left random, if any. `train` and `prune` choose their start by it.
+
+    Examples:
+        >>> import prunelab, tempfile
+        >>> artifact = prunelab.load_model("mlp:16", "digits")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     prunelab.load(artifact.save(f"{folder}/model")).precision
+        'float32'
     """
 
     model: nn.Module
@@ -48,23 +59,30 @@ class Artifact:
 
     @property
     def preprocessing(self) -> Preprocessing:
+        """How raw inputs are resized, scaled or tokenised for the model."""
         return self.manifest.preprocessing
 
     @property
     def classes(self) -> list[str] | None:
+        """The names of the classes in the order of the model's scores, if they are known."""
         return None if self.manifest.classes is None else list(self.manifest.classes)
 
     @property
     def precision(self) -> Precision:
-        """That of the exports. `model` is a float module either way."""
+        """The precision of the exports, "float32" or "int8". `model` is a float module either way."""
         return "int8" if self.manifest.quantization else "float32"
 
     def kept_channels(self) -> dict[str, KeptChannels]:
-        """For each layer: its `original` name, and the unpruned model's `inputs` and `outputs` that it still has."""
+        """Return, by layer, its `original` name and the unpruned model's `inputs` and `outputs` that it still has."""
         return kept_channels(self.model, self.manifest.edits)
 
     def save(self, path: str | PathLike[str], *, force: bool = False) -> Path:
-        """Write the folder atomically. An existing one is replaced only with `force`."""
+        """Write the artifact atomically, and return its folder.
+
+        Args:
+            path: The folder to make.
+            force: Replace an artifact that is there already.
+        """
 
         def write(folder: Path) -> None:
             write_tensors(self.model.state_dict(), folder / WEIGHTS)

@@ -26,7 +26,7 @@ Benchmark = Callable[[nn.Module], float | dict[str, float]]
 
 
 class Benchmarks:
-    """Making it reads and checks every benchmark, so that a missing one is refused before any long work."""
+    """The robustness benchmarks of a run. All are read at once, so a missing one is refused before any long work."""
 
     def __init__(
         self,
@@ -43,10 +43,11 @@ class Benchmarks:
         self._asked = robustness, options
 
     def of(self, subject: Subject) -> "Benchmarks":
-        """The same ones, with another preprocessing."""
+        """Return the same benchmarks with another subject's preprocessing."""
         return Benchmarks(*self._asked, subject, self._tested, self._limit, self._seed)
 
     def added_to(self, measurement: Measurement, model: nn.Module) -> Measurement:
+        """Run the benchmarks on the model, and return the measurement with their figures."""
         if not self._benchmarks:
             return measurement
         found = {name: benchmark(model) for name, benchmark in self._benchmarks.items()}
@@ -61,15 +62,15 @@ class Benchmarks:
         if not subject.is_plain:
             raise PrunelabError("`--robustness` needs a classifier that takes one tensor and gives only its scores.")
         if kind in ATTACKS:
-            images = subject.example.ndim == 4
-            valid = ValidRange.of(subject.feed(subject.data.main), images)
+            are_images = subject.example.ndim == 4
+            valid = ValidRange.of(subject.feed(subject.data.main), are_images)
             attack = Attack(valid, options.epsilon, options.pgd_steps if kind == "pgd" else None, self._seed)
             return partial(attack.accuracy, feed=subject.feed(self._tested))
         if kind == "shift":
             shifted = self._feed(gather([subject.given], request.source, options=subject.data.spelling()))
-            return partial(_accuracy, feed=shifted)
+            return partial(accuracy_of, feed=shifted)
         feeds = self._generated() if kind == "corruptions" else self._published(kind, Path(request.source))
-        return lambda model: {name: _accuracy(model, feed) for name, feed in feeds.items()}
+        return lambda model: {name: accuracy_of(model, feed) for name, feed in feeds.items()}
 
     def _feed(self, data: Data) -> Feed:
         given = self._subject.given
@@ -102,9 +103,9 @@ class Benchmarks:
         return feeds
 
     def _subset_for(self, samples: Samples, number: int) -> Samples:
-        """Under a limit each corruption gets other images, so that their mean rests on as many as it can."""
+        """Draw one corruption's images. Under a limit each gets others, so that their mean rests on more."""
         return samples.limited(self._options.corruption_limit, (self._seed + number + 1) % 2**32)
 
 
-def _accuracy(model: nn.Module, feed: Feed) -> float:
+def accuracy_of(model: nn.Module, feed: Feed) -> float:
     return int((predictions(model, feed) == feed.samples.labels).sum()) / len(feed)

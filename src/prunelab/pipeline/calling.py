@@ -31,18 +31,24 @@ MOST_PARAMETERS_SHOWN = 8
 
 @dataclass(frozen=True)
 class ModelInterface:
-    """`signature` is None for a classifier of one tensor. `classes` counts those of a model that scores each input."""
+    """How a model is called, and what its outputs mean."""
 
     task: Task
+    # None for a classifier of one tensor.
     signature: Signature | None
+    # The number of classes, if the model scores each input.
     classes: int | None
+    # The outputs that the task does not count.
     ignored: list[str]
 
 
 def detect_interface(
     model: nn.Module, manifest: Manifest, data: Data, feed: Feed, asked: Task | None, changes: bool
 ) -> ModelInterface:
-    """If the model is a classifier with one score, it has two from here on."""
+    """Run the model on a few inputs to find its task and signature. A classifier with one score is given two.
+
+    `changes` says that the model will be pruned, trained or exported, so that all its outputs matter.
+    """
     require_one_pass(model)
     is_tensor = not isinstance(feed.samples.store, BatchStore)
     for name, part in ((data.source, data.main), ("the validation data", data.val), ("the test data", data.test)):
@@ -76,6 +82,7 @@ def detect_interface(
 
 
 def _check_first_batch(model: nn.Module, feed: Feed, source: str) -> None:
+    """Check that the model runs on a batch, and that its labels are not a padding mask."""
     with torch.random.fork_rng([]):
         batch = Batch.of(feed.take(max(feed.parts(2), key=len)[:2])[0])
     ids, labels = batch.tensors[0], batch.labels
@@ -98,7 +105,7 @@ def require_one_pass(model: nn.Module) -> None:
 
 
 def _checked_outputs(model: nn.Module, inputs: Inputs, source: str) -> dict[str, Tensor]:
-    """The outputs, or a refusal that shows both the model's signature and the batch."""
+    """Return the model's outputs, or raise an error that shows both its signature and the batch."""
     batch = Batch.of(inputs)
     parameters = list(inspect.signature(model.forward).parameters.values())
     shown = [str(each.replace(annotation=each.empty)) for each in parameters]
@@ -107,9 +114,7 @@ def _checked_outputs(model: nn.Module, inputs: Inputs, source: str) -> dict[str,
         inspect.Signature(parameters).bind(*batch.args, **batch.kwargs)
         # Hugging Face's models take any keyword, and ignore those that they do not know.
         known = {"token_type_ids", *(each.name for each in parameters)}
-        ignored = [
-            name for name, value in batch.kwargs.items() if isinstance(value, Tensor | list) and name not in known
-        ]
+        ignored = [key for key, value in batch.kwargs.items() if isinstance(value, Tensor | list) and key not in known]
         if ignored and head_of(model) is not None:
             raise TypeError(f"it would ignore {listing(ignored)}")
     shape = tuple(batch.tensors[0].shape[1:])
@@ -119,33 +124,30 @@ def _checked_outputs(model: nn.Module, inputs: Inputs, source: str) -> dict[str,
         evaluating(model),
     ):
         output = called(model, inputs.clone())
-    _require_tensors(model, output)
-    if head_of(model) is not None and "loss" in named_outputs(output):
+    outputs = _tensor_outputs(model, output)
+    if head_of(model) is not None and "loss" in outputs:
         raise PrunelabError(f"The batches of {source} make the model return its loss. Leave out their targets. {both}")
-    return named_outputs(output)
+    return outputs
 
 
-def _require_tensors(model: nn.Module, output: Any) -> None:
-    leaves = pytree.tree_leaves(map_outputs(output, lambda _, tensor: tensor))
+def _tensor_outputs(model: nn.Module, output: Any) -> dict[str, Tensor]:
+    """Return the output's tensors by name. Refuse a key-value cache, filtered boxes and other objects."""
+    leaves, outputs = pytree.tree_leaves(map_outputs(output, lambda _, tensor: tensor)), named_outputs(output)
     others = [leaf for leaf in leaves if not isinstance(leaf, Tensor | int | float | str | None)]
-    if any("Cache" in type(each).__name__ for each in others) or any(
-        "past_key_values" in n for n in named_outputs(output)
-    ):
+    if any("Cache" in type(each).__name__ for each in others) or any("past_key_values" in name for name in outputs):
         raise PrunelabError(
             "The model returns a key-value cache, and prunelab does not prune generation. Switch it off."
         )
     if isinstance(output, list) and output and all(isinstance(each, Mapping) and "boxes" in each for each in output):
         raise _box_filtering_error(model)
     # Beside a classifier's scores, anything may stand.
-    if (others and not _has_only_scores(named_outputs(output))) or not named_outputs(output):
+    is_classifier = "logits" in outputs or [each.ndim for each in outputs.values()] == [2]
+    if (others and not is_classifier) or not outputs:
         raise PrunelabError(
             f"The model returned a {type(others[0] if others else output).__name__}. prunelab takes tensors, alone or "
             "in tuples, lists and dicts."
         )
-
-
-def _has_only_scores(outputs: Outputs) -> bool:
-    return "logits" in outputs or [each.ndim for each in outputs.values()] == [2]
+    return outputs
 
 
 def _box_filtering_error(model: nn.Module) -> PrunelabError:
@@ -173,18 +175,15 @@ def _default_task(
         # A task of the user's own is code, which an artifact does not hold.
         return usual if usual.name == manifest.task else TASKS.get(manifest.task, Match())
     if len(outputs) == 1 and (score := OneScore.of(model, example)):
-        is_binary = data.labelled or manifest.classes or (score.is_probability and not _has_labels(data))
+        has_targets = isinstance(data.main.store, BatchStore) and data.main.store.has_labels
+        is_binary = data.labelled or manifest.classes or (score.is_probability and not has_targets)
         # A Hugging Face head of one score is a regression, unless its labels say otherwise.
         return Classify() if is_binary and (has_softmax(model) or data.class_count == 2) else Match()
     is_only_read = not changes and head_of(model) is None and "logits" in outputs and outputs["logits"].ndim == 2
     return Classify() if is_only_read else usual
 
 
-def _has_labels(data: Data) -> bool:
-    return isinstance(data.main.store, BatchStore) and data.main.store.has_labels
-
-
 def _signature(model: nn.Module, manifest: Manifest, sample: Batch) -> Signature:
-    """A model that has been measured keeps its sizes, so that its figures still compare."""
+    """Return the sample's signature. A model that has been measured keeps its own, so that its figures compare."""
     new, old = Signature.of(model, sample), manifest.signature
     return old if old and manifest.provenance and list(old.tensors) == list(new.tensors) else new

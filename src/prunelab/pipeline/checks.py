@@ -1,15 +1,11 @@
-"""Whether a model and its data fit each other, which is settled before any long work."""
+"""Checks that a model and its data fit each other, which are made before any long work."""
 
 import math
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from prunelab.artifact import Artifact
-from prunelab.data import (
-    ArrayPreprocessing,
-    Data,
-    Preprocessing,
-)
+from prunelab.data import ArrayPreprocessing, Data, Preprocessing
 from prunelab.data.batch_stores import BatchStore
 from prunelab.data.image_files import FolderStore
 from prunelab.data.samples import Store
@@ -47,7 +43,7 @@ def require_class_list(classes: Sequence[str] | None, count: int) -> None:
 
 
 def require_classes(data: Data, count: int, are_named: bool) -> None:
-    """`count` is the model's number of classes. Against named ones, a table may have any."""
+    """Check that the data has the model's `count` classes. If those have names, a table may have any."""
     if data.labelled and not (data.reading and are_named) and not _classes_fit(data, count):
         raise PrunelabError(
             f"The model has {count} classes, and {data.source} has {data.class_count}. "
@@ -81,13 +77,11 @@ def require_kind(kind: str, source: str, preprocessing: Preprocessing) -> None:
 
 
 def require_shape(store: Store, source: str, preprocessing: Preprocessing) -> None:
-    if (
-        isinstance(preprocessing, ArrayPreprocessing)
-        and preprocessing.shape
-        and not isinstance(store, FolderStore | BatchStore)
-    ):
-        shape, expected = store.shape(), preprocessing.shape
-        if shape != expected and not (preprocessing.resize and len(shape) == 3 and shape[0] == expected[0]):
+    if not isinstance(preprocessing, ArrayPreprocessing) or isinstance(store, FolderStore | BatchStore):
+        return
+    if (expected := preprocessing.shape) and (shape := store.shape()) != expected:
+        is_resizable = preprocessing.resize and len(shape) == 3 and shape[0] == expected[0]
+        if not is_resizable:
             raise PrunelabError(
                 f"{source} has inputs of shape {shape}, and the model takes {expected}. Use data of that shape."
             )
@@ -105,6 +99,6 @@ def _require_dropped(drop: tuple[str, ...], preprocessing: PacketPreprocessing |
 def _classes_fit(data: Data, outputs: int) -> bool:
     if data.class_count >= outputs or data.classes is not None:
         return data.class_count == outputs
-    # Numbered labels in a file may lack the last classes by chance, but not if there are many of them.
+    # Numbered labels in a file may lack the last classes by chance, which has probability (found / outputs)^samples.
     samples = sum(map(len, data.parts()))
     return data.kind in ("tensors", "text") or samples * math.log(data.class_count / outputs) > math.log(1e-3)

@@ -1,4 +1,4 @@
-"""`--benign`, `--false-alarms` and `--unfamiliar`: calibrating a model on validation data, as it ships."""
+"""Calibrating a detector on validation data, as it ships: `--benign`, `--false-alarms` and `--unfamiliar`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ MOST_TRIES, LEAST_RAISE = 12, 0.01
 
 
 def parse_rate(given: RateLike, flag: str) -> float | None:
-    """A share, or 0 for "none".
+    """Parse a rate as a share, or "none" as 0.
 
     >>> parse_rate("0,1 %", ""), parse_rate(0.02, ""), parse_rate("None", "")
     (0.001, 0.02, 0.0)
@@ -47,7 +47,7 @@ def parse_rate(given: RateLike, flag: str) -> float | None:
 
 @dataclass(frozen=True)
 class Rates:
-    """What is asked for. A rate of None is the model's own, and 0 is none."""
+    """The benign classes and the rates that the user asks for. None keeps the model's own rate, and 0 removes it."""
 
     benign: tuple[str, ...] = ()
     false_alarms: float | None = None
@@ -65,15 +65,17 @@ class Rates:
 
 @dataclass(frozen=True)
 class Detecting:
-    """`detector` is the one to make, with a made-up `familiar`. At most `most_unfamiliar` validation rows are unfamiliar."""
+    """The plan for calibrating a detector once its model is trained."""
 
+    # The detector to make. Its `familiar` is a placeholder of the largest size.
     detector: Detector | None = None
     alarms: Alarms | None = None
+    # How many validation rows may count as unfamiliar.
     most_unfamiliar: int = 0
 
     @classmethod
     def of(cls, subject: Subject, splits: Splits, asked: Rates) -> "Detecting":
-        """All that can be refused is, before any training."""
+        """Make the plan, and refuse before any training what cannot be calibrated."""
         own = subject.given.manifest.detector or Detector()
         rate = own.false_alarms if asked.false_alarms is None else asked.false_alarms
         unfamiliar = (own.familiar and own.familiar.rate) if asked.unfamiliar is None else asked.unfamiliar
@@ -101,6 +103,7 @@ class Detecting:
             alarms = Alarms.of(splits.val, benign, rate)
             if alarms.harmless.all():
                 warn("The validation data has no attacks, so nothing can be chosen by its detection.")
+            # This refuses a model that has no bias to hold the threshold.
             LastBias(subject.model, subject.example, benign)
         if unfamiliar:
             if subject.given.preprocessing.kind not in ("packets", "table"):
@@ -111,7 +114,7 @@ class Detecting:
         return cls(Detector(benign=chosen, false_alarms=rate or None, familiar=familiar), alarms, most_unfamiliar)
 
     def calibrate(self, model: nn.Module, shipped: Callable[[], nn.Module], train: Feed, val: Feed) -> Detector | None:
-        """Changes the last bias of `model`, which has no threshold yet. `shipped` runs the model as it is by then."""
+        """Put a threshold into the last bias of a model without one. `shipped()` deploys the model as it then is."""
         if self.detector is None:
             return None
         threshold = _set_threshold(model, shipped, val, self.alarms) if self.alarms else 0.0
@@ -121,25 +124,20 @@ class Detecting:
         return self.detector.model_copy(update={"threshold": threshold, "familiar": familiar})
 
     def original(self, subject: Subject, splits: Splits) -> Subject:
-        """The model that was given, at the false-alarm rate that is asked for now."""
+        """Return the subject with its threshold set for the false-alarm rate that is asked for."""
         own, wanted = subject.given.manifest.detector or Detector(), self.detector or Detector()
         if (own.benign, own.false_alarms) == (wanted.benign, wanted.false_alarms):
             return subject
         plain = without_threshold(subject)
         other, threshold = replace(plain, model=clone(plain.model)), 0.0
         if self.alarms:
-            threshold = _set_threshold(
-                other.model,
-                lambda: as_shipped(other.model, other.deployed(other.model)),
-                other.feed(splits.val),
-                self.alarms,
-            )
-        detector = wanted.model_copy(update={"threshold": threshold, "familiar": None})
-        return other.with_detector(detector)
+            model, val = other.model, other.feed(splits.val)
+            threshold = _set_threshold(model, lambda: as_shipped(model, other.deployed(model)), val, self.alarms)
+        return other.with_detector(wanted.model_copy(update={"threshold": threshold, "familiar": None}))
 
 
 def without_threshold(subject: Subject) -> Subject:
-    """With the model as it was trained, which is the one to prune and to learn from."""
+    """Take the threshold out of the last bias. The model as it was trained is the one to prune and to learn from."""
     if not (own := subject.given.manifest.detector) or not own.threshold:
         return subject
     model = clone(subject.model)
@@ -159,6 +157,7 @@ def _benign_classes(classes: Sequence[str], names: Sequence[str]) -> list[int]:
 
 
 def _set_threshold(model: nn.Module, shipped: Callable[[], nn.Module], val: Feed, alarms: Alarms) -> float:
+    """Raise the benign classes' bias until the shipped model gives few enough false alarms. Return the total raise."""
     bias, threshold = LastBias(model, val.example(), alarms.benign), 0.0
     for tried in range(MOST_TRIES):
         logits = class_logits(shipped(), val).numpy()

@@ -1,4 +1,4 @@
-"""evaluate()"""
+"""Measuring a model, alone or beside its original."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from prunelab.console import warn
-from prunelab.data import DataLike, Splits, TableOptions
+from prunelab.data import DataLike, Samples, Splits, TableOptions
 from prunelab.errors import PrunelabError, validated
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.fidelity import finite
@@ -53,48 +53,50 @@ def evaluate(
 ) -> Measurement | Comparison:
     """Measure a model on the test split; with `against`, beside that original on the same samples.
 
-    `task` and `metric` are as for `prune`. Without labels, a classifier's accuracy is its agreement with `against`.
+    Args:
+        model: An artifact, a module, or a name that `load_model` takes.
+        data: Its test part is used; else what the model's training held out; else all of it.
+        against: The original. Without labels, a classifier's accuracy is its agreement with this.
+        task: As for `prune`.
+        metric: Your own measure: a function from a model to a number.
+        val: Separate validation data.
+        test: Separate test data.
+        preprocessing: As for `prune`.
+        limit: The most test samples to use.
+        robustness: The benchmarks to run, as in ["fgsm", "cifar-c=CIFAR-10-C"].
+        robustness_options: Their settings: `epsilon`, `pgd_steps`, `severity` and `corruption_limit`.
+        latency: Time the models too.
+        target: The runtime that times the models and runs an int8 one, or a probe's timings file. By default it is the
+            one that `model` was quantised for, or ONNX Runtime.
+        latency_options: The timing's settings: `batch`, `threads`, `seconds`, `watts` and `grid_intensity`.
+        baselines: As for `train`.
+        seed: Seeds the split, the samples and the benchmarks.
+        threads: CPU threads. By default, all cores.
+        device: Where to run the models. By default, the best present.
+        quiet: Show no progress bars or notes.
 
-    `robustness` names benchmarks, as in ["fgsm", "cifar-c=CIFAR-10-C"]. Their options are `epsilon`, `pgd_steps`,
-    `severity` and `corruption_limit`. Those of `latency` are `batch`, `threads`, `seconds`, `watts` and
-    `grid_intensity`. `target` is the runtime that times the models, and that runs an int8 one. By default it is the one
-    that `model` was quantised for, or ONNX Runtime. `baselines` is as for `train`.
+    Returns:
+        A `Measurement`; with `against`, a `Comparison` of two.
 
-    >>> evaluate("resnet20", "digits", limit=100).samples
-    100
+    Examples:
+        >>> evaluate("resnet20", "digits", limit=100).samples
+        100
     """
     require_at_least(1, limit=limit)
     parse_requests(robustness)
     timing = validated(LatencyOptions, latency_options or {}, "latency setting")
     named = None if target is None else find_target(target)(timing)
     with runtime(seed, threads, device, quiet) as chosen:
-        models = [model] if against is None else [against, model]
-        dataset = gather(
-            models, data, val, test, TableOptions(seed=seed), labels_optional=True, preprocessing=preprocessing
-        )
-        subjects = [Subject.of(model, dataset, preprocessing, chosen, seed, use="measure", task=task)]
+        models, options = [model] if against is None else [against, model], TableOptions(seed=seed)
+        dataset = gather(models, data, val, test, options, labels_optional=True, preprocessing=preprocessing)
+        subjects = [last := Subject.of(model, dataset, preprocessing, chosen, seed, use="measure", task=task)]
         if against is not None:
-            stored = subjects[0].task if subjects[0].given.manifest.task else None
-            original = Subject.of(
-                against,
-                dataset,
-                preprocessing,
-                chosen,
-                seed,
-                use="measure",
-                task=task or stored,
-            )
-            subjects.insert(0, original.with_sizes_of(subjects[0]))
-        elif subjects[0].is_plain and not (metric or latency or dataset.test):
+            stored = last.task if last.given.manifest.task else None
+            original = Subject.of(against, dataset, preprocessing, chosen, seed, use="measure", task=task or stored)
+            subjects.insert(0, original.with_sizes_of(last))
+        elif last.is_plain and not (metric or latency or dataset.test):
             require_class_labels(dataset, "Without them, name the original with `--against`.")
-        tests = [subject.test_samples() for subject in subjects]
-        if not tests[0].rows.equal(tests[-1].rows):
-            shared = [part.subset(torch.isin(part.rows, other.rows)) for part, other in (tests, tests[::-1])]
-            if not shared[0]:
-                raise PrunelabError("The two models have no test samples in common. Name some with `--test`.")
-            if len(shared[0]) < min(map(len, tests)):
-                warn(f"The two models split this data differently. The {len(shared[0])} test samples of both are used.")
-            tests = shared
+        tests = _shared_test_samples(subjects)
         runs = [(subject, part.limited(limit, seed)) for subject, part in zip(subjects, tests, strict=True)]
         by_class = against is not None or subjects[0].has_classes(runs[0][1])
         if against is not None and not subjects[0].has_classes(runs[0][1]):
@@ -105,13 +107,11 @@ def evaluate(
         exports = [
             each.deployed(each.model) if latency or each.given.precision == "int8" else None for each in subjects
         ]
-        last = subjects[-1]
-        baseline_kinds = wanted_baselines(baselines, last, splits := cache(partial(_training_splits, last, seed)))
+        splits, precision = cache(partial(_training_splits, last, seed)), last.given.precision
+        baseline_kinds = wanted_baselines(baselines, last, splits)
         if named:
             for subject in subjects:
-                named.require_suited(
-                    subject.given.manifest, partial(subject.deployed, subject.model), last.given.precision
-                )
+                named.require_suited(subject.given.manifest, partial(subject.deployed, subject.model), precision)
         timed: list[dict[str, Any]] = [{}] * len(runs)
         if latency:
             timer = timer_for(named or target_of(last.given.manifest.quantization)(timing))
@@ -126,21 +126,29 @@ def evaluate(
             found.append(replace(measurement, metric=finite(own(shipped)) if own else None, **fields))
             as_run.append(shipped)
         if baseline_kinds:
-            flash = partial(
-                flash_of,
-                partial(last.deployed, last.model),
-                last.given.manifest.measurements.get("budget", {}),
-                last.given.precision == "int8",
-            )
-            found[-1] = with_baselines(
-                found[-1], baseline_kinds, last, replace(splits(), test=runs[-1][1]), flash, seed
-            )
+            budget = last.given.manifest.measurements.get("budget", {})
+            flash = partial(flash_of, partial(last.deployed, last.model), budget, precision == "int8")
+            same_test = replace(splits(), test=runs[-1][1])
+            found[-1] = with_baselines(found[-1], baseline_kinds, last, same_test, flash, seed)
         if against is None:
             return found[0]
         comparison = Comparison(*found)
         # Outputs can be compared only on the same inputs.
         is_alike = subjects[0].takes_inputs_like(subjects[1])
         return with_nearness(comparison, subjects[1], as_run[1], as_run[0], runs[1][1]) if is_alike else comparison
+
+
+def _shared_test_samples(subjects: list[Subject]) -> list[Samples]:
+    """Return the test samples of one or two subjects, without those that only one of them holds out."""
+    tests = [subject.test_samples() for subject in subjects]
+    if tests[0].rows.equal(tests[-1].rows):
+        return tests
+    shared = [part.subset(torch.isin(part.rows, other.rows)) for part, other in (tests, tests[::-1])]
+    if not shared[0]:
+        raise PrunelabError("The two models have no test samples in common. Name some with `--test`.")
+    if len(shared[0]) < min(map(len, tests)):
+        warn(f"The two models split this data differently. The {len(shared[0])} test samples of both are used.")
+    return shared
 
 
 def _training_splits(subject: Subject, seed: int) -> Splits:

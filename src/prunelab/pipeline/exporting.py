@@ -1,4 +1,4 @@
-"""export()"""
+"""Exporting a model for a runtime, and checking the export against PyTorch."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,10 +10,7 @@ from typing import Any, cast, get_args
 import torch
 from torch import nn
 
-from prunelab.artifact import Artifact, Manifest, is_artifact
-from prunelab.artifact.folder import MANIFEST
-from prunelab.artifact.lineage import RETURNED
-from prunelab.artifact.manifest import read_manifest
+from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.quantization import Quantization
 from prunelab.console import warn
 from prunelab.data import ArrayPreprocessing, Data, DataLike, Feed, TableOptions
@@ -21,9 +18,9 @@ from prunelab.data.batch import Batch, first_tensor
 from prunelab.data.signature import Signature
 from prunelab.errors import PrunelabError, explained, first_line, unknown, validated
 from prunelab.evaluation.fidelity import nearness
-from prunelab.evaluation.measurement import predictions
 from prunelab.models.checkpoints import require_finite
 from prunelab.outputs import OTHER_PATH, already_there, require_apart, require_free_file, writing
+from prunelab.pipeline.benchmarks import accuracy_of
 from prunelab.pipeline.calling import require_one_pass
 from prunelab.pipeline.checks import require_class_list
 from prunelab.pipeline.gathering import ModelLike, gather, manifest_of
@@ -50,16 +47,34 @@ FORMATS = {"onnx": ".onnx", "pt2": ".pt2", "c": ".c"}
 FORMATS |= {each.format: each.endings[0] for each in TARGETS.values() if issubclass(each, FileTarget)}
 CALIBRATION_SAMPLES = 512
 MOST_CHECKED = 64
-# In points.
+# In percentage points of accuracy.
 NOTABLE_LOSS = 2
 
 
 @dataclass(frozen=True)
 class ExportResult:
-    """`max_difference` is the largest in any score, on `checked_inputs` inputs; None for C that was not compiled.
+    """What `export` wrote, and how it compares with the PyTorch model. A figure that does not apply is None.
 
-    The sizes in flash and RAM are for C and TFLite Micro, and the accuracies or the `fidelity` for int8. `files` has
-    all that a converter wrote. `operations` are those to register, and `slow_operations` have no fast kernel.
+    Attributes:
+        path: The file, or for C the folder.
+        format: The format's name.
+        int8: Whether the export computes in int8.
+        bytes: The size of all its files.
+        checked: Whether it was run. C is not, where there is no compiler.
+        checked_inputs: On how many inputs it was run.
+        max_difference: The largest difference from PyTorch in any score on those.
+        flash_bytes: For C and TFLite Micro, the flash that it needs.
+        ram_bytes: For C and TFLite Micro, the RAM that it needs.
+        inputs_read: For a chain of layers in C, how many input values it reads.
+        layers: For a chain of layers in C, whether each is "dense" or "sparse".
+        accuracy: For int8 with labelled data, the float model's accuracy.
+        int8_accuracy: The export's accuracy on the same samples.
+        accuracy_lost_pp: The difference of the two, in percentage points.
+        samples: On how many samples the accuracies or the `fidelity` were measured.
+        fidelity: For int8 with data that has no classes, each output's relative error.
+        files: All the files that a converter wrote.
+        operations: The operations to register with the runtime.
+        slow_operations: The operations that have no fast kernel.
     """
 
     path: str
@@ -83,6 +98,7 @@ class ExportResult:
     slow_operations: list[str] | None = None
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the figures that apply, as `--json` prints them."""
         return {key: value for key, value in asdict(self).items() if value is not None or key == "max_difference"}
 
 
@@ -106,14 +122,34 @@ def export(
 ) -> ExportResult:
     """Write the model for a runtime, once the export has been run and has matched the PyTorch model.
 
-    The format is onnx, pt2, c, executorch, openvino or tflite: by default that of the path's suffix.
-    A bare module needs `data` or `input_shape`.
+    Args:
+        model: An artifact, a module, or a name that `load_model` takes. A module needs `data` or `input_shape`.
+        path: The file to write; for C, a folder.
+        format: onnx, pt2, c, executorch, openvino or tflite. By default that of the path's suffix, or c without one.
+        int8: Quantise a float model without training, and measure the loss on `data`.
+        data: Inputs for the check and for `int8`. Without it the check uses made-up ones.
+        task: As for `prune`.
+        name: For C and TFLite Micro, the prefix of the names in the source.
+        layout: For C, "dense" or "sparse" layers. "auto" takes the faster for each.
+        preprocessing: As for `prune`.
+        input_shape: The shape of one input, if there is no `data`.
+        limit: The most test samples to use.
+        force: Replace an existing export.
+        seed: Seeds the split and the samples.
+        threads: CPU threads. By default, all cores.
+        quiet: Show no progress bars or notes.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     export("mlp:16", f"{folder}/model.onnx", data="digits").checked
+        True
     """
     from prunelab.targets.writing import write_c, write_converted, write_file
 
     destination = Path(path).expanduser()
-    given = [model, data.source if isinstance(data, Data) else data]
-    kind = check_export(destination, format, int8, data is not None, force, scales := scales_of(model), given)
+    sources, scales = [model, data.source if isinstance(data, Data) else data], scales_of(model)
+    kind = check_export(destination, format, int8, data is not None, force, scales, sources)
     converter = converter_for(kind, scales)
     check_prefix(name)
     require_at_least(1, limit=limit)
@@ -139,6 +175,7 @@ def export(
         if deployed.familiar and kind != "c":
             warn("Only `--format c` has the signal for unfamiliar traffic. This export gives the scores alone.")
         _warn_of_threshold(manifest_of(model), kind, int8)
+        # The check runs on about a million input values at most.
         count = max(4, min(MOST_CHECKED, 2**20 // torch.Size(deployed.shape).numel()))
         inputs = tested.spread(count) if tested else deployed.made_up_inputs(count)
         inputs = first_tensor(inputs) if kind == "c" else inputs
@@ -163,17 +200,21 @@ def export(
         )
         if int8 and tested:
             result = _with_int8_loss(result, subject, Shipped(deployed, written.run), tested.feed)
-        with ExitStack() as stack:
-            for source, target in moves.items():
-                stack.enter_context(writing(target)).write_bytes(source.read_bytes())
+        copy_together(moves)
     return result
 
 
+def copy_together(destinations: dict[Path, Path]) -> None:
+    """Copy each file to its destination. None is replaced until all have been written."""
+    with ExitStack() as stack:
+        for source, destination in destinations.items():
+            stack.enter_context(writing(destination)).write_bytes(source.read_bytes())
+
+
 def scales_of(model: ModelLike) -> Quantization | None:
-    """Those of an int8 artifact, or of the folder of one."""
-    if isinstance(model, str | PathLike) and is_artifact(folder := Path(model).expanduser()):
-        return read_manifest(folder / MANIFEST).quantization
-    return model.manifest.quantization if isinstance(model, Artifact) else None
+    """Return the int8 scales of an artifact, or of the folder of one."""
+    manifest = None if isinstance(model, nn.Module) else manifest_of(model)
+    return manifest.quantization if manifest else None
 
 
 def _warn_of_threshold(manifest: Manifest | None, kind: str, int8: bool) -> None:
@@ -203,7 +244,7 @@ def check_export(
     scales: Quantization | None = None,
     inputs: Sequence[object] = (),
 ) -> str:
-    """All that can be refused without reading a model's weights or data. Gives the format.
+    """Refuse what can be refused without reading a model's weights or data, and return the format.
 
     `inputs` are what the command reads, which no file of the export may replace.
     """
@@ -220,9 +261,9 @@ def check_export(
         raise PrunelabError("`--int8` needs `--data`, to measure the accuracy that it loses.")
     if path.exists() and path.is_dir() != (kind == "c"):
         raise PrunelabError(f"{path} is a {'file' if kind == 'c' else 'folder'}. Choose another `--out|path`.")
-    files = (
-        [path / name for name in FILES] if kind == "c" else [*converter.paths(path).values()] if converter else [path]
-    )
+    files = [*converter.paths(path).values()] if converter else [path]
+    if kind == "c":
+        files = [path / name for name in FILES]
     for file in files if converter else ():
         require_apart(file, inputs)
     for file in (each for each in files if each.suffix in (".c", ".h")):
@@ -260,8 +301,9 @@ def deployed_without_data(
     seed: int,
     needs_weights: bool = True,
 ) -> Deployed:
+    """Wrap the model for export, with the input shape from `shape`, the preprocessing or the manifest."""
     if isinstance(model, nn.Module):
-        known = RETURNED.get(model)
+        known = manifest_of(model)
         quantization, familiar, signature = None, None, None if known is None or shape else known.signature
         module, classes = model, list(known.classes) if known and known.classes else None
         scaling: Any = ArrayPreprocessing(shape=known and known.preprocessing.shape)
@@ -278,9 +320,8 @@ def deployed_without_data(
         given = preprocessing or scaling
         fields = dict(given.model_dump() if hasattr(given, "model_dump") else given)
         if fields.get("kind", "array") == "array":
-            given = validated(
-                ArrayPreprocessing, fields | {"shape": shape or fields.get("shape") or scaling.shape}, "preprocessing"
-            )
+            fields["shape"] = shape or fields.get("shape") or scaling.shape
+            given = validated(ArrayPreprocessing, fields, "preprocessing")
         scaling = given
     if scaling.shape is None:
         raise PrunelabError("The model's input shape is not known. Give `--data`, or `--input-shape` as in 3,32,32.")
@@ -299,14 +340,11 @@ def deployed_without_data(
 
 
 def _with_int8_loss(result: ExportResult, subject: Subject, shipped: nn.Module, tested: Feed) -> ExportResult:
-    """What int8 costs: in accuracy, or else in each output's error."""
+    """Add what int8 costs to the result: in accuracy, or else in each output's error."""
     if not subject.has_classes(tested.samples):
         few = tested.over(tested.samples.limited(CALIBRATION_SAMPLES, seed=0))
         return replace(result, fidelity=nearness(shipped, subject.model, few, subject.task).fidelity, samples=len(few))
-    labels = tested.samples.labels
-    before, after = (
-        int((predictions(each, tested) == labels).sum()) / len(labels) for each in (subject.model, shipped)
-    )
+    before, after = accuracy_of(subject.model, tested), accuracy_of(shipped, tested)
     if (lost := 100 * (before - after)) > NOTABLE_LOSS and subject.given.precision != "int8":
         warn(f"int8 loses {lost:.2f} points of accuracy on this model. `prune --precision int8` loses less.")
-    return replace(result, accuracy=before, int8_accuracy=after, accuracy_lost_pp=lost, samples=len(labels))
+    return replace(result, accuracy=before, int8_accuracy=after, accuracy_lost_pp=lost, samples=len(tested))

@@ -24,9 +24,15 @@ FOLDER_NAME = re.compile(r"original|int8|input-\d+x\d+|point-\d+")
 
 @dataclass(frozen=True)
 class FrontierPoint:
-    """`source` names the given model that it comes from. `result` compares it with that one.
+    """One model of a frontier, or one of its baselines.
 
-    `speedup` is over the first model. `kept` has its `layers`, `channels` and `splits`, each beside the source's.
+    Attributes:
+        name: The name of its folder, as in "point-1" or "original".
+        source: The given model that it comes from.
+        result: The model, compared with its source.
+        speedup: How many times as fast it is as the first model given.
+        validation_drop: What it loses on validation data, in the frontier's `chosen_by`.
+        kept: Its `layers`, `channels` and `splits`, each beside the source's.
     """
 
     name: str
@@ -38,15 +44,17 @@ class FrontierPoint:
 
     @property
     def artifact(self) -> Artifact:
+        """The model with its preprocessing and history."""
         return self.result.artifact
 
     @property
     def measurement(self) -> Measurement:
+        """The figures on the test split."""
         return self.result.pruned
 
     @property
     def accuracy_interval(self) -> tuple[float, float] | None:
-        """Wilson's, at 95%, where each test sample is right or wrong."""
+        """Wilson's 95% interval of the accuracy, if each test sample is either right or wrong."""
         if (accuracy := self.measurement.accuracy) is None or not self.measurement.per_class:
             return None
         samples = self.measurement.samples
@@ -54,6 +62,7 @@ class FrontierPoint:
         return float(low), float(high)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the point's entry in frontier.json, without its path."""
         manifest, result = self.artifact.manifest, self.result
         shape = manifest.signature.shape if manifest.signature else manifest.preprocessing.shape
         return self.measurement.to_dict() | {
@@ -73,7 +82,18 @@ class FrontierPoint:
 
 @dataclass
 class FrontierResult:
-    """`points` are from the slowest. They were chosen by their drop in `chosen_by`. Saving sets `folder`."""
+    """The models that trade speed against quality best, with their baselines.
+
+    Attributes:
+        points: The chosen models, from the slowest.
+        baselines: The original, and what int8 or a smaller input gives alone.
+        chosen_by: The validation figure by whose drop the points were chosen.
+        target: The runtime that timed the models.
+        steps: The optimiser steps that were taken in all.
+        seconds: The time taken.
+        cautions: Warnings on how far the figures can be trusted.
+        folder: Where the frontier was saved, if it was.
+    """
 
     points: list[FrontierPoint]
     baselines: list[FrontierPoint]
@@ -86,10 +106,16 @@ class FrontierResult:
 
     @property
     def original(self) -> Measurement:
+        """The figures of the first model given."""
         return self.baselines[0].measurement
 
     def save(self, path: str | PathLike[str], *, force: bool = False) -> Path:
-        """An earlier frontier in the folder is replaced only with `force`. Other files stay."""
+        """Write frontier.json and an artifact for each point and baseline, and return the folder.
+
+        Args:
+            path: The folder. Files in it that are not a frontier's stay.
+            force: Replace a frontier that is there already.
+        """
         folder, artifacts = Path(path).expanduser(), {each.name: each.artifact for each in self.baselines + self.points}
         with claimed(folder, force):
             # While the artifacts change, nothing may list them with their old figures.
@@ -105,7 +131,7 @@ class FrontierResult:
         return folder
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return the figures that `--json` prints."""
         return self._content(self.folder)
 
     def _content(self, folder: Path | None) -> dict[str, Any]:
@@ -122,7 +148,7 @@ def is_frontier(folder: Path) -> bool:
 
 
 def read_frontier(folder: Path) -> dict[str, Any]:
-    """As `FrontierResult.to_dict`."""
+    """Read a saved frontier, in the form of `FrontierResult.to_dict`."""
     remedy = "The file is damaged; make the frontier again."
     content = read_versioned(folder / INDEX, FORMAT_VERSION, "frontier", remedy)
     with explained(f"Cannot read {folder / INDEX}", remedy):

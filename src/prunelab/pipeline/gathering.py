@@ -1,4 +1,4 @@
-"""Reading data for models that may remember how they read it."""
+"""Reading data in the way that the models' manifests record."""
 
 from collections.abc import Sequence
 from os import PathLike
@@ -11,12 +11,7 @@ from prunelab.artifact import Artifact, Manifest, is_artifact
 from prunelab.artifact.folder import MANIFEST
 from prunelab.artifact.lineage import RETURNED
 from prunelab.artifact.manifest import read_manifest
-from prunelab.data import (
-    Data,
-    DataLike,
-    TableOptions,
-    as_data,
-)
+from prunelab.data import Data, DataLike, TableOptions, as_data
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.data.unlabelled import without_labels
 from prunelab.errors import PrunelabError
@@ -35,19 +30,19 @@ def gather(
     labels_optional: bool = False,
     preprocessing: object = None,
 ) -> Data:
-    """The data, read as these models' artifacts say that it must be; as texts if `preprocessing` is a tokeniser."""
+    """Read the data as these models' artifacts say that it must be; as texts if `preprocessing` is a tokeniser."""
     data = (labels_optional and without_labels(data)) or data
     manifests = [manifest for model in models if (manifest := manifest_of(model))]
-    each = [manifest.readings for manifest in manifests]
+    # For each model of texts, the columns in which it last found them.
     columns = [how.columns for manifest in manifests if isinstance(how := manifest.preprocessing, TextPreprocessing)]
     columns += [() for model in models if isinstance(model, str) and model.startswith(PREFIX)]
     columns += [()] * hasattr(preprocessing, "model_input_names")
-    known = {key: how for readings in each for key, how in readings.items()}
+    known = {digest: way for manifest in manifests for digest, way in manifest.readings.items()}
     dataset = as_data(data, val, test, options, known, max(columns, default=None), labels_optional)
     if not labels_optional:
         require_class_labels(dataset, "This needs a class for each input.")
     if (reading := dataset.reading) and not dataset.test:
-        ways = [readings[reading.digest] for readings in each if reading.digest in readings]
+        ways = [manifest.readings[reading.digest] for manifest in manifests if reading.digest in manifest.readings]
         # The seed matters only where it chose the rows that were kept.
         if len({way.model_dump_json(exclude={"ipv4_only", *["seed"] * (not way.undersample)}) for way in ways}) > 1:
             raise PrunelabError(

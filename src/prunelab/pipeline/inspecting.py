@@ -1,4 +1,4 @@
-"""inspect()"""
+"""Describing a model: its costs, and what can be pruned."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,13 +7,12 @@ import torch
 from torch import nn
 
 from prunelab.artifact import Artifact
-from prunelab.artifact.lineage import RETURNED
 from prunelab.data import DataLike
 from prunelab.data.batch import Batch, Inputs, first_tensor
 from prunelab.data.signature import Signature
 from prunelab.errors import PrunelabError, explained
 from prunelab.pipeline.calling import require_one_pass
-from prunelab.pipeline.gathering import ModelLike, gather
+from prunelab.pipeline.gathering import ModelLike, gather, manifest_of
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.runtime import runtime
 from prunelab.pipeline.settling import PreprocessingLike
@@ -40,23 +39,36 @@ def inspect(
     device: str | torch.device | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """The cost of each layer, what can be removed, and what cannot and why.
+    """Report the cost of each layer, what can be removed, and what cannot and why.
 
-    >>> inspect("resnet56")["flops"]
-    125485696
+    Args:
+        model: An artifact, a module, or a name that `load_model` takes. A module needs `data`.
+        data: Shows how the model is called.
+        preprocessing: As for `prune`.
+        protect: Shell-style patterns of the layers whose channels must stay.
+        task: As for `prune`.
+        seed: Seeds random weights and made-up inputs.
+        threads: CPU threads. By default, all cores.
+        device: Where to run the model. By default, the best present.
+        quiet: Show no progress bars or notes.
+
+    Returns:
+        What `--json` prints: `flops` and `params`, each layer's in `layers`, the `blocks`, the channel `groups`, the
+        channels that are `held` with their reasons, and the model's `task`, `inputs` and `outputs`.
+
+    Examples:
+        >>> inspect("resnet56")["flops"]
+        125485696
     """
     with runtime(seed, threads, device, quiet) as chosen:
         dataset = None if data is None else gather([model], data, labels_optional=True)
         if not isinstance(model, Artifact | nn.Module):
             model = load_model(model, dataset, pretrained=False, task=task, seed=seed)
-        manifest = model.manifest if isinstance(model, Artifact) else RETURNED.get(model)
+        manifest = manifest_of(model)
         if dataset is None:
             (module, example), asked = _without_data(model, chosen), find_task(task)
-            name = (
-                asked.name
-                if asked
-                else (manifest and manifest.task) or usual_task(module, outputs_of(module, example)).name
-            )
+            stored = manifest and manifest.task
+            name = asked.name if asked else stored or usual_task(module, outputs_of(module, example)).name
         else:
             subject = Subject.of(model, dataset, preprocessing, chosen, seed, use="inspect", task=task)
             module, example, name = subject.model, subject.example, subject.task.name
@@ -82,18 +94,16 @@ def inspect(
 def _without_data(model: Artifact | nn.Module, device: torch.device) -> tuple[nn.Module, Inputs]:
     if not isinstance(model, Artifact) or model.preprocessing.shape is None:
         raise PrunelabError("The model's input shape is not known. Give `--data`, or `--input-shape` as in 3,32,32.")
-    module, signature = plain_copy(model.model).to(device), model.manifest.signature
-    example = (
-        signature.made_up(2).to(device) if signature else torch.randn(2, *model.preprocessing.shape, device=device)
-    )
+    module, signature, shape = plain_copy(model.model).to(device), model.manifest.signature, model.preprocessing.shape
+    example = signature.made_up(2).to(device) if signature else torch.randn(2, *shape, device=device)
     require_one_pass(module)
-    with explained(f"The model cannot run on inputs of shape {model.preprocessing.shape}", "Give `--data`."):
+    with explained(f"The model cannot run on inputs of shape {shape}", "Give `--data`."):
         outputs_of(module, example)
     return module, example
 
 
 def _layers(model: nn.Module, flops: dict[str, int]) -> list[dict[str, Any]]:
-    """Each module's own share, which leaves out its children's."""
+    """List each module's own FLOPs and parameters, without its children's."""
     names = {module: name for name, module in model.named_modules()}
 
     def below(module: nn.Module) -> int:

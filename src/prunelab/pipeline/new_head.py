@@ -1,7 +1,4 @@
-"""A start for the classifier that published weights get for other classes.
-
-A small folder of images gives a few dozen steps, which are too few for a random one.
-"""
+"""Initialising a new head by a linear probe, since a small data set gives too few steps to train a random one."""
 
 import warnings
 
@@ -20,7 +17,7 @@ STRENGTH = 30.0
 
 
 def fit_head(model: nn.Module, feed: Feed, seed: int) -> None:
-    """Logistic regression on what the head receives. Only a Linear head with a bias, on one vector, is fitted."""
+    """Fit the head to its inputs by logistic regression, if it is a Linear layer with a bias, on one vector."""
     head, sample = find_head(model, feed.example()), feed.over(feed.samples.balanced(SAMPLES, seed))
     labels = sample.samples.labels
     if not isinstance(head, nn.Linear) or head.bias is None or len(labels.unique()) < head.out_features:

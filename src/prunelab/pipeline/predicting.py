@@ -1,11 +1,11 @@
-"""predict()"""
+"""Classifying unlabelled inputs, a chunk at a time."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -36,13 +36,21 @@ from prunelab.targets.deployed_call import deploy
 from prunelab.targets.registry import as_shipped
 
 TEXTS_PER_CHUNK = 4096
+# Some inputs, with each one's row number and file.
+Chunk: TypeAlias = tuple[Store, np.ndarray, list[str | None]]
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """`row` counts from 1: a table's row, or a packet's number in its capture. `file` is set for a folder.
+    """The class that `predict` gives one input.
 
-    A model with the signal for that says whether the row is `unfamiliar`, and how many of its values are new.
+    Attributes:
+        row: The input's number from 1: a table's row, or a packet's number in its capture.
+        label: The class's name, or else its number.
+        confidence: The class's softmax probability.
+        file: For a folder, the file that the input is from.
+        unfamiliar: For a model made with `unfamiliar=`, whether the row is unlike those of training.
+        new_values: For such a model, how many of the row's values are new to it.
     """
 
     row: int
@@ -62,9 +70,19 @@ def predict(
 ) -> Iterator[Prediction]:
     """Classify a table, captures, images, texts or a tensor, a chunk at a time. Labels in the input are not needed.
 
-    A capture or a table can come through a named pipe, or as "-" through standard input.
-    `options` say how a table is spelt: `decimal_comma`, `encoding`, `header`, `columns` and `text`.
-    A bare module takes only a tensor.
+    Args:
+        model: An artifact or its folder, or a module, which takes only a tensor.
+        inputs: A path, a tensor, or a list of texts. A capture or a table can come through a named pipe, or as "-"
+            through standard input.
+        device: Where to run the model. By default, the best present.
+        **options: How a table is spelt, as for `load_data`: `decimal_comma`, `encoding`, `header`, `columns`, `text`.
+
+    Yields:
+        A prediction for each input, in order.
+
+    Examples:
+        >>> [each.row for each in predict(nn.Linear(4, 3), torch.rand(2, 4))]
+        [1, 2]
     """
     where = choose_device(device)
     artifact = load(model) if isinstance(model, str | PathLike) else model
@@ -98,6 +116,7 @@ def predict(
                     shipped = as_shipped(module, deploy(module, manifest.signature, preprocessing, classes, scales))
                 is_prepared = True
             scores = torch.cat([infer(shipped or module, x).reshape(len(x), -1).float() for x, _ in feed.batches()])
+            # The batches may come in another order than the rows.
             scores = scores[torch.cat(feed.parts()).argsort()]
         require_class_list(classes, scores.shape[1])
         confidences, numbers = scores.softmax(1).max(1)
@@ -107,15 +126,15 @@ def predict(
         if familiar := manifest and manifest.familiar:
             counts = familiar.new_values_in(feed, numbers.cpu().numpy()).tolist()
             signals = [(count > familiar.most_new, count) for count in counts]
-        for row, number, confidence, file, signal in zip(
-            rows.tolist(), numbers.tolist(), confidences.tolist(), files, signals, strict=True
-        ):
-            label = classes[number] if classes else str(number)
+        labels = [classes[number] if classes else str(number) for number in numbers.tolist()]
+        answers = zip(rows.tolist(), labels, confidences.tolist(), files, signals, strict=True)
+        for row, label, confidence, file, signal in answers:
             yield Prediction(row, label, confidence, file and as_unicode(file), *signal)
     warn_of_surprises(surprises)
 
 
 def _prepare_classifier(model: nn.Module, manifest: Manifest | None, example: Any) -> None:
+    """Make the model return (inputs, classes) scores, or refuse it."""
     task = (manifest and manifest.task) or "classify"
     has_classes = has_softmax(model) or (manifest and manifest.task == "classify")
     reason = f"its task is {task}" if has_classes else "it is a regression, or gives several labels"
@@ -131,9 +150,7 @@ def _prepare_classifier(model: nn.Module, manifest: Manifest | None, example: An
     )
 
 
-def _text_chunks(
-    inputs: Any, options: TableOptions, preprocessing: TextPreprocessing
-) -> Iterator[tuple[Store, np.ndarray, list[str | None]]]:
+def _text_chunks(inputs: Any, options: TableOptions, preprocessing: TextPreprocessing) -> Iterator[Chunk]:
     if not isinstance(inputs, str | PathLike):
         if not len(inputs):
             return
@@ -150,7 +167,7 @@ def _text_chunks(
 
 
 def _columns(manifest: Manifest) -> tuple[set[str] | None, list[Column]]:
-    """The names of the columns that a table's model reads, and the columns that were pruned."""
+    """Return the names of the columns that a table's model reads, and the columns that were pruned."""
     if not isinstance(preprocessing := manifest.preprocessing, TablePreprocessing):
         return None, []
     names = [column.name for column in preprocessing.columns for _ in range(column.width)]
@@ -161,7 +178,7 @@ def _columns(manifest: Manifest) -> tuple[set[str] | None, list[Column]]:
 
 def _chunks(
     artifact: Artifact | nn.Module, inputs: str | PathLike[str] | Tensor | list[Any], options: TableOptions
-) -> Iterator[tuple[Store, np.ndarray, list[str | None]]]:
+) -> Iterator[Chunk]:
     if isinstance(inputs, Tensor):
         yield TensorStore(inputs), np.arange(len(inputs)) + 1, [None] * len(inputs)
         return

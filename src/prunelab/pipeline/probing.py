@@ -1,7 +1,6 @@
-"""probe()"""
+"""Writing a kit that times a model's layers on another machine."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
@@ -13,8 +12,8 @@ from torch import nn
 from prunelab.artifact import Artifact
 from prunelab.data import Data, DataLike, TableOptions
 from prunelab.errors import PrunelabError, validated
-from prunelab.outputs import already_there, require_apart, require_free_file, writing
-from prunelab.pipeline.exporting import deployed_without_data
+from prunelab.outputs import already_there, require_apart, require_free_file
+from prunelab.pipeline.exporting import copy_together, deployed_without_data
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.request import check_precision
@@ -31,7 +30,17 @@ from prunelab.tasks import Task
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """The kit at `path` times so many `layers` and whole `models`. `script` is the file to run on the device."""
+    """The kit that `probe` wrote.
+
+    Attributes:
+        path: Its folder.
+        script: The file to run on the device.
+        target: The runtime that it times.
+        precision: "float32" or "int8".
+        layers: How many single layers it times.
+        models: How many whole models it times.
+        bytes: The size of its files.
+    """
 
     path: str
     script: str
@@ -42,6 +51,7 @@ class ProbeResult:
     bytes: int
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the fields, as `--json` prints them."""
         return asdict(self)
 
 
@@ -63,8 +73,28 @@ def probe(
 ) -> ProbeResult:
     """Write a kit that times the model's layers on another machine, with only NumPy and the runtime.
 
-    Its script writes a timings file there, which `target=` takes here. A bare module needs `data` or `input_shape`.
-    Of `latency_options`, `batch` counts.
+    Its script writes a timings file there, which the `target` of `prune` and `evaluate` takes here.
+
+    Args:
+        model: An artifact, a module, or a name that `load_model` takes. A module needs `data` or `input_shape`.
+        out: The folder to write.
+        target: The runtime on the other machine. Python must be able to run it without PyTorch.
+        precision: "float32" or "int8".
+        data: Shows how the model is called.
+        task: As for `prune`.
+        preprocessing: As for `prune`.
+        input_shape: The shape of one input, if there is no `data`.
+        latency_options: As for `evaluate`. Only `batch` counts.
+        force: Replace an existing kit.
+        seed: Seeds the samples and the made-up inputs.
+        threads: CPU threads. By default, all cores.
+        quiet: Show no progress bars or notes.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     probe("mlp:16", folder, data="digits").target
+        'onnxruntime'
     """
     folder, kind, wanted = Path(out).expanduser(), find_target(target), check_precision(precision)
     if not issubclass(kind, ProbeableTarget):
@@ -88,8 +118,6 @@ def probe(
             name = model.manifest.base.name if isinstance(model, Artifact) else type(model).__name__
         kit = write_kit(deployed, name, chosen, wanted, scratch)
         size = sum((scratch / file).stat().st_size for file in FILES)
-        with ExitStack() as stack:
-            for file in FILES:
-                stack.enter_context(writing(folder / file)).write_bytes((scratch / file).read_bytes())
+        copy_together({scratch / file: folder / file for file in FILES})
     layers = sum(len(each.shapes) for each in kit.layers)
     return ProbeResult(str(folder), str(folder / SCRIPT), kit.target, wanted, layers, len(kit.models), size)

@@ -23,7 +23,7 @@ from prunelab.structure.modules.scores import detach_class_scores
 
 @dataclass(frozen=True)
 class Result:
-    """`seconds` leaves out the final evaluation."""
+    """The part that `TrainResult` and `PruneResult` share."""
 
     artifact: Artifact
     steps: int
@@ -32,28 +32,58 @@ class Result:
 
     @property
     def model(self) -> nn.Module:
+        """The new module, on the device and in the modes of the one that was given."""
         return self.artifact.model
 
     def kept_channels(self) -> dict[str, KeptChannels]:
-        """See `Artifact.kept_channels`."""
+        """Return the unpruned model's channels that each layer still has, as `Artifact.kept_channels` does."""
         return self.artifact.kept_channels()
 
     def save(self, path: str | PathLike[str], *, force: bool = False) -> Path:
+        """Write the artifact atomically, and return its folder.
+
+        Args:
+            path: The folder to make.
+            force: Replace an artifact that is there already.
+        """
         return self.artifact.save(path, force=force)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return the figures that `--json` prints."""
         return self.artifact.manifest.model_dump(mode="json", include={"measurements"})["measurements"]  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
 class TrainResult(Result):
+    """A trained model with its figures.
+
+    Attributes:
+        artifact: The model with its preprocessing and history.
+        steps: The optimiser steps that were taken.
+        seconds: The time taken, without the final evaluation.
+        collapsed: Whether the loss diverged, or the model predicts one class or NaN.
+        measurement: The figures on the test split.
+    """
+
     measurement: Measurement
 
 
 @dataclass(frozen=True)
 class PruneResult(Result, Comparison):
-    """`details` is the method's own record, such as each round's distances, ranks and choice."""
+    """A pruned model, compared with its original. It has the figures of a `Comparison` too.
+
+    Attributes:
+        artifact: The model with its preprocessing and history.
+        steps: The optimiser steps that were taken.
+        seconds: The time taken, without the final evaluation.
+        collapsed: Whether the loss diverged, or the model predicts one class or NaN.
+        method: The name of the pruning method.
+        budget: The limits `requested`, their `ceilings`, the sizes `achieved`, and whether they were `met`.
+        details: The method's own record, such as each round's distances, ranks and choice.
+        target: The runtime that the model was made for.
+        precision: "float32" or "int8".
+        task: The name of the task.
+    """
 
     method: str
     budget: dict[str, Any]
@@ -63,6 +93,7 @@ class PruneResult(Result, Comparison):
     task: str = "classify"
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the figures that `--json` prints, with the method's `details`."""
         return super().to_dict() | {"details": copy.deepcopy(self.details)}
 
 
@@ -82,7 +113,7 @@ def finished(
     step: dict[str, Any],
     quantization: Quantization | None = None,
 ) -> Artifact:
-    """The model on the caller's device and in the caller's modes, with a record of how it was made."""
+    """Return the result's artifact: on the caller's device, in the caller's modes, with `step` added to its history."""
     detach_class_scores(model)
     if manifest.edits:
         refresh_feature_info(model, subject.example)

@@ -5,35 +5,47 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
+import torch
 from torch import nn
 
 from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.lineage import RETURNED
 from prunelab.console import warn
-from prunelab.data import (
-    ArrayPreprocessing,
-    Data,
-    Preprocessing,
-)
+from prunelab.data import ArrayPreprocessing, Data, Feed, Preprocessing, SplitRecord, split
 from prunelab.data.batch_stores import BatchStore
+from prunelab.data.tables.fitting import fit_rows
 from prunelab.data.texts import TextStore
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import PrunelabError, listing, unknown, validated
 from prunelab.models import ModelSpec
 from prunelab.models.huggingface import class_names, tokenizer_files
 from prunelab.pipeline.checks import require_binary, require_class_list, require_classes
-from prunelab.pipeline.opening import fit_preprocessing
 from prunelab.structure.modules.scores import attached_score
 from prunelab.tasks import Classify, Task
 
-# The last is for a tokeniser of `transformers`.
+# `Any` stands for a tokeniser of `transformers`.
 PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit", "fit-tails"] | Any
 FITS = ("fit", "fit-tails")
 # Folders that number a published model's classes, as WordNet's ids do, and so need not share its names.
 NUMBERING = re.compile(r"n\d{8}|\d+")
 
 
+def fit_preprocessing(
+    data: Data, seed: int, geometry: ArrayPreprocessing | None = None, tails: bool = False
+) -> dict[str, Any]:
+    """Fit the scaling on the training split. Return manifest fields: the preprocessing, and the split that it saw."""
+    record = SplitRecord.plan(data, data.main.fingerprint(), seed)
+    train = split(data, record).train
+    if reading := data.reading:
+        scaling = fit_rows(train, reading.options.ipv4_only, tails)
+        return {"preprocessing": scaling, "splits": (record,), "readings": {reading.digest: reading.options}}
+    scaled = (geometry or ArrayPreprocessing()).model_copy(update={"mean": (0.0,), "std": (1.0,)})
+    mean, std = Feed(train, scaled, torch.device("cpu")).moments()
+    return {"preprocessing": scaled.model_copy(update={"mean": mean, "std": std}), "splits": (record,)}
+
+
 def with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) -> Artifact:
+    """Return the artifact with the user's `preprocessing=`, or else its own, completed from the data."""
     if isinstance(given, str):
         if given not in FITS:
             raise unknown("preprocessing", given, FITS)
@@ -43,10 +55,8 @@ def with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) ->
         given = validated(ArrayPreprocessing, given, "preprocessing")
     elif hasattr(given, "model_input_names"):
         base = artifact.manifest.base.model_copy(update={"processors": tokenizer_files(given)})
-        artifact, given = (
-            with_manifest(artifact, {"base": base}),
-            TextPreprocessing.of(given, getattr(artifact.model, "config", None)),
-        )
+        artifact = with_manifest(artifact, {"base": base})
+        given = TextPreprocessing.of(given, getattr(artifact.model, "config", None))
     chosen = artifact.preprocessing if given is None else given
     if chosen.shape is None:
         chosen = chosen.model_copy(update={"shape": data.main.store.shape()})
@@ -58,7 +68,7 @@ def with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) ->
 def align_classes(
     artifact: Artifact, model: nn.Module, data: Data, task: Task, count: int
 ) -> tuple[Data, tuple[str, ...] | None]:
-    """The data with the model's class numbers, and the names of its `count` classes if any are known."""
+    """Return the data with the model's class numbers, and the names of its `count` classes if any are known."""
     known, store = artifact.manifest.classes, data.main.store
     if isinstance(task, Classify) and not data.labelled and isinstance(store, BatchStore) and store.has_labels:
         raise PrunelabError(f"{data.no_classes} If the model is not a classifier, name the task match.")
@@ -87,6 +97,7 @@ def with_manifest(artifact: Artifact, fields: dict[str, Any]) -> Artifact:
 
 
 def as_artifact(model: nn.Module, data: Data, preprocessing: PreprocessingLike | None) -> Artifact:
+    """Wrap a bare module. One that prunelab returned gets its manifest back, but not its scaling or int8 scales."""
     if preprocessing is None and data.kind not in ("tensors", "text"):
         raise PrunelabError(
             f"A bare module does not say how {data.source} should be scaled, and a guess would cost accuracy. "
@@ -97,7 +108,7 @@ def as_artifact(model: nn.Module, data: Data, preprocessing: PreprocessingLike |
     if model in RETURNED:
         manifest = RETURNED[model].with_quantization(None)
         if manifest.detector:
-            # What is familiar is known by its unscaled values.
+            # The familiar values are stored unscaled, and a bare module's scaling is not known.
             manifest = manifest.model_copy(update={"detector": manifest.detector.model_copy(update={"familiar": None})})
         is_text = manifest.preprocessing.kind == "text"
         return Artifact(model, manifest if is_text else manifest.model_copy(update={"preprocessing": unscaled}))

@@ -1,4 +1,4 @@
-"""A model with its data: the splits, and measuring on them."""
+"""A model bound to its data, which every command starts from: the splits, and measuring on them."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,15 +11,7 @@ from torch import nn
 from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.detector import Detector
 from prunelab.console import note, warn
-from prunelab.data import (
-    Data,
-    Feed,
-    Preprocessing,
-    Samples,
-    SplitRecord,
-    Splits,
-    split,
-)
+from prunelab.data import Data, Feed, Preprocessing, Samples, SplitRecord, Splits, split
 from prunelab.data.batch import Batch
 from prunelab.data.image_files import FolderStore
 from prunelab.data.signature import Signature
@@ -51,22 +43,22 @@ from prunelab.tasks.registry import find_task
 
 @dataclass(frozen=True)
 class Subject:
-    """`model` is a plain copy, in eval mode on `device`. `given` is the caller's, which is never run or changed.
+    """The model that a command works on, with its data and task, checked against each other."""
 
-    `modes` says, by module of the copy, whether the caller had it in training mode. `class_count` is None unless
-    the model scores each input's classes. It `is_plain` if it takes one tensor, and those scores are all that count.
-    """
-
+    # The caller's model, which is never run or changed; and a copy without wrappers, in eval mode on `device`.
     given: Artifact
     model: nn.Module
     data: Data
     device: torch.device
+    # Whether the caller gave an nn.Module; and by name, whether each module was in training mode.
     bare: bool
     modes: dict[str, bool]
     task: Task
+    # None unless the model scores each input's classes.
     class_count: int | None
+    # Whether the model takes one tensor, and its class scores are all that count.
     is_plain: bool
-    # Whether the main part of the data is labelled by the model's answers.
+    # Whether the main part of the data is labelled by the model's predictions.
     has_pseudo_labels: bool = False
 
     @classmethod
@@ -81,6 +73,7 @@ class Subject:
         use: Use = "change",
         task: str | Task | None = None,
     ) -> "Subject":
+        """Open the model, find how it is called, and refuse data that does not fit it."""
         asked = find_task(task)
         if isinstance(model, str | PathLike):
             model = load_model(model, data, seed=seed, new_head=new_head, task=asked)
@@ -92,20 +85,13 @@ class Subject:
         modes = {name: each.training for name, each in module.named_modules()}
         require_fit(artifact, replace(data, val=None, test=None), has_one_shape=not artifact.manifest.signature)
         require_finite(module.to(device).eval())
-        found = detect_interface(
-            module,
-            artifact.manifest,
-            data,
-            Feed(data.main, artifact.preprocessing, device),
-            asked,
-            use in ("change", "export"),
-        )
+        feed = Feed(data.main, artifact.preprocessing, device)
+        found = detect_interface(module, artifact.manifest, data, feed, asked, changes=use in ("change", "export"))
         if is_plain := found.signature is None:
             require_fit(artifact, data, has_one_shape=True)
         if found.ignored and use == "change":
-            warn(
-                f"The task {found.task.name} ignores the outputs {listing(found.ignored)}, so their values may change."
-            )
+            ignored = listing(found.ignored)
+            warn(f"The task {found.task.name} ignores the outputs {ignored}, so their values may change.")
         if isinstance(texts := artifact.preprocessing, TextPreprocessing):
             data = texts_for(data, texts, apart=isinstance(found.task, Embed))
         fields: dict[str, Any] = {"task": None}
@@ -117,9 +103,8 @@ class Subject:
             # Its exports keep the names that Hugging Face gave its input and its output.
             example = Batch.of(Feed(data.main, artifact.preprocessing, device).example())
             fields["signature"] = artifact.manifest.signature or Signature.of(module, example)
-        subject = cls(
-            with_manifest(artifact, fields), module, data, device, bare, modes, found.task, found.classes, is_plain
-        )
+        artifact = with_manifest(artifact, fields)
+        subject = cls(artifact, module, data, device, bare, modes, found.task, found.classes, is_plain)
         return subject._with_pseudo_labels() if is_plain and not data.labelled and use == "change" else subject
 
     def _with_pseudo_labels(self) -> "Subject":
@@ -130,12 +115,12 @@ class Subject:
         return replace(self, data=replace(data, main=main), has_pseudo_labels=True)
 
     def has_classes(self, samples: Samples) -> bool:
-        """Whether these samples' labels are classes that the model scores."""
+        """Return whether these samples' labels are classes that the model scores."""
         is_pseudo = self.has_pseudo_labels and samples.store is self.data.main.store
         return self.class_count is not None and (is_pseudo or self.data.has_classes(samples))
 
     def labelled(self, samples: Samples) -> Samples:
-        """For a classifier, samples without labels get its own answers."""
+        """Return the samples, labelled by a classifier's own predictions if they have no labels."""
         if self.class_count is None or self.has_classes(samples):
             return samples
         warn("The held-out data has no labels, so accuracy here is agreement with the original.")
@@ -148,44 +133,35 @@ class Subject:
     def measure(
         self, model: nn.Module, samples: Samples, shipped: nn.Module | None = None, by_class: bool = True
     ) -> Measurement:
-        """Without `by_class`, the samples' labels are not taken for classes."""
-        if isinstance(preprocessing := self.given.preprocessing, TablePreprocessing) and isinstance(
-            samples.store, ColumnStore
-        ):
+        """Measure a model, as `shipped` runs it if that is given. Unless `by_class`, labels are not classes."""
+        preprocessing = self.given.preprocessing
+        if isinstance(preprocessing, TablePreprocessing) and isinstance(samples.store, ColumnStore):
             warn_of_surprises(samples.store.select(samples.rows.numpy()).surprises(preprocessing))
         if self.class_count is None or not by_class:
             return measure(model, self.feed(samples), None, shipped, self.task)
         known = self.class_names
         classes = self.data.classes or known
-        if unknown_rows := int((samples.labels >= len(known)).sum()):
-            warn(
-                f"{unknown_rows:,} test rows count as errors: the model has no class {listing(classes[len(known) :])}."
-            )
+        if count := int((samples.labels >= len(known)).sum()):
+            warn(f"{count:,} test rows count as errors: the model has no class {listing(classes[len(known) :])}.")
         return measure(model, self.feed(samples), classes, shipped, detector=self.given.manifest.detector)
 
     @property
     def class_names(self) -> list[str]:
-        """Their numbers, if they have no names."""
+        """The names of the model's classes, or else their numbers."""
         return self.given.classes or list(map(str, range(self.class_count or 0)))
 
     def with_detector(self, detector: Detector | None) -> "Subject":
         return replace(self, given=with_manifest(self.given, {"detector": detector}))
 
     def with_sizes_of(self, other: "Subject") -> "Subject":
-        """With the other's sizes for FLOPs and time, if the two are called alike."""
+        """Take over the input sizes at which the other's FLOPs and time are measured, if the two are called alike."""
         own, its = self.given.manifest.signature, other.given.manifest.signature
-        is_alike = (
-            own
-            and its
-            and not self.is_plain
-            and list(own.tensors) == list(its.tensors)
-            and self._takes_any_size
-            and other._takes_any_size
-        )
+        same_inputs = own and its and not self.is_plain and list(own.tensors) == list(its.tensors)
+        is_alike = same_inputs and self._takes_any_size and other._takes_any_size
         return replace(self, given=with_manifest(self.given, {"signature": its})) if is_alike else self
 
     def taking(self, preprocessing: Preprocessing, signature: Signature | None) -> "Subject":
-        """For measuring a model with a smaller input. Its own `model` may not run at that size."""
+        """Return a subject that feeds inputs of another size. Its own `model` may not run at that size."""
         return replace(self, given=with_manifest(self.given, {"preprocessing": preprocessing, "signature": signature}))
 
     def takes_inputs_like(self, other: "Subject") -> bool:
@@ -199,7 +175,7 @@ class Subject:
         return self.data.kind in ("tensors", "text") and not getattr(self.given.preprocessing, "resize", False)
 
     def deployed(self, model: nn.Module) -> Deployed:
-        """The model for an export. The one that was given keeps its precision, and what is familiar to it."""
+        """Wrap a model for export. Only the subject's own keeps its int8 scales and its familiar values."""
         given = self.given
         quantization = given.manifest.quantization if model is self.model else None
         familiar = given.manifest.familiar if model is self.model else None
@@ -221,7 +197,7 @@ class Subject:
         return random is not None and random.is_still_random(self.given.model, "head")
 
     def is_untrained(self, feed: Feed) -> bool:
-        """A bare module or a factory does not say, so it counts as untrained if it does little better than chance."""
+        """Return whether the weights are random. Where that is not known, accuracy near chance counts as such."""
         if self.given.trained or not self.has_classes(feed.samples):
             return False
         if (random := self.given.random_weights) and random.is_still_random(self.given.model, "all"):
@@ -237,13 +213,8 @@ class Subject:
 
     def warn_if_test_samples_may_be_known(self) -> None:
         manifest = self.given.manifest
-        if (
-            manifest.base.custom
-            and not manifest.provenance
-            and self.has_classes(self.data.main)
-            and self.data.labelled
-            and not self.data.test
-        ):
+        is_trained_elsewhere = manifest.base.custom and not manifest.provenance
+        if is_trained_elsewhere and self.has_classes(self.data.main) and self.data.labelled and not self.data.test:
             warn(
                 f"The test samples come out of {self.data.source}. If the model was trained on them, the figures are "
                 "too good. Name unseen data with `--test`."
@@ -254,13 +225,13 @@ class Subject:
 
     @property
     def validates_on_training_rows(self) -> bool:
-        """As it must if it was trained with separate validation or test data, which is not given now."""
+        """Whether the model was trained with separate validation or test data that this call lacks."""
         data, record = self.data, self.remembered_split(self.data.main.fingerprint())
         is_trained = record and self.given.manifest.provenance and not data.val
         return bool(record and is_trained and not (record.val and (record.test or data.test)))
 
     def splits(self, seed: int, calibrates: bool = False) -> tuple[Splits, Manifest]:
-        """The splits, and the manifest that a result of training on them starts from."""
+        """Return the splits, and the manifest that a result of training on them starts from."""
         manifest, fingerprint = self.given.manifest, self.data.main.fingerprint()
         record, own = self.remembered_split(fingerprint), manifest.detector
         calibrates = calibrates or bool(own and (own.false_alarms or own.familiar))
@@ -294,7 +265,7 @@ class Subject:
         return splits, manifest
 
     def test_samples(self) -> Samples:
-        """The data's test part; else what the model's training held out; else all of it."""
+        """Return the data's test part; else what the model's training held out; else all of the data."""
         if self.data.test:
             return self.data.test
         record = self.remembered_split(self.data.main.fingerprint())

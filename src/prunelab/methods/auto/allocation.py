@@ -4,7 +4,8 @@ That walks down the solutions for a rising Lagrange multiplier, with each saving
 A measured cost is a staircase, so a step is priced from level to level. Coarse steps leave room or overshoot, and
 exchanges of one step for another then use the room.
 
-A plan is an array with each place's level. A place at level 0 is gone, and so are the places within it.
+A place is anything that can be cut, such as a channel group or a block, and its level is the number of units that it
+keeps. A plan is an array with each place's level. A place at level 0 is gone, and so are the places within it.
 """
 
 from collections.abc import Callable, Mapping
@@ -23,8 +24,9 @@ MOST_EXCHANGES, SHORTLIST = 300, 64
 
 @dataclass(frozen=True)
 class Choices:
-    """`losses[p][n]` is the loss with n units left at place p, which may have any of `levels[p]`, largest first.
+    """The levels that each place may have, and what they lose and cost.
 
+    `losses[p][n]` is the loss with n units left at place p, which may have any of `levels[p]`, largest first.
     `within[p, q]` says that place q goes with place p. Of the places in each of `limits`, so many may go.
     """
 
@@ -46,18 +48,17 @@ class Allocator:
     def smallest(self) -> np.ndarray:
         plan = np.array([levels[levels > 0][-1] for levels in self._choices.levels], int)
         while True:
-            removals = [
-                (place, 0) for place, levels in enumerate(self._choices.levels) if levels[-1] == 0 < plan[place]
-            ]
+            removals = [(place, 0) for place in np.flatnonzero(plan).tolist() if self._choices.levels[place][-1] == 0]
             if not len(plans := self._allowed(self._moved(plan, removals))):
                 return plan
             plan = plans[self._usage(plans, self._ceilings).sum(-1).argmin()]
 
     def solve(self) -> np.ndarray:
-        """The last step can overshoot the budget, so the walk also goes on from before it without that step."""
+        """Return the plan of least loss that was found to fit, or else the smallest."""
         plan, before = self._descend(np.array([levels[0] for levels in self._choices.levels], int))
         plans = [plan]
         if before is not None:
+            # The last step can overshoot the budget, so the walk also goes on from before it without that step.
             plans.append(self._descend(before, spared=int((plan != before).argmax()))[0])
         fitting = [self._improved(each) for each in plans if self.fits(each)]
         return min(fitting, key=lambda each: float(self.loss(each))) if fitting else self.smallest()
@@ -66,12 +67,11 @@ class Allocator:
         return not self._exceeded(plan)
 
     def loss(self, plans: np.ndarray) -> np.ndarray:
-        gone_with_another = (plans[..., self._containers] == 0).astype(float) @ self._choices.within[
-            self._containers
-        ] > 0
+        within = self._choices.within[self._containers]
+        gone_with_another = (plans[..., self._containers] == 0).astype(float) @ within > 0
         own = self._losses[self._starts + plans]
         # A block loses at least what the cuts within it had lost.
-        inner = (own * gone_with_another) @ self._choices.within[self._containers].T
+        inner = (own * gone_with_another) @ within.T
         own[..., self._containers] = np.maximum(own[..., self._containers], inner)
         total: np.ndarray = (own * ~gone_with_another).sum(-1)
         return total
@@ -81,14 +81,14 @@ class Allocator:
         return {kind: ceiling for kind, ceiling in self._ceilings.items() if sizes[kind] > ceiling * (1 + 1e-12)}
 
     def _usage(self, plans: np.ndarray, ceilings: Mapping[str, float]) -> np.ndarray:
-        """(plans, kinds): each size as a share of its ceiling."""
+        """Return each size as a share of its ceiling, (plans, kinds)."""
         sizes = self._choices.sizes(plans)
         shares = [np.broadcast_to(sizes[kind] / max(most, 1e-12), len(plans)) for kind, most in ceilings.items()]
         return np.array(shares).reshape(len(ceilings), len(plans)).T
 
     @staticmethod
     def _moved(plan: np.ndarray, moves: list[tuple[int, int]]) -> np.ndarray:
-        """A plan for each (place, level)."""
+        """Return a copy of the plan for each (place, level), with that one change."""
         plans, (places, levels) = np.tile(plan, (len(moves), 1)), np.array(moves, int).reshape(-1, 2).T
         plans[np.arange(len(moves)), places] = levels
         return plans
@@ -99,7 +99,7 @@ class Allocator:
         return plans
 
     def _lower_levels(self, place: int, count: int) -> list[int]:
-        """All of a few levels. Of many, the next corner of the convex hull of the losses."""
+        """Return the levels to try next: all of a few, or of many the next corner of the losses' convex hull."""
         levels, losses = self._choices.levels[place], self._choices.losses[place]
         lower = levels[levels < count]
         if len(levels) <= FEW_LEVELS or not len(lower):
@@ -110,7 +110,7 @@ class Allocator:
         return [lower[slopes.argmin()]]
 
     def _descend(self, plan: np.ndarray, spared: int | None = None) -> tuple[np.ndarray, np.ndarray | None]:
-        """The first plan on the way down that fits, and the one before it."""
+        """Take the cheapest cuts until the plan fits, but none at `spared`. Return that plan and the one before."""
         ahead = [self._lower_levels(place, count) * (place != spared) for place, count in enumerate(plan)]
         before = None
         while exceeded := self._exceeded(plan):

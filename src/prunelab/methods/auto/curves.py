@@ -1,4 +1,4 @@
-"""For a group of units: the order in which to remove them, and the loss after each, with the rest refitted.
+"""The order in which to remove a group's units, and the loss after each, with the rest refitted.
 
 This is Optimal Brain Surgeon (Hassibi and Stork 1993) for whole channels. With H the inverse of a reader's input
 covariance and S its outputs' sensitivity, removing the columns R costs tr(S W_R (H_RR)⁻¹ W_Rᵀ).
@@ -24,7 +24,7 @@ SHRINKAGE = 0.5
 
 @dataclass(frozen=True)
 class Curve:
-    """`losses[n]` is the loss without the first n units of `order`."""
+    """A group's units in their `order` of removal. `losses[n]` is the loss without the first n."""
 
     order: np.ndarray
     losses: np.ndarray
@@ -32,8 +32,9 @@ class Curve:
 
 @dataclass(frozen=True)
 class Reader:
-    """An op in units where its inputs have variance 1 and its outputs' sensitivity is the identity."""
+    """A layer that reads a group, rescaled so that its inputs have variance 1 and its outputs' sensitivity is I."""
 
+    # The inverse of the inputs' correlation, (inputs, inputs); and the weights, (outputs, inputs).
     inverse: Tensor
     matrix: Tensor
     # The loss if its output were a constant, and the further loss if that were zero.
@@ -45,9 +46,8 @@ class Reader:
     @classmethod
     def of(cls, op: LinearOp, moments: Moments) -> "Reader":
         covariance = moments.covariance(centred=op.offset is not None).cpu().double()
-        spread = (
-            covariance.diagonal().clamp(min=0) + 1e-7 * (moments.gram.diagonal().mean() / moments.weight).cpu() + 1e-30
-        ).sqrt()
+        floor = 1e-7 * (moments.gram.diagonal().mean() / moments.weight).cpu()
+        spread = (covariance.diagonal().clamp(min=0) + floor + 1e-30).sqrt()
         correlation = covariance / spread / spread[:, None]
         # With few rows, any channel seems to follow from the others. This takes that back.
         correlation.diagonal().add_(SHRINKAGE * len(correlation) / moments.rows + 1e-4)
@@ -60,44 +60,37 @@ class Reader:
         variation = float(((correlated := matrix @ correlation) * matrix).sum())
         state = op.graph.state()
         scale, shift = op.affine(state)
-        mean = (
-            (op.matrix @ moments.total / moments.weight + op.bias(state) + shift / scale)
-            .nan_to_num(0, 0, 0)
-            .cpu()
-            .double()
-        )
+        mean = op.matrix @ moments.total / moments.weight + op.bias(state) + shift / scale
+        mean = mean.nan_to_num(0, 0, 0).cpu().double()
         return cls(inverse, matrix, variation, float(mean @ sensitivity @ mean), correlated)
 
     def spectrum(self) -> np.ndarray:
-        """What each rank of its outputs adds to `variation`, from the least."""
+        """Return what each rank of the outputs adds to `variation`, from the least."""
         assert self.correlated is not None
         values: np.ndarray = torch.linalg.eigvalsh(self.correlated @ self.matrix.T).clamp(min=0).double().numpy()
         return values
 
 
 class _Surgeon:
-    """One reader, restricted to one group's columns, unit after unit. Its other columns always stay."""
+    """Optimal Brain Surgeon on one reader's `columns`, (units, columns of a unit). Its other columns always stay."""
 
     def __init__(self, reader: Reader, columns: Tensor) -> None:
         self._unit_width, flat = columns.shape[1], columns.ravel()
         self._inverse, self._matrix = reader.inverse[flat][:, flat], reader.matrix[:, flat].T.contiguous()
 
     def losses(self) -> Tensor:
-        units = len(self._inverse) // self._unit_width
-        blocks = (
-            self._inverse.view(units, self._unit_width, units, self._unit_width)
-            .diagonal(dim1=0, dim2=2)
-            .permute(2, 0, 1)
-        )
-        weights = self._matrix.view(units, self._unit_width, -1)
+        """Return the loss of removing each unit alone."""
+        units, width = len(self._inverse) // self._unit_width, self._unit_width
+        # H_RR of each unit, (units, width, width).
+        blocks = self._inverse.view(units, width, units, width).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+        weights = self._matrix.view(units, width, -1)
         losses: Tensor = torch.linalg.solve(blocks, weights @ weights.mT).diagonal(dim1=1, dim2=2).sum(1)
         return losses
 
     def remove(self, going: Tensor, staying: Tensor) -> Tensor:
-        """The loss that each adds to those before it."""
-        gone, kept = (
-            (units[:, None] * self._unit_width + torch.arange(self._unit_width)).ravel() for units in (going, staying)
-        )
+        """Remove the units `going`, refit the rest, and return the loss that each adds to those before it."""
+        width = self._unit_width
+        gone, kept = ((units[:, None] * width + torch.arange(width)).ravel() for units in (going, staying))
         rows = self._inverse[gone]
         factor = torch.linalg.cholesky(rows[:, gone])
         across = torch.linalg.solve_triangular(factor, rows[:, kept], upper=False)
@@ -109,7 +102,10 @@ class _Surgeon:
 
 
 def curve_of(readers: list[tuple[Reader, Tensor]], plain: Tensor) -> Curve:
-    """Each reader comes with its columns for each unit. `plain` is each unit's loss in what cannot be refitted."""
+    """Remove a group's units greedily, from the least loss.
+
+    Each reader comes with its columns for each unit. `plain` is each unit's loss in what cannot be refitted.
+    """
     surgeons = [_Surgeon(reader, columns) for reader, columns in readers]
     left, order, losses = torch.arange(len(plain)), [], [plain.new_zeros(1)]
     while len(left):

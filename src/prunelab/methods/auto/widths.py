@@ -14,14 +14,14 @@ TIMED_SHARES = np.array([1, 15 / 16, 7 / 8, 13 / 16, 3 / 4, 5 / 8, 1 / 2, 3 / 8,
 
 @dataclass(frozen=True)
 class Widths:
-    """Cut widths are multiples of `exact`, and of `fast` where that makes a layer faster. `timed` makes them few."""
+    """The widths allowed: multiples of `exact`, and of `fast` where that makes a layer faster. Few, if `timed`."""
 
     exact: int = 1
     fast: int = 1
     timed: bool = False
 
     def among(self, levels: np.ndarray, channels_per_unit: int = 1, convolves: bool = False) -> np.ndarray:
-        """Those of a place's levels, which fall from the first, that are allowed."""
+        """Return the allowed ones among `levels`, which are counts of units from the largest."""
         widths = levels * channels_per_unit
         # A convolution narrower than one vector is padded whatever it keeps.
         is_narrow = widths[0] < self.fast if convolves else widths < NARROW_LINEAR

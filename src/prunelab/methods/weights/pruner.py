@@ -45,23 +45,37 @@ def weight_limit(keep: str | int) -> Limit:
 
 
 class PercentilePruner:
-    """Call `step()` after each optimiser step, `epoch_end()` after each epoch, and `finish()` after training.
+    """Global magnitude pruning for your own training loop, in which cut weights can return.
 
-    At each pruning event the cut weights get their old values back, and all but the largest are cut again. The
-    model gains no hook, mask or key: the pruner holds the cut values and writes zeros over them, which undoes
-    whatever momentum or weight decay did. Make it once the model is on its device. `cubic` needs `total_steps`.
+    Make it once the model is on its device. Call `step()` after each optimiser step, `epoch_end()` after each epoch,
+    and `finish()` after training. At each pruning event the cut weights get their old values back, and all but the
+    largest are cut again. The model gains no hook, mask or key: the pruner holds the cut values and writes zeros over
+    them, which undoes whatever momentum or weight decay did.
 
-    >>> model = nn.Linear(20, 5)
-    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    >>> pruner = PercentilePruner(model, optimizer, keep="10%", timing="step")
-    >>> model(torch.ones(20)).sum().backward()
-    >>> optimizer.step()
-    >>> pruner.step()
-    >>> int(pruner.finish().weight.count_nonzero())
-    10
+    Args:
+        model: The model whose Linear and convolutional weights are pruned in place.
+        optimizer: Only checked, for holding this model's weights.
+        keep: The weights that stay: a share, as in "10%", or a number.
+        timing: When to prune: "step", "epoch", "end", or every so many steps.
+        update_pruned: Let cut weights go on learning, by a straight-through gradient.
+        schedule: "constant", or "cubic", which ramps up the share that is cut.
+        ramp: The share of the steps over which "cubic" ramps.
+        total_steps: The length of the training, which "cubic" needs.
+        protect: Shell-style patterns of the layers to leave whole.
+
+    Examples:
+        >>> model = nn.Linear(20, 5)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> pruner = PercentilePruner(model, optimizer, keep="10%", timing="step")
+        >>> model(torch.ones(20)).sum().backward()
+        >>> optimizer.step()
+        >>> pruner.step()
+        >>> int(pruner.finish().weight.count_nonzero())
+        10
     """
 
-    # Over the watched weights: their values, cut or not; which are kept; and the values at the last event.
+    # For speed, only the weights that are kept or may soon return are watched. These three are flat over those:
+    # their values, cut or not; which are kept; and the values at the last event.
     _values: Tensor
     _kept: Tensor
     _previous: Tensor
@@ -96,6 +110,7 @@ class PercentilePruner:
         self._require_finite()
 
     def step(self) -> None:
+        """Prune if this step is due, and put the zeros back. Call it after each optimiser step."""
         self._steps += 1
         timing = self._options.timing
         due = timing == "step" or (isinstance(timing, int) and self._steps % timing == 0)
@@ -106,6 +121,7 @@ class PercentilePruner:
             self._write_weights()
 
     def epoch_end(self) -> None:
+        """Check that the weights are finite, and prune if `timing` is "epoch"."""
         self._require_finite()
         if self._options.timing == "epoch":
             self._event(self._scheduled_count())
@@ -121,7 +137,11 @@ class PercentilePruner:
 
     @property
     def events(self) -> list[dict[str, Any]]:
-        """`cut` and `recovered` count changes at that event. `movement` is the L2 distance since the one before."""
+        """A record of each pruning event: its `step`, `epoch`, `threshold`, weights `kept`, and `density` by layer.
+
+        `cut` and `recovered` count changes at that event. `movement` is the L2 distance since the one before.
+        """
+        # In a row, `ends` counts the kept weights up to the end of each layer.
         rows = torch.stack([figures for _, _, figures in self._log]).tolist() if self._log else []
         layers = self._weights.names, self._weights.sizes
         return [
@@ -139,18 +159,18 @@ class PercentilePruner:
         ]
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and numbers only. `values` has every weight, cut or not, in the order of the model's layers."""
+        """Return the state as tensors and numbers. `values` has every weight, cut or not, in the layers' order."""
         values, kept, last = self._full_state()
-        state = {"values": values, "kept": kept, "last": last, "eligible": self._eligible.clone()}
-        return state | {
-            "steps": self._steps,
-            "epochs": self._epochs,
-            "log": list(self._log),
-            "count": self._target.count,
-        }
+        tensors = {"values": values, "kept": kept, "last": last, "eligible": self._eligible.clone()}
+        counters = {"steps": self._steps, "epochs": self._epochs, "log": list(self._log), "count": self._target.count}
+        return {**tensors, **counters}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The model's own state is loaded separately."""
+        """Restore the pruner. The model's own state is loaded separately.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         if state["values"].shape != self._all_values.shape:
             raise PrunelabError(f"The state is of {len(state['values']):,} weights, not {len(self._all_values):,}.")
         device = self._all_values.device
@@ -183,15 +203,15 @@ class PercentilePruner:
     def _prune(self, count: int) -> None:
         kept, threshold = highest(self._values.abs(), count)
         if self._unwatched_bound is not None and not threshold > self._unwatched_bound:
+            # An unwatched weight may be large enough to return.
             self._watch_all(*self._full_state())
             kept, threshold = highest(self._values.abs(), count)
         movement = torch.dist(self._values, self._previous)
         counts = torch.stack([self._kept.count_nonzero(), (kept > self._kept).count_nonzero()])
         ends = torch.stack([kept[:end].count_nonzero() for end in self._ends])
         exact = torch.float32 if kept.is_mps else torch.float64
-        self._log.append(
-            (self._steps, self._epochs, torch.cat([torch.stack([threshold, movement]).to(exact), counts, ends]))
-        )
+        figures = torch.cat([torch.stack([threshold, movement]).to(exact), counts, ends])
+        self._log.append((self._steps, self._epochs, figures))
         self._kept, self._previous = kept, self._values
         # Cut weights do not move, so only the largest of them can return soon. Leaving the others out takes a
         # look at values, which a GPU would have to wait for.
@@ -224,12 +244,11 @@ class PercentilePruner:
     def _watch(self, positions: Tensor) -> None:
         self._watched = positions
         self._ends = torch.searchsorted(positions, positions.new_tensor(self._weights.ends)).tolist()
-        self._by_layer = (
-            None if len(positions) == len(self._all_values) else self._weights.within_layers(positions, self._ends)
-        )
+        is_all = len(positions) == len(self._all_values)
+        self._by_layer = None if is_all else self._weights.within_layers(positions, self._ends)
 
     def _full_state(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The values, the mask and the values at the last event, for all weights."""
+        """Return the values, the mask and the values at the last event, for all weights."""
         values, last = (self._all_values.index_copy(0, self._watched, each) for each in (self._values, self._previous))
         return values, torch.zeros_like(values, dtype=torch.bool).index_copy_(0, self._watched, self._kept), last
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def highest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """(True for exactly `count` of the scores, the lowest of those). Among ties, the earlier ones stay."""
+    """Return a mask of exactly the `count` highest scores, and the lowest of those. Of ties, the earlier ones stay."""
     if scores.is_cpu:
         # NumPy's partition is several times faster than torch's selections.
         values = scores.numpy()
@@ -19,7 +19,7 @@ def highest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def highest_on_device(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """No shape depends on a value, so the host never waits for the device."""
+    """Compute `highest` with no shape that depends on a value, so that the host never waits for the device."""
     threshold = scores.topk(count, sorted=False).values.min()
     above, tied = scores > threshold, scores == threshold
     return above | (tied & (tied.cumsum(0) <= count - above.sum())), threshold

@@ -18,7 +18,7 @@ NEAR_ENOUGH = 0.99
 
 @dataclass(frozen=True)
 class _Step:
-    """Takes one group from `before` units to `after`. Those of lowest priority are taken first."""
+    """A cut of one group from `before` units to `after`. Those of lowest priority are taken first."""
 
     priority: float
     group: int
@@ -28,6 +28,8 @@ class _Step:
 
 @dataclass(frozen=True)
 class Allocation:
+    """A search for the widths that meet a budget. Each is an array with a count of units for each group."""
+
     channel_map: ChannelMap
     budget: Budget
     round_to: int
@@ -35,7 +37,7 @@ class Allocation:
     frozen: Collection[ChannelGroup]
 
     def levels(self) -> list[list[int]]:
-        """For each group, the counts that it may have, from the largest."""
+        """Return the counts that each group may have, from the largest."""
         found = []
         for number, group in enumerate(self.channel_map.groups):
             multiple = self.round_to // math.gcd(self.round_to, group.channels_per_unit)
@@ -53,13 +55,12 @@ class Allocation:
         return np.array([counts[-1] for counts in self.levels()])
 
     def solve(self, scores: np.ndarray | None = None) -> np.ndarray:
-        """Units go in the order of their `scores`; without scores, all groups shrink by the same share."""
+        """Cut units from the lowest score until the budget is met. Without scores, all groups shrink by one share."""
         levels = self.levels()
         steps = []
         for number, (group, counts) in enumerate(zip(self.channel_map.groups, levels, strict=True)):
-            ranked = (
-                1 - (np.arange(len(group)) + 0.5) / len(group) if scores is None else -np.sort(-scores[group.units])
-            )
+            evenly = 1 - (np.arange(len(group)) + 0.5) / len(group)
+            ranked = evenly if scores is None else -np.sort(-scores[group.units])
             priority = -math.inf
             for before, after in pairwise(counts):
                 # Rounding in the mean must not put a group's steps out of order.
@@ -85,7 +86,7 @@ class Allocation:
         return float(max(getattr(cost, kind) / ceiling for kind, ceiling in self.budget.ceilings.items()))
 
     def _descend(self, widest: np.ndarray, steps: list[_Step]) -> tuple[np.ndarray, int]:
-        """Take the fewest steps that fit, then undo those that there is room for. Also says how many were taken."""
+        """Take the fewest steps that fit, and undo those there is room for. Return the counts and the number taken."""
         groups, afters = np.array([[step.group, step.after] for step in steps], np.int64).reshape(-1, 2).T
 
         def after(count: int) -> np.ndarray:

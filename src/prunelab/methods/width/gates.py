@@ -15,7 +15,7 @@ from prunelab.structure.channels.groups import ChannelMap
 
 
 class Gates:
-    """Values are one tensor over the units of all groups, group after group; `sizes` splits it."""
+    """The layout of the gates: one tensor over the units of all groups, group after group, which `sizes` splits."""
 
     def __init__(self, channel_map: ChannelMap) -> None:
         self._map, self.model = channel_map, channel_map.deps.graph.model
@@ -25,13 +25,12 @@ class Gates:
         self._gate_of_unit = np.full(channel_map.unit_count, len(self._units))
         self._gate_of_unit[self._units] = np.arange(len(self._units))
         names = channel_map.deps.graph.names
-        readers = {
-            names[r.weight]: r.weight_axis for g in channel_map.groups for r in channel_map.readers(g) if r.weight
-        }
-        self.read_by = {name: self.places(name, axis) for name, axis in readers.items()}
+        readers = (reader for group in channel_map.groups for reader in channel_map.readers(group))
+        axes = {names[reader.weight]: reader.weight_axis for reader in readers if reader.weight}
+        self.read_by = {name: self.places(name, axis) for name, axis in axes.items()}
 
     def places(self, name: str, axis: int) -> Tensor:
-        """For each position along an axis of a weight, the index of its gate; shaped to broadcast."""
+        """Return the index of the gate of each position along an axis of a weight, shaped to broadcast."""
         weight = self.model.get_parameter(name)
         ids = self._map.deps.tensors[name].get(axis, np.zeros(weight.shape[axis], np.int64))
         places = torch.from_numpy(self._gate_of_unit[self._map.unit_of[ids]]).to(weight.device)
@@ -47,7 +46,7 @@ class Gates:
 
     @contextmanager
     def applied(self, values: Callable[[], Tensor]) -> Iterator[None]:
-        """Within this, each forward pass of the model uses weights times the gates that `values` gives then."""
+        """Multiply the weights, in each forward pass within this context, by the gates that `values` gives then."""
         slots = [(self.model.get_submodule(path), key) for path, _, key in (n.rpartition(".") for n in self.read_by)]
         weights = [module._parameters[key] for module, key in slots]
 

@@ -19,7 +19,7 @@ DEAD = 0.01
 
 @torch.no_grad()
 def revive_signal(model: nn.Module, original: nn.Module, edit: KeepChannels, inputs: Inputs) -> bool:
-    """If it is dead, rescale each layer's units to the mean and deviation that they had. Says whether it was."""
+    """Give each layer's units their original mean and deviation if the signal is dead, and return whether it was."""
     if not infer(model, inputs).std(0).mean() < DEAD * infer(original, inputs).std(0).mean():
         return False
     kept = {name: selection.positions() for selection in edit.selections for name, axis in selection.axes if axis == 0}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from prunelab.structure.modules.running import clone, infer
 
 @dataclass(frozen=True)
 class BlockRun:
-    """The successor is a copy of `first`; the `rest` go."""
+    """Consecutive blocks. Their successor is a copy of `first`, and the `rest` go."""
 
     first: nn.Module
     rest: list[Block]
@@ -44,7 +45,7 @@ class BlockRun:
 
 @dataclass(frozen=True)
 class LinearRun:
-    """The successor is one Linear layer in the place of the last, whose activation it takes over."""
+    """Consecutive Linear layers. Their successor is one such layer in the place of the last, before its activation."""
 
     links: list[Link]
 
@@ -64,7 +65,7 @@ class LinearRun:
 
     @torch.no_grad()
     def successor(self, model: nn.Module, batches: Sequence[Tensor]) -> nn.Module:
-        """The ridge fit of what the run gives before its last activation."""
+        """Fit one Linear layer to the run's output before its last activation, by ridge regression."""
         inputs: list[Tensor] = []
         outputs: list[Tensor] = []
         with (
@@ -102,34 +103,28 @@ Run = BlockRun | LinearRun
 
 
 class RunFinder:
-    """Runs are made of a stage's blocks, or of a chain's hidden layers: those between its first and its last."""
+    """The stretches that runs are cut from: of a stage's blocks, or of the layers between a chain's first and last."""
 
     def __init__(self, model: nn.Module, block_map: BlockMap, protected: Collection[nn.Module]) -> None:
+        in_blocks = {inner for block in block_map.blocks for module in block.modules for inner in module.modules()}
+
         def free(module: nn.Module) -> bool:
             return not any(inner in protected for inner in module.modules())
 
-        self._stretches: list[list[Any]] = []
-        in_blocks = {inner for block in block_map.blocks for module in block.modules for inner in module.modules()}
-        for stage in block_map.stages:
-            members: list[Any] = [stage.opener, *stage.blocks] if stage.opener is not None else stage.blocks
-            self._add(members, lambda m: m.how != "branch" and free(m.modules[0]) if isinstance(m, Block) else free(m))
-        for chain in find_chains(block_map.graph) if block_map.graph else ():
-            self._add(
-                chain[1:-1],
-                lambda link: link.layer not in in_blocks and all(free(model.get_submodule(n)) for n in link.modules),
-            )
+        def is_usable(member: Block | Link | nn.Module) -> bool:
+            if isinstance(member, Link):
+                return member.layer not in in_blocks and all(free(model.get_submodule(n)) for n in member.modules)
+            return member.how != "branch" and free(member.modules[0]) if isinstance(member, Block) else free(member)
+
+        rows: list[Sequence[Any]] = [
+            stage.blocks if stage.opener is None else [stage.opener, *stage.blocks] for stage in block_map.stages
+        ]
+        rows += [chain[1:-1] for chain in find_chains(block_map.graph)] if block_map.graph else []
+        self._stretches = [list(stretch) for row in rows for usable, stretch in groupby(row, is_usable) if usable]
         self.longest = max(map(len, self._stretches), default=0)
 
-    def _add(self, members: Sequence[Any], usable: Callable[[Any], bool]) -> None:
-        self._stretches.append([])
-        for member in members:
-            if usable(member):
-                self._stretches[-1].append(member)
-            else:
-                self._stretches.append([])
-
     def runs(self, length: int, singles: bool = False) -> list[Run]:
-        """The stretches, cut into runs of that length. Those of one layer are left out, unless `singles` are wanted."""
+        """Cut the stretches into runs of that length. Runs of one layer are left out, unless `singles` are wanted."""
         parts = [stretch[i : i + length] for stretch in self._stretches for i in range(0, len(stretch), length)]
         return [
             LinearRun([first, *rest])
@@ -142,7 +137,7 @@ class RunFinder:
 
 @contextmanager
 def replacing(runs: Sequence[Run], successors: Sequence[nn.Module], draw: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Within this, a run's output is its successor's wherever `draw`, given that output, returns True."""
+    """Replace each run's output by its successor's wherever `draw`, given that output, returns True."""
 
     def attach(run: Run, successor: nn.Module, hooks: ExitStack) -> None:
         waiting: list[Tensor] = []

@@ -6,7 +6,7 @@ Gaussian ones from Duong et al. 2023. All work is in float64.
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
@@ -16,6 +16,7 @@ from torch.linalg import matrix_norm, svd
 
 from prunelab.methods.depth.consensus.parallel import in_parallel
 
+# Each one's α, the weight of the class means against the covariances.
 GAUSSIAN = {"bures": 0.0, "interpolated": 1.0, "procrustes": 2.0}
 DISTANCES = ("cka", *GAUSSIAN, "angular", "cca", "permutation", "wasserstein")
 
@@ -40,17 +41,12 @@ class Reference:
         if not features.isfinite().all():
             return dict.fromkeys(metrics, sys.float_info.max)
         x, y = self._x, _Representation(features, self._classes)
-        plain = {
-            "cka": _cka,
-            "angular": _angular,
-            "cca": _cca,
-            "permutation": _permutation,
-            "wasserstein": _wasserstein,
-        }
-        return {name: _gaussian(x, y, GAUSSIAN[name]) if name in GAUSSIAN else plain[name](x, y) for name in metrics}
+        return {name: _gaussian(x, y, GAUSSIAN[name]) if name in GAUSSIAN else _OTHERS[name](x, y) for name in metrics}
 
 
 class _Representation:
+    """Features of shape (samples, features), with the forms of them that several distances share."""
+
     def __init__(self, features: Tensor, classes: list[Tensor]) -> None:
         self.values = features.double()
         self._classes = classes
@@ -68,7 +64,7 @@ class _Representation:
 
     @cached_property
     def whitened(self) -> Tensor:
-        """On at most n/4 principal components: with n of them, any two representations would coincide."""
+        """The values, whitened on at most n/4 principal components. On n, any two representations would coincide."""
         components, scales, _ = svd(self.centred, full_matrices=False)
         count = min(int((scales > 1e-6 * scales[0]).sum()), max(1, len(self.values) // 4))
         return components[:, :count]  # type: ignore[no-any-return]
@@ -103,14 +99,6 @@ def _rotation_angle(a: Tensor, b: Tensor) -> float:
     return _angle(torch.linalg.svdvals(a.T @ b).sum(), a.norm() * b.norm())
 
 
-def _angular(x: _Representation, y: _Representation) -> float:
-    return _rotation_angle(x.centred, y.centred)
-
-
-def _cca(x: _Representation, y: _Representation) -> float:
-    return _rotation_angle(x.whitened, y.whitened)
-
-
 def _permutation(x: _Representation, y: _Representation) -> float:
     a, b = x.values - x.values.mean(0), y.values - y.values.mean(0)
     overlaps = a.T @ b
@@ -121,15 +109,25 @@ def _wasserstein(x: _Representation, y: _Representation) -> float:
     return float((x.values.flatten().sort().values - y.values.flatten().sort().values).abs().mean())
 
 
+_OTHERS: dict[str, Callable[[_Representation, _Representation], float]] = {
+    "cka": _cka,
+    "angular": lambda x, y: _rotation_angle(x.centred, y.centred),
+    "cca": lambda x, y: _rotation_angle(x.whitened, y.whitened),
+    "permutation": _permutation,
+    "wasserstein": _wasserstein,
+}
+
+
 def _polar(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The orthogonal Q that maximises tr(Qᵀ matrix), and that maximum."""
+    """Return the orthogonal Q that maximises tr(Qᵀ matrix), and that maximum."""
     u, scales, vh = svd(matrix, full_matrices=False)
     return u @ vh, scales.sum()
 
 
 def _gaussian(x: _Representation, y: _Representation, alpha: float) -> float:
-    """d² = min over orthogonal T of mean_k [α ‖μk(X) − μk(Y) T‖² + (2 − α) B²(Σk(X), Tᵀ Σk(Y) T)].
+    """Return the distance d between the Gaussians of the classes k, where B is the Bures distance.
 
+    d² = min over orthogonal T of mean_k [α ‖μk(X) − μk(Y) T‖² + (2 − α) B²(Σk(X), Tᵀ Σk(Y) T)].
     With Σk(X) = AᵀA and Σk(Y) = CᵀC, B² is the least ‖A − Q C T‖² over orthogonal Q. So Q for each class
     and T are Procrustes fits in turn, and no covariance is ever formed.
     """

@@ -19,7 +19,7 @@ from prunelab.structure.modules.running import close, find_head, infer
 
 
 class HeadFeatures:
-    """Make it before any block is removed. It follows the model's weights as they change."""
+    """A reader of the head's inputs, which follows the weights as they change. Make it before any block is removed."""
 
     def __init__(self, model: nn.Module, block_map: BlockMap, example: Tensor) -> None:
         self._model = model
@@ -30,7 +30,7 @@ class HeadFeatures:
     def measure(
         self, batches: Sequence[Tensor], candidates: Sequence[Block], removed: Sequence[Block]
     ) -> tuple[Tensor, dict[Block, Tensor]]:
-        """(samples, features) for the model, and for the model without each candidate."""
+        """Return the head's inputs, (samples, features), for the model and for the model without each candidate."""
         sweep = None
         if self._graph and self._node:
             sweep = _BranchingPass(self._graph, self._node, candidates, removed)
@@ -74,7 +74,7 @@ class HeadFeatures:
         return None
 
     def _pooled(self, features: Tensor) -> Tensor:
-        """A head that is applied at every position sees their mean."""
+        """Average over positions, for a head that is applied at each of them."""
         if features.ndim == 2:
             return features
         return (features.movedim(-1, 1) if isinstance(self._head, nn.Linear) else features).flatten(2).mean(2)
@@ -117,6 +117,7 @@ class _BranchingPass:
 
 
 def _without(steps: list[Step], span: Span) -> list[Step]:
+    """Replace a block's steps by the identity."""
     return [
         Step(span.output, torch.Tensor.detach, (span.input,)) if step.node is span.output else step
         for step in steps

@@ -11,7 +11,7 @@ Outcome = TypeVar("Outcome")
 
 
 def in_parallel(work: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
-    """Outcomes in order. Cores that each take whole items never wait for one another within an operation."""
+    """Map `work` over the items in threads, in order. Cores that take whole items never wait within an operation."""
     threads = torch.get_num_threads()
     workers = max(1, min(threads, len(items)))
     pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,))

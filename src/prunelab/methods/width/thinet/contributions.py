@@ -11,7 +11,7 @@ OUTPUTS_PER_POSITION = 8
 
 
 def contribution_gram(consumer: Consumer, inputs: Tensor, weight: Tensor, positions: int) -> Tensor:
-    """XᵀX, where X[r, j] is channel j's term in output r; in float64 on the CPU.
+    """Return XᵀX, where X[r, j] is channel j's term in output r; in float64 on the CPU.
 
     For Linear layers and 1 x 1 convolutions that is (HᵀH) ⊙ (WᵀW) over all outputs. For larger kernels it is
     estimated from outputs at `positions` random places in each sample. A transposed convolution's taps count
@@ -31,11 +31,12 @@ def contribution_gram(consumer: Consumer, inputs: Tensor, weight: Tensor, positi
 
 
 def _dense(weight: Tensor, groups: int) -> Tensor:
-    """(outputs, inputs, taps), with zeros between the groups."""
+    """Expand a grouped kernel to (outputs, inputs, taps), with zeros between the groups."""
     return torch.stack([torch.block_diag(*tap.chunk(groups)) for tap in weight.unbind(2)], 2)
 
 
 def _sampled(consumer: Consumer, inputs: Tensor, weight: Tensor, kernel: torch.Size, positions: int) -> Tensor:
+    """Estimate the Gram matrix from random outputs. The input patches are (samples · positions, inputs, taps)."""
     sides = shape_of(consumer.node)[-len(kernel) :]
     windows = inputs if inputs.ndim == len(kernel) + 2 else inputs[None]
     for axis, (stride, dilation, total) in enumerate(window_of(consumer.node, kernel)):

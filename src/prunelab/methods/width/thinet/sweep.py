@@ -13,14 +13,17 @@ from prunelab.methods.width.thinet.contributions import contribution_gram
 from prunelab.structure.channels.dependencies import Consumer
 from prunelab.structure.channels.groups import ChannelGroup, ChannelMap
 from prunelab.structure.graph.capturing import capture
-from prunelab.structure.graph.program import Program, Step, Values, forked
+from prunelab.structure.graph.program import Program, Step, forked
 
 SAMPLED_POSITIONS = 8192
 
 
 class CalibrationSweep:
-    """Visit `groups` in order. The activations before the current group's first reader are kept, so the whole
-    walk costs little more than one forward pass. The model's own weights change only in `store`."""
+    """A forward pass over the calibration data that pauses at each of `groups`, which must be visited in order.
+
+    The activations before the current group's first reader are kept, so the whole walk costs little more than one
+    forward pass. The model's own weights change only in `store`.
+    """
 
     def __init__(self, channel_map: ChannelMap, feed: Feed) -> None:
         self._map, self._deps = channel_map, channel_map.deps
@@ -46,7 +49,7 @@ class CalibrationSweep:
         self._refitted: dict[str, Tensor] = {}
 
     def grams(self, group: ChannelGroup) -> dict[str, Tensor]:
-        """By the name of each weight that reads the group: the Gram matrix of the units' contributions."""
+        """Return the Gram matrix of the units' contributions, by the name of each weight that reads the group."""
         readers = self._readers[group]
         if not readers:
             return {}
@@ -60,7 +63,7 @@ class CalibrationSweep:
                 ahead, done = (forked(values) if len(readers) > 1 else values), first
                 for reader, name in zip(readers, names, strict=True):
                     self._program.run(ahead, self._state, done, done := self._position(reader))
-                    gram = contribution_gram(reader, self._input(reader, ahead), self._weight(name), positions)
+                    gram = contribution_gram(reader, ahead[self._batched[reader.source]], self._weight(name), positions)
                     found[name] += self._by_unit(gram, self._deps.ids(reader.source, reader.axis), group)
         self._done, found = first, {name: distributed.all_reduce(gram) for name, gram in found.items()}
         if not all(gram.isfinite().all() for gram in found.values()):
@@ -77,10 +80,10 @@ class CalibrationSweep:
         self._refitted[name] = weight * along.view(-1, *[1] * (weight.ndim - reader.weight_axis - 1))
         self._state |= {node: self._refitted[name] for node, other in self._graph.names.items() if other == name}
 
+    @torch.no_grad()
     def store(self) -> None:
-        with torch.no_grad():
-            for name, weight in self._refitted.items():
-                self._graph.model.get_parameter(name).copy_(weight)
+        for name, weight in self._refitted.items():
+            self._graph.model.get_parameter(name).copy_(weight)
 
     def _position(self, reader: Consumer) -> int:
         return self._program.position[self._batched[reader.node]]
@@ -88,11 +91,8 @@ class CalibrationSweep:
     def _weight(self, name: str) -> Tensor:
         return self._refitted.get(name, self._graph.model.get_parameter(name).detach())
 
-    def _input(self, reader: Consumer, values: Values) -> Tensor:
-        inputs: Tensor = values[self._batched[reader.source]]
-        return inputs
-
     def _by_unit(self, gram: Tensor, ids: np.ndarray, group: ChannelGroup) -> Tensor:
+        """Sum a (channels, channels) matrix into (units, units). Other groups' channels are left out."""
         place = np.full(self._map.unit_count, len(group))
         place[group.units] = np.arange(len(group))
         index, size = torch.from_numpy(place[self._map.unit_of[ids]]), len(group) + 1
