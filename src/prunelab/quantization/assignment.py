@@ -16,46 +16,33 @@ from prunelab.structure.graph.linear_ops import Owner, rectifier_after
 
 @dataclass(frozen=True)
 class Assignment:
-    """The weights that stay in float32, and those that are stored in int8 but computed with in floats.
-
-    All other layers compute in integers.
-    """
+    """Each layer's precision: float32 (`floats`), int8 storage alone (`weights_only`), or else integer arithmetic."""
 
     floats: frozenset[Owner]
     weights_only: frozenset[Owner]
 
     def moved(self, modules: Mapping[nn.Module, nn.Module]) -> "Assignment":
-        """The same for a copy of the model, given the copy of each module that it still has."""
-        return Assignment(
-            *(
-                frozenset((modules[module], key) for module, key in owners if module in modules)
-                for owners in (self.floats, self.weights_only)
-            )
-        )
+        """Return the assignment for a copy of the model, given the copy of each module that it still has."""
+        both = self.floats, self.weights_only
+        return Assignment(*(frozenset((modules[m], key) for m, key in owners if m in modules) for owners in both))
 
     def split(self, layer: nn.Module, factors: nn.Module) -> "Assignment":
-        """The same where a layer's factors have taken its place."""
-        new = {(each, "weight") for each in factors.children()}
-        return Assignment(
-            *(each | new if (layer, "weight") in each else each for each in (self.floats, self.weights_only))
-        )
+        """Return the assignment in which a layer's factors have its precision."""
+        new, both = {(each, "weight") for each in factors.children()}, (self.floats, self.weights_only)
+        return Assignment(*(owners | new if (layer, "weight") in owners else owners for owners in both))
 
     def integer_names(self, graph: Graph) -> list[str]:
         return [op.name for op in quantizable_ops(graph) if op.owner not in self.floats | self.weights_only]
 
 
 def made_up_scales(graph: Graph, integer: Collection[str], target: str, fully_integer: bool = False) -> Quantization:
-    """Scales that are good for timing and sizing only: the runtime fuses the same operations as with real ones."""
-    found = IntegerGraph(graph, integer)
-    weights = {
-        op.name: WeightScales(
-            integer=True,
-            largest=(largest := largest_weight(op, True)),
-            scales=tuple(scales_of(op.matrix, largest).tolist()),
-        )
-        for op in found.ops.values()
-        if op.name in integer
-    }
+    """Return scales for timing and sizing only, with which the runtime fuses the same operations as with real ones."""
+    found, weights = IntegerGraph(graph, integer), {}
+    for op in found.ops.values():
+        if op.name in integer:
+            largest = largest_weight(op, integer=True)
+            scales = tuple(scales_of(op.matrix, largest).tolist())
+            weights[op.name] = WeightScales(integer=True, largest=largest, scales=scales)
     tensors = found.tensors() | (FullyIntegerGraph(graph).tensors() if fully_integer else {})
     # Real scales all differ, and a converter saves operations and bytes between equal ones.
     activations = {

@@ -29,7 +29,7 @@ class ValueSample:
     weights: list[Tensor] = field(default_factory=list)
 
     def observe(self, x: Tensor, gradient: Tensor, batches: int) -> None:
-        """Add one of so many batches."""
+        """Add one batch, of `batches` in all."""
         order = sorted(range(x.ndim), key=x.stride, reverse=True)
         flat, slopes = (each.permute(order).reshape(-1) for each in (x, gradient))
         low, high = flat.aminmax()
@@ -40,12 +40,12 @@ class ValueSample:
         self.weights.append(slopes[places].float().square().cpu() * (len(flat) / len(places)))
 
     def whole_range(self) -> ActivationScale:
-        """The scale that clips nothing that was seen, and has some room."""
+        """Return the scale that clips nothing that was seen, and has some room."""
         scale = float(torch.tensor(max(ROOM * (self.high - self.low) / LEVELS, 1e-6)))
         return ActivationScale(scale=scale, zero_point=round(-ROOM * self.low / scale))
 
     def best_scale(self, bound: float | None = None) -> tuple[ActivationScale, float]:
-        """The scale with the least error, and Σ (gradient x error)² at that scale. No range exceeds `bound`."""
+        """Return the scale with the least error, and Σ (gradient x error)² at it. No range exceeds `bound`."""
         if self.high - self.low < 1e-20:
             return ActivationScale(scale=1e-6, zero_point=0), 0.0
         values, weights = torch.cat(self.values), torch.cat(self.weights)
@@ -58,7 +58,7 @@ class ValueSample:
         below = (lows[:, None] - centres).clamp(min=0).square() @ mass
         above = (centres - highs[:, None]).clamp(min=0).square() @ mass
         rounding = mass.sum() * ((highs - lows[:, None]) / LEVELS).square() / 12
-        errors = rounding + CLIPPING_WEIGHT * (below[:, None] + above)
+        errors = rounding + CLIPPING_WEIGHT * (below[:, None] + above)  # (lows, highs)
         low, high = divmod(int(errors.argmin()), len(SHARES))
         room = ROOM if self.count < FEW_VALUES else 1.0
         least, most = room * float(lows[low]), min(room * float(highs[high]), bound or torch.inf)

@@ -19,6 +19,8 @@ from prunelab.structure.graph.linear_ops import LinearOp, inference_state, is_re
 from prunelab.structure.graph.program import Program, Step
 from prunelab.tasks.task import real_entries
 
+Layers = dict[Node, LinearOp]
+
 # No channel is taken to be smaller than this share of the largest, since new inputs may wake a quiet one.
 LEAST_SHARE = 1 / 32
 # A channel that is scaled up stays this far below a ReLU6's bound.
@@ -27,7 +29,7 @@ HEADROOM = 1.25
 
 @dataclass
 class Region:
-    """Tensors whose channels, along `axis`, are scaled together. `producers` are the parameters that set their size."""
+    """Tensors whose channels, along `axis`, are scaled together. `parameters` set their size; `readers` use them."""
 
     axis: int
     nodes: set[Node] = field(default_factory=set)
@@ -51,7 +53,7 @@ def equalise(graph: Graph, batches: Iterable[Inputs]) -> None:
 
 
 def _divisor(region: Region, ranges: dict[Node, Tensor]) -> Tensor:
-    """What each channel is divided by."""
+    """Return what each channel is divided by."""
     sizes = torch.stack([_relative(ranges[op.source]) for op in region.readers]).amax(0)
     # A depthwise reader has a scale for each channel. Any other rounds large weights beside small ones, so the
     # unevenness is shared between its inputs and its weights.
@@ -68,13 +70,13 @@ def _relative(sizes: Tensor) -> Tensor:
 
 
 def _column_sizes(op: LinearOp, channels: int) -> Tensor:
-    """The size of each input channel's weights, with each output's weights scaled to a largest of 1."""
+    """Return the size of each input channel's weights, with each output's weights scaled to a largest of 1."""
     matrix = op.matrix / op.matrix.abs().amax(1, keepdim=True).clamp(min=1e-30)
     return matrix.reshape(-1, channels).square().mean(0).sqrt()
 
 
 def _by_column(op: LinearOp, by_channel: Tensor) -> Tensor:
-    """(width, columns), from a value for each input channel."""
+    """Spread a value for each input channel over the layer's (width, columns) matrix."""
     by_group = by_channel.view(op.groups, -1)
     return by_group.repeat(1, op.columns // by_group.shape[1]).repeat_interleave(op.width // op.groups, 0)
 
@@ -112,9 +114,7 @@ def _regions(graph: Graph) -> Iterator[Region]:
                 yield region
 
 
-def _grow(
-    region: Region, start: Node, graph: Graph, readers: dict[Node, LinearOp], producers: dict[Node, LinearOp]
-) -> bool:
+def _grow(region: Region, start: Node, graph: Graph, readers: Layers, producers: Layers) -> bool:
     """Add all that is tied to `start`, and say whether the region can be scaled."""
     waiting = [start]
     while waiting:
@@ -142,7 +142,7 @@ def _channel_axis(op: LinearOp, node: Node) -> int:
 
 
 def _scaled_with(node: Node, axis: int) -> list[Node]:
-    """The arguments that scale the node's channels when theirs are scaled. Empty if there are none."""
+    """Return the arguments, if any, that scale the node's channels when theirs are scaled."""
     if node.op != "call_function" or not node.args or not isinstance(first := node.args[0], Node):
         return []
     kind, before, after = operation(node), shape_of(first), shape_of(node)
@@ -159,8 +159,8 @@ def _scaled_with(node: Node, axis: int) -> list[Node]:
     return [first] if axis == 1 and (pools or averages or kind in ("flatten", "view", "reshape")) else []
 
 
-def _parameters_of(node: Node, axis: int, graph: Graph, producers: dict[Node, LinearOp]) -> list[Node]:
-    """The weight and bias that set the size of the node's channels. Empty if there are none of its own."""
+def _parameters_of(node: Node, axis: int, graph: Graph, producers: Layers) -> list[Node]:
+    """Return the weight and bias that set the size of the node's channels, if it has any of its own."""
     if node.op != "call_function":
         return []
     if operation(node) == "layer_norm":

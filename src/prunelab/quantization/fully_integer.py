@@ -17,7 +17,7 @@ MOVING = SELECTING | {
 
 
 class FullyIntegerGraph(IntegerGraph):
-    """Every layer computes in integers, and every tensor of floats is held in bytes, the inputs too."""
+    """A graph in which every layer computes in integers, and every tensor of floats is held in bytes, inputs too."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph, ())

@@ -21,7 +21,7 @@ Rounding: TypeAlias = Callable[[Tensor, str], Tensor]
 
 
 def quantizable_ops(graph: Graph) -> list[LinearOp]:
-    """The layers that can be int8. ONNX Runtime has no integer kernel for a transposed convolution."""
+    """Return the layers that can be int8. ONNX Runtime has no integer kernel for a transposed convolution."""
     return [op for op in find_linear_ops(graph) if not op.transposed]
 
 
@@ -77,12 +77,12 @@ class IntegerGraph:
         return self.outputs.get(op.source) or self.inputs[op.node][op.source]
 
     def tensors(self) -> dict[str, Node]:
-        """Each rounded tensor, by the name of its scale."""
+        """Return each rounded tensor, by the name of its scale."""
         rounded = [(name, node) for each in self.inputs.values() for node, name in each.items()]
         return dict(reversed([*((name, node) for node, name in self.outputs.items()), *rounded]))
 
     def with_rounding(self, step: Step, rounding: Rounding) -> Step:
-        """The step, with its arguments and its result rounded where they should be."""
+        """Return the step with its arguments and its result rounded where they should be."""
         inputs = self.inputs.get(step.node, {})
         output = None if step.node in self._unchanged else self.outputs.get(step.node)
         if not inputs and output is None:
@@ -108,7 +108,7 @@ class IntegerGraph:
 
 
 def _joins(node: Node, sources: list[Node]) -> bool:
-    """Whether this is a sum of two feature maps of one shape, or a concatenation of feature maps."""
+    """Tell whether this is a sum of two feature maps of one shape, or a concatenation of feature maps."""
     if len(shape_of(node)) < 3 or len(sources) < 2 or sources != node.all_input_nodes:
         return False
     if operation(node) == "add":

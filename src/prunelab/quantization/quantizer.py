@@ -53,7 +53,7 @@ class _LayerMoments:
 
 
 class Quantizer:
-    """Making one equalises `model` in place and observes it on `batches`. `finish` then rounds its weights.
+    """Post-training quantisation. The constructor equalises `model` in place and calibrates; `finish` rounds it.
 
     `tensor_losses` estimates, in the task's divergence, what rounding each activation costs. A layer with more
     inputs than `most_columns` is rounded to the nearest. With `fully_integer`, every tensor gets a scale.
@@ -78,29 +78,26 @@ class Quantizer:
         # Any choice of integer layers rounds only tensors that the choice of all of them rounds or passes on.
         whole = IntegerGraph(self.graph, self.ops)
         self._extra_tensors = FullyIntegerGraph(self.graph).tensors() if fully_integer else {}
-        samples = {
-            node: ValueSample() for node in [*whole.outputs, *whole.tensors().values(), *self._extra_tensors.values()]
-        }
+        rounded_nodes = [*whole.outputs, *whole.tensors().values(), *self._extra_tensors.values()]
+        samples = {node: ValueSample() for node in rounded_nodes}
         watchers = [Watcher(op.node, partial(self._observe_layer, op), op.source) for op in self.ops.values()]
         readers = {op.source: op for op in self.ops.values() if op.weight.ndim == 2}
-        watchers += [
-            Watcher(node, partial(self._observe_values, sample, readers.get(node))) for node, sample in samples.items()
-        ]
+        for node, sample in samples.items():
+            watchers.append(Watcher(node, partial(self._observe_values, sample, readers.get(node))))
         probing_passes(self.graph, watchers, progress(batches, "Calibrating", len(batches)), self._task.probe)
         self._per_input = 0.5 / sum(map(len, batches))
         found = {node: sample.best_scale(6.0 if is_relu6(node) else None) for node, sample in samples.items()}
         self._scales = {node: scale for node, (scale, _) in found.items()}
         # Two scores that were both clipped would tie.
-        self._scales |= {
-            node: samples[node].whole_range() for node in self.graph.outputs if node in self._extra_tensors.values()
-        }
+        integer_outputs = (node for node in self.graph.outputs if node in self._extra_tensors.values())
+        self._scales |= {node: samples[node].whole_range() for node in integer_outputs}
         self.tensor_losses = {node: loss * self._per_input for node, (_, loss) in found.items()}
         # A layer that no gradient reached does not bear on the scores.
         unseen = {node for node, sample in samples.items() if not sample.count}
         self.ops = {n: op for n, op in self.ops.items() if self._moments[n].rows and op.source not in unseen}
 
     def weight_loss(self, name: str, integer: bool) -> float:
-        """An estimate, in the task's divergence, of what rounding this layer's weights costs."""
+        """Estimate, in the task's divergence, what rounding this layer's weights costs."""
         op, moments = self.ops[name], self._moments[name]
         steps = scales_of(op.matrix, largest_weight(op, integer))
         variance = (moments.squares / moments.rows - (moments.total / moments.rows).square()).clamp(min=0).sum(1)
@@ -108,7 +105,7 @@ class Quantizer:
         return float(noise @ moments.sensitivity) * self._per_input
 
     def finish(self, assignment: Assignment, target: str) -> Quantization:
-        """Round the weights in place, and give the scales."""
+        """Round the weights in place, correct the biases, and return the scales."""
         names = [name for name, op in self.ops.items() if op.owner not in assignment.floats]
         integer = set(assignment.integer_names(self.graph)).intersection(names)
         graph = IntegerGraph(self.graph, integer)
@@ -131,7 +128,8 @@ class Quantizer:
         moments, real = self._moments[op.name], op.unpadded(batch)
         among = torch.arange(op.positions, device=x.device) if real is None else real.nonzero()[:, 0]
         wanted = max(ROWS_PER_COLUMN * op.columns, FEWEST_ROWS) // len(self._batches) + 1
-        rows = op.rows(x, positions := among[torch.randint(len(among), (wanted,))] if wanted < len(among) else among)
+        positions = among[torch.randint(len(among), (wanted,))] if wanted < len(among) else among
+        rows = op.rows(x, positions)  # (groups, positions, columns)
         if op.columns <= self._most_columns:
             moments.gram += gram_of(rows)
         moments.total, moments.squares = moments.total + rows.sum(1), moments.squares + rows.square().sum(1)
@@ -194,12 +192,11 @@ class Quantizer:
                 inputs = (values[op.source] for values in run.batches)
                 if op.node in graph.inputs:
                     inputs = (rounded(x, scales[graph.scale_of_input(op)]) for x in inputs)
-                op.shift(
-                    torch.stack(self._means[op.name][:count]).mean(0) - self._mean_given(op, inputs, len(run.batches))
-                )
+                float_mean = torch.stack(self._means[op.name][:count]).mean(0)
+                op.shift(float_mean - self._mean_given(op, inputs, len(run.batches)))
 
     def _mean_given(self, op: LinearOp, inputs: Iterable[Tensor], count: int) -> Tensor:
-        """The layer's mean output, from its inputs in the first `count` batches."""
+        """Return the layer's mean output, from its inputs in the first `count` batches."""
         program, state = Program([Step.of(op.node)], [op.node]), self.graph.state()
         if op.unpadded(self._batches[0]) is not None:
             outputs = (program.run({op.source: x}, state)[op.node] for x in inputs)

@@ -14,7 +14,7 @@ LEAST_DAMPING = 0.01
 
 
 def largest_weight(op: LinearOp, integer: bool) -> int:
-    """The largest whole number that a layer's weights may be.
+    """Return the largest whole number that a layer's weights may be.
 
     Without VNNI, x86 adds two products of a byte and a weight in 16 bits, which 2 x 255 x 64 just fits. The depthwise
     kernels widen before they multiply.
@@ -23,17 +23,17 @@ def largest_weight(op: LinearOp, integer: bool) -> int:
 
 
 def scales_of(matrix: Tensor, largest: int) -> Tensor:
-    """For each row, the step at which its largest weight is `largest` steps."""
+    """Return for each row the step at which its largest weight is `largest` steps."""
     return (matrix.abs().amax(-1) / largest).clamp(min=1e-30)
 
 
 def nearest(matrix: Tensor, scales: Tensor, largest: int) -> Tensor:
-    """Whole numbers, as floats."""
+    """Round each weight to the nearest whole number of steps, held as a float."""
     return (matrix / scales[..., None]).round().clamp(-largest, largest)
 
 
 def compensated(matrix: Tensor, covariance: Tensor, rows: int, largest: int) -> Tensor:
-    """Whole numbers for a (groups, outputs, columns) matrix, at `scales_of` it.
+    """Round a (groups, outputs, columns) matrix by GPTQ, to whole numbers of the steps that `scales_of` gives.
 
     `covariance`, of shape (groups, columns, columns), is that of so many `rows` of inputs. Zeros stay zero, and each
     output's largest weight stays the largest number, so that the scales can be found again from the result.

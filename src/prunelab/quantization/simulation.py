@@ -17,7 +17,7 @@ from prunelab.structure.modules.tensors import named_tensors
 
 
 def rounded(x: Tensor, scale: ActivationScale) -> Tensor:
-    """The gradient passes straight through the rounding, and stops where the value is clipped."""
+    """Fake-quantise an activation. The gradient passes straight through, and stops where the value is clipped."""
     return torch.fake_quantize_per_tensor_affine(x.float(), scale.scale, scale.zero_point, 0, LEVELS).to(x.dtype)
 
 

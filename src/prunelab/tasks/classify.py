@@ -18,7 +18,7 @@ SCORE_NAMES = ("logits", "out")
 
 
 def softened_divergence(logits: Tensor, target: Tensor, temperature: float = TEMPERATURE) -> Tensor:
-    """T² KL(target ‖ logits) at temperature T (Hinton et al. 2015)."""
+    """Return T² KL(target ‖ logits) at temperature T (Hinton et al. 2015)."""
     student, teacher = ((scores.float() / temperature).log_softmax(1) for scores in (logits, target))
     return temperature**2 * kl_div(student, teacher, reduction="batchmean", log_target=True)
 
@@ -33,7 +33,7 @@ class Classify(Task):
     axis: int | None = None
 
     def counted(self, outputs: Outputs) -> list[str]:
-        """Of several outputs without a telling name, the first: in training, auxiliary heads add theirs."""
+        """Name the output that holds the scores, by default the first: in training, auxiliary heads add theirs."""
         return [next((name for name in SCORE_NAMES if name in outputs), next(iter(outputs)))]
 
     def prepared(self, outputs: Outputs, batch: Batch) -> Self:
@@ -55,7 +55,7 @@ class Classify(Task):
         return softened_divergence(after, before, self.temperature)
 
     def probe(self, outputs: Outputs, batch: Batch) -> Outputs:
-        """At each position, the covariance is the Fisher information diag(p) − p pᵀ, over the number of positions."""
+        """Draw vectors whose covariance is the Fisher information diag(p) − p pᵀ, over the number of positions."""
         (name,) = self.counted(outputs)
         p = (self.scores(outputs, batch).float() / self.temperature).softmax(-1)
         vector = p.sqrt() * (2 * torch.randint_like(p, 2) - 1)
@@ -80,13 +80,13 @@ class Classify(Task):
 
     @staticmethod
     def _unpadded(scores: Tensor, batch: Batch) -> Tensor:
-        """(positions, classes)"""
+        """Return the scores that are not padding, as (positions, classes)."""
         mask = batch.mask_for(scores.shape[:-1]) if scores.ndim > 2 else None
         return scores.flatten(0, -2) if mask is None else scores[mask]
 
 
 def _class_axis(scores: Tensor, batch: Batch) -> int:
-    """Three axes are (inputs, tokens, classes), unless they end in the length of a signal that has channels first."""
+    """Guess the classes' axis. Three axes are (inputs, tokens, classes), unless they end in a 1-D signal's length."""
     signal = batch.tensors[0]
     channels_first = signal.ndim == 3 and scores.shape[-1] == signal.shape[2] and scores.shape[1] != signal.shape[1]
     return -1 if scores.ndim == 3 and not channels_first else 1

@@ -15,7 +15,7 @@ ORIGINAL_SCORE, LEAST_SCORE, LEAST_IOU = 0.9, 0.5, 0.5
 
 @dataclass(frozen=True)
 class Detections:
-    """`scores` is (inputs, queries, classes) and `boxes` (inputs, queries, 4). `names` are those two outputs'."""
+    """The two outputs `names` of a detector: `scores` (inputs, queries, classes) and `boxes` (inputs, queries, 4)."""
 
     names: tuple[str, str]
     scores: Tensor
@@ -23,7 +23,7 @@ class Detections:
 
     @classmethod
     def among(cls, outputs: Outputs) -> "Detections | None":
-        """The first output with four numbers at each query, and the first other with as many queries."""
+        """Take the first output with four numbers at each query as boxes, and the first other with as many queries."""
         by_query = {name: each for name, each in outputs.items() if each.ndim == 3 and each.is_floating_point()}
         for box in sorted(by_query, key=lambda name: "box" not in name):
             for name, each in by_query.items():
@@ -37,7 +37,7 @@ class Detections:
         return self.names[1] == "pred_boxes"
 
     def confidences(self) -> Tensor:
-        """(inputs, queries, classes): the probability of each object class, and 0 for a background class."""
+        """Return the probability of each object class, and 0 for a background class, in the shape of `scores`."""
         # With a sigmoid for each class, most queries have no positive score. With a softmax, one class takes those.
         if self.scores.amax(-1).median() < 0:
             return self.scores.sigmoid()
@@ -47,11 +47,11 @@ class Detections:
         return probabilities
 
     def query_weights(self) -> Tensor:
-        """(inputs, queries)"""
+        """Return how much each query counts in the divergence, as (inputs, queries)."""
         return self.confidences().amax(-1) + BACKGROUND_WEIGHT
 
     def found_in(self, other: "Detections") -> Tensor:
-        """For each box that this detector is sure of, whether the other finds it too."""
+        """Tell for each box that this detector is sure of whether the other finds it too."""
         from torchvision.ops import box_convert, box_iou
 
         (score, kind), (other_score, other_kind) = self.confidences().max(-1), other.confidences().max(-1)

@@ -22,13 +22,11 @@ class Embed(Task):
     def divergence(self, student: Outputs, teacher: Outputs, batch: Batch) -> Tensor:
         pairs = zip(self._vectors(student, batch), self._vectors(teacher, batch), strict=True)
         # Half the squared distance of unit vectors is one minus their cosine, and loses no digits near zero.
-        terms = [
-            (weights * (normalize(a, dim=-1) - normalize(b, dim=-1)).square()).sum() for (a, weights), (b, _) in pairs
-        ]
+        terms = [(w * (normalize(a, dim=-1) - normalize(b, dim=-1)).square()).sum() for (a, w), (b, _) in pairs]
         return torch.stack(terms).sum() / (2 * len(batch))
 
     def probe(self, outputs: Outputs, batch: Batch) -> Outputs:
-        """The gradient of a random direction's product with the unit vectors."""
+        """Return the gradient of a random direction's product with the unit vectors."""
         leaves = {name: outputs[name].float().requires_grad_() for name in self.counted(outputs)}
         with torch.enable_grad():
             terms = [
@@ -41,11 +39,11 @@ class Embed(Task):
         return {"cosine": torch.cosine_similarity(self.embeddings(student, batch), self.embeddings(teacher, batch))}
 
     def embeddings(self, outputs: Outputs, batch: Batch) -> Tensor:
-        """(inputs, features): the first output, as a mean over its tokens or pixels if it has any."""
+        """Return the first output as (inputs, features), averaged over its tokens or pixels if it has any."""
         return next(self._vectors(outputs, batch))[0]
 
     def _vectors(self, outputs: Outputs, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
-        """Sets of vectors along the last axis, each with weights that add up to its share of one input's divergence."""
+        """Yield sets of vectors along the last axis, with weights that sum to their share of an input's divergence."""
         names = self.counted(outputs)
         share = outputs[names[0]].new_tensor(1 / len(names), dtype=torch.float32)
         for output in (outputs[name].float() for name in names):

@@ -55,12 +55,12 @@ class Match(Task):
         }
 
     def scores(self, outputs: Outputs, batch: Batch) -> Tensor | None:
-        """Those of a classifier that has further outputs."""
+        """Return the class scores of a classifier that has further outputs."""
         logits = outputs.get("logits") if self.classifies else None
         return logits if logits is not None and logits.ndim == 2 and logits.shape[1] > 1 else None
 
     def figures(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
-        """Against a label for each value of the one output: each input's squared error, and a picture's PSNR."""
+        """Return each input's squared error, and a picture's PSNR, if the one output has a label for each value."""
         (name, *others), labels = self.counted(outputs), batch.labels
         if others or not isinstance(labels, Tensor) or labels.squeeze().shape != outputs[name].squeeze().shape:
             return {}
@@ -78,7 +78,7 @@ class Match(Task):
         return {"boxes_found": before.found_in(after)} if before and after and before.has_absolute_boxes else {}
 
     def _weights(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
-        """For each output, how much each entry counts. Each tensor adds up to 1."""
+        """Return for each output how much each entry counts. Each tensor adds up to 1."""
         detections, found = Detections.among(outputs), {}
         for name in self.counted(outputs):
             weights = real_entries(outputs[name], batch)

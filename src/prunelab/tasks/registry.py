@@ -43,7 +43,7 @@ def usual_task(model: nn.Module, outputs: Outputs) -> Task:
 
 
 def fitted_to(task: Task, model: nn.Module, inputs: Inputs, outputs: Outputs) -> Task:
-    """With what the model says about its outputs, and they themselves do not."""
+    """Return the task with what the model says about its outputs, and they themselves do not."""
     if isinstance(task, Match) and not has_softmax(model):
         return replace(task, classifies=False)
     if isinstance(task, Classify) and (scores := outputs[task.counted(outputs)[0]]).ndim == 3:

@@ -19,36 +19,62 @@ class Task(ABC):
     Outputs come as a dict of tensors: under their keys, as `output` if the model returns one tensor, or as
     `output_0`, `output_1` and so on from a tuple.
 
-    >>> class Loudness(Task):
-    ...     name = "loudness"
-    ...     def divergence(self, student, teacher, batch):
-    ...         return (student["output"].abs() - teacher["output"].abs()).square().mean()
+    Attributes:
+        name: What the task is called.
+        tolerance: The divergence that int8 may add.
+        hint_ratio: In distillation, inner feature maps count at most so many times as much as the outputs.
+        invariant: Whether a vector for a whole image holds for that image shifted, mirrored or at another size too.
+
+    Examples:
+        >>> class Loudness(Task):
+        ...     name = "loudness"
+        ...     def divergence(self, student, teacher, batch):
+        ...         return (student["output"].abs() - teacher["output"].abs()).square().mean()
+        >>> sound = torch.ones(2, 8)
+        >>> Loudness().divergence({"output": -sound}, {"output": sound}, Batch.of(sound))
+        tensor(0.)
     """
 
     name: ClassVar[str] = "custom"
-    # The divergence that int8 may add.
     tolerance: ClassVar[float] = 0.002
-    # In distillation, inner feature maps count at most so many times as much as the outputs.
     hint_ratio: ClassVar[float] = 1.0
-    # Whether a vector for a whole image holds for that image shifted, mirrored or at another size too.
     invariant: ClassVar[bool] = False
 
     @abstractmethod
     def divergence(self, student: Outputs, teacher: Outputs, batch: Batch) -> Tensor:
-        """How far the pruned model's outputs are from the original's: a differentiable mean over the batch."""
+        """Return how far the pruned model's outputs are from the original's, as a differentiable mean over the batch.
+
+        Args:
+            student: The pruned model's outputs, by name.
+            teacher: The original's outputs, by name.
+            batch: The inputs that gave them, with any labels and padding mask.
+        """
 
     def counted(self, outputs: Outputs) -> list[str]:
-        """The names of the outputs that the divergence looks at."""
+        """Return the names of the outputs that the divergence looks at: by default, all floating-point ones.
+
+        Args:
+            outputs: A model's outputs, by name.
+        """
         return [name for name, output in outputs.items() if output.is_floating_point()]
 
     def prepared(self, outputs: Outputs, batch: Batch) -> Self:
-        """The task for a model that gives these outputs. It may refuse them, or take their scale."""
+        """Return the task for a model that gives these outputs. It may refuse them, or take their scale.
+
+        Args:
+            outputs: A model's outputs, by name.
+            batch: The inputs that gave them, with any labels and padding mask.
+        """
         return self
 
     def probe(self, outputs: Outputs, batch: Batch) -> Outputs:
-        """Random vectors to propagate back, whose covariance is the Hessian of each input's divergence.
+        """Draw random vectors to propagate back, by output, whose covariance is the Hessian of each input's divergence.
 
         By default they are its gradient after a small random change, scaled to have that Hessian's trace.
+
+        Args:
+            outputs: A model's outputs, by name.
+            batch: The inputs that gave them, with any labels and padding mask.
         """
         sizes = {name: NOISE_SCALE * (float(outputs[name].std().nan_to_num()) or 1.0) for name in self.counted(outputs)}
         noise = {name: torch.randn_like(outputs[name]).requires_grad_() for name in sizes}
@@ -62,28 +88,48 @@ class Task(ABC):
         return {name: factor * grad / size for (name, size), grad in zip(sizes.items(), gradients, strict=True)}
 
     def softened(self, temperature: float) -> Self:
-        """The task with its probabilities at this temperature, if it has any."""
+        """Return the task with its probabilities, if it has any, at another temperature.
+
+        Args:
+            temperature: What the logits are divided by before the softmax.
+        """
         return self
 
     def scores(self, outputs: Outputs, batch: Batch) -> Tensor | None:
-        """The class scores, with the classes on the last axis, if the task has any."""
+        """Return the class scores with the classes on the last axis, or None if the task has none.
+
+        Args:
+            outputs: A model's outputs, by name.
+            batch: The inputs that gave them, with any labels and padding mask.
+        """
         return None
 
     def figures(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
-        """The task's own measures of one model. Each has a value for each item, and their mean is reported."""
+        """Return the task's own measures of one model, by name. Each has a value for each item; the mean is reported.
+
+        Args:
+            outputs: A model's outputs, by name.
+            batch: The inputs that gave them, with any labels and padding mask.
+        """
         return {}
 
     def likeness(self, student: Outputs, teacher: Outputs, batch: Batch) -> dict[str, Tensor]:
-        """As `figures`, for how like the original's the outputs are. The first, if any, is 1 for equal ones."""
+        """Return measures, as `figures` does, of how alike two models' outputs are. The first is 1 for equal ones.
+
+        Args:
+            student: The pruned model's outputs, by name.
+            teacher: The original's outputs, by name.
+            batch: The inputs that gave them, with any labels and padding mask.
+        """
         return {}
 
 
 def real_entries(output: Tensor, batch: Batch) -> Tensor:
-    """1 where an output is not padding and 0 where it is, in the output's shape."""
+    """Return 1 where an output is not padding and 0 where it is, in the output's shape."""
     mask, real = batch.mask, None
     if mask is not None and output.shape == mask.shape:
         real = mask
-    elif output.ndim > 2 and (found := batch.mask_for(output.shape[:-1])) is not None and output.ndim == 3:
+    elif output.ndim == 3 and (found := batch.mask_for(output.shape[:-1])) is not None:
         real = found[..., None]
     elif output.ndim > 2 and (found := batch.mask_for([len(output), *output.shape[2:]])) is not None:
         real = found[:, None]

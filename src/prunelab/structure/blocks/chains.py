@@ -16,8 +16,7 @@ class Link:
     """A Linear layer, and what lies between it and the next.
 
     `modules` names the layer and the modules after it, which can all become identities. `fixed` are the operations
-    that the model's own code applies, which cannot be taken out. `positions` counts the rows that the layer
-    sees for one input.
+    that the model's own code applies, which have to stay. `positions` counts the layer's rows for one input.
     """
 
     layer: nn.Linear
@@ -32,7 +31,7 @@ class Link:
 
 
 def find_chains(graph: Graph) -> list[list[Link]]:
-    calls = Counter(name for name in {key: n for node in graph.nodes for key, n in module_calls(node).items()}.values())
+    calls = Counter({key: name for node in graph.nodes for key, name in module_calls(node).items()}.values())
     uses = Counter(id(p) for _, p in graph.model.named_parameters(remove_duplicate=False))
 
     def own_module(node: Node) -> nn.Module | None:

@@ -21,7 +21,7 @@ from prunelab.structure.modules.tensors import sharing_copy
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """`name` is the one it had when it was found; a deletion renumbers modules."""
+    """A residual block that can be removed. `name` is the one it had when found; a deletion renumbers modules."""
 
     name: str
     modules: tuple[nn.Module, ...]
@@ -35,7 +35,7 @@ class Block:
 
     @contextmanager
     def skipped(self) -> Iterator[None]:
-        """The model computes what it would without this block."""
+        """Have the model compute what it would without this block."""
         last = self.modules[-1]
         if self.how == "branch":
             hook = last.register_forward_hook(lambda module, inputs, output: torch.zeros_like(output))
@@ -46,7 +46,7 @@ class Block:
 
 
 def _passed_through(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-    """A transformer's layer may get its input by keyword, and return it in a tuple."""
+    """Return a block's input as its output. A transformer's layer may get it by keyword, and return a tuple."""
     first = (*args, *kwargs.values())[0]
     return (first, *output[1:]) if isinstance(output, tuple) else first
 
@@ -65,7 +65,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class BlockMap:
-    """`held` gives the reason for each residual that cannot go. `graph` is None if export failed."""
+    """A model's removable blocks. `held` says why each other residual must stay; `graph` is None if export failed."""
 
     stages: list[Stage]
     held: dict[str, str]
@@ -78,7 +78,7 @@ class BlockMap:
 
 
 def find_blocks(model: nn.Module, example: Inputs) -> BlockMap:
-    """The graph is captured at the example's batch size; trials use two samples of it."""
+    """Find the removable blocks. The graph is captured at the example's batch size; trials use two samples of it."""
     small = example[:2]
     calls = record_calls(model, small)
     try:
@@ -133,7 +133,7 @@ def _removal_works(model: nn.Module, example: Inputs, blocks: Sequence[Block]) -
 
 
 def _is_skip(block: Block, graph: Graph | None, example: Inputs) -> bool:
-    """Whether a branch whose last module gives zeros adds nothing: a sigmoid after it would."""
+    """Tell whether a branch whose last module gives zeros adds nothing: a sigmoid after it would."""
     if graph is None or (span := block.span) is None:
         return False
     steps = [Step(n, torch.clone, (span.input,)) if n is span.output else Step.of(n) for n in graph.nodes]
@@ -143,7 +143,7 @@ def _is_skip(block: Block, graph: Graph | None, example: Inputs) -> bool:
 
 
 def _opening_block(block: Block, calls: list[Call], earlier: list[Block]) -> nn.Module | None:
-    """The module of its own class, if not a removable block, that its input comes straight from."""
+    """Return the module of the block's own class, if not a removable block, that its input comes straight from."""
     module = block.modules[0]
     position = next(i for i, call in enumerate(calls) if call.module is module)
     feeders = [c.module for c in calls[:position] if c.output is not None and c.output is calls[position].input]

@@ -36,7 +36,7 @@ class Residual:
 
 
 def residuals_in_graph(graph: Graph) -> list[list[Residual]]:
-    """For each block, in order, the ways to take it out, the most complete first."""
+    """Return for each block, in order, the ways to take it out, the most complete first."""
     members: dict[str, list[Node]] = defaultdict(list)
     names: dict[str, str] = {}
     features = _features(graph)
@@ -60,9 +60,8 @@ def residuals_in_graph(graph: Graph) -> list[list[Residual]]:
         if key is None or names[key] not in once:
             return None
         nodes = frozenset(members[key])
-        inputs = {
-            source for node in nodes for source in node.all_input_nodes if source in features or source is skip
-        } - nodes
+        sources = {source for node in nodes for source in node.all_input_nodes} - nodes
+        inputs = {source for source in sources if source in features or source is skip}
         outputs = [node for node in nodes if not nodes.issuperset(node.users)]
         if inputs != {skip} or len(outputs) != 1 or shape_of(outputs[0]) != shape_of(skip):
             return None
@@ -93,7 +92,7 @@ def residuals_in_graph(graph: Graph) -> list[list[Residual]]:
 
 
 def _features(graph: Graph) -> set[Node]:
-    """The nodes that depend on the inputs, other than masks and positions, which no layer has touched."""
+    """Return the nodes that depend on the inputs, other than masks and positions, which no layer has touched."""
     features = {node for node in graph.inputs[:1] if node.meta["val"].is_floating_point()}
     for node in graph.nodes:
         is_layer = operation(node) in (*WEIGHT_OPS, "embedding")
@@ -105,6 +104,7 @@ def _features(graph: Graph) -> set[Node]:
 def _skip_and_branch(
     add: Node, order: dict[Node, int], graph: Graph, features: set[Node]
 ) -> tuple[Node, set[Node]] | None:
+    """Split a sum into its skip connection and the nodes of its branch, or return None if it is no residual."""
     fed = graph.fed
     terms = [term for term in add.args[:2] if isinstance(term, Node) and term in fed]
     if len(terms) != 2 or arguments(add).get("alpha", 1) != 1:
@@ -136,7 +136,7 @@ def _innermost(found: list[list[Residual]]) -> list[list[Residual]]:
 
 
 def residuals_by_zeroing(calls: list[Call]) -> list[list[Residual]]:
-    """Without a graph: the innermost modules that return their input once their weights are zero."""
+    """Find blocks without a graph, as the innermost modules that return their input once their weights are zero."""
     times = Counter(call.name for call in calls)
     found = [
         Residual((call.name,), tuple(call.input.shape))

@@ -11,7 +11,7 @@ from prunelab.structure.graph.capturing import module_of, shape_of
 
 
 class CostTerms:
-    """`occurrences[axis, unit]` says how many positions of an axis a unit has."""
+    """One term for each product and parameter. `occurrences[axis, unit]` counts a unit's positions on an axis."""
 
     def __init__(self, deps: DependencyGraph, unit_of: np.ndarray, unit_count: int) -> None:
         graph = deps.graph
@@ -39,17 +39,17 @@ class CostTerms:
         self._coefficients = self._full // self._widths[self._factors].prod(1)
 
     def saving(self, removed: np.ndarray) -> Cost:
-        """`removed` counts the positions that each axis loses."""
+        """Return the cost that is saved when each axis loses `removed` positions."""
         saved = self._full - self._coefficients * (self._widths - removed)[self._factors].prod(1)
         return Cost(int(saved[self.is_flops].sum()) // self._batch, int(saved[~self.is_flops].sum()))
 
     def left(self, removed: np.ndarray) -> np.ndarray:
-        """Each term, for one input. `removed` may have leading axes."""
+        """Return what is left of each term, for one input. `removed` may have leading axes."""
         values: np.ndarray = self._coefficients * (self._widths - removed)[..., self._factors].prod(-1) / self._inputs
         return values
 
     def smooth_saving(self, removed: Tensor) -> tuple[Tensor, Tensor]:
-        """The FLOPs and the parameters of `saving`, with a gradient."""
+        """Return the FLOPs and the parameters of `saving`, with a gradient."""
         widths = (removed.new_tensor(self._widths) - removed)[torch.from_numpy(self._factors)]
         saved = removed.new_tensor(self._full) - removed.new_tensor(self._coefficients) * widths.prod(1)
         flops = int(self.is_flops.sum())

@@ -10,7 +10,7 @@ from torch.fx import Node
 from prunelab.structure.channels.dependencies import DependencyGraph, Ids
 from prunelab.structure.channels.groups import ChannelMap
 from prunelab.structure.channels.reshape_rules import HEAD_COUNT
-from prunelab.structure.edits.kinds import KeepChannels, Selection
+from prunelab.structure.edits.kinds import Attributes, KeepChannels, Selection
 from prunelab.structure.graph.capturing import WEIGHT_OPS, module_calls, module_of, operation, shape_of
 
 WIDTH = re.compile(r"(\w+_)?(dim|channels?|chans|chs|features|planes|width|filters|units|hidden(_size)?)|d_\w+")
@@ -27,14 +27,14 @@ def edit_for(channel_map: ChannelMap, cut: np.ndarray) -> KeepChannels:
     return KeepChannels(selections=selections, attributes=_new_attributes(channel_map, cut))
 
 
-def _new_attributes(channel_map: ChannelMap, cut: np.ndarray) -> dict[str, dict[str, int | tuple[int, ...]]]:
-    """By module and attribute, the values that change."""
+def _new_attributes(channel_map: ChannelMap, cut: np.ndarray) -> Attributes:
+    """Return the size attributes that the cut changes, by module and name."""
     deps = channel_map.deps
 
     def scaled(value: int, ids: Ids | None) -> int:
         return value if ids is None or not len(ids) else value * int(channel_map.kept(ids, cut).sum()) // len(ids)
 
-    changes: dict[str, dict[str, int | tuple[int, ...]]] = defaultdict(dict)
+    changes: Attributes = defaultdict(dict)
     for (name, attribute), ids in deps.attributes.items():
         old = vars(deps.graph.model.get_submodule(name))[attribute]
         new = tuple(map(scaled, old, ids)) if isinstance(ids, list) else scaled(old, ids)
@@ -49,7 +49,7 @@ def _new_attributes(channel_map: ChannelMap, cut: np.ndarray) -> dict[str, dict[
 
 
 def _width_attributes(deps: DependencyGraph) -> dict[tuple[str, str], tuple[int, list[list[Ids]]]]:
-    """Attributes such as `hidden_dim` that no rule has claimed: each one's value and the axes it may stand for.
+    """Find attributes such as `hidden_dim` that no rule has claimed, with their values and the axes they may mean.
 
     This goes by names, so it can be wrong. An attribute that the forward pass reads is checked by the twin.
     """
@@ -76,6 +76,8 @@ def _width_attributes(deps: DependencyGraph) -> dict[tuple[str, str], tuple[int,
 
 
 def _candidate_axes(deps: DependencyGraph, name: str, nodes: list[Node], attribute: str, value: int) -> list[list[Ids]]:
+    """Return the sets of axes of length `value` that a module's attribute may mean, the likeliest first."""
+
     def axes(among: Iterable[Node]) -> list[Ids]:
         return [ids for node in among for ids in deps.of(node).values() if len(ids) == value]
 
@@ -89,10 +91,6 @@ def _candidate_axes(deps: DependencyGraph, name: str, nodes: list[Node], attribu
         return [outputs]
     if attribute in ("num_features", "head_hidden_size"):
         return [outputs, axes(node.all_input_nodes[0] for node in layers[-1:]), axes(nodes)]
-    written = axes(
-        node
-        for guess in deps.guesses
-        if module_of(guess.node) == name
-        for node in ([guess.node] if shape_of(guess.node) else guess.node.users)
-    )
+    ambiguous = (guess.node for guess in deps.guesses if module_of(guess.node) == name)
+    written = axes(result for node in ambiguous for result in ([node] if shape_of(node) else node.users))
     return [axes(nodes), written, inputs, axes(layers[:1])]

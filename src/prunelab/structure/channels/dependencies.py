@@ -1,4 +1,4 @@
-"""What a walk over the graph learns about channels.
+"""The dependency graph: which channels of a model can only be cut together, and which not at all.
 
 Each position along each axis of each weight gets an id. Ids flow through the graph with the tensors; the rule
 for an operation ties ids that can only go together and freezes those that cannot go at all.
@@ -25,6 +25,8 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(*operations: str) -> Callable[[Rule], Rule]:
+    """Register how ids flow through the named operations. A rule returns the ids of its node's result."""
+
     def add(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(operations, function))
         return function
@@ -47,7 +49,7 @@ class FrozenReason:
 
 @dataclass(frozen=True)
 class Consumer:
-    """`node` sums over `axis` of `source`. With `weight`, that is a layer, and `weight_axis` its input axis."""
+    """An operation `node` that sums over `axis` of `source`. If it is a layer, `weight_axis` is its input axis."""
 
     node: Node
     source: Node
@@ -58,7 +60,7 @@ class Consumer:
 
 @dataclass(frozen=True)
 class Guess:
-    """A size that may be literal or computed, which the graph does not tell; there are `readings` to try."""
+    """A size that may be literal or computed, which the graph does not tell. It has so many `readings` to try."""
 
     node: Node
     ids: Ids
@@ -66,9 +68,12 @@ class Guess:
 
 
 class DependencyGraph:
+    """The ties between ids, the frozen ids, and what depends on their number. The rules fill it in, node by node."""
+
     def __init__(self, graph: Graph, readings: Mapping[Node, int]) -> None:
         self.graph = graph
         self.size = FIXED + 1
+        # By node: its Axes, or a list of them if it gives several tensors.
         self.layouts: dict[Node, Any] = {}
         self.ties: list[tuple[Ids, Ids]] = []
         self.frozen: list[tuple[Ids, FrozenReason]] = []
@@ -91,14 +96,13 @@ class DependencyGraph:
         self.size += count
         return np.arange(self.size - count, self.size)
 
-    def fresh_axes(self, node: Node) -> Axes:
-        return {axis: self.fresh(size) for axis, size in enumerate(shape_of(node)) if size > 1}
-
     def of(self, node: Node) -> Axes:
+        """Return a node's ids by axis. A weight gets its own when first seen, and tied weights share them."""
         if node not in self.layouts and node in self.graph.owners:
             identity = id(getattr(*self.graph.owners[node]))
             if identity not in self._by_identity:
-                self._by_identity[identity] = self.tensors[self.graph.names[node]] = self.fresh_axes(node)
+                axes = {axis: self.fresh(size) for axis, size in enumerate(shape_of(node)) if size > 1}
+                self._by_identity[identity] = self.tensors[self.graph.names[node]] = axes
             self.layouts[node] = self._by_identity[identity]
         layout = self.layouts.get(node, {})
         return dict(layout) if isinstance(layout, dict) else {}
@@ -111,7 +115,7 @@ class DependencyGraph:
         return self.graph.model.get_submodule(module_of(node))
 
     def tie(self, node: Node, arrays: Sequence[Ids]) -> Ids:
-        """Position by position. The result stands for them all."""
+        """Tie the arrays position by position, and return the ids that stand for them all."""
         stacked = np.stack(list(arrays))
         fixed = (stacked == FIXED).any(0)
         if fixed.any():
@@ -130,7 +134,7 @@ class DependencyGraph:
             self.frozen.append((ids, FrozenReason.at(node, reason)))
 
     def freeze_axes(self, node: Node, source: Node, frozen: Collection[int], reason: str) -> Axes:
-        """The source's ids, less those of the `frozen` axes."""
+        """Freeze the ids on these axes of `source`, and return those on its other axes."""
         axes = self.of(source)
         for axis in frozen:
             if (ids := axes.pop(axis % max(len(shape_of(source)), 1), None)) is not None:
@@ -138,14 +142,17 @@ class DependencyGraph:
         return axes
 
     def guess(self, node: Node, ids: Ids, readings: int = 1) -> int:
-        """Which reading to use this time; a failed trial cut moves on to the next."""
+        """Record an ambiguous size and return which reading to use. A failed trial cut moves on to the next."""
         self.guesses.append(Guess(node, ids, readings))
         return min(self._readings.get(node, 0), readings - 1)
+
+    def add_producer(self, node: Node, ids: Ids) -> None:
+        self.producers.append((ids, module_of(node)))
 
     def add_product(self, node: Node, sizes: Sequence[int], widths: Sequence[Ids]) -> None:
         self.products.append((node, math.prod(sizes), list(widths)))
 
     def track_attribute(self, node: Node, name: str, value: int, ids: Ids) -> None:
-        """If the node's module has this attribute at this value, it shrinks in step with `ids`."""
+        """Have an attribute of the node's module shrink in step with `ids`, if it has this value."""
         if vars(self.module(node)).get(name) == value:
             self.attributes[module_of(node), name] = ids

@@ -94,7 +94,7 @@ def _reduction(deps: DependencyGraph, node: Node) -> Axes | list[Axes]:
 
 
 def _normalises(statistic: Node, shape: tuple[int, ...], axes: set[int]) -> bool:
-    """Whether a statistic of the channels is only ever applied back to them, as in a hand-written LayerNorm."""
+    """Tell whether a statistic of the channels is only ever applied back to them, as in a hand-written LayerNorm."""
 
     def applied(node: Node) -> bool:
         if len(shape_of(node)) != len(shape) or not is_elementwise(node):

@@ -20,10 +20,10 @@ from prunelab.structure.modules.protection import protected_modules
 
 
 class ChannelEngine:
-    """`map` has the groups that passed a trial cut. `frozen` has those that failed a real cut afterwards.
+    """A model's channel groups, and the check that every cut of them must pass.
 
-    Without `thorough`, the trial is left out where no group passes an operation with written sizes: little can
-    then go wrong, and every real cut is checked anyway.
+    `map` has the groups that passed a trial cut, and `frozen` those that failed a real cut afterwards. Without
+    `thorough`, the trial is left out if no size is ambiguous: little can then go wrong, and real cuts are checked.
     """
 
     def __init__(
@@ -48,6 +48,7 @@ class ChannelEngine:
             failures = self._failures(self._trial_cut()) if thorough or deps.guesses else {}
             if not failures:
                 return
+            # For each group that failed, try the next reading of the sizes that it passes, or else freeze it.
             tried = dict(readings)
             for group, failure in failures.items():
                 met = [g for g in deps.guesses if np.isin(self.map.unit_of[g.ids], group.units).any()]
@@ -65,10 +66,8 @@ class ChannelEngine:
         return cut, edit_for(self.map, cut)
 
     def held(self) -> list[FrozenChannels]:
-        """What stays, other than the model's outputs; the costliest first."""
-        late = [
-            FrozenChannels(cause, group.layers, self.map.flops_of(group.units)) for group, cause in self.frozen.items()
-        ]
+        """Return the frozen channels other than the model's outputs, the costliest first."""
+        late = [FrozenChannels(cause, g.layers, self.map.flops_of(g.units)) for g, cause in self.frozen.items()]
         return sorted((each for each in self.map.held() + late if each.cause != OUTPUT), key=lambda each: -each.flops)
 
     def _trial_cut(self) -> np.ndarray:

@@ -27,7 +27,7 @@ INSEPARABLE = "they are all tied to one another"
 
 @dataclass(frozen=True, eq=False)
 class ChannelGroup:
-    """`layers` produce its channels, `channels_per_unit` (or a multiple) for each of `units`."""
+    """Units that occur in the same axes. Each is `channels_per_unit` channels, or a multiple, of each of `layers`."""
 
     layers: tuple[str, ...]
     units: np.ndarray
@@ -50,18 +50,19 @@ class FrozenChannels:
     flops: int
 
     def describe(self, total: int) -> str:
-        place = f" in {self.cause.module}" if self.cause.module else ""
+        culprit = f"`{self.cause.operation}`" + (f" in {self.cause.module}" if self.cause.module else "")
         share = f"{self.flops / max(total, 1):.1%} of the FLOPs"
-        return (
-            f"`{self.cause.operation}`{place} holds those of {listing(self.layers, 3)} ({share}): {self.cause.reason}."
-        )
+        return f"{culprit} holds those of {listing(self.layers, 3)} ({share}): {self.cause.reason}."
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self.cause) | {"layers": list(self.layers), "flops": self.flops}
 
 
 class ChannelMap:
-    """A cut is a boolean array over units, True for those that stay. `unit_of[id]` is a unit's index."""
+    """A model's units and channel groups, and what they cost.
+
+    A cut is a boolean array over units, True for those that stay. `unit_of[id]` is a unit's index.
+    """
 
     def __init__(self, deps: DependencyGraph, cost: Cost) -> None:
         self.deps, self.full_cost = deps, cost
@@ -69,12 +70,13 @@ class ChannelMap:
         links = sparse.coo_matrix((np.ones(pairs.shape[1], bool), tuple(pairs)), shape=(deps.size, deps.size))
         self.unit_count, self.unit_of = connected_components(links, directed=False)
         self._causes = [cause for _, cause in deps.frozen]
-        # For each unit, the first cause that froze it.
+        # For each unit, the number of the first cause that froze it, or -1.
         self._cause_of = np.full(self.unit_count, -1)
         for number, (ids, _) in reversed(list(enumerate(deps.frozen))):
             self._cause_of[self.unit_of[ids[ids != FIXED]]] = number
         self.groups = self._find_groups()
         self.terms = CostTerms(deps, self.unit_of, self.unit_count)
+        # (axes, groups): the positions that an axis loses with one unit of a group.
         members = [sparse.csc_matrix((self.terms.occurrences.shape[0], 0), dtype=np.int64)]
         self.per_unit = sparse.hstack(members + [self.terms.occurrences[:, [g.units[0]]] for g in self.groups]).tocsr()
         self.sizes = np.array([len(group) for group in self.groups], np.int64)
@@ -83,12 +85,12 @@ class ChannelMap:
         return np.ones(self.unit_count, bool)
 
     def kept(self, ids: Ids, cut: np.ndarray) -> np.ndarray:
-        """Which positions of an axis stay."""
+        """Return a mask of the positions of an axis that stay."""
         positions: np.ndarray = cut[self.unit_of[ids]]
         return positions
 
     def readers(self, group: ChannelGroup) -> list[Consumer]:
-        """The layers that sum over the group's channels with a parameter, in the graph's order."""
+        """Return the layers that sum over the group's channels with a parameter, in the graph's order."""
         return [consumer for consumer, units in self._read_units if group.units[0] in units]
 
     @cached_property
@@ -102,17 +104,17 @@ class ChannelMap:
         ]
 
     def cost(self, counts: Sequence[int] | np.ndarray) -> Cost:
-        """With `counts[g]` units left in group g."""
+        """Return the model's cost with `counts[g]` units left in group g."""
         return self.full_cost - self.terms.saving(self.per_unit @ (self.sizes - np.asarray(counts)))
 
     def expected_cost(self, counts: Tensor) -> dict[str, Tensor]:
-        """`cost`, by kind, for fractional counts and with a gradient."""
+        """Return the FLOPs and the parameters as `cost` does, but for fractional counts and with a gradient."""
         removed = counts.new_tensor(self.per_unit.toarray()) @ (counts.new_tensor(self.sizes) - counts)
         flops, params = self.terms.smooth_saving(removed)
         return {"flops": self.full_cost.flops - flops, "params": self.full_cost.params - params}
 
     def projections(self) -> list[tuple[int, int]]:
-        """For each residual block whose shortcut is a layer, the numbers of the groups at its two ends."""
+        """Return the numbers of the groups at the two ends of each residual shortcut that is a layer."""
         number = {unit: i for i, group in enumerate(self.groups) for unit in group.units.tolist()}
         pairs = []
         for consumer in self.deps.consumers:
@@ -125,7 +127,7 @@ class ChannelMap:
         return pairs
 
     def held(self) -> list[FrozenChannels]:
-        """The costliest first."""
+        """Return the frozen channels by cause."""
         layers: dict[FrozenReason, dict[str, None]] = defaultdict(dict)
         for ids, layer in self.deps.producers:
             for number in np.unique(self._cause_of[self.unit_of[ids[ids != FIXED]]]):
@@ -135,10 +137,10 @@ class ChannelMap:
         for cause, names in layers.items():
             numbers = [number for number, other in enumerate(self._causes) if other == cause]
             found.append(FrozenChannels(cause, tuple(names), self.flops_of(np.isin(self._cause_of, numbers))))
-        return sorted(found, key=lambda each: -each.flops)
+        return found
 
     def flops_of(self, units: np.ndarray) -> int:
-        """What cutting all these units would save."""
+        """Return the FLOPs that cutting all these units would save."""
         chosen = np.zeros(self.unit_count, np.int64)
         chosen[units] = 1
         chosen[self.unit_of[FIXED]] = 0
@@ -170,7 +172,7 @@ class ChannelMap:
         return groups
 
     def blame(self, units: np.ndarray, reason: str, place: str) -> FrozenReason:
-        """A CAUSE on the operation with written sizes that these units pass, nearest to the module `place`."""
+        """Attribute a failure to an ambiguous size that these units pass, in the module `place` if there is one."""
         touched = [g.node for g in self.deps.guesses if np.isin(self.unit_of[g.ids], units).any()]
         causes = [FrozenReason.at(node, reason) for node in touched]
         near = [cause for cause in causes if cause.module == place]

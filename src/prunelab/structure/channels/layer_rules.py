@@ -5,20 +5,13 @@ from torch.fx import Node
 
 from prunelab.structure.channels.dependencies import Axes, Consumer, DependencyGraph, Ids, rule
 from prunelab.structure.channels.elementwise_rules import broadcast
-from prunelab.structure.graph.capturing import (
-    CONVOLUTION_OPS,
-    TRANSPOSED_OPS,
-    arguments,
-    module_of,
-    operation,
-    shape_of,
-)
+from prunelab.structure.graph.capturing import CONVOLUTION_OPS, TRANSPOSED_OPS, arguments, operation, shape_of
 
 AS_SPACE = "it slides over them as if they were positions"
 
 
 def _outputs(deps: DependencyGraph, node: Node, rows: Ids, bias: Node | None) -> Ids:
-    deps.producers.append((rows, module_of(node)))
+    deps.add_producer(node, rows)
     return rows if bias is None else deps.tie(node, [rows, deps.ids(bias, -1)])
 
 
@@ -36,7 +29,7 @@ def _linear(deps: DependencyGraph, node: Node) -> Axes:
 
 
 def loses_whole_groups(groups: int, ids: Ids) -> bool:
-    """A grouped operation either loses whole groups or the same places in every group: whichever is finer."""
+    """Tell whether a grouped operation loses whole groups, and not the same places in each: whichever is finer."""
     return groups > 1 and groups >= len(ids) // groups and bool(ids.all())
 
 
@@ -51,11 +44,9 @@ def _convolution(deps: DependencyGraph, node: Node) -> Axes:
     axes = deps.freeze_axes(node, source, range(-len(kernel), 0), AS_SPACE)
     # A kernel's first axis has all the channels of one side; its second has one group's of the other.
     whole, shared = deps.ids(weight, 0), deps.ids(weight, 1)
-    inputs = deps.ids(source, channel)
+    inputs, rows = deps.ids(source, channel), whole
     if transposed:
         inputs, rows = deps.tie(node, [inputs, whole]), deps.fresh(len(shared) * groups)
-    else:
-        rows = whole
     if loses_whole_groups(groups, inputs):
         deps.freeze(node, shared, "they are places within a group")
         deps.tie_along(node, np.hstack([inputs.reshape(groups, -1), rows.reshape(groups, -1)]), 0)
@@ -83,9 +74,7 @@ def _embedding(deps: DependencyGraph, node: Node) -> Axes:
 
 @rule("matmul", "mm", "bmm")
 def _matrix_product(deps: DependencyGraph, node: Node) -> Axes:
-    left, right = node.args[:2]
-    assert isinstance(left, Node)
-    assert isinstance(right, Node)
+    left, right, *_ = arguments(node).values()
     if min(len(shape_of(left)), len(shape_of(right))) < 2:
         return unknown_operation(deps, node)
     rank = len(shape_of(node))
@@ -94,7 +83,7 @@ def _matrix_product(deps: DependencyGraph, node: Node) -> Axes:
     axes |= {rank - 2: deps.ids(left, -2), rank - 1: deps.ids(right, -1)}
     stored = right in deps.graph.owners and len(shape_of(right)) == 2
     if right not in deps.graph.fed:
-        deps.producers.append((axes[rank - 1], module_of(node)))
+        deps.add_producer(node, axes[rank - 1])
     deps.consumers.append(Consumer(node, left, len(shape_of(left)) - 1, right if stored else None, weight_axis=0))
     deps.add_product(node, [*shape_of(node), len(summed)], [*axes.values(), summed])
     return axes

@@ -10,7 +10,7 @@ OVER_POSITIONS = "it takes statistics over them as if they were positions"
 
 
 def _channels(deps: DependencyGraph, node: Node, axis: int) -> Ids:
-    """The input's ids on `axis`, tied to those of the scale, the shift and the statistics."""
+    """Tie the input's ids on `axis` to those of the scale, the shift and the statistics."""
     source, *stored = node.all_input_nodes
     place = axis if axis < 0 else 0
     return deps.tie(node, [deps.ids(source, axis), *(deps.ids(tensor, place) for tensor in stored)])

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from prunelab.structure.channels.dependencies import Axes, Consumer, DependencyGraph, Ids, rule
 from prunelab.structure.channels.layer_rules import unknown_operation
-from prunelab.structure.graph.capturing import arguments, module_of, operation, shape_of
+from prunelab.structure.graph.capturing import arguments, operation, shape_of
 
 KINDS = ("gru", "lstm", "rnn_tanh", "rnn_relu")
 # A layer in one direction: its input's weight, its hidden state's, and their biases if it has any.
@@ -51,7 +51,7 @@ def _hidden_units(deps: DependencyGraph, node: Node, layers: list[Parameters], d
         # A first state of zeros has the size that the code asks for, which a trial cut confirms.
         if len(shape_of(state)) - 1 in deps.of(state):
             deps.tie(node, [hidden, deps.ids(state, -1)])
-    deps.producers.append((hidden, module_of(node)))
+    deps.add_producer(node, hidden)
     deps.consumers += [Consumer(node, source, len(steps), layer[0]) for layer in layers[:directions]]
     deps.recurrent[node] = [weight for layer in layers for weight in layer[:2]]
     for weight in deps.recurrent[node]:

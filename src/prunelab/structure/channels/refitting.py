@@ -48,7 +48,7 @@ def absorb_units(channel_map: ChannelMap, going: np.ndarray, staying: np.ndarray
 
 
 def ridge_fit(inputs: Tensor, targets: Tensor, ridge: float = 1e-4) -> Tensor:
-    """(XᵀX + λI)⁻¹ XᵀY from XᵀX and XᵀY, where λ is `ridge` times the mean of XᵀX's diagonal."""
+    """Solve (XᵀX + λI)⁻¹ XᵀY from XᵀX and XᵀY, where λ is `ridge` times the mean of XᵀX's diagonal."""
     damping = ridge * float(inputs.diagonal().mean()) or 1.0
     solution: Tensor = torch.linalg.solve(inputs + damping * torch.eye(len(inputs), dtype=inputs.dtype), targets)
     return solution

@@ -36,27 +36,25 @@ def _reshape(deps: DependencyGraph, node: Node) -> Axes:
                     deps.track_attribute(node, name, count, axes[free])
     if like:
         axes = {axis: deps.tie(node, [ids, deps.ids(like[0], axis)]) for axis, ids in axes.items()}
+    # A module such as nn.Unflatten keeps the sizes in an attribute, which has to follow the cut.
     written = _written_sizes(node)
     for name, value in vars(deps.module(node)).items():
-        if (
-            re.search("shape|unflattened", name)
-            and isinstance(value, tuple | list)
-            and list(value) == [*written.values()]
-        ):
+        is_shape = re.search("shape|unflattened", name) and isinstance(value, tuple | list)
+        if is_shape and list(value) == list(written.values()):
             scaling = [None if size == -1 else axes.get(axis) for axis, size in written.items()]
             deps.attributes[module_of(node), name] = scaling
     return axes
 
 
 def _written_sizes(node: Node) -> dict[int, int]:
-    """The sizes in the call, by the axis of the result."""
+    """Return the sizes that the call spells out, by the axis of the result."""
     given = arguments(node)
     first = given["dim"] % len(shape_of(node.all_input_nodes[0])) if "sizes" in given else 0
     return dict(enumerate(given.get("size") or given.get("shape") or given.get("sizes") or [], first))
 
 
 def _matching_runs(before: tuple[int, ...], after: tuple[int, ...]) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that hold the same elements on both sides. Axes of size 1 belong to none."""
+    """Yield the shortest runs of axes that hold the same elements on both sides. Axes of size 1 belong to none."""
     old, new = ([axis for axis, size in enumerate(shape) if size > 1] for shape in (before, after))
     while old and new:
         left, right = [old.pop(0)], [new.pop(0)]
@@ -70,7 +68,7 @@ def _head_counts(module: nn.Module) -> dict[str, int]:
 
 
 def _likeliest_first(deps: DependencyGraph, node: Node, axes: list[int]) -> list[int]:
-    """Channels are split over several axes, of which the model's code lets only one shrink. Guess which."""
+    """Rank the axes that channels are split over by how likely each is the one that the model's code lets shrink."""
     if len(axes) == 1:
         return axes
     module, shape = deps.module(node), shape_of(node)

@@ -11,12 +11,10 @@ BY_NUMBER = "it picks channels by their number"
 
 
 def _joined(deps: DependencyGraph, node: Node, parts: list[Node], apart: int | None) -> Axes:
-    axes = {axis for part in parts for axis in deps.of(part)}
-    return {
-        axis: np.concatenate(ids) if axis == apart else deps.tie(node, ids)
-        for axis in sorted(axes)
-        for ids in [[deps.ids(part, axis) for part in parts]]
-    }
+    """Concatenate the parts' ids on the axis `apart`, and tie them on every other."""
+    axes = sorted({axis for part in parts for axis in deps.of(part)})
+    by_axis = {axis: [deps.ids(part, axis) for part in parts] for axis in axes}
+    return {axis: np.concatenate(ids) if axis == apart else deps.tie(node, ids) for axis, ids in by_axis.items()}
 
 
 @rule("cat", "concat", "concatenate")
@@ -79,21 +77,17 @@ def _slice(deps: DependencyGraph, node: Node) -> Axes:
 
 
 def _replaced(deps: DependencyGraph, node: Node, axis: int, by: int) -> Axes:
-    """The first input's ids, with `axis` replaced by `by` fixed axes."""
+    """Return the first input's ids, with `axis` replaced by `by` fixed axes."""
     source = node.all_input_nodes[0]
     axis %= len(shape_of(source))
     axes = deps.freeze_axes(node, source, [axis], BY_NUMBER)
     return {other + (by - 1) * (other > axis): ids for other, ids in axes.items()}
 
 
-@rule("select")
-def _select(deps: DependencyGraph, node: Node) -> Axes:
-    return _replaced(deps, node, arguments(node)["dim"], by=0)
-
-
-@rule("unbind")
-def _unbind(deps: DependencyGraph, node: Node) -> list[Axes]:
-    return [_replaced(deps, node, arguments(node)["dim"], by=0)] * len(node.meta["val"])
+@rule("select", "unbind")
+def _select(deps: DependencyGraph, node: Node) -> Axes | list[Axes]:
+    axes = _replaced(deps, node, arguments(node)["dim"], by=0)
+    return [axes] * len(node.meta["val"]) if operation(node) == "unbind" else axes
 
 
 @rule("index", "index_select")

@@ -15,12 +15,11 @@ OUTPUT = FrozenReason("output", "", "they are the model's outputs")
 
 
 def trace(graph: Graph, readings: Mapping[Node, int], protected: Collection[nn.Module]) -> DependencyGraph:
+    """Apply each operation's rule in order. `readings` says how to read each ambiguous size."""
     deps = DependencyGraph(graph, readings)
     for node in graph.nodes:
         layout = _apply_rule(deps, node)
-        deps.layouts[node] = (
-            [_without_fixed(axes) for axes in layout] if isinstance(layout, list) else _without_fixed(layout)
-        )
+        deps.layouts[node] = list(map(_without_fixed, layout)) if isinstance(layout, list) else _without_fixed(layout)
     deps.frozen[:0] = [(ids, OUTPUT) for node in graph.outputs for ids in deps.of(node).values()]
     for node, (owner, _) in graph.owners.items():
         if owner in protected and node.users:
@@ -47,7 +46,7 @@ def _without_fixed(axes: Axes) -> Axes:
 
 
 def _tie_attention_modules(deps: DependencyGraph) -> None:
-    """nn.MultiheadAttention has one `embed_dim` for its input, its heads and its output."""
+    """Tie the input, the heads and the output of each nn.MultiheadAttention, which has one `embed_dim` for all."""
     for node in deps.graph.nodes:
         if operation(node) == "linear" and isinstance(module := deps.module(node), nn.MultiheadAttention):
             if not module._qkv_same_embed_dim:

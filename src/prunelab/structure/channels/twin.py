@@ -47,7 +47,7 @@ class Failure:
 
 
 class _MismatchError(Exception):
-    pass
+    """An output that differs from the twin's. The message names it."""
 
 
 class TwinCheck:
@@ -66,7 +66,7 @@ class TwinCheck:
 
     @full_precision()
     def failure(self, channel_map: ChannelMap, cut: np.ndarray, run_first: bool = False) -> Failure | None:
-        """With `run_first`, first see whether the cut model runs at all, which is quicker than the twin."""
+        """Return why the cut fails, or None. `run_first` begins by seeing if the cut model runs, which is quicker."""
         model = edit_for(channel_map, cut).apply(sharing_copy(self._random_model))
         if run_first and (failure := self._attempt(model, lambda cut_model: outputs_of(cut_model, self._inputs))):
             return failure
@@ -97,6 +97,8 @@ class TwinCheck:
 
 
 class _MaskedTwin:
+    """The uncut graph, run so that it computes what the cut model should."""
+
     def __init__(self, channel_map: ChannelMap, cut: np.ndarray) -> None:
         self._map, self._cut, self._deps = channel_map, cut, channel_map.deps
         # By layer, call after call: the kept part of its output, and the factor that rescaled it.
@@ -131,13 +133,12 @@ class _MaskedTwin:
                 layer = model.get_submodule(name)
                 hooks.enter_context(layer.register_forward_hook(lambda _, __, output, name=name: check(name, output)))
             actual = [leaf for leaf in pytree.tree_leaves(called(model, inputs.clone())) if isinstance(leaf, Tensor)]
-        if len(actual) != len(outputs) or not all(
-            close(a.float(), b.float()) for a, b in zip(actual, outputs, strict=True)
-        ):
+        matches = (close(found.float(), expected.float()) for found, expected in zip(actual, outputs, strict=True))
+        if len(actual) != len(outputs) or not all(matches):
             raise _MismatchError("the model's output")
 
     def _kept(self, node: Node) -> dict[int, Tensor]:
-        """The positions that stay, on each axis that loses any."""
+        """Return the positions that stay, on each axis that loses any."""
         masks = {axis: self._map.kept(ids, self._cut) for axis, ids in self._deps.of(node).items()}
         return {axis: torch.from_numpy(mask.nonzero()[0]) for axis, mask in masks.items() if not mask.all()}
 
@@ -158,8 +159,7 @@ class _MaskedTwin:
         return Step(step.node, masked, step.args, step.kwargs)
 
     def _without_columns(self, node: Node, weight: Tensor) -> Tensor:
-        kept = self._map.kept(self._deps.ids(node, 1), self._cut)
-        return weight * torch.from_numpy(kept).to(weight)
+        return weight * torch.from_numpy(self._map.kept(self._deps.ids(node, 1), self._cut)).to(weight)
 
     def _over_kept(self, node: Node) -> Step:
         def over_kept(*values: Tensor) -> Tensor:
@@ -187,19 +187,18 @@ class _MaskedTwin:
 
 
 def _takes_any_numbers(graph: Graph) -> bool:
-    """Not if some inputs are whole numbers, or are cast to them: they may be the rows of an embedding.
+    """Tell whether noise can stand in for the input.
 
-    Nor if there are several, of which one may be a mask.
+    It cannot for whole numbers or what is cast to them, which may index an embedding, nor beside a possible mask.
     """
     casts = (node for node in graph.fed if node is graph.input or operation(node) in ("to", "to_copy", "type_as"))
-    return len(graph.inputs) == 1 and all(
-        (kind := node.meta["val"].dtype).is_floating_point or kind == torch.bool for node in casts
-    )
+    dtypes = (node.meta["val"].dtype for node in casts)
+    return len(graph.inputs) == 1 and all(dtype.is_floating_point or dtype == torch.bool for dtype in dtypes)
 
 
 def _is_standard(layer: nn.Module) -> bool:
-    """Whether the layer's output is that of its operation; a subclass may do more."""
-    return any(type(layer).forward is stock.forward for stock in STANDARD_LAYERS) and not layer._forward_hooks
+    """Tell whether the layer's output is that of its operation; a subclass may do more."""
+    return any(type(layer).forward is kind.forward for kind in STANDARD_LAYERS) and not layer._forward_hooks
 
 
 def _randomised(model: nn.Module, generator: torch.Generator) -> nn.Module:

@@ -48,7 +48,7 @@ def count_nonzero_params(model: nn.Module) -> int:
 
 
 def flops_by_module(model: nn.Module, example: Inputs) -> Counter[str]:
-    """Each module's FLOPs, its children's included. The whole model's name is the empty string."""
+    """Count each module's FLOPs, its children's included. The whole model's name is the empty string."""
     try:
         return _count(model, example[:1])
     except (RuntimeError, IndexError):  # a bare squeeze() takes a batch of one away

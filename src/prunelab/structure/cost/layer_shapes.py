@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 from prunelab.structure.graph.capturing import operation, shape_of, window_of
 from prunelab.structure.graph.linear_ops import LinearOp, follower
@@ -37,27 +36,18 @@ class LayerShape:
         total = follower(op.normalised, "add")
         adds = total is not None and sum(term in op.graph.fed for term in total.all_input_nodes) == 2
         last = total if total and adds else op.normalised
-        after = (operation(user) for user in last.users if len(last.users) == 1)
-        names = ["relu" if name in ("relu", "relu6", "hardtanh") else name for name in after]
-        shape = cls(
-            inputs=source[1 if kernel else -1],
-            outputs=op.width,
-            size=source[2:] if kernel else source[1:-1],
-            repeats=1,
-            adds=adds,
-            activation=next((name for name in names if name in ("relu", *ACTIVATIONS)), ""),
-        )
+        after = operation(next(iter(last.users))) if len(last.users) == 1 else ""
+        activation = "relu" if after in ("relu", "relu6", "hardtanh") else after if after in ACTIVATIONS else ""
+        size, repeats = source[2:] if kernel else source[1:-1], 1
         if (batch := shape_of(op.graph.input)[0]) > 0:
             # A sequence may come first and the batch second.
-            first, rest = (
-                (source[0], shape.size) if source[0] % batch == 0 or kernel else (math.prod(source[:-1]), (1,))
-            )
-            shape = replace(shape, repeats=max(1, first // batch), size=rest)
+            first, size = (source[0], size) if source[0] % batch == 0 or kernel else (math.prod(source[:-1]), (1,))
+            repeats = max(1, first // batch)
+        shape = cls(source[1 if kernel else -1], op.width, size, repeats, kernel, adds=adds, activation=activation)
         if not kernel:
             return shape
-        stride, dilation, padding = zip(*window_of(op.node, kernel), strict=True)
-        window: dict[str, Any] = {"kernel": kernel, "stride": stride, "dilation": dilation, "padding": padding}
-        return replace(shape, groups=op.groups, transposed=op.transposed, **window)
+        stride, gap, padding = zip(*window_of(op.node, kernel), strict=True)
+        return replace(shape, stride=stride, dilation=gap, padding=padding, groups=op.groups, transposed=op.transposed)
 
     @property
     def output_size(self) -> tuple[int, ...]:
@@ -75,24 +65,23 @@ class LayerShape:
 
     @property
     def flops(self) -> int:
-        return (
-            self.repeats * math.prod(self.weight_shape) * math.prod(self.size if self.transposed else self.output_size)
-        )
+        positions = math.prod(self.size if self.transposed else self.output_size)
+        return self.repeats * math.prod(self.weight_shape) * positions
 
     @property
     def values(self) -> int:
-        """How many the weight, the input and the output hold."""
+        """The number of values in the weight, the input and the output together."""
         activations = self.inputs * math.prod(self.size) + self.outputs * math.prod(self.output_size)
         return math.prod(self.weight_shape) + self.repeats * activations
 
     def with_widths(self, inputs: int, outputs: int, whole_groups: bool) -> "LayerShape":
-        """A grouped layer has lost `whole_groups`, or else the same places in each."""
+        """Return the layer at these widths. A grouped one loses `whole_groups`, or else the same places in each."""
         groups = max(1, self.groups * inputs // self.inputs) if whole_groups else self.groups
         inputs, outputs = (groups * max(1, width // groups) for width in (inputs, outputs))
         return replace(self, inputs=inputs, outputs=outputs, groups=groups)
 
     def quartered(self) -> "LayerShape":
-        """With about a quarter of its positions, if its window still fits."""
+        """Return the layer with about a quarter of its positions, or unchanged if its window would not fit."""
         step = 4 if len(self.size) == 1 else 2
         smaller = replace(self, size=tuple(math.ceil(each / step) for each in self.size))
         return smaller if min(smaller.output_size, default=1) > 0 else self

@@ -15,7 +15,7 @@ def can_split(layer: Any, rank: int = 1) -> bool:
 
 
 def factors_of(layer: Any, rank: int) -> nn.Sequential:
-    """The first has the layer's window, and the second its bias. The layer stays as it is."""
+    """Return two new layers for this one, which stays as it is. The first has its window, and the second its bias."""
     weight, is_linear = layer.weight.detach(), isinstance(layer, nn.Linear)
     first = copy.deepcopy(layer, {id(layer.weight): None, id(layer.bias): None})
     setattr(first, "out_features" if is_linear else "out_channels", rank)
@@ -29,7 +29,7 @@ def factors_of(layer: Any, rank: int) -> nn.Sequential:
 
 
 def _factorised(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """(outputs, rank) and (rank, columns). The entries of both are of about one size, so they can learn at one rate."""
+    """Return factors (outputs, rank) and (rank, columns) with entries of one size, so that they learn at one rate."""
     if matrix.is_meta:
         return matrix[:, :rank], matrix[:rank]
     lengths = matrix.norm(dim=1, keepdim=True).clamp(min=1e-20).cpu().double()
@@ -41,7 +41,7 @@ def _factorised(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 
 def is_pair(module: nn.Module) -> bool:
-    """Whether it has the form that `factors_of` gives. A factor may have been split again."""
+    """Tell whether the module has the form that `factors_of` gives. A factor may have been split again."""
     return (
         type(module) is nn.Sequential and len(module) == 2 and all(can_split(each) or is_pair(each) for each in module)
     )

@@ -8,7 +8,7 @@ from prunelab.structure.edits.kinds import Edit, KeepInputs, ReplaceModel
 
 
 def inputs_read(edits: Sequence[Edit]) -> list[int] | None:
-    """Positions in the flattened input; None if it reads them all."""
+    """Return the positions in the flattened input that the model reads, or None if it reads them all."""
     positions = None
     for edit in edits:
         if isinstance(edit, ReplaceModel):

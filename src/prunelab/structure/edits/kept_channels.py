@@ -7,17 +7,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor, nn
 
-from prunelab.structure.edits.kinds import (
-    Edit,
-    KeepChannels,
-    KeepInputs,
-    MergeTokens,
-    RemoveBlock,
-    ReplaceLayers,
-    ResizePositions,
-    Selection,
-    SplitLayer,
-)
+from prunelab.structure.edits import kinds
 from prunelab.structure.modules.running import CONVOLUTIONS, inside
 
 # The tensor whose axes say what a layer keeps, with the axis of its outputs and that of its inputs.
@@ -31,22 +21,21 @@ AXES = {
 
 
 class KeptChannels(TypedDict):
-    """`original` is the layer's name in the unpruned model. The numbers are its channels there, in rising order."""
+    """A layer's name in the `original` model, and the numbers there of the channels that it keeps, in rising order."""
 
     original: str
     inputs: list[int]
     outputs: list[int]
 
 
-def kept_channels(model: nn.Module, edits: Sequence[Edit]) -> dict[str, KeptChannels]:
-    """By layer of `model`, which the edits made. A layer that an edit put in has no original, and is left out."""
+def kept_channels(model: nn.Module, edits: Sequence[kinds.Edit]) -> dict[str, KeptChannels]:
+    """Return what each layer of the edited `model` has kept. A layer that an edit put in is left out."""
     found = {}
     for name, layer in model.named_modules():
         if key := next((key for key in AXES if isinstance(getattr(layer, key, None), Tensor)), None):
             shape = getattr(layer, key).shape
-            history = _History(
-                name, key, list(shape), [torch.arange(size) for size in shape], vars(layer).get("groups", 1)
-            )
+            positions = [torch.arange(size) for size in shape]
+            history = _History(name, key, list(shape), positions, vars(layer).get("groups", 1))
             if shape and all(map(history.undo, reversed(edits))):
                 found[name] = _channels(layer, history)
     return found
@@ -62,30 +51,30 @@ class _History:
     kept: list[Tensor]
     groups: int
 
-    def undo(self, edit: Edit) -> bool:
-        """False if the layer did not exist before this edit."""
-        if isinstance(edit, KeepChannels):
+    def undo(self, edit: kinds.Edit) -> bool:
+        """Go back to before this edit. Return False if the layer did not exist then."""
+        if isinstance(edit, kinds.KeepChannels):
             tensor, first = f"{self.name}.{self.key}".lstrip("."), self.shape[0]
             for selection in edit.selections:
                 for axis in (axis for name, axis in selection.axes if name == tensor):
                     self._widen(axis, selection)
             if "groups" in edit.attributes.get(self.name, {}):
                 self.groups = self.groups * self.shape[0] // first
-        elif isinstance(edit, KeepInputs):
+        elif isinstance(edit, kinds.KeepInputs):
             if inside(self.name, wrapped := f"{edit.layer}.1"):
                 self.name = edit.layer + self.name.removeprefix(wrapped)
                 if self.name == edit.layer:
                     self._widen(1, edit.inputs)
-        elif isinstance(edit, RemoveBlock):
+        elif isinstance(edit, kinds.RemoveBlock):
             for deleted in reversed(edit.modules) if edit.how == "delete" else ():
                 self._renumber(deleted)
-        elif isinstance(edit, SplitLayer):
+        elif isinstance(edit, kinds.SplitLayer):
             return not inside(self.name, edit.layer)
-        elif not isinstance(edit, ResizePositions | MergeTokens):
-            return isinstance(edit, ReplaceLayers) and not any(inside(self.name, each) for each in edit.layers)
+        elif not isinstance(edit, kinds.ResizePositions | kinds.MergeTokens):
+            return isinstance(edit, kinds.ReplaceLayers) and not any(inside(self.name, each) for each in edit.layers)
         return True
 
-    def _widen(self, axis: int, selection: Selection) -> None:
+    def _widen(self, axis: int, selection: kinds.Selection) -> None:
         self.kept[axis], self.shape[axis] = selection.positions()[self.kept[axis]], selection.size
 
     def _renumber(self, deleted: str) -> None:

@@ -18,19 +18,21 @@ from prunelab.structure.modules.tensors import named_tensors, replace_tensors
 
 MOST_WIDTH = 2**24
 How: TypeAlias = Literal["identity", "delete", "branch"]
-# By module, the whole numbers in which it remembers its sizes.
+# By module and name, size attributes such as `out_features`.
 Attributes: TypeAlias = dict[str, dict[str, int | tuple[int, ...]]]
 
 
-class RemoveBlock(BaseModel):
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class RemoveBlock(_Record):
     """Take a residual block out, in one of three ways.
 
     `identity` puts nn.Identity in its place. `delete` takes it out of its Sequential or ModuleList, which
     renumbers the later entries. `branch` is for a sum written in the parent's forward: the modules of the
     branch become identities, and the last of them gives zeros.
     """
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: Literal["remove_block"] = "remove_block"
     modules: tuple[str, ...] = Field(min_length=1)
@@ -55,10 +57,8 @@ class RemoveBlock(BaseModel):
         return model
 
 
-class Selection(BaseModel):
-    """On each of `axes` (a tensor's name and a dimension of this `size`), the positions `keep`, as in "0-3,7"."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class Selection(_Record):
+    """The positions to `keep`, as in "0-3,7", on each of `axes`: a tensor's name and a dimension of this `size`."""
 
     size: int = Field(ge=1)
     keep: str = Field(pattern=r"^\d{1,10}(-\d{1,10})?(,\d{1,10}(-\d{1,10})?)*$")
@@ -79,10 +79,8 @@ class Selection(BaseModel):
         return torch.cat([torch.arange(*run) for run in runs])
 
 
-class KeepChannels(BaseModel):
+class KeepChannels(_Record):
     """Narrow tensors, and lower the whole-number attributes in which modules remember their sizes."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: Literal["keep_channels"] = "keep_channels"
     selections: tuple[Selection, ...]
@@ -96,7 +94,7 @@ class KeepChannels(BaseModel):
                 tensor = narrowed.get(name, tensors.get(name))
                 if tensor is None or tensor.shape[axis : axis + 1] != (selection.size,):
                     raise PrunelabError(f"The model has no tensor {name} with {selection.size} along axis {axis}.")
-                # Only now is the size known to be a real one, which bounds the list.
+                # Expand the ranges only once the size is known to be a real one, which bounds the list.
                 positions = selection.positions() if positions is None else positions
                 narrowed[name] = tensor.detach().index_select(axis, positions.to(tensor.device))
         replace_tensors(model, narrowed)
@@ -119,18 +117,14 @@ def _is_smaller_size(new: int | tuple[int, ...], old: object) -> bool:
     return isinstance(old, tuple | list) and len(old) == len(new) and all(map(_is_smaller_size, new, old))
 
 
-class LinearLayer(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class LinearLayer(_Record):
     type: Literal["linear"] = "linear"
     in_features: PositiveInt
     out_features: PositiveInt
 
 
-class ReplaceLayers(BaseModel):
+class ReplaceLayers(_Record):
     """Put a new layer, untrained, in the place of each named module. None stands for nn.Identity."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: Literal["replace_layers"] = "replace_layers"
     layers: dict[str, LinearLayer | None]
@@ -139,19 +133,15 @@ class ReplaceLayers(BaseModel):
         for name, layer in self.layers.items():
             old = submodule(model, name)
             like = next(old.parameters(), torch.empty(0))
-            new = (
-                nn.Linear(layer.in_features, layer.out_features, True, like.device, like.dtype)
-                if layer
-                else nn.Identity()
-            )
+            new: nn.Module = nn.Identity()
+            if layer:
+                new = nn.Linear(layer.in_features, layer.out_features, device=like.device, dtype=like.dtype)
             model.set_submodule(name, new.train(old.training))
         return model
 
 
-class KeepInputs(BaseModel):
+class KeepInputs(_Record):
     """Narrow a Linear layer to some of its inputs, and put a layer that selects those before it."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: Literal["keep_inputs"] = "keep_inputs"
     layer: str
@@ -169,10 +159,8 @@ class KeepInputs(BaseModel):
         return model
 
 
-class ReplaceModel(BaseModel):
+class ReplaceModel(_Record):
     """Put an untrained ReLU network, which reads `inputs` of the flattened input, in the place of the whole model."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: Literal["replace_model"] = "replace_model"
     inputs: Selection
@@ -182,20 +170,20 @@ class ReplaceModel(BaseModel):
         if self.inputs.size > MOST_WIDTH:
             raise PrunelabError(f"A new network may have at most {MOST_WIDTH:,} inputs.")
         positions, like = self.inputs.positions(), next(model.parameters(), torch.empty(0))
-        layers: list[nn.Module] = [nn.Flatten(), *[SelectInputs(positions)] * (len(positions) < self.inputs.size)]
+        layers: list[nn.Module] = [nn.Flatten()]
+        if len(positions) < self.inputs.size:
+            layers.append(SelectInputs(positions))
         for inputs, outputs in pairwise([len(positions), *self.widths]):
             layers += [nn.Linear(inputs, outputs), nn.ReLU()]
         network = nn.Sequential(*layers[:-1]).train(model.training)
         return network if next(network.parameters()).is_meta else network.to(like)
 
 
-class ResizePositions(BaseModel):
+class ResizePositions(_Record):
     """Resample position embeddings to a smaller grid of patches, and lower the sizes that modules remember.
 
     Each tensor is (1, tokens, channels). The tokens before the grid's, such as a class token, stay as they are.
     """
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: Literal["resize_positions"] = "resize_positions"
     tensors: tuple[str, ...]
@@ -219,13 +207,11 @@ class ResizePositions(BaseModel):
         return model
 
 
-class SplitLayer(BaseModel):
+class SplitLayer(_Record):
     """Put two factors in a Linear layer's or convolution's place: its window onto `rank` channels, and a mix of those.
 
     Their product is the nearest of that rank to the weight, with each output's weights scaled to one length.
     """
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: Literal["split_layer"] = "split_layer"
     layer: str
@@ -239,10 +225,8 @@ class SplitLayer(BaseModel):
         return model
 
 
-class MergeTokens(BaseModel):
+class MergeTokens(_Record):
     """Have a Sequential of transformer blocks merge its tokens, all but the first `prefix`, to the share `kept`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: Literal["merge_tokens"] = "merge_tokens"
     blocks: str
@@ -269,7 +253,7 @@ def selections_of(edit: Edit) -> tuple[Selection, ...]:
 
 
 def submodule(model: nn.Module, name: str) -> nn.Module:
-    """Looks only among registered modules: a stored name must not reach other attributes."""
+    """Look a name up among registered modules only: a stored name must not reach other attributes."""
     module: nn.Module | None = model
     for key in name.split("."):
         module = None if module is None else module._modules.get(key)

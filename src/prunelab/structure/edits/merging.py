@@ -42,7 +42,7 @@ class MergingBlocks(nn.Sequential):
 
 
 def can_merge(module: nn.Module) -> bool:
-    """Whether this is a row of blocks that each take a mask to add to their attention's scores, as timm's do."""
+    """Tell whether this is a Sequential of blocks that each take an additive attention mask, as timm's do."""
     if type(module) is not nn.Sequential or len(module) < 2:
         return False
     blocks = [each for each in module if not isinstance(each, nn.Identity)]
@@ -50,9 +50,9 @@ def can_merge(module: nn.Module) -> bool:
 
 
 def merged(x: Tensor, sizes: Tensor, count: int, prefix: int) -> tuple[Tensor, Tensor]:
-    """`count` fewer tokens, and how many patches each stands for. Both are (batch, tokens, channels).
+    """Merge `count` tokens away. Return the rest, (batch, tokens, channels), and their `sizes` in patches.
 
-    Every other token looks for its nearest among the rest, and those that are nearest of all join theirs.
+    This is bipartite matching: each even token finds its nearest odd one, and the nearest pairs of all are merged.
     """
     directions = normalize(x[:, prefix:].detach(), dim=-1)
     similarity, partner = (directions[:, ::2] @ directions[:, 1::2].mT).max(-1)
@@ -75,7 +75,7 @@ def merges_tokens(model: nn.Module) -> bool:
 
 
 def stop_merging(model: nn.Module) -> nn.Module:
-    """The model, changed so that all its tokens stay."""
+    """Change the model so that all its tokens stay, and return it."""
     for name, module in list(model.named_modules()):
         if isinstance(module, MergingBlocks):
             model.set_submodule(name, nn.Sequential(OrderedDict(module.named_children())).train(module.training))

@@ -23,7 +23,7 @@ MOST_EXTRA_TOKENS = 8
 
 
 def smaller_sizes(model: nn.Module, example: Inputs) -> dict[Shape, nn.Module]:
-    """The shapes of one input, from the largest, at which the model's outputs keep theirs.
+    """Return the smaller shapes of one input, from the largest, at which the model's outputs keep their shapes.
 
     Each comes with a model that takes it, and shares the other tensors with this one.
     """
@@ -46,7 +46,7 @@ def smaller_sizes(model: nn.Module, example: Inputs) -> dict[Shape, nn.Module]:
 
 
 def resizing_edits(model: nn.Module, example: Inputs, shape: Shape) -> list[Edit]:
-    """What the model needs in order to take one of its `smaller_sizes`."""
+    """Return the edits that the model needs in order to take one of its `smaller_sizes`."""
     patches = _patch_layer(model, example)
     return [_position_edit(model, patches, tuple(first_tensor(example).shape[2:]), shape[1:])] if patches else []
 
@@ -57,7 +57,7 @@ def resized(inputs: Inputs, shape: Shape) -> Inputs:
 
 @contextmanager
 def resizing_inputs(model: nn.Module, preprocessing: ArrayPreprocessing) -> Iterator[None]:
-    """Within this, the model can be given images of any size, scaled already, and runs at the preprocessing's."""
+    """Let the model take images of any size, scaled already, by resizing them to the preprocessing's."""
 
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         batch = Batch.of(_resized(Batch(args, kwargs), preprocessing))
@@ -77,7 +77,7 @@ def _output_shapes(model: nn.Module, inputs: Inputs) -> dict[str, Shape]:
 
 
 def _patch_layer(model: nn.Module, example: Inputs) -> nn.Conv2d | None:
-    """The first convolution, if it cuts the image into patches that have a position embedding each."""
+    """Return the first convolution, if it cuts the image into patches that have a position embedding each."""
     first = next((call for call in record_calls(model, example) if isinstance(call.module, nn.Conv2d)), None)
     if first is None or first.output is None or not isinstance(layer := first.module, nn.Conv2d):
         return None
@@ -85,7 +85,7 @@ def _patch_layer(model: nn.Module, example: Inputs) -> nn.Conv2d | None:
 
 
 def _position_tables(model: nn.Module, patches: int) -> dict[str, int]:
-    """The tensors with a vector for each patch, and how many other tokens each has."""
+    """Return the names of the tensors with a vector for each patch, and how many other tokens each has."""
     tokens = {name: each.shape[1] for name, each in named_tensors(model).items() if each.ndim == 3 and len(each) == 1}
     return {name: count - patches for name, count in tokens.items() if 0 <= count - patches <= MOST_EXTRA_TOKENS}
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class SelectInputs(nn.Module):
-    """Of the last axis of its input, the positions `indices`.
+    """A layer that keeps the positions `indices` of its input's last axis.
 
     >>> SelectInputs(torch.tensor([0, 2]))(torch.tensor([[5.0, 6.0, 7.0]])).tolist()
     [[5.0, 7.0]]
@@ -15,7 +15,7 @@ class SelectInputs(nn.Module):
 
     def __init__(self, indices: Tensor) -> None:
         super().__init__()
-        # The edit holds them, and has checked them.
+        # Not in the state dict: the edit stores the indices, and has checked them.
         self.register_buffer("indices", indices, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -36,7 +36,10 @@ class ExportError(PrunelabError):
 
 @dataclass(frozen=True)
 class Graph:
-    """Shapes in it are those of the example it was captured with, batch size included."""
+    """A captured model. Its shapes are those of the example, batch size included.
+
+    `nodes` are the operations in order. `names` and `owners` locate each parameter's or buffer's node in `model`.
+    """
 
     model: nn.Module
     nodes: list[Node]
@@ -54,15 +57,15 @@ class Graph:
 
     @property
     def logits(self) -> Node:
-        """A classifier's scores."""
+        """The node of a classifier's scores."""
         return self.named_outputs.get("logits", next(iter(self.named_outputs.values())))
 
     def bound(self, inputs: Inputs) -> dict[Node, Any]:
-        """The values of the inputs' nodes. They are copies, which the graph may change in place."""
+        """Return the input nodes' values. They are copies, which the graph may change in place."""
         return dict(zip(self.inputs, Batch.of(inputs).clone().tensors, strict=True))
 
     def outputs_in(self, values: Mapping[Node, Any]) -> dict[str, Tensor]:
-        """By name, from the values after a run. An output may also be a weight or a constant."""
+        """Return the outputs by name from the values after a run. An output may also be a weight or a constant."""
         state = {} if all(node in values for node in self.outputs) else self.state()
         return {name: values[node] if node in values else state[node] for name, node in self.named_outputs.items()}
 
@@ -78,12 +81,12 @@ class Graph:
         return fed
 
     def state(self) -> dict[Node, Any]:
-        """The values of all that is not computed from the input, as the model holds them now."""
+        """Return the current values of the parameters, buffers and constants."""
         return self.constants | {node: getattr(*owner).detach() for node, owner in self.owners.items()}
 
 
 def exported_program(model: nn.Module, example: Inputs, free: FreeAxes = ()) -> torch.export.ExportedProgram:
-    """The first axis must stay free if it is among `free`. Any other does if the model allows it."""
+    """Export the model. Of the `free` axes, the first must stay dynamic, and any other does if the model allows it."""
     batch, shapes, kinds = Batch.of(example).clone(), torch.export.ShapesCollection(), torch.export.Dim
     for tensor, axes in zip(batch.tensors, free, strict=False):
         shapes[tensor] = {axis: kinds.AUTO if axis else kinds.DYNAMIC for axis in axes}
@@ -101,19 +104,18 @@ def capture(model: nn.Module, example: Inputs, free: FreeAxes = ()) -> Graph:
         raise ExportError(export_failure(error)) from error
     by_name = {node.name: node for node in exported.graph.nodes}
     names, owners, inputs = {}, {}, []
-    constants = {
-        node: getattr(exported.graph_module, node.target) for node in by_name.values() if node.op == "get_attr"
-    }
+    constants = {n: getattr(exported.graph_module, n.target) for n in by_name.values() if n.op == "get_attr"}
     for spec in exported.graph_signature.input_specs:
         node, target = by_name[spec.arg.name], spec.target or ""
         if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
             path, _, attribute = target.rpartition(".")
             names[node], owners[node] = target, (model.get_submodule(path), attribute)
-        elif spec.kind == InputKind.USER_INPUT:
-            inputs += [node] * isinstance(spec.arg, TensorArgument)
-        else:
+        elif spec.kind != InputKind.USER_INPUT:
             constants[node] = exported.constants[target]
+        elif isinstance(spec.arg, TensorArgument):
+            inputs.append(node)
     leaves = list(exported.graph.output_node().args[0])
+    # Send each leaf's number through the output's structure, to learn its name.
     marked = [torch.tensor(i) if isinstance(leaf, Node) else leaf for i, leaf in enumerate(leaves)]
     places = named_outputs(pytree.tree_unflatten(marked, exported.call_spec.out_spec))
     named = {name: leaves[int(place)] for name, place in places.items()}
@@ -123,12 +125,12 @@ def capture(model: nn.Module, example: Inputs, free: FreeAxes = ()) -> Graph:
 
 
 def operation(node: Node) -> str:
-    """The operation's plain name: `add` for aten.add.Tensor, and for aten.add_.Tensor too."""
+    """Return the operation's plain name: `add` for aten.add.Tensor, and for aten.add_.Tensor too."""
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
 
 
 def written_by(node: Node) -> list[Node]:
-    """The tensor that an operation changes in place, then the one that it is a view of, and so on."""
+    """Return the tensor that an operation changes in place, then the one that it is a view of, and so on."""
     written: list[Node] = []
     if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
         while (schema := getattr(node.target, "_schema", None)) and schema.returns and schema.returns[0].alias_info:
@@ -139,20 +141,20 @@ def written_by(node: Node) -> list[Node]:
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """A node's arguments by their names in the operation's schema, with the defaults filled in."""
+    """Return a node's arguments by their names in the operation's schema, with the defaults filled in."""
     schema = node.target._schema.arguments  # type: ignore[union-attr]
     defaults = {argument.name: argument.default_value for argument in schema}
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
 def shape_of(node: Node) -> tuple[int, ...]:
-    """Empty for what is not a tensor. A size that depends on the data is given as -1."""
+    """Return a node's shape, with -1 for a size that depends on the data, or () if it is not a tensor."""
     value = node.meta.get("val")
     return tuple(n if isinstance(n, int) else -1 for n in value.shape) if isinstance(value, Tensor) else ()
 
 
 def window_of(node: Node, kernel: Sequence[int]) -> list[tuple[int, int, int]]:
-    """For each axis of a convolution: its stride, its dilation, and the padding of both ends together."""
+    """Return for each axis of a convolution its stride, its dilation, and the padding of both ends together."""
     given = arguments(node)
 
     def by_axis(key: str) -> list[int]:
@@ -166,13 +168,13 @@ def window_of(node: Node, kernel: Sequence[int]) -> list[tuple[int, int, int]]:
 
 
 def replayed(node: Node, x: Tensor) -> Tensor:
-    """What the operation gives for `x` as its first argument. Its others must be constants."""
+    """Run the operation with `x` as its first argument. Its others must be constants."""
     y: Tensor = node.target(x.clone(), *node.args[1:], **node.kwargs)  # type: ignore[operator]
     return y
 
 
 def module_calls(node: Node) -> dict[str, str]:
-    """The calls that enclose a node, outermost first: a key for each call, and its module's name."""
+    """Return the module calls that enclose a node, outermost first, as a key for each and its module's name."""
     return {key: name for key, (name, _) in node.meta.get("nn_module_stack", {}).items()}
 
 
@@ -181,7 +183,7 @@ def module_of(node: Node) -> str:
 
 
 def place_of(error: Exception) -> str:
-    """The line of the model's own code that an error came from, as words to follow a verb."""
+    """Return the line of the model's own code that an error came from, as words to follow a verb."""
     libraries = Path(torch.__file__).parent, Path(__file__).parent
     frames = traceback.extract_tb(error.__traceback__)
     own = [f for f in frames if not any(map(Path(f.filename).is_relative_to, libraries))]

@@ -25,9 +25,9 @@ from prunelab.structure.modules.outputs import Outputs
 
 @dataclass(frozen=True)
 class Watcher:
-    """`observe` gets the node's first argument, its value, the gradient at that value, and the batch.
+    """A callback on a node: `observe(first argument, value, gradient at the value, batch)`.
 
-    The first is sure to be intact only if the watcher names it as `source`.
+    The first argument is sure to be intact only if the watcher names it as `source`.
     """
 
     node: Node
@@ -38,6 +38,7 @@ class Watcher:
 def probing_passes(
     graph: Graph, watchers: Iterable[Watcher], batches: Iterable[Inputs], probe: Callable[[Outputs, Batch], Outputs]
 ) -> None:
+    """Run each batch forward, propagate the probe back, and call the watchers on the way."""
     by_node = defaultdict(list)
     for watcher in watchers:
         by_node[watcher.node].append(watcher)
@@ -76,7 +77,7 @@ def _watched(step: Step, watchers: list[Watcher], batch: Batch) -> Step:
 
 
 def _once(function: Callable[[Tensor, Batch], None], batch: Batch) -> Callable[[Tensor], None]:
-    """Lets go of the activations that it holds as soon as it has run."""
+    """Return a hook that lets go of the function, and so of the activations that it holds, as soon as it has run."""
     held = [function]
     return lambda gradient: held.pop()(gradient, batch)
 

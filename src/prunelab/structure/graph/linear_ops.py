@@ -95,7 +95,7 @@ class LinearOp:
 
     @property
     def matrix(self) -> Tensor:
-        """(width, columns)"""
+        """The weight in float32, as (width, columns)."""
         return self._by_output.reshape(self.width, -1).float()
 
     @property
@@ -118,7 +118,7 @@ class LinearOp:
         return bias.float()
 
     def affine(self, state: Values) -> tuple[Tensor, Tensor]:
-        """The scale and the shift by which `norm` maps each output."""
+        """Return the scale and the shift by which `norm` maps each output."""
         if self.norm is None:
             return torch.ones_like(self.bias(state)), torch.zeros_like(self.bias(state))
         given = arguments(self.norm)
@@ -126,11 +126,11 @@ class LinearOp:
         return scale.float(), (state.get(given["bias"], 0.0) - state[given["running_mean"]] * scale).float()
 
     def outputs(self, y: Tensor) -> Tensor:
-        """(positions, channels) of a tensor that is shaped like the output."""
+        """View a tensor that is shaped like the output as (positions, channels)."""
         return (y if self.weight.ndim == 2 else y.movedim(1, -1)).flatten(0, -2)
 
     def unpadded(self, batch: Inputs) -> Tensor | None:
-        """(positions,): True for those that are not padding, or None if all count."""
+        """Return a mask of the output positions that are not padding, or None if all count."""
         # Rows that were flattened, as in nn.MultiheadAttention, show their order once they get their axes back.
         unflattened = len(shape_of(self.node)) == 2 and (follower(self.node, "view") or follower(self.node, "reshape"))
         first, *rest = shape_of(unflattened or self.node)
@@ -138,7 +138,7 @@ class LinearOp:
         return mask.ravel() if mask is not None and mask.numel() == self.positions else None
 
     def rows(self, x: Tensor, positions: Tensor) -> Tensor:
-        """(groups, positions, columns) of the input `x`."""
+        """Gather what these output positions see of the input `x` (im2col), as (groups, positions, columns)."""
         if self.weight.ndim == 2:
             return x.flatten(0, -2).index_select(0, positions).float()[None]
         index = self._taps.to(positions.device)
@@ -153,12 +153,10 @@ class LinearOp:
 
     @cached_property
     def _taps(self) -> Tensor:
-        """(one sample's output positions, taps): the input pixel that each tap reads, or -1 for padding."""
+        """The input pixel that each tap reads, or -1 for padding, as (one sample's output positions, taps)."""
         kernel, size, out = self.weight.shape[2:], shape_of(self.source)[2:], shape_of(self.node)[2:]
-        by_axis = []
-        for (stride, gap, padding), taps, inputs, outputs in zip(
-            window_of(self.node, kernel), kernel, size, out, strict=True
-        ):
+        windows, by_axis = window_of(self.node, kernel), []
+        for (stride, gap, padding), taps, inputs, outputs in zip(windows, kernel, size, out, strict=True):
             position, reach = torch.arange(outputs)[:, None], torch.arange(taps) * gap - padding // 2
             pixel = (position - reach) // stride if self.transposed else position * stride + reach
             missed = (pixel < 0) | (pixel >= inputs) | (self.transposed & ((position - reach) % stride != 0))
@@ -186,7 +184,7 @@ class LinearOp:
 
 
 def find_linear_ops(graph: Graph) -> list[LinearOp]:
-    """Those that act on the input, with a weight that nothing else uses."""
+    """Return the Linear layers and convolutions that act on the input, with a weight that nothing else uses."""
     order = {node: number for number, node in enumerate([*graph.inputs, *graph.nodes])}
     uses = Counter(id(getattr(*graph.owners[each])) for each in graph.owners for _ in each.users)
     ops = []
@@ -199,12 +197,10 @@ def find_linear_ops(graph: Graph) -> list[LinearOp]:
             continue
         if given["bias"] not in (None, *graph.owners) or len(shape_of(node)) < weight.ndim:
             continue
-        last, norm = node, follower(node, "batch_norm")
-        on_outputs = weight.ndim > 2 or len(shape_of(node)) == 2
-        if norm and on_outputs and not arguments(norm)["training"] and arguments(norm)["running_mean"] in graph.owners:
-            last = norm
-        else:
+        norm = follower(node, "batch_norm") if weight.ndim > 2 or len(shape_of(node)) == 2 else None
+        if norm and (arguments(norm)["training"] or arguments(norm)["running_mean"] not in graph.owners):
             norm = None
+        last = norm or node
         skip, add = None, follower(last, "add")
         if add and arguments(add).get("alpha", 1) == 1 and len(terms := add.all_input_nodes) == 2:
             other = min(terms, key=lambda term: order.get(term, len(order)))
@@ -215,7 +211,7 @@ def find_linear_ops(graph: Graph) -> list[LinearOp]:
 
 
 def rectifier_after(node: Node) -> Node | None:
-    """The ReLU or ReLU6 that alone takes this value."""
+    """Return the ReLU or ReLU6 that alone takes this value."""
     bounded = follower(node, "hardtanh")
     return follower(node, "relu") or follower(node, "relu6") or (bounded if bounded and is_relu6(bounded) else None)
 
@@ -226,7 +222,7 @@ def is_relu6(node: Node) -> bool:
 
 
 def follower(node: Node, name: str) -> Node | None:
-    """The one operation that takes this value, if it has that name. Dropout does nothing in eval mode."""
+    """Return the one operation that takes this value, if it has that name. Dropout and copies are looked through."""
     while len(node.users) == 1:
         node = next(iter(node.users))
         if operation(node) == name:
@@ -237,7 +233,7 @@ def follower(node: Node, name: str) -> Node | None:
 
 
 def inference_state(graph: Graph) -> Values:
-    """With 2-D kernels channels-last, which makes their activations so too."""
+    """Return the graph's state with 2-D kernels channels-last, which makes their activations so too."""
     state = graph.state()
     for node in graph.nodes:
         if operation(node) == "conv2d" and (weight := arguments(node)["weight"]) in state:

@@ -12,9 +12,9 @@ from prunelab.structure.graph.program import Program, Step, Values
 
 
 class Lockstep:
-    """`batches` has each batch's live activations. A layer's weights are read when the batches pass it.
+    """Batches that advance through a graph together. `batches` has each one's live activations.
 
-    `rewritten` may replace the steps that are about to run. By default they are fused for speed.
+    A layer's weights are read as the batches pass it. `rewritten` may give the steps, which by default are fused.
     """
 
     def __init__(self, graph: Graph, rewritten: Callable[[list[Node]], list[Step]] | None = None) -> None:
@@ -41,17 +41,15 @@ class Lockstep:
         if stop <= self._done:
             return
         nodes, self._done = self._graph.nodes[self._done : stop], stop
-        self._passed.append(stretch := Program((self._rewritten or self._fused)(nodes), self._live(stop)))
+        steps = self._rewritten(nodes) if self._rewritten else folded_steps(nodes, self._state, self._live(stop))
+        self._passed.append(stretch := Program(steps, self._live(stop)))
         for values in self.batches:
             stretch.run(values, self._state)
 
     def bytes_at(self, node: Node) -> int:
-        """About the size of one batch's live activations just before this node or just after, whichever is more."""
+        """Estimate the size of one batch's live activations just before this node or just after, whichever is more."""
         stops = self._position[node], self._position[node] + 1
         return max(4 * sum(math.prod(shape_of(each)) for each in self._live(stop)) for stop in stops)
 
     def _live(self, stop: int) -> list[Node]:
         return [n for n, last in self._last_use.items() if self._position.get(n, -1) < stop <= last]
-
-    def _fused(self, nodes: list[Node]) -> list[Step]:
-        return folded_steps(nodes, self._state, self._live(self._done))

@@ -44,7 +44,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class PlainChain:
-    """The first layer reads the positions `inputs` of the flattened input. BatchNorm is folded into the weights."""
+    """An MLP with its BatchNorms folded in, whose first layer reads the positions `inputs` of the flattened input."""
 
     inputs: Tensor
     layers: tuple[Layer, ...]
@@ -73,35 +73,19 @@ class PlainChain:
 
 
 def plain_chain(graph: Graph) -> PlainChain | None:
-    """None if the model does anything else on the way to its scores."""
-    if len(graph.inputs) > 1 or len(graph.outputs) > 1 or graph.logits not in graph.fed:
+    """Return the model as a chain, or None if it does anything else on the way to its scores."""
+    if (path := _only_path(graph)) is None:
         return None
-    state, batch = graph.state(), shape_of(graph.input)[0]
-    inputs = torch.arange(torch.Size(shape_of(graph.input)[1:]).numel())
+    state, (batch, *input_shape) = graph.state(), shape_of(graph.input)
+    inputs = torch.arange(torch.Size(input_shape).numel())
     layers: list[Layer] = []
-    # A BatchNorm that follows no Linear layer directly is folded into the next one.
+    # The scale and shift of a BatchNorm that follows no Linear layer directly. It is folded into the next one.
     pending: tuple[Tensor, Tensor] | None = None
-    path = [graph.logits]
-    while path[-1] is not graph.input:
-        sources = [node for node in path[-1].all_input_nodes if node in graph.fed]
-        if len(sources) != 1 or any(node not in state for node in path[-1].all_input_nodes if node not in graph.fed):
-            return None
-        path += sources
-    # An in-place operation off the path could change a value on it.
-    if any(
-        operation(user) not in NO_EFFECT
-        for node in path
-        for user in node.users
-        if user not in path and user.op != "output"
-    ):
-        return None
-    for node in reversed(path[:-1]):
+    for node in path:
         name, flat = operation(node), len(shape_of(node)) == 2
         if shape_of(node)[:1] != (batch,):
             return None
-        given = {
-            key: state.get(each, each) if isinstance(each, Node) else each for key, each in arguments(node).items()
-        }
+        given = {key: state.get(arg, arg) if isinstance(arg, Node) else arg for key, arg in arguments(node).items()}
         if (name in NO_EFFECT and node.meta["val"].dtype.is_floating_point) or name in RESHAPES:
             continue
         if name in ("dropout", "alpha_dropout") and not given["train"]:
@@ -126,6 +110,21 @@ def plain_chain(graph: Graph) -> PlainChain | None:
         else:
             return None
     return PlainChain(inputs, tuple(layers)) if layers and pending is None else None
+
+
+def _only_path(graph: Graph) -> list[Node] | None:
+    """Return the operations from the one input to the scores, or None if the graph branches or joins."""
+    if len(graph.inputs) > 1 or len(graph.outputs) > 1 or graph.logits not in graph.fed:
+        return None
+    path, stored = [graph.logits], graph.constants.keys() | graph.owners.keys()
+    while path[-1] is not graph.input:
+        sources = [node for node in path[-1].all_input_nodes if node in graph.fed]
+        if len(sources) != 1 or any(node not in stored for node in path[-1].all_input_nodes if node not in graph.fed):
+            return None
+        path += sources
+    # An in-place operation off the path could change a value on it.
+    others = (user for node in path for user in node.users if user not in path and user.op != "output")
+    return path[-2::-1] if all(operation(user) in NO_EFFECT for user in others) else None
 
 
 def _activation(node: Node, flat: bool) -> Activation | None:

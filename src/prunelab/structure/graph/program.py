@@ -13,7 +13,7 @@ Values = dict[Node, Any]
 
 @dataclass(frozen=True)
 class Step:
-    """`node` = function(*args, **kwargs), where any Node among the arguments stands for its value."""
+    """One operation, `node` = function(*args, **kwargs), where any Node among the arguments stands for its value."""
 
     node: Node
     function: Callable[..., Any]
@@ -33,7 +33,7 @@ class Step:
 
 
 class Program:
-    """Steps that free each value after its last use, except those in `results`."""
+    """A sequence of steps that frees each value after its last use, except those in `results`."""
 
     def __init__(self, steps: Iterable[Step], results: Iterable[Node]) -> None:
         self.steps = list(steps)
@@ -59,5 +59,5 @@ class Program:
 
 
 def forked(values: Values) -> Values:
-    """A copy that in-place operations can change without harm to the original."""
+    """Return a copy that in-place operations can change without harm to the original."""
     return {node: value.clone() if isinstance(value, torch.Tensor) else value for node, value in values.items()}

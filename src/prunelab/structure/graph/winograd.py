@@ -10,6 +10,7 @@ import math
 import torch
 from torch import Tensor
 
+# The paper's Bᵀ, 24 G and Aᵀ.
 INPUT = [
     [4, 0, -5, 0, 1, 0],
     [0, -4, -4, 1, 1, 0],
@@ -23,7 +24,7 @@ OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -
 
 
 def is_faster(weight: Tensor, shape: tuple[int, ...]) -> bool:
-    """For stride 1, padding 1 and an input of `shape`. Small batches would spend their time reading kernels."""
+    """Tell whether it wins at stride 1 and padding 1. Small batches would spend their time reading kernels."""
     batch, _, height, width = shape
     tiles = batch * math.ceil(width / 4)
     return weight.shape[2:] == (3, 3) and 7 <= height == width <= min(weight.shape[:2]) // 8 and tiles >= 16
@@ -46,7 +47,7 @@ class WinogradConvolution:
         self._columns_out = back.transpose(0, 1).flatten(0, 1).T.repeat(6, 1, 1)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """(batch, channel, height, width) in and out; only the strides are unusual."""
+        """Convolve `x`. It and the result are (batch, channel, height, width); only the strides are unusual."""
         batch, channels, side, _ = x.shape
         rows = (self._rows_in @ x.permute(2, 3, 0, 1).reshape(side, -1)).view(self._tiles, 6, side, -1)
         mixed = x.new_empty(self._tiles, 6, side, batch * self._kernel.shape[2])

@@ -22,7 +22,7 @@ def setting(backend: object, name: str, value: object) -> Iterator[None]:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """For checks of equality. By default CUDA's convolutions round to TF32, whose 10 bits would fail them."""
+    """Switch off TF32, to which CUDA's convolutions round by default. Its 10 bits would fail checks of equality."""
     cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
     with ExitStack() as stack:
         for backend in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn):  # type: ignore[attr-defined]
@@ -33,7 +33,7 @@ def full_precision() -> Iterator[None]:
 
 @contextmanager
 def backward_in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """cuDNN has no backward pass for a recurrent layer in eval mode, so such a model runs without it."""
+    """Switch off cuDNN for a model with a recurrent layer, for which it has no backward pass in eval mode."""
     recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
     with setting(torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled and not recurrent):
         yield
@@ -41,7 +41,7 @@ def backward_in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def exportable() -> Iterator[None]:
-    """torch.export reads cuDNN's older TF32 flag, which raises while `fp32_precision` differs between operations."""
+    """Make cuDNN's `allow_tf32` readable for torch.export. It raises while operations differ in `fp32_precision`."""
     cudnn: Any = torch.backends.cudnn
     with ExitStack() as stack:
         try:

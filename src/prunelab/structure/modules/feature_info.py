@@ -9,17 +9,14 @@ from prunelab.structure.modules.running import record_calls
 
 
 def feature_entries(model: nn.Module) -> list[tuple[str, dict[str, Any]]]:
-    """Each entry, with the name of the module that lists it."""
-    listed = ((name, vars(module).get("feature_info")) for name, module in model.named_modules())
-    # A backbone made with `features_only` wraps the list in an object.
-    lists = ((name, getattr(info, "info", info)) for name, info in listed)
-    return [
-        (name, entry)
-        for name, entries in lists
-        if isinstance(entries, list)
-        for entry in entries
-        if isinstance(entry, dict) and {"module", "num_chs"} <= entry.keys()
-    ]
+    """Return each `feature_info` entry, with the name of the module that lists it."""
+    found: list[tuple[str, dict[str, Any]]] = []
+    for name, module in model.named_modules():
+        info = vars(module).get("feature_info")
+        # A backbone made with `features_only` wraps the list in an object.
+        if isinstance(entries := getattr(info, "info", info), list):
+            found += [(name, e) for e in entries if isinstance(e, dict) and {"module", "num_chs"} <= e.keys()]
+    return found
 
 
 def refresh_feature_info(model: nn.Module, example: Inputs) -> None:

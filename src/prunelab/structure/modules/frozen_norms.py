@@ -16,7 +16,7 @@ USUAL_EPSILON = 1e-5
 
 @contextmanager
 def as_batch_norm(model: nn.Module) -> Iterator[None]:
-    """Within this, each such module runs as PyTorch's own operation, which the repair and int8 can see through."""
+    """Run each frozen BatchNorm as PyTorch's own operation, which the repair and int8 can see through."""
     with ExitStack() as stack:
         for module in filter(_is_frozen_norm, model.modules()):
             vars(module)["forward"] = partial(_forward, module)
@@ -34,7 +34,7 @@ def _epsilon(module: nn.Module) -> float:
 
 
 def _is_frozen_norm(module: nn.Module) -> bool:
-    """By its buffers, and by what it computes from made-up ones."""
+    """Recognise a frozen BatchNorm by its buffers, and by what it computes from made-up ones."""
     if module._buffers.keys() != set(TENSORS) or module._modules or "forward" in vars(module) or _epsilon(module) <= 0:
         return False
     size = module.get_buffer("weight").numel()

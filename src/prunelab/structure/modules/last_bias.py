@@ -12,14 +12,14 @@ from prunelab.structure.modules.running import infer
 
 
 def as_logits(scores: Tensor) -> Tensor:
-    """Rows of scores, which may be a softmax's."""
+    """Return the scores as rows of logits, taking the logarithm if they are a softmax's."""
     scores = scores.reshape(len(scores), -1).float()
     is_softmax = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 0.05).all())
     return scores.clamp(min=torch.finfo().tiny).log() if is_softmax else scores
 
 
 class LastBias:
-    """Making one refuses a model whose scores do not follow such a bias."""
+    """The bias that raises the scores of `classes`. The constructor refuses a model whose scores do not follow one."""
 
     def __init__(self, model: nn.Module, example: Inputs, classes: Sequence[int]) -> None:
         biases: list[Tensor] = []
@@ -49,6 +49,8 @@ class LastBias:
 
 
 def _follows(before: Tensor, after: Tensor, raised: Tensor) -> bool:
+    """Tell whether each row of logits rose by `raised`, up to a constant."""
+
     def spread(rows: Tensor) -> Tensor:
         return rows.amax(1) - rows.amin(1)
 

@@ -11,7 +11,7 @@ LONE_OUTPUT = "output"
 
 
 def named_outputs(output: Any) -> dict[str, Tensor]:
-    """A key or a field names its tensor, and a place in a tuple numbers it.
+    """Return the output's tensors by name. A key or a field names its tensor, and a place in a tuple numbers it.
 
     >>> import torch
     >>> list(named_outputs({"logits": torch.ones(1), "maps": [torch.ones(1), None]}))
@@ -23,7 +23,7 @@ def named_outputs(output: Any) -> dict[str, Tensor]:
 
 
 def map_outputs(output: Any, function: Callable[[str, Any], Any], plain: bool = True, name: str = "") -> Any:
-    """The same nest, with `function(name, tensor)` for each tensor. If `plain`, it is of dicts, tuples and lists."""
+    """Replace each tensor by `function(name, tensor)`. With `plain`, containers become dicts, tuples and lists."""
     if isinstance(output, Tensor):
         return function(name or LONE_OUTPUT, output)
     if isinstance(output, Mapping) or hasattr(output, "_asdict"):

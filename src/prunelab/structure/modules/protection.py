@@ -9,7 +9,7 @@ from prunelab.errors import PrunelabError, listing
 
 
 def protected_modules(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
-    """The modules whose names match a shell-style pattern, and all inside them."""
+    """Return the modules whose names match a shell-style pattern, and all inside them."""
     named = [(name, module) for name, module in model.named_modules(remove_duplicate=False) if name]
     protected: set[nn.Module] = set()
     for pattern in patterns:

@@ -18,7 +18,7 @@ WEIGHT_LAYERS = (nn.Linear, CONVOLUTIONS)
 
 
 def logits_of(output: Any) -> Tensor:
-    """The class scores in a model's output: itself, its `logits`, or its first tensor.
+    """Return the class scores in a model's output: itself, its `logits`, or its first tensor.
 
     The last is for training, when auxiliary heads add theirs. `require_one_output` rules it out in eval mode.
     """
@@ -51,14 +51,12 @@ def runs(model: nn.Module, example: Inputs) -> bool:
 
 
 def close(actual: Tensor, expected: Tensor, share: float = 1e-3) -> bool:
-    """Equal up to a share of the largest value. The default allows for another order of summation."""
+    """Tell whether two tensors agree to a `share` of the largest value. The default allows another summation order."""
     return actual.shape == expected.shape and bool((actual - expected).abs().max() <= share * expected.abs().max())
 
 
-def all_close(actual: Outputs, expected: Outputs, share: float = 1e-3) -> bool:
-    return actual.keys() == expected.keys() and all(
-        close(actual[name].float(), each.float(), share) for name, each in expected.items()
-    )
+def all_close(actual: Outputs, expected: Outputs) -> bool:
+    return actual.keys() == expected.keys() and all(close(actual[n].float(), expected[n].float()) for n in expected)
 
 
 def clone(model: nn.Module) -> nn.Module:
@@ -124,7 +122,7 @@ class Call:
 
 
 def record_calls(model: nn.Module, example: Inputs) -> list[Call]:
-    """Every module call of one forward pass, in the order in which they begin."""
+    """Return every module call of one forward pass, in the order in which they begin."""
     calls: list[Call] = []
     running: list[Call] = []
     names = {module: name for name, module in model.named_modules()}
@@ -146,7 +144,7 @@ def record_calls(model: nn.Module, example: Inputs) -> list[Call]:
 
 
 def find_head(model: nn.Module, example: Inputs) -> nn.Module | None:
-    """The last Linear or convolution to run that has one output for each class."""
+    """Return the last Linear layer or convolution to run that has one output for each class."""
     classes = infer(model, example).shape[1]
     for call in reversed(record_calls(model, example)):
         if isinstance(call.module, WEIGHT_LAYERS) and len(call.module.weight) == classes:
@@ -155,4 +153,5 @@ def find_head(model: nn.Module, example: Inputs) -> nn.Module | None:
 
 
 def inside(name: str, parent: str) -> bool:
+    """Tell whether the module called `name` is `parent` or lies within it."""
     return parent in ("", name) or name.startswith(f"{parent}.")

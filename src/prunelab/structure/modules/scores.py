@@ -35,7 +35,7 @@ class OneScore:
 
     @classmethod
     def of(cls, model: nn.Module, example: Inputs) -> "OneScore | None":
-        """None unless the model gives one number for each input. It is a probability if a sigmoid made it."""
+        """Return None unless the model gives one number for each input, which is a probability if a sigmoid made it."""
         with evaluating(model), _LastProbabilities() as probabilities:
             scores = logits_of(called(model, example.clone()))
         if scores.shape not in ((len(example),), (len(example), 1)) or not scores.is_floating_point():
@@ -47,7 +47,7 @@ class OneScore:
         return 0.5 if self.is_probability else 0.0
 
     def logits(self, score: Tensor) -> Tensor:
-        """From (n,) or (n, 1) to (n, 2)."""
+        """Turn scores of shape (n,) or (n, 1) into logits of shape (n, 2)."""
         lead = score.reshape(-1, 1)
         if self.is_probability:
             tiny = torch.finfo(lead.dtype).eps
@@ -75,7 +75,7 @@ def detach_class_scores(model: nn.Module) -> None:
 
 
 class _LastProbabilities(TorchFunctionMode):
-    """Keeps the result of the last operation that makes probabilities."""
+    """A mode that keeps the result of the last operation that makes probabilities."""
 
     last = torch.empty(0)
 

@@ -15,7 +15,7 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def weights_digest(model: nn.Module) -> str:
-    """Changes with the model's layers, their settings, their code where it can be read, and their values."""
+    """Return a hash of the model's layers, their settings, their code where it can be read, and their values."""
     content = hashlib.sha256()
     for name, module in model.named_modules():
         settings = {key: value for key, value in vars(module).items() if _is_plain(value) and key != "training"}
@@ -34,7 +34,7 @@ def _is_plain(value: object) -> bool:
 
 
 def sharing_copy(model: nn.Module) -> nn.Module:
-    """New modules around the same tensors: cheap, and safe to edit, since edits replace tensors."""
+    """Copy the modules but share their tensors. That is cheap, and safe to edit, since edits replace tensors."""
     return copy.deepcopy(model, {id(tensor): tensor for tensor in named_tensors(model).values()})
 
 

@@ -15,7 +15,7 @@ PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def plain_copy(model: nn.Module) -> nn.Module:
-    """A copy without DataParallel or torch.compile, in which each computed weight is an ordinary parameter.
+    """Return a copy without DataParallel or torch.compile, in which each computed weight is an ordinary parameter.
 
     A weight may be computed by torch.nn.utils.prune, weight_norm, spectral_norm or any parametrisation.
     """
@@ -35,7 +35,7 @@ def plain_copy(model: nn.Module) -> nn.Module:
 
 
 def _inner(module: nn.Module) -> nn.Module:
-    while isinstance(module, PARALLEL) or "_orig_mod" in module._modules:
+    while isinstance(module, PARALLEL) or "_orig_mod" in dict(module.named_children()):
         module = module.get_submodule("module" if isinstance(module, PARALLEL) else "_orig_mod")
     return module
 
@@ -54,15 +54,14 @@ def _make_plain(module: nn.Module) -> None:
         # A Hugging Face classifier may return a key-value cache that nothing reads, and that no graph can hold.
         config.use_cache = False  # type: ignore[union-attr]
     for name, child in list(module.named_children()):
-        module._modules[name] = inner = _inner(child)
+        module.add_module(name, inner := _inner(child))
         _make_plain(inner)
 
 
 def _store_parametrized(module: nn.Module) -> None:
-    """PyTorch's `remove_parametrizations` edits a class that the copy shares with the caller's module."""
-    sources = {
-        name: list(each.parameters()) for name, each in module.get_submodule("parametrizations").named_children()
-    }
+    """Do as `remove_parametrizations`, which would edit a class that the copy shares with the caller's module."""
+    parametrizations = module.get_submodule("parametrizations")
+    sources = {name: list(each.parameters()) for name, each in parametrizations.named_children()}
     values = {name: getattr(module, name).detach().clone() for name in sources}
     module.__class__ = parametrize.type_before_parametrizations(module)
     del module.parametrizations
@@ -71,7 +70,7 @@ def _store_parametrized(module: nn.Module) -> None:
             setattr(module, name, nn.Parameter(value, any(each.requires_grad for each in sources[name])))
         else:
             module.register_buffer(name, value)
-    # weight_norm adds one that reads the keys of its older form.
+    # weight_norm adds a hook that reads the keys of its older form.
     hooks = module._load_state_dict_pre_hooks
     for key in [key for key, hook in hooks.items() if hook.__module__.startswith("torch.nn.utils")]:
         del hooks[key]

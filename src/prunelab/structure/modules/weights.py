@@ -10,11 +10,12 @@ from prunelab.structure.modules.running import WEIGHT_LAYERS
 
 
 def prunable_weights(model: nn.Module, protected: Collection[nn.Module] = ()) -> dict[str, nn.Parameter]:
-    """By layer name. A tied weight is listed once, and not at all if any of its layers is protected."""
+    """Return the weights by layer name. A tied one is listed once, and not at all if any of its layers is protected."""
     found: dict[int, tuple[str, nn.Parameter]] = {}
     spared = {id(parameter) for module in protected for parameter in module.parameters(recurse=False)}
     for name, module in model.named_modules():
-        weight = module._parameters.get("weight" if isinstance(module, WEIGHT_LAYERS) else "in_proj_weight")
+        own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        weight = own.get("weight" if isinstance(module, WEIGHT_LAYERS) else "in_proj_weight")
         if weight is not None and id(weight) not in spared:
             found.setdefault(id(weight), (name, weight))
     return dict(found.values())
@@ -29,7 +30,7 @@ def count_nonzero_weights(model: nn.Module) -> int:
 
 
 def pruned_zeros(weights: Collection[Tensor]) -> list[Tensor | None]:
-    """For each weight, where it is not zero; or None if it has no zeros that pruning left.
+    """Return each weight's mask of nonzeros, or None for a weight without zeros that pruning left.
 
     In a model that is otherwise dense, a weight that is all zero is an initialisation, and is free to learn.
     """
@@ -47,19 +48,19 @@ class FlatWeights:
         self.ends = list(accumulate(self.sizes))
 
     def within_layers(self, positions: Tensor, ends: Sequence[int]) -> list[Tensor]:
-        """From rising positions in the vector to each weight's own. `ends` says where each weight's stop."""
+        """Split rising positions in the vector into each weight's own. `ends` says where to split the list."""
         parts = positions.tensor_split(ends[:-1])
         return [part - (end - size) for part, end, size in zip(parts, self.ends, self.sizes, strict=True)]
 
     def read(self, places: Sequence[Tensor] | None = None) -> Tensor:
-        """All values, or only those at the `places` that `within_layers` gave."""
+        """Return all values, or only those at the `places` that `within_layers` gave."""
         parts = [weight.detach().reshape(-1) for weight in self.tensors]
         if places is not None:
             parts = [part.index_select(0, own) for part, own in zip(parts, places, strict=True)]
         return torch.cat(parts).float()
 
     def write(self, values: Tensor, places: Sequence[Tensor] | None = None) -> None:
-        """With `places`, the values go there, and all other weights become zero."""
+        """Set all values, or put them at `places` and zero the rest."""
         parts = values.split(self.sizes if places is None else list(map(len, places)))
         for number, (weight, part) in enumerate(zip(map(Tensor.detach, self.tensors), parts, strict=True)):
             if places is None:
@@ -70,14 +71,14 @@ class FlatWeights:
                 weight.copy_(part.new_zeros(weight.numel()).scatter_(0, places[number], part).view(weight.shape))
 
     def by_layer(self, values: Tensor, statistic: Callable[[Tensor], Tensor]) -> Tensor:
-        """For each weight, that statistic of its layer's values."""
+        """Return a vector like `values`, in which each entry is the statistic of its layer."""
         return torch.cat([statistic(layer).expand_as(layer) for layer in values.split(self.sizes)])
 
     def deviations(self, values: Tensor) -> Tensor:
         return self.by_layer(values, lambda layer: layer.std(correction=0).clamp(min=1e-12))
 
     def eligible(self) -> Tensor:
-        """False where earlier pruning left a zero."""
+        """Return a mask over the vector that is False where earlier pruning left a zero."""
         masks = zip(self.tensors, pruned_zeros(self.tensors), strict=True)
         return torch.cat([(torch.ones_like(w, dtype=torch.bool) if m is None else m).reshape(-1) for w, m in masks])
 
