@@ -28,6 +28,7 @@ _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 @contextmanager
 def quietly(quiet: bool = True) -> Iterator[None]:
+    """Suppress notes and progress bars within the block. An outer block that is quiet stays in force."""
     token = _quiet.set(quiet or _quiet.get())
     try:
         yield
@@ -37,7 +38,7 @@ def quietly(quiet: bool = True) -> Iterator[None]:
 
 @contextmanager
 def collected_warnings() -> Iterator[list[str]]:
-    """Within this, warnings go into the list instead of being shown."""
+    """Collect the block's warnings in a list instead of showing them."""
     messages: list[str] = []
     token = _collected.set(messages)
     try:
@@ -52,7 +53,7 @@ def note(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    """Shown even when quiet, since it bears on whether the figures can be trusted."""
+    """Show a warning, even when quiet, since it bears on whether the figures can be trusted."""
     message = worded(message)
     if (messages := _collected.get()) is None:
         _console.print(f"Warning: {message}", style="yellow")
@@ -61,7 +62,7 @@ def warn(message: str) -> None:
 
 
 def progress(items: Iterable[Item], label: str, total: int) -> Iterator[Item]:
-    """The items, with a bar that shows the time left. Without a terminal, a long phase prints a line now and then."""
+    """Yield the items, with a progress bar. Without a terminal, a long phase prints an occasional line instead."""
     if _quiet.get():
         yield from items
         return
@@ -80,7 +81,7 @@ def progress(items: Iterable[Item], label: str, total: int) -> Iterator[Item]:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """For libraries that print: a failed export gives the partial graph and logs pages of advice."""
+    """Suppress logging, warnings and stderr. A failed export, for one, prints its graph and pages of advice."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -92,7 +93,7 @@ def silenced() -> Iterator[None]:
 
 @contextmanager
 def native_output() -> Iterator[list[str]]:
-    """Silences compiled code too. Afterwards the list holds one text: all that went to the process's two streams."""
+    """Capture stdout and stderr, those of compiled code included. On exit the list holds all of it as one string."""
     printed: list[str] = []
     with tempfile.TemporaryFile() as file, silenced(), redirect_stdout(io.StringIO()):
         saved = {stream: os.dup(stream) for stream in (1, 2)}

@@ -4,7 +4,7 @@ import re
 
 
 def as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula.
+    """Escape a cell that starts like a formula, which a spreadsheet would otherwise run.
 
     >>> as_text("=1+1"), as_text("-1.5")
     ("'=1+1", '-1.5')

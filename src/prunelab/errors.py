@@ -21,14 +21,21 @@ _short.maxstring = 200
 
 
 class PrunelabError(ValueError):
-    """Input that prunelab cannot use. The message gives the cause and the remedy."""
+    """The error raised for input that prunelab cannot use. Its message gives the cause and the remedy.
+
+    Examples:
+        >>> import prunelab
+        >>> prunelab.load("missing")
+        Traceback (most recent call last):
+        prunelab.errors.PrunelabError: missing is not an artifact: there is no prunelab.json in it.
+    """
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(worded(each) if isinstance(each, str) else each for each in args))
 
 
 class OutOfReachError(PrunelabError):
-    """A sound request that this method cannot meet on this model."""
+    """A valid request that this method cannot meet on this model."""
 
 
 def first_line(error: BaseException) -> str:
@@ -43,6 +50,7 @@ def listing(names: Iterable[object], most: int = 5) -> str:
 
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> PrunelabError:
+    """Return the error for a name that is not among the `valid` ones, with the nearest as a hint."""
     choices = list(valid)
     near = get_close_matches(name, choices, n=1) or get_close_matches(name.lower(), choices, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
@@ -51,6 +59,7 @@ def unknown(what: str, name: str, valid: Iterable[str]) -> PrunelabError:
 
 
 def validated(schema: type[Settings], values: Mapping[str, Any], what: str) -> Settings:
+    """Build a pydantic model from the values, and raise its first problem as a PrunelabError."""
     from pydantic import ValidationError
 
     for name in values:
@@ -68,7 +77,7 @@ def validated(schema: type[Settings], values: Mapping[str, Any], what: str) -> S
 
 @contextmanager
 def explained(problem: str, remedy: str = "") -> Iterator[None]:
-    """For calls into readers and users' code, which fail with exceptions of any type."""
+    """Turn any exception into a PrunelabError. Readers and users' code fail with exceptions of any type."""
     try:
         yield
     except PrunelabError:
@@ -78,6 +87,7 @@ def explained(problem: str, remedy: str = "") -> Iterator[None]:
 
 
 def from_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
     try:
         return import_module(module)
     except ImportError as error:

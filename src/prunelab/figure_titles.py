@@ -1,4 +1,4 @@
-"""What the tasks' figures are called in a table."""
+"""The titles of the tasks' quality metrics, for tables."""
 
 TITLES = {
     "psnr": "PSNR (dB)",

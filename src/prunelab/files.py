@@ -17,7 +17,7 @@ MOST_JSON_BYTES = 2**26
 
 
 def as_unicode(name: str) -> str:
-    r"""A file's name as text that can be stored. A byte that is not UTF-8 is written out, as in `caf\xe9`."""
+    r"""Return a file name as valid Unicode. A byte that is not UTF-8 is escaped, as in `caf\xe9`."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
@@ -27,9 +27,9 @@ def cache_folder() -> Path:
 
 @contextmanager
 def replacing(path: Path, locks: bool = True) -> Iterator[Path]:
-    """A scratch file, which takes the place and the permissions of `path` if all goes well.
+    """Yield a scratch file that atomically replaces `path`, with its permissions, if the block succeeds.
 
-    Its name is always the same, so the next write takes away what a killed one left. A caller that has locked the
+    Its name is always the same, so the next write removes what a killed one left. A caller that has locked the
     folder needs no `locks`.
     """
     scratch = path.with_name(f".prunelab-new.{path.name}")
@@ -57,7 +57,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def require_writable(path: Path, size: int = 0) -> None:
-    """Refuse now what would fail after the work is done. `size` is in bytes."""
+    """Check that `size` bytes can be written at `path`, so that a run fails before its work and not after."""
     with explained(f"Cannot write {path}", "Choose another `--out|path`."):
         nearest = next(parent for parent in path.resolve().parents if parent.exists())
         if (free := shutil.disk_usage(nearest).free) <= size:
@@ -70,10 +70,7 @@ def require_writable(path: Path, size: int = 0) -> None:
 
 @contextmanager
 def locked(file: Path, guarded: Path, wait: bool = False) -> Iterator[None]:
-    """The system frees the lock when its holder dies, however it dies. The holder may take it again.
-
-    A lock that another process holds is refused, unless this one should `wait` for it.
-    """
+    """Hold a reentrant lock on `file`, which the system frees if the holder dies. Without `wait`, fail if taken."""
     lock = FileLock(file, is_singleton=True)
     with explained(f"Cannot write {guarded}", "Choose another `--out|path`."):
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -92,7 +89,7 @@ def locked(file: Path, guarded: Path, wait: bool = False) -> Iterator[None]:
 
 
 def require_inside(file: Path, folder: Path) -> None:
-    """A folder from elsewhere must not lead to this machine's other files, or to a device."""
+    """Refuse a link that leads out of `folder`, and a device or pipe. The folder may come from anyone."""
     if not file.resolve().is_relative_to(folder.resolve()):
         raise PrunelabError(f"{file} is a link that leads out of {folder}. Copy the file itself there, as cp -L does.")
     if file.exists() and not file.is_file():
@@ -108,7 +105,7 @@ def read_json(file: Path, folder: Path, remedy: str) -> dict[str, Any]:
 
 
 def read_versioned(path: Path, newest: int, what: str, remedy: str) -> dict[str, Any]:
-    """A JSON object whose `format_version` this release knows."""
+    """Read a JSON object, and check that this release knows its `format_version`."""
     content = read_json(path, path.parent, remedy)
     with explained(f"Cannot read the format version in {path}", remedy):
         version = int(content["format_version"])

@@ -1,4 +1,4 @@
-"""A frontier's points in words, for the terminal and for the report. A point is as in the JSON."""
+"""Descriptions of a frontier's points, for the terminal and the report. A point is a dict, as in the JSON."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ ADDED = {"splits": "{:,} split in two", "merges": "tokens merged at up to {} dep
 
 
 def score_of(point: dict[str, Any], chosen_by: str = "") -> tuple[str, float | None]:
-    """The title and the value of the figure that says most about a point."""
+    """Return the title and the value of a point's main quality metric."""
     if point["metric"] is not None:
         return "Metric", point["metric"]
     if chosen_by == "detection_rate" and point[chosen_by] is not None:
@@ -22,7 +22,7 @@ def score_of(point: dict[str, Any], chosen_by: str = "") -> tuple[str, float | N
 
 
 def given_up(point: dict[str, Any], original: dict[str, Any]) -> str:
-    """How a point differs from the model that it comes from, and in its input from the original."""
+    """Describe how a point differs from the model that it comes from, and its input from the original's."""
     parts = [f"from {point['source']}"] * (point["source"] != original["source"])
     for name, (left, whole) in point["kept"].items():
         if left != whole:

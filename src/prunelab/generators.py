@@ -8,7 +8,7 @@ import torch
 
 
 def generator_states() -> dict[str, Any]:
-    """A Dataset's own transforms may draw from Python's and NumPy's."""
+    """Return the state of PyTorch's generators, and of Python's and NumPy's, which a Dataset's transforms may use."""
     kind, key, *rest = np.random.get_state()
     states = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": (kind, list(map(int, key)), *rest)}
     if torch.cuda.is_initialized():
@@ -17,7 +17,7 @@ def generator_states() -> dict[str, Any]:
 
 
 def set_generator_states(states: dict[str, Any]) -> None:
-    """The GPU in use gets the state of the one that was in use, which in another process has another number."""
+    """Restore the states. The current GPU gets that of the saved current GPU, whose index may have been another."""
     torch.set_rng_state(states["torch"].cpu())
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])

@@ -15,7 +15,7 @@ USUAL = {M_TRIM_THRESHOLD: 2**26, M_MMAP_THRESHOLD: 2**25, M_MMAP_MAX: 2**16}
 
 
 def return_freed_memory(cycles: bool = False) -> None:
-    """glibc keeps the pages of freed tensors below 32 MB, and cannot use them for larger ones.
+    """Return freed pages to the system. glibc keeps those of tensors below 32 MB, and cannot use them for larger ones.
 
     With `cycles`, garbage is collected first. A graph or an ONNX conversion leaves large tensors in few objects, which
     do not set off a collection.
@@ -28,7 +28,7 @@ def return_freed_memory(cycles: bool = False) -> None:
 
 @contextmanager
 def reusing_freed_memory() -> Iterator[None]:
-    """Otherwise each training step gets its activations' pages anew from the kernel, which must clear them."""
+    """Keep freed pages in the process. Otherwise the kernel clears new ones for each training step's activations."""
     _tune({M_TRIM_THRESHOLD: 2**31 - 1, M_MMAP_MAX: 0})
     try:
         yield

@@ -7,8 +7,7 @@ with `--force`, and only once the new content is whole.
 import glob
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import islice
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from prunelab.errors import PrunelabError, explained
@@ -23,7 +22,7 @@ AND = " + "
 
 
 def one_name(paths: Iterable[object]) -> str:
-    """What stands for several files of one data set, wherever one path is taken."""
+    """Join the paths of one data set's files into a single name, which can be passed wherever a path is taken."""
     if len(names := list(dict.fromkeys(map(str, paths)))) == 1:
         return names[0]
     # With a slash in each, no part of the whole is longer than a file's name may be.
@@ -31,11 +30,12 @@ def one_name(paths: Iterable[object]) -> str:
 
 
 def named_in(path: Path) -> list[Path]:
+    """Split a name from `one_name` into its paths."""
     return [Path(name).expanduser() for name in str(path).split(AND)]
 
 
 def require_apart(out: Path, inputs: Iterable[object] = ()) -> None:
-    """`inputs` are paths, `file.py:factory`s and `kind=PATH`s. Names and objects among them are passed over."""
+    """Refuse an output that overlaps the working folder or an input: a path, `file.py:factory` or `kind=PATH`."""
     with explained(f"Cannot write {out}", OTHER_PATH):
         if _within(Path.cwd(), out):
             raise PrunelabError(f"{out} is the working folder, or holds it. Name a new folder or file in it.")
@@ -46,7 +46,7 @@ def require_apart(out: Path, inputs: Iterable[object] = ()) -> None:
 
 
 def require_free_file(out: Path, force: bool) -> None:
-    """Refuse now what `writing` should not replace, or could not. A pipe or a device loses nothing."""
+    """Check early that `writing` may replace `out`, and can. A pipe or a device has nothing to lose."""
     if out.is_dir():
         raise PrunelabError(f"{out} is a folder. {OTHER_PATH}")
     if (place := out.resolve()).name in (MANIFEST, WEIGHTS) and place.with_name(MANIFEST).is_file():
@@ -63,7 +63,7 @@ def already_there(out: Path) -> PrunelabError:
 
 @contextmanager
 def writing(out: Path) -> Iterator[Path]:
-    """The place to write a file that the user named. A link stays a link, and a pipe or a device is written to."""
+    """Yield the path to write for a user's output. A link stays a link, and a pipe or a device is written directly."""
     if _is_stream(out):
         with explained(f"Cannot write {out}"):
             yield out
@@ -73,15 +73,14 @@ def writing(out: Path) -> Iterator[Path]:
 
 
 def report_files(folder: Path) -> set[Path]:
-    """The files of the report that prunelab wrote in this folder, if it did."""
+    """Return the files of the report that prunelab wrote in this folder, if there is one."""
     if not (listing := folder / REPORT_LISTING).is_file():
         return set()
     with explained(f"Cannot read {listing}", "Delete it."):
         names = set(listing.read_text(encoding="utf-8").split())
-    parts = (
-        file for part in ("figures", "tables") if not (folder / part).is_symlink() for file in folder.glob(f"{part}/*")
-    )
-    return {listing, folder / REPORT, *(file for file in parts if file.relative_to(folder).as_posix() in names)}
+    subfolders = [name for name in ("figures", "tables") if not (folder / name).is_symlink()]
+    files = (file for name in subfolders for file in folder.glob(f"{name}/*"))
+    return {listing, folder / REPORT, *(file for file in files if file.relative_to(folder).as_posix() in names)}
 
 
 def _is_stream(path: Path) -> bool:
@@ -89,27 +88,25 @@ def _is_stream(path: Path) -> bool:
 
 
 def _within(inner: Path, outer: Path) -> bool:
-    """By the files' identities, since links, letter case and mounts give one file many names."""
+    """Return whether `inner` is `outer` or below it, by identity: links, case and mounts give a file many names."""
     inner = inner.resolve()
-    return any(_are_one(each, outer) for each in (inner, *inner.parents))
-
-
-def _are_one(first: Path, second: Path) -> bool:
-    try:
-        return first.samefile(second)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
+    for each in (inner, *inner.parents):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if each.samefile(outer):
+                return True
+    return False
 
 
 def _paths(inputs: Iterable[object]) -> Iterator[Path]:
+    """Yield the existing paths that the inputs refer to. Names of models or data sets, and objects, are skipped."""
     for each in inputs:
         text = str(each) if isinstance(each, str | Path) else ""
         file = text.rpartition(":")[0]
-        spellings = text, file * file.endswith(".py"), text.partition("=")[2]
+        spellings = text, file if file.endswith(".py") else "", text.partition("=")[2]
         paths = (Path(spelling).expanduser() for spelling in spellings if spelling)
-        # Unlike Path.exists, it takes a name that is too long for a file's.
-        if found := list(islice(filter(os.path.exists, paths), 1)):
-            yield from found
+        # Unlike Path.exists, os.path.exists does not raise for a name that is too long.
+        if found := next(filter(os.path.exists, paths), None):
+            yield found
         elif text:
             for name in map(str, named_in(Path(text))):
                 yield from map(Path, [name] if os.path.exists(name) else glob.glob(name, recursive=True))  # noqa: PTH110, PTH207

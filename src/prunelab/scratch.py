@@ -15,7 +15,7 @@ PREFIX = "prunelab-scratch-"
 
 @contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
-    """An empty folder. Those in the same place whose runs have died, and so hold no lock, are removed first."""
+    """Yield an empty temporary folder. First remove those beside it whose runs have died, and so hold no lock."""
     with ExitStack() as stack:
         with explained("Cannot make a temporary folder", "Make room, or name another place in TMPDIR."):
             # A folder has its content only once it is locked.

@@ -10,6 +10,7 @@ ALWAYS_ALLOWED, MOST_EXPANSION = 2**30, 100
 
 
 def require_plausible(path: Path, claimed: int) -> None:
+    """Refuse a file that claims to unpack to far more bytes than it has, as a decompression bomb does."""
     if claimed > max(ALWAYS_ALLOWED, MOST_EXPANSION * (size := path.stat().st_size)):
         raise PrunelabError(
             f"{path} has {size:,} bytes, and claims to hold {claimed:,}. The limit is {MOST_EXPANSION} times a file's "

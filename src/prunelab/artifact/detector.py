@@ -3,7 +3,7 @@
 from typing import Annotated, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from prunelab.data import Feed
 from prunelab.data.raw_features import raw_features
@@ -15,38 +15,36 @@ SIGN, INFINITY = 0x80000000, 0x7F800000
 
 
 def float_bits(values: np.ndarray) -> np.ndarray:
-    """The same for both zeros, and for every NaN."""
+    """Return the bits of float32 values as integers, with one pattern for both zeros and one for every NaN."""
     bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
     size = bits & np.uint32(SIGN - 1)
     return np.where(size > INFINITY, np.uint32(SIGN - 1), np.where(size > 0, bits, np.uint32(0)))
 
 
 def bins_of(values: np.ndarray, shifts: tuple[int, ...]) -> np.ndarray:
+    """Return each value's bin: the hash of its bits without the lowest `shifts`."""
     keys = float_bits(values) >> np.array(shifts, np.uint32)
     return np.asarray(keys * np.uint32(HASH) >> np.uint32(32 - BIN_BITS), np.uint64)
 
 
 def exponents_of(values: np.ndarray) -> np.ndarray:
-    """As a float's bits have them, and 0 for what is not finite."""
+    """Return the biased float32 exponent of each value, and 0 for what is not finite."""
     return np.where(np.isfinite(values), float_bits(values) >> np.uint32(23) & np.uint32(255), 0)
 
 
-class Familiar(BaseModel):
-    """The values that training showed at some of an export's inputs, its `places`, for each class that the model said.
+class Familiar(BaseModel, frozen=True, extra="forbid"):
+    """A novelty detector: the values that some inputs had in training, for each class that the model predicted.
 
-    A value loses its lowest `shifts` bits as a float, and is hashed to a bin. `seen` has a row for each class, and in
-    it a bit mask of bins for each place, in hex. A value is new if it is in another bin, or if its exponent is above
-    its place's `reach`. A row with over `most_new` of them is unfamiliar.
+    A value is new if `bins_of` puts it in a bin that was not seen, or if its exponent is above its input's `reach`.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
     rate: Rate
+    # The indices of the watched inputs among an export's. `seen` is (classes, places) bit masks of bins, in hex.
     places: tuple[Annotated[int, Field(ge=0, lt=2**31)], ...] = Field(min_length=1, max_length=255)
     shifts: tuple[Annotated[int, Field(ge=0, le=31)], ...]
     reach: tuple[Annotated[int, Field(ge=0, le=255)], ...]
     seen: tuple[tuple[Annotated[str, Field(pattern=r"^[0-9a-f]{1,16}$")], ...], ...] = Field(min_length=1)
-    most_new: int = Field(ge=0, le=255)
+    most_new: int = Field(ge=0, le=255)  # a row with more new values is unfamiliar
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -59,7 +57,7 @@ class Familiar(BaseModel):
         return np.array([[int(mask, 16) for mask in row] for row in self.seen], "<u8")
 
     def new_values(self, values: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-        """For each row of the values at `places`, how many training did not show with the class that it is given."""
+        """Count the new values in each row of `values`, which is (rows, places), given its `predicted` class."""
         known = self.masks[predicted] >> bins_of(values, self.shifts) & np.uint64(1)
         counts: np.ndarray = ((known == 0) | (exponents_of(values) > self.reach)).sum(1)
         return counts
@@ -68,13 +66,11 @@ class Familiar(BaseModel):
         return self.new_values(raw_features(feed, self.places), predicted)
 
 
-class Detector(BaseModel):
-    """With `false_alarms`, an attack must lead every `benign` class by `threshold` logits.
+class Detector(BaseModel, frozen=True, extra="forbid"):
+    """An intrusion detector's settings. With `false_alarms`, an attack must lead every `benign` class by `threshold`.
 
-    The threshold is part of the model's last bias, so the largest score gives the verdict, in every export too.
+    The threshold is in logits, and is part of the model's last bias, so the argmax is the verdict in every export too.
     """
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     benign: tuple[str, ...] = ()
     false_alarms: Rate | None = None

@@ -10,41 +10,33 @@ from prunelab.errors import PrunelabError, explained
 from prunelab.files import locked, require_writable
 from prunelab.outputs import MANIFEST, WEIGHTS, already_there, report_files, require_apart
 
-__all__ = ["MANIFEST", "WEIGHTS", "check_destination", "claimed", "is_artifact", "write_folder"]
+__all__ = ["MANIFEST", "WEIGHTS", "claimed", "is_artifact", "write_folder"]
 
 
 def is_artifact(path: Path) -> bool:
     return (path / MANIFEST).is_file()
 
 
-def check_destination(path: Path, force: bool) -> None:
-    """Refuse now what would fail after the work is done."""
-    require_writable(path)
-    if path.exists() and not path.is_dir():
-        raise PrunelabError(f"{path} is a file, and an artifact is a folder. Choose another `--out|path`.")
-    if path.exists():
-        require_writable(path / MANIFEST)
-        if not force and any(path.iterdir()):
-            raise already_there(path)
-
-
 @contextmanager
 def claimed(path: Path, force: bool, inputs: Iterable[object] = ()) -> Iterator[None]:
-    """Within this, no other run writes the folder."""
+    """Lock an output folder against other runs, and check before the work that it can and may be written."""
     require_apart(path, inputs)
     require_writable(path)
     with locked(_beside(path, "lock"), path):
         with explained(f"Cannot write {path}"):
             _settle(path.resolve())
-        check_destination(path, force)
+        require_writable(path)
+        if path.exists():
+            if not path.is_dir():
+                raise PrunelabError(f"{path} is a file, and an artifact is a folder. Choose another `--out|path`.")
+            require_writable(path / MANIFEST)
+            if not force and any(path.iterdir()):
+                raise already_there(path)
         yield
 
 
 def write_folder(path: Path, write: Callable[[Path], None], force: bool) -> None:
-    """`write` fills a scratch folder, which then takes the place of `path`. Other files in `path` stay.
-
-    The old model's report goes with it.
-    """
+    """Replace `path` atomically by a folder that `write` fills. Other files stay, except the old model's report."""
     with claimed(path, force), explained(f"Cannot write {path}"):
         path = path.resolve()
         try:

@@ -18,9 +18,10 @@ from prunelab.artifact.tensor_file import read_tensors, stored_keys
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import PrunelabError, explained, first_line
 from prunelab.files import read_json, require_inside
-from prunelab.models import build, from_factory, mismatches, parameters_on_meta
-from prunelab.models.checkpoints import require_finite
+from prunelab.models.catalogue import build, from_factory
+from prunelab.models.checkpoints import mismatches, require_finite
 from prunelab.models.huggingface import TOKENIZER
+from prunelab.models.skeleton import parameters_on_meta
 from prunelab.structure.modules.feature_info import feature_entries, refresh_feature_info
 from prunelab.structure.modules.running import clone
 from prunelab.structure.modules.tensors import replace_tensors
@@ -31,10 +32,22 @@ MOST_VALUES_RUN = 2**22
 
 
 def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Artifact:
-    """Open an artifact folder. The model comes back on the CPU, in eval mode.
+    """Open an artifact folder.
 
-    An artifact of the user's own class needs `base`: an unpruned instance, which is copied, or
-    "file.py:factory".
+    Args:
+        path: The folder that `save` or a command wrote.
+        base: The unpruned model, which only an artifact of your own class needs: an instance, which is copied, or
+            `"file.py:factory"`.
+
+    Returns:
+        The artifact, with its model on the CPU and in eval mode.
+
+    Examples:
+        >>> import tempfile, prunelab
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = prunelab.train("mlp:16", "digits", steps=5, quiet=True).save(f"{folder}/model")
+        ...     prunelab.load(path).classes[:3]
+        ['0', '1', '2']
     """
     folder = Path(path).expanduser()
     if not is_artifact(folder):
@@ -65,7 +78,7 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
 
 
 def _as_stored(base: nn.Module, folder: Path) -> nn.Module:
-    """A plain copy, unless the artifact has the keys of wrappers, as one of the first release can."""
+    """Copy the base model without its wrappers, unless the artifact has their keys, as one of format 1 can."""
     plain = plain_copy(base)
     wrapped = base.state_dict().keys() - plain.state_dict().keys()
     with _reading(folder):
@@ -73,6 +86,7 @@ def _as_stored(base: nn.Module, folder: Path) -> nn.Module:
 
 
 def _restored(model: nn.Module, manifest: Manifest, folder: Path, origin: str) -> nn.Module:
+    """Replay the manifest's edits on the unpruned model, and load the stored weights into it."""
     misfit = f"{folder} does not fit {origin}"
     try:
         with parameters_on_meta():

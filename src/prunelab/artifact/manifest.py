@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from prunelab.artifact.detector import Detector, Familiar
 from prunelab.artifact.quantization import Quantization
@@ -25,17 +25,15 @@ SINCE_FORMAT_2 = ("quantization", "task", "signature", "examples", "detector")
 MOST_EDITS, MOST_POSITIONS = 10_000, 2**25
 
 
-class Baseline(BaseModel):
+class Baseline(BaseModel, frozen=True, extra="forbid"):
     """The unpruned model's measurement, and a fingerprint of the test samples that it was made on."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     test_fingerprint: str
     measurement: dict[str, Any]
 
 
-class Manifest(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class Manifest(BaseModel, frozen=True, extra="forbid"):
+    """All that an artifact stores beside its weights: how to rebuild the model, feed it, and split its data again."""
 
     format_version: int = FIRST_FORMAT
     base: ModelSpec
@@ -43,7 +41,7 @@ class Manifest(BaseModel):
     preprocessing: Preprocessing = Field(discriminator="kind")
     classes: tuple[str, ...] | None = None
     splits: tuple[SplitRecord, ...] = ()
-    readings: dict[str, TableOptions] = {}
+    readings: dict[str, TableOptions] = {}  # how each table of the training data was read, by its digest
     baseline: Baseline | None = None
     measurements: dict[str, Any] = {}
     provenance: tuple[dict[str, Any], ...] = ()
@@ -73,9 +71,8 @@ class Manifest(BaseModel):
         if self.detector and self.classes and not set(self.detector.benign) < set(self.classes):
             raise ValueError("the benign classes must be some of the model's")
         if familiar := self.familiar:
-            inputs = (
-                PACKET_FEATURES if self.preprocessing.kind == "packets" else math.prod(self.preprocessing.shape or ())
-            )
+            is_packets = self.preprocessing.kind == "packets"
+            inputs = PACKET_FEATURES if is_packets else math.prod(self.preprocessing.shape or ())
             if max(familiar.places) >= inputs or len(familiar.seen) != len(self.classes or familiar.seen):
                 raise ValueError("the familiar values must be of the model's inputs and classes")
         return self
@@ -92,6 +89,7 @@ class Manifest(BaseModel):
         return self._versioned().model_dump_json(indent=1, exclude=unused | {"readings": {"__all__": {"ipv4_only"}}})
 
     def _versioned(self) -> Self:
+        """Return a copy with the oldest `format_version` that can hold its content."""
         is_new = any(getattr(self, name) for name in SINCE_FORMAT_2) or self.base.config is not None
         is_new = is_new or "crop_mode" in self.preprocessing.model_dump(include={"crop_mode"})
         is_new = is_new or any(isinstance(edit, ResizePositions | SplitLayer | MergeTokens) for edit in self.edits)
@@ -106,7 +104,7 @@ class Manifest(BaseModel):
         return self.model_copy(update={"format_version": FORMAT_VERSION if is_new else FIRST_FORMAT})
 
     def inputs_read(self) -> list[str] | None:
-        """The names of the features, or else the positions, that the model still reads; None if it reads all."""
+        """Return the names, or else the positions, of the features that the model still reads; None if it reads all."""
         if (positions := inputs_read(self.edits)) is None:
             return None
         if isinstance(self.preprocessing, ArrayPreprocessing | TextPreprocessing):

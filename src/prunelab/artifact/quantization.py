@@ -2,38 +2,29 @@
 
 from typing import Annotated, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 Precision: TypeAlias = Literal["float32", "int8"]
 Scale: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-class ActivationScale(BaseModel):
-    """A tensor is stored as unsigned bytes q, and stands for (q − zero_point) x scale."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class ActivationScale(BaseModel, frozen=True, extra="forbid"):
+    """An activation's affine quantisation: the unsigned byte q stands for (q − zero_point) x scale."""
 
     scale: Scale
     zero_point: int = Field(ge=0, le=255)
 
 
-class WeightScales(BaseModel):
-    """A weight is stored as whole numbers from −`largest` to `largest`, with a scale for each output.
+class WeightScales(BaseModel, frozen=True, extra="forbid"):
+    """A weight's symmetric quantisation to integers from −`largest` to `largest`, with a scale for each output."""
 
-    An `integer` layer computes in integers. Any other is turned back into floats when the file is opened.
-    """
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    integer: bool
+    integer: bool  # whether the layer computes in integers; if not, it is dequantised when the file is opened
     largest: int = Field(ge=1, le=127)
     scales: tuple[Scale, ...]
 
 
-class Quantization(BaseModel):
-    """`weights` are by their names in the model. One that is not listed stays in float32."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class Quantization(BaseModel, frozen=True, extra="forbid"):
+    """A model's int8 scales for one target, by name in the model. A weight that is not listed stays in float32."""
 
     target: str
     weights: dict[str, WeightScales]

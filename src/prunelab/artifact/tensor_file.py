@@ -1,4 +1,4 @@
-"""model.safetensors. A tensor that is mostly zeros is stored as a bit mask and its other values."""
+"""Reading and writing model.safetensors. A tensor that is mostly zeros is stored as a bit mask and its other values."""
 
 import json
 import math
@@ -21,11 +21,8 @@ def write_tensors(state: Mapping[str, Tensor], path: Path) -> None:
     for key, original in state.items():
         # A copy, because safetensors refuses tensors that share memory, as tied weights do.
         tensor = original.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        if (
-            tensor.ndim > 1
-            and tensor.numel() >= FEWEST_ELEMENTS
-            and tensor.count_nonzero() < MOST_DENSITY * tensor.numel()
-        ):
+        size = tensor.numel()
+        if tensor.ndim > 1 and size >= FEWEST_ELEMENTS and tensor.count_nonzero() < MOST_DENSITY * size:
             sparse[key], kept = list(tensor.shape), tensor != 0
             tensors[key + MASK], tensors[key + VALUES] = torch.from_numpy(np.packbits(kept.numpy())), tensor[kept]
         else:
@@ -39,7 +36,7 @@ def stored_keys(path: Path) -> set[str]:
 
 
 def read_tensors(path: Path, check: Callable[[dict[str, tuple[int, ...]]], None]) -> dict[str, Tensor]:
-    """`check` sees the shapes in the header before anything is allocated."""
+    """Read the tensors, all as dense ones. `check` is given the header's shapes before anything is allocated."""
     with safe_open(path, "pt") as file:
         sparse = {key: tuple(shape) for key, shape in json.loads((file.metadata() or {}).get("sparse", "{}")).items()}
         dense = set(file.keys()) - {key + part for key in sparse for part in (MASK, VALUES)}

@@ -13,6 +13,7 @@ MOST_CLASSES = 100_000
 
 
 def class_numbers(labels: Any, source: str) -> Tensor:
+    """Return labels as a vector of class indices. They may also come as a column, or one-hot."""
     with explained(f"The labels of {source} are not numbers", "Give one class number for each sample."):
         values = torch.as_tensor(labels).detach().cpu().double()
     if values.ndim == 2 and values.shape[1] == 1:
@@ -39,13 +40,13 @@ def tensor_samples(inputs: Tensor, labels: Any, source: str) -> Samples:
 
 
 def image_samples(images: np.ndarray, labels: Any, source: str) -> Samples:
-    """From (n, h, w), (n, h, w, c) or (n, c, h, w); as 8-bit pixels where the values allow it."""
+    """Make samples of (n, h, w), (n, h, w, c) or (n, c, h, w) images, as 8-bit pixels if the values allow it."""
     if images.ndim == 3:
         images = images[:, None]
     elif images.shape[3] in (1, 3, 4) and images.shape[1] not in (1, 3):
         images = images.transpose(0, 3, 1, 2)
-    pixels = images.dtype == np.uint8 or (
+    is_8_bit = images.dtype == np.uint8 or (
         1 < images.max(initial=0) <= 255 and images.min() >= 0 and (images == images.round()).all()
     )
-    stored = np.array(images, np.uint8 if pixels else np.float32, order="C")
+    stored = np.array(images, np.uint8 if is_8_bit else np.float32, order="C")
     return tensor_samples(torch.from_numpy(stored), labels, source)

@@ -12,7 +12,7 @@ Augmentation: TypeAlias = Literal["none", "crop", "flip", "crop,flip"]
 
 
 def augment(images: Tensor, augmentation: Augmentation, within: tuple[int, slice] | None = None) -> Tensor:
-    """For a slice of a batch, `within` has the batch's size and the slice. Each image gets what it would in it."""
+    """Augment a batch. For one rank's slice, `within` is (whole size, slice), so that each image gets the same draw."""
     if augmentation == "none":
         return images
     if images.ndim != 4:

@@ -16,13 +16,20 @@ NAMED_MASKS = {"attention_mask": 2, "pixel_mask": 3}
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """A model is called as `model(*args, **kwargs)`. The samples lie along the first axis of each tensor.
+    """The arguments of one call `model(*args, **kwargs)`, with their labels.
 
-    A tensor whose first axis has another length than the first tensor's is shared by all samples.
+    The samples lie along the first axis of each tensor. A tensor whose first axis has another length than the first
+    tensor's is shared by all samples. `len` counts the samples, and a slice or a tensor of indices selects some.
 
-    >>> batch = Batch(kwargs={"ids": torch.ones(2, 3), "attention_mask": torch.tensor([[1, 1, 0], [1, 0, 0]])})
-    >>> len(batch), batch[1:].mask.tolist()
-    (2, [[True, False, False]])
+    Attributes:
+        args: The positional arguments.
+        kwargs: The keyword arguments.
+        labels: The targets, in any form, or None.
+
+    Examples:
+        >>> batch = Batch(kwargs={"ids": torch.ones(2, 3), "attention_mask": torch.tensor([[1, 1, 0], [1, 0, 0]])})
+        >>> len(batch), batch[1:].mask.tolist()
+        (2, [[True, False, False]])
     """
 
     args: tuple[Any, ...] = ()
@@ -31,15 +38,21 @@ class Batch:
 
     @classmethod
     def of(cls, inputs: "Inputs") -> "Batch":
+        """Return the inputs as a batch.
+
+        Args:
+            inputs: A batch, or a tensor, which becomes the only argument.
+        """
         return inputs if isinstance(inputs, Batch) else cls((inputs,))
 
     @cached_property
     def tensors(self) -> list[Tensor]:
-        """Those among the arguments, in the order in which torch.export takes them."""
+        """The tensors among the arguments, in the order in which torch.export takes them."""
         return [leaf for leaf in pytree.tree_leaves((self.args, dict(self.kwargs))) if isinstance(leaf, Tensor)]
 
     @property
     def device(self) -> torch.device:
+        """The device of the first tensor."""
         return self.tensors[0].device
 
     def __len__(self) -> int:
@@ -52,28 +65,47 @@ class Batch:
         return part
 
     def is_batched(self, tensor: Tensor) -> bool:
+        """Return whether a tensor has a row for each sample, and so is not shared by all.
+
+        Args:
+            tensor: One of `tensors`.
+        """
         return tensor.shape[:1] == (len(self),)
 
     def clone(self) -> "Batch":
-        """A copy that a model may change in place."""
+        """Return a copy of the arguments that a model may change in place."""
         return self.with_tensors([tensor.clone() for tensor in self.tensors])
 
     def to(self, device: torch.device | str) -> "Batch":
+        """Return the batch on another device.
+
+        Args:
+            device: Where its tensors go.
+        """
         return self.mapped(lambda tensor: tensor.to(device))
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Batch":
-        """With the function applied to each tensor, and to the labels if they are one."""
+        """Return the batch with its tensors transformed.
+
+        Args:
+            function: Applied to each tensor, and to the labels if they are a tensor.
+        """
         labels = function(self.labels) if isinstance(self.labels, Tensor) else self.labels
         return replace(self.with_tensors(list(map(function, self.tensors))), labels=labels)
 
     def with_tensors(self, tensors: Sequence[Any]) -> "Batch":
+        """Return the batch with other tensors, and the same labels.
+
+        Args:
+            tensors: A replacement for each of `Batch.tensors`, in order.
+        """
         waiting = iter(tensors)
         args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(waiting), (self.args, dict(self.kwargs)))
         return Batch(args, kwargs, self.labels)
 
     @cached_property
     def padding(self) -> "Padding | None":
-        """Found among the keywords with "mask" in their name, or among the positional arguments by its values."""
+        """The mask that marks padding, or None. It is sought among the positional arguments and "mask" keywords."""
         for name, value in self.kwargs.items():
             if isinstance(value, Tensor) and NAMED_MASKS.get(name) == value.ndim:
                 return Padding(value, 0)
@@ -93,7 +125,11 @@ class Batch:
         return None if self.padding is None else self.padding.tensor != self.padding.fill
 
     def mask_for(self, positions: Sequence[int]) -> Tensor | None:
-        """The mask for an activation that has these axes beside its channels, or None if it does not apply there."""
+        """Return the mask for an activation, or None if the batch has none that applies to it.
+
+        Args:
+            positions: The activation's shape without its channel axis.
+        """
         if (mask := self.mask) is None:
             return None
         shape = tuple(positions)
@@ -108,7 +144,7 @@ class Batch:
 
 @dataclass(frozen=True, eq=False)
 class Padding:
-    """The argument that marks padding, and the value that it has there."""
+    """The argument that marks padding, and the value that it has at padded positions."""
 
     tensor: Tensor
     fill: int

@@ -16,7 +16,7 @@ FORMS = (
 
 
 def as_batch(given: Any, what: str = "A batch") -> Batch:
-    """What follows the labels in a tuple, such as the samples' numbers, is left out."""
+    """Convert any of the `FORMS` to a Batch. What follows the labels in a tuple, such as indices, is left out."""
     if isinstance(given, Batch):
         return given
     inputs, labels = (*given, None)[:2] if isinstance(given, tuple | list) and given else (given, None)
@@ -26,17 +26,15 @@ def as_batch(given: Any, what: str = "A batch") -> Batch:
     elif isinstance(inputs, tuple | list) and any(isinstance(each, Tensor | Mapping) for each in inputs):
         batch = Batch(tuple(map(_tensors, inputs)), labels=_tensors(labels))
     else:
-        batch = Batch(
-            (torch.as_tensor(inputs) if isinstance(inputs, tuple | list) else _tensors(inputs),),
-            labels=_tensors(labels),
-        )
+        lone = torch.as_tensor(inputs) if isinstance(inputs, tuple | list) else _tensors(inputs)
+        batch = Batch((lone,), labels=_tensors(labels))
     if not batch.tensors or not batch.tensors[0].ndim:
         raise PrunelabError(f"{what} is of the type {type(given).__name__}, with no tensor of samples. {FORMS}")
     return batch
 
 
 def describe(batch: Batch) -> str:
-    """As the arguments of a call."""
+    """Format a batch as the arguments of a call, with each tensor's dtype and shape."""
 
     def shown(value: Any) -> str:
         if isinstance(value, Tensor):
@@ -47,7 +45,7 @@ def describe(batch: Batch) -> str:
 
 
 def _tensors(value: Any) -> Any:
-    """NumPy's doubles become floats. A tokeniser's mapping becomes a dict, which torch.export takes."""
+    """Convert arrays to tensors, with float32 for doubles, and a tokeniser's mapping to a dict for torch.export."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return torch.as_tensor(value).float() if value.dtype == float else torch.as_tensor(value)
     if isinstance(value, Mapping):

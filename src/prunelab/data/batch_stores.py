@@ -1,7 +1,7 @@
 """Stores whose inputs are not one tensor of one shape. They give a `Batch`."""
 
 import hashlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,27 +14,19 @@ from torch.utils.data import DataLoader
 from prunelab.data.batch import Batch
 from prunelab.data.batch_forms import as_batch
 from prunelab.data.preprocessing import Preprocessing
-from prunelab.data.samples import TensorStore, collated
+from prunelab.data.samples import Store, TensorStore, collated
 
 
-class BatchStore(ABC):
-    """Not all of its rows can be in one batch, since their sizes may differ."""
+class BatchStore(Store):
+    """A store that gives a `Batch`, and says which rows can share one, since their sizes may differ."""
 
     @abstractmethod
     def parts(self, rows: Tensor, size: int) -> list[Tensor] | None:
-        """The positions among `rows` that go together, at about `size` if that is free. None if any rows can."""
+        """Group the positions in `rows` into batches, of about `size` if there is a choice. None if any will do."""
 
     @abstractmethod
     def read_all(self, parts: Iterable[Tensor], preprocessing: Preprocessing) -> Iterator[Batch]:
-        """A batch for each tensor of rows."""
-
-    @abstractmethod
-    def shape(self) -> tuple[int, ...]:
-        """That of one sample of the first tensor."""
-
-    @abstractmethod
-    def digest(self) -> bytes:
-        """Changes when the inputs do."""
+        """Yield a batch for each tensor of rows."""
 
     @property
     @abstractmethod
@@ -77,10 +69,10 @@ class ListStore(BatchStore):
 
 @dataclass(frozen=True)
 class LoaderStore(BatchStore):
-    """A DataLoader's own batches, made on demand by its workers. `numbers` has the batch that each row came in."""
+    """A DataLoader's own batches, made on demand by its workers."""
 
     loader: DataLoader[Any]
-    numbers: Tensor
+    numbers: Tensor  # for each row, the batch that it came in
     first: Batch
 
     def parts(self, rows: Tensor, size: int) -> list[Tensor]:
@@ -110,4 +102,5 @@ def digest_of(batches: Iterable[Batch]) -> bytes:
 
 
 def _by_number(numbers: Tensor) -> list[Tensor]:
+    """Group the positions that have the same number."""
     return list(numbers.argsort(stable=True).split(numbers.unique(return_counts=True)[1].tolist()))

@@ -34,11 +34,11 @@ class _PickledDtype:
             raise pickle.UnpicklingError(f"it holds an array of {text_of(code)!r}, not of 8-bit pixels")
 
     def __setstate__(self, state: object) -> None:
-        """Byte order means nothing for single bytes."""
+        """Ignore the byte order, which means nothing for single bytes."""
 
 
 class _PickledArray:
-    """Stands in for NumPy's constructors, which would allocate whatever shape the file claims."""
+    """A substitute for NumPy's constructors, which would allocate whatever shape the file claims."""
 
     def __init__(self, *placeholder: object) -> None:
         self.array = np.empty(0, np.uint8)
@@ -55,7 +55,7 @@ class _PickledArray:
 
 
 class _BatchUnpickler(pickle.Unpickler):
-    """Imports nothing: the few names that a batch uses resolve to the stand-ins above."""
+    """An unpickler that imports nothing: the few names that a CIFAR batch uses resolve to the substitutes above."""
 
     def __init__(self, content: bytes) -> None:
         super().__init__(io.BytesIO(content), encoding="bytes")

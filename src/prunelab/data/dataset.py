@@ -19,31 +19,42 @@ Classes: TypeAlias = tuple[str, ...] | None
 
 
 def class_key(name: str) -> str:
-    """Names are the same class if they differ only in case, outer spaces or the way that an accent is encoded."""
+    """Normalise a class name, so that case, outer spaces and the encoding of accents make no difference."""
     return unicodedata.normalize("NFC", name.strip()).casefold()
 
 
 @dataclass(frozen=True)
 class Reading:
-    """Where rows came from and how they were read.
-
-    `undersampling` is set if that is still to be finished after the split: the most training rows of a class,
-    and each class's test rows at the natural mix.
-    """
+    """The file that a table's rows came from, and the options that it was read with."""
 
     path: Path
     digest: str
     options: TableOptions
+    # Set if undersampling ends after the split: (most training rows of a class, test rows of each at the natural mix).
     undersampling: tuple[int, np.ndarray] | None = None
 
 
 @dataclass(frozen=True)
 class Data:
-    """What `load_data` returns. `main` is the training part, or all of a set that has no parts.
+    """A data set, as `load_data` returns it.
 
-    `classes` names the labels in order, where the files do. `kind` is "tensors" for data that came
-    from Python, which is used as given. Unless `labelled`, the labels of `main` are only zeros, and
-    `no_classes` says why. The same goes for those of "val" and "test" that are among `unlabelled_parts`.
+    Attributes:
+        source: Its path or name, for messages.
+        kind: What it holds. `"tensors"` is data that came from Python, which is used as given.
+        main: The training part, or all of a set that has no parts.
+        val: Its own validation part, if it has one.
+        test: Its own test part, if it has one.
+        classes: The class names in the order of their indices, if the files give names.
+        reading: For tables and captures, the file and the options that it was read with.
+        labelled: Whether the labels of `main` are class indices. If not, they are all zero.
+        no_classes: Why they are not, for messages.
+        unlabelled_parts: Those of `"val"` and `"test"` whose labels are not class indices.
+
+    Examples:
+        >>> import prunelab
+        >>> data = prunelab.load_data("digits")
+        >>> data.kind, len(data.main), data.class_count
+        ('images', 1437, 10)
     """
 
     source: str
@@ -58,33 +69,40 @@ class Data:
     unlabelled_parts: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
-        for part in self.parts():
-            if len(part) == 0:
-                raise PrunelabError(f"{self.source} has a split with no samples.")
+        if any(len(part) == 0 for part in self.parts()):
+            raise PrunelabError(f"{self.source} has a split with no samples.")
 
     def parts(self) -> list[Samples]:
+        """Return those of `main`, `val` and `test` that exist."""
         return [part for part in (self.main, self.val, self.test) if part is not None]
 
     def has_classes(self, samples: Samples) -> bool:
-        """Whether the labels of these samples, which are of one of the parts, are class numbers."""
+        """Return whether the labels of some samples are class indices.
+
+        Args:
+            samples: One of the parts, or a subset of one.
+        """
         for name in ("test", "val"):
             if (part := getattr(self, name)) is not None and part.store is samples.store is not self.main.store:
                 return name not in self.unlabelled_parts
         return self.labelled
 
     def spelling(self) -> TableOptions:
+        """Return the options for reading another file that was saved alike: encoding, header and decimal mark."""
         return self.reading.options.spelling() if self.reading else TableOptions()
 
     @property
     def class_count(self) -> int:
+        """The number of classes."""
         if self.classes is not None:
             return len(self.classes)
         return max(int(part.labels.max()) for part in self.parts()) + 1
 
     def labelled_as(self, classes: tuple[str, ...] | None) -> "Data":
-        """The same data, numbered by a model's class names instead of its own.
+        """Return the data with its labels numbered as a model's. Only tables and captures may have further classes.
 
-        In traffic, new labels turn up all the time. They are numbered after the model's.
+        Args:
+            classes: The model's class names, after which any further ones are numbered. None changes nothing.
         """
         if classes is None or self.classes is None or classes == self.classes:
             return self
@@ -92,26 +110,23 @@ class Data:
         exact = {name: i for i, name in enumerate(classes)}
         numbers = torch.tensor([exact.get(n, index.get(class_key(n), -1)) for n in self.classes])
         present = torch.cat([part.labels for part in self.parts()]).unique().tolist()
-        strangers = [self.classes[label] for label in present if numbers[label] < 0]
+        unknown = [self.classes[label] for label in present if numbers[label] < 0]
         if self.reading:
-            numbers[[self.classes.index(name) for name in strangers]] = len(classes) + torch.arange(len(strangers))
-            classes = (*classes, *strangers)
-        elif strangers:
+            numbers[[self.classes.index(name) for name in unknown]] = len(classes) + torch.arange(len(unknown))
+            classes = (*classes, *unknown)
+        elif unknown:
             raise PrunelabError(
-                f"{self.source} has classes that the model does not know: {listing(strangers)}. "
+                f"{self.source} has classes that the model does not know: {listing(unknown)}. "
                 f"Its {len(classes)} classes are {listing(classes, 10)}. Use data with those classes."
             )
-
-        def renumber(part: Samples) -> Samples:
-            return replace(part, labels=numbers[part.labels])
-
-        val, test = (part and renumber(part) for part in (self.val, self.test))
+        main = replace(self.main, labels=numbers[self.main.labels])
+        val, test = (part and replace(part, labels=numbers[part.labels]) for part in (self.val, self.test))
         reading = self.reading
         if reading and reading.undersampling:
             sizes = np.zeros(len(classes), np.int64)
             sizes[numbers.numpy()[: len(reading.undersampling[1])]] = reading.undersampling[1]
             reading = replace(reading, undersampling=(reading.undersampling[0], sizes))
-        return replace(self, main=renumber(self.main), val=val, test=test, classes=classes, reading=reading)
+        return replace(self, main=main, val=val, test=test, classes=classes, reading=reading)
 
 
 @dataclass(frozen=True)

@@ -21,40 +21,37 @@ from prunelab.data.signature import Signature
 MOST_DEVICE_BYTES = 2**30
 # A batch without gradients holds about this many input values, which keeps activations near the cache.
 VALUES_PER_BATCH = 2**17
-# A token grows into as much as so many values of a picture do.
+# One token's activations take about as much memory as those of this many values of an image.
 VALUES_PER_TOKEN = 128
 
 
 @dataclass(frozen=True)
 class Feed:
-    """Inputs come as a `Batch` from a `BatchStore`, and as a tensor from any other.
-
-    A classifier of one tensor has no `signature`.
-    """
+    """A loader of preprocessed batches on a device. Inputs are a `Batch` from a `BatchStore`, and else a tensor."""
 
     samples: Samples
     preprocessing: Preprocessing
     device: torch.device
-    signature: Signature | None = None
+    signature: Signature | None = None  # None for a classifier of one tensor
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def resident(self) -> "Feed":
-        """The same feed with its inputs on the device, as they are stored, if they are small."""
+        """Return the feed with its stored inputs moved to the device, if they are small enough."""
         store = self.samples.store
         if not isinstance(store, TensorStore) or store.inputs.nbytes > MOST_DEVICE_BYTES:
             return self
         return self.over(replace(self.samples, store=TensorStore(store.inputs.to(self.device))))
 
     def keeping(self) -> "Feed":
-        """For many passes: the same feed, which decodes each image file once if they fit in memory."""
+        """Return the feed with a cache of decoded image files, as far as they fit in memory, for many passes."""
         if not isinstance(store := self.samples.store, FolderStore) or not self.preprocessing.shape:
             return self
         return self.over(replace(self.samples, store=store.keeping(self.preprocessing.shape)))
 
     def at_shape(self, shape: tuple[int, ...]) -> "Feed":
-        """The same images at another size."""
+        """Return a feed of the same images at another size."""
         preprocessing = self.preprocessing.model_copy(update={"shape": shape, "resize": True})
         return replace(self, preprocessing=preprocessing, signature=self.signature and self.signature.with_shape(shape))
 
@@ -62,16 +59,16 @@ class Feed:
         return replace(self, samples=samples)
 
     def take(self, positions: Tensor, augmentation: Augmentation = "none") -> tuple[Any, Tensor]:
-        """The inputs and their class numbers. Of a `BatchStore`, the positions must be among one of `parts`."""
+        """Return the inputs and class indices at `positions`. For a `BatchStore`, those must lie in one of `parts`."""
         stored = self.samples.store.read(self.samples.rows[positions], self.preprocessing)
         return self._prepared(stored, positions, None, augmentation)
 
     def stream(self, parts: Sequence[Tensor], augmentation: Augmentation = "none") -> Iterator[tuple[Any, Tensor]]:
-        """As `take` for each, but a DataLoader's workers read ahead."""
+        """Yield what `take` gives for each part, with a DataLoader's workers reading ahead."""
         return self._read(parts, augmentation, [None] * len(parts))
 
     def shared_stream(self, parts: Sequence[Tensor], augmentation: Augmentation) -> Iterator[tuple[Any, Tensor]]:
-        """As `stream`, with only this rank's slice of each batch."""
+        """Yield this rank's slice of each batch of `stream`."""
         slices = [(len(positions), distributed.slice_of(len(positions))) for positions in parts]
         return self._read([each[own] for each, (_, own) in zip(parts, slices, strict=True)], augmentation, slices)
 
@@ -94,12 +91,13 @@ class Feed:
         return stored.with_tensors([self.preprocessing(augment(first, augmentation, within)), *others]), labels
 
     def example(self, count: int = 2) -> Any:
-        """Inputs of the size at which the model's cost is measured."""
+        """Return inputs of the size at which the model's cost is measured."""
         if self.signature:
             return self.signature.made_up(count).to(self.device)
         return self.take(torch.arange(count) % len(self))[0]
 
     def inference_batch(self) -> int:
+        """Return the batch size for passes without gradients."""
         scale = 1 if self.device.type == "cpu" else 16
         shape = self.signature.shape if self.signature else self.preprocessing.shape or self.samples.store.shape()
         # Rows of features do not grow into large activations as images do.
@@ -109,12 +107,12 @@ class Feed:
         return min(max(VALUES_PER_BATCH // values, 4), 1024) * scale
 
     def own_parts(self, size: int) -> list[Tensor] | None:
-        """The positions of each batch, if the store says which go together."""
+        """Return the positions of each batch if the store decides which go together, or else None."""
         store = self.samples.store
         return store.parts(self.samples.rows, size) if isinstance(store, BatchStore) else None
 
     def parts(self, size: int | None = None) -> list[Tensor]:
-        """The positions of each of `batches`."""
+        """Return the positions of each of `batches`."""
         size = size or self.inference_batch()
         return list(torch.arange(len(self)).split(size)) if (own := self.own_parts(size)) is None else own
 
@@ -128,16 +126,16 @@ class Feed:
         return math.ceil(len(self) / size) if (own := self.training_parts(size)) is None else len(own)
 
     def training_parts(self, size: int) -> list[Tensor] | None:
-        """As `own_parts`. Holding samples out can leave one alone in its batch, which BatchNorm cannot train on."""
+        """Return `own_parts` without the batches that a split left with one sample, since BatchNorm needs two."""
         own = self.own_parts(size)
         return own and ([part for part in own if len(part) > 1] or own)
 
     def lengths(self) -> Tensor | None:
-        """The length of each input without its padding, or None if the inputs are not masked sequences."""
+        """Return each input's length without its padding, or None if the inputs are not masked sequences."""
         return sequence_lengths([Batch.of(inputs) for inputs, _ in self.batches()])
 
     def at_one_size(self, length: int | None = None) -> "Feed":
-        """A feed whose inputs all have one size, and no labels. It is this one if they had."""
+        """Return an unlabelled feed whose inputs all have one size, or this feed if its store is of plain tensors."""
         if not isinstance(store := self.samples.store, BatchStore):
             return self
         stored = store.read_all([self.samples.rows[positions] for positions in self.parts()], self.preprocessing)
@@ -145,14 +143,14 @@ class Feed:
         return self.over(Samples.of(ListStore([batch]), torch.zeros(len(batch), dtype=torch.long)))
 
     def glimpse(self) -> str:
-        """As `Samples.glimpse`, also for a loader of any other batches."""
+        """Return a digest of a few inputs, as `Samples.glimpse` does, and also for a `LoaderStore`."""
         if not isinstance(self.samples.store, LoaderStore):
             return self.samples.glimpse()
         few = self.over(self.samples.limited(GLIMPSED, seed=0))
         return digest_of(Batch.of(inputs) for inputs, _ in few.batches()).hex()
 
     def moments(self, most: int = 10_000) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """The mean and deviation along the first axis of an input. A constant gets deviation 1."""
+        """Return each channel's mean and standard deviation. A constant channel gets a deviation of 1."""
         count = 0
         total = squares = torch.zeros((), dtype=torch.float64)
         for inputs, _ in self.over(self.samples.limited(most, seed=0)).batches():
@@ -165,9 +163,9 @@ class Feed:
 
 
 class Shuffled(Iterator[tuple[Any, Tensor]]):
-    """Epoch after epoch. An epoch's batches differ in size by at most one, so none is a lone sample.
+    """An endless, resumable iterator of shuffled training batches. Each of several ranks gets its slice of a batch.
 
-    Where the store has batches of its own, those are shuffled whole. Of several ranks, each gets its slice of a batch.
+    Batches differ in size by at most one, so none is a lone sample. A store's own batches are shuffled whole.
     """
 
     def __init__(self, feed: Feed, size: int, augmentation: Augmentation) -> None:
@@ -179,11 +177,8 @@ class Shuffled(Iterator[tuple[Any, Tensor]]):
 
     def __next__(self) -> tuple[Any, Tensor]:
         if not self._batches:
-            self._positions, self._batches, self._stream = (
-                torch.randperm(len(self._own or self._feed)),
-                self._per_epoch,
-                None,
-            )
+            self._positions = torch.randperm(len(self._own or self._feed))
+            self._batches, self._stream = self._per_epoch, None
         if self._stream is None:
             own, left = self._own, self._positions
             parts = [own[number] for number in left.tolist()] if own else left.tensor_split(self._batches)

@@ -24,9 +24,8 @@ def read_folders(root: Path) -> Data | None:
     # A held-out part may spell a class otherwise. Within one part, "a" and "A" are two classes.
     first = next(iter(found.values()))
     usual = {class_key(name): name for name in first}
-    meant = {
-        name: name if name in first else usual.get(class_key(name), name) for part in found.values() for name in part
-    }
+    names = (name for part in found.values() for name in part)
+    meant = {name: name if name in first else usual.get(class_key(name), name) for name in names}
     classes = _class_list(sorted(set(meant.values())), root)
     if unseen := sorted(set(meant.values()) - set(first)):
         warn(f"{root} has no training images of {listing(unseen)}. A model that is trained here gets those wrong.")
@@ -44,7 +43,7 @@ def read_folders(root: Path) -> Data | None:
 
 
 def _parts(root: Path) -> dict[str, Path]:
-    """The folder of each split. One called "train" that holds images, and no folders, is a class."""
+    """Return the folder of each split. One called "train" that holds images, and no folders, is a class instead."""
     named = [child for child in _subfolders(root) if child.name.lower() in PARTS]
     roots: dict[str, Path] = {}
     for child in filter(_subfolders, named):
@@ -61,15 +60,11 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _images_by_class(folder: Path) -> dict[str, list[str]]:
-    found = {}
-    for child in _subfolders(folder):
-        if files := image_files(child, folder):
-            found[as_unicode(child.name)] = files
-    return found
+    return {as_unicode(child.name): files for child in _subfolders(folder) if (files := image_files(child, folder))}
 
 
 def _class_list(names: list[str], root: Path) -> tuple[str, ...]:
-    """All of ImageNet's classes if the folders carry its WordNet ids, so that the indices are its own."""
+    """Return the names, or all of ImageNet's classes if they are its WordNet ids, so that the indices are its own."""
     if all(re.fullmatch(r"n\d{8}", name) for name in names):
         from timm.data import ImageNetInfo
 

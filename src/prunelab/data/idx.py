@@ -17,7 +17,7 @@ IMAGES = re.compile(r"(.*)images([-.])idx3-ubyte(\.gz)?")
 
 
 def read_idx(path: Path) -> Data | None:
-    """A folder with training and test files, or one images file with its labels beside it."""
+    """Read a folder with training and test files, or one file of images with its labels beside it."""
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     images = [file for file in files if IMAGES.fullmatch(file.name) and file.is_file()]
     if not images:

@@ -16,21 +16,8 @@ from prunelab.console import warn
 from prunelab.data.preprocessing import ArrayPreprocessing, Preprocessing
 from prunelab.errors import PrunelabError, explained, listing
 
-EXTENSIONS = {
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".ppm",
-    ".pgm",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".gif",
-    ".avif",
-}
+JPEG_EXTENSIONS = {".jpg", ".jpeg", ".jpe", ".jfif"}
+EXTENSIONS = JPEG_EXTENSIONS | {".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif", ".avif"}
 NOT_READ = {".heic", ".heif", ".jxl", ".svg", ".dng", ".cr2", ".nef", ".arw"}
 USUAL_SIDE = 224
 MOST_FILES_CHECKED = 100_000
@@ -42,22 +29,21 @@ MOST_KEPT_BYTES = 2**29
 class FolderStore:
     root: Path
     files: list[str]
-    # The decoder of a store that keeps what it has decoded.
-    kept: Callable[..., Tensor] | None = field(default=None, compare=False, repr=False)
+    cached_decode: Callable[..., Tensor] | None = field(default=None, compare=False, repr=False)
 
     def read(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
         assert isinstance(preprocessing, ArrayPreprocessing)
-        shape, decode = preprocessing.shape or self.shape(), self.kept or _decode
+        shape, decode = preprocessing.shape or self.shape(), self.cached_decode or _decode
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             paths = [self.root / self.files[row] for row in rows.tolist()]
             return torch.stack(list(pool.map(lambda path: decode(path, shape, preprocessing), paths)))
 
     def keeping(self, shape: tuple[int, ...]) -> "FolderStore":
-        """The same files, of which the latest stay decoded. None is larger than `shape`."""
-        return replace(self, kept=lru_cache(MOST_KEPT_BYTES // math.prod(shape))(_decode))
+        """Return the store with an LRU cache of decoded images, none of which is larger than `shape`."""
+        return replace(self, cached_decode=lru_cache(MOST_KEPT_BYTES // math.prod(shape))(_decode))
 
     def shape(self) -> tuple[int, ...]:
-        """The images' own size if a spread of them agree on one that is small, else the usual 224."""
+        """Return the images' own shape if a sample of them agree on a small one, or else 224 x 224."""
         images = [_open(self.root / file) for file in self.files[:: max(1, len(self.files) // 8)]]
         channels = 1 if all(image.mode in ("1", "L", "LA", "I;16") for image in images) else 3
         width, height = images[0].size
@@ -66,7 +52,7 @@ class FolderStore:
         return channels, height, width
 
     def require_readable(self) -> None:
-        """By their headers, so that most bad files are named before the work and not in the middle of it."""
+        """Check the files' headers, so that most bad files are named before the work and not in the middle of it."""
         if bad := [file for file in self.files[:MOST_FILES_CHECKED] if not _opens(self.root / file)]:
             raise PrunelabError(f"Cannot read these images in {self.root}: {listing(bad, 10)}. Remove or replace them.")
 
@@ -75,7 +61,7 @@ class FolderStore:
 
 
 def image_files(folder: Path, root: Path) -> list[str]:
-    """The images below `folder` that are not hidden, as paths from `root`."""
+    """Return the images below `folder` that are not hidden, as paths relative to `root`."""
     paths = (file.relative_to(root) for file in folder.rglob("*"))
     files = [file for file in paths if not any(part.startswith(".") for part in file.parts)]
     if others := sorted(file.name for file in files if file.suffix.lower() in NOT_READ):
@@ -130,7 +116,7 @@ def _decode(path: Path, shape: tuple[int, ...], preprocessing: ArrayPreprocessin
 
 
 def _scaled_size(width: int, height: int, wide: int, tall: int, crop_mode: str) -> tuple[int, int]:
-    """An image's width and height once it fills, fits within or covers a frame of `wide` by `tall`."""
+    """Return an image's width and height once it fills, fits within or covers a frame of `wide` by `tall`."""
     if crop_mode == "squash":
         return wide, tall
     if crop_mode == "border":

@@ -38,7 +38,7 @@ def from_python(data: Any) -> Data:
 
 
 def listed_classes(data: Any) -> Classes:
-    """The names that a Dataset such as ImageFolder gives its labels. Two such folders number theirs apart."""
+    """Return the class names of a Dataset such as ImageFolder. Two of those may number the same class differently."""
     while isinstance(data, DataLoader | Subset):
         data = data.dataset
     names = getattr(data, "classes", None) if isinstance(data, Dataset) else None
@@ -47,7 +47,7 @@ def listed_classes(data: Any) -> Classes:
 
 
 def _is_several(data: Any) -> bool:
-    """A list of two is one batch if its second entry can be the classes of its first."""
+    """Return whether this is several batches. A list of two is one batch if its second entry can be the labels."""
     if isinstance(data, list) and len(data) == 2 and not isinstance(data[1], Mapping):
         are_alike = getattr(data[0], "ndim", None) == getattr(data[1], "ndim", None)
         return are_alike and isinstance(_class_numbers([data[1]], len(data[0])), str)
@@ -55,7 +55,7 @@ def _is_several(data: Any) -> bool:
 
 
 def _class_numbers(labels: list[Any], count: int) -> Tensor | str:
-    """The classes of `count` samples, from each batch's labels; or why those are not classes."""
+    """Return the class indices of `count` samples from each batch's labels, or the reason why they are not classes."""
     if labels[0] is None:
         return f"{SOURCE.capitalize()} has inputs and no labels."
     try:
@@ -72,16 +72,13 @@ def _data(store: Store, rows: Tensor, classes: Tensor | str) -> Data:
 
 
 def _lone_shape(batch: Batch) -> torch.Size | None:
-    """One sample's shape, if the batch is one tensor."""
-    return (
-        batch.args[0].shape[1:]
-        if len(batch.args) == 1 and not batch.kwargs and batch.args[0] is batch.tensors[0]
-        else None
-    )
+    """Return one sample's shape if the batch's only argument is a tensor, or else None."""
+    is_lone = len(batch.args) == 1 and not batch.kwargs and batch.args[0] is batch.tensors[0]
+    return batch.args[0].shape[1:] if is_lone else None
 
 
 def _form(batch: Batch) -> str:
-    """The arguments, with each tensor's number of axes in its place."""
+    """Describe the structure of the arguments, with each tensor's number of axes in its place."""
     outline = batch.with_tensors([tensor.ndim for tensor in batch.tensors])
     return repr((outline.args, outline.kwargs))
 
@@ -105,6 +102,7 @@ def _from_batches(given: Iterable[Any]) -> Data:
 
 
 def _from_loader(loader: DataLoader[Any]) -> Data:
+    """Wrap a loader without holding its inputs, where its Dataset can be indexed. Only the labels are read ahead."""
     dataset: Any = loader.dataset
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not loader.batch_sampler:
         return _from_batches(loader)
@@ -118,9 +116,8 @@ def _from_loader(loader: DataLoader[Any]) -> Data:
     first, *others = map(as_batch, collated(loader, parts[: 1 if listed is None else TRIED_ALONE]))
     classes = _class_numbers([first.labels], len(first))
     # Only a lone tensor with classes, or with no labels at all, can be read in batches of any rows.
-    shapes = {
-        _lone_shape(each) if isinstance(classes, Tensor) or first.labels is None else None for each in [first, *others]
-    }
+    can_rebatch = isinstance(classes, Tensor) or first.labels is None
+    shapes = {_lone_shape(each) if can_rebatch else None for each in [first, *others]}
     if listed is not None:
         classes = class_numbers(listed[rows], SOURCE)
     elif isinstance(classes, Tensor) or None not in shapes:
@@ -142,17 +139,16 @@ def _from_loader(loader: DataLoader[Any]) -> Data:
 
 
 def _reorders(loader: DataLoader[Any], parts: list[Tensor], labels: list[Any]) -> bool:
-    """Whether the collate function moves samples, as one that sorts by length does. Rows then do not show labels."""
+    """Return whether the collate function moves samples, as a sort by length does, so that rows lose their labels."""
     pairs = ((rows, class_numbers(own, SOURCE)) for rows, own in zip(parts, labels, strict=True))
     mixed = list(islice(((rows, own) for rows, own in pairs if len(own.unique()) > 1), TRIED_ALONE))
     alone = collated(loader, [row for rows, _ in mixed for row in rows.split(1)])
-    return [int(class_numbers(as_batch(each).labels, SOURCE)) for each in alone] != [
-        int(n) for _, own in mixed for n in own
-    ]
+    labels_alone = [int(class_numbers(as_batch(each).labels, SOURCE)) for each in alone]
+    return labels_alone != [int(label) for _, own in mixed for label in own]
 
 
 def _parts(loader: DataLoader[Any]) -> Iterator[Tensor]:
-    """The rows of each of the loader's batches. Each row comes once, also one that `drop_last` would leave out."""
+    """Yield the rows of each of the loader's batches. Each row comes once, even one that `drop_last` would drop."""
     batches: Any = loader.batch_sampler
     # A sampler often picks a split out of a larger set. One that draws with replacement only reweights it.
     sampler, size = getattr(batches, "sampler", None), getattr(batches, "batch_size", None) or 1
@@ -168,7 +164,7 @@ def _parts(loader: DataLoader[Any]) -> Iterator[Tensor]:
 
 
 def _listed_labels(dataset: Any) -> torch.Tensor | None:
-    """torchvision's sets list their labels, which saves decoding every image to learn them."""
+    """Return the labels that a torchvision data set lists, which saves decoding every image to learn them."""
     if type(dataset) is Subset:
         labels = _listed_labels(dataset.dataset)
         return None if labels is None else labels[torch.as_tensor(dataset.indices)]

@@ -26,19 +26,34 @@ from prunelab.outputs import named_in, one_name
 
 
 def load_data(source: str | PathLike[str] | Sequence[str | PathLike[str]], **options: Any) -> Data:
-    """Read a data set from a path, or by name: digits, mnist, fashion-mnist, cifar10 or cifar100.
+    """Read a data set from files, or by name.
 
-    Several tables or captures, in a list or by a pattern, are one data set. They take the options `label`, `drop`,
-    `categorical`, `decimal_comma`, `encoding`, `header`, `columns`, `group`, `undersample`, `split`, `seed` and
-    `ipv4_only`. With `text`, the names of one column or two, it is texts.
+    Args:
+        source: A path, or one of `digits`, `mnist`, `fashion-mnist`, `cifar10` and `cifar100`. Several tables or
+            captures, in a list or by a glob pattern, are one data set.
+        **options: How to read tables, captures and texts. Those left unset are taken from an artifact, if one is used.
 
-    >>> len(load_data("digits").test)
-    360
+    Keyword Args:
+        label (str): The column with the classes. By default `label`, or the last of a file that names no columns.
+        text (str | Sequence[str]): The column with the texts, or two for pairs. The data is then read as texts.
+        drop (str | Sequence[str]): Columns to leave out; for packets also `addresses` and `ports`.
+        categorical (str | Sequence[str]): Columns of numbers to treat as categories.
+        decimal_comma (bool): Whether `1,5` means one and a half. By default False.
+        encoding (str): Any text encoding that Python has. By default `utf-8`.
+        header (bool): With False, the file has no header, and its columns are `column1`, `column2` and so on.
+        columns (str | Sequence[str]): The column names of a file without a header.
+        group (str | Sequence[str] | Mapping): Labels to merge into one class, as in `"Flood=*Flood,Slowloris"`.
+        undersample (int | str): The most rows to keep of a class, or a multiple of the smallest class, as in `"10x"`.
+        split (str): `"distinct"`, the default, keeps identical rows on one side of a split, and `"rows"` does not.
+        seed (int): The seed of the undersampling. By default 0.
+        ipv4_only (bool): Whether to read only IPv4 packets, and no IPv6, PPPoE or MPLS. By default False.
+
+    Examples:
+        >>> len(load_data("digits").test)
+        360
     """
-    return as_data(
-        source if isinstance(source, str | PathLike) else one_name(source),
-        options=validated(TableOptions, options, "data option"),
-    )
+    name = source if isinstance(source, str | PathLike) else one_name(source)
+    return as_data(name, options=validated(TableOptions, options, "data option"))
 
 
 def as_data(
@@ -50,7 +65,7 @@ def as_data(
     text_columns: tuple[str, ...] | None = None,
     labels_optional: bool = False,
 ) -> Data:
-    """Any accepted form of data, with separate validation and test sets joined to it.
+    """Convert any accepted form of data to `Data`, and attach separate validation and test sets.
 
     `readings` are an artifact's: how it read each table that it was trained on, by the file's digest. `text_columns` is
     set for a model that takes texts, to the columns in which it last found them.
@@ -58,26 +73,25 @@ def as_data(
     options = options or TableOptions()
     joined = _one(data, options, readings or {}, text_columns, labels_optional)
     is_text = joined.kind == "text"
-    alike = {"": joined.reading.options} if joined.reading else {}
+    # The separate sets are read as the main one was.
+    held_options, held_columns = (options, text_columns or ()) if is_text else (joined.spelling(), None)
+    held_readings = {"": joined.reading.options} if joined.reading else {}
     for part, source in (("val", val), ("test", test)):
         if source is not None:
-            other = _one(
-                source, options if is_text else joined.spelling(), alike, (text_columns or ()) if is_text else None
-            )
+            other = _one(source, held_options, held_readings, held_columns)
             other = _numbered_like(joined, listed_classes(data), other, listed_classes(source))
             if other.kind != joined.kind and (other.reading or joined.reading or is_text):
                 raise PrunelabError(f"{other.source} is not the same kind of data as {joined.source}.")
             samples = getattr(other, part) or other.main
-            joined = (
-                replace(joined, unlabelled_parts=joined.unlabelled_parts | {part}) if not other.labelled else joined
-            )
+            if not other.labelled:
+                joined = replace(joined, unlabelled_parts=joined.unlabelled_parts | {part})
             joined = replace(joined, val=samples) if part == "val" else replace(joined, test=samples)
             joined = replace(joined, classes=other.classes) if joined.reading or not joined.labelled else joined
     return joined
 
 
 def _numbered_like(main: Data, main_listed: Classes, other: Data, other_listed: Classes) -> Data:
-    """`other`, with the numbers that its classes have in `main`. The lists are those that a Dataset keeps."""
+    """Return `other` with its classes numbered as in `main`. The listed names are those that a Dataset keeps."""
     if other.reading or not main.labelled or not other.labelled or (main.kind == "text" and not main.classes):
         return other.labelled_as(main.classes)
     names = main.classes or main_listed
@@ -111,9 +125,7 @@ def _one(
         if readings.get(reading.digest, reading.options) == reading.options and not has_other_frames:
             return data
         again = _rows(reading.path, reading.options, readings, labels_optional)
-        if data.val is None and data.test is None:
-            return again
-        return _with_held_parts(again, data)
+        return again if data.val is None and data.test is None else _with_held_parts(again, data)
     if not isinstance(data, str | PathLike):
         return from_python(data)
     path = Path(data).expanduser()
@@ -134,16 +146,15 @@ def _one(
 
 
 def _with_held_parts(again: Data, earlier: Data) -> Data:
-    """The earlier reading's validation and test parts, with their labels merged as the new reading merges its own."""
+    """Attach an earlier reading's validation and test parts, with their labels grouped as the new reading's are."""
     assert again.reading is not None
     merged = class_names(dict.fromkeys(earlier.classes or (), 1), again.reading.options.group)
     names = tuple(dict.fromkeys(merged.values()))
     numbers = torch.tensor([names.index(merged[name]) for name in earlier.classes or ()])
     val, test = (part and replace(part, labels=numbers[part.labels]) for part in (earlier.val, earlier.test))
     reading = replace(again.reading, undersampling=None)
-    held = Data(again.source, again.kind, val or test or again.main, val, test, names, reading).labelled_as(
-        again.classes
-    )
+    held = Data(again.source, again.kind, val or test or again.main, val, test, names, reading)
+    held = held.labelled_as(again.classes)
     return replace(again, val=held.val, test=held.test, classes=held.classes)
 
 

@@ -16,7 +16,7 @@ DOWNLOADS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFA
 
 
 def read_digits() -> Data:
-    """Alpaydin and Kaynak's 8 x 8 digits, which ship inside scikit-learn, with a fixed test split."""
+    """Read Alpaydin and Kaynak's 8 x 8 digits, which ship inside scikit-learn, with a fixed test split."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
@@ -26,14 +26,12 @@ def read_digits() -> Data:
 
 
 def downloaded(name: str) -> Path:
-    """The folder of a named set. torchvision supplies the addresses and checksums, and reads nothing."""
-    cache = cache_folder()
-    folder = cache / name
-    if folder.exists():
+    """Return a named set's folder, and download it if need be. torchvision only supplies addresses and checksums."""
+    if (folder := cache_folder() / name).exists():
         return folder
     remedy = "Download it yourself and give its folder as the data."
     # Several processes may want it at once.
-    with explained(f"Cannot download {name}", remedy), locked(cache / f".{name}.lock", folder, wait=True):
+    with explained(f"Cannot download {name}", remedy), locked(folder.with_name(f".{name}.lock"), folder, wait=True):
         if not folder.exists():
             _download(name, folder)
     return folder

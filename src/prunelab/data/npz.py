@@ -60,14 +60,13 @@ def read_npz(path: Path, labelled: bool = True) -> Data:
 
 
 def _claimed_bytes(archive: ZipFile, name: str) -> int:
-    """NumPy allocates what an array's header says before it reads any of it."""
+    """Return the size that an array's header claims, which NumPy allocates before it reads any of the array."""
     with archive.open(name) as stream:
         if stream.read(6) != np.lib.format.MAGIC_PREFIX:
             return 0
         oldest = stream.read(2) == bytes([1, 0])
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if oldest else np.lib.format.read_array_header_2_0)(
-            stream
-        )
+        read_header = np.lib.format.read_array_header_1_0 if oldest else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
     return int(math.prod(max(abs(size), 1) for size in shape) * max(dtype.itemsize, 1))
 
 
@@ -82,7 +81,7 @@ def _pair(keys: dict[str, str], part: str) -> tuple[str, str] | None:
 
 
 def read_npy_pair(path: Path) -> Data | None:
-    """NAME_data.npy with NAME_labels.npy, as CIFAR-10.1 has them. `path` is either file, or their folder."""
+    """Read NAME_data.npy with NAME_labels.npy, as CIFAR-10.1 has them. `path` is either file, or their folder."""
     suffixes = ("_data.npy", "_labels.npy")
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     stems = sorted({file.name.removesuffix(end) for file in files for end in suffixes if file.name.endswith(end)})
@@ -97,7 +96,7 @@ def read_npy_pair(path: Path) -> Data | None:
 
 
 def mapped_array(path: Path) -> np.ndarray:
-    """Read from the disk only where it is indexed."""
+    """Memory-map a .npy file."""
     with explained(f"Cannot read {path}", "It is missing, truncated or not a plain .npy array."):
         array: np.ndarray = np.lib.format.open_memmap(path, "r")
     if not array.size:

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from prunelab.data.batch import Batch
 
-# The common length holds whole the sequences that have this share of the tokens.
+# The common length is chosen so that the sequences that fit in it have this share of the tokens.
 TOKENS_HELD = 0.75
 # The common size of unmasked inputs is the one that all but this share of them reach.
 TOO_SMALL = 0.25
 
 
 def one_size(batches: Sequence[Batch], length: int | None = None) -> Batch:
-    """Masked sequences are padded or cut to `length`, or to one that suits them. Labels are left out.
+    """Join batches into one without labels. Masked sequences are padded or cut to `length`, or to one that suits them.
 
     Anything else is cropped, since only the model could say how to pad it. The smallest inputs are then left out.
     """
@@ -37,13 +37,13 @@ def one_size(batches: Sequence[Batch], length: int | None = None) -> Batch:
 
 
 def sequence_lengths(batches: Sequence[Batch]) -> Tensor | None:
-    """Each sample's length without its padding, or None unless all batches are masked sequences."""
+    """Return each sample's length without its padding, or None unless all batches are masked sequences."""
     masks = [mask for batch in batches if (mask := batch.mask) is not None and mask.ndim == 2]
     return torch.cat([mask.sum(1).cpu() for mask in masks]) if len(masks) == len(batches) else None
 
 
 def _places_of_lengths(batches: Sequence[Batch]) -> list[int]:
-    """The tensors with a whole number for each sequence that is never more than its batch's length."""
+    """Return the indices of the tensors that look like sequence lengths: an integer for each sample, within range."""
 
     def fits(tensor: Tensor, first: Tensor) -> bool:
         is_count = tensor.shape == first.shape[:1] and not tensor.is_floating_point() and tensor.dtype != torch.bool
@@ -54,6 +54,7 @@ def _places_of_lengths(batches: Sequence[Batch]) -> list[int]:
 
 
 def _fitted(batch: Batch, shapes: list[list[int]], pads: bool) -> list[Tensor] | None:
+    """Crop or pad a batch's tensors to `shapes`. Return None if one is too small and may not be padded."""
     tensors = []
     for tensor, shape in zip(batch.tensors, shapes, strict=True):
         fill = batch.padding.fill if batch.padding and tensor is batch.padding.tensor else 0
@@ -71,7 +72,7 @@ def _fitted(batch: Batch, shapes: list[list[int]], pads: bool) -> list[Tensor] |
 
 
 def _start(batch: Batch, spare: int) -> int:
-    """A crop is central, or at the end that has no padding."""
+    """Return where a crop starts: it is central, or at the end that has no padding."""
     if batch.mask is None:
         return spare // 2
     return 0 if batch.mask.flatten(1)[:, 0].all() else spare

@@ -1,41 +1,39 @@
 """What turns stored inputs into a model's inputs."""
 
 import math
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Literal, Self, TypeAlias
 
 import torch
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    FiniteFloat,
-    PositiveInt,
-    SerializerFunctionWrapHandler,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Field, FiniteFloat, PositiveInt, model_validator
 from torch import Tensor
 from torch.nn.functional import interpolate
 
 from prunelab.data.signature import MOST_VALUES_PER_INPUT
+from prunelab.data.stored import BackwardCompatible
 from prunelab.data.tables.scaling import PacketPreprocessing, TablePreprocessing
 from prunelab.data.tokenising import TextPreprocessing
 
 
-class ArrayPreprocessing(BaseModel):
-    """(x − mean) / std along the first axis of each input, after 8-bit pixels are scaled to 0..1.
+class ArrayPreprocessing(BackwardCompatible):
+    """The resizing and normalisation of images or arrays: (x − mean) / std, after 8-bit pixels are scaled to 0..1.
 
-    Without `mean` and `std`, inputs are used as given. An image file is scaled so that `shape` covers
-    `crop` of it, then cut at its centre; an array of images is resized only if `resize` is set.
-    As in timm, `crop_mode` "squash" gives up the aspect ratio, and "border" pads with the mean colour.
+    Attributes:
+        kind: Always `"array"`, which tells it from other preprocessing in a manifest.
+        shape: The shape of one input to the model, channels first.
+        mean: One value, or one for each channel. Without `mean` and `std`, values are used as given.
+        std: The standard deviation, in the same form.
+        crop: The share of an image file's sides that the central crop to `shape` keeps.
+        interpolation: How images are resized.
+        resize: Whether arrays of images are resized to `shape`. Image files always are.
+        crop_mode: As in timm: `"squash"` gives up the aspect ratio, and `"border"` pads with the mean colour.
 
-    >>> scale = ArrayPreprocessing(mean=[0.5], std=[0.25])
-    >>> scale(torch.tensor([[0, 255]], dtype=torch.uint8)).tolist()
-    [[-2.0, 2.0]]
+    Examples:
+        >>> scale = ArrayPreprocessing(mean=[0.5], std=[0.25])
+        >>> scale(torch.tensor([[0, 255]], dtype=torch.uint8)).tolist()
+        [[-2.0, 2.0]]
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+    newer_fields = ("crop_mode",)
     kind: Literal["array"] = "array"
     shape: tuple[PositiveInt, ...] | None = None
     mean: tuple[FiniteFloat, ...] | None = None
@@ -44,10 +42,6 @@ class ArrayPreprocessing(BaseModel):
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     resize: bool = False
     crop_mode: Literal["center", "squash", "border"] = "center"
-
-    @model_serializer(mode="wrap")
-    def _in_the_oldest_format(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in handler(self).items() if (key, value) != ("crop_mode", "center")}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -61,6 +55,11 @@ class ArrayPreprocessing(BaseModel):
         return self
 
     def __call__(self, inputs: Tensor) -> Tensor:
+        """Resize and normalise a batch.
+
+        Args:
+            inputs: A tensor of shape (samples, channels, ...).
+        """
         if self.mean is None or self.std is None:
             return self.resized(inputs)
         x = self.resized(inputs.float() / 255 if inputs.dtype == torch.uint8 else inputs.float())
@@ -68,11 +67,17 @@ class ArrayPreprocessing(BaseModel):
         return (x - x.new_tensor(self.mean).view(per_channel)) / x.new_tensor(self.std).view(per_channel)
 
     def resized(self, images: Tensor) -> Tensor:
+        """Return images at `shape` if `resize` is set, and otherwise as they are.
+
+        Args:
+            images: A tensor of shape (samples, channels, height, width).
+        """
         if not (self.resize and self.shape) or images.shape[2:] == self.shape[1:]:
             return images
         return interpolate(images.float(), self.shape[1:], mode=self.interpolation, antialias=True)
 
     def describe(self) -> str:
+        """Return the normalisation in words."""
         if self.mean is None or self.std is None:
             return "none"
         if not any(self.mean) and set(self.std) == {1 / 255}:

@@ -8,14 +8,14 @@ from prunelab.data.tables.scaling import PacketPreprocessing, kept_features
 
 
 def raw_features(feed: Feed, places: np.ndarray | tuple[int, ...]) -> np.ndarray:
-    """Those at these places among an export's inputs."""
+    """Return the unscaled features at these indices among an export's inputs, as (rows, places)."""
     store, chosen = feed.samples.store, torch.tensor(places)
     parts = (store.read(rows, feed.preprocessing).flatten(1)[:, chosen] for rows in feed.samples.rows.split(4096))
     return torch.cat([part.float().cpu() for part in parts]).numpy()
 
 
 def feature_places(feed: Feed) -> np.ndarray:
-    """Where the model's inputs are among the export's."""
+    """Return the indices of the model's inputs among the export's."""
     if isinstance(packets := feed.preprocessing, PacketPreprocessing):
         return kept_features(packets.drop)
     return np.arange(feed.example()[0].numel())

@@ -13,18 +13,18 @@ from torch.utils.data import DataLoader
 from prunelab.data.batch_forms import as_batch
 from prunelab.data.preprocessing import ArrayPreprocessing, Preprocessing
 
-GLIMPSED = 64
+GLIMPSED = 64  # the number of inputs that `glimpse` reads
 
 
 class Store(Protocol):
     def read(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
-        """Inputs before scaling, batched. Only stores that decode files need the preprocessing."""
+        """Return these rows' inputs, unscaled. Only stores that decode files need the preprocessing."""
 
     def shape(self) -> tuple[int, ...]:
-        """The shape of one input as stored."""
+        """Return the shape of one input as stored. For a batch, that is of its first tensor."""
 
     def digest(self) -> bytes:
-        """Changes when the inputs do."""
+        """Return bytes that change when the inputs do."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class DatasetStore:
 
 
 def collated(loader: DataLoader[Any], parts: Iterable[Tensor]) -> Iterator[Any]:
-    """What the loader gives for each tensor of rows, by its own workers and its own collate function."""
+    """Yield the loader's batch for each tensor of rows, by its own workers and its own collate function."""
     if not loader.num_workers:
         return (loader.collate_fn([loader.dataset[row] for row in rows.tolist()]) for rows in parts)
     names = "num_workers", "collate_fn", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor"
@@ -72,12 +72,12 @@ def collated(loader: DataLoader[Any], parts: Iterable[Tensor]) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class Samples:
-    """Where labels were grouped, `ungrouped` has the one of each of the store's rows as it was before."""
+    """Some rows of a store, with the class index of each."""
 
     store: Store
     rows: Tensor
     labels: Tensor
-    ungrouped: np.ndarray | None = None
+    ungrouped: np.ndarray | None = None  # if labels were grouped, the original label of each of the store's rows
 
     @classmethod
     def of(cls, store: Store, labels: Tensor) -> "Samples":
@@ -90,13 +90,13 @@ class Samples:
         return replace(self, rows=self.rows[positions], labels=self.labels[positions])
 
     def limited(self, count: int | None, seed: int) -> "Samples":
-        """A seeded sample of at most `count`."""
+        """Return a seeded sample of at most `count`."""
         if count is None or count >= len(self):
             return self
         return self.subset(np.sort(np.random.RandomState(seed).permutation(len(self))[:count]))
 
     def balanced(self, count: int, seed: int) -> "Samples":
-        """A seeded sample of at most `count` that takes from each class in turn."""
+        """Return a seeded sample of at most `count` that takes from each class in turn."""
         order = np.random.RandomState(seed).permutation(len(self))
         labels = self.labels.numpy()[order]
         turn = np.empty(len(self), np.int64)
@@ -105,7 +105,7 @@ class Samples:
         return self.subset(order[np.argsort(turn, kind="stable")[:count]])
 
     def glimpse(self) -> str:
-        """Tells apart Datasets with the same labels, as a fingerprint does not. It may draw random numbers."""
+        """Hash a few of a Dataset's inputs, which `fingerprint` does not read. This may draw random numbers."""
         if not isinstance(self.store, DatasetStore):
             return ""
         inputs = self.store.read(self.limited(GLIMPSED, seed=0).rows, ArrayPreprocessing())

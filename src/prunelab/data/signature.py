@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, FiniteFloat, JsonValue, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BaseModel, FiniteFloat, JsonValue, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
@@ -16,13 +16,11 @@ from prunelab.errors import PrunelabError
 MOST_VALUES_PER_INPUT = 2**27
 
 
-class TensorSpec(BaseModel):
-    """`shape` is one sample's, unless the tensor is `shared` by all. Values from `low` to `high` are valid."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class TensorSpec(BaseModel, frozen=True, extra="forbid"):
+    """The dtype, shape and range of valid values of one tensor among a model's arguments."""
 
     dtype: Literal["float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"]
-    shape: tuple[PositiveInt, ...]
+    shape: tuple[PositiveInt, ...]  # one sample's, unless the tensor is `shared` by all
     low: FiniteFloat
     high: FiniteFloat
     shared: bool = False
@@ -34,7 +32,7 @@ class TensorSpec(BaseModel):
         if batch.padding and tensor is batch.padding.tensor:
             low = high = 1 - batch.padding.fill
         elif not tensor.is_floating_point() and not shared:
-            # Each column may number another table's rows.
+            # Each column may index another embedding table, so only the smallest maximum is valid for all.
             high = float(values.amax(0).min())
         dtype: Any = str(tensor.dtype).removeprefix("torch.")
         return cls(dtype=dtype, shape=tuple(tensor.shape[not shared :]), low=low, high=high, shared=shared)
@@ -46,16 +44,11 @@ class TensorSpec(BaseModel):
         return torch.randint(int(self.low), int(self.high) + 1, shape, generator=generator).to(dtype)
 
 
-class Signature(BaseModel):
-    """The first `positional` of the `arguments` are given by their place, and the rest as keywords.
+class Signature(BaseModel, frozen=True, extra="forbid"):
+    """The form of a model's call, at the sizes at which FLOPs and time are measured."""
 
-    In them, {"tensor": NAME} stands for one of `tensors`. FLOPs and time are measured at those sizes.
-    """
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    arguments: dict[str, JsonValue]
-    positional: NonNegativeInt
+    arguments: dict[str, JsonValue]  # {"tensor": NAME} in them stands for one of `tensors`
+    positional: NonNegativeInt  # so many arguments are given by position, and the rest as keywords
     tensors: dict[str, TensorSpec]
 
     @model_validator(mode="after")
@@ -89,44 +82,38 @@ class Signature(BaseModel):
         return cls(arguments=arguments, positional=len(batch.args), tensors=tensors)
 
     def made_up(self, count: int) -> Batch:
-        """Seeded inputs of these sizes, with no padding."""
+        """Return seeded random inputs of these sizes, with no padding."""
         generator = torch.Generator().manual_seed(0)
         tensors = {name: spec.made_up(count, generator) for name, spec in self.tensors.items()}
-        filled = pytree.tree_map(
-            lambda x: tensors[x["tensor"]] if _is_tensor(x) else x, self.arguments, is_leaf=_is_tensor
-        )
+        filled = pytree.tree_map_only(_is_tensor, lambda x: tensors[x["tensor"]], self.arguments, is_leaf=_is_tensor)
         return self._arranged(filled)
 
     def resized(self, axes: Collection[tuple[str, int]], size: int) -> Self:
-        """With these axes of the named tensors' samples at another size."""
-        tensors = {
-            name: each.model_copy(
-                update={"shape": tuple(size if (name, i) in axes else n for i, n in enumerate(each.shape))}
-            )
-            for name, each in self.tensors.items()
-        }
+        """Return the signature with these (tensor name, axis of one sample) pairs at another size."""
+        tensors = {}
+        for name, spec in self.tensors.items():
+            shape = tuple(size if (name, axis) in axes else own for axis, own in enumerate(spec.shape))
+            tensors[name] = spec.model_copy(update={"shape": shape})
         return self.model_copy(update={"tensors": tensors})
 
     def in_float32(self) -> Self:
-        """As an export has it."""
-        single = {
-            name: each.model_copy(update={"dtype": "float32"})
-            for name, each in self.tensors.items()
-            if "float" in each.dtype
-        }
+        """Return the signature with every floating-point tensor in float32, as an export has it."""
+        floats = (name for name, spec in self.tensors.items() if "float" in spec.dtype)
+        single = {name: self.tensors[name].model_copy(update={"dtype": "float32"}) for name in floats}
         return self.model_copy(update={"tensors": self.tensors | single})
 
     def with_shape(self, shape: tuple[int, ...]) -> Self:
-        """With the first tensor's samples at another shape."""
+        """Return the signature with the first tensor's samples at another shape."""
         name, first = next(iter(self.tensors.items()))
         return self.model_copy(update={"tensors": self.tensors | {name: first.model_copy(update={"shape": shape})}})
 
     def arranged_for(self, model: nn.Module, batch: Batch) -> Batch:
-        """The same call, with each argument given by place or by keyword as it is here."""
+        """Return the same call, with each argument given by position or by keyword as it is here."""
         return self._arranged(named_arguments(model, batch))
 
     def _arranged(self, named: Mapping[str, Any]) -> Batch:
-        if (given := {name for name, value in named.items() if value is not None}) ^ self._required:
+        given = {name for name, value in named.items() if value is not None}
+        if given != {name for name, value in self.arguments.items() if value is not None}:
             raise PrunelabError(
                 f"The model was measured and exported with the arguments ({', '.join(self.arguments)}), "
                 f"and is now called with ({', '.join(sorted(given))})."
@@ -140,19 +127,15 @@ class Signature(BaseModel):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of one sample of the first tensor."""
+        """The shape of one sample of the first tensor."""
         return next(iter(self.tensors.values())).shape
 
     def describe(self) -> str:
         return ", ".join(f"{name} {' x '.join(map(str, each.shape))}".strip() for name, each in self.tensors.items())
 
-    @property
-    def _required(self) -> set[str]:
-        return {name for name, value in self.arguments.items() if value is not None}
-
 
 def named_arguments(model: nn.Module, batch: Batch) -> dict[str, Any]:
-    """A positional argument gets the name that the model's `forward` has for it."""
+    """Return a batch's arguments by name. A positional one gets the name that the model's `forward` has for it."""
     parameters = inspect.signature(model.forward).parameters.values()
     names: Sequence[str] = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     places = [*names, *(f"input_{place}" for place in range(len(names), len(batch.args)))]

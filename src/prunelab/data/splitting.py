@@ -3,7 +3,7 @@
 from typing import cast
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from prunelab.console import warn
 from prunelab.data.batch_stores import BatchStore
@@ -19,10 +19,8 @@ MOST_VAL_SAMPLES = 5000
 MOST_HELD_OUT = 1000
 
 
-class SplitRecord(BaseModel):
-    """How many samples were held out of the main part of the data with this fingerprint."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class SplitRecord(BaseModel, frozen=True, extra="forbid"):
+    """The seed and sizes of the splits that were held out of the main part of the data with this fingerprint."""
 
     fingerprint: str
     seed: int = Field(ge=0, lt=2**32)
@@ -32,7 +30,7 @@ class SplitRecord(BaseModel):
 
     @classmethod
     def plan(cls, data: Data, fingerprint: str, seed: int, calibrates: bool = False) -> "SplitRecord":
-        """A run that `calibrates` a rate needs all the validation samples that it can get."""
+        """Choose the splits' sizes. A run that `calibrates` a rate takes all the validation samples that it can get."""
         test = 0 if data.test else max(1, round(TEST_SHARE * len(data.main)))
         val = 0 if data.val else max(1, round(VAL_SHARE * (len(data.main) - test)))
         val = val if calibrates else min(val, MOST_VAL_SAMPLES)
@@ -54,7 +52,7 @@ class SplitRecord(BaseModel):
 
 
 def split(data: Data, record: SplitRecord) -> Splits:
-    """The data's own validation and test parts where it has them, else those that the record holds out."""
+    """Split the data: its own validation and test parts where it has them, else those that the record holds out."""
     held = record.apply(data)
     train, val, test = held.train, data.val or held.val, data.test or held.test
     if not test and record.test:
@@ -73,7 +71,7 @@ def split(data: Data, record: SplitRecord) -> Splits:
 
 
 def hold_out(samples: Samples, count: int, seed: int) -> tuple[Samples, Samples]:
-    """(the rest, `count` samples): stratified, or plainly random where classes are too small for that."""
+    """Return (the rest, `count` samples): stratified, or plainly random if `count` is below the number of classes."""
     # RandomState's stream is frozen across NumPy releases; Generator's is not.
     order = np.random.RandomState(seed).permutation(len(samples))
     labels = samples.labels.numpy()[order]
@@ -88,7 +86,7 @@ def hold_out(samples: Samples, count: int, seed: int) -> tuple[Samples, Samples]
 
 
 def _split_distinct(samples: Samples, undersampling: tuple[int, np.ndarray] | None, record: SplitRecord) -> Splits:
-    """Stratified, with identical rows on one side. Undersampling spares the test split."""
+    """Split by class, with identical rows on one side. Undersampling spares the test split."""
     identities = cast(RowStore, samples.store).identities()[samples.rows.numpy()]
     labels = samples.labels.numpy()
     test_share = record.test / len(samples)
@@ -106,7 +104,7 @@ def _split_distinct(samples: Samples, undersampling: tuple[int, np.ndarray] | No
 def _whole_sets(
     identities: np.ndarray, labels: np.ndarray, wanted: np.ndarray, seed: int, each_class: bool
 ) -> np.ndarray:
-    """Which rows to hold out: whole sets of identical rows, until class c has about `wanted[c]`.
+    """Return a mask of the rows to hold out: whole sets of identical rows, until class c has about `wanted[c]`.
 
     A set counts for the class of its first row. No class gives up its last set; with `each_class`, every class
     that has two gives up one.

@@ -33,7 +33,7 @@ def suffix_of(path: Path) -> str:
 
 
 def read_texts(path: Path, options: TableOptions, usual: tuple[str, ...] = (), labelled: bool = True) -> Data:
-    """Without `options.text`, the texts are in the `usual` columns, or in those of a name that texts often have."""
+    """Read texts from the columns in `options.text`, else from the `usual` ones, else from `USUAL_COLUMNS`."""
     if len(options.text) > 2:
         raise PrunelabError(f"`--text` names one column, or two for a pair, and not {len(options.text)}.")
     if given := [name for name in ("drop", "categorical", "undersample") if getattr(options, name)]:
@@ -50,7 +50,7 @@ def read_texts(path: Path, options: TableOptions, usual: tuple[str, ...] = (), l
 
 
 def has_text_keys(path: Path, options: TableOptions) -> bool:
-    """Whether this is JSON Lines of texts, and not a table: it has a key that texts often have, or only one."""
+    """Return whether this is JSON Lines of texts, and not a table: it has a key that texts often have, or only one."""
     if suffix_of(path) not in JSON_LINES:
         return False
     lines = first_lines(path, options.encoding)
@@ -66,7 +66,7 @@ def _lines(path: Path, options: TableOptions) -> list[str]:
 
 
 def _has_named_columns(lines: list[str], options: TableOptions) -> bool:
-    """The options may be meant for another file of the same command."""
+    """Return whether a .txt file has the columns that the options name. They may be meant for another file."""
     named = {*options.text, *filter(None, [options.label])}
     headers = (set(map(column_key, re.split(r'[\t,;|"]', line))) for line in lines[:HEADER_LINES])
     return bool(options.columns or (named and any(named <= header for header in headers)))
@@ -75,7 +75,7 @@ def _has_named_columns(lines: list[str], options: TableOptions) -> bool:
 def _chosen(
     path: Path, keys: Sequence[str], options: TableOptions, usual: tuple[str, ...]
 ) -> tuple[tuple[str, ...], list[str]]:
-    """The texts' columns, and those with the label's after them if there is one."""
+    """Return the texts' columns, and the same with the label's after them if there is one."""
     guesses = [usual, *USUAL_COLUMNS, tuple(keys) * (len(keys) == 1)]
     columns = options.text or next((each for each in guesses if each and set(each) <= set(keys)), ())
     if not columns or (missing := [key for key in (*columns, *filter(None, [options.label])) if key not in keys]):
@@ -101,7 +101,7 @@ def _table_rows(path: Path, options: TableOptions, usual: tuple[str, ...]) -> Ro
 
 
 def _lone_column(path: Path, lines: list[str], named: tuple[str, ...]) -> Rows | None:
-    """A header of one name has no separator, and any in the texts would be taken for the file's."""
+    """Read a table of one column, or return None. Its header has no separator, so one in a text would be misread."""
     keys = [column_key(line.strip('" ')) for line in lines[:HEADER_LINES]]
     names = [each[0] for each in (named, *USUAL_COLUMNS) if len(each) == 1]
     start = next((number for number, key in enumerate(keys) if key in names), None)
@@ -114,7 +114,7 @@ def _lone_column(path: Path, lines: list[str], named: tuple[str, ...]) -> Rows |
 
 
 def _is_quoted(lines: list[str]) -> bool:
-    """Tab-separated text is often published without quoting, and a quotation mark in it is then part of the text."""
+    """Return whether quotation marks delimit cells. Tab-separated text is often published without quoting."""
     rows = [line.split("\t") for line in lines if line.strip()]
     # The lines above the first with a tab are a title.
     title = next((number for number, row in enumerate(rows) if len(row) > 1), len(rows))

@@ -27,29 +27,25 @@ MOST_CLASSES = 10_000
 
 @dataclass(frozen=True)
 class TextStore(BatchStore):
-    """Each row has one text or two. `scores` has its label as a number, and `numbers` its place in the file.
-
-    A pair is one input, unless its texts are taken `apart`: a row then gives that of `side`, or one of the two.
-    """
+    """Rows of one text or two, which are tokenised a batch at a time."""
 
     texts: Sequence[tuple[str, ...]]
-    numbers: np.ndarray
+    numbers: np.ndarray  # each row's number in the file
     columns: tuple[str, ...] = ()
-    scores: Tensor | None = None
-    apart: bool = False
-    side: int | None = None
+    scores: Tensor | None = None  # each row's label, if the labels are numbers
+    apart: bool = False  # whether a pair's texts are separate inputs; a row then gives only one of them
+    side: int | None = None  # which one; by default, rows alternate
 
     @cached_property
     def _order(self) -> Tensor:
-        """Rises with a row's length. Equal ones are shuffled, since a file may be sorted by class."""
+        """A sort key that rises with a row's length. Ties are shuffled, since a file may be sorted by class."""
         words = torch.tensor([len(" ".join(each).split()) + len("".join(each)) // 16 for each in self.texts])
         return words + torch.rand(len(words), generator=torch.Generator().manual_seed(0))
 
     def parts(self, rows: Tensor, size: int) -> list[Tensor]:
-        """Texts of like length go together, which leaves little padding."""
-        return (
-            list(self._order[rows].argsort(stable=True).tensor_split(math.ceil(len(rows) / size))) if len(rows) else []
-        )
+        """Group texts of similar length, which leaves little padding."""
+        count = math.ceil(len(rows) / size)
+        return list(self._order[rows].argsort(stable=True).tensor_split(count)) if count else []
 
     def read_all(self, parts: Iterable[Tensor], preprocessing: Preprocessing) -> Iterator[Batch]:
         assert isinstance(preprocessing, TextPreprocessing)
@@ -68,12 +64,10 @@ class TextStore(BatchStore):
         return self.scores is not None
 
     def inputs(self) -> list[Any]:
-        """Every text or pair that the tokeniser may get."""
-        return (
-            [text for each in self.texts for text in each]
-            if self.apart
-            else list(map(self._input, range(len(self.texts))))
-        )
+        """Return every text or pair that the tokeniser may get."""
+        if self.apart:
+            return [text for each in self.texts for text in each]
+        return [self._input(row) for row in range(len(self.texts))]
 
     def _input(self, row: int) -> Any:
         texts = self.texts[row]
@@ -83,7 +77,7 @@ class TextStore(BatchStore):
 
 
 def text_data(source: str, store: TextStore, labels: Sequence[str | None] | None, groups: Any = None) -> Data:
-    """Whole numbers from 0 are class numbers, other numbers are scores, and anything else names a class."""
+    """Label the texts: whole numbers from 0 are class indices, other numbers are scores, and the rest are names."""
     if empty := sum(not all(text.strip() for text in each) for each in store.texts):
         warn(f"{source}: {empty:,} of {len(store.texts):,} texts are empty.")
     if not store.texts:
@@ -113,7 +107,7 @@ def text_data(source: str, store: TextStore, labels: Sequence[str | None] | None
 
 
 def texts_for(data: Data, preprocessing: TextPreprocessing, apart: bool) -> Data:
-    """The data with its pairs taken `apart` or not. Texts that the tokeniser cuts are counted in a warning."""
+    """Return the data with its pairs taken `apart` or not, and warn of texts that the tokeniser truncates."""
     if data.kind != "text":
         return data
     parts: dict[str, Any] = {}
@@ -130,7 +124,7 @@ def warn_if_cut(texts: Sequence[Any], preprocessing: TextPreprocessing) -> None:
 
 
 def holds_texts(data: Any) -> bool:
-    """Whether this is a list of texts or of pairs, alone or in a tuple with its labels."""
+    """Return whether this is a list of texts or of pairs, alone or in a tuple with its labels."""
     texts = data[0] if isinstance(data, tuple) and len(data) == 2 else data
     first = texts[0] if isinstance(texts, list) and texts else None
     return isinstance(first[0] if isinstance(first, tuple | list) and first else first, str)

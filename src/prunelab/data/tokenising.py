@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt
 from torch import Tensor
 
 from prunelab.data.batch import Batch
@@ -16,28 +16,23 @@ MEASURED_TOKENS, MOST_TOKENS = 64, 2**15
 FIELDS = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "attention_mask"}
 
 
-class TextPreprocessing(BaseModel):
-    """A Hugging Face tokeniser. Texts are cut at `max_length` tokens, and FLOPs and time are measured at `shape`.
-
-    `tokenizer` is the content of tokenizer.json, which an artifact keeps as that file. `columns` held the texts.
-    """
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class TextPreprocessing(BaseModel, frozen=True, extra="forbid"):
+    """A Hugging Face tokeniser, which truncates texts at `max_length` tokens."""
 
     kind: Literal["text"] = "text"
-    shape: tuple[int]
+    shape: tuple[int]  # the length at which FLOPs and time are measured
     max_length: int = Field(ge=2, le=MOST_TOKENS)
     keywords: tuple[Literal["input_ids", "token_type_ids", "attention_mask"], ...] = Field(min_length=1)
     pad_id: NonNegativeInt
     pads_left: bool = False
-    columns: tuple[str, ...] = ()
-    tokenizer: str = Field("", exclude=True, repr=False)
+    columns: tuple[str, ...] = ()  # those that held the texts
+    tokenizer: str = Field("", exclude=True, repr=False)  # tokenizer.json, which an artifact keeps as a file
     mean: ClassVar[None] = None
     std: ClassVar[None] = None
 
     @classmethod
     def of(cls, tokenizer: Any, config: Any = None) -> "TextPreprocessing":
-        """From a tokeniser of `transformers`, and the model's configuration if it has one."""
+        """Wrap a tokeniser of `transformers`, within the limits of the model's configuration if it has one."""
         if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.pad_token_id is None:
             raise PrunelabError(
                 f"{type(tokenizer).__name__} has no tokenizer.json or no padding token, so prunelab cannot read texts "
@@ -62,18 +57,17 @@ class TextPreprocessing(BaseModel):
         return inputs
 
     def encoded(self, texts: Sequence[str | tuple[str, ...]]) -> Batch:
-        """Padded to the longest. A pair becomes one input."""
+        """Tokenise the texts, and pad them to the longest. A pair becomes one input."""
         tokenizer = _opened(self.tokenizer, self.max_length)
         encodings = tokenizer.encode_batch(texts)
         longest = max(1, *map(len, encodings))
         for each in encodings:
             each.pad(longest, direction="left" if self.pads_left else "right", pad_id=self.pad_id)
-        return Batch(
-            kwargs={name: torch.tensor([getattr(e, FIELDS[name]) for e in encodings]) for name in self.keywords}
-        )
+        kwargs = {name: torch.tensor([getattr(each, FIELDS[name]) for each in encodings]) for name in self.keywords}
+        return Batch(kwargs=kwargs)
 
     def too_long(self, texts: Sequence[str | tuple[str, ...]]) -> int:
-        """How many of the texts are cut."""
+        """Count the texts that are truncated."""
         # A token stands for at least one byte, and the special ones are few.
         long = [each for each in texts if len("".join(each).encode()) + 8 > self.max_length]
         return sum(len(each) > self.max_length for each in _opened(self.tokenizer, None).encode_batch(long))

@@ -17,7 +17,7 @@ FILES_PER_CHUNK = 256
 
 
 def unlabelled_images(path: Path) -> Iterator[tuple[Store, int, list[str | None]]]:
-    """(inputs, the number of the first from 1, each one's file if they come from a folder)"""
+    """Yield chunks as (inputs, the first one's number from 1, each one's file if they come from a folder)."""
     if path.suffix.lower() == ".npz":
         data = read_npz(path, labelled=False)
         samples = data.test or data.main
@@ -35,12 +35,11 @@ def unlabelled_images(path: Path) -> Iterator[tuple[Store, int, list[str | None]
 
 
 def without_labels(source: object) -> Data | None:
-    """A folder with images and no subfolders. None for anything else."""
+    """Read a folder with images and no subfolders as unlabelled data. Return None for anything else."""
     if isinstance(source, str | PathLike) and is_folder(folder := Path(source).expanduser()):
         files = image_files(folder, folder)
         if files and not any("/" in file for file in files):
             samples = Samples.of(FolderStore(folder, files), torch.zeros(len(files), dtype=torch.long))
-            return Data(
-                str(folder), "images", samples, labelled=False, no_classes=f"{folder} has no folders for classes."
-            )
+            reason = f"{folder} has no folders for classes."
+            return Data(str(folder), "images", samples, labelled=False, no_classes=reason)
     return None

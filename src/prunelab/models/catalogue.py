@@ -6,7 +6,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, field_validator, model_serializer
+from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, field_validator, model_serializer
 from torch import nn
 
 from prunelab.errors import PrunelabError, explained, unknown
@@ -23,18 +23,13 @@ Argument = Literal["num_classes", "in_chans", "in_features", "img_size", "aux_lo
 MOST: dict[Argument, int] = {"num_classes": 2**20, "in_chans": 2**16, "img_size": 2048}
 
 
-class ModelSpec(BaseModel):
-    """A registered name and its arguments; or, with `custom`, a label for the user's own class.
-
-    A Hugging Face model is named `hf:CLASS`. It has a `config`, and the settings of its tokeniser or processor.
-    """
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class ModelSpec(BaseModel, frozen=True, extra="forbid"):
+    """An architecture as an artifact stores it: a registered name, or `hf:CLASS`, and its arguments."""
 
     name: str
     arguments: dict[Argument, Annotated[int, Field(ge=0, le=2**27)]] = {}
-    custom: bool = False
-    config: dict[str, Any] | None = None
+    custom: bool = False  # the name is only a label for the user's own class
+    config: dict[str, Any] | None = None  # a Hugging Face model's; `processors` has its tokeniser's or processor's
     processors: dict[Literal["tokenizer_config.json", "preprocessor_config.json"], dict[str, Any]] = {}
 
     @model_serializer(mode="wrap")
@@ -63,7 +58,7 @@ def is_registered(name: str) -> bool:
 
 
 def registered(name: str) -> str:
-    """The name, if it is in a local registry. timm would also follow `hf-hub:` names and paths."""
+    """Return the name if it is in a local registry, or refuse it. timm would also follow `hf-hub:` names and paths."""
     library, _, rest = name.partition(":")
     if library == "timm":
         import timm
@@ -88,7 +83,7 @@ def registered(name: str) -> str:
 
 
 def build(spec: ModelSpec) -> nn.Module:
-    """The architecture, untrained. Nothing is downloaded."""
+    """Build the architecture with random weights. Nothing is downloaded."""
     if spec.config is not None:
         return huggingface.rebuilt(spec.name, spec.config)
     library, _, rest = registered(spec.name).partition(":")

@@ -19,11 +19,11 @@ from prunelab.unpacking import require_plausible, require_plausible_zip
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`preprocessing` holds whichever fields of ArrayPreprocessing came with the weights."""
+    """A state dict read from a file."""
 
     source: str
     tensors: dict[str, Tensor]
-    preprocessing: dict[str, Any] = field(default_factory=dict)
+    preprocessing: dict[str, Any] = field(default_factory=dict)  # fields of ArrayPreprocessing in its metadata
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -48,7 +48,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def read_torch_file(path: Path, device: torch.device | str = "cpu") -> Any:
-    """Tensors and plain data only."""
+    """Read a file from `torch.save`, allowing only tensors and plain data."""
     if zipfile.is_zipfile(path):
         require_plausible_zip(path)
     return torch.load(path, map_location=device, weights_only=True)
@@ -68,7 +68,7 @@ def _state_dict(path: Path) -> dict[str, Tensor]:
 
 
 def mismatches(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> str:
-    """How stored shapes differ from the model's, in words; empty if they fit."""
+    """Describe how stored shapes differ from the model's. The string is empty if they fit."""
     state = model.state_dict(keep_vars=True)
     # A tied weight is often stored under only one of its names.
     covered = {id(state[key]) for key in shapes if key in state}
@@ -100,7 +100,7 @@ def fill(model: nn.Module, checkpoint: Checkpoint, name: str) -> None:
 
 
 def require_finite(model: nn.Module, source: str = "The model") -> None:
-    """Of the buffers only running statistics count, since a mask may hold infinities by design."""
+    """Refuse NaN or infinite parameters, and NaN running statistics. Other buffers, such as masks, may be infinite."""
     statistics = {name: each for name, each in model.named_buffers() if name.endswith(("running_mean", "running_var"))}
     broken = [name for name, each in model.named_parameters() if not each.isfinite().all()]
     if broken := broken + [name for name, each in statistics.items() if each.isnan().any()]:

@@ -1,8 +1,6 @@
 """Hugging Face models: opened from the hub or a folder, and built again from a stored configuration."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,12 +24,12 @@ BICUBIC = 3
 
 @dataclass(frozen=True)
 class Published:
-    """`image_fields` are those of an ArrayPreprocessing. `processors` are files of settings, by name."""
+    """A Hugging Face model, with the preprocessing that it was published with."""
 
     model: nn.Module
     tokeniser: TextPreprocessing | None = None
-    image_fields: dict[str, Any] = field(default_factory=dict)
-    processors: dict[Any, dict[str, Any]] = field(default_factory=dict)
+    image_fields: dict[str, Any] = field(default_factory=dict)  # fields of ArrayPreprocessing
+    processors: dict[Any, dict[str, Any]] = field(default_factory=dict)  # files of settings, by name
 
 
 def is_huggingface(model: nn.Module) -> bool:
@@ -42,13 +40,13 @@ def is_huggingface(model: nn.Module) -> bool:
 
 
 def head_of(model: nn.Module) -> str | None:
-    """What follows "For" in the name of the model's class in `transformers`. None for any other model."""
+    """Return what follows "For" in the name of a `transformers` model's class, or None for any other model."""
     own = type(model).__module__.startswith("transformers.models.")
     return type(model).__name__.partition("For")[2] if own and is_huggingface(model) else None
 
 
 def has_softmax(model: nn.Module) -> bool:
-    """False for a classifier's head that is set up for a regression, or with a sigmoid for each of several labels."""
+    """Return False for a classification head that is set up for regression or for multiple labels, else True."""
     if not (head_of(model) or "").endswith("Classification"):
         return True
     config: Any = model.config
@@ -56,7 +54,7 @@ def has_softmax(model: nn.Module) -> bool:
 
 
 def require_no_generation(model: Any, name: str) -> None:
-    """`model` may also be a class."""
+    """Refuse a model, or a class of models, that generates text."""
     if model.can_generate():
         raise PrunelabError(
             f"{name} generates text with a key-value cache, which prunelab does not prune. It takes encoders, and "
@@ -65,7 +63,7 @@ def require_no_generation(model: Any, name: str) -> None:
 
 
 def class_names(model: nn.Module) -> tuple[str, ...] | None:
-    """Those of a classifier of whole inputs. None for LABEL_0, LABEL_1 and so on, and where two have one name."""
+    """Return the class names of a classifier of whole inputs, or None if they repeat or are LABEL_0, LABEL_1, ..."""
     if not (head_of(model) or "").endswith(("SequenceClassification", "ImageClassification", "AudioClassification")):
         return None
     labels = getattr(model.config, "id2label", None) or {}
@@ -74,7 +72,7 @@ def class_names(model: nn.Module) -> tuple[str, ...] | None:
 
 
 def open_published(name: str, pretrained: bool, headless: bool = False) -> Published:
-    """With `headless`, the encoder alone, whatever head it was published with."""
+    """Open `hf:NAME` from the hub or a folder. With `headless`, return the encoder alone, whatever its head."""
     library, source = from_extra("transformers", "hf"), name[len(PREFIX) :]
     source = str(folder) if (folder := Path(source).expanduser()).exists() else source
     with explained(f"Cannot open {name}", "Give a model's name on the Hugging Face hub, or its folder."), silenced():
@@ -106,7 +104,7 @@ def storable_config(config: Any) -> dict[str, Any]:
 
 
 def rebuilt(name: str, config: dict[str, Any]) -> nn.Module:
-    """Untrained, by a class that the installed `transformers` has."""
+    """Build a model with random weights from its stored configuration, by a class of the installed `transformers`."""
     library = from_extra("transformers", "hf")
     kind = getattr(library, name.removeprefix(PREFIX), None)
     if not isinstance(kind, type) or not issubclass(kind, library.PreTrainedModel):
@@ -116,31 +114,22 @@ def rebuilt(name: str, config: dict[str, Any]) -> nn.Module:
 
 
 def _built(kind: Any, config: dict[str, Any]) -> nn.Module:
-    with _offline():
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
         model: nn.Module = kind(kind.config_class.from_dict(config))
     return model
 
 
-@contextmanager
-def _offline() -> Iterator[None]:
-    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
-        yield
-
-
 def _local(value: Any, key: str = "") -> Any:
-    """A configuration without the settings that lead outside it."""
+    """Return a configuration without the settings that name outside code or files. Refuse an absurd depth."""
     if isinstance(value, dict) and key not in ("id2label", "label2id"):
-        kept = (
-            name for name in value if not (name in FETCHING or name.startswith("_") or name.endswith("_implementation"))
-        )
-        return {name: _local(value[name], name) for name in kept}
+        fetching = FETCHING | {name for name in value if name.startswith("_") or name.endswith("_implementation")}
+        return {name: _local(each, name) for name, each in value.items() if name not in fetching}
     if key in ("backbone", "architecture") and isinstance(value, str) and set(value) & set(":/\\"):
         raise PrunelabError(
             f"The configuration takes its {key} from {value}, and an artifact names nothing outside it."
         )
-    if key.endswith(("layers", "depths")) and any(
-        type(n) is int and n > MOST_LAYERS for n in (value if isinstance(value, list) else [value])
-    ):
+    depths = value if isinstance(value, list) else [value]
+    if key.endswith(("layers", "depths")) and any(type(depth) is int and depth > MOST_LAYERS for depth in depths):
         raise PrunelabError(f"The configuration has {key}={value}, and the limit is {MOST_LAYERS:,}.")
     return value
 
@@ -170,7 +159,7 @@ def tokenizer_files(tokenizer: Any) -> dict[Any, dict[str, Any]]:
 
 
 def _image_fields(settings: dict[str, Any], config: Any) -> dict[str, Any]:
-    """A processor that keeps the aspect ratio and does not crop, as a detector's, becomes a square crop."""
+    """Translate an image processor's settings. One that keeps the aspect ratio and does not crop gets a square crop."""
 
     def sides(size: Any) -> tuple[int, int]:
         size = {"shortest_edge": size} if isinstance(size, int) else size
@@ -179,9 +168,8 @@ def _image_fields(settings: dict[str, Any], config: Any) -> dict[str, Any]:
     size, channels = settings.get("size") or getattr(config, "image_size", 224), getattr(config, "num_channels", 3)
     crops = bool(settings.get("do_center_crop") and settings.get("crop_size"))
     shape, normalises = sides(settings["crop_size"] if crops else size), settings.get("do_normalize", True)
-    keeps_ratio = (
-        "shortest_edge" in size if isinstance(size, dict) else crops or "crop_pct" in settings or "max_size" in settings
-    )
+    implies_ratio = crops or "crop_pct" in settings or "max_size" in settings
+    keeps_ratio = "shortest_edge" in size if isinstance(size, dict) else implies_ratio
     return {
         "shape": (channels, *shape),
         "mean": settings.get("image_mean", [0.5] * channels) if normalises else [0.0],

@@ -8,10 +8,10 @@ from torch import nn
 
 @torch.no_grad()
 def reinitialise(model: nn.Module, spared: Collection[nn.Module] = ()) -> None:
-    """Each module resets itself, children before parents, so that a model's own scheme has the last word.
+    """Reset all weights outside the `spared` modules, children first, so that a model's own scheme has the last word.
 
     Linear layers and convolutions that feed a rectifier get He's scale: with PyTorch's default the signal dies
-    in a deep plain network. A loose parameter, such as a position embedding, keeps only its mean and spread.
+    in a deep plain network. A bare parameter, such as a position embedding, keeps only its mean and deviation.
     """
     kept = {module: {k: v.clone() for k, v in module.state_dict().items()} for module in spared}
     rectified = not any(isinstance(module, nn.LayerNorm) for module in model.modules())

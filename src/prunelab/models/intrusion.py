@@ -10,7 +10,7 @@ DEPTH = 27
 class IntrusionDetector(nn.Sequential):
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Hidden layers start near the identity. With PyTorch's default, no signal gets through 27 of them."""
+        """Start the hidden layers near the identity. With PyTorch's default, no signal gets through 27 of them."""
         first, *hidden, head = (layer for layer in self if isinstance(layer, nn.Linear))
         first.reset_parameters()
         head.reset_parameters()

@@ -22,12 +22,12 @@ OFFLINE = "Give a file with `--weights`, or start from random weights with `--no
 
 @dataclass(frozen=True)
 class OpenedModel:
-    """`preprocessing` holds the fields of ArrayPreprocessing that the weights or their library give."""
+    """A model with its weights, and what they or their library say about its inputs and classes."""
 
     model: nn.Module
     spec: ModelSpec
     trained: bool
-    preprocessing: dict[str, Any] = field(default_factory=dict)
+    preprocessing: dict[str, Any] = field(default_factory=dict)  # fields of ArrayPreprocessing
     has_new_head: bool = False
     tokeniser: TextPreprocessing | None = None
     classes: tuple[str, ...] | None = None
@@ -43,7 +43,7 @@ def open_model(
     new_head: bool = False,
     headless: bool = False,
 ) -> OpenedModel:
-    """Weights fix the model's sizes; without them the data's `shape` and `classes` do.
+    """Build the named model and load its weights. Those fix its sizes; without them, `shape` and `classes` do.
 
     With `new_head`, pretrained weights for other classes get a fresh classifier. With `headless`, a Hugging Face model
     is its encoder alone.
@@ -56,16 +56,14 @@ def open_model(
         return _filled(from_factory(name), spec, checkpoint, {}, trained=False)
     library, _, rest = registered(name).partition(":")
     if library in ("timm", "torchvision") and pretrained and checkpoint is None:
+        open_pretrained = _pretrained_timm if library == "timm" else _pretrained_torchvision
         with explained(f"Cannot get the pretrained weights of {name}", OFFLINE):
-            return (_pretrained_timm if library == "timm" else _pretrained_torchvision)(
-                rest, classes if new_head else None
-            )
+            return open_pretrained(rest, classes if new_head else None)
     libraries = {"timm": _timm_config, "torchvision": _torchvision_config}
     config = libraries[library](rest) if library in libraries else {"shape": USUAL_SHAPES.get(library, (3, 32, 32))}
     shape = shape or config["shape"]
-    arguments: dict[Argument, int] = {
-        "num_classes": classes or (1000 if library in libraries else USUAL_CLASSES.get(name, 10))
-    }
+    usual_classes = 1000 if library in libraries else USUAL_CLASSES.get(name, 10)
+    arguments: dict[Argument, int] = {"num_classes": classes or usual_classes}
     if library in USUAL_SHAPES:
         arguments["in_features"] = math.prod(shape)
     elif library != "torchvision":
@@ -103,16 +101,11 @@ def _filled(
 
 
 def _sizes_in(checkpoint: Checkpoint, model: nn.Module, arguments: dict[Argument, int]) -> dict[Argument, int]:
-    """Read off the first and last layers, so that a misfit is reported as the data's and not the weights'."""
+    """Read the sizes off the checkpoint's first and last layers, so that a mismatch is reported as the data's."""
     layers = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    places: dict[Argument, tuple[str, int]] = {
-        "num_classes": (layers[-1], 0),
-        "in_chans": (layers[0], 1),
-        "in_features": (layers[0], 1),
-    }
     sizes = dict(arguments)
     for argument, size in arguments.items():
-        layer, axis = places[argument]
+        layer, axis = (layers[-1], 0) if argument == "num_classes" else (layers[0], 1)
         built, stored = model.get_parameter(f"{layer}.weight"), checkpoint.tensors.get(f"{layer}.weight")
         if stored is not None and stored.ndim == built.ndim and built.shape[axis] == size:
             sizes[argument] = stored.shape[axis]

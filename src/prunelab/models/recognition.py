@@ -16,11 +16,11 @@ from prunelab.models.skeleton import parameters_on_meta
 
 
 def recognise(model: nn.Module, shape: tuple[int, ...], logits: Callable[[nn.Module], Tensor]) -> ModelSpec:
-    """A name counts only if the model built from it, given these weights, has the same `logits`."""
+    """Return the registered spec whose model, given these weights, has the same `logits`; or else a custom one."""
     expected = logits(model)
     shapes = _shapes(model)
     for spec in _candidates(model, shape, classes=expected.shape[1]):
-        try:
+        with suppress(PrunelabError, RuntimeError, AssertionError):
             with parameters_on_meta():
                 skeleton = build(spec)
             if _shapes(skeleton) != shapes or repr(skeleton) != repr(model):
@@ -29,13 +29,11 @@ def recognise(model: nn.Module, shape: tuple[int, ...], logits: Callable[[nn.Mod
             rebuilt.load_state_dict(model.state_dict())
             if torch.equal(logits(rebuilt), expected):
                 return spec
-        except (PrunelabError, RuntimeError, AssertionError):
-            continue
     return ModelSpec(name=type(model).__name__, custom=True)
 
 
 def recognise_huggingface(model: nn.Module, spec: ModelSpec) -> ModelSpec:
-    """The model's class and configuration, if they give the same layers and sizes; or else `spec`."""
+    """Return the model's class and configuration, if they rebuild the same layers and sizes; or else `spec`."""
     if head_of(model) is not None:
         with suppress(PrunelabError), torch.random.fork_rng([]), parameters_on_meta():
             found = huggingface_spec(model).model_copy(update={"processors": spec.processors})
@@ -45,16 +43,14 @@ def recognise_huggingface(model: nn.Module, spec: ModelSpec) -> ModelSpec:
 
 
 def _layers(model: nn.Module) -> list[tuple[str, str, list[torch.Size]]]:
-    """A parametrised layer, as in wav2vec 2.0, counts as the plain one that it becomes."""
-    return [
-        (
-            name,
-            type_before_parametrizations(module).__name__,
-            [each.shape for key in ("weight", "bias") if isinstance(each := getattr(module, key, None), Tensor)],
-        )
-        for name, module in model.named_modules()
-        if "parametrizations" not in name
-    ]
+    """List each layer's name, type and shapes. A parametrised layer, as in wav2vec 2.0, counts as a plain one."""
+    layers = []
+    for name, module in model.named_modules():
+        if "parametrizations" not in name:
+            tensors = (getattr(module, key, None) for key in ("weight", "bias"))
+            shapes = [tensor.shape for tensor in tensors if isinstance(tensor, Tensor)]
+            layers.append((name, type_before_parametrizations(module).__name__, shapes))
+    return layers
 
 
 def _shapes(model: nn.Module) -> dict[str, torch.Size]:

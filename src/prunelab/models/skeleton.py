@@ -14,22 +14,22 @@ MOST_PARAMETERS = 2**31
 
 @contextmanager
 def parameters_on_meta() -> Iterator[None]:
-    """Buffers and plain tensors stay real, since many models compute them and never store them."""
+    """Put new parameters on the meta device. Buffers stay real, since many models compute and never store them."""
     total = 0
-    # One stand-in for each parameter, so that tied weights stay tied.
-    stand_ins = WeakIdKeyDictionary()
+    # One meta parameter for each real one, so that tied weights stay tied.
+    on_meta = WeakIdKeyDictionary()
 
     def to_meta(module: nn.Module, name: str, parameter: Tensor | None) -> nn.Parameter | None:
         nonlocal total
         if parameter is None or parameter.is_meta:
             return None
-        if parameter not in stand_ins:
+        if parameter not in on_meta:
             total += parameter.numel()
-            stand_ins[parameter] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+            on_meta[parameter] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
         if total > MOST_PARAMETERS:
             raise PrunelabError(f"The model has more than {MOST_PARAMETERS:,} parameters, which is the limit.")
-        stand_in: nn.Parameter = stand_ins[parameter]
-        return stand_in
+        replacement: nn.Parameter = on_meta[parameter]
+        return replacement
 
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield

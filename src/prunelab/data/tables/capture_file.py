@@ -34,21 +34,21 @@ def is_capture(path: Path) -> bool:
 
 
 class Record(NamedTuple):
-    """`frame` is without any frame check sequence. It `is_cut` if the capture's snap length left out its end."""
+    """One captured frame, without any frame check sequence."""
 
     link: int
     frame: bytes
-    is_cut: bool
+    is_cut: bool  # whether the capture's snap length left out its end
 
     @classmethod
     def of(cls, link: int, captured: bytes, length: int, check_bytes: int) -> "Record":
-        """`length` is the frame's on the wire."""
+        """Make a record from the captured bytes of a frame that had `length` bytes on the wire."""
         end = max(max(length, len(captured)) - check_bytes, 0)
         return cls(link, captured[:end], len(captured) < end)
 
 
 def frames(path: Path) -> Iterator[tuple[int, bytes]]:
-    """(link type, frame) for each packet."""
+    """Yield (link type, frame) for each packet."""
     return ((each.link, each.frame) for each in records(path))
 
 
@@ -60,7 +60,7 @@ def records(path: Path) -> Iterator[Record]:
 
 
 def records_in(stream: Any, path: Path) -> Iterator[Record]:
-    """From a buffered stream, which need not be able to seek."""
+    """Yield the records of a buffered stream, which need not be seekable."""
     number = 1
     try:
         for found in (_pcapng if stream.peek(4)[:4] == SECTION else _pcap)(stream):
@@ -91,12 +91,11 @@ def _pcap(stream: IO[bytes]) -> Iterator[Record]:
     if getattr(record, "__byte_order__", ">") == "<":
         header = pcap.LEFileHdr(start)
     # The link type's upper bits give the check sequence's 16-bit words: as libpcap has them, or as a draft did.
-    words = (
-        header.linktype >> 28 if header.linktype >> 26 & 1 else (header.linktype >> 29) * (header.linktype >> 28 & 1)
-    )
+    link = header.linktype
+    words = link >> 28 if link >> 26 & 1 else (link >> 29) * (link >> 28 & 1)
     while content := _exactly(stream, record.__hdr_len__, or_end=True):
         packet = record(content)
-        yield Record.of(header.linktype & 0xFFFF, _exactly(stream, packet.caplen), packet.len, 2 * words)
+        yield Record.of(link & 0xFFFF, _exactly(stream, packet.caplen), packet.len, 2 * words)
 
 
 def _pcapng(stream: IO[bytes]) -> Iterator[Record]:
@@ -114,7 +113,8 @@ def _pcapng(stream: IO[bytes]) -> Iterator[Record]:
         elif kind in (pcapng.PCAPNG_BT_EPB, pcapng.PCAPNG_BT_PB):
             packet = PACKET_BLOCKS[kind][little](block)
             link, check_bytes = links[packet.iface_id]
-            own = _option(block[28 + -(-packet.caplen // 4) * 4 : -4], order, FLAGS) >> 5 & 15
+            options_start = 28 + -(-packet.caplen // 4) * 4  # the frame is padded to a multiple of four bytes
+            own = _option(block[options_start:-4], order, FLAGS) >> 5 & 15
             yield Record.of(link, packet.pkt_data, packet.pkt_len, own or check_bytes)
         elif kind == pcapng.PCAPNG_BT_SPB:
             (length,) = struct.unpack_from(f"{order}I", block, 8)
@@ -122,7 +122,7 @@ def _pcapng(stream: IO[bytes]) -> Iterator[Record]:
 
 
 def _option(options: bytes, order: str, wanted: int) -> int:
-    """The number that a block's option holds, or 0."""
+    """Return the number that a block's option holds, or 0."""
     while len(options) >= 4:
         code, size = struct.unpack_from(f"{order}HH", options)
         if code == wanted:

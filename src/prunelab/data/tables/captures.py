@@ -17,7 +17,7 @@ from prunelab.data.tables.frames import RAW_LINKS, TYPED_LINKS, Skip, parse_fram
 from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.packets import PacketStore
 from prunelab.data.tables.scaling import PAYLOAD_BYTES
-from prunelab.data.tables.several import NOTES, in_natural_order, is_folder, matching
+from prunelab.data.tables.several import in_natural_order, is_folder, is_ignored, matching
 from prunelab.data.tables.table_file import ROWS_PER_CHUNK
 from prunelab.errors import PrunelabError, listing
 from prunelab.files import as_unicode
@@ -32,7 +32,7 @@ def capture_files(path: Path) -> list[Path]:
 
 
 class Captures:
-    """A capture's label is the name of its first folder within `path`, or that of its own if several are named."""
+    """Captures as a source of rows. A label is the first folder within `path`, or the parent if several are named."""
 
     def __init__(self, path: Path, options: TableOptions) -> None:
         self._path, self._options = path, options
@@ -44,11 +44,8 @@ class Captures:
             raise PrunelabError(f"{path} has a folder for each split. Give `--data {path}/train`, and `--test` too.")
         within = path.rglob("*") if in_folder else ()
         others = [file for file in within if file.is_file() and file not in places and file.parent != path]
-        if names := [
-            file.name
-            for file in others + [file for file in matching(path) if file not in places]
-            if not file.name.startswith(".") and file.suffix.lower() not in NOTES
-        ]:
+        others += [file for file in matching(path) if file not in places]
+        if names := [file.name for file in others if not is_ignored(file)]:
             warn(f"{path}: {listing(sorted(names))} is not named as a capture is, and is not read.")
 
     def label_counts(self) -> Counter[str | None]:
@@ -68,12 +65,12 @@ class Captures:
 
 @dataclass
 class Tally:
-    """A file's packets that were `read`, and those of them that were `cut`. `kinds` is what the `skipped` ones held."""
+    """The counts of one capture's packets."""
 
     read: int = 0
-    cut: int = 0
+    cut: int = 0  # of those read, the ones that the snap length cut short
     skipped: Counter[Skip] = field(default_factory=Counter)
-    kinds: Counter[str] = field(default_factory=Counter)
+    kinds: Counter[str] = field(default_factory=Counter)  # what the skipped ones held
 
 
 def packets_of(found: Iterable[Record], file: Path, tally: Tally, ipv4_only: bool) -> Iterator[Packet]:

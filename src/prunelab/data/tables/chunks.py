@@ -18,37 +18,37 @@ class RowStore(Store, Protocol):
     def joined(cls, parts: Sequence[Self]) -> Self: ...
 
     def identities(self) -> np.ndarray:
-        """A number for each row, the same for rows with identical features."""
+        """Return a number for each row, which is the same for rows with identical features."""
 
     def views(self) -> dict[str, np.ndarray]:
-        """Each column, or set of columns, that might give a label away: (rows, values), by a name for messages."""
+        """Return each column, or set of columns, that might leak the label, as (rows, values) by its name."""
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """`numbers` are the rows' or packets' in `file`, from 1. Row i has the label `labels[codes[i]]`."""
+    """Consecutive rows of one file. Row i has the label `labels[codes[i]]`."""
 
     store: RowStore
     file: Path
-    numbers: np.ndarray
+    numbers: np.ndarray  # of the rows or packets in the file, from 1
     labels: list[str | None]
     codes: np.ndarray
 
 
 class Source(Protocol):
     def chunks(self) -> Iterator[Chunk]:
-        """Once the last is out, anything that was skipped or repaired is reported."""
+        """Yield the rows. After the last chunk, warn of anything that was skipped or repaired."""
 
     def label_counts(self) -> Counter[str | None]: ...
 
 
 def distinct(column: Any) -> tuple[list[Any], np.ndarray]:
-    """An Arrow column's different values, None among them, and each row's place in that list."""
+    """Return an Arrow column's distinct values, None among them, and each row's index in that list."""
     encoded = column.dictionary_encode(null_encoding="encode")
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
 def numbered(keys: Iterator[object]) -> np.ndarray:
-    """0 for the first key and all that equal it, 1 for the next new one, and so on."""
+    """Number the keys in the order of their first appearance, with the same number for equal ones."""
     seen: dict[object, int] = {}
     return np.fromiter((seen.setdefault(key, len(seen)) for key in keys), np.int64)

@@ -20,7 +20,7 @@ from prunelab.data.tables.tails import compressed, knee_of
 from prunelab.errors import PrunelabError, listing
 
 MOST_CATEGORIES = 256
-# A spelling that training shows fewer times than this is a slip.
+# A spelling that training shows fewer times than this counts as a typo.
 IN_USE = 3
 UNSEEN = "hold a category that the model has no feature for"
 CHANGED = "differ from the one value that training had there, and have no effect"
@@ -28,14 +28,11 @@ CHANGED = "differ from the one value that training had there, and have no effect
 
 @dataclass(frozen=True)
 class ColumnStore:
-    """By column key, in sorted order: float32 numbers, or an object array of categories in lower case.
-
-    `spelt` has the categories as they were written. Digests and splits do not depend on those.
-    """
+    """A general table in memory, column by column."""
 
     source: str
-    columns: dict[str, np.ndarray]
-    spelt: dict[str, np.ndarray] = field(default_factory=dict)
+    columns: dict[str, np.ndarray]  # by key, in sorted order: float32 numbers, or categories in lower case
+    spelt: dict[str, np.ndarray] = field(default_factory=dict)  # categories as written, which digests and splits ignore
 
     def read(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
         assert isinstance(preprocessing, TablePreprocessing)
@@ -54,7 +51,7 @@ class ColumnStore:
         return torch.from_numpy(features)
 
     def surprises(self, preprocessing: TablePreprocessing) -> Counter[tuple[str, str]]:
-        """By kind and column, how many cells hold what training did not show."""
+        """Count the cells that hold what training did not show, by kind and column."""
         found: Counter[tuple[str, str]] = Counter()
         for column in preprocessing.columns:
             values = self._values(column)
@@ -65,7 +62,7 @@ class ColumnStore:
         return +found
 
     def filled(self, columns: Sequence[Column]) -> Self:
-        """With those of the columns that it lacks: missing numbers, or the first category."""
+        """Return the store with those of `columns` that it lacks, filled with NaN or with their first category."""
         rows = len(next(iter(self.columns.values())))
         fills = {
             c.name: np.full(rows, c.categories[0], object) if c.categories else np.full(rows, np.nan, np.float32)
@@ -116,25 +113,21 @@ class ColumnStore:
         }
 
     def fit(self, rows: np.ndarray, tails: bool = False) -> TablePreprocessing:
-        """With `tails`, heavy ones are compressed."""
+        """Fit the preprocessing to these rows. With `tails`, heavy tails are compressed."""
         columns, mean, std = [], [], []
         for name, everything in self.columns.items():
             values = everything[rows]
             if values.dtype == object:
-                values = (
-                    self.spelt[name][rows]
-                    if (cased := _case_counts(self.spelt.get(name, everything)[rows]))
-                    else values
-                )
-                counts = Counter(unicodedata.normalize("NFC", value) for value in values)
+                spelt = self.spelt.get(name, everything)[rows]
+                cased = _case_counts(spelt)
+                counts = Counter(unicodedata.normalize("NFC", value) for value in (spelt if cased else values))
                 if len(counts) > MOST_CATEGORIES:
                     warn(
                         f"{name} has {len(counts):,} different values, and only the {MOST_CATEGORIES} most common get "
                         f"a feature. If it is an identifier or a time, leave it out with `--drop {name}`."
                     )
-                column = Column(
-                    name=name, categories=tuple(sorted(dict(counts.most_common(MOST_CATEGORIES)))), cased=cased
-                )
+                categories = tuple(sorted(dict(counts.most_common(MOST_CATEGORIES))))
+                column = Column(name=name, categories=categories, cased=cased)
                 centre, spread = 0.0, 1.0 if len(counts) > 1 else IGNORED
             else:
                 finite = values[np.isfinite(values)].astype(float) if np.isfinite(values).any() else np.zeros(1)
@@ -149,7 +142,7 @@ class ColumnStore:
 
 
 def _case_counts(spelt: np.ndarray) -> bool:
-    """Whether two categories that differ only in case are both in use, as Zeek's histories S and s are."""
+    """Return whether two categories that differ only in case are both in use, as Zeek's histories S and s are."""
     used = [value for value, count in Counter(spelt.tolist()).items() if count >= IN_USE]
     return len({value.lower() for value in used}) < len(used)
 

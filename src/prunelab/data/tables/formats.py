@@ -18,7 +18,7 @@ ATTRIBUTE = re.compile(r"""@attribute\s+('[^']*'|"[^"]*"|\S+)""", re.IGNORECASE)
 
 
 def format_of(first_lines: list[str]) -> Format | None:
-    """By the content, since Zeek calls both of its formats .log."""
+    """Return the reader for a file with these lines, or None for CSV. Zeek's two formats have the same suffix."""
     first = next((line.strip() for line in first_lines if line.strip() and not line.startswith("%")), "%")
     if first.startswith(("#separator", "#fields")):
         return zeek_rows
@@ -28,7 +28,7 @@ def format_of(first_lines: list[str]) -> Format | None:
 
 
 def zeek_rows(path: Path, lines: Lines) -> Rows:
-    """Logs that were joined each bring their own header. A boolean is spelt as in Zeek's JSON."""
+    """Yield a Zeek log's rows. Joined logs each bring their own header. A boolean is spelt as in Zeek's JSON."""
     separator, blanks, fields, types = "\t", {"#unset_field": "-", "#empty_field": "(empty)"}, list[str](), list[str]()
     for number, line in enumerate(lines(), 1):
         cells = line.rstrip("\r\n").split(separator)
@@ -52,7 +52,7 @@ def zeek_rows(path: Path, lines: Lines) -> Rows:
 
 
 def json_rows(path: Path, lines: Lines) -> Rows:
-    """A key that a line lacks is a missing value there. Those of an object within are joined to its own by a dot."""
+    """Yield the rows of JSON Lines. A key that a line lacks is a missing value. Nested keys are joined by a dot."""
 
     def records() -> Iterator[dict[str, str]]:
         for number, line in enumerate(lines(), 1):

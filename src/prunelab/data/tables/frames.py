@@ -30,18 +30,18 @@ class Skip(Enum):
 
 
 class _Network(NamedTuple):
-    """What the IP headers say. They end at `end`, and only a packet's `first` fragment has a transport header."""
+    """The fields of a packet's IP headers."""
 
     ttl: int
     length: int
     addresses: bytes
     protocol: int
-    end: int
-    first: bool
+    end: int  # the offset in the frame at which they end
+    first: bool  # whether this is the first fragment, which alone has a transport header
 
 
 def parse_frame(frame: bytes, link: int, ipv4_only: bool = False) -> tuple[tuple[int, ...], bytes] | Skip:
-    """The 15 header features, and the payload: all after the transport header, the frame's padding included.
+    """Return the 15 header features and the payload, which is all after the transport header, padding included.
 
     With `ipv4_only`, neither IPv6 nor PPPoE nor MPLS is read.
     """
@@ -62,7 +62,7 @@ def parse_frame(frame: bytes, link: int, ipv4_only: bool = False) -> tuple[tuple
 
 
 def protocol_of(frame: bytes, link: int) -> str:
-    """What a frame that is not IP holds, for a message."""
+    """Name the protocol of a frame that is not IP, for a message."""
     if link not in TYPED_LINKS:
         return f"IP version {frame[RAW_LINKS[link]] >> 4}"
     kind, _ = _after_link(frame, link)
@@ -70,7 +70,7 @@ def protocol_of(frame: bytes, link: int) -> str:
 
 
 def _after_link(frame: bytes, link: int) -> tuple[int, int]:
-    """The EtherType behind any VLAN tags, and where its header starts."""
+    """Return the EtherType behind any VLAN tags, and where its header starts."""
     if link not in TYPED_LINKS:
         return BY_VERSION.get(frame[RAW_LINKS[link]] >> 4, 0), RAW_LINKS[link]
     place, start = TYPED_LINKS[link]
@@ -117,7 +117,7 @@ def _ipv6(frame: bytes, start: int) -> _Network:
 
 
 def _transport(frame: bytes, network: _Network) -> tuple[tuple[int, int], int]:
-    """The ports, and where the payload starts."""
+    """Return the ports, and where the payload starts."""
     if network.protocol not in (TCP, UDP):
         return (0, 0), network.end + 8 * (network.protocol == ICMP)
     size = 4 * (frame[network.end + 12] >> 4) if network.protocol == TCP else 8

@@ -19,9 +19,9 @@ WITH_UNIT = r"-?\d+([.,]\d+)?\s?[a-zµ°/]{1,6}"
 
 
 class GeneralTable:
-    """`categorical` is settled when it is made, by a pass over the whole file. With `only`, no other column is read.
+    """A source of rows whose columns are numbers or categories, as a first pass over the whole file decides.
 
-    Columns go to DuckDB as one list, since it takes long to plan an expression for each of thousands.
+    With `only`, no other column is read. Columns go to DuckDB as one list, since it is slow to plan thousands.
     """
 
     def __init__(
@@ -29,20 +29,16 @@ class GeneralTable:
     ) -> None:
         self._table, self._decimal_comma = table, options.decimal_comma and not table.typed and not table.kind
         self._label = "NULL::VARCHAR" if label is None else table.columns[label]
-        self.features = sorted(
-            name for name in table.columns.keys() - {label, *options.drop} if only is None or name in only
-        )
+        usable = table.columns.keys() - {label, *options.drop}
+        self.features = sorted(name for name in usable if only is None or name in only)
         if not self.features:
             remedy = f" The model reads {listing(sorted(only))}." if only else ""
             raise PrunelabError(f"{table.path} has no columns left to use as features.{remedy}")
-        open_ = [name for name in self.features if name not in options.categorical]
-        self.categorical = tuple(sorted({*options.categorical, *self._text_columns(open_)}))
-
-    def require(self, names: set[str]) -> None:
-        self._table.require(sorted(names), "Check `--drop` and `--categorical`.")
+        undecided = [name for name in self.features if name not in options.categorical]
+        self.categorical = tuple(sorted({*options.categorical, *self._text_columns(undecided)}))
 
     def label_counts(self) -> Counter[str | None]:
-        return Counter(dict(self._table.summary([self._label, "count(*)"])))
+        return self._table.value_counts(self._label)
 
     def chunks(self) -> Iterator[Chunk]:
         worded, numeric = ([n for n in self.features if (n in self.categorical) == kind] for kind in (True, False))
@@ -81,19 +77,17 @@ class GeneralTable:
         return f"CASE WHEN {self._number(text)} IS NULL THEN {_text(text)} NOT IN {NO_NUMBER} ELSE false END"
 
     def _text_columns(self, names: list[str]) -> list[str]:
-        """A column that is mostly numbers is never turned into categories: a stray word in it is an error."""
+        """Return the columns of categories. One that is mostly numbers never is: a stray word in it is an error."""
         patterns = (f"regexp_full_match({_text('x')}, '{pattern}')" for pattern in (NUMBER_LIKE, WITH_UNIT))
-        counts = [f"count({self._number('x')})"]
-        counts += [
-            f"count(CASE WHEN {self._is_word('x')} THEN nullif({each}, false) END)" for each in ("true", *patterns)
-        ]
-        totals = self._table.by_cell(self._listed(names), len(names), counts)
+        is_word = self._is_word("x")
+        word_counts = [f"count(CASE WHEN {is_word} THEN nullif({each}, false) END)" for each in ("true", *patterns)]
+        totals = self._table.by_cell(self._listed(names), len(names), [f"count({self._number('x')})", *word_counts])
         wordy = {names[place]: found for place, *found in sorted(totals) if found[1]}
         doubtful = []
-        for name, (numbers, words, like, measured) in wordy.items():
-            if numbers + like >= words - like:
+        for name, (numbers, words, number_like, with_unit) in wordy.items():
+            if numbers + number_like >= words - number_like:
                 raise PrunelabError(self._stray_word(name))
-            if numbers + like or measured > words / 2:
+            if numbers + number_like or with_unit > words / 2:
                 doubtful.append(name)
         if doubtful:
             warn(
@@ -123,6 +117,6 @@ def _text(text: str) -> str:
 
 
 def _texts(cells: Any, names: list[str], rows: int) -> dict[str, np.ndarray]:
-    """By column, from an Arrow array of all the cells, row after row."""
+    """Return the texts by column, from an Arrow array of all the cells, row after row."""
     texts, codes = distinct(cells)
     return dict(zip(names, np.array(texts, object)[codes].reshape(rows, -1).T, strict=True))

@@ -15,7 +15,7 @@ MOST_TEST_ROWS = 100_000
 
 
 def class_names(counts: Mapping[str | None, int], groups: Mapping[str, tuple[str, ...]]) -> dict[str | None, str]:
-    """The class of each label that is not blank. Spellings that differ in case or outer spaces are one class."""
+    """Map each label that is not blank to its class. Spellings that differ in case or outer spaces are one class."""
     spellings: Counter[str] = Counter()
     for label, count in counts.items():
         spellings[(label or "").strip()] += count
@@ -45,6 +45,6 @@ def class_cap(options: TableOptions, sizes: np.ndarray) -> int | None:
 
 
 def natural_test_sizes(sizes: np.ndarray, share: float) -> np.ndarray:
-    """Rows of each class in a test split at the natural mix, which is bounded so that memory is."""
+    """Return each class's rows in a test split at the natural class mix, capped in total to bound memory."""
     counts: np.ndarray = np.maximum(np.round(sizes * min(share, MOST_TEST_ROWS / sizes.sum())), 1).astype(np.int64)
     return counts

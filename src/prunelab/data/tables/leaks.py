@@ -17,7 +17,7 @@ FEWEST_TEST_ROWS = 5
 
 
 def warn_of_giveaways(splits: Splits) -> None:
-    """Each column by itself is given to a decision tree, which is scored on other training rows."""
+    """Warn of columns that leak the label. Each alone is given to a decision tree, which is scored on other rows."""
     sample = splits.train.limited(ROWS, seed=0)
     labels = sample.labels.numpy()
     scored = np.random.RandomState(0).rand(len(labels)) < 1 / 3
@@ -30,15 +30,12 @@ def warn_of_giveaways(splits: Splits) -> None:
         tree = DecisionTreeClassifier(random_state=0).fit(values[~scored], labels[~scored])
         accuracy = tree.score(values[scored], labels[scored])
         kinds = len(np.unique(values, axis=0))
+        is_identifier = view.shape[1] == 1 and kinds == len(view) > 100
         if accuracy - guessing >= GIVES_AWAY * (1 - guessing):
             found[name] = f"{name} alone gives {accuracy:.1%} accuracy"
         elif kinds > 1 and len(np.unique(np.column_stack([labels, values]), axis=0)) == len(np.unique(labels)):
             found[name] = f"{name} has one value in each class"
-        elif (
-            view.shape[1] == 1
-            and kinds == len(view) > 100
-            and np.array_equal(np.diff(view[:, 0]), np.diff(sample.rows))
-        ):
+        elif is_identifier and np.array_equal(np.diff(view[:, 0]), np.diff(sample.rows)):
             found[name] = f"{name} numbers the rows"
     if "addresses" in found:
         found = {name: text for name, text in found.items() if name not in ("srcip", "dstip")}

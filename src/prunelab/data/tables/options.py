@@ -5,11 +5,13 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, field_validator, model_serializer
+from pydantic import Field, field_validator
+
+from prunelab.data.stored import BackwardCompatible
 
 
 def column_key(name: str) -> str:
-    """Columns are the same if they differ only in letter case, spaces and underscores."""
+    """Normalise a column name, so that letter case, and spaces or underscores, make no difference."""
     return re.sub(r"[\s_]+", "_", name.strip()).casefold()
 
 
@@ -17,11 +19,10 @@ def column_key(name: str) -> str:
 FIRST_ENCODINGS = ("utf-8", "utf-16", "latin-1")
 
 
-class TableOptions(BaseModel):
+class TableOptions(BackwardCompatible):
     """The keyword arguments of `load_data`. Those left unset are taken from an artifact, if there is one."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+    newer_fields = ("text", "ipv4_only")
     label: str | None = None
     text: tuple[str, ...] = ()
     drop: tuple[str, ...] = ()
@@ -30,7 +31,7 @@ class TableOptions(BaseModel):
     encoding: str = "utf-8"
     header: bool = True
     columns: tuple[str, ...] = ()
-    group: dict[str, tuple[str, ...]] = {}
+    group: dict[str, tuple[str, ...]] = Field({})
     undersample: str | None = None
     split: Literal["distinct", "rows"] = "distinct"
     seed: int = Field(0, ge=0, lt=2**32)
@@ -61,10 +62,6 @@ class TableOptions(BaseModel):
     def _texts(cls, value: Any) -> Any:
         return tuple(column_key(name) for name in _items(value) if name)
 
-    @model_serializer(mode="wrap")
-    def _in_the_oldest_format(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in handler(self).items() if key not in ("text", "ipv4_only") or value}
-
     @field_validator("label")
     @classmethod
     def _column(cls, value: str | None) -> str | None:
@@ -73,7 +70,7 @@ class TableOptions(BaseModel):
     @field_validator("group", mode="before")
     @classmethod
     def _groups(cls, value: Any) -> Any:
-        """From "Flood=*Flood,Slowloris", or "Flood" for every label with that word in it."""
+        """Parse "Flood=*Flood,Slowloris", or "Flood" for every label with that word in it."""
         if isinstance(value, Mapping):
             return {name: tuple(_items(patterns)) for name, patterns in value.items()}
         groups: dict[str, tuple[str, ...]] = {}
@@ -96,11 +93,11 @@ class TableOptions(BaseModel):
         return self.header and not self.columns
 
     def spelling(self) -> "TableOptions":
-        """For another file that was saved alike."""
+        """Return the options for reading another file that was saved alike: encoding, header and decimal mark."""
         return TableOptions(**self.model_dump(include={"decimal_comma", "encoding", "header", "columns"}))
 
     def over(self, earlier: "TableOptions") -> "TableOptions":
-        """For another file of the same kind: what an earlier reading says of the columns and labels still holds."""
+        """Return these options, merged with what an `earlier` reading says of the columns and labels."""
         meaning = {
             "label": self.label or earlier.label,
             "ipv4_only": earlier.ipv4_only or self.ipv4_only,

@@ -22,7 +22,7 @@ PROTOCOLS |= dict.fromkeys(("58", "icmpv6", "ipv6-icmp"), "other")
 
 
 def is_packet_table(table: TableFile) -> bool:
-    """Most of the columns are enough to tell, so that a missing one is reported as such."""
+    """Return whether a table has most of a packet table's columns, so that a missing one is reported as such."""
     present = table.columns.keys() & COLUMNS
     return len(present) >= 6 and bool(present & {"payload", "protocol_m"})
 
@@ -34,7 +34,7 @@ class PacketTable:
         self._label = "NULL::VARCHAR" if label is None else table.columns[label]
 
     def label_counts(self) -> Counter[str | None]:
-        return Counter(dict(self._table.summary([self._label, "count(*)"])))
+        return self._table.value_counts(self._label)
 
     def chunks(self) -> Iterator[Chunk]:
         columns = self._table.columns
@@ -53,7 +53,7 @@ class PacketTable:
             warn(f"{self._table.path}: {strangers.total():,} rows with protocol {listing(strangers)} count as other.")
 
     def _payload(self) -> str:
-        """NULL for bad hex. Separators are looked for only in what does not decode as it stands."""
+        """Return SQL for the payload's bytes, or NULL for bad hex. Separators are removed only if decoding fails."""
         text = self._table.columns["payload"]
         if "payload" in self._table.binary:
             return f"coalesce({text.removesuffix('::VARCHAR')}, ''::BLOB)"

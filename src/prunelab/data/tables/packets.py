@@ -20,17 +20,17 @@ PROTOCOL_FLAGS = {"tcp": (1, 0, 0), "udp": (0, 1, 0), "other": (0, 0, 1)}
 
 
 def folded(address: bytes) -> bytes:
-    """An address in four bytes: for IPv6, the exclusive or of its four words."""
+    """Return an address in four bytes: for IPv6, the exclusive or of its four words."""
     words = struct.unpack(f">{len(address) // 4}I", address)
     return struct.pack(">I", reduce(xor, words))
 
 
 @dataclass(frozen=True)
 class PacketStore:
-    """`headers` is (packets, 15) uint16. `payloads` holds bytes objects, so a short packet takes little room."""
+    """Packets in memory."""
 
-    headers: np.ndarray
-    payloads: np.ndarray
+    headers: np.ndarray  # (packets, 15) uint16
+    payloads: np.ndarray  # bytes objects, so that a short packet takes little room
     drop: tuple[str, ...] = ()
 
     def read(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:

@@ -39,7 +39,7 @@ def is_pipe(path: Path) -> bool:
 def piped_chunks(
     path: Path, asked: TableOptions, earlier: TableOptions, columns: Collection[str], only: Collection[str] | None
 ) -> Iterator[Chunk]:
-    """A table's header is the first line with one of the `columns`. The other arguments are `open_source`'s."""
+    """Yield chunks as they arrive. A table's header is its first line with one of `columns`. See `open_source`."""
     # The thread that reads may still be waiting when the program ends, so it gets a stream that nothing else closes.
     stream = os.fdopen(os.dup(0), "rb") if path == STDIN else path.open("rb")
     name = Path("stdin") if path == STDIN else path
@@ -48,9 +48,8 @@ def piped_chunks(
         yield from _rows(name, _then_closed(_whole_rows(lines), text), asked, earlier, columns, only)
         return
     options, tally, is_told = asked.over(earlier), Tally(), False
-    for batch in as_they_come(
-        packets_of(_then_closed(records_in(stream, name), stream), name, tally, options.ipv4_only)
-    ):
+    packets = packets_of(_then_closed(records_in(stream, name), stream), name, tally, options.ipv4_only)
+    for batch in as_they_come(packets):
         if tally.cut and not is_told and "payload" not in options.drop:
             is_told = True
             warn(
@@ -66,7 +65,7 @@ def _then_closed(items: Iterable[Item], stream: IO[Any]) -> Iterator[Item]:
 
 
 def as_they_come(items: Iterable[Item]) -> Iterator[list[Item]]:
-    """Lists of the items that are there so far. An error comes after the items before it."""
+    """Yield lists of the items that have arrived so far. An error is raised after the items before it."""
     waiting: queue.Queue[Item | Exception] = queue.Queue(ROWS_PER_CHUNK)
 
     def read() -> None:
@@ -99,7 +98,7 @@ def _rows(
     columns: Collection[str],
     only: Collection[str] | None,
 ) -> Iterator[Chunk]:
-    """Each batch of lines is read as a file of its own, below the lines that the table began with."""
+    """Read each batch of lines as a file of its own, below the lines that the table began with."""
     header, first = _beginning(lines, asked, earlier, columns)
     # The copy is in UTF-8.
     asked, done, warned = asked.model_copy(update={"encoding": "utf-8"}), 0, set[str]()
@@ -139,7 +138,7 @@ def _read(opened: Callable[[], tuple[Source, TableOptions]], file: Path, name: P
 
 
 def _whole_rows(lines: Iterator[str]) -> Iterator[str]:
-    """A row of CSV goes on for as long as a quoted cell is open."""
+    """Join lines into rows of CSV, each of which goes on for as long as a quoted cell is open."""
     for line in lines:
         row = line
         while re.search(r'(^|[,;|])"', row) and not row.startswith(("{", "%", "#")) and row.count('"') % 2:
@@ -152,7 +151,7 @@ def _whole_rows(lines: Iterator[str]) -> Iterator[str]:
 def _beginning(
     lines: Iterator[str], asked: TableOptions, earlier: TableOptions, columns: Collection[str]
 ) -> tuple[list[str], list[str]]:
-    """The lines up to the header's end, and any row that had to be read to tell."""
+    """Return the lines up to the header's end, and any row that had to be read to find that end."""
     seen: list[str] = []
     for line in filter(str.strip, lines):
         seen.append(line)

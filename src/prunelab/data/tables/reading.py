@@ -40,7 +40,7 @@ def holds_rows(path: Path) -> bool:
 
 
 def file_digest(path: Path) -> str:
-    """Tells a file again without reading all of it: its size, its start and its end."""
+    """Identify files without reading all of them, by their size, their start and their end."""
     content = hashlib.sha256()
     for file in capture_files(path) or table_files(path):
         with explained(f"Cannot read {file}"), file.open("rb") as stream:
@@ -57,14 +57,14 @@ def open_source(
     labelled: bool = True,
     only: Collection[str] | None = None,
 ) -> tuple[Source, TableOptions]:
-    """The source, and the options with the label column and the categorical ones filled in.
+    """Open a table or captures. Return the source, and the options with the label and categorical columns filled in.
 
     `earlier` is how a model's own training data was read; its columns and labels need not all be here. Of a table
     that is not of packets, `only` those columns are read.
     """
     options = asked.over(earlier) if earlier else asked
     if capture_files(path):
-        kept_features(options.drop)
+        kept_features(options.drop)  # refuses an unknown field
         captures = Captures(path, options)
         if labelled and (loose := [file.name for file, label in captures.labels.items() if label is None]):
             raise NoLabelsError(f"{listing(loose)} has no label. Put captures in one folder for each label.")
@@ -79,7 +79,8 @@ def open_source(
         return Joined([PacketTable(*each, options) for each in zip(tables, labels, strict=True)]), options
     parts = [GeneralTable(*each, options, only) for each in zip(tables, labels, strict=True)]
     new = set(asked.drop + asked.categorical) - set(earlier.drop + earlier.categorical if earlier else ())
-    parts[0].require(new - {name for table in tables for name in table.columns})
+    absent = new - {name for table in tables for name in table.columns}
+    tables[0].require(sorted(absent), "Check `--drop` and `--categorical`.")
     categorical = tuple(sorted({name for part in parts for name in part.categorical}))
     for part, table in zip(parts, tables, strict=True):
         part.categorical = categorical
@@ -92,7 +93,7 @@ def open_source(
 
 
 def _label(tables: list[TableFile], options: TableOptions, labelled: bool) -> str:
-    """By default `label`, or the last column of a file that names none, and of ARFF."""
+    """Return the label's column: by default `label`, or the last of ARFF or of a file that names no columns."""
     first = tables[0]
     numbered = not (options.header or options.columns or first.typed or first.kind)
     is_last = numbered or (first.kind is arff_rows and "label" not in first.columns)
@@ -106,7 +107,7 @@ def _label(tables: list[TableFile], options: TableOptions, labelled: bool) -> st
 def read_rows(
     path: Path, asked: TableOptions, earlier: TableOptions | None = None, labels_optional: bool = False
 ) -> Data:
-    """With `labels_optional`, rows for a model that was trained on `earlier` ones need none."""
+    """Read a table or captures. With `labels_optional`, rows for a model trained on `earlier` ones need no labels."""
     try:
         source, options = open_source(path, asked, earlier)
     except NoLabelsError as error:
@@ -177,11 +178,8 @@ def _classes(
 def _sampled(
     chunks: Iterator[Chunk], number: dict[str | None, int], sizes: np.ndarray, wanted: np.ndarray, seed: int
 ) -> Iterator[tuple[RowStore, np.ndarray, np.ndarray]]:
-    """A uniform sample of exactly `wanted[c]` rows of each class c, without holding the others.
-
-    Each part is the rows, their classes, and their labels as written.
-    """
-    # Which of a class's rows, by their order in the file; so the sample does not depend on the chunks.
+    """Keep a uniform sample of exactly `wanted[c]` rows of each class c. Yield (rows, classes, labels as written)."""
+    # Rows are chosen by their rank within their class, so the sample does not depend on the chunks.
     generator = np.random.RandomState(seed)
     chosen = {c: _choose(generator, sizes[c], wanted[c]) for c in (wanted < sizes).nonzero()[0]}
     passed = np.zeros_like(sizes)
@@ -199,7 +197,7 @@ def _sampled(
 
 
 def _choose(generator: np.random.RandomState, size: int, count: int) -> np.ndarray:
-    """Floyd's sample of `count` numbers below `size`, in memory that does not grow with `size`."""
+    """Sample `count` numbers below `size` by Floyd's algorithm, in memory that does not grow with `size`."""
     chosen: set[int] = set()
     for top, draw in enumerate(generator.random_sample(count).tolist(), size - count):
         pick = int(draw * (top + 1))

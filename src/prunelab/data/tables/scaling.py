@@ -2,21 +2,14 @@
 
 import unicodedata
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    FiniteFloat,
-    SerializerFunctionWrapHandler,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Field, FiniteFloat, model_validator
 from torch import Tensor
 
+from prunelab.data.stored import BackwardCompatible
 from prunelab.data.tables.tails import HIGHEST_KNEE, LOWEST_KNEE, NO_KNEE, compressed
 from prunelab.errors import unknown
 
@@ -50,9 +43,7 @@ def kept_features(drop: tuple[str, ...]) -> np.ndarray:
     return kept.nonzero()[0]
 
 
-class _Standardised(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class _Standardised(BackwardCompatible):
     mean: tuple[FiniteFloat, ...] = Field(min_length=1)
     std: tuple[Annotated[FiniteFloat, Field(gt=0)], ...]
 
@@ -77,18 +68,12 @@ class _Standardised(BaseModel):
 
 
 class PacketPreprocessing(_Standardised):
-    """Takes a packet's 1,515 raw features, leaves out those in `drop`, and gives (x − mean) / std.
+    """The scaling of a packet's 1,515 raw features: those in `drop` are left out, and the rest are standardised."""
 
-    With `ipv4_only`, frames of IPv6, PPPoE and MPLS are passed over.
-    """
-
+    newer_fields = ("ipv4_only",)
     kind: Literal["packets"] = "packets"
     drop: tuple[str, ...] = ()
-    ipv4_only: bool = Field(True, repr=False)
-
-    @model_serializer(mode="wrap")
-    def _in_the_oldest_format(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in handler(self).items() if (key, value) != ("ipv4_only", True)}
+    ipv4_only: bool = Field(True, repr=False)  # frames of IPv6, PPPoE and MPLS are skipped
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -97,16 +82,10 @@ class PacketPreprocessing(_Standardised):
         return self
 
     def feature_names(self) -> list[str]:
-        """Of those that are kept."""
+        """Return the names of the features that are kept."""
         addresses = [f"{end}[{byte}]" for end in ("srcip", "dstip") for byte in range(4)]
-        header = [
-            "sport",
-            "dsport",
-            "sttl",
-            "total_len",
-            *addresses,
-            *(f"protocol_m={p}" for p in ("tcp", "udp", "other")),
-        ]
+        protocols = [f"protocol_m={name}" for name in ("tcp", "udp", "other")]
+        header = ["sport", "dsport", "sttl", "total_len", *addresses, *protocols]
         names = header + [f"payload[{byte}]" for byte in range(PAYLOAD_BYTES)]
         return [names[feature] for feature in kept_features(self.drop)]
 
@@ -118,33 +97,23 @@ class PacketPreprocessing(_Standardised):
         return self._scaled(inputs[:, self._kept] if self.drop else inputs)
 
 
-class Column(BaseModel):
-    """A number, whose infinities become `low` and `high`; or one feature for each of `categories`.
+class Column(BackwardCompatible):
+    """A table's column: a number, whose infinities become `low` and `high`, or one-hot `categories`."""
 
-    Those are in lower case, unless the column is `cased`. Numbers beyond 2^`knee` are scaled logarithmically.
-    """
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+    newer_fields = ("cased", "knee")
     name: str
     categories: tuple[str, ...] | None = None
     low: FiniteFloat = 0.0
     high: FiniteFloat = 1.0
-    cased: bool = Field(False, repr=False)
-    knee: int | None = Field(None, ge=LOWEST_KNEE, le=HIGHEST_KNEE, repr=False)
-
-    @model_serializer(mode="wrap")
-    def _in_the_oldest_format(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {
-            key: value for key, value in handler(self).items() if (key, value) not in (("cased", False), ("knee", None))
-        }
+    cased: bool = Field(False, repr=False)  # if not, the categories are in lower case
+    knee: int | None = Field(None, ge=LOWEST_KNEE, le=HIGHEST_KNEE, repr=False)  # logarithmic beyond 2^knee
 
     @cached_property
     def places(self) -> dict[str, int]:
         return {category: place for place, category in enumerate(self.categories or ())}
 
     def place(self, category: str) -> int:
-        """-1 for an unknown one. An accent may be written as a character of its own."""
+        """Return a category's index, or -1 for an unknown one. An accent may be a character of its own."""
         places = self.places
         return places[category] if category in places else places.get(unicodedata.normalize("NFC", category), -1)
 
@@ -154,10 +123,7 @@ class Column(BaseModel):
 
 
 class TablePreprocessing(_Standardised):
-    """Takes the columns' features, in order, compresses heavy tails, and gives (x − mean) / std.
-
-    A missing number becomes the mean.
-    """
+    """The scaling of a table's features: heavy tails are compressed, all are standardised, and NaN becomes the mean."""
 
     kind: Literal["table"] = "table"
     columns: tuple[Column, ...]
@@ -172,13 +138,10 @@ class TablePreprocessing(_Standardised):
         return self
 
     def feature_names(self) -> list[str]:
-        return [
-            name
-            for column in self.columns
-            for name in (
-                [column.name] if column.categories is None else [f"{column.name}={c}" for c in column.categories]
-            )
-        ]
+        names: list[str] = []
+        for column in self.columns:
+            names += [column.name] if column.categories is None else [f"{column.name}={c}" for c in column.categories]
+        return names
 
     @cached_property
     def bounds(self) -> Tensor:
@@ -186,7 +149,7 @@ class TablePreprocessing(_Standardised):
 
     @cached_property
     def knees(self) -> Tensor | None:
-        """For each feature, or None if no column has one."""
+        """The knee of each feature, or None if no column has one."""
         exponents = [NO_KNEE if each.knee is None else each.knee for each in self.columns for _ in range(each.width)]
         return torch.tensor([2.0**each for each in exponents]) if min(exponents) < NO_KNEE else None
 

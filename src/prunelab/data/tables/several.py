@@ -18,14 +18,17 @@ NOTES = {".txt", ".md", ".pdf", ".html", ".names", ".md5"}
 
 
 def in_natural_order(files: list[Path]) -> list[Path]:
-    """By name, with the numbers that end the names as numbers: b.pcap2 comes before b.pcap10."""
-    return sorted(
-        files, key=lambda file: file.with_name(re.sub(r"\d+(?=(\.gz)?$)", lambda n: n[0].zfill(20), file.name))
-    )
+    """Sort by name, with the numbers that end the names as numbers: b.pcap2 comes before b.pcap10."""
+    last_number = re.compile(r"\d+(?=(\.gz)?$)")
+    return sorted(files, key=lambda file: file.with_name(last_number.sub(lambda n: n[0].zfill(20), file.name)))
+
+
+def is_ignored(file: Path) -> bool:
+    return file.name.startswith(".") or file.suffix.lower() in NOTES
 
 
 def is_folder(path: Path) -> bool:
-    """Unlike Path.is_dir, it takes many names in one, which may be too long for a path."""
+    """Test as Path.is_dir does, but without an error for joined names, which may be too long for a path."""
     return os.path.isdir(path)  # noqa: PTH112
 
 
@@ -34,7 +37,7 @@ def is_table(file: Path) -> bool:
 
 
 def matching(path: Path) -> list[Path]:
-    """The files that a pattern stands for, or several names. A path that exists is neither."""
+    """Return the files that a glob pattern or several joined names stand for. A path that exists is neither."""
     if os.path.exists(path):  # noqa: PTH110
         return []
     if len(names := named_in(path)) == 1:
@@ -53,7 +56,7 @@ def table_files(path: Path) -> list[Path]:
         if tables and len(named_in(path)) > 1 and (others := [file for file in found if file not in tables]):
             raise PrunelabError(f"{others[0]} is not a table, as {tables[0]} is. Name files of one kind.")
         return tables
-    files = [file for file in path.iterdir() if not file.name.startswith(".") and file.suffix.lower() not in NOTES]
+    files = [file for file in path.iterdir() if not is_ignored(file)]
     return in_natural_order(files) if all(map(is_table, files)) else []
 
 

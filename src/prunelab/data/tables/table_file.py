@@ -31,27 +31,22 @@ NO_DOWNLOADS = {"autoinstall_known_extensions": False, "autoload_known_extension
 
 
 class TableFile:
-    """`columns` maps each column's key to an SQL expression for its text. Users' text never enters the SQL.
-
-    A file without a header gets the `remembered` names, and then has them in `assumed`. `kind` is its format, if that
-    is not CSV or Parquet.
-    """
+    """A table that is queried through DuckDB. Users' text never enters the SQL: it goes in as parameters."""
 
     def __init__(
         self, path: Path, options: TableOptions, quoted: bool = True, remembered: TableOptions | None = None
     ) -> None:
-        self.kind: Format | None = None
-        self.assumed: tuple[str, ...] = ()
+        self.kind: Format | None = None  # None for CSV and Parquet
         # Rows that are no data wherever they stand: the header, and any row of units.
         self._no_data: list[list[str]] = []
         self.path, self._quote = path, '"' * quoted
         self._parameters: dict[str, Any] = {"path": glob.escape(str(path.resolve()))}
         self.binary: set[str] = set()
         self.typed = path.suffix.lower() in (".parquet", ".pq")
-        self._sifts = False
+        self._has_rejects = False
         names = self._open_parquet() if self.typed else self._open_text(options, remembered)
-        self.names: dict[str, str] = {}
-        self.columns: dict[str, str] = {}
+        self.names: dict[str, str] = {}  # by column key: the name as written
+        self.columns: dict[str, str] = {}  # by column key: an SQL expression for its text
         seen: Counter[str] = Counter()
         for number, name in enumerate(names):
             # A column without a name is a row index, or comes from a separator at the end of each line.
@@ -61,7 +56,7 @@ class TableFile:
                 self.names[key + repeat], self.columns[key + repeat] = name.strip() + repeat, f"c{number}::VARCHAR"
 
     def assume_missing(self, keys: Collection[str]) -> None:
-        """JSON leaves out what is missing, which a column may be in every row."""
+        """Add the columns that JSON Lines lacks as missing values, since JSON leaves out what is missing."""
         if self.kind is json_rows and self.columns.keys() & keys:
             for key in set(keys) - self.columns.keys():
                 self.names[key], self.columns[key] = key, "NULL::VARCHAR"
@@ -74,7 +69,7 @@ class TableFile:
             )
 
     def chunks(self, expressions: Sequence[str]) -> Iterator[tuple[int, Any]]:
-        """(the number of the first row, counted from 1; an Arrow batch). Rows with no value at all are not rows."""
+        """Yield (the first row's number from 1, an Arrow batch). Rows with no value at all are skipped."""
         first = 1
         with self._query(self._select(expressions)) as result:
             for batch in result.to_arrow_reader(ROWS_PER_CHUNK):
@@ -83,12 +78,12 @@ class TableFile:
         if first == 1:
             raise NoRowsError(f"{self.path} has a header and no rows.")
 
-    def summary(self, expressions: Sequence[str]) -> list[tuple[Any, ...]]:
-        with self._query(f"{self._select(expressions)} GROUP BY ALL") as result:
-            return list(result.fetchall())
+    def value_counts(self, expression: str) -> Counter[str | None]:
+        with self._query(f"{self._select([expression, 'count(*)'])} GROUP BY ALL") as result:
+            return Counter(dict(result.fetchall()))
 
     def by_cell(self, listed: str, count: int, aggregates: Sequence[str]) -> list[tuple[Any, ...]]:
-        """For each place in a list of so many columns: the place, and the aggregates of its cells, which are `x`."""
+        """Return (index, *aggregates) for each of the `count` columns in an SQL list. An aggregate calls a cell `x`."""
         cells = self._select([f"unnest({listed}) AS x", f"unnest(range({count})) AS place"])
         with self._query(f"SELECT place, {', '.join(aggregates)} FROM ({cells}) GROUP BY place") as result:
             return list(result.fetchall())
@@ -105,7 +100,7 @@ class TableFile:
         return f"SELECT {', '.join(expressions)} FROM {self._source} WHERE {' AND '.join(conditions)}"
 
     def _joined(self, separator: str) -> str:
-        """A row's cells that are not NULL."""
+        """Return SQL that joins a row's cells that are not NULL."""
         return f"concat_ws('{separator}', {', '.join(self.columns.values()) or 'NULL'})"
 
     def _open_parquet(self) -> list[str]:
@@ -118,6 +113,7 @@ class TableFile:
         return ["" if name.startswith("__index_level_") else name for name, *_ in described]
 
     def _open_text(self, options: TableOptions, remembered: TableOptions | None) -> list[str]:
+        """Find the dialect and the header, and return the column names. A file without one gets the `remembered`."""
         file, lines = self.path, first_lines(self.path, options.encoding)
         self.kind = format_of(lines) if self._quote else None
         if self.kind or not is_tidy(file, options.encoding):
@@ -139,23 +135,21 @@ class TableFile:
             ((separator,),) = result.fetchall()
         # Only tab-separated text goes without quoting, and a sentence may hold the other separators.
         separator = "," if self.kind else separator if self._quote else "\t"
-        # The header is the first line that is nearly full; a title above it has one cell or few.
         with explained(f"Cannot read {self.path} as a table"):
             rows = list(
                 csv.reader(lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if self._quote else csv.QUOTE_NONE)
             )
+        # The header is the first line that is nearly full; a title above it has one cell or few.
         filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
         skip = next(number for number, count in enumerate(filled) if count > max(filled) / 2)
         if remembered and options.has_header and not self.kind:
-            self.assumed = _assumed_names(rows[skip], remembered)
-            options = options.model_copy(update={"columns": self.assumed})
+            options = options.model_copy(update={"columns": _assumed_names(rows[skip], remembered)})
         if not options.has_header:
             # A row with many empty cells is still a row.
             skip = next(number for number, row in enumerate(rows) if filled[number] and len(row) == len(rows[skip]))
         names = self._column_names(rows[skip], skip + 1, options)
-        self._skip_wherever(
-            names, [row for row in rows[skip + options.has_header :] if len(row) == len(names)], options
-        )
+        body = [row for row in rows[skip + options.has_header :] if len(row) == len(names)]
+        self._skip_wherever(names, body, options)
         self._parameters |= {"separator": separator, "skip": skip, "header": options.has_header}
         columns = ", ".join(f"c{number}: 'VARCHAR'" for number in range(len(names)))
         self._source = (
@@ -163,11 +157,11 @@ class TableFile:
             f"columns = {{{columns}}}, hive_partitioning = false, store_rejects = true, "
             f"rejects_limit = {MOST_BLANK_LINES})"
         )
-        self._sifts = True
+        self._has_rejects = True
         return names
 
     def _skip_wherever(self, names: list[str], rows: list[list[str]], options: TableOptions) -> None:
-        """Files that were joined repeat their header, and the row of units below it if they have one."""
+        """Mark the header, and any row of units below it, to be skipped wherever joined files repeat them."""
         self._no_data = [names] * bool(options.header or options.columns)
         if options.has_header and not self.kind and _are_units(rows):
             note(f"{self.path}: the row below the header is taken for units, and left out.")
@@ -188,11 +182,8 @@ class TableFile:
                 )
             return list(options.columns) or [f"column{number + 1}" for number in range(len(cells))]
         numbers = sum(bool(NUMBER.fullmatch(cell)) for cell in cells)
-        if (
-            not self.kind
-            and numbers >= len(cells) / 2
-            and not any(column_key(cell) == (options.label or "label") for cell in cells)
-        ):
+        names_the_label = (options.label or "label") in map(column_key, cells)
+        if not self.kind and numbers >= len(cells) / 2 and not names_the_label:
             raise PrunelabError(
                 f"{self.path} has no header: line {line} holds numbers. Add `--no-header`, or name the columns with "
                 "`--columns`. If that line is the header, name the column with the classes with `--label`."
@@ -205,13 +196,13 @@ class TableFile:
         try:
             with closing(duckdb.connect(config=config)) as connection:
                 yield connection.sql(sql, params=self._parameters)
-                if self._sifts:
+                if self._has_rejects:
                     self._require_only_blanks_skipped(connection)
         except (duckdb.Error, OSError) as error:
             raise PrunelabError(self._explain(error)) from error
 
     def _require_only_blanks_skipped(self, connection: Any) -> None:
-        """DuckDB sets aside the lines that do not fit the header. One of only spaces or separators is an empty row."""
+        """Raise for a line that DuckDB rejected, unless it has only spaces or separators, and so is an empty row."""
         skipped = connection.sql(
             "SELECT line, error_type, error_message FROM reject_errors "
             "WHERE trim(csv_line, $blanks) <> '' ORDER BY line, column_idx LIMIT 1",
@@ -236,30 +227,26 @@ class TableFile:
 
 
 def _plain(text: str, is_row: bool = True) -> str:
-    """SQL for a text in lower case, without outer spaces and a byte order mark; for a row, without any of those."""
+    """Return SQL for a cell in lower case, without outer spaces or a byte order mark; for a row, without any."""
     if is_row:
         return f"lower(translate({text}, ' ,\"' || chr(65279), ''))"
     return f"lower(trim({text}, ' \"' || chr(65279)))"
 
 
 def _are_units(rows: list[list[str]]) -> bool:
-    """Whether the first row has words where the others have numbers, no number, and no text that theirs have."""
+    """Return whether the first row is units: words where the others have numbers, no number, and no text of theirs."""
     first, *others = [row for row in rows if any(map(str.strip, row))] or [[]]
     columns = [[cell.strip().lower() for cell in column] for column in zip(first, *others, strict=True)]
     numeric = [cells for cells in columns if len(cells) > 3 and all(map(NUMBER.fullmatch, cells[1:]))]
     recurs = any(cells[0] not in NO_NUMBER and cells[0] in cells[1:] for cells in columns)
     is_first = bool(rows) and first is rows[0]
     has_words = any(cells[0] not in (*NO_NUMBER, "nan", "inf", "infinity") for cells in numeric)
-    return (
-        is_first
-        and has_words
-        and not recurs
-        and not any(re.match(r"\W*\d", cell) and "/" not in cell for cell in first)
-    )
+    has_number = any(re.match(r"\W*\d", cell) and "/" not in cell for cell in first)
+    return is_first and has_words and not recurs and not has_number
 
 
 def _assumed_names(cells: list[str], remembered: TableOptions) -> tuple[str, ...]:
-    """The names that an earlier file was given, unless this line is a header. This file may lack the labels."""
+    """Return the names that an earlier file was given, unless this line is a header. This file may lack the labels."""
     keys = set(map(column_key, remembered.columns))
     if sum(column_key(cell) in keys for cell in cells) >= min(len(keys), len(cells)) / 2:
         return ()

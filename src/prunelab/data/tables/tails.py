@@ -22,7 +22,7 @@ BELOW_KNEE = 0.05
 
 
 def knee_of(values: np.ndarray) -> int | None:
-    """The exponent of the knee for a column's finite values, or None if its tail is not heavy."""
+    """Return the exponent of the knee for a column's finite values, or None if its tail is not heavy."""
     sizes = np.abs(values[values != 0])
     if not len(sizes) or sizes.max() < HEAVY * np.median(sizes):
         return None
@@ -38,7 +38,7 @@ def compressed(values: Tensor, knees: Tensor) -> Tensor:
 
 
 def expanded(values: Tensor, knees: Tensor) -> Tensor:
-    """The inverse of `compressed`."""
+    """Invert `compressed`."""
     steps = (values.abs() / knees).clamp(min=1)
     octaves = steps.floor() - 1
     return torch.where(steps > 1, values.sign() * knees * (steps - octaves) * 2**octaves, values)

@@ -31,7 +31,7 @@ def lines_of(path: Path, encoding: str) -> Iterator[str]:
 
 
 def decoded_lines(stream: IO[str], path: Path, encoding: str) -> Iterator[str]:
-    """With their endings, and without a byte order mark, which each of several joined files may have brought."""
+    """Yield lines with their endings, and without the byte order mark that each of several joined files may bring."""
     try:
         for line in iter(partial(stream.readline, LONGEST_LINE), ""):
             if len(line) == LONGEST_LINE:
@@ -55,22 +55,21 @@ def not_text(path: Path, encoding: str) -> PrunelabError:
 
 
 def is_tidy(path: Path, encoding: str) -> bool:
+    """Return whether DuckDB can read the file as it is: in UTF-8, with one kind of line ending."""
     if codecs.lookup(encoding).name != "utf-8":
         return False
     feeds = returns = pairs = 0
     with explained(f"Cannot read {path}", "The file may be truncated."), opened(path, "rb") as stream:
         # A block ends with a line, so that no pair is parted.
         while block := stream.read(BLOCK_BYTES) + stream.readline(LONGEST_LINE):
-            feeds, returns, pairs = (
-                feeds + block.count(b"\n"),
-                returns + block.count(b"\r"),
-                pairs + block.count(b"\r\n"),
-            )
+            feeds += block.count(b"\n")
+            returns += block.count(b"\r")
+            pairs += block.count(b"\r\n")
     return not (feeds and returns) or feeds == returns == pairs
 
 
 def write_tidy(path: Path, encoding: str, kind: Format | None, is_quoted: bool, copy: Path) -> None:
-    """A line break within a quoted cell stays as it is."""
+    """Copy a table as CSV in UTF-8, with one kind of line ending. A line break in a quoted cell stays as it is."""
     remedy = "Make room, or name another place in TMPDIR."
     with (
         explained(f"Cannot write a copy of {path} to read", remedy),
