@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import prunelab
 from prunelab.methods import METHODS
 from prunelab.methods.budget import KINDS
+from prunelab.structure.edits.selecting import SelectInputs
 from prunelab.training import Journal
 from tests.networks import digit_tensors, small_resnet
 
@@ -26,10 +27,23 @@ STEPS = 23
 every_method = pytest.mark.parametrize("method", sorted(METHODS))
 
 
+def untrained(method=None):
+    """A model that the method applies to."""
+    if method == "fresh":
+        return nn.Sequential(
+            nn.Flatten(), nn.Linear(64, 80), nn.ReLU(), nn.Linear(80, 48), nn.ReLU(), nn.Linear(48, 10)
+        )
+    return small_resnet()
+
+
+def trained(method=None):
+    return _trained(method if method == "fresh" else None)
+
+
 @cache
-def trained():
+def _trained(method):
     torch.manual_seed(0)
-    return prunelab.train(small_resnet(), TRAIN, test=TEST, steps=80, training={"lr": 0.03}).model.eval()
+    return prunelab.train(untrained(method), TRAIN, test=TEST, steps=80, training={"lr": 0.03}).model.eval()
 
 
 def kind(method):
@@ -51,14 +65,14 @@ def prune(method, model=None, **settings):
     if method == "obd":
         defaults["options"] = {"samples": 8}
     return prunelab.prune(
-        copy.deepcopy(trained()) if model is None else model, TRAIN, method=method, **defaults | settings
+        copy.deepcopy(trained(method)) if model is None else model, TRAIN, method=method, **defaults | settings
     )
 
 
 @cache
 def usual(method):
     """A run, with the model that it was given and the optimiser steps seen from outside."""
-    given, steps = copy.deepcopy(trained()).train(), []
+    given, steps = copy.deepcopy(trained(method)).train(), []
     with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
         return prune(method, given), given, len(steps)
 
@@ -71,21 +85,23 @@ def same_weights(first, second):
 @every_method
 def test_1_the_callers_model_stays_and_the_result_is_ordinary(method, tmp_path):
     result, given, _ = usual(method)
-    assert same_weights(given, trained())
+    assert same_weights(given, trained(method))
     assert all(module.training for module in given.modules())
     assert not {p.data_ptr() for p in given.parameters()} & {p.data_ptr() for p in result.model.parameters()}
-    known = {type(module) for module in given.modules()}
+    known = {type(module) for module in given.modules()} | ({SelectInputs} if method == "fresh" else set())
     for module in [*result.model.modules(), *given.modules()]:
         assert type(module) in known or type(module).__module__.startswith("torch.nn.modules")
         assert not any([module._forward_hooks, module._forward_pre_hooks, module._backward_hooks])
         assert set(module._parameters) <= {"weight", "bias"}
-        assert set(module._buffers) <= {"running_mean", "running_var", "num_batches_tracked"}
+        assert set(module._buffers) <= (
+            {"indices"} if type(module) is SelectInputs else {"running_mean", "running_var", "num_batches_tracked"}
+        )
     assert all(p.grad is None and p.is_contiguous() for p in result.model.parameters())
 
     again, inputs = copy.deepcopy(result.model).eval(), TEST[0][:5]
     assert again(inputs).shape == (5, 10)
     torch.testing.assert_close(torch.export.export(again, (inputs,)).module()(inputs), again(inputs))
-    assert prunelab.load(result.save(tmp_path / "a"), base=small_resnet()).model(inputs).equal(again(inputs))
+    assert prunelab.load(result.save(tmp_path / "a"), base=untrained(method)).model(inputs).equal(again(inputs))
     again.train()(inputs).square().sum().backward()
     assert all(parameter.grad is not None for parameter in again.parameters())
 
@@ -114,14 +130,14 @@ def test_2_zeros_are_not_fewer_flops():
 def test_3_a_budget_is_a_ceiling_and_is_shown(method):
     result = usual(method)[0]
     # One channel of one block, or else a whole block.
-    grain = 0.025 if "width" in METHODS[method].budgets else 0.25
+    step = 0.025 if "width" in METHODS[method].budgets else 0.25
     budget = result.to_dict()["budget"]
     assert (budget["requested"], budget["achieved"][kind(method)]) == ([f"{kind(method)}=60%"], size(result, method))
     if kind(method) == "weights":
         assert size(result, method) == nonzero_weights(trained()) * 6 // 10
         assert size(prune(method, keep=["weights=90%", "weights=5000"]), method) == 5000
     else:
-        assert 0.6 - grain < result.pruned.flops / result.original.flops <= 0.6
+        assert 0.6 - step < result.pruned.flops / result.original.flops <= 0.6
         assert prune(method, keep=["flops=90%", "params=5000"]).pruned.params <= 5000
 
 
@@ -186,7 +202,23 @@ def test_7_a_collapse_is_reported(method):
     assert all(tensor.isfinite().all() for tensor in result.model.state_dict().values())
 
 
-@every_method
+def test_fresh_refuses_what_it_cannot_honour():
+    for settings in ({"protect": ["1"]}, {"recovery": "distill"}, {"repair": True}):
+        with pytest.raises(prunelab.PrunelabError, match=r"keeps no"):
+            prune("fresh", **settings)
+    with pytest.raises(prunelab.PrunelabError, match="only Linear layers"):
+        prune("fresh", trained())
+
+
+def test_fresh_meets_a_budget_of_flash_and_refuses_one_under_its_floor(tmp_path):
+    result = prune("fresh", keep="flash=6KB")
+    written = prunelab.export(result.artifact, tmp_path / "c", format="c")
+    assert 5 * 1024 < written.flash_bytes == result.budget["achieved"]["flash"] <= 6 * 1024
+    with pytest.raises(prunelab.PrunelabError, match=r"smallest size is [\d,]+ bytes"):
+        prune("fresh", keep="flash=50")
+
+
+@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"fresh"}))
 def test_protected_layers_keep_their_shape(method):
     result = prune(method, keep=f"{kind(method)}=80%", protect=["4"])
     assert [p.shape for p in result.model[4].parameters()] == [p.shape for p in trained()[4].parameters()]

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import prunelab
 from prunelab.methods.auto import cuts
-from prunelab.methods.auto.candidate import Candidate
+from prunelab.methods.candidate import Candidate
 from prunelab.repair.hints import hints_between
 from prunelab.repair.low_rank import LowRank
 from prunelab.structure.edits.kinds import SplitLayer
@@ -146,7 +146,7 @@ def test_split_layers_meet_a_latency_budget_and_ship_in_int8(simulated, monkeypa
 
 def test_blocks_that_end_in_a_split_layer_still_give_hints():
     model, x = small_resnet().eval(), torch.randn(2, 1, 8, 8)
-    whole, split = Candidate.of(model), Candidate.of(model)
+    whole, split = (Candidate.of(model, data=None).copy() for _ in range(2))
     for name, module in model.named_modules():
         if isinstance(module, nn.Conv2d):
             split.apply(SplitLayer(layer=name, rank=4))

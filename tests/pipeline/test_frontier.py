@@ -127,10 +127,10 @@ def test_a_point_that_collapses_is_dropped_and_the_others_stand(monkeypatch, cap
     after, calls = rounds.Rounds.after, []
 
     def second_collapses(*arguments):
-        calls.append(job := after(*arguments))
+        calls.append(cut := after(*arguments))
         if len(calls) == 2:
-            next(job.model.parameters()).data.zero_()
-        return job
+            next(cut.model.parameters()).data.zero_()
+        return cut
 
     monkeypatch.setattr(rounds.Rounds, "after", second_collapses)
     found = prunelab.frontier(mlp(), ROWS, points=3, **FLOAT)

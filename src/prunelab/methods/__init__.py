@@ -10,6 +10,7 @@ __all__ = ["METHODS", "Method", "PercentilePruner", "find_method"]
 MODULES = {
     "auto": ["method"],
     "depth": ["bert_theseus.method", "consensus.method", "first_blocks", "random_blocks"],
+    "fresh": ["method"],
     "weights": ["class_blind", "han", "obd", "percentile", "surgery"],
     "width": ["admm_joint", "dais", "iterative_theseus", "magnitude", "random_units", "recreation", "thinet.method"],
 }

@@ -1,9 +1,9 @@
-"""`--keep KIND=VALUE`: what may remain of a model."""
+"""Budgets: what may remain of a model, as in flops=50%."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from typing import Any, TypeAlias
 
@@ -22,7 +22,7 @@ Keep: TypeAlias = str | Sequence[str] | Mapping[str, str | int]
 
 @dataclass(frozen=True)
 class Limit:
-    """`shares` of the model's size, as exact fractions, or else a `count`, which for latency is in milliseconds."""
+    """One ceiling: `shares` of the model's size as exact fractions, or a `count`, which for latency is in ms."""
 
     kind: str
     text: str
@@ -72,6 +72,8 @@ class Budget:
     limits: tuple[Limit, ...]
     start: Cost
     weights: int = 0
+    # For each kind that has to be measured, once it is: its ceiling, and the size at the start.
+    bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
     @staticmethod
     def parse(keep: Keep) -> tuple[Limit, ...]:
@@ -120,7 +122,7 @@ class Budget:
     def report(
         self, cost: Cost, nonzero_weights: int, measured: Mapping[str, tuple[float, float, float]] | None = None
     ) -> dict[str, Any]:
-        """`measured` has, for further kinds, the size, its ceiling and the size at the start."""
+        """Set what was achieved beside what was requested. `measured` has further kinds' (size, ceiling, start)."""
         ceilings, achieved, start = dict[str, float](self.ceilings), asdict(cost), asdict(self.start)
         for kind, sizes in (measured or {}).items():
             achieved[kind], ceilings[kind], start[kind] = sizes

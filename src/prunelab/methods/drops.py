@@ -15,14 +15,15 @@ from prunelab.data import ArrayPreprocessing
 from prunelab.evaluation.fidelity import nearness
 from prunelab.evaluation.figures import labelled_figures
 from prunelab.evaluation.measurement import predictions
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
 from prunelab.structure.edits.resizing import resizing_inputs
 
 ONE_SIDED_95 = 1.645
 
 
 def drop_with_margin(before: Tensor, after: Tensor) -> tuple[float, float]:
-    """In points, from which samples each model gets right.
+    """Return the drop in points and its margin, given which samples each model gets right.
 
     The margin is for a paired difference. Only the samples on which the two differ add to it, and one more is
     assumed, so that a small set on which they happen to agree does not pass for certainty.
@@ -34,54 +35,51 @@ def drop_with_margin(before: Tensor, after: Tensor) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Drops:
-    """`what` is measured, and the original has `start` of it. `of` gives a finished job's drop, and its margin."""
+    """A measure of candidates, named `what`, of which the original has `start`. `of` gives (drop, margin)."""
 
     what: str
     start: float
-    of: Callable[[Job], tuple[float, float]]
+    of: Callable[[Candidate], tuple[float, float]]
 
     @classmethod
-    def below(cls, job: Job) -> "Drops":
-        original, val, task = job.original, job.val, job.task
+    def below(cls, problem: Problem) -> "Drops":
+        original, val, task = problem.original, problem.val, problem.task
 
-        def resizing(trial: Job) -> ArrayPreprocessing | None:
-            own = trial.val.preprocessing
+        def shipped(trial: Candidate) -> nn.Module:
+            return problem.target.shipped(trial.deployed()) if trial.quantization else trial.model
+
+        def resizing(trial: Candidate) -> ArrayPreprocessing | None:
+            own = trial.data.val.preprocessing
             return own if isinstance(own, ArrayPreprocessing) and own != val.preprocessing else None
 
-        if metric := job.val_metric:
+        if metric := problem.val_metric:
             start = metric(original)
-            return cls("val_metric", start, lambda trial: (start - metric(_as_shipped(trial), resizing(trial)), 0.0))
-        if job.is_judged_by_detection:
-            caught = job.detected(original)
+            return cls("val_metric", start, lambda trial: (start - metric(shipped(trial), resizing(trial)), 0.0))
+        if problem.is_judged_by_detection:
+            caught = problem.detected(original)
             return cls(
                 "detection_rate",
                 100 * float(caught.float().mean()),
-                lambda trial: drop_with_margin(caught, trial.detected(_as_shipped(trial))),
+                lambda trial: drop_with_margin(caught, problem.detected(shipped(trial))),
             )
-        if job.has_classes:
+        if problem.given.data.has_classes:
             before = predictions(original, val) == (labels := val.samples.labels)
             return cls(
                 "accuracy",
                 100 * float(before.float().mean()),
-                lambda trial: drop_with_margin(before, predictions(_as_shipped(trial), trial.val) == labels),
+                lambda trial: drop_with_margin(before, predictions(shipped(trial), trial.data.val) == labels),
             )
         if accuracy := 100 * labelled_figures(original, val, task).get("accuracy", 0):
-            return cls(
-                "accuracy",
-                accuracy,
-                lambda trial: (accuracy - 100 * labelled_figures(_as_shipped(trial), trial.val, task)["accuracy"], 0.0),
-            )
 
-        def unlikeness(trial: Job) -> tuple[float, float]:
-            model, smaller = _as_shipped(trial), resizing(trial)
+            def loss_of_accuracy(trial: Candidate) -> tuple[float, float]:
+                return accuracy - 100 * labelled_figures(shipped(trial), trial.data.val, task)["accuracy"], 0.0
+
+            return cls("accuracy", accuracy, loss_of_accuracy)
+
+        def unlikeness(trial: Candidate) -> tuple[float, float]:
+            model, smaller = shipped(trial), resizing(trial)
             with resizing_inputs(model, smaller) if smaller else nullcontext():
                 return 100 * min(1 - nearness(model, original, val, task).share_kept, 1), 0.0
 
         few = val.over(val.samples.limited(2, seed=0))
         return cls(next(iter(nearness(original, original, few, task).likeness), "fidelity"), 100.0, unlikeness)
-
-
-def _as_shipped(trial: Job) -> nn.Module:
-    if trial.quantization is None:
-        return trial.model
-    return trial.target.shipped(trial.deployed_result(trial.model, trial.quantization))

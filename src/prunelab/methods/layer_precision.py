@@ -14,7 +14,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 from torch.fx import Node
 
-from prunelab.methods.job import Job
+from prunelab.methods.problem import Problem
 from prunelab.quantization.assignment import Assignment, made_up_scales
 from prunelab.quantization.integer_graph import IntegerGraph
 from prunelab.quantization.quantizer import Quantizer
@@ -32,16 +32,16 @@ CLEARLY_FASTER, NOTICEABLE = 0.02, 5e-5
 SECONDS_TIMED = 0.5
 
 
-def assign_precisions(quantizer: Quantizer, job: Job) -> Assignment:
-    if job.target.fully_integer:
+def assign_precisions(quantizer: Quantizer, problem: Problem) -> Assignment:
+    if problem.target.fully_integer:
         return Assignment(frozenset(), frozenset())
-    most = job.task.tolerance
+    most = problem.task.tolerance
     floats = {name for name in quantizer.ops if quantizer.weight_loss(name, integer=False) > WEIGHT_SHARE * most}
     integer: frozenset[str] = frozenset()
-    if isinstance(job.target, TimedTarget) and job.target.integer_kernels:
-        problem = _Problem(quantizer, job.target, floats)
-        choices = [problem.within_loss(most, factor) for factor in (None, *CONVERSION_FACTORS)]
-        integer = _fastest(quantizer, job, job.target, list(dict.fromkeys([*choices, frozenset()])))
+    if isinstance(problem.target, TimedTarget) and problem.target.integer_kernels:
+        graph = _CutProblem(quantizer, problem.target, floats)
+        choices = [graph.within_loss(most, factor) for factor in (None, *CONVERSION_FACTORS)]
+        integer = _fastest(quantizer, problem, problem.target, list(dict.fromkeys([*choices, frozenset()])))
     else:
         floats = set()
     owners = {name: op.owner for name, op in quantizer.ops.items()}
@@ -50,8 +50,8 @@ def assign_precisions(quantizer: Quantizer, job: Job) -> Assignment:
     )
 
 
-class _Problem:
-    """The vertices are the layers, and the sums and joins between them."""
+class _CutProblem:
+    """The choice of precisions as a graph, whose vertices are the layers and the sums and joins between them."""
 
     def __init__(self, quantizer: Quantizer, target: TimedTarget, floats: set[str]) -> None:
         self._quantizer, self._conversion = quantizer, target.conversion_seconds() * target.timing.batch
@@ -66,7 +66,7 @@ class _Problem:
         }
 
     def within_loss(self, most: float, conversion_factor: float | None) -> frozenset[str]:
-        """The fastest choice that loses little enough. Without a factor, the one with the most integer FLOPs."""
+        """Return the fastest choice that loses little enough, or without a factor that of the most integer FLOPs."""
         if self._loss(found := self._cut(conversion_factor, 0.0)) <= most:
             return found
         # The price is in seconds for each unit of loss. It is bisected on a log scale.
@@ -112,7 +112,7 @@ class _Problem:
 
 
 def minimum_cut(extra: dict[Node, float], edges: dict[tuple[Node, Node], float]) -> set[Node]:
-    """The set that costs least, if each member costs its `extra`, and each edge that leaves the set its value."""
+    """Return the cheapest set, if each member costs its `extra`, and each edge that leaves the set its value."""
     index = {node: number for number, node in enumerate(extra)}
     source, sink = len(index), len(index) + 1
     capacities = np.zeros((sink + 1, sink + 1))
@@ -128,8 +128,10 @@ def minimum_cut(extra: dict[Node, float], edges: dict[tuple[Node, Node], float])
     return {node for node, number in index.items() if number in reached}
 
 
-def _fastest(quantizer: Quantizer, job: Job, target: TimedTarget, choices: list[frozenset[str]]) -> frozenset[str]:
-    """The times are kept in the cache, so that the same request gives the same choice again."""
+def _fastest(
+    quantizer: Quantizer, problem: Problem, target: TimedTarget, choices: list[frozenset[str]]
+) -> frozenset[str]:
+    """Time the choices as whole models. The times are cached, so that the same request gives the same choice."""
     graph, choices = quantizer.graph, sorted(choices, key=len, reverse=True)
     if len(choices) == 1:
         return choices[0]
@@ -138,12 +140,13 @@ def _fastest(quantizer: Quantizer, job: Job, target: TimedTarget, choices: list[
     keys = [f"model {digest} {number}" for number in range(len(choices))]
 
     def timed() -> list[float]:
-        drafts = [target.draft(job.deployed(graph.model, made_up_scales(graph, each, target.name))) for each in choices]
+        scales = (made_up_scales(graph, each, target.name) for each in choices)
+        drafts = [target.draft(problem.given.data.deployed(graph.model, each)) for each in scales]
         return [timing.median / 1000 for timing in interleaved(drafts, min(SECONDS_TIMED, target.timing.seconds))]
 
     target.cache.fill(keys, timed)
     best, seconds = 0, [target.cache.seconds[key] for key in keys]
-    noticeable = 0.0 if any(limit.kind == "latency" for limit in job.budget.limits) else NOTICEABLE
+    noticeable = 0.0 if any(limit.kind == "latency" for limit in problem.budget.limits) else NOTICEABLE
     for number, each in enumerate(seconds):
         if seconds[best] - each > max(CLEARLY_FASTER * seconds[best], noticeable):
             best = number

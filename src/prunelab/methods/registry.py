@@ -8,7 +8,8 @@ from pydantic import BaseModel, ConfigDict
 
 from prunelab.errors import PrunelabError, unknown
 from prunelab.methods.budget import Limit
-from prunelab.methods.job import Job, Recovery
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem, Recovery
 
 
 class Options(BaseModel):
@@ -24,6 +25,8 @@ class Options(BaseModel):
 
 @dataclass(frozen=True)
 class Method:
+    """A pruning method, with what it declares about itself. See `register`."""
+
     name: str
     summary: str
     applies_to: str
@@ -31,14 +34,14 @@ class Method:
     options: type[Options]
     must_train: bool
     fresh: bool
-    run: Callable[[Job, Any], None]
+    run: Callable[[Problem, Any], Candidate]
     recovery: Recovery = "labels"
     any_task: bool = False
 
     @property
     def takes_repair(self) -> bool:
-        """Whether the closed-form repair is something to add: it changes shapes, and is not `auto`, which has it."""
-        return "weights" not in self.budgets and self.name != "auto"
+        """Whether the closed-form repair can be added to it. `auto` has its own, and `fresh` keeps no weights."""
+        return "weights" not in self.budgets and self.name not in ("auto", "fresh")
 
     def check(self, limits: Sequence[Limit]) -> None:
         for limit in limits:
@@ -68,7 +71,7 @@ class Method:
 
 METHODS: dict[str, Method] = {}
 
-Run = TypeVar("Run", bound=Callable[[Job, Any], None])
+Run = TypeVar("Run", bound=Callable[[Problem, Any], Candidate])
 
 
 def register(
@@ -82,8 +85,9 @@ def register(
     recovery: Recovery = "labels",
     any_task: bool = False,
 ) -> Callable[[Run], Run]:
-    """The function's docstring becomes the method's summary. A `fresh` method trains from scratch.
+    """Register a function as a method. Its docstring becomes the method's summary.
 
+    `budgets` are the kinds that it can meet, and `recovery` is its default. A `fresh` method trains from scratch.
     A method for `any_task` reads labels only to recover by them. The others need labels, and a plain classifier.
     """
 

@@ -1,4 +1,4 @@
-"""`--baselines`: a decision tree and gradient boosting, beside a model's measurement."""
+"""Baselines: a decision tree and gradient boosting, beside a model's measurement."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ BaselinesLike: TypeAlias = bool | str | Sequence[str]
 
 
 def wanted_baselines(asked: BaselinesLike, subject: Subject, splits: Callable[[], Splits]) -> tuple[str, ...]:
-    """Refuses now what would fail after the work."""
+    """Return the baselines' names, and refuse now what would fail after the work."""
     names = NAMES * asked if isinstance(asked, bool) else (asked,) if isinstance(asked, str) else tuple(asked)
     for name in set(names) - set(NAMES):
         raise unknown("baseline", name, NAMES)
@@ -38,7 +38,7 @@ def wanted_baselines(asked: BaselinesLike, subject: Subject, splits: Callable[[]
 
 
 def flash_of(deploy: Callable[[], Deployed], budget: Mapping[str, Any], int8: bool) -> float:
-    """What the tree may take: the model's whole budget of flash, or else the size of its C."""
+    """Return the bytes that the tree may take: the model's whole budget of flash, or else the size of its C."""
     if "flash" in budget.get("achieved", ()):
         return float(max(budget["achieved"]["flash"], budget["ceilings"]["flash"]))
     return CModel.of(deployed := deploy(), int8 and chain_of(deployed) is not None).flash
@@ -52,7 +52,7 @@ def with_baselines(
     flash: Callable[[], float],
     seed: int,
 ) -> Measurement:
-    """The subject's detector says which classes are benign, and at what false-alarm rate."""
+    """Fit and measure the baselines, with the benign classes and the false-alarm rate of the subject's detector."""
     if not names:
         return measurement
     detector, known = subject.given.manifest.detector, subject.class_names

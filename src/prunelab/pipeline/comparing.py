@@ -14,10 +14,10 @@ from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.examples import picture_examples
 from prunelab.evaluation.fidelity import finite, nearness
 from prunelab.evaluation.measurement import WHEN_ASKED
-from prunelab.methods.job import BoundMetric
+from prunelab.methods.problem import BoundMetric
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.subject import Subject
-from prunelab.pipeline.timing import Race
+from prunelab.pipeline.timing import PairedTiming
 from prunelab.structure.cost.counting import count_params
 from prunelab.structure.edits.resizing import resizing_inputs
 from prunelab.targets.registry import as_shipped
@@ -37,25 +37,17 @@ def with_nearness(
     count = int(COMPARED_FLOPS[not has_accuracy] / max(comparison.original.flops, 1))
     feed = subject.feed(tested.limited(min(max(count, FEWEST_COMPARED), MOST_COMPARED), seed=0))
     found = nearness(model, original, feed, subject.task)
-    pruned = (
-        replace(comparison.pruned, collapsed=True)
-        if None in found.fidelity.values() and not has_accuracy
-        else comparison.pruned
-    )
-    return replace(
-        comparison, pruned=pruned, fidelity=found.fidelity, likeness=None if has_accuracy else found.likeness or None
-    )
+    if has_accuracy:
+        return replace(comparison, fidelity=found.fidelity, likeness=None)
+    pruned = replace(comparison.pruned, collapsed=comparison.pruned.collapsed or None in found.fidelity.values())
+    return replace(comparison, pruned=pruned, fidelity=found.fidelity, likeness=found.likeness or None)
 
 
 class Comparer:
-    """Making it measures the given model by the user's `metric`, so that a fault in that shows before any long work."""
+    """Compares results with the given model. Making it runs the user's `metric`, so a fault there shows at once."""
 
     def __init__(
-        self,
-        subject: Subject,
-        tested: Samples,
-        benchmarks: Benchmarks,
-        metric: BoundMetric | None = None,
+        self, subject: Subject, tested: Samples, benchmarks: Benchmarks, metric: BoundMetric | None = None
     ) -> None:
         self.subject, self._tested, self._benchmarks, self._metric = subject, tested, benchmarks, metric
         self._given_metric = finite(metric(self._given_as_shipped())) if metric else None
@@ -63,8 +55,10 @@ class Comparer:
     def compare(
         self, model: nn.Module, shipped: nn.Module, manifest: Manifest, known: Measurement | None
     ) -> tuple[Comparison, Manifest, str]:
-        """`manifest` says what inputs the model takes. It is given back with its baseline, and with what the original
-        is: "unpruned" or "given"."""
+        """Measure a model that takes the manifest's inputs, beside its original.
+
+        Also returns the manifest with its baseline, and which model the original is: "unpruned" or "given".
+        """
         original, manifest, compared_with = self._original(manifest, known)
         subject, resizing = self.subject.with_detector(manifest.detector), None
         if manifest.preprocessing == subject.given.preprocessing:
@@ -76,22 +70,22 @@ class Comparer:
         if pruned.robustness and not original.robustness:
             warn(NOT_AT_HAND)
         if self._metric:
-            original, pruned = (
-                replace(original, metric=self._given_metric),
-                replace(pruned, metric=finite(self._metric(shipped, resizing))),
-            )
+            original = replace(original, metric=self._given_metric)
+            pruned = replace(pruned, metric=finite(self._metric(shipped, resizing)))
         with resizing_inputs(shipped, resizing) if resizing else nullcontext():
             examples = picture_examples(shipped, subject.model, subject.feed(self._tested), subject.task)
             comparison = with_nearness(Comparison(original, pruned), subject, shipped, subject.model, self._tested)
         return comparison, manifest.model_copy(update={"examples": examples}), compared_with
 
     def given(self) -> Measurement:
-        """That of the model as it was given."""
+        """Measure the model as it was given."""
         return replace(self._measured(self.subject.model), metric=self._given_metric)
 
-    def with_times(self, comparison: Comparison, compared_with: str, race: Race, target: TimedTarget) -> Comparison:
-        """The original gets a time only if it is the model that was given, which may be a pruned or quantised one."""
-        given, pruned = (each.to_fields(target.timing, target.runtime) for each in (race.given, race.pruned))
+    def with_times(
+        self, comparison: Comparison, compared_with: str, timing: PairedTiming, target: TimedTarget
+    ) -> Comparison:
+        """Add the times. The original gets one only if it is the model that was given, which is what was timed."""
+        given, pruned = (each.to_fields(target.timing, target.runtime) for each in (timing.given, timing.pruned))
         original, subject = comparison.original, self.subject
         is_float = subject.given.precision == "float32"
         if original.params == count_params(subject.model) and (is_float or compared_with == "given"):
@@ -100,18 +94,15 @@ class Comparer:
 
     def _given_as_shipped(self) -> nn.Module:
         subject = self.subject
-        return (
-            as_shipped(subject.model, subject.deployed(subject.model))
-            if subject.given.precision == "int8"
-            else subject.model
-        )
+        is_int8 = subject.given.precision == "int8"
+        return as_shipped(subject.model, subject.deployed(subject.model)) if is_int8 else subject.model
 
     def _measured(self, model: nn.Module) -> Measurement:
         shipped = self._given_as_shipped()
         return self._benchmarks.added_to(self.subject.measure(model, self._tested, shipped), shipped)
 
     def _original(self, manifest: Manifest, known: Measurement | None) -> tuple[Measurement, Manifest, str]:
-        """The unpruned model's measurement, which a pruned artifact carries with it."""
+        """Return the unpruned model's measurement, which a pruned artifact carries with it."""
         fingerprint, baseline = self._tested.fingerprint(), manifest.baseline
         if detector := manifest.detector:
             fingerprint += f" {detector.benign} {detector.false_alarms}"

@@ -1,10 +1,10 @@
-"""frontier()"""
+"""Finding the fastest model for each accuracy: `frontier`."""
 
 import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
@@ -12,7 +12,6 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from prunelab.artifact import Manifest
 from prunelab.artifact.folder import claimed
 from prunelab.console import note, progress, warn
 from prunelab.data import DataLike, Samples, Splits, TableOptions
@@ -22,22 +21,23 @@ from prunelab.methods.auto.options import AutoOptions
 from prunelab.methods.drops import ONE_SIDED_95
 from prunelab.methods.frontier.points import Point
 from prunelab.methods.frontier.sweep import Sweep, Swept
-from prunelab.methods.job import Job
+from prunelab.methods.problem import Problem
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.comparing import Comparer
 from prunelab.pipeline.detecting import Detecting, Rates, without_threshold
 from prunelab.pipeline.frontier_folder import FrontierPoint, FrontierResult
 from prunelab.pipeline.gathering import ModelLike, gather
-from prunelab.pipeline.jobs import new_job
-from prunelab.pipeline.outcome import record_of, result_of
+from prunelab.pipeline.outcome import Run
+from prunelab.pipeline.problems import new_problem
 from prunelab.pipeline.prune_checks import check_start, check_task, check_validation_data, checked_timer
-from prunelab.pipeline.request import Request, frontier_request
+from prunelab.pipeline.request import frontier_request
 from prunelab.pipeline.resuming import Checkpoints
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.schedule import Schedule
+from prunelab.pipeline.settings import PruneSettings, patterns
 from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
-from prunelab.pipeline.timing import Race, warn_if_busy
+from prunelab.pipeline.timing import PairedTiming, warn_if_busy
 from prunelab.pipeline.user_metric import Metric, bound_metric
 from prunelab.structure.edits.factors import is_pair
 from prunelab.structure.edits.merging import DEPTHS, merges_tokens
@@ -50,17 +50,6 @@ from prunelab.wording import worded
 
 # Neighbouring points are about so many points of accuracy apart, and answer about this share of the inputs otherwise.
 USUAL_GAP, USUAL_DISAGREEMENT = 2.0, 0.1
-
-
-@dataclass(frozen=True)
-class Given:
-    """One of the models that a frontier starts from."""
-
-    name: str
-    job: Job
-    comparer: Comparer
-    manifest: Manifest
-    detecting: Detecting
 
 
 def frontier(
@@ -94,74 +83,82 @@ def frontier(
     distributed: bool = False,
     quiet: bool = False,
 ) -> FrontierResult:
-    """Find the fastest model for each accuracy: at most `points`, from the original down to collapse.
+    """Find the fastest model for each accuracy, from the original down to collapse.
 
-    Of several `models` of one task, the first is the original. `steps` (or `epochs`) are for all points together.
-    Without `precision`, both are tried. `options` are `auto`'s, and `resize` is on unless they say otherwise. With
-    `out`, the result is saved there. The other arguments are as for `prune`.
+    Args:
+        models: One model as for `prune`, or several for one task. The first is the original.
+        data: A name or path as for `load_data`, a `Data`, `(inputs, labels)`, a `Dataset` or a `DataLoader`.
+        out: The folder in which to save the result.
+        force: Replace an earlier frontier in that folder.
+        points: The most models to return.
+        steps: Gradient steps, for all points together. By default none.
+        epochs: The same, in passes over the training split.
+        target: The runtime to time and quantise for, or the timings file of a probe. By default ONNX Runtime.
+        precision: "float32" or "int8". By default both are tried.
+        task: "classify", "embed", "match" or a `Task`. By default it follows from the model's outputs.
+        metric: A function from a model to a number, of which more is better. It is reported for every model.
+        val_metric: The same on validation data. The points are chosen by it.
+        options: Those of `auto`. `resize`, `low_rank` and `merge_tokens` are on, unless these say otherwise.
+        protect: Patterns for the names of layers that stay as they are, as in "layer4.*".
+        training: Any of `lr`, `batch_size`, `optimizer`, `schedule`, `weight_decay`, `augment`, `keep_best`, `clip`,
+            `decay_epochs` and `mixed_precision`.
+        val: Separate validation data. By default some is held out of `data`.
+        test: Separate test data. By default it is the test split of `data`, or is held out.
+        preprocessing: How a bare module's inputs are prepared: an `ArrayPreprocessing`, "fit" or a tokeniser.
+        limit: Test on a seeded sample of this size.
+        train_limit: Train and calibrate on a seeded sample of this size.
+        latency_options: Any of `batch`, `threads`, `seconds`, `watts` and `grid_intensity`.
+        checkpoint: A folder in which the same call goes on from where an earlier one was stopped.
+        checkpoint_every: The seconds between checkpoints.
+        seed: Seeds the split, the samples and training.
+        threads: CPU threads. By default PyTorch's setting stays.
+        device: "cpu", "cuda" or "mps". By default the best that is present.
+        distributed: Share the work among the processes of `torchrun`. Each must call this, and each gets the result.
+        quiet: Show no notes or progress bars. Warnings are still shown.
+
+    Examples:
+        >>> import prunelab
+        >>> model = prunelab.train("mlp:256", "digits", epochs=5).artifact
+        >>> found = frontier(model, "digits", points=1, precision="float32", latency_options={"seconds": 0.01})
+        >>> found.baselines[0].name
+        'original'
     """
     listed = list(models) if isinstance(models, list | tuple) else [cast(ModelLike, models)]
-    request, schedule = frontier_request(len(listed), options, target, precision), Schedule(steps, epochs, training)
-    timing = validated(LatencyOptions, latency_options or {}, "latency setting")
-    checkpoints = Checkpoints(checkpoint, checkpoint_every)
-    require_at_least(1, points=points, limit=limit, train_limit=train_limit)
+    settings = PruneSettings(
+        request=frontier_request(len(listed), options, target, precision),
+        schedule=Schedule(steps, epochs, training),
+        timing=validated(LatencyOptions, latency_options or {}, "latency setting"),
+        checkpoints=Checkpoints(checkpoint, checkpoint_every),
+        seed=seed,
+        protect=patterns(protect),
+        metric=metric,
+        val_metric=val_metric,
+        limit=limit,
+        train_limit=train_limit,
+    )
+    require_at_least(1, points=points)
+    request, reading = settings.request, TableOptions(seed=seed)
+    precisions = list(request.target.precisions) if precision is None else [request.precision]
 
     def claim() -> AbstractContextManager[None]:
         return nullcontext() if out is None else claimed(Path(out).expanduser(), force, [*listed, data, val, test])
 
     with joined(distributed), only_on_rank_zero(claim), runtime(seed, threads, device, quiet) as where:
         started = time.perf_counter()
-        dataset = gather(
-            listed, data, val, test, TableOptions(seed=seed), labels_optional=True, preprocessing=preprocessing
-        )
+        dataset = gather(listed, data, val, test, reading, labels_optional=True, preprocessing=preprocessing)
         subjects = [Subject.of(model, dataset, preprocessing, where, seed, task=task) for model in listed]
-        planned, given = [subject.splits(seed) for subject in subjects], list[Given]()
-        first, splits = subjects[0], planned[0][0]
-        _require_one_task(subjects, [own for own, _ in planned], has_metric=bool(metric or val_metric))
-        check_task(first, request, schedule)
-        if first.data.labelled:
-            check_validation_data(first, untrained=False)
-        splits = replace(splits, val=first.labelled(splits.val), test=first.labelled(splits.test.limited(limit, seed)))
-        for name, subject, (own, manifest) in zip(_names(subjects), subjects, planned, strict=True):
-            check_start(subject, request, untrained=False)
-            own = Splits(own.train, _like(splits.val, own.val), _like(splits.test, own.test))
-            feed = subject.feed(own.train.limited(train_limit, seed)).resident().keeping()
-            # All take the first one's rates.
-            detecting = Detecting.of(subject.with_detector(first.given.manifest.detector), own, Rates())
-            job = new_job(
-                without_threshold(subject),
-                own.val,
-                manifest,
-                feed,
-                request,
-                schedule,
-                timing,
-                seed=seed,
-                protect=protect,
-                round_to=None,
-                val_metric=val_metric,
-                has_classes=subject.class_count is not None,
-                detecting=detecting,
-            )
-            job.val = job.val.keeping()
-            checked_timer(job, request, True, is_named=target is not None)
-            benchmarks = Benchmarks((), None, subject, own.test, limit, seed)
-            comparer = Comparer(
-                detecting.original(subject, own), own.test, benchmarks, bound_metric(metric, subject, "metric")
-            )
-            given.append(Given(name, job, comparer, manifest, detecting))
-        root, cautions = given[0].job, _cautions(given[0].job)
-        precisions = list(request.target.precisions) if precision is None else [request.precision]
+        runs = _runs(subjects, settings)
+        root, cautions = runs[0].problem, _cautions(runs[0].problem)
         digests = [weights_digest(subject.model) for subject in subjects]
-        settings = record_of(request, root), sorted(schedule.chosen), timing, digests, points, precisions
-        with checkpoints.kept_for(first, root.trainer, root.val, *settings):
-            for each in given:
-                each.job.trainer.journal = root.trainer.journal
-            swept = Sweep([each.job for each in given], cast(AutoOptions, request.options), precisions).run(points)
+        deciding = runs[0].record(), sorted(settings.schedule.chosen), settings.timing, digests, points, precisions
+        with settings.checkpoints.kept_for(subjects[0], root.trainer, root.val, *deciding):
+            for run in runs:
+                run.problem.trainer.journal = root.trainer.journal
+            swept = Sweep([run.problem for run in runs], cast(AutoOptions, request.options), precisions).run(points)
         if not swept.points:
             cautions.append(worded("No model was faster than the original without collapsing. Try more `--steps`."))
             warn(cautions[-1])
-        found, baselines = _measured(swept, given, request)
+        found, baselines = _measured(swept, runs, _names(subjects))
         seconds = time.perf_counter() - started + root.trainer.journal.earlier_seconds
         result = FrontierResult(found, baselines, swept.what, root.target.name, root.trainer.spent, seconds, cautions)
         if out is not None and not rank():
@@ -169,14 +166,35 @@ def frontier(
     return result
 
 
+def _runs(subjects: Sequence[Subject], settings: PruneSettings) -> list[Run]:
+    """Set up each model's problem, on the first one's validation and test samples, and at its false-alarm rate."""
+    seed, runs = settings.seed, []
+    planned = [subject.splits(seed) for subject in subjects]
+    first, splits = subjects[0], planned[0][0]
+    _require_one_task(subjects, [own for own, _ in planned], has_metric=bool(settings.metric or settings.val_metric))
+    check_task(first, settings)
+    if first.data.labelled:
+        check_validation_data(first, untrained=False)
+    val, test = first.labelled(splits.val), first.labelled(splits.test.limited(settings.limit, seed))
+    for subject, (own, manifest) in zip(subjects, planned, strict=True):
+        check_start(subject, settings.request, untrained=False)
+        own = Splits(own.train, _like(val, own.val), _like(test, own.test))
+        train = subject.feed(own.train.limited(settings.train_limit, seed)).resident().keeping()
+        detecting = Detecting.of(subject.with_detector(first.given.manifest.detector), own, Rates())
+        feeds, has_classes = (train, subject.feed(own.val).keeping()), subject.class_count is not None
+        problem = new_problem(without_threshold(subject), settings, manifest, detecting, *feeds, has_classes)
+        timer, metric = checked_timer(problem, settings), bound_metric(settings.metric, subject, "metric")
+        benchmarks = Benchmarks((), None, subject, own.test, settings.limit, seed)
+        comparer = Comparer(detecting.original(subject, own), own.test, benchmarks, metric)
+        runs.append(Run(settings, problem, manifest, comparer, detecting, timer, (), own))
+    return runs
+
+
 def _require_one_task(subjects: Sequence[Subject], splits: Sequence[Splits], has_metric: bool) -> None:
     first = subjects[0]
     for number, (other, own) in enumerate(zip(subjects[1:], splits[1:], strict=True), 2):
-        if (other.task.name, other.class_count, other.data.classes) != (
-            first.task.name,
-            first.class_count,
-            first.data.classes,
-        ):
+        its, firsts = ((each.task.name, each.class_count, each.data.classes) for each in (other, first))
+        if its != firsts:
             raise PrunelabError(
                 f"Model {number} has another task than the first, or other classes, or another order of them. "
                 "Train them all on the same data."
@@ -193,7 +211,7 @@ def _require_one_task(subjects: Sequence[Subject], splits: Sequence[Splits], has
 
 
 def _like(chosen: Samples, own: Samples) -> Samples:
-    """The same rows and labels, as another model reads them."""
+    """Return the same rows and labels, as another model reads them."""
     return replace(chosen, store=own.store)
 
 
@@ -202,44 +220,36 @@ def _names(subjects: Sequence[Subject]) -> list[str]:
     return [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
 
 
-def _cautions(job: Job) -> list[str]:
+def _cautions(problem: Problem) -> list[str]:
     needed = math.ceil(USUAL_DISAGREEMENT * (100 * ONE_SIDED_95 / USUAL_GAP) ** 2)
-    if not job.has_classes or job.val_metric or len(job.val) >= needed:
+    if not problem.given.data.has_classes or problem.val_metric or len(problem.val) >= needed:
         return []
-    gap = USUAL_GAP * math.sqrt(needed / max(len(job.val), 1))
+    gap = USUAL_GAP * math.sqrt(needed / max(len(problem.val), 1))
     caution = (
-        f"{len(job.val):,} validation samples cannot tell models apart that are within about {gap:.1f} points. "
+        f"{len(problem.val):,} validation samples cannot tell models apart that are within about {gap:.1f} points. "
         f"For {USUAL_GAP:g} points it takes {needed:,}. Give more with `--val`."
     )
     warn(caution)
     return [worded(caution)]
 
 
-def _measured(
-    swept: Swept, given: Sequence[Given], request: Request
-) -> tuple[list[FrontierPoint], list[FrontierPoint]]:
-    """On the test samples, and in one fresh timing of all the exports."""
-    timer, wanted = timer_for(given[0].job.target), list(dict.fromkeys([*swept.baselines.values(), *swept.points]))
+def _measured(swept: Swept, runs: list[Run], names: list[str]) -> tuple[list[FrontierPoint], list[FrontierPoint]]:
+    """Measure the points and the baselines on the test samples, and in one fresh timing of all their exports."""
+    timer, wanted = timer_for(runs[0].problem.target), list(dict.fromkeys([*swept.baselines.values(), *swept.points]))
     sources = sorted({point.source for point in wanted})
-    exports = [given[source].job.deployed_original for source in sources]
-    exports += [point.job.deployed_result(point.job.model, point.job.quantization) for point in wanted[1:]]
-    timings = interleaved(
-        [timer.timed(each) for each in progress(exports, "Exporting", len(exports))], timer.timing.seconds
-    )
-    warn_if_busy(*timings)
+    models = [runs[source].problem.given for source in sources] + [point.candidate for point in wanted[1:]]
+    exports = [timer.timed(each.deployed()) for each in progress(models, "Exporting", len(models))]
+    warn_if_busy(*(timings := interleaved(exports, timer.timing.seconds)))
     starts, times = dict(zip(sources, timings, strict=False)), [timings[0], *timings[len(sources) :]]
-    known, found = {source: given[source].comparer.given() for source in sources}, dict[Point, FrontierPoint]()
+    known, found = {source: runs[source].comparer.given() for source in sources}, dict[Point, FrontierPoint]()
     for point, timing in zip(wanted, times, strict=True):
-        source = given[point.source]
-        job = replace(point.job, model=clone(point.job.model), budget=source.job.budget, details={})
-        race = Race(starts[point.source], timing)
-        result = result_of(
-            source.comparer, job, request, source.manifest, known[point.source], 0.0, timer, source.detecting, race
-        )
-        before, after = _sizes(source.job.original), _sizes(job.model)
+        run, final = runs[point.source], replace(point.candidate, model=clone(point.candidate.model), details={})
+        result = run.result(final, known[point.source], 0.0, PairedTiming(starts[point.source], timing))
+        before, after = _sizes(run.problem.original), _sizes(final.model)
         kept = {name: (after[name], before[name]) for name in before}
-        kept |= {"merges": (len(DEPTHS), 0)} if merges_tokens(job.model) else {}
-        found[point] = FrontierPoint("", source.name, result, timings[0].median / timing.median, point.drop, kept)
+        kept |= {"merges": (len(DEPTHS), 0)} if merges_tokens(final.model) else {}
+        speedup = timings[0].median / timing.median
+        found[point] = FrontierPoint("", names[point.source], result, speedup, point.drop, kept)
     ranked = sorted((found[point] for point in swept.points), key=lambda each: each.speedup)
     return (
         [replace(each, name=f"point-{number}") for number, each in enumerate(ranked, 1)],
@@ -248,7 +258,7 @@ def _measured(
 
 
 def _sizes(model: nn.Module) -> dict[str, int]:
-    """A split layer counts as one, with the channels of its second factor."""
+    """Count layers, channels and splits. A split layer counts as one, with the channels of its second factor."""
     pairs = [module for module in model.modules() if isinstance(module, nn.Sequential) and is_pair(module)]
     firsts = {module for pair in pairs for module in pair[0].modules()}
     layers = [module for module in model.modules() if isinstance(module, WEIGHT_LAYERS) and module not in firsts]

@@ -1,8 +1,9 @@
-"""What a finished job comes to: its comparison with the original, its budget and its record."""
+"""From a method's candidate to a result: its comparison with the original, its budget and its record."""
 
 import math
-from collections.abc import Callable
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -10,14 +11,17 @@ from torch import nn
 from prunelab.artifact import Manifest
 from prunelab.artifact.detector import Detector
 from prunelab.console import warn
-from prunelab.evaluation import Comparison, Measurement
-from prunelab.methods.job import Job
+from prunelab.data import Splits
+from prunelab.evaluation import Measurement
+from prunelab.methods.budget import Budget
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
+from prunelab.pipeline.baselines import flash_of, with_baselines
 from prunelab.pipeline.comparing import Comparer
 from prunelab.pipeline.detecting import Detecting
-from prunelab.pipeline.request import Request
 from prunelab.pipeline.results import PruneResult, finished, has_collapsed
-from prunelab.pipeline.subject import Subject
-from prunelab.pipeline.timing import Race, warn_of_speed
+from prunelab.pipeline.settings import PruneSettings
+from prunelab.pipeline.timing import PairedTiming, warn_of_speed
 from prunelab.structure.cost.counting import Cost
 from prunelab.structure.modules.weights import count_nonzero_weights, prunable_weights
 from prunelab.targets.registry import as_shipped, provider_of
@@ -26,139 +30,133 @@ from prunelab.targets.target import TimedTarget
 MOST_STORED_EVENTS = 50
 
 
-def result_of(
-    comparer: Comparer,
-    job: Job,
-    request: Request,
-    manifest: Manifest,
-    known: Measurement | None,
-    seconds: float,
-    timer: TimedTarget | None,
-    detecting: Detecting,
-    race: Race | None = None,
-    beside: Callable[[Measurement, Subject, dict[str, Any]], Measurement] | None = None,
-) -> PruneResult:
-    """`known` is the original's measurement, and `race` the timing of the two, if those were made already.
+@dataclass(frozen=True)
+class Run:
+    """One model's problem, with all that is needed to turn a candidate into a result."""
 
-    `beside` adds to the result's measurement, given the result and its budget.
-    """
-    manifest = manifest.model_copy(update={"detector": _calibrated(job, request, detecting)})
-    comparison, manifest, compared_with, race = _compared(comparer, job, request, timer, manifest, known, race)
-    manifest = manifest.model_copy(update={"edits": (*manifest.edits, *job.edits)})
-    if read := manifest.inputs_read():
-        job.details["inputs_read"] = read
-    if manifest.preprocessing != comparer.subject.given.preprocessing:
-        job.details["input_shape"] = list(manifest.preprocessing.shape or ())
-    outcome = _outcome(request, job, comparison.pruned, race, seconds)
-    subject = comparer.subject.taking(manifest.preprocessing, manifest.signature).with_detector(manifest.detector)
-    if beside:
-        comparison = replace(comparison, pruned=beside(comparison.pruned, subject, outcome["budget"]))
-    summary = (
-        {"speedup": None} | comparison.to_dict() | {"compared_with": "control" if job.untrained else compared_with}
-    )
-    summary |= outcome | {"details": _abridged(job.details)}
-    artifact = finished(subject, job.model, manifest, summary, record_of(request, job), job.quantization)
-    return PruneResult(**vars(comparison), artifact=artifact, **outcome)
+    settings: PruneSettings
+    problem: Problem
+    # The manifest that a result starts from.
+    manifest: Manifest
+    comparer: Comparer
+    detecting: Detecting
+    timer: TimedTarget | None
+    # The names of the baselines to measure beside a result, and the samples that they use.
+    baselines: Sequence[str]
+    splits: Splits
+
+    def result(
+        self, final: Candidate, known: Measurement | None, seconds: float, timing: PairedTiming | None = None
+    ) -> PruneResult:
+        """Calibrate, measure and record a candidate. `known` and `timing` are the original's, if they were made."""
+        problem, budget, data = self.problem, final.budget or self.problem.budget, final.data
+        inputs = {"preprocessing": data.train.preprocessing, "signature": data.signature}
+        manifest = self.manifest.model_copy(update={"detector": self._calibrated(final, budget), **inputs})
+        comparison, manifest, compared_with = self.comparer.compare(final.model, _shipped(final), manifest, known)
+        if self.timer:
+            timing = timing or self._timed(self.timer, final, budget)
+            comparison = self.comparer.with_times(comparison, compared_with, timing, self.timer)
+            if comparison.speedup is None:
+                final.details["speedup_over_given"] = timing.speedup
+        manifest = manifest.model_copy(update={"edits": (*manifest.edits, *final.edits)})
+        final.details |= self._described(final, manifest)
+        outcome: dict[str, Any] = {
+            "method": self.settings.request.method.name,
+            "task": problem.task.name,
+            "target": problem.target.name,
+            "precision": final.precision,
+            "budget": self._budget_report(final, budget, comparison.pruned, timing),
+            "steps": final.steps,
+            "seconds": seconds,
+            "collapsed": has_collapsed(final.diverged, comparison.pruned),
+            "details": final.details,
+        }
+        subject = self.comparer.subject.taking(manifest.preprocessing, data.signature).with_detector(manifest.detector)
+        flash = partial(flash_of, final.deployed, outcome["budget"], bool(final.quantization))
+        pruned = with_baselines(comparison.pruned, self.baselines, subject, self.splits, flash, problem.seed)
+        comparison = replace(comparison, pruned=pruned)
+        summary = {"speedup": None} | comparison.to_dict()
+        summary |= {"compared_with": "control" if problem.untrained else compared_with}
+        summary |= outcome | {"details": _abridged(final.details)}
+        record = self.record() | {"keep": [limit.text for limit in budget.limits], "precision": final.precision}
+        record |= {"steps": final.steps, "training": asdict(final.recipe or problem.trainer.recipe)}
+        artifact = finished(subject, final.model, manifest, summary, record, final.quantization)
+        return PruneResult(**vars(comparison), artifact=artifact, **outcome)
+
+    def record(self) -> dict[str, Any]:
+        """Return the settings that decide the result, for an artifact's provenance and for a checkpoint's name."""
+        request, problem = self.settings.request, self.problem
+        return {
+            "command": "prune",
+            "method": request.method.name,
+            "task": problem.task.name,
+            "options": request.options.model_dump(mode="json"),
+            "keep": [limit.text for limit in request.limits],
+            "max_drop": request.max_drop,
+            "protect": problem.protect,
+            "round_to": problem.round_to,
+            **problem.target.provenance(),
+            "precision": problem.precision,
+            "recovery": request.recovery,
+            "seed": problem.seed,
+        } | ({"repair": True} if request.repair else {})
+
+    def _calibrated(self, final: Candidate, budget: Budget) -> Detector | None:
+        """Set a detector's threshold, and measure its flash again."""
+        detector = self.detecting.calibrate(final.model, partial(_shipped, final), final.data.train, final.data.val)
+        if detector is None:
+            return None
+        final.data = replace(final.data, familiar=detector.familiar)
+        if "flash" in budget.bounds and (target := provider_of("flash", self.problem.target)):
+            int8 = final.precision == "int8" or getattr(self.settings.request.options, "int8", False)
+            flash = target.resources["flash"](target, self.problem.given.deployed(), int8)
+            final.measured["flash"] = flash.measure(final.deployed())
+        return detector
+
+    def _timed(self, timer: TimedTarget, final: Candidate, budget: Budget) -> PairedTiming:
+        limits = self.settings.request.latency_limits
+        timing = PairedTiming.run(timer, self.problem.given.deployed(), final.deployed(), limits)
+        warn_of_speed(timing, limits, budget, final.precision)
+        return timing
+
+    def _described(self, final: Candidate, manifest: Manifest) -> dict[str, Any]:
+        """Return the details that any method's result may have."""
+        details: dict[str, Any] = {}
+        if scales := final.quantization:
+            stored, layers = len(scales.weights), len(prunable_weights(final.model))
+            # The C finds its activations' scales as it runs.
+            integer = len(scales.integer_layers) if self.problem.target.integer_kernels else stored
+            details["int8"] = {"integer": integer, "weights_only": stored - integer, "float32": max(layers - stored, 0)}
+        if read := manifest.inputs_read():
+            details["inputs_read"] = read
+        if manifest.preprocessing != self.comparer.subject.given.preprocessing:
+            details["input_shape"] = list(manifest.preprocessing.shape or ())
+        return details
+
+    def _budget_report(
+        self, final: Candidate, budget: Budget, pruned: Measurement, timing: PairedTiming | None
+    ) -> dict[str, Any]:
+        request = self.settings.request
+        measured = {kind: (final.measured[kind], *bounds) for kind, bounds in budget.bounds.items()}
+        measured |= timing.sizes(request.latency_limits) if timing and request.latency_limits else {}
+        report = budget.report(Cost(pruned.flops, pruned.params), count_nonzero_weights(final.model), measured)
+        for kind, ceiling in report["ceilings"].items():
+            if report["achieved"][kind] > ceiling and not kind.startswith("latency"):
+                if kind not in budget.bounds:
+                    raise RuntimeError(f"{request.method.name} ended over its budget: {report}")
+                warn(f"The final model takes {report['achieved'][kind]:,.0f} bytes of {kind}. Ask for a little less.")
+        if timing and request.latency_limits:
+            report["met"] = timing.meets(request.latency_limits)
+        return report
 
 
-def _calibrated(job: Job, request: Request, detecting: Detecting) -> Detector | None:
-    """Sets the threshold of the job's model, and measures its flash again."""
-
-    def shipped() -> nn.Module:
-        return (
-            as_shipped(job.model, job.deployed_result(job.model, job.quantization)) if job.quantization else job.model
-        )
-
-    if (detector := detecting.calibrate(job.model, shipped, job.train, job.val)) is None:
-        return None
-    job.familiar = detector.familiar
-    if "flash" in job.measured and (target := provider_of("flash", job.target)):
-        int8 = job.precision == "int8" or getattr(request.options, "int8", False)
-        flash = target.resources["flash"](target, job.deployed_original, int8)
-        job.measured["flash"] = (
-            flash.measure(job.deployed_result(job.model, job.quantization)),
-            *job.measured["flash"][1:],
-        )
-    return detector
-
-
-def _compared(
-    comparer: Comparer,
-    job: Job,
-    request: Request,
-    timer: TimedTarget | None,
-    manifest: Manifest,
-    known: Measurement | None,
-    race: Race | None,
-) -> tuple[Comparison, Manifest, str, Race | None]:
-    """Accuracy and time are both those of the final export."""
-    manifest = manifest.model_copy(update={"preprocessing": job.train.preprocessing, "signature": job.signature})
-    export = job.deployed_result(job.model, job.quantization) if timer or job.quantization else None
-    shipped = as_shipped(job.model, export) if export else job.model
-    comparison, manifest, compared_with = comparer.compare(job.model, shipped, manifest, known)
-    if scales := job.quantization:
-        layers = len(prunable_weights(job.model))
-        # The C finds its activations' scales as it runs.
-        stored = len(scales.weights)
-        integer = len(scales.integer_layers) if job.target.integer_kernels else stored
-        job.details["int8"] = {"integer": integer, "weights_only": stored - integer, "float32": max(layers - stored, 0)}
-    if timer is None or export is None:
-        return comparison, manifest, compared_with, None
-    if race is None:
-        race = Race.run(timer, job.deployed_original, export, request.latency_limits)
-        warn_of_speed(race, request.latency_limits, job)
-    comparison = comparer.with_times(comparison, compared_with, race, timer)
-    if comparison.speedup is None:
-        job.details["speedup_over_given"] = race.speedup
-    return comparison, manifest, compared_with, race
-
-
-def _outcome(request: Request, job: Job, pruned: Measurement, race: Race | None, seconds: float) -> dict[str, Any]:
-    method, cost, limits = request.method.name, Cost(pruned.flops, pruned.params), request.latency_limits
-    budget = job.budget.report(
-        cost, count_nonzero_weights(job.model), job.measured | (race.sizes(limits) if race and limits else {})
-    )
-    over = [kind for kind, ceiling in budget["ceilings"].items() if budget["achieved"][kind] > ceiling]
-    if any(not kind.startswith("latency") and kind not in job.measured for kind in over):
-        raise RuntimeError(f"{method} ended over its budget: {budget}")
-    for kind in (kind for kind in over if not kind.startswith("latency")):
-        warn(f"The final model takes {budget['achieved'][kind]:,.0f} bytes of {kind}. Ask for a little less.")
-    if race and limits:
-        budget["met"] = race.meets(limits)
-    return {
-        "method": method,
-        "task": job.task.name,
-        "target": job.target.name,
-        "precision": job.precision,
-        "budget": budget,
-        "steps": job.trainer.spent,
-        "seconds": seconds,
-        "collapsed": has_collapsed(job.trainer.diverged, pruned),
-        "details": job.details,
-    }
-
-
-def record_of(request: Request, job: Job) -> dict[str, Any]:
-    return {
-        "command": "prune",
-        "method": request.method.name,
-        "task": job.task.name,
-        "options": request.options.model_dump(mode="json"),
-        "keep": [each.text for each in job.budget.limits],
-        "max_drop": request.max_drop,
-        "protect": job.protect,
-        "round_to": None if job.fast_widths else job.round_to,
-        **job.target.provenance(),
-        "precision": job.precision,
-        "recovery": request.recovery,
-        "seed": job.seed,
-        "steps": job.trainer.spent,
-        "training": asdict(job.trainer.recipe),
-    } | ({"repair": True} if request.repair else {})
+def _shipped(final: Candidate) -> nn.Module:
+    """Return what gives the candidate's scores: its model, or if that is int8, its export."""
+    return as_shipped(final.model, final.deployed()) if final.quantization else final.model
 
 
 def _abridged(details: dict[str, Any]) -> dict[str, Any]:
-    """For the artifact, which an event for every step would make larger than the dense model."""
+    """Thin out the events for the artifact, which one for every step would make larger than the dense model."""
     events = details.get("events", ())
     if len(events) <= MOST_STORED_EVENTS:
         return details

@@ -1,21 +1,22 @@
-"""What prune() says and refuses once it has the model and the data, before any work."""
+"""What `prune` says and refuses once it has the model and the data, before any work."""
 
 from prunelab.console import note, warn
 from prunelab.errors import PrunelabError
 from prunelab.methods import METHODS
-from prunelab.methods.job import Job
+from prunelab.methods.problem import Problem
 from prunelab.pipeline.checks import require_class_labels
 from prunelab.pipeline.request import Request
-from prunelab.pipeline.schedule import Schedule
+from prunelab.pipeline.settings import PruneSettings
 from prunelab.pipeline.subject import Subject
 from prunelab.structure.graph.capturing import capture
 from prunelab.targets.registry import timer_for
 from prunelab.targets.target import TimedTarget
 
 
-def check_task(subject: Subject, request: Request, schedule: Schedule) -> None:
+def check_task(subject: Subject, settings: PruneSettings) -> None:
     """Say what the task is, and refuse a method or a recovery that needs more than it has."""
-    method, signature = request.method, subject.given.manifest.signature
+    request, signature = settings.request, subject.given.manifest.signature
+    method = request.method
     note(f"Task: {subject.task.name}" + (f", measured at {signature.describe()}" if signature else ""))
     others = ", ".join(each.name for each in METHODS.values() if each.any_task)
     if not method.any_task:
@@ -26,7 +27,7 @@ def check_task(subject: Subject, request: Request, schedule: Schedule) -> None:
             )
         require_class_labels(subject.data, f"{method.name} needs class labels. These methods do not: {others}.")
     lacks = not subject.has_classes(subject.data.main) or (request.recovery == "tofd" and not subject.is_plain)
-    if schedule.trains and request.recovery != "distill" and lacks:
+    if settings.schedule.trains and request.recovery != "distill" and lacks:
         raise PrunelabError(
             f"`--recovery {request.recovery}` needs class labels and a classifier. Use `--recovery distill`."
         )
@@ -47,16 +48,17 @@ def check_start(subject: Subject, request: Request, untrained: bool) -> None:
         check_validation_data(subject, untrained)
 
 
-def checked_timer(job: Job, request: Request, latency: bool | str, is_named: bool) -> TimedTarget | None:
-    """Refuse a model that the target cannot run, and give the target that will time the result, if one will."""
-    timer = timer_for(job.target)
-    if is_named or job.precision == "int8":
-        job.target.check(job.deployed_original, job.precision == "int8")
+def checked_timer(problem: Problem, settings: PruneSettings) -> TimedTarget | None:
+    """Refuse a model that the target cannot run, and return the target that will time the result, if one will."""
+    request, timer = settings.request, timer_for(problem.target)
+    latency = settings.latency or request.searches_by_time
+    if request.names_target or problem.precision == "int8":
+        problem.target.check(problem.given.deployed(), problem.precision == "int8")
     # The time in another runtime says nothing about a microcontroller's.
-    if (not latency or (latency == "auto" and job.target.fully_integer)) and not request.latency_limits:
+    if (not latency or (latency == "auto" and problem.target.fully_integer)) and not request.latency_limits:
         return None
     try:
-        timer.check(job.deployed_original, int8=False)
+        timer.check(problem.given.deployed(), int8=False)
     except PrunelabError as error:
         if latency != "auto" or request.latency_limits:
             raise

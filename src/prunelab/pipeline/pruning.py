@@ -1,38 +1,38 @@
-"""prune()"""
+"""Pruning a model to a budget: `prune`."""
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from os import PathLike
 from typing import Any, Literal
 
 import torch
 
 from prunelab.console import note
-from prunelab.data import DataLike, TableOptions
+from prunelab.data import DataLike, Splits, TableOptions
 from prunelab.distributed import broadcast, joined
-from prunelab.errors import PrunelabError, validated
+from prunelab.errors import validated
 from prunelab.evaluation import Measurement
 from prunelab.evaluation.history import History
 from prunelab.evaluation.robustness.request import Robustness
 from prunelab.methods.budget import Keep
-from prunelab.methods.job import Job, Recovery
+from prunelab.methods.candidate import Candidate
 from prunelab.methods.max_drop import prune_within_drop
-from prunelab.methods.precision import run_at_precision
-from prunelab.pipeline.baselines import BaselinesLike, flash_of, wanted_baselines, with_baselines
+from prunelab.methods.problem import Problem
+from prunelab.methods.solving import solve
+from prunelab.pipeline.baselines import BaselinesLike, wanted_baselines
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.comparing import Comparer
 from prunelab.pipeline.detecting import Detecting, RateLike, Rates, without_threshold
 from prunelab.pipeline.gathering import ModelLike, gather
-from prunelab.pipeline.jobs import new_job
-from prunelab.pipeline.outcome import record_of, result_of
+from prunelab.pipeline.outcome import Run
+from prunelab.pipeline.problems import new_problem
 from prunelab.pipeline.prune_checks import check_start, check_task, checked_timer
 from prunelab.pipeline.request import Request, check_request
 from prunelab.pipeline.results import PruneResult
 from prunelab.pipeline.resuming import Checkpoints
-from prunelab.pipeline.runtime import require_at_least, runtime
+from prunelab.pipeline.runtime import runtime
 from prunelab.pipeline.schedule import Schedule
+from prunelab.pipeline.settings import PruneSettings, Recovery, patterns
 from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.user_metric import Metric, bound_metric
@@ -84,119 +84,131 @@ def prune(
     distributed: bool = False,
     quiet: bool = False,
 ) -> PruneResult:
-    """Prune a copy of the model to the budget `keep`, spending at most `steps` (or `epochs`) on training.
+    """Prune a copy of a model to a budget, and measure it beside the original.
 
-    With `per_phase`, each of the method's phases gets that many steps, as in the papers. With `max_drop` in the place
-    of `keep`, find the smallest model within that many points on validation data, or with `target` the fastest.
-    `original` is the measurement to compare with,
-    if it was made already on the same test samples; no control is trained then. With `checkpoint`, a
-    folder, the same call goes on from where an earlier one was stopped.
+    Args:
+        model: An `nn.Module`, an `Artifact`, or a name or folder as for `load_model`.
+        data: A name or path as for `load_data`, a `Data`, `(inputs, labels)`, a `Dataset` or a `DataLoader`.
+        method: One of those that `prunelab methods` lists. By default "auto".
+        keep: What may remain, as in "flops=50%" or "latency=5ms". Of several, all hold.
+        max_drop: In the place of `keep`: find the smallest model, or with `target` the fastest, that loses at most so
+            many points on validation data. They are of `val_metric`, or else of detection, or else of accuracy.
+        task: "classify", "embed", "match" or a `Task`. By default it follows from the model's outputs.
+        metric: A function from a model to a number, of which more is better. It is reported for every model.
+        val_metric: The same on validation data. `max_drop` decides by it.
+        steps: Gradient steps, in all. By default none.
+        epochs: The same, in passes over the training split.
+        per_phase: Give each of the method's phases that many steps, as the papers do.
+        recovery: "labels", "distill" or "tofd": the loss in fine-tuning. By default labels, and for `auto` distill.
+        repair: Refit the cut model to the original in closed form before any fine-tuning, as `auto` always does.
+        options: The method's own, which `prunelab methods NAME` lists.
+        protect: Patterns for the names of layers that stay as they are, as in "layer4.*".
+        round_to: Make each cut width a multiple of this. By default `auto` picks widths that runtimes are fast at.
+        target: The runtime to time and quantise for, or the timings file of a probe. By default ONNX Runtime.
+        precision: "float32" or "int8". int8 needs no budget.
+        training: Any of `lr`, `batch_size`, `optimizer`, `schedule`, `weight_decay`, `augment`, `keep_best`, `clip`,
+            `decay_epochs` and `mixed_precision`.
+        val: Separate validation data. By default some is held out of `data`.
+        test: Separate test data. By default it is the test split of `data`, or is held out.
+        preprocessing: How a bare module's inputs are prepared: an `ArrayPreprocessing`, "fit" or a tokeniser.
+        limit: Test on a seeded sample of this size.
+        train_limit: Train and calibrate on a seeded sample of this size.
+        robustness: Benchmarks to measure as well, as in `["fgsm", "cifar-c=CIFAR-10-C"]`.
+        robustness_options: Any of `epsilon`, `pgd_steps`, `severity` and `corruption_limit`.
+        latency: Measure the speed-up; with "auto", only if the target can run the model. A latency budget always does.
+        latency_options: Any of `batch`, `threads`, `seconds`, `watts` and `grid_intensity`.
+        original: The original's measurement on the same test samples, if it was made. No control is trained then.
+        benign: The classes that are no attack. By default the model's own, or the one called benign or normal.
+        false_alarms: Set a threshold that keeps false alarms under this rate, as in "0.1%". "none" takes it out.
+        unfamiliar: Add a signal for unfamiliar rows, which at most this share of ordinary ones raise.
+        baselines: Also measure a decision "tree" of the same flash, gradient "boosting", or with True both.
+        checkpoint: A folder in which the same call goes on from where an earlier one was stopped.
+        checkpoint_every: The seconds between checkpoints.
+        seed: Seeds the split, the samples and training.
+        threads: CPU threads. By default PyTorch's setting stays.
+        device: "cpu", "cuda" or "mps". By default the best that is present.
+        distributed: Share the work among the processes of `torchrun`. Each must call this, and each gets the result.
+        quiet: Show no notes or progress bars. Warnings are still shown.
 
-    `repair` refits a structured method's cut model to the original in closed form, before any fine-tuning, as `auto`
-    always does.
-
-    `task` is "classify", "embed", "match" or a `Task`. `metric` takes a model and returns a number, of which more is
-    better. It is reported for both models. `val_metric` is the same on validation data, and `max_drop` is in its units.
-
-    `precision="int8"` quantises for `target`, with a budget or without. The speed-up is measured under a latency
-    budget, with `latency=True`, and with `latency="auto"` if the target can run the model.
-
-    `benign`, `false_alarms`, `unfamiliar`, `baselines` and `distributed` are as for `train`. The first three default
-    to the model's own. With a false-alarm rate, `max_drop` is in points of detection.
-
-    >>> result = prune("resnet20", "digits", method="first-blocks", keep="flops=80%", steps=20)
-    >>> round(result.flops_reduction_pct)
-    23
+    Examples:
+        >>> result = prune("resnet20", "digits", method="first-blocks", keep="flops=80%", steps=20)
+        >>> round(result.flops_reduction_pct)
+        23
     """
-    request = check_request(method, keep, recovery, options, max_drop, target, precision, repair)
-    chosen, schedule = request.method, Schedule(steps, epochs, training, per_phase)
-    timing = validated(LatencyOptions, latency_options or {}, "latency setting")
-    checkpoints, rates = Checkpoints(checkpoint, checkpoint_every), Rates.of(benign, false_alarms, unfamiliar)
-    if chosen.must_train and not schedule.trains:
-        raise PrunelabError(f"{chosen.name} has to train. Say for how long with `--steps` or `--epochs`.")
-    require_at_least(1, limit=limit, train_limit=train_limit, round_to=round_to)
-    if (round_to or 1) > 1 and "width" not in chosen.budgets:
-        raise PrunelabError(f"`--round-to` rounds widths, which {chosen.name} does not change. Leave it out.")
-
+    settings = PruneSettings(
+        request=check_request(method, keep, recovery, options, max_drop, target, precision, repair),
+        schedule=Schedule(steps, epochs, training, per_phase),
+        timing=validated(LatencyOptions, latency_options or {}, "latency setting"),
+        checkpoints=Checkpoints(checkpoint, checkpoint_every),
+        rates=Rates.of(benign, false_alarms, unfamiliar),
+        seed=seed,
+        protect=patterns(protect),
+        metric=metric,
+        val_metric=val_metric,
+        limit=limit,
+        train_limit=train_limit,
+        round_to=round_to,
+        latency=latency,
+        robustness=robustness,
+        robustness_options=robustness_options,
+        baselines=baselines,
+    )
     with joined(distributed), runtime(seed, threads, device, quiet) as where:
-        dataset = gather(
-            [model], data, val, test, TableOptions(seed=seed), labels_optional=True, preprocessing=preprocessing
-        )
-        subject = Subject.of(model, dataset, preprocessing, where, seed, task=task)
-        check_task(subject, request, schedule)
-        splits, manifest = subject.splits(seed, rates.calibrates)
-        detecting, rivals = Detecting.of(subject, splits, rates), wanted_baselines(baselines, subject, lambda: splits)
-        tested = subject.labelled(splits.test.limited(limit, seed))
-        benchmarks = Benchmarks(robustness, robustness_options, subject, tested, limit, seed)
-        comparer = Comparer(
-            detecting.original(subject, splits), tested, benchmarks, bound_metric(metric, subject, "metric")
-        )
-        subject = without_threshold(subject)
-        feed = subject.feed(splits.train.limited(train_limit, seed)).resident()
-        untrained = "weights" in chosen.budgets and schedule.trains and subject.is_untrained(feed)
-        check_start(subject, request, untrained)
-        by_labels = max_drop is not None and val_metric is None
-        job = new_job(
-            subject,
-            subject.labelled(splits.val) if by_labels else splits.val,
-            manifest,
-            feed,
-            request,
-            schedule,
-            timing,
-            seed=seed,
-            protect=protect,
-            round_to=round_to,
-            val_metric=val_metric,
-            has_classes=subject.class_count is not None and (by_labels or subject.has_classes(splits.val)),
-            detecting=detecting,
-            untrained=untrained,
-        )
-        by_time = max_drop is not None and target is not None and "latency" in job.target.resources
-        timer = checked_timer(job, request, latency or by_time, is_named=target is not None)
-        with checkpoints.kept_for(
-            subject,
-            job.trainer,
-            job.val,
-            record_of(request, job),
-            sorted(schedule.chosen),
-            timing,
-            *filter(None, [detecting.detector]),
-        ):
-            seconds = _run(request, job, by_time)
-            if untrained and original is None:
-                job.details["control_history"] = _train_control(job)
-                comparer.subject = detecting.original(subject.with_detector(None), splits)
-
-        def beside(measurement: Measurement, result: Subject, budget: dict[str, Any]) -> Measurement:
-            flash = partial(
-                flash_of, partial(job.deployed_result, job.model, job.quantization), budget, bool(job.quantization)
-            )
-            return with_baselines(
-                measurement, rivals, result, replace(splits, train=feed.samples, test=tested), flash, seed
-            )
-
-        return result_of(comparer, job, request, manifest, original, seconds, timer, detecting, beside=beside)
+        reading = TableOptions(seed=seed)
+        dataset = gather([model], data, val, test, reading, labels_optional=True, preprocessing=preprocessing)
+        return _prune(Subject.of(model, dataset, preprocessing, where, seed, task=task), settings, original)
 
 
-def _run(request: Request, job: Job, by_time: bool) -> float:
-    """Gives the seconds that it took, with those before any interruption."""
-    started, device, inputs = time.perf_counter(), job.example.device, job.train.preprocessing
+def _prune(subject: Subject, settings: PruneSettings, original: Measurement | None) -> PruneResult:
+    check_task(subject, settings)
+    request, seed = settings.request, settings.seed
+    splits, manifest = subject.splits(seed, settings.rates.calibrates)
+    detecting = Detecting.of(subject, splits, settings.rates)
+    baselines = wanted_baselines(settings.baselines, subject, lambda: splits)
+    tested = subject.labelled(splits.test.limited(settings.limit, seed))
+    benchmarks = Benchmarks(settings.robustness, settings.robustness_options, subject, tested, settings.limit, seed)
+    metric = bound_metric(settings.metric, subject, "metric")
+    comparer = Comparer(detecting.original(subject, splits), tested, benchmarks, metric)
+
+    subject = without_threshold(subject)
+    train = subject.feed(splits.train.limited(settings.train_limit, seed)).resident()
+    untrained = "weights" in request.method.budgets and settings.schedule.trains and subject.is_untrained(train)
+    check_start(subject, request, untrained)
+    by_labels = request.max_drop is not None and settings.val_metric is None
+    val = subject.feed(subject.labelled(splits.val) if by_labels else splits.val)
+    has_classes = subject.class_count is not None and (by_labels or subject.has_classes(splits.val))
+    problem = new_problem(subject, settings, manifest, detecting, train, val, has_classes, untrained)
+    used, timer = Splits(train.samples, splits.val, tested), checked_timer(problem, settings)
+    run = Run(settings, problem, manifest, comparer, detecting, timer, baselines, used)
+
+    deciding = run.record(), sorted(settings.schedule.chosen), settings.timing, *filter(None, [detecting.detector])
+    with settings.checkpoints.kept_for(subject, problem.trainer, val, *deciding):
+        started = time.perf_counter()
+        candidate = _solved(problem, request)
+        seconds = time.perf_counter() - started + problem.trainer.journal.earlier_seconds
+        if untrained and original is None:
+            candidate.details["control_history"] = _train_control(problem)
+            comparer.subject = detecting.original(subject.with_detector(None), splits)
+    return run.result(candidate, original, seconds)
+
+
+def _solved(problem: Problem, request: Request) -> Candidate:
+    method, options, device = request.method, request.options, problem.example.device
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         if request.max_drop is not None:
-            prune_within_drop(job, request.method, request.options, request.max_drop, by_time)
+            candidate = prune_within_drop(problem, method, options, request.max_drop, request.searches_by_time)
         else:
-            run_at_precision(job, request.method, request.options)
-            is_whole = not job.edits and job.train.preprocessing == inputs
-            if request.limits and is_whole and "weights" not in request.method.budgets:
+            candidate = solve(problem, lambda each: method.run(each, options))
+            is_whole = not candidate.edits and candidate.data is problem.given.data
+            if request.limits and is_whole and "weights" not in method.budgets:
                 note("The model already meets the budget, so nothing was removed.")
-    broadcast(named_tensors(job.model).values())
-    return time.perf_counter() - started + job.trainer.journal.earlier_seconds
+    broadcast(named_tensors(candidate.model).values())
+    return candidate
 
 
-def _train_control(job: Job) -> list[dict[str, float | None]]:
-    """Train `job.original` as the method's model was trained, but for the pruning: same start, batches and steps."""
-    history = History(job.original, job.train, job.val)
-    trainer = job.trainer.another(job.trainer.allowed)
-    trainer.fit(job.original, trainer.allowed, hooks=[history], keep_zeros=False, label="Training the control")
+def _train_control(problem: Problem) -> list[dict[str, float | None]]:
+    """Train the original as the method's model was trained, but for the pruning: same start, batches and steps."""
+    history = History(problem.original, problem.train, problem.val)
+    trainer = problem.trainer.another(problem.trainer.allowed)
+    trainer.fit(problem.original, trainer.allowed, hooks=[history], keep_zeros=False, label="Training the control")
     return history.epochs

@@ -9,7 +9,7 @@ from prunelab.artifact.quantization import Precision
 from prunelab.errors import PrunelabError, unknown, validated
 from prunelab.methods import find_method
 from prunelab.methods.budget import Budget, Keep, Limit
-from prunelab.methods.job import Recovery
+from prunelab.methods.problem import Recovery
 from prunelab.methods.registry import Method, Options
 from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.registry import TARGETS, find_target
@@ -18,6 +18,8 @@ from prunelab.targets.target import Target
 
 @dataclass(frozen=True)
 class Request:
+    """A method with its options, and the budget that it is to meet on a target."""
+
     method: Method
     limits: tuple[Limit, ...]
     recovery: Recovery
@@ -26,6 +28,13 @@ class Request:
     target: type[Target] = OnnxRuntime
     precision: Precision = "float32"
     repair: bool = False
+    # Whether the user chose the target.
+    names_target: bool = False
+
+    @property
+    def searches_by_time(self) -> bool:
+        """Whether `max_drop` asks for the fastest model, and not the smallest."""
+        return self.max_drop is not None and self.names_target and "latency" in self.target.resources
 
     @property
     def latency_limits(self) -> list[Limit]:
@@ -42,7 +51,7 @@ def check_request(
     precision: str = "float32",
     repair: bool = False,
 ) -> Request:
-    """All that can be refused without reading a model or data."""
+    """Parse what a method is asked for, and refuse all that can be without reading a model or data."""
     chosen = find_method(method)
     settings = validated(chosen.options, options or {}, f"{chosen.name} option")
     if max_drop is not None and (keep or settings.sets_size):
@@ -60,14 +69,15 @@ def check_request(
         require_repairable(chosen)
     kind = _target(named, limits)
     wanted = "int8" if kind.fully_integer else check_precision(precision)
-    return Request(
-        chosen, limits, cast(Recovery, recovery), settings, max_drop, kind, wanted, repair and chosen.takes_repair
-    )
+    repair = repair and chosen.takes_repair
+    return Request(chosen, limits, cast(Recovery, recovery), settings, max_drop, kind, wanted, repair, bool(named))
 
 
 def require_repairable(method: Method) -> None:
     if "weights" in method.budgets:
         raise PrunelabError(f"The repair is for removed blocks and channels, and {method.name} cuts single weights.")
+    if not method.takes_repair and method.name != "auto":
+        raise PrunelabError(f"The repair refits the weights that stay, and {method.name} keeps none.")
 
 
 def check_precision(name: str) -> Precision:
@@ -81,20 +91,14 @@ def frontier_request(
 ) -> Request:
     if not models:
         raise PrunelabError("Give at least one model.")
-    request = check_request(
-        "auto",
-        "flops=100%",
-        None,
-        {"resize": True, "low_rank": True, "merge_tokens": True, **(options or {})},
-        None,
-        target,
-        precision or (find_target(target) if target else OnnxRuntime).precisions[0],
-    )
+    options = {"resize": True, "low_rank": True, "merge_tokens": True, **(options or {})}
+    precision = precision or (find_target(target) if target else OnnxRuntime).precisions[0]
+    request = check_request("auto", "flops=100%", None, options, None, target, precision)
     return replace(request, limits=())
 
 
 def _target(target: type[Target] | None, limits: tuple[Limit, ...]) -> type[Target]:
-    """The one that is named, or else the first that measures the most kinds of this budget."""
+    """Return the target that is named, or else the first that measures the most kinds of this budget."""
     kinds = {limit.kind for limit in limits}
     if target is None and "ram" not in kinds:
         return max(TARGETS.values(), key=lambda each: len(kinds & each.resources.keys()))

@@ -25,6 +25,8 @@ PARTS_OF_A_RUN = ("weights", "data", "training settings", "steps", "settings", "
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """Where a run saves its state, if anywhere, and the seconds between saves."""
+
     folder: str | PathLike[str] | None
     every: float | None = None
 
@@ -34,7 +36,7 @@ class Checkpoints:
 
     @contextmanager
     def kept_for(self, subject: Subject, trainer: Trainer, val: Feed, *settings: object) -> Iterator[None]:
-        """Gives the trainer its journal. `settings` are all else that decides the weights."""
+        """Give the trainer its journal for a while. `settings` are all else that decides the weights."""
         if self.folder is None and distributed.world_size() == 1:
             yield
             return
@@ -80,7 +82,7 @@ def _require_alike(run: list[object]) -> None:
 
 
 def discard_checkpoints(folder: Path, only_if_empty: bool = False) -> None:
-    """Any other files in the folder stay."""
+    """Delete the runs' checkpoints, and then the folder if it has no other files."""
     if not only_if_empty:
         for run in folder.glob(RUNS):
             shutil.rmtree(run, ignore_errors=True)

@@ -12,7 +12,7 @@ from prunelab.training import Trainer, TrainingOptions
 
 
 class Schedule:
-    """Checked when it is made, which is before any data is read."""
+    """How long and how to train. It is checked when it is made, which is before any data is read."""
 
     def __init__(
         self, steps: int | None, epochs: int | None, training: Mapping[str, Any] | None, per_phase: bool = False
@@ -50,4 +50,5 @@ class Schedule:
             recipe = replace(recipe, keep_best=False)
         epoch = feed.steps_per_epoch(recipe.batch_size)
         steps, decay = self._steps or self._epochs * epoch, (self._options.decay_epochs or 0) * epoch
-        return Trainer(feed, replace(recipe, decay_steps=decay, period=steps if self._per_phase else 0), steps)
+        recipe = replace(recipe, decay_steps=decay, period=steps if self._per_phase else 0)
+        return Trainer(feed, recipe, steps, chosen=self.chosen)

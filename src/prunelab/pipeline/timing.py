@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from prunelab.artifact.quantization import Precision
 from prunelab.console import warn
-from prunelab.methods.budget import Limit
-from prunelab.methods.job import Job
+from prunelab.methods.budget import Budget, Limit
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.target import TimedTarget
 from prunelab.targets.timing import Timing, interleaved
@@ -16,16 +16,18 @@ LONGER = 3
 
 
 @dataclass(frozen=True)
-class Race:
+class PairedTiming:
+    """Two timings that were taken in turns."""
+
     given: Timing
     pruned: Timing
 
     @classmethod
-    def run(cls, target: TimedTarget, given: Deployed, pruned: Deployed, limits: list[Limit]) -> "Race":
-        race = cls(*interleaved([target.timed(given), target.timed(pruned)], target.timing.seconds))
-        if limits and not race.meets(limits):
-            race = cls(*interleaved([target.timed(given), target.timed(pruned)], LONGER * target.timing.seconds))
-        return race
+    def run(cls, target: TimedTarget, given: Deployed, pruned: Deployed, limits: list[Limit]) -> "PairedTiming":
+        timing = cls(*interleaved([target.timed(given), target.timed(pruned)], target.timing.seconds))
+        if limits and not timing.meets(limits):
+            timing = cls(*interleaved([target.timed(given), target.timed(pruned)], LONGER * target.timing.seconds))
+        return timing
 
     @property
     def speedup(self) -> float:
@@ -40,17 +42,17 @@ class Race:
         return self.given.busy or self.pruned.busy
 
     def ceiling(self, limits: list[Limit]) -> float:
-        """The tightest limit, as a share of the given model's time."""
+        """Return the tightest limit, as a share of the given model's time."""
         return min(float(each.shares[0]) if each.shares else each.count / self.given.median for each in limits)
 
     def meets(self, limits: list[Limit]) -> bool | None:
-        """None if the timing says yes, but the machine was too busy for it to count."""
+        """Say whether the limits are met. That is None if the timing says yes on a machine too busy to trust."""
         if 1 / self.speedup > self.ceiling(limits):
             return False
         return None if self.busy else True
 
     def sizes(self, limits: list[Limit]) -> dict[str, tuple[float, float, float]]:
-        """The size, its ceiling and the size at the start: as shares, and in milliseconds if a limit is."""
+        """Return the time, its ceiling and the time at the start: as shares, and in milliseconds if a limit is."""
         shares = 1 / self.speedup, self.ceiling(limits), 1.0
         if not (counts := [each.count for each in limits if not each.shares]):
             return {"latency": shares}
@@ -66,21 +68,22 @@ def warn_if_busy(*timings: Timing) -> None:
         )
 
 
-def warn_of_speed(race: Race, limits: list[Limit], job: Job) -> None:
-    warn_if_busy(race.given, race.pruned)
-    if limits and race.meets(limits) is False:
+def warn_of_speed(timing: PairedTiming, limits: list[Limit], budget: Budget, precision: Precision) -> None:
+    warn_if_busy(timing.given, timing.pruned)
+    if limits and timing.meets(limits) is False:
         asked = " ".join(limit.text for limit in limits)
         warn(
-            f"The budget {asked} is missed: the export measures {race.pruned.median:.3g} ms, or "
-            f"{1 / race.speedup:.1%} of the time. Ask for a little less, on an idle machine."
+            f"The budget {asked} is missed: the export measures {timing.pruned.median:.3g} ms, or "
+            f"{1 / timing.speedup:.1%} of the time. Ask for a little less, on an idle machine."
         )
-    elif race.speedup < LEAST_SPEEDUP and not limits:
-        warn(f"The result is not faster: it runs at {race.speedup:.2f}x the speed of the model given. {_remedy(job)}")
+    elif timing.speedup < LEAST_SPEEDUP and not limits:
+        remedy = _remedy(budget, precision)
+        warn(f"The result is not faster: it runs at {timing.speedup:.2f}x the speed of the model given. {remedy}")
 
 
-def _remedy(job: Job) -> str:
-    if any(limit.kind == "weights" for limit in job.budget.limits):
+def _remedy(budget: Budget, precision: Precision) -> str:
+    if any(limit.kind == "weights" for limit in budget.limits):
         return "Zeros save time only in the C export. For other runtimes, use `--method auto` and `--keep latency=50%`."
-    if job.precision == "int8":
+    if precision == "int8":
         return "int8 saves little time for this model on this processor. To cut it too, ask for `--keep latency=70%`."
     return "To prune for time, ask `auto` for `--keep latency=50%`, and try `--precision int8`."

@@ -1,4 +1,4 @@
-"""train()"""
+"""Training a classifier: `train`."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -61,21 +61,40 @@ def train(
     distributed: bool = False,
     quiet: bool = False,
 ) -> TrainResult:
-    """Train a copy of the model, for 10 epochs by default. A trained one is fine-tuned, and its zeros stay.
+    """Train a copy of a classifier. A trained one is fine-tuned, and its zeros stay.
 
     The result has the best weights on validation data, unless `training` has `keep_best=False`.
-    With `history`, the result has each epoch's loss and accuracy on training and validation data. With
-    `checkpoint`, a folder, the same call goes on from where an earlier one was stopped.
 
-    With `distributed`, the processes that `torchrun` started share the work. Each must make this call, and each gets
-    the result.
+    Args:
+        model: An `nn.Module`, an `Artifact`, or a name or folder as for `load_model`.
+        data: A name or path as for `load_data`, a `Data`, `(inputs, labels)`, a `Dataset` or a `DataLoader`.
+        epochs: Passes over the training split. By default 10.
+        steps: The same, in gradient steps.
+        training: Any of `lr`, `batch_size`, `optimizer`, `schedule`, `weight_decay`, `augment`, `keep_best`, `clip`,
+            `decay_epochs` and `mixed_precision`.
+        val: Separate validation data. By default some is held out of `data`.
+        test: Separate test data. By default it is the test split of `data`, or is held out.
+        preprocessing: How a bare module's inputs are prepared: an `ArrayPreprocessing`, "fit" or a tokeniser.
+        limit: Test on a seeded sample of this size.
+        train_limit: Train on a seeded sample of this size.
+        history: Record each epoch's loss and accuracy on training and validation data.
+        robustness: Benchmarks to measure as well, as in `["fgsm", "cifar-c=CIFAR-10-C"]`.
+        robustness_options: Any of `epsilon`, `pgd_steps`, `severity` and `corruption_limit`.
+        benign: The classes that are no attack. By default the model's own, or the one called benign or normal.
+        false_alarms: Set a threshold that keeps false alarms under this rate, as in "0.1%". "none" takes it out.
+        unfamiliar: Add a signal for unfamiliar rows, which at most this share of ordinary ones raise.
+        baselines: Also measure a decision "tree" of the same flash, gradient "boosting", or with True both.
+        checkpoint: A folder in which the same call goes on from where an earlier one was stopped.
+        checkpoint_every: The seconds between checkpoints.
+        seed: Seeds the split, the samples and training.
+        threads: CPU threads. By default PyTorch's setting stays.
+        device: "cpu", "cuda" or "mps". By default the best that is present.
+        distributed: Share the work among the processes of `torchrun`. Each must call this, and each gets the result.
+        quiet: Show no notes or progress bars. Warnings are still shown.
 
-    `false_alarms`, as in "0.1%" or 0.001, sets a threshold that keeps alarms on the `benign` classes under that rate.
-    `unfamiliar` adds a signal for rows unlike those of training, which at most that share of ordinary ones raise.
-    `baselines` also measures a decision tree of the same flash and gradient boosting, or only "tree" or "boosting".
-
-    >>> train("mlp:64", "digits", epochs=5).measurement.accuracy > 0.8
-    True
+    Examples:
+        >>> train("mlp:64", "digits", epochs=5).measurement.accuracy > 0.8
+        True
     """
     schedule = Schedule(steps, DEFAULT_EPOCHS if steps is None and epochs is None else epochs, training)
     require_at_least(1, limit=limit, train_limit=train_limit)

@@ -1,4 +1,4 @@
-"""`metric=` and `val_metric=`: the user's own measure of a model."""
+"""The user's own measure of a model: `metric` and `val_metric`."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch import nn
 from prunelab import distributed
 from prunelab.data import ArrayPreprocessing
 from prunelab.errors import PrunelabError, explained
-from prunelab.methods.job import BoundMetric
+from prunelab.methods.problem import BoundMetric
 from prunelab.pipeline.subject import Subject
 from prunelab.structure.edits.resizing import resizing_inputs
 from prunelab.structure.modules.running import clone, device_of
@@ -22,7 +22,7 @@ Metric: TypeAlias = Callable[[nn.Module], Any]
 
 
 def bound_metric(metric: Metric | None, subject: Subject, name: str) -> BoundMetric | None:
-    """The metric gets a copy in eval mode, on the device of the user's own model, or else the int8 export."""
+    """Wrap the user's metric, so that it gets a copy in eval mode on their model's device, or the int8 export."""
     if metric is None:
         return None
     if not callable(metric):

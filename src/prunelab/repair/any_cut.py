@@ -1,44 +1,46 @@
 """The closed-form repair for a model that any method has cut."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from prunelab.data import Feed
 from prunelab.repair.calibration import Calibration
-from prunelab.repair.origins import follow, origins_in
+from prunelab.repair.origins import Origin
 from prunelab.repair.refitting import repair
 from prunelab.repair.statistics import collect_statistics
-from prunelab.structure.edits.kinds import Edit
-from prunelab.structure.graph.capturing import capture
-from prunelab.structure.modules.running import clone
+from prunelab.structure.graph.capturing import Graph, capture
+from prunelab.structure.graph.linear_ops import Owner
 from prunelab.tasks import Task
 from prunelab.training.journal import Journal
 
 
+@dataclass
 class Repairer:
-    """Refits cut versions of one original. Making it measures how much each of the original's outputs matters."""
+    """Refits cut versions of one original. The first refit measures how much each of its outputs matters."""
 
-    def __init__(self, original: nn.Module, calibration: Calibration, task: Task, journal: Journal) -> None:
-        self._original, self._calibration, self._journal = original, calibration, journal
-        self._graph = capture(original, next(iter(calibration)))
-        names = {module: name for name, module in original.named_modules()}
+    original: nn.Module
+    train: Feed
+    flops: int
+    task: Task
+    seed: int
+    _measured: tuple[Calibration, Graph, dict[Owner, list[Tensor]]] | None = None
 
-        def measured() -> dict[tuple[str, str], list[Tensor]]:
-            few = calibration.for_gradients()
-            found = collect_statistics(self._graph, priced=(), others=(), calibration=few, task=task)
+    def refit(self, model: nn.Module, origins: dict[Owner, Origin], journal: Journal) -> None:
+        """Refit a cut model in place, starting from its own weights."""
+        calibration, graph, importance = self._measured = self._measured or self._measure(journal)
+        with torch.no_grad():
+            repair(model, graph, origins, importance, calibration, journal)
+
+    def _measure(self, journal: Journal) -> tuple[Calibration, Graph, dict[Owner, list[Tensor]]]:
+        calibration = Calibration.of(self.original, self.train, self.flops, self.seed, None)
+        graph = capture(self.original, next(iter(calibration)))
+        names = {module: name for name, module in self.original.named_modules()}
+
+        def by_name() -> dict[tuple[str, str], list[Tensor]]:
+            found = collect_statistics(graph, (), (), calibration.for_gradients(), self.task)
             return {(names[op.owner[0]], op.owner[1]): each for op, each in found.importance.items()}
 
-        by_name = journal.once("Measuring sensitivity", measured, shared=True)
-        self._importance = {(original.get_submodule(name), key): each for (name, key), each in by_name.items()}
-
-    def repaired(self, model: nn.Module, edits: Sequence[Edit]) -> nn.Module:
-        """A refitted copy of `model`, which the edits made from the original. It starts from the model's weights."""
-        copy = clone(self._original)
-        origins = dict(zip(origins_in(copy), origins_in(self._original).values(), strict=True))
-        for edit in edits:
-            copy = follow(edit, copy, origins)
-        copy.load_state_dict(model.state_dict())
-        with torch.no_grad():
-            repair(copy, self._graph, origins, self._importance, self._calibration, self._journal)
-        return copy
+        found = journal.once("Measuring sensitivity", by_name, shared=True)
+        return calibration, graph, {(self.original.get_submodule(name), key): x for (name, key), x in found.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -35,12 +36,12 @@ class Lesson:
     feed: Feed
     loss: Loss
     aids: Sequence[nn.Parameter] = ()
-    # Whether the aims are the teacher's for the inputs as they are stored, without augmentation.
+    # Whether the targets are the teacher's for the inputs as they are stored, without augmentation.
     is_stored: bool = False
 
 
 class StoredOutputs:
-    """What `run` gives for rows of a feed's store, without augmentation. Each is computed once."""
+    """A cache of what `run` returns for the rows of a feed's store, without augmentation."""
 
     def __init__(self, run: Callable[[Inputs], Outputs], feed: Feed) -> None:
         self._run, self._feed = run, feed
@@ -63,70 +64,82 @@ class StoredOutputs:
 
 
 class Teacher:
-    """`train` and `val` give the teacher its own inputs. A student's feeds have the same rows.
+    """A model to distil from, which reads its own inputs from `train` and `val`. A student's feeds have the same rows.
 
-    Its outputs are `storable` if they are one vector for each input, which augmentation leaves true. If not, a
-    student must take the same inputs.
+    It runs only once it is needed.
     """
 
     def __init__(self, model: nn.Module, train: Feed, val: Feed, task: Task) -> None:
-        self.model, self._preprocessing, self._task, self._example = model, train.preprocessing, task, train.example()
-        self._flops, outputs = measure_cost(model, self._example).flops, outputs_of(model, self._example)
-        are_vectors = task.invariant and all(outputs[name].ndim == 2 for name in task.counted(outputs))
+        self.model, self._feed, self._task = model, train, task
+        self._train, self._val = (StoredOutputs(self._targets, feed) for feed in (train, val))
+
+    @cached_property
+    def storable(self) -> bool:
+        """Whether its outputs are one vector for each input, which holds for that input resized or augmented too."""
+        outputs = outputs_of(self.model, self._example)
+        are_vectors = self._task.invariant and all(outputs[name].ndim == 2 for name in self._task.counted(outputs))
         # A loader's collate function may move the samples within a batch.
-        self.storable = are_vectors and not isinstance(train.samples.store, LoaderStore)
-        self._head = linear_head(model, self._example) if self.storable else None
-        self._train, self._val = (StoredOutputs(self._aims, feed) for feed in (train, val))
+        return are_vectors and not isinstance(self._feed.samples.store, LoaderStore)
+
+    @cached_property
+    def _example(self) -> Inputs:
+        example: Inputs = self._feed.example()
+        return example
+
+    @cached_property
+    def _head(self) -> nn.Linear | None:
+        return linear_head(self.model, self._example) if self.storable else None
 
     @contextmanager
     def lesson(self, feed: Feed, student: nn.Module, is_augmented: bool) -> Iterator[Lesson]:
-        """The task's divergence. Where both have a Linear head, the error of its inputs counts too."""
+        """Yield what a student trains on: the task's divergence, plus the error of a Linear head's inputs."""
         with channels_last(self.model, self._example):
             if not self.storable:
                 yield Lesson(feed, distillation(self.model, self._task))
                 return
-            is_cheap = self._flops <= MOST_RELATIVE_FLOPS * measure_cost(student, feed.example()).flops
-            is_alike = feed.preprocessing == self._preprocessing
+            flops = measure_cost(self.model, self._example).flops
+            is_cheap = flops <= MOST_RELATIVE_FLOPS * measure_cost(student, feed.example()).flops
+            is_alike = feed.preprocessing == self._feed.preprocessing
             is_live = is_augmented and is_cheap and is_alike and len(feed) >= MANY_INPUTS
             head = linear_head(student, feed.example()) if self._head else None
             error, weight = self._feature_error(feed, student, head) if head else (None, 0.0)
             with head_inputs(head) as seen:
 
                 def loss(model: Forward, inputs: Inputs, rows: Tensor) -> Tensor:
-                    aims = self._aims(inputs) if is_live else self._train(rows)
+                    targets = self._targets(inputs) if is_live else self._train(rows)
                     outputs = named_outputs(called(model, inputs))
-                    divergence = self._task.divergence(outputs, _without_features(aims), Batch.of(inputs))
-                    return divergence + weight * error(seen.pop(), aims[FEATURES]) if error and seen else divergence
+                    divergence = self._task.divergence(outputs, _without_features(targets), Batch.of(inputs))
+                    return divergence + weight * error(seen.pop(), targets[FEATURES]) if error and seen else divergence
 
                 yield Lesson(_numbered(feed), loss, [error.map] if error else [], not is_live)
 
     def outputs_for(self, feed: Feed) -> Outputs:
-        """For a feed of training rows, in the order of its batches."""
+        """Return the teacher's outputs for a feed of training rows, in the order of its batches."""
         return _without_features(self._train(_rows(feed)))
 
     def validation(self, feed: Feed) -> Validation:
         stored = (lambda rows: _without_features(self._val(rows))) if self.storable else None
         return Validation(feed, self.model, self._task, stored=stored)
 
-    def _aims(self, inputs: Inputs) -> Outputs:
+    def _targets(self, inputs: Inputs) -> Outputs:
         with head_inputs(self._head) as seen:
             outputs = outputs_of(self.model, inputs)
-        aims = {name: outputs[name].reshape(len(inputs), -1) for name in self._task.counted(outputs)}
-        return aims | {FEATURES: seen[0].float()} if seen else aims
+        targets = {name: outputs[name].reshape(len(inputs), -1) for name in self._task.counted(outputs)}
+        return targets | {FEATURES: seen[0].float()} if seen else targets
 
     def _feature_error(self, feed: Feed, student: nn.Module, head: nn.Linear) -> tuple[FeatureError, float]:
-        """With its weight beside the task's divergence."""
+        """Return the loss on the head's inputs, and its weight beside the task's divergence."""
         few = feed.over(feed.samples.limited(MAPPING_SAMPLES, seed=0))
         with torch.random.fork_rng([]):
-            aims, features = self._train(_rows(few)), features_of(student, head, few)
-        outputs = _without_features(aims)
+            targets, features = self._train(_rows(few)), features_of(student, head, few)
+        outputs = _without_features(targets)
         means = {name: each.mean(0).expand_as(each) for name, each in outputs.items()}
         constant = float(self._task.divergence(means, outputs, Batch.of(feed.example())))
-        return FeatureError(features, aims[FEATURES]), FEATURE_WEIGHT * constant
+        return FeatureError(features, targets[FEATURES]), FEATURE_WEIGHT * constant
 
 
-def _without_features(aims: Outputs) -> Outputs:
-    return {name: each for name, each in aims.items() if name != FEATURES}
+def _without_features(targets: Outputs) -> Outputs:
+    return {name: each for name, each in targets.items() if name != FEATURES}
 
 
 def _rows(feed: Feed) -> Tensor:
@@ -134,5 +147,5 @@ def _rows(feed: Feed) -> Tensor:
 
 
 def _numbered(feed: Feed) -> Feed:
-    """With each sample's row in the place of its label."""
+    """Return the feed with each sample's row in the place of its label."""
     return feed.over(replace(feed.samples, labels=feed.samples.rows))

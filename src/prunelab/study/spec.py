@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from prunelab.artifact.quantization import Precision
 from prunelab.data import TableOptions
 from prunelab.evaluation.robustness.request import RobustnessOptions
-from prunelab.methods.job import Recovery
+from prunelab.methods.problem import Recovery
 from prunelab.targets.timing import LatencyOptions
 from prunelab.training import TrainingOptions
 

@@ -13,7 +13,7 @@ from prunelab import tasks
 from prunelab.artifact import Artifact
 from prunelab.artifact.quantization import Precision
 from prunelab.data import Data, TableOptions
-from prunelab.methods.job import Recovery
+from prunelab.methods.problem import Recovery
 from prunelab.models.catalogue import is_factory
 from prunelab.models.huggingface import PREFIX
 from prunelab.pipeline import load_model

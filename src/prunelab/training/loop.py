@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,22 +41,28 @@ class Trainer:
     spent: int = 0
     diverged: bool = False
     journal: Journal = field(default_factory=Journal)
+    # The settings of `recipe` that the user chose.
+    chosen: frozenset[str] = frozenset()
 
     def another(self, allowed: int) -> "Trainer":
-        """With its own count of steps."""
-        return Trainer(self.feed, self.recipe, allowed, journal=self.journal)
+        """Return a trainer like this one, with its own count of steps."""
+        return replace(self, allowed=allowed, spent=0, diverged=False)
+
+    def recipe_with(self, defaults: Mapping[str, Any]) -> Recipe:
+        """Return the recipe with a method's own defaults for the settings that the user did not choose."""
+        return replace(self.recipe, **{name: value for name, value in defaults.items() if name not in self.chosen})
 
     @property
     def remaining(self) -> int:
         return self.allowed - self.spent
 
     def expect(self, phases: int) -> None:
-        """Where steps were given for each phase and not in total, allow this many more phases."""
+        """Allow this many more phases, if steps were given for each phase and not in total."""
         if self.recipe.period:
             self.allowed = self.spent + phases * self.recipe.period
 
     def before_last_phase(self, share: float, phases: int = 1) -> int:
-        """The steps for the `phases` that a last one follows: `share` of what is left, or each phase's own."""
+        """Return the steps for `phases` that a last one follows: `share` of what is left, or each phase's own."""
         self.expect(phases + 1)
         return phases * self.recipe.period if self.recipe.period else math.ceil(share * self.remaining)
 
@@ -70,7 +77,7 @@ class Trainer:
         label: str = "Training",
         validation: Validation | None = None,
     ) -> None:
-        """One phase, with its own optimiser and schedule."""
+        """Train for one phase, with its own optimiser and schedule."""
         turn = Turn(self.feed, self.recipe, hooks=hooks)
         self.take_turns(model, steps, loss, [turn], keep_zeros=keep_zeros, label=label, validation=validation)
 
@@ -85,9 +92,10 @@ class Trainer:
         label: str,
         validation: Validation | None = None,
     ) -> None:
-        """One phase in which the turns alternate, a step each. If none moves the weights, the model is in eval mode.
+        """Train for one phase in which the turns alternate, a step each.
 
-        With `validation`, it ends with the best weights that it passed through, unless the recipe wants the last.
+        If none moves the weights, the model is in eval mode. With `validation`, the phase ends with the best weights
+        that it passed through, unless the recipe wants the last.
         """
         if steps > self.remaining:
             raise RuntimeError(f"A phase asks for {steps} steps, and {self.remaining} are left.")
@@ -120,7 +128,7 @@ class Trainer:
 
 
 class _Phase:
-    """`total` is the sum of the losses of the steps that are `done`."""
+    """The resumable loop of one phase. `total` is the sum of the losses of the steps that are `done`."""
 
     def __init__(self, model: nn.Module, descents: Sequence[Descent], device: torch.device) -> None:
         self._model, self._descents = model, descents
@@ -153,7 +161,7 @@ class _Phase:
 
 @contextmanager
 def _trainable(model: nn.Module) -> Iterator[list[nn.Parameter]]:
-    """Frozen parameters stay frozen, unless all are: that marks a model set up for inference."""
+    """Yield the parameters to train. Frozen ones stay frozen, unless all are, as in a model set up for inference."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     thawed = [] if parameters else [p for p in model.parameters() if p.is_floating_point()]
     for parameter in thawed:
@@ -168,7 +176,7 @@ def _trainable(model: nn.Module) -> Iterator[list[nn.Parameter]]:
 
 @contextmanager
 def _in_float32(model: nn.Module) -> Iterator[None]:
-    """In 16 bits, small updates round to nothing and Adam's squares to zero. Each tensor gets its type back."""
+    """Widen 16-bit tensors for a while: in 16 bits, small updates round to nothing and Adam's squares to zero."""
     halves = {name: each.dtype for name, each in named_tensors(model).items() if each.dtype in HALVES}
 
     def cast(types: Mapping[str, torch.dtype]) -> None:

@@ -30,7 +30,7 @@ Estimators: TypeAlias = Mapping[str, Callable[[Remainder], np.ndarray]]
 
 @dataclass(frozen=True)
 class Cut:
-    """The `edits` come before the repair. The `splits` and the `later` edits follow it, and then any smaller input."""
+    """The changes that make a plan, in order: `edits`, the repair, `splits`, `later` edits, and a smaller input."""
 
     edits: list[Edit]
     splits: list[SplitLayer]
@@ -61,7 +61,7 @@ class Cuts:
         self._curves = [Curve(np.arange(size), np.zeros(size + 1)) for size in (levels[0] for levels in whole)]
 
     def choices(self, widths: Widths, estimators: Estimators, depth_discount: float = 0.0) -> Choices:
-        """The problem to solve. Each layer after a cut makes up for the share `depth_discount` of its loss."""
+        """Return the choices. Each layer after a cut makes up for the share `depth_discount` of its loss."""
         analysis, losses = self.analysis, []
         for curve, layers in zip(self._curves, self._layers, strict=True):
             later = analysis.layers_after(_among(layer, layers) for layer in analysis.layers)
@@ -75,7 +75,7 @@ class Cuts:
         return Choices(losses, self._levels(widths), self._within, limits, sizes)
 
     def reach(self, widths: Widths) -> Remainder:
-        """What is left by each plan that cuts one place, and by the one that narrows them all most."""
+        """Return what is left by each plan that cuts one place, and by the one that narrows them all most."""
         levels = self._levels(widths)
         whole, places = np.array([each[0] for each in levels], int), np.arange(len(levels))
         plans = [np.where(places == place, level, whole) for place in places for level in levels[place]]
@@ -96,7 +96,7 @@ class Cuts:
             return
         model = self.analysis.model
         self.graph = capture(model, next(iter(self.calibration)))
-        found = self.analysis.job.trainer.journal.once("Pricing", self._measured, shared=True)
+        found = self.analysis.problem.trainer.journal.once("Pricing", self._measured, shared=True)
         return_freed_memory(cycles=True)
         self._curves = [Curve(order.cpu().numpy(), losses.cpu().numpy()) for order, losses in found["curves"]]
         self.importance, self.sensitivity = (
@@ -105,7 +105,7 @@ class Cuts:
         )
 
     def cut(self, plan: np.ndarray) -> Cut | None:
-        """What makes the plan, or None if a place failed its check and the plan must be made again."""
+        """Return what makes the plan, or None if a place failed its check and the plan must be made again."""
         edits, later, ranks, shape = list[Edit](), list[Edit](), dict[str, int](), None
         alive, remainder = self._alive(plan), self.remainder(plan)
         for decision, part in self._each():
@@ -119,7 +119,7 @@ class Cuts:
         return Cut(edits, [SplitLayer(layer=names[name], rank=rank) for name, rank in ranks.items()], later, shape)
 
     def record(self, plan: np.ndarray) -> dict[str, Any]:
-        """Entries for the result's details, in the form that the other methods have."""
+        """Return entries for the result's details, in the form that the other methods have."""
         return {k: v for decision, part in self._each() for k, v in decision.record(self._alive(plan)[part]).items()}
 
     def _each(self) -> Iterator[tuple[Decision, slice]]:
@@ -129,7 +129,7 @@ class Cuts:
         return [levels for decision in self._decisions for levels in decision.levels(widths)]
 
     def _alive(self, plan: np.ndarray) -> np.ndarray:
-        """The plan's levels, with 0 for each place that goes with another."""
+        """Return the plan's levels, with 0 for each place that goes with another."""
         alive: np.ndarray = plan * (self._removable | ~self._within[plan == 0].any(0))
         return alive
 
@@ -145,7 +145,7 @@ class Cuts:
         watchers = [watcher for decision in self._decisions for watcher in decision.watchers(batched)]
         unfitted = {(batched[each.source], each.axis) for each in others}
         return_freed_memory(cycles=True)
-        found = collect_statistics(graph, priced, unfitted, calibration, analysis.job.task, watchers)
+        found = collect_statistics(graph, priced, unfitted, calibration, analysis.problem.task, watchers)
         return_freed_memory()
         by_owner = {op.owner: op for op in found.moments}
         ops = {node: by_owner[op.owner] for node, op in analysis.ops.items() if op.owner in by_owner}

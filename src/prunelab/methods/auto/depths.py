@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.auto.cuts import Cuts
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
 from prunelab.repair.refitting import repair
 from prunelab.structure.blocks.chains import find_chains
 from prunelab.structure.edits.kinds import LinearLayer, ReplaceLayers
@@ -18,8 +18,8 @@ from prunelab.structure.modules.running import runs
 SHARE = 0.4
 
 
-def shallower(cuts: Cuts, job: Job) -> Iterator[Candidate]:
-    """Evenly spaced hidden layers stay. Each takes over the run before it, and is fitted to give what it gave."""
+def shallower(cuts: Cuts, problem: Problem) -> Iterator[Candidate]:
+    """Yield versions with evenly spaced hidden layers, each refitted to take over the run of layers before it."""
     graph = cuts.analysis.graph
     chains = find_chains(graph)
     if plain_chain(graph) is None or len(chains) != 1:
@@ -45,27 +45,20 @@ def shallower(cuts: Cuts, job: Job) -> Iterator[Candidate]:
         gone = [link for number, link in enumerate(hidden) if number not in staying]
         if any(cuts.analysis.model.get_submodule(name) in protected for name in layers):
             continue
-        if not runs(cuts.analysis.shaped([ReplaceLayers(layers=layers)]), job.example):
+        if not runs(cuts.analysis.shaped([ReplaceLayers(layers=layers)]), problem.example):
             continue
-        candidate = _fitted(cuts, layers)
+        candidate = _fitted(cuts, problem, layers)
         candidate.details["removed_layers"] = [link.modules[0] for link in gone]
         yield candidate
 
 
-def _fitted(cuts: Cuts, layers: dict[str, LinearLayer | None]) -> Candidate:
+def _fitted(cuts: Cuts, problem: Problem, layers: dict[str, LinearLayer | None]) -> Candidate:
     cuts.measure()
-    candidate = Candidate.of(cuts.analysis.model)
-    candidate.apply(ReplaceLayers(layers=layers))
+    cut = problem.given.copy()
+    cut.apply(ReplaceLayers(layers=layers))
     with torch.no_grad():
         for name in filter(layers.get, layers):
-            for parameter in candidate.model.get_submodule(name).parameters():
+            for parameter in cut.model.get_submodule(name).parameters():
                 parameter.zero_()
-        repair(
-            candidate.model,
-            cuts.graph,
-            candidate.origins,
-            cuts.importance,
-            cuts.calibration,
-            cuts.analysis.job.trainer.journal,
-        )
-    return candidate
+        repair(cut.model, cuts.graph, cut.origins, cuts.importance, cuts.calibration, problem.trainer.journal)
+    return cut

@@ -7,9 +7,10 @@ from dataclasses import replace
 from torch import nn
 
 from prunelab.console import note
-from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.auto.validation import divergences
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
+from prunelab.methods.recovery import fine_tune
 from prunelab.quantization.simulation import SimulatedInt8
 from prunelab.repair.distillation import Deterministic, distillation_with_hints
 from prunelab.repair.teacher import Lesson
@@ -30,66 +31,70 @@ MAP_RATE = 0.01
 COMPARED_SAMPLES = 512
 
 
-def distil(job: Job, candidate: Candidate, steps: int) -> None:
-    if job.recovery != "distill" or not steps:
-        replace(job, model=candidate.model).fine_tune(steps)
+def distil(problem: Problem, candidate: Candidate) -> Candidate:
+    """Spend the steps that are left on the candidate, in place."""
+    if not (steps := problem.trainer.remaining):
+        return candidate
+    if problem.recovery != "distill":
         # These steps do not see the quantisation, which has to be made again.
-        candidate.quantization = None if steps else candidate.quantization
-        return
+        candidate.quantization = None
+        return fine_tune(problem, candidate)
     model, scales = candidate.model, candidate.quantization
-    simulated = scales and SimulatedInt8(capture(model, job.example), scales)
+    simulated = scales and SimulatedInt8(capture(model, problem.example), scales)
     before = scales and clone(model)
-    with _lesson(job, candidate) as lesson:
-        loss, recipe = lesson.loss, _recipe(job, model, steps)
-        if lesson.is_stored and "augment" not in job.chosen_training:
+    with _lesson(problem, candidate) as lesson:
+        loss, recipe = lesson.loss, _recipe(problem, model, steps)
+        if lesson.is_stored and "augment" not in problem.trainer.chosen:
             # A shifted image is no longer the one that the teacher saw.
             recipe = replace(recipe, augment="flip" if "flip" in recipe.augment else "none")
         # SOAP scales its steps to each weight's size by itself.
         aid_rate = 1.0 if recipe.optimizer == "soap" else MAP_RATE * typical_size([*lesson.aids]) / recipe.lr
         turn = Turn(lesson.feed, recipe, aids=lesson.aids, aid_rate=aid_rate, hooks=[Deterministic(model)])
         candidate.recipe = recipe
-        job.trainer.take_turns(
+        problem.trainer.take_turns(
             model,
             steps,
             (lambda _, inputs, labels: loss(simulated, inputs, labels)) if simulated else loss,
             [turn],
             # Rounding makes zeros of its own, which are free to change.
-            keep_zeros=not simulated or _has_pruned_weights(job.original),
+            keep_zeros=not simulated or _has_pruned_weights(problem.original),
             label="Distilling",
             # An int8 model is judged below, with its rounding.
-            validation=None if simulated else job.validation,
+            validation=None if simulated else problem.validation,
         )
     if scales and simulated and before:
         simulated.round_weights()
-        untrained = SimulatedInt8(capture(before, job.example), scales)
-        first, last = divergences(job, [untrained, simulated], COMPARED_SAMPLES)
+        untrained = SimulatedInt8(capture(before, problem.example), scales)
+        first, last = divergences(problem, [untrained, simulated], COMPARED_SAMPLES)
         if first < last:
             note("On validation inputs the steps did not help the int8 model, so they were undone.")
             model.load_state_dict(before.state_dict())
+    return candidate
 
 
 @contextmanager
-def _lesson(job: Job, candidate: Candidate) -> Iterator[Lesson]:
-    """Feature maps can be matched only with the model from which the candidate was cut."""
-    if job.teacher:
-        with job.teacher.lesson(job.train, candidate.model, job.trainer.recipe.augment != "none") as lesson:
+def _lesson(problem: Problem, candidate: Candidate) -> Iterator[Lesson]:
+    """Yield what to train on. Feature maps can be matched only with the model from which the candidate was cut."""
+    if problem.from_teacher:
+        with problem.teacher.lesson(problem.train, candidate.model, problem.trainer.recipe.augment != "none") as lesson:
             yield lesson
         return
-    with distillation_with_hints(job.original, candidate.model, candidate.origins, job.example, job.task) as loss:
-        yield Lesson(job.train, loss)
+    teacher, student = problem.original, candidate.model
+    with distillation_with_hints(teacher, student, candidate.origins, problem.example, problem.task) as loss:
+        yield Lesson(problem.train, loss)
 
 
 def _has_pruned_weights(model: nn.Module) -> bool:
     return any(mask is not None for mask in pruned_zeros(list(prunable_weights(model).values())))
 
 
-def _recipe(job: Job, model: nn.Module, steps: int) -> Recipe:
-    """SOAP for convolutional networks, of which a plain classifier needs BatchNorm. What the user chose stays."""
-    recipe, chosen = job.trainer.recipe, job.chosen_training
-    suits_soap = is_convolutional if job.train.signature else suits_sgd
-    if chosen & {"optimizer", "lr"} or not suits_soap(job.original):
+def _recipe(problem: Problem, model: nn.Module, steps: int) -> Recipe:
+    """Choose SOAP for a convolutional network (for a plain classifier, one with BatchNorm), unless the user chose."""
+    recipe, chosen = problem.trainer.recipe, problem.trainer.chosen
+    suits_soap = is_convolutional if problem.train.signature else suits_sgd
+    if chosen & {"optimizer", "lr"} or not suits_soap(problem.original):
         # Without batch statistics, nothing else keeps a step of SGD in bounds.
-        return job.recipe_with({"clip": 1.0}) if recipe.optimizer == "sgd" else recipe
-    share = ROUND_RATE if recipe.optimizer == "adamw" and job.teacher else RELATIVE_RATE
+        return problem.trainer.recipe_with({"clip": 1.0}) if recipe.optimizer == "sgd" else recipe
+    share = ROUND_RATE if recipe.optimizer == "adamw" and problem.from_teacher else RELATIVE_RATE
     rate = share * (steps / 100) ** 0.25 * typical_size([*model.parameters()])
-    return job.recipe_with({"optimizer": "soap", "lr": rate, "schedule": "onecycle", "weight_decay": 0.0})
+    return problem.trainer.recipe_with({"optimizer": "soap", "lr": rate, "schedule": "onecycle", "weight_decay": 0.0})

@@ -8,16 +8,14 @@ import numpy as np
 from prunelab import distributed
 from prunelab.errors import OutOfReachError
 from prunelab.methods.auto.allocation import Allocator
-from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.auto.cuts import Cut, Cuts
-from prunelab.methods.auto.resizing import taking
 from prunelab.methods.auto.widths import FAST_MULTIPLE, Widths
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
 from prunelab.methods.meters import Meters
+from prunelab.methods.problem import Problem
 from prunelab.quantization.assignment import Assignment
 from prunelab.search import Bracket, Outcome, interpolating, search
 from prunelab.structure.cost.counting import Cost, measure_cost
-from prunelab.structure.edits.resizing import resized, resizing_edits
 from prunelab.structure.modules.tensors import sharing_copy
 from prunelab.targets.target import PlanSpace, TimedTarget
 
@@ -40,14 +38,14 @@ class Planned:
 
 
 class Planner:
-    """`assignment` says which of the model's layers will be int8, if the cuts are to be timed that way."""
+    """Finds the plan that loses least within a budget. It is timed with the layers of `assignment` in int8."""
 
     def __init__(
-        self, cuts: Cuts, job: Job, meters: Meters, depth_discount: float, assignment: Assignment | None = None
+        self, cuts: Cuts, problem: Problem, meters: Meters, depth_discount: float, assignment: Assignment | None = None
     ) -> None:
-        self._cuts, self._job, self._meters = cuts, job, meters
+        self._cuts, self._problem, self._meters = cuts, problem, meters
         self._discount, self._assignment = depth_discount, assignment
-        self._ceilings, self._widths = dict[str, float](job.budget.ceilings), self._chosen_widths()
+        self._ceilings, self._widths = dict[str, float](problem.budget.ceilings), self._chosen_widths()
         self._require_reachable()
         integer = assignment.integer_names(cuts.analysis.graph) if assignment else ()
         space = PlanSpace(cuts.analysis.costs, partial(cuts.reach, self._widths), integer)
@@ -56,7 +54,7 @@ class Planner:
         self._sizes: dict[tuple[str, bytes], float] = {}
 
     def within_budget(self) -> Planned:
-        """Each measured kind of budget tightens a ceiling on its proxy until it is met."""
+        """Solve for a plan, and tighten a ceiling on each measured kind's proxy until that kind is met."""
         planned, measured = self._solved({}), dict[str, float]()
         if self._meters.rough:
             return self._roughly(planned)
@@ -83,8 +81,7 @@ class Planner:
         is_far_above = resource.noisy and aim > NEAR_FLOOR * resource.start * proxy / planned.proxies[kind]
         if is_far_above or self._cuts.is_measured or (cut := self._cuts.cut(plan)) is None:
             return
-        shaped = self._shaped(cut)
-        if (size := self._meters.size(shaped.model, kind, shaped.assignment, taking(self._job, cut.input_shape))) > aim:
+        if (size := self._meters.size(self._shaped(cut), kind)) > aim:
             raise self._meters.refusal(kind, size)
 
     def _roughly(self, whole: Planned) -> Planned:
@@ -93,7 +90,7 @@ class Planner:
         ceilings = {kind: share * start[kind] for kind, share in self._meters.ceilings.items()}
         planned = self._solved(ceilings) if ceilings else whole
         # Layer times that were not cached differ when a run resumes, and it must make the same cut.
-        plan, proxies = self._job.trainer.journal.once("Planning", lambda: (planned.plan.tolist(), planned.proxies))
+        plan, proxies = self._problem.trainer.journal.once("Planning", lambda: (planned.plan.tolist(), planned.proxies))
         if plan != planned.plan.tolist() and (cut := self._cuts.cut(np.array(plan))) is not None:
             return Planned(np.array(plan), cut, proxies)
         if any(planned.proxies[kind] > most * (1 + 1e-9) for kind, most in ceilings.items()):
@@ -101,28 +98,28 @@ class Planner:
         return planned
 
     def _starting_size(self, planned: Planned, kind: str) -> float:
-        """The size of the plan that a search starts from. It is measured only if nothing else tells."""
+        """Return the size of the plan that a search starts from. It is measured only if nothing else tells."""
         resource, aim, readings = self._meters.resources[kind], self._meters.aim(kind), self._meters.readings[kind]
         if resource.noisy and readings:
             proxy, size = min(readings, key=lambda reading: abs(reading[1] - aim))
             if (expected := planned.proxies[kind] * size / proxy) > CLEARLY_OVER * aim:
                 return expected
-        is_given = not planned.cut and self._cuts.analysis.model is self._job.original
-        if is_given and not self._assignment and not self._job.original_quantization:
+        is_given = not planned.cut and self._cuts.analysis.model is self._problem.original
+        if is_given and not self._assignment and not self._problem.given.quantization:
             return resource.start
         return self._size(planned, kind)
 
     def _chosen_widths(self) -> Widths:
-        job, latency = self._job, self._meters.resources.get("latency")
+        problem, latency = self._problem, self._meters.resources.get("latency")
+        round_to = problem.round_to or 1
         if latency and isinstance(latency.target, TimedTarget):
-            multiple = latency.target.channel_multiple if job.round_to == 1 else 1
-            return Widths(job.round_to, multiple, timed=True)
-        if job.fast_widths and not self._meters.resources and not job.budget.width:
+            return Widths(round_to, latency.target.channel_multiple if round_to == 1 else 1, timed=True)
+        if problem.round_to is None and not self._meters.resources and not problem.budget.width:
             # A budget that needs narrower layers than the rule allows gets them.
             for multiple in (FAST_MULTIPLE, FAST_MULTIPLE // 2):
-                if job.budget.allows(self._smallest(Widths(fast=multiple))):
+                if problem.budget.allows(self._smallest(Widths(fast=multiple))):
                     return Widths(fast=multiple)
-        return Widths(job.round_to)
+        return Widths(round_to)
 
     def _attempt(self, kind: str, most: float) -> Outcome[Planned]:
         planned = self._solved({kind: most})
@@ -133,27 +130,25 @@ class Planner:
 
     def _size(self, planned: Planned, kind: str) -> float:
         if (key := (kind, planned.plan.tobytes())) not in self._sizes:
-            shaped = self._shaped(planned.cut)
-            job = taking(self._job, planned.cut.input_shape)
-            self._sizes[key] = self._meters.size(shaped.model, kind, shaped.assignment, job)
+            self._sizes[key] = self._meters.size(self._shaped(planned.cut), kind)
             self._meters.readings[kind].append((planned.proxies[kind], self._sizes[key]))
         return self._sizes[key]
 
     def _shaped(self, cut: Cut) -> Candidate:
-        """The model after the cut, without repair. It shares tensors with the analysis's."""
-        shaped = Candidate(self._cuts.analysis.model, {}, assignment=self._assignment).copy(sharing_copy)
-        for edit in [*cut.edits, *cut.splits, *cut.later]:
-            shaped.apply(edit)
-        for edit in resizing_edits(shaped.model, self._job.example, cut.input_shape) if cut.input_shape else ():
-            shaped.apply(edit)
+        """Return the model after the cut, without repair. It shares tensors with the analysis's."""
+        whole = Candidate(self._cuts.analysis.model, self._problem.given.data, assignment=self._assignment)
+        shaped = whole.copy(sharing_copy)
+        shaped.apply(*cut.edits, *cut.splits, *cut.later)
+        if cut.input_shape:
+            shaped.resize(cut.input_shape)
         return shaped
 
     def _is_over(self, cut: Cut) -> bool:
-        """With fewer positions, the cost model can be off for a module of several products. Its ceiling then falls."""
-        if not (cut.input_shape or cut.later) or (most := self._job.budget.ceilings.get("flops")) is None:
+        """Count the FLOPs of a cut with fewer positions, where the cost model can be off, and aim lower if over."""
+        if not (cut.input_shape or cut.later) or (most := self._problem.budget.ceilings.get("flops")) is None:
             return False
-        example = resized(self._job.example, cut.input_shape) if cut.input_shape else self._job.example
-        flops = measure_cost(self._shaped(cut).model, example).flops
+        shaped = self._shaped(cut)
+        flops = measure_cost(shaped.model, shaped.data.example).flops
         if flops > most and self._ceilings["flops"] < most / 2:
             raise OutOfReachError(f"The budget is out of reach. The smallest size is {flops:,} FLOPs.")
         self._ceilings["flops"] *= 0.98 if flops > most else 1
@@ -166,7 +161,7 @@ class Planner:
             plain = self._cuts.choices(self._widths, self._estimators)
             plan = np.array([levels[0] for levels in plain.levels], int)
             # The losses take long to measure, and a model that meets its budget needs none.
-            if self._job.budget.width or not Allocator(plain, ceilings).fits(plan):
+            if self._problem.budget.width or not Allocator(plain, ceilings).fits(plan):
                 self._cuts.measure()
                 plan = Allocator(self._cuts.choices(self._widths, self._estimators, self._discount), ceilings).solve()
                 plan = distributed.from_rank_zero(plan)
@@ -176,11 +171,11 @@ class Planner:
 
     def _smallest(self, widths: Widths) -> Cost:
         choices = self._cuts.choices(widths, {})
-        sizes = choices.sizes(Allocator(choices, self._job.budget.ceilings or {"flops": 1}).smallest())
+        sizes = choices.sizes(Allocator(choices, self._problem.budget.ceilings or {"flops": 1}).smallest())
         return Cost(round(float(sizes["flops"])), round(float(sizes["params"])))
 
     def _require_reachable(self) -> None:
-        budget = self._job.budget
+        budget = self._problem.budget
         held = " ".join(each.describe(budget.start.flops) for each in self._cuts.analysis.engine.held()[:2])
         reason = f"each group is then at its least width (option min_width), and each stage has one block. {held}"
         budget.require_reachable(self._smallest(self._widths), reason.strip())

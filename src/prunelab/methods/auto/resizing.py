@@ -1,64 +1,37 @@
-"""A smaller input for a job's model."""
-
-from dataclasses import replace
+"""A smaller input for a candidate."""
 
 from torch import nn
 
 from prunelab.data.batch import first_tensor
-from prunelab.methods.auto.candidate import Candidate
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
 from prunelab.repair.adapting import adapt
-from prunelab.repair.teacher import Teacher
-from prunelab.structure.edits.resizing import Shape, resizing_edits, smaller_sizes
-from prunelab.structure.modules.tensors import sharing_copy
+from prunelab.structure.edits.resizing import Shape, smaller_sizes
+from prunelab.training.keep_best import Validation
 
 ADAPTING_SAMPLES, JUDGING_SAMPLES = 1024, 256
 
 
-def teacher_of(job: Job) -> Teacher:
-    if "teacher" not in job.memo:
-        job.memo["teacher"] = job.teacher or Teacher(job.original, job.train, job.val, job.task)
-    teacher: Teacher = job.memo["teacher"]
-    return teacher
+def sizes_of(problem: Problem, model: nn.Module) -> dict[Shape, nn.Module]:
+    """Return the model at each smaller size that it can take, if the problem's data and task allow any."""
+    can_shrink = problem.train.preprocessing.kind == "array" and problem.teacher.storable
+    return smaller_sizes(model, problem.example) if can_shrink else {}
 
 
-def sizes_of(job: Job, model: nn.Module) -> dict[Shape, nn.Module]:
-    """As `smaller_sizes`, where the job's inputs and its task allow any."""
-    can = job.train.preprocessing.kind == "array" and teacher_of(job).storable
-    return smaller_sizes(model, job.example) if can else {}
-
-
-def why_not_resized(job: Job) -> str:
-    if first_tensor(job.example).ndim != 4 or not teacher_of(job).storable:
+def why_not_resized(problem: Problem) -> str:
+    if first_tensor(problem.example).ndim != 4 or not problem.teacher.storable:
         return "The input is not resized: only an image classifier's or embedder's can be."
     return "The input is not resized: the model takes only its own size, or more than one image."
 
 
-def taking(job: Job, shape: Shape | None) -> Job:
-    """The job itself, or a copy whose inputs and original have that shape. Its teacher keeps its own."""
-    if shape is None:
-        return job
-    original, train = sharing_copy(job.original), job.train.at_shape(shape)
-    for edit in resizing_edits(original, job.example, shape):
-        original = edit.apply(original)
-    return replace(
-        job,
-        original=original,
-        example=train.example(),
-        train=train,
-        val=job.val.at_shape(shape),
-        trainer=replace(job.trainer, feed=train),
-        signature=job.signature and job.signature.with_shape(shape),
-        teacher=teacher_of(job),
-        memo={},
-    )
+def judge_of(problem: Problem, candidate: Candidate) -> Validation:
+    """Return a measure of nearness to the teacher, on validation inputs at the candidate's size."""
+    return problem.teacher.validation(candidate.data.val).limited(JUDGING_SAMPLES, problem.seed)
 
 
-def shrink(job: Job, candidate: Candidate, shape: Shape, samples: int | None = None) -> None:
-    """Give the candidate a smaller input than the job's, and repair it for that."""
-    for edit in resizing_edits(candidate.model, job.example, shape):
-        candidate.apply(edit)
-    candidate.input_shape, teacher, train = shape, teacher_of(job), job.train.at_shape(shape)
-    calibration = train.over(train.samples.limited(samples or ADAPTING_SAMPLES, job.seed))
-    judge = teacher.validation(job.val.at_shape(shape)).limited(JUDGING_SAMPLES, job.seed)
-    adapt(candidate.model, calibration, teacher, judge)
+def shrink(problem: Problem, candidate: Candidate, shape: Shape, samples: int | None = None) -> None:
+    """Give the candidate a smaller input, and repair it for that."""
+    candidate.resize(shape)
+    train = candidate.data.train
+    calibration = train.over(train.samples.limited(samples or ADAPTING_SAMPLES, problem.seed))
+    adapt(candidate.model, calibration, problem.teacher, judge_of(problem, candidate))

@@ -5,20 +5,20 @@ from contextlib import ExitStack
 
 from torch import nn
 
-from prunelab.methods.job import Job
+from prunelab.methods.problem import Problem
 from prunelab.structure.modules.running import channels_last
 from prunelab.training.keep_best import MOST_SAMPLES, Validation, Verdict
 
 
-def verdicts(job: Job, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[Verdict]:
-    judge = Validation(job.val if len(job.val) else job.train, job.original, job.task)
-    judge = (job.teacher.validation(job.val) if job.teacher else judge).limited(most, job.seed)
+def verdicts(problem: Problem, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[Verdict]:
+    judge = Validation(problem.val if len(problem.val) else problem.train, problem.original, problem.task)
+    judge = (problem.teacher.validation(problem.val) if problem.from_teacher else judge).limited(most, problem.seed)
     with ExitStack() as stack:
-        for model in (job.original, *models):
-            stack.enter_context(channels_last(model, job.example))
+        for model in (problem.original, *models):
+            stack.enter_context(channels_last(model, problem.example))
         return list(map(judge, models))
 
 
-def divergences(job: Job, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[float]:
-    """Each model's mean divergence from the original, or from the job's teacher."""
-    return [-verdict.score for verdict in verdicts(job, models, most)]
+def divergences(problem: Problem, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[float]:
+    """Return each model's mean divergence from the original, or from the problem's teacher."""
+    return [-verdict.score for verdict in verdicts(problem, models, most)]

@@ -2,13 +2,14 @@
 
 from random import Random
 
+from prunelab.methods.candidate import Candidate
 from prunelab.methods.depth.removal import APPLIES_TO, Removal, RemovalOptions
-from prunelab.methods.job import Job
+from prunelab.methods.problem import Problem
 from prunelab.methods.registry import register
 
 
 @register("random-blocks", applies_to=APPLIES_TO, budgets=("flops", "params"), options=RemovalOptions, any_task=True)
-def random_blocks(job: Job, options: RemovalOptions) -> None:
+def random_blocks(problem: Problem, options: RemovalOptions) -> Candidate:
     """Remove blocks at random. A control."""
-    generator = Random(job.seed)
-    Removal(job, options).run(lambda candidates, removed: (generator.choice(candidates), {}))
+    generator = Random(problem.seed)
+    return Removal(problem, options).run(lambda candidates, removed: (generator.choice(candidates), {}))

@@ -7,7 +7,9 @@ from pydantic import Field
 
 from prunelab.console import note
 from prunelab.errors import OutOfReachError, listing
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
+from prunelab.methods.recovery import fine_tune
 from prunelab.methods.registry import Options
 from prunelab.structure.blocks.finding import Block, BlockMap, find_blocks
 from prunelab.structure.cost.counting import Cost
@@ -30,47 +32,48 @@ class RemovalOptions(Options):
 
 
 class Removal:
-    """Finds the blocks and checks the budget when it is made, so that a refusal comes before any long work."""
+    """Removes blocks from a copy of the original. Making it checks the budget, so a refusal comes before any work."""
 
-    def __init__(self, job: Job, options: RemovalOptions, batch: int = 2) -> None:
-        self._job, self._options = job, options
-        self._protected = protected_modules(job.model, job.protect)
-        self.block_map = find_blocks(job.model, job.train.example(batch))
+    def __init__(self, problem: Problem, options: RemovalOptions, batch: int = 2) -> None:
+        self._problem, self._options = problem, options
+        self.candidate = problem.given.copy()
+        self._protected = protected_modules(self.candidate.model, problem.protect)
+        self.block_map = find_blocks(self.candidate.model, problem.train.example(batch))
         if not self.block_map.blocks:
             raise OutOfReachError(_nothing_to_remove(self.block_map))
         if self.block_map.export_error:
             note(f"{self.block_map.export_error} Blocks were found by trial, and scoring them is slower.")
         kept = f"each stage keeps {options.min_blocks} of its blocks (option min_blocks)"
-        unprotected = " that is not protected" if job.protect else ""
-        job.budget.require_reachable(self._smallest([]), f"every block{unprotected} is then gone, but {kept}.")
+        unprotected = " that is not protected" if problem.protect else ""
+        problem.budget.require_reachable(self._smallest([]), f"every block{unprotected} is then gone, but {kept}.")
 
-    def run(self, choose: Choose) -> None:
-        job, budget = self._job, self._job.budget
+    def run(self, choose: Choose) -> Candidate:
+        problem, budget, cut = self._problem, self._problem.budget, self.candidate
         removed: list[Block] = []
-        job.details["rounds"] = []
+        cut.details["rounds"] = []
         while not budget.allows(self._cost(removed)):
             candidates = self._candidates(removed)
             viable = [block for block in candidates if budget.allows(self._smallest([*removed, block]))]
             block, record = choose(viable or candidates, removed)
-            job.apply(block.removal(job.model))
+            cut.apply(block.removal(cut.model))
             removed.append(block)
             cost = self._cost(removed)
             note(f"Removed {block.name}: {100 * cost.flops / budget.start.flops:.2f}% of the FLOPs remain")
-            reestimate_batchnorm(job.model, job.calibration(self._options.batchnorm_samples))
+            reestimate_batchnorm(cut.model, problem.calibration(self._options.batchnorm_samples))
             steps = 0
             # A repair refits the model to the original, and would undo any training before it.
-            if not job.repair:
-                job.trainer.expect(phases := 1 + self._rounds_left(removed))
-                job.fine_tune(steps := job.trainer.remaining // phases)
-            job.details["rounds"].append(
+            if not problem.repairer:
+                problem.trainer.expect(phases := 1 + self._rounds_left(removed))
+                fine_tune(problem, cut, steps := problem.trainer.remaining // phases)
+            cut.details["rounds"].append(
                 {"removed": block.name, "flops": cost.flops, "params": cost.params, "steps": steps} | record
             )
-        if job.repair and removed:
-            job.trainer.expect(len(removed))
-        job.fine_tune()
+        if problem.repairer and removed:
+            problem.trainer.expect(len(removed))
+        return fine_tune(problem, cut)
 
     def _cost(self, removed: list[Block]) -> Cost:
-        cost = self._job.budget.start
+        cost = self._problem.budget.start
         for block in removed:
             cost -= block.cost
         return cost
@@ -86,7 +89,7 @@ class Removal:
         ]
 
     def _largest_first(self, removed: list[Block]) -> list[Block]:
-        """The order of removal that shrinks the model fastest."""
+        """Return the order of removal that shrinks the model fastest."""
         order = list(removed)
         while candidates := self._candidates(order):
             order.append(max(candidates, key=lambda block: (block.cost.flops, block.cost.params)))
@@ -96,10 +99,12 @@ class Removal:
         return self._cost(self._largest_first(removed))
 
     def _rounds_left(self, removed: list[Block]) -> int:
-        """An estimate where blocks differ in cost; the last round takes all the steps that are left."""
+        """Estimate how many more blocks will go. The last round takes all the steps that are left."""
         order = [*removed, *self._candidates(removed)]
         counts = range(len(removed), len(order) + 1)
-        return next((n for n in counts if self._job.budget.allows(self._cost(order[:n]))), len(order)) - len(removed)
+        return next((n for n in counts if self._problem.budget.allows(self._cost(order[:n]))), len(order)) - len(
+            removed
+        )
 
 
 def _nothing_to_remove(block_map: BlockMap) -> str:

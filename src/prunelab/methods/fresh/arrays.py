@@ -1,12 +1,11 @@
-"""A fresh, shallow network in the place of a plain MLP, for budgets at which little of the old one can survive.
+"""Training a fresh network for images and other arrays.
 
 A wider network learns first, while the inputs that it needs least, by |gradient x input|, are taken away bit by bit.
 The small network then learns on those that are left.
 """
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,16 +14,12 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from prunelab import distributed
-from prunelab.data.batch import first_tensor
-from prunelab.methods.auto.candidate import Candidate
-from prunelab.methods.job import Job
-from prunelab.methods.meters import Meters
-from prunelab.search import Bracket, Outcome, halving, search
-from prunelab.structure.edits.kinds import ReplaceModel, Selection
-from prunelab.structure.modules.running import infer, logits_of
-from prunelab.training import Hook, Loss, Turn
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.fresh.shapes import Shape, input_size
+from prunelab.methods.problem import Problem
+from prunelab.structure.modules.running import logits_of
+from prunelab.training import Hook, Loss, Recipe, Turn
 
-INPUTS_PER_UNIT = 2
 SELECTOR_WIDTH = 64
 SELECTING = 0.4
 # The shares of the selector's steps at which inputs start and stop going, and in how many cuts.
@@ -34,41 +29,8 @@ RATE = 1e-2
 RAREST = 10
 
 
-@dataclass(frozen=True)
-class Shape:
-    inputs: int
-    widths: tuple[int, ...]
-    measured: dict[str, float] = field(default_factory=dict)
-
-    def edit(self, kept: np.ndarray) -> ReplaceModel:
-        return ReplaceModel(inputs=Selection.of(kept, []), widths=self.widths)
-
-
-def largest_for_arrays(job: Job, meters: Meters, cuts_inputs: bool) -> Shape | None:
-    return largest_shape(job, meters, (lambda width: INPUTS_PER_UNIT * width) if cuts_inputs else None)
-
-
-def largest_shape(job: Job, meters: Meters, inputs: Callable[[int], int] | None, layers: int = 2) -> Shape | None:
-    """Hidden layers of one width, which is found by bisection. At a width it reads `inputs` of them, or else all."""
-    size, classes = first_tensor(job.example)[0].numel(), infer(job.original, job.example).shape[1]
-
-    def shape(units: int) -> Shape:
-        width = units * job.round_to
-        return Shape(min(size, inputs(width)) if inputs else size, (*[width] * layers, classes))
-
-    def attempt(units: float) -> Outcome[Shape]:
-        tried = shape(int(units))
-        # Spread out, so that the C export's list of their places is as long as it can get.
-        kept = np.isin(np.arange(size), np.linspace(size - 1, 0, tried.inputs).round())
-        measured = meters.within(tried.edit(kept).apply(job.original).eval())
-        return Outcome(units, measured is not None, replace(tried, measured=measured or {}))
-
-    too_wide = math.isqrt(job.budget.start.params) // job.round_to + 1
-    return search(attempt, halving, Bracket[Shape](Outcome(0, True), Outcome(too_wide, False))).result
-
-
 class Selector(Hook):
-    """`probe` is a zero that is added to the inputs, so that a backward pass to it goes through them."""
+    """Scores and masks inputs. `probe` is a zero that is added to them, so that a backward pass reaches them."""
 
     remembered = ("open", "_scores")
 
@@ -102,41 +64,35 @@ class Selector(Hook):
         self._scores *= 0.5
 
 
-def fresh_network(job: Job, shape: Shape, steps: int) -> Candidate:
-    size, trainer = first_tensor(job.example)[0].numel(), job.trainer
-    own: dict[str, Any] = {"schedule": "onecycle", "weight_decay": 0.01, "clip": 1.0}
-    recipe = job.recipe_with(own if "optimizer" in job.chosen_training else own | {"optimizer": "adamw", "lr": RATE})
+def fresh_for_arrays(problem: Problem, shape: Shape, steps: int) -> Candidate:
+    size, classes, trainer = input_size(problem), shape.widths[-1], problem.trainer
+    recipe = fresh_recipe(problem, "adamw", weight_decay=0.01)
     kept, selecting = np.ones(size, bool), int(SELECTING * steps) * (shape.inputs < size)
     if shape.inputs < size:
-        wide = max(SELECTOR_WIDTH, shape.widths[0])
-        network = Shape(size, (wide, wide, shape.widths[-1])).edit(kept).apply(job.original)
-        selector = Selector(size, shape.inputs, selecting, job.example.device)
-        turn = Turn(job.train, replace(recipe, lr=recipe.lr / 3), hooks=[selector], aids=[selector.probe], aid_rate=0)
-        trainer.take_turns(
-            network,
-            selecting,
-            _loss(job, shape.widths[-1], selector.masked),
-            [turn],
-            keep_zeros=False,
-            label="Choosing inputs",
-        )
+        width = max(SELECTOR_WIDTH, shape.widths[0])
+        wide = Shape(size, (width, width, classes)).untrained(problem).model
+        selector = Selector(size, shape.inputs, selecting, problem.example.device)
+        slower, loss = replace(recipe, lr=recipe.lr / 3), _loss(problem, classes, selector.masked)
+        turn = Turn(problem.train, slower, hooks=[selector], aids=[selector.probe], aid_rate=0)
+        trainer.take_turns(wide, selecting, loss, [turn], keep_zeros=False, label="Choosing inputs")
         selector.keep(shape.inputs)
         kept = selector.open.bool().cpu().numpy()
-    candidate = Candidate(job.original, {}, details={"fresh": True}, measured=dict(shape.measured), recipe=recipe)
-    candidate.apply(shape.edit(kept))
-    trainer.take_turns(
-        candidate.model,
-        steps - selecting,
-        _loss(job, shape.widths[-1], lambda x: x),
-        [Turn(job.train, recipe)],
-        keep_zeros=False,
-        label="A fresh network",
+    network = shape.untrained(problem, kept)
+    loss, turn = _loss(problem, classes, lambda x: x), Turn(problem.train, recipe)
+    trainer.take_turns(network.model, steps - selecting, loss, [turn], keep_zeros=False, label="A fresh network")
+    return replace(network, recipe=recipe)
+
+
+def fresh_recipe(problem: Problem, optimizer: str, weight_decay: float) -> Recipe:
+    own: dict[str, Any] = {"schedule": "onecycle", "weight_decay": weight_decay, "clip": 1.0}
+    # The rate suits only this optimiser.
+    own |= {} if "optimizer" in problem.trainer.chosen else {"optimizer": optimizer, "lr": RATE}
+    return problem.trainer.recipe_with(own)
+
+
+def _loss(problem: Problem, classes: int, prepared: Callable[[Tensor], Tensor]) -> Loss:
+    """Return cross-entropy with rare classes weighted up. Distilling as well is much slower, and no better."""
+    weights = (
+        problem.train.samples.labels.bincount(minlength=classes).clamp(min=RAREST).rsqrt().to(problem.example.device)
     )
-    return candidate
-
-
-def _loss(job: Job, classes: int, prepared: Callable[[Tensor], Tensor]) -> Loss:
-    """On the labels, with rare classes weighted up. The original's scores added nothing to them, and took most of
-    the time."""
-    weights = job.train.samples.labels.bincount(minlength=classes).clamp(min=RAREST).rsqrt().to(job.example.device)
     return lambda model, inputs, labels: cross_entropy(logits_of(model(prepared(inputs))).float(), labels, weights)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
 
 # Two times within this factor are one time.
 SAME_TIME = 1.05
@@ -14,9 +14,9 @@ LEAST_GAP = 1.2
 
 @dataclass(frozen=True, eq=False)
 class Point:
-    """`source` numbers the given model that it comes from, and `time` is a share of the first one's."""
+    """A measured candidate. It comes from the given model number `source`, and `time` is a share of the first's."""
 
-    job: Job
+    candidate: Candidate
     source: int
     time: float
     drop: float
@@ -24,9 +24,9 @@ class Point:
 
 
 def chosen(candidates: Sequence[Point], count: int) -> list[Point]:
-    """At most `count`, slowest first: those that no other matches in less time, spread evenly in the logarithm of time.
+    """Choose at most `count` points of the Pareto front, slowest first, spread evenly in the logarithm of time.
 
-    If they are too few, those follow that are behind by less than the validation data can show.
+    If the front has too few, those follow that are behind it by less than the validation data can show.
     """
     leading: list[Point] = []
     for point in sorted(candidates, key=lambda each: (each.time, each.drop)):

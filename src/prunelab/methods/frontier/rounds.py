@@ -1,4 +1,4 @@
-"""One round: a smaller model from a finished job's, with fresh statistics, then distillation."""
+"""One round: cutting a finished candidate further, with fresh statistics, and distilling it."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -7,15 +7,13 @@ from functools import cached_property
 from prunelab.artifact.quantization import Precision
 from prunelab.data.batch import first_tensor
 from prunelab.errors import OutOfReachError
-from prunelab.methods.auto.candidate import Candidate
-from prunelab.methods.auto.cutting import best_cut
+from prunelab.methods.auto.cutting import best_cut, depth_variants
 from prunelab.methods.auto.distilling import distil
 from prunelab.methods.auto.options import AutoOptions
-from prunelab.methods.auto.resizing import taking
 from prunelab.methods.budget import Limit
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
 from prunelab.methods.meters import Meters
-from prunelab.repair.teacher import Teacher
+from prunelab.methods.problem import Problem
 from prunelab.structure.cost.counting import measure_cost
 from prunelab.structure.edits.kinds import Edit, MergeTokens
 from prunelab.structure.edits.merging import stop_merging
@@ -32,43 +30,46 @@ SECONDS_TIMED = 0.25
 
 @dataclass(frozen=True)
 class Rounds:
-    """`root` has the model that times are shares of, and the steps. Unless `by_time`, FLOPs stand for time."""
+    """Makes rounds out of the steps of `root`, whose original sizes are shares of. A size is a time, or else FLOPs.
 
-    root: Job
+    A candidate's `source` is the problem of the given model that it comes from, with the teacher to learn from.
+    """
+
+    root: Problem
     options: AutoOptions
     by_time: bool = True
 
-    def after(self, last: Job, teacher: Teacher, share: float, steps: int, precision: Precision) -> Job | None:
-        """A job whose model takes about `share` of the last one's time at that precision, and is itself in float32.
-
-        None if no cut gets that far. Its trainer has counted the steps that its model has had in all rounds.
-        """
+    def after(
+        self, source: Problem, last: Candidate, share: float, steps: int, precision: Precision
+    ) -> Candidate | None:
+        """Return a float32 candidate of about `share` of the last one's size at that precision, if a cut gets there."""
         last, share = _unmerged(last, share)
-        is_image = first_tensor(last.example).ndim == 4
+        is_image = first_tensor(last.data.example).ndim == 4
         samples = self.options.samples or (TRAINED_SAMPLES if is_image and self.root.trainer.allowed else None)
         options = self.options.model_copy(update={"samples": samples})
         # A small model's time is mostly the runtime's own, and its FLOPs may still fall where its time cannot.
         for kind in ["latency"] * self.by_time + ["flops"]:
-            job = self._start(last, teacher, steps, Limit.parse(f"{kind}={100 * share:.2f}%"))
-            planned = replace(job, precision=precision, target=self._timer if kind == "latency" else job.target)
+            problem = self._problem(source, last, steps, Limit.parse(f"{kind}={100 * share:.2f}%"))
+            planned = replace(problem, precision=precision, target=self._timer if kind == "latency" else problem.target)
             with suppress(OutOfReachError):
-                candidate = best_cut(planned, options, Meters(planned, precision == "int8", rough=True))
-                job = self._distilled(taking(job, candidate.input_shape), candidate, last)
-                return None if job.trainer.diverged else job
+                meters = Meters(planned, precision == "int8", rough=True)
+                cut = best_cut(planned, depth_variants(planned, options, meters), options, meters)
+                cut = self._distilled(problem.at_size_of(cut), cut, last)
+                return None if cut.diverged else cut
         return None
 
-    def trained(self, last: Job, teacher: Teacher, steps: int) -> Job:
-        """With further steps for a copy of its model."""
-        job = replace(self._start(last, teacher, steps), teacher=teacher, details=last.details)
-        return self._distilled(job, Candidate.of(last.model), last)
+    def trained(self, source: Problem, last: Candidate, steps: int) -> Candidate:
+        """Return a copy of the last candidate, after further steps."""
+        problem = self._problem(source, last, steps)
+        return self._distilled(problem, problem.given.copy(), last)
 
-    def size_of(self, job: Job) -> float:
-        """The time of the job's model at its precision, or its FLOPs, as a share of the original's."""
+    def size_of(self, candidate: Candidate) -> float:
+        """Measure the candidate's time at its precision, or its FLOPs, as a share of the original's."""
         if not self.by_time:
-            return measure_cost(job.model, job.example).flops / self.root.budget.start.flops
+            return measure_cost(candidate.model, candidate.data.example).flops / self.root.budget.start.flops
 
         def timed() -> float:
-            own = self._timer.timed(job.deployed_result(job.model, job.quantization))
+            own = self._timer.timed(candidate.deployed())
             before, after = interleaved([self._original, own], self._timer.timing.seconds)
             return after.median / before.median
 
@@ -81,26 +82,25 @@ class Rounds:
 
     @cached_property
     def _original(self) -> Timed:
-        return self._timer.timed(self.root.deployed_original)
+        return self._timer.timed(self.root.given.deployed())
 
-    def _start(self, last: Job, teacher: Teacher, steps: int, *limits: Limit) -> Job:
-        job = last.continued(steps, limits)
-        job.trainer.recipe, job.teacher = self.root.trainer.recipe, teacher
-        return job
+    def _problem(self, source: Problem, last: Candidate, steps: int, *limits: Limit) -> Problem:
+        return replace(source, trainer=self.root.trainer).after(last, steps, limits)
 
-    def _distilled(self, job: Job, candidate: Candidate, last: Job) -> Job:
-        distil(job, candidate, job.trainer.remaining)
-        candidate.hand_to(job)
-        self.root.trainer.spent += job.trainer.spent
-        job.trainer.spent, job.memo = job.trainer.spent + last.trainer.spent, {}
-        return job
+    def _distilled(self, problem: Problem, cut: Candidate, last: Candidate) -> Candidate:
+        """Spend the problem's steps on the cut, and return it with the edits and the steps of all its rounds."""
+        trainer = problem.trainer
+        distil(problem, cut)
+        self.root.trainer.spent += trainer.spent
+        edits, steps, recipe = last.edits + cut.edits, last.steps + trainer.spent, cut.recipe or trainer.recipe
+        return replace(cut, edits=edits, steps=steps, recipe=recipe, diverged=trainer.diverged)
 
 
-def _unmerged(last: Job, share: float) -> tuple[Job, float]:
-    """The job with all its tokens, which the repair needs, and the share of its size that is as much as before."""
+def _unmerged(last: Candidate, share: float) -> tuple[Candidate, float]:
+    """Return the candidate with all its tokens, which the repair needs, and the share that means the same size."""
     if not any(isinstance(edit, MergeTokens) for edit in last.edits):
         return last, share
     model = stop_merging(sharing_copy(last.model))
-    merged, whole = (measure_cost(each, last.example).flops for each in (last.model, model))
+    merged, whole = (measure_cost(each, last.data.example).flops for each in (last.model, model))
     edits: list[Edit] = [edit for edit in last.edits if not isinstance(edit, MergeTokens)]
     return replace(last, model=model, edits=edits), share * min(merged / whole, 1)

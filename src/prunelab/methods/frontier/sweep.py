@@ -8,15 +8,14 @@ from datetime import timedelta
 
 from prunelab.artifact.quantization import Precision
 from prunelab.console import note
-from prunelab.methods.auto.candidate import Candidate
 from prunelab.methods.auto.options import AutoOptions
-from prunelab.methods.auto.resizing import shrink, sizes_of, taking, why_not_resized
+from prunelab.methods.auto.resizing import shrink, sizes_of, why_not_resized
+from prunelab.methods.candidate import Candidate
 from prunelab.methods.drops import Drops
 from prunelab.methods.frontier.points import SAME_TIME, Point, chosen
 from prunelab.methods.frontier.rounds import Rounds
-from prunelab.methods.job import Job
-from prunelab.methods.precision import in_int8
-from prunelab.repair.teacher import Teacher
+from prunelab.methods.precision import int8_copy
+from prunelab.methods.problem import Problem
 
 # A model that has lost this share of the original's score has collapsed.
 COLLAPSE = 1 / 3
@@ -34,12 +33,12 @@ SMALLER_SIDES, BASELINE_SAMPLES = (0.75, 0.5), 384
 
 
 @dataclass
-class Line:
-    """A given model's rounds. `last` is in float32, and `point` is that at its faster precision."""
+class Lineage:
+    """The rounds from one given model. `last` is in float32, and `point` is that at its faster precision."""
 
-    last: Job
+    problem: Problem
+    last: Candidate
     point: Point
-    teacher: Teacher
     precisions: Sequence[Precision]
     share: float
     rounds: int = 0
@@ -48,7 +47,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Swept:
-    """The first of `baselines` is the original. A baseline can also be among the `points`."""
+    """What a sweep found. The first of `baselines` is the original, and a baseline can also be a point."""
 
     points: list[Point]
     baselines: dict[str, Point]
@@ -56,18 +55,13 @@ class Swept:
 
 
 class Sweep:
-    """The first job has the original, and the steps. `precisions` are those that a point may have."""
+    """The search for points at any of `precisions`. The first problem has the original, and the steps."""
 
-    def __init__(self, jobs: Sequence[Job], options: AutoOptions, precisions: Sequence[Precision]) -> None:
-        self._root, self._options, self._precisions = jobs[0], options, precisions
-        self._rounds, self._drops = Rounds(jobs[0], options), Drops.below(jobs[0])
+    def __init__(self, problems: Sequence[Problem], options: AutoOptions, precisions: Sequence[Precision]) -> None:
+        self._root, self._options, self._precisions = problems[0], options, precisions
+        self._rounds, self._drops = Rounds(problems[0], options), Drops.below(problems[0])
         self._limit = COLLAPSE * abs(self._drops.start)
-        self._given = [
-            replace(
-                job, model=job.original, quantization=job.original_quantization, trainer=job.trainer.another(0), memo={}
-            )
-            for job in jobs
-        ]
+        self._problems = problems
         self._found: list[Point] = []
         self._baselines: dict[str, Point] = {}
 
@@ -88,31 +82,31 @@ class Sweep:
         usable = [
             each
             for each in self._found
-            if each.job.precision in self._precisions and each.drop <= self._limit and each.time * SAME_TIME < 1
+            if each.candidate.precision in self._precisions and each.drop <= self._limit and each.time * SAME_TIME < 1
         ]
         return Swept(chosen(usable, count), self._baselines, self._drops.what)
 
-    def _steps(self, line: Line, number: int, total: int) -> int:
-        """A given model that is much smaller than the first gets as many from its first round as that does later."""
+    def _steps(self, line: Lineage, number: int, total: int) -> int:
+        """Return a round's steps. A small given model gets as many in its first round as the original does later."""
         smaller = 1 / min(self._share_of_flops(line.point.source), 1)
         weights = [min(smaller * STEPS_GROWTH**later, MOST_GROWTH) for later in range(number, total)]
         return round(self._root.trainer.remaining * weights[0] / sum(weights))
 
     def _share_of_flops(self, source: int) -> float:
-        return max(self._given[source].budget.start.flops, 1) / max(self._root.budget.start.flops, 1)
+        return max(self._problems[source].budget.start.flops, 1) / max(self._root.budget.start.flops, 1)
 
-    def _lines(self) -> list[Line]:
-        """The most accurate model teaches, if its outputs hold for the others' inputs."""
-        floats = [self._measured(job, source) for source, job in enumerate(self._given)]
-        teachers = [Teacher(job.original, job.train, job.val, job.task) for job in self._given]
-        best = teachers[min(floats, key=lambda point: point.drop).source]
+    def _lines(self) -> list[Lineage]:
+        """Measure the given models, also in int8. The most accurate teaches, if its outputs hold for all inputs."""
+        floats = [self._measured(problem.given, source) for source, problem in enumerate(self._problems)]
+        best = self._problems[min(floats, key=lambda point: point.drop).source].teacher
         share, lines = TRAINED_SHARE if self._root.trainer.remaining else UNTRAINED_SHARE, []
         self._baselines["original"] = floats[0]
-        for given, teacher in zip(floats, teachers, strict=True):
+        for given, problem in zip(floats, self._problems, strict=True):
             first = max(share, SMALL_SHARE) if self._share_of_flops(given.source) <= SMALL else share
-            line = Line(given.job, given, best if best.storable else teacher, self._precisions, first)
-            if "int8" in self._precisions and not given.job.quantization:
-                plain = self._measured(in_int8(given.job), given.source)
+            taught = replace(problem, teacher=best) if best.storable else problem
+            line = Lineage(taught, problem.given, given, self._precisions, first)
+            if "int8" in self._precisions and not problem.given.quantization:
+                plain = self._measured(int8_copy(problem, problem.given), given.source)
                 self._baselines.setdefault("int8", plain)
                 if plain.time * SAME_TIME < given.time:
                     line.point, line.precisions = plain, ["int8"]
@@ -121,48 +115,46 @@ class Sweep:
             lines.append(line)
         return lines
 
-    def _smaller_inputs(self, line: Line) -> None:
-        start = replace(line.last.continued(), teacher=line.teacher)
-        if not (sizes := sizes_of(start, start.model) if self._options.resize else {}):
+    def _smaller_inputs(self, line: Lineage) -> None:
+        """Add the baselines that only shrink the input."""
+        problem = line.problem
+        if not (sizes := sizes_of(problem, problem.original) if self._options.resize else {}):
             if self._options.resize:
-                note(why_not_resized(start))
+                note(why_not_resized(problem))
             return
-        values = math.prod(start.train.preprocessing.shape or ())
+        values = math.prod(problem.train.preprocessing.shape or ())
         nearest = (
             min(sizes, key=lambda shape: abs(math.log(math.prod(shape) / values / side**2))) for side in SMALLER_SIDES
         )
         for shape in dict.fromkeys(nearest):
-            job, candidate = replace(taking(start, shape), edits=[], details={}), Candidate.of(start.model)
-            shrink(start, candidate, shape, BASELINE_SAMPLES)
-            candidate.hand_to(job)
-            self._baselines[f"input-{shape[1]}x{shape[2]}"] = self._at_precisions(job, line)
+            shrink(problem, candidate := problem.given.copy(), shape, BASELINE_SAMPLES)
+            self._baselines[f"input-{shape[1]}x{shape[2]}"] = self._at_precisions(candidate, line)
 
-    def _advance(self, line: Line, steps: int, aim: float) -> str:
-        """One more round, and a share for the next that leads to drops near the aims. Gives what came of it."""
+    def _advance(self, line: Lineage, steps: int, aim: float) -> str:
+        """Make one more round, choose the next one's share so that its drop is near its aim, and say how it went."""
         line.rounds += 1
-        job = self._rounds.after(line.last, line.teacher, line.share, steps, line.point.job.precision)
-        point = self._at_precisions(job, line) if job else None
-        if job is None or point is None or not point.drop <= self._limit:
+        cut = self._rounds.after(line.problem, line.last, line.share, steps, line.point.candidate.precision)
+        point = self._at_precisions(cut, line) if cut else None
+        if cut is None or point is None or not point.drop <= self._limit:
             line.is_open, line.share = line.share < MOST_SHARE, min(math.sqrt(line.share), MOST_SHARE)
-            return "no cut gets that far" if job is None else "the model collapsed, and is dropped"
+            return "no cut gets that far" if cut is None else "the model collapsed, and is dropped"
         if point.drop < aim / 2:
             line.share = max(line.share**1.3, LEAST_SHARE)
         elif point.drop - point.margin > aim:
             line.share = min(line.share**0.6, MOST_SHARE)
-        line.last, line.point = job, point
+        line.last, line.point = cut, point
         return f"{1 / point.time:.3g}x faster, and {self._drops.what} changes by {-point.drop:+z.3g} on validation data"
 
-    def _at_precisions(self, job: Job, line: Line) -> Point:
-        found = [self._measured(in_int8(job) if each == "int8" else job, line.point.source) for each in line.precisions]
-        return min(found, key=lambda point: point.time)
+    def _at_precisions(self, candidate: Candidate, line: Lineage) -> Point:
+        versions = (int8_copy(line.problem, candidate) if each == "int8" else candidate for each in line.precisions)
+        return min((self._measured(each, line.point.source) for each in versions), key=lambda point: point.time)
 
-    def _measured(self, job: Job, source: int) -> Point:
-        job = replace(job, precision="int8" if job.quantization else "float32")
-        drop, margin = self._root.trainer.journal.once("Validating", lambda: self._drops.of(job), shared=True)
-        self._found.append(Point(job, source, self._rounds.size_of(job), drop, margin))
+    def _measured(self, candidate: Candidate, source: int) -> Point:
+        drop, margin = self._root.trainer.journal.once("Validating", lambda: self._drops.of(candidate), shared=True)
+        self._found.append(Point(candidate, source, self._rounds.size_of(candidate), drop, margin))
         return self._found[-1]
 
-    def _is_outclassed(self, line: Line) -> bool:
+    def _is_outclassed(self, line: Lineage) -> bool:
         own = line.point
         others = (each for each in self._found if each.source != own.source)
         return any(OUTCLASSED * each.time <= own.time and each.drop <= own.drop + each.margin for each in others)

@@ -6,7 +6,8 @@ A layer's threshold is q times the deviation that its weights had before the fir
 
 from torch import Tensor
 
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
 from prunelab.methods.registry import register
 from prunelab.methods.weights.sparsifying import APPLIES_TO, Rounds, RoundsOptions
 
@@ -23,6 +24,6 @@ class HanRounds(Rounds):
 
 
 @register("han", applies_to=APPLIES_TO, budgets=("weights",), options=RoundsOptions, any_task=True)
-def han(job: Job, options: RoundsOptions) -> None:
+def han(problem: Problem, options: RoundsOptions) -> Candidate:
     """Cut each layer at a multiple of its standard deviation, in rounds with retraining."""
-    HanRounds(job, options.first_cut(job), options.rounds).run()
+    return HanRounds(problem, options.first_cut(problem), options.rounds).run()

@@ -7,7 +7,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from prunelab.data import Feed
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
 from prunelab.methods.registry import register
 from prunelab.methods.weights.sparsifying import APPLIES_TO, Rounds, RoundsOptions
 from prunelab.structure.modules.backends import backward_in_eval_mode
@@ -22,23 +23,23 @@ class ObdOptions(RoundsOptions):
 
 
 class SaliencyRounds(Rounds):
-    def __init__(self, job: Job, options: ObdOptions) -> None:
-        super().__init__(job, options.first_cut(job), options.rounds)
-        self._sample = job.calibration(options.samples)
+    def __init__(self, problem: Problem, options: ObdOptions) -> None:
+        super().__init__(problem, options.first_cut(problem), options.rounds)
+        self._sample = problem.calibration(options.samples)
 
     def scores(self) -> Tensor:
-        curvature = gauss_newton_diagonal(self._job.model, self.weights.tensors, self._sample)
+        curvature = gauss_newton_diagonal(self.candidate.model, self.weights.tensors, self._sample)
         return curvature * self.weights.read().square() / 2
 
 
 @register("obd", applies_to=APPLIES_TO, budgets=("weights",), options=ObdOptions)
-def obd(job: Job, options: ObdOptions) -> None:
+def obd(problem: Problem, options: ObdOptions) -> Candidate:
     """Cut the weights whose removal raises the loss least, to second order, in rounds with retraining."""
-    SaliencyRounds(job, options).run()
+    return SaliencyRounds(problem, options).run()
 
 
 def gauss_newton_diagonal(model: nn.Module, weights: Sequence[nn.Parameter], feed: Feed) -> Tensor:
-    """The mean over samples of diag(Jᵀ H J), where H = diag(p) − p pᵀ = R Rᵀ is cross-entropy's curvature.
+    """Return the mean over samples of diag(Jᵀ H J), where H = diag(p) − p pᵀ = R Rᵀ is cross-entropy's curvature.
 
     Each sample's gradient along each column of R is squared by itself. In a large model one random
     combination of the columns stands for them all, which has the same expectation.

@@ -6,7 +6,8 @@ After "Effects of Pruning while Training Using Percentile Pruning: A Proposed Ma
 
 from contextlib import suppress
 
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
 from prunelab.methods.registry import register
 from prunelab.methods.weights.pruner import NonFiniteError, PercentileOptions, PercentilePruner
 from prunelab.methods.weights.sparsifying import APPLIES_TO, target_of, train_with
@@ -34,16 +35,20 @@ class Pruning(Hook):
 
 
 @register("percentile", applies_to=APPLIES_TO, budgets=("weights",), options=PercentileOptions)
-def percentile(job: Job, options: PercentileOptions) -> None:
+def percentile(problem: Problem, options: PercentileOptions) -> Candidate:
     """Prune the smallest weights again and again while training; no fine-tuning is needed afterwards."""
+    cut = problem.given.copy()
 
     def new_pruner() -> PercentilePruner:
-        keep, steps = job.budget.tightest_on_weights.text, job.trainer.allowed
-        return PercentilePruner(job.model, keep=keep, total_steps=steps, protect=job.protect, **options.model_dump())
+        keep, steps = problem.budget.tightest_on_weights.text, problem.trainer.allowed
+        return PercentilePruner(
+            cut.model, keep=keep, total_steps=steps, protect=problem.protect, **options.model_dump()
+        )
 
     pruner = new_pruner()
-    train_with(job, [Pruning(pruner)])
-    if job.trainer.diverged:
+    train_with(problem, cut, [Pruning(pruner)])
+    if problem.trainer.diverged:
         pruner = new_pruner()
     pruner.finish()
-    job.details |= {"events": pruner.events, "emptied": target_of(job).weights.emptied()}
+    cut.details |= {"events": pruner.events, "emptied": target_of(problem, cut).weights.emptied()}
+    return cut

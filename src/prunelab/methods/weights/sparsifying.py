@@ -9,7 +9,9 @@ from pydantic import Field
 from torch import Tensor
 
 from prunelab.evaluation.history import History
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
+from prunelab.methods.recovery import fine_tune
 from prunelab.methods.registry import Options
 from prunelab.methods.weights.selection import highest
 from prunelab.methods.weights.target import WeightTarget
@@ -23,37 +25,39 @@ LAST_CUT = 0.6
 class RetrainingOptions(Options):
     dense: float = Field(0.3, ge=0, lt=1, description="For an untrained model: the share of the steps before any cut.")
 
-    def first_cut(self, job: Job) -> int:
-        return math.floor(self.dense * job.trainer.remaining) if job.untrained else 0
+    def first_cut(self, problem: Problem) -> int:
+        return math.floor(self.dense * problem.trainer.remaining) if problem.untrained else 0
 
 
 class RoundsOptions(RetrainingOptions):
     rounds: int = Field(5, ge=1, description="Rounds of cutting and retraining; each keeps the same share of the last.")
 
 
-def target_of(job: Job) -> WeightTarget:
-    return WeightTarget(job.model, job.budget.tightest_on_weights, job.protect)
+def target_of(problem: Problem, candidate: Candidate) -> WeightTarget:
+    return WeightTarget(candidate.model, problem.budget.tightest_on_weights, problem.protect)
 
 
-def train_with(job: Job, hooks: Sequence[Hook]) -> None:
-    """All the steps under one schedule, so that a control can be given the same batches and rates."""
-    history = History(job.model, job.train, job.val)
-    job.fine_tune(hooks=[*hooks, *[history] * job.has_classes], keep_zeros=not job.untrained)
-    job.details["history"] = history.epochs
+def train_with(problem: Problem, candidate: Candidate, hooks: Sequence[Hook]) -> None:
+    """Spend all the steps under one schedule, so that a control can be given the same batches and rates."""
+    history = History(candidate.model, problem.train, problem.val)
+    hooks = [*hooks, history] if candidate.data.has_classes else hooks
+    fine_tune(problem, candidate, hooks=hooks, keep_zeros=not problem.untrained)
+    candidate.details["history"] = history.epochs
 
 
 class Rounds(Hook):
-    """Cut the lowest `scores` in several rounds, for good, and hold the zeros in between."""
+    """Cuts the weights of lowest `scores` in several rounds, for good, and keeps them at zero in between."""
 
     remembered: tuple[str, ...] = ("_plan", "_kept", "_masks", "_events")
 
-    def __init__(self, job: Job, first: int, rounds: int) -> None:
-        self._job, self._target = job, target_of(job)
+    def __init__(self, problem: Problem, first: int, rounds: int) -> None:
+        self._problem, self.candidate = problem, problem.given.copy()
+        self._target = target_of(problem, self.candidate)
         self.weights = self._target.weights
         self._kept = self.weights.eligible()
-        start, span = int(self._kept.sum()), LAST_CUT * (job.trainer.remaining - first)
-        if period := job.trainer.recipe.period:
-            job.trainer.expect(rounds + bool(first))
+        start, span = int(self._kept.sum()), LAST_CUT * (problem.trainer.remaining - first)
+        if period := problem.trainer.recipe.period:
+            problem.trainer.expect(rounds + bool(first))
             first, span = period * bool(first), period * (rounds - 1)
         self._plan = [
             (
@@ -76,12 +80,13 @@ class Rounds(Hook):
         for weight, mask in zip(self.weights.tensors, self._masks, strict=False):
             weight.detach().mul_(mask)
 
-    def run(self) -> None:
-        train_with(self._job, [self])
-        self.before_step(self._job.trainer.allowed)
+    def run(self) -> Candidate:
+        train_with(self._problem, self.candidate, [self])
+        self.before_step(self._problem.trainer.allowed)
         # Again, since a diverged run goes back to the weights that it started with.
         self.after_step(0)
-        self._job.details |= {"events": self._events, "emptied": self._target.report_emptied()}
+        self.candidate.details |= {"events": self._events, "emptied": self._target.report_emptied()}
+        return self.candidate
 
     def _cut(self, step: int, count: int) -> None:
         weights, before = self.weights, int(self._kept.sum())

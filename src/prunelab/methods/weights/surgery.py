@@ -11,7 +11,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
 from prunelab.methods.registry import register
 from prunelab.methods.weights.selection import highest
 from prunelab.methods.weights.sparsifying import APPLIES_TO, RetrainingOptions, target_of, train_with
@@ -32,10 +33,10 @@ def updated_mask(magnitudes: Tensor, thresholds: Tensor, kept: Tensor) -> Tensor
 class Surgery(Hook):
     remembered = ("_kept", "_held", "_moments", "closed", "spliced")
 
-    def __init__(self, job: Job, options: SurgeryOptions) -> None:
-        self.target, random = target_of(job), Random(job.seed)
-        self._first = options.first_cut(job)
-        self._last = max(self._first, round((1 - options.settle) * job.trainer.remaining))
+    def __init__(self, problem: Problem, cut: Candidate, options: SurgeryOptions) -> None:
+        self.target, random = target_of(problem, cut), Random(problem.seed)
+        self._first = options.first_cut(problem)
+        self._last = max(self._first, round((1 - options.settle) * problem.trainer.remaining))
         self._updates = {
             step
             for step in range(self._first, self._last)
@@ -60,7 +61,7 @@ class Surgery(Hook):
             self._apply(self._values(), self._kept)
 
     def close(self) -> None:
-        """Among the weights in use first, so that the cut disturbs the network least."""
+        """Make the exact cut. Weights that are in use stay first, so that it disturbs the network least."""
         values = self._values()
         scores = self._scores(values).nan_to_num(0.0, neginf=-torch.inf)
         self._apply(values, highest(scores + self._kept * 2 * scores[self._eligible].abs().max(), self.target.count)[0])
@@ -77,25 +78,26 @@ class Surgery(Hook):
         self.target.weights.write(values * kept)
 
     def _layer_moments(self) -> tuple[Tensor, Tensor]:
-        """Taken once, at the first cut. If they followed the weights, a starved layer could never grow back in."""
+        """Return each layer's mean and deviation at the first cut. With later ones, a starved layer never regrows."""
         if self._moments is None:
             weights, magnitudes = self.target.weights, self._values().abs()
             self._moments = weights.by_layer(magnitudes, torch.mean), weights.deviations(magnitudes)
         return self._moments
 
     def _scores(self, values: Tensor) -> Tensor:
-        """The c at which each weight sits exactly on its layer's threshold."""
+        """Return the c at which each weight sits exactly on its layer's threshold."""
         mean, deviation = self._layer_moments()
         return ((values.abs() - mean) / deviation).where(self._eligible, -torch.inf)
 
 
 @register("surgery", applies_to=APPLIES_TO, budgets=("weights",), options=SurgeryOptions)
-def surgery(job: Job, options: SurgeryOptions) -> None:
+def surgery(problem: Problem, options: SurgeryOptions) -> Candidate:
     """Cut small weights and splice back those that grow again, while training."""
-    operation = Surgery(job, options)
-    train_with(job, [operation])
-    if job.trainer.diverged:
-        operation = Surgery(job, options)
+    operation = Surgery(problem, cut := problem.given.copy(), options)
+    train_with(problem, cut, [operation])
+    if problem.trainer.diverged:
+        operation = Surgery(problem, cut, options)
     if not operation.closed:
         operation.close()
-    job.details |= {"spliced": operation.spliced, "emptied": operation.target.report_emptied()}
+    cut.details |= {"spliced": operation.spliced, "emptied": operation.target.report_emptied()}
+    return cut

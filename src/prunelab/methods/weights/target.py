@@ -13,7 +13,7 @@ from prunelab.structure.modules.weights import FlatWeights, count_nonzero_weight
 
 
 class WeightTarget:
-    """`count` of `weights` may stay: the budget, less what protected layers hold, and no more than are left."""
+    """The prunable `weights`, and the `count` that may stay: the budget, less what protected layers have."""
 
     def __init__(self, model: nn.Module, limit: Limit, protect: Sequence[str]) -> None:
         free = prunable_weights(model, protected_modules(model, protect))

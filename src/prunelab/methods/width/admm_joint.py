@@ -13,12 +13,14 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
+from prunelab.methods.recovery import fine_tune
 from prunelab.methods.registry import register
 from prunelab.methods.width.gates import Gates, with_constant
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, WidthOptions
 from prunelab.structure.modules.protection import protected_modules
-from prunelab.structure.modules.running import CONVOLUTIONS, WEIGHT_LAYERS
+from prunelab.structure.modules.running import WEIGHT_LAYERS
 from prunelab.structure.modules.tensors import named_tensors
 from prunelab.training import Hook, Turn
 from prunelab.training.journal import State
@@ -40,7 +42,7 @@ def keep_largest(values: Tensor, count: int, magnitudes: Tensor | None = None) -
 
 
 def onto_capped_simplex(values: Tensor, total: int) -> Tensor:
-    """clip(a − τ, 0, 1), with τ found by bisection so that the sum is `total`."""
+    """Project to clip(a − τ, 0, 1), with τ found by bisection so that the sum is `total`."""
     low, high = values.min() - 1, values.max()
     for _ in range(30):
         middle = (low + high) / 2
@@ -50,7 +52,7 @@ def onto_capped_simplex(values: Tensor, total: int) -> Tensor:
 
 
 def onto_sphere(values: Tensor) -> Tensor:
-    """The sphere through all corners of the unit cube: with the cube, it leaves only zeros and ones."""
+    """Project onto the sphere through the unit cube's corners, which meets the cube only in zeros and ones."""
     return 0.5 + math.sqrt(len(values)) / 2 * nn.functional.normalize(values - 0.5, dim=0)
 
 
@@ -65,7 +67,7 @@ class Constraint:
 
     @torch.no_grad()
     def update(self, growth: float) -> None:
-        """U is scaled by 1 / ρ, so it shrinks when ρ grows."""
+        """Update the copy Z and the dual U. U is scaled by 1 / ρ, so it shrinks when ρ grows."""
         self.copy = self.project(self.variable + self.dual)
         self.dual = (self.dual + self.variable - self.copy) / growth
 
@@ -99,10 +101,10 @@ class Admm(Hook):
 
 
 @register("admm-joint", applies_to=APPLIES_TO, budgets=BUDGETS, options=AdmmOptions, must_train=True)
-def admm_joint(job: Job, options: AdmmOptions) -> None:
+def admm_joint(problem: Problem, options: AdmmOptions) -> Candidate:
     """Train towards a set number of units and of non-zero weights at once, then cut both."""
-    narrowing = Narrowing(job, options, thorough=True)
-    gates, counts = Gates(narrowing.map), narrowing.counts().tolist()
+    narrowing = Narrowing(problem, options, thorough=True)
+    model, gates, counts = narrowing.candidate.model, Gates(narrowing.map), narrowing.counts().tolist()
     v = nn.Parameter(gates.filled(1.0))
 
     def by_group(project: Callable[[Tensor, int], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -117,34 +119,34 @@ def admm_joint(job: Job, options: AdmmOptions) -> None:
             opening = with_constant(v).abs()
             return keep_largest(values, count, values.abs() * opening[rows] * opening[columns])
 
-        return Constraint(job.model.get_parameter(name), project)
+        return Constraint(model.get_parameter(name), project)
 
-    layers = _sparsified(job)
+    protected = protected_modules(model, problem.protect)
+    layers = [layer for layer in model.modules() if isinstance(layer, WEIGHT_LAYERS) and layer not in protected]
     weights = {id(layer.weight) for layer in layers}
     names = [
-        n for n, tensor in named_tensors(job.model).items() if id(tensor) in weights and n in narrowing.map.deps.tensors
+        n for n, tensor in named_tensors(model).items() if id(tensor) in weights and n in narrowing.map.deps.tensors
     ]
     constraints = [
         Constraint(v, by_group(onto_capped_simplex)),
         Constraint(v, by_group(lambda values, count: onto_sphere(values))),
         *map(sparse, names),
     ]
-    steps = job.trainer.before_last_phase(options.search)
+    steps = problem.trainer.before_last_phase(options.search)
     turn = Turn(
-        job.train, job.trainer.recipe, aids=[v], aid_rate=options.gate_rate, hooks=[Admm(constraints, options, steps)]
+        problem.train,
+        problem.trainer.recipe,
+        aids=[v],
+        aid_rate=options.gate_rate,
+        hooks=[Admm(constraints, options, steps)],
     )
     with gates.applied(lambda: v):
-        job.trainer.take_turns(job.model, steps, job.loss, [turn], label="ADMM")
-    if job.trainer.diverged:
+        problem.trainer.take_turns(model, steps, problem.loss, [turn], label="ADMM")
+    if problem.trainer.diverged:
         v.data.fill_(1)
     scores = gates.by_unit(v)
     gates.fold(v)
     narrowing.cut(lambda: narrowing.best(scores, narrowing.counts()))
     for layer in layers:
         layer.weight.data = keep_largest(layer.weight.data, math.ceil(options.density * layer.weight.numel()))
-    job.fine_tune()
-
-
-def _sparsified(job: Job) -> list[nn.Linear | CONVOLUTIONS]:
-    protected = protected_modules(job.model, job.protect)
-    return [layer for layer in job.model.modules() if isinstance(layer, WEIGHT_LAYERS) and layer not in protected]
+    return fine_tune(problem, narrowing.candidate)

@@ -13,7 +13,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
+from prunelab.methods.recovery import fine_tune
 from prunelab.methods.registry import register
 from prunelab.methods.width.gates import Gates
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, WidthOptions
@@ -35,11 +37,11 @@ class DaisOptions(WidthOptions):
 class Indicators(Hook):
     remembered = ("_sharpness",)
 
-    def __init__(self, job: Job, narrowing: Narrowing, options: DaisOptions, steps: int) -> None:
+    def __init__(self, problem: Problem, narrowing: Narrowing, options: DaisOptions, steps: int) -> None:
         self.gates = Gates(narrowing.map)
         self.logits = nn.Parameter(self.gates.filled(1.0) + 0.01 * torch.randn_like(self.gates.filled(1.0)))
-        self._job, self._map, self._options, self._steps = job, narrowing.map, options, steps
-        self._widths = self.logits.new_tensor(narrowing.counts()) if job.budget.width else None
+        self._problem, self._map, self._options, self._steps = problem, narrowing.map, options, steps
+        self._widths = self.logits.new_tensor(narrowing.counts()) if problem.budget.width else None
         self._ends = narrowing.map.projections()
         self._sharpness = 1.0
 
@@ -48,7 +50,7 @@ class Indicators(Hook):
         self._sharpness = 1 + 49 * step / max(self._steps - 1, 1)
 
     def relative(self) -> Tensor:
-        """The divisor has no gradient: through it, every gate's pull to open would push the most open one shut."""
+        """Return each gate over its group's most open one, which is detached, or the others would push it shut."""
         groups = logsigmoid(self.logits * self._sharpness).split(self.gates.sizes)
         return torch.cat([group - group.max().detach() for group in groups]).clamp(min=-20).exp()
 
@@ -58,7 +60,7 @@ class Indicators(Hook):
         if self._widths is not None:
             budget = _towards(sums, self._widths).mean()
         else:
-            costs, ceilings = self._map.expected_cost(sums), self._job.budget.ceilings
+            costs, ceilings = self._map.expected_cost(sums), self._problem.budget.ceilings
             fullest = torch.stack([costs[kind] / ceiling for kind, ceiling in ceilings.items()]).max()
             budget = _towards(fullest, 1.0)
         shares = sums / sums.new_tensor(self.gates.sizes)
@@ -67,30 +69,31 @@ class Indicators(Hook):
 
 
 def _towards(expected: Tensor, target: Tensor | float) -> Tensor:
-    """log E above the target and −log E below 95% of it, shifted to be zero between."""
+    """Return the budget's penalty: log E above the target, −log E below 95% of it, and zero between."""
     excess = (expected / target).log()
     return excess.relu() + (math.log(0.95) - excess).relu()
 
 
 @register("dais", applies_to=APPLIES_TO, budgets=BUDGETS, options=DaisOptions, must_train=True)
-def dais(job: Job, options: DaisOptions) -> None:
+def dais(problem: Problem, options: DaisOptions) -> Candidate:
     """Learn a gate for each channel, annealed towards 0 or 1 under a penalty on the cost."""
-    narrowing = Narrowing(job, options, thorough=True)
-    steps = job.trainer.before_last_phase(options.search)
-    indicators = Indicators(job, narrowing, options, steps)
-    order = torch.randperm(len(job.train))
+    narrowing = Narrowing(problem, options, thorough=True)
+    steps = problem.trainer.before_last_phase(options.search)
+    indicators = Indicators(problem, narrowing, options, steps)
+    order = torch.randperm(len(problem.train))
     border = min(max(round(WEIGHT_SHARE * len(order)), 1), len(order) - 1)
-    for_weights, for_gates = (job.train.over(job.train.samples.subset(part)) for part in order.tensor_split([border]))
+    for_weights, for_gates = (
+        problem.train.over(problem.train.samples.subset(part)) for part in order.tensor_split([border])
+    )
     gate_recipe = replace(
-        job.trainer.recipe, optimizer="adam", lr=2 * options.travel / max(steps, 40), schedule="constant"
+        problem.trainer.recipe, optimizer="adam", lr=2 * options.travel / max(steps, 40), schedule="constant"
     )
     turns = [
-        Turn(for_weights, job.trainer.recipe),
+        Turn(for_weights, problem.trainer.recipe),
         Turn(for_gates, gate_recipe, weights=False, aids=[indicators.logits], hooks=[indicators]),
     ]
     with indicators.gates.applied(indicators.relative):
-        job.trainer.take_turns(job.model, steps, job.loss, turns, label="Searching")
+        problem.trainer.take_turns(narrowing.candidate.model, steps, problem.loss, turns, label="Searching")
     scores = indicators.gates.by_unit(indicators.logits.nan_to_num())
     indicators.gates.fold(indicators.relative().nan_to_num(1.0).clamp(min=LEAST_FOLDED))
-    narrowing.cut(lambda: narrowing.best(scores, narrowing.counts(scores)))
-    job.fine_tune()
+    return fine_tune(problem, narrowing.cut(lambda: narrowing.best(scores, narrowing.counts(scores))))

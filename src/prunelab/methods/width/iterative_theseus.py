@@ -11,7 +11,9 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
+from prunelab.methods.recovery import fine_tune
 from prunelab.methods.registry import register
 from prunelab.methods.width.gates import Gates
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, WidthOptions
@@ -31,7 +33,7 @@ class IterativeTheseusOptions(WidthOptions):
 
 
 def replacements(sizes: list[int], targets: list[int], options: IterativeTheseusOptions) -> list[tuple[int, int]]:
-    """(group, its new width), in order."""
+    """List each replacement as (group, its new width), in order."""
     widths, order = list(sizes), []
     while widths != targets:
         for group, target in enumerate(targets):
@@ -44,13 +46,13 @@ def replacements(sizes: list[int], targets: list[int], options: IterativeTheseus
 class Sweep(Hook):
     remembered = ("_open", "done")
 
-    def __init__(self, job: Job, narrowing: Narrowing, options: IterativeTheseusOptions) -> None:
-        self._job, self._map, self._options = job, narrowing.map, options
+    def __init__(self, problem: Problem, narrowing: Narrowing, options: IterativeTheseusOptions) -> None:
+        self._model, self._map, self._options = narrowing.candidate.model, narrowing.map, options
         self._gates = Gates(narrowing.map)
         self._open = self._gates.filled(1.0)
         self._order = replacements(self._gates.sizes, narrowing.counts().tolist(), options)
-        self._steps = max(1, job.trainer.before_last_phase(options.sweep, phases=len(self._order)))
-        self._batches = [inputs for inputs, _ in job.calibration(options.samples).batches()]
+        self._steps = max(1, problem.trainer.before_last_phase(options.sweep, phases=len(self._order)))
+        self._batches = [inputs for inputs, _ in problem.calibration(options.samples).batches()]
         self.done = 0
 
     def before_step(self, step: int) -> None:
@@ -66,18 +68,18 @@ class Sweep(Hook):
                 absorb_units(self._map, group.units[width : int(mask.sum())], group.units[:width], self._batches)
             else:
                 for name in group.layers:
-                    reinitialise(self._job.model.get_submodule(name))
+                    reinitialise(self._model.get_submodule(name))
             mask[width:] = 0
             self._gates.fold(self._open)
             self.done += 1
 
 
 @register("iterative-theseus", applies_to=APPLIES_TO, budgets=BUDGETS, options=IterativeTheseusOptions, must_train=True)
-def iterative_theseus(job: Job, options: IterativeTheseusOptions) -> None:
+def iterative_theseus(problem: Problem, options: IterativeTheseusOptions) -> Candidate:
     """Replace one layer at a time by a slightly narrower one, training the whole network in between."""
-    narrowing = Narrowing(job, options, thorough=True)
-    sweep = Sweep(job, narrowing, options)
-    job.fine_tune(hooks=[sweep])
+    narrowing = Narrowing(problem, options, thorough=True)
+    sweep = Sweep(problem, narrowing, options)
+    fine_tune(problem, narrowing.candidate, hooks=[sweep])
     sweep.replace_up_to()
-    job.details["replacements"] = sweep.done
-    narrowing.cut(lambda: narrowing.best(np.zeros(narrowing.map.unit_count), narrowing.counts()))
+    narrowing.candidate.details["replacements"] = sweep.done
+    return narrowing.cut(lambda: narrowing.best(np.zeros(narrowing.map.unit_count), narrowing.counts()))

@@ -2,23 +2,24 @@
 
 import numpy as np
 
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
+from prunelab.methods.recovery import fine_tune
 from prunelab.methods.registry import register
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, OneShotOptions
 from prunelab.structure.channels.groups import ChannelMap
 
 
 @register("magnitude", applies_to=APPLIES_TO, budgets=BUDGETS, options=OneShotOptions, any_task=True)
-def magnitude(job: Job, options: OneShotOptions) -> None:
+def magnitude(problem: Problem, options: OneShotOptions) -> Candidate:
     """Drop the channels whose weights have the smallest L2 norm, relative to the others in their group."""
-    narrowing = Narrowing(job, options)
+    narrowing = Narrowing(problem, options)
     scores = relative_norms(narrowing.map)
-    narrowing.cut(lambda: narrowing.best(scores, narrowing.counts(scores)))
-    job.fine_tune()
+    return fine_tune(problem, narrowing.cut(lambda: narrowing.best(scores, narrowing.counts(scores))))
 
 
 def relative_norms(channel_map: ChannelMap) -> np.ndarray:
-    """For each unit, the norm of all parameters that go with it, over the mean of those norms in its group."""
+    """Return, for each unit, the norm of all parameters that go with it, over the mean of those norms in its group."""
     deps = channel_map.deps
     parameters = dict(deps.graph.model.named_parameters(remove_duplicate=False))
     squares = np.zeros(channel_map.unit_count)

@@ -8,7 +8,8 @@ from pydantic import Field
 from prunelab import distributed
 from prunelab.console import note
 from prunelab.errors import OutOfReachError
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
 from prunelab.methods.registry import Options
 from prunelab.methods.width.allocation import Allocation
 from prunelab.methods.width.signal import revive_signal
@@ -31,58 +32,59 @@ class OneShotOptions(WidthOptions):
 
 
 class Narrowing:
-    """Analyses the model and checks the budget when it is made, so that a refusal comes before any long work."""
+    """Cuts channels from a copy of the original. Making it checks the budget, so a refusal comes before any work."""
 
-    def __init__(self, job: Job, options: WidthOptions, thorough: bool = False) -> None:
-        self._job, self._options = job, options
-        self.engine = ChannelEngine(job.model, job.example, job.protect, thorough)
+    def __init__(self, problem: Problem, options: WidthOptions, thorough: bool = False) -> None:
+        self._problem, self._options = problem, options
+        self.candidate, self._round_to = problem.given.copy(), problem.round_to or 1
+        self.engine = ChannelEngine(self.candidate.model, problem.example, problem.protect, thorough)
         self.map = self.engine.map
-        self._allocation = Allocation(self.map, job.budget, job.round_to, options.min_width, self.engine.frozen)
+        self._allocation = Allocation(self.map, problem.budget, self._round_to, options.min_width, self.engine.frozen)
         self._require_reachable()
 
     def counts(self, scores: np.ndarray | None = None) -> np.ndarray:
-        """Units left in each group: by `scores` across groups, or else the same share of each."""
+        """Return the units left in each group: by `scores` across groups, or else the same share of each."""
         self._require_reachable()
         return self._allocation.solve(scores)
 
     def best(self, scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """The cut that keeps the highest scores in each group."""
+        """Return a mask of the units that stay: those of the highest scores in each group."""
         cut = self.map.everything()
         for group, count in zip(self.map.groups, counts, strict=True):
             cut[group.units[np.argsort(-scores[group.units], kind="stable")[count:]]] = False
         return cut
 
-    def cut(self, choose: Callable[[], np.ndarray], before: Callable[[], None] | None = None) -> np.ndarray:
+    def cut(self, choose: Callable[[], np.ndarray], before: Callable[[], None] | None = None) -> Candidate:
         """Make the cut that `choose` gives, once it has passed the check. `before` may refit the weights first."""
-        job = self._job
+        problem, candidate = self._problem, self.candidate
         cut, edit = self.engine.checked(lambda: distributed.from_rank_zero(choose()))
         if before:
             before()
         if edit.selections:
-            job.apply(edit)
+            candidate.apply(edit)
         held = self.engine.held()
-        job.details["groups"] = [
+        candidate.details["groups"] = [
             {"name": group.name, "units": len(group), "kept": int(cut[group.units].sum())} for group in self.map.groups
         ]
-        job.details["held"] = [each.to_dict() for each in held]
+        candidate.details["held"] = [each.to_dict() for each in held]
         if unasked := [each for each in held if each.hold.operation != "protect"]:
             note(f"Some channels stay. {self._explain(unasked)}")
         if isinstance(self._options, OneShotOptions):
-            reestimate_batchnorm(job.model, job.calibration(self._options.batchnorm_samples))
+            reestimate_batchnorm(candidate.model, problem.calibration(self._options.batchnorm_samples))
             # BatchNorm does the same by itself as soon as training starts.
-            if job.trainer.remaining and not batch_norms(job.model) and not job.train.signature:
-                inputs, _ = next(job.calibration(job.train.inference_batch()).batches())
-                job.details["revived"] = revive_signal(job.model, job.original, edit, inputs)
-        return cut
+            if problem.trainer.remaining and not batch_norms(candidate.model) and not problem.train.signature:
+                inputs, _ = next(problem.calibration(problem.train.inference_batch()).batches())
+                candidate.details["revived"] = revive_signal(candidate.model, problem.original, edit, inputs)
+        return candidate
 
     def _require_reachable(self) -> None:
         held = self._explain(self.engine.held())
         if len(self.engine.frozen) == len(self.map.groups):
             cause = held or "It has no layer between its inputs and its outputs."
             raise OutOfReachError(f"No channel of this model can be cut. {cause}")
-        rounded = f" in multiples of {self._job.round_to}" if self._job.round_to > 1 else ""
+        rounded = f" in multiples of {self._round_to}" if self._round_to > 1 else ""
         reason = f"each group keeps at least {self._options.min_width:.0%} of its units{rounded} (option min_width)."
-        self._job.budget.require_reachable(self.map.cost(self._allocation.smallest()), f"{reason} {held}".strip())
+        self._problem.budget.require_reachable(self.map.cost(self._allocation.smallest()), f"{reason} {held}".strip())
 
     def _explain(self, held: list[FrozenChannels], most: int = 2) -> str:
         sentences = [each.describe(self.map.full_cost.flops) for each in held[:most]]

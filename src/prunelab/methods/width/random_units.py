@@ -2,15 +2,16 @@
 
 import numpy as np
 
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
+from prunelab.methods.recovery import fine_tune
 from prunelab.methods.registry import register
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, OneShotOptions
 
 
 @register("random", applies_to=APPLIES_TO, budgets=BUDGETS, options=OneShotOptions, any_task=True)
-def random_units(job: Job, options: OneShotOptions) -> None:
+def random_units(problem: Problem, options: OneShotOptions) -> Candidate:
     """Drop units at random, the same share of each layer. A control."""
-    narrowing = Narrowing(job, options)
-    scores = np.random.RandomState(job.seed).rand(narrowing.map.unit_count)
-    narrowing.cut(lambda: narrowing.best(scores, narrowing.counts()))
-    job.fine_tune()
+    narrowing = Narrowing(problem, options)
+    scores = np.random.RandomState(problem.seed).rand(narrowing.map.unit_count)
+    return fine_tune(problem, narrowing.cut(lambda: narrowing.best(scores, narrowing.counts())))

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
+from prunelab.methods.recovery import fine_tune
 from prunelab.methods.registry import register
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, WidthOptions
 from prunelab.models.initialisation import reinitialise
@@ -10,9 +12,9 @@ from prunelab.structure.modules.protection import protected_modules
 
 
 @register("recreation", applies_to=APPLIES_TO, budgets=BUDGETS, options=WidthOptions, must_train=True, fresh=True)
-def recreation(job: Job, options: WidthOptions) -> None:
+def recreation(problem: Problem, options: WidthOptions) -> Candidate:
     """Build the target shape with fresh weights, and train it from scratch. A control."""
-    narrowing = Narrowing(job, options)
-    narrowing.cut(lambda: narrowing.best(np.zeros(narrowing.map.unit_count), narrowing.counts()))
-    reinitialise(job.model, protected_modules(job.model, job.protect))
-    job.fine_tune(keep_zeros=False)
+    narrowing = Narrowing(problem, options)
+    cut = narrowing.cut(lambda: narrowing.best(np.zeros(narrowing.map.unit_count), narrowing.counts()))
+    reinitialise(cut.model, protected_modules(cut.model, problem.protect))
+    return fine_tune(problem, cut, keep_zeros=False)

@@ -59,7 +59,7 @@ class RemoveBlocks(Decision):
         return [Curve(np.zeros(1, int), np.array([0.0, loss(block)])) for block in self._blocks]
 
     def watchers(self, twin_of: Mapping[Node, Node]) -> list[Watcher]:
-        """Where a normalisation follows the sum, it goes with the block, and the branch's loss does not show that."""
+        """Watch each block that ends in a normalisation, which goes with it and is not in the branch's loss."""
         found = []
         for block in self._blocks:
             if (span := block.span) and operation(span.output) in ("layer_norm", "rms_norm"):
@@ -79,7 +79,7 @@ class RemoveBlocks(Decision):
         return [block.removal(self.analysis.model) for block in reversed(self._gone(levels))]
 
     def limits(self) -> list[tuple[np.ndarray, int]]:
-        """A stage keeps one block."""
+        """Let each stage keep one block."""
         return [
             (
                 np.array([self._blocks.index(block) for block in stage.blocks if block in self._blocks], int),
@@ -95,7 +95,7 @@ class RemoveBlocks(Decision):
         return [block for block, level in zip(self._blocks, levels, strict=True) if not level]
 
     def _last_ops(self, block: Block) -> list[LinearOp]:
-        """The operations whose outputs the block adds to its input: those after which no other comes before a sum."""
+        """Find the operations whose outputs the block adds to its input: the last before each sum."""
         nodes = block.span.nodes if block.span else frozenset()
         by_node = {node: op for node, op in self.analysis.ops.items() if node in nodes}
         ends = []

@@ -24,7 +24,7 @@ class CutChannels(Decision):
         return [group.layers for group in self.analysis.map.groups]
 
     def levels(self, widths: Widths) -> list[np.ndarray]:
-        analysis, budget = self.analysis, self.analysis.job.budget
+        analysis, budget = self.analysis, self.analysis.problem.budget
         # Of the budget, only `width` bears on the counts that a group may have.
         budget = replace(budget, limits=tuple(limit for limit in budget.limits if limit.kind == "width"))
         allowed = Allocation(analysis.map, budget, widths.exact, analysis.options.min_width, analysis.engine.frozen)
@@ -66,7 +66,7 @@ class CutChannels(Decision):
         return any(isinstance(self.analysis.model.get_submodule(name), CONVOLUTIONS) for name in group.layers)
 
     def _readers(self, group: ChannelGroup, evidence: Evidence) -> Iterator[tuple[Reader, Tensor]]:
-        """The operations that read the group, each with its columns for each unit, of shape (units, columns)."""
+        """Yield the operations that read the group, each with its columns for each unit, of shape (units, columns)."""
         channel_map = self.analysis.map
         place = np.full(channel_map.unit_count, -1)
         place[group.units] = np.arange(len(group))

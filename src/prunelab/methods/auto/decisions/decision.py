@@ -34,7 +34,8 @@ class Evidence:
 class Decision(ABC):
     """One kind of cut, at each of the places in a model where it can be made.
 
-    A place has a number of units, and its level is how many of them stay. At level 0 the place is gone.
+    A place, such as a channel group or a block, has a number of units. Its level is how many of them stay, and at
+    level 0 it is gone.
     """
 
     def __init__(self, analysis: Analysis) -> None:
@@ -42,44 +43,44 @@ class Decision(ABC):
 
     @abstractmethod
     def layers(self) -> list[Sequence[str]]:
-        """For each place, the modules whose outputs a cut changes."""
+        """List, for each place, the modules whose outputs a cut changes."""
 
     @abstractmethod
     def levels(self, widths: Widths) -> list[np.ndarray]:
-        """For each place, the levels that it may have, from the largest."""
+        """List, for each place, the levels that it may have, from the largest."""
 
     @abstractmethod
     def curves(self, evidence: Evidence) -> list[Curve]:
-        """For each place, the order in which its units go, and the loss after each."""
+        """List, for each place, the order in which its units go, and the loss after each."""
 
     @abstractmethod
     def leaves(self, remainder: Remainder, levels: np.ndarray) -> Remainder:
-        """What is left of `remainder` with the places at these levels, of shape (..., places)."""
+        """Return what is left of `remainder` with the places at these levels, of shape (..., places)."""
 
     def edits(self, levels: np.ndarray, curves: Sequence[Curve]) -> list[Edit] | None:
-        """The edits that make the cut, or None if it failed a check and the plan must be made again."""
+        """Return the edits that make the cut, or None if it failed a check and the plan must be made again."""
         return []
 
     def ranks(self, levels: np.ndarray, remainder: Remainder) -> dict[str, int]:
-        """The layers to split once the repair has lowered their ranks. `remainder` is the whole plan's."""
+        """Return the layers to split once the repair has lowered their ranks. `remainder` is the whole plan's."""
         return {}
 
     def edits_after_repair(self, levels: np.ndarray) -> list[Edit]:
-        """Those after which the model's positions no longer match the original's, as the repair needs them to."""
+        """Return the edits that must follow the repair, which needs the original's pixels or tokens to line up."""
         return []
 
     def input_shape(self, levels: np.ndarray) -> Shape | None:
-        """The input that the model takes once it is repaired, if that is a smaller one."""
+        """Return the input that the model takes once it is repaired, if that is a smaller one."""
         return None
 
     def watchers(self, twin_of: Mapping[Node, Node]) -> list[Watcher]:
-        """What it wants to see of the calibration passes, which run on the twins of the analysis's nodes."""
+        """Return hooks for the calibration passes. `twin_of` maps the analysis's nodes to those passes' own."""
         return []
 
     def limits(self) -> list[tuple[np.ndarray, int]]:
-        """Sets of places, each with how many of them may go altogether."""
+        """Return sets of places, each with how many of them may go altogether."""
         return []
 
     def record(self, levels: np.ndarray) -> dict[str, Any]:
-        """Entries for the result's details."""
+        """Return entries for the result's details."""
         return {}

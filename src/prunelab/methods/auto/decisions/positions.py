@@ -37,13 +37,13 @@ class Variant:
 
 
 class FewerPositions(Decision):
-    """The one place is the whole model. Its levels number the `variants` from the smallest, and then the model."""
+    """A cut of the whole model at once. Its levels number the `variants` from the smallest, and then the model."""
 
     activity: ClassVar[str]
 
     def __init__(self, analysis: Analysis) -> None:
         super().__init__(analysis)
-        self._variants, terms, example = self.variants(), analysis.map.terms, analysis.job.example
+        self._variants, terms, example = self.variants(), analysis.map.terms, analysis.problem.example
         flops = _own_flops(analysis.model, example) if self._variants else {}
         # (levels, terms). No plan has level 0.
         self._positions = np.ones((len(self._variants) + 2, len(terms.places)))
@@ -54,10 +54,10 @@ class FewerPositions(Decision):
 
     @abstractmethod
     def variants(self) -> list[Variant]:
-        """From the largest. None if this cut is not wanted, or not possible."""
+        """List the model at each level, from the largest. The list is empty if the cut is not wanted or possible."""
 
     def chosen(self, levels: np.ndarray) -> int | None:
-        """The number of the variant at these levels, or None for the model itself."""
+        """Return the number of the variant at these levels, or None for the model itself."""
         return len(self._variants) - int(levels[0]) if self._variants and levels[0] <= len(self._variants) else None
 
     def layers(self) -> list[Sequence[str]]:
@@ -69,7 +69,7 @@ class FewerPositions(Decision):
     def curves(self, evidence: Evidence) -> list[Curve]:
         if not self._variants:
             return []
-        batches, task = list(evidence.calibration.first(SAMPLES)), self.analysis.job.task.softened(TEMPERATURE)
+        batches, task = list(evidence.calibration.first(SAMPLES)), self.analysis.problem.task.softened(TEMPERATURE)
         aims, losses = _outputs(self.analysis.model, batches, task), [0.0]
         for variant in progress(self._variants, self.activity, len(self._variants)):
             found = _outputs(variant.model, list(map(variant.inputs, batches)), task)
@@ -86,7 +86,7 @@ class FewerPositions(Decision):
 
 
 def _own_flops(model: nn.Module, example: Inputs) -> Counter[str]:
-    """Each module's FLOPs without those of the modules within it."""
+    """Count each module's FLOPs without those of the modules within it."""
     total = flops_by_module(model, example)
     own = total.copy()
     for name, flops in total.items():

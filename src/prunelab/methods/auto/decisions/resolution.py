@@ -14,11 +14,11 @@ class ShrinkInput(FewerPositions):
     activity = "Trying smaller inputs"
 
     def variants(self) -> list[Variant]:
-        analysis, job = self.analysis, self.analysis.job
-        wanted = analysis.options.resize and not job.budget.width
-        models = sizes_of(job, analysis.model) if wanted else {}
-        if wanted and not models and analysis.model is job.original and not job.teacher:
-            note(why_not_resized(job))
+        analysis, problem = self.analysis, self.analysis.problem
+        wanted = analysis.options.resize and not problem.budget.width
+        models = sizes_of(problem, analysis.model) if wanted else {}
+        if wanted and not models and analysis.model is problem.original and not problem.from_teacher:
+            note(why_not_resized(problem))
         self._shapes = list(models)
         return [Variant(model, partial(resized, shape=shape)) for shape, model in models.items()]
 

@@ -28,7 +28,7 @@ LEAST_SHARE = 0.002
 class SplitLayers(Decision):
     def __init__(self, analysis: Analysis) -> None:
         super().__init__(analysis)
-        wanted = analysis.options.low_rank and not analysis.job.budget.width
+        wanted = analysis.options.low_rank and not analysis.problem.budget.width
         # Under a second name, the whole weight would stay beside its factors.
         uses = Counter(id(weight) for _, weight in analysis.model.named_parameters(remove_duplicate=False))
         single = [op for op in analysis.ops.values() if wanted and uses[id(getattr(*op.owner))] == 1]
@@ -81,18 +81,18 @@ class SplitLayers(Decision):
     def _is_offered(self, op: LinearOp) -> bool:
         analysis, (layer, key) = self.analysis, op.owner
         is_called = key == "weight" and module_of(op.node) == analysis.names[layer] != ""
-        cost, flops = analysis.map.full_cost, op.positions * op.weight.numel() / len(analysis.job.example)
+        cost, flops = analysis.map.full_cost, op.positions * op.weight.numel() / len(analysis.problem.example)
         matters = max(flops / cost.flops, op.weight.numel() / cost.params) >= LEAST_SHARE
         return is_called and matters and can_split(layer) and layer not in analysis.protected
 
     def _that_run(self, ops: list[LinearOp]) -> list[LinearOp]:
-        """A model's code may read a layer's own attributes, such as `self.fc.weight`."""
+        """Keep the layers that can be wrapped. A model's code may read one's attributes, as in `self.fc.weight`."""
         if not ops:
             return []
         model = sharing_copy(self.analysis.model)
         for name in (self.analysis.names[op.owner[0]] for op in ops):
             model.set_submodule(name, nn.Sequential(model.get_submodule(name)))
-        if runs(model, self.analysis.job.example):
+        if runs(model, self.analysis.problem.example):
             return ops
         middle = len(ops) // 2
         return self._that_run(ops[:middle]) + self._that_run(ops[middle:]) if middle else []

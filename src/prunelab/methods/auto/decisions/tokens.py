@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from prunelab.methods.auto.decisions.positions import FewerPositions, Variant
-from prunelab.methods.auto.resizing import teacher_of
 from prunelab.structure.edits.kinds import Edit, MergeTokens
 from prunelab.structure.edits.merging import can_merge
 from prunelab.structure.modules.running import inside, runs
@@ -18,18 +17,18 @@ class MergeSimilarTokens(FewerPositions):
     activity = "Trying fewer tokens"
 
     def variants(self) -> list[Variant]:
-        analysis, job = self.analysis, self.analysis.job
-        wanted = analysis.options.merge_tokens and not job.budget.width
+        analysis, problem = self.analysis, self.analysis.problem
+        wanted = analysis.options.merge_tokens and not problem.budget.width
         rows = [name for module, name in analysis.names.items() if wanted and name and can_merge(module)]
         # An output for each token would lose its order.
-        if len(rows) != 1 or not teacher_of(job).storable:
+        if len(rows) != 1 or not problem.teacher.storable:
             return []
         if any(inside(analysis.names[module], rows[0]) for module in analysis.protected):
             return []
         prefix = getattr(analysis.model.get_submodule(rows[0].rpartition(".")[0]), "num_prefix_tokens", 1)
         self._edits = [MergeTokens(blocks=rows[0], kept=share, prefix=prefix) for share in SHARES]
         found = [Variant(analysis.shaped([edit])) for edit in self._edits]
-        return found if runs(found[0].model, job.example) else []
+        return found if runs(found[0].model, problem.example) else []
 
     def edits_after_repair(self, levels: np.ndarray) -> list[Edit]:
         return [] if (number := self.chosen(levels)) is None else [self._edits[number]]

@@ -11,8 +11,10 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from prunelab.errors import OutOfReachError
+from prunelab.methods.candidate import Candidate
 from prunelab.methods.depth.bert_theseus.successors import LinearRun, Run, RunFinder, replacing
-from prunelab.methods.job import Job
+from prunelab.methods.problem import Problem
+from prunelab.methods.recovery import fine_tune
 from prunelab.methods.registry import Options, register
 from prunelab.models.initialisation import reinitialise
 from prunelab.structure.blocks.finding import find_blocks
@@ -38,7 +40,7 @@ class BertTheseusOptions(Options):
 
     @property
     def starts_fresh(self) -> bool:
-        """A successor that started from a run of one would be that layer itself."""
+        """Whether successors get random weights. One that started from a run of one would be that layer itself."""
         return self.init == "fresh" or self.group == 1
 
 
@@ -69,33 +71,36 @@ class Replacement(Hook):
     options=BertTheseusOptions,
     must_train=True,
 )
-def bert_theseus(job: Job, options: BertTheseusOptions) -> None:
+def bert_theseus(problem: Problem, options: BertTheseusOptions) -> Candidate:
     """Replace each run of layers by one successor, which learns its part beside the original."""
-    job.details["group"], runs = _shortest_runs(job, options)
+    cut = problem.given.copy()
+    cut.details["group"], runs = _shortest_runs(problem, cut.model, options)
     if runs:
         fitted = any(isinstance(run, LinearRun) for run in runs)
-        batches = [inputs for inputs, _ in job.calibration(options.samples).batches()] if fitted else []
-        successors = nn.ModuleList(run.successor(job.model, batches) for run in runs).requires_grad_().train()
+        batches = [inputs for inputs, _ in problem.calibration(options.samples).batches()] if fitted else []
+        successors = nn.ModuleList(run.successor(cut.model, batches) for run in runs).requires_grad_().train()
         started = {key: value.clone() for key, value in successors.state_dict().items()}
         if options.starts_fresh:
             reinitialise(successors)
-        steps = job.trainer.before_last_phase(options.replacing)
+        steps = problem.trainer.before_last_phase(options.replacing)
         replacement = Replacement(successors, options, steps)
-        turn = Turn(job.train, job.trainer.recipe, weights=False, aids=[*successors.parameters()], hooks=[replacement])
+        turn = Turn(
+            problem.train, problem.trainer.recipe, weights=False, aids=[*successors.parameters()], hooks=[replacement]
+        )
         with replacing(runs, list(successors), replacement.draw):
-            job.trainer.take_turns(job.model, steps, job.loss, [turn], label="Replacing")
-        if job.trainer.diverged:
+            problem.trainer.take_turns(cut.model, steps, problem.loss, [turn], label="Replacing")
+        if problem.trainer.diverged:
             successors.load_state_dict(started)
         # Names stay true until a block is deleted, so Linear runs go first.
         for run, successor in sorted(
             zip(runs, successors, strict=True), key=lambda pair: type(pair[0]) is not LinearRun
         ):
-            run.hand_over(job.model, successor, job.apply)
-    job.fine_tune()
+            run.hand_over(cut.model, successor, cut.apply)
+    return fine_tune(problem, cut)
 
 
-def _shortest_runs(job: Job, options: BertTheseusOptions) -> tuple[int, list[Run]]:
-    finder = RunFinder(job.model, find_blocks(job.model, job.example), protected_modules(job.model, job.protect))
+def _shortest_runs(problem: Problem, model: nn.Module, options: BertTheseusOptions) -> tuple[int, list[Run]]:
+    finder = RunFinder(model, find_blocks(model, problem.example), protected_modules(model, problem.protect))
     if finder.longest < 2:
         raise OutOfReachError(
             "bert-theseus needs two or more residual blocks of one shape, or hidden Linear layers, in a row. "
@@ -103,14 +108,16 @@ def _shortest_runs(job: Job, options: BertTheseusOptions) -> tuple[int, list[Run
         )
 
     def cost(length: int) -> Cost:
-        remaining = job.budget.start
+        remaining = problem.budget.start
         for run in finder.runs(length):
-            remaining -= run.saving(job.model)
+            remaining -= run.saving(model)
         return remaining
 
     costs = {g: cost(g) for g in ([options.group] if options.group else range(1, finder.longest + 1))}
-    fitting = [g for g in costs if job.budget.allows(costs[g])]
+    fitting = [g for g in costs if problem.budget.allows(costs[g])]
     if not fitting:
-        least = min(costs, key=lambda g: max(getattr(costs[g], k) / c for k, c in job.budget.ceilings.items()))
-        job.budget.require_reachable(costs[least], f"runs of {least} layers are then replaced by one (option group).")
+        least = min(costs, key=lambda g: max(getattr(costs[g], k) / c for k, c in problem.budget.ceilings.items()))
+        problem.budget.require_reachable(
+            costs[least], f"runs of {least} layers are then replaced by one (option group)."
+        )
     return fitting[0], finder.runs(fitting[0], singles=options.starts_fresh)

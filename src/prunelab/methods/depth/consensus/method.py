@@ -16,10 +16,11 @@ from scipy.stats import rankdata
 from prunelab.console import note
 from prunelab.data.batch import first_tensor
 from prunelab.errors import PrunelabError, unknown
+from prunelab.methods.candidate import Candidate
 from prunelab.methods.depth.consensus.distances import DISTANCES, GAUSSIAN, Reference
 from prunelab.methods.depth.consensus.head_features import HeadFeatures
 from prunelab.methods.depth.removal import APPLIES_TO, Removal, RemovalOptions
-from prunelab.methods.job import Job
+from prunelab.methods.problem import Problem
 from prunelab.methods.registry import register
 from prunelab.structure.blocks.finding import Block
 
@@ -43,12 +44,12 @@ class ConsensusOptions(RemovalOptions):
 
 
 @register("consensus", applies_to=APPLIES_TO, budgets=("flops", "params"), options=ConsensusOptions)
-def consensus(job: Job, options: ConsensusOptions) -> None:
+def consensus(problem: Problem, options: ConsensusOptions) -> Candidate:
     """Remove the block whose absence changes the features least, by a vote of several distances."""
-    sample = job.calibration(options.samples)
+    sample = problem.calibration(options.samples)
     batch = scoring_batch(len(sample), sample.inference_batch())
-    removal = Removal(job, options, batch)
-    head = HeadFeatures(job.model, removal.block_map, first_tensor(job.example))
+    removal = Removal(problem, options, batch)
+    head = HeadFeatures(removal.candidate.model, removal.block_map, first_tensor(problem.example))
     batches = [inputs for inputs, _ in sample.batches(batch)]
 
     def voted(candidates: list[Block], removed: list[Block]) -> dict[str, Any]:
@@ -65,21 +66,21 @@ def consensus(job: Job, options: ConsensusOptions) -> None:
         return vote(distances, options.metrics) | {"pooled_classes": reference.pooled}
 
     def choose(candidates: list[Block], removed: list[Block]) -> tuple[Block, dict[str, Any]]:
-        record = job.trainer.journal.once("Voting", lambda: voted(candidates, removed), shared=True)
+        record = problem.trainer.journal.once("Voting", lambda: voted(candidates, removed), shared=True)
         return next(block for block in candidates if block.name == record["removed"]), record
 
-    removal.run(choose)
+    return removal.run(choose)
 
 
 def scoring_batch(samples: int, most: int) -> int:
-    """A batch size up to `most` that gives every core the same number of full batches."""
+    """Return a batch size up to `most` that gives every core the same number of full batches."""
     threads = torch.get_num_threads()
     batches = threads * math.ceil(samples / most / threads)
     return max(2, math.ceil(samples / batches))
 
 
 def vote(distances: Mapping[str, Mapping[str, float]], metrics: Sequence[str]) -> dict[str, Any]:
-    """`distances` is by metric, then by block name. Tied blocks share a rank, and CKA settles tied sums."""
+    """Choose the block of lowest rank sum, from distances by metric and block. CKA settles tied sums."""
     ranks = {
         metric: dict(zip(distances[metric], rankdata(list(distances[metric].values()), "min").tolist(), strict=True))
         for metric in metrics

@@ -11,7 +11,9 @@ from pydantic import Field
 from torch import Tensor
 
 from prunelab.console import progress
-from prunelab.methods.job import Job
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
+from prunelab.methods.recovery import fine_tune
 from prunelab.methods.registry import register
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, OneShotOptions
 from prunelab.methods.width.thinet.sweep import CalibrationSweep
@@ -24,10 +26,10 @@ class ThiNetOptions(OneShotOptions):
 
 
 @register("thinet", applies_to=APPLIES_TO, budgets=BUDGETS, options=ThiNetOptions)
-def thinet(job: Job, options: ThiNetOptions) -> None:
+def thinet(problem: Problem, options: ThiNetOptions) -> Candidate:
     """Drop the channels that the next layer needs least, and rescale the rest."""
-    narrowing = Narrowing(job, options, thorough=True)
-    sweep = CalibrationSweep(narrowing.map, job.calibration(options.samples))
+    narrowing = Narrowing(problem, options, thorough=True)
+    sweep = CalibrationSweep(narrowing.map, problem.calibration(options.samples))
 
     def choose() -> np.ndarray:
         sweep.restart()
@@ -43,8 +45,7 @@ def thinet(job: Job, options: ThiNetOptions) -> None:
                 sweep.scale(weight, group, scales(gram, kept, options.ridge))
         return cut
 
-    narrowing.cut(choose, before=sweep.store)
-    job.fine_tune()
+    return fine_tune(problem, narrowing.cut(choose, before=sweep.store))
 
 
 def least_needed_removed(gram: Tensor, count: int) -> Tensor:
@@ -59,7 +60,7 @@ def least_needed_removed(gram: Tensor, count: int) -> Tensor:
 
 
 def scales(gram: Tensor, kept: Tensor, ridge: float) -> Tensor:
-    """s = 1 + (G_SS + λI)⁻¹ G_SR 1 for the kept channels S, and 0 for the removed ones R."""
+    """Return s = 1 + (G_SS + λI)⁻¹ G_SR 1 for the kept channels S, and 0 for the removed ones R."""
     found = torch.zeros(len(gram), dtype=gram.dtype)
     found[kept] = 1 + ridge_fit(gram[kept][:, kept], gram[kept][:, ~kept].sum(1), ridge)
     return found

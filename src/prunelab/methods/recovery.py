@@ -1,0 +1,48 @@
+"""Recovering accuracy after a cut: the closed-form repair, if it was asked for, and fine-tuning."""
+
+from collections.abc import Sequence
+
+from prunelab.console import note
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
+from prunelab.training import Hook
+from prunelab.training.keep_best import Validation
+from prunelab.training.tofd import fit_with_tofd
+
+JUDGED_SAMPLES = 256
+
+
+def fine_tune(
+    problem: Problem, cut: Candidate, steps: int | None = None, hooks: Sequence[Hook] = (), keep_zeros: bool = True
+) -> Candidate:
+    """Train the cut model in place with the problem's recovery, by default for all the steps that are left.
+
+    `hooks` change the model as it trains, so with them the last weights are kept, and not the best.
+    """
+    repair_cut(problem, cut)
+    trainer, judge = problem.trainer, None if hooks else problem.validation
+    steps = trainer.remaining if steps is None else steps
+    if problem.recovery == "tofd" and steps:
+        fit_with_tofd(trainer, cut.model, problem.original, steps, hooks, keep_zeros, judge)
+    else:
+        loss = problem.loss
+        trainer.fit(cut.model, steps, loss, hooks=hooks, keep_zeros=keep_zeros, label="Fine-tuning", validation=judge)
+    return cut
+
+
+def repair_cut(problem: Problem, cut: Candidate) -> None:
+    """Refit the cut model to the original in closed form, if that was asked for and is not done yet."""
+    if not problem.repairer or not cut.edits or "repaired" in cut.details:
+        return
+    repaired = cut.copy()
+    problem.repairer.refit(repaired.model, repaired.origins, problem.trainer.journal)
+    judge = Validation(problem.val if len(problem.val) else problem.train, problem.original, problem.task)
+    if problem.trainer.spent and len(problem.val):
+        # A model that has trained on labels may be better than the original, and is judged as its training was.
+        judge = problem.validation
+    before, after = map(judge.limited(JUDGED_SAMPLES, problem.seed), (cut.model, repaired.model))
+    cut.details["repaired"] = after.score >= before.score
+    if cut.details["repaired"]:
+        cut.model.load_state_dict(repaired.model.state_dict())
+    else:
+        note("On validation inputs the repair did not help, so it was undone.")

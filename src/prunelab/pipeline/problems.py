@@ -1,0 +1,51 @@
+"""From a model with its data, and the settings, to the problem that a method is given."""
+
+from prunelab.artifact import Manifest
+from prunelab.data import Feed
+from prunelab.methods.budget import Budget
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.feeds import Feeds
+from prunelab.methods.problem import Problem
+from prunelab.pipeline.detecting import Detecting
+from prunelab.pipeline.settings import PruneSettings
+from prunelab.pipeline.subject import Subject
+from prunelab.pipeline.user_metric import bound_metric
+from prunelab.repair.any_cut import Repairer
+from prunelab.repair.teacher import Teacher
+from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.modules.weights import count_weights
+
+
+def new_problem(
+    subject: Subject,
+    settings: PruneSettings,
+    manifest: Manifest,
+    detecting: Detecting,
+    train: Feed,
+    val: Feed,
+    has_classes: bool,
+    untrained: bool = False,
+) -> Problem:
+    """Build the problem of pruning a subject. `has_classes` says whether the labels of `val` are its classes."""
+    request, model, task = settings.request, subject.model, subject.task
+    example, target = train.example(), request.target(settings.timing)
+    target.require_suited(manifest, lambda: subject.deployed(model), request.precision)
+    familiar, cost = detecting.detector.familiar if detecting.detector else None, measure_cost(model, example)
+    data = Feeds(train, val, example, manifest.signature, subject.given.classes, has_classes, familiar)
+    return Problem(
+        given=Candidate.of(model, data, manifest.quantization),
+        task=task,
+        seed=settings.seed,
+        budget=Budget(request.limits, cost, count_weights(model)),
+        target=target,
+        precision=request.precision,
+        protect=settings.protect,
+        round_to=settings.round_to or (None if request.method.name == "auto" else 1),
+        trainer=settings.schedule.trainer(subject, train, fresh=request.method.fresh or untrained),
+        recovery=request.recovery,
+        repairer=Repairer(model, train, cost.flops, task, settings.seed) if request.repair else None,
+        teacher=Teacher(model, train, val, task),
+        val_metric=bound_metric(settings.val_metric, subject, "val_metric"),
+        alarms=detecting.alarms,
+        untrained=untrained,
+    )
