@@ -22,9 +22,9 @@ def claimed(path: Path, force: bool, inputs: Iterable[object] = ()) -> Iterator[
     """Lock an output folder against other runs, and check before the work that it can and may be written."""
     require_apart(path, inputs)
     require_writable(path)
-    with locked(_beside(path, "lock"), path):
+    with locked(_sibling(path, "lock"), path):
         with explained(f"Cannot write {path}"):
-            _settle(path.resolve())
+            _recover(path.resolve())
         require_writable(path)
         if path.exists():
             if not path.is_dir():
@@ -40,7 +40,7 @@ def write_folder(path: Path, write: Callable[[Path], None], force: bool) -> None
     with claimed(path, force), explained(f"Cannot write {path}"):
         path = path.resolve()
         try:
-            (scratch := _beside(path, "new")).mkdir()
+            (scratch := _sibling(path, "new")).mkdir()
             write(scratch)
             for file in scratch.iterdir():
                 with file.open("rb+") as stream:
@@ -50,7 +50,7 @@ def write_folder(path: Path, write: Callable[[Path], None], force: bool) -> None
                     shutil.copymode(path / name, scratch / name)
             if is_artifact(path):
                 shutil.copymode(path, scratch)
-                path.rename(_beside(path, "old"))
+                path.rename(_sibling(path, "old"))
             if path.exists():
                 # The manifest is what makes a folder an artifact, so it comes last.
                 for file in sorted(scratch.iterdir(), key=lambda file: file.name == MANIFEST):
@@ -58,18 +58,18 @@ def write_folder(path: Path, write: Callable[[Path], None], force: bool) -> None
             else:
                 scratch.rename(path)
         finally:
-            _settle(path)
+            _recover(path)
 
 
-def _beside(path: Path, role: str) -> Path:
+def _sibling(path: Path, role: str) -> Path:
     path = path.resolve()
     return path.with_name(f".{path.name}.prunelab-{role}")
 
 
-def _settle(path: Path) -> None:
+def _recover(path: Path) -> None:
     """Finish a replacement or undo it, from wherever an error or a kill stopped it."""
-    shutil.rmtree(_beside(path, "new"), ignore_errors=True)
-    if not (old := _beside(path, "old")).exists():
+    shutil.rmtree(_sibling(path, "new"), ignore_errors=True)
+    if not (old := _sibling(path, "old")).exists():
         return
     if not path.exists():
         old.rename(path)

@@ -67,7 +67,7 @@ class Feed:
         """Yield what `take` gives for each part, with a DataLoader's workers reading ahead."""
         return self._read(parts, augmentation, [None] * len(parts))
 
-    def shared_stream(self, parts: Sequence[Tensor], augmentation: Augmentation) -> Iterator[tuple[Any, Tensor]]:
+    def rank_stream(self, parts: Sequence[Tensor], augmentation: Augmentation) -> Iterator[tuple[Any, Tensor]]:
         """Yield this rank's slice of each batch of `stream`."""
         slices = [(len(positions), distributed.slice_of(len(positions))) for positions in parts]
         return self._read([each[own] for each, (_, own) in zip(parts, slices, strict=True)], augmentation, slices)
@@ -182,7 +182,7 @@ class Shuffled(Iterator[tuple[Any, Tensor]]):
         if self._stream is None:
             own, left = self._own, self._positions
             parts = [own[number] for number in left.tolist()] if own else left.tensor_split(self._batches)
-            self._stream = self._feed.shared_stream(parts, self._augmentation)
+            self._stream = self._feed.rank_stream(parts, self._augmentation)
         self._positions = self._positions[math.ceil(len(self._positions) / self._batches) :]
         self._batches -= 1
         return next(self._stream)

@@ -71,13 +71,13 @@ def _data(store: Store, rows: Tensor, classes: Tensor | str) -> Data:
     return Data(SOURCE, "tensors", Samples(store, rows, torch.zeros_like(rows)), labelled=False, no_classes=classes)
 
 
-def _lone_shape(batch: Batch) -> torch.Size | None:
+def _sample_shape(batch: Batch) -> torch.Size | None:
     """Return one sample's shape if the batch's only argument is a tensor, or else None."""
     is_lone = len(batch.args) == 1 and not batch.kwargs and batch.args[0] is batch.tensors[0]
     return batch.args[0].shape[1:] if is_lone else None
 
 
-def _form(batch: Batch) -> str:
+def _structure(batch: Batch) -> str:
     """Describe the structure of the arguments, with each tensor's number of axes in its place."""
     outline = batch.with_tensors([tensor.ndim for tensor in batch.tensors])
     return repr((outline.args, outline.kwargs))
@@ -86,13 +86,13 @@ def _form(batch: Batch) -> str:
 def _from_batches(given: Iterable[Any]) -> Data:
     if not (batches := [batch for batch in map(as_batch, given) if len(batch)]):
         raise PrunelabError(f"{SOURCE.capitalize()} has no samples.")
-    if odd := next((batch for batch in batches if _form(batch) != _form(batches[0])), None):
+    if odd := next((batch for batch in batches if _structure(batch) != _structure(batches[0])), None):
         raise PrunelabError(
             f"The batches of {SOURCE} differ in more than their sizes: one gives ({describe(batches[0])}), and another "
             f"({describe(odd)}). Give all the same arguments, and what varies as a tensor."
         )
     count, labels = sum(map(len, batches)), batches[0].labels
-    classes, shapes = _class_numbers([batch.labels for batch in batches], count), set(map(_lone_shape, batches))
+    classes, shapes = _class_numbers([batch.labels for batch in batches], count), set(map(_sample_shape, batches))
     if len(batches) == 1 and isinstance(labels, Tensor) and labels.shape[:1] != (count,):
         raise PrunelabError(f"{classes} It needs one row of inputs for each label.")
     if len(shapes) > 1 or None in shapes or (labels is not None and isinstance(classes, str)):
@@ -106,7 +106,7 @@ def _from_loader(loader: DataLoader[Any]) -> Data:
     dataset: Any = loader.dataset
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not loader.batch_sampler:
         return _from_batches(loader)
-    parts = list(_parts(loader))
+    parts = list(_batch_rows(loader))
     rows, order = torch.cat(parts).sort()
     is_plain = loader.collate_fn is default_collate
     if type(dataset) is TensorDataset and is_plain:
@@ -117,19 +117,19 @@ def _from_loader(loader: DataLoader[Any]) -> Data:
     classes = _class_numbers([first.labels], len(first))
     # Only a lone tensor with classes, or with no labels at all, can be read in batches of any rows.
     can_rebatch = isinstance(classes, Tensor) or first.labels is None
-    shapes = {_lone_shape(each) if can_rebatch else None for each in [first, *others]}
+    shapes = {_sample_shape(each) if can_rebatch else None for each in [first, *others]}
     if listed is not None:
         classes = class_numbers(listed[rows], SOURCE)
     elif isinstance(classes, Tensor) or None not in shapes:
         labels = []
         for batch in progress(map(as_batch, collated(loader, parts)), "Reading the data", len(parts)):
             labels.append(batch.labels)
-            shapes.add(_lone_shape(batch))
+            shapes.add(_sample_shape(batch))
         classes = found[order] if isinstance(found := _class_numbers(labels, len(rows)), Tensor) else found
         if not is_plain and isinstance(classes, Tensor) and _reorders(loader, parts, labels):
             return _from_batches(collated(loader, parts))
     if None not in shapes and not is_plain:
-        shapes.update(_lone_shape(as_batch(each)) for each in collated(loader, rows[:TRIED_ALONE].split(1)))
+        shapes.update(_sample_shape(as_batch(each)) for each in collated(loader, rows[:TRIED_ALONE].split(1)))
     if len(shapes) == 1 and None not in shapes:
         return _data(DatasetStore(loader), rows, classes)
     numbers = torch.zeros(int(rows[-1]) + 1, dtype=torch.long)
@@ -147,7 +147,7 @@ def _reorders(loader: DataLoader[Any], parts: list[Tensor], labels: list[Any]) -
     return labels_alone != [int(label) for _, own in mixed for label in own]
 
 
-def _parts(loader: DataLoader[Any]) -> Iterator[Tensor]:
+def _batch_rows(loader: DataLoader[Any]) -> Iterator[Tensor]:
     """Yield the rows of each of the loader's batches. Each row comes once, even one that `drop_last` would drop."""
     batches: Any = loader.batch_sampler
     # A sampler often picks a split out of a larger set. One that draws with replacement only reweights it.

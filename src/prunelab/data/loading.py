@@ -71,14 +71,15 @@ def as_data(
     set for a model that takes texts, to the columns in which it last found them.
     """
     options = options or TableOptions()
-    joined = _one(data, options, readings or {}, text_columns, labels_optional)
+    joined = _single_set(data, options, readings or {}, text_columns, labels_optional)
     is_text = joined.kind == "text"
     # The separate sets are read as the main one was.
-    held_options, held_columns = (options, text_columns or ()) if is_text else (joined.spelling(), None)
+    held_options = options if is_text else joined.spelling()
+    held_columns = (text_columns or ()) if is_text else None
     held_readings = {"": joined.reading.options} if joined.reading else {}
     for part, source in (("val", val), ("test", test)):
         if source is not None:
-            other = _one(source, held_options, held_readings, held_columns)
+            other = _single_set(source, held_options, held_readings, held_columns)
             other = _numbered_like(joined, listed_classes(data), other, listed_classes(source))
             if other.kind != joined.kind and (other.reading or joined.reading or is_text):
                 raise PrunelabError(f"{other.source} is not the same kind of data as {joined.source}.")
@@ -111,7 +112,7 @@ def _numbered_like(main: Data, main_listed: Classes, other: Data, other_listed: 
     return other
 
 
-def _one(
+def _single_set(
     data: DataLike,
     options: TableOptions,
     readings: Mapping[str, TableOptions],
@@ -124,7 +125,7 @@ def _one(
         has_other_frames = any(each.ipv4_only > reading.options.ipv4_only for each in readings.values())
         if readings.get(reading.digest, reading.options) == reading.options and not has_other_frames:
             return data
-        again = _rows(reading.path, reading.options, readings, labels_optional)
+        again = _read_table(reading.path, reading.options, readings, labels_optional)
         return again if data.val is None and data.test is None else _with_held_parts(again, data)
     if not isinstance(data, str | PathLike):
         return from_python(data)
@@ -137,8 +138,8 @@ def _one(
     ):
         return read_texts(path, options, text_columns or ())
     if holds_rows(path):
-        return _rows(path, options, readings, labels_optional)
-    found = _images(path, str(data))
+        return _read_table(path, options, readings, labels_optional)
+    found = _read_images(path, str(data))
     if given := sorted(options.model_fields_set - {"seed"}):
         flag = "no-header" if given[0] == "header" else given[0].replace("_", "-")
         raise PrunelabError(f"`--{flag}` applies to tables and captures, and {data} is neither.")
@@ -158,7 +159,7 @@ def _with_held_parts(again: Data, earlier: Data) -> Data:
     return replace(again, val=held.val, test=held.test, classes=held.classes)
 
 
-def _rows(path: Path, options: TableOptions, readings: Mapping[str, TableOptions], labels_optional: bool) -> Data:
+def _read_table(path: Path, options: TableOptions, readings: Mapping[str, TableOptions], labels_optional: bool) -> Data:
     if remembered := readings.get(file_digest(path)):
         # Read any other way, the rows would split differently, and some that were trained on would be tested.
         asked = options.model_dump(exclude_unset=True, exclude={"seed", "categorical", "ipv4_only"})
@@ -168,7 +169,7 @@ def _rows(path: Path, options: TableOptions, readings: Mapping[str, TableOptions
     return read_rows(path, options, next(reversed(list(readings.values())), None), labels_optional)
 
 
-def _images(path: Path, name: str) -> Data:
+def _read_images(path: Path, name: str) -> Data:
     if not path.exists():
         if name == "digits":
             return read_digits()

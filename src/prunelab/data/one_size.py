@@ -27,8 +27,8 @@ def one_size(batches: Sequence[Batch], length: int | None = None) -> Batch:
         for place, shape in enumerate(shapes):
             if all(each.mask is not None and each.tensors[place].shape[1:2] == each.mask.shape[1:] for each in batches):
                 shape[1] = max(length, 2)
-    fitted = [each for batch in batches if (each := _fitted(batch, shapes, pads=lengths is not None))]
-    for place in _places_of_lengths(batches):
+    fitted = [each for batch in batches if (each := _crop_or_pad(batch, shapes, pads=lengths is not None))]
+    for place in _length_arguments(batches):
         for each in fitted:
             each[place] = each[place].clamp(max=shapes[0][1])
     columns = zip(first.tensors, zip(*fitted, strict=True), strict=True)
@@ -42,7 +42,7 @@ def sequence_lengths(batches: Sequence[Batch]) -> Tensor | None:
     return torch.cat([mask.sum(1).cpu() for mask in masks]) if len(masks) == len(batches) else None
 
 
-def _places_of_lengths(batches: Sequence[Batch]) -> list[int]:
+def _length_arguments(batches: Sequence[Batch]) -> list[int]:
     """Return the indices of the tensors that look like sequence lengths: an integer for each sample, within range."""
 
     def fits(tensor: Tensor, first: Tensor) -> bool:
@@ -53,7 +53,7 @@ def _places_of_lengths(batches: Sequence[Batch]) -> list[int]:
     return [place for place in places if all(fits(each.tensors[place], each.tensors[0]) for each in batches)]
 
 
-def _fitted(batch: Batch, shapes: list[list[int]], pads: bool) -> list[Tensor] | None:
+def _crop_or_pad(batch: Batch, shapes: list[list[int]], pads: bool) -> list[Tensor] | None:
     """Crop or pad a batch's tensors to `shapes`. Return None if one is too small and may not be padded."""
     tensors = []
     for tensor, shape in zip(batch.tensors, shapes, strict=True):
@@ -66,12 +66,12 @@ def _fitted(batch: Batch, shapes: list[list[int]], pads: bool) -> list[Tensor] |
                 missing = [-spare if each == axis else size for each, size in enumerate(tensor.shape)]
                 tensor = torch.cat([tensor, tensor.new_full(missing, fill)], axis)
             else:
-                tensor = tensor.narrow(axis, _start(batch, spare), shape[axis])
+                tensor = tensor.narrow(axis, _crop_start(batch, spare), shape[axis])
         tensors.append(tensor)
     return tensors
 
 
-def _start(batch: Batch, spare: int) -> int:
+def _crop_start(batch: Batch, spare: int) -> int:
     """Return where a crop starts: it is central, or at the end that has no padding."""
     if batch.mask is None:
         return spare // 2

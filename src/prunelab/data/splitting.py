@@ -91,17 +91,17 @@ def _split_distinct(samples: Samples, undersampling: tuple[int, np.ndarray] | No
     labels = samples.labels.numpy()
     test_share = record.test / len(samples)
     test_sizes = undersampling[1] if undersampling and record.test else np.bincount(labels) * test_share
-    in_test = _whole_sets(identities, labels, test_sizes, record.seed, each_class=record.test > 0)
+    in_test = _hold_out_duplicates(identities, labels, test_sizes, record.seed, each_class=record.test > 0)
     rest = (~in_test).nonzero()[0]
     if undersampling:
         rest = rest[np.random.RandomState(record.seed).permutation(len(rest))]
         rest = np.sort(np.concatenate([rest[labels[rest] == c][: undersampling[0]] for c in np.unique(labels)]))
     val_sizes = np.bincount(labels[rest]) * record.val / (len(samples) - record.test)
-    in_val = _whole_sets(identities[rest], labels[rest], val_sizes, record.seed, each_class=False)
+    in_val = _hold_out_duplicates(identities[rest], labels[rest], val_sizes, record.seed, each_class=False)
     return Splits(samples.subset(rest[~in_val]), samples.subset(rest[in_val]), samples.subset(in_test.nonzero()[0]))
 
 
-def _whole_sets(
+def _hold_out_duplicates(
     identities: np.ndarray, labels: np.ndarray, wanted: np.ndarray, seed: int, each_class: bool
 ) -> np.ndarray:
     """Return a mask of the rows to hold out: whole sets of identical rows, until class c has about `wanted[c]`.

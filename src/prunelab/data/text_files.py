@@ -72,7 +72,7 @@ def _has_named_columns(lines: list[str], options: TableOptions) -> bool:
     return bool(options.columns or (named and any(named <= header for header in headers)))
 
 
-def _chosen(
+def _choose_columns(
     path: Path, keys: Sequence[str], options: TableOptions, usual: tuple[str, ...]
 ) -> tuple[tuple[str, ...], list[str]]:
     """Return the texts' columns, and the same with the label's after them if there is one."""
@@ -92,7 +92,7 @@ def _table_rows(path: Path, options: TableOptions, usual: tuple[str, ...]) -> Ro
     if not options.label and options.has_header and (found := _lone_column(path, lines, options.text or usual)):
         return found
     table = TableFile(path, options, quoted=_is_quoted(lines))
-    columns, wanted = _chosen(path, list(table.columns), options, usual)
+    columns, wanted = _choose_columns(path, list(table.columns), options, usual)
     chunks = table.chunks([table.columns[key] for key in wanted])
     rows: list[Sequence[str | None]] = [
         row for _, chunk in chunks for row in zip(*(column.to_pylist() for column in chunk.columns), strict=True)
@@ -132,7 +132,7 @@ def _json_rows(path: Path, options: TableOptions, usual: tuple[str, ...]) -> Row
     if not records:
         raise PrunelabError(f"{path} is empty.")
     keys = list(dict.fromkeys(key for record in records.values() for key in record))
-    columns, wanted = _chosen(path, keys, options, usual)
+    columns, wanted = _choose_columns(path, keys, options, usual)
     for number, record in records.items():
         if nested := [key for key in wanted if isinstance(record.get(key), list | dict)]:
             raise PrunelabError(

@@ -58,7 +58,7 @@ class TextPreprocessing(BaseModel, frozen=True, extra="forbid"):
 
     def encoded(self, texts: Sequence[str | tuple[str, ...]]) -> Batch:
         """Tokenise the texts, and pad them to the longest. A pair becomes one input."""
-        tokenizer = _opened(self.tokenizer, self.max_length)
+        tokenizer = _load_tokenizer(self.tokenizer, self.max_length)
         encodings = tokenizer.encode_batch(texts)
         longest = max(1, *map(len, encodings))
         for each in encodings:
@@ -70,14 +70,14 @@ class TextPreprocessing(BaseModel, frozen=True, extra="forbid"):
         """Count the texts that are truncated."""
         # A token stands for at least one byte, and the special ones are few.
         long = [each for each in texts if len("".join(each).encode()) + 8 > self.max_length]
-        return sum(len(each) > self.max_length for each in _opened(self.tokenizer, None).encode_batch(long))
+        return sum(len(each) > self.max_length for each in _load_tokenizer(self.tokenizer, None).encode_batch(long))
 
     def describe(self) -> str:
         return f"a tokeniser, with at most {self.max_length:,} tokens"
 
 
 @lru_cache(maxsize=4)
-def _opened(content: str, max_length: int | None) -> Any:
+def _load_tokenizer(content: str, max_length: int | None) -> Any:
     library = from_extra("tokenizers", "hf")
     with explained("Cannot read the tokeniser", "Its tokenizer.json is damaged; copy or make the artifact again."):
         tokenizer = library.Tokenizer.from_str(content)

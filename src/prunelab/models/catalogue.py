@@ -85,7 +85,7 @@ def registered(name: str) -> str:
 def build(spec: ModelSpec) -> nn.Module:
     """Build the architecture with random weights. Nothing is downloaded."""
     if spec.config is not None:
-        return huggingface.rebuilt(spec.name, spec.config)
+        return huggingface.rebuild(spec.name, spec.config)
     library, _, rest = registered(spec.name).partition(":")
     arguments = {str(key): value for key, value in spec.arguments.items()}
     model: nn.Module

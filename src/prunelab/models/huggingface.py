@@ -17,7 +17,7 @@ from prunelab.scratch import scratch_folder
 PREFIX = "hf:"
 TOKENIZER, TOKENIZER_CONFIG, PREPROCESSOR_CONFIG = "tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"
 # Settings by which a configuration can name code or weights to fetch. So can some that begin with an underscore.
-FETCHING = {"auto_map", "custom_pipelines", "quantization_config", "use_pretrained_backbone"}
+REMOTE_SETTINGS = {"auto_map", "custom_pipelines", "quantization_config", "use_pretrained_backbone"}
 MOST_LAYERS = 1024
 BICUBIC = 3
 
@@ -91,7 +91,7 @@ def open_published(name: str, pretrained: bool, headless: bool = False) -> Publi
         if pretrained:
             model, found = kind.from_pretrained(source, config=config, dtype=torch.float32, output_loading_info=True)
         else:
-            model, found = _built(kind, storable_config(config)), {}
+            model, found = _build_offline(kind, storable_config(config)), {}
         published = _with_preprocessing(library, model, source)
     if missing := sorted(found.get("missing_keys", ())):
         warn(f"{name} has no weights for {listing(missing, 3)}, which are random.")
@@ -99,31 +99,31 @@ def open_published(name: str, pretrained: bool, headless: bool = False) -> Publi
 
 
 def storable_config(config: Any) -> dict[str, Any]:
-    stored: dict[str, Any] = _local(json.loads(config.to_json_string(use_diff=False)))
+    stored: dict[str, Any] = _self_contained(json.loads(config.to_json_string(use_diff=False)))
     return stored
 
 
-def rebuilt(name: str, config: dict[str, Any]) -> nn.Module:
+def rebuild(name: str, config: dict[str, Any]) -> nn.Module:
     """Build a model with random weights from its stored configuration, by a class of the installed `transformers`."""
     library = from_extra("transformers", "hf")
     kind = getattr(library, name.removeprefix(PREFIX), None)
     if not isinstance(kind, type) or not issubclass(kind, library.PreTrainedModel):
         raise PrunelabError(f"transformers {library.__version__} has no model {name.removeprefix(PREFIX)}. Upgrade it.")
     with explained(f"Cannot build {name} from its stored configuration"), silenced():
-        return _built(kind, _local(config))
+        return _build_offline(kind, _self_contained(config))
 
 
-def _built(kind: Any, config: dict[str, Any]) -> nn.Module:
+def _build_offline(kind: Any, config: dict[str, Any]) -> nn.Module:
     with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
         model: nn.Module = kind(kind.config_class.from_dict(config))
     return model
 
 
-def _local(value: Any, key: str = "") -> Any:
+def _self_contained(value: Any, key: str = "") -> Any:
     """Return a configuration without the settings that name outside code or files. Refuse an absurd depth."""
     if isinstance(value, dict) and key not in ("id2label", "label2id"):
-        fetching = FETCHING | {name for name in value if name.startswith("_") or name.endswith("_implementation")}
-        return {name: _local(each, name) for name, each in value.items() if name not in fetching}
+        remote = REMOTE_SETTINGS | {name for name in value if name.startswith("_") or name.endswith("_implementation")}
+        return {name: _self_contained(each, name) for name, each in value.items() if name not in remote}
     if key in ("backbone", "architecture") and isinstance(value, str) and set(value) & set(":/\\"):
         raise PrunelabError(
             f"The configuration takes its {key} from {value}, and an artifact names nothing outside it."
@@ -146,7 +146,7 @@ def _with_preprocessing(library: Any, model: Any, source: str) -> Published:
         return Published(model, TextPreprocessing.of(tokenizer, model.config), {}, tokenizer_files(tokenizer))
     if (path := file(PREPROCESSOR_CONFIG)) is None:
         return Published(model)
-    settings = _local(json.loads(Path(path).read_bytes()))
+    settings = _self_contained(json.loads(Path(path).read_bytes()))
     fields = _image_fields(settings, model.config) if model.main_input_name == "pixel_values" else {}
     return Published(model, None, fields, {PREPROCESSOR_CONFIG: settings})
 
@@ -154,7 +154,7 @@ def _with_preprocessing(library: Any, model: Any, source: str) -> Published:
 def tokenizer_files(tokenizer: Any) -> dict[Any, dict[str, Any]]:
     with scratch_folder() as folder:
         tokenizer.save_pretrained(folder)
-        settings = _local(json.loads((folder / TOKENIZER_CONFIG).read_bytes()))
+        settings = _self_contained(json.loads((folder / TOKENIZER_CONFIG).read_bytes()))
     return {TOKENIZER_CONFIG: {key: value for key, value in settings.items() if not key.endswith(("_file", "_path"))}}
 
 

@@ -53,7 +53,7 @@ def open_model(
     if is_factory(name):
         # A factory may load weights itself; the label leaves out the user's folders.
         spec = ModelSpec(name=name.replace("\\", "/").rpartition("/")[2], custom=True)
-        return _filled(from_factory(name), spec, checkpoint, {}, trained=False)
+        return _with_weights(from_factory(name), spec, checkpoint, {}, trained=False)
     library, _, rest = registered(name).partition(":")
     if library in ("timm", "torchvision") and pretrained and checkpoint is None:
         open_pretrained = _pretrained_timm if library == "timm" else _pretrained_torchvision
@@ -81,17 +81,17 @@ def open_model(
         config["shape"] = shape
     elif "in_chans" in spec.arguments:
         config["shape"] = (spec.arguments["in_chans"], *config["shape"][1:])
-    return _filled(build(spec), spec, checkpoint, config, trained=False)
+    return _with_weights(build(spec), spec, checkpoint, config, trained=False)
 
 
 def _huggingface(name: str, checkpoint: Checkpoint | None, pretrained: bool, headless: bool) -> OpenedModel:
     published = huggingface.open_published(name, pretrained and checkpoint is None, headless)
     spec = huggingface_spec(published.model).model_copy(update={"processors": published.processors})
-    opened = _filled(published.model, spec, checkpoint, published.image_fields, pretrained)
+    opened = _with_weights(published.model, spec, checkpoint, published.image_fields, pretrained)
     return replace(opened, tokeniser=published.tokeniser, classes=huggingface.class_names(published.model))
 
 
-def _filled(
+def _with_weights(
     model: nn.Module, spec: ModelSpec, checkpoint: Checkpoint | None, config: dict[str, Any], trained: bool
 ) -> OpenedModel:
     if checkpoint is None:

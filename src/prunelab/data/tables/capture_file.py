@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 from dpkt import UnpackError, pcap, pcapng
 
-from prunelab.data.tables.tidying import opened
+from prunelab.data.tables.tidying import open_maybe_gzipped
 from prunelab.errors import PrunelabError, explained, first_line
 
 # tcpdump and logrotate put a number after the suffix of a rotated file.
@@ -54,7 +54,7 @@ def frames(path: Path) -> Iterator[tuple[int, bytes]]:
 
 def records(path: Path) -> Iterator[Record]:
     with explained(f"Cannot read {path}"):
-        stream = opened(path, "rb")
+        stream = open_maybe_gzipped(path, "rb")
     with stream:
         yield from records_in(stream, path)
 

@@ -49,22 +49,22 @@ class Captures:
             warn(f"{path}: {listing(sorted(names))} is not named as a capture is, and is not read.")
 
     def label_counts(self) -> Counter[str | None]:
-        return Counter(label for file, label in self.labels.items() for _ in self._packets(file, Tally()))
+        return Counter(label for file, label in self.labels.items() for _ in self._packets(file, PacketCounts()))
 
     def chunks(self) -> Iterator[Chunk]:
-        tallies = {file: Tally() for file in self.labels}
+        tallies = {file: PacketCounts() for file in self.labels}
         for file, label in self.labels.items():
             packets = self._packets(file, tallies[file])
             while batch := list(islice(packets, ROWS_PER_CHUNK)):
                 yield chunk_of(batch, file, label, self._options.drop)
         report_tallies(self._path, self.labels, tallies, self._options)
 
-    def _packets(self, file: Path, tally: "Tally") -> Iterator[Packet]:
+    def _packets(self, file: Path, tally: "PacketCounts") -> Iterator[Packet]:
         return packets_of(records(file), file, tally, self._options.ipv4_only)
 
 
 @dataclass
-class Tally:
+class PacketCounts:
     """The counts of one capture's packets."""
 
     read: int = 0
@@ -73,7 +73,7 @@ class Tally:
     kinds: Counter[str] = field(default_factory=Counter)  # what the skipped ones held
 
 
-def packets_of(found: Iterable[Record], file: Path, tally: Tally, ipv4_only: bool) -> Iterator[Packet]:
+def packets_of(found: Iterable[Record], file: Path, tally: PacketCounts, ipv4_only: bool) -> Iterator[Packet]:
     for number, (link, frame, is_cut) in enumerate(found, 1):
         if link not in TYPED_LINKS and link not in RAW_LINKS:
             raise PrunelabError(
@@ -95,7 +95,7 @@ def chunk_of(packets: list[Packet], file: Path, label: str | None, drop: tuple[s
 
 
 def report_tallies(
-    path: Path, labels: dict[Path, str | None], tallies: dict[Path, Tally], options: TableOptions
+    path: Path, labels: dict[Path, str | None], tallies: dict[Path, PacketCounts], options: TableOptions
 ) -> None:
     for label in dict.fromkeys(labels.values()):
         own = [tally for file, tally in tallies.items() if labels[file] == label]

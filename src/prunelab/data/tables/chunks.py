@@ -20,7 +20,7 @@ class RowStore(Store, Protocol):
     def identities(self) -> np.ndarray:
         """Return a number for each row, which is the same for rows with identical features."""
 
-    def views(self) -> dict[str, np.ndarray]:
+    def column_groups(self) -> dict[str, np.ndarray]:
         """Return each column, or set of columns, that might leak the label, as (rows, values) by its name."""
 
 
@@ -42,13 +42,13 @@ class Source(Protocol):
     def label_counts(self) -> Counter[str | None]: ...
 
 
-def distinct(column: Any) -> tuple[list[Any], np.ndarray]:
+def dictionary_of(column: Any) -> tuple[list[Any], np.ndarray]:
     """Return an Arrow column's distinct values, None among them, and each row's index in that list."""
     encoded = column.dictionary_encode(null_encoding="encode")
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
-def numbered(keys: Iterator[object]) -> np.ndarray:
+def factorize(keys: Iterator[object]) -> np.ndarray:
     """Number the keys in the order of their first appearance, with the same number for equal ones."""
     seen: dict[object, int] = {}
     return np.fromiter((seen.setdefault(key, len(seen)) for key in keys), np.int64)

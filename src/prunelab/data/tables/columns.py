@@ -14,14 +14,14 @@ from torch import Tensor
 
 from prunelab.console import warn
 from prunelab.data.preprocessing import Preprocessing
-from prunelab.data.tables.chunks import numbered
+from prunelab.data.tables.chunks import factorize
 from prunelab.data.tables.scaling import IGNORED, Column, TablePreprocessing
 from prunelab.data.tables.tails import compressed, knee_of
 from prunelab.errors import PrunelabError, listing
 
 MOST_CATEGORIES = 256
 # A spelling that training shows fewer times than this counts as a typo.
-IN_USE = 3
+FEWEST_USES = 3
 UNSEEN = "hold a category that the model has no feature for"
 CHANGED = "differ from the one value that training had there, and have no effect"
 
@@ -104,11 +104,11 @@ class ColumnStore:
 
     def identities(self) -> np.ndarray:
         # Adding zero makes -0.0 and 0.0 the same bytes.
-        return numbered(row.tobytes() for row in np.hstack(list(self.views().values())) + 0)
+        return factorize(row.tobytes() for row in np.hstack(list(self.column_groups().values())) + 0)
 
-    def views(self) -> dict[str, np.ndarray]:
+    def column_groups(self) -> dict[str, np.ndarray]:
         return {
-            name: (numbered(iter(values)).astype(np.float32) if values.dtype == object else values)[:, None]
+            name: (factorize(iter(values)).astype(np.float32) if values.dtype == object else values)[:, None]
             for name, values in self.columns.items()
         }
 
@@ -119,7 +119,7 @@ class ColumnStore:
             values = everything[rows]
             if values.dtype == object:
                 spelt = self.spelt.get(name, everything)[rows]
-                cased = _case_counts(spelt)
+                cased = _is_case_sensitive(spelt)
                 counts = Counter(unicodedata.normalize("NFC", value) for value in (spelt if cased else values))
                 if len(counts) > MOST_CATEGORIES:
                     warn(
@@ -141,9 +141,9 @@ class ColumnStore:
         return TablePreprocessing(columns=tuple(columns), mean=tuple(mean), std=tuple(std))
 
 
-def _case_counts(spelt: np.ndarray) -> bool:
+def _is_case_sensitive(spelt: np.ndarray) -> bool:
     """Return whether two categories that differ only in case are both in use, as Zeek's histories S and s are."""
-    used = [value for value, count in Counter(spelt.tolist()).items() if count >= IN_USE]
+    used = [value for value, count in Counter(spelt.tolist()).items() if count >= FEWEST_USES]
     return len({value.lower() for value in used}) < len(used)
 
 

@@ -4,7 +4,7 @@ import struct
 from enum import Enum
 from typing import NamedTuple
 
-from prunelab.data.tables.packets import PROTOCOL_FLAGS, folded
+from prunelab.data.tables.packets import PROTOCOL_FLAGS, fold_address
 
 # By link type (tcpdump.org/linktypes.html): where the EtherType is, and where the header ends.
 ETHERNET, LINUX_COOKED, LINUX_COOKED_2 = 1, 113, 276
@@ -113,7 +113,8 @@ def _ipv6(frame: bytes, start: int) -> _Network:
         end += 8 + units * (0 if protocol == FRAGMENT else 4 if protocol == AUTHENTICATION else 8)
         protocol = following
     protocol = ICMP if protocol == ICMPV6 else protocol
-    return _Network(hops, min(40 + length, 65535), folded(source) + folded(destination), protocol, end, is_first)
+    addresses = fold_address(source) + fold_address(destination)
+    return _Network(hops, min(40 + length, 65535), addresses, protocol, end, is_first)
 
 
 def _transport(frame: bytes, network: _Network) -> tuple[tuple[int, int], int]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from prunelab.console import warn
-from prunelab.data.tables.chunks import Chunk, distinct
+from prunelab.data.tables.chunks import Chunk, dictionary_of
 from prunelab.data.tables.columns import ColumnStore
 from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.table_file import NO_NUMBER, TableFile
@@ -41,12 +41,12 @@ class GeneralTable:
         return self._table.value_counts(self._label)
 
     def chunks(self) -> Iterator[Chunk]:
-        worded, numeric = ([n for n in self.features if (n in self.categorical) == kind] for kind in (True, False))
-        lists = [(worded, _text("x")), (worded, "trim(coalesce(x, ''))"), (numeric, self._number("x"))]
+        textual, numeric = ([n for n in self.features if (n in self.categorical) == kind] for kind in (True, False))
+        lists = [(textual, _text("x")), (textual, "trim(coalesce(x, ''))"), (numeric, self._number("x"))]
         expressions = [f"list_transform({self._listed(names)}, lambda x: {each})" for names, each in lists]
         missing, infinite = Counter[str](), Counter[str]()
         for first, batch in self._table.chunks([*expressions, self._label]):
-            lowered, spelt = (_texts(batch[place].flatten(), worded, len(batch)) for place in (0, 1))
+            lowered, spelt = (_texts(batch[place].flatten(), textual, len(batch)) for place in (0, 1))
             with np.errstate(over="ignore"):
                 values = batch[2].flatten().to_numpy(zero_copy_only=False).astype(np.float32).reshape(len(batch), -1)
             columns = lowered | dict(zip(numeric, values.T.copy(), strict=True))
@@ -54,7 +54,7 @@ class GeneralTable:
             missing.update(dict(zip(numeric, np.isnan(values).sum(0).tolist(), strict=True)))
             infinite.update(dict(zip(numeric, np.isinf(values).sum(0).tolist(), strict=True)))
             store = ColumnStore(str(self._table.path), dict(sorted(columns.items())), spelt)
-            yield Chunk(store, self._table.path, np.arange(first, first + len(batch)), *distinct(batch[3]))
+            yield Chunk(store, self._table.path, np.arange(first, first + len(batch)), *dictionary_of(batch[3]))
         for counts, kind, treatment in (
             (+missing, "missing", "a number becomes its column's mean, and an empty category is one of its own"),
             (+infinite, "infinite", "each becomes its column's largest or smallest finite value"),
@@ -82,9 +82,9 @@ class GeneralTable:
         is_word = self._is_word("x")
         word_counts = [f"count(CASE WHEN {is_word} THEN nullif({each}, false) END)" for each in ("true", *patterns)]
         totals = self._table.by_cell(self._listed(names), len(names), [f"count({self._number('x')})", *word_counts])
-        wordy = {names[place]: found for place, *found in sorted(totals) if found[1]}
+        with_words = {names[place]: found for place, *found in sorted(totals) if found[1]}
         doubtful = []
-        for name, (numbers, words, number_like, with_unit) in wordy.items():
+        for name, (numbers, words, number_like, with_unit) in with_words.items():
             if numbers + number_like >= words - number_like:
                 raise PrunelabError(self._stray_word(name))
             if numbers + number_like or with_unit > words / 2:
@@ -94,7 +94,7 @@ class GeneralTable:
                 f"{self._table.path}: in {listing(self._table.names[name] for name in doubtful)}, numbers stand among "
                 f"words, and all are read as categories. If that is right, add `--categorical {','.join(doubtful)}`."
             )
-        return list(wordy)
+        return list(with_words)
 
     def _stray_word(self, name: str) -> str:
         chunks = self._table.chunks([self._is_word(self._table.columns[name]), self._table.columns[name]])
@@ -118,5 +118,5 @@ def _text(text: str) -> str:
 
 def _texts(cells: Any, names: list[str], rows: int) -> dict[str, np.ndarray]:
     """Return the texts by column, from an Arrow array of all the cells, row after row."""
-    texts, codes = distinct(cells)
+    texts, codes = dictionary_of(cells)
     return dict(zip(names, np.array(texts, object)[codes].reshape(rows, -1).T, strict=True))

@@ -25,7 +25,7 @@ def warn_of_giveaways(splits: Splits) -> None:
         return
     guessing = np.bincount(labels[scored]).max() / scored.sum()
     found = {}
-    for name, view in cast(RowStore, sample.store).select(sample.rows.numpy()).views().items():
+    for name, view in cast(RowStore, sample.store).select(sample.rows.numpy()).column_groups().items():
         values = np.nan_to_num(view.astype(np.float32), nan=-1e30, posinf=1e30, neginf=-1e30)
         tree = DecisionTreeClassifier(random_state=0).fit(values[~scored], labels[~scored])
         accuracy = tree.score(values[scored], labels[scored])

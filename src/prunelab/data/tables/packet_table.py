@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from prunelab.console import warn
-from prunelab.data.tables.chunks import Chunk, distinct
+from prunelab.data.tables.chunks import Chunk, dictionary_of
 from prunelab.data.tables.options import TableOptions
-from prunelab.data.tables.packets import PROTOCOL_FLAGS, PacketStore, folded
+from prunelab.data.tables.packets import PROTOCOL_FLAGS, PacketStore, fold_address
 from prunelab.data.tables.table_file import TableFile
 from prunelab.errors import PrunelabError, listing
 
@@ -40,17 +40,17 @@ class PacketTable:
         columns = self._table.columns
         numbers = [f"try_cast({columns[name]} AS DOUBLE)" for name in NUMBERS]
         texts = [columns[name] for name in (*ADDRESSES, "protocol_m")]
-        strangers: Counter[str] = Counter()
+        unknown: Counter[str] = Counter()
         for first, batch in self._table.chunks([*numbers, *texts, self._payload(), self._label]):
             fields = [self._numbers(name, batch[i], first) for i, name in enumerate(NUMBERS)]
             fields += [self._addresses(name, batch[4 + i], first) for i, name in enumerate(ADDRESSES)]
-            fields.append(_protocol_flags(batch[6], strangers))
+            fields.append(_protocol_flags(batch[6], unknown))
             if batch[7].null_count:
                 self._refuse("payload", first + batch[7].is_null().index(True).as_py(), "pairs of hex digits")
             store = PacketStore(np.hstack(fields), batch[7].to_numpy(zero_copy_only=False), self._drop)
-            yield Chunk(store, self._table.path, np.arange(first, first + len(batch)), *distinct(batch[8]))
-        if strangers:
-            warn(f"{self._table.path}: {strangers.total():,} rows with protocol {listing(strangers)} count as other.")
+            yield Chunk(store, self._table.path, np.arange(first, first + len(batch)), *dictionary_of(batch[8]))
+        if unknown:
+            warn(f"{self._table.path}: {unknown.total():,} rows with protocol {listing(unknown)} count as other.")
 
     def _payload(self) -> str:
         """Return SQL for the payload's bytes, or NULL for bad hex. Separators are removed only if decoding fails."""
@@ -69,13 +69,13 @@ class PacketTable:
         return np.asarray(values[:, None], np.uint16)
 
     def _addresses(self, name: str, column: Any, first: int) -> np.ndarray:
-        texts, codes = distinct(column)
+        texts, codes = dictionary_of(column)
         packed = []
         for code, text in enumerate(texts):
             address = (text or "").strip()
             family = socket.AF_INET6 if ":" in address and not self._ipv4_only else socket.AF_INET
             try:
-                packed.append(folded(socket.inet_pton(family, address)))
+                packed.append(fold_address(socket.inet_pton(family, address)))
             except (OSError, ValueError):
                 self._refuse(name, first + int((codes == code).argmax()), f"an IP{'v4' * self._ipv4_only} address")
         return np.asarray(np.frombuffer(b"".join(packed), np.uint8).reshape(-1, 4)[codes], np.uint16)
@@ -87,8 +87,8 @@ class PacketTable:
         raise PrunelabError(f"{self._table.path}, row {row}: {name} is {shown!r}, not {expected}.")
 
 
-def _protocol_flags(column: Any, strangers: Counter[str]) -> np.ndarray:
-    texts, codes = distinct(column)
+def _protocol_flags(column: Any, unknown: Counter[str]) -> np.ndarray:
+    texts, codes = dictionary_of(column)
     names = [(text or "").strip().lower() for text in texts]
-    strangers.update({repr(n): int(c) for n, c in zip(names, np.bincount(codes), strict=True) if n not in PROTOCOLS})
+    unknown.update({repr(n): int(c) for n, c in zip(names, np.bincount(codes), strict=True) if n not in PROTOCOLS})
     return np.asarray(np.array([PROTOCOL_FLAGS[PROTOCOLS.get(name, "other")] for name in names], np.uint16)[codes])

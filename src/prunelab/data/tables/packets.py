@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from prunelab.data.preprocessing import Preprocessing
-from prunelab.data.tables.chunks import numbered
+from prunelab.data.tables.chunks import factorize
 from prunelab.data.tables.scaling import HEADER_FEATURES, PACKET_FEATURES, PACKET_FIELDS, PAYLOAD_BYTES, kept_features
 
 PROTOCOL_FLAGS = {"tcp": (1, 0, 0), "udp": (0, 1, 0), "other": (0, 0, 1)}
 
 
-def folded(address: bytes) -> bytes:
+def fold_address(address: bytes) -> bytes:
     """Return an address in four bytes: for IPv6, the exclusive or of its four words."""
     words = struct.unpack(f">{len(address) // 4}I", address)
     return struct.pack(">I", reduce(xor, words))
@@ -64,9 +64,9 @@ class PacketStore:
         headers = np.ascontiguousarray(self.headers[:, kept[kept < HEADER_FEATURES]])
         used = 0 if "payload" in self.drop else PAYLOAD_BYTES
         pairs = zip(headers, self.payloads, strict=True)
-        return numbered((header.tobytes(), payload[:used].rstrip(b"\0")) for header, payload in pairs)
+        return factorize((header.tobytes(), payload[:used].rstrip(b"\0")) for header, payload in pairs)
 
-    def views(self) -> dict[str, np.ndarray]:
+    def column_groups(self) -> dict[str, np.ndarray]:
         kept = set(kept_features(self.drop).tolist())
         return {
             name: self.headers[:, list(features)]

@@ -16,7 +16,7 @@ from typing import IO, Any, TypeVar
 
 from prunelab.console import collected_warnings, warn
 from prunelab.data.tables.capture_file import MAGIC, records_in
-from prunelab.data.tables.captures import Tally, chunk_of, packets_of, report_tallies
+from prunelab.data.tables.captures import PacketCounts, chunk_of, packets_of, report_tallies
 from prunelab.data.tables.chunks import Chunk, Source
 from prunelab.data.tables.columns import ColumnStore
 from prunelab.data.tables.formats import arff_rows, format_of, json_rows, zeek_rows
@@ -47,9 +47,9 @@ def piped_chunks(
         lines = decoded_lines(text := io.TextIOWrapper(stream, asked.encoding, newline=""), name, asked.encoding)
         yield from _rows(name, _then_closed(_whole_rows(lines), text), asked, earlier, columns, only)
         return
-    options, tally, is_told = asked.over(earlier), Tally(), False
+    options, tally, is_told = asked.over(earlier), PacketCounts(), False
     packets = packets_of(_then_closed(records_in(stream, name), stream), name, tally, options.ipv4_only)
-    for batch in as_they_come(packets):
+    for batch in arriving_batches(packets):
         if tally.cut and not is_told and "payload" not in options.drop:
             is_told = True
             warn(
@@ -64,7 +64,7 @@ def _then_closed(items: Iterable[Item], stream: IO[Any]) -> Iterator[Item]:
         yield from items
 
 
-def as_they_come(items: Iterable[Item]) -> Iterator[list[Item]]:
+def arriving_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
     """Yield lists of the items that have arrived so far. An error is raised after the items before it."""
     waiting: queue.Queue[Item | Exception] = queue.Queue(ROWS_PER_CHUNK)
 
@@ -99,11 +99,11 @@ def _rows(
     only: Collection[str] | None,
 ) -> Iterator[Chunk]:
     """Read each batch of lines as a file of its own, below the lines that the table began with."""
-    header, first = _beginning(lines, asked, earlier, columns)
+    header, first = _split_header(lines, asked, earlier, columns)
     # The copy is in UTF-8.
     asked, done, warned = asked.model_copy(update={"encoding": "utf-8"}), 0, set[str]()
     with scratch_folder() as folder:
-        for batch in as_they_come(chain(first, lines)):
+        for batch in arriving_batches(chain(first, lines)):
             (file := folder / "rows.csv").write_text("".join([*header, *batch]), encoding="utf-8", newline="")
             with collected_warnings() as warnings:
                 chunks = _read(partial(open_source, file, asked, earlier, False, only), file, name, done)
@@ -148,7 +148,7 @@ def _whole_rows(lines: Iterator[str]) -> Iterator[str]:
         yield row
 
 
-def _beginning(
+def _split_header(
     lines: Iterator[str], asked: TableOptions, earlier: TableOptions, columns: Collection[str]
 ) -> tuple[list[str], list[str]]:
     """Return the lines up to the header's end, and any row that had to be read to find that end."""

@@ -126,7 +126,7 @@ def read_rows(
     cap = class_cap(options, sizes)
     natural = natural_test_sizes(sizes, TEST_SHARE) if cap and options.split == "distinct" else None
     wanted = sizes if cap is None else np.minimum(sizes, cap + (0 if natural is None else natural))
-    parts = list(_sampled(source.chunks() if chunks is None else iter(chunks), number, sizes, wanted, options.seed))
+    parts = list(_undersample(source.chunks() if chunks is None else iter(chunks), number, sizes, wanted, options.seed))
     if cap is not None:
         note(f"Undersampling to {cap:,} rows a class keeps {np.minimum(sizes, cap).sum():,} of {sizes.sum():,}.")
     stores, labels, written = zip(*parts, strict=True)
@@ -175,13 +175,13 @@ def _classes(
     return classes
 
 
-def _sampled(
+def _undersample(
     chunks: Iterator[Chunk], number: dict[str | None, int], sizes: np.ndarray, wanted: np.ndarray, seed: int
 ) -> Iterator[tuple[RowStore, np.ndarray, np.ndarray]]:
     """Keep a uniform sample of exactly `wanted[c]` rows of each class c. Yield (rows, classes, labels as written)."""
     # Rows are chosen by their rank within their class, so the sample does not depend on the chunks.
     generator = np.random.RandomState(seed)
-    chosen = {c: _choose(generator, sizes[c], wanted[c]) for c in (wanted < sizes).nonzero()[0]}
+    chosen = {c: _floyd_sample(generator, sizes[c], wanted[c]) for c in (wanted < sizes).nonzero()[0]}
     passed = np.zeros_like(sizes)
     for chunk in chunks:
         labels = np.array([number.get(label, -1) for label in chunk.labels])[chunk.codes]
@@ -196,7 +196,7 @@ def _sampled(
         yield chunk.store if keep.all() else chunk.store.select(keep), labels[keep], written
 
 
-def _choose(generator: np.random.RandomState, size: int, count: int) -> np.ndarray:
+def _floyd_sample(generator: np.random.RandomState, size: int, count: int) -> np.ndarray:
     """Sample `count` numbers below `size` by Floyd's algorithm, in memory that does not grow with `size`."""
     chosen: set[int] = set()
     for top, draw in enumerate(generator.random_sample(count).tolist(), size - count):

@@ -94,9 +94,9 @@ class TableFile:
         for number, cells in enumerate(self._no_data):
             # One cell tells for most rows, and is quick.
             place = next(place for place, cell in enumerate(cells) if cell.strip())
-            own, given = f"c{place}", f"$probe{number}"
-            whole = f"{_plain(self._joined(','))} <> {_plain(f'$row{number}')}"
-            conditions.append(f"CASE WHEN {_plain(own, False)} = {_plain(given, False)} THEN {whole} ELSE true END")
+            own, given = _normalised(f"c{place}", is_row=False), _normalised(f"$probe{number}", is_row=False)
+            whole = f"{_normalised(self._joined(','))} <> {_normalised(f'$row{number}')}"
+            conditions.append(f"CASE WHEN {own} = {given} THEN {whole} ELSE true END")
         return f"SELECT {', '.join(expressions)} FROM {self._source} WHERE {' AND '.join(conditions)}"
 
     def _joined(self, separator: str) -> str:
@@ -149,7 +149,7 @@ class TableFile:
             skip = next(number for number, row in enumerate(rows) if filled[number] and len(row) == len(rows[skip]))
         names = self._column_names(rows[skip], skip + 1, options)
         body = [row for row in rows[skip + options.has_header :] if len(row) == len(names)]
-        self._skip_wherever(names, body, options)
+        self._skip_repeated_headers(names, body, options)
         self._parameters |= {"separator": separator, "skip": skip, "header": options.has_header}
         columns = ", ".join(f"c{number}: 'VARCHAR'" for number in range(len(names)))
         self._source = (
@@ -160,7 +160,7 @@ class TableFile:
         self._has_rejects = True
         return names
 
-    def _skip_wherever(self, names: list[str], rows: list[list[str]], options: TableOptions) -> None:
+    def _skip_repeated_headers(self, names: list[str], rows: list[list[str]], options: TableOptions) -> None:
         """Mark the header, and any row of units below it, to be skipped wherever joined files repeat them."""
         self._no_data = [names] * bool(options.header or options.columns)
         if options.has_header and not self.kind and _are_units(rows):
@@ -226,7 +226,7 @@ class TableFile:
         return f"Cannot read {self.path}: {first_line(error)}. The file may be truncated."
 
 
-def _plain(text: str, is_row: bool = True) -> str:
+def _normalised(text: str, is_row: bool = True) -> str:
     """Return SQL for a cell in lower case, without outer spaces or a byte order mark; for a row, without any."""
     if is_row:
         return f"lower(translate({text}, ' ,\"' || chr(65279), ''))"

@@ -20,13 +20,13 @@ class NoRowsError(PrunelabError):
     """A table has nothing below its header, or nothing at all."""
 
 
-def opened(path: Path, mode: str, **settings: Any) -> IO[Any]:
+def open_maybe_gzipped(path: Path, mode: str, **settings: Any) -> IO[Any]:
     stream: Any = (gzip.open if path.suffix.lower() == ".gz" else open)(path, mode, **settings)
     return stream  # type: ignore[no-any-return]
 
 
 def lines_of(path: Path, encoding: str) -> Iterator[str]:
-    with explained(f"Cannot read {path}"), opened(path, "rt", encoding=encoding, newline="") as stream:
+    with explained(f"Cannot read {path}"), open_maybe_gzipped(path, "rt", encoding=encoding, newline="") as stream:
         yield from decoded_lines(stream, path, encoding)
 
 
@@ -59,7 +59,7 @@ def is_tidy(path: Path, encoding: str) -> bool:
     if codecs.lookup(encoding).name != "utf-8":
         return False
     feeds = returns = pairs = 0
-    with explained(f"Cannot read {path}", "The file may be truncated."), opened(path, "rb") as stream:
+    with explained(f"Cannot read {path}", "The file may be truncated."), open_maybe_gzipped(path, "rb") as stream:
         # A block ends with a line, so that no pair is parted.
         while block := stream.read(BLOCK_BYTES) + stream.readline(LONGEST_LINE):
             feeds += block.count(b"\n")
