@@ -3,18 +3,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from prunelab.cli import printing
+from prunelab.cli import flags, printing
 from prunelab.cli.destination import Destination
-from prunelab.cli.flags import (
-    Common,
-    DataFlags,
-    DataSource,
-    ModelFlags,
-    TargetName,
-    TaskName,
-    TrainingFlags,
-    assignments,
-)
 from prunelab.errors import PrunelabError
 from prunelab.frontier_words import given_up, score_of
 
@@ -24,28 +14,28 @@ def frontier(
         list[str],
         Argument(metavar="MODEL...", help="As for prune. Of several for one task, the first is the original."),
     ],
-    data: DataSource,
+    data: flags.DataSource,
     *,
     points: Annotated[int, Option(help="At most so many.")] = 6,
-    target: TargetName = None,
+    target: flags.TargetName = None,
     precision: Annotated[str | None, Option(help="float32 or int8. By default both are tried.")] = None,
-    task: TaskName = None,
+    task: flags.TaskName = None,
     options: Annotated[list[str] | None, Option("--set", help="An option of auto's, as in resize=false.")] = None,
     protect: Annotated[list[str] | None, Option(help="Leave the layers that match this pattern alone.")] = None,
     latency_batch: Annotated[int, Option(help="The batch size that is timed.")] = 1,
     latency_threads: Annotated[int | None, Option(help="Default: --threads if given, else 1.")] = None,
     destination: Destination,
-    source: ModelFlags,
-    splits: DataFlags,
-    training: TrainingFlags,
-    common: Common,
+    source: flags.ModelFlags,
+    splits: flags.DataFlags,
+    training: flags.TrainingFlags,
+    common: flags.Common,
 ) -> None:
     """Find the fastest model for each accuracy, and write each as an artifact, with a report."""
     from prunelab import pipeline
     from prunelab.pipeline.request import frontier_request
     from prunelab.report import write_report
 
-    request = frontier_request(len(models), assignments(options or []), target, precision)
+    request = frontier_request(len(models), flags.assignments(options or []), target, precision)
     if source.weights and len(models) > 1:
         raise PrunelabError("--weights is for one model. Make an artifact of each first, with `train --epochs 0`.")
     with destination.claimed(*models, data, *source.files, *splits.files):

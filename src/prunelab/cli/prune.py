@@ -2,32 +2,18 @@ from typing import Annotated
 
 from typer import Option
 
-from prunelab.cli import printing
+from prunelab.cli import flags, printing
 from prunelab.cli.destination import Destination
-from prunelab.cli.flags import (
-    Common,
-    DataFlags,
-    DataSource,
-    DetectorFlags,
-    LatencyFlags,
-    Model,
-    ModelFlags,
-    RobustnessFlags,
-    TargetName,
-    TaskName,
-    TrainingFlags,
-    assignments,
-)
 
 
 def prune(
-    model: Model,
-    data: DataSource,
+    model: flags.Model,
+    data: flags.DataSource,
     *,
     method: Annotated[str | None, Option(help="See `prunelab methods`. Default: auto.")] = None,
     keep: Annotated[list[str] | None, Option(help="What remains, as in flops=50%. Given twice, both hold.")] = None,
     max_drop: Annotated[float | None, Option(help="In place of --keep: the points that may go.")] = None,
-    task: TaskName = None,
+    task: flags.TaskName = None,
     recovery: Annotated[str | None, Option(help="labels, distill or tofd. Default: labels; for auto, distill.")] = None,
     repair: Annotated[bool, Option("--repair", help="Refit the cut model in closed form, as auto does.")] = False,
     options: Annotated[list[str] | None, Option("--set", help="A method's OPTION=VALUE.")] = None,
@@ -35,22 +21,22 @@ def prune(
     round_to: Annotated[
         int | None, Option(help="Make each cut width a multiple of this. By default auto picks fast widths.")
     ] = None,
-    target: TargetName = None,
+    target: flags.TargetName = None,
     precision: Annotated[str, Option(help="float32 or int8. int8 needs no --keep.")] = "float32",
     destination: Destination,
-    source: ModelFlags,
-    splits: DataFlags,
-    training: TrainingFlags,
-    detector: DetectorFlags,
-    benchmarks: RobustnessFlags,
-    timing: LatencyFlags,
-    common: Common,
+    source: flags.ModelFlags,
+    splits: flags.DataFlags,
+    training: flags.TrainingFlags,
+    detector: flags.DetectorFlags,
+    benchmarks: flags.RobustnessFlags,
+    timing: flags.LatencyFlags,
+    common: flags.Common,
 ) -> None:
     """Prune a model to a budget, and write it as an artifact."""
     from prunelab import pipeline
 
     request = pipeline.check_request(
-        method, keep or (), recovery, assignments(options or []), max_drop, target, precision, repair
+        method, keep or (), recovery, flags.assignments(options or []), max_drop, target, precision, repair
     )
     with destination.claimed(model, data, *source.files, *splits.files, *benchmarks.robustness or ()):
         dataset = splits.read(data, common.seed, model, labels_optional=True)

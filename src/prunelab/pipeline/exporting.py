@@ -16,7 +16,7 @@ from prunelab.console import warn
 from prunelab.data import ArrayPreprocessing, Data, DataLike, Feed, TableOptions
 from prunelab.data.batch import Batch, first_tensor
 from prunelab.data.signature import Signature
-from prunelab.errors import PrunelabError, explained, first_line, unknown, validated
+from prunelab.errors import PrunelabError, explained, first_line, listing, unknown, validated
 from prunelab.evaluation.fidelity import nearness
 from prunelab.models.checkpoints import require_finite
 from prunelab.outputs import OTHER_PATH, already_there, require_apart, require_free_file, writing
@@ -42,9 +42,6 @@ from prunelab.targets.timing import LatencyOptions
 from prunelab.tasks import Task
 
 C_MARK = b"made by prunelab"
-# The ending of each format's file. C is a folder.
-FORMATS = {"onnx": ".onnx", "pt2": ".pt2", "c": ".c"}
-FORMATS |= {each.format: each.endings[0] for each in TARGETS.values() if issubclass(each, FileTarget)}
 CALIBRATION_SAMPLES = 512
 MOST_CHECKED = 64
 # In percentage points of accuracy.
@@ -160,7 +157,7 @@ def export(
     with runtime(seed, threads, "cpu", quiet) as cpu, torch.no_grad(), scratch_folder() as scratch:
         tested = calibration = None
         if data is None:
-            deployed = deployed_without_data(model, preprocessing, input_shape, seed)
+            deployed = deployed_without_data(model, preprocessing, input_shape, seed, task)
         else:
             dataset = gather([model], data, options=TableOptions(seed=seed), labels_optional=True)
             subject = Subject.of(model, dataset, preprocessing, cpu, seed, use="export", task=task)
@@ -279,17 +276,18 @@ def check_export(
 
 
 def _format(path: Path, format: str | None) -> str:
-    by_suffix = next((name for name, ending in FORMATS.items() if ending == path.suffix.lower()), None)
+    # The ending of each format's file. C is a folder.
+    endings = {"onnx": ".onnx", "pt2": ".pt2", "c": ".c"}
+    endings |= {each.format: each.endings[0] for each in TARGETS.values() if issubclass(each, FileTarget)}
+    by_suffix = next((name for name, ending in endings.items() if ending == path.suffix.lower()), None)
     if format is None and path.suffix and by_suffix in (None, "c"):
-        raise PrunelabError(
-            f"The name {path} does not say which format to write. Give `--format` {', '.join(FORMATS)}."
-        )
+        raise PrunelabError(f"The name {path} does not tell the format. Give `--format`: {listing(endings, 9)}.")
     kind = (by_suffix or "c") if format is None else format.strip().lower()
-    if kind not in FORMATS:
-        raise unknown("format", kind, FORMATS)
+    if kind not in endings:
+        raise unknown("format", kind, endings)
     # OpenVINO finds its weights by the name of the .xml file.
     if (by_suffix and (by_suffix != kind or kind == "c")) or (kind == "openvino" and not by_suffix):
-        wanted = "a folder for model.h and model.c" if kind == "c" else f"a {FORMATS[kind]} file"
+        wanted = "a folder for model.h and model.c" if kind == "c" else f"a {endings[kind]} file"
         raise PrunelabError(f"`--format {kind}` writes {wanted}, and {path} is named like something else.")
     return kind
 
@@ -299,6 +297,7 @@ def deployed_without_data(
     preprocessing: PreprocessingLike | None,
     shape: Sequence[int] | None,
     seed: int,
+    task: str | Task | None,
     needs_weights: bool = True,
 ) -> Deployed:
     """Wrap the model for export, with the input shape from `shape`, the preprocessing or the manifest."""
@@ -308,7 +307,7 @@ def deployed_without_data(
         module, classes = model, list(known.classes) if known and known.classes else None
         scaling: Any = ArrayPreprocessing(shape=known and known.preprocessing.shape)
     else:
-        artifact = model if isinstance(model, Artifact) else load_model(model, input_shape=shape, seed=seed)
+        artifact = model if isinstance(model, Artifact) else load_model(model, input_shape=shape, task=task, seed=seed)
         module, classes, scaling, shape = artifact.model, artifact.classes, artifact.preprocessing, None
         quantization, signature = artifact.manifest.quantization, artifact.manifest.signature
         familiar = artifact.manifest.familiar

@@ -114,7 +114,7 @@ def probe(
         else:
             if not isinstance(model, Artifact | nn.Module):
                 model = load_model(model, input_shape=input_shape, pretrained=False, task=task, seed=seed)
-            deployed = deployed_without_data(model, preprocessing, input_shape, seed, needs_weights=False)
+            deployed = deployed_without_data(model, preprocessing, input_shape, seed, task, needs_weights=False)
             name = model.manifest.base.name if isinstance(model, Artifact) else type(model).__name__
         kit = write_kit(deployed, name, chosen, wanted, scratch)
         size = sum((scratch / file).stat().st_size for file in FILES)

@@ -67,7 +67,7 @@ class Narrowing:
             {"name": group.name, "units": len(group), "kept": int(cut[group.units].sum())} for group in self.map.groups
         ]
         candidate.details["held"] = [each.to_dict() for each in held]
-        if unasked := [each for each in held if each.hold.operation != "protect"]:
+        if unasked := [each for each in held if each.cause.operation != "protect"]:
             note(f"Some channels stay. {self._explain(unasked)}")
         if isinstance(self._options, OneShotOptions):
             reestimate_batchnorm(candidate.model, problem.calibration(self._options.batchnorm_samples))

@@ -8,13 +8,6 @@ from prunelab.methods.auto.decisions.resolution import ShrinkInput
 from prunelab.methods.auto.decisions.splits import SplitLayers
 from prunelab.methods.auto.decisions.tokens import MergeSimilarTokens
 
-DECISIONS: tuple[type[Decision], ...] = (
-    CutChannels,
-    CutInputs,
-    RemoveBlocks,
-    SplitLayers,
-    ShrinkInput,
-    MergeSimilarTokens,
-)
+DECISIONS: list[type[Decision]] = [CutChannels, CutInputs, RemoveBlocks, SplitLayers, ShrinkInput, MergeSimilarTokens]
 
 __all__ = ["DECISIONS", "Decision", "Evidence"]
