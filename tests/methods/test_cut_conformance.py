@@ -1,0 +1,82 @@
+"""What holds for every kind of cut. Each is the only one that `auto` has, on the first model that it can shrink."""
+
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import prunelab
+from prunelab.errors import OutOfReachError
+from prunelab.methods.auto import cuts
+from prunelab.methods.auto.decisions import DECISIONS
+from prunelab.methods.auto.planning import Planner
+from prunelab.methods.auto.widths import Widths
+from prunelab.structure.cost.counting import measure_cost
+from tests.networks import blobs, fitted, small_resnet, small_vit, tinted
+
+IMAGES = tinted(noise=0.1)
+MODELS = [
+    (lambda: nn.Sequential(nn.Linear(24, 32), nn.ReLU(), nn.Linear(32, 4)), blobs((24,))),
+    (lambda: small_resnet(8, 3, channels=3, classes=4), tinted(side=12, noise=0.1)),
+    (lambda: small_vit(4), IMAGES),
+]
+OPTIONS = {"resize": True, "low_rank": True, "merge_tokens": True, "samples": 64}
+every_kind = pytest.mark.parametrize("kind", DECISIONS, ids=lambda kind: kind.__name__)
+
+
+@cache
+def trained(number):
+    torch.manual_seed(0)
+    build, data = MODELS[number]
+    return fitted(build(), data, steps=30), data
+
+
+@cache
+def pruned(kind):
+    """The result, its original and its data, and the planner that made it."""
+    planners, plan = [], Planner.within_budget
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cuts, "DECISIONS", [kind])
+        patch.setattr(Planner, "within_budget", lambda self: planners.append(self) or plan(self))
+        for number in range(len(MODELS)):
+            model, data = trained(number)
+            with suppress(OutOfReachError):
+                result = prunelab.prune(model, data, keep="flops=85%", options=OPTIONS, round_to=1, quiet=True)
+                return result, model, data, planners[-1]
+    pytest.fail(f"{kind.__name__} shrinks none of the models. Add one that it suits.")
+
+
+@every_kind
+def test_levels_fall_and_losses_rise_from_zero(kind):
+    choices = pruned(kind)[-1]._cuts.choices(Widths(), {})
+    assert choices.levels
+    for levels, losses in zip(choices.levels, choices.losses, strict=True):
+        assert (np.diff(levels) < 0).all()
+        assert (len(losses), losses[levels[0]]) == (levels[0] + 1, 0)
+        assert (np.diff(losses[levels]) >= 0).all()
+
+
+@every_kind
+def test_the_size_that_a_plan_is_priced_at_is_that_of_the_model_that_it_makes(kind):
+    planner = pruned(kind)[-1]
+    choices = planner._cuts.choices(Widths(), {})
+    whole = np.array([levels[0] for levels in choices.levels])
+    assert not planner._cuts.cut(whole)
+    for place, levels in enumerate(choices.levels):
+        plan = np.where(np.arange(len(whole)) == place, levels[len(levels) // 2], whole)
+        made, priced = planner._shaped(planner._cuts.cut(plan)), choices.sizes(plan)
+        cost = measure_cost(made.model, made.data.example)
+        assert (cost.flops, cost.params) == pytest.approx((priced["flops"], priced["params"]), rel=0.02)
+
+
+@every_kind
+def test_the_result_meets_its_budget_stays_accurate_and_reopens(kind, tmp_path):
+    result, model, (inputs, _), _ = pruned(kind)
+    assert result.pruned.flops <= 0.85 * result.original.flops
+    assert result.pruned.accuracy > 0.8 * result.original.accuracy > 0.6
+    loaded = prunelab.load(result.save(tmp_path / "a"), base=model)
+    inputs = loaded.preprocessing(inputs[:4])
+    assert loaded.model(inputs).equal(result.model(inputs))
