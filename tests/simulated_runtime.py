@@ -27,7 +27,7 @@ def model_time(model, example, integer=()):
 
 def deployed_time(deployed):
     integer = deployed.quantization.integer_layers if deployed.quantization else ()
-    return model_time(deployed.model, deployed.scaled(deployed.made_up_inputs(1)), integer)
+    return model_time(deployed.model, deployed.scaled(deployed.example_inputs(1)), integer)
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from prunelab.study.results import Cell, Index, Record, Results
 
 
-def made_up(curves, sparse=(), setting="net on data", **index):
+def random_inputs(curves, sparse=(), setting="net on data", **index):
     """`curves` is {label: {share of the size kept: [the change in accuracy, in points, for each seed]}}."""
     cells, records = [], {}
 

@@ -49,7 +49,7 @@ class Sized:
     def of(cls, subject: Subject, side: int) -> "Sized":
         splits = subject.splits(0)[0]
         parts = (splits.train, splits.val, splits.test)
-        return cls(*(subject.feed(part).at_shape((3, side, side)).keeping() for part in parts))
+        return cls(*(subject.feed(part).at_shape((3, side, side)).cached() for part in parts))
 
     def loss(self, model: nn.Module) -> float:
         with channels_last(model, self.val.example()):

@@ -21,7 +21,7 @@ def score_of(point: dict[str, Any], chosen_by: str = "") -> tuple[str, float | N
     return "One less the relative error", None if None in errors else 1 - max(errors)
 
 
-def given_up(point: dict[str, Any], original: dict[str, Any]) -> str:
+def describe_changes(point: dict[str, Any], original: dict[str, Any]) -> str:
     """Describe how a point differs from the model that it comes from, and its input from the original's."""
     parts = [f"from {point['source']}"] * (point["source"] != original["source"])
     for name, (left, whole) in point["kept"].items():

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import prunelab
-from prunelab.frontier_words import given_up
+from prunelab.frontier_words import describe_changes
 from prunelab.methods.frontier import rounds
 from tests import simulated_runtime
 from tests.any_models import UNet, smooth_images
@@ -100,7 +100,7 @@ def test_a_split_layer_counts_as_one():
     (point,) = prunelab.frontier(model, ROWS, points=1, **FLOAT | {"options": options}).to_dict()["points"]
     assert point["kept"]["layers"] == [2, 2]
     assert point["kept"]["channels"] == [516, 516]
-    assert given_up(point, point) in ("1 split in two", "2 split in two")
+    assert describe_changes(point, point) in ("1 split in two", "2 split in two")
 
 
 def test_a_small_given_model_gets_as_many_steps_in_its_first_round_as_in_its_last(monkeypatch):

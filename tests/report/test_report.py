@@ -13,7 +13,7 @@ from prunelab.report.tables import Column, Table
 from prunelab.study.folder import StudyFolder
 from prunelab.study.intervals import Estimate
 from tests.packets import packet_lines, write_lines
-from tests.studies import made_up
+from tests.studies import random_inputs
 
 NAMES = ["=cmd|' /C calc'!A0", "<script>document.title='run'</script>", r"_a & b$x^{2}$ 50% \end", "[x](y) *b* `c`"]
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -34,7 +34,9 @@ def read_table(path):
 @pytest.fixture(scope="module")
 def awkward(tmp_path_factory):
     curves = {name: {0.5: [-i, -i - 0.1, -i + 0.2], 0.2: [-5, -6, -7 - i]} for i, name in enumerate(NAMES)}
-    return prunelab.write_report(stored(made_up(curves, setting=NAMES[1] + "\0"), tmp_path_factory.mktemp("report")))
+    return prunelab.write_report(
+        stored(random_inputs(curves, setting=NAMES[1] + "\0"), tmp_path_factory.mktemp("report"))
+    )
 
 
 def test_the_page_works_offline_in_chromium_and_names_stay_text(awkward, tmp_path):
@@ -91,7 +93,7 @@ def test_a_tables_forms():
 
 
 def test_the_papers_interval_is_an_option_and_only_stale_files_of_the_report_go(cli, tmp_path):
-    stored(made_up({"a": {0.5: [-1, -2, -3]}, "b": {0.5: [0, 0, 0]}}), tmp_path)
+    stored(random_inputs({"a": {0.5: [-1, -2, -3]}, "b": {0.5: [0, 0, 0]}}), tmp_path)
     margins = []
     for flags in ([], ["--interval", "normal"]):
         cli.json("report", tmp_path, *flags)
@@ -99,7 +101,7 @@ def test_the_papers_interval_is_an_option_and_only_stale_files_of_the_report_go(
     assert margins == pytest.approx([4.3027 / 3**0.5, 1.96 / 3**0.5], rel=1e-4)
     (tmp_path / "tables/mine.csv").touch()
     assert (tmp_path / "tables/best-by-flops.csv").exists()
-    cli.json("report", stored(made_up({"a": {0.5: [-1]}}), tmp_path))
+    cli.json("report", stored(random_inputs({"a": {0.5: [-1]}}), tmp_path))
     assert [(tmp_path / f"tables/{name}.csv").exists() for name in ("mine", "best-by-flops")] == [True, False]
 
 

@@ -8,11 +8,11 @@ from prunelab.report.sections.answer import answers, standings
 from prunelab.study.intervals import Estimate
 from prunelab.study.matching import level_at, levels
 from prunelab.study.rows import SettingResults, by_label, change
-from tests.studies import made_up
+from tests.studies import random_inputs
 
 
 def setting_of(*arguments, **index):
-    (setting,) = SettingResults.all_of(made_up(*arguments, **index))
+    (setting,) = SettingResults.all_of(random_inputs(*arguments, **index))
     return setting
 
 

@@ -6,7 +6,7 @@ from typer import Argument, Option
 from prunelab.cli import flags, printing
 from prunelab.cli.destination import Destination
 from prunelab.errors import PrunelabError
-from prunelab.frontier_words import given_up, score_of
+from prunelab.frontier_words import describe_changes, score_of
 
 
 def frontier(
@@ -72,7 +72,7 @@ def show_frontier(result: dict[str, Any]) -> None:
             f"{point['latency_ms']:.3g}",
             f"{point['speedup']:.2f}x",
             score,
-            given_up(point, original),
+            describe_changes(point, original),
         ]
 
     headers = ["Model", "Time (ms)", "Speed-up", score_of(original, result["chosen_by"])[0], "What is left"]

@@ -37,18 +37,18 @@ class Feed:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def resident(self) -> "Feed":
+    def on_device(self) -> "Feed":
         """Return the feed with its stored inputs moved to the device, if they are small enough."""
         store = self.samples.store
         if not isinstance(store, TensorStore) or store.inputs.nbytes > MOST_DEVICE_BYTES:
             return self
         return self.over(replace(self.samples, store=TensorStore(store.inputs.to(self.device))))
 
-    def keeping(self) -> "Feed":
+    def cached(self) -> "Feed":
         """Return the feed with a cache of decoded image files, as far as they fit in memory, for many passes."""
         if not isinstance(store := self.samples.store, FolderStore) or not self.preprocessing.shape:
             return self
-        return self.over(replace(self.samples, store=store.keeping(self.preprocessing.shape)))
+        return self.over(replace(self.samples, store=store.cached(self.preprocessing.shape)))
 
     def at_shape(self, shape: tuple[int, ...]) -> "Feed":
         """Return a feed of the same images at another size."""
@@ -93,7 +93,7 @@ class Feed:
     def example(self, count: int = 2) -> Any:
         """Return inputs of the size at which the model's cost is measured."""
         if self.signature:
-            return self.signature.made_up(count).to(self.device)
+            return self.signature.random_inputs(count).to(self.device)
         return self.take(torch.arange(count) % len(self))[0]
 
     def inference_batch(self) -> int:
@@ -102,7 +102,7 @@ class Feed:
         shape = self.signature.shape if self.signature else self.preprocessing.shape or self.samples.store.shape()
         # Rows of features do not grow into large activations as images do.
         values = math.prod(shape) if len(shape) != 1 else shape[0] // 8 + 1
-        if self.preprocessing.kind == "text" or (self.signature and self.signature.made_up(1).mask is not None):
+        if self.preprocessing.kind == "text" or (self.signature and self.signature.random_inputs(1).mask is not None):
             values = max(values, VALUES_PER_TOKEN * shape[0] // 2) if 0 < len(shape) < 3 else values
         return min(max(VALUES_PER_BATCH // values, 4), 1024) * scale
 
@@ -142,10 +142,10 @@ class Feed:
         batch = one_size(list(stored), length)
         return self.over(Samples.of(ListStore([batch]), torch.zeros(len(batch), dtype=torch.long)))
 
-    def glimpse(self) -> str:
-        """Return a digest of a few inputs, as `Samples.glimpse` does, and also for a `LoaderStore`."""
+    def sample_digest(self) -> str:
+        """Return a digest of a few inputs, as `Samples.sample_digest` does, and also for a `LoaderStore`."""
         if not isinstance(self.samples.store, LoaderStore):
-            return self.samples.glimpse()
+            return self.samples.sample_digest()
         few = self.over(self.samples.limited(GLIMPSED, seed=0))
         return digest_of(Batch.of(inputs) for inputs, _ in few.batches()).hex()
 

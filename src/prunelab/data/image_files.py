@@ -38,7 +38,7 @@ class FolderStore:
             paths = [self.root / self.files[row] for row in rows.tolist()]
             return torch.stack(list(pool.map(lambda path: decode(path, shape, preprocessing), paths)))
 
-    def keeping(self, shape: tuple[int, ...]) -> "FolderStore":
+    def cached(self, shape: tuple[int, ...]) -> "FolderStore":
         """Return the store with an LRU cache of decoded images, none of which is larger than `shape`."""
         return replace(self, cached_decode=lru_cache(MOST_KEPT_BYTES // math.prod(shape))(_decode))
 

@@ -141,8 +141,7 @@ def _single_set(
         return _read_table(path, options, readings, labels_optional)
     found = _read_images(path, str(data))
     if given := sorted(options.model_fields_set - {"seed"}):
-        flag = "no-header" if given[0] == "header" else given[0].replace("_", "-")
-        raise PrunelabError(f"`--{flag}` applies to tables and captures, and {data} is neither.")
+        raise PrunelabError(f"{_flag(given[0])} applies to tables and captures, and {data} is neither.")
     return found
 
 
@@ -163,10 +162,14 @@ def _read_table(path: Path, options: TableOptions, readings: Mapping[str, TableO
     if remembered := readings.get(file_digest(path)):
         # Read any other way, the rows would split differently, and some that were trained on would be tested.
         asked = options.model_dump(exclude_unset=True, exclude={"seed", "categorical", "ipv4_only"})
-        if overruled := [f"`--{name}`" for name, value in asked.items() if value != getattr(remembered, name)]:
+        if overruled := [_flag(name) for name, value in asked.items() if value != getattr(remembered, name)]:
             warn(f"{path} is read as it was when the model was trained on it, whatever {listing(overruled)} says.")
         return read_rows(path, remembered.model_copy(update={"group": {}}), remembered, labels_optional)
     return read_rows(path, options, next(reversed(list(readings.values())), None), labels_optional)
+
+
+def _flag(option: str) -> str:
+    return "`--no-header`" if option == "header" else f"`--{option.replace('_', '-')}`"
 
 
 def _read_images(path: Path, name: str) -> Data:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from prunelab.data.batch_forms import as_batch
 from prunelab.data.preprocessing import ArrayPreprocessing, Preprocessing
 
-GLIMPSED = 64  # the number of inputs that `glimpse` reads
+GLIMPSED = 64  # the number of inputs that `sample_digest` reads
 
 
 class Store(Protocol):
@@ -104,7 +104,7 @@ class Samples:
             turn[labels == label] = np.arange((labels == label).sum())
         return self.subset(order[np.argsort(turn, kind="stable")[:count]])
 
-    def glimpse(self) -> str:
+    def sample_digest(self) -> str:
         """Hash a few of a Dataset's inputs, which `fingerprint` does not read. This may draw random numbers."""
         if not isinstance(self.store, DatasetStore):
             return ""

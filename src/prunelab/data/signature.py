@@ -37,7 +37,7 @@ class TensorSpec(BaseModel, frozen=True, extra="forbid"):
         dtype: Any = str(tensor.dtype).removeprefix("torch.")
         return cls(dtype=dtype, shape=tuple(tensor.shape[not shared :]), low=low, high=high, shared=shared)
 
-    def made_up(self, count: int, generator: torch.Generator) -> Tensor:
+    def random_inputs(self, count: int, generator: torch.Generator) -> Tensor:
         shape, dtype = self.shape if self.shared else (count, *self.shape), getattr(torch, self.dtype)
         if dtype.is_floating_point:
             return (self.low + (self.high - self.low) * torch.rand(shape, generator=generator)).to(dtype)
@@ -81,10 +81,10 @@ class Signature(BaseModel, frozen=True, extra="forbid"):
         arguments = {name: described(each, name) for name, each in named_arguments(model, batch).items()}
         return cls(arguments=arguments, positional=len(batch.args), tensors=tensors)
 
-    def made_up(self, count: int) -> Batch:
+    def random_inputs(self, count: int) -> Batch:
         """Return seeded random inputs of these sizes, with no padding."""
         generator = torch.Generator().manual_seed(0)
-        tensors = {name: spec.made_up(count, generator) for name, spec in self.tensors.items()}
+        tensors = {name: spec.random_inputs(count, generator) for name, spec in self.tensors.items()}
         filled = pytree.tree_map_only(_is_tensor, lambda x: tensors[x["tensor"]], self.arguments, is_leaf=_is_tensor)
         return self._arranged(filled)
 

@@ -22,7 +22,7 @@ def class_scores(
     numbers = np.arange(len(classes))
     precision, recall, f1, support = precision_recall_fscore_support(labels, predicted, labels=numbers, zero_division=0)
     benign = benign_among(classes) if benign is None else benign
-    harmless, alarms = np.isin(labels, benign), ~np.isin(predicted, benign)
+    is_benign, alarms = np.isin(labels, benign), ~np.isin(predicted, benign)
     small = len(classes) <= MOST_CLASSES_IN_MATRIX and (predicted >= 0).all()
     return {
         "accuracy": float((labels == predicted).mean()),
@@ -32,6 +32,6 @@ def class_scores(
             for name, p, r, f, count in zip(classes, precision, recall, f1, support, strict=True)
         },
         "confusion_matrix": confusion_matrix(labels, predicted, labels=numbers).tolist() if small else None,
-        "false_alarm_rate": float(alarms[harmless].mean()) if harmless.any() else None,
-        "detection_rate": float(alarms[~harmless].mean()) if benign and not harmless.all() else None,
+        "false_alarm_rate": float(alarms[is_benign].mean()) if is_benign.any() else None,
+        "detection_rate": float(alarms[~is_benign].mean()) if benign and not is_benign.all() else None,
     }

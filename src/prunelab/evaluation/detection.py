@@ -54,23 +54,24 @@ def margins_of(logits: np.ndarray, benign: Sequence[int]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Alarms:
-    """A false-alarm limit on the validation samples: `allowed` of the `harmless` ones, whose classes are `benign`."""
+    """A false-alarm limit on the validation samples: `allowed` alarms on those of the classes `benign`."""
 
     benign: tuple[int, ...]
-    harmless: np.ndarray
+    is_benign: np.ndarray
     allowed: int
 
     @classmethod
     def of(cls, val: Samples, benign: Sequence[int], rate: float) -> "Alarms":
-        harmless = np.isin(val.labels.numpy(), benign)
-        return cls(tuple(benign), harmless, allowed_alarms(val.subset(harmless), rate, "--false-alarms", "benign rows"))
+        is_benign = np.isin(val.labels.numpy(), benign)
+        allowed = allowed_alarms(val.subset(is_benign), rate, "--false-alarms", "benign rows")
+        return cls(tuple(benign), is_benign, allowed)
 
     def threshold(self, logits: np.ndarray) -> float:
-        return threshold_for(margins_of(logits[self.harmless], self.benign), self.allowed)
+        return threshold_for(margins_of(logits[self.is_benign], self.benign), self.allowed)
 
     def detected(self, logits: np.ndarray) -> np.ndarray:
         """Tell for each attack whether a model with these logits would catch it, once its threshold is set."""
-        return margins_of(logits[~self.harmless], self.benign) > self.threshold(logits)
+        return margins_of(logits[~self.is_benign], self.benign) > self.threshold(logits)
 
 
 def detection_figures(
@@ -78,13 +79,13 @@ def detection_figures(
 ) -> dict[str, Any] | None:
     """Return the `curve` of (false-alarm rate, detection rate), and recall `by_attack` under the ungrouped names."""
     labels = samples.labels.numpy()
-    if (harmless := np.isin(labels, benign)).all() or not harmless.any():
+    if (is_benign := np.isin(labels, benign)).all() or not is_benign.any():
         return None
     margins, caught = margins_of(logits, benign), ~np.isin(logits.argmax(1), benign)
-    counts = sorted({int(rate * harmless.sum()) for rate in CURVE} - {0})
-    passed = (margins > threshold_for(margins[harmless], count) for count in counts)
-    curve = sorted({(float(each[harmless].mean()), float(each[~harmless].mean())) for each in passed})
+    counts = sorted({int(rate * is_benign.sum()) for rate in CURVE} - {0})
+    passed = (margins > threshold_for(margins[is_benign], count) for count in counts)
+    curve = sorted({(float(each[is_benign].mean()), float(each[~is_benign].mean())) for each in passed})
     names = np.array(classes, object)[labels] if samples.ungrouped is None else samples.ungrouped[samples.rows.numpy()]
-    rows = {name: (names == name) & ~harmless for name in sorted(set(names[~harmless]))}
+    rows = {name: (names == name) & ~is_benign for name in sorted(set(names[~is_benign]))}
     by_attack = {name: {"recall": float(caught[own].mean()), "support": int(own.sum())} for name, own in rows.items()}
     return {"curve": [list(point) for point in curve], "by_attack": by_attack}

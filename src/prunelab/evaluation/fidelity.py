@@ -15,7 +15,7 @@ from prunelab.tasks.task import Task, real_entries
 
 
 @dataclass(frozen=True)
-class Nearness:
+class Fidelity:
     """Each output's relative error, as `fidelity`, and the task's own figures, as `likeness`. NaN is given as None."""
 
     fidelity: dict[str, float | None]
@@ -29,7 +29,7 @@ class Nearness:
         return 1 - max(math.inf if each is None else each for each in self.fidelity.values())
 
 
-def nearness(model: nn.Module, original: nn.Module, feed: Feed, task: Task) -> Nearness:
+def nearness(model: nn.Module, original: nn.Module, feed: Feed, task: Task) -> Fidelity:
     """Compare two models by ‖new − old‖ / ‖old‖ without padding, or for whole numbers by the share that differ."""
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
     items: dict[str, list[Tensor]] = defaultdict(list)
@@ -49,7 +49,7 @@ def nearness(model: nn.Module, original: nn.Module, feed: Feed, task: Task) -> N
             items[name].append(values)
     powers = {name: 0.5 if each.is_floating_point() else 1 for name, each in before.items()}
     fidelity = {name: finite((error / size.clamp(min=1e-30)) ** powers[name]) for name, (error, size) in sums.items()}
-    return Nearness(fidelity, means(items))
+    return Fidelity(fidelity, means(items))
 
 
 def means(items: dict[str, list[Tensor]]) -> dict[str, float | None]:

@@ -24,7 +24,7 @@ from prunelab.tasks import Classify, Task
 
 NO_PREDICTION = -1
 # The fields that `to_dict` leaves out when they are None.
-WHEN_ASKED = (
+OPTIONAL_FIELDS = (
     *("figures", "robustness", "mean_robust_accuracy", "by_corruption"),
     *("latency_ms", "latency_p95_ms", "latency_settings", "detection", "unfamiliar_rate", "baselines"),
 )
@@ -89,7 +89,7 @@ class Measurement:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as a dict for JSON, without the optional ones that were not measured."""
-        return {key: value for key, value in asdict(self).items() if value is not None or key not in WHEN_ASKED}
+        return {key: value for key, value in asdict(self).items() if value is not None or key not in OPTIONAL_FIELDS}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Measurement":

@@ -15,7 +15,7 @@ from scipy.sparse import csgraph
 from torch.fx import Node
 
 from prunelab.methods.problem import Problem
-from prunelab.quantization.assignment import Assignment, made_up_scales
+from prunelab.quantization.assignment import Assignment, dummy_scales
 from prunelab.quantization.integer_graph import IntegerGraph
 from prunelab.quantization.quantizer import Quantizer
 from prunelab.structure.cost.layer_shapes import LayerShape
@@ -103,11 +103,11 @@ class _CutProblem:
         for maker, tensor, taker in graph.links:
             edges[maker, taker] += converting(tensor)
             edges[taker, maker] += converting(tensor) + price * losses[tensor]
-        for tensor, maker in graph.makers.items():
+        for tensor, maker in graph.producers.items():
             read_as_floats = any(user not in graph.inputs and user not in graph.outputs for user in tensor.users)
             extra[maker] += converting(tensor) * read_as_floats
-        for tensor in set(graph.tensors().values()) & graph.makers.keys():
-            extra[graph.makers[tensor]] += price * losses[tensor]
+        for tensor in set(graph.tensors().values()) & graph.producers.keys():
+            extra[graph.producers[tensor]] += price * losses[tensor]
         return frozenset(self._ops[node].name for node in minimum_cut(extra, edges) if node in self._ops)
 
 
@@ -140,7 +140,7 @@ def _fastest(
     keys = [f"model {digest} {number}" for number in range(len(choices))]
 
     def timed() -> list[float]:
-        scales = (made_up_scales(graph, each, target.name) for each in choices)
+        scales = (dummy_scales(graph, each, target.name) for each in choices)
         drafts = [target.draft(problem.given.data.deployed(graph.model, each)) for each in scales]
         return [timing.median / 1000 for timing in interleaved(drafts, min(SECONDS_TIMED, target.timing.seconds))]
 

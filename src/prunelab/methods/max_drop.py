@@ -159,7 +159,7 @@ class _InRounds(_Trials):
 def _require_enough(problem: Problem, most: float) -> None:
     count, kind = len(problem.val), "samples"
     if problem.alarms and problem.is_judged_by_detection:
-        count, kind = int((~problem.alarms.harmless).sum()), "attacks"
+        count, kind = int((~problem.alarms.is_benign).sum()), "attacks"
     if (
         problem.given.data.has_classes
         and not problem.val_metric

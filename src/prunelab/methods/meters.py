@@ -10,7 +10,7 @@ from prunelab.errors import OutOfReachError
 from prunelab.methods.budget import Limit
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.problem import Problem
-from prunelab.quantization.assignment import made_up_scales
+from prunelab.quantization.assignment import dummy_scales
 from prunelab.structure.cost.counting import measure_cost
 from prunelab.structure.graph.capturing import capture
 from prunelab.targets.deployed import Deployed
@@ -48,7 +48,7 @@ class Meters:
             scales = None
             if assignment := candidate.assignment:
                 graph = capture(candidate.model, candidate.data.example)
-                scales = made_up_scales(graph, assignment.integer_names(graph), self._problem.target.name)
+                scales = dummy_scales(graph, assignment.integer_names(graph), self._problem.target.name)
             return self.resources[kind].measure(candidate.data.deployed(candidate.model, scales))
 
         return self._once(kind, measured)

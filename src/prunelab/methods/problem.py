@@ -91,7 +91,7 @@ class Problem:
 
     @property
     def is_judged_by_detection(self) -> bool:
-        return self.alarms is not None and not self.alarms.harmless.all()
+        return self.alarms is not None and not self.alarms.is_benign.all()
 
     def detected(self, model: nn.Module) -> Tensor:
         """Return, for each attack in the validation data, whether the model catches it at the false-alarm rate."""

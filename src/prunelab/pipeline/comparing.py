@@ -13,7 +13,7 @@ from prunelab.data.batch_stores import LoaderStore
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.examples import picture_examples
 from prunelab.evaluation.fidelity import finite, nearness
-from prunelab.evaluation.measurement import WHEN_ASKED
+from prunelab.evaluation.measurement import OPTIONAL_FIELDS
 from prunelab.methods.problem import BoundMetric
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.subject import Subject
@@ -65,7 +65,7 @@ class Comparer:
             pruned = self._benchmarks.added_to(subject.measure(model, self._tested, shipped), shipped)
         else:
             resizing = cast(ArrayPreprocessing, manifest.preprocessing)
-            smaller = subject.taking(resizing, manifest.signature)
+            smaller = subject.with_inputs(resizing, manifest.signature)
             pruned = self._benchmarks.of(smaller).added_to(smaller.measure(model, self._tested, shipped), shipped)
         if pruned.robustness and not original.robustness:
             warn(NOT_AT_HAND)
@@ -122,7 +122,7 @@ class Comparer:
             plain = {
                 key: value
                 for key, value in baseline.measurement.items()
-                if key not in WHEN_ASKED or key in ("figures", "detection")
+                if key not in OPTIONAL_FIELDS or key in ("figures", "detection")
             }
             return Measurement.from_dict(plain), manifest, "unpruned"
         warn(

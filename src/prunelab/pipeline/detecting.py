@@ -64,7 +64,7 @@ class Rates:
 
 
 @dataclass(frozen=True)
-class Detecting:
+class DetectorPlan:
     """The plan for calibrating a detector once its model is trained."""
 
     # The detector to make. Its `familiar` is a placeholder of the largest size.
@@ -74,7 +74,7 @@ class Detecting:
     most_unfamiliar: int = 0
 
     @classmethod
-    def of(cls, subject: Subject, splits: Splits, asked: Rates) -> "Detecting":
+    def of(cls, subject: Subject, splits: Splits, asked: Rates) -> "DetectorPlan":
         """Make the plan, and refuse before any training what cannot be calibrated."""
         own = subject.given.manifest.detector or Detector()
         rate = own.false_alarms if asked.false_alarms is None else asked.false_alarms
@@ -101,7 +101,7 @@ class Detecting:
                     "`--val`, or take the threshold out with `prune --false-alarms none`."
                 )
             alarms = Alarms.of(splits.val, benign, rate)
-            if alarms.harmless.all():
+            if alarms.is_benign.all():
                 warn("The validation data has no attacks, so nothing can be chosen by its detection.")
             # This refuses a model that has no bias to hold the threshold.
             LastBias(subject.model, subject.example, benign)
@@ -163,9 +163,9 @@ def _set_threshold(model: nn.Module, shipped: Callable[[], nn.Module], val: Feed
         logits = class_logits(shipped(), val).numpy()
         if not np.isfinite(logits).all():
             return threshold
-        raised = int((~np.isin(logits[alarms.harmless].argmax(1), alarms.benign)).sum())
+        raised = int((~np.isin(logits[alarms.is_benign].argmax(1), alarms.benign)).sum())
         if tried and raised <= alarms.allowed:
-            note(f"The threshold lets {raised:,} of {alarms.harmless.sum():,} benign validation rows raise an alarm.")
+            note(f"The threshold lets {raised:,} of {alarms.is_benign.sum():,} benign validation rows raise an alarm.")
             return threshold
         step = alarms.threshold(logits)
         step = max(step, LEAST_RAISE * 2**tried) if tried else step

@@ -174,7 +174,7 @@ def export(
         _warn_of_threshold(manifest_of(model), kind, int8)
         # The check runs on about a million input values at most.
         count = max(4, min(MOST_CHECKED, 2**20 // torch.Size(deployed.shape).numel()))
-        inputs = tested.spread(count) if tested else deployed.made_up_inputs(count)
+        inputs = tested.spread(count) if tested else deployed.example_inputs(count)
         inputs = first_tensor(inputs) if kind == "c" else inputs
         try:
             if kind == "c":
@@ -329,7 +329,7 @@ def deployed_without_data(
     require_one_pass(deployed.model)
     with explained(f"The model cannot run on inputs of shape {scaling.shape}", "Give `--data`."):
         output = deployed.sample_output
-    (first, *others), inputs = named_outputs(output).values(), deployed.made_up_inputs(2)
+    (first, *others), inputs = named_outputs(output).values(), deployed.example_inputs(2)
     is_hub = not isinstance(model, nn.Module) and artifact.manifest.base.config is not None
     if signature is None and (others or is_hub or first.shape[2:].numel() > 1):
         return deploy(module, Signature.of(module, Batch.of(deployed.scaled(inputs))), scaling, classes, quantization)

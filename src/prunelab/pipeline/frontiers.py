@@ -24,7 +24,7 @@ from prunelab.methods.frontier.sweep import Sweep, Swept
 from prunelab.methods.problem import Problem
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.comparing import Comparer
-from prunelab.pipeline.detecting import Detecting, Rates, without_threshold
+from prunelab.pipeline.detecting import DetectorPlan, Rates, without_threshold
 from prunelab.pipeline.frontier_folder import FrontierPoint, FrontierResult
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.outcome import Run
@@ -179,14 +179,14 @@ def _runs(subjects: Sequence[Subject], settings: PruneSettings) -> list[Run]:
     for subject, (own, manifest) in zip(subjects, planned, strict=True):
         check_start(subject, settings.request, untrained=False)
         own = Splits(own.train, _like(val, own.val), _like(test, own.test))
-        train = subject.feed(own.train.limited(settings.train_limit, seed)).resident().keeping()
-        detecting = Detecting.of(subject.with_detector(first.given.manifest.detector), own, Rates())
-        feeds, has_classes = (train, subject.feed(own.val).keeping()), subject.class_count is not None
-        problem = new_problem(without_threshold(subject), settings, manifest, detecting, *feeds, has_classes)
+        train = subject.feed(own.train.limited(settings.train_limit, seed)).on_device().cached()
+        detection = DetectorPlan.of(subject.with_detector(first.given.manifest.detector), own, Rates())
+        feeds, has_classes = (train, subject.feed(own.val).cached()), subject.class_count is not None
+        problem = new_problem(without_threshold(subject), settings, manifest, detection, *feeds, has_classes)
         timer, metric = checked_timer(problem, settings), bound_metric(settings.metric, subject, "metric")
         benchmarks = Benchmarks((), None, subject, own.test, settings.limit, seed)
-        comparer = Comparer(detecting.original(subject, own), own.test, benchmarks, metric)
-        runs.append(Run(settings, problem, manifest, comparer, detecting, timer, (), own))
+        comparer = Comparer(detection.original(subject, own), own.test, benchmarks, metric)
+        runs.append(Run(settings, problem, manifest, comparer, detection, timer, (), own))
     return runs
 
 

@@ -18,7 +18,7 @@ from prunelab.methods.candidate import Candidate
 from prunelab.methods.problem import Problem
 from prunelab.pipeline.baselines import flash_of, with_baselines
 from prunelab.pipeline.comparing import Comparer
-from prunelab.pipeline.detecting import Detecting
+from prunelab.pipeline.detecting import DetectorPlan
 from prunelab.pipeline.results import PruneResult, finished, has_collapsed
 from prunelab.pipeline.settings import PruneSettings
 from prunelab.pipeline.timing import PairedTiming, warn_of_speed
@@ -39,7 +39,7 @@ class Run:
     # The manifest that a result starts from.
     manifest: Manifest
     comparer: Comparer
-    detecting: Detecting
+    detection: DetectorPlan
     timer: TimedTarget | None
     # The names of the baselines to measure beside a result, and the samples that they use.
     baselines: Sequence[str]
@@ -71,7 +71,9 @@ class Run:
             "collapsed": has_collapsed(final.diverged, comparison.pruned),
             "details": final.details,
         }
-        subject = self.comparer.subject.taking(manifest.preprocessing, data.signature).with_detector(manifest.detector)
+        subject = self.comparer.subject.with_inputs(manifest.preprocessing, data.signature).with_detector(
+            manifest.detector
+        )
         flash = partial(flash_of, final.deployed, outcome["budget"], bool(final.quantization))
         pruned = with_baselines(comparison.pruned, self.baselines, subject, self.splits, flash, problem.seed)
         comparison = replace(comparison, pruned=pruned)
@@ -103,7 +105,7 @@ class Run:
 
     def _calibrated(self, final: Candidate, budget: Budget) -> Detector | None:
         """Set a detector's threshold, and measure its flash again."""
-        detector = self.detecting.calibrate(final.model, partial(_shipped, final), final.data.train, final.data.val)
+        detector = self.detection.calibrate(final.model, partial(_shipped, final), final.data.train, final.data.val)
         if detector is None:
             return None
         final.data = replace(final.data, familiar=detector.familiar)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from prunelab.artifact import Artifact, Manifest, load
 from prunelab.data import ArrayPreprocessing, Feed, Samples, TableOptions
 from prunelab.data.samples import Store, TensorStore
-from prunelab.data.tables.columns import ColumnStore, warn_of_surprises
+from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
 from prunelab.data.tables.pipe import is_pipe, piped_chunks
 from prunelab.data.tables.reading import holds_rows, open_source
 from prunelab.data.tables.scaling import PACKET_FIELDS, Column, PacketPreprocessing, TablePreprocessing
@@ -96,17 +96,17 @@ def predict(
     require_finite(module)
     shipped: nn.Module | None = None
     manifest = artifact.manifest if isinstance(artifact, Artifact) else None
-    surprises: Counter[tuple[str, str]] = Counter()
+    unseen_counts: Counter[tuple[str, str]] = Counter()
     warned, is_prepared = set[tuple[str, str]](), False
     for store, rows, files in _chunks(artifact, inputs, validated(TableOptions, options, "data option")):
         if isinstance(store, ColumnStore) and isinstance(preprocessing, TablePreprocessing):
-            found = store.surprises(preprocessing)
+            found = store.unseen_counts(preprocessing)
             if isinstance(inputs, str | PathLike) and is_pipe(Path(inputs).expanduser()):
                 # A stream may never end.
-                warn_of_surprises(Counter({key: count for key, count in found.items() if key not in warned}))
+                warn_of_unseen(Counter({key: count for key, count in found.items() if key not in warned}))
                 warned |= found.keys()
             else:
-                surprises += found
+                unseen_counts += found
         require_shape(store, "The input", preprocessing)
         feed = Feed(Samples.of(store, torch.zeros(len(rows))), preprocessing, where)
         with explained(f"The model cannot run on these inputs, of shape {store.shape()}"):
@@ -130,7 +130,7 @@ def predict(
         answers = zip(rows.tolist(), labels, confidences.tolist(), files, signals, strict=True)
         for row, label, confidence, file, signal in answers:
             yield Prediction(row, label, confidence, file and as_unicode(file), *signal)
-    warn_of_surprises(surprises)
+    warn_of_unseen(unseen_counts)
 
 
 def _prepare_classifier(model: nn.Module, manifest: Manifest | None, example: Any) -> None:

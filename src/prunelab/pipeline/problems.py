@@ -6,7 +6,7 @@ from prunelab.methods.budget import Budget
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.feeds import Feeds
 from prunelab.methods.problem import Problem
-from prunelab.pipeline.detecting import Detecting
+from prunelab.pipeline.detecting import DetectorPlan
 from prunelab.pipeline.settings import PruneSettings
 from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.user_metric import bound_metric
@@ -20,7 +20,7 @@ def new_problem(
     subject: Subject,
     settings: PruneSettings,
     manifest: Manifest,
-    detecting: Detecting,
+    detection: DetectorPlan,
     train: Feed,
     val: Feed,
     has_classes: bool,
@@ -30,7 +30,7 @@ def new_problem(
     request, model, task = settings.request, subject.model, subject.task
     example, target = train.example(), request.target(settings.timing)
     target.require_suited(manifest, lambda: subject.deployed(model), request.precision)
-    familiar, cost = detecting.detector.familiar if detecting.detector else None, measure_cost(model, example)
+    familiar, cost = detection.detector.familiar if detection.detector else None, measure_cost(model, example)
     data = Feeds(train, val, example, manifest.signature, subject.given.classes, has_classes, familiar)
     return Problem(
         given=Candidate.of(model, data, manifest.quantization),
@@ -46,6 +46,6 @@ def new_problem(
         repairer=Repairer(model, train, cost.flops, task, settings.seed) if request.repair else None,
         teacher=Teacher(model, train, val, task),
         val_metric=bound_metric(settings.val_metric, subject, "val_metric"),
-        alarms=detecting.alarms,
+        alarms=detection.alarms,
         untrained=untrained,
     )

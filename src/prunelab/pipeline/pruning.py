@@ -22,7 +22,7 @@ from prunelab.methods.solving import solve
 from prunelab.pipeline.baselines import BaselinesLike, wanted_baselines
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.comparing import Comparer
-from prunelab.pipeline.detecting import Detecting, RateLike, Rates, without_threshold
+from prunelab.pipeline.detecting import DetectorPlan, RateLike, Rates, without_threshold
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.outcome import Run
 from prunelab.pipeline.problems import new_problem
@@ -163,32 +163,32 @@ def _prune(subject: Subject, settings: PruneSettings, original: Measurement | No
     check_task(subject, settings)
     request, seed = settings.request, settings.seed
     splits, manifest = subject.splits(seed, settings.rates.calibrates)
-    detecting = Detecting.of(subject, splits, settings.rates)
+    detection = DetectorPlan.of(subject, splits, settings.rates)
     baselines = wanted_baselines(settings.baselines, subject, lambda: splits)
     tested = subject.labelled(splits.test.limited(settings.limit, seed))
     benchmarks = Benchmarks(settings.robustness, settings.robustness_options, subject, tested, settings.limit, seed)
     metric = bound_metric(settings.metric, subject, "metric")
-    comparer = Comparer(detecting.original(subject, splits), tested, benchmarks, metric)
+    comparer = Comparer(detection.original(subject, splits), tested, benchmarks, metric)
 
     subject = without_threshold(subject)
-    train = subject.feed(splits.train.limited(settings.train_limit, seed)).resident()
+    train = subject.feed(splits.train.limited(settings.train_limit, seed)).on_device()
     untrained = "weights" in request.method.budgets and settings.schedule.trains and subject.is_untrained(train)
     check_start(subject, request, untrained)
     by_labels = request.max_drop is not None and settings.val_metric is None
     val = subject.feed(subject.labelled(splits.val) if by_labels else splits.val)
     has_classes = subject.class_count is not None and (by_labels or subject.has_classes(splits.val))
-    problem = new_problem(subject, settings, manifest, detecting, train, val, has_classes, untrained)
+    problem = new_problem(subject, settings, manifest, detection, train, val, has_classes, untrained)
     used, timer = Splits(train.samples, splits.val, tested), checked_timer(problem, settings)
-    run = Run(settings, problem, manifest, comparer, detecting, timer, baselines, used)
+    run = Run(settings, problem, manifest, comparer, detection, timer, baselines, used)
 
-    deciding = run.record(), sorted(settings.schedule.chosen), settings.timing, *filter(None, [detecting.detector])
+    deciding = run.record(), sorted(settings.schedule.chosen), settings.timing, *filter(None, [detection.detector])
     with settings.checkpoints.kept_for(subject, problem.trainer, val, *deciding):
         started = time.perf_counter()
         candidate = _solved(problem, request)
         seconds = time.perf_counter() - started + problem.trainer.journal.earlier_seconds
         if untrained and original is None:
             candidate.details["control_history"] = _train_control(problem)
-            comparer.subject = detecting.original(subject.with_detector(None), splits)
+            comparer.subject = detection.original(subject.with_detector(None), splits)
     return run.result(candidate, original, seconds)
 
 

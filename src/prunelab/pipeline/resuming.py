@@ -42,7 +42,7 @@ class Checkpoints:
             return
         # A Dataset's transforms may draw random numbers when it is fingerprinted.
         with runtime(0):
-            samples = [(feed.samples.fingerprint(), feed.glimpse()) for feed in (trainer.feed, val)]
+            samples = [(feed.samples.fingerprint(), feed.sample_digest()) for feed in (trainer.feed, val)]
         inputs = [subject.given.preprocessing.model_dump(), samples]
         software = [version("prunelab"), version("torch"), subject.device.type]
         run = [weights_digest(subject.model), inputs, trainer.recipe, trainer.allowed, settings, software]

@@ -16,8 +16,8 @@ from prunelab.data.batch import Batch
 from prunelab.data.image_files import FolderStore
 from prunelab.data.signature import Signature
 from prunelab.data.splitting import MOST_VAL_SAMPLES, VAL_SHARE
-from prunelab.data.tables.columns import ColumnStore, warn_of_surprises
-from prunelab.data.tables.leaks import warn_of_giveaways, warn_of_small_classes
+from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
+from prunelab.data.tables.leaks import warn_of_leaks, warn_of_small_classes
 from prunelab.data.tables.scaling import TablePreprocessing
 from prunelab.data.texts import texts_for
 from prunelab.data.tokenising import TextPreprocessing
@@ -136,7 +136,7 @@ class Subject:
         """Measure a model, as `shipped` runs it if that is given. Unless `by_class`, labels are not classes."""
         preprocessing = self.given.preprocessing
         if isinstance(preprocessing, TablePreprocessing) and isinstance(samples.store, ColumnStore):
-            warn_of_surprises(samples.store.select(samples.rows.numpy()).surprises(preprocessing))
+            warn_of_unseen(samples.store.select(samples.rows.numpy()).unseen_counts(preprocessing))
         if self.class_count is None or not by_class:
             return measure(model, self.feed(samples), None, shipped, self.task)
         known = self.class_names
@@ -160,7 +160,7 @@ class Subject:
         is_alike = same_inputs and self._takes_any_size and other._takes_any_size
         return replace(self, given=with_manifest(self.given, {"signature": its})) if is_alike else self
 
-    def taking(self, preprocessing: Preprocessing, signature: Signature | None) -> "Subject":
+    def with_inputs(self, preprocessing: Preprocessing, signature: Signature | None) -> "Subject":
         """Return a subject that feeds inputs of another size. Its own `model` may not run at that size."""
         return replace(self, given=with_manifest(self.given, {"preprocessing": preprocessing, "signature": signature}))
 
@@ -260,7 +260,7 @@ class Subject:
                     "Merge those labels into its classes with `--group`, or train a new model."
                 )
             manifest = manifest.model_copy(update={"readings": manifest.readings | {reading.digest: reading.options}})
-            warn_of_giveaways(splits)
+            warn_of_leaks(splits)
             warn_of_small_classes(splits, classes)
         return splits, manifest
 

@@ -16,7 +16,7 @@ from prunelab.evaluation.history import History
 from prunelab.evaluation.robustness.request import Robustness
 from prunelab.pipeline.baselines import BaselinesLike, flash_of, wanted_baselines, with_baselines
 from prunelab.pipeline.benchmarks import Benchmarks
-from prunelab.pipeline.detecting import Detecting, RateLike, Rates, without_threshold
+from prunelab.pipeline.detecting import DetectorPlan, RateLike, Rates, without_threshold
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.new_head import fit_head
 from prunelab.pipeline.results import TrainResult, finished, has_collapsed
@@ -109,12 +109,15 @@ def train(
                 f"{subject.task.name}. `prune --steps` trains any model, from its original."
             )
         splits, manifest = subject.splits(seed, rates.calibrates)
-        detecting, rivals = Detecting.of(subject, splits, rates), wanted_baselines(baselines, subject, lambda: splits)
+        detection, rivals = (
+            DetectorPlan.of(subject, splits, rates),
+            wanted_baselines(baselines, subject, lambda: splits),
+        )
         subject = without_threshold(subject)
         tested = splits.test.limited(limit, seed)
         benchmarks = Benchmarks(robustness, robustness_options, subject, tested, limit, seed)
         started = time.perf_counter()
-        feed = subject.feed(splits.train.limited(train_limit, seed)).resident()
+        feed = subject.feed(splits.train.limited(train_limit, seed)).on_device()
         fresh = subject.is_untrained(feed)
         trainer = schedule.trainer(subject, feed, fresh)
         hooks = [History(subject.model, feed, subject.feed(splits.val))] if history else []
@@ -132,7 +135,7 @@ def train(
         seconds = time.perf_counter() - started + trainer.journal.earlier_seconds
 
         trained = subject.model
-        detector = detecting.calibrate(trained, lambda: trained, feed, subject.feed(splits.val))
+        detector = detection.calibrate(trained, lambda: trained, feed, subject.feed(splits.val))
         subject, manifest = subject.with_detector(detector), manifest.model_copy(update={"detector": detector})
         measurement = benchmarks.added_to(subject.measure(trained, tested), trained)
         flash = partial(flash_of, lambda: subject.deployed(trained), {}, int8=False)

@@ -35,7 +35,7 @@ class Assignment:
         return [op.name for op in quantizable_ops(graph) if op.owner not in self.floats | self.weights_only]
 
 
-def made_up_scales(graph: Graph, integer: Collection[str], target: str, fully_integer: bool = False) -> Quantization:
+def dummy_scales(graph: Graph, integer: Collection[str], target: str, fully_integer: bool = False) -> Quantization:
     """Return scales for timing and sizing only, with which the runtime fuses the same operations as with real ones."""
     found, weights = IntegerGraph(graph, integer), {}
     for op in found.ops.values():

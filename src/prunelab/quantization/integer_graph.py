@@ -33,7 +33,7 @@ class IntegerGraph:
     of layers that rounds it.
 
     `outputs` are the nodes that give bytes. `inputs` has, for a node that takes bytes, those of its arguments that
-    come as floats and are rounded for it alone. `makers` has the node that computes each of `outputs`, and
+    come as floats and are rounded for it alone. `producers` has the node that computes each of `outputs`, and
     `links` has (maker, tensor, taker) wherever bytes pass directly.
     """
 
@@ -42,7 +42,7 @@ class IntegerGraph:
         self.outputs: dict[Node, str] = {}
         self.inputs: dict[Node, dict[Node, str]] = {}
         self.links: list[tuple[Node, Node, Node]] = []
-        self.makers: dict[Node, Node] = {}
+        self.producers: dict[Node, Node] = {}
         self._unchanged: set[Node] = set()
         # Outputs of convolutions that stay in float. A sum with one stays in float too.
         floats: set[Node] = set()
@@ -59,7 +59,7 @@ class IntegerGraph:
                 elif op.weight.ndim > 2:
                     floats.add(last)
             elif kind in SELECTING | NO_EFFECT and in_bytes:
-                self.outputs[node], self.makers[node] = self.outputs[in_bytes[0]], self.makers[in_bytes[0]]
+                self.outputs[node], self.producers[node] = self.outputs[in_bytes[0]], self.producers[in_bytes[0]]
                 if kind in NO_EFFECT:
                     self._unchanged.add(node)
             elif kind in SELECTING | NO_EFFECT and floats.intersection(sources):
@@ -101,10 +101,10 @@ class IntegerGraph:
         self.inputs[node] = {
             source: f"{name}:input{number or ''}" for number, source in enumerate(sources) if source not in self.outputs
         }
-        self.links += [(self.makers[source], source, node) for source in sources if source in self.outputs]
+        self.links += [(self.producers[source], source, node) for source in sources if source in self.outputs]
 
     def _round_output(self, node: Node, last: Node, name: str) -> None:
-        self.outputs[last], self.makers[last] = name, node
+        self.outputs[last], self.producers[last] = name, node
 
 
 def _joins(node: Node, sources: list[Node]) -> bool:

@@ -35,7 +35,7 @@ class Lesson:
 
     feed: Feed
     loss: Loss
-    aids: Sequence[nn.Parameter] = ()
+    aux: Sequence[nn.Parameter] = ()
     # Whether the targets are the teacher's for the inputs as they are stored, without augmentation.
     is_stored: bool = False
 

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from prunelab.frontier_words import given_up, score_of
+from prunelab.frontier_words import describe_changes, score_of
 from prunelab.report.figures import Charts, Figure, Mark
 from prunelab.report.section import Section
 from prunelab.report.tables import Column, Table, Value
@@ -80,7 +80,7 @@ def _table(points: list[dict[str, Any]], baselines: list[dict[str, Any]], chosen
         interval = " to ".join(f"{100 * end:.1f}" for end in each["accuracy_interval"] or ())
         score = score_of(each, chosen_by)[1]
         figures = [each["latency_ms"], each["speedup"], score, interval, each["params"], each["steps"]]
-        return [each["name"], *figures, given_up(each, baselines[0])]
+        return [each["name"], *figures, describe_changes(each, baselines[0])]
 
     columns = [Column("Model"), Column("Time (ms)", ".3g"), Column("Speed-up", ".2f")]
     columns += [Column(score_of(baselines[0], chosen_by)[0], ".4g"), Column("95% interval of accuracy")]

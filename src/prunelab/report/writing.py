@@ -161,9 +161,9 @@ def _chapters(
     """Make a chapter for each model and data set. With several, each has a heading, and its files a number."""
     charts, chapters = Charts([cell.label for cell in results.index.cells if cell.kind == "prune"]), []
     for number, setting in enumerate(settings, 1):
-        makers = SECTIONS if _has_accuracy(setting) else (*[accuracy.scores] * (not manifest), *WITHOUT_ACCURACY)
+        producers = SECTIONS if _has_accuracy(setting) else (*[accuracy.scores] * (not manifest), *WITHOUT_ACCURACY)
         own = outputs.outputs(manifest, charts) if manifest else ()
-        found = [*own, *answer.ranking(setting), *(section for make in makers for section in make(setting, charts))]
+        found = [*own, *answer.ranking(setting), *(section for make in producers for section in make(setting, charts))]
         if len(settings) > 1:
             found = [Section(s.title, [replace(i, name=f"{number}-{i.name}") for i in s.items]) for s in found]
         chapters.append((setting.name if len(settings) > 1 else "", found))

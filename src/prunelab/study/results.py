@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from prunelab.evaluation.fidelity import Nearness
+from prunelab.evaluation.fidelity import Fidelity
 from prunelab.study.spec import IntervalKind, Metric
 from prunelab.study.task import Kind
 
@@ -109,7 +109,7 @@ def record_of(summary: dict[str, Any], warnings: list[str]) -> Record:
     collapse = [each for each in warnings if each.startswith("The run collapsed")]
     details = summary.get("details", {"history": summary["history"]} if "history" in summary else {})
     if summary.get("fidelity"):
-        details = details | {"fidelity": max(Nearness(summary["fidelity"], summary["likeness"] or {}).share_kept, 0)}
+        details = details | {"fidelity": max(Fidelity(summary["fidelity"], summary["likeness"] or {}).share_kept, 0)}
     unpruned = {key: value for key, value in summary.items() if key not in ("steps", "seconds", "history")}
     return Record(
         status="collapsed" if summary["collapsed"] else "done",

@@ -228,7 +228,7 @@ def _data_fingerprints(source: DataSource, model: ModelSource) -> list[object]:
     # A table's fingerprint may be of a sample of its rows, and a folder's is of its images' names.
     held = [(role, digest(path)) for role, path in (("val", source.val), ("test", source.test)) if path]
     with runtime(0):
-        parts = [part.fingerprint() + part.glimpse() for part in data.parts()]
+        parts = [part.fingerprint() + part.sample_digest() for part in data.parts()]
     return [[digest(source.path), *held], parts, data.classes]
 
 

@@ -106,7 +106,7 @@ class TimedFileTarget(FileTarget, TimedTarget):
     channel_multiple, most_widths = 8, 6
 
     def timed(self, deployed: Deployed) -> Timed:
-        inputs = Batch.of(deployed.made_up_inputs(self.timing.batch)).tensors
+        inputs = Batch.of(deployed.example_inputs(self.timing.batch)).tensors
         session = self.session(self.files(deployed, self.timing.batch))
         return Stopwatch(partial(session.run, [each.numpy() for each in inputs]))
 

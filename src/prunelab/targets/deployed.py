@@ -95,7 +95,7 @@ class Deployed(nn.Module):
     def sample_output(self) -> Any:
         """What the model itself returns, for two made-up inputs."""
         with torch.no_grad():
-            return called(self.model, self.scaled(self.made_up_inputs(2)))
+            return called(self.model, self.scaled(self.example_inputs(2)))
 
     def arranged(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         """Return the export's inputs, in its order, from the arguments of a call of the model."""
@@ -112,7 +112,7 @@ class Deployed(nn.Module):
     def class_names(self) -> list[str]:
         """The names of the classes, or their numbers if they have no names."""
         with torch.no_grad():
-            count = self.class_scores(self(self.made_up_inputs(2))).shape[1]
+            count = self.class_scores(self(self.example_inputs(2))).shape[1]
         return self.classes or list(map(str, range(count)))
 
     def as_vectors(self) -> "Deployed":
@@ -128,7 +128,7 @@ class Deployed(nn.Module):
 
     @cached_property
     def one_score(self) -> OneScore | None:
-        return OneScore.of(self.model, self.scaled(self.made_up_inputs(2)))
+        return OneScore.of(self.model, self.scaled(self.example_inputs(2)))
 
     def class_scores(self, output: Tensor) -> Tensor:
         """Return a logit for each class, from the export's output."""
@@ -154,7 +154,7 @@ class Deployed(nn.Module):
     def _expanded(self, x: Tensor) -> Tensor:
         return x if self.knees is None else expanded(x, self.knees)
 
-    def made_up_inputs(self, count: int) -> Any:
+    def example_inputs(self, count: int) -> Any:
         """Return seeded inputs near those that the model is used to. A table's include a NaN and an infinity."""
         generator = torch.Generator().manual_seed(0)
         if self.dtype == torch.int64:

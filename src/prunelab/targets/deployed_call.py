@@ -46,7 +46,7 @@ class DeployedCall(Deployed):
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        return self.signature.made_up(1).tensors[0].dtype
+        return self.signature.random_inputs(1).tensors[0].dtype
 
     def scaled(self, x: Inputs) -> Batch:
         first, *others = (batch := Batch.of(x)).tensors
@@ -57,8 +57,8 @@ class DeployedCall(Deployed):
         kinds = [getattr(torch, each.dtype) for each in self.signature.tensors.values()]
         return batch.with_tensors(list(map(Tensor.to, [super().unscaled(first), *others], kinds)))
 
-    def made_up_inputs(self, count: int) -> Batch:
-        return self.unscaled(self.signature.made_up(count))
+    def example_inputs(self, count: int) -> Batch:
+        return self.unscaled(self.signature.random_inputs(count))
 
     def arranged(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         return self.signature.arranged_for(self.model, Batch(args, kwargs))
@@ -67,7 +67,7 @@ class DeployedCall(Deployed):
     def free_axes(self) -> FreeAxes:
         axes = [[] if each.shared else [0] for each in self.signature.tensors.values()]
         for resized in self.other_sizes:
-            for own, before, after in zip(axes, self.made_up_inputs(2).tensors, resized.tensors, strict=True):
+            for own, before, after in zip(axes, self.example_inputs(2).tensors, resized.tensors, strict=True):
                 own += [axis for axis, size in enumerate(after.shape) if size != before.shape[axis] and axis not in own]
         return axes
 
@@ -79,7 +79,7 @@ class DeployedCall(Deployed):
             size = next(self.signature.tensors[name].shape[axis] for name, axis in axes)
             # An odd size shows most, and a double one suits a model that halves it several times.
             for other in () if axes <= free else dict.fromkeys([size + 3, 2 * size, max(size // 2, 2)]):
-                if other != size and runs(self.model, batch := self.signature.resized(axes, other).made_up(2)):
+                if other != size and runs(self.model, batch := self.signature.resized(axes, other).random_inputs(2)):
                     found.append(self.unscaled(batch))
                     free |= axes
                     break

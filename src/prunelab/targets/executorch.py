@@ -12,7 +12,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from prunelab.data import ArrayPreprocessing
 from prunelab.errors import from_extra
-from prunelab.quantization.assignment import made_up_scales
+from prunelab.quantization.assignment import dummy_scales
 from prunelab.quantization.integer_graph import quantizable_ops
 from prunelab.structure.cost.layer_shapes import LayerShape
 from prunelab.structure.graph.capturing import capture
@@ -81,7 +81,7 @@ class ExecuTorch(TimedFileTarget):
         with torch.random.fork_rng([]):
             model = nn.Sequential(*(each for _ in range(LAYERS) for each in (make(), nn.ReLU()))).eval()
         ops = quantizable_ops(graph := capture(model, torch.zeros(1, *shape)))
-        scales = made_up_scales(graph, [op.name for op in ops], self.name) if integer else None
+        scales = dummy_scales(graph, [op.name for op in ops], self.name) if integer else None
         (timing,) = interleaved([self.timed(Deployed(model, ArrayPreprocessing(shape=shape), None, scales))], SECONDS)
         return timing.median / 1000 / sum(LayerShape.of(op).flops for op in ops)
 

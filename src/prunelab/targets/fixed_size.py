@@ -22,7 +22,7 @@ class FixedSize:
         self, deployed: Deployed, run: Callable[[Sequence[np.ndarray]], list[np.ndarray]], runtime: str
     ) -> None:
         self._deployed, self._run, self._runtime = deployed, run, runtime
-        self._shapes = [each.shape for each in Batch.of(deployed.made_up_inputs(1)).tensors]
+        self._shapes = [each.shape for each in Batch.of(deployed.example_inputs(1)).tensors]
         self._has_warned = False
 
     def __call__(self, inputs: Inputs) -> Any:
@@ -73,6 +73,6 @@ class FixedSize:
         """For each output, whether its second axis is the inputs' length."""
         deployed = self._deployed
         with torch.no_grad():
-            trials = [called(deployed, each) for each in (deployed.made_up_inputs(2), *deployed.other_sizes[:1])]
+            trials = [called(deployed, each) for each in (deployed.example_inputs(2), *deployed.other_sizes[:1])]
         by_output = zip(*(named_outputs(each).values() for each in trials), strict=True)
         return [len({tensor.shape[1:2] for tensor in tensors}) > 1 for tensors in by_output]

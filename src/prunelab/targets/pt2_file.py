@@ -32,7 +32,7 @@ class _OfTensors(nn.Module):
 
 def program_of(deployed: Deployed, batch: int | None = None, only_tensors: bool = False) -> ExportedProgram:
     """Export the model for one `batch` size, or for any. With `only_tensors`, other arguments become constants."""
-    inputs = deployed.made_up_inputs(batch or 2)
+    inputs = deployed.example_inputs(batch or 2)
     model = _OfTensors(deployed, inputs) if only_tensors and isinstance(inputs, Batch) else deployed
     inputs = inputs if model is deployed else Batch(tuple(inputs.tensors))
     try:

@@ -107,7 +107,7 @@ def flat_qdq(
     deployed: Deployed, batch: int, before_linear: BeforeLinear | None = None, whole_numbers: bool = True
 ) -> tuple[nn.Module, tuple[Tensor, ...]]:
     """Return the QDQ model for one batch size, as a module from tensors to a tuple of them, and inputs for it."""
-    example, quantization = deployed.made_up_inputs(batch), deployed.quantization or UNQUANTISED
+    example, quantization = deployed.example_inputs(batch), deployed.quantization or UNQUANTISED
     integer = IntegerGraph(capture(deployed.model, deployed.scaled(example)), quantization.integer_layers)
     model = with_qdq(deployed, integer, quantization, before_linear, whole_numbers)
     return _Flat(deployed.with_model(model), example).eval(), tuple(Batch.of(example).tensors)

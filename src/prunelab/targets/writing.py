@@ -111,15 +111,15 @@ def write_converted(deployed: Deployed, target: FileTarget, folder: Path, inputs
 
 def _fitting_rows(deployed: Deployed, inputs: Inputs) -> list[Inputs]:
     """Return the inputs, one by one, that a fixed-size file takes uncut. If there are none, return made-up ones."""
-    usual = deployed.made_up_inputs(4)
+    usual = deployed.example_inputs(4)
 
     def fits(row: Inputs) -> bool:
         if (mask := Batch.of(row).mask) is not None and mask.ndim == 2:
             return int(mask.sum()) <= first_tensor(usual).shape[1]
         return first_tensor(row).shape[1:] == first_tensor(usual).shape[1:]
 
-    given, made_up = ([each[row : row + 1] for row in range(len(each))] for each in (inputs, usual))
-    return list(filter(fits, given)) or made_up
+    given, random_inputs = ([each[row : row + 1] for row in range(len(each))] for each in (inputs, usual))
+    return list(filter(fits, given)) or random_inputs
 
 
 def _unpadded_outputs(run: Runner, rows: list[Inputs]) -> list[Tensor]:

@@ -18,16 +18,16 @@ from prunelab.training.settings import Recipe
 
 @dataclass(frozen=True)
 class Turn:
-    """One optimiser with its own data. It moves the model's `weights`, a method's `aids`, or both.
+    """One optimiser with its own data. It moves the model's `weights`, a method's `aux`, or both.
 
-    Aids, such as gates or auxiliary heads, have no weight decay, and learn at `aid_rate` times the recipe's rate.
+    Aids, such as gates or auxiliary heads, have no weight decay, and learn at `aux_rate` times the recipe's rate.
     """
 
     feed: Feed
     recipe: Recipe
     weights: bool = True
-    aids: Sequence[nn.Parameter] = ()
-    aid_rate: float = 1.0
+    aux: Sequence[nn.Parameter] = ()
+    aux_rate: float = 1.0
     hooks: Sequence[Hook] = ()
 
 
@@ -38,10 +38,10 @@ class Descent:
         self, model: nn.Module, weights: list[nn.Parameter], loss: Loss, turn: Turn, hooks: list[Hook], steps: int
     ) -> None:
         self._model, self._loss, self._recipe, self._hooks, self._steps = model, loss, turn.recipe, hooks, steps
-        self._aids = list(turn.aids)
+        self._aids = list(turn.aux)
         groups = [
             {"params": weights if turn.weights else [], "factor": 1.0},
-            {"params": self._aids, "factor": turn.aid_rate, "weight_decay": 0.0},
+            {"params": self._aids, "factor": turn.aux_rate, "weight_decay": 0.0},
         ]
         self._optimizer = turn.recipe.make_optimizer([group for group in groups if group["params"]])
         self._moved = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]

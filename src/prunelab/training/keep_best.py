@@ -25,7 +25,7 @@ NOTABLE_FALL = 0.1
 MOST_KEPT_BYTES = 2**28
 
 
-class Verdict(NamedTuple):
+class Score(NamedTuple):
     """A `score`, where higher is better, and the `accuracy` by the labels or the teacher; NaN without classes."""
 
     score: float
@@ -52,26 +52,26 @@ class Validation:
     def limited(self, count: int, seed: int) -> "Validation":
         return replace(self, feed=self.feed.over(self.feed.samples.limited(count, seed)), _teacher_outputs=[])
 
-    def __call__(self, model: nn.Module) -> Verdict:
+    def __call__(self, model: nn.Module) -> Score:
         return distributed.on_rank_zero(lambda: self._verdict(model))
 
-    def _verdict(self, model: nn.Module) -> Verdict:
+    def _verdict(self, model: nn.Module) -> Score:
         # A Dataset's random transforms are the same each time, and leave training's random numbers alone.
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
             return self._by_labels(model) if self.teacher is None else self._by_teacher(model, self.teacher)
 
-    def _by_labels(self, model: nn.Module) -> Verdict:
+    def _by_labels(self, model: nn.Module) -> Score:
         found = [(infer(model, x).reshape(len(x), -1).float().cpu(), y.cpu()) for x, y in self.feed.batches()]
         logits, labels = map(torch.cat, zip(*found, strict=True))
         if not logits.isfinite().all():
-            return Verdict(-math.inf, 0.0)
+            return Score(-math.inf, 0.0)
         accuracy = float((logits.argmax(1) == labels).float().mean())
         if self.feed.preprocessing.kind not in ("packets", "table"):
-            return Verdict(accuracy, accuracy)
-        return Verdict(float(f1_score(labels, logits.argmax(1), labels=labels.unique(), average="macro")), accuracy)
+            return Score(accuracy, accuracy)
+        return Score(float(f1_score(labels, logits.argmax(1), labels=labels.unique(), average="macro")), accuracy)
 
-    def _by_teacher(self, model: nn.Module, teacher: nn.Module) -> Verdict:
+    def _by_teacher(self, model: nn.Module, teacher: nn.Module) -> Score:
         totals, kept_bytes = torch.zeros(2, dtype=torch.float64), 0
         parts = self.feed.parts()
         for number, (inputs, _) in enumerate(self.feed.stream(parts)):
@@ -87,7 +87,7 @@ class Validation:
             agreement = self.task.likeness(*compared).get("agreement", torch.tensor(math.nan)).float().mean()
             totals += len(inputs) * torch.tensor([float(self.task.divergence(*compared)), float(agreement)])
         divergence, accuracy = (totals / len(self.feed)).tolist()
-        return Verdict(-divergence, accuracy) if math.isfinite(divergence) else Verdict(-math.inf, 0.0)
+        return Score(-divergence, accuracy) if math.isfinite(divergence) else Score(-math.inf, 0.0)
 
 
 class KeepBest(Hook):
@@ -98,7 +98,7 @@ class KeepBest(Hook):
 
     remembered = ("_verdicts", "_weights", "_done")
 
-    def __init__(self, model: nn.Module, judge: Callable[[nn.Module], Verdict], steps: int, restores: bool) -> None:
+    def __init__(self, model: nn.Module, judge: Callable[[nn.Module], Score], steps: int, restores: bool) -> None:
         self._model, self._judge, self._steps, self._restores = model, judge, steps, restores
         # By the number of steps done. They are plain tuples, for the checkpoint.
         self._verdicts: dict[int, tuple[float, float]] = {}

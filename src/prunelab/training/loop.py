@@ -101,7 +101,7 @@ class Trainer:
             raise RuntimeError(f"A phase asks for {steps} steps, and {self.remaining} are left.")
         if steps == 0 or self.diverged:
             return
-        distributed.broadcast([*named_tensors(model).values(), *(aid for turn in turns for aid in turn.aids)])
+        distributed.broadcast([*named_tensors(model).values(), *(aid for turn in turns for aid in turn.aux)])
         distributed.broadcast_generators()
         before = {key: value.clone() for key, value in model.state_dict().items()}
         keeper = None

@@ -50,7 +50,7 @@ class ColumnStore:
             start += column.width
         return torch.from_numpy(features)
 
-    def surprises(self, preprocessing: TablePreprocessing) -> Counter[tuple[str, str]]:
+    def unseen_counts(self, preprocessing: TablePreprocessing) -> Counter[tuple[str, str]]:
         """Count the cells that hold what training did not show, by kind and column."""
         found: Counter[tuple[str, str]] = Counter()
         for column in preprocessing.columns:
@@ -147,7 +147,7 @@ def _is_case_sensitive(spelt: np.ndarray) -> bool:
     return len({value.lower() for value in used}) < len(used)
 
 
-def warn_of_surprises(found: Counter[tuple[str, str]]) -> None:
+def warn_of_unseen(found: Counter[tuple[str, str]]) -> None:
     for kind in (UNSEEN, CHANGED):
         if own := {name: count for (each, name), count in found.items() if each == kind}:
             warn(f"{sum(own.values()):,} cells, in {listing(own)}, {kind}.")

@@ -16,7 +16,7 @@ GIVES_AWAY = 0.9
 FEWEST_TEST_ROWS = 5
 
 
-def warn_of_giveaways(splits: Splits) -> None:
+def warn_of_leaks(splits: Splits) -> None:
     """Warn of columns that leak the label. Each alone is given to a decision tree, which is scored on other rows."""
     sample = splits.train.limited(ROWS, seed=0)
     labels = sample.labels.numpy()

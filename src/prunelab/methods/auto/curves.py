@@ -23,7 +23,7 @@ SHRINKAGE = 0.5
 
 
 @dataclass(frozen=True)
-class Curve:
+class LossCurve:
     """A group's units in their `order` of removal. `losses[n]` is the loss without the first n."""
 
     order: np.ndarray
@@ -101,7 +101,7 @@ class _Surgeon:
         return losses
 
 
-def curve_of(readers: list[tuple[Reader, Tensor]], plain: Tensor) -> Curve:
+def curve_of(readers: list[tuple[Reader, Tensor]], plain: Tensor) -> LossCurve:
     """Remove a group's units greedily, from the least loss.
 
     Each reader comes with its columns for each unit. `plain` is each unit's loss in what cannot be refitted.
@@ -115,4 +115,4 @@ def curve_of(readers: list[tuple[Reader, Tensor]], plain: Tensor) -> Curve:
         losses.append(sum((surgeon.remove(going, staying) for surgeon in surgeons), plain[left[going]]))
         order.append(left[going])
         left = left[staying]
-    return Curve(torch.cat(order).numpy(), torch.cat(losses).cumsum(0).numpy())
+    return LossCurve(torch.cat(order).numpy(), torch.cat(losses).cumsum(0).numpy())

@@ -13,7 +13,7 @@ from torch.fx import Node
 from prunelab.memory import return_freed_memory
 from prunelab.methods.auto.allocation import Choices
 from prunelab.methods.auto.analysis import Analysis
-from prunelab.methods.auto.curves import Curve, Reader
+from prunelab.methods.auto.curves import LossCurve, Reader
 from prunelab.methods.auto.decisions import DECISIONS, Decision, Evidence
 from prunelab.methods.auto.widths import Widths
 from prunelab.repair.calibration import Calibration
@@ -58,7 +58,7 @@ class Cuts:
             self._within[place] = [bool(layers) and all(map(holds, layers)) for layers in self._layers]
             self._within[place, place] = False
         # Until they are measured, units go in their own order and lose nothing.
-        self._curves = [Curve(np.arange(size), np.zeros(size + 1)) for size in (levels[0] for levels in whole)]
+        self._curves = [LossCurve(np.arange(size), np.zeros(size + 1)) for size in (levels[0] for levels in whole)]
 
     def choices(self, widths: Widths, estimators: Estimators, depth_discount: float = 0.0) -> Choices:
         """Return the choices. Each layer after a cut makes up for the share `depth_discount` of its loss."""
@@ -98,7 +98,7 @@ class Cuts:
         self.graph = capture(model, next(iter(self.calibration)))
         found = self.analysis.problem.trainer.journal.once("Pricing", self._measured, shared=True)
         return_freed_memory(cycles=True)
-        self._curves = [Curve(order.cpu().numpy(), losses.cpu().numpy()) for order, losses in found["curves"]]
+        self._curves = [LossCurve(order.cpu().numpy(), losses.cpu().numpy()) for order, losses in found["curves"]]
         self.importance, self.sensitivity = (
             {(model.get_submodule(name), key): each for (name, key), each in found.get(kind, {}).items()}
             for kind in ("importance", "sensitivity")

@@ -48,8 +48,8 @@ def distil(problem: Problem, candidate: Candidate) -> Candidate:
             # A shifted image is no longer the one that the teacher saw.
             recipe = replace(recipe, augment="flip" if "flip" in recipe.augment else "none")
         # SOAP scales its steps to each weight's size by itself.
-        aid_rate = 1.0 if recipe.optimizer == "soap" else MAP_RATE * typical_size([*lesson.aids]) / recipe.lr
-        turn = Turn(lesson.feed, recipe, aids=lesson.aids, aid_rate=aid_rate, hooks=[Deterministic(model)])
+        aux_rate = 1.0 if recipe.optimizer == "soap" else MAP_RATE * typical_size([*lesson.aux]) / recipe.lr
+        turn = Turn(lesson.feed, recipe, aux=lesson.aux, aux_rate=aux_rate, hooks=[Deterministic(model)])
         candidate.recipe = recipe
         problem.trainer.take_turns(
             model,

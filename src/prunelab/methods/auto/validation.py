@@ -7,10 +7,10 @@ from torch import nn
 
 from prunelab.methods.problem import Problem
 from prunelab.structure.modules.running import channels_last
-from prunelab.training.keep_best import MOST_SAMPLES, Validation, Verdict
+from prunelab.training.keep_best import MOST_SAMPLES, Score, Validation
 
 
-def verdicts(problem: Problem, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[Verdict]:
+def verdicts(problem: Problem, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[Score]:
     judge = Validation(problem.val if len(problem.val) else problem.train, problem.original, problem.task)
     judge = (problem.teacher.validation(problem.val) if problem.from_teacher else judge).limited(most, problem.seed)
     with ExitStack() as stack:

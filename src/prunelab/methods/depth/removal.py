@@ -25,9 +25,7 @@ Choose: TypeAlias = Callable[[list[Block], list[Block]], tuple[Block, dict[str, 
 class RemovalOptions(Options):
     min_blocks: int = Field(1, ge=0, description="Blocks that each stage keeps. At 0 its first may go too.")
     batchnorm_samples: int = Field(
-        1024,
-        ge=0,
-        description="Training samples for new BatchNorm statistics after each removal; 0 keeps the old.",
+        1024, ge=0, description="Training samples for new BatchNorm statistics after each removal; 0 keeps the old."
     )
 
 

@@ -73,7 +73,7 @@ def fresh_for_arrays(problem: Problem, shape: Shape, steps: int) -> Candidate:
         wide = Shape(size, (width, width, classes)).untrained(problem).model
         selector = Selector(size, shape.inputs, selecting, problem.example.device)
         slower, loss = replace(recipe, lr=recipe.lr / 3), _loss(problem, classes, selector.masked)
-        turn = Turn(problem.train, slower, hooks=[selector], aids=[selector.probe], aid_rate=0)
+        turn = Turn(problem.train, slower, hooks=[selector], aux=[selector.probe], aux_rate=0)
         trainer.take_turns(wide, selecting, loss, [turn], keep_zeros=False, label="Choosing inputs")
         selector.keep(shape.inputs)
         kept = selector.open.bool().cpu().numpy()

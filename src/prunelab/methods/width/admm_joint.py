@@ -136,8 +136,8 @@ def admm_joint(problem: Problem, options: AdmmOptions) -> Candidate:
     turn = Turn(
         problem.train,
         problem.trainer.recipe,
-        aids=[v],
-        aid_rate=options.gate_rate,
+        aux=[v],
+        aux_rate=options.gate_rate,
         hooks=[Admm(constraints, options, steps)],
     )
     with gates.applied(lambda: v):

@@ -90,7 +90,7 @@ def dais(problem: Problem, options: DaisOptions) -> Candidate:
     )
     turns = [
         Turn(for_weights, problem.trainer.recipe),
-        Turn(for_gates, gate_recipe, weights=False, aids=[indicators.logits], hooks=[indicators]),
+        Turn(for_gates, gate_recipe, weights=False, aux=[indicators.logits], hooks=[indicators]),
     ]
     with indicators.gates.applied(indicators.relative):
         problem.trainer.take_turns(narrowing.candidate.model, steps, problem.loss, turns, label="Searching")

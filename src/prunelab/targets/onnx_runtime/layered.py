@@ -34,7 +34,7 @@ def layered_onnx(
     then good only for timing, since the other operations have the first one's weights.
     """
     quantization = deployed.quantization or UNQUANTISED
-    example = deployed.scaled(deployed.made_up_inputs(batch or 2))
+    example = deployed.scaled(deployed.example_inputs(batch or 2))
     graph = capture(deployed.model, example, () if batch else deployed.free_axes)
     integer = IntegerGraph(graph, quantization.integer_layers)
     require_matching_scales(integer, quantization)

@@ -65,4 +65,4 @@ class OnnxRuntime(ProbeableTarget):
 
     def _stopwatch(self, model: onnx.ModelProto, deployed: Deployed) -> Stopwatch:
         session = session_of(model, self.timing.threads)
-        return Stopwatch(partial(session.run, None, feed_of(session, deployed.made_up_inputs(self.timing.batch))))
+        return Stopwatch(partial(session.run, None, feed_of(session, deployed.example_inputs(self.timing.batch))))

@@ -41,7 +41,7 @@ class Work(_Record):
 
     @classmethod
     def of(cls, deployed: Deployed) -> Self:
-        graph = capture(deployed.model, deployed.scaled(deployed.made_up_inputs(2)))
+        graph = capture(deployed.model, deployed.scaled(deployed.example_inputs(2)))
         ops, integer = find_linear_ops(graph), deployed.quantization.integer_layers if deployed.quantization else ()
         fused = {node for op in ops for node in (op.node, op.norm, op.rectifier, rectifier_after(op.normalised))}
         others = [n for n in graph.nodes if n in graph.fed - fused and operation(n) not in NO_EFFECT | RESHAPES]

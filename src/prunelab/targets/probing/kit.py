@@ -14,7 +14,7 @@ from torch import nn
 from prunelab.artifact.quantization import Precision
 from prunelab.console import progress
 from prunelab.data.batch import Batch
-from prunelab.quantization.assignment import made_up_scales
+from prunelab.quantization.assignment import dummy_scales
 from prunelab.quantization.integer_graph import quantizable_ops
 from prunelab.structure.channels.cost_model import CostModel
 from prunelab.structure.channels.engine import ChannelEngine
@@ -41,11 +41,11 @@ def write_kit(
     deployed: Deployed, name: str, target: ProbeableTarget, precision: Precision, folder: Path
 ) -> Description:
     model, batch, is_int8 = _with_made_up_weights(deployed.model), target.timing.batch, precision == "int8"
-    engine = ChannelEngine(deployed.model, example := deployed.scaled(deployed.made_up_inputs(2)))
+    engine = ChannelEngine(deployed.model, example := deployed.scaled(deployed.example_inputs(2)))
 
     def at_precision(variant: nn.Module) -> Deployed:
         graph = capture(variant, example)
-        scales = made_up_scales(graph, [op.name for op in quantizable_ops(graph)], target.name) if is_int8 else None
+        scales = dummy_scales(graph, [op.name for op in quantizable_ops(graph)], target.name) if is_int8 else None
         return deployed.with_model(variant, scales)
 
     variants = [model] * is_int8 + [_thinned(model, engine, shares, seed) for seed, shares in enumerate(THINNED)]
@@ -63,7 +63,7 @@ def write_kit(
         for number, whole in enumerate(progress(wholes, "Exporting", len(wholes))):
             for ending, content in target.files(whole, batch).items():
                 archive.writestr(f"model-{number}{ending}", content)
-    sizes = tuple(tuple(each.shape) for each in Batch.of(deployed.made_up_inputs(batch)).tensors)
+    sizes = tuple(tuple(each.shape) for each in Batch.of(deployed.example_inputs(batch)).tensors)
     description = Description(
         target=target.name, model=name, precision=precision, batch=batch, input_shapes=sizes, layers=layers, models=work
     )

@@ -86,7 +86,7 @@ def _lifetimes(integer: FullyIntegerGraph) -> tuple[list[Node], np.ndarray]:
             alive[places[source] : place + 1, places[source]] = 1
     for node, place in places.items():
         # The runtime's own padding of a strided convolution is not PyTorch's, so its input is padded by a copy.
-        shape = LayerShape.of(op) if (op := integer.ops.get(integer.makers.get(node, node))) else None
+        shape = LayerShape.of(op) if (op := integer.ops.get(integer.producers.get(node, node))) else None
         if shape and any(shape.padding) and max(shape.stride) > 1:
             alive[place, [places[source] for source in sources(node)]] += 1
     return tensors, alive

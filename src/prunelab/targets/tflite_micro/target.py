@@ -13,7 +13,7 @@ import torch
 
 from prunelab.console import native_output
 from prunelab.errors import PrunelabError, from_extra
-from prunelab.quantization.assignment import made_up_scales
+from prunelab.quantization.assignment import dummy_scales
 from prunelab.quantization.fully_integer import INPUT
 from prunelab.quantization.integer_graph import quantizable_ops
 from prunelab.structure.graph.capturing import capture
@@ -47,9 +47,9 @@ class TfliteMicro(FileTarget):
         vectors, scales = deployed.as_vectors(), deployed.quantization
         if vectors.dtype != torch.float32:
             raise PrunelabError("A microcontroller's model takes measurements, and this one takes token ids.")
-        graph = capture(vectors.model, vectors.scaled(vectors.made_up_inputs(1)))
+        graph = capture(vectors.model, vectors.scaled(vectors.example_inputs(1)))
         if scales is None or INPUT not in scales.activations:
-            scales = made_up_scales(graph, [op.name for op in quantizable_ops(graph)], self.name, fully_integer=True)
+            scales = dummy_scales(graph, [op.name for op in quantizable_ops(graph)], self.name, fully_integer=True)
         return {TFLITE: integer_file(vectors, graph, scales)}
 
     def open(self, files: Files) -> "_Session":

@@ -12,7 +12,7 @@ from torch.fx import Node
 from prunelab import distributed
 from prunelab.data.batch import Batch
 from prunelab.methods.auto.analysis import Analysis
-from prunelab.methods.auto.curves import Curve
+from prunelab.methods.auto.curves import LossCurve
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
 from prunelab.methods.auto.widths import Widths
 from prunelab.structure.blocks.finding import Block
@@ -50,13 +50,13 @@ class RemoveBlocks(Decision):
     def levels(self, widths: Widths) -> list[np.ndarray]:
         return [np.array([1, 0]) for _ in self._blocks]
 
-    def curves(self, evidence: Evidence) -> list[Curve]:
+    def curves(self, evidence: Evidence) -> list[LossCurve]:
         def loss(block: Block) -> float:
             readers = filter(None, (evidence.reader(op.node) for op in self._last_ops(block)))
             branches = sum(reader.variation + CONSTANT_LEFT * reader.constant for reader in readers)
             return max(branches, float(np.mean(distributed.in_order(self._skipping.get(block, [])) or 0.0)))
 
-        return [Curve(np.zeros(1, int), np.array([0.0, loss(block)])) for block in self._blocks]
+        return [LossCurve(np.zeros(1, int), np.array([0.0, loss(block)])) for block in self._blocks]
 
     def watchers(self, twin_of: Mapping[Node, Node]) -> list[Watcher]:
         """Watch each block that ends in a normalisation, which goes with it and is not in the branch's loss."""
@@ -74,7 +74,7 @@ class RemoveBlocks(Decision):
     def leaves(self, remainder: Remainder, levels: np.ndarray) -> Remainder:
         return replace(remainder, shares=remainder.shares * ((levels == 0) @ self._terms == 0))
 
-    def edits(self, levels: np.ndarray, curves: Sequence[Curve]) -> list[Edit] | None:
+    def edits(self, levels: np.ndarray, curves: Sequence[LossCurve]) -> list[Edit] | None:
         # From the last block, since deleting one renumbers those after it.
         return [block.removal(self.analysis.model) for block in reversed(self._gone(levels))]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from prunelab.console import progress
-from prunelab.methods.auto.curves import Curve, Reader, curve_of
+from prunelab.methods.auto.curves import LossCurve, Reader, curve_of
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
 from prunelab.methods.auto.widths import Widths
 from prunelab.methods.width.allocation import Allocation
@@ -33,7 +33,7 @@ class CutChannels(Decision):
             for group, counts in zip(analysis.map.groups, allowed.levels(), strict=True)
         ]
 
-    def curves(self, evidence: Evidence) -> list[Curve]:
+    def curves(self, evidence: Evidence) -> list[LossCurve]:
         groups = self.analysis.map.groups
         return [
             curve_of(list(self._readers(group, evidence)), torch.from_numpy(evidence.unit_losses[group.units]))
@@ -43,7 +43,7 @@ class CutChannels(Decision):
     def leaves(self, remainder: Remainder, levels: np.ndarray) -> Remainder:
         return replace(remainder, units=levels)
 
-    def edits(self, levels: np.ndarray, curves: Sequence[Curve]) -> list[Edit] | None:
+    def edits(self, levels: np.ndarray, curves: Sequence[LossCurve]) -> list[Edit] | None:
         channel_map, engine = self.analysis.map, self.analysis.engine
         cut, frozen = channel_map.everything(), len(engine.frozen)
         for group, curve, count in zip(channel_map.groups, curves, levels, strict=True):

@@ -9,7 +9,7 @@ import numpy as np
 from torch.fx import Node
 
 from prunelab.methods.auto.analysis import Analysis
-from prunelab.methods.auto.curves import Curve, Reader
+from prunelab.methods.auto.curves import LossCurve, Reader
 from prunelab.methods.auto.widths import Widths
 from prunelab.repair.calibration import Calibration
 from prunelab.structure.channels.cost_model import Remainder
@@ -50,14 +50,14 @@ class Decision(ABC):
         """List, for each place, the levels that it may have, from the largest."""
 
     @abstractmethod
-    def curves(self, evidence: Evidence) -> list[Curve]:
+    def curves(self, evidence: Evidence) -> list[LossCurve]:
         """List, for each place, the order in which its units go, and the loss after each."""
 
     @abstractmethod
     def leaves(self, remainder: Remainder, levels: np.ndarray) -> Remainder:
         """Return what is left of `remainder` with the places at these levels, of shape (..., places)."""
 
-    def edits(self, levels: np.ndarray, curves: Sequence[Curve]) -> list[Edit] | None:
+    def edits(self, levels: np.ndarray, curves: Sequence[LossCurve]) -> list[Edit] | None:
         """Return the edits that make the cut, or None if it failed a check and the plan must be made again."""
         return []
 

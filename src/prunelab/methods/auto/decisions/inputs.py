@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from prunelab.methods.auto.analysis import Analysis
-from prunelab.methods.auto.curves import Curve, curve_of
+from prunelab.methods.auto.curves import LossCurve, curve_of
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
 from prunelab.methods.auto.widths import Widths
 from prunelab.structure.channels.cost_model import Remainder
@@ -36,7 +36,7 @@ class CutInputs(Decision):
     def levels(self, widths: Widths) -> list[np.ndarray]:
         return [replace(widths, fast=1).among(np.arange(self._count, 0, -1))] if self._op else []
 
-    def curves(self, evidence: Evidence) -> list[Curve]:
+    def curves(self, evidence: Evidence) -> list[LossCurve]:
         if self._op is None:
             return []
         reader = evidence.reader(self._op.node)
@@ -48,7 +48,7 @@ class CutInputs(Decision):
             return remainder
         return replace(remainder, shares=remainder.shares * np.where(self._terms, levels / self._count, 1))
 
-    def edits(self, levels: np.ndarray, curves: Sequence[Curve]) -> list[Edit] | None:
+    def edits(self, levels: np.ndarray, curves: Sequence[LossCurve]) -> list[Edit] | None:
         if self._op is None or levels[0] == self._count:
             return []
         kept = np.isin(np.arange(self._count), curves[0].order[-levels[0] :])

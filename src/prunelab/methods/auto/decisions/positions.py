@@ -13,7 +13,7 @@ from torch import nn
 from prunelab.console import progress
 from prunelab.data.batch import Batch, Inputs
 from prunelab.methods.auto.analysis import Analysis
-from prunelab.methods.auto.curves import Curve
+from prunelab.methods.auto.curves import LossCurve
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
 from prunelab.methods.auto.widths import Widths
 from prunelab.repair.statistics import TEMPERATURE
@@ -66,7 +66,7 @@ class FewerPositions(Decision):
     def levels(self, widths: Widths) -> list[np.ndarray]:
         return [np.arange(len(self._variants) + 1, 0, -1)] if self._variants else []
 
-    def curves(self, evidence: Evidence) -> list[Curve]:
+    def curves(self, evidence: Evidence) -> list[LossCurve]:
         if not self._variants:
             return []
         batches, task = list(evidence.calibration.first(SAMPLES)), self.analysis.problem.task.softened(TEMPERATURE)
@@ -77,7 +77,7 @@ class FewerPositions(Decision):
             found = {name: each - (each - aims[name]).mean(0) for name, each in found.items()}
             # The other losses are quadratic forms of the Hessian, which are twice the divergence.
             losses.append(2 * LOSS_LEFT * float(task.divergence(found, aims, Batch.of(batches[0])).nan_to_num(1e30)))
-        return [Curve(np.arange(len(losses)), np.maximum.accumulate([*losses, losses[-1]]))]
+        return [LossCurve(np.arange(len(losses)), np.maximum.accumulate([*losses, losses[-1]]))]
 
     def leaves(self, remainder: Remainder, levels: np.ndarray) -> Remainder:
         if not self._variants:

@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from prunelab.methods.auto.analysis import Analysis
-from prunelab.methods.auto.curves import Curve
+from prunelab.methods.auto.curves import LossCurve
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
 from prunelab.methods.auto.widths import Widths
 from prunelab.structure.channels.cost_model import Remainder
@@ -51,12 +51,12 @@ class SplitLayers(Decision):
             found.append(np.array([full, *ranks[(ranks > 0) & (ranks < even)]]))
         return found
 
-    def curves(self, evidence: Evidence) -> list[Curve]:
+    def curves(self, evidence: Evidence) -> list[LossCurve]:
         found = []
         for op, full in zip(self._ops, self._full, strict=True):
             reader = evidence.reader(op.node)
             losses = reader.spectrum()[-full:].cumsum() if reader else np.full(full, 1e30)
-            found.append(Curve(np.arange(full), np.concatenate([[0.0], losses])))
+            found.append(LossCurve(np.arange(full), np.concatenate([[0.0], losses])))
         return found
 
     def leaves(self, remainder: Remainder, levels: np.ndarray) -> Remainder:

@@ -85,7 +85,7 @@ def bert_theseus(problem: Problem, options: BertTheseusOptions) -> Candidate:
         steps = problem.trainer.before_last_phase(options.replacing)
         replacement = Replacement(successors, options, steps)
         turn = Turn(
-            problem.train, problem.trainer.recipe, weights=False, aids=[*successors.parameters()], hooks=[replacement]
+            problem.train, problem.trainer.recipe, weights=False, aux=[*successors.parameters()], hooks=[replacement]
         )
         with replacing(runs, list(successors), replacement.draw):
             problem.trainer.take_turns(cut.model, steps, problem.loss, [turn], label="Replacing")

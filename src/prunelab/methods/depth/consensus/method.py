@@ -28,9 +28,7 @@ from prunelab.structure.blocks.finding import Block
 class ConsensusOptions(RemovalOptions):
     samples: int = Field(256, ge=4, description="Training samples, balanced over the classes, to score on.")
     metrics: tuple[str, ...] = Field(
-        DISTANCES[:4],
-        min_length=1,
-        description=f"The distances that vote: all, or any of {', '.join(DISTANCES)}.",
+        DISTANCES[:4], min_length=1, description=f"The distances that vote: all, or any of {', '.join(DISTANCES)}."
     )
 
     @field_validator("metrics", mode="before")
