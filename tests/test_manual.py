@@ -1,39 +1,64 @@
 """The README's and the guides' examples, run as they are written."""
 
+import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 import timm
+import typer
 from PIL import Image
 
 import prunelab
+from prunelab.cli import app
 from tests.any_models import review_model, reviews
 from tests.packets import ethernet, udp, write_capture
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+EXAMPLE = re.compile(r"^```(sh|python)\n(.*?)^```", re.M | re.S)
+README_SECTIONS = QUICK_START, INT8, FRONTIER = (
+    "Quick start",
+    "Faster with no training",
+    "The fastest model for each accuracy",
+)
+CAPTURES_TO_C = "Train, prune and export"
+
+for_each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+
+
+def sections_of(text):
+    """Map each second-level heading to the text under it."""
+    return dict(section.split("\n", 1) for section in re.split(r"^## ", text, flags=re.M)[1:])
+
+
+def lines_of(code):
+    return code.replace("\\\n", " ").splitlines()
 
 
 @pytest.fixture
 def follow(cli, tmp_path, monkeypatch):
-    """Runs a page's fenced examples in an empty folder, and gives the Python names that they made."""
+    """Run the fenced examples of a page, or of its `sections`, in an empty folder. Return the Python names made."""
     monkeypatch.chdir(tmp_path)
 
-    def run(page, respelt=()):
+    def run(page, respelt=(), sections=()):
         text, names = (ROOT / page).read_text(encoding="utf-8"), {}
+        if sections:
+            text = "".join(sections_of(text)[heading] for heading in sections)
         for old, new in respelt:
             assert old in text
             text = text.replace(old, new)
-        for language, code in re.findall(r"^```(sh|python)\n(.*?)^```", text, re.M | re.S):
+        for language, code in EXAMPLE.findall(text):
             if language == "python":
                 exec(code, names)
-            for program, *words in (shlex.split(line, comments=True) for line in code.splitlines() if language == "sh"):
+            for program, *words in (shlex.split(line, comments=True) for line in lines_of(code) if language == "sh"):
                 if program == "prunelab":
                     assert (result := cli(*words)).exit_code == 0, result.stderr
                 else:
@@ -43,11 +68,56 @@ def follow(cli, tmp_path, monkeypatch):
     return run
 
 
+def write_noisy_photos(folder, colour, count, side):
+    Path(folder).mkdir(parents=True)
+    generator = np.random.RandomState(0)
+    for number in range(count):
+        pixels = generator.randint(100, size=(side, side, 3)) + colour
+        Image.fromarray(pixels.astype(np.uint8)).save(f"{folder}/{number}.png")
+
+
+def write_captures():
+    """Write a capture for each of two labels, and return the first frame of each."""
+    generator, first_frames = np.random.RandomState(0), {}
+    for label, port in (("Benign", 443), ("Flood", 50_000)):
+        frames = [ethernet(udp(generator.bytes(20), sport=port + number)) for number in range(120)]
+        write_capture(path := Path("captures", label, "monday.pcap"), frames)
+        first_frames[path] = frames[0]
+    return first_frames
+
+
 def test_the_quick_start(follow):
-    names = follow("README.md")
+    names = follow("README.md", sections=[QUICK_START])
     assert prunelab.evaluate("small", "digits", against="base").flops_reduction_pct >= 75
     assert onnxruntime.InferenceSession("small.onnx").get_outputs()[0].shape[1] == 10
     assert names["result"].pruned.accuracy > 0.9
+
+
+@pytest.mark.slow
+def test_the_readme_quantises_with_unlabelled_photos(follow, simulated, monkeypatch):
+    write_noisy_photos("photos", (0, 0, 0), count=40, side=32)
+    create = timm.create_model
+
+    def without_download(name, pretrained, **sizes):
+        model = create(name, **sizes)
+        # With random weights the classes nearly tie, and rounding would decide between them.
+        model.get_classifier().bias.data[0] = 5
+        return model
+
+    monkeypatch.setattr(timm, "create_model", without_download)
+    follow("README.md", [("mobilenetv2_100.ra_in1k", "test_resnet --input-shape 32")], [INT8])
+    assert prunelab.load("fast").precision == "int8"
+
+
+@pytest.mark.slow
+def test_the_readme_finds_the_frontier_of_two_models(follow, simulated):
+    write_noisy_photos("photos/red", (150, 0, 0), count=50, side=8)
+    write_noisy_photos("photos/green", (0, 150, 0), count=50, side=8)
+    prunelab.train("mlp:256", "photos", steps=50).save("resnet")
+    prunelab.train("mlp:32", "photos", steps=50).save("mobilenet")
+    follow("README.md", [("--steps 2000", "--steps 30 --points 2 --precision float32")], [FRONTIER])
+    assert json.loads(Path("front/frontier.json").read_text())["points"][-1]["speedup"] > 1
+    assert Path("front/report.html").exists()
 
 
 def test_photos(follow, monkeypatch):
@@ -90,13 +160,29 @@ def test_own_model(follow):
 
 
 def test_packets(follow):
-    generator = np.random.RandomState(0)
-    for label, port in (("Benign", 443), ("Flood", 50_000)):
-        frames = [ethernet(udp(generator.bytes(20), sport=port + number)) for number in range(120)]
-        write_capture(Path("captures", label, "monday.pcap"), frames)
-    follow("docs/guides/packets.md")
+    write_captures()
+    follow("docs/guides/packets.md", sections=[CAPTURES_TO_C])
     assert prunelab.evaluate("small", "captures").accuracy == 1
     assert Path("detector").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("arm-none-eabi-gcc"), reason="Needs gcc-arm-none-eabi.")
+def test_packets_on_a_cortex_m4(follow, capfd):
+    first_frames = write_captures()
+    Path("benchmarks").symlink_to(ROOT / "benchmarks")
+    Path("frames.h").write_text(
+        f"static const unsigned char frames[] = {{{','.join(map(str, b''.join(first_frames.values())))}}};\n"
+        f"static const unsigned short lengths[] = {{{','.join(str(len(each)) for each in first_frames.values())}}};\n"
+    )
+    follow("docs/guides/packets.md", sections=[CAPTURES_TO_C, "On a Cortex-M4"])
+    assert Path("firmware.elf").exists()
+    if not shutil.which("qemu-system-arm"):
+        pytest.skip("The firmware is built, and needs qemu-system-arm to run.")
+    expected = [next(prunelab.predict(prunelab.load("small"), capture)).label for capture in first_frames]
+    capfd.readouterr()
+    follow("docs/guides/packets.md", sections=["In an emulator"])
+    assert [line for line in capfd.readouterr().err.splitlines() if not line.startswith("qemu-system-arm:")] == expected
 
 
 @pytest.mark.slow
@@ -124,7 +210,51 @@ def test_compare(follow):
     assert "thinet" in Path("comparison/report.html").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_no_command_of_the_readme_or_a_guide_escapes_these_tests():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    followed = "".join(sections_of(readme)[heading] for heading in README_SECTIONS)
+    assert EXAMPLE.findall(followed) == EXAMPLE.findall(readme)
+    for page in (ROOT / "README.md", *ROOT.glob("docs/guides/*.md")):
+        assert not re.findall(r"^ {4,}prunelab .*", page.read_text(encoding="utf-8"), re.M)
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: prunelab\.(\w+)$", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.M)
+    assert sorted(listed) == sorted(prunelab.__all__)
+
+
+def command_lines(text):
+    """Return the words after `prunelab` in each command of a page's code blocks and inline code."""
+    fence = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
+    prose = fence.sub("", text)
+    code = [code for language, code in fence.findall(text) if language in ("sh", "")]
+    code += re.findall(r"(?:^ {4}.*\n)+", prose, re.M) + re.findall(r"`([^`]+)`", prose.replace("\n", " "))
+    found = (re.search(r"(?:^\s*|\| |-m )prunelab (.*)", line) for line in lines_of("\n".join(code)))
+    return [shlex.split(each[1], comments=True) for each in found if each]
+
+
+@for_each_page
+def test_commands_and_their_flags_exist(page):
+    program = typer.main.get_command(app)
+    for words in command_lines(page.read_text(encoding="utf-8")):
+        command, rest = program, words
+        while hasattr(command, "commands") and rest and rest[0] != "--help":
+            assert rest[0] in command.commands, words
+            command, rest = command.commands[rest[0]], rest[1:]
+        known = {"--help", *(flag for each in command.params for flag in (*each.opts, *each.secondary_opts))}
+        assert {word.partition("=")[0] for word in rest if word.startswith("--")} <= known, words
+
+
+@for_each_page
+def test_install_commands_name_extras_that_exist(page):
+    text = page.read_text(encoding="utf-8")
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
+    for names in re.findall(r'pip install [^`\n]*?"\.\[([^]]*)]"', text):
+        assert set(names.split(",")) <= set(extras)
+    assert not re.findall(r"""pip install ["']?prunelab""", text), "The package is on no index."
+
+
+@for_each_page
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / file if file else page
