@@ -1,25 +1,31 @@
 #!/usr/bin/env bash
-# Installs a wheel, and then the last commit, each in a new environment outside the checkout, and runs the demo there.
+# In a new environment outside the checkout: installs a wheel and runs the demo, then installs from a git URL instead.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-try() {
-    "${PYTHON:-python3}" -m venv "$1"
-    "$1/bin/pip" install --quiet --constraint "$root/constraints.txt" "$2"
-    (
-        cd "$1"
-        bin/prunelab demo
-        test -s prunelab-demo/report.html
-        bin/prunelab study list | grep intrusion
-        bin/prunelab train mlp:8 --data digits --steps 50 --out tiny --quiet --json > /dev/null
-        bin/prunelab export tiny --format c --out c
-    )
-    rm -rf "$1"
+# These read the files that the package holds besides its code.
+uses_its_files() {
+    env/bin/prunelab study list | grep intrusion
+    env/bin/prunelab train mlp:8 --data digits --steps 50 --out "$1" --quiet --json > /dev/null
+    env/bin/prunelab export "$1" --format c --out "$1-c"
+    env/bin/prunelab report "$1"
+    test -s "$1/report.html"
 }
 
-"$root/.venv/bin/pip" wheel --quiet --no-deps "$root"
-try from-wheel ./prunelab-*.whl
-try from-git "git+file://$root"
+"${PYTHON:-python3}" -m venv env
+env/bin/pip wheel --quiet --no-deps "$root"
+env/bin/pip install --quiet --no-compile --constraint "$root/constraints.txt" ./prunelab-*.whl
+env/bin/prunelab demo
+test -s prunelab-demo/report.html
+uses_its_files from-wheel
+
+# A repository of the working tree, so that what is not committed yet is tested too.
+git init --quiet --bare repository
+git --git-dir repository --work-tree "$root" add --all
+git --git-dir repository --work-tree "$root" -c user.name=test -c user.email= commit --quiet --message test
+env/bin/pip uninstall --quiet --yes prunelab
+env/bin/pip install --quiet "git+file://$scratch/repository"
+uses_its_files from-git

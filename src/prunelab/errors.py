@@ -91,6 +91,10 @@ def from_extra(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise PrunelabError(
-            f'This needs {module}, which does not import ({first_line(error)}). Run: pip install "prunelab[{extra}]"'
-        ) from error
+        from importlib import metadata
+
+        # prunelab is on no package index, so the command names the extra's own packages.
+        listed = (each.partition(";") for each in metadata.requires("prunelab") or ())
+        packages = " ".join(f'"{name.strip()}"' for name, _, marker in listed if f"'{extra}'" in marker)
+        cause = f"This needs {module}, which does not import ({first_line(error)})."
+        raise PrunelabError(f"{cause} It comes with prunelab[{extra}]. Run: pip install {packages}") from error

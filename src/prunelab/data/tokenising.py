@@ -63,8 +63,7 @@ class TextPreprocessing(BaseModel, frozen=True, extra="forbid"):
         longest = max(1, *map(len, encodings))
         for each in encodings:
             each.pad(longest, direction="left" if self.pads_left else "right", pad_id=self.pad_id)
-        kwargs = {name: torch.tensor([getattr(each, FIELDS[name]) for each in encodings]) for name in self.keywords}
-        return Batch(kwargs=kwargs)
+        return Batch(kwargs={k: torch.tensor([getattr(each, FIELDS[k]) for each in encodings]) for k in self.keywords})
 
     def too_long(self, texts: Sequence[str | tuple[str, ...]]) -> int:
         """Count the texts that are truncated."""

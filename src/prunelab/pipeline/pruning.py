@@ -17,7 +17,7 @@ from prunelab.evaluation.robustness.request import Robustness
 from prunelab.methods.budget import Keep
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.max_drop import prune_within_drop
-from prunelab.methods.problem import Problem
+from prunelab.methods.problem import Problem, Recovery
 from prunelab.methods.solving import solve
 from prunelab.pipeline.baselines import BaselinesLike, wanted_baselines
 from prunelab.pipeline.benchmarks import Benchmarks
@@ -32,7 +32,7 @@ from prunelab.pipeline.results import PruneResult
 from prunelab.pipeline.resuming import Checkpoints
 from prunelab.pipeline.runtime import runtime
 from prunelab.pipeline.schedule import Schedule
-from prunelab.pipeline.settings import PruneSettings, Recovery, patterns
+from prunelab.pipeline.settings import PruneSettings, patterns
 from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.user_metric import Metric, bound_metric
