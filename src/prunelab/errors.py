@@ -1,5 +1,6 @@
 """The one exception that stands for a user's mistake, and the wording that its messages share."""
 
+import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -95,6 +96,6 @@ def from_extra(module: str, extra: str) -> ModuleType:
 
         # prunelab is on no package index, so the command names the extra's own packages.
         listed = (each.partition(";") for each in metadata.requires("prunelab") or ())
-        packages = " ".join(f'"{name.strip()}"' for name, _, marker in listed if f"'{extra}'" in marker)
+        packages = " ".join(f'"{name.strip()}"' for name, _, marker in listed if extra in re.split("['\"]", marker))
         cause = f"This needs {module}, which does not import ({first_line(error)})."
         raise PrunelabError(f"{cause} It comes with prunelab[{extra}]. Run: pip install {packages}") from error

@@ -196,5 +196,5 @@ def test_one_missing_corruption_is_refused(cifar_c):
 
 def test_a_missing_extra_names_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "imagecorruptions", None)
-    with pytest.raises(prunelab.PrunelabError, match=r'pip install "prunelab\[corruptions\]"'):
+    with pytest.raises(prunelab.PrunelabError, match=r'pip install "imagecorruptions-imaug>=[\d.]+"$'):
         evaluate_brightness(robustness="corruptions")

@@ -89,7 +89,7 @@ def test_a_missing_extra_gives_the_command_that_installs_it(name, model, monkeyp
     for module in {*sys.modules, "executorch", "openvino", "litert_torch", "tflite_micro"}:
         if module.partition(".")[0] in ("executorch", "openvino", "litert_torch", "tflite_micro"):
             monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(prunelab.PrunelabError, match=rf'pip install "prunelab\[{name}\]"'):
+    with pytest.raises(prunelab.PrunelabError, match=rf'prunelab\[{name}\]\. Run: pip install .*"{name}[\w-]*>='):
         prunelab.prune(model, TRAIN, target=name, precision="int8")
 
 
