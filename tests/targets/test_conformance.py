@@ -1,9 +1,10 @@
-"""The rules that hold for every target."""
+"""The rules that hold for every target, over the registry and the toy."""
 
 import json
 import os
 import subprocess
 import sys
+from importlib.metadata import metadata
 
 import pytest
 import torch
@@ -13,17 +14,37 @@ import prunelab
 from prunelab.targets.converting import FileTarget
 from prunelab.targets.registry import TARGETS
 from prunelab.targets.target import TimedTarget
+from prunelab.targets.timing import LatencyOptions
+from tests import toys
 from tests.networks import blobs, fitted
 from tests.simulated_runtime import QUICK
 
 TRAIN, TEST = (part for part in zip(*(each.split([300, 100]) for each in blobs((12,), count=400)), strict=True))
+ALL = TARGETS | toys.TARGETS
+CONVERTING = [name for name, each in ALL.items() if issubclass(each, FileTarget)]
+# A runtime comes with the extra that has its target's name.
+WITH_EXTRA = [name for name in CONVERTING if name in metadata("prunelab").get_all("Provides-Extra")]
+
+
+@pytest.fixture(autouse=True)
+def with_toys(monkeypatch):
+    for name, target in toys.TARGETS.items():
+        monkeypatch.setitem(TARGETS, name, target)
+
+
+@pytest.fixture
+def without_extras(monkeypatch):
+    def missing(module):
+        raise ModuleNotFoundError(f"No module named {module!r}")
+
+    monkeypatch.setattr("prunelab.errors.import_module", missing)
 
 
 def targets(kind=object):
-    """Those with a converter need heavy extras."""
+    """The converters' extras are heavy."""
     return [
-        pytest.param(name, marks=[pytest.mark.slow] * issubclass(each, FileTarget))
-        for name, each in TARGETS.items()
+        pytest.param(name, marks=[pytest.mark.slow] * (name in WITH_EXTRA))
+        for name, each in ALL.items()
         if issubclass(each, kind)
     ]
 
@@ -46,7 +67,9 @@ def test_an_int8_artifact_exports_without_data_and_its_accuracy_is_the_files(nam
     assert (result.target, loaded.manifest.quantization.target) == (name, name)
     written = prunelab.export(loaded, export_path(tmp_path, name), format=TARGETS[name].format)
     assert (written.int8, written.checked) == (True, True)
-    assert written.max_difference > 1e-5
+    # The artifact's weights are rounded already, so a file that rounds nothing else shows its int8 by its size.
+    is_only_smaller = not TARGETS[name].integer_kernels and written.bytes < 2 * result.pruned.params
+    assert written.max_difference > 1e-5 or is_only_smaller
     scored = prunelab.export(loaded, written.path, format=TARGETS[name].format, data=TEST, force=True)
     assert scored.int8_accuracy == pytest.approx(result.pruned.accuracy)
     assert prunelab.evaluate(loaded, TEST, target=name).accuracy == result.pruned.accuracy > 0.9
@@ -84,13 +107,18 @@ def test_a_timed_target_says_where_it_timed(name, model):
     assert (found.latency_settings["runtime"], found.latency_settings["batch"]) == (TARGETS[name].runtime, 3)
 
 
-@pytest.mark.parametrize("name", [name for name, each in TARGETS.items() if issubclass(each, FileTarget)])
-def test_a_missing_extra_gives_the_command_that_installs_it(name, model, monkeypatch):
+@pytest.mark.parametrize("name", WITH_EXTRA)
+def test_a_missing_extra_gives_the_command_that_installs_it(name, model, monkeypatch, without_extras):
     for module in {*sys.modules, "executorch", "openvino", "litert_torch", "tflite_micro"}:
         if module.partition(".")[0] in ("executorch", "openvino", "litert_torch", "tflite_micro"):
             monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(prunelab.PrunelabError, match=rf'prunelab\[{name}\]\. Run: pip install .*"{name}[\w-]*>='):
         prunelab.prune(model, TRAIN, target=name, precision="int8")
+
+
+@pytest.mark.parametrize("name", [name for name in CONVERTING if name not in WITH_EXTRA])
+def test_a_target_with_no_extra_of_its_name_needs_none(name, without_extras):
+    TARGETS[name](LatencyOptions()).require_installed()
 
 
 @pytest.mark.slow

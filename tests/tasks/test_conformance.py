@@ -1,4 +1,4 @@
-"""What holds for every task, over the registry and one of a user's own."""
+"""What holds for every task, over the registry and the toy."""
 
 import copy
 import json
@@ -11,19 +11,17 @@ import torch
 import prunelab
 from prunelab.methods import METHODS
 from prunelab.tasks.registry import TASKS
+from tests import toys
 from tests.any_models import UNet, smooth_images
 from tests.networks import fitted
 
-
-class Magnitudes(prunelab.Task):
-    name = "magnitudes"
-
-    def divergence(self, student, teacher, batch):
-        return (student["output"].abs() - teacher["output"].abs()).square().mean() / teacher["output"].var()
+every_task = pytest.mark.parametrize("task", TASKS | toys.TASKS)
 
 
-ALL = TASKS | {"magnitudes": Magnitudes()}
-every_task = pytest.mark.parametrize("task", ALL)
+@pytest.fixture(autouse=True)
+def with_toys(monkeypatch):
+    for name, task in toys.TASKS.items():
+        monkeypatch.setitem(TASKS, name, task)
 
 
 @cache
@@ -36,7 +34,7 @@ def trained():
 
 def prune(task, **settings):
     model, images = trained()
-    return prunelab.prune(model, images[:160], test=images[160:], task=ALL[task], round_to=1, **settings)
+    return prunelab.prune(model, images[:160], test=images[160:], task=task, round_to=1, **settings)
 
 
 @cache
@@ -48,7 +46,7 @@ def divergence(task, model):
     original, images = trained()
     with torch.no_grad():
         batch, before = prunelab.Batch((images[160:],)), {"output": original(images[160:])}
-        return ALL[task].prepared(before, batch).divergence({"output": model(images[160:])}, before, batch)
+        return TASKS[task].prepared(before, batch).divergence({"output": model(images[160:])}, before, batch)
 
 
 @every_task
@@ -82,6 +80,21 @@ def test_the_artifact_reopens_evaluates_and_reports(task, tmp_path):
     report = prunelab.write_report(tmp_path / "a")
     assert f"at most {result.fidelity['output']:.1%}" in report.answers[0]
     assert (tmp_path / "a/figures/examples.svg").read_text().count("<image") == 9
+
+
+def test_a_task_that_is_in_no_registry_prunes_saves_reopens_and_evaluates(tmp_path):
+    class Magnitudes(prunelab.Task):
+        name = "magnitudes"
+
+        def divergence(self, student, teacher, batch):
+            return (student["output"].abs() - teacher["output"].abs()).square().mean() / teacher["output"].var()
+
+    (model, images), result = trained(), prune(Magnitudes(), keep="flops=50%")
+    assert result.pruned.flops <= result.original.flops / 2
+    loaded = prunelab.load(result.save(tmp_path / "a"), base=UNet(width=8))
+    assert (loaded.model(images).equal(result.model(images)), loaded.manifest.task) == (True, "magnitudes")
+    comparison = prunelab.evaluate(loaded, images, test=images[160:], against=model)
+    assert comparison.fidelity == pytest.approx(result.fidelity)
 
 
 @pytest.mark.slow

@@ -33,7 +33,8 @@ SECONDS_TIMED = 0.5
 
 
 def assign_precisions(quantizer: Quantizer, problem: Problem) -> Assignment:
-    if problem.target.fully_integer:
+    # Without timings there is nothing to choose by, so a target with integer kernels uses them in every layer.
+    if problem.target.fully_integer or (problem.target.integer_kernels and not isinstance(problem.target, TimedTarget)):
         return Assignment(frozenset(), frozenset())
     most = problem.task.tolerance
     floats = {name for name in quantizer.ops if quantizer.weight_loss(name, integer=False) > WEIGHT_SHARE * most}
