@@ -10,12 +10,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
-MARKED = re.compile(r"`(?:(train|prune|evaluate|export) )?(--[a-z][^`]*?)(?:\|(path|folder))?`")
+MARKED = re.compile(r"`(?:(train|prune|evaluate|export) )?(--[a-z][^`]*?)(?:\|(path|folder|input_shape=))?`")
 SWITCHES = ("force", "int8", "latency", "trust_code", "decimal_comma")
+OF_A_MODEL = ("weights", "pretrained", "base", "mean", "std", "normalise", "input_shape")
 LAYOUT = ("decimal_comma", "encoding", "header", "columns")
 CONTENT = ("label", "text", "drop", "categorical", "group", "split", "undersample")
 # The keywords that belong to another function than the one that was called, or in a dict of settings.
-FUNCTION_OF = dict.fromkeys(["weights", "pretrained"], "load_model") | dict.fromkeys([*LAYOUT, *CONTENT], "load_data")
+FUNCTION_OF = dict.fromkeys(OF_A_MODEL, "load_model") | dict.fromkeys([*LAYOUT, *CONTENT], "load_data")
 DICT_OF = dict.fromkeys(["lr", "augment", "keep_best"], "training") | dict.fromkeys(
     ["epsilon", "severity"], "robustness_options"
 )
@@ -53,7 +54,10 @@ def _as_keywords(marked: re.Match[str]) -> str:
 
 def _keyword(flag: str) -> str:
     name, _, given = flag.removeprefix("--").partition(" ")
-    name, value = name.replace("-", "_"), f'"{given}"' if given else ""
+    name, value = (
+        name.replace("-", "_"),
+        f"({given})" if name == "input-shape" and given else f'"{given}"' * bool(given),
+    )
     if name.startswith("no_") or name in SWITCHES:
         name, value = name.removeprefix("no_"), str(name in SWITCHES)
     if name in DICT_OF:

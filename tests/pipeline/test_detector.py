@@ -21,6 +21,7 @@ from prunelab.evaluation.detection import allowed_alarms, detection_figures
 from prunelab.structure.modules.last_bias import LastBias
 from tests.c_models import Library
 from tests.flows import flow_lines, write_flows
+from tests.networks import fitted, small_vit, tinted
 from tests.packets import ethernet, packet_lines, udp, write_capture, write_lines
 
 BRIEFLY = {"steps": 300, "training": {"lr": 0.01}}
@@ -144,7 +145,7 @@ def test_refusals(cli, trained, folder, tmp_path):
     assert "needs 2,995 different benign rows" in cli.refusal(*train, flows, "--false-alarms", "0.1%")
     assert "needs 2,995 different rows" in cli.refusal(*train, flows, "--unfamiliar", "0.001")
     assert "as in 0.1% or 0.001" in cli.refusal(*train, flows, "--false-alarms", "1")
-    assert "Name one with --benign: Idle" in cli.refusal(*train, other, "--false-alarms", "20%")
+    assert "Use --benign to name one of Idle" in cli.refusal(*train, other, "--false-alarms", "20%")
     assert "Idle" in cli.refusal(*train, other, "--benign", "Idel")
     copies = write_lines(tmp_path / "copies.csv", flow_lines(50)[:1] + flow_lines(50)[1:] * 40)
     assert "needs 299 different benign" in cli.refusal(*train, flows, "--val", copies, "--false-alarms", "1%")
@@ -272,6 +273,16 @@ def test_each_point_of_a_frontier_keeps_the_rate(trained, parts, folder, tmp_pat
         assert 0 < raised.sum() <= most_alarms(len(raised), 0.02)
     prunelab.write_report(tmp_path / "f")
     assert "Detection (%)" in (tmp_path / "f/tables/frontier.csv").read_text()
+
+
+@pytest.mark.slow
+def test_a_detector_with_a_smaller_input_is_judged_on_inputs_of_that_size():
+    images, val = tinted(noise=0.1), tinted(400, noise=0.1, seed=1)
+    only_resizes = {"resize": True, "min_width": 1, "depth": False, "samples": 64}
+    rates = {"benign": "0", "false_alarms": "10%"}
+    result = prunelab.prune(fitted(small_vit(), images), images, val=val, max_drop=5, options=only_resizes, **rates)
+    assert (result.details["max_drop"]["of"], result.details["input_shape"][1] < 24) == ("detection_rate", True)
+    assert result.pruned.detection_rate > 0.9
 
 
 def test_logits_that_look_like_probabilities_take_a_threshold():

@@ -104,8 +104,8 @@ def test_a_split_layer_counts_as_one():
 
 
 def test_a_small_given_model_gets_as_many_steps_in_its_first_round_as_in_its_last(monkeypatch):
-    steps, after = [], rounds.Rounds.after
-    monkeypatch.setattr(rounds.Rounds, "after", lambda *a: steps.append(a[4]) or after(*a))
+    steps, after = [], rounds.Rounds.cut_further
+    monkeypatch.setattr(rounds.Rounds, "cut_further", lambda *a: steps.append(a[4]) or after(*a))
     prunelab.frontier([mlp(512), mlp(32)], ROWS, points=2, steps=30, **FLOAT)
     assert steps == [15, 15]
     prunelab.frontier(mlp(512), ROWS, points=3, steps=70, **FLOAT)
@@ -113,9 +113,9 @@ def test_a_small_given_model_gets_as_many_steps_in_its_first_round_as_in_its_las
 
 
 def test_the_steps_go_to_the_model_that_leads(monkeypatch):
-    widths, after = [], rounds.Rounds.after
+    widths, after = [], rounds.Rounds.cut_further
     monkeypatch.setattr(
-        rounds.Rounds, "after", lambda *a: widths.append(len(next(a[1].model.parameters()))) or after(*a)
+        rounds.Rounds, "cut_further", lambda *a: widths.append(len(next(a[1].model.parameters()))) or after(*a)
     )
     found = prunelab.frontier([mlp(512), mlp(32)], ROWS, points=2, steps=30, **FLOAT)
     assert max(widths) == 32
@@ -124,7 +124,7 @@ def test_the_steps_go_to_the_model_that_leads(monkeypatch):
 
 
 def test_a_point_that_collapses_is_dropped_and_the_others_stand(monkeypatch, capsys):
-    after, calls = rounds.Rounds.after, []
+    after, calls = rounds.Rounds.cut_further, []
 
     def second_collapses(*arguments):
         calls.append(cut := after(*arguments))
@@ -132,7 +132,7 @@ def test_a_point_that_collapses_is_dropped_and_the_others_stand(monkeypatch, cap
             next(cut.model.parameters()).data.zero_()
         return cut
 
-    monkeypatch.setattr(rounds.Rounds, "after", second_collapses)
+    monkeypatch.setattr(rounds.Rounds, "cut_further", second_collapses)
     found = prunelab.frontier(mlp(), ROWS, points=3, **FLOAT)
     assert "Round 2 of 3: the model collapsed, and is dropped. About" in capsys.readouterr().err
     assert len(calls) == 3

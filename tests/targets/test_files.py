@@ -103,7 +103,7 @@ def test_a_model_that_its_export_does_not_follow_leaves_no_file(tmp_path):
         ("--out m.bin", "Give --format"),
         ("--format c --out m.c", "writes a folder"),
         ("--out m.onnx --int8", "needs --data"),
-        ("--out m.pt2 --int8 --data digits", "Use --format onnx or c"),
+        ("--out m.pt2 --int8 --data digits", "Use --format onnx or --format c"),
         ("--out c --int8 --data digits", "--format onnx takes --int8"),
         ("--out c --name a;b", "letters, digits"),
         ("--out mine.onnx", "add --force"),

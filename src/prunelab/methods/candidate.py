@@ -17,6 +17,8 @@ from prunelab.structure.graph.linear_ops import Owner
 from prunelab.structure.modules.running import clone
 from prunelab.structure.modules.tensors import weights_digest
 from prunelab.targets.deployed import Deployed
+from prunelab.targets.registry import as_shipped
+from prunelab.targets.target import Target
 from prunelab.training import Recipe
 
 
@@ -75,6 +77,10 @@ class Candidate:
         """Make the model take a smaller input."""
         self.apply(*resizing_edits(self.model, self.data.example, shape))
         self.data = self.data.at_shape(shape)
+
+    def shipped(self, target: Target | None = None) -> nn.Module:
+        """Return what gives its scores: the model, or if that is int8, its export."""
+        return as_shipped(self.model, self.deployed(), target) if self.quantization else self.model
 
     def deployed(self) -> Deployed:
         """Return the model in the form that a target exports. While nothing changes, it is exported only once."""

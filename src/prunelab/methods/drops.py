@@ -8,8 +8,9 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from prunelab.data import ArrayPreprocessing
 from prunelab.evaluation.fidelity import nearness
@@ -35,18 +36,16 @@ def drop_with_margin(before: Tensor, after: Tensor) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Drops:
-    """A measure of candidates, named `what`, of which the original has `start`. `of` gives (drop, margin)."""
+    """A measure of candidates, on which the original scores `baseline`. `measure` returns (drop, margin)."""
 
-    what: str
-    start: float
-    of: Callable[[Candidate], tuple[float, float]]
+    metric: str
+    baseline: float
+    measure: Callable[[Candidate], tuple[float, float]]
 
     @classmethod
-    def below(cls, problem: Problem) -> "Drops":
+    def for_problem(cls, problem: Problem) -> "Drops":
         original, val, task = problem.original, problem.val, problem.task
-
-        def shipped(trial: Candidate) -> nn.Module:
-            return problem.target.shipped(trial.deployed()) if trial.quantization else trial.model
+        shipped = partial(Candidate.shipped, target=problem.target)
 
         def resizing(trial: Candidate) -> ArrayPreprocessing | None:
             own = trial.data.val.preprocessing
@@ -56,11 +55,11 @@ class Drops:
             start = metric(original)
             return cls("val_metric", start, lambda trial: (start - metric(shipped(trial), resizing(trial)), 0.0))
         if problem.is_judged_by_detection:
-            caught = problem.detected(original)
+            caught = problem.detected(original, val)
             return cls(
                 "detection_rate",
                 100 * float(caught.float().mean()),
-                lambda trial: drop_with_margin(caught, problem.detected(shipped(trial))),
+                lambda trial: drop_with_margin(caught, problem.detected(shipped(trial), trial.data.val)),
             )
         if problem.given.data.has_classes:
             before = predictions(original, val) == (labels := val.samples.labels)

@@ -42,9 +42,10 @@ def prune_within_drop(problem: Problem, method: Method, options: Options, most: 
         # Without steps, a repair towards the original itself is better than one towards a repaired model.
         trials = _FromOriginal(problem, most, kind, Auto(options))
     if (best := trials.best()) is None:
-        warn(f"No smaller model stayed within {most:g} points, so nothing was cut. Allow more, or add `--steps`.")
+        untouched = "cut or quantised" if problem.precision == "int8" else "cut"
+        warn(f"No smaller model stayed within {most:g} points, so nothing was {untouched}. Allow more, or add steps.")
         best = problem.given.copy()
-    found = {"points": most, "of": trials.drops.what, "validation_samples": len(problem.val), "trials": trials.tried}
+    found = {"points": most, "of": trials.drops.metric, "validation_samples": len(problem.val), "trials": trials.tried}
     return replace(best, details=best.details | {"max_drop": found}, steps=problem.trainer.spent)
 
 
@@ -53,7 +54,7 @@ class _Trials(ABC):
 
     def __init__(self, problem: Problem, most: float, kind: str) -> None:
         self._problem, self._most, self._kind = problem, most, kind
-        self.drops, self.tried = Drops.below(problem), list[dict[str, Any]]()
+        self.drops, self.tried = Drops.for_problem(problem), list[dict[str, Any]]()
 
     @abstractmethod
     def best(self) -> Candidate | None:
@@ -63,11 +64,11 @@ class _Trials(ABC):
         return replace(self._problem.budget, limits=(Limit.parse(f"{self._kind}={max(100 * share, 1e-4):.4f}%"),))
 
     def _passes(self, trial: Candidate, budget: Budget) -> bool:
-        trial.budget, (drop, margin), (limit,) = budget, self.drops.of(trial), budget.limits
+        trial.budget, (drop, margin), (limit,) = budget, self.drops.measure(trial), budget.limits
         within = drop + margin <= self._most and not trial.diverged
         self.tried.append({"keep": limit.text, "drop_pp": drop, "margin_pp": margin, "within": within})
         with_margin = f", with a margin of {margin:.2f}" if margin else ""
-        note(f"At {limit.text}, {self.drops.what} drops by {drop:.3g}{with_margin}")
+        note(f"At {limit.text}, {self.drops.metric} drops by {drop:.3g}{with_margin}")
         return within
 
 
@@ -133,7 +134,7 @@ class _InRounds(_Trials):
     def _attempt(self, share: float) -> Outcome[Candidate]:
         problem, steps = self._problem, int(ROUND_STEPS * self._problem.trainer.allowed)
         with quietly():
-            trial = self._rounds.after(problem, self._last, share / self._size, steps, problem.precision)
+            trial = self._rounds.cut_further(problem, self._last, share / self._size, steps, problem.precision)
         found = self._judged(trial) if trial else None
         return found if found and found.passed else Outcome(share, False)
 

@@ -18,6 +18,8 @@ from prunelab.targets.registry import provider_of
 
 # A search keeps this far below the ceiling of a noisy size, since the measurement that it accepts is the lucky one.
 MARGIN = 0.99
+# How many searches there may be for a model that also meets its ceiling when it is measured afresh.
+MOST_TRIES = 3
 
 
 class Meters:
@@ -72,7 +74,7 @@ class Meters:
         candidate.measured = {kind: self.size(candidate, kind) for kind in self.resources}
         return all(size <= self.aim(kind) for kind, size in candidate.measured.items())
 
-    def record(self, final: Candidate) -> Candidate:
+    def with_final_sizes(self, final: Candidate) -> Candidate:
         """Give a finished candidate its sizes and their bounds. Its final time is for the caller to measure."""
         # Bytes depend on the final weights and scales.
         final.measured |= {k: each.measure(final.deployed()) for k, each in self.resources.items() if not each.noisy}

@@ -79,4 +79,4 @@ def at_precision(problem: Problem, candidate: Candidate) -> Candidate:
 def int8_copy(problem: Problem, candidate: Candidate) -> Candidate:
     """Return a quantised copy of a finished candidate. A search makes many, so each is made quickly."""
     model = clone(candidate.model)
-    return replace(candidate, model=model, quantization=quantise(problem.after(candidate), model, quick=True))
+    return replace(candidate, model=model, quantization=quantise(problem.continuing_from(candidate), model, quick=True))

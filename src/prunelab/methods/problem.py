@@ -34,7 +34,7 @@ class BoundMetric(Protocol):
 class Problem:
     """A model to prune, and the terms on which to do it. A method works on `given.copy()`, and returns that."""
 
-    # The original with its data. It stays as it is, in eval mode.
+    # The original with its data. A method leaves it as it is, in eval mode.
     given: Candidate
     task: Task
     seed: int
@@ -59,7 +59,7 @@ class Problem:
 
     untrained: bool = False
     # Whether the original is itself cut or resized, so that `teacher` is the model to learn from.
-    from_teacher: bool = False
+    uses_teacher: bool = False
 
     @property
     def original(self) -> nn.Module:
@@ -78,6 +78,11 @@ class Problem:
         return self.given.data.example
 
     @property
+    def held_out(self) -> Feed:
+        """The validation data, or the training data if there is none."""
+        return self.val if len(self.val) else self.train
+
+    @property
     def loss(self) -> Loss:
         """The recovery's loss for a method's own phases. `tofd` needs a phase to itself, so here it only distils."""
         return label_loss if self.recovery == "labels" else distillation(self.original, self.task)
@@ -85,7 +90,7 @@ class Problem:
     @property
     def validation(self) -> Validation:
         """The judge of a model in training. Distillation reads no labels, so it is judged without them too."""
-        if self.from_teacher and self.recovery == "distill":
+        if self.uses_teacher and self.recovery == "distill":
             return self.teacher.validation(self.val)
         return Validation(self.val, self.original if self.recovery == "distill" else None, self.task)
 
@@ -93,10 +98,10 @@ class Problem:
     def is_judged_by_detection(self) -> bool:
         return self.alarms is not None and not self.alarms.is_benign.all()
 
-    def detected(self, model: nn.Module) -> Tensor:
-        """Return, for each attack in the validation data, whether the model catches it at the false-alarm rate."""
+    def detected(self, model: nn.Module, val: Feed) -> Tensor:
+        """Return, for each attack in the model's validation feed, whether it is caught at the false-alarm rate."""
         assert self.alarms is not None
-        return torch.from_numpy(self.alarms.detected(class_logits(model, self.val).numpy()))
+        return torch.from_numpy(self.alarms.detected(class_logits(model, val).numpy()))
 
     def calibration(self, samples: int) -> Feed:
         """Return a class-balanced sample of the training data."""
@@ -108,9 +113,9 @@ class Problem:
             return self
         given = self.given.copy(sharing_copy)
         given.resize(candidate.data.train.preprocessing.shape or ())
-        return replace(self, given=given, trainer=replace(self.trainer, feed=given.data.train), from_teacher=True)
+        return replace(self, given=given, trainer=replace(self.trainer, feed=given.data.train), uses_teacher=True)
 
-    def after(self, last: Candidate, steps: int = 0, limits: tuple[Limit, ...] = ()) -> "Problem":
+    def continuing_from(self, last: Candidate, steps: int = 0, limits: tuple[Limit, ...] = ()) -> "Problem":
         """Return the problem of cutting a candidate further, in float32, with steps and a budget of its own."""
         return replace(
             self,
@@ -118,5 +123,5 @@ class Problem:
             budget=Budget(limits, measure_cost(last.model, last.data.example)),
             trainer=replace(self.trainer.another(steps), feed=last.data.train),
             precision="float32",
-            from_teacher=True,
+            uses_teacher=True,
         )

@@ -36,7 +36,7 @@ def repair_cut(problem: Problem, cut: Candidate) -> None:
         return
     repaired = cut.copy()
     problem.repairer.refit(repaired.model, repaired.origins, problem.trainer.journal)
-    judge = Validation(problem.val if len(problem.val) else problem.train, problem.original, problem.task)
+    judge = Validation(problem.held_out, problem.original, problem.task)
     if problem.trainer.spent and len(problem.val):
         # A model that has trained on labels may be better than the original, and is judged as its training was.
         judge = problem.validation

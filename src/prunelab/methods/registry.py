@@ -33,7 +33,7 @@ class Method:
     budgets: tuple[str, ...]
     options: type[Options]
     must_train: bool
-    fresh: bool
+    from_scratch: bool
     run: Callable[[Problem, Any], Candidate]
     recovery: Recovery = "labels"
     any_task: bool = False
@@ -51,6 +51,10 @@ class Method:
                 raise PrunelabError(
                     f"{self.name} takes budgets in {' or '.join(self.budgets)}, not in {limit.kind}.{remedy}"
                 )
+
+    def check_recovery(self, recovery: str | None, protect: Sequence[str]) -> None:
+        if self.name == "fresh" and (protect or recovery not in (None, "labels")):
+            raise PrunelabError("fresh keeps no layer, and learns from labels. Leave out `--protect` and `--recovery`.")
 
     def to_dict(self) -> dict[str, Any]:
         defaults = self.options().model_dump(mode="json")
@@ -81,19 +85,20 @@ def register(
     budgets: tuple[str, ...],
     options: type[Options],
     must_train: bool = False,
-    fresh: bool = False,
+    from_scratch: bool = False,
     recovery: Recovery = "labels",
     any_task: bool = False,
 ) -> Callable[[Run], Run]:
     """Register a function as a method. Its docstring becomes the method's summary.
 
-    `budgets` are the kinds that it can meet, and `recovery` is its default. A `fresh` method trains from scratch.
+    `budgets` are the kinds that it can meet, and `recovery` is its default.
     A method for `any_task` reads labels only to recover by them. The others need labels, and a plain classifier.
     """
 
     def add(run: Run) -> Run:
+        summary = (run.__doc__ or "").strip()
         METHODS[name] = Method(
-            name, (run.__doc__ or "").strip(), applies_to, budgets, options, must_train, fresh, run, recovery, any_task
+            name, summary, applies_to, budgets, options, must_train, from_scratch, run, recovery, any_task
         )
         return run
 

@@ -41,7 +41,8 @@ def parse_rate(given: RateLike, flag: str) -> float | None:
     except ValueError:
         rate = 0.0
     if not 0 < rate < 0.5:
-        raise PrunelabError(f"Cannot use `{flag} {given}`. Give a rate above 0 and under 50%, as in 0.1% or 0.001.")
+        named = f"`{flag} {given}`" if flag.startswith("--") else f"{flag} {given}"
+        raise PrunelabError(f"Cannot use {named}. Give a rate above 0 and under 50%, as in 0.1% or 0.001.")
     return rate
 
 
@@ -93,7 +94,7 @@ class DetectorPlan:
         if rate:
             if not benign:
                 raise PrunelabError(
-                    f"No class is called benign or normal. Name one with `--benign`: {listing(names, 30)}."
+                    f"No class is called benign or normal. Use `--benign` to name one of {listing(names, 30)}."
                 )
             if not subject.data.has_classes(splits.val):
                 raise PrunelabError(
@@ -149,7 +150,7 @@ def _benign_classes(classes: Sequence[str], names: Sequence[str]) -> list[int]:
     by_key = {class_key(name): name for name in classes}
     for name in names:
         if name not in classes and class_key(name) not in by_key:
-            raise unknown("class in `--benign`:", name, classes)
+            raise unknown("benign class", name, classes)
     benign = benign_among(classes, [name if name in classes else by_key[class_key(name)] for name in names])
     if len(benign) == len(classes):
         raise PrunelabError(f"Every class is benign ({listing(classes)}), so there is nothing to detect.")

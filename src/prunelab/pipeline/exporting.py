@@ -248,7 +248,7 @@ def check_export(
     require_apart(path, inputs)
     kind = _format(path, format)
     if int8 and kind == "pt2":
-        raise PrunelabError("pt2 has no int8 form. Use `--format onnx` or c.")
+        raise PrunelabError("pt2 has no int8 form. Use `--format onnx` or `--format c`.")
     if (converter := converter_for(kind, scales)) and int8 and not scales:
         raise PrunelabError(
             f"For {converter.runtime}, quantise first, with `prune --precision int8 --target {converter.name}`. "
@@ -281,7 +281,7 @@ def _format(path: Path, format: str | None) -> str:
     endings |= {each.format: each.endings[0] for each in TARGETS.values() if issubclass(each, FileTarget)}
     by_suffix = next((name for name, ending in endings.items() if ending == path.suffix.lower()), None)
     if format is None and path.suffix and by_suffix in (None, "c"):
-        raise PrunelabError(f"The name {path} does not tell the format. Give `--format`: {listing(endings, 9)}.")
+        raise PrunelabError(f"The name {path} tells no format. Give `--format`, one of {listing(endings, 9)}.")
     kind = (by_suffix or "c") if format is None else format.strip().lower()
     if kind not in endings:
         raise unknown("format", kind, endings)
@@ -323,7 +323,9 @@ def deployed_without_data(
             given = validated(ArrayPreprocessing, fields, "preprocessing")
         scaling = given
     if scaling.shape is None:
-        raise PrunelabError("The model's input shape is not known. Give `--data`, or `--input-shape` as in 3,32,32.")
+        raise PrunelabError(
+            "The model's input shape is not known. Give `--data`, or `--input-shape 3,32,32|input_shape=`."
+        )
     deployed = deploy(module, signature, scaling, classes, quantization, familiar)
     require_finite(deployed.model)
     require_one_pass(deployed.model)

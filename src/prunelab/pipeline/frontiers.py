@@ -27,7 +27,7 @@ from prunelab.pipeline.comparing import Comparer
 from prunelab.pipeline.detecting import DetectorPlan, Rates, without_threshold
 from prunelab.pipeline.frontier_folder import FrontierPoint, FrontierResult
 from prunelab.pipeline.gathering import ModelLike, gather
-from prunelab.pipeline.outcome import Run
+from prunelab.pipeline.outcome import ResultBuilder
 from prunelab.pipeline.problems import new_problem
 from prunelab.pipeline.prune_checks import check_start, check_task, check_validation_data, checked_timer
 from prunelab.pipeline.request import frontier_request
@@ -46,7 +46,6 @@ from prunelab.structure.modules.tensors import weights_digest
 from prunelab.targets.registry import timer_for
 from prunelab.targets.timing import LatencyOptions, interleaved
 from prunelab.tasks import Task
-from prunelab.wording import worded
 
 # Neighbouring points are about so many points of accuracy apart, and answer about this share of the inputs otherwise.
 USUAL_GAP, USUAL_DISAGREEMENT = 2.0, 0.1
@@ -147,18 +146,27 @@ def frontier(
         started = time.perf_counter()
         dataset = gather(listed, data, val, test, reading, labels_optional=True, preprocessing=preprocessing)
         subjects = [Subject.of(model, dataset, preprocessing, where, seed, task=task) for model in listed]
-        runs = _runs(subjects, settings)
-        root, cautions = runs[0].problem, _cautions(runs[0].problem)
+        builders = _builders(subjects, settings)
+        root, cautions = builders[0].problem, _cautions(builders[0].problem)
         digests = [weights_digest(subject.model) for subject in subjects]
-        deciding = runs[0].record(), sorted(settings.schedule.chosen), settings.timing, digests, points, precisions
-        with settings.checkpoints.kept_for(subjects[0], root.trainer, root.val, *deciding):
-            for run in runs:
-                run.problem.trainer.journal = root.trainer.journal
-            swept = Sweep([run.problem for run in runs], cast(AutoOptions, request.options), precisions).run(points)
+        run_key = (
+            builders[0].provenance(),
+            sorted(settings.schedule.chosen),
+            settings.timing,
+            digests,
+            points,
+            precisions,
+        )
+        with settings.checkpoints.kept_for(subjects[0], root.trainer, root.val, *run_key):
+            for builder in builders:
+                builder.problem.trainer.journal = root.trainer.journal
+            swept = Sweep(
+                [builder.problem for builder in builders], cast(AutoOptions, request.options), precisions
+            ).run(points)
         if not swept.points:
-            cautions.append(worded("No model was faster than the original without collapsing. Try more `--steps`."))
+            cautions.append("No model was faster than the original without collapsing. Try more steps.")
             warn(cautions[-1])
-        found, baselines = _measured(swept, runs, _names(subjects))
+        found, baselines = _measured(swept, builders, _names(subjects))
         seconds = time.perf_counter() - started + root.trainer.journal.earlier_seconds
         result = FrontierResult(found, baselines, swept.what, root.target.name, root.trainer.spent, seconds, cautions)
         if out is not None and not rank():
@@ -166,9 +174,9 @@ def frontier(
     return result
 
 
-def _runs(subjects: Sequence[Subject], settings: PruneSettings) -> list[Run]:
+def _builders(subjects: Sequence[Subject], settings: PruneSettings) -> list[ResultBuilder]:
     """Set up each model's problem, on the first one's validation and test samples, and at its false-alarm rate."""
-    seed, runs = settings.seed, []
+    seed, builders = settings.seed, []
     planned = [subject.splits(seed) for subject in subjects]
     first, splits = subjects[0], planned[0][0]
     _require_one_task(subjects, [own for own, _ in planned], has_metric=bool(settings.metric or settings.val_metric))
@@ -186,8 +194,8 @@ def _runs(subjects: Sequence[Subject], settings: PruneSettings) -> list[Run]:
         timer, metric = checked_timer(problem, settings), bound_metric(settings.metric, subject, "metric")
         benchmarks = Benchmarks((), None, subject, own.test, settings.limit, seed)
         comparer = Comparer(detection.original(subject, own), own.test, benchmarks, metric)
-        runs.append(Run(settings, problem, manifest, comparer, detection, timer, (), own))
-    return runs
+        builders.append(ResultBuilder(settings, problem, manifest, comparer, detection, timer, (), own))
+    return builders
 
 
 def _require_one_task(subjects: Sequence[Subject], splits: Sequence[Splits], has_metric: bool) -> None:
@@ -200,7 +208,9 @@ def _require_one_task(subjects: Sequence[Subject], splits: Sequence[Splits], has
                 "Train them all on the same data."
             )
         if not (first.class_count or has_metric):
-            raise PrunelabError("Several models can be compared only by a class for each input, or by val_metric=.")
+            raise PrunelabError(
+                "Several models can be compared only by a class for each input, or in Python by a val_metric."
+            )
         if has_metric and not other.takes_inputs_like(first):
             raise PrunelabError(f"A metric gives all models the same inputs, and model {number} takes other ones.")
         if not (own.val.rows.equal(splits[0].val.rows) and own.test.rows.equal(splits[0].test.rows)):
@@ -227,25 +237,33 @@ def _cautions(problem: Problem) -> list[str]:
     gap = USUAL_GAP * math.sqrt(needed / max(len(problem.val), 1))
     caution = (
         f"{len(problem.val):,} validation samples cannot tell models apart that are within about {gap:.1f} points. "
-        f"For {USUAL_GAP:g} points it takes {needed:,}. Give more with `--val`."
+        f"For {USUAL_GAP:g} points it takes {needed:,}. Give more validation data."
     )
     warn(caution)
-    return [worded(caution)]
+    return [caution]
 
 
-def _measured(swept: Swept, runs: list[Run], names: list[str]) -> tuple[list[FrontierPoint], list[FrontierPoint]]:
+def _measured(
+    swept: Swept, builders: list[ResultBuilder], names: list[str]
+) -> tuple[list[FrontierPoint], list[FrontierPoint]]:
     """Measure the points and the baselines on the test samples, and in one fresh timing of all their exports."""
-    timer, wanted = timer_for(runs[0].problem.target), list(dict.fromkeys([*swept.baselines.values(), *swept.points]))
+    timer, wanted = (
+        timer_for(builders[0].problem.target),
+        list(dict.fromkeys([*swept.baselines.values(), *swept.points])),
+    )
     sources = sorted({point.source for point in wanted})
-    models = [runs[source].problem.given for source in sources] + [point.candidate for point in wanted[1:]]
+    models = [builders[source].problem.given for source in sources] + [point.candidate for point in wanted[1:]]
     exports = [timer.timed(each.deployed()) for each in progress(models, "Exporting", len(models))]
     warn_if_busy(*(timings := interleaved(exports, timer.timing.seconds)))
     starts, times = dict(zip(sources, timings, strict=False)), [timings[0], *timings[len(sources) :]]
-    known, found = {source: runs[source].comparer.given() for source in sources}, dict[Point, FrontierPoint]()
+    known, found = {source: builders[source].comparer.given() for source in sources}, dict[Point, FrontierPoint]()
     for point, timing in zip(wanted, times, strict=True):
-        run, final = runs[point.source], replace(point.candidate, model=clone(point.candidate.model), details={})
-        result = run.result(final, known[point.source], 0.0, PairedTiming(starts[point.source], timing))
-        before, after = _sizes(run.problem.original), _sizes(final.model)
+        builder, final = (
+            builders[point.source],
+            replace(point.candidate, model=clone(point.candidate.model), details={}),
+        )
+        result = builder.build(final, known[point.source], 0.0, PairedTiming(starts[point.source], timing))
+        before, after = _sizes(builder.problem.original), _sizes(final.model)
         kept = {name: (after[name], before[name]) for name in before}
         kept |= {"merges": (len(DEPTHS), 0)} if merges_tokens(final.model) else {}
         speedup = timings[0].median / timing.median

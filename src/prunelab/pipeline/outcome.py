@@ -6,8 +6,6 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from prunelab.artifact import Manifest
 from prunelab.artifact.detector import Detector
 from prunelab.console import warn
@@ -24,14 +22,14 @@ from prunelab.pipeline.settings import PruneSettings
 from prunelab.pipeline.timing import PairedTiming, warn_of_speed
 from prunelab.structure.cost.counting import Cost
 from prunelab.structure.modules.weights import count_nonzero_weights, prunable_weights
-from prunelab.targets.registry import as_shipped, provider_of
+from prunelab.targets.registry import provider_of
 from prunelab.targets.target import TimedTarget
 
 MOST_STORED_EVENTS = 50
 
 
 @dataclass(frozen=True)
-class Run:
+class ResultBuilder:
     """One model's problem, with all that is needed to turn a candidate into a result."""
 
     settings: PruneSettings
@@ -45,14 +43,14 @@ class Run:
     baselines: Sequence[str]
     splits: Splits
 
-    def result(
+    def build(
         self, final: Candidate, known: Measurement | None, seconds: float, timing: PairedTiming | None = None
     ) -> PruneResult:
         """Calibrate, measure and record a candidate. `known` and `timing` are the original's, if they were made."""
         problem, budget, data = self.problem, final.budget or self.problem.budget, final.data
         inputs = {"preprocessing": data.train.preprocessing, "signature": data.signature}
         manifest = self.manifest.model_copy(update={"detector": self._calibrated(final, budget), **inputs})
-        comparison, manifest, compared_with = self.comparer.compare(final.model, _shipped(final), manifest, known)
+        comparison, manifest, compared_with = self.comparer.compare(final.model, final.shipped(), manifest, known)
         if self.timer:
             timing = timing or self._timed(self.timer, final, budget)
             comparison = self.comparer.with_times(comparison, compared_with, timing, self.timer)
@@ -80,12 +78,12 @@ class Run:
         summary = {"speedup": None} | comparison.to_dict()
         summary |= {"compared_with": "control" if problem.untrained else compared_with}
         summary |= outcome | {"details": _abridged(final.details)}
-        record = self.record() | {"keep": [limit.text for limit in budget.limits], "precision": final.precision}
+        record = self.provenance() | {"keep": [limit.text for limit in budget.limits], "precision": final.precision}
         record |= {"steps": final.steps, "training": asdict(final.recipe or problem.trainer.recipe)}
         artifact = finished(subject, final.model, manifest, summary, record, final.quantization)
         return PruneResult(**vars(comparison), artifact=artifact, **outcome)
 
-    def record(self) -> dict[str, Any]:
+    def provenance(self) -> dict[str, Any]:
         """Return the settings that decide the result, for an artifact's provenance and for a checkpoint's name."""
         request, problem = self.settings.request, self.problem
         return {
@@ -105,7 +103,7 @@ class Run:
 
     def _calibrated(self, final: Candidate, budget: Budget) -> Detector | None:
         """Set a detector's threshold, and measure its flash again."""
-        detector = self.detection.calibrate(final.model, partial(_shipped, final), final.data.train, final.data.val)
+        detector = self.detection.calibrate(final.model, final.shipped, final.data.train, final.data.val)
         if detector is None:
             return None
         final.data = replace(final.data, familiar=detector.familiar)
@@ -150,11 +148,6 @@ class Run:
         if timing and request.latency_limits:
             report["met"] = timing.meets(request.latency_limits)
         return report
-
-
-def _shipped(final: Candidate) -> nn.Module:
-    """Return what gives the candidate's scores: its model, or if that is int8, its export."""
-    return as_shipped(final.model, final.deployed()) if final.quantization else final.model
 
 
 def _abridged(details: dict[str, Any]) -> dict[str, Any]:

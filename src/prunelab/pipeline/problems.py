@@ -41,7 +41,7 @@ def new_problem(
         precision=request.precision,
         protect=settings.protect,
         round_to=settings.round_to or (None if request.method.name == "auto" else 1),
-        trainer=settings.schedule.trainer(subject, train, fresh=request.method.fresh or untrained),
+        trainer=settings.schedule.trainer(subject, train, fresh=request.method.from_scratch or untrained),
         recovery=request.recovery,
         repairer=Repairer(model, train, cost.flops, task, settings.seed) if request.repair else None,
         teacher=Teacher(model, train, val, task),

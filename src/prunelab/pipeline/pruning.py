@@ -24,7 +24,7 @@ from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.comparing import Comparer
 from prunelab.pipeline.detecting import DetectorPlan, RateLike, Rates, without_threshold
 from prunelab.pipeline.gathering import ModelLike, gather
-from prunelab.pipeline.outcome import Run
+from prunelab.pipeline.outcome import ResultBuilder
 from prunelab.pipeline.problems import new_problem
 from prunelab.pipeline.prune_checks import check_start, check_task, checked_timer
 from prunelab.pipeline.request import Request, check_request
@@ -179,17 +179,18 @@ def _prune(subject: Subject, settings: PruneSettings, original: Measurement | No
     has_classes = subject.class_count is not None and (by_labels or subject.has_classes(splits.val))
     problem = new_problem(subject, settings, manifest, detection, train, val, has_classes, untrained)
     used, timer = Splits(train.samples, splits.val, tested), checked_timer(problem, settings)
-    run = Run(settings, problem, manifest, comparer, detection, timer, baselines, used)
+    results = ResultBuilder(settings, problem, manifest, comparer, detection, timer, baselines, used)
 
-    deciding = run.record(), sorted(settings.schedule.chosen), settings.timing, *filter(None, [detection.detector])
-    with settings.checkpoints.kept_for(subject, problem.trainer, val, *deciding):
+    chosen = sorted(settings.schedule.chosen)
+    run_key = results.provenance(), chosen, settings.timing, *filter(None, [detection.detector])
+    with settings.checkpoints.kept_for(subject, problem.trainer, val, *run_key):
         started = time.perf_counter()
         candidate = _solved(problem, request)
         seconds = time.perf_counter() - started + problem.trainer.journal.earlier_seconds
         if untrained and original is None:
             candidate.details["control_history"] = _train_control(problem)
             comparer.subject = detection.original(subject.with_detector(None), splits)
-    return run.result(candidate, original, seconds)
+    return results.build(candidate, original, seconds)
 
 
 def _solved(problem: Problem, request: Request) -> Candidate:

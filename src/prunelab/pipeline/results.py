@@ -99,7 +99,9 @@ class PruneResult(Result, Comparison):
 
 def has_collapsed(diverged: bool, measurement: Measurement) -> bool:
     if diverged:
-        warn("The run collapsed: the loss became NaN or infinite, and that phase was undone. Try a lower `--lr`.")
+        warn(
+            "The run collapsed: the loss became NaN or infinite, and that phase was undone. Try a lower rate in `--lr`."
+        )
     elif measurement.collapsed:
         warn("The run collapsed: the model predicts one class for everything, or NaN. Train longer, or keep more.")
     return diverged or measurement.collapsed

@@ -39,6 +39,7 @@ class PruneSettings:
 
     def __post_init__(self) -> None:
         method = self.request.method
+        method.check_recovery(self.request.recovery, self.protect)
         if method.must_train and not self.schedule.trains:
             raise PrunelabError(f"{method.name} has to train. Say for how long with `--steps` or `--epochs`.")
         require_at_least(1, limit=self.limit, train_limit=self.train_limit, round_to=self.round_to)

@@ -135,7 +135,7 @@ def _arms_by_repair_and_precision(
     if any(entry.repair):
         require_repairable(method)
     # A control that trains from scratch stays one, unless its own entry says otherwise.
-    repairs = (entry.repair or ((False,) if method.fresh else spec.repair)) if method.takes_repair else (False,)
+    repairs = (entry.repair or ((False,) if method.from_scratch else spec.repair)) if method.takes_repair else (False,)
     for repair, precision in product(dict.fromkeys(repairs), dict.fromkeys(entry.precision or spec.precision)):
         for arm in _arms(entry, method, shared, only_quantises=precision == "int8" and method.name == "auto"):
             label = arm.label + " + repair" * repair + " in int8" * (precision == "int8")
@@ -176,6 +176,7 @@ def _arms(
 
 
 def _require_fair(spec: Spec, entry: MethodEntry, method: Method) -> None:
+    method.check_recovery(entry.recovery or spec.recovery, spec.protect)
     if spec.compute == "equal" and (entry.length() or entry.training.batch_size):
         raise PrunelabError(
             "Every method gets the study's steps and batch size. To give this one its own, set "
@@ -187,5 +188,5 @@ def _require_fair(spec: Spec, entry: MethodEntry, method: Method) -> None:
         raise PrunelabError("From scratch there is no trained original to learn from. Leave out recovery.")
     if spec.baseline.from_scratch and any(entry.repair):
         raise PrunelabError("From scratch there is no trained original to refit to. Leave out repair.")
-    if spec.baseline.from_scratch and not (method.fresh or "weights" in method.budgets):
+    if spec.baseline.from_scratch and not (method.from_scratch or "weights" in method.budgets):
         raise PrunelabError(f"{method.name} needs a trained model, so it cannot run with baseline.from_scratch.")

@@ -127,14 +127,16 @@ class KeepBest(Hook):
             figures = f"a divergence of {least:.3g} on validation data, against {final:.3g} at the end"
         if not self._restores:
             if before - last > NOTABLE_FALL:
-                warn(f"Training made the model worse: it started with {figures}. Try a lower `--lr`.")
+                warn(f"Training made the model worse: it started with {figures}. Try a lower rate in `--lr`.")
         elif best < self._done:
             self._model.load_state_dict(self._weights)
             if best:
                 note(f"The weights of step {best:,} of {self._done:,} were the best, and are kept: {figures}.")
             else:
                 say = warn if before - last > NOTABLE_FALL else note
-                say(f"The steps did not help, and are undone: {figures}. Try a lower `--lr`, or `--no-keep-best`.")
+                say(
+                    f"The steps did not help, and are undone: {figures}. Try a lower `--lr`, or `--no-keep-best`."
+                )
 
     @property
     def _best(self) -> int:

@@ -8,6 +8,7 @@ import re
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -76,7 +77,7 @@ def arriving_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
         except Exception as error:
             waiting.put(error)
 
-    threading.Thread(target=read, daemon=True).start()
+    threading.Thread(target=copy_context().run, args=[read], daemon=True).start()
     while True:
         arrived = [waiting.get()]
         with suppress(queue.Empty):

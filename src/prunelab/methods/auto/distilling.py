@@ -75,7 +75,7 @@ def distil(problem: Problem, candidate: Candidate) -> Candidate:
 @contextmanager
 def _lesson(problem: Problem, candidate: Candidate) -> Iterator[Lesson]:
     """Yield what to train on. Feature maps can be matched only with the model from which the candidate was cut."""
-    if problem.from_teacher:
+    if problem.uses_teacher:
         with problem.teacher.lesson(problem.train, candidate.model, problem.trainer.recipe.augment != "none") as lesson:
             yield lesson
         return
@@ -95,6 +95,6 @@ def _recipe(problem: Problem, model: nn.Module, steps: int) -> Recipe:
     if chosen & {"optimizer", "lr"} or not suits_soap(problem.original):
         # Without batch statistics, nothing else keeps a step of SGD in bounds.
         return problem.trainer.recipe_with({"clip": 1.0}) if recipe.optimizer == "sgd" else recipe
-    share = ROUND_RATE if recipe.optimizer == "adamw" and problem.from_teacher else RELATIVE_RATE
+    share = ROUND_RATE if recipe.optimizer == "adamw" and problem.uses_teacher else RELATIVE_RATE
     rate = share * (steps / 100) ** 0.25 * typical_size([*model.parameters()])
     return problem.trainer.recipe_with({"optimizer": "soap", "lr": rate, "schedule": "onecycle", "weight_decay": 0.0})

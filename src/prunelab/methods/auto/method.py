@@ -13,14 +13,13 @@ from prunelab.methods.auto.options import AutoOptions
 from prunelab.methods.auto.validation import verdicts
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.fresh.method import is_plain_mlp, largest_fresh, train_fresh
-from prunelab.methods.fresh.shapes import Shape
-from prunelab.methods.meters import Meters
+from prunelab.methods.fresh.shapes import MlpShape
+from prunelab.methods.meters import MOST_TRIES, Meters
 from prunelab.methods.precision import at_precision
 from prunelab.methods.problem import Problem
 from prunelab.methods.registry import register
 from prunelab.methods.width.narrowing import APPLIES_TO
 
-MOST_TRIES = 3
 # A repaired model that agrees with the original this often leaves a fresh one nothing to win.
 FAITHFUL = 0.99
 FRESH_SHARE, FEWEST_FRESH_STEPS = 0.8, 200
@@ -61,7 +60,7 @@ class Auto:
             shape = self._fresh_shape(problem, meters, cut)
             best = _better_of_cut_and_fresh(problem, cut, shape) if shape else _distilled(problem, cut)
         best.details["calibration_samples"] = len(self._variants[0].cuts.calibration.feed)
-        return meters.record(at_precision(problem, best))
+        return meters.with_final_sizes(at_precision(problem, best))
 
     def _confirmed(self, problem: Problem, meters: Meters) -> Candidate:
         """Return the best cut. If a fresh timing misses the budget, it is made again before any step is spent."""
@@ -78,7 +77,7 @@ class Auto:
                 best = cut()
         return best
 
-    def _fresh_shape(self, problem: Problem, meters: Meters, cut: Candidate | None) -> Shape | None:
+    def _fresh_shape(self, problem: Problem, meters: Meters, cut: Candidate | None) -> MlpShape | None:
         """Return the shape of a fresh network that is worth trying beside the cut, if there is one."""
         options = self._options
         is_allowed = options.fresh and options.depth and not problem.protect and not problem.budget.width
@@ -99,16 +98,15 @@ def _distilled(problem: Problem, cut: Candidate) -> Candidate:
     return cut
 
 
-def _better_of_cut_and_fresh(problem: Problem, cut: Candidate, shape: Shape) -> Candidate:
+def _better_of_cut_and_fresh(problem: Problem, cut: Candidate, shape: MlpShape) -> Candidate:
     """Train both out of the same steps, and let the validation data decide."""
     fresh = train_fresh(problem, shape, int(problem.trainer.remaining * FRESH_SHARE))
     pair = {"repaired": distil(problem, cut).model, "fresh": fresh.model}
     if problem.is_judged_by_detection:
         key, title = "detection_rate", "Detection"
-        scores = {name: float(problem.detected(model).float().mean()) for name, model in pair.items()}
+        scores = {name: float(problem.detected(model, problem.val).float().mean()) for name, model in pair.items()}
     else:
-        feed = problem.val if len(problem.val) else problem.train
-        key, title, labels = "macro_f1", "Macro-F1", feed.samples.labels
+        key, title, labels = "macro_f1", "Macro-F1", (feed := problem.held_out).samples.labels
         scores = {
             name: float(f1_score(labels, predictions(model, feed), labels=labels.unique(), average="macro"))
             for name, model in pair.items()

@@ -11,8 +11,8 @@ from prunelab.training.keep_best import MOST_SAMPLES, Score, Validation
 
 
 def verdicts(problem: Problem, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[Score]:
-    judge = Validation(problem.val if len(problem.val) else problem.train, problem.original, problem.task)
-    judge = (problem.teacher.validation(problem.val) if problem.from_teacher else judge).limited(most, problem.seed)
+    judge = Validation(problem.held_out, problem.original, problem.task)
+    judge = (problem.teacher.validation(problem.val) if problem.uses_teacher else judge).limited(most, problem.seed)
     with ExitStack() as stack:
         for model in (problem.original, *models):
             stack.enter_context(channels_last(model, problem.example))

@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy
 
 from prunelab import distributed
 from prunelab.methods.candidate import Candidate
-from prunelab.methods.fresh.shapes import Shape, input_size
+from prunelab.methods.fresh.shapes import MlpShape, input_size
 from prunelab.methods.problem import Problem
 from prunelab.structure.modules.running import logits_of
 from prunelab.training import Hook, Loss, Recipe, Turn
@@ -64,13 +64,13 @@ class Selector(Hook):
         self._scores *= 0.5
 
 
-def fresh_for_arrays(problem: Problem, shape: Shape, steps: int) -> Candidate:
+def fresh_for_arrays(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
     size, classes, trainer = input_size(problem), shape.widths[-1], problem.trainer
     recipe = fresh_recipe(problem, "adamw", weight_decay=0.01)
     kept, selecting = np.ones(size, bool), int(SELECTING * steps) * (shape.inputs < size)
     if shape.inputs < size:
         width = max(SELECTOR_WIDTH, shape.widths[0])
-        wide = Shape(size, (width, width, classes)).untrained(problem).model
+        wide = MlpShape(size, (width, width, classes)).untrained(problem).model
         selector = Selector(size, shape.inputs, selecting, problem.example.device)
         slower, loss = replace(recipe, lr=recipe.lr / 3), _loss(problem, classes, selector.masked)
         turn = Turn(problem.train, slower, hooks=[selector], aux=[selector.probe], aux_rate=0)
@@ -84,7 +84,8 @@ def fresh_for_arrays(problem: Problem, shape: Shape, steps: int) -> Candidate:
 
 
 def fresh_recipe(problem: Problem, optimizer: str, weight_decay: float) -> Recipe:
-    own: dict[str, Any] = {"schedule": "onecycle", "weight_decay": weight_decay, "clip": 1.0}
+    # Without a period, each phase has a whole cycle.
+    own: dict[str, Any] = {"schedule": "onecycle", "weight_decay": weight_decay, "clip": 1.0, "period": 0}
     # The rate suits only this optimiser.
     own |= {} if "optimizer" in problem.trainer.chosen else {"optimizer": optimizer, "lr": RATE}
     return problem.trainer.recipe_with(own)

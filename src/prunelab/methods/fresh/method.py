@@ -7,12 +7,12 @@ from pydantic import Field
 from torch import Tensor
 
 from prunelab.data.batch import called
-from prunelab.errors import OutOfReachError, PrunelabError
+from prunelab.errors import OutOfReachError
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.fresh.arrays import fresh_for_arrays
 from prunelab.methods.fresh.rows import fresh_for_rows
-from prunelab.methods.fresh.shapes import Shape, largest_shape
-from prunelab.methods.meters import Meters
+from prunelab.methods.fresh.shapes import MlpShape, largest_shape
+from prunelab.methods.meters import MOST_TRIES, Meters
 from prunelab.methods.precision import at_precision
 from prunelab.methods.problem import Problem
 from prunelab.methods.registry import Options, register
@@ -30,20 +30,21 @@ class FreshOptions(Options):
     int8: bool = Field(False, description="Meet a flash budget with int8 weights, for an int8 export to C.")
 
 
-@register("fresh", applies_to="plain MLPs", budgets=BUDGETS, options=FreshOptions, must_train=True, fresh=True)
+@register("fresh", applies_to="plain MLPs", budgets=BUDGETS, options=FreshOptions, must_train=True, from_scratch=True)
 def fresh(problem: Problem, options: FreshOptions) -> Candidate:
     """Train the largest shallow network that fits the budget from scratch, on the inputs that matter most."""
-    if problem.protect or problem.recovery != "labels":
-        raise PrunelabError("fresh keeps no layer, and learns from labels. Leave out `--protect` and `--recovery`.")
     if not is_plain_mlp(problem, capture(problem.original, problem.example)):
         raise OutOfReachError("fresh replaces a model of only Linear layers and activations. For others, use auto.")
     meters = Meters(problem, options.int8 or problem.precision == "int8")
-    if (shape := largest_fresh(problem, meters, options.inputs)) is None:
-        least = Shape.of(problem, 1, _inputs_read(problem, options.inputs), layers=2).untrained(problem)
-        problem.budget.require_reachable(measure_cost(least.model, problem.example), "no layer can be narrower.")
-        sizes = {kind: meters.size(least, kind) for kind in meters.resources}
-        raise meters.refusal(kind := max(sizes, key=lambda each: sizes[each] / meters.ceilings[each]), sizes[kind])
-    return meters.record(at_precision(problem, train_fresh(problem, shape, problem.trainer.remaining)))
+    for _ in range(MOST_TRIES):
+        if (shape := largest_fresh(problem, meters, options.inputs)) is None:
+            least = MlpShape.of(problem, 1, _inputs_read(problem, options.inputs), layers=2).untrained(problem)
+            problem.budget.require_reachable(measure_cost(least.model, problem.example), "no layer can be narrower.")
+            sizes = {kind: meters.size(least, kind) for kind in meters.resources}
+            raise meters.refusal(kind := max(sizes, key=lambda each: sizes[each] / meters.ceilings[each]), sizes[kind])
+        if meters.confirm(shape.untrained(problem)):
+            break
+    return meters.with_final_sizes(at_precision(problem, train_fresh(problem, shape, problem.trainer.remaining)))
 
 
 @torch.no_grad()
@@ -54,14 +55,14 @@ def is_plain_mlp(problem: Problem, graph: Graph) -> bool:
     return isinstance(called(problem.original, problem.example.clone()), Tensor)
 
 
-def largest_fresh(problem: Problem, meters: Meters, cuts_inputs: bool) -> Shape | None:
+def largest_fresh(problem: Problem, meters: Meters, cuts_inputs: bool) -> MlpShape | None:
     """Find the largest network within the budget, if any is."""
     inputs = _inputs_read(problem, cuts_inputs)
     deep = largest_shape(problem, meters, inputs, layers=3) if _takes_rows(problem) else None
     return deep if deep and deep.widths[0] >= NARROWEST_DEEP else largest_shape(problem, meters, inputs, layers=2)
 
 
-def train_fresh(problem: Problem, shape: Shape, steps: int) -> Candidate:
+def train_fresh(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
     """Choose the inputs of a network of that shape, and train it."""
     return (fresh_for_rows if _takes_rows(problem) else fresh_for_arrays)(problem, shape, steps)
 

@@ -15,7 +15,7 @@ from prunelab.data import ArrayPreprocessing, Feed, Samples
 from prunelab.data.samples import TensorStore
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.fresh.arrays import RAREST, fresh_recipe
-from prunelab.methods.fresh.shapes import Shape
+from prunelab.methods.fresh.shapes import MlpShape, input_size
 from prunelab.methods.problem import Problem
 from prunelab.training import Turn
 
@@ -25,7 +25,7 @@ MOST_VALUES = 2**25
 SWAPPED = 0.01
 
 
-def fresh_for_rows(problem: Problem, shape: Shape, steps: int) -> Candidate:
+def fresh_for_rows(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
     kept, labels = _chosen_by_trees(problem, shape.inputs), problem.train.samples.labels
     candidate = shape.untrained(problem, kept)
     candidate.recipe = recipe = fresh_recipe(problem, "soap", weight_decay=0.1)
@@ -46,7 +46,7 @@ def fresh_for_rows(problem: Problem, shape: Shape, steps: int) -> Candidate:
 
 
 def _chosen_by_trees(problem: Problem, count: int) -> np.ndarray:
-    if count >= (size := problem.train.example()[0].numel()):
+    if count >= (size := input_size(problem)):
         return np.ones(size, bool)
     sample = problem.calibration(MOST_VALUES // size)
     x, y = (each.cpu().numpy() for each in sample.take(torch.arange(len(sample))))

@@ -16,7 +16,7 @@ from prunelab.structure.modules.running import infer
 
 
 @dataclass(frozen=True)
-class Shape:
+class MlpShape:
     """An MLP that reads `inputs` values. The last of `widths` is the number of classes."""
 
     inputs: int
@@ -24,7 +24,7 @@ class Shape:
     measured: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, problem: Problem, units: int, inputs: Callable[[int], int] | None, layers: int) -> "Shape":
+    def of(cls, problem: Problem, units: int, inputs: Callable[[int], int] | None, layers: int) -> "MlpShape":
         """Return hidden layers of one width. At that width it reads `inputs` of the values, or else all."""
         width, size = units * (problem.round_to or 1), input_size(problem)
         classes = infer(problem.original, problem.example).shape[1]
@@ -44,12 +44,14 @@ def input_size(problem: Problem) -> int:
     return first_tensor(problem.example)[0].numel()
 
 
-def largest_shape(problem: Problem, meters: Meters, inputs: Callable[[int], int] | None, layers: int) -> Shape | None:
+def largest_shape(
+    problem: Problem, meters: Meters, inputs: Callable[[int], int] | None, layers: int
+) -> MlpShape | None:
     """Find the widest shape within the budget, by bisection."""
 
-    def attempt(units: float) -> Outcome[Shape]:
-        network = (shape := Shape.of(problem, int(units), inputs, layers)).untrained(problem)
+    def attempt(units: float) -> Outcome[MlpShape]:
+        network = (shape := MlpShape.of(problem, int(units), inputs, layers)).untrained(problem)
         return Outcome(units, meters.admits(network), replace(shape, measured=network.measured))
 
     too_wide = math.isqrt(problem.budget.start.params) // (problem.round_to or 1) + 1
-    return search(attempt, halving, Bracket[Shape](Outcome(0, True), Outcome(too_wide, False))).result
+    return search(attempt, halving, Bracket[MlpShape](Outcome(0, True), Outcome(too_wide, False))).result

@@ -30,7 +30,7 @@ SECONDS_TIMED = 0.25
 
 @dataclass(frozen=True)
 class Rounds:
-    """Makes rounds out of the steps of `root`, whose original sizes are shares of. A size is a time, or else FLOPs.
+    """Cuts and distils in rounds, with the steps of `root`. A size is a share of its original's time, or else FLOPs.
 
     A candidate's `source` is the problem of the given model that it comes from, with the teacher to learn from.
     """
@@ -39,7 +39,7 @@ class Rounds:
     options: AutoOptions
     by_time: bool = True
 
-    def after(
+    def cut_further(
         self, source: Problem, last: Candidate, share: float, steps: int, precision: Precision
     ) -> Candidate | None:
         """Return a float32 candidate of about `share` of the last one's size at that precision, if a cut gets there."""
@@ -85,7 +85,7 @@ class Rounds:
         return self._timer.timed(self.root.given.deployed())
 
     def _problem(self, source: Problem, last: Candidate, steps: int, *limits: Limit) -> Problem:
-        return replace(source, trainer=self.root.trainer).after(last, steps, limits)
+        return replace(source, trainer=self.root.trainer).continuing_from(last, steps, limits)
 
     def _distilled(self, problem: Problem, cut: Candidate, last: Candidate) -> Candidate:
         """Spend the problem's steps on the cut, and return it with the edits and the steps of all its rounds."""

@@ -33,7 +33,7 @@ SMALLER_SIDES, BASELINE_SAMPLES = (0.75, 0.5), 384
 
 
 @dataclass
-class Lineage:
+class Branch:
     """The rounds from one given model. `last` is in float32, and `point` is that at its faster precision."""
 
     problem: Problem
@@ -59,24 +59,24 @@ class Sweep:
 
     def __init__(self, problems: Sequence[Problem], options: AutoOptions, precisions: Sequence[Precision]) -> None:
         self._root, self._options, self._precisions = problems[0], options, precisions
-        self._rounds, self._drops = Rounds(problems[0], options), Drops.below(problems[0])
-        self._limit = COLLAPSE * abs(self._drops.start)
+        self._rounds, self._drops = Rounds(problems[0], options), Drops.for_problem(problems[0])
+        self._limit = COLLAPSE * abs(self._drops.baseline)
         self._problems = problems
         self._found: list[Point] = []
         self._baselines: dict[str, Point] = {}
 
     def run(self, count: int) -> Swept:
-        lines = self._lines()
-        total = count + max(sum(not self._is_outclassed(line) for line in lines) - 1, 0)
-        self._smaller_inputs(lines[0])
+        branches = self._branches()
+        total = count + max(sum(not self._is_outclassed(branch) for branch in branches) - 1, 0)
+        self._smaller_inputs(branches[0])
         started = time.monotonic()
         for number in range(total):
-            if not (leading := [line for line in lines if line.is_open and not self._is_outclassed(line)]):
+            if not (leading := [branch for branch in branches if branch.is_open and not self._is_outclassed(branch)]):
                 break
-            line = min(leading, key=lambda line: line.rounds)
-            steps = self._steps(line, number, total)
+            branch = min(leading, key=lambda branch: branch.rounds)
+            steps = self._steps(branch, number, total)
             # The drops that the rounds aim at double up to half the collapse, so most points are near the original.
-            news = self._advance(line, steps, self._limit / 2 ** (total - number))
+            news = self._advance(branch, steps, self._limit / 2 ** (total - number))
             left = timedelta(seconds=round((time.monotonic() - started) * (total - number - 1) / (number + 1)))
             note(f"Round {number + 1} of {total}: {news}." + f" About {left} left." * (number + 1 < total))
         usable = [
@@ -84,40 +84,40 @@ class Sweep:
             for each in self._found
             if each.candidate.precision in self._precisions and each.drop <= self._limit and each.time * SAME_TIME < 1
         ]
-        return Swept(chosen(usable, count), self._baselines, self._drops.what)
+        return Swept(chosen(usable, count), self._baselines, self._drops.metric)
 
-    def _steps(self, line: Lineage, number: int, total: int) -> int:
+    def _steps(self, branch: Branch, number: int, total: int) -> int:
         """Return a round's steps. A small given model gets as many in its first round as the original does later."""
-        smaller = 1 / min(self._share_of_flops(line.point.source), 1)
+        smaller = 1 / min(self._share_of_flops(branch.point.source), 1)
         weights = [min(smaller * STEPS_GROWTH**later, MOST_GROWTH) for later in range(number, total)]
         return round(self._root.trainer.remaining * weights[0] / sum(weights))
 
     def _share_of_flops(self, source: int) -> float:
         return max(self._problems[source].budget.start.flops, 1) / max(self._root.budget.start.flops, 1)
 
-    def _lines(self) -> list[Lineage]:
+    def _branches(self) -> list[Branch]:
         """Measure the given models, also in int8. The most accurate teaches, if its outputs hold for all inputs."""
         floats = [self._measured(problem.given, source) for source, problem in enumerate(self._problems)]
         best = self._problems[min(floats, key=lambda point: point.drop).source].teacher
-        share, lines = TRAINED_SHARE if self._root.trainer.remaining else UNTRAINED_SHARE, []
+        share, branches = TRAINED_SHARE if self._root.trainer.remaining else UNTRAINED_SHARE, []
         self._baselines["original"] = floats[0]
         for given, problem in zip(floats, self._problems, strict=True):
             first = max(share, SMALL_SHARE) if self._share_of_flops(given.source) <= SMALL else share
             taught = replace(problem, teacher=best) if best.storable else problem
-            line = Lineage(taught, problem.given, given, self._precisions, first)
+            branch = Branch(taught, problem.given, given, self._precisions, first)
             if "int8" in self._precisions and not problem.given.quantization:
                 plain = self._measured(int8_copy(problem, problem.given), given.source)
                 self._baselines.setdefault("int8", plain)
                 if plain.time * SAME_TIME < given.time:
-                    line.point, line.precisions = plain, ["int8"]
+                    branch.point, branch.precisions = plain, ["int8"]
                 elif "float32" in self._precisions:
-                    line.precisions = ["float32"]
-            lines.append(line)
-        return lines
+                    branch.precisions = ["float32"]
+            branches.append(branch)
+        return branches
 
-    def _smaller_inputs(self, line: Lineage) -> None:
+    def _smaller_inputs(self, branch: Branch) -> None:
         """Add the baselines that only shrink the input."""
-        problem = line.problem
+        problem = branch.problem
         if not (sizes := sizes_of(problem, problem.original) if self._options.resize else {}):
             if self._options.resize:
                 note(why_not_resized(problem))
@@ -128,33 +128,39 @@ class Sweep:
         )
         for shape in dict.fromkeys(nearest):
             shrink(problem, candidate := problem.given.copy(), shape, BASELINE_SAMPLES)
-            self._baselines[f"input-{shape[1]}x{shape[2]}"] = self._at_precisions(candidate, line)
+            self._baselines[f"input-{shape[1]}x{shape[2]}"] = self._at_precisions(candidate, branch)
 
-    def _advance(self, line: Lineage, steps: int, aim: float) -> str:
+    def _advance(self, branch: Branch, steps: int, aim: float) -> str:
         """Make one more round, choose the next one's share so that its drop is near its aim, and say how it went."""
-        line.rounds += 1
-        cut = self._rounds.after(line.problem, line.last, line.share, steps, line.point.candidate.precision)
-        point = self._at_precisions(cut, line) if cut else None
+        branch.rounds += 1
+        cut = self._rounds.cut_further(
+            branch.problem, branch.last, branch.share, steps, branch.point.candidate.precision
+        )
+        point = self._at_precisions(cut, branch) if cut else None
         if cut is None or point is None or not point.drop <= self._limit:
-            line.is_open, line.share = line.share < MOST_SHARE, min(math.sqrt(line.share), MOST_SHARE)
+            branch.is_open, branch.share = branch.share < MOST_SHARE, min(math.sqrt(branch.share), MOST_SHARE)
             return "no cut gets that far" if cut is None else "the model collapsed, and is dropped"
         if point.drop < aim / 2:
-            line.share = max(line.share**1.3, LEAST_SHARE)
+            branch.share = max(branch.share**1.3, LEAST_SHARE)
         elif point.drop - point.margin > aim:
-            line.share = min(line.share**0.6, MOST_SHARE)
-        line.last, line.point = cut, point
-        return f"{1 / point.time:.3g}x faster, and {self._drops.what} changes by {-point.drop:+z.3g} on validation data"
+            branch.share = min(branch.share**0.6, MOST_SHARE)
+        branch.last, branch.point = cut, point
+        return (
+            f"{1 / point.time:.3g}x faster, and {self._drops.metric} changes by {-point.drop:+z.3g} on validation data"
+        )
 
-    def _at_precisions(self, candidate: Candidate, line: Lineage) -> Point:
-        versions = (int8_copy(line.problem, candidate) if each == "int8" else candidate for each in line.precisions)
-        return min((self._measured(each, line.point.source) for each in versions), key=lambda point: point.time)
+    def _at_precisions(self, candidate: Candidate, branch: Branch) -> Point:
+        versions = (int8_copy(branch.problem, candidate) if each == "int8" else candidate for each in branch.precisions)
+        return min((self._measured(each, branch.point.source) for each in versions), key=lambda point: point.time)
 
     def _measured(self, candidate: Candidate, source: int) -> Point:
-        drop, margin = self._root.trainer.journal.once("Validating", lambda: self._drops.of(candidate), shared=True)
+        drop, margin = self._root.trainer.journal.once(
+            "Validating", lambda: self._drops.measure(candidate), shared=True
+        )
         self._found.append(Point(candidate, source, self._rounds.size_of(candidate), drop, margin))
         return self._found[-1]
 
-    def _is_outclassed(self, line: Lineage) -> bool:
-        own = line.point
+    def _is_outclassed(self, branch: Branch) -> bool:
+        own = branch.point
         others = (each for each in self._found if each.source != own.source)
         return any(OUTCLASSED * each.time <= own.time and each.drop <= own.drop + each.margin for each in others)

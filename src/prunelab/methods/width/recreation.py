@@ -11,7 +11,9 @@ from prunelab.models.initialisation import reinitialise
 from prunelab.structure.modules.protection import protected_modules
 
 
-@register("recreation", applies_to=APPLIES_TO, budgets=BUDGETS, options=WidthOptions, must_train=True, fresh=True)
+@register(
+    "recreation", applies_to=APPLIES_TO, budgets=BUDGETS, options=WidthOptions, must_train=True, from_scratch=True
+)
 def recreation(problem: Problem, options: WidthOptions) -> Candidate:
     """Build the target shape with fresh weights, and train it from scratch. A control."""
     narrowing = Narrowing(problem, options)

@@ -16,7 +16,7 @@ def protected_modules(model: nn.Module, patterns: Sequence[str]) -> set[nn.Modul
         matches = [module for name, module in named if fnmatchcase(name, pattern)]
         if not matches:
             raise PrunelabError(
-                f"`--protect` {pattern!r} matches no layer. Names look like {listing((n for n, _ in named), 6)}; "
+                f"`--protect {pattern}` matches no layer. Names look like {listing((n for n, _ in named), 6)}; "
                 "`prunelab inspect` lists them all."
             )
         protected.update(module for match in matches for module in match.modules())

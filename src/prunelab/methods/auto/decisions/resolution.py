@@ -17,7 +17,7 @@ class ShrinkInput(FewerPositions):
         analysis, problem = self.analysis, self.analysis.problem
         wanted = analysis.options.resize and not problem.budget.width
         models = sizes_of(problem, analysis.model) if wanted else {}
-        if wanted and not models and analysis.model is problem.original and not problem.from_teacher:
+        if wanted and not models and analysis.model is problem.original and not problem.uses_teacher:
             note(why_not_resized(problem))
         self._shapes = list(models)
         return [Variant(model, partial(resized, shape=shape)) for shape, model in models.items()]
