@@ -40,7 +40,7 @@ def assign_precisions(quantizer: Quantizer, problem: Problem) -> Assignment:
     floats = {name for name in quantizer.ops if quantizer.weight_loss(name, integer=False) > WEIGHT_SHARE * most}
     integer: frozenset[str] = frozenset()
     if isinstance(problem.target, TimedTarget) and problem.target.integer_kernels:
-        graph = _CutProblem(quantizer, problem.target, floats)
+        graph = _PrecisionGraph(quantizer, problem.target, floats)
         choices = [graph.within_loss(most, factor) for factor in (None, *CONVERSION_FACTORS)]
         integer = _fastest(quantizer, problem, problem.target, list(dict.fromkeys([*choices, frozenset()])))
     else:
@@ -51,7 +51,7 @@ def assign_precisions(quantizer: Quantizer, problem: Problem) -> Assignment:
     )
 
 
-class _CutProblem:
+class _PrecisionGraph:
     """The choice of precisions as a graph, whose vertices are the layers and the sums and joins between them."""
 
     def __init__(self, quantizer: Quantizer, target: TimedTarget, floats: set[str]) -> None:
@@ -68,12 +68,12 @@ class _CutProblem:
 
     def within_loss(self, most: float, conversion_factor: float | None) -> frozenset[str]:
         """Return the fastest choice that loses little enough, or without a factor that of the most integer FLOPs."""
-        if self._loss(found := self._cut(conversion_factor, 0.0)) <= most:
+        if self._loss(found := self._cheapest(conversion_factor, 0.0)) <= most:
             return found
         # The price is in seconds for each unit of loss. It is bisected on a log scale.
         low, high, found = -9.0, 6.0, frozenset()
         for _ in range(12):
-            tried = self._cut(conversion_factor, 10 ** (middle := (low + high) / 2))
+            tried = self._cheapest(conversion_factor, 10 ** (middle := (low + high) / 2))
             if self._loss(tried) <= most:
                 high, found = middle, tried
             else:
@@ -86,7 +86,7 @@ class _CutProblem:
             map(self._weight_losses.__getitem__, sorted(integer))
         )
 
-    def _cut(self, conversion_factor: float | None, price: float) -> frozenset[str]:
+    def _cheapest(self, conversion_factor: float | None, price: float) -> frozenset[str]:
         graph, losses = self._graph, self._quantizer.tensor_losses
         batch = shape_of(graph.graph.input)[0]
 

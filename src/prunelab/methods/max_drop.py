@@ -31,7 +31,7 @@ DEEPEST_ROUND, ROUND_STEPS, SECOND_CHANCE = 0.25, 1 / 18, 1 / 6
 
 def prune_within_drop(problem: Problem, method: Method, options: Options, most: float, by_time: bool) -> Candidate:
     """Bisect on the size, which is the measured time if `by_time` and the method can aim at that."""
-    _require_enough(problem, most)
+    _require_enough_samples(problem, most)
     kind = next(each for each in ["weights", *["latency"] * by_time, "flops"] if each in method.budgets)
     trials: _Trials
     if not isinstance(options, AutoOptions):
@@ -157,7 +157,7 @@ class _InRounds(_Trials):
         return Outcome(size, passed, shipped)
 
 
-def _require_enough(problem: Problem, most: float) -> None:
+def _require_enough_samples(problem: Problem, most: float) -> None:
     count, kind = len(problem.val), "samples"
     if problem.alarms and problem.is_judged_by_detection:
         count, kind = int((~problem.alarms.is_benign).sum()), "attacks"

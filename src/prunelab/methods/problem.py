@@ -103,7 +103,7 @@ class Problem:
         assert self.alarms is not None
         return torch.from_numpy(self.alarms.detected(class_logits(model, val).numpy()))
 
-    def calibration(self, samples: int) -> Feed:
+    def balanced_sample(self, samples: int) -> Feed:
         """Return a class-balanced sample of the training data."""
         return self.train.over(self.train.samples.balanced(samples, self.seed))
 

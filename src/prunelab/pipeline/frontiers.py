@@ -168,7 +168,7 @@ def frontier(
             warn(cautions[-1])
         found, baselines = _measured(swept, builders, _names(subjects))
         seconds = time.perf_counter() - started + root.trainer.journal.earlier_seconds
-        result = FrontierResult(found, baselines, swept.what, root.target.name, root.trainer.spent, seconds, cautions)
+        result = FrontierResult(found, baselines, swept.metric, root.target.name, root.trainer.spent, seconds, cautions)
         if out is not None and not rank():
             note(f"Saved {result.save(out, force=force)}")
     return result

@@ -30,15 +30,15 @@ Estimators: TypeAlias = Mapping[str, Callable[[Remainder], np.ndarray]]
 
 @dataclass(frozen=True)
 class Cut:
-    """The changes that make a plan, in order: `edits`, the repair, `splits`, `later` edits, and a smaller input."""
+    """The changes that make a plan, in order: `edits`, the repair, `splits`, `after_repair`, and a smaller input."""
 
     edits: list[Edit]
     splits: list[SplitLayer]
-    later: list[Edit]
+    after_repair: list[Edit]
     input_shape: Shape | None
 
     def __bool__(self) -> bool:
-        return bool(self.edits or self.splits or self.later or self.input_shape)
+        return bool(self.edits or self.splits or self.after_repair or self.input_shape)
 
 
 class Cuts:

@@ -82,7 +82,7 @@ def best_cut(problem: Problem, variants: list[DepthVariant], options: AutoOption
         except OutOfReachError as error:
             refusal = error
             continue
-        candidates.append(_made(problem, variant, planned, variants[0].cuts, options))
+        candidates.append(_cut_to(problem, variant, planned, variants[0].cuts, options))
         if not candidates[-1].edits:
             break
     if refusal and not candidates:
@@ -100,7 +100,7 @@ def _depth_discount(cuts: Cuts) -> float:
     return min(MOST_DISCOUNT_PER_LAYER, 1 - math.exp(-DEPTH_DISCOUNT / max(len(cuts.analysis.layers), 1)))
 
 
-def _made(problem: Problem, variant: DepthVariant, planned: Planned, root: Cuts, options: AutoOptions) -> Candidate:
+def _cut_to(problem: Problem, variant: DepthVariant, planned: Planned, root: Cuts, options: AutoOptions) -> Candidate:
     candidate, cut = variant.candidate.copy(), planned.cut
     candidate.measured = planned.measured
     candidate.apply(*cut.edits)
@@ -109,7 +109,7 @@ def _made(problem: Problem, variant: DepthVariant, planned: Planned, root: Cuts,
         candidate.details["ranks"] = {split.layer: split.rank for split in cut.splits}
     if cut.edits or cut.splits:
         candidate = _repaired(problem, candidate, root, cut.splits)
-    candidate.apply(*cut.later)
+    candidate.apply(*cut.after_repair)
     if cut.input_shape:
         shrink(problem, candidate, cut.input_shape, options.samples)
     return candidate

@@ -10,7 +10,7 @@ from prunelab.evaluation.measurement import predictions
 from prunelab.methods.auto.cutting import DepthVariant, best_cut, depth_variants
 from prunelab.methods.auto.distilling import distil
 from prunelab.methods.auto.options import AutoOptions
-from prunelab.methods.auto.validation import verdicts
+from prunelab.methods.auto.validation import nearness_scores
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.fresh.method import is_plain_mlp, largest_fresh, train_fresh
 from prunelab.methods.fresh.shapes import MlpShape
@@ -85,7 +85,7 @@ class Auto:
             return None
         if not is_plain_mlp(problem, self._variants[0].cuts.analysis.graph):
             return None
-        if cut and not problem.is_judged_by_detection and verdicts(problem, [cut.model])[0].accuracy >= FAITHFUL:
+        if cut and not problem.is_judged_by_detection and nearness_scores(problem, [cut.model])[0].accuracy >= FAITHFUL:
             return None
         return largest_fresh(problem, meters, options.inputs)
 

@@ -7,7 +7,7 @@ from bisect import bisect_left
 
 from prunelab.console import note
 from prunelab.methods.auto.options import AutoOptions
-from prunelab.methods.auto.resizing import judge_of, shrink, sizes_of
+from prunelab.methods.auto.resizing import at_smaller_sizes, judge_of, shrink
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.meters import Meters
 from prunelab.methods.problem import Problem
@@ -39,7 +39,7 @@ def nearer_of_cut_and_resized(
 def _largest_within_budget(
     problem: Problem, whole: Candidate, meters: Meters, options: AutoOptions
 ) -> Candidate | None:
-    shapes, tried = list(sizes_of(problem, problem.original)), dict[Shape, Candidate]()
+    shapes, tried = list(at_smaller_sizes(problem, problem.original)), dict[Shape, Candidate]()
 
     def fits(shape: Shape) -> bool:
         tried[shape] = whole.copy(sharing_copy)

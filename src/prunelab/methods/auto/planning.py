@@ -57,7 +57,7 @@ class Planner:
         """Solve for a plan, and tighten a ceiling on each measured kind's proxy until that kind is met."""
         planned, measured = self._solved({}), dict[str, float]()
         if self._meters.rough:
-            return self._roughly(planned)
+            return self._by_estimate(planned)
         # Meeting one kind can move the plan over the ceiling of another that was met.
         waiting = list(self._meters.resources)
         while waiting:
@@ -84,7 +84,7 @@ class Planner:
         if (size := self._meters.size(self._shaped(cut), kind)) > aim:
             raise self._meters.refusal(kind, size)
 
-    def _roughly(self, whole: Planned) -> Planned:
+    def _by_estimate(self, whole: Planned) -> Planned:
         # The original is planned first. A shallower version of it gets the same ceilings.
         start = self._meters.uncut_proxies = self._meters.uncut_proxies or whole.proxies
         ceilings = {kind: share * start[kind] for kind, share in self._meters.ceilings.items()}
@@ -138,14 +138,14 @@ class Planner:
         """Return the model after the cut, without repair. It shares tensors with the analysis's."""
         whole = Candidate(self._cuts.analysis.model, self._problem.given.data, assignment=self._assignment)
         shaped = whole.copy(sharing_copy)
-        shaped.apply(*cut.edits, *cut.splits, *cut.later)
+        shaped.apply(*cut.edits, *cut.splits, *cut.after_repair)
         if cut.input_shape:
             shaped.resize(cut.input_shape)
         return shaped
 
     def _is_over(self, cut: Cut) -> bool:
         """Count the FLOPs of a cut with fewer positions, where the cost model can be off, and aim lower if over."""
-        if not (cut.input_shape or cut.later) or (most := self._problem.budget.ceilings.get("flops")) is None:
+        if not (cut.input_shape or cut.after_repair) or (most := self._problem.budget.ceilings.get("flops")) is None:
             return False
         shaped = self._shaped(cut)
         flops = measure_cost(shaped.model, shaped.data.example).flops

@@ -12,7 +12,7 @@ from prunelab.training.keep_best import Validation
 ADAPTING_SAMPLES, JUDGING_SAMPLES = 1024, 256
 
 
-def sizes_of(problem: Problem, model: nn.Module) -> dict[Shape, nn.Module]:
+def at_smaller_sizes(problem: Problem, model: nn.Module) -> dict[Shape, nn.Module]:
     """Return the model at each smaller size that it can take, if the problem's data and task allow any."""
     can_shrink = problem.train.preprocessing.kind == "array" and problem.teacher.storable
     return smaller_sizes(model, problem.example) if can_shrink else {}

@@ -10,7 +10,7 @@ from prunelab.structure.modules.running import channels_last
 from prunelab.training.keep_best import MOST_SAMPLES, Score, Validation
 
 
-def verdicts(problem: Problem, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[Score]:
+def nearness_scores(problem: Problem, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[Score]:
     judge = Validation(problem.held_out, problem.original, problem.task)
     judge = (problem.teacher.validation(problem.val) if problem.uses_teacher else judge).limited(most, problem.seed)
     with ExitStack() as stack:
@@ -21,4 +21,4 @@ def verdicts(problem: Problem, models: Sequence[nn.Module], most: int = MOST_SAM
 
 def divergences(problem: Problem, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[float]:
     """Return each model's mean divergence from the original, or from the problem's teacher."""
-    return [-verdict.score for verdict in verdicts(problem, models, most)]
+    return [-verdict.score for verdict in nearness_scores(problem, models, most)]

@@ -57,7 +57,7 @@ class Removal:
             removed.append(block)
             cost = self._cost(removed)
             note(f"Removed {block.name}: {100 * cost.flops / budget.start.flops:.2f}% of the FLOPs remain")
-            reestimate_batchnorm(cut.model, problem.calibration(self._options.batchnorm_samples))
+            reestimate_batchnorm(cut.model, problem.balanced_sample(self._options.batchnorm_samples))
             steps = 0
             # A repair refits the model to the original, and would undo any training before it.
             if not problem.repairer:

@@ -48,7 +48,7 @@ def fresh_for_rows(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
 def _chosen_by_trees(problem: Problem, count: int) -> np.ndarray:
     if count >= (size := input_size(problem)):
         return np.ones(size, bool)
-    sample = problem.calibration(MOST_VALUES // size)
+    sample = problem.balanced_sample(MOST_VALUES // size)
     x, y = (each.cpu().numpy() for each in sample.take(torch.arange(len(sample))))
     importance = np.zeros(size)
     for criterion, balance in product(("gini", "entropy"), (0.0, 0.75)):

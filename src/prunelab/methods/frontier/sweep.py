@@ -9,7 +9,7 @@ from datetime import timedelta
 from prunelab.artifact.quantization import Precision
 from prunelab.console import note
 from prunelab.methods.auto.options import AutoOptions
-from prunelab.methods.auto.resizing import shrink, sizes_of, why_not_resized
+from prunelab.methods.auto.resizing import at_smaller_sizes, shrink, why_not_resized
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.drops import Drops
 from prunelab.methods.frontier.points import SAME_TIME, Point, chosen
@@ -51,7 +51,7 @@ class Swept:
 
     points: list[Point]
     baselines: dict[str, Point]
-    what: str
+    metric: str
 
 
 class Sweep:
@@ -118,7 +118,7 @@ class Sweep:
     def _smaller_inputs(self, branch: Branch) -> None:
         """Add the baselines that only shrink the input."""
         problem = branch.problem
-        if not (sizes := sizes_of(problem, problem.original) if self._options.resize else {}):
+        if not (sizes := at_smaller_sizes(problem, problem.original) if self._options.resize else {}):
             if self._options.resize:
                 note(why_not_resized(problem))
             return

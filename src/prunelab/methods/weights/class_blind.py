@@ -3,10 +3,10 @@
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.problem import Problem
 from prunelab.methods.registry import register
-from prunelab.methods.weights.sparsifying import APPLIES_TO, RetrainingOptions, Rounds
+from prunelab.methods.weights.sparsifying import APPLIES_TO, IterativePruning, RetrainingOptions
 
 
 @register("class-blind", applies_to=APPLIES_TO, budgets=("weights",), options=RetrainingOptions, any_task=True)
 def class_blind(problem: Problem, options: RetrainingOptions) -> Candidate:
     """Cut once, at one threshold for all layers, and fine-tune under the mask."""
-    return Rounds(problem, options.first_cut(problem), 1).run()
+    return IterativePruning(problem, options.first_cut(problem), 1).run()

@@ -9,11 +9,11 @@ from torch import Tensor
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.problem import Problem
 from prunelab.methods.registry import register
-from prunelab.methods.weights.sparsifying import APPLIES_TO, Rounds, RoundsOptions
+from prunelab.methods.weights.sparsifying import APPLIES_TO, IterativePruning, RoundsOptions
 
 
-class HanRounds(Rounds):
-    remembered = (*Rounds.remembered, "_deviations")
+class HanPruning(IterativePruning):
+    remembered = (*IterativePruning.remembered, "_deviations")
     _deviations: Tensor | None = None
 
     def scores(self) -> Tensor:
@@ -26,4 +26,4 @@ class HanRounds(Rounds):
 @register("han", applies_to=APPLIES_TO, budgets=("weights",), options=RoundsOptions, any_task=True)
 def han(problem: Problem, options: RoundsOptions) -> Candidate:
     """Cut each layer at a multiple of its standard deviation, in rounds with retraining."""
-    return HanRounds(problem, options.first_cut(problem), options.rounds).run()
+    return HanPruning(problem, options.first_cut(problem), options.rounds).run()

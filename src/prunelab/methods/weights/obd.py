@@ -10,7 +10,7 @@ from prunelab.data import Feed
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.problem import Problem
 from prunelab.methods.registry import register
-from prunelab.methods.weights.sparsifying import APPLIES_TO, Rounds, RoundsOptions
+from prunelab.methods.weights.sparsifying import APPLIES_TO, IterativePruning, RoundsOptions
 from prunelab.structure.modules.backends import backward_in_eval_mode
 from prunelab.structure.modules.running import evaluating, logits_of
 
@@ -22,10 +22,10 @@ class ObdOptions(RoundsOptions):
     samples: int = Field(512, ge=1, description="Training samples for the curvature in each round.")
 
 
-class SaliencyRounds(Rounds):
+class SaliencyPruning(IterativePruning):
     def __init__(self, problem: Problem, options: ObdOptions) -> None:
         super().__init__(problem, options.first_cut(problem), options.rounds)
-        self._sample = problem.calibration(options.samples)
+        self._sample = problem.balanced_sample(options.samples)
 
     def scores(self) -> Tensor:
         curvature = gauss_newton_diagonal(self.candidate.model, self.weights.tensors, self._sample)
@@ -35,7 +35,7 @@ class SaliencyRounds(Rounds):
 @register("obd", applies_to=APPLIES_TO, budgets=("weights",), options=ObdOptions)
 def obd(problem: Problem, options: ObdOptions) -> Candidate:
     """Cut the weights whose removal raises the loss least, to second order, in rounds with retraining."""
-    return SaliencyRounds(problem, options).run()
+    return SaliencyPruning(problem, options).run()
 
 
 def gauss_newton_diagonal(model: nn.Module, weights: Sequence[nn.Parameter], feed: Feed) -> Tensor:

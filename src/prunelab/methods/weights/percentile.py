@@ -15,7 +15,7 @@ from prunelab.training import Hook
 from prunelab.training.journal import State
 
 
-class Pruning(Hook):
+class PrunerHook(Hook):
     def __init__(self, pruner: PercentilePruner) -> None:
         self._pruner = pruner
 
@@ -46,7 +46,7 @@ def percentile(problem: Problem, options: PercentileOptions) -> Candidate:
         )
 
     pruner = new_pruner()
-    train_with(problem, cut, [Pruning(pruner)])
+    train_with(problem, cut, [PrunerHook(pruner)])
     if problem.trainer.diverged:
         pruner = new_pruner()
     pruner.finish()

@@ -45,7 +45,7 @@ def train_with(problem: Problem, candidate: Candidate, hooks: Sequence[Hook]) ->
     candidate.details["history"] = history.epochs
 
 
-class Rounds(Hook):
+class IterativePruning(Hook):
     """Cuts the weights of lowest `scores` in several rounds, for good, and keeps them at zero in between."""
 
     remembered: tuple[str, ...] = ("_plan", "_kept", "_masks", "_events")

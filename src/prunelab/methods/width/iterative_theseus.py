@@ -43,7 +43,7 @@ def replacements(sizes: list[int], targets: list[int], options: IterativeTheseus
     return order
 
 
-class Sweep(Hook):
+class Replacements(Hook):
     remembered = ("_open", "done")
 
     def __init__(self, problem: Problem, narrowing: Narrowing, options: IterativeTheseusOptions) -> None:
@@ -52,7 +52,7 @@ class Sweep(Hook):
         self._open = self._gates.filled(1.0)
         self._order = replacements(self._gates.sizes, narrowing.counts().tolist(), options)
         self._steps = max(1, problem.trainer.before_last_phase(options.sweep, phases=len(self._order)))
-        self._batches = [inputs for inputs, _ in problem.calibration(options.samples).batches()]
+        self._batches = [inputs for inputs, _ in problem.balanced_sample(options.samples).batches()]
         self.done = 0
 
     def before_step(self, step: int) -> None:
@@ -78,8 +78,8 @@ class Sweep(Hook):
 def iterative_theseus(problem: Problem, options: IterativeTheseusOptions) -> Candidate:
     """Replace one layer at a time by a slightly narrower one, training the whole network in between."""
     narrowing = Narrowing(problem, options, thorough=True)
-    sweep = Sweep(problem, narrowing, options)
-    fine_tune(problem, narrowing.candidate, hooks=[sweep])
-    sweep.replace_up_to()
-    narrowing.candidate.details["replacements"] = sweep.done
+    hook = Replacements(problem, narrowing, options)
+    fine_tune(problem, narrowing.candidate, hooks=[hook])
+    hook.replace_up_to()
+    narrowing.candidate.details["replacements"] = hook.done
     return narrowing.cut(lambda: narrowing.best(np.zeros(narrowing.map.unit_count), narrowing.counts()))

@@ -70,10 +70,10 @@ class Narrowing:
         if unasked := [each for each in held if each.cause.operation != "protect"]:
             note(f"Some channels stay. {self._explain(unasked)}")
         if isinstance(self._options, OneShotOptions):
-            reestimate_batchnorm(candidate.model, problem.calibration(self._options.batchnorm_samples))
+            reestimate_batchnorm(candidate.model, problem.balanced_sample(self._options.batchnorm_samples))
             # BatchNorm does the same by itself as soon as training starts.
             if problem.trainer.remaining and not batch_norms(candidate.model) and not problem.train.signature:
-                inputs, _ = next(problem.calibration(problem.train.inference_batch()).batches())
+                inputs, _ = next(problem.balanced_sample(problem.train.inference_batch()).batches())
                 candidate.details["revived"] = revive_signal(candidate.model, problem.original, edit, inputs)
         return candidate
 

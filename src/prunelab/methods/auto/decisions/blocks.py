@@ -67,7 +67,7 @@ class RemoveBlocks(Decision):
                 held: list[tuple[Tensor, Tensor]] = []
                 found.append(Watcher(twin_of[span.output], lambda _, y, g, __, held=held: held.append((y, g))))  # type: ignore[misc]
                 found.append(
-                    Watcher(twin_of[span.input], partial(_see_skip, held, self._skipping.setdefault(block, [])))
+                    Watcher(twin_of[span.input], partial(_record_skip_loss, held, self._skipping.setdefault(block, [])))
                 )
         return found
 
@@ -110,7 +110,7 @@ class RemoveBlocks(Decision):
         return ends
 
 
-def _see_skip(
+def _record_skip_loss(
     held: list[tuple[Tensor, Tensor]], losses: list[float], _: Tensor, x: Tensor, __: Tensor, batch: Batch
 ) -> None:
     y, gradient = held.pop()

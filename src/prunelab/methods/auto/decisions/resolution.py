@@ -6,7 +6,7 @@ import numpy as np
 
 from prunelab.console import note
 from prunelab.methods.auto.decisions.positions import FewerPositions, Variant
-from prunelab.methods.auto.resizing import sizes_of, why_not_resized
+from prunelab.methods.auto.resizing import at_smaller_sizes, why_not_resized
 from prunelab.structure.edits.resizing import Shape, resized
 
 
@@ -16,7 +16,7 @@ class ShrinkInput(FewerPositions):
     def variants(self) -> list[Variant]:
         analysis, problem = self.analysis, self.analysis.problem
         wanted = analysis.options.resize and not problem.budget.width
-        models = sizes_of(problem, analysis.model) if wanted else {}
+        models = at_smaller_sizes(problem, analysis.model) if wanted else {}
         if wanted and not models and analysis.model is problem.original and not problem.uses_teacher:
             note(why_not_resized(problem))
         self._shapes = list(models)

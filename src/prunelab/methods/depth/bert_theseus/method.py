@@ -77,7 +77,7 @@ def bert_theseus(problem: Problem, options: BertTheseusOptions) -> Candidate:
     cut.details["group"], runs = _shortest_runs(problem, cut.model, options)
     if runs:
         fitted = any(isinstance(run, LinearRun) for run in runs)
-        batches = [inputs for inputs, _ in problem.calibration(options.samples).batches()] if fitted else []
+        batches = [inputs for inputs, _ in problem.balanced_sample(options.samples).batches()] if fitted else []
         successors = nn.ModuleList(run.successor(cut.model, batches) for run in runs).requires_grad_().train()
         started = {key: value.clone() for key, value in successors.state_dict().items()}
         if options.starts_fresh:

@@ -44,7 +44,7 @@ class ConsensusOptions(RemovalOptions):
 @register("consensus", applies_to=APPLIES_TO, budgets=("flops", "params"), options=ConsensusOptions)
 def consensus(problem: Problem, options: ConsensusOptions) -> Candidate:
     """Remove the block whose absence changes the features least, by a vote of several distances."""
-    sample = problem.calibration(options.samples)
+    sample = problem.balanced_sample(options.samples)
     batch = scoring_batch(len(sample), sample.inference_batch())
     removal = Removal(problem, options, batch)
     head = HeadFeatures(removal.candidate.model, removal.block_map, first_tensor(problem.example))

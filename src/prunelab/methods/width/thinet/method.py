@@ -29,7 +29,7 @@ class ThiNetOptions(OneShotOptions):
 def thinet(problem: Problem, options: ThiNetOptions) -> Candidate:
     """Drop the channels that the next layer needs least, and rescale the rest."""
     narrowing = Narrowing(problem, options, thorough=True)
-    sweep = CalibrationSweep(narrowing.map, problem.calibration(options.samples))
+    sweep = CalibrationSweep(narrowing.map, problem.balanced_sample(options.samples))
 
     def choose() -> np.ndarray:
         sweep.restart()
