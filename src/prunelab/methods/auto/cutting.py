@@ -11,10 +11,9 @@ from prunelab.errors import OutOfReachError
 from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.cuts import Cuts
 from prunelab.methods.auto.depths import shallower
-from prunelab.methods.auto.only_resized import nearer_of_cut_and_resized
 from prunelab.methods.auto.options import AutoOptions
 from prunelab.methods.auto.planning import Planned, Planner
-from prunelab.methods.auto.resizing import shrink
+from prunelab.methods.auto.resizing import nearer_of_cut_and_resized, shrink
 from prunelab.methods.auto.validation import divergences
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.meters import Meters

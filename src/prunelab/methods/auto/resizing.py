@@ -1,12 +1,20 @@
-"""A smaller input for a candidate."""
+"""A smaller input for a candidate: after a cut, or in the place of one."""
+
+from bisect import bisect_left
 
 from torch import nn
 
+from prunelab.console import note
 from prunelab.data.batch import first_tensor
+from prunelab.methods.auto.options import AutoOptions
 from prunelab.methods.candidate import Candidate
+from prunelab.methods.meters import Meters
 from prunelab.methods.problem import Problem
 from prunelab.repair.adapting import adapt
+from prunelab.structure.edits.kinds import ResizePositions
 from prunelab.structure.edits.resizing import Shape, smaller_sizes
+from prunelab.structure.modules.running import channels_last
+from prunelab.structure.modules.tensors import sharing_copy
 from prunelab.training.keep_best import Validation
 
 ADAPTING_SAMPLES, JUDGING_SAMPLES = 1024, 256
@@ -24,7 +32,7 @@ def why_not_resized(problem: Problem) -> str:
     return "The input is not resized: the model takes only its own size, or more than one image."
 
 
-def judge_of(problem: Problem, candidate: Candidate) -> Validation:
+def _judge_of(problem: Problem, candidate: Candidate) -> Validation:
     """Return a measure of nearness to the teacher, on validation inputs at the candidate's size."""
     return problem.teacher.validation(candidate.data.val).limited(JUDGING_SAMPLES, problem.seed)
 
@@ -34,4 +42,44 @@ def shrink(problem: Problem, candidate: Candidate, shape: Shape, samples: int | 
     candidate.resize(shape)
     train = candidate.data.train
     calibration = train.over(train.samples.limited(samples or ADAPTING_SAMPLES, problem.seed))
-    adapt(candidate.model, calibration, problem.teacher, judge_of(problem, candidate))
+    adapt(candidate.model, calibration, problem.teacher, _judge_of(problem, candidate))
+
+
+def nearer_of_cut_and_resized(
+    problem: Problem, cut: Candidate, whole: Candidate, meters: Meters, options: AutoOptions
+) -> Candidate:
+    """Return the cut or the whole model at a smaller input, whichever is nearer to the original on validation inputs.
+
+    The allocation adds up estimated losses, and can prefer a few channels to a few pixels where that is worse.
+    """
+    is_cut = not all(isinstance(edit, ResizePositions) for edit in cut.edits)
+    if not (options.resize and is_cut and len(problem.val)) or meters.rough or problem.budget.width:
+        return cut
+    if (resized := _largest_within_budget(problem, whole, meters, options)) is None:
+        return cut
+
+    def nearness(candidate: Candidate) -> float:
+        with channels_last(candidate.model, candidate.data.example):
+            return _judge_of(problem, candidate)(candidate.model).score
+
+    if (best := max(cut, resized, key=nearness)) is resized:
+        note("On validation inputs, a smaller input alone does better than the cut.")
+    return best
+
+
+def _largest_within_budget(
+    problem: Problem, whole: Candidate, meters: Meters, options: AutoOptions
+) -> Candidate | None:
+    shapes, tried = list(at_smaller_sizes(problem, problem.original)), dict[Shape, Candidate]()
+
+    def fits(shape: Shape) -> bool:
+        tried[shape] = whole.copy(sharing_copy)
+        tried[shape].resize(shape)
+        return meters.admits(tried[shape])
+
+    if (first := bisect_left(shapes, True, key=fits)) == len(shapes):
+        return None
+    candidate = whole.copy()
+    candidate.measured = tried[shapes[first]].measured
+    shrink(problem, candidate, shapes[first], options.samples)
+    return candidate
