@@ -59,6 +59,7 @@ class Limit:
 
 
 def _respelt(kind: str, value: str) -> str:
+    """Return the flag that an unreadable value probably meant."""
     match = VALUE.fullmatch(value)
     number = float(match[1]) if match else 0.5
     percent = 100 * number if number <= 1 and not value.endswith("%") else number
@@ -88,22 +89,22 @@ class Budget:
             raise PrunelabError("Give width once. width=49%,45% sets the first layer and the rest.")
         return limits
 
+    def of_kind(self, kind: str) -> list[Limit]:
+        return [limit for limit in self.limits if limit.kind == kind]
+
     @property
     def ceilings(self) -> dict[str, int]:
         """The most FLOPs and parameters allowed, for those of the two that are limited."""
-        return {
-            kind: min(limit.ceiling(getattr(self.start, kind)) for limit in self.limits if limit.kind == kind)
-            for kind in NOUNS
-            if any(limit.kind == kind for limit in self.limits)
-        }
+        starts = {kind: getattr(self.start, kind) for kind in NOUNS if self.of_kind(kind)}
+        return {kind: min(limit.ceiling(start) for limit in self.of_kind(kind)) for kind, start in starts.items()}
 
     @property
     def width(self) -> tuple[Fraction, ...]:
-        return next((limit.shares for limit in self.limits if limit.kind == "width"), ())
+        return next((limit.shares for limit in self.of_kind("width")), ())
 
     @property
     def tightest_on_weights(self) -> Limit:
-        return min((limit for limit in self.limits if limit.kind == "weights"), key=lambda x: x.ceiling(self.weights))
+        return min(self.of_kind("weights"), key=lambda limit: limit.ceiling(self.weights))
 
     def allows(self, cost: Cost) -> bool:
         return all(getattr(cost, kind) <= ceiling for kind, ceiling in self.ceilings.items())
@@ -113,11 +114,11 @@ class Budget:
             if (least := getattr(smallest, kind)) > ceiling:
                 # Rounded up, so that asking for the figure shown succeeds.
                 percent = math.ceil(Fraction(10_000 * least, getattr(self.start, kind))) / 100
-                asked = " ".join(limit.text for limit in self.limits if limit.kind == kind)
-                raise OutOfReachError(
-                    f"The budget {asked} is out of reach. The smallest size is {least:,} {NOUNS[kind]} "
-                    f"({kind}={percent:g}%): {reason}"
-                )
+                raise self.refusal(kind, f"{least:,} {NOUNS[kind]} ({kind}={percent:g}%): {reason}")
+
+    def refusal(self, kind: str, smallest: str) -> OutOfReachError:
+        asked = " ".join(limit.text for limit in self.of_kind(kind))
+        return OutOfReachError(f"The budget {asked} is out of reach. The smallest size is {smallest}")
 
     def report(
         self, cost: Cost, nonzero_weights: int, measured: Mapping[str, tuple[float, float, float]] | None = None
@@ -126,7 +127,7 @@ class Budget:
         ceilings, achieved, start = dict[str, float](self.ceilings), asdict(cost), asdict(self.start)
         for kind, sizes in (measured or {}).items():
             achieved[kind], ceilings[kind], start[kind] = sizes
-        if any(limit.kind == "weights" for limit in self.limits):
+        if self.of_kind("weights"):
             ceilings["weights"] = self.tightest_on_weights.ceiling(self.weights)
             achieved["weights"], start["weights"] = nonzero_weights, self.weights
         return {

@@ -54,7 +54,7 @@ class Drops:
         if metric := problem.val_metric:
             start = metric(original)
             return cls("val_metric", start, lambda trial: (start - metric(shipped(trial), resizing(trial)), 0.0))
-        if problem.is_judged_by_detection:
+        if problem.alarms:
             caught = problem.detected(original, val)
             return cls(
                 "detection_rate",

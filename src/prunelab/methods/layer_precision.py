@@ -33,22 +33,19 @@ SECONDS_TIMED = 0.5
 
 
 def assign_precisions(quantizer: Quantizer, problem: Problem) -> Assignment:
-    # Without timings there is nothing to choose by, so a target with integer kernels uses them in every layer.
-    if problem.target.fully_integer or (problem.target.integer_kernels and not isinstance(problem.target, TimedTarget)):
-        return Assignment(frozenset(), frozenset())
-    most = problem.task.tolerance
-    floats = {name for name in quantizer.ops if quantizer.weight_loss(name, integer=False) > WEIGHT_SHARE * most}
-    integer: frozenset[str] = frozenset()
-    if isinstance(problem.target, TimedTarget) and problem.target.integer_kernels:
-        graph = _PrecisionGraph(quantizer, problem.target, floats)
-        choices = [graph.within_loss(most, factor) for factor in (None, *CONVERSION_FACTORS)]
-        integer = _fastest(quantizer, problem, problem.target, list(dict.fromkeys([*choices, frozenset()])))
-    else:
-        floats = set()
+    target, most = problem.target, problem.task.tolerance
     owners = {name: op.owner for name, op in quantizer.ops.items()}
-    return Assignment(
-        frozenset(owners[name] for name in floats), frozenset(owners[name] for name in owners.keys() - floats - integer)
-    )
+    if not (target.integer_kernels or target.fully_integer):
+        return Assignment(floats=frozenset(), weights_only=frozenset(owners.values()))
+    # Without timings there is nothing to choose by, so every layer computes in integers.
+    if target.fully_integer or not isinstance(target, TimedTarget):
+        return Assignment(floats=frozenset(), weights_only=frozenset())
+    floats = {name for name in owners if quantizer.weight_loss(name, integer=False) > WEIGHT_SHARE * most}
+    graph = _PrecisionGraph(quantizer, target, floats)
+    choices = [graph.within_loss(most, factor) for factor in (None, *CONVERSION_FACTORS)]
+    integer = _fastest(quantizer, problem, target, list(dict.fromkeys([*choices, frozenset()])))
+    weights_only = owners.keys() - floats - integer
+    return Assignment(frozenset(owners[name] for name in floats), frozenset(owners[name] for name in weights_only))
 
 
 class _PrecisionGraph:
@@ -82,11 +79,11 @@ class _PrecisionGraph:
 
     def _loss(self, integer: frozenset[str]) -> float:
         tensors = set(IntegerGraph(self._quantizer.graph, integer).tensors().values())
-        return sum(self._quantizer.tensor_losses[node] for node in tensors) + sum(
-            map(self._weight_losses.__getitem__, sorted(integer))
-        )
+        activations = sum(self._quantizer.tensor_losses[node] for node in tensors)
+        return activations + sum(self._weight_losses[name] for name in sorted(integer))
 
     def _cheapest(self, conversion_factor: float | None, price: float) -> frozenset[str]:
+        """Return the integer layers that give the least sum of seconds and `price` times the loss."""
         graph, losses = self._graph, self._quantizer.tensor_losses
         batch = shape_of(graph.graph.input)[0]
 
@@ -147,7 +144,7 @@ def _fastest(
 
     target.cache.fill(keys, timed)
     best, seconds = 0, [target.cache.seconds[key] for key in keys]
-    noticeable = 0.0 if any(limit.kind == "latency" for limit in problem.budget.limits) else NOTICEABLE
+    noticeable = 0.0 if problem.budget.of_kind("latency") else NOTICEABLE
     for number, each in enumerate(seconds):
         if seconds[best] - each > max(CLEARLY_FASTER * seconds[best], noticeable):
             best = number

@@ -1,6 +1,5 @@
 """The search for the smallest model that a method makes within so many points on validation data."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -29,91 +28,84 @@ NEAR_ENOUGH = 1.03
 DEEPEST_ROUND, ROUND_STEPS, SECOND_CHANCE = 0.25, 1 / 18, 1 / 6
 
 
-def prune_within_drop(problem: Problem, method: Method, options: Options, most: float, by_time: bool) -> Candidate:
+def prune_within_drop(problem: Problem, method: Method, options: Options, points: float, by_time: bool) -> Candidate:
     """Bisect on the size, which is the measured time if `by_time` and the method can aim at that."""
-    _require_enough_samples(problem, most)
+    _require_enough_samples(problem, points)
     kind = next(each for each in ["weights", *["latency"] * by_time, "flops"] if each in method.budgets)
-    trials: _Trials
+    judge = _Judge(problem, points, kind)
     if not isinstance(options, AutoOptions):
-        trials = _FromOriginal(problem, most, kind, lambda trial: method.run(trial, options))
+        best = _from_original(problem, judge, lambda trial: method.run(trial, options))
     elif problem.trainer.remaining and problem.recovery == "distill":
-        trials = _InRounds(problem, most, kind, options)
+        best = _InRounds(problem, judge, options).best()
     else:
         # Without steps, a repair towards the original itself is better than one towards a repaired model.
-        trials = _FromOriginal(problem, most, kind, Auto(options))
-    if (best := trials.best()) is None:
+        best = _from_original(problem, judge, Auto(options))
+    if best is None:
         untouched = "cut or quantised" if problem.precision == "int8" else "cut"
-        warn(f"No smaller model stayed within {most:g} points, so nothing was {untouched}. Allow more, or add steps.")
+        warn(f"No smaller model stayed within {points:g} points, so nothing was {untouched}. Allow more, or add steps.")
         best = problem.given.copy()
-    found = {"points": most, "of": trials.drops.metric, "validation_samples": len(problem.val), "trials": trials.tried}
+    found = {"points": points, "of": judge.drops.metric, "validation_samples": len(problem.val), "trials": judge.tried}
     return replace(best, details=best.details | {"max_drop": found}, steps=problem.trainer.spent)
 
 
-class _Trials(ABC):
-    """A search for the smallest share of one kind of size that loses at most so many points."""
+class _Judge:
+    """The test of whether a trial, at a share of one `kind` of size, loses at most so many points."""
 
-    def __init__(self, problem: Problem, most: float, kind: str) -> None:
-        self._problem, self._most, self._kind = problem, most, kind
+    def __init__(self, problem: Problem, points: float, kind: str) -> None:
+        self._whole, self._points, self.kind = problem.budget, points, kind
         self.drops, self.tried = Drops.for_problem(problem), list[dict[str, Any]]()
 
-    @abstractmethod
-    def best(self) -> Candidate | None:
-        """Return the smallest candidate that passed, if any did."""
+    def budget(self, share: float) -> Budget:
+        return replace(self._whole, limits=(Limit.parse(f"{self.kind}={max(100 * share, 1e-4):.4f}%"),))
 
-    def _budget(self, share: float) -> Budget:
-        return replace(self._problem.budget, limits=(Limit.parse(f"{self._kind}={max(100 * share, 1e-4):.4f}%"),))
-
-    def _passes(self, trial: Candidate, budget: Budget) -> bool:
-        trial.budget, (drop, margin), (limit,) = budget, self.drops.measure(trial), budget.limits
-        within = drop + margin <= self._most and not trial.diverged
-        self.tried.append({"keep": limit.text, "drop_pp": drop, "margin_pp": margin, "within": within})
+    def passes(self, trial: Candidate, budget: Budget) -> bool:
+        """Give the trial its budget, measure its drop, and record it in `tried`."""
+        trial.budget, keep = budget, budget.limits[0].text
+        drop, margin = self.drops.measure(trial)
+        within = drop + margin <= self._points and not trial.diverged
+        self.tried.append({"keep": keep, "drop_pp": drop, "margin_pp": margin, "within": within})
         with_margin = f", with a margin of {margin:.2f}" if margin else ""
-        note(f"At {limit.text}, {self.drops.metric} drops by {drop:.3g}{with_margin}")
+        note(f"At {keep}, {self.drops.metric} drops by {drop:.3g}{with_margin}")
         return within
 
 
-class _FromOriginal(_Trials):
-    """Trials that each start from the original, with an equal share of the steps."""
+def _from_original(problem: Problem, judge: _Judge, method: Callable[[Problem], Candidate]) -> Candidate | None:
+    """Return the smallest trial that passes. Each starts from the original, with an equal share of the steps."""
 
-    def __init__(self, problem: Problem, most: float, kind: str, method: Callable[[Problem], Candidate]) -> None:
-        super().__init__(problem, most, kind)
-        self._method = method
+    def propose(bracket: Bracket[Candidate]) -> float | None:
+        return geometric(bracket, NEAR_ENOUGH) if len(judge.tried) < TRIALS else None
 
-    def best(self) -> Candidate | None:
-        return search(self._attempt, self._propose, Bracket[Candidate](Outcome(1.0, True), Outcome(0.0, False))).result
-
-    def _propose(self, bracket: Bracket[Candidate]) -> float | None:
-        return geometric(bracket, NEAR_ENOUGH) if len(self.tried) < TRIALS else None
-
-    def _attempt(self, share: float) -> Outcome[Candidate]:
-        trainer, budget = self._problem.trainer, self._budget(share)
-        own = trainer.another(trainer.remaining // (TRIALS - len(self.tried)))
+    def attempt(share: float) -> Outcome[Candidate]:
+        trainer, budget = problem.trainer, judge.budget(share)
+        own = trainer.another(trainer.remaining // (TRIALS - len(judge.tried)))
         try:
             with quietly():
-                trial = solve(replace(self._problem, budget=budget, trainer=own), self._method)
+                trial = solve(replace(problem, budget=budget, trainer=own), method)
         except OutOfReachError:
-            if share > 1 / NEAR_ENOUGH and not self.tried:
+            if share > 1 / NEAR_ENOUGH and not judge.tried:
                 raise
             return Outcome(share, False)
         trainer.spent += trial.steps
-        if not self._passes(trial, budget):
+        if not judge.passes(trial, budget):
             return Outcome(share, False)
-        return Outcome(min(share, _share_reached(trial, budget, self._kind)), True, trial)
+        return Outcome(min(share, _share_reached(trial, budget, judge.kind)), True, trial)
+
+    return search(attempt, propose, Bracket[Candidate](Outcome(1.0, True), Outcome(0.0, False))).result
 
 
-class _InRounds(_Trials):
+class _InRounds:
     """Trials that each start from the last that passed, so that the result has had the steps of all those.
 
     The nearest miss then gets a second chance, and the result all the steps that are left.
     """
 
-    def __init__(self, problem: Problem, most: float, kind: str, options: AutoOptions) -> None:
-        super().__init__(problem, most, kind)
-        self._rounds = Rounds(problem, options, by_time=kind == "latency")
+    def __init__(self, problem: Problem, judge: _Judge, options: AutoOptions) -> None:
+        self._problem, self._judge = problem, judge
+        self._rounds = Rounds(problem, options, by_time=judge.kind == "latency")
         self._last, self._size = replace(problem.given, quantization=None), 1.0
         self._missed: Candidate | None = None
         self._best: Candidate | None = None
-        if problem.precision == "int8" and kind == "latency":
+        if problem.precision == "int8" and self._rounds.by_time:
             # int8 alone is the first step.
             self._judged(self._last)
 
@@ -150,24 +142,20 @@ class _InRounds(_Trials):
         # The last round's own record is of a model that no longer exists.
         shipped = replace(shipped, details={})
         # The size is rounded up, since a budget is a ceiling.
-        if passed := self._passes(shipped, self._budget(min(size + 1e-6, 1.0))):
+        if passed := self._judge.passes(shipped, self._judge.budget(min(size + 1e-6, 1.0))):
             self._last, self._size, self._best = trial, size, shipped
         else:
             self._missed = trial
         return Outcome(size, passed, shipped)
 
 
-def _require_enough_samples(problem: Problem, most: float) -> None:
-    count, kind = len(problem.val), "samples"
-    if problem.alarms and problem.is_judged_by_detection:
-        count, kind = int((~problem.alarms.is_benign).sum()), "attacks"
-    if (
-        problem.given.data.has_classes
-        and not problem.val_metric
-        and (least := 100 * ONE_SIDED_95 / max(count, 1)) > most
-    ):
+def _require_enough_samples(problem: Problem, points: float) -> None:
+    alarms = problem.alarms
+    count, kind = (int((~alarms.is_benign).sum()), "attacks") if alarms else (len(problem.val), "samples")
+    least = 100 * ONE_SIDED_95 / max(count, 1)
+    if problem.given.data.has_classes and not problem.val_metric and least > points:
         raise PrunelabError(
-            f"{count:,} validation {kind} cannot show a drop of at most {most:g} points: their margin "
+            f"{count:,} validation {kind} cannot show a drop of at most {points:g} points: their margin "
             f"alone is {least:.2f}. Allow more with `--max-drop`, or give more with `--val`."
         )
 

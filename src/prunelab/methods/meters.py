@@ -1,6 +1,5 @@
 """Measuring the kinds of budget that no formula gives: latency, flash and RAM."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
@@ -23,14 +22,15 @@ MOST_TRIES = 3
 
 
 class Meters:
-    """Measures models for a problem. With `int8`, flash is that of int8 weights.
+    """The measured kinds of size in a problem's budget. With `int8`, flash is of int8 weights at any precision.
 
-    `readings` has, for each noisy kind, the (proxy, size) of every plan that was measured. If they are `rough`, a
+    `readings` has, for each kind, the (proxy, size) of every plan that was measured. If the meters are `rough`, a
     share of a size is only aimed at, by the resource's estimate, and no plan is measured.
     """
 
-    def __init__(self, problem: Problem, int8: bool, rough: bool = False) -> None:
+    def __init__(self, problem: Problem, int8: bool = False, rough: bool = False) -> None:
         self._problem, self.rough = problem, rough
+        int8 = int8 or problem.precision == "int8"
         kinds = sorted({limit.kind for limit in problem.budget.limits}, reverse=True)
         providers = {kind: target for kind in kinds if (target := provider_of(kind, problem.target))}
         self.resources = {k: each.resources[k](each, problem.given.deployed(), int8) for k, each in providers.items()}
@@ -83,10 +83,9 @@ class Meters:
         return final
 
     def refusal(self, kind: str, least: float) -> OutOfReachError:
-        asked = " ".join(limit.text for limit in self._problem.budget.limits if limit.kind == kind)
         resource = self.resources[kind]
         smallest = distributed.on_rank_zero(lambda: resource.as_budget((least + resource.room) / self._margins[kind]))
-        return OutOfReachError(f"The budget {asked} is out of reach. The smallest size is {smallest}.")
+        return self._problem.budget.refusal(kind, f"{smallest}.")
 
     def _confirmed(self, kind: str, deployed: Deployed) -> float:
         """Measure afresh. A miss gets two more tries, since bad luck would send the next search far too low."""
@@ -102,13 +101,9 @@ class Meters:
         def of(limit: Limit) -> float:
             if not limit.shares:
                 return self._once(kind, lambda: resource.size_of(limit.count))
-            return (
-                float(limit.shares[0]) * resource.start
-                if resource.noisy
-                else math.floor(limit.shares[0] * int(resource.start))
-            )
+            return float(limit.shares[0]) * resource.start if resource.noisy else limit.ceiling(int(resource.start))
 
-        return min(of(limit) for limit in self._problem.budget.limits if limit.kind == kind)
+        return min(map(of, self._problem.budget.of_kind(kind)))
 
     def _once(self, kind: str, measure: Callable[[], float]) -> float:
         """Measure on one rank, and store a noisy size: a run that resumes would take another course without it."""

@@ -11,7 +11,7 @@ from prunelab.methods.layer_precision import assign_precisions
 from prunelab.methods.problem import Problem
 from prunelab.quantization.assignment import Assignment
 from prunelab.quantization.quantizer import MOST_COLUMNS, Quantizer
-from prunelab.repair.calibration import Calibration, fewest
+from prunelab.repair.calibration import fewest
 from prunelab.structure.modules.running import clone, evaluating
 from prunelab.training.journal import State
 
@@ -32,9 +32,8 @@ def quantise(
 
     def made() -> State:
         with evaluating(model):
-            quantizer = Quantizer(
-                model, _batches(problem, samples), problem.task, columns, problem.target.fully_integer
-            )
+            batches = _batches(problem, samples)
+            quantizer = Quantizer(model, batches, problem.task, columns, problem.target.fully_integer)
             chosen = assignment or assign_precisions(quantizer, problem)
             return {"scales": quantizer.finish(chosen, problem.target.name).model_dump(), "model": model.state_dict()}
 
@@ -50,9 +49,8 @@ def planned_assignment(problem: Problem, model: nn.Module) -> Assignment:
         with evaluating(copy := clone(model)):
             quantizer = Quantizer(copy, _batches(problem, ASSIGNING_SAMPLES), problem.task)
             found = assign_precisions(quantizer, problem)
-        return [
-            [n for n, op in quantizer.ops.items() if op.owner in each] for each in (found.floats, found.weights_only)
-        ]
+        kinds = found.floats, found.weights_only
+        return [[name for name, op in quantizer.ops.items() if op.owner in kind] for kind in kinds]
 
     def owners(names: list[str]) -> frozenset[tuple[nn.Module, str]]:
         return frozenset((model.get_submodule(path), key) for path, _, key in (name.rpartition(".") for name in names))
@@ -62,11 +60,10 @@ def planned_assignment(problem: Problem, model: nn.Module) -> Assignment:
 
 def _batches(problem: Problem, most: int) -> list[Inputs]:
     """Return the calibration batches. They are all held in memory, so large inputs are fewer too."""
-    affordable = min(
-        int(FLOPS / max(problem.budget.start.flops, 1)), MOST_VALUES // first_tensor(problem.example)[0].numel()
-    )
-    count = min(most, max(fewest(problem.train, FEWEST_SAMPLES), affordable))
-    return list(Calibration.of(problem.original, problem.train, problem.budget.start.flops, problem.seed, count))
+    by_flops = int(FLOPS / max(problem.budget.start.flops, 1))
+    by_memory = MOST_VALUES // first_tensor(problem.example)[0].numel()
+    count = min(most, max(fewest(problem.train, FEWEST_SAMPLES), min(by_flops, by_memory)))
+    return list(problem.calibration(count))
 
 
 def at_precision(problem: Problem, candidate: Candidate) -> Candidate:

@@ -14,6 +14,7 @@ from prunelab.evaluation.measurement import class_logits
 from prunelab.methods.budget import Budget, Limit
 from prunelab.methods.candidate import Candidate
 from prunelab.repair.any_cut import Repairer
+from prunelab.repair.calibration import Calibration
 from prunelab.repair.teacher import Teacher
 from prunelab.structure.cost.counting import measure_cost
 from prunelab.structure.modules.tensors import sharing_copy
@@ -53,7 +54,7 @@ class Problem:
     repairer: Repairer | None
     teacher: Teacher
 
-    # If either is set, models are judged by it and not by accuracy.
+    # If either is set, models are judged by it and not by accuracy. `alarms` needs attacks in the validation data.
     val_metric: BoundMetric | None
     alarms: Alarms | None
 
@@ -95,8 +96,11 @@ class Problem:
         return Validation(self.val, self.original if self.recovery == "distill" else None, self.task)
 
     @property
-    def is_judged_by_detection(self) -> bool:
-        return self.alarms is not None and not self.alarms.is_benign.all()
+    def nearness(self) -> Validation:
+        """The judge of how near a model's outputs are to the original's, or to the teacher's. It reads no labels."""
+        if self.uses_teacher:
+            return self.teacher.validation(self.val)
+        return Validation(self.held_out, self.original, self.task)
 
     def detected(self, model: nn.Module, val: Feed) -> Tensor:
         """Return, for each attack in the model's validation feed, whether it is caught at the false-alarm rate."""
@@ -106,6 +110,10 @@ class Problem:
     def balanced_sample(self, samples: int) -> Feed:
         """Return a class-balanced sample of the training data."""
         return self.train.over(self.train.samples.balanced(samples, self.seed))
+
+    def calibration(self, samples: int | None) -> Calibration:
+        """Return the inputs to repair or quantise on: so many, or by default as many as the original's FLOPs afford."""
+        return Calibration.of(self.original, self.train, self.budget.start.flops, self.seed, samples)
 
     def at_size_of(self, candidate: Candidate) -> "Problem":
         """Return this problem, or a copy whose data and original take the candidate's smaller input."""

@@ -6,7 +6,6 @@ from prunelab.console import note
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.problem import Problem
 from prunelab.training import Hook
-from prunelab.training.keep_best import Validation
 from prunelab.training.tofd import fit_with_tofd
 
 JUDGED_SAMPLES = 256
@@ -36,10 +35,8 @@ def repair_cut(problem: Problem, cut: Candidate) -> None:
         return
     repaired = cut.copy()
     problem.repairer.refit(repaired.model, repaired.origins, problem.trainer.journal)
-    judge = Validation(problem.held_out, problem.original, problem.task)
-    if problem.trainer.spent and len(problem.val):
-        # A model that has trained on labels may be better than the original, and is judged as its training was.
-        judge = problem.validation
+    # A model that has trained on labels may be better than the original, and is judged as its training was.
+    judge = problem.validation if problem.trainer.spent and len(problem.val) else problem.nearness
     before, after = map(judge.limited(JUDGED_SAMPLES, problem.seed), (cut.model, repaired.model))
     cut.details["repaired"] = after.score >= before.score
     if cut.details["repaired"]:

@@ -25,23 +25,31 @@ class Options(BaseModel):
 
 @dataclass(frozen=True)
 class Method:
-    """A pruning method, with what it declares about itself. See `register`."""
+    """A pruning method, with what it declares about itself. The docstring of `run` is its summary."""
 
     name: str
-    summary: str
+    run: Callable[[Problem, Any], Candidate]
     applies_to: str
+    # The kinds of budget that it can meet.
     budgets: tuple[str, ...]
     options: type[Options]
-    must_train: bool
-    from_scratch: bool
-    run: Callable[[Problem, Any], Candidate]
+    # Its default.
     recovery: Recovery = "labels"
+    must_train: bool = False
+    # Whether it starts from random weights, and whether any layer of the original stays.
+    from_scratch: bool = False
+    keeps_layers: bool = True
+    # Whether it reads labels only to recover by them. Other methods need labels, and a plain classifier.
     any_task: bool = False
+    # Whether it repairs without `--repair`, picks fast widths without `--round-to`, and quantises without a budget.
+    repairs_itself: bool = False
+    picks_widths: bool = False
+    quantises_alone: bool = False
 
     @property
     def takes_repair(self) -> bool:
-        """Whether the closed-form repair can be added to it. `auto` has its own, and `fresh` keeps no weights."""
-        return "weights" not in self.budgets and self.name not in ("auto", "fresh")
+        """Whether the closed-form repair can be added to it."""
+        return "weights" not in self.budgets and self.keeps_layers and not self.repairs_itself
 
     def check(self, limits: Sequence[Limit]) -> None:
         for limit in limits:
@@ -53,14 +61,21 @@ class Method:
                 )
 
     def check_recovery(self, recovery: str | None, protect: Sequence[str]) -> None:
-        if self.name == "fresh" and (protect or recovery not in (None, "labels")):
-            raise PrunelabError("fresh keeps no layer, and learns from labels. Leave out `--protect` and `--recovery`.")
+        if not self.keeps_layers and (protect or recovery not in (None, "labels")):
+            remedy = "Leave out `--protect` and `--recovery`."
+            raise PrunelabError(f"{self.name} keeps no layer, and learns from labels. {remedy}")
+
+    def check_repair(self) -> None:
+        if "weights" in self.budgets:
+            raise PrunelabError(f"The repair is for removed blocks and channels, and {self.name} cuts single weights.")
+        if not self.keeps_layers:
+            raise PrunelabError(f"The repair refits the weights that stay, and {self.name} keeps none.")
 
     def to_dict(self) -> dict[str, Any]:
         defaults = self.options().model_dump(mode="json")
         return {
             "name": self.name,
-            "summary": self.summary,
+            "summary": (self.run.__doc__ or "").strip(),
             "applies_to": self.applies_to,
             "budgets": list(self.budgets),
             "must_train": self.must_train,
@@ -78,28 +93,11 @@ METHODS: dict[str, Method] = {}
 Run = TypeVar("Run", bound=Callable[[Problem, Any], Candidate])
 
 
-def register(
-    name: str,
-    *,
-    applies_to: str,
-    budgets: tuple[str, ...],
-    options: type[Options],
-    must_train: bool = False,
-    from_scratch: bool = False,
-    recovery: Recovery = "labels",
-    any_task: bool = False,
-) -> Callable[[Run], Run]:
-    """Register a function as a method. Its docstring becomes the method's summary.
-
-    `budgets` are the kinds that it can meet, and `recovery` is its default.
-    A method for `any_task` reads labels only to recover by them. The others need labels, and a plain classifier.
-    """
+def register(name: str, **declared: Any) -> Callable[[Run], Run]:
+    """Register a function as a method. The keywords are the fields of `Method`, from `applies_to` on."""
 
     def add(run: Run) -> Run:
-        summary = (run.__doc__ or "").strip()
-        METHODS[name] = Method(
-            name, summary, applies_to, budgets, options, must_train, from_scratch, run, recovery, any_task
-        )
+        METHODS[name] = Method(name, run, **declared)
         return run
 
     return add

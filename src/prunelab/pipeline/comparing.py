@@ -8,24 +8,24 @@ from torch import nn
 
 from prunelab.artifact import Baseline, Manifest
 from prunelab.console import warn
-from prunelab.data import ArrayPreprocessing, Samples
+from prunelab.data import ArrayPreprocessing, Samples, Splits
 from prunelab.data.batch_stores import LoaderStore
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.examples import picture_examples
 from prunelab.evaluation.fidelity import finite, nearness
 from prunelab.evaluation.measurement import OPTIONAL_FIELDS
-from prunelab.methods.problem import BoundMetric
 from prunelab.pipeline.benchmarks import Benchmarks
+from prunelab.pipeline.detecting import DetectorPlan
+from prunelab.pipeline.settings import PruneSettings
 from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.timing import PairedTiming
+from prunelab.pipeline.user_metric import bound_metric
 from prunelab.structure.cost.counting import count_params
 from prunelab.structure.edits.resizing import resizing_inputs
 from prunelab.targets.registry import as_shipped
 from prunelab.targets.target import TimedTarget
 
 NOT_AT_HAND = "The unpruned model is not at hand, so only accuracy has a change. `evaluate --against` gives the rest."
-
-
 # Outputs are compared on the inputs that so many FLOPs pay for: the first beside an accuracy, the second without one.
 COMPARED_FLOPS, FEWEST_COMPARED, MOST_COMPARED = (5e10, 5e11), 16, 1024
 
@@ -33,6 +33,7 @@ COMPARED_FLOPS, FEWEST_COMPARED, MOST_COMPARED = (5e10, 5e11), 16, 1024
 def with_nearness(
     comparison: Comparison, subject: Subject, model: nn.Module, original: nn.Module, tested: Samples
 ) -> Comparison:
+    """Add how near the model's outputs are to the original's, on a sample of the test inputs."""
     has_accuracy = comparison.pruned.accuracy is not None
     count = int(COMPARED_FLOPS[not has_accuracy] / max(comparison.original.flops, 1))
     feed = subject.feed(tested.limited(min(max(count, FEWEST_COMPARED), MOST_COMPARED), seed=0))
@@ -44,13 +45,17 @@ def with_nearness(
 
 
 class Comparer:
-    """Compares results with the given model. Making it runs the user's `metric`, so a fault there shows at once."""
+    """The given model on its test samples, to compare results with.
 
-    def __init__(
-        self, subject: Subject, tested: Samples, benchmarks: Benchmarks, metric: BoundMetric | None = None
-    ) -> None:
-        self.subject, self._tested, self._benchmarks, self._metric = subject, tested, benchmarks, metric
-        self._given_metric = finite(metric(self._given_as_shipped())) if metric else None
+    Making it reads the benchmarks and runs the user's `metric`, so a fault there shows at once.
+    """
+
+    def __init__(self, subject: Subject, splits: Splits, detection: DetectorPlan, settings: PruneSettings) -> None:
+        robustness = settings.robustness, settings.robustness_options
+        self._benchmarks = Benchmarks(*robustness, subject, splits.test, settings.limit, settings.seed)
+        self._metric, self._tested = bound_metric(settings.metric, subject, "metric"), splits.test
+        self.subject = detection.original(subject, splits)
+        self._given_metric = finite(self._metric(self._given_as_shipped())) if self._metric else None
 
     def compare(
         self, model: nn.Module, shipped: nn.Module, manifest: Manifest, known: Measurement | None
@@ -79,7 +84,7 @@ class Comparer:
 
     def given(self) -> Measurement:
         """Measure the model as it was given."""
-        return replace(self._measured(self.subject.model), metric=self._given_metric)
+        return replace(self._measured(), metric=self._given_metric)
 
     def with_times(
         self, comparison: Comparison, compared_with: str, timing: PairedTiming, target: TimedTarget
@@ -97,9 +102,9 @@ class Comparer:
         is_int8 = subject.given.precision == "int8"
         return as_shipped(subject.model, subject.deployed(subject.model)) if is_int8 else subject.model
 
-    def _measured(self, model: nn.Module) -> Measurement:
+    def _measured(self) -> Measurement:
         shipped = self._given_as_shipped()
-        return self._benchmarks.added_to(self.subject.measure(model, self._tested, shipped), shipped)
+        return self._benchmarks.added_to(self.subject.measure(self.subject.model, self._tested, shipped), shipped)
 
     def _original(self, manifest: Manifest, known: Measurement | None) -> tuple[Measurement, Manifest, str]:
         """Return the unpruned model's measurement, which a pruned artifact carries with it."""
@@ -107,7 +112,7 @@ class Comparer:
         if detector := manifest.detector:
             fingerprint += f" {detector.benign} {detector.false_alarms}"
         if baseline is None:
-            original = known or self._measured(self.subject.model)
+            original = known or self._measured()
             baseline = Baseline(test_fingerprint=fingerprint, measurement=original.to_dict())
             return original, manifest.model_copy(update={"baseline": baseline}), "unpruned"
         if known:
@@ -116,17 +121,14 @@ class Comparer:
         is_anonymous = isinstance(self._tested.store, LoaderStore) and not self.subject.has_classes(self._tested)
         if self._metric or is_anonymous:
             # Only a model at hand can be measured again.
-            return self._measured(self.subject.model), manifest, "given"
+            return self._measured(), manifest, "given"
         if baseline.test_fingerprint == fingerprint:
-            # Its benchmarks may have had other settings than those asked for now.
-            plain = {
-                key: value
-                for key, value in baseline.measurement.items()
-                if key not in OPTIONAL_FIELDS or key in ("figures", "detection")
-            }
+            # Its benchmarks may have had other settings than this call's.
+            left_out = set(OPTIONAL_FIELDS) - {"figures", "detection"}
+            plain = {key: value for key, value in baseline.measurement.items() if key not in left_out}
             return Measurement.from_dict(plain), manifest, "unpruned"
         warn(
             "The unpruned model was measured on other test samples, or at another false-alarm rate, so the changes "
             "shown are from the pruned model that was given. `evaluate --against` compares with the unpruned one."
         )
-        return self._measured(self.subject.model), manifest, "given"
+        return self._measured(), manifest, "given"

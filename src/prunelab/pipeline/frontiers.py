@@ -22,7 +22,6 @@ from prunelab.methods.drops import ONE_SIDED_95
 from prunelab.methods.frontier.points import Point
 from prunelab.methods.frontier.sweep import Sweep, Swept
 from prunelab.methods.problem import Problem
-from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.comparing import Comparer
 from prunelab.pipeline.detecting import DetectorPlan, Rates, without_threshold
 from prunelab.pipeline.frontier_folder import FrontierPoint, FrontierResult
@@ -38,7 +37,7 @@ from prunelab.pipeline.settings import PruneSettings, patterns
 from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
 from prunelab.pipeline.timing import PairedTiming, warn_if_busy
-from prunelab.pipeline.user_metric import Metric, bound_metric
+from prunelab.pipeline.user_metric import Metric
 from prunelab.structure.edits.factors import is_pair
 from prunelab.structure.edits.merging import DEPTHS, merges_tokens
 from prunelab.structure.modules.running import WEIGHT_LAYERS, clone
@@ -147,22 +146,14 @@ def frontier(
         dataset = gather(listed, data, val, test, reading, labels_optional=True, preprocessing=preprocessing)
         subjects = [Subject.of(model, dataset, preprocessing, where, seed, task=task) for model in listed]
         builders = _builders(subjects, settings)
-        root, cautions = builders[0].problem, _cautions(builders[0].problem)
+        problems = [builder.problem for builder in builders]
+        root, cautions = problems[0], _cautions(problems[0])
         digests = [weights_digest(subject.model) for subject in subjects]
-        run_key = (
-            builders[0].provenance(),
-            sorted(settings.schedule.chosen),
-            settings.timing,
-            digests,
-            points,
-            precisions,
-        )
+        run_key = *builders[0].run_key(), digests, points, precisions
         with settings.checkpoints.kept_for(subjects[0], root.trainer, root.val, *run_key):
-            for builder in builders:
-                builder.problem.trainer.journal = root.trainer.journal
-            swept = Sweep(
-                [builder.problem for builder in builders], cast(AutoOptions, request.options), precisions
-            ).run(points)
+            for problem in problems:
+                problem.trainer.journal = root.trainer.journal
+            swept = Sweep(problems, cast(AutoOptions, request.options), precisions).run(points)
         if not swept.points:
             cautions.append("No model was faster than the original without collapsing. Try more steps.")
             warn(cautions[-1])
@@ -191,9 +182,7 @@ def _builders(subjects: Sequence[Subject], settings: PruneSettings) -> list[Resu
         detection = DetectorPlan.of(subject.with_detector(first.given.manifest.detector), own, Rates())
         feeds, has_classes = (train, subject.feed(own.val).cached()), subject.class_count is not None
         problem = new_problem(without_threshold(subject), settings, manifest, detection, *feeds, has_classes)
-        timer, metric = checked_timer(problem, settings), bound_metric(settings.metric, subject, "metric")
-        benchmarks = Benchmarks((), None, subject, own.test, settings.limit, seed)
-        comparer = Comparer(detection.original(subject, own), own.test, benchmarks, metric)
+        timer, comparer = checked_timer(problem, settings), Comparer(subject, own, detection, settings)
         builders.append(ResultBuilder(settings, problem, manifest, comparer, detection, timer, (), own))
     return builders
 
@@ -247,10 +236,9 @@ def _measured(
     swept: Swept, builders: list[ResultBuilder], names: list[str]
 ) -> tuple[list[FrontierPoint], list[FrontierPoint]]:
     """Measure the points and the baselines on the test samples, and in one fresh timing of all their exports."""
-    timer, wanted = (
-        timer_for(builders[0].problem.target),
-        list(dict.fromkeys([*swept.baselines.values(), *swept.points])),
-    )
+    timer = timer_for(builders[0].problem.target)
+    # The first is the original, which is timed among the given models.
+    wanted = list(dict.fromkeys([*swept.baselines.values(), *swept.points]))
     sources = sorted({point.source for point in wanted})
     models = [builders[source].problem.given for source in sources] + [point.candidate for point in wanted[1:]]
     exports = [timer.timed(each.deployed()) for each in progress(models, "Exporting", len(models))]
@@ -258,10 +246,8 @@ def _measured(
     starts, times = dict(zip(sources, timings, strict=False)), [timings[0], *timings[len(sources) :]]
     known, found = {source: builders[source].comparer.given() for source in sources}, dict[Point, FrontierPoint]()
     for point, timing in zip(wanted, times, strict=True):
-        builder, final = (
-            builders[point.source],
-            replace(point.candidate, model=clone(point.candidate.model), details={}),
-        )
+        builder = builders[point.source]
+        final = replace(point.candidate, model=clone(point.candidate.model), details={})
         result = builder.build(final, known[point.source], 0.0, PairedTiming(starts[point.source], timing))
         before, after = _sizes(builder.problem.original), _sizes(final.model)
         kept = {name: (after[name], before[name]) for name in before}
@@ -269,10 +255,8 @@ def _measured(
         speedup = timings[0].median / timing.median
         found[point] = FrontierPoint("", names[point.source], result, speedup, point.drop, kept)
     ranked = sorted((found[point] for point in swept.points), key=lambda each: each.speedup)
-    return (
-        [replace(each, name=f"point-{number}") for number, each in enumerate(ranked, 1)],
-        [replace(found[point], name=name) for name, point in swept.baselines.items()],
-    )
+    points = [replace(each, name=f"point-{number}") for number, each in enumerate(ranked, 1)]
+    return points, [replace(found[point], name=name) for name, point in swept.baselines.items()]
 
 
 def _sizes(model: nn.Module) -> dict[str, int]:

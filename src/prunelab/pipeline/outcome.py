@@ -52,7 +52,10 @@ class ResultBuilder:
         manifest = self.manifest.model_copy(update={"detector": self._calibrated(final, budget), **inputs})
         comparison, manifest, compared_with = self.comparer.compare(final.model, final.shipped(), manifest, known)
         if self.timer:
-            timing = timing or self._timed(self.timer, final, budget)
+            if timing is None:
+                limits = problem.budget.of_kind("latency")
+                timing = PairedTiming.run(self.timer, problem.given.deployed(), final.deployed(), limits)
+                warn_of_speed(timing, budget, final.precision)
             comparison = self.comparer.with_times(comparison, compared_with, timing, self.timer)
             if comparison.speedup is None:
                 final.details["speedup_over_given"] = timing.speedup
@@ -69,22 +72,25 @@ class ResultBuilder:
             "collapsed": has_collapsed(final.diverged, comparison.pruned),
             "details": final.details,
         }
-        subject = self.comparer.subject.with_inputs(manifest.preprocessing, data.signature).with_detector(
-            manifest.detector
-        )
+        subject = self.comparer.subject.with_inputs(manifest.preprocessing, data.signature)
+        subject = subject.with_detector(manifest.detector)
         flash = partial(flash_of, final.deployed, outcome["budget"], bool(final.quantization))
         pruned = with_baselines(comparison.pruned, self.baselines, subject, self.splits, flash, problem.seed)
         comparison = replace(comparison, pruned=pruned)
         summary = {"speedup": None} | comparison.to_dict()
         summary |= {"compared_with": "control" if problem.untrained else compared_with}
         summary |= outcome | {"details": _abridged(final.details)}
-        record = self.provenance() | {"keep": [limit.text for limit in budget.limits], "precision": final.precision}
+        record = self._provenance() | {"keep": [limit.text for limit in budget.limits], "precision": final.precision}
         record |= {"steps": final.steps, "training": asdict(final.recipe or problem.trainer.recipe)}
         artifact = finished(subject, final.model, manifest, summary, record, final.quantization)
         return PruneResult(**vars(comparison), artifact=artifact, **outcome)
 
-    def provenance(self) -> dict[str, Any]:
-        """Return the settings that decide the result, for an artifact's provenance and for a checkpoint's name."""
+    def run_key(self) -> tuple[object, ...]:
+        """Return the settings by which a run finds its checkpoints."""
+        return self._provenance(), sorted(self.settings.schedule.chosen), self.settings.timing
+
+    def _provenance(self) -> dict[str, Any]:
+        """Return the settings that decide the result, as an artifact records them."""
         request, problem = self.settings.request, self.problem
         return {
             "command": "prune",
@@ -113,12 +119,6 @@ class ResultBuilder:
             final.measured["flash"] = flash.measure(final.deployed())
         return detector
 
-    def _timed(self, timer: TimedTarget, final: Candidate, budget: Budget) -> PairedTiming:
-        limits = self.settings.request.latency_limits
-        timing = PairedTiming.run(timer, self.problem.given.deployed(), final.deployed(), limits)
-        warn_of_speed(timing, limits, budget, final.precision)
-        return timing
-
     def _described(self, final: Candidate, manifest: Manifest) -> dict[str, Any]:
         """Return the details that any method's result may have."""
         details: dict[str, Any] = {}
@@ -136,17 +136,16 @@ class ResultBuilder:
     def _budget_report(
         self, final: Candidate, budget: Budget, pruned: Measurement, timing: PairedTiming | None
     ) -> dict[str, Any]:
-        request = self.settings.request
         measured = {kind: (final.measured[kind], *bounds) for kind, bounds in budget.bounds.items()}
-        measured |= timing.sizes(request.latency_limits) if timing and request.latency_limits else {}
+        measured |= timing.sizes() if timing and timing.limits else {}
         report = budget.report(Cost(pruned.flops, pruned.params), count_nonzero_weights(final.model), measured)
         for kind, ceiling in report["ceilings"].items():
             if report["achieved"][kind] > ceiling and not kind.startswith("latency"):
                 if kind not in budget.bounds:
-                    raise RuntimeError(f"{request.method.name} ended over its budget: {report}")
+                    raise RuntimeError(f"{self.settings.request.method.name} ended over its budget: {report}")
                 warn(f"The final model takes {report['achieved'][kind]:,.0f} bytes of {kind}. Ask for a little less.")
-        if timing and request.latency_limits:
-            report["met"] = timing.meets(request.latency_limits)
+        if timing and timing.limits:
+            report["met"] = timing.met()
         return report
 
 

@@ -34,6 +34,7 @@ def check_task(subject: Subject, settings: PruneSettings) -> None:
 
 
 def check_start(subject: Subject, request: Request, untrained: bool) -> None:
+    """Refuse what these weights cannot be pruned with, and warn of what may make the figures mislead."""
     base = subject.given.manifest.base
     if untrained and request.recovery != "labels":
         raise PrunelabError(f"`--recovery {request.recovery}` learns from an original that is untrained. Use labels.")
@@ -50,17 +51,17 @@ def check_start(subject: Subject, request: Request, untrained: bool) -> None:
 
 def checked_timer(problem: Problem, settings: PruneSettings) -> TimedTarget | None:
     """Refuse a model that the target cannot run, and return the target that will time the result, if one will."""
-    request, timer = settings.request, timer_for(problem.target)
+    request, timer, limits = settings.request, timer_for(problem.target), problem.budget.of_kind("latency")
     latency = settings.latency or request.searches_by_time
     if request.names_target or problem.precision == "int8":
         problem.target.check(problem.given.deployed(), problem.precision == "int8")
     # The time in another runtime says nothing about a microcontroller's.
-    if (not latency or (latency == "auto" and problem.target.fully_integer)) and not request.latency_limits:
+    if (not latency or (latency == "auto" and problem.target.fully_integer)) and not limits:
         return None
     try:
         timer.check(problem.given.deployed(), int8=False)
     except PrunelabError as error:
-        if latency != "auto" or request.latency_limits:
+        if latency != "auto" or limits:
             raise
         note(f"The speed-up will not be measured. {error}")
         return None
@@ -71,11 +72,8 @@ def check_validation_data(subject: Subject, untrained: bool) -> None:
     if untrained:
         raise PrunelabError("`--max-drop` measures from the accuracy of a trained model. Train this one first.")
     first = next(iter(subject.given.manifest.provenance), {})
-    held_out = (
-        first.get("command") == "train"
-        and first.get("steps")
-        and first.get("data_fingerprint") == subject.data.main.fingerprint()
-    )
+    was_trained = first.get("command") == "train" and first.get("steps")
+    held_out = was_trained and first.get("data_fingerprint") == subject.data.main.fingerprint()
     if not subject.data.val and not held_out:
         warn(
             "The validation samples come out of the training data, and the model may have been trained on them. "

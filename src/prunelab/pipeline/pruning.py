@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any, Literal
 
 import torch
 
 from prunelab.console import note
-from prunelab.data import DataLike, Splits, TableOptions
+from prunelab.data import DataLike, TableOptions
 from prunelab.distributed import broadcast, joined
 from prunelab.errors import validated
 from prunelab.evaluation import Measurement
@@ -20,7 +21,6 @@ from prunelab.methods.max_drop import prune_within_drop
 from prunelab.methods.problem import Problem, Recovery
 from prunelab.methods.solving import solve
 from prunelab.pipeline.baselines import BaselinesLike, wanted_baselines
-from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.comparing import Comparer
 from prunelab.pipeline.detecting import DetectorPlan, RateLike, Rates, without_threshold
 from prunelab.pipeline.gathering import ModelLike, gather
@@ -35,7 +35,7 @@ from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.settings import PruneSettings, patterns
 from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
-from prunelab.pipeline.user_metric import Metric, bound_metric
+from prunelab.pipeline.user_metric import Metric
 from prunelab.structure.modules.tensors import named_tensors
 from prunelab.targets.timing import LatencyOptions
 from prunelab.tasks import Task
@@ -165,10 +165,8 @@ def _prune(subject: Subject, settings: PruneSettings, original: Measurement | No
     splits, manifest = subject.splits(seed, settings.rates.calibrates)
     detection = DetectorPlan.of(subject, splits, settings.rates)
     baselines = wanted_baselines(settings.baselines, subject, lambda: splits)
-    tested = subject.labelled(splits.test.limited(settings.limit, seed))
-    benchmarks = Benchmarks(settings.robustness, settings.robustness_options, subject, tested, settings.limit, seed)
-    metric = bound_metric(settings.metric, subject, "metric")
-    comparer = Comparer(detection.original(subject, splits), tested, benchmarks, metric)
+    splits = replace(splits, test=subject.labelled(splits.test.limited(settings.limit, seed)))
+    comparer = Comparer(subject, splits, detection, settings)
 
     subject = without_threshold(subject)
     train = subject.feed(splits.train.limited(settings.train_limit, seed)).on_device()
@@ -178,11 +176,10 @@ def _prune(subject: Subject, settings: PruneSettings, original: Measurement | No
     val = subject.feed(subject.labelled(splits.val) if by_labels else splits.val)
     has_classes = subject.class_count is not None and (by_labels or subject.has_classes(splits.val))
     problem = new_problem(subject, settings, manifest, detection, train, val, has_classes, untrained)
-    used, timer = Splits(train.samples, splits.val, tested), checked_timer(problem, settings)
+    used, timer = replace(splits, train=train.samples), checked_timer(problem, settings)
     results = ResultBuilder(settings, problem, manifest, comparer, detection, timer, baselines, used)
 
-    chosen = sorted(settings.schedule.chosen)
-    run_key = results.provenance(), chosen, settings.timing, *filter(None, [detection.detector])
+    run_key = *results.run_key(), *filter(None, [detection.detector])
     with settings.checkpoints.kept_for(subject, problem.trainer, val, *run_key):
         started = time.perf_counter()
         candidate = _solved(problem, request)
@@ -194,6 +191,7 @@ def _prune(subject: Subject, settings: PruneSettings, original: Measurement | No
 
 
 def _solved(problem: Problem, request: Request) -> Candidate:
+    """Run the method or the search. The random generators are put back, so that a control gets the same batches."""
     method, options, device = request.method, request.options, problem.example.device
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         if request.max_drop is not None:

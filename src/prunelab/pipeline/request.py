@@ -24,21 +24,17 @@ class Request:
     limits: tuple[Limit, ...]
     recovery: Recovery
     options: Options
-    max_drop: float | None = None
-    target: type[Target] = OnnxRuntime
-    precision: Precision = "float32"
-    repair: bool = False
+    max_drop: float | None
+    target: type[Target]
+    precision: Precision
+    repair: bool
     # Whether the user chose the target.
-    names_target: bool = False
+    names_target: bool
 
     @property
     def searches_by_time(self) -> bool:
         """Whether `max_drop` asks for the fastest model, and not the smallest."""
         return self.max_drop is not None and self.names_target and "latency" in self.target.resources
-
-    @property
-    def latency_limits(self) -> list[Limit]:
-        return [limit for limit in self.limits if limit.kind == "latency"]
 
 
 def check_request(
@@ -59,25 +55,20 @@ def check_request(
     if max_drop is not None and not 0 < max_drop < 100:
         raise PrunelabError(f"`--max-drop` is in points of accuracy, above 0 and below 100, not {max_drop:g}.")
     named = None if target is None else find_target(target)
-    only_quantises = (check_precision(precision) == "int8" or (named and named.fully_integer)) and chosen.name == "auto"
-    limits = () if max_drop or ((settings.sets_size or only_quantises) and not keep) else Budget.parse(keep)
+    wanted = check_precision(precision)
+    is_int8 = wanted == "int8" or (named and named.fully_integer)
+    needs_no_budget = settings.sets_size or (is_int8 and chosen.quantises_alone)
+    limits = () if max_drop or (needs_no_budget and not keep) else Budget.parse(keep)
     recovery = recovery or chosen.recovery
     chosen.check(limits)
     if recovery not in get_args(Recovery):
         raise unknown("recovery", recovery, get_args(Recovery))
     if repair:
-        require_repairable(chosen)
+        chosen.check_repair()
     kind = _target(named, limits)
-    wanted = "int8" if kind.fully_integer else check_precision(precision)
+    wanted = "int8" if kind.fully_integer else wanted
     repair = repair and chosen.takes_repair
     return Request(chosen, limits, cast(Recovery, recovery), settings, max_drop, kind, wanted, repair, bool(named))
-
-
-def require_repairable(method: Method) -> None:
-    if "weights" in method.budgets:
-        raise PrunelabError(f"The repair is for removed blocks and channels, and {method.name} cuts single weights.")
-    if not method.takes_repair and method.name != "auto":
-        raise PrunelabError(f"The repair refits the weights that stay, and {method.name} keeps none.")
 
 
 def check_precision(name: str) -> Precision:

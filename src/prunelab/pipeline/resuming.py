@@ -43,11 +43,12 @@ class Checkpoints:
         # A Dataset's transforms may draw random numbers when it is fingerprinted.
         with runtime(0):
             samples = [(feed.samples.fingerprint(), feed.sample_digest()) for feed in (trainer.feed, val)]
-        inputs = [subject.given.preprocessing.model_dump(), samples]
+        weights, preprocessing = weights_digest(subject.model), subject.given.preprocessing.model_dump()
         software = [version("prunelab"), version("torch"), subject.device.type]
-        run = [weights_digest(subject.model), inputs, trainer.recipe, trainer.allowed, settings, software]
+        rest = [trainer.recipe, trainer.allowed, settings, software]
         # A Dataset's transforms may have a generator of their own, so only the labels must agree.
-        _require_alike([run[0], [inputs[0], [fingerprint for fingerprint, _ in samples]], *run[2:]])
+        _require_alike([weights, [preprocessing, [fingerprint for fingerprint, _ in samples]], *rest])
+        run = [weights, [preprocessing, samples], *rest]
         name = f"run-{hashlib.sha256(ascii(run).encode()).hexdigest()[:16]}"
         with distributed.only_on_rank_zero(lambda: self._opened(name, trainer, str(subject.device))):
             yield
@@ -59,9 +60,8 @@ class Checkpoints:
             return
         folder = Path(self.folder).expanduser() / name
         if not folder.exists() and any(folder.parent.glob(RUNS)):
-            note(
-                f"The checkpoints in {folder.parent} are of another model, data or settings, so this run starts afresh."
-            )
+            cause = f"The checkpoints in {folder.parent} are of another model, data or settings"
+            note(f"{cause}, so this run starts afresh.")
         with locked(folder.with_suffix(".lock"), folder.parent):
             # What a kill in the middle of a write left.
             for scratch in folder.glob(".*.pt"):

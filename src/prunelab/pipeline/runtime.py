@@ -20,9 +20,8 @@ def require_at_least(least: int, **values: int | None) -> None:
 
 def choose_device(name: str | torch.device | None) -> torch.device:
     if name is None:
-        return distributed.own_device(
-            torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-        )
+        best = torch.accelerator.current_accelerator(check_available=True)
+        return distributed.own_device(best or torch.device("cpu"))
     with explained(f"The device {name!r} is not available", "Leave out `--device`, or use `--device cpu`."):
         device = distributed.own_device(torch.device(name))
         return torch.zeros(1, device=device).cpu().to(device).device

@@ -29,6 +29,7 @@ class Schedule:
 
     @property
     def chosen(self) -> frozenset[str]:
+        """The names of the training options that the user set."""
         return frozenset(self._options.model_dump(exclude_none=True))
 
     def trainer(self, subject: Subject, feed: Feed, fresh: bool) -> Trainer:
@@ -37,13 +38,9 @@ class Schedule:
             raise PrunelabError(f"`--augment {self._options.augment}` needs images. Use `--augment none`.")
         # Mirrored digits and letters are other symbols, and grey images are mostly those.
         photos = subject.data.kind == "images" and shape[0] == 3
+        rows, published = bool(subject.data.reading), subject.is_published
         recipe = self._options.recipe(
-            subject.model,
-            fresh=fresh,
-            photos=photos,
-            rows=bool(subject.data.reading),
-            device=feed.device,
-            published=subject.is_published,
+            subject.model, fresh=fresh, photos=photos, rows=rows, device=feed.device, published=published
         )
         if self._per_phase and self._options.keep_best is None:
             # As in the papers.

@@ -1,5 +1,6 @@
 """The fresh timing of a pruned model's export beside the given model's, and what it says about a latency budget."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prunelab.artifact.quantization import Precision
@@ -17,44 +18,39 @@ LONGER = 3
 
 @dataclass(frozen=True)
 class PairedTiming:
-    """Two timings that were taken in turns."""
+    """Two timings that were taken in turns, and the latency `limits` that the second is to meet."""
 
     given: Timing
     pruned: Timing
+    limits: Sequence[Limit] = ()
 
     @classmethod
-    def run(cls, target: TimedTarget, given: Deployed, pruned: Deployed, limits: list[Limit]) -> "PairedTiming":
-        timing = cls(*interleaved([target.timed(given), target.timed(pruned)], target.timing.seconds))
-        if limits and not timing.meets(limits):
-            timing = cls(*interleaved([target.timed(given), target.timed(pruned)], LONGER * target.timing.seconds))
-        return timing
+    def run(cls, target: TimedTarget, given: Deployed, pruned: Deployed, limits: Sequence[Limit]) -> "PairedTiming":
+        def timed_for(seconds: float) -> PairedTiming:
+            before, after = interleaved([target.timed(given), target.timed(pruned)], seconds)
+            return cls(before, after, limits)
+
+        timing = timed_for(target.timing.seconds)
+        return timed_for(LONGER * target.timing.seconds) if limits and not timing.met() else timing
 
     @property
     def speedup(self) -> float:
         return self.given.median / self.pruned.median
 
-    @property
-    def spread(self) -> float:
-        return max(self.given.spread, self.pruned.spread)
-
-    @property
-    def busy(self) -> bool:
-        return self.given.busy or self.pruned.busy
-
-    def ceiling(self, limits: list[Limit]) -> float:
+    def ceiling(self) -> float:
         """Return the tightest limit, as a share of the given model's time."""
-        return min(float(each.shares[0]) if each.shares else each.count / self.given.median for each in limits)
+        return min(float(each.shares[0]) if each.shares else each.count / self.given.median for each in self.limits)
 
-    def meets(self, limits: list[Limit]) -> bool | None:
+    def met(self) -> bool | None:
         """Say whether the limits are met. That is None if the timing says yes on a machine too busy to trust."""
-        if 1 / self.speedup > self.ceiling(limits):
+        if 1 / self.speedup > self.ceiling():
             return False
-        return None if self.busy else True
+        return None if self.given.busy or self.pruned.busy else True
 
-    def sizes(self, limits: list[Limit]) -> dict[str, tuple[float, float, float]]:
+    def sizes(self) -> dict[str, tuple[float, float, float]]:
         """Return the time, its ceiling and the time at the start: as shares, and in milliseconds if a limit is."""
-        shares = 1 / self.speedup, self.ceiling(limits), 1.0
-        if not (counts := [each.count for each in limits if not each.shares]):
+        shares = 1 / self.speedup, self.ceiling(), 1.0
+        if not (counts := [each.count for each in self.limits if not each.shares]):
             return {"latency": shares}
         return {"latency": shares, "latency_ms": (self.pruned.median, min(counts), self.given.median)}
 
@@ -68,21 +64,21 @@ def warn_if_busy(*timings: Timing) -> None:
         )
 
 
-def warn_of_speed(timing: PairedTiming, limits: list[Limit], budget: Budget, precision: Precision) -> None:
+def warn_of_speed(timing: PairedTiming, budget: Budget, precision: Precision) -> None:
     warn_if_busy(timing.given, timing.pruned)
-    if limits and timing.meets(limits) is False:
-        asked = " ".join(limit.text for limit in limits)
+    if timing.limits and timing.met() is False:
+        asked = " ".join(limit.text for limit in timing.limits)
         warn(
             f"The budget {asked} is missed: the export measures {timing.pruned.median:.3g} ms, or "
             f"{1 / timing.speedup:.1%} of the time. Ask for a little less, on an idle machine."
         )
-    elif timing.speedup < LEAST_SPEEDUP and not limits:
+    elif timing.speedup < LEAST_SPEEDUP and not timing.limits:
         remedy = _remedy(budget, precision)
         warn(f"The result is not faster: it runs at {timing.speedup:.2f}x the speed of the model given. {remedy}")
 
 
 def _remedy(budget: Budget, precision: Precision) -> str:
-    if any(limit.kind == "weights" for limit in budget.limits):
+    if budget.of_kind("weights"):
         return "Zeros save time only in the C export. For other runtimes, use `--method auto` and `--keep latency=50%`."
     if precision == "int8":
         return "int8 saves little time for this model on this processor. To cut it too, ask for `--keep latency=70%`."

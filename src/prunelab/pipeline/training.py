@@ -25,6 +25,7 @@ from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.schedule import Schedule
 from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
+from prunelab.training import Hook
 from prunelab.training.batchnorm import FrozenStatistics
 from prunelab.training.keep_best import Validation
 
@@ -100,51 +101,44 @@ def train(
     require_at_least(1, limit=limit, train_limit=train_limit)
     checkpoints, rates = Checkpoints(checkpoint, checkpoint_every), Rates.of(benign, false_alarms, unfamiliar)
     with joined(distributed), runtime(seed, threads, device, quiet) as chosen:
-        subject = Subject.of(
-            model, gather([model], data, val, test, TableOptions(seed=seed)), preprocessing, chosen, seed, new_head=True
-        )
+        dataset = gather([model], data, val, test, TableOptions(seed=seed))
+        subject = Subject.of(model, dataset, preprocessing, chosen, seed, new_head=True)
         if subject.class_count is None or subject.task.name != "classify":
             raise PrunelabError(
                 f"train needs a classifier whose one output is a score for each class, and this model's task is "
                 f"{subject.task.name}. `prune --steps` trains any model, from its original."
             )
         splits, manifest = subject.splits(seed, rates.calibrates)
-        detection, rivals = (
-            DetectorPlan.of(subject, splits, rates),
-            wanted_baselines(baselines, subject, lambda: splits),
-        )
+        detection = DetectorPlan.of(subject, splits, rates)
+        rivals = wanted_baselines(baselines, subject, lambda: splits)
         subject = without_threshold(subject)
-        tested = splits.test.limited(limit, seed)
+        trained, val_feed, tested = subject.model, subject.feed(splits.val), splits.test.limited(limit, seed)
         benchmarks = Benchmarks(robustness, robustness_options, subject, tested, limit, seed)
         started = time.perf_counter()
         feed = subject.feed(splits.train.limited(train_limit, seed)).on_device()
         fresh = subject.is_untrained(feed)
         trainer = schedule.trainer(subject, feed, fresh)
-        hooks = [History(subject.model, feed, subject.feed(splits.val))] if history else []
+        histories = [History(trained, feed, val_feed)] if history else []
         if not fresh:
             subject.warn_if_test_samples_may_be_known()
-        with checkpoints.kept_for(subject, trainer, subject.feed(splits.val), "train", seed, history, fresh):
+        with checkpoints.kept_for(subject, trainer, val_feed, "train", seed, history, fresh):
             is_short = trainer.allowed <= MOST_FROZEN_STEPS and not schedule.chosen & {"lr", "optimizer"}
-            frozen = [FrozenStatistics(subject.model)] if subject.has_new_head and is_short else []
+            frozen = [FrozenStatistics(trained)] if subject.has_new_head and is_short else []
             if subject.has_new_head:
-                fit_head(subject.model, feed, seed)
-            validation = Validation(subject.feed(splits.val))
-            trainer.fit(
-                subject.model, trainer.allowed, hooks=[*frozen, *hooks], keep_zeros=not fresh, validation=validation
-            )
+                fit_head(trained, feed, seed)
+            hooks: list[Hook] = [*frozen, *histories]
+            trainer.fit(trained, trainer.allowed, hooks=hooks, keep_zeros=not fresh, validation=Validation(val_feed))
         seconds = time.perf_counter() - started + trainer.journal.earlier_seconds
 
-        trained = subject.model
-        detector = detection.calibrate(trained, lambda: trained, feed, subject.feed(splits.val))
+        detector = detection.calibrate(trained, lambda: trained, feed, val_feed)
         subject, manifest = subject.with_detector(detector), manifest.model_copy(update={"detector": detector})
         measurement = benchmarks.added_to(subject.measure(trained, tested), trained)
         flash = partial(flash_of, lambda: subject.deployed(trained), {}, int8=False)
-        measurement = with_baselines(
-            measurement, rivals, subject, Splits(feed.samples, splits.val, tested), flash, seed
-        )
+        used = Splits(feed.samples, splits.val, tested)
+        measurement = with_baselines(measurement, rivals, subject, used, flash, seed)
         collapsed = has_collapsed(trainer.diverged, measurement)
         summary = measurement.to_dict() | {"steps": trainer.spent, "seconds": seconds, "collapsed": collapsed}
-        summary |= {"history": hooks[0].epochs} if history else {}
+        summary |= {"history": histories[0].epochs} if history else {}
         step = {"command": "train", "seed": seed, "steps": trainer.spent, "training": asdict(trainer.recipe)}
-        artifact = finished(subject, subject.model, manifest, summary, step)
+        artifact = finished(subject, trained, manifest, summary, step)
     return TrainResult(artifact, trainer.spent, seconds, collapsed, measurement)

@@ -14,7 +14,6 @@ from prunelab.evaluation.robustness.request import parse_requests
 from prunelab.methods import Method, find_method
 from prunelab.methods.budget import Budget
 from prunelab.pipeline.detecting import parse_rate
-from prunelab.pipeline.request import require_repairable
 from prunelab.study.spec import BY_CLASS, MethodEntry, ModelEntry, Spec
 from prunelab.tasks.registry import find_task
 from prunelab.training import TrainingOptions
@@ -133,11 +132,11 @@ def _arms_by_repair_and_precision(
 ) -> Iterator[Arm]:
     """Yield the method's arms with and without the repair, and at each precision, as far as those are asked for."""
     if any(entry.repair):
-        require_repairable(method)
+        method.check_repair()
     # A control that trains from scratch stays one, unless its own entry says otherwise.
     repairs = (entry.repair or ((False,) if method.from_scratch else spec.repair)) if method.takes_repair else (False,)
     for repair, precision in product(dict.fromkeys(repairs), dict.fromkeys(entry.precision or spec.precision)):
-        for arm in _arms(entry, method, shared, only_quantises=precision == "int8" and method.name == "auto"):
+        for arm in _arms(entry, method, shared, only_quantises=precision == "int8" and method.quantises_alone):
             label = arm.label + " + repair" * repair + " in int8" * (precision == "int8")
             yield replace(arm, label=label, repair=repair, precision=precision)
 

@@ -36,6 +36,9 @@ class Choices:
     limits: list[tuple[np.ndarray, int]]
     sizes: Sizes
 
+    def uncut(self) -> np.ndarray:
+        return np.array([levels[0] for levels in self.levels], int)
+
 
 class Allocator:
     def __init__(self, choices: Choices, ceilings: Mapping[str, float]) -> None:
@@ -55,7 +58,7 @@ class Allocator:
 
     def solve(self) -> np.ndarray:
         """Return the plan of least loss that was found to fit, or else the smallest."""
-        plan, before = self._descend(np.array([levels[0] for levels in self._choices.levels], int))
+        plan, before = self._descend(self._choices.uncut())
         plans = [plan]
         if before is not None:
             # The last step can overshoot the budget, so the walk also goes on from before it without that step.

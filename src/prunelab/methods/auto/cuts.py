@@ -16,7 +16,10 @@ from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import LossCurve, Reader
 from prunelab.methods.auto.decisions import DECISIONS, Decision, Evidence
 from prunelab.methods.auto.widths import Widths
+from prunelab.methods.candidate import Candidate
 from prunelab.repair.calibration import Calibration
+from prunelab.repair.low_rank import LowRank
+from prunelab.repair.refitting import repair
 from prunelab.repair.statistics import collect_statistics
 from prunelab.structure.channels.cost_model import Remainder
 from prunelab.structure.edits.kinds import Edit, SplitLayer
@@ -45,7 +48,7 @@ class Cuts:
     """The places of every kind of cut, in one list. Their losses are measured when they are first needed."""
 
     def __init__(self, analysis: Analysis, calibration: Calibration) -> None:
-        self.analysis, self.calibration = analysis, calibration
+        self.analysis, self.calibration, self._journal = analysis, calibration, analysis.problem.trainer.journal
         self._decisions = [kind(analysis) for kind in DECISIONS]
         by_kind = [decision.layers() for decision in self._decisions]
         self._parts = [slice(*ends) for ends in pairwise(accumulate(map(len, by_kind), initial=0))]
@@ -59,6 +62,7 @@ class Cuts:
             self._within[place, place] = False
         # Until they are measured, units go in their own order and lose nothing.
         self._curves = [LossCurve(np.arange(size), np.zeros(size + 1)) for size in (levels[0] for levels in whole)]
+        self.is_measured = False
 
     def choices(self, widths: Widths, estimators: Estimators, depth_discount: float = 0.0) -> Choices:
         """Return the choices. Each layer after a cut makes up for the share `depth_discount` of its loss."""
@@ -87,22 +91,30 @@ class Cuts:
             remainder = decision.leaves(remainder, levels[..., part])
         return remainder
 
-    @property
-    def is_measured(self) -> bool:
-        return hasattr(self, "graph")
-
     def measure(self) -> None:
+        """Measure the loss curves, and the statistics that the repair needs, unless that is done."""
         if self.is_measured:
             return
         model = self.analysis.model
-        self.graph = capture(model, next(iter(self.calibration)))
-        found = self.analysis.problem.trainer.journal.once("Pricing", self._measured, shared=True)
+        self._graph, self.is_measured = capture(model, next(iter(self.calibration))), True
+        found = self._journal.once("Pricing", self._measured, shared=True)
         return_freed_memory(cycles=True)
         self._curves = [LossCurve(order.cpu().numpy(), losses.cpu().numpy()) for order, losses in found["curves"]]
-        self.importance, self.sensitivity = (
+        self._importance, self._sensitivity = (
             {(model.get_submodule(name), key): each for (name, key), each in found.get(kind, {}).items()}
             for kind in ("importance", "sensitivity")
         )
+
+    def refit(self, cut: Candidate, splits: Sequence[SplitLayer] = ()) -> None:
+        """Repair a cut version of the model in place. The layers of `splits` end with those ranks, not yet split."""
+        self.measure()
+        low_ranks = {}
+        for split in splits:
+            origin = cut.origins[owner := (cut.model.get_submodule(split.layer), "weight")]
+            sensitivity = self._sensitivity[origin.owner][origin.outputs][:, origin.outputs]
+            low_ranks[owner] = LowRank(split.rank, sensitivity)
+        with torch.no_grad():
+            repair(cut.model, self._graph, cut.origins, self._importance, self.calibration, self._journal, low_ranks)
 
     def cut(self, plan: np.ndarray) -> Cut | None:
         """Return what makes the plan, or None if a place failed its check and the plan must be made again."""
@@ -134,13 +146,13 @@ class Cuts:
         return alive
 
     def _measured(self) -> State:
-        analysis, graph, deps = self.analysis, self.graph, self.analysis.map.deps
+        analysis, graph, deps = self.analysis, self._graph, self.analysis.map.deps
+        # The calibration batches have a graph of their own, with the same nodes in the same order.
         nodes = ([*each.inputs, *each.nodes] for each in (analysis.graph, graph))
         batched = dict(zip(*nodes, strict=False))
         priced = {op.owner for op in analysis.ops.values()}
-        others = [
-            each for each in deps.consumers if each.node not in analysis.ops and each.source in analysis.graph.fed
-        ]
+        # The readers of channels that cannot be refitted.
+        others = [c for c in deps.consumers if c.node not in analysis.ops and c.source in analysis.graph.fed]
         calibration = self.calibration.for_gradients(analysis.map.full_cost.flops)
         watchers = [watcher for decision in self._decisions for watcher in decision.watchers(batched)]
         unfitted = {(batched[each.source], each.axis) for each in others}

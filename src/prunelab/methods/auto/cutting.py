@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
 from prunelab.console import note, warn
@@ -20,9 +19,7 @@ from prunelab.methods.meters import Meters
 from prunelab.methods.precision import planned_assignment
 from prunelab.methods.problem import Problem
 from prunelab.quantization.assignment import Assignment
-from prunelab.repair.calibration import FEW_SAMPLES, Calibration
-from prunelab.repair.low_rank import LowRank
-from prunelab.repair.refitting import repair
+from prunelab.repair.calibration import FEW_SAMPLES
 from prunelab.structure.edits.kinds import SplitLayer
 from prunelab.structure.edits.merging import merges_tokens
 from prunelab.structure.graph.plain_chain import plain_chain
@@ -47,12 +44,9 @@ class DepthVariant:
 
 def depth_variants(problem: Problem, options: AutoOptions, meters: Meters) -> list[DepthVariant]:
     """Analyse the original, and each shallower version of a plain MLP. None of this depends on the ceilings."""
-    calibration = Calibration.of(
-        problem.original, problem.train, problem.budget.start.flops, problem.seed, options.samples
-    )
+    calibration = problem.calibration(options.samples)
     if len(calibration.feed) < FEW_SAMPLES:
         warn(f"There are only {len(calibration.feed)} inputs to calibrate on, so auto can repair little. Give more.")
-
     if merges_tokens(problem.original):
         warn("This model merges its tokens, which the repair cannot match. It is better to prune its original further.")
 
@@ -81,7 +75,7 @@ def best_cut(problem: Problem, variants: list[DepthVariant], options: AutoOption
         except OutOfReachError as error:
             refusal = error
             continue
-        candidates.append(_cut_to(problem, variant, planned, variants[0].cuts, options))
+        candidates.append(_cut_to(problem, variant, planned, variants[0].cuts))
         if not candidates[-1].edits:
             break
     if refusal and not candidates:
@@ -99,7 +93,8 @@ def _depth_discount(cuts: Cuts) -> float:
     return min(MOST_DISCOUNT_PER_LAYER, 1 - math.exp(-DEPTH_DISCOUNT / max(len(cuts.analysis.layers), 1)))
 
 
-def _cut_to(problem: Problem, variant: DepthVariant, planned: Planned, root: Cuts, options: AutoOptions) -> Candidate:
+def _cut_to(problem: Problem, variant: DepthVariant, planned: Planned, root: Cuts) -> Candidate:
+    """Cut a copy of the variant to the plan, and repair it towards the original, whose cuts are `root`."""
     candidate, cut = variant.candidate.copy(), planned.cut
     candidate.measured = planned.measured
     candidate.apply(*cut.edits)
@@ -110,19 +105,13 @@ def _cut_to(problem: Problem, variant: DepthVariant, planned: Planned, root: Cut
         candidate = _repaired(problem, candidate, root, cut.splits)
     candidate.apply(*cut.after_repair)
     if cut.input_shape:
-        shrink(problem, candidate, cut.input_shape, options.samples)
+        shrink(problem, candidate, cut.input_shape, root.analysis.options.samples)
     return candidate
 
 
 def _repaired(problem: Problem, candidate: Candidate, root: Cuts, splits: list[SplitLayer]) -> Candidate:
-    unrepaired, low_ranks = candidate.copy(), {}
-    root.measure()
-    for split in splits:
-        origin = candidate.origins[owner := (candidate.model.get_submodule(split.layer), "weight")]
-        low_ranks[owner] = LowRank(split.rank, root.sensitivity[origin.owner][origin.outputs][:, origin.outputs])
-    with torch.no_grad():
-        journal = problem.trainer.journal
-        repair(candidate.model, root.graph, candidate.origins, root.importance, root.calibration, journal, low_ranks)
+    unrepaired = candidate.copy()
+    root.refit(candidate, splits)
     candidate.apply(*splits)
     unrepaired.apply(*splits)
     count = min(MOST_CHECKED, max(FEWEST_CHECKED, int(CHECK_FLOPS / max(problem.budget.start.flops, 1))))

@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from prunelab.methods.auto.cuts import Cuts
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.problem import Problem
-from prunelab.repair.refitting import repair
 from prunelab.structure.blocks.chains import find_chains
 from prunelab.structure.edits.kinds import LinearLayer, ReplaceLayers
 from prunelab.structure.graph.plain_chain import plain_chain
@@ -25,14 +23,12 @@ def shallower(cuts: Cuts, problem: Problem) -> Iterator[Candidate]:
     if plain_chain(graph) is None or len(chains) != 1:
         return
     *hidden, head = chains[0]
-    protected = cuts.analysis.protected
-    depth = len(hidden)
+    depth, last = len(hidden), len(hidden) - 1
     while depth > 1:
         depth = max(1, min(depth - 1, round(SHARE * depth) if depth > 4 else depth - 1))
-        staying = set(np.linspace(0, len(hidden) - 1, depth + 1)[1:].round().astype(int).tolist()) | {len(hidden)}
-        if hidden[0].fixed:
-            # An activation in the model's own code stays behind its layer, and the first would act on the inputs.
-            staying = set(np.linspace(0, len(hidden) - 1, depth).round().astype(int).tolist()) | {len(hidden)}
+        # An activation in the model's own code stays behind its layer, and the first would act on the inputs.
+        evenly = np.linspace(0, last, depth) if hidden[0].fixed else np.linspace(0, last, depth + 1)[1:]
+        staying = {*evenly.round().astype(int).tolist(), len(hidden)}
         layers: dict[str, LinearLayer | None] = {}
         width = hidden[0].layer.in_features
         for number, link in enumerate([*hidden, head]):
@@ -42,13 +38,12 @@ def shallower(cuts: Cuts, problem: Problem) -> Iterator[Candidate]:
             if number - 1 not in staying and number:
                 layers[link.modules[0]] = LinearLayer(in_features=width, out_features=link.layer.out_features)
             width = link.layer.out_features
-        gone = [link for number, link in enumerate(hidden) if number not in staying]
-        if any(cuts.analysis.model.get_submodule(name) in protected for name in layers):
+        if any(cuts.analysis.model.get_submodule(name) in cuts.analysis.protected for name in layers):
             continue
         if not runs(cuts.analysis.shaped([ReplaceLayers(layers=layers)]), problem.example):
             continue
         candidate = _fitted(cuts, problem, layers)
-        candidate.details["removed_layers"] = [link.modules[0] for link in gone]
+        candidate.details["removed_layers"] = [link.modules[0] for n, link in enumerate(hidden) if n not in staying]
         yield candidate
 
 
@@ -56,9 +51,8 @@ def _fitted(cuts: Cuts, problem: Problem, layers: dict[str, LinearLayer | None])
     cuts.measure()
     cut = problem.given.copy()
     cut.apply(ReplaceLayers(layers=layers))
-    with torch.no_grad():
-        for name in filter(layers.get, layers):
-            for parameter in cut.model.get_submodule(name).parameters():
-                parameter.zero_()
-        repair(cut.model, cuts.graph, cut.origins, cuts.importance, cuts.calibration, problem.trainer.journal)
+    for name in filter(layers.get, layers):
+        for parameter in cut.model.get_submodule(name).parameters():
+            parameter.detach().zero_()
+    cuts.refit(cut)
     return cut

@@ -32,6 +32,9 @@ FRESH_SHARE, FEWEST_FRESH_STEPS = 0.8, 200
     options=AutoOptions,
     recovery="distill",
     any_task=True,
+    repairs_itself=True,
+    picks_widths=True,
+    quantises_alone=True,
 )
 def auto(problem: Problem, options: AutoOptions) -> Candidate:
     """Cut blocks, channels and inputs by one measure of loss, repair in closed form, then distil. The default."""
@@ -48,7 +51,7 @@ class Auto:
     def __call__(self, problem: Problem) -> Candidate:
         if not problem.budget.limits:
             return distil(problem, at_precision(problem, problem.given.copy()))
-        meters = Meters(problem, self._options.int8 or problem.precision == "int8")
+        meters = Meters(problem, self._options.int8)
         self._variants = self._variants or depth_variants(problem, self._options, meters)
         try:
             cut = self._confirmed(problem, meters)
@@ -85,12 +88,13 @@ class Auto:
             return None
         if not is_plain_mlp(problem, self._variants[0].cuts.analysis.graph):
             return None
-        if cut and not problem.is_judged_by_detection and nearness_scores(problem, [cut.model])[0].accuracy >= FAITHFUL:
+        if cut and not problem.alarms and nearness_scores(problem, [cut.model])[0].accuracy >= FAITHFUL:
             return None
         return largest_fresh(problem, meters, options.inputs)
 
 
 def _distilled(problem: Problem, cut: Candidate) -> Candidate:
+    """Distil the cut at its own input size, and count the steps as the problem's."""
     distil(own := problem.at_size_of(cut), cut)
     problem.trainer.spent, problem.trainer.diverged = own.trainer.spent, own.trainer.diverged
     if own is not problem:
@@ -102,7 +106,7 @@ def _better_of_cut_and_fresh(problem: Problem, cut: Candidate, shape: MlpShape) 
     """Train both out of the same steps, and let the validation data decide."""
     fresh = train_fresh(problem, shape, int(problem.trainer.remaining * FRESH_SHARE))
     pair = {"repaired": distil(problem, cut).model, "fresh": fresh.model}
-    if problem.is_judged_by_detection:
+    if problem.alarms:
         key, title = "detection_rate", "Detection"
         scores = {name: float(problem.detected(model, problem.val).float().mean()) for name, model in pair.items()}
     else:

@@ -38,10 +38,10 @@ class Planned:
 
 
 class Planner:
-    """Finds the plan that loses least within a budget. It is timed with the layers of `assignment` in int8."""
+    """The search for the plan that loses least within a budget. Plans are timed at the precisions of `assignment`."""
 
     def __init__(
-        self, cuts: Cuts, problem: Problem, meters: Meters, depth_discount: float, assignment: Assignment | None = None
+        self, cuts: Cuts, problem: Problem, meters: Meters, depth_discount: float, assignment: Assignment | None
     ) -> None:
         self._cuts, self._problem, self._meters = cuts, problem, meters
         self._discount, self._assignment = depth_discount, assignment
@@ -85,6 +85,7 @@ class Planner:
             raise self._meters.refusal(kind, size)
 
     def _by_estimate(self, whole: Planned) -> Planned:
+        """Cut each measured kind's proxy to its share, and measure no plan."""
         # The original is planned first. A shallower version of it gets the same ceilings.
         start = self._meters.uncut_proxies = self._meters.uncut_proxies or whole.proxies
         ceilings = {kind: share * start[kind] for kind, share in self._meters.ceilings.items()}
@@ -159,7 +160,7 @@ class Planner:
             self._require_reachable()
             ceilings = self._ceilings | more
             plain = self._cuts.choices(self._widths, self._estimators)
-            plan = np.array([levels[0] for levels in plain.levels], int)
+            plan = plain.uncut()
             # The losses take long to measure, and a model that meets its budget needs none.
             if self._problem.budget.width or not Allocator(plain, ceilings).fits(plan):
                 self._cuts.measure()

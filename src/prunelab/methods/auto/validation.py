@@ -7,12 +7,11 @@ from torch import nn
 
 from prunelab.methods.problem import Problem
 from prunelab.structure.modules.running import channels_last
-from prunelab.training.keep_best import MOST_SAMPLES, Score, Validation
+from prunelab.training.keep_best import MOST_SAMPLES, Score
 
 
 def nearness_scores(problem: Problem, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[Score]:
-    judge = Validation(problem.held_out, problem.original, problem.task)
-    judge = (problem.teacher.validation(problem.val) if problem.uses_teacher else judge).limited(most, problem.seed)
+    judge = problem.nearness.limited(most, problem.seed)
     with ExitStack() as stack:
         for model in (problem.original, *models):
             stack.enter_context(channels_last(model, problem.example))

@@ -30,7 +30,7 @@ class RemovalOptions(Options):
 
 
 class Removal:
-    """Removes blocks from a copy of the original. Making it checks the budget, so a refusal comes before any work."""
+    """The removal of blocks from a copy of the original. Making it checks the budget, before any work."""
 
     def __init__(self, problem: Problem, options: RemovalOptions, batch: int = 2) -> None:
         self._problem, self._options = problem, options
@@ -63,9 +63,8 @@ class Removal:
             if not problem.repairer:
                 problem.trainer.expect(phases := 1 + self._rounds_left(removed))
                 fine_tune(problem, cut, steps := problem.trainer.remaining // phases)
-            cut.details["rounds"].append(
-                {"removed": block.name, "flops": cost.flops, "params": cost.params, "steps": steps} | record
-            )
+            outcome = {"removed": block.name, "flops": cost.flops, "params": cost.params, "steps": steps}
+            cut.details["rounds"].append(outcome | record)
         if problem.repairer and removed:
             problem.trainer.expect(len(removed))
         return fine_tune(problem, cut)
@@ -86,23 +85,18 @@ class Removal:
             if block not in removed and not any(self._protected.intersection(m.modules()) for m in block.modules)
         ]
 
-    def _largest_first(self, removed: list[Block]) -> list[Block]:
-        """Return the order of removal that shrinks the model fastest."""
-        order = list(removed)
-        while candidates := self._candidates(order):
-            order.append(max(candidates, key=lambda block: (block.cost.flops, block.cost.params)))
-        return order
-
     def _smallest(self, removed: list[Block]) -> Cost:
-        return self._cost(self._largest_first(removed))
+        """Return the cost once every further block that may go has gone, the largest first."""
+        gone = list(removed)
+        while candidates := self._candidates(gone):
+            gone.append(max(candidates, key=lambda block: (block.cost.flops, block.cost.params)))
+        return self._cost(gone)
 
     def _rounds_left(self, removed: list[Block]) -> int:
         """Estimate how many more blocks will go. The last round takes all the steps that are left."""
-        order = [*removed, *self._candidates(removed)]
-        counts = range(len(removed), len(order) + 1)
-        return next((n for n in counts if self._problem.budget.allows(self._cost(order[:n]))), len(order)) - len(
-            removed
-        )
+        ahead = self._candidates(removed)
+        enough = (n for n in range(len(ahead)) if self._problem.budget.allows(self._cost(removed + ahead[:n])))
+        return next(enough, len(ahead))
 
 
 def _nothing_to_remove(block_map: BlockMap) -> str:

@@ -30,7 +30,7 @@ RAREST = 10
 
 
 class Selector(Hook):
-    """Scores and masks inputs. `probe` is a zero that is added to them, so that a backward pass reaches them."""
+    """A hook that scores and masks inputs. `probe` is a zero that is added to them, so that gradients reach them."""
 
     remembered = ("open", "_scores")
 
@@ -40,9 +40,8 @@ class Selector(Hook):
         self.probe = nn.Parameter(torch.zeros((), device=device))
         places = np.linspace(0, 1, CUTS + 1)[1:]
         at = (steps * (FIRST_CUT + (LAST_CUT - FIRST_CUT) * places)).astype(int)
-        self._counts = dict(
-            zip(at.tolist(), np.round(size * (count / size) ** places).astype(int).tolist(), strict=True)
-        )
+        counts = np.round(size * (count / size) ** places).astype(int)
+        self._counts = dict(zip(at.tolist(), counts.tolist(), strict=True))
 
     def masked(self, inputs: Tensor) -> Tensor:
         def score(gradient: Tensor) -> None:
@@ -93,7 +92,6 @@ def fresh_recipe(problem: Problem, optimizer: str, weight_decay: float) -> Recip
 
 def _loss(problem: Problem, classes: int, prepared: Callable[[Tensor], Tensor]) -> Loss:
     """Return cross-entropy with rare classes weighted up. Distilling as well is much slower, and no better."""
-    weights = (
-        problem.train.samples.labels.bincount(minlength=classes).clamp(min=RAREST).rsqrt().to(problem.example.device)
-    )
+    counts = problem.train.samples.labels.bincount(minlength=classes)
+    weights = counts.clamp(min=RAREST).rsqrt().to(problem.example.device)
     return lambda model, inputs, labels: cross_entropy(logits_of(model(prepared(inputs))).float(), labels, weights)

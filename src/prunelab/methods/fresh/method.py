@@ -20,7 +20,6 @@ from prunelab.structure.cost.counting import measure_cost
 from prunelab.structure.graph.capturing import Graph, capture
 from prunelab.structure.graph.plain_chain import plain_chain
 
-BUDGETS = ("flops", "params", "latency", "flash", "ram")
 # For packets and tables, a third hidden layer pays from this width on.
 NARROWEST_DEEP = 16
 
@@ -30,12 +29,20 @@ class FreshOptions(Options):
     int8: bool = Field(False, description="Meet a flash budget with int8 weights, for an int8 export to C.")
 
 
-@register("fresh", applies_to="plain MLPs", budgets=BUDGETS, options=FreshOptions, must_train=True, from_scratch=True)
+@register(
+    "fresh",
+    applies_to="plain MLPs",
+    budgets=("flops", "params", "latency", "flash", "ram"),
+    options=FreshOptions,
+    must_train=True,
+    from_scratch=True,
+    keeps_layers=False,
+)
 def fresh(problem: Problem, options: FreshOptions) -> Candidate:
     """Train the largest shallow network that fits the budget from scratch, on the inputs that matter most."""
     if not is_plain_mlp(problem, capture(problem.original, problem.example)):
         raise OutOfReachError("fresh replaces a model of only Linear layers and activations. For others, use auto.")
-    meters = Meters(problem, options.int8 or problem.precision == "int8")
+    meters = Meters(problem, options.int8)
     for _ in range(MOST_TRIES):
         if (shape := largest_fresh(problem, meters, options.inputs)) is None:
             least = MlpShape.of(problem, 1, _inputs_read(problem, options.inputs), layers=2).untrained(problem)

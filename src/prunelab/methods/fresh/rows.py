@@ -39,9 +39,8 @@ def fresh_for_rows(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
     def loss(_: object, x: Tensor, classes: Tensor) -> Tensor:
         return cross_entropy(layers(x.where(torch.rand_like(x) > SWAPPED, x.roll(1, 0))).float(), classes)
 
-    problem.trainer.take_turns(
-        candidate.model, steps, loss, [Turn(feed, recipe)], keep_zeros=False, label="A fresh network"
-    )
+    turn = Turn(feed, recipe)
+    problem.trainer.take_turns(candidate.model, steps, loss, [turn], keep_zeros=False, label="A fresh network")
     return candidate
 
 

@@ -30,7 +30,7 @@ SECONDS_TIMED = 0.25
 
 @dataclass(frozen=True)
 class Rounds:
-    """Cuts and distils in rounds, with the steps of `root`. A size is a share of its original's time, or else FLOPs.
+    """Rounds of cutting and distilling, on the steps of `root`. A size is a share of its original's time or FLOPs.
 
     A candidate's `source` is the problem of the given model that it comes from, with the teacher to learn from.
     """
@@ -52,7 +52,7 @@ class Rounds:
             problem = self._problem(source, last, steps, Limit.parse(f"{kind}={100 * share:.2f}%"))
             planned = replace(problem, precision=precision, target=self._timer if kind == "latency" else problem.target)
             with suppress(OutOfReachError):
-                meters = Meters(planned, precision == "int8", rough=True)
+                meters = Meters(planned, rough=True)
                 cut = best_cut(planned, depth_variants(planned, options, meters), options, meters)
                 cut = self._distilled(problem.at_size_of(cut), cut, last)
                 return None if cut.diverged else cut

@@ -68,7 +68,8 @@ class Sweep:
     def run(self, count: int) -> Swept:
         branches = self._branches()
         total = count + max(sum(not self._is_outclassed(branch) for branch in branches) - 1, 0)
-        self._smaller_inputs(branches[0])
+        if self._options.resize:
+            self._smaller_inputs(branches[0])
         started = time.monotonic()
         for number in range(total):
             if not (leading := [branch for branch in branches if branch.is_open and not self._is_outclassed(branch)]):
@@ -79,11 +80,8 @@ class Sweep:
             news = self._advance(branch, steps, self._limit / 2 ** (total - number))
             left = timedelta(seconds=round((time.monotonic() - started) * (total - number - 1) / (number + 1)))
             note(f"Round {number + 1} of {total}: {news}." + f" About {left} left." * (number + 1 < total))
-        usable = [
-            each
-            for each in self._found
-            if each.candidate.precision in self._precisions and each.drop <= self._limit and each.time * SAME_TIME < 1
-        ]
+        wanted = (each for each in self._found if each.candidate.precision in self._precisions)
+        usable = [each for each in wanted if each.drop <= self._limit and each.time * SAME_TIME < 1]
         return Swept(chosen(usable, count), self._baselines, self._drops.metric)
 
     def _steps(self, branch: Branch, number: int, total: int) -> int:
@@ -118,14 +116,12 @@ class Sweep:
     def _smaller_inputs(self, branch: Branch) -> None:
         """Add the baselines that only shrink the input."""
         problem = branch.problem
-        if not (sizes := at_smaller_sizes(problem, problem.original) if self._options.resize else {}):
-            if self._options.resize:
-                note(why_not_resized(problem))
+        if not (sizes := at_smaller_sizes(problem, problem.original)):
+            note(why_not_resized(problem))
             return
         values = math.prod(problem.train.preprocessing.shape or ())
-        nearest = (
-            min(sizes, key=lambda shape: abs(math.log(math.prod(shape) / values / side**2))) for side in SMALLER_SIDES
-        )
+        shares = {shape: math.prod(shape) / values for shape in sizes}
+        nearest = (min(sizes, key=lambda shape: abs(math.log(shares[shape] / side**2))) for side in SMALLER_SIDES)
         for shape in dict.fromkeys(nearest):
             shrink(problem, candidate := problem.given.copy(), shape, BASELINE_SAMPLES)
             self._baselines[f"input-{shape[1]}x{shape[2]}"] = self._at_precisions(candidate, branch)
@@ -133,9 +129,8 @@ class Sweep:
     def _advance(self, branch: Branch, steps: int, aim: float) -> str:
         """Make one more round, choose the next one's share so that its drop is near its aim, and say how it went."""
         branch.rounds += 1
-        cut = self._rounds.cut_further(
-            branch.problem, branch.last, branch.share, steps, branch.point.candidate.precision
-        )
+        precision = branch.point.candidate.precision
+        cut = self._rounds.cut_further(branch.problem, branch.last, branch.share, steps, precision)
         point = self._at_precisions(cut, branch) if cut else None
         if cut is None or point is None or not point.drop <= self._limit:
             branch.is_open, branch.share = branch.share < MOST_SHARE, min(math.sqrt(branch.share), MOST_SHARE)
@@ -145,18 +140,16 @@ class Sweep:
         elif point.drop - point.margin > aim:
             branch.share = min(branch.share**0.6, MOST_SHARE)
         branch.last, branch.point = cut, point
-        return (
-            f"{1 / point.time:.3g}x faster, and {self._drops.metric} changes by {-point.drop:+z.3g} on validation data"
-        )
+        change = f"{self._drops.metric} changes by {-point.drop:+z.3g}"
+        return f"{1 / point.time:.3g}x faster, and {change} on validation data"
 
     def _at_precisions(self, candidate: Candidate, branch: Branch) -> Point:
         versions = (int8_copy(branch.problem, candidate) if each == "int8" else candidate for each in branch.precisions)
         return min((self._measured(each, branch.point.source) for each in versions), key=lambda point: point.time)
 
     def _measured(self, candidate: Candidate, source: int) -> Point:
-        drop, margin = self._root.trainer.journal.once(
-            "Validating", lambda: self._drops.measure(candidate), shared=True
-        )
+        journal = self._root.trainer.journal
+        drop, margin = journal.once("Validating", lambda: self._drops.measure(candidate), shared=True)
         self._found.append(Point(candidate, source, self._rounds.size_of(candidate), drop, margin))
         return self._found[-1]
 

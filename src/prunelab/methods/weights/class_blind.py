@@ -9,4 +9,4 @@ from prunelab.methods.weights.sparsifying import APPLIES_TO, IterativePruning, R
 @register("class-blind", applies_to=APPLIES_TO, budgets=("weights",), options=RetrainingOptions, any_task=True)
 def class_blind(problem: Problem, options: RetrainingOptions) -> Candidate:
     """Cut once, at one threshold for all layers, and fine-tune under the mask."""
-    return IterativePruning(problem, options.first_cut(problem), 1).run()
+    return IterativePruning(problem, options).run()

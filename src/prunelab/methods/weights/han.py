@@ -26,4 +26,4 @@ class HanPruning(IterativePruning):
 @register("han", applies_to=APPLIES_TO, budgets=("weights",), options=RoundsOptions, any_task=True)
 def han(problem: Problem, options: RoundsOptions) -> Candidate:
     """Cut each layer at a multiple of its standard deviation, in rounds with retraining."""
-    return HanPruning(problem, options.first_cut(problem), options.rounds).run()
+    return HanPruning(problem, options, options.rounds).run()

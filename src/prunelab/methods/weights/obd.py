@@ -24,7 +24,7 @@ class ObdOptions(RoundsOptions):
 
 class SaliencyPruning(IterativePruning):
     def __init__(self, problem: Problem, options: ObdOptions) -> None:
-        super().__init__(problem, options.first_cut(problem), options.rounds)
+        super().__init__(problem, options, options.rounds)
         self._sample = problem.balanced_sample(options.samples)
 
     def scores(self) -> Tensor:

@@ -12,26 +12,16 @@ from prunelab.methods.registry import register
 from prunelab.methods.weights.pruner import NonFiniteError, PercentileOptions, PercentilePruner
 from prunelab.methods.weights.sparsifying import APPLIES_TO, target_of, train_with
 from prunelab.training import Hook
-from prunelab.training.journal import State
 
 
-class PrunerHook(Hook):
-    def __init__(self, pruner: PercentilePruner) -> None:
-        self._pruner = pruner
-
-    def state_dict(self) -> State:
-        return self._pruner.state_dict()
-
-    def load_state_dict(self, state: State) -> None:
-        self._pruner.load_state_dict(state)
-
+class PrunerHook(PercentilePruner, Hook):
     def after_step(self, step: int) -> None:
-        self._pruner.step()
+        self.step()
 
     def after_epoch(self, epoch: int) -> None:
         # The trainer reports this itself, as a collapse.
         with suppress(NonFiniteError):
-            self._pruner.epoch_end()
+            self.epoch_end()
 
 
 @register("percentile", applies_to=APPLIES_TO, budgets=("weights",), options=PercentileOptions)
@@ -39,14 +29,12 @@ def percentile(problem: Problem, options: PercentileOptions) -> Candidate:
     """Prune the smallest weights again and again while training; no fine-tuning is needed afterwards."""
     cut = problem.given.copy()
 
-    def new_pruner() -> PercentilePruner:
+    def new_pruner() -> PrunerHook:
         keep, steps = problem.budget.tightest_on_weights.text, problem.trainer.allowed
-        return PercentilePruner(
-            cut.model, keep=keep, total_steps=steps, protect=problem.protect, **options.model_dump()
-        )
+        return PrunerHook(cut.model, keep=keep, total_steps=steps, protect=problem.protect, **options.model_dump())
 
     pruner = new_pruner()
-    train_with(problem, cut, [PrunerHook(pruner)])
+    train_with(problem, cut, [pruner])
     if problem.trainer.diverged:
         pruner = new_pruner()
     pruner.finish()

@@ -46,26 +46,23 @@ def train_with(problem: Problem, candidate: Candidate, hooks: Sequence[Hook]) ->
 
 
 class IterativePruning(Hook):
-    """Cuts the weights of lowest `scores` in several rounds, for good, and keeps them at zero in between."""
+    """A hook that cuts the weights of lowest `scores` in several rounds, for good, and keeps them at zero."""
 
     remembered: tuple[str, ...] = ("_plan", "_kept", "_masks", "_events")
 
-    def __init__(self, problem: Problem, first: int, rounds: int) -> None:
+    def __init__(self, problem: Problem, options: RetrainingOptions, rounds: int = 1) -> None:
         self._problem, self.candidate = problem, problem.given.copy()
         self._target = target_of(problem, self.candidate)
         self.weights = self._target.weights
         self._kept = self.weights.eligible()
-        start, span = int(self._kept.sum()), LAST_CUT * (problem.trainer.remaining - first)
+        start, first = int(self._kept.sum()), options.first_cut(problem)
+        span = LAST_CUT * (problem.trainer.remaining - first)
         if period := problem.trainer.recipe.period:
             problem.trainer.expect(rounds + bool(first))
             first, span = period * bool(first), period * (rounds - 1)
-        self._plan = [
-            (
-                first + int(span * i / max(rounds - 1, 1)),
-                round(start * (self._target.count / start) ** ((i + 1) / rounds)),
-            )
-            for i in range(rounds)
-        ]
+        steps = (first + int(span * i / max(rounds - 1, 1)) for i in range(rounds))
+        counts = (round(start * (self._target.count / start) ** ((i + 1) / rounds)) for i in range(rounds))
+        self._plan = list(zip(steps, counts, strict=True))
         self._masks: list[Tensor] = []
         self._events: list[dict[str, Any]] = []
 

@@ -37,11 +37,8 @@ class Surgery(Hook):
         self.target, random = target_of(problem, cut), Random(problem.seed)
         self._first = options.first_cut(problem)
         self._last = max(self._first, round((1 - options.settle) * problem.trainer.remaining))
-        self._updates = {
-            step
-            for step in range(self._first, self._last)
-            if random.random() < 1 / (1 + options.gamma * (step - self._first))
-        }
+        chances = {step: 1 / (1 + options.gamma * (step - self._first)) for step in range(self._first, self._last)}
+        self._updates = {step for step, probability in chances.items() if random.random() < probability}
         self._moments: tuple[Tensor, Tensor] | None = None
         self._eligible = self._kept = self.target.weights.eligible()
         self._held = torch.zeros_like(self._kept, dtype=torch.float32)

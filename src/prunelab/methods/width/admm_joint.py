@@ -58,6 +58,8 @@ def onto_sphere(values: Tensor) -> Tensor:
 
 @dataclass
 class Constraint:
+    """A variable that must end in the set onto which `project` maps."""
+
     variable: Tensor
     project: Callable[[Tensor], Tensor]
 
@@ -124,29 +126,23 @@ def admm_joint(problem: Problem, options: AdmmOptions) -> Candidate:
     protected = protected_modules(model, problem.protect)
     layers = [layer for layer in model.modules() if isinstance(layer, WEIGHT_LAYERS) and layer not in protected]
     weights = {id(layer.weight) for layer in layers}
-    names = [
-        n for n, tensor in named_tensors(model).items() if id(tensor) in weights and n in narrowing.map.deps.tensors
-    ]
+    traced = narrowing.map.deps.tensors
+    names = [name for name, tensor in named_tensors(model).items() if id(tensor) in weights and name in traced]
     constraints = [
         Constraint(v, by_group(onto_capped_simplex)),
         Constraint(v, by_group(lambda values, count: onto_sphere(values))),
         *map(sparse, names),
     ]
     steps = problem.trainer.before_last_phase(options.search)
-    turn = Turn(
-        problem.train,
-        problem.trainer.recipe,
-        aux=[v],
-        aux_rate=options.gate_rate,
-        hooks=[Admm(constraints, options, steps)],
-    )
+    admm = Admm(constraints, options, steps)
+    turn = Turn(problem.train, problem.trainer.recipe, aux=[v], aux_rate=options.gate_rate, hooks=[admm])
     with gates.applied(lambda: v):
         problem.trainer.take_turns(model, steps, problem.loss, [turn], label="ADMM")
     if problem.trainer.diverged:
         v.data.fill_(1)
     scores = gates.by_unit(v)
     gates.fold(v)
-    narrowing.cut(lambda: narrowing.best(scores, narrowing.counts()))
+    narrowing.cut_lowest(scores)
     for layer in layers:
         layer.weight.data = keep_largest(layer.weight.data, math.ceil(options.density * layer.weight.numel()))
     return fine_tune(problem, narrowing.candidate)

@@ -35,6 +35,8 @@ class DaisOptions(WidthOptions):
 
 
 class Indicators(Hook):
+    """The gates σ(logit / T), as a hook that lowers T and adds their penalties to the loss."""
+
     remembered = ("_sharpness",)
 
     def __init__(self, problem: Problem, narrowing: Narrowing, options: DaisOptions, steps: int) -> None:
@@ -82,18 +84,15 @@ def dais(problem: Problem, options: DaisOptions) -> Candidate:
     indicators = Indicators(problem, narrowing, options, steps)
     order = torch.randperm(len(problem.train))
     border = min(max(round(WEIGHT_SHARE * len(order)), 1), len(order) - 1)
-    for_weights, for_gates = (
-        problem.train.over(problem.train.samples.subset(part)) for part in order.tensor_split([border])
-    )
-    gate_recipe = replace(
-        problem.trainer.recipe, optimizer="adam", lr=2 * options.travel / max(steps, 40), schedule="constant"
-    )
+    train, recipe = problem.train, problem.trainer.recipe
+    for_weights, for_gates = (train.over(train.samples.subset(part)) for part in order.tensor_split([border]))
+    gate_recipe = replace(recipe, optimizer="adam", lr=2 * options.travel / max(steps, 40), schedule="constant")
     turns = [
-        Turn(for_weights, problem.trainer.recipe),
+        Turn(for_weights, recipe),
         Turn(for_gates, gate_recipe, weights=False, aux=[indicators.logits], hooks=[indicators]),
     ]
     with indicators.gates.applied(indicators.relative):
         problem.trainer.take_turns(narrowing.candidate.model, steps, problem.loss, turns, label="Searching")
     scores = indicators.gates.by_unit(indicators.logits.nan_to_num())
     indicators.gates.fold(indicators.relative().nan_to_num(1.0).clamp(min=LEAST_FOLDED))
-    return fine_tune(problem, narrowing.cut(lambda: narrowing.best(scores, narrowing.counts(scores))))
+    return fine_tune(problem, narrowing.cut_lowest(scores, across_groups=True))

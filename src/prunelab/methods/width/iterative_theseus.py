@@ -8,7 +8,6 @@ one schedule, and units are masked as they go and cut together at its end.
 import math
 from typing import Literal
 
-import numpy as np
 from pydantic import Field
 
 from prunelab.methods.candidate import Candidate
@@ -44,6 +43,8 @@ def replacements(sizes: list[int], targets: list[int], options: IterativeTheseus
 
 
 class Replacements(Hook):
+    """A hook that makes each replacement when it is due, and keeps the units that went masked."""
+
     remembered = ("_open", "done")
 
     def __init__(self, problem: Problem, narrowing: Narrowing, options: IterativeTheseusOptions) -> None:
@@ -82,4 +83,4 @@ def iterative_theseus(problem: Problem, options: IterativeTheseusOptions) -> Can
     fine_tune(problem, narrowing.candidate, hooks=[hook])
     hook.replace_up_to()
     narrowing.candidate.details["replacements"] = hook.done
-    return narrowing.cut(lambda: narrowing.best(np.zeros(narrowing.map.unit_count), narrowing.counts()))
+    return narrowing.cut_lowest()

@@ -14,8 +14,7 @@ from prunelab.structure.channels.groups import ChannelMap
 def magnitude(problem: Problem, options: OneShotOptions) -> Candidate:
     """Drop the channels whose weights have the smallest L2 norm, relative to the others in their group."""
     narrowing = Narrowing(problem, options)
-    scores = relative_norms(narrowing.map)
-    return fine_tune(problem, narrowing.cut(lambda: narrowing.best(scores, narrowing.counts(scores))))
+    return fine_tune(problem, narrowing.cut_lowest(relative_norms(narrowing.map), across_groups=True))
 
 
 def relative_norms(channel_map: ChannelMap) -> np.ndarray:

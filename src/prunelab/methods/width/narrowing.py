@@ -1,6 +1,7 @@
 """What width methods share: the analysis, the budget, and the checked cut."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 from pydantic import Field
@@ -32,7 +33,7 @@ class OneShotOptions(WidthOptions):
 
 
 class Narrowing:
-    """Cuts channels from a copy of the original. Making it checks the budget, so a refusal comes before any work."""
+    """The cut of channels from a copy of the original. Making it checks the budget, before any work."""
 
     def __init__(self, problem: Problem, options: WidthOptions, thorough: bool = False) -> None:
         self._problem, self._options = problem, options
@@ -47,12 +48,20 @@ class Narrowing:
         self._require_reachable()
         return self._allocation.solve(scores)
 
-    def best(self, scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Return a mask of the units that stay: those of the highest scores in each group."""
-        cut = self.map.everything()
-        for group, count in zip(self.map.groups, counts, strict=True):
-            cut[group.units[np.argsort(-scores[group.units], kind="stable")[count:]]] = False
-        return cut
+    def cut_lowest(self, scores: np.ndarray | None = None, across_groups: bool = False) -> Candidate:
+        """Cut each group's units of the lowest scores, or without scores its last ones.
+
+        Every group loses the same share, unless the scores are compared `across_groups`.
+        """
+        by_unit = np.zeros(self.map.unit_count) if scores is None else scores
+
+        def choose() -> np.ndarray:
+            kept = self.map.everything()
+            for group, count in zip(self.map.groups, self.counts(scores if across_groups else None), strict=True):
+                kept[group.units[np.argsort(-by_unit[group.units], kind="stable")[count:]]] = False
+            return kept
+
+        return self.cut(choose)
 
     def cut(self, choose: Callable[[], np.ndarray], before: Callable[[], None] | None = None) -> Candidate:
         """Make the cut that `choose` gives, once it has passed the check. `before` may refit the weights first."""
@@ -62,12 +71,8 @@ class Narrowing:
             before()
         if edit.selections:
             candidate.apply(edit)
-        held = self.engine.held()
-        candidate.details["groups"] = [
-            {"name": group.name, "units": len(group), "kept": int(cut[group.units].sum())} for group in self.map.groups
-        ]
-        candidate.details["held"] = [each.to_dict() for each in held]
-        if unasked := [each for each in held if each.cause.operation != "protect"]:
+        candidate.details |= groups_record(self.engine, (int(cut[group.units].sum()) for group in self.map.groups))
+        if unasked := [each for each in self.engine.held() if each.cause.operation != "protect"]:
             note(f"Some channels stay. {self._explain(unasked)}")
         if isinstance(self._options, OneShotOptions):
             reestimate_batchnorm(candidate.model, problem.balanced_sample(self._options.batchnorm_samples))
@@ -90,3 +95,10 @@ class Narrowing:
         sentences = [each.describe(self.map.full_cost.flops) for each in held[:most]]
         more = [f"`prunelab inspect` lists {len(held) - most} more."] if len(held) > most else []
         return " ".join(sentences + more)
+
+
+def groups_record(engine: ChannelEngine, counts: Iterable[int]) -> dict[str, Any]:
+    """Return a result's details for a cut that leaves so many units in each group."""
+    groups = zip(engine.map.groups, counts, strict=True)
+    sizes = [{"name": group.name, "units": len(group), "kept": count} for group, count in groups]
+    return {"groups": sizes, "held": [each.to_dict() for each in engine.held()]}

@@ -14,4 +14,4 @@ def random_units(problem: Problem, options: OneShotOptions) -> Candidate:
     """Drop units at random, the same share of each layer. A control."""
     narrowing = Narrowing(problem, options)
     scores = np.random.RandomState(problem.seed).rand(narrowing.map.unit_count)
-    return fine_tune(problem, narrowing.cut(lambda: narrowing.best(scores, narrowing.counts())))
+    return fine_tune(problem, narrowing.cut_lowest(scores))

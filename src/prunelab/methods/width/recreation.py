@@ -1,7 +1,5 @@
 """A control for width methods (Broggi et al. 2025): the pruned shape, trained from scratch."""
 
-import numpy as np
-
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.problem import Problem
 from prunelab.methods.recovery import fine_tune
@@ -16,7 +14,6 @@ from prunelab.structure.modules.protection import protected_modules
 )
 def recreation(problem: Problem, options: WidthOptions) -> Candidate:
     """Build the target shape with fresh weights, and train it from scratch. A control."""
-    narrowing = Narrowing(problem, options)
-    cut = narrowing.cut(lambda: narrowing.best(np.zeros(narrowing.map.unit_count), narrowing.counts()))
+    cut = Narrowing(problem, options).cut_lowest()
     reinitialise(cut.model, protected_modules(cut.model, problem.protect))
     return fine_tune(problem, cut, keep_zeros=False)

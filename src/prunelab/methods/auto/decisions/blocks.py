@@ -66,9 +66,8 @@ class RemoveBlocks(Decision):
                 # The backward pass reaches a block's output before its input.
                 held: list[tuple[Tensor, Tensor]] = []
                 found.append(Watcher(twin_of[span.output], lambda _, y, g, __, held=held: held.append((y, g))))  # type: ignore[misc]
-                found.append(
-                    Watcher(twin_of[span.input], partial(_record_skip_loss, held, self._skipping.setdefault(block, [])))
-                )
+                losses = self._skipping.setdefault(block, [])
+                found.append(Watcher(twin_of[span.input], partial(_record_skip_loss, held, losses)))
         return found
 
     def leaves(self, remainder: Remainder, levels: np.ndarray) -> Remainder:
@@ -80,13 +79,11 @@ class RemoveBlocks(Decision):
 
     def limits(self) -> list[tuple[np.ndarray, int]]:
         """Let each stage keep one block."""
-        return [
-            (
-                np.array([self._blocks.index(block) for block in stage.blocks if block in self._blocks], int),
-                len(stage.blocks) + stage.fixed - 1,
-            )
-            for stage in self.analysis.block_map.stages
-        ]
+        found = []
+        for stage in self.analysis.block_map.stages:
+            places = [self._blocks.index(block) for block in stage.blocks if block in self._blocks]
+            found.append((np.array(places, int), len(stage.blocks) + stage.fixed - 1))
+        return found
 
     def record(self, levels: np.ndarray) -> dict[str, Any]:
         return {"rounds": [{"removed": block.name} for block in self._gone(levels)]}

@@ -13,6 +13,7 @@ from prunelab.methods.auto.curves import LossCurve, Reader, curve_of
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
 from prunelab.methods.auto.widths import Widths
 from prunelab.methods.width.allocation import Allocation
+from prunelab.methods.width.narrowing import groups_record
 from prunelab.structure.channels.cost_model import Remainder
 from prunelab.structure.channels.groups import ChannelGroup
 from prunelab.structure.edits.kinds import Edit
@@ -26,7 +27,7 @@ class CutChannels(Decision):
     def levels(self, widths: Widths) -> list[np.ndarray]:
         analysis, budget = self.analysis, self.analysis.problem.budget
         # Of the budget, only `width` bears on the counts that a group may have.
-        budget = replace(budget, limits=tuple(limit for limit in budget.limits if limit.kind == "width"))
+        budget = replace(budget, limits=tuple(budget.of_kind("width")))
         allowed = Allocation(analysis.map, budget, widths.exact, analysis.options.min_width, analysis.engine.frozen)
         return [
             widths.among(np.array(counts), group.channels_per_unit, self._convolves(group))
@@ -56,11 +57,7 @@ class CutChannels(Decision):
         return [narrowing] if narrowing.selections else []
 
     def record(self, levels: np.ndarray) -> dict[str, Any]:
-        groups = zip(self.analysis.map.groups, levels.tolist(), strict=True)
-        return {
-            "groups": [{"name": group.name, "units": len(group), "kept": count} for group, count in groups],
-            "held": [each.to_dict() for each in self.analysis.engine.held()],
-        }
+        return groups_record(self.analysis.engine, levels.tolist())
 
     def _convolves(self, group: ChannelGroup) -> bool:
         return any(isinstance(self.analysis.model.get_submodule(name), CONVOLUTIONS) for name in group.layers)

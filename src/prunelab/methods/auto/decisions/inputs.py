@@ -65,7 +65,7 @@ class CutInputs(Decision):
         return None
 
     def _can_select(self, first: LinearOp) -> bool:
-        """Whether the model runs with a selection before the layer. Its code may read `self.fc.in_features`."""
+        """Say whether the model runs with a selection before the layer. Its code may read `self.fc.in_features`."""
         everything = Selection.of(np.ones(first.weight.shape[1], bool), [])
         edit = KeepInputs(layer=self.analysis.names[first.owner[0]], inputs=everything)
         return runs(self.analysis.shaped([edit]), self.analysis.problem.example)

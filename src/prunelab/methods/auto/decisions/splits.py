@@ -71,12 +71,8 @@ class SplitLayers(Decision):
         return replace(remainder, factored=factored)
 
     def ranks(self, levels: np.ndarray, remainder: Remainder) -> dict[str, int]:
-        shares = remainder.factored[self._terms[0]]
-        return {
-            name: int(rank)
-            for name, rank, share in zip(self._names, levels, shares, strict=True)
-            if rank > 0 and share < 1
-        }
+        places = zip(self._names, levels, remainder.factored[self._terms[0]], strict=True)
+        return {name: int(rank) for name, rank, share in places if rank > 0 and share < 1}
 
     def _is_offered(self, op: LinearOp) -> bool:
         analysis, (layer, key) = self.analysis, op.owner

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from prunelab.errors import OutOfReachError
 from prunelab.methods.candidate import Candidate
-from prunelab.methods.depth.bert_theseus.successors import LinearRun, Run, RunFinder, replacing
+from prunelab.methods.depth.bert_theseus.successors import BlockRun, LinearRun, Run, RunFinder, replacing
 from prunelab.methods.problem import Problem
 from prunelab.methods.recovery import fine_tune
 from prunelab.methods.registry import Options, register
@@ -45,6 +45,8 @@ class BertTheseusOptions(Options):
 
 
 class Replacement(Hook):
+    """A hook that raises the probability of replacement, and keeps the successors in the checkpoint."""
+
     def __init__(self, successors: nn.Module, options: BertTheseusOptions, steps: int) -> None:
         self._successors, self._options, self._steps = successors, options, steps
         self.probability = options.start
@@ -84,18 +86,16 @@ def bert_theseus(problem: Problem, options: BertTheseusOptions) -> Candidate:
             reinitialise(successors)
         steps = problem.trainer.before_last_phase(options.replacing)
         replacement = Replacement(successors, options, steps)
-        turn = Turn(
-            problem.train, problem.trainer.recipe, weights=False, aux=[*successors.parameters()], hooks=[replacement]
-        )
+        learning = [*successors.parameters()]
+        turn = Turn(problem.train, problem.trainer.recipe, weights=False, aux=learning, hooks=[replacement])
         with replacing(runs, list(successors), replacement.draw):
             problem.trainer.take_turns(cut.model, steps, problem.loss, [turn], label="Replacing")
         if problem.trainer.diverged:
             successors.load_state_dict(started)
         # Names stay true until a block is deleted, so Linear runs go first.
-        for run, successor in sorted(
-            zip(runs, successors, strict=True), key=lambda pair: type(pair[0]) is not LinearRun
-        ):
-            run.hand_over(cut.model, successor, cut.apply)
+        pairs = zip(runs, successors, strict=True)
+        for run, successor in sorted(pairs, key=lambda pair: isinstance(pair[0], BlockRun)):
+            run.hand_over(cut, successor)
     return fine_tune(problem, cut)
 
 
@@ -117,7 +117,6 @@ def _shortest_runs(problem: Problem, model: nn.Module, options: BertTheseusOptio
     fitting = [g for g in costs if problem.budget.allows(costs[g])]
     if not fitting:
         least = min(costs, key=lambda g: max(getattr(costs[g], k) / c for k, c in problem.budget.ceilings.items()))
-        problem.budget.require_reachable(
-            costs[least], f"runs of {least} layers are then replaced by one (option group)."
-        )
+        reason = f"runs of {least} layers are then replaced by one (option group)."
+        problem.budget.require_reachable(costs[least], reason)
     return fitting[0], finder.runs(fitting[0], singles=options.starts_fresh)

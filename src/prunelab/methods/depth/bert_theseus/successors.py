@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab.methods.candidate import Candidate
 from prunelab.structure.blocks.chains import Link, find_chains
 from prunelab.structure.blocks.finding import Block, BlockMap
 from prunelab.structure.channels.refitting import ridge_fit
 from prunelab.structure.cost.counting import Cost, count_params
-from prunelab.structure.edits.kinds import Edit, LinearLayer, ReplaceLayers
+from prunelab.structure.edits.kinds import LinearLayer, ReplaceLayers
 from prunelab.structure.modules.running import clone, infer
 
 
@@ -37,10 +38,10 @@ class BlockRun:
     def call(self, successor: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return successor(*args, **kwargs)
 
-    def hand_over(self, model: nn.Module, successor: nn.Module, apply: Callable[[Edit], None]) -> None:
+    def hand_over(self, cut: Candidate, successor: nn.Module) -> None:
         self.first.load_state_dict(successor.state_dict())
         for block in self.rest:
-            apply(block.removal(model))
+            cut.apply(block.removal(cut.model))
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,11 @@ class LinearRun:
     def call(self, successor: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return successor(self._prepared(args[0]))
 
-    def hand_over(self, model: nn.Module, successor: nn.Module, apply: Callable[[Edit], None]) -> None:
-        name = next(name for name, module in model.named_modules() if module is self.last)
+    def hand_over(self, cut: Candidate, successor: nn.Module) -> None:
+        name = next(name for name, module in cut.model.named_modules() if module is self.last)
         layer = LinearLayer(in_features=self.first.in_features, out_features=self.last.out_features)
-        apply(ReplaceLayers(layers={**dict.fromkeys(self._replaced()), name: layer}))
-        model.get_submodule(name).load_state_dict(successor.state_dict())
+        cut.apply(ReplaceLayers(layers={**dict.fromkeys(self._replaced()), name: layer}))
+        cut.model.get_submodule(name).load_state_dict(successor.state_dict())
 
     def _replaced(self) -> list[str]:
         return [name for link in self.links[:-1] for name in link.modules]
