@@ -115,7 +115,7 @@ def test_a_small_given_model_gets_as_many_steps_in_its_first_round_as_in_its_las
 def test_the_steps_go_to_the_model_that_leads(monkeypatch):
     widths, after = [], rounds.Rounds.cut_further
     monkeypatch.setattr(
-        rounds.Rounds, "cut_further", lambda *a: widths.append(len(next(a[1].model.parameters()))) or after(*a)
+        rounds.Rounds, "cut_further", lambda *a: widths.append(len(next(a[2].model.parameters()))) or after(*a)
     )
     found = prunelab.frontier([mlp(512), mlp(32)], ROWS, points=2, steps=30, **FLOAT)
     assert max(widths) == 32
@@ -187,7 +187,7 @@ def test_max_drop_gives_its_result_most_of_the_steps(monkeypatch):
     monkeypatch.setattr(rounds.Rounds, "trained", lambda *a: made.append(trained(*a)) or made[-1])
     result = prunelab.prune(mlp(), ROWS, val=ROWS, max_drop=2, steps=180, options={"samples": 64})
     assert result.model is made[-1].model
-    assert made[-1].trainer.spent > result.steps / 2 == 90
+    assert made[-1].steps > result.steps / 2 == 90
     assert result.flops_reduction_pct > 75
 
 
