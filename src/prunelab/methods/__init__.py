@@ -1,12 +1,29 @@
-"""The pruning methods. Importing a method's module registers it."""
+"""The pruning methods, and what each is written with. Importing a method's module registers it."""
 
 from importlib import import_module
 
-from prunelab.methods.registry import METHODS, Method, find_method
+from prunelab.methods.budget import Budget, Limit
+from prunelab.methods.candidate import Candidate
+from prunelab.methods.problem import Problem
+from prunelab.methods.recovery import fine_tune
+from prunelab.methods.registry import METHODS, Method, Options, find_method, register
 from prunelab.methods.weights.pruner import PercentilePruner
 
-__all__ = ["METHODS", "Method", "PercentilePruner", "find_method"]
+__all__ = [
+    "METHODS",
+    "Budget",
+    "Candidate",
+    "Limit",
+    "Method",
+    "Options",
+    "PercentilePruner",
+    "Problem",
+    "find_method",
+    "fine_tune",
+    "register",
+]
 
+# These import the names above, so they are loaded last.
 MODULES = {
     "auto": ["method"],
     "depth": ["bert_theseus.method", "consensus.method", "first_blocks", "random_blocks"],

@@ -17,11 +17,11 @@ from prunelab.console import note, progress, warn
 from prunelab.data import DataLike, Samples, Splits, TableOptions
 from prunelab.distributed import joined, only_on_rank_zero, rank
 from prunelab.errors import PrunelabError, validated
+from prunelab.methods import Problem
 from prunelab.methods.auto.options import AutoOptions
 from prunelab.methods.drops import ONE_SIDED_95
 from prunelab.methods.frontier.points import Point
 from prunelab.methods.frontier.sweep import Sweep, Swept
-from prunelab.methods.problem import Problem
 from prunelab.pipeline.comparing import Comparer
 from prunelab.pipeline.detecting import DetectorPlan, Rates, without_threshold
 from prunelab.pipeline.frontier_folder import FrontierPoint, FrontierResult

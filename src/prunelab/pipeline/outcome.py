@@ -11,9 +11,7 @@ from prunelab.artifact.detector import Detector
 from prunelab.console import warn
 from prunelab.data import Splits
 from prunelab.evaluation import Measurement
-from prunelab.methods.budget import Budget
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
+from prunelab.methods import Budget, Candidate, Problem
 from prunelab.pipeline.baselines import flash_of, with_baselines
 from prunelab.pipeline.comparing import Comparer
 from prunelab.pipeline.detecting import DetectorPlan

@@ -2,10 +2,8 @@
 
 from prunelab.artifact import Manifest
 from prunelab.data import Feed
-from prunelab.methods.budget import Budget
-from prunelab.methods.candidate import Candidate
+from prunelab.methods import Budget, Candidate, Problem
 from prunelab.methods.feeds import Feeds
-from prunelab.methods.problem import Problem
 from prunelab.pipeline.detecting import DetectorPlan
 from prunelab.pipeline.settings import PruneSettings
 from prunelab.pipeline.subject import Subject

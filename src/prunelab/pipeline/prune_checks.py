@@ -2,8 +2,7 @@
 
 from prunelab.console import note, warn
 from prunelab.errors import PrunelabError
-from prunelab.methods import METHODS
-from prunelab.methods.problem import Problem
+from prunelab.methods import METHODS, Problem
 from prunelab.pipeline.checks import require_class_labels
 from prunelab.pipeline.request import Request
 from prunelab.pipeline.settings import PruneSettings

@@ -15,8 +15,8 @@ from prunelab.errors import validated
 from prunelab.evaluation import Measurement
 from prunelab.evaluation.history import History
 from prunelab.evaluation.robustness.request import Robustness
+from prunelab.methods import Candidate
 from prunelab.methods.budget import Keep
-from prunelab.methods.candidate import Candidate
 from prunelab.methods.max_drop import prune_within_drop
 from prunelab.methods.problem import Problem, Recovery
 from prunelab.methods.solving import solve

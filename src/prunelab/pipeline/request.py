@@ -7,10 +7,9 @@ from typing import Any, cast, get_args
 
 from prunelab.artifact.quantization import Precision
 from prunelab.errors import PrunelabError, unknown, validated
-from prunelab.methods import find_method
+from prunelab.methods import Method, Options, find_method
 from prunelab.methods.budget import Budget, Keep, Limit
 from prunelab.methods.problem import Recovery
-from prunelab.methods.registry import Method, Options
 from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.registry import TARGETS, find_target
 from prunelab.targets.target import Target

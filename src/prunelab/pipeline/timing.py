@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from prunelab.artifact.quantization import Precision
 from prunelab.console import warn
-from prunelab.methods.budget import Budget, Limit
+from prunelab.methods import Budget, Limit
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.target import TimedTarget
 from prunelab.targets.timing import Timing, interleaved

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from torch import nn
 from torch.fx import Node
 
+from prunelab.methods import Problem
 from prunelab.methods.auto.options import AutoOptions
-from prunelab.methods.problem import Problem
 from prunelab.structure.blocks.finding import find_blocks
 from prunelab.structure.channels.cost_model import CostModel
 from prunelab.structure.channels.engine import ChannelEngine

@@ -11,12 +11,12 @@ import torch
 from torch.fx import Node
 
 from prunelab.memory import return_freed_memory
+from prunelab.methods import Candidate
 from prunelab.methods.auto.allocation import Choices
 from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.curves import LossCurve, Reader
 from prunelab.methods.auto.decisions import DECISIONS, Decision, Evidence
 from prunelab.methods.auto.widths import Widths
-from prunelab.methods.candidate import Candidate
 from prunelab.repair.calibration import Calibration
 from prunelab.repair.low_rank import LowRank
 from prunelab.repair.refitting import repair

@@ -7,6 +7,7 @@ from torch import nn
 
 from prunelab.console import note, warn
 from prunelab.errors import OutOfReachError
+from prunelab.methods import Candidate, Problem
 from prunelab.methods.auto.analysis import Analysis
 from prunelab.methods.auto.cuts import Cuts
 from prunelab.methods.auto.depths import shallower
@@ -14,10 +15,8 @@ from prunelab.methods.auto.options import AutoOptions
 from prunelab.methods.auto.planning import Planned, Planner
 from prunelab.methods.auto.resizing import nearer_of_cut_and_resized, shrink
 from prunelab.methods.auto.validation import divergences
-from prunelab.methods.candidate import Candidate
 from prunelab.methods.meters import Meters
 from prunelab.methods.precision import planned_assignment
-from prunelab.methods.problem import Problem
 from prunelab.quantization.assignment import Assignment
 from prunelab.repair.calibration import FEW_SAMPLES
 from prunelab.structure.edits.kinds import SplitLayer

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from prunelab.methods import Candidate, Problem
 from prunelab.methods.auto.cuts import Cuts
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
 from prunelab.structure.blocks.chains import find_chains
 from prunelab.structure.edits.kinds import LinearLayer, ReplaceLayers
 from prunelab.structure.graph.plain_chain import plain_chain

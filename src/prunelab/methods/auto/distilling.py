@@ -7,10 +7,8 @@ from dataclasses import replace
 from torch import nn
 
 from prunelab.console import note
+from prunelab.methods import Candidate, Problem, fine_tune
 from prunelab.methods.auto.validation import divergences
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
-from prunelab.methods.recovery import fine_tune
 from prunelab.quantization.simulation import SimulatedInt8
 from prunelab.repair.distillation import Deterministic, distillation_with_hints
 from prunelab.repair.teacher import Lesson

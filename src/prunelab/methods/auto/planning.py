@@ -7,12 +7,11 @@ import numpy as np
 
 from prunelab import distributed
 from prunelab.errors import OutOfReachError
+from prunelab.methods import Candidate, Problem
 from prunelab.methods.auto.allocation import Allocator
 from prunelab.methods.auto.cuts import Cut, Cuts
 from prunelab.methods.auto.widths import FAST_MULTIPLE, Widths
-from prunelab.methods.candidate import Candidate
 from prunelab.methods.meters import Meters
-from prunelab.methods.problem import Problem
 from prunelab.quantization.assignment import Assignment
 from prunelab.search import Bracket, Outcome, interpolating, search
 from prunelab.structure.cost.counting import Cost, measure_cost

@@ -6,10 +6,9 @@ from torch import nn
 
 from prunelab.console import note
 from prunelab.data.batch import first_tensor
+from prunelab.methods import Candidate, Problem
 from prunelab.methods.auto.options import AutoOptions
-from prunelab.methods.candidate import Candidate
 from prunelab.methods.meters import Meters
-from prunelab.methods.problem import Problem
 from prunelab.repair.adapting import adapt
 from prunelab.structure.edits.kinds import ResizePositions
 from prunelab.structure.edits.resizing import Shape, smaller_sizes

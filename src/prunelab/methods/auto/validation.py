@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from torch import nn
 
-from prunelab.methods.problem import Problem
+from prunelab.methods import Problem
 from prunelab.structure.modules.running import channels_last
 from prunelab.training.keep_best import MOST_SAMPLES, Score
 

@@ -2,10 +2,8 @@
 
 from random import Random
 
-from prunelab.methods.candidate import Candidate
+from prunelab.methods import Candidate, Problem, register
 from prunelab.methods.depth.removal import APPLIES_TO, Removal, RemovalOptions
-from prunelab.methods.problem import Problem
-from prunelab.methods.registry import register
 
 
 @register("random-blocks", applies_to=APPLIES_TO, budgets=("flops", "params"), options=RemovalOptions, any_task=True)

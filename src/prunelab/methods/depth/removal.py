@@ -7,10 +7,7 @@ from pydantic import Field
 
 from prunelab.console import note
 from prunelab.errors import OutOfReachError, listing
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
-from prunelab.methods.recovery import fine_tune
-from prunelab.methods.registry import Options
+from prunelab.methods import Candidate, Options, Problem, fine_tune
 from prunelab.structure.blocks.finding import Block, BlockMap, find_blocks
 from prunelab.structure.cost.counting import Cost
 from prunelab.structure.modules.protection import protected_modules

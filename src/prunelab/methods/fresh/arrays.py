@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from prunelab import distributed
-from prunelab.methods.candidate import Candidate
+from prunelab.methods import Candidate, Problem
 from prunelab.methods.fresh.shapes import MlpShape, input_size
-from prunelab.methods.problem import Problem
 from prunelab.structure.modules.running import logits_of
 from prunelab.training import Hook, Loss, Recipe, Turn
 

@@ -8,14 +8,12 @@ from torch import Tensor
 
 from prunelab.data.batch import called
 from prunelab.errors import OutOfReachError
-from prunelab.methods.candidate import Candidate
+from prunelab.methods import Candidate, Options, Problem, register
 from prunelab.methods.fresh.arrays import fresh_for_arrays
 from prunelab.methods.fresh.rows import fresh_for_rows
 from prunelab.methods.fresh.shapes import MlpShape, largest_shape
 from prunelab.methods.meters import MOST_TRIES, Meters
 from prunelab.methods.precision import at_precision
-from prunelab.methods.problem import Problem
-from prunelab.methods.registry import Options, register
 from prunelab.structure.cost.counting import measure_cost
 from prunelab.structure.graph.capturing import Graph, capture
 from prunelab.structure.graph.plain_chain import plain_chain

@@ -13,10 +13,9 @@ from torch.nn.functional import cross_entropy
 
 from prunelab.data import ArrayPreprocessing, Feed, Samples
 from prunelab.data.samples import TensorStore
-from prunelab.methods.candidate import Candidate
+from prunelab.methods import Candidate, Problem
 from prunelab.methods.fresh.arrays import RAREST, fresh_recipe
 from prunelab.methods.fresh.shapes import MlpShape, input_size
-from prunelab.methods.problem import Problem
 from prunelab.training import Turn
 
 # The trees see at most so many values.

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from prunelab.data.batch import first_tensor
-from prunelab.methods.candidate import Candidate
+from prunelab.methods import Candidate, Problem
 from prunelab.methods.meters import Meters
-from prunelab.methods.problem import Problem
 from prunelab.search import Bracket, Outcome, halving, search
 from prunelab.structure.edits.kinds import ReplaceModel, Selection
 from prunelab.structure.modules.running import infer

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prunelab.methods.candidate import Candidate
+from prunelab.methods import Candidate
 
 # Two times within this factor are one time.
 SAME_TIME = 1.05

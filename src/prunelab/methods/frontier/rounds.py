@@ -7,13 +7,11 @@ from functools import cached_property
 from prunelab.artifact.quantization import Precision
 from prunelab.data.batch import first_tensor
 from prunelab.errors import OutOfReachError
+from prunelab.methods import Candidate, Limit, Problem
 from prunelab.methods.auto.cutting import best_cut, depth_variants
 from prunelab.methods.auto.distilling import distil
 from prunelab.methods.auto.options import AutoOptions
-from prunelab.methods.budget import Limit
-from prunelab.methods.candidate import Candidate
 from prunelab.methods.meters import Meters
-from prunelab.methods.problem import Problem
 from prunelab.structure.cost.counting import measure_cost
 from prunelab.structure.edits.kinds import Edit, MergeTokens
 from prunelab.structure.edits.merging import stop_merging

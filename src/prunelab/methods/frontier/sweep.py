@@ -8,14 +8,13 @@ from datetime import timedelta
 
 from prunelab.artifact.quantization import Precision
 from prunelab.console import note
+from prunelab.methods import Candidate, Problem
 from prunelab.methods.auto.options import AutoOptions
 from prunelab.methods.auto.resizing import at_smaller_sizes, shrink, why_not_resized
-from prunelab.methods.candidate import Candidate
 from prunelab.methods.drops import Drops
 from prunelab.methods.frontier.points import SAME_TIME, Point, chosen
 from prunelab.methods.frontier.rounds import Rounds
 from prunelab.methods.precision import int8_copy
-from prunelab.methods.problem import Problem
 
 # A model that has lost this share of the original's score has collapsed.
 COLLAPSE = 1 / 3

@@ -1,8 +1,6 @@
 """Class-blind pruning (See et al. 2016, arXiv:1606.09274)."""
 
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
-from prunelab.methods.registry import register
+from prunelab.methods import Candidate, Problem, register
 from prunelab.methods.weights.sparsifying import APPLIES_TO, IterativePruning, RetrainingOptions
 
 

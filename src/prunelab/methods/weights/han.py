@@ -6,9 +6,7 @@ A layer's threshold is q times the deviation that its weights had before the fir
 
 from torch import Tensor
 
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
-from prunelab.methods.registry import register
+from prunelab.methods import Candidate, Problem, register
 from prunelab.methods.weights.sparsifying import APPLIES_TO, IterativePruning, RoundsOptions
 
 

@@ -7,9 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from prunelab.data import Feed
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
-from prunelab.methods.registry import register
+from prunelab.methods import Candidate, Problem, register
 from prunelab.methods.weights.sparsifying import APPLIES_TO, IterativePruning, RoundsOptions
 from prunelab.structure.modules.backends import backward_in_eval_mode
 from prunelab.structure.modules.running import evaluating, logits_of

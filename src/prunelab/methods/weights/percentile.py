@@ -6,9 +6,7 @@ After "Effects of Pruning while Training Using Percentile Pruning: A Proposed Ma
 
 from contextlib import suppress
 
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
-from prunelab.methods.registry import register
+from prunelab.methods import Candidate, Problem, register
 from prunelab.methods.weights.pruner import NonFiniteError, PercentileOptions, PercentilePruner
 from prunelab.methods.weights.sparsifying import APPLIES_TO, target_of, train_with
 from prunelab.training import Hook

@@ -9,10 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from prunelab.evaluation.history import History
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
-from prunelab.methods.recovery import fine_tune
-from prunelab.methods.registry import Options
+from prunelab.methods import Candidate, Options, Problem, fine_tune
 from prunelab.methods.weights.selection import highest
 from prunelab.methods.weights.target import WeightTarget
 from prunelab.training import Hook

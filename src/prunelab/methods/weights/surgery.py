@@ -11,9 +11,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
-from prunelab.methods.registry import register
+from prunelab.methods import Candidate, Problem, register
 from prunelab.methods.weights.selection import highest
 from prunelab.methods.weights.sparsifying import APPLIES_TO, RetrainingOptions, target_of, train_with
 from prunelab.training import Hook

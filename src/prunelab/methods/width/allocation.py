@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from prunelab.methods.budget import Budget
+from prunelab.methods import Budget
 from prunelab.structure.channels.groups import ChannelGroup, ChannelMap
 
 # A result this near the ceiling is not worth departing further from the method's own order for.

@@ -10,10 +10,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
-from prunelab.methods.recovery import fine_tune
-from prunelab.methods.registry import register
+from prunelab.methods import Candidate, Problem, fine_tune, register
 from prunelab.methods.width.gates import Gates
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, WidthOptions
 from prunelab.models.initialisation import reinitialise

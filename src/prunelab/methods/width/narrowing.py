@@ -9,9 +9,7 @@ from pydantic import Field
 from prunelab import distributed
 from prunelab.console import note
 from prunelab.errors import OutOfReachError
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
-from prunelab.methods.registry import Options
+from prunelab.methods import Candidate, Options, Problem
 from prunelab.methods.width.allocation import Allocation
 from prunelab.methods.width.signal import revive_signal
 from prunelab.structure.channels.engine import ChannelEngine

@@ -2,10 +2,7 @@
 
 import numpy as np
 
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
-from prunelab.methods.recovery import fine_tune
-from prunelab.methods.registry import register
+from prunelab.methods import Candidate, Problem, fine_tune, register
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, OneShotOptions
 
 

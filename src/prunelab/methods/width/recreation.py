@@ -1,9 +1,6 @@
 """A control for width methods (Broggi et al. 2025): the pruned shape, trained from scratch."""
 
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
-from prunelab.methods.recovery import fine_tune
-from prunelab.methods.registry import register
+from prunelab.methods import Candidate, Problem, fine_tune, register
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, WidthOptions
 from prunelab.models.initialisation import reinitialise
 from prunelab.structure.modules.protection import protected_modules

@@ -11,11 +11,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from prunelab.errors import OutOfReachError
-from prunelab.methods.candidate import Candidate
+from prunelab.methods import Candidate, Options, Problem, fine_tune, register
 from prunelab.methods.depth.bert_theseus.successors import BlockRun, LinearRun, Run, RunFinder, replacing
-from prunelab.methods.problem import Problem
-from prunelab.methods.recovery import fine_tune
-from prunelab.methods.registry import Options, register
 from prunelab.models.initialisation import reinitialise
 from prunelab.structure.blocks.finding import find_blocks
 from prunelab.structure.cost.counting import Cost

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunelab.methods.candidate import Candidate
+from prunelab.methods import Candidate
 from prunelab.structure.blocks.chains import Link, find_chains
 from prunelab.structure.blocks.finding import Block, BlockMap
 from prunelab.structure.channels.refitting import ridge_fit

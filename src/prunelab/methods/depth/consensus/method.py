@@ -16,12 +16,10 @@ from scipy.stats import rankdata
 from prunelab.console import note
 from prunelab.data.batch import first_tensor
 from prunelab.errors import PrunelabError, unknown
-from prunelab.methods.candidate import Candidate
+from prunelab.methods import Candidate, Problem, register
 from prunelab.methods.depth.consensus.distances import DISTANCES, GAUSSIAN, Reference
 from prunelab.methods.depth.consensus.head_features import HeadFeatures
 from prunelab.methods.depth.removal import APPLIES_TO, Removal, RemovalOptions
-from prunelab.methods.problem import Problem
-from prunelab.methods.registry import register
 from prunelab.structure.blocks.finding import Block
 
 

@@ -11,10 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from prunelab.console import progress
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
-from prunelab.methods.recovery import fine_tune
-from prunelab.methods.registry import register
+from prunelab.methods import Candidate, Problem, fine_tune, register
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, OneShotOptions
 from prunelab.methods.width.thinet.sweep import CalibrationSweep
 from prunelab.structure.channels.refitting import ridge_fit
