@@ -9,6 +9,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 import torch
 import typer
 from pydantic import BaseModel
@@ -102,3 +103,12 @@ def test_the_wheel_holds_every_file_of_the_package_and_the_licence(tmp_path):
 def test_a_model_that_was_pickled_with_its_selection_of_inputs_still_opens():
     layer = pickle.loads(b"cprunelab.structure.selecting\nSelectInputs\n.")(torch.tensor([2, 0]))
     assert layer(torch.tensor([5.0, 6.0, 7.0])).tolist() == [7.0, 5.0]
+
+
+@pytest.mark.parametrize("name", [name for name in prunelab.__all__ if name.islower()] + ["PercentilePruner"])
+def test_a_public_function_documents_each_argument_and_has_an_example(name):
+    function = getattr(prunelab, name)
+    text = inspect.getdoc(function)
+    documented = set(re.findall(r"^    \**(\w+)(?: \(.*?\))?:", text, re.M))
+    assert set(inspect.signature(function).parameters) - documented == set()
+    assert ">>> " in text

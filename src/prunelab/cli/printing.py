@@ -106,7 +106,7 @@ def robustness(**named: dict[str, Any]) -> None:
 
     paired = len(measured) == 2
     rows = [
-        [row[0][0], *(f"{value:.2%}" for _, value in row), *[f"{100 * (row[-1][1] - row[0][1]):+.2f}"] * paired]
+        [row[0][0], *(f"{value:.2%}" for _, value in row), *[f"{100 * (row[-1][1] - row[0][1]):+z.2f}"] * paired]
         for row in zip(*map(figures, measured.values()), strict=True)
     ]
     typer.echo()
@@ -137,7 +137,7 @@ def comparison(result: dict[str, Any]) -> None:
     robustness(original=result["original"], pruned=result["pruned"])
     delta, reduction = result["delta_accuracy_pp"], result["flops_reduction_pct"]
     speedup = f", speed-up {result['speedup']:.2f}x" if result.get("speedup") else ""
-    change = "" if delta is None else f"Δ accuracy {delta:+.2f} points, "
+    change = "" if delta is None else f"Δ accuracy {delta:+z.2f} points, "
     typer.echo(f"\n{change}FLOPs reduction {reduction:.2f}%{speedup}")
     fidelity(result)
     if saved := result.get("energy_estimate"):

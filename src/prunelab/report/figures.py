@@ -145,7 +145,7 @@ class Charts:
                 axes.pcolormesh(values, cmap="RdBu", norm=norm, edgecolors="white", linewidth=1)
                 for (row, column), each in np.ndenumerate(values):
                     colour = "white" if abs(float(norm(each)) - 0.5) > 0.3 else "black"
-                    text = "" if np.isnan(each) else f"{each:+.2f}"
+                    text = "" if np.isnan(each) else f"{each:+z.2f}"
                     axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=colour, fontsize=8.5)
             else:
                 mesh = axes.pcolormesh(values, cmap="Blues", vmin=0, vmax=100, edgecolors="white", linewidth=0.5)

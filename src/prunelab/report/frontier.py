@@ -96,7 +96,7 @@ def _classes(points: list[dict[str, Any]], original: dict[str, Any]) -> Table:
             for name, before in original["per_class"].items()
         }
         names = [name for name in sorted(changes, key=changes.__getitem__)[:WORST_CLASSES] if changes[name] < 0]
-        each = (f"{name}: {changes[name]:+.1f} (of {original['per_class'][name]['support']:,})" for name in names)
+        each = (f"{name}: {changes[name]:+z.1f} (of {original['per_class'][name]['support']:,})" for name in names)
         return [point["name"], "; ".join(each) or "none"]
 
     caption = "The change in recall, in points, with the class's test samples."
