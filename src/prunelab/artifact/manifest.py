@@ -16,7 +16,7 @@ from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import validated
 from prunelab.files import read_versioned
 from prunelab.models import ModelSpec
-from prunelab.structure.edits.inputs_read import inputs_read
+from prunelab.structure.edits.kept_channels import inputs_read
 from prunelab.structure.edits.kinds import Edit, MergeTokens, ResizePositions, SplitLayer, selections_of
 
 # An artifact that uses nothing newer is written as format 1, which every release opens.

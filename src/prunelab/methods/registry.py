@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from prunelab.errors import PrunelabError, unknown
 from prunelab.methods.budget import Limit
@@ -12,10 +12,8 @@ from prunelab.methods.candidate import Candidate
 from prunelab.methods.problem import Problem, Recovery
 
 
-class Options(BaseModel):
+class Options(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """A method's options. Each field's description is shown by `prunelab methods NAME`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @property
     def sets_size(self) -> bool:

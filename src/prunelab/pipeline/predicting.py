@@ -28,7 +28,7 @@ from prunelab.models.checkpoints import require_finite
 from prunelab.models.huggingface import has_softmax
 from prunelab.pipeline.checks import require_class_list, require_kind, require_shape
 from prunelab.pipeline.runtime import choose_device
-from prunelab.structure.edits.inputs_read import inputs_read
+from prunelab.structure.edits.kept_channels import inputs_read
 from prunelab.structure.modules.running import infer, outputs_of
 from prunelab.structure.modules.scores import attach_class_scores, require_one_output
 from prunelab.structure.modules.unwrapping import plain_copy

@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, InstanceOf
+from pydantic import BaseModel, Field, InstanceOf
 from torch import nn
 
 from prunelab import tasks
@@ -23,10 +23,8 @@ from prunelab.study.objects import GivenModel
 Kind: TypeAlias = Literal["search", "baseline", "control", "prune"]
 
 
-class Source(BaseModel):
+class Source(BaseModel, frozen=True, extra="forbid"):
     """An input of a cell. Its key has the files' `digest`, so moving them changes nothing and editing them does."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     digest: str = ""
 
@@ -89,10 +87,8 @@ def read_cached(source: str, model: str, seed: int) -> Data:
     return gather([model] if model else [], data.path, data.val, data.test, options, labels_optional=True)
 
 
-class CellTask(BaseModel):
+class CellTask(BaseModel, frozen=True, extra="forbid"):
     """One cell's settings. Those from `steps` on are keywords of `train` or `prune`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: Kind
     model: ModelSource

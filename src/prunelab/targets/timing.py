@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from prunelab import distributed
 
@@ -18,10 +18,8 @@ FEWEST_TURNS = 10
 MOST_SPREAD, LEAST_CPU_SHARE = 0.15, 0.8
 
 
-class LatencyOptions(BaseModel):
+class LatencyOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """How to time a model. `watts` and `grid_intensity` (grams of CO2 a kWh) are assumed for the energy estimate."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     batch: int = Field(1, ge=1, le=2**16)
     threads: int = Field(1, ge=1, le=1024)

@@ -134,9 +134,7 @@ class KeepBest(Hook):
                 note(f"The weights of step {best:,} of {self._done:,} were the best, and are kept: {figures}.")
             else:
                 say = warn if before - last > NOTABLE_FALL else note
-                say(
-                    f"The steps did not help, and are undone: {figures}. Try a lower `--lr`, or `--no-keep-best`."
-                )
+                say(f"The steps did not help, and are undone: {figures}. Try a lower `--lr`, or `--no-keep-best`.")
 
     @property
     def _best(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, Field, field_validator
 from torch import nn
 
 from prunelab.data.augmentation import Augmentation
@@ -33,10 +33,8 @@ def _attends(model: nn.Module) -> bool:
     return any(isinstance(module, nn.LayerNorm | nn.MultiheadAttention) for module in model.modules())
 
 
-class TrainingOptions(BaseModel):
+class TrainingOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """The user's training settings. Any that is None gets a default that suits the model and the data."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     batch_size: int | None = Field(None, ge=1)
     lr: float | None = Field(None, gt=0)

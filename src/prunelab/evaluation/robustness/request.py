@@ -7,7 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, Field, field_validator
 
 from prunelab.errors import PrunelabError, unknown
 
@@ -19,9 +19,7 @@ USUAL_SEVERITY = {"cifar-c": 4, "imagenet-c": 5, "corruptions": 3}
 Robustness: TypeAlias = str | Sequence[str] | Mapping[str, Any]
 
 
-class RobustnessOptions(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
+class RobustnessOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     epsilon: float = Field(8 / 255, ge=0)
     pgd_steps: int = Field(10, ge=1)
     severity: int | None = Field(None, ge=1, le=5)

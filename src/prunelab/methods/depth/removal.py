@@ -11,7 +11,7 @@ from prunelab.methods import Candidate, Options, Problem, fine_tune
 from prunelab.structure.blocks.finding import Block, BlockMap, find_blocks
 from prunelab.structure.cost.counting import Cost
 from prunelab.structure.modules.protection import protected_modules
-from prunelab.training import reestimate_batchnorm
+from prunelab.training.batchnorm import reestimate_batchnorm
 
 APPLIES_TO = "models with residual blocks"
 

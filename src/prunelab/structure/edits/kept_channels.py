@@ -1,4 +1,4 @@
-"""Which of the original's channels each layer has kept, read backwards from the edits."""
+"""Which of the original's channels each layer has kept, and which inputs the model reads, as the edits tell."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -102,3 +102,14 @@ def _channels(layer: nn.Module, history: _History) -> KeptChannels:
             # Every gate has the same units.
             outputs = outputs[: layer.hidden_size]
     return {"original": history.name, "inputs": inputs.tolist(), "outputs": outputs.tolist()}
+
+
+def inputs_read(edits: Sequence[kinds.Edit]) -> list[int] | None:
+    """Return the positions in the flattened input that the model reads, or None if it reads them all."""
+    positions = None
+    for edit in edits:
+        if isinstance(edit, kinds.ReplaceModel):
+            positions = edit.inputs.positions() if len(edit.inputs.positions()) < edit.inputs.size else None
+        elif isinstance(edit, kinds.KeepInputs):
+            positions = (torch.arange(edit.inputs.size) if positions is None else positions)[edit.inputs.positions()]
+    return None if positions is None else positions.tolist()
