@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 RUNTIMES := .venv/.runtimes
-EXTRAS := dev,docs,c,corruptions,hf,lightning,ray
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+LOWEST := .venv-lowest/.installed
+EXTRAS := dev,c,corruptions,hf,lightning,ray
+PARALLEL := --numprocesses 2 --dist worksteal
 
 .PHONY: install demo docs lint test test-full test-slow test-install test-lowest test-realdata
 
@@ -15,12 +16,19 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS),docs]"
 	touch $@
 
 # The runtimes of phones and boards, and their converters: over a GB.
 $(RUNTIMES): $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS),executorch,litert,openvino,tflite-micro]"
+	touch $@
+
+# The lowest version of each dependency that pyproject.toml allows.
+$(LOWEST): $(INSTALLED)
+	$(PYTHON) -m venv --without-pip .venv-lowest
+	grep -oE '"[a-z][a-z0-9-]*>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' > .venv-lowest/lowest.txt
+	$(BIN)/python -m uv pip install --quiet --python .venv-lowest --constraint .venv-lowest/lowest.txt --editable ".[$(EXTRAS)]"
 	touch $@
 
 demo: $(INSTALLED)
@@ -36,18 +44,21 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 test: $(INSTALLED)
-	$(PYTEST)
+	$(BIN)/pytest $(PARALLEL)
 
-test-full: test-slow test-install test-lowest
+# Installing keeps only one core busy, so the three environments are made side by side.
+test-full: $(INSTALLED)
+	$(MAKE) --jobs 3 test-install $(RUNTIMES) $(LOWEST)
+	$(MAKE) test-slow test-lowest
 
 test-slow: $(RUNTIMES)
-	$(PYTEST) -m slow
+	$(BIN)/pytest $(PARALLEL) -m slow
 
 test-install:
 	tests/install.sh
 
-test-lowest: $(INSTALLED)
-	tests/lowest.sh
+test-lowest: $(LOWEST)
+	.venv-lowest/bin/pytest $(PARALLEL)
 
 test-realdata: $(INSTALLED)
-	$(PYTEST) -m realdata
+	$(BIN)/pytest $(PARALLEL) -m realdata

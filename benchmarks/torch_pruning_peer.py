@@ -11,7 +11,8 @@ from prunelab.data import Feed
 from prunelab.models.resnet import BasicBlock, CifarResNet
 from prunelab.structure.cost.counting import measure_cost
 from prunelab.structure.modules.running import channels_last, find_head
-from prunelab.training import Recipe, Trainer, distillation, label_loss, reestimate_batchnorm
+from prunelab.training import Recipe, Trainer, distillation, label_loss
+from prunelab.training.batchnorm import reestimate_batchnorm
 
 
 @dataclass(frozen=True)

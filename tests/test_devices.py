@@ -63,6 +63,7 @@ def test_the_twin_check_runs_without_tf32_and_puts_it_back():
     assert (torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.allow_tf32) == ("tf32", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [torch.backends, torch.backends.cudnn, torch.backends.cudnn.conv])
 def test_a_users_fp32_precision_breaks_nothing_and_stays(backend, model, tmp_path):
     with setting(backend, "fp32_precision", "ieee"):

@@ -176,7 +176,7 @@ def columns_of_a_table(folder):
     return data(folder / "a.csv", b"a," * 60_000 + b"label\n")
 
 
-@case("Check --label")
+@case("Check load_data(label=")
 def classes_of_a_table(folder):
     return data(folder / "a.csv", b"a,label\n" + b"".join(b"1,%d\n" % row for row in range(20_000)))
 
@@ -203,6 +203,7 @@ def outcomes(tmp_path_factory):
     return json.loads(subprocess.check_output([sys.executable, "-c", CAPPED, json.dumps(calls)]))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's cap on memory")
 @pytest.mark.parametrize("name", CASES)
 def test_a_claim_past_the_limits_is_refused_before_it_is_allocated(outcomes, name):

@@ -120,6 +120,7 @@ def test_the_readme_finds_the_frontier_of_two_models(follow, simulated):
     assert Path("front/report.html").exists()
 
 
+@pytest.mark.slow
 def test_photos(follow, monkeypatch):
     for number in range(40):
         Path("photos", name := ["red", "green"][number % 2]).mkdir(parents=True, exist_ok=True)
@@ -159,6 +160,7 @@ def test_own_model(follow):
     assert onnxruntime.InferenceSession("small.onnx").run(None, inputs)[0].shape == (3, 1, 9, 30)
 
 
+@pytest.mark.slow
 def test_packets(follow):
     write_captures()
     follow("docs/guides/packets.md", sections=[CAPTURES_TO_C])
@@ -203,6 +205,7 @@ def test_microcontroller(follow):
     assert prunelab.evaluate("tiny", "digits").accuracy > 0.9
 
 
+@pytest.mark.slow
 def test_compare(follow):
     names = follow("docs/guides/compare.md")
     assert names["results"].to_dict()["counts"] == {"done": 24}

@@ -20,6 +20,7 @@ def test_stored_artifacts_open_to_their_logits(folder):
     torch.testing.assert_close(logits, torch.tensor(expected["logits"]), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_blocks_then_channels_then_blocks_reload_in_a_new_process(digits_resnet, tmp_path, logits_in_new_process):
     folder, flops = digits_resnet, []
     for number, method in enumerate(["consensus", "thinet", "first-blocks"]):

@@ -56,6 +56,7 @@ def test_inspect(cli):
     assert "x.view(-1, 400)" in cli("inspect", f"{networks.__file__}:LeNet", "--input-shape", "1,32,32").stdout
 
 
+@pytest.mark.slow
 def test_methods(cli):
     assert [method["name"] for method in cli.json("methods")["methods"]] == sorted(METHODS)
     for name, method in METHODS.items():

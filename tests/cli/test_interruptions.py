@@ -61,6 +61,7 @@ def test_the_same_command_goes_on_after_a_kill_to_the_same_weights(cli, digits_r
     assert sorted(tmp_path.iterdir()) == [out, whole]
 
 
+@pytest.mark.slow
 def test_a_write_that_runs_out_of_room_leaves_the_old_artifact(digits_resnet, tmp_path):
     out = shutil.copytree(digits_resnet, tmp_path / "out")
     before = files_in(out)

@@ -23,6 +23,7 @@ def table(tmp_path):
     return write_lines(tmp_path / "packets.csv", packet_lines(COUNTS))
 
 
+@pytest.mark.slow
 def test_from_a_table_to_verdicts_on_a_capture(cli, table, tmp_path):
     base, small = tmp_path / "base", tmp_path / "small"
     trained = cli.json(

@@ -78,6 +78,7 @@ def test_a_piped_capture_is_answered_packet_by_packet(ending, tmp_path):
     assert in_step(artifact, tmp_path / "pipe", pieces, [1, 1, 1]) == from_file(artifact, tmp_path / f"c.{ending}")
 
 
+@pytest.mark.slow
 def test_the_command_answers_standard_input_before_it_ends_and_names_a_bad_row(model):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-m", "prunelab", "predict", model, "-"], text=True, **pipes) as process:

@@ -113,7 +113,7 @@ def test_no_header_from_training_to_prediction(cli, tmp_path):
     [
         ("a,label\n1,x\n".encode("utf-16"), "encoding="),
         ("a,label\n1,x\n".encode("utf-16-le"), "encoding="),
-        (("a,label\n" + "1,x\n" * 9000 + "2,é\n").encode("latin-1"), "line 9002: .*--encoding"),
+        (("a,label\n" + "1,x\n" * 9000 + "2,é\n").encode("latin-1"), "line 9002: .*encoding="),
         (b"a,b,label\n1,2,x\n  \n3,y\n", "line 4: the row has 2 cells, and the header has 3"),
     ],
     ids=["utf-16", "utf-16 without a BOM", "latin-1 far down", "a short row"],

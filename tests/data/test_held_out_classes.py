@@ -71,6 +71,7 @@ def test_an_archive_may_spell_its_validation_split_out(tmp_path, name):
     assert [len(part) for part in load_data(tmp_path / "d.npz").parts()] == [8, 4, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--undersample", "40"]])
 def test_rows_of_a_new_class_count_as_errors(tmp_path, cli, flags):
     def table(name, labels):

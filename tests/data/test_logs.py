@@ -102,7 +102,7 @@ def test_it_gives_what_the_clean_file_gives(clean, name):
 @pytest.mark.parametrize(
     ("name", "saved", "options", "message"),
     [
-        ("a.csv", csv_text().encode("cp1252"), {}, "not text in utf-8. .*--encoding"),
+        ("a.csv", csv_text().encode("cp1252"), {}, "not text in utf-8. .*encoding="),
         ("a.csv", csv_text().encode("utf-16-be"), {"encoding": "ascii"}, "not text in ascii"),
         ("a.csv", b"a,label\n1,x\n", {"encoding": "klingon"}, "klingon.*no such text encoding"),
         ("a.csv", b"a,label\n1,x\n", {"encoding": "zlib"}, "no such text encoding"),
@@ -120,6 +120,7 @@ def test_what_cannot_be_read_is_named(tmp_path, name, saved, options, message):
         load_data(tmp_path / name, **options)
 
 
+@pytest.mark.slow
 def test_a_folder_or_a_pattern_of_tables_is_one_data_set(clean, cli):
     (days := clean.with_name("days")).mkdir()
     (days / "monday.csv").write_text(csv_text(ROWS[:30]), encoding="utf-8")
@@ -143,6 +144,7 @@ def test_categories_that_differ_in_case_stay_apart_only_where_both_are_in_use(tm
     assert [each.label for each in prunelab.predict(trained, table)] == [row[-1] for row in rows]
 
 
+@pytest.mark.slow
 def test_a_column_that_was_constant_has_no_effect_and_its_change_is_reported(tmp_path, capsys):
     def table(name, constant, kind):
         rows = [[constant, kind, f"{n % 10}", "ab"[n % 10 > 4]] for n in range(80)]
@@ -167,6 +169,7 @@ def test_a_column_that_was_constant_has_no_effect_and_its_change_is_reported(tmp
     assert stored(torch.from_numpy(inputs))[1, 0] == pytest.approx(0)
 
 
+@pytest.mark.slow
 def test_predict_remembers_the_names_and_needs_only_the_columns_that_are_read(tmp_path):
     generator, names = np.random.RandomState(0), [*"abcdefgh", "label"]
     values = generator.randn(300, 8).round(3)

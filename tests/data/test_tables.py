@@ -32,6 +32,7 @@ def prepared(samples, preprocessing):
     return Feed(samples, preprocessing, torch.device("cpu")).example(len(samples)).numpy()
 
 
+@pytest.mark.slow
 def test_table_ii(tmp_path):
     rows = (f"1.1.1.1,1,2.2.2.2,2,udp,3,4,00,0,{label}\n" * count for label, count in TABLE_II.items())
     (tmp_path / "aci.csv").write_text(packet_lines({})[0] + "\n" + "".join(rows))
@@ -140,7 +141,7 @@ def test_warnings_of_giveaways_and_small_classes(tmp_path, capsys):
     pd.DataFrame(columns | {"code": pd.factorize(labels)[0] + generator.rand(406) / 2}).to_csv(tmp_path / "t.csv")
     prunelab.train("mlp:4", tmp_path / "t.csv", steps=1)
     said = capsys.readouterr().err
-    assert "--drop attack,code,id." in said
+    assert 'drop="attack,code,id").' in said
     assert "too small to test, with their distinct test rows: worm (1)." in said
 
 

@@ -18,6 +18,7 @@ def test_compression_joins_the_logarithms_of_powers_of_two_by_lines_and_can_be_u
     torch.testing.assert_close(expanded(compressed(values, knee), knee), values)
 
 
+@pytest.mark.slow
 def test_only_a_heavy_tail_is_compressed_and_every_export_follows(tmp_path):
     table = write_flows(tmp_path / "t.csv", 1000)
     artifact = prunelab.load(prunelab.train("mlp:8", table, epochs=3).save(tmp_path / "a"))

@@ -140,6 +140,7 @@ def test_shift_reads_cifar_10_2_and_10_1(tmp_path):
     assert found.robustness == {"shift:cifar102_test.npz": 0.7, "shift:v6_data.npy": 0.4}
 
 
+@pytest.mark.slow
 def test_generated_corruptions_depend_only_on_the_image_and_the_seed():
     store = as_data(pixels(4, 32)).main.store
 
@@ -156,6 +157,7 @@ def test_generated_corruptions_depend_only_on_the_image_and_the_seed():
     np.testing.assert_equal(read("contrast", [0], 0)[0].permute(1, 2, 0).numpy(), expected)
 
 
+@pytest.mark.slow
 def test_the_command_gives_each_change_and_the_mean(cli, digits_resnet, tmp_path):
     pruned = prunelab.prune(digits_resnet, "digits", method="first-blocks", keep="flops=70%").save(tmp_path / "p")
     command = "evaluate", pruned, "--against", digits_resnet, "--data", "digits", "--limit", 40

@@ -92,6 +92,7 @@ def test_the_allocation_crosses_the_flat_part_of_a_staircase():
     assert Allocator(choices, {"latency": 12}).solve().tolist() == [4, 8]
 
 
+@pytest.mark.slow
 def test_copies_of_channels_and_a_block_that_does_nothing_go_without_loss():
     model = copy.deepcopy(trained("resnet"))
     for block in model[3:7]:
@@ -106,6 +107,7 @@ def test_copies_of_channels_and_a_block_that_does_nothing_go_without_loss():
     assert error(result.model, model) < 0.02
 
 
+@pytest.mark.slow
 def test_it_is_well_ahead_of_the_other_methods_without_a_step_and_reads_no_label():
     model, settings = copy.deepcopy(trained("resnet")), {"val": TEST, "test": TEST, "keep": "flops=45%"}
     ours = prunelab.prune(model, TRAIN, **settings)
@@ -119,6 +121,7 @@ def test_it_is_well_ahead_of_the_other_methods_without_a_step_and_reads_no_label
     assert error(prunelab.prune(model, TRAIN, steps=150, **settings).model, model) < error(ours.model, model)
 
 
+@pytest.mark.slow
 def test_early_layers_that_are_fitted_on_fewer_batches_to_save_memory_do_nearly_as_well(monkeypatch):
     model = trained("resnet")
     whole = prunelab.prune(model, TRAIN, test=TEST, keep="flops=60%").model
@@ -138,6 +141,7 @@ def test_every_architecture_lands_on_the_budget_and_reloads(name, tmp_path):
     assert prunelab.load(result.save(tmp_path / "a"), base=make()).model(data[0]).equal(result.model(data[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["few", "same", "dead", "constant"])
 def test_awkward_calibration_gives_sound_weights(trouble, capsys):
     model, (inputs, labels) = copy.deepcopy(trained("resnet")), TRAIN
@@ -153,6 +157,7 @@ def test_awkward_calibration_gives_sound_weights(trouble, capsys):
     assert ("to calibrate on" in capsys.readouterr().err) == (trouble in ("few", "same"))
 
 
+@pytest.mark.slow
 def test_a_deep_mlp_loses_layers_and_the_inputs_that_it_does_not_need():
     inputs = torch.randn(3000, 40)
     labels = (inputs[:, 3] + inputs[:, 17] > 0).long() + 2 * (inputs[:, 29] > 0)
@@ -173,6 +178,7 @@ def detector(tmp_path_factory):
     return prunelab.train("mlp:32,32", table, epochs=10).save(folder / "model"), table
 
 
+@pytest.mark.slow
 def test_a_flash_budget_is_met_by_the_c_which_reads_only_the_listed_bytes(cli, detector, tmp_path, capsys):
     found = cli.json("prune", detector[0], "--data", detector[1], "--keep", "flash=5KB", "--out", tmp_path / "a")
     stated = cli.json("export", tmp_path / "a", "--format", "c", "--out", tmp_path / "c")
@@ -198,6 +204,7 @@ def test_a_flash_budget_is_met_by_the_c_which_reads_only_the_listed_bytes(cli, d
     )
 
 
+@pytest.mark.slow
 def test_a_fresh_network_takes_over_where_it_wins_on_validation_data(tmp_path):
     inputs = torch.randn(3000, 30)
     labels = (inputs[:, 4] * inputs[:, 21] > 0).long()
@@ -215,6 +222,7 @@ def test_a_fresh_network_takes_over_where_it_wins_on_validation_data(tmp_path):
         prunelab.load(tmp_path / "a")
 
 
+@pytest.mark.slow
 def test_the_depth_discount_moves_cuts_to_earlier_layers(monkeypatch):
     def widths(discount):
         monkeypatch.setattr("prunelab.methods.auto.cutting.MOST_DISCOUNT_PER_LAYER", discount)
@@ -228,6 +236,7 @@ def test_the_depth_discount_moves_cuts_to_earlier_layers(monkeypatch):
     assert discounted[-1] > plain[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keep", "round_to", "multiple"),
     [
@@ -254,6 +263,7 @@ def test_the_margin_is_near_a_paired_tests_and_never_zero():
     assert drop_with_margin(before[:100], before[:100]) == (0, pytest.approx(1.645))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "class-blind"])
 def test_max_drop_gives_the_smallest_that_passed_on_validation_data(method, capsys):
     model = trained("mlp:64")
@@ -268,6 +278,7 @@ def test_max_drop_gives_the_smallest_that_passed_on_validation_data(method, caps
     assert "may have been trained on" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_max_drop_warns_of_validation_data_that_may_have_been_trained_on_and_refuses_too_little(cli, tmp_path):
     own = prunelab.train("mlp:16", "digits", epochs=5).save(tmp_path / "own")
     flags = "--data", "digits", "--method", "magnitude", "--out", tmp_path / "out", "--force"
@@ -289,6 +300,7 @@ def four_layers(forward):
     return networks.Net(forward, a=nn.Linear(12, 16), b=nn.Linear(16, 16), c=nn.Linear(16, 16), d=nn.Linear(16, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "keep", "detail"),
     [
@@ -308,12 +320,14 @@ def test_mlps_as_people_write_them(make, keep, detail):
     assert prunelab.prune(make().eval(), data, keep=keep).details[detail]
 
 
+@pytest.mark.slow
 def test_a_layer_too_wide_to_refit_is_still_cut(monkeypatch):
     monkeypatch.setattr("prunelab.methods.auto.analysis.MOST_COLUMNS", 100)
     result = prunelab.prune(trained("resnet"), TRAIN, test=TEST, keep="flops=80%", train_limit=200)
     assert 0 < error(result.model, trained("resnet")) < 0.3
 
 
+@pytest.mark.slow
 def test_a_fresh_network_keeps_the_users_settings_and_type_and_they_are_recorded():
     data, model = (torch.randn(300, 12).double(), torch.arange(300) % 3), four_layers(functional).double()
     settings = {"keep": "params=16", "steps": 200, "options": {"min_width": 1}, "training": {"lr": 0.002}}

@@ -126,6 +126,7 @@ def test_2_zeros_are_not_fewer_flops():
     assert (zeroed.flops, zeroed.params, zeroed.nonzero_params) == (dense.flops, dense.params, dense.params - 54)
 
 
+@pytest.mark.slow
 @every_method
 def test_3_a_budget_is_a_ceiling_and_is_shown(method):
     result = usual(method)[0]
@@ -141,6 +142,7 @@ def test_3_a_budget_is_a_ceiling_and_is_shown(method):
         assert prune(method, keep=["flops=90%", "params=5000"]).pruned.params <= 5000
 
 
+@pytest.mark.slow
 @every_method
 def test_3_a_budget_out_of_reach_is_refused_before_training_with_the_smallest_size(method):
     steps = []
@@ -184,6 +186,7 @@ def test_4_steps_are_a_total(method):
         assert prune(method, steps=None).steps == 0
 
 
+@pytest.mark.slow
 @every_method
 def test_5_and_6_the_seed_decides_and_the_test_split_does_not(method):
     torch.manual_seed(99)
@@ -194,6 +197,7 @@ def test_5_and_6_the_seed_decides_and_the_test_split_does_not(method):
     assert not same_weights(prune(method, seed=1).model, usual(method)[0].model)
 
 
+@pytest.mark.slow
 @every_method
 def test_7_a_collapse_is_reported(method):
     assert not usual(method)[0].collapsed
@@ -210,6 +214,7 @@ def test_fresh_refuses_what_it_cannot_honour():
         prune("fresh", trained())
 
 
+@pytest.mark.slow
 def test_fresh_meets_a_budget_of_flash_and_refuses_one_under_its_floor(tmp_path):
     result = prune("fresh", keep="flash=6KB")
     written = prunelab.export(result.artifact, tmp_path / "c", format="c")
@@ -218,6 +223,7 @@ def test_fresh_meets_a_budget_of_flash_and_refuses_one_under_its_floor(tmp_path)
         prune("fresh", keep="flash=50")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", sorted(METHODS.keys() - {"fresh"}))
 def test_protected_layers_keep_their_shape(method):
     result = prune(method, keep=f"{kind(method)}=80%", protect=["4"])
@@ -226,6 +232,7 @@ def test_protected_layers_keep_their_shape(method):
     assert result.budget["achieved_pct"][kind(method)] <= 80
 
 
+@pytest.mark.slow
 @every_method
 def test_a_run_that_is_stopped_again_and_again_ends_the_same_and_repeats_no_step(method, tmp_path, monkeypatch):
     write, steps, stops = Journal.write, [], []

@@ -43,6 +43,7 @@ def test_the_weights_stay_and_the_statistics_are_those_of_the_shorter_model():
     torch.testing.assert_close(pruned[5].branch[1].running_mean, before_norm.mean((0, 2, 3)), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_authors_two_blocks_a_stage_cap_resnet56_at_78_97_percent():
     with pytest.raises(prunelab.PrunelabError, match=r"26,395,264 FLOPs \(flops=21.04%\)"):
         prunelab.prune(

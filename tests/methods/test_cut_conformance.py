@@ -28,6 +28,7 @@ def separable(width=16):
     return nn.Sequential(*stages, pooled_head(width))
 
 
+pytestmark = pytest.mark.slow
 MODELS = [
     (lambda: nn.Sequential(nn.Linear(24, 32), nn.ReLU(), nn.Linear(32, 4)), blobs((24,))),
     (lambda: small_resnet(8, 3, channels=3, classes=4), tinted(side=12, noise=0.1)),

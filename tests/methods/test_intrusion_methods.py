@@ -43,6 +43,7 @@ def linears(model):
     return [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "classes", "params"), SIZES)
 def test_recreation_gives_the_papers_sizes(width, classes, params):
     model, data = intrusion_detector(width, 1515, classes), noise_data((1515,), classes)
@@ -51,10 +52,12 @@ def test_recreation_gives_the_papers_sizes(width, classes, params):
     assert [result.pruned.params for result in found] == SIZES[width, classes, params]
 
 
+@pytest.mark.slow
 def test_the_signal_survives_27_layers(detector):
     assert prunelab.evaluate(detector, TEST).accuracy > 0.85
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["thinet", "dais", "admm-joint", "iterative-theseus", "bert-theseus", "recreation"])
 def test_each_method_keeps_a_deep_mlp_working(detector, method, tmp_path):
     result = prunelab.prune(
@@ -65,6 +68,7 @@ def test_each_method_keeps_a_deep_mlp_working(detector, method, tmp_path):
     assert loaded.model(TEST[0]).equal(result.model(TEST[0]))
 
 
+@pytest.mark.slow
 def test_a_signal_that_a_cut_kills_is_revived_for_training(detector):
     dead, revived = (
         prunelab.prune(detector, TRAIN, test=TEST, method="random", keep="width=40%", steps=n) for n in (0, 1)
@@ -156,6 +160,7 @@ def test_dais_alternates_on_separate_training_data_in_full_batches_and_then_fine
     assert len({id(optimizer) for optimizer, _ in seen}) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["dais", "admm-joint"])
 def test_gates_find_the_units_that_matter(method):
     model = nn.Sequential(nn.Linear(4, 12, bias=False), nn.ReLU(), nn.Linear(12, 4, bias=False)).requires_grad_(False)
@@ -209,6 +214,7 @@ def test_admms_projections_against_scipy():
     np.testing.assert_allclose(onto_sphere(a), sphere, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_admms_weight_constraint_removes_weights(detector):
     options = {"density": 0.25}
     result = prunelab.prune(detector, TRAIN, method="admm-joint", keep="width=50%", steps=20, options=options)
@@ -216,6 +222,7 @@ def test_admms_weight_constraint_removes_weights(detector):
         assert layer.weight.count_nonzero() == -(-layer.weight.numel() // 4)
 
 
+@pytest.mark.slow
 def test_admm_drives_the_weights_towards_their_constraint():
     model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
 
@@ -244,6 +251,7 @@ def test_a_fit_stands_in_for_units_that_others_determine():
     torch.testing.assert_close(model[:2](x), fitted[:2](x), atol=5e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_fresh_replacements_are_new_weights(detector):
     def similarity(init):
         settings = {"steps": 2, "options": {"init": init}, "training": {"lr": 1e-9}}
@@ -253,6 +261,7 @@ def test_fresh_replacements_are_new_weights(detector):
     assert abs(similarity("fresh")) < 0.2 < 0.99 < similarity("fit")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "images"), [("thinet", False), ("first-blocks", True), ("bert-theseus", True)])
 def test_tofd_steps_on_every_batch_and_leaves_no_heads(detector, method, images):
     model, data = (small_resnet(), (X, Y)) if images else (detector, TRAIN)

@@ -40,6 +40,7 @@ def test_a_time_that_cannot_be_meant_is_refused(text, message):
         Limit.parse(f"latency={text}")
 
 
+@pytest.mark.slow
 def test_a_share_is_met_on_the_steps_of_the_staircase_and_layers_are_timed_once(simulated, model):
     result = prune(model, "latency=50%")
     share = model_time(result.model, EXAMPLE) / model_time(model, EXAMPLE)
@@ -53,6 +54,7 @@ def test_a_share_is_met_on_the_steps_of_the_staircase_and_layers_are_timed_once(
     assert simulated.asked == []
 
 
+@pytest.mark.slow
 def test_milliseconds_are_met_or_refused_with_the_least_time(simulated, model, capsys):
     result = prune(model, "latency=2ms")
     assert 1.6 < result.budget["achieved"]["latency_ms"] <= 2
@@ -63,6 +65,7 @@ def test_milliseconds_are_met_or_refused_with_the_least_time(simulated, model, c
         prune(model, "latency=0.1ms")
 
 
+@pytest.mark.slow
 def test_an_export_that_is_slower_than_the_search_thought_is_tried_again(simulated, model, capsys):
     simulated.surprise = 1e-3
     result = prune(model, "latency=50%")
@@ -71,6 +74,7 @@ def test_an_export_that_is_slower_than_the_search_thought_is_tried_again(simulat
     assert model_time(result.model, EXAMPLE) + 1e-3 <= 0.5 * (model_time(model, EXAMPLE) + 1e-3)
 
 
+@pytest.mark.slow
 def test_one_unlucky_timing_cuts_no_deeper(simulated, model, monkeypatch):
     expected, confirm, spikes = prune(model, "latency=50%").pruned.flops, Latency.confirm, iter([1.3])
     monkeypatch.setattr(Latency, "confirm", lambda *arguments: confirm(*arguments) * next(spikes, 1))
@@ -78,6 +82,7 @@ def test_one_unlucky_timing_cuts_no_deeper(simulated, model, monkeypatch):
     assert next(spikes, None) is None
 
 
+@pytest.mark.slow
 def test_a_miss_is_reported_as_one(simulated, model, capsys):
     simulated.surprise = 1.0
     result = prune(model, "latency=50%")
@@ -87,6 +92,7 @@ def test_a_miss_is_reported_as_one(simulated, model, capsys):
     assert "which is a miss" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_busy_machine_gives_its_spread_and_no_verdict(simulated, model, capsys, monkeypatch):
     class Jumpy(Clock):
         turns = itertools.count()
@@ -100,6 +106,7 @@ def test_a_busy_machine_gives_its_spread_and_no_verdict(simulated, model, capsys
     assert "The machine is busy: the times have a spread of" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_gain_from_int8_counts_toward_the_share(simulated, model):
     quantised, cut = prune(model, "latency=60%", precision="int8"), prune(model, "latency=30%", precision="int8")
     assert quantised.pruned.flops == quantised.original.flops
@@ -129,6 +136,7 @@ def test_a_model_that_the_target_cannot_run_is_refused_before_any_work(asked, mo
         prunelab.prune(model, networks.noise_data((4,)), **{"keep": "flops=50%"} | asked)
 
 
+@pytest.mark.slow
 def test_a_small_network_is_converted_for_its_drafts_and_its_two_exports_only(monkeypatch):
     conversions, convert = [], torch.onnx.export
     monkeypatch.setattr(torch.onnx, "export", lambda *args, **kw: conversions.append(1) or convert(*args, **kw))

@@ -98,6 +98,7 @@ def test_a_layer_with_two_names_stays_whole():
     assert list(prunelab.prune(model, ROWS[0], keep="params=70%", **ONLY_SPLITS).details["ranks"]) == ["b"]
 
 
+@pytest.mark.slow
 def test_split_layers_meet_a_flash_budget_in_c(tmp_path):
     model = nn.Sequential(with_rank(nn.Linear(64, 64), 4), nn.ReLU(), nn.Linear(64, 4)).eval()
     result = prunelab.prune(model, ROWS[0], keep="flash=50%", **ONLY_SPLITS)
@@ -109,6 +110,7 @@ def test_split_layers_meet_a_flash_budget_in_c(tmp_path):
     assert split.flash_bytes <= whole.flash_bytes / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda: small_resnet(32, channels=3, classes=4), small_vit])
 def test_the_cost_model_is_exact_with_every_kind_of_cut_at_once(make, monkeypatch):
     planned, cut = [], cuts.Cuts.cut
@@ -126,6 +128,7 @@ def test_the_cost_model_is_exact_with_every_kind_of_cut_at_once(make, monkeypatc
     assert result.pruned.params <= planned[-1]["params"] + 1
 
 
+@pytest.mark.slow
 def test_split_layers_meet_a_latency_budget_and_ship_in_int8(simulated, monkeypatch, tmp_path):
     monkeypatch.setattr(
         simulated_runtime, "layer_time", lambda shape, integer=False: 1e-8 * shape.flops / (1 + integer)

@@ -33,6 +33,7 @@ def test_merging_equal_tokens_changes_nothing_for_the_class_token():
     torch.testing.assert_close(found[:, 0], blocks(tokens)[:, 0])
 
 
+@pytest.mark.slow
 def test_a_merged_model_meets_its_budget_reloads_and_exports(tmp_path):
     model = fitted(small_vit(4).eval(), TRAIN)
     result = prunelab.prune(model, TRAIN, test=TEST, keep="flops=65%", options=ONLY_MERGES, steps=2)
@@ -54,6 +55,7 @@ def test_rounds_merge_again_from_all_tokens(tmp_path):
     assert prunelab.load(result.save(tmp_path / "a"), base=model).model(TEST[0]).equal(result.model(TEST[0]))
 
 
+@pytest.mark.slow
 def test_other_models_keep_their_positions():
     result = prunelab.prune(LeNet(), blobs((1, 32, 32), count=80), keep="flops=70%", options={"merge_tokens": True})
     assert "tokens_kept" not in result.details

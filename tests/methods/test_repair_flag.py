@@ -16,6 +16,7 @@ def error(result):
     return (result.model.eval()(TEST[0]) - trained()(TEST[0])).square().mean().item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", STRUCTURED)
 def test_the_same_cut_comes_nearer_to_the_original(method):
     # So low a rate leaves the weights to the cut and the repair.
@@ -44,6 +45,7 @@ def test_blocks_are_all_removed_before_the_steps_and_each_phase_keeps_its_own():
     assert ([each["steps"] for each in found.details["rounds"]], found.steps) == ([0, 0], 6)
 
 
+@pytest.mark.slow
 def test_it_adds_nothing_to_auto_and_is_refused_where_it_cannot_work():
     assert same_weights(*(prune("auto", steps=0, repair=repair).model for repair in (False, True)))
     with pytest.raises(prunelab.PrunelabError, match="han cuts single weights"):
@@ -52,6 +54,7 @@ def test_it_adds_nothing_to_auto_and_is_refused_where_it_cannot_work():
         prunelab.prune(Branching(), TRAIN, method="consensus", keep="flops=80%", repair=True)
 
 
+@pytest.mark.slow
 def test_the_flag(cli, digits_resnet, tmp_path):
     command = "prune", digits_resnet, "--data", "digits", "--method", "random", "--keep", "flops=60%", "--no-latency"
     command += "--train-limit", 256

@@ -32,6 +32,7 @@ def feed_of(images, labels):
     return Feed(Samples.of(TensorStore(images), labels), preprocessing, torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_the_result_its_artifact_and_its_export_take_the_smaller_size(tmp_path):
     model = fitted(two_convolutions(4), TRAIN)
     # No cut of four channels gets this far.
@@ -55,6 +56,7 @@ def test_the_result_its_artifact_and_its_export_take_the_smaller_size(tmp_path):
     np.testing.assert_allclose(found, scores, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_vision_transformer_reloads_with_fewer_positions(tmp_path):
     model = fitted(small_vit(), TRAIN)
     result = prunelab.prune(model, TRAIN, test=TEST, keep="flops=20%", options={"resize": True, "min_width": 1})
@@ -64,6 +66,7 @@ def test_a_vision_transformer_reloads_with_fewer_positions(tmp_path):
     assert loaded.kept_channels()["head"]["outputs"] == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_model_with_a_fixed_input_is_cut_and_that_is_said(capsys):
     result = prunelab.prune(LeNet(), blobs((1, 32, 32), count=80), keep="flops=70%", **RESIZE)
     assert result.artifact.preprocessing.shape == (1, 32, 32)
@@ -152,6 +155,7 @@ def test_a_refit_that_is_nearer_but_changes_answers_is_undone(monkeypatch):
     assert torch.equal(student(inputs).argmax(1), model(inputs).argmax(1))
 
 
+@pytest.mark.slow
 def test_the_size_is_given_up_only_where_it_costs_less_than_channels():
     """Tints show at any size. Stripes of one pixel are gone at a smaller one."""
     labels = torch.arange(300) % 2
@@ -166,6 +170,7 @@ def test_the_size_is_given_up_only_where_it_costs_less_than_channels():
     assert sides[0] < sides[1] - 4
 
 
+@pytest.mark.slow
 def test_a_smaller_input_alone_wins_over_a_cut_that_was_priced_too_low(monkeypatch, capsys):
     model, original = fitted(two_convolutions(16), TRAIN), ShrinkInput.variants
     # The allocation does not see the sizes, and so has to cut nearly every channel.

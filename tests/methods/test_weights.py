@@ -219,6 +219,7 @@ def test_the_control_has_the_same_start_batches_and_steps(method):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", FAMILY)
 def test_each_method_trains_a_sparse_model_from_scratch(method):
     result = prunelab.prune("mlp:64", "digits", method=method, keep="weights=20%", epochs=20, training={"lr": 0.01})
@@ -298,6 +299,7 @@ def test_raw_values(cli, tmp_path):
     torch.testing.assert_close(prunelab.load(tmp_path / "a").preprocessing(pixels), pixels.float())
 
 
+@pytest.mark.slow
 def test_surgery_lets_a_starved_layer_grow_back():
     result = prunelab.prune("mlp:300", "digits", method="surgery", keep="weights=3%", epochs=30, training={"lr": 0.01})
     assert (result.details["emptied"], result.pruned.accuracy > 0.8) == ([], True)

@@ -41,6 +41,7 @@ def small(published, table, tmp_path_factory):
     return result.save(tmp_path_factory.mktemp("pruned") / "small")
 
 
+@pytest.mark.slow
 def test_the_artifact_works_in_a_pipeline_with_no_network(small, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("It used the network."))
     artifact = prunelab.load(small)
@@ -63,6 +64,7 @@ def test_the_commands_remember_the_column(small, published, table, cli):
     )
 
 
+@pytest.mark.slow
 def test_lines_without_labels_are_pruned_on_and_the_odd_ones_counted(published, cli, tmp_path):
     (file := tmp_path / "lines.txt").write_text("\n".join([*TEXTS[:90], "", "  ", "good " * 63, *TEXTS[90:99]]))
     done = cli(
@@ -80,6 +82,7 @@ def test_lines_without_labels_are_pruned_on_and_the_odd_ones_counted(published, 
     assert numbers == [*range(1, 91), *range(93, 103)]
 
 
+@pytest.mark.slow
 def test_an_embedder_is_judged_by_spearman(tmp_path):
     model, words = randomised(encoder("BertModel")), tokenizer()
     pairs, scores = list(zip(TEXTS[:60], TEXTS[100:160], strict=True)), np.random.RandomState(0).rand(60)
@@ -96,6 +99,7 @@ def test_an_embedder_is_judged_by_spearman(tmp_path):
         list(prunelab.predict(tmp_path / "a", TEXTS))
 
 
+@pytest.mark.slow
 def test_heads_units_and_whole_layers_go_where_a_norm_follows_the_sum():
     model = randomised(encoder("BertModel"))
     idle = model.encoder.layer[1]
@@ -115,6 +119,7 @@ def test_heads_units_and_whole_layers_go_where_a_norm_follows_the_sum():
     }
 
 
+@pytest.mark.slow
 def test_a_layer_whose_norm_matters_stays_though_its_branches_are_idle():
     model = randomised(encoder("BertModel"))
     with torch.no_grad():
@@ -126,6 +131,7 @@ def test_a_layer_whose_norm_matters_stays_though_its_branches_are_idle():
     assert (result.details["rounds"], max(result.fidelity.values()) < 0.05) == ([], True)
 
 
+@pytest.mark.slow
 def test_images_get_the_processors_size_and_normalisation(tmp_path):
     model = encoder("ViTForImageClassification", id2label={0: "dark", 1: "light"})
     model.save_pretrained(tmp_path / "vit")

@@ -69,6 +69,7 @@ def test_the_margin_is_clopper_and_pearsons(rows, rate):
     assert allowed_alarms(samples, rate, "", "") == most_alarms(rows, rate)
 
 
+@pytest.mark.slow
 def test_the_threshold_uses_up_its_margin_and_no_more(trained, folder):
     raised = alarms(trained.artifact, folder / "val.csv")
     assert raised.sum() == most_alarms(len(raised), 0.02)
@@ -82,6 +83,7 @@ def test_the_threshold_uses_up_its_margin_and_no_more(trained, folder):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "asked",
     [
@@ -119,6 +121,7 @@ def test_none_takes_the_threshold_out_again(trained, parts):
     assert plain.measurement.false_alarm_rate > 2 * trained.measurement.false_alarm_rate
 
 
+@pytest.mark.slow
 def test_max_drop_counts_points_of_detection(trained, parts):
     result = prunelab.prune(trained.artifact, **parts, max_drop=6)
     assert result.details["max_drop"]["of"] == "detection_rate"
@@ -152,6 +155,7 @@ def test_refusals(cli, trained, folder, tmp_path):
     assert cli.json(*train, other, "--benign", "idle", "--steps", 5)["detection_rate"] is not None
 
 
+@pytest.mark.slow
 def test_a_table_without_labels_serves_for_auto(cli, trained, folder, tmp_path):
     bare = write_lines(tmp_path / "bare.csv", [line.rpartition(",")[0] for line in flow_lines(1500, 5)])
     prune = "prune", trained.save(tmp_path / "big"), "--data", bare, "--keep", "params=50%", "--no-latency"
@@ -207,6 +211,7 @@ def test_the_start_of_a_tree_is_the_smaller_tree(splits):
     assert tree_logits(whole, splits, x + 0.1, 4).argmax(1).tolist() == small.predict(x + 0.1).tolist()
 
 
+@pytest.mark.slow
 def test_baselines_and_the_report(cli, trained, parts, folder, tmp_path):
     found, saved = trained.measurement.baselines, trained.save(tmp_path / "a")
     assert (
@@ -228,6 +233,7 @@ def test_baselines_and_the_report(cli, trained, parts, folder, tmp_path):
     assert "gradient boosting" in (saved / "figures/detection.svg").read_text()
 
 
+@pytest.mark.slow
 def test_a_study_compares_by_detection_beside_the_baselines(cli, folder, tmp_path):
     (tmp_path / "s.toml").write_text(
         f'models = "mlp:16"\ndata = "{folder}/test.csv"\nmethods = "magnitude"\nbudgets = ["params=50%"]\nseeds = [0]\n'

@@ -49,6 +49,7 @@ def test_measurements_follow_their_definitions():
     assert (found.flops, found.params, found.nonzero_params, found.samples) == (9, 9, 3, 6)
 
 
+@pytest.mark.slow
 def test_a_bare_module_needs_preprocessing_for_files(digits_resnet):
     artifact = prunelab.load(digits_resnet)
     with pytest.raises(PrunelabError, match="preprocessing="):

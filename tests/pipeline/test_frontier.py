@@ -34,6 +34,7 @@ def mlp(width=64):
     return fitted(nn.Sequential(nn.Linear(12, width), nn.ReLU(), nn.Linear(width, 4)), ROWS)
 
 
+@pytest.mark.slow
 def test_each_point_is_an_artifact_with_the_figures_that_are_listed(tmp_path):
     model, steps = fitted(two_convolutions(24), TRAIN), []
     with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
@@ -55,6 +56,7 @@ def test_each_point_is_an_artifact_with_the_figures_that_are_listed(tmp_path):
             assert abs(end - point["accuracy"]) == pytest.approx(1.96 * np.sqrt(end * (1 - end) / 200), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_report_whose_export_commands_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = np.array(["<b>a</b>", "=b", "c", "d"])
@@ -79,6 +81,7 @@ def test_the_command_writes_a_report_whose_export_commands_run(cli, tmp_path, mo
     assert "--force" in cli.refusal("frontier", "base", "--data", "rows.npz", "--out", "my front")
 
 
+@pytest.mark.slow
 def test_a_new_frontier_takes_away_the_old_points_and_nothing_else(tmp_path):
     result = prunelab.frontier(mlp(512), ROWS, out=tmp_path / "f", points=2, **FLOAT)
     (tmp_path / "f/notes.txt").write_text("mine")
@@ -88,12 +91,14 @@ def test_a_new_frontier_takes_away_the_old_points_and_nothing_else(tmp_path):
     assert json.loads((tmp_path / "f/frontier.json").read_text())["points"][0]["path"] == "point-1"
 
 
+@pytest.mark.slow
 def test_each_round_of_a_plain_mlp_aims_at_a_share_of_the_last_ones_time():
     """Its shallower version joins a split layer again, and is the larger."""
     found = prunelab.frontier(mlp(512), ROWS, points=2, **FLOAT)
     assert found.points[1].speedup > 1.2 * found.points[0].speedup > 1.2**2
 
 
+@pytest.mark.slow
 def test_a_split_layer_counts_as_one():
     model = mlp(512)
     options = {"samples": 64, "min_width": 1, "inputs": False, "depth": False}
@@ -103,6 +108,7 @@ def test_a_split_layer_counts_as_one():
     assert describe_changes(point, point) in ("1 split in two", "2 split in two")
 
 
+@pytest.mark.slow
 def test_a_small_given_model_gets_as_many_steps_in_its_first_round_as_in_its_last(monkeypatch):
     steps, after = [], rounds.Rounds.cut_further
     monkeypatch.setattr(rounds.Rounds, "cut_further", lambda *a: steps.append(a[4]) or after(*a))
@@ -123,6 +129,7 @@ def test_the_steps_go_to_the_model_that_leads(monkeypatch):
     assert found.points[-1].speedup > 15
 
 
+@pytest.mark.slow
 def test_a_point_that_collapses_is_dropped_and_the_others_stand(monkeypatch, capsys):
     after, calls = rounds.Rounds.cut_further, []
 
@@ -139,6 +146,7 @@ def test_a_point_that_collapses_is_dropped_and_the_others_stand(monkeypatch, cap
     assert min(each.measurement.accuracy for each in found.points) > 0.9
 
 
+@pytest.mark.slow
 def test_the_test_split_decides_nothing():
     run = partial(prunelab.frontier, mlp(), ROWS, points=2, steps=20, **FLOAT)
     first, second = (run(test=(ROWS[0][:50], labels)).points for labels in (ROWS[1][:50], ROWS[1][1:51]))
@@ -147,6 +155,7 @@ def test_the_test_split_decides_nothing():
         torch.testing.assert_close(a.artifact.model.state_dict(), b.artifact.model.state_dict())
 
 
+@pytest.mark.slow
 def test_a_stopped_run_goes_on_and_ends_the_same(tmp_path):
     run, steps = partial(prunelab.frontier, mlp(), ROWS, points=2, steps=60, **FLOAT), []
     whole = run()
@@ -165,6 +174,7 @@ def test_a_stopped_run_goes_on_and_ends_the_same(tmp_path):
         torch.testing.assert_close(a.artifact.model.state_dict(), b.artifact.model.state_dict())
 
 
+@pytest.mark.slow
 def test_a_model_with_images_for_outputs_gets_a_frontier_and_a_report(tmp_path, capsys):
     found = prunelab.frontier(UNet(1).eval(), smooth_images(60), task="match", points=1, steps=4, **FLOAT)
     assert "not resized: only an image classifier's" in capsys.readouterr().err
@@ -182,6 +192,7 @@ def test_models_that_do_not_go_together_are_refused():
         prunelab.frontier([], ROWS)
 
 
+@pytest.mark.slow
 def test_max_drop_gives_its_result_most_of_the_steps(monkeypatch):
     made, trained = [], rounds.Rounds.trained
     monkeypatch.setattr(rounds.Rounds, "trained", lambda *a: made.append(trained(*a)) or made[-1])
@@ -191,6 +202,7 @@ def test_max_drop_gives_its_result_most_of_the_steps(monkeypatch):
     assert result.flops_reduction_pct > 75
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [0, 36])
 def test_max_drop_with_a_target_is_by_its_time(steps):
     model, settings = mlp(), {"latency_options": QUICK, "options": {"samples": 64}}

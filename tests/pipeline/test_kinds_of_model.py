@@ -74,6 +74,7 @@ def test_torchscript_is_refused_by_name():
             prunelab.prune(model, ROWS, keep="params=50%")
 
 
+@pytest.mark.slow
 def test_inference_mode_changes_nothing(tmp_path):
     model, request = fitted(mlp(), ROWS), {"keep": "params=50%", "steps": 5}
     with torch.inference_mode():
@@ -99,6 +100,7 @@ def test_which_output_holds_the_scores_is_never_guessed(pack):
             call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "int8"])
 def test_a_tensor_filled_in_place_is_repaired_as_its_vectorised_equal_is(precision, simulated):
     def looped(m, x):
@@ -119,6 +121,7 @@ def test_a_tensor_filled_in_place_is_repaired_as_its_vectorised_equal_is(precisi
     assert errors[0] < 2 * errors[1] < 0.3
 
 
+@pytest.mark.slow
 def test_category_columns_are_cut_and_exported(tmp_path):
     inputs = torch.cat([(ROWS[1] + torch.arange(300) % 3)[:, None].float(), ROWS[0][:, :4]], 1)
 
@@ -132,6 +135,7 @@ def test_category_columns_are_cut_and_exported(tmp_path):
     torch.testing.assert_close(in_onnx(tmp_path / "a.onnx", inputs), result.model(inputs), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_token_ids_are_timed_quantised_and_exported(tmp_path):
     ids = torch.randint(5, (300, 7)) + 5 * ROWS[1][:, None]
     model = Net(lambda m, x: m.mlp(m.table(x).mean(1)), table=nn.Embedding(20, 10), mlp=mlp())
@@ -159,6 +163,7 @@ def binary(name):
     return fitted(make(), BINARY, loss=lambda scores, labels: loss(scores.ravel(), labels.float())), threshold
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONE_SCORE)
 @pytest.mark.parametrize("precision", ["float32", "int8"])
 def test_one_score_stays_one_score_and_is_judged_at_its_threshold(name, precision, tmp_path):

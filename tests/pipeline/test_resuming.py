@@ -68,6 +68,7 @@ def test_dropout_and_a_datasets_own_random_transforms_go_on_as_they_would_have(s
     assert resumed.to_dict()["history"] == whole.to_dict()["history"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "settings", "writes"),
     [
@@ -99,6 +100,7 @@ def test_the_control_of_an_untrained_model_goes_on_too(stopped, tmp_path):
     assert (steps, resumed.original, resumed.details) == (20, whole.original, whole.details)
 
 
+@pytest.mark.slow
 def test_auto_without_steps_neither_surveys_nor_fits_a_layer_again(stopped, tmp_path, monkeypatch):
     model, fits, fit = small_resnet().eval(), [], refitting._fit
     monkeypatch.setattr(refitting, "_fit", lambda *arguments: fits.append(fit(*arguments)))
@@ -113,7 +115,8 @@ def test_auto_without_steps_neither_surveys_nor_fits_a_layer_again(stopped, tmp_
     assert len(fits) == 2 * layers
 
 
-def test_a_latency_budget_keeps_the_times_that_it_measured(stopped, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_latency_budget_keeps_the_times_that_it_measured(stopped, tmp_path, monkeypatch, idle):
     def run(**settings):
         options = {"latency_options": {"seconds": 0.01}, "options": {"samples": 64, "depth": False}}
         return prunelab.prune("mlp:768,768", "digits", keep="latency=80%", steps=2, **options, **settings)

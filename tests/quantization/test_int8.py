@@ -56,6 +56,7 @@ def kernels(path):
     return Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
 
 
+@pytest.mark.slow
 def test_an_int8_artifact_exports_evaluates_and_predicts_as_its_file_does(tmp_path):
     result = int8(trained())
     folder, file = result.save(tmp_path / "a"), tmp_path / "m.onnx"
@@ -75,6 +76,7 @@ def test_an_int8_artifact_exports_evaluates_and_predicts_as_its_file_does(tmp_pa
     assert not {"Conv", "FusedConv", "Gemm", "Relu", "BatchNormalization"} & set(fused)
 
 
+@pytest.mark.slow
 def test_no_two_products_overflow_16_bits_and_the_kernels_give_what_the_standard_says(tmp_path):
     """The worst case for x86 without VNNI: the largest weights, side by side, on the largest inputs."""
     model = nn.Sequential(conv(8, 16, 1), nn.ReLU(), nn.Flatten(), nn.Linear(64, 4)).eval()
@@ -95,6 +97,7 @@ def test_no_two_products_overflow_16_bits_and_the_kernels_give_what_the_standard
     assert error(scores(file, inputs), model, inputs) < 0.02
 
 
+@pytest.mark.slow
 def test_it_holds_where_uneven_channels_ruin_plain_int8(tmp_path, capsys):
     model = copy.deepcopy(trained())
     gains = torch.logspace(0, 2.3, 12)
@@ -109,6 +112,7 @@ def test_it_holds_where_uneven_channels_ruin_plain_int8(tmp_path, capsys):
     assert 'prune(precision="int8") loses less' in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_bias_correction_that_does_harm_gives_way_to_each_layers_own(tmp_path, monkeypatch):
     def runaway(self, graph, scales):
         for op in self.ops.values():
@@ -119,6 +123,7 @@ def test_a_bias_correction_that_does_harm_gives_way_to_each_layers_own(tmp_path,
     assert error(scores(tmp_path / "a.onnx", TEST[0]), trained()) < 0.03
 
 
+@pytest.mark.slow
 def test_a_layer_stays_in_float_where_int8_costs_much_or_saves_nothing(simulated, monkeypatch):
     def forward(m, x):
         # The sum hides the digit in the low bits of a large value.
@@ -136,6 +141,7 @@ def test_a_layer_stays_in_float_where_int8_costs_much_or_saves_nothing(simulated
     assert layers == {"integer": 0, "weights_only": 6, "float32": 0}
 
 
+@pytest.mark.slow
 def test_steps_see_the_quantisation_and_leave_the_weights_on_their_grid(tmp_path):
     seen = {}
 
@@ -157,18 +163,21 @@ def test_steps_see_the_quantisation_and_leave_the_weights_on_their_grid(tmp_path
             torch.testing.assert_close(whole, whole.round().clamp(-each.largest, each.largest), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_steps_that_harm_the_int8_model_are_undone(capsys):
     models = [int8(trained(), steps=steps, training={"optimizer": "adam", "lr": 0.1}).model for steps in (0, 3)]
     assert models[0](TEST[0]).equal(models[1](TEST[0]))
     assert "they were undone" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_any_method_takes_it_and_zeros_stay_zero(tmp_path):
     result = int8(trained(), method="class-blind", keep="weights=30%")
     assert result.artifact.precision == "int8"
     assert result.budget["achieved_pct"]["weights"] <= 30
 
 
+@pytest.mark.slow
 def test_the_commands_need_no_budget_no_flag_and_no_data(cli, tmp_path):
     base = prunelab.train("mlp:256", "digits", epochs=3).save(tmp_path / "base")
     found = cli.json("prune", base, "--data", "digits", "--precision", "INT8", "--out", tmp_path / "a")
@@ -200,6 +209,7 @@ def test_for_the_c_target_the_accuracy_is_that_of_the_c(tmp_path):
     assert result.pruned.accuracy == pytest.approx(np.mean(right))
 
 
+@pytest.mark.slow
 def test_scales_that_do_not_fit_the_model_are_refused(tmp_path):
     folder = int8("mlp:16", "digits", test=None).save(tmp_path / "a")
     manifest = json.loads((folder / "prunelab.json").read_text())

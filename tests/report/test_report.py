@@ -39,6 +39,7 @@ def awkward(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_the_page_works_offline_in_chromium_and_names_stay_text(awkward, tmp_path):
     browser = os.environ.get("PRUNELAB_CHROMIUM") or shutil.which("chromium")
     if browser is None:
@@ -92,6 +93,7 @@ def test_a_tables_forms():
     ]
 
 
+@pytest.mark.slow
 def test_the_papers_interval_is_an_option_and_only_stale_files_of_the_report_go(cli, tmp_path):
     stored(random_inputs({"a": {0.5: [-1, -2, -3]}, "b": {0.5: [0, 0, 0]}}), tmp_path)
     margins = []
@@ -105,6 +107,7 @@ def test_the_papers_interval_is_an_option_and_only_stale_files_of_the_report_go(
     assert [(tmp_path / f"tables/{name}.csv").exists() for name in ("mine", "best-by-flops")] == [True, False]
 
 
+@pytest.mark.slow
 def test_an_artifacts_report_has_what_went_and_its_robustness(cli, digits_resnet, tmp_path):
     result = prunelab.prune(digits_resnet, "digits", method="first-blocks", keep="flops=80%", robustness="fgsm")
     cli.json("report", result.save(tmp_path / "a"))
@@ -115,12 +118,14 @@ def test_an_artifacts_report_has_what_went_and_its_robustness(cli, digits_resnet
     assert "neither a study's folder nor an artifact" in cli.refusal("report", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_report_does_not_call_a_pruned_model_unpruned(digits_resnet, tmp_path):
     once = prunelab.prune(digits_resnet, "digits", method="first-blocks", keep="flops=90%")
     twice = prunelab.prune(once.artifact, "digits", method="first-blocks", keep="flops=90%", limit=50)
     assert "against the pruned model that was given" in prunelab.write_report(twice.save(tmp_path / "a")).answers[0]
 
 
+@pytest.mark.slow
 def test_a_weight_methods_report_has_the_course_of_its_training_and_its_classes(tmp_path):
     table = write_lines(tmp_path / "t.csv", packet_lines({"Benign": 60, "@SUM(1)": 60}))
     result = prunelab.prune(

@@ -40,6 +40,7 @@ def test_each_lands_on_the_budget_is_correct_and_reloads(tmp_path, logits_in_new
         torch.testing.assert_close(actual, logits, msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["test_vit", "test_convnext"])
 def test_a_containers_widths_stay_true(name):
     model = timm.create_model(name, **({"img_size": 32} if "vit" in name else {}))

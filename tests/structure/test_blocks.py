@@ -19,6 +19,7 @@ def names(stage):
     return [block.name for block in stage.blocks]
 
 
+@pytest.mark.slow
 def test_resnet50_has_twelve_bottlenecks_in_four_stages():
     stages = find_blocks(torchvision.models.resnet50().eval(), torch.randn(2, 3, 32, 32)).stages
     assert [names(stage) for stage in stages] == [
@@ -27,6 +28,7 @@ def test_resnet50_has_twelve_bottlenecks_in_four_stages():
     assert all(stage.fixed for stage in stages)
 
 
+@pytest.mark.slow
 def test_mobilenets_blocks_are_those_it_declares_residual():
     model = torchvision.models.mobilenet_v2().eval()
     declared = [name for name, module in model.named_modules() if getattr(module, "use_res_connect", False)]

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
@@ -14,6 +15,7 @@ def network(norm):
     return nn.Sequential(*layers, pooled_head(24))
 
 
+@pytest.mark.slow
 def test_a_frozen_norm_is_cut_and_repaired_as_its_batchnorm_twin_is():
     twin, frozen = fitted(network(nn.BatchNorm2d), DATA), network(FrozenBatchNorm2d)
     frozen.load_state_dict(twin.state_dict())

@@ -24,6 +24,7 @@ def dense(layer):
     return weight.transpose(0, 1) if getattr(layer, "transposed", False) else weight
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "shape", "methods"),
     [
@@ -44,6 +45,7 @@ def test_the_originals_weights_at_the_kept_channels_are_the_results(make, shape,
     assert prunelab.inspect(model, noise_data(shape))["kept_channels"] == kept
 
 
+@pytest.mark.slow
 def test_pruned_inputs_are_the_first_layers():
     inputs, labels = blobs((4,))
     data = torch.cat([torch.randn(len(inputs), 60) / 100, inputs], 1), labels
@@ -53,6 +55,7 @@ def test_pruned_inputs_are_the_first_layers():
     assert (first["original"], list(map(str, first["inputs"]))) == ("0", result.details["inputs_read"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_convnext"])
 def test_timms_feature_info_has_the_new_widths(name, tmp_path):
     data = noise_data((3, 64, 64))

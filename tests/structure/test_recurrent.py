@@ -79,6 +79,7 @@ def test_a_first_state_of_a_written_size_holds_the_units():
     assert ([group["name"] for group in found["groups"]], found["held"][0]["layers"]) == (["front"], ["rnn"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "thinet", "dais", "obd"])
 def test_methods_keep_a_grus_accuracy_and_leave_cudnn_out_of_backward_passes_in_eval_mode(method):
     model, seen = fitted(MODELS["GRU"]().train(), data := blobs(SHAPE)), []

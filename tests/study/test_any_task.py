@@ -19,6 +19,7 @@ def denoising():
     return fitted(model, data, loss=nn.functional.mse_loss), data
 
 
+@pytest.mark.slow
 def test_a_denoiser_is_compared_by_psnr_as_prune_measures_it(tmp_path):
     model, data = denoising()
     study = {"models": model, "data": data, "methods": ["auto", "random"], "budgets": "flops=50%", "steps": 3}
@@ -36,6 +37,7 @@ def test_a_denoiser_is_compared_by_psnr_as_prune_measures_it(tmp_path):
         prunelab.run_study(study | {"methods": "thinet"}, dry_run=True)
 
 
+@pytest.mark.slow
 def test_a_regression_is_not_ranked_by_its_error_as_if_more_were_better(tmp_path):
     inputs = torch.randn(300, 4)
     data = inputs, inputs.square().sum(1, keepdim=True)
@@ -78,6 +80,7 @@ def test_a_hugging_face_folder_as_a_classifier_and_as_an_embedder(tmp_path, monk
     assert ("points of accuracy" in first, "points of fidelity" in second) == (True, True)
 
 
+@pytest.mark.slow
 def test_each_method_runs_with_and_without_the_repair_and_at_each_precision(tmp_path):
     methods = ["magnitude", "han", {"name": "auto", "precision": "int8", "budgets": []}]
     settings = {"methods": methods, "budgets": ["flops=50%", "weights=50%"], "seeds": [0], "steps": 0}
@@ -98,6 +101,7 @@ def test_each_method_runs_with_and_without_the_repair_and_at_each_precision(tmp_
         run(tmp_path, methods="auto", budgets="latency=50%", target="c")
 
 
+@pytest.mark.slow
 def test_models_are_timed_at_their_precision(tmp_path, simulated):
     methods = [{"name": "auto", "precision": ["float32", "int8"]}]
     found = by_name(run(tmp_path, models="mlp:512", methods=methods, seeds=[0], steps=0, latency=True))

@@ -34,6 +34,7 @@ def study(model, **keys):
     return {"models": model, "data": data, "methods": "thinet", "budgets": "flops=50%", "seeds": [0]} | keys
 
 
+@pytest.mark.slow
 def test_the_cells_are_what_prune_gives_and_run_once(model, tmp_path):
     results = prunelab.run_study(study(model, steps=5), tmp_path)
     cell, record = list(results)[-1]
@@ -55,6 +56,7 @@ def test_two_datasets_with_the_same_labels_are_two_cells(model):
     assert len({cell.key for cell, _ in prunelab.run_study(study(model, data=sets), dry_run=True)}) == 4
 
 
+@pytest.mark.slow
 def test_workers_are_sent_the_objects_and_a_test_split_that_may_be_known_is_warned_of(model, tmp_path, capsys):
     results = prunelab.run_study(study(model, data=TRAIN), tmp_path, workers=1)
     assert results.to_dict()["counts"] == {"done": 2}

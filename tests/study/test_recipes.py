@@ -85,6 +85,7 @@ def test_consensus_every_model_reaches_its_last_budget(consensus, tmp_path):
     assert "imagenet-c" in found[-1].measurement["robustness"]
 
 
+@pytest.mark.slow
 def test_percentile(tmp_path):
     study = paper("percentile", steps=2, budgets=["weights=90%", "weights=1%"])
     study["search"] = {"grid": {name: [values[0], values[-1]] for name, values in study["search"]["grid"].items()}}

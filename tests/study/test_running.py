@@ -49,6 +49,7 @@ def by_name(results):
     return {(cell.label, cell.seed): record for cell, record in results}
 
 
+@pytest.mark.slow
 def test_a_baseline_is_trained_once_and_every_row_gets_the_same_steps(tmp_path):
     steps = []
     with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
@@ -66,6 +67,7 @@ def test_a_baseline_is_trained_once_and_every_row_gets_the_same_steps(tmp_path):
     assert found["unpruned", 1].measurement == by_hand.original.to_dict()
 
 
+@pytest.mark.slow
 def test_a_second_run_does_only_what_is_missing_and_a_key_follows_the_data_not_its_place(tmp_path):
     inputs, labels = digit_tensors()[1]
     np.savez(tmp_path / "a.npz", x=inputs.flatten(1), y=labels)
@@ -81,6 +83,7 @@ def test_a_second_run_does_only_what_is_missing_and_a_key_follows_the_data_not_i
     assert run(out, data=moved, seeds=[1]).ran == 4
 
 
+@pytest.mark.slow
 def test_cells_that_fail_collapse_or_are_out_of_reach_are_recorded_and_the_rest_go_on(tmp_path, monkeypatch):
     methods = ["consensus", {"name": "random", "training": {"lr": 1e30}}, "thinet", "magnitude"]
     with monkeypatch.context() as patch:
@@ -97,6 +100,7 @@ def test_cells_that_fail_collapse_or_are_out_of_reach_are_recorded_and_the_rest_
     assert (again.ran, by_name(again)["thinet", 0].status) == (1, "done")
 
 
+@pytest.mark.slow
 def test_the_search_decides_on_validation_data_and_later_cells_use_its_winner(tmp_path):
     (inputs, labels), (test_inputs, test_labels) = digit_tensors()
     search = {"grid": {"lr": [1e-6, 0.02], "model": ["mlp:2", "mlp:24"]}}
@@ -123,6 +127,7 @@ def test_from_scratch_the_control_is_trained_once_on_the_same_batches(tmp_path):
     assert cut.measurement["nonzero_params"] < 0.32 * control.measurement["nonzero_params"]
 
 
+@pytest.mark.slow
 def test_published_compute_gives_each_phase_its_steps_and_is_marked(tmp_path, digits_resnet):
     methods = ["first-blocks", "dais", {"name": "magnitude", "steps": 5}]
     found = run(
@@ -210,6 +215,7 @@ def test_a_lost_workers_cell_is_tried_again(tmp_path):
     assert [record.status for _, record in results] == ["done"] * 3
 
 
+@pytest.mark.slow
 def test_a_cell_that_always_loses_its_worker_fails_with_those_that_need_it(tmp_path, monkeypatch):
     monkeypatch.setattr("prunelab.study.dispatch.ATTEMPTS", 1)
     results = prunelab.run_study(mortal_study(tmp_path, 9), tmp_path / "out", workers=1, trust_code=True)
@@ -240,6 +246,7 @@ def test_a_key_tells_a_files_role_and_a_search_outlasts_a_new_benchmark(tmp_path
     assert len(keys() & keys(robustness="fgsm")) == 1
 
 
+@pytest.mark.slow
 def test_a_change_of_benchmarks_trains_nothing_and_gives_what_a_fresh_run_does(tmp_path):
     run(tmp_path / "grown", seeds=[0], limit=100)
     more = {"robustness": ["fgsm", "pgd"], "robustness_options": {"epsilon": 0.1}}
@@ -254,6 +261,7 @@ def test_a_change_of_benchmarks_trains_nothing_and_gives_what_a_fresh_run_does(t
         ]
 
 
+@pytest.mark.slow
 def test_a_cell_resumes_from_within_itself(tmp_path, monkeypatch):
     steps = []
 

@@ -86,6 +86,7 @@ def as_features(parsed):
     return [] if isinstance(parsed, Skip) else [*parsed[0], *parsed[1], 0]
 
 
+@pytest.mark.slow
 def test_the_c_parser_reads_the_python_parsers_test_frames(c_parser):
     assert c_parser([frame for frame, _ in ETHERNET_FRAMES]) == [as_features(each) for _, each in ETHERNET_FRAMES]
 
@@ -145,6 +146,7 @@ ACTIVATIONS = [nn.ReLU(), nn.LeakyReLU(0.2), nn.Tanh(), nn.GELU(), nn.GELU("tanh
 ACTIVATIONS += [nn.Sigmoid(), nn.Hardtanh(-0.3, 0.4), nn.Identity(), nn.Softmax(1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["dense", "sparse"])
 def test_every_width_activation_and_layout_matches_pytorch(tmp_path, layout):
     widths = [300, 75, 1, 33, 8, 40, 17, 129, 64, 7, 16, 31, 9]
@@ -167,6 +169,7 @@ def test_every_width_activation_and_layout_matches_pytorch(tmp_path, layout):
     assert_self_contained(tmp_path)
 
 
+@pytest.mark.slow
 def test_each_layer_is_dense_or_sparse_by_itself_and_int8_is_a_quarter_of_the_size(tmp_path):
     pruned = prunelab.prune(
         "mlp:200", "digits", method="percentile", keep="weights=16%", epochs=30, protect="3"
@@ -189,6 +192,7 @@ def test_each_layer_is_dense_or_sparse_by_itself_and_int8_is_a_quarter_of_the_si
     assert results["int8"].max_difference > 100 * results["dense"].max_difference
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("arm-none-eabi-gcc"), reason="needs gcc-arm-none-eabi")
 @pytest.mark.parametrize(("name", "layout"), [("mlp:3", "auto"), ("mlp:45,45", "sparse"), ("ids-small", "auto")])
 def test_the_flash_and_ram_stated_hold_on_a_cortex_m4(table, tmp_path, name, layout):
@@ -226,6 +230,7 @@ def test_a_literal_is_the_same_float(value):
     assert np.float32(literals.number(value)[:-1]) == np.float32(value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "shape"),
     [(lambda: prunelab.load_model("resnet20").model, (3, 8, 8)), (networks.EncoderClassifier, (16, 8))],
@@ -242,6 +247,7 @@ def test_other_graphs_are_strict_c_without_a_heap(tmp_path, make, shape):
         assert result.ram_bytes < 5 * 4 * 16 * 8 * 8
 
 
+@pytest.mark.slow
 def test_a_packet_model_that_is_no_chain_still_reads_frames(table, tmp_path):
     model = networks.Net(lambda m, x: m.b((h := m.a(x)) + h.relu()), a=nn.Linear(1515, 4), b=nn.Linear(4, 3))
     artifact = prunelab.train(model, table, preprocessing="fit", epochs=1).artifact
@@ -261,6 +267,7 @@ def test_without_a_compiler_the_c_is_written_and_called_unchecked(cli, tmp_path,
     assert sorted(file.name for file in (tmp_path / "c").iterdir()) == ["main.c", "model.c", "model.h"]
 
 
+@pytest.mark.slow
 def test_wrong_c_fails_its_check_and_leaves_an_earlier_export_as_it_was(detector, tmp_path, monkeypatch):
     prunelab.export(detector, tmp_path / "c")
     before = (tmp_path / "c/model.c").read_bytes()

@@ -60,6 +60,7 @@ def model():
     return fitted(nn.Sequential(nn.Linear(12, 256), nn.ReLU(), nn.Linear(256, 4)), TRAIN)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", targets())
 def test_an_int8_artifact_exports_without_data_and_its_accuracy_is_the_files(name, model, tmp_path):
     result = prunelab.prune(model, TRAIN, test=TEST, target=name, precision="int8", latency_options=QUICK)
@@ -84,6 +85,7 @@ def test_a_float_export_agrees_with_pytorch(name, model, tmp_path):
         prunelab.export(model, path, format=TARGETS[name].format, data=TEST)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", targets())
 def test_every_budget_in_bytes_is_met_by_the_export_and_one_under_the_floor_is_refused(name, model, tmp_path):
     target = TARGETS[name]
@@ -100,6 +102,7 @@ def test_every_budget_in_bytes_is_met_by_the_export_and_one_under_the_floor_is_r
             prunelab.prune(model, TRAIN, keep=f"{kind}=80%", **request)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", targets(TimedTarget))
 def test_a_timed_target_says_where_it_timed(name, model):
     found = prunelab.evaluate(model, TEST, target=name, latency=True, latency_options=QUICK | {"batch": 3})

@@ -25,6 +25,7 @@ def pruned(digits_resnet, tmp_path_factory):
     return result.save(tmp_path_factory.mktemp("pruned") / "a")
 
 
+@pytest.mark.slow
 def test_an_export_takes_pixels_in_any_batch_and_names_its_classes(cli, pruned, tmp_path):
     artifact, test = prunelab.load(pruned), prunelab.load_data("digits").test
     images = test.store.inputs[test.rows]
@@ -44,6 +45,7 @@ def test_an_export_takes_pixels_in_any_batch_and_names_its_classes(cli, pruned, 
     assert b"site-packages" not in (tmp_path / "m.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_int8_is_smaller_and_its_loss_is_that_of_the_file(cli, pruned, tmp_path):
     found = cli.json("export", pruned, "--out", tmp_path / "m.onnx", "--int8", "--data", "digits")
     test = prunelab.load_data("digits").test
@@ -70,6 +72,7 @@ def test_each_pruned_architecture_exports(name, tmp_path):
         torch.testing.assert_close(scores, expected, atol=1e-4 * float(expected.abs().max()), rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["packets", "replace-layers-table"])
 def test_rows_are_taken_unscaled(name, tmp_path, request):
     artifact = prunelab.load(request.config.rootpath / "tests/artifact/stored" / name)
@@ -81,6 +84,7 @@ def test_rows_are_taken_unscaled(name, tmp_path, request):
     torch.testing.assert_close(onnx_scores(tmp_path / "m.onnx", inputs), expected, atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_operation_that_onnx_lacks_is_named_with_a_format_that_has_it(tmp_path):
     model = networks.Net(lambda m, x: m.a(torch.special.i0(x)), a=nn.Linear(4, 3))
     with pytest.raises(prunelab.PrunelabError, match=r'operation \w+\.\w*i0\. format="pt2"'):
@@ -89,6 +93,7 @@ def test_an_operation_that_onnx_lacks_is_named_with_a_format_that_has_it(tmp_pat
     assert [each.name for each in tmp_path.iterdir()] == ["m.pt2"]
 
 
+@pytest.mark.slow
 def test_a_model_that_its_export_does_not_follow_leaves_no_file(tmp_path):
     model = networks.Net(lambda m, x: m.a(x) + torch.randn_like(x), a=nn.Linear(4, 4))
     with pytest.raises(prunelab.PrunelabError, match="nothing was written"):
@@ -116,6 +121,7 @@ def test_refusals(cli, pruned, tmp_path, monkeypatch, flags, message):
     assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"]
 
 
+@pytest.mark.slow
 def test_evaluate_gives_the_speed_up_and_an_estimate_from_it(cli, tmp_path):
     big = prunelab.train("mlp:64", "digits", epochs=1).save(tmp_path / "big")
     small = prunelab.prune(big, "digits", method="magnitude", keep="flops=50%").save(tmp_path / "small")
@@ -129,6 +135,7 @@ def test_evaluate_gives_the_speed_up_and_an_estimate_from_it(cli, tmp_path):
     assert found["energy_estimate"]["co2_saved_g_per_million"] == pytest.approx(0.036 * hours * 200, abs=1e-8)
 
 
+@pytest.mark.slow
 def test_a_study_times_its_models_once_and_the_report_shows_it(tmp_path):
     study = {"models": "mlp:24", "data": "digits", "seeds": [0], "methods": "thinet", "budgets": "flops=50%"}
     prunelab.run_study(study, tmp_path, workers=0)

@@ -123,6 +123,7 @@ def test_one_score_is_compared_with_its_threshold(tmp_path):
     assert 10 < sum(classes) < 50
 
 
+@pytest.mark.slow
 def test_every_entry_point_gives_predicts_verdict(detector, tmp_path):
     from prunelab.targets.c.checking import features_of
 
@@ -140,6 +141,7 @@ def test_every_entry_point_gives_predicts_verdict(detector, tmp_path):
             assert library._call(function, ctypes.c_void_p(read.ctypes.data))[1].tolist() == scores.tolist()
 
 
+@pytest.mark.slow
 @needs_arm
 def test_no_floating_point_routine_is_needed_on_a_cortex_m0(detector, tmp_path):
     def needed(folder):

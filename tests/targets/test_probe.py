@@ -55,6 +55,7 @@ def timings(kit, tmp_path_factory):
     return file
 
 
+@pytest.mark.slow
 def test_a_budget_is_met_on_the_device_and_its_time_is_labelled_predicted(model, kit, timings, tmp_path):
     from prunelab.targets.deployed import Deployed
 
@@ -83,6 +84,7 @@ def test_a_layer_that_was_not_timed_gets_the_speed_of_the_nearest(timings):
     assert predictor.layer_seconds([shape], False) == [pytest.approx(1e-9 * shape.flops, rel=0.02)]
 
 
+@pytest.mark.slow
 def test_timings_for_another_model_runtime_or_precision_are_refused(model, timings, tmp_path):
     with pytest.raises(prunelab.PrunelabError, match="for another model"):
         prunelab.prune(two_convolutions(32), DATA, keep="latency=50%", target=timings)

@@ -99,6 +99,7 @@ def test_the_runtimes_profile_has_every_kind_of_layer(integer):
     assert min(seconds) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "shape"), [(networks.small_resnet, (1, 8, 8)), (networks.conv1d_network, (3, 32))], ids=["2d", "1d"]
 )
@@ -107,6 +108,7 @@ def test_the_draft_that_a_search_times_computes_what_the_model_does(make, shape)
     torch.testing.assert_close(runner_of(layered_onnx(deployed, 3))(inputs), deployed(inputs), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_drafts_share_a_conversion_only_where_it_holds_no_width():
     outlines, inputs = {}, torch.rand(1, 1, 8, 8)
     for inner, last in [(16, 16), (8, 16), (8, 8)]:

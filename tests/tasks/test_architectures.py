@@ -32,6 +32,7 @@ def test_a_cut_matches_its_masked_twin_on_all_outputs(name):
     assert twin_error(model, result.model, edit, batches[-1]) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_auto_meets_the_budget_reloads_and_exports_at_any_size(name, tmp_path):
     model, base, batches = case(name)

@@ -39,6 +39,7 @@ def test_every_output_is_kept_whatever_its_scale(data):
         assert (new - old).square().mean() < 0.02 * old.var(0).mean()
 
 
+@pytest.mark.slow
 def test_exports_have_every_input_and_output_by_name_without_data(tmp_path):
     result = prunelab.prune(TwoByTwo().eval(), {"b": B, "a": A, "gain": 2.0}, keep="params=60%")
     loaded, expected = prunelab.load(result.save(tmp_path / "a"), base=TwoByTwo()), result.model(A, B, 2.0)
@@ -55,6 +56,7 @@ def test_exports_have_every_input_and_output_by_name_without_data(tmp_path):
         prunelab.export(loaded, tmp_path / "c")
 
 
+@pytest.mark.slow
 def test_a_regression_goes_to_c(tmp_path):
     model = nn.Sequential(nn.Linear(3, 64), nn.ReLU(), nn.Linear(64, 2))
     result = prunelab.prune(model, (A, B), task="match", keep="params=50%")
@@ -73,6 +75,7 @@ def tagged(padding_id):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", pytest.param("int8", marks=pytest.mark.slow)])
 def test_what_the_padding_holds_changes_nothing(precision, simulated):
     model = Tagger().eval()
@@ -110,12 +113,14 @@ def padded(rows):
     return {"ids": ids, "padding": ids == 0}
 
 
+@pytest.mark.slow
 def test_a_loader_is_read_by_its_own_workers_and_collate_function():
     loader = DataLoader(InWorkers(), 16, shuffle=True, num_workers=1, collate_fn=padded)
     result = prunelab.prune(Tagger().eval(), loader, keep="flops=80%", steps=3)
     assert (result.steps, result.fidelity["output"] < 0.2) == (3, True)
 
 
+@pytest.mark.slow
 def test_images_of_several_sizes_and_their_psnr(tmp_path):
     clean = [smooth_images(12, *size) for size in ((8, 8), (8, 12), (16, 10), (12, 12), (4, 4))]
     data, model = [(each + 0.1 * torch.randn_like(each), each) for each in clean], UNet(1, 8).eval()
@@ -133,6 +138,7 @@ def test_images_of_several_sizes_and_their_psnr(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_an_export_that_is_right_at_one_size_only_takes_no_other(tmp_path, capsys):
     model = Net(lambda m, x: m.layer(x) * (2 if x.shape[2] > 8 else 1), layer=nn.Conv2d(1, 2, 1))
     prunelab.export(model, tmp_path / "a.onnx", input_shape=[1, 8, 8])
@@ -140,6 +146,7 @@ def test_an_export_that_is_right_at_one_size_only_takes_no_other(tmp_path, capsy
     assert "Only the batch's size is free" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_ignored_output_is_named_and_measured(capsys):
     data = blobs((3,))
     model = Net(

@@ -64,6 +64,7 @@ def test_auto_is_far_nearer_than_a_cut_by_magnitude_and_says_how_near(task):
     assert [found["original"]["metric"], found["pruned"]["metric"]] == pytest.approx(metrics)
 
 
+@pytest.mark.slow
 @every_task
 def test_steps_bring_it_nearer(task):
     cut, tuned = (prune(task, keep="flops=15%", steps=steps, training={"keep_best": False}) for steps in (0, 40))
@@ -111,6 +112,7 @@ def test_int8_is_measured_on_its_file_which_takes_any_size(task, tmp_path, simul
     assert (found - model(wide)).norm() < 0.05 * model(wide).norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["match", pytest.param("embed", marks=pytest.mark.slow)])
 def test_max_drop_decides_by_val_metric_and_never_by_metric(task):
     model, images = trained()

@@ -130,6 +130,7 @@ def test_a_classifier_compares_with_one_that_wraps_its_scores(wrap):
     assert (found.delta_accuracy_pp, found.fidelity) == (0, {"output": 0})
 
 
+@pytest.mark.slow
 def test_a_metric_can_ask_where_an_int8_model_is_and_cannot_change_a_plain_value():
     def metric(model, gain=1.0):
         return model(A.to(next(model.parameters()).device), B[:, :2], gain=gain)["large"].abs().mean()

@@ -68,6 +68,7 @@ def half_resnet():
     return fitted(small_resnet(blocks=3), IMAGES).half()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -46,7 +46,7 @@ class Column:
     def show(self, value: Value) -> str:
         if isinstance(value, Estimate):
             margin = "" if value.margin is None else f" ± {value.margin:{self.style.lstrip('+')}}"
-            return f"{value.mean:{self.style}}{margin}"
+            return f"{value.mean:{self.style.replace('+', '+z')}}{margin}"
         return printable(value) if isinstance(value, str) else "" if value is None else format(value, self.style)
 
 
