@@ -49,6 +49,7 @@ def fresh(problem: Problem, options: FreshOptions) -> Candidate:
             raise meters.refusal(kind := max(sizes, key=lambda each: sizes[each] / meters.ceilings[each]), sizes[kind])
         if meters.confirm(shape.untrained(problem)):
             break
+    assert shape is not None
     return meters.with_final_sizes(at_precision(problem, train_fresh(problem, shape, problem.trainer.remaining)))
 
 
