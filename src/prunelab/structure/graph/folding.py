@@ -1,11 +1,10 @@
 """Rewrite a graph's steps for fast inference.
 
-BatchNorm is folded into the convolution before it. On a CPU, oneDNN then does the convolution, a residual sum
-and a ReLU in one pass over channels-last memory, with the kernel packed once. Small maps with many channels go
-through Winograd's algorithm instead.
+BatchNorm is folded into the convolution before it. On a CPU, it runs on channels-last memory, and a residual sum and a
+ReLU follow in place. Small maps with many channels go through Winograd's algorithm.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +30,7 @@ class _Chain:
 
 
 def folded_steps(nodes: list[Node], state: Values, needed: Collection[Node]) -> list[Step]:
-    """Steps for `nodes`. The value of each node in `needed` is still computed."""
+    """Return steps for `nodes`. The value of each node in `needed` is still computed."""
     steps = {node: Step.of(node) for node in nodes}
     taken: set[Node] = set()
     for node in nodes:
@@ -48,11 +47,11 @@ def _is_stored(node: Node, names: tuple[str, ...], state: Values) -> bool:
     return all(arguments(node)[name] is None or arguments(node)[name] in state for name in names)
 
 
-def _on_onednn(convolution: Node, state: Values) -> bool:
+def _is_float32_on_cpu(convolution: Node, state: Values) -> bool:
     given = arguments(convolution)
     weight = state[given["weight"]]
     plain = len(shape_of(convolution)) == 4 and not isinstance(given["padding"], str)
-    return plain and weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    return plain and weight.is_cpu and weight.dtype == torch.float32
 
 
 def _chain(convolution: Node, state: Values, needed: Collection[Node], taken: set[Node]) -> _Chain:
@@ -68,7 +67,7 @@ def _chain(convolution: Node, state: Values, needed: Collection[Node], taken: se
     if norm and not arguments(norm)["training"] and _is_stored(norm, STATISTICS, state):
         chain.nodes.append(norm)
         chain.norm = norm
-    if not _on_onednn(convolution, state):
+    if not _is_float32_on_cpu(convolution, state):
         return chain
     if (add := follower("add")) and arguments(add).get("alpha", 1) == 1:
         others = [term for term in add.all_input_nodes if term is not chain.nodes[-1]]
@@ -91,37 +90,21 @@ def _fused(chain: _Chain, state: Values) -> Step:
         scale, shift = state.get(norm["weight"]), state.get(norm["bias"])
         weight, bias = torch.nn.utils.fuse_conv_bn_weights(weight, bias, mean, variance, norm["eps"], scale, shift)
     weight = weight.detach().to(memory_format=torch.channels_last)
-    if not _on_onednn(convolution, state):
-        target: Any = convolution.target
-        rest = [given[key] for key in ("stride", "padding", "dilation", "groups")]
-        return Step(result, lambda x: target(x, weight, bias, *rest), (source,))
-
-    inputs = (source, chain.addend) if chain.addend else (source,)
-    geometry = [*((list(given[key]) * 2)[:2] for key in ("padding", "stride", "dilation")), given["groups"]]
-    if geometry == [[1, 1], [1, 1], [1, 1], 1] and winograd.is_faster(weight, shape_of(source)):
-        return Step(result, _by_winograd(weight, bias, shape_of(source)[2], chain.relu), inputs)
-    packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, list(shape_of(source)))
-    pointwise = torch.ops.mkldnn._convolution_pointwise
-
-    def convolve(x: Tensor, addend: Tensor | None = None) -> Any:
-        x = x.contiguous(memory_format=torch.channels_last)
-        if addend is None:
-            return pointwise(x, packed, bias, *geometry, "relu" if chain.relu else "none", [], "")
-        addend = addend.contiguous(memory_format=torch.channels_last)
-        return pointwise.binary(x, addend, packed, bias, *geometry, "add", 1.0, "relu" if chain.relu else None, [], "")
-
-    return Step(result, convolve, inputs)
-
-
-def _by_winograd(weight: Tensor, bias: Tensor | None, side: int, relu: bool) -> Callable[..., Tensor]:
-    convolution = winograd.WinogradConvolution(weight, side)
+    target: Any = convolution.target
+    geometry = [given[key] for key in ("stride", "padding", "dilation", "groups")]
+    if not _is_float32_on_cpu(convolution, state):
+        return Step(result, lambda x: target(x, weight, bias, *geometry), (source,))
+    is_unit = given["groups"] == 1 and all(set(each) == {1} for each in geometry[:3])
+    is_winograd = is_unit and winograd.is_faster(weight, shape_of(source))
+    by_winograd = winograd.WinogradConvolution(weight, shape_of(source)[2]) if is_winograd else None
 
     def convolve(x: Tensor, addend: Tensor | None = None) -> Tensor:
-        y = convolution(x)
-        if bias is not None:
-            y += bias[:, None, None]
+        if by_winograd is None:
+            y: Tensor = target(x.contiguous(memory_format=torch.channels_last), weight, bias, *geometry)
+        else:
+            y = by_winograd(x) if bias is None else by_winograd(x).add_(bias[:, None, None])
         if addend is not None:
             y += addend
-        return y.relu_() if relu else y
+        return y.relu_() if chain.relu else y
 
-    return convolve
+    return Step(result, convolve, (source, chain.addend) if chain.addend else (source,))
