@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from prunelab.cli.frontier import show_frontier
 from prunelab.methods import METHODS
 from prunelab.models.resnet import CifarResNet
 from prunelab.study import run_study
@@ -65,7 +67,7 @@ def test_methods(cli):
 
 
 @pytest.mark.slow
-def test_demo(cli, tmp_path, monkeypatch):
+def test_demo(cli, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("prunelab.cli.demo.POINTS", 2)
     result = cli.json("demo", "--out", tmp_path / "demo")
     assert result["points"][-1]["flops"] < result["original"]["flops"] / 2
@@ -73,6 +75,8 @@ def test_demo(cli, tmp_path, monkeypatch):
     assert (
         cli.json("evaluate", tmp_path / "demo", "--data", "digits")["accuracy"] == result["pruned"]["accuracy"] > 0.95
     )
+    show_frontier(result)
+    assert re.search(r"Speed-up +Accuracy.*point-2 .*The report is", capsys.readouterr().out, re.S)
     assert "What each speed costs" in (tmp_path / "demo/report.html").read_text(encoding="utf-8")
     assert "--force" in cli.refusal("demo", "--out", tmp_path / "demo")
 

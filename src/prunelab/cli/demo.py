@@ -54,7 +54,7 @@ def _frontier(folder: Path, force: bool, common: Common) -> dict[str, Any]:
     kept = ([each for each in found.points if each.validation_drop <= 1] or found.points[:1])[-1]
     kept.artifact.save(folder, force=True)
     note(f"Saved {found.save(folder, force=True)}")
-    listed = {key: value for key, value in found.to_dict().items() if key in ("points", "baselines")}
+    listed = {key: value for key, value in found.to_dict().items() if key in ("points", "baselines", "chosen_by")}
     return kept.artifact.manifest.measurements | listed | write_report(folder, force=force).to_dict()
 
 

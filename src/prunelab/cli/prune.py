@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -35,26 +35,20 @@ def prune(
     """Prune a model to a budget, and write it as an artifact."""
     from prunelab import pipeline
 
-    request = pipeline.check_request(
-        method, keep or (), recovery, flags.assignments(options or []), max_drop, target, precision, repair
-    )
+    request: dict[str, Any] = {"method": method, "keep": keep or (), "max_drop": max_drop, "recovery": recovery}
+    request |= {"options": flags.assignments(options or []), "target": target, "precision": precision, "repair": repair}
+    # A mistake in these is refused before the data is read.
+    pipeline.check_request(**request)
     with destination.claimed(model, data, *source.files, *splits.files, *benchmarks.robustness or ()):
         dataset = splits.read(data, common.seed, model, labels_optional=True)
         result = pipeline.prune(
             destination.with_room_for(source.open(model, dataset, common.seed, task=task)),
             dataset,
-            method=method,
-            keep=keep or (),
-            max_drop=max_drop,
             task=task,
-            recovery=request.recovery,
-            repair=repair,
-            options=request.options.model_dump(),
             protect=protect or (),
             round_to=round_to,
-            target=target,
-            precision=precision,
             limit=splits.limit,
+            **request,
             **training.settings(),
             **detector.settings(),
             **benchmarks.settings(),
