@@ -74,6 +74,8 @@ SAVED = {
     ),
     "mixed.csv": ((csv_text(ROWS[:55], ending="\r\n") + csv_text(ROWS[55:]) + "\r").encode(), {}),
     "units.csv": ((csv_text(UNITS + ROWS[6:]) + csv_text(UNITS + ROWS[:6])).encode(), {}),
+    "no-units.csv": (csv_text([["-"] * 5, *ROWS]).encode(), {}),
+    "underlined.csv": (csv_text([["--------", "----", "-----", "-----", "-----"], *ROWS]).encode(), {}),
     "windows.csv": (csv_text().encode("cp1252"), {"encoding": "Windows-1252"}),
     "big-endian.csv.gz": (gzip.compress(("\ufeff" + csv_text()).encode("utf-16-be")), {"encoding": "UTF-16BE"}),
     "big-endian-marked.csv": (("\ufeff" + csv_text()).encode("utf-16-be"), {"encoding": "utf-16"}),

@@ -234,7 +234,7 @@ def _normalised(text: str, is_row: bool = True) -> str:
 
 
 def _are_units(rows: list[list[str]]) -> bool:
-    """Return whether the first row is units: words where the others have numbers, no number, and no text of theirs."""
+    """Return whether the first row is units: only dashes, or words above numbers and nothing like the others' cells."""
     first, *others = [row for row in rows if any(map(str.strip, row))] or [[]]
     columns = [[cell.strip().lower() for cell in column] for column in zip(first, *others, strict=True)]
     numeric = [cells for cells in columns if len(cells) > 3 and all(map(NUMBER.fullmatch, cells[1:]))]
@@ -242,7 +242,8 @@ def _are_units(rows: list[list[str]]) -> bool:
     is_first = bool(rows) and first is rows[0]
     has_words = any(cells[0] not in (*NO_NUMBER, "nan", "inf", "infinity") for cells in numeric)
     has_number = any(re.match(r"\W*\d", cell) and "/" not in cell for cell in first)
-    return is_first and has_words and not recurs and not has_number
+    only_dashes = len(first) > 1 and not "".join(first).strip(" -")
+    return is_first and (only_dashes or (has_words and not recurs and not has_number))
 
 
 def _assumed_names(cells: list[str], remembered: TableOptions) -> tuple[str, ...]:
