@@ -6,12 +6,18 @@ import sys
 import numpy as np
 import pytest
 import torch
+import typer
 from safetensors.torch import save_file
 
+import prunelab
+from prunelab.cli import app
 from prunelab.cli.frontier import show_frontier
 from prunelab.methods import METHODS
 from prunelab.models.resnet import CifarResNet
 from prunelab.study import run_study
+from prunelab.targets.converting import FileTarget
+from prunelab.targets.registry import TARGETS
+from prunelab.tasks.registry import TASKS
 from tests import networks
 
 MEASUREMENT = {"accuracy", "macro_f1", "flops", "params", "nonzero_params", "samples"}
@@ -93,6 +99,22 @@ def test_demo_of_a_study(cli, tmp_path, monkeypatch):
     assert result["cautions"] == []
     assert "fewer FLOPs" in (tmp_path / "demo/report.html").read_text(encoding="utf-8")
     assert "--force" in cli.refusal("demo", "--out", tmp_path / "demo")
+
+
+def test_help_and_docstrings_name_every_task_target_and_format():
+    """They are plain text, so that the help needs no PyTorch."""
+    commands = typer.main.get_command(app).commands
+    formats = {each.format for each in TARGETS.values() if issubclass(each, FileTarget)}
+    helps = {(name, flag.name): flag.help for name in ("prune", "export") for flag in commands[name].params}
+    for names, text in [
+        (TASKS, helps["prune", "task"]),
+        (TARGETS, helps["prune", "target"]),
+        (formats, helps["export", "format"]),
+        (TASKS, re.search(r" task: .*", prunelab.prune.__doc__)[0]),
+        (TASKS, re.search(r" task: .*", prunelab.frontier.__doc__)[0]),
+        (formats, re.search(r" format: .*", prunelab.export.__doc__)[0]),
+    ]:
+        assert set(names) <= set(re.findall(r"[\w-]+", text))
 
 
 def test_help_does_not_import_torch():
