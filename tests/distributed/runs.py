@@ -19,6 +19,7 @@ TRAIN, TEST = digit_tensors()
 TRAINING = {"batch_size": 17, "augment": "crop,flip", "optimizer": "sgd", "lr": 0.01, "keep_best": False}
 # So small that calibration and evaluation have several batches to share out.
 VALUES_PER_BATCH = 2**12
+ONLY_SPLITS = {"low_rank": True, "depth": False, "min_width": 1}
 
 
 @cache
@@ -51,7 +52,9 @@ def fresh(**more):
 RUNS = {
     "train": lambda **more: prunelab.train(network(), TRAIN, test=TEST, steps=80, training=TRAINING, **more),
     "auto": pruning("auto"),
-    "auto with splits": pruning("auto", steps=0, options={"low_rank": True, "depth": False}, keep="flops=40%"),
+    # The head's two weakest ridges tie here.
+    "auto with a tie": pruning("auto", "flops=40%", steps=0, options={"low_rank": True, "depth": False}),
+    "auto with splits": pruning("auto", "flops=60%", steps=0, options=ONLY_SPLITS),
     "auto on text": text,
     "int8": pruning("auto", (), steps=0, precision="int8"),
     "latency": pruning("auto", "latency=70%", steps=0),

@@ -63,6 +63,7 @@ def test_two_ranks_end_as_one_process_does(tmp_path, simulated, monkeypatch):
         # The repair solves ill-conditioned systems, which magnify the rounding of sums that are taken in another order.
         assert (flat(first[name][1]) - flat(weights)).norm() < 1e-3 * flat(weights).norm(), name
         assert name != "train" or (flat(weights) - flat(network().state_dict())).norm() > 1e-2 * flat(weights).norm()
+    assert {edit["kind"] for edit in first["auto with splits"][0]} == {"split_layer"}
     assert (first["timed"] > 0, second["timed"]) == (True, 0)
     assert (set(first["batches"]), set(second["batches"])) == ({8}, {8, 9})
     torch.testing.assert_close(first["dropout"][1], second["dropout"][1], rtol=0, atol=0)

@@ -12,6 +12,8 @@ from prunelab.structure.graph.matrices import gram_of, product
 # Each pulls the weights towards those that they had. Held-out rows choose among them, and no change at all.
 RIDGES = (10.0, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)
 FIRST_RIDGE = 2
+# Gains this near, as a ratio, are a tie. Rounding would decide it, and so the processor or the number of ranks.
+TIE = 1.0001
 # Long rows get this ridge, times the columns for each row.
 LONG_RIDGE = 0.3
 FEW_ROWS_PER_COLUMN, MANY_ROWS_PER_COLUMN = 2, 30
@@ -137,7 +139,7 @@ def _best_ridge(grams: list[Tensor], crosses: list[Tensor], damping: Tensor, imp
 
     best, most = FIRST_RIDGE, gain(FIRST_RIDGE)
     for direction in (1, -1):
-        while 0 <= best + direction < len(RIDGES) and (found := gain(best + direction)) > most:
+        while 0 <= best + direction < len(RIDGES) and (found := gain(best + direction)) > max(most, TIE * most):
             # A weaker ridge still would gain too little to pay for its factorisation.
             settled = direction == 1 and found < 1.01 * most
             best, most = best + direction, found
