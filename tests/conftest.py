@@ -1,5 +1,6 @@
 import gc
 import json
+import math
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 
 import prunelab
 from prunelab.cli import app
+from prunelab.methods.layer_precision import NOTICEABLE
 from prunelab.targets.registry import TARGETS
 from tests.simulated_runtime import SimulatedRuntime
 
@@ -34,6 +36,14 @@ def timing_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def integer_layers_stay():
+    """Without a latency budget, no real timing decides which layers compute in integers."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("prunelab.methods.layer_precision.NOTICEABLE", math.inf)
+        yield
+
+
 @pytest.fixture
 def idle(monkeypatch):
     """Whatever else runs, the machine does not count as busy for want of a core."""
@@ -47,6 +57,7 @@ def simulated(monkeypatch, tmp_path, idle):
     runtime = type("Runtime", (SimulatedRuntime,), {"asked": []})
     monkeypatch.setitem(TARGETS, "onnxruntime", runtime)
     monkeypatch.setenv("PRUNELAB_CACHE", str(tmp_path / "timings"))
+    monkeypatch.setattr("prunelab.methods.layer_precision.NOTICEABLE", NOTICEABLE)
     return runtime
 
 
