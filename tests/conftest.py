@@ -114,3 +114,9 @@ def pytest_collection_finish():
     """Tracing makes many short-lived objects, and each full collection would walk all of PyTorch's."""
     gc.freeze()
     gc.set_threshold(100_000)
+
+
+def pytest_runtest_logfinish():
+    """Later collections also skip what a test leaves for good, such as the runtimes that it imported."""
+    gc.collect()
+    gc.freeze()

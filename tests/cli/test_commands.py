@@ -73,7 +73,8 @@ def test_methods(cli):
 
 
 @pytest.mark.slow
-def test_demo(cli, tmp_path, monkeypatch, capsys):
+def test_demo(cli, tmp_path, monkeypatch, capsys, simulated):
+    """`tests/install.sh` runs the whole demo, with real timings."""
     monkeypatch.setattr("prunelab.cli.demo.POINTS", 2)
     result = cli.json("demo", "--out", tmp_path / "demo")
     assert result["points"][-1]["flops"] < result["original"]["flops"] / 2

@@ -2,6 +2,7 @@ import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -20,23 +21,26 @@ from tests.masked_twin import randomised
 from tests.packets import FRAMES, ethernet, packet_lines, udp, write_capture, write_lines
 
 ETHERNET_FRAMES = [(frame, expected) for frame, link, expected in FRAMES if link == 1]
-# Prints each frame's features, from a buffer of exactly its length so that ASan sees any read past it.
+# Writes the count of each frame's features and their values, from a buffer of exactly the frame's length so that
+# ASan sees any read past it.
 PARSER = r"""
 #include <stdio.h>
 #include <stdlib.h>
 #include "model.c"
 int main(void)
 {
+    static int32_t values[1 << 16];
     uint16_t length;
     while (fread(&length, 2, 1, stdin) == 1) {
         uint8_t *frame = malloc(length);
         struct packet packet;
-        size_t i;
+        int32_t count, i;
         if (fread(frame, 1, length, stdin) != length) return 1;
         if (parse_frame(frame, length, &packet) != (model_predict_packet(frame, length, NULL) >= 0)) return 2;
-        if (parse_frame(frame, length, &packet))
-            for (i = 0; i < 15 + packet.payload_length + 1; i++) printf("%d ", (int)feature(&packet, i));
-        putchar('\n');
+        count = parse_frame(frame, length, &packet) ? 15 + packet.payload_length + 1 : 0;
+        for (i = 0; i < count; i++) values[i] = feature(&packet, i);
+        fwrite(&count, 4, 1, stdout);
+        fwrite(values, 4, count, stdout);
         free(frame);
     }
     return 0;
@@ -65,9 +69,10 @@ def detector(table):
 
 
 @pytest.fixture(scope="module")
-def c_parser(detector, tmp_path_factory):
+def c_parser(table, tmp_path_factory):
     folder = tmp_path_factory.mktemp("c")
-    prunelab.export(detector, folder)
+    # Under ASan, a wider model would take far longer than the parser.
+    prunelab.export(prunelab.train("mlp:2", prunelab.load_data(table, drop="addresses"), steps=1).artifact, folder)
     (folder / "parser.c").write_text(PARSER)
     program = compiled(
         folder, "-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", files=["parser.c"]
@@ -77,7 +82,8 @@ def c_parser(detector, tmp_path_factory):
         stream = b"".join(np.uint16(len(frame)).tobytes() + frame for frame in frames)
         done = subprocess.run(program, input=stream, capture_output=True, env={"ASAN_OPTIONS": "detect_leaks=0"})
         assert (done.returncode, done.stderr) == (0, b"")
-        return [list(map(int, line.split())) for line in done.stdout.splitlines()]
+        values = iter(np.frombuffer(done.stdout, np.int32).tolist())
+        return [list(islice(values, count)) for count in values]
 
     return parse
 
