@@ -216,6 +216,16 @@ def test_a_lost_workers_cell_is_tried_again(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_worker_that_has_grown_is_renewed_without_a_warning(tmp_path, monkeypatch, recwarn):
+    """loky looks at a worker's memory after a cell, if a second has passed since it last did."""
+    monkeypatch.setenv("LOKY_MAX_MEMORY_LEAK_SIZE", "-1e12")
+    study = STUDY | {"methods": "magnitude", "seeds": [0], "steps": 2000}
+    results = prunelab.run_study(study, tmp_path, workers=1, threads=1)
+    assert {record.status for _, record in results} == {"done"}
+    assert [str(each.message) for each in recwarn if "loky" in each.filename] == []
+
+
+@pytest.mark.slow
 def test_a_cell_that_always_loses_its_worker_fails_with_those_that_need_it(tmp_path, monkeypatch):
     monkeypatch.setattr("prunelab.study.dispatch.ATTEMPTS", 1)
     results = prunelab.run_study(mortal_study(tmp_path, 9), tmp_path / "out", workers=1, trust_code=True)

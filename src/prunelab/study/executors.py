@@ -5,6 +5,7 @@ import socket
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, redirect_stdout
@@ -131,8 +132,9 @@ def executor_for(
         return
     executor = RayCluster(ray, threads, gpus_per_cell, device) if ray else LocalWorkers(workers, threads, device)
     try:
-        # Ray prints its notices on stdout, which is for results.
-        with redirect_stdout(sys.stderr):
+        # Ray prints its notices on stdout, which is for results. loky warns of a leak when it renews a grown worker.
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "A worker was restarted", module="loky")
             yield executor
     finally:
         executor.close()
