@@ -125,6 +125,14 @@ class ProbeableTarget(TimedTarget):
 
     device_code: ClassVar[ModuleType]
 
+    @property
+    def version(self) -> str:
+        self.require_installed()
+        return self.device_code.version()
+
+    def require_installed(self) -> None:
+        """Raise `PrunelabError` if the runtime is an extra that is missing."""
+
     @abstractmethod
     def files(self, deployed: Deployed, batch: int = 1) -> Mapping[str, bytes]:
         """Export the model for one batch size, and return each file's contents by its ending, such as ".onnx"."""

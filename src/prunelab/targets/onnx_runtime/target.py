@@ -34,10 +34,6 @@ class OnnxRuntime(ProbeableTarget):
         # The runtime pads a convolution's channels to the length of a vector of floats.
         self.channel_multiple = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 
-    @property
-    def version(self) -> str:
-        return on_device.version()
-
     def check(self, deployed: Deployed, int8: bool) -> None:
         self.timed(deployed)
 

@@ -22,11 +22,6 @@ class OpenVino(TimedFileTarget, ProbeableTarget):
     name, format, runtime, endings = "openvino", "openvino", "OpenVINO, CPU", on_device.ENDINGS
     device_code: ClassVar[ModuleType] = on_device
 
-    @property
-    def version(self) -> str:
-        self.require_installed()
-        return on_device.version()
-
     def require_installed(self) -> None:
         from_extra("openvino", "openvino")
 
