@@ -128,7 +128,7 @@ class ProbeableTarget(TimedTarget):
     @property
     def version(self) -> str:
         self.require_installed()
-        return self.device_code.version()
+        return str(self.device_code.version())
 
     def require_installed(self) -> None:
         """Raise `PrunelabError` if the runtime is an extra that is missing."""
