@@ -16,17 +16,6 @@ class PercentilePruning(PruningCallback, Callback):
 
     The cut weights' values and the masks are part of each checkpoint, so `fit(ckpt_path=...)` goes on from there.
 
-    Args:
-        keep: The weights that remain, as a share such as "10%" or as a count.
-        timing: When to prune: "step", "epoch", "end", or a number of optimiser steps.
-        update_pruned: Whether cut weights go on learning, by a straight-through gradient.
-        schedule: "constant", or "cubic" to ramp up the share that is cut.
-        ramp: The share of the steps over which "cubic" ramps.
-        protect: Patterns for the names of layers to leave alone.
-
-    Attributes:
-        pruner: The `prunelab.PercentilePruner` of the latest training, with its `events`.
-
     Examples:
         >>> from lightning import Trainer
         >>> trainer = Trainer(accelerator="cpu", logger=False, callbacks=[PercentilePruning("10%", timing="epoch")])

@@ -22,6 +22,16 @@ class PruningCallback:
         ramp: float = 0.6,
         protect: Sequence[str] = (),
     ) -> None:
+        """Check the arguments, and hold them until training starts.
+
+        Args:
+            keep: The weights that remain, as a share such as "10%" or as a count.
+            timing: When to prune: "step", "epoch", "end", or a number of optimiser steps.
+            update_pruned: Whether cut weights go on learning, by a straight-through gradient.
+            schedule: "constant", or "cubic" to ramp up the share that is cut.
+            ramp: The share of the steps over which "cubic" ramps.
+            protect: Patterns for the names of layers to leave alone.
+        """
         options = {"timing": timing, "update_pruned": update_pruned, "schedule": schedule, "ramp": ramp}
         weight_limit(keep)
         self._arguments: dict[str, Any] = {"keep": keep, "protect": protect}
