@@ -9,7 +9,7 @@ from pydantic import Field
 from prunelab import distributed
 from prunelab.console import note
 from prunelab.errors import OutOfReachError
-from prunelab.methods import Candidate, Options, Problem
+from prunelab.methods import Candidate, Job, Options, Problem
 from prunelab.methods.width.allocation import Allocation
 from prunelab.methods.width.signal import revive_signal
 from prunelab.structure.channels.engine import ChannelEngine
@@ -33,9 +33,9 @@ class OneShotOptions(WidthOptions):
 class Narrowing:
     """The cut of channels from a copy of the original. Making it checks the budget, before any work."""
 
-    def __init__(self, problem: Problem, options: WidthOptions, thorough: bool = False) -> None:
-        self._problem, self._options = problem, options
-        self.candidate, self._round_to = problem.given.copy(), problem.round_to or 1
+    def __init__(self, problem: Problem | Job, options: WidthOptions, thorough: bool = False) -> None:
+        self.candidate = problem.candidate if isinstance(problem, Job) else problem.given.copy()
+        self._problem, self._options, self._round_to = problem, options, problem.round_to or 1
         self.engine = ChannelEngine(self.candidate.model, problem.example, problem.protect, thorough)
         self.map = self.engine.map
         self._allocation = Allocation(self.map, problem.budget, self._round_to, options.min_width, self.engine.frozen)
@@ -52,14 +52,14 @@ class Narrowing:
         Every group loses the same share, unless the scores are compared `across_groups`.
         """
         by_unit = np.zeros(self.map.unit_count) if scores is None else scores
+        return self.cut(lambda: self.best(by_unit, self.counts(scores if across_groups else None)))
 
-        def choose() -> np.ndarray:
-            kept = self.map.everything()
-            for group, count in zip(self.map.groups, self.counts(scores if across_groups else None), strict=True):
-                kept[group.units[np.argsort(-by_unit[group.units], kind="stable")[count:]]] = False
-            return kept
-
-        return self.cut(choose)
+    def best(self, scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Return the mask that keeps so many units in each group, those of the highest scores."""
+        kept = self.map.everything()
+        for group, count in zip(self.map.groups, counts, strict=True):
+            kept[group.units[np.argsort(-scores[group.units], kind="stable")[count:]]] = False
+        return kept
 
     def cut(self, choose: Callable[[], np.ndarray], before: Callable[[], None] | None = None) -> Candidate:
         """Make the cut that `choose` gives, once it has passed the check. `before` may refit the weights first."""
