@@ -1,6 +1,7 @@
 """What a release holds, and what it promises."""
 
 import dataclasses
+import importlib
 import inspect
 import pickle
 import re
@@ -89,6 +90,20 @@ def test_no_public_name_or_flag_goes_and_each_new_one_is_pinned():
     pinned, present = set(PINNED.read_text().splitlines()), set(public_names())
     assert sorted(pinned - present) == [], "Programs rely on these."
     assert sorted(present - pinned) == [], f"Add these to {PINNED.name}."
+
+
+@pytest.mark.parametrize(
+    ("package", "names"),
+    [
+        ("artifact", "check_destination"),
+        ("distributed", "is_launched"),
+        ("models", "Checkpoint build fill from_factory mismatches parameters_on_meta"),
+        ("training", "reestimate_batchnorm"),
+    ],
+)
+def test_released_exports_stay_though_no_other_package_imports_them(package, names):
+    module = importlib.import_module(f"prunelab.{package}")
+    assert [name for name in names.split() if not hasattr(module, name)] == []
 
 
 def test_the_wheel_holds_every_file_of_the_package_and_the_licence(tmp_path):

@@ -10,11 +10,22 @@ from prunelab.errors import PrunelabError, explained
 from prunelab.files import locked, require_writable
 from prunelab.outputs import MANIFEST, WEIGHTS, already_there, report_files, require_apart
 
-__all__ = ["MANIFEST", "WEIGHTS", "claimed", "is_artifact", "write_folder"]
+__all__ = ["MANIFEST", "WEIGHTS", "check_destination", "claimed", "is_artifact", "write_folder"]
 
 
 def is_artifact(path: Path) -> bool:
     return (path / MANIFEST).is_file()
+
+
+def check_destination(path: Path, force: bool) -> None:
+    """Raise an error unless an artifact can and may be written at `path`."""
+    require_writable(path)
+    if path.exists():
+        if not path.is_dir():
+            raise PrunelabError(f"{path} is a file, and an artifact is a folder. Choose another `--out|path`.")
+        require_writable(path / MANIFEST)
+        if not force and any(path.iterdir()):
+            raise already_there(path)
 
 
 @contextmanager
@@ -25,13 +36,7 @@ def claimed(path: Path, force: bool, inputs: Iterable[object] = ()) -> Iterator[
     with locked(_sibling(path, "lock"), path):
         with explained(f"Cannot write {path}"):
             _recover(path.resolve())
-        require_writable(path)
-        if path.exists():
-            if not path.is_dir():
-                raise PrunelabError(f"{path} is a file, and an artifact is a folder. Choose another `--out|path`.")
-            require_writable(path / MANIFEST)
-            if not force and any(path.iterdir()):
-                raise already_there(path)
+        check_destination(path, force)
         yield
 
 

@@ -15,7 +15,7 @@ from prunelab.distributed.collectives import (
     on_rank_zero,
     only_on_rank_zero,
 )
-from prunelab.distributed.group import alone, joined, own_device, rank, world_size
+from prunelab.distributed.group import alone, is_launched, joined, own_device, rank, world_size
 from prunelab.distributed.sharing import in_order, seeded_share, share_of, slice_of
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "broadcast_generators",
     "from_rank_zero",
     "in_order",
+    "is_launched",
     "joined",
     "on_rank_zero",
     "only_on_rank_zero",

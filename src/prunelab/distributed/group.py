@@ -21,7 +21,7 @@ TIMEOUT = timedelta(days=1)
 _group: ContextVar["distributed.ProcessGroup | None"] = ContextVar("group", default=None)
 
 
-def _is_launched() -> bool:
+def is_launched() -> bool:
     """Tell whether `torchrun` started this process beside others."""
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
@@ -42,7 +42,7 @@ def world_size() -> int:
 def joined(wanted: bool) -> Iterator[None]:
     """Make the processes work as one within this context, with output from rank 0 only. A lone one works alone."""
     with ExitStack() as stack:
-        if wanted and (_is_launched() or (distributed.is_available() and distributed.is_initialized())):
+        if wanted and (is_launched() or (distributed.is_available() and distributed.is_initialized())):
             stack.callback(_group.reset, _group.set(_own_group()))
             if rank():
                 stack.enter_context(quietly())

@@ -1,5 +1,6 @@
 """The one training loop. Losses and per-step hooks plug into it."""
 
+from prunelab.training.batchnorm import reestimate_batchnorm
 from prunelab.training.descent import Turn
 from prunelab.training.hooks import Hook
 from prunelab.training.journal import Journal
@@ -7,4 +8,15 @@ from prunelab.training.loop import Trainer
 from prunelab.training.losses import Loss, distillation, label_loss
 from prunelab.training.settings import Recipe, TrainingOptions
 
-__all__ = ["Hook", "Journal", "Loss", "Recipe", "Trainer", "TrainingOptions", "Turn", "distillation", "label_loss"]
+__all__ = [
+    "Hook",
+    "Journal",
+    "Loss",
+    "Recipe",
+    "Trainer",
+    "TrainingOptions",
+    "Turn",
+    "distillation",
+    "label_loss",
+    "reestimate_batchnorm",
+]
