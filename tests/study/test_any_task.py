@@ -31,7 +31,7 @@ def test_a_denoiser_is_compared_by_psnr_as_prune_measures_it(tmp_path):
     psnr = {key: record.measurement["figures"]["psnr"] for key, record in found.items()}
     change = sum(psnr["auto", seed] - psnr["unpruned", seed] for seed in (0, 1)) / 2
     (answer,) = prunelab.write_report(tmp_path).answers
-    assert all(words in answer for words in ("auto at flops=50%", f"{change:+.2f} ± ", "dB of PSNR"))
+    assert all(words in answer for words in ("auto at flops=50%", f"{change:+z.2f} ± ", "dB of PSNR"))
     assert "Δ PSNR" in (tmp_path / "tables/scores.md").read_text(encoding="utf-8")
     with pytest.raises(prunelab.PrunelabError, match="task is match, and thinet can only take a classifier"):
         prunelab.run_study(study | {"methods": "thinet"}, dry_run=True)
@@ -58,7 +58,7 @@ def test_a_task_of_ones_own_without_labels_is_compared_by_fidelity(tmp_path):
     stored = prunelab.load(tmp_path / "models" / cell.key, model).manifest.measurements
     assert (stored["task"], record.details["fidelity"]) == ("custom", pytest.approx(1 - stored["fidelity"]["output"]))
     assert (
-        f"{-100 * stored['fidelity']['output']:+.2f} points of fidelity" in prunelab.write_report(tmp_path).answers[0]
+        f"{-100 * stored['fidelity']['output']:+z.2f} points of fidelity" in prunelab.write_report(tmp_path).answers[0]
     )
 
 
