@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from prunelab.errors import PrunelabError, explained
 
@@ -14,6 +14,10 @@ Rows: TypeAlias = Iterator[list[str]]
 Lines: TypeAlias = Callable[[], Iterable[str]]
 Format: TypeAlias = Callable[[Path, Lines], Rows]
 
+# What a file's own header says that a column holds.
+Declared: TypeAlias = Literal["time", "address", "category"]
+
+ZEEK_TYPES: dict[str, Declared] = {"time": "time", "addr": "address", "subnet": "address", "enum": "category"}
 ATTRIBUTE = re.compile(r"""@attribute\s+('[^']*'|"[^"]*"|\S+)""", re.IGNORECASE)
 
 
@@ -97,3 +101,15 @@ def arff_rows(path: Path, lines: Lines) -> Rows:
 def _require_count(path: Path, number: int, cells: list[str], names: list[str]) -> None:
     if len(cells) != len(names):
         raise PrunelabError(f"{path}, line {number}: the row has {len(cells)} cells, and the header has {len(names)}.")
+
+
+def declared_types(kind: Format | None, lines: Iterable[str]) -> list[Declared | None]:
+    """Return what the header declares each column to hold, if it declares anything."""
+    types: list[Declared | None] = []
+    for line in lines if kind in (zeek_rows, arff_rows) else ():
+        if line.startswith("#types"):
+            return [ZEEK_TYPES.get(re.sub(r"\w+\[|\]", "", each)) for each in line.split()[1:]]
+        if named := ATTRIBUTE.match(line.strip()):
+            written = line.strip()[named.end() :].strip().lower()
+            types.append("category" if written.startswith("{") else "time" if written.startswith("date") else None)
+    return types

@@ -15,9 +15,9 @@ import duckdb
 import torch
 
 from prunelab.console import note
-from prunelab.data.tables.formats import Format, format_of, json_rows
+from prunelab.data.tables.formats import Declared, Format, declared_types, format_of, json_rows
 from prunelab.data.tables.options import TableOptions, column_key
-from prunelab.data.tables.tidying import OTHER_ENCODING, NoRowsError, first_lines, is_tidy, write_tidy
+from prunelab.data.tables.tidying import OTHER_ENCODING, NoRowsError, first_lines, is_tidy, lines_of, write_tidy
 from prunelab.errors import PrunelabError, explained, first_line, listing
 from prunelab.scratch import scratch_folder
 
@@ -44,6 +44,8 @@ class TableFile:
         self.binary: set[str] = set()
         self.typed = path.suffix.lower() in (".parquet", ".pq")
         self._has_rejects = False
+        self._types: list[Declared | None] = []
+        self.declared: dict[str, Declared] = {}  # by column key, for the columns whose type the file gives
         names = self._open_parquet() if self.typed else self._open_text(options, remembered)
         self.names: dict[str, str] = {}  # by column key: the name as written
         self.columns: dict[str, str] = {}  # by column key: an SQL expression for its text
@@ -54,6 +56,8 @@ class TableFile:
                 repeat = f".{seen[key]}" if seen[key] else ""
                 seen[key] += 1
                 self.names[key + repeat], self.columns[key + repeat] = name.strip() + repeat, f"c{number}::VARCHAR"
+                if number < len(self._types) and (declared := self._types[number]):
+                    self.declared[key + repeat] = declared
 
     def assume_missing(self, keys: Collection[str]) -> None:
         """Add the columns that JSON Lines lacks as missing values, since JSON leaves out what is missing."""
@@ -109,6 +113,7 @@ class TableFile:
             described = result.description
         self._require_few_columns(len(described))
         self.binary = {column_key(name) for name, kind, *_ in described if str(kind) == "BLOB"}
+        self._types = ["time" if str(kind).startswith(("TIME", "DATE")) else None for _, kind, *_ in described]
         self._source = f"{source} AS t({', '.join(f'c{number}' for number in range(len(described)))})"
         return ["" if name.startswith("__index_level_") else name for name, *_ in described]
 
@@ -116,6 +121,7 @@ class TableFile:
         """Find the dialect and the header, and return the column names. A file without one gets the `remembered`."""
         file, lines = self.path, first_lines(self.path, options.encoding)
         self.kind = format_of(lines) if self._quote else None
+        self._types = declared_types(self.kind, lines_of(file, options.encoding))
         if self.kind or not is_tidy(file, options.encoding):
             weakref.finalize(self, (stack := ExitStack()).close)
             file = stack.enter_context(scratch_folder()) / "table.csv"
