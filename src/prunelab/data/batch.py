@@ -1,5 +1,6 @@
 """The arguments of one call of a model, with the labels that go with them."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +13,10 @@ from torch.utils import _pytree as pytree
 
 # Hugging Face's masks, by their number of axes. They are 0 at padding, on whichever side that is.
 NAMED_MASKS = {"attention_mask": 2, "pixel_mask": 3}
+# PyTorch's masks, which are True at padding, on whichever side that is.
+KEY_PADDING_MASKS = ("key_padding_mask", "src_key_padding_mask")
+# A mask that is added to attention's scores is at most this at padding. BERT's was the mildest.
+ADDITIVE_FILL = -1e4
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,15 +114,13 @@ class Batch:
         for name, value in self.kwargs.items():
             if isinstance(value, Tensor) and NAMED_MASKS.get(name) == value.ndim:
                 return Padding(value, 0)
+            if isinstance(value, Tensor) and name in KEY_PADDING_MASKS and value.dtype == torch.bool:
+                return Padding(value, 1)
         first = self.tensors[0]
-        for value in [*self.args, *(value for name, value in self.kwargs.items() if "mask" in name)]:
-            if isinstance(value, Tensor) and value is not first and value.ndim == 2 and value.shape == first.shape[:2]:
-                # PyTorch's own `key_padding_mask` is True at padding.
-                fill = int(value.dtype == torch.bool and not value[:, 0].any())
-                real = value == 1 - fill
-                if (real | (value == fill)).all() and real[:, 0].all() and (real[:, 1:] <= real[:, :-1]).all():
-                    return Padding(value, fill)
-        return None
+        given = [*self.args, *(value for name, value in self.kwargs.items() if "mask" in name)]
+        tensors = [value for value in given if isinstance(value, Tensor) and value is not first]
+        candidates = [value for value in tensors if value.ndim == 2 and value.shape == first.shape[:2]]
+        return next(filter(None, [*map(_binary_padding, candidates), *map(_additive_padding, candidates)]), None)
 
     @property
     def mask(self) -> Tensor | None:
@@ -147,7 +150,30 @@ class Padding:
     """The argument that marks padding, and the value that it has at padded positions."""
 
     tensor: Tensor
-    fill: int
+    fill: float
+
+    @property
+    def real(self) -> int:
+        """The value at the other positions."""
+        return int(self.fill == 0)
+
+
+def _binary_padding(mask: Tensor) -> Padding | None:
+    """Recognise a mask of two values with padding on the right, where each first position is real."""
+    padding = Padding(mask, int(mask.dtype == torch.bool and not mask[:, 0].any()))
+    real = mask == padding.real
+    is_binary = (real | (mask == padding.fill)).all()
+    return padding if is_binary and real[:, 0].all() and (real[:, 1:] <= real[:, :-1]).all() else None
+
+
+def _additive_padding(mask: Tensor) -> Padding | None:
+    """Recognise a mask that is 0 at real positions, and −inf or a stand-in for it at padding."""
+    if not mask.is_floating_point() or not mask.numel():
+        return None
+    fill = float(mask.detach().min()) or -math.inf
+    # bfloat16 rounds the mildest fill to -9984.
+    is_additive = fill <= 0.99 * ADDITIVE_FILL and ((mask == 0) | (mask == fill)).all()
+    return Padding(mask, fill) if is_additive and (mask == 0).any(1).all() else None
 
 
 # A lone tensor stands for the batch that has it as its only argument.

@@ -30,7 +30,7 @@ class TensorSpec(BaseModel, frozen=True, extra="forbid"):
         shared, values = not batch.is_batched(tensor), tensor.cpu().double().nan_to_num(0, 0, 0)
         low, high = float(values.min()), float(values.max())
         if batch.padding and tensor is batch.padding.tensor:
-            low = high = 1 - batch.padding.fill
+            low = high = batch.padding.real
         elif not tensor.is_floating_point() and not shared:
             # Each column may index another embedding table, so only the smallest maximum is valid for all.
             high = float(values.amax(0).min())

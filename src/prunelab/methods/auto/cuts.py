@@ -24,7 +24,7 @@ from prunelab.repair.statistics import collect_statistics
 from prunelab.structure.channels.cost_model import Remainder
 from prunelab.structure.edits.kinds import Edit, SplitLayer
 from prunelab.structure.edits.resizing import Shape
-from prunelab.structure.graph.capturing import capture
+from prunelab.structure.graph.capturing import capture, counterparts
 from prunelab.structure.modules.running import inside
 from prunelab.training.journal import State
 
@@ -147,12 +147,11 @@ class Cuts:
 
     def _measured(self) -> State:
         analysis, graph, deps = self.analysis, self._graph, self.analysis.map.deps
-        # The calibration batches have a graph of their own, with the same nodes in the same order.
-        nodes = ([*each.inputs, *each.nodes] for each in (analysis.graph, graph))
-        batched = dict(zip(*nodes, strict=False))
+        # The calibration batches have a graph of their own.
+        batched = counterparts(analysis.graph, graph)
         priced = {op.owner for op in analysis.ops.values()}
         # The readers of channels that cannot be refitted.
-        others = [c for c in deps.consumers if c.node not in analysis.ops and c.source in analysis.graph.fed]
+        others = [consumer for consumer in analysis.map.consumers() if consumer.node not in analysis.ops]
         calibration = self.calibration.for_gradients(analysis.map.full_cost.flops)
         watchers = [watcher for decision in self._decisions for watcher in decision.watchers(batched)]
         unfitted = {(batched[each.source], each.axis) for each in others}

@@ -80,6 +80,9 @@ def _reduction(deps: DependencyGraph, node: Node) -> Axes | list[Axes]:
     given = arguments(node)
     if "other" in given:
         return elementwise(deps, node)
+    # nn.MultiheadAttention averages its heads' weights, which most callers drop.
+    if not node.users:
+        return {}
     source, dims = node.all_input_nodes[0], given.get("dim")
     rank = len(shape_of(source))
     reduced = {dim % rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank))}

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
-from torch import Tensor, nn
+from torch import Tensor
 
 from prunelab.errors import listing
 from prunelab.structure.channels.cost_terms import CostTerms
@@ -91,16 +91,23 @@ class ChannelMap:
 
     def readers(self, group: ChannelGroup) -> list[Consumer]:
         """Return the layers that sum over the group's channels with a parameter, in the graph's order."""
-        return [consumer for consumer, units in self._read_units if group.units[0] in units]
+        parameters = self.deps.graph.parameters
+        return [each for each, units in self._read_units if each.weight in parameters and group.units[0] in units]
+
+    def consumers(self) -> list[Consumer]:
+        """Return the operations that sum over the channels of some group.
+
+        Attention also sums over positions, which are not channels: their number changes from batch to batch.
+        """
+        grouped = {int(group.units[0]) for group in self.groups}
+        return [consumer for consumer, units in self._read_units if units & grouped]
 
     @cached_property
     def _read_units(self) -> list[tuple[Consumer, set[int]]]:
-        graph = self.deps.graph
         return [
             (consumer, set(self.unit_of[self.deps.ids(consumer.source, consumer.axis)].tolist()))
             for consumer in self.deps.consumers
-            if consumer.weight in graph.owners and isinstance(getattr(*graph.owners[consumer.weight]), nn.Parameter)
-            if consumer.source in graph.fed
+            if consumer.source in self.deps.graph.fed
         ]
 
     def cost(self, counts: Sequence[int] | np.ndarray) -> Cost:

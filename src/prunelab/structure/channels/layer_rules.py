@@ -3,7 +3,7 @@
 import numpy as np
 from torch.fx import Node
 
-from prunelab.structure.channels.dependencies import Axes, Consumer, DependencyGraph, Ids, rule
+from prunelab.structure.channels.dependencies import FIXED, Axes, Consumer, DependencyGraph, Ids, rule
 from prunelab.structure.channels.elementwise_rules import broadcast
 from prunelab.structure.graph.capturing import CONVOLUTION_OPS, TRANSPOSED_OPS, arguments, operation, shape_of
 
@@ -77,6 +77,21 @@ def _matrix_product(deps: DependencyGraph, node: Node) -> Axes:
     left, right, *_ = arguments(node).values()
     if min(len(shape_of(left)), len(shape_of(right))) < 2:
         return unknown_operation(deps, node)
+    return _multiplied(deps, node, left, right)
+
+
+@rule("baddbmm")
+def _matrix_product_and_sum(deps: DependencyGraph, node: Node) -> Axes:
+    added, left, right, *_ = arguments(node).values()
+    axes = _multiplied(deps, node, left, right)
+    for axis in range(-len(shape_of(added)), 0):
+        if shape_of(added)[axis] > 1:
+            own = axes.get(axis % 3, np.full(shape_of(node)[axis], FIXED))
+            axes[axis % 3] = deps.tie(node, [own, deps.ids(added, axis)])
+    return axes
+
+
+def _multiplied(deps: DependencyGraph, node: Node, left: Node, right: Node) -> Axes:
     rank = len(shape_of(node))
     axes = broadcast(deps, node, [left, right], trailing=2)
     summed = deps.tie(node, [deps.ids(left, -1), deps.ids(right, -2)])

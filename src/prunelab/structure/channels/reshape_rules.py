@@ -8,6 +8,7 @@ from torch import nn
 from torch.fx import Node
 
 from prunelab.structure.channels.dependencies import Axes, DependencyGraph, Ids, rule
+from prunelab.structure.channels.layer_rules import unknown_operation
 from prunelab.structure.graph.capturing import arguments, module_of, operation, shape_of
 
 HEAD_COUNT = re.compile(r"(num?_|n_?)?(attention_|attn_)?heads?|h")
@@ -73,7 +74,8 @@ def _likeliest_first(deps: DependencyGraph, node: Node, axes: list[int]) -> list
         return axes
     module, shape = deps.module(node), shape_of(node)
     if isinstance(module, nn.MultiheadAttention):
-        return [axes[-1] if operation(node) == "unflatten" else axes[0]]
+        # The first axis has inputs or positions, never heads.
+        return [axes[-1] if operation(node) == "unflatten" else axes[0] or axes[1]]
     inferred = [axis for axis, size in _written_sizes(node).items() if size == -1]
     heads = [axis for axis in axes[:-1] if shape[axis] in _head_counts(module).values()]
     return sorted(axes, key=lambda axis: (axis in heads[-1:], axis in inferred, shape[axis], axis), reverse=True)[:2]
@@ -96,15 +98,47 @@ def _permute(deps: DependencyGraph, node: Node) -> Axes:
 
 @rule("expand", "broadcast_to")
 def _expand(deps: DependencyGraph, node: Node) -> Axes:
-    source = node.all_input_nodes[0]
-    added = len(shape_of(node)) - len(shape_of(source))
-    return {axis + added: ids for axis, ids in deps.of(source).items()}
+    return _copies_for_heads(deps, node) | _aligned_at_end(deps, node)
 
 
 @rule("repeat")
 def _repeat(deps: DependencyGraph, node: Node) -> Axes:
     repeats = arguments(node)["repeats"]
-    return {axis: np.tile(ids, repeats[axis]) for axis, ids in _expand(deps, node).items()}  # type: ignore[union-attr]
+    tiled = {axis: np.tile(ids, repeats[axis]) for axis, ids in _aligned_at_end(deps, node).items()}
+    return _copies_for_heads(deps, node) | tiled
+
+
+@rule("repeat_interleave")
+def _repeat_interleave(deps: DependencyGraph, node: Node) -> Axes:
+    given = arguments(node)
+    if not isinstance(given["repeats"], int) or given["dim"] is None:
+        return unknown_operation(deps, node)
+    axes = deps.freeze_axes(node, node.all_input_nodes[0], [given["dim"]], "it repeats them")
+    return _copies_for_heads(deps, node) | axes
+
+
+def _aligned_at_end(deps: DependencyGraph, node: Node) -> Axes:
+    """Return the ids of the first input, for a result that may have more axes in front."""
+    source = node.all_input_nodes[0]
+    added = len(shape_of(node)) - len(shape_of(source))
+    return {axis + added: ids for axis, ids in deps.of(source).items()}
+
+
+def _copies_for_heads(deps: DependencyGraph, node: Node) -> Axes:
+    """Give ids to the copies of a mask that is repeated for each head, so that a head can go with its copy.
+
+    Attention's masks are (inputs, heads, queries, keys) or (inputs * heads, queries, keys).
+    """
+    source, shape = node.all_input_nodes[0], shape_of(node)
+    if len(shape) < 3 or source in deps.graph.learned:
+        return {}
+    before = (1, 1, 1, *shape_of(source))[-3]
+    if shape[-3] == before:
+        return {}
+    copies = deps.fresh(shape[-3])
+    # The number of copies may be a literal.
+    deps.guess(node, copies)
+    return {len(shape) - 3: copies}
 
 
 @rule("pixel_shuffle", "pixel_unshuffle")

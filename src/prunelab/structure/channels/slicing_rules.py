@@ -45,6 +45,9 @@ def _split(deps: DependencyGraph, node: Node) -> list[Axes]:
     if axis not in deps.of(source):
         return [deps.of(source)] * len(sizes)
     ids = deps.ids(source, axis)
+    # Cross-attention divides its packed weight at multiples of `embed_dim`, which follows the cut.
+    if isinstance(deps.module(node), nn.MultiheadAttention):
+        return [deps.of(source) | {axis: part} for part in np.split(ids, np.cumsum(sizes)[:-1])]
     if len(set(sizes)) == 1 and deps.guess(node, ids, 1 if operation(node) == "chunk" else 2) == 0:
         return [deps.of(source) | {axis: deps.tie(node, list(ids.reshape(len(sizes), -1)))}] * len(sizes)
     return [deps.freeze_axes(node, source, [axis], "it divides them into parts of fixed sizes")] * len(sizes)
@@ -99,6 +102,19 @@ def _index(deps: DependencyGraph, node: Node) -> Axes:
     if len(used) > 1 or -1 in shape_of(node):
         return deps.freeze_axes(node, source, range(len(shape_of(source))), BY_NUMBER)
     return _replaced(deps, node, used[0], by=len(shape_of(node)) - len(shape_of(source)) + 1)
+
+
+@rule("gather")
+def _gather(deps: DependencyGraph, node: Node) -> Axes:
+    given = arguments(node)
+    source, index, axes = given["self"], given["index"], {}
+    for axis, size in enumerate(shape_of(node)):
+        if axis == given["dim"] % len(shape_of(node)) or size != shape_of(source)[axis]:
+            for each in (source, index):
+                deps.freeze_axes(node, each, [axis], BY_NUMBER)
+        else:
+            axes[axis] = deps.tie(node, [deps.ids(source, axis), deps.ids(index, axis)])
+    return axes
 
 
 @rule("roll", "flip")

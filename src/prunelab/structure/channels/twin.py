@@ -153,8 +153,11 @@ class _MaskedTwin:
         gone = torch.ones(shape_of(source)[axis], dtype=torch.bool).index_fill(0, kept, False)
         gone = gone.view(-1, *[1] * (len(shape_of(source)) - axis - 1))
 
-        def masked(first: Tensor, *rest: Any, **named: Any) -> Any:
-            return step.function(first.masked_fill(gone.to(first.device), 0), *rest, **named)
+        place = step.args.index(source)
+
+        def masked(*args: Any, **named: Any) -> Any:
+            zeroed = args[place].masked_fill(gone.to(args[place].device), 0)
+            return step.function(*args[:place], zeroed, *args[place + 1 :], **named)
 
         return Step(step.node, masked, step.args, step.kwargs)
 

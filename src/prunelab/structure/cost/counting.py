@@ -81,6 +81,9 @@ def _count(model: nn.Module, inputs: Inputs) -> Counter[str]:
         if any(isinstance(module, nn.RNNBase) for module in names):
             for backend in (torch.backends.mkldnn, torch.backends.cudnn):
                 stack.enter_context(setting(backend, "enabled", False))
+        # The counter hooks each module's inputs, and fails on a view of a trainable parameter, such as learned queries.
+        for parameter in model.parameters():
+            stack.enter_context(setting(parameter, "requires_grad", False))
         for module in names:
             stack.enter_context(module.register_forward_pre_hook(begin))
             stack.enter_context(module.register_forward_hook(end))

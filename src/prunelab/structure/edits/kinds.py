@@ -99,7 +99,15 @@ class KeepChannels(_Record):
                 narrowed[name] = tensor.detach().index_select(axis, positions.to(tensor.device))
         replace_tensors(model, narrowed)
         _shrink_attributes(model, self.attributes)
+        for module in model.modules():
+            # PyTorch has no nested kernel for an odd number of heads, and checks that only in the constructor.
+            if isinstance(module, nn.TransformerEncoder) and any(map(_has_odd_heads, module.modules())):
+                module.use_nested_tensor = False
         return model
+
+
+def _has_odd_heads(module: nn.Module) -> bool:
+    return isinstance(module, nn.MultiheadAttention) and module.num_heads % 2 == 1
 
 
 def _shrink_attributes(model: nn.Module, attributes: Attributes) -> None:

@@ -4,6 +4,7 @@ import re
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -80,6 +81,20 @@ class Graph:
                     fed.update(written_by(node))
         return fed
 
+    @cached_property
+    def parameters(self) -> set[Node]:
+        """The nodes of `owners` that are not buffers."""
+        return {node for node, owner in self.owners.items() if isinstance(getattr(*owner), nn.Parameter)}
+
+    @cached_property
+    def learned(self) -> set[Node]:
+        """The nodes that depend on a parameter. Masks do not."""
+        learned = set(self.parameters)
+        for node in self.nodes:
+            if learned.intersection(node.all_input_nodes):
+                learned.add(node)
+        return learned
+
     def state(self) -> dict[Node, Any]:
         """Return the current values of the parameters, buffers and constants."""
         return self.constants | {node: getattr(*owner).detach() for node, owner in self.owners.items()}
@@ -122,6 +137,23 @@ def capture(model: nn.Module, example: Inputs, free: FreeAxes = ()) -> Graph:
     nodes = [node for node in by_name.values() if node.op == "call_function"]
     outputs = [leaf for leaf in leaves if isinstance(leaf, Node)]
     return Graph(model, nodes, inputs, outputs, named, names, owners, constants)
+
+
+def counterparts(graph: Graph, other: Graph) -> dict[Node, Node]:
+    """Map a graph's inputs and operations to those of the same model, captured at other sizes.
+
+    The two may differ in what changes nothing at one size: `mask[:n, :n]` is two slices, or one alias if it is whole.
+    """
+    keys = ([(module_of(node), operation(node)) for node in each.nodes] for each in (graph, other))
+    found = dict(zip(graph.inputs, other.inputs, strict=True))
+    for _, start, stop, other_start, other_stop in SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+        # Stretches that differ end in the same value.
+        found |= zip(reversed(graph.nodes[start:stop]), reversed(other.nodes[other_start:other_stop]), strict=False)
+    for node in graph.nodes:
+        source = next(iter(node.all_input_nodes), None)
+        if node not in found and source in found:
+            found[node] = found[source]
+    return found
 
 
 def operation(node: Node) -> str:

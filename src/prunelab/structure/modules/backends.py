@@ -41,13 +41,30 @@ def backward_in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def exportable() -> Iterator[None]:
-    """Make cuDNN's `allow_tf32` readable for torch.export. It raises while operations differ in `fp32_precision`."""
+    """Work around the parts of PyTorch that torch.export fails on."""
     cudnn: Any = torch.backends.cudnn
     with ExitStack() as stack:
+        # Encoders and decoders read their mask's values to see if it is causal, only to choose a faster kernel.
+        stack.enter_context(setting(nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal))
+        # Export reads `allow_tf32`, which raises while operations differ in `fp32_precision`.
         try:
             _ = cudnn.allow_tf32
         except RuntimeError:
             for backend in (cudnn.conv, cudnn.rnn):
                 stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             cudnn.allow_tf32 = True
+        yield
+
+
+def _is_declared_causal(mask: object, is_causal: bool | None = None, size: int | None = None) -> bool:
+    return is_causal is True
+
+
+@contextmanager
+def without_nested_tensors(model: nn.Module) -> Iterator[None]:
+    """Have each nn.TransformerEncoder compute padded positions too, as it does in training and in every export."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, nn.TransformerEncoder):
+                stack.enter_context(setting(module, "use_nested_tensor", False))
         yield

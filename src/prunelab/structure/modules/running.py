@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from prunelab.data.batch import Inputs, called
 from prunelab.errors import PrunelabError, explained
+from prunelab.structure.modules.backends import without_nested_tensors
 from prunelab.structure.modules.outputs import Outputs, named_outputs
 
 CONVOLUTIONS = nn.modules.conv._ConvNd
@@ -83,7 +84,7 @@ def modes_kept(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    with modes_kept(model), torch.no_grad():
+    with modes_kept(model), without_nested_tensors(model), torch.no_grad():
         model.eval()
         yield
 
