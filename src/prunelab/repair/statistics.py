@@ -18,6 +18,7 @@ from prunelab.structure.graph.capturing import Graph
 from prunelab.structure.graph.gradients import Watcher, probing_passes
 from prunelab.structure.graph.linear_ops import LinearOp, Owner, find_linear_ops
 from prunelab.structure.graph.matrices import gram_of
+from prunelab.structure.modules.outputs import without_fixed
 from prunelab.tasks import Task
 
 TEMPERATURE = 8.0
@@ -137,7 +138,7 @@ def collect_statistics(
             moments.summed_squares += float(effects.square().sum())
 
     def observe_plainly(key: tuple[Node, int], x: Tensor, gradient: Tensor) -> None:
-        effects = (x * gradient).movedim(key[1], -1).float()
+        effects = (without_fixed(x) * gradient).movedim(key[1], -1).float()
         per_input = effects.reshape(len(effects) if effects.ndim > 1 else 1, -1, effects.shape[-1]).sum(1)
         found.plain[key] = found.plain.get(key, 0.0) + per_input.square().sum(0) / count
 

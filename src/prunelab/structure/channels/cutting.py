@@ -13,7 +13,9 @@ from prunelab.structure.channels.reshape_rules import HEAD_COUNT
 from prunelab.structure.edits.kinds import Attributes, KeepChannels, Selection
 from prunelab.structure.graph.capturing import WEIGHT_OPS, module_calls, module_of, operation, shape_of
 
-WIDTH = re.compile(r"(\w+_)?(dim|channels?|chans|chs|features|planes|width|filters|units|hidden(_size)?)|d_\w+|all_head_size")
+WIDTH = re.compile(
+    r"(\w+_)?(dim|channels?|chans|chs|features|planes|width|filters|units|hidden(_size)?)|d_\w+|all_head_size"
+)
 NOT_A_WIDTH = re.compile(r"\w*(head_dim|dim_head|d_head|d_k|d_v|group_width|base_width|(image|img|input)_width)|_\w*")
 
 

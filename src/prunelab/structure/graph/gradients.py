@@ -20,7 +20,7 @@ from prunelab.structure.graph.capturing import Graph, operation
 from prunelab.structure.graph.linear_ops import inference_state
 from prunelab.structure.graph.program import Program, Step
 from prunelab.structure.modules.backends import backward_in_eval_mode
-from prunelab.structure.modules.outputs import Outputs
+from prunelab.structure.modules.outputs import Outputs, is_sound
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def probing_passes(
         ):
             outputs = graph.outputs_in(program.run(graph.bound(batch), state, grad=True))
             vectors = probe({name: each.detach() for name, each in outputs.items()}, batch)
-            if not all(outputs[name].isfinite().all() for name in vectors):
+            if not all(is_sound(outputs[name]) for name in vectors):
                 raise PrunelabError("The model's outputs are NaN or infinite. Check its weights and normalisation.")
             reached = [name for name in vectors if outputs[name].requires_grad]
             torch.autograd.backward([outputs[n] for n in reached], [vectors[n].to(outputs[n]) for n in reached])

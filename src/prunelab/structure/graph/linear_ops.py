@@ -183,8 +183,8 @@ class LinearOp:
             offset[0].add_(constant.to(offset[0]), alpha=offset[1])
 
 
-def find_linear_ops(graph: Graph) -> list[LinearOp]:
-    """Return the Linear layers and convolutions that act on the input, with a weight that nothing else uses."""
+def find_linear_ops(graph: Graph, shared: bool = False) -> list[LinearOp]:
+    """Return the Linear layers and convolutions that act on the input. Only with `shared` may others use a weight."""
     order = {node: number for number, node in enumerate([*graph.inputs, *graph.nodes])}
     uses = Counter(id(getattr(*graph.owners[each])) for each in graph.owners for _ in each.users)
     ops = []
@@ -193,7 +193,9 @@ def find_linear_ops(graph: Graph) -> list[LinearOp]:
             continue
         given = arguments(node)
         weight = getattr(*graph.owners[given["weight"]]) if given["weight"] in graph.owners else None
-        if not isinstance(weight, nn.Parameter) or uses[id(weight)] != 1 or given["input"] not in graph.fed:
+        if not isinstance(weight, nn.Parameter) or given["input"] not in graph.fed:
+            continue
+        if uses[id(weight)] != 1 and not shared:
             continue
         if given["bias"] not in (None, *graph.owners) or len(shape_of(node)) < weight.ndim:
             continue

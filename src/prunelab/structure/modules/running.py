@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from prunelab.data.batch import Inputs, called
 from prunelab.errors import PrunelabError, explained
 from prunelab.structure.modules.backends import without_nested_tensors
-from prunelab.structure.modules.outputs import Outputs, named_outputs
+from prunelab.structure.modules.outputs import Outputs, difference, named_outputs, without_fixed
 
 CONVOLUTIONS = nn.modules.conv._ConvNd
 WEIGHT_LAYERS = (nn.Linear, CONVOLUTIONS)
@@ -53,7 +53,9 @@ def runs(model: nn.Module, example: Inputs) -> bool:
 
 def close(actual: Tensor, expected: Tensor, share: float = 1e-3) -> bool:
     """Tell whether two tensors agree to a `share` of the largest value. The default allows another summation order."""
-    return actual.shape == expected.shape and bool((actual - expected).abs().max() <= share * expected.abs().max())
+    if actual.shape != expected.shape:
+        return False
+    return bool(difference(actual, expected).abs().max() <= share * without_fixed(expected).abs().max())
 
 
 def all_close(actual: Outputs, expected: Outputs) -> bool:
