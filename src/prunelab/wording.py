@@ -11,10 +11,10 @@ from contextvars import ContextVar
 
 ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
 MARKED = re.compile(r"`(?:(train|prune|evaluate|export) )?(--[a-z][^`]*?)(?:\|(path|folder|input_shape=))?`")
-SWITCHES = ("force", "int8", "latency", "trust_code", "decimal_comma")
+SWITCHES = ("force", "int8", "latency", "trust_code", "decimal_comma", "thousands_comma")
 OF_A_MODEL = ("weights", "pretrained", "base", "mean", "std", "normalise", "input_shape")
-LAYOUT = ("decimal_comma", "encoding", "header", "columns")
-CONTENT = ("label", "text", "drop", "categorical", "group", "split", "undersample")
+LAYOUT = ("decimal_comma", "thousands_comma", "encoding", "header", "columns")
+CONTENT = ("label", "text", "drop", "use", "categorical", "group", "split", "undersample")
 # The keywords that belong to another function than the one that was called, or in a dict of settings.
 FUNCTION_OF = dict.fromkeys(OF_A_MODEL, "load_model") | dict.fromkeys([*LAYOUT, *CONTENT], "load_data")
 DICT_OF = dict.fromkeys(["lr", "augment", "keep_best"], "training") | dict.fromkeys(

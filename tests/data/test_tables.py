@@ -139,7 +139,7 @@ def test_warnings_of_giveaways_and_small_classes(tmp_path, capsys):
     labels = generator.permutation(["normal"] * 200 + ["dos"] * 100 + ["scan"] * 100 + ["worm"] * 6)
     columns = {"id": range(406), "noise": generator.rand(406), "attack": labels != "normal", "label": labels}
     pd.DataFrame(columns | {"code": pd.factorize(labels)[0] + generator.rand(406) / 2}).to_csv(tmp_path / "t.csv")
-    prunelab.train("mlp:4", tmp_path / "t.csv", steps=1)
+    prunelab.train("mlp:4", load_data(tmp_path / "t.csv", use="id"), steps=1)
     said = capsys.readouterr().err
     assert 'drop="attack,code,id").' in said
     assert "too small to test, with their distinct test rows: worm (1)." in said
@@ -147,10 +147,10 @@ def test_warnings_of_giveaways_and_small_classes(tmp_path, capsys):
 
 def test_addresses_that_give_the_label_away(tmp_path, capsys):
     lines = packet_lines({"a": 100, "b": 100})
-    prunelab.train("mlp:4", write_lines(tmp_path / "t.csv", lines), steps=1)
+    prunelab.train("mlp:4", load_data(write_lines(tmp_path / "t.csv", lines), use="addresses"), steps=1)
     assert "given away" not in capsys.readouterr().err
     lines = [line.replace("10.0.0.1", "10.0.0.2") if line.endswith("b") else line for line in lines]
-    prunelab.train("mlp:4", write_lines(tmp_path / "t.csv", lines), steps=1)
+    prunelab.train("mlp:4", load_data(write_lines(tmp_path / "t.csv", lines), use="addresses"), steps=1)
     assert 'load_data(drop="addresses").' in capsys.readouterr().err
 
 

@@ -29,7 +29,9 @@ TargetName = Annotated[
     str | None,
     Option(help="onnxruntime, executorch, openvino, litert, tflite-micro, c, or the timings file of a probe."),
 ]
-TaskName = Annotated[str | None, Option(help="classify, embed or match. Default: by the model's outputs.")]
+TaskName = Annotated[
+    str | None, Option(help="classify, embed or match. Default: by the labels or the model's library, or else match.")
+]
 WithBaselines = Annotated[
     bool, Option("--baselines", help="Also measure a decision tree of the same flash, and gradient boosting.")
 ]
@@ -76,6 +78,7 @@ class ModelFlags:
 @dataclass(frozen=True)
 class TableFormatFlags:
     decimal_comma: Annotated[bool, Option("--decimal-comma", help="Tables: 1,5 means one and a half.")] = False
+    thousands_comma: Annotated[bool, Option("--thousands-comma", help="Tables: 1,500 means 1500.")] = False
     encoding: Annotated[str | None, Option(help="Tables: any that Python has, such as cp1252. Default: utf-8.")] = None
     no_header: Annotated[
         bool, Option("--no-header", help="Tables: the columns are column1, column2 and so on; the last is the label.")
@@ -95,8 +98,11 @@ class DataFlags(TableFormatFlags):
     limit: Annotated[int | None, Option(help="Evaluate on a seeded sample of this size.")] = None
     label: Annotated[str | None, Option(help="Tables: the column with the classes. Default: label.")] = None
     drop: Annotated[list[str] | None, Option(help="Columns to leave out; for packets also addresses, ports.")] = None
+    use: Annotated[
+        list[str] | None, Option(help="Keep a column that is left out by default; or times, addresses, ids, all.")
+    ] = None
     categorical: Annotated[list[str] | None, Option(help="Columns of numbers that are categories.")] = None
-    group: Annotated[list[str] | None, Option(help="Merge labels, as in 'Flood=*Flood'.")] = None
+    group: Annotated[list[str] | None, Option(help="Merge labels, as in 'Flood=*Flood'; 'Normal=' if empty.")] = None
     undersample: Annotated[str | None, Option(help="The most rows for a class: 5800, or 10x the smallest.")] = None
     split: Annotated[str | None, Option(help="distinct keeps identical rows on one side; rows does not.")] = None
 

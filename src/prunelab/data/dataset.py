@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -12,15 +12,15 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from prunelab.data.samples import Samples
-from prunelab.data.tables.options import TableOptions
+from prunelab.data.tables.options import TableOptions, folded
 from prunelab.errors import PrunelabError, listing
 
 Classes: TypeAlias = tuple[str, ...] | None
 
 
 def class_key(name: str) -> str:
-    """Normalise a class name, so that case, outer spaces and the encoding of accents make no difference."""
-    return unicodedata.normalize("NFC", name.strip()).casefold()
+    """Normalise a class name, so that case, width, outer spaces and the encoding of accents make no difference."""
+    return unicodedata.normalize("NFC", folded(name)).casefold()
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Reading:
     options: TableOptions
     # Set if undersampling ends after the split: (most training rows of a class, test rows of each at the natural mix).
     undersampling: tuple[int, np.ndarray] | None = None
+    # The options before the reading filled any in.
+    asked: TableOptions = field(default_factory=TableOptions)
 
 
 @dataclass(frozen=True)

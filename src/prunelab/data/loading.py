@@ -37,12 +37,16 @@ def load_data(source: str | PathLike[str] | Sequence[str | PathLike[str]], **opt
         label (str): The column with the classes. By default `label`, or the last of a file that names no columns.
         text (str | Sequence[str]): The column with the texts, or two for pairs. The data is then read as texts.
         drop (str | Sequence[str]): Columns to leave out; for packets also `addresses` and `ports`.
+        use (str | Sequence[str]): Columns to keep although they are `times`, `addresses` or `ids`, which are left out
+            by default. It also takes those three words, and `all`.
         categorical (str | Sequence[str]): Columns of numbers to treat as categories.
         decimal_comma (bool): Whether `1,5` means one and a half. By default False.
+        thousands_comma (bool): Whether `1,500` means fifteen hundred. By default False.
         encoding (str): Any text encoding that Python has. By default `utf-8`.
         header (bool): With False, the file has no header, and its columns are `column1`, `column2` and so on.
         columns (str | Sequence[str]): The column names of a file without a header.
         group (str | Sequence[str] | Mapping): Labels to merge into one class, as in `"Flood=*Flood,Slowloris"`.
+            `"Normal="` makes a class of the rows with an empty label.
         undersample (int | str): The most rows to keep of a class, or a multiple of the smallest class, as in `"10x"`.
         split (str): `"distinct"`, the default, keeps identical rows on one side of a split, and `"rows"` does not.
         seed (int): The seed of the undersampling. By default 0.
@@ -122,10 +126,13 @@ def _single_set(
     if isinstance(data, Data):
         if (reading := data.reading) is None:
             return data
-        has_other_frames = any(each.ipv4_only > reading.options.ipv4_only for each in readings.values())
-        if readings.get(reading.digest, reading.options) == reading.options and not has_other_frames:
+        own, earlier = reading.options, _latest(readings) or reading.options
+        has_other_frames = any(each.ipv4_only > own.ipv4_only for each in readings.values())
+        has_other_columns = own.left_out != earlier.left_out and own.unused != earlier.unused
+        is_alike = own.rules == earlier.rules and not has_other_frames and not has_other_columns
+        if is_alike and readings.get(reading.digest, own) == own:
             return data
-        again = _read_table(reading.path, reading.options, readings, labels_optional)
+        again = _read_table(reading.path, reading.asked, readings, labels_optional)
         return again if data.val is None and data.test is None else _with_held_parts(again, data)
     if not isinstance(data, str | PathLike):
         return from_python(data)
@@ -140,7 +147,7 @@ def _single_set(
     if holds_rows(path):
         return _read_table(path, options, readings, labels_optional)
     found = _read_images(path, str(data))
-    if given := sorted(options.model_fields_set - {"seed"}):
+    if given := sorted(options.model_fields_set - {"seed", "rules"}):
         raise PrunelabError(f"{_flag(given[0])} applies to tables and captures, and {data} is neither.")
     return found
 
@@ -148,7 +155,9 @@ def _single_set(
 def _with_held_parts(again: Data, earlier: Data) -> Data:
     """Attach an earlier reading's validation and test parts, with their labels grouped as the new reading's are."""
     assert again.reading is not None
-    merged = class_names(dict.fromkeys(earlier.classes or (), 1), again.reading.options.group)
+    merged = class_names(
+        dict.fromkeys(earlier.classes or (), 1), again.reading.options.group, again.reading.options.rules
+    )
     names = tuple(dict.fromkeys(merged.values()))
     numbers = torch.tensor([names.index(merged[name]) for name in earlier.classes or ()])
     val, test = (part and replace(part, labels=numbers[part.labels]) for part in (earlier.val, earlier.test))
@@ -161,11 +170,24 @@ def _with_held_parts(again: Data, earlier: Data) -> Data:
 def _read_table(path: Path, options: TableOptions, readings: Mapping[str, TableOptions], labels_optional: bool) -> Data:
     if remembered := readings.get(file_digest(path)):
         # Read any other way, the rows would split differently, and some that were trained on would be tested.
-        asked = options.model_dump(exclude_unset=True, exclude={"seed", "categorical", "ipv4_only"})
+        asked = options.model_dump(exclude_unset=True, exclude={"seed", "categorical", "ipv4_only", "use", "rules"})
+        if options.drop == remembered.unused:
+            asked.pop("drop", None)
         if overruled := [_flag(name) for name, value in asked.items() if value != getattr(remembered, name)]:
             warn(f"{path} is read as it was when the model was trained on it, whatever {listing(overruled)} says.")
-        return read_rows(path, remembered.model_copy(update={"group": {}}), remembered, labels_optional)
-    return read_rows(path, options, next(reversed(list(readings.values())), None), labels_optional)
+        return read_rows(
+            path, remembered.model_copy(update={"group": {}, "use": options.use}), remembered, labels_optional
+        )
+    return read_rows(path, options, _latest(readings), labels_optional)
+
+
+def _latest(readings: Mapping[str, TableOptions]) -> TableOptions | None:
+    """Return the last reading, with a column left out only if all leave it out: two models may be given one table."""
+    if not readings:
+        return None
+    *others, last = readings.values()
+    left_out = {key: kind for key, kind in last.left_out.items() if all(key in each.unused for each in others)}
+    return last.model_copy(update={"left_out": left_out})
 
 
 def _flag(option: str) -> str:

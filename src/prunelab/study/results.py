@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from prunelab.data.tables.options import Rules
 from prunelab.evaluation.fidelity import Fidelity
 from prunelab.study.spec import IntervalKind, Metric
 from prunelab.study.task import Kind
@@ -69,6 +70,7 @@ class Index(Stored):
     tolerance: float = 1.0
     winners: dict[str, str] = {}
     cells: tuple[Cell, ...] = ()
+    table_rules: Rules = 1
 
 
 MISSING = Record(status="missing", message="It has not run yet.")

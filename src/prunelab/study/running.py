@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 from prunelab.console import note, quietly
+from prunelab.data.tables.options import LATEST_RULES, Rules
 from prunelab.errors import PrunelabError
 from prunelab.evaluation.robustness.request import RobustnessOptions
 from prunelab.outputs import require_apart
@@ -15,7 +16,7 @@ from prunelab.pipeline.runtime import require_at_least
 from prunelab.study.arms import all_arms, check, format_options
 from prunelab.study.dispatch import Dispatcher
 from prunelab.study.executors import executor_for
-from prunelab.study.folder import StudyFolder
+from prunelab.study.folder import StudyFolder, is_study
 from prunelab.study.planning import Choice, Planned, main_cells, search_cells, search_winner
 from prunelab.study.results import Index, Results
 from prunelab.study.sources import Sources
@@ -83,7 +84,7 @@ def run_study(
             if file.objects and workers is None and ray is None:
                 # A worker would be sent a copy of them for each cell.
                 workers = 0
-            plan = _Plan(file, profile, None if data is None else str(data), trust_code)
+            plan = _Plan(file, profile, None if data is None else str(data), trust_code, _table_rules(folder))
             if dry_run or folder is None:
                 return plan.preview(folder)
             require_apart(folder.path, [file.name if file.text and file.folder else None, *plan.inputs])
@@ -93,17 +94,23 @@ def run_study(
         read_cached.cache_clear()
 
 
+def _table_rules(folder: StudyFolder | None) -> Rules:
+    """Return the rules for reading tables. A study keeps those that it began with, so its cells stay comparable."""
+    return folder.index().table_rules if folder and is_study(folder.path) else LATEST_RULES
+
+
 class _Plan:
     """A study's cells. Making it checks the whole file, with every profile, and the chosen profile's inputs."""
 
-    def __init__(self, file: StudyFile, profile: str | None, data: str | None, trust_code: bool) -> None:
+    def __init__(self, file: StudyFile, profile: str | None, data: str | None, trust_code: bool, rules: Rules) -> None:
+        self._rules = rules
         profile = file.profile(profile)
         for each in dict.fromkeys([profile, *file.profiles]):
             check(file.spec(each), partial(file.at, each))
         self._spec, at = file.spec(profile), partial(file.at, profile)
         self._title = (self._spec.title or Path(file.name).stem) + (f" ({profile})" if profile else "")
         arms = all_arms(self._spec, at)
-        self._settings = Sources(self._spec, at, file, data, trust_code).settings()
+        self._settings = Sources(self._spec, at, file, data, trust_code, rules).settings()
         self._arms = [arms[self._spec.models.index(setting.entry)] for setting in self._settings]
         for setting, its_arms in zip(self._settings, self._arms, strict=True):
             if target := setting.target:
@@ -172,6 +179,7 @@ class _Plan:
         chosen = zip(self._settings, choices, strict=False)
         return Index(
             title=self._title,
+            table_rules=self._rules,
             from_scratch=self._spec.baseline.from_scratch,
             winners={setting.label(): format_options(choice) for setting, choice in chosen if choice},
             cells=tuple(cell for cell, _ in chain(self._searched, *planned)),

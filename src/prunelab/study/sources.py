@@ -10,8 +10,9 @@ import torch
 
 from prunelab.artifact.folder import MANIFEST, WEIGHTS
 from prunelab.console import quietly
-from prunelab.data import Data, as_data
+from prunelab.data import Data, TableOptions, as_data
 from prunelab.data.named import DOWNLOADS
+from prunelab.data.tables.options import Rules
 from prunelab.errors import PrunelabError, listing, unknown
 from prunelab.evaluation.robustness.request import parse_requests
 from prunelab.methods import find_method
@@ -65,7 +66,8 @@ def _short(name: str) -> str:
 class Sources:
     """The finder of a study's inputs. `data` is a folder with its files, or what replaces its only data set."""
 
-    def __init__(self, spec: Spec, at: At, file: StudyFile, data: str | None, trust_code: bool) -> None:
+    def __init__(self, spec: Spec, at: At, file: StudyFile, data: str | None, trust_code: bool, rules: Rules) -> None:
+        self._rules = rules
         self._spec, self._at, self._trust_code, self._objects = spec, at, trust_code, file.objects
         self._roots = [file.folder or Path()]
         if root := os.environ.get("PRUNELAB_DATA"):
@@ -160,7 +162,9 @@ class Sources:
             names = (*NAMED_DATA, *objects)
             path = self._replacement or self._find(entry.name, "the data", names)
             val, test = (part and self._find(part, "the data", names) for part in (entry.val, entry.test))
-            given = {name: as_data(objects[name]) for name in (path, val, test) if name in objects}
+            # A table that was loaded by later rules than the study's is read again.
+            readings = {"": TableOptions(rules=1)} if self._rules == 1 else None
+            given = {name: as_data(objects[name], readings=readings) for name in (path, val, test) if name in objects}
         benchmarks = []
         for owner, texts in (((), self._spec.robustness), (("data", place), entry.robustness)):
             for number, text in enumerate(texts):
@@ -168,8 +172,12 @@ class Sources:
                     (request,) = parse_requests(text)
                     source = request.source and self._find(request.source, "the benchmark", NAMED_DATA)
                     benchmarks.append(f"{request.kind}={source}" if source else request.kind)
-        options = entry.options.model_dump(mode="json", exclude_unset=True, exclude={"seed"})
-        return DataSource(path=path, val=val, test=test, options=options, robustness=tuple(benchmarks), given=given)
+        # By the first rules every column is used, whether it is asked for or not.
+        no_effect = {"seed", "use"} if self._rules == 1 else {"seed"}
+        options = entry.options.model_dump(mode="json", exclude_unset=True, exclude=no_effect)
+        return DataSource(
+            path=path, val=val, test=test, options=options, robustness=tuple(benchmarks), rules=self._rules, given=given
+        )
 
     def _checked(self, setting: Setting, number: int, place: int) -> Setting:
         """Open the models and the data once, so that a mistake shows before any cell runs, and add the digests."""
@@ -223,7 +231,10 @@ def _data_fingerprints(source: DataSource, model: ModelSource) -> list[object]:
         if name not in source.given:
             return _digest(name)
         reading = source.given[name].reading
-        return ascii(reading and (_digest(reading.path), reading.options))
+        if reading is None:
+            return ascii(None)
+        # The repr of the options does not show what is left out.
+        return ascii((_digest(reading.path), reading.options, *sorted(reading.options.left_out)))
 
     # A table's fingerprint may be of a sample of its rows, and a folder's is of its images' names.
     held = [(role, digest(path)) for role, path in (("val", source.val), ("test", source.test)) if path]

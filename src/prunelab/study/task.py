@@ -13,6 +13,7 @@ from prunelab import tasks
 from prunelab.artifact import Artifact
 from prunelab.artifact.quantization import Precision
 from prunelab.data import Data, TableOptions
+from prunelab.data.tables.options import LATEST_RULES, Rules
 from prunelab.methods.problem import Recovery
 from prunelab.models.catalogue import is_factory
 from prunelab.models.huggingface import PREFIX
@@ -67,15 +68,20 @@ class DataSource(Source):
     test: str | None = None
     options: dict[str, Any] = {}
     robustness: tuple[str, ...] = ()
+    # The same for all the cells in a study's folder, and so no part of their keys.
+    rules: Rules = LATEST_RULES
     # Data that came as Python objects, by the placeholder names in `path`, `val` and `test`.
     given: dict[str, InstanceOf[Data]] = Field({}, exclude=True)
+
+    def table_options(self, seed: int) -> TableOptions:
+        return TableOptions(**self.options | {"seed": seed, "rules": self.rules})
 
     def read(self, model: ModelSource, seed: int) -> Data:
         if self.given or model.given:
             path, val, test = (self.given.get(name or "", name) for name in (self.path, self.val, self.test))
             reader = model.given.model if model.given else model.name
             scaling = model.given and model.given.preprocessing
-            return gather([reader], path or "", val, test, TableOptions(**self.options, seed=seed), True, scaling)
+            return gather([reader], path or "", val, test, self.table_options(seed), True, scaling)
         decides_reading = Path(model.name).is_dir() or model.name.startswith(PREFIX)
         return read_cached(self.model_dump_json(), model.name if decides_reading else "", seed)
 
@@ -83,7 +89,7 @@ class DataSource(Source):
 @lru_cache(maxsize=1)
 def read_cached(source: str, model: str, seed: int) -> Data:
     data = DataSource.model_validate_json(source)
-    options = TableOptions(**data.options, seed=seed)
+    options = data.table_options(seed)
     return gather([model] if model else [], data.path, data.val, data.test, options, labels_optional=True)
 
 
@@ -122,7 +128,7 @@ class CellTask(BaseModel, frozen=True, extra="forbid"):
     @property
     def key(self) -> str:
         """A hash of the settings, with digests in the place of paths."""
-        places = {"model": {"name", "weights", "base"}, "data": {"path", "val", "test", "robustness"}}
+        places = {"model": {"name", "weights", "base"}, "data": {"path", "val", "test", "robustness", "rules"}}
         places["target"] = {"name"}
         content = json.dumps(self.model_dump(mode="json", exclude=places, exclude_defaults=True), sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:20]

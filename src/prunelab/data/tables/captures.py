@@ -56,7 +56,7 @@ class Captures:
         for file, label in self.labels.items():
             packets = self._packets(file, tallies[file])
             while batch := list(islice(packets, ROWS_PER_CHUNK)):
-                yield chunk_of(batch, file, label, self._options.drop)
+                yield chunk_of(batch, file, label, self._options.unused)
         report_tallies(self._path, self.labels, tallies, self._options)
 
     def _packets(self, file: Path, tally: "PacketCounts") -> Iterator[Packet]:

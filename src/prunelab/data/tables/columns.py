@@ -1,8 +1,7 @@
 """A general table in memory, and the preprocessing that is fitted to it."""
 
 import hashlib
-import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,7 +14,7 @@ from torch import Tensor
 from prunelab.console import warn
 from prunelab.data.preprocessing import Preprocessing
 from prunelab.data.tables.chunks import factorize
-from prunelab.data.tables.scaling import IGNORED, Column, TablePreprocessing
+from prunelab.data.tables.scaling import IGNORED, Column, TablePreprocessing, category_key
 from prunelab.data.tables.tails import compressed, knee_of
 from prunelab.errors import PrunelabError, listing
 
@@ -33,6 +32,7 @@ class ColumnStore:
     source: str
     columns: dict[str, np.ndarray]  # by key, in sorted order: float32 numbers, or categories in lower case
     spelt: dict[str, np.ndarray] = field(default_factory=dict)  # categories as written, which digests and splits ignore
+    names: dict[str, str] = field(default_factory=dict)  # by key: the columns' names as written
 
     def read(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
         assert isinstance(preprocessing, TablePreprocessing)
@@ -100,7 +100,7 @@ class ColumnStore:
     def joined(cls, parts: Sequence[Self]) -> Self:
         columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
         spelt = {name: np.concatenate([part.spelt[name] for part in parts]) for name in parts[0].spelt}
-        return cls(parts[0].source, columns, spelt)
+        return cls(parts[0].source, columns, spelt, parts[0].names)
 
     def identities(self) -> np.ndarray:
         # Adding zero makes -0.0 and 0.0 the same bytes.
@@ -116,22 +116,14 @@ class ColumnStore:
         """Fit the preprocessing to these rows. With `tails`, heavy tails are compressed."""
         columns, mean, std = [], [], []
         for name, everything in self.columns.items():
-            values = everything[rows]
+            values, spelt_name = everything[rows], self.names.get(name, name)
             if values.dtype == object:
-                spelt = self.spelt.get(name, everything)[rows]
-                cased = _is_case_sensitive(spelt)
-                counts = Counter(unicodedata.normalize("NFC", value) for value in (spelt if cased else values))
-                if len(counts) > MOST_CATEGORIES:
-                    warn(
-                        f"{name} has {len(counts):,} different values, and only the {MOST_CATEGORIES} most common get "
-                        f"a feature. If it is an identifier or a time, leave it out with `--drop {name}`."
-                    )
-                categories = tuple(sorted(dict(counts.most_common(MOST_CATEGORIES))))
-                column = Column(name=name, categories=categories, cased=cased)
-                centre, spread = 0.0, 1.0 if len(counts) > 1 else IGNORED
+                column = _categorical(name, spelt_name, values, self.spelt.get(name, everything)[rows])
+                centre, spread = 0.0, 1.0 if column.width > 1 else IGNORED
             else:
                 finite = values[np.isfinite(values)].astype(float) if np.isfinite(values).any() else np.zeros(1)
-                column = Column(name=name, low=finite.min(), high=finite.max(), knee=knee_of(finite) if tails else None)
+                knee, spellings = knee_of(finite) if tails else None, () if spelt_name == name else (spelt_name,)
+                column = Column(name=name, low=finite.min(), high=finite.max(), knee=knee, spellings=spellings)
                 if column.knee is not None:
                     finite = compressed(torch.from_numpy(finite), torch.tensor(2.0**column.knee).double()).numpy()
                 centre, spread = finite.mean(), finite.std() if column.low < column.high else IGNORED
@@ -139,6 +131,25 @@ class ColumnStore:
             mean += [centre] * column.width
             std += [spread] * column.width
         return TablePreprocessing(columns=tuple(columns), mean=tuple(mean), std=tuple(std))
+
+
+def _categorical(name: str, spelt_name: str, lowered: np.ndarray, spelt: np.ndarray) -> Column:
+    """Return a column of the most common categories, each with its most common spelling."""
+    cased = _is_case_sensitive(spelt)
+    spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for (lower, written), count in Counter(zip(lowered, spelt, strict=True)).items():
+        spellings[category_key(written if cased else lower)][written] += count
+    if len(spellings) > MOST_CATEGORIES:
+        warn(
+            f"{name} has {len(spellings):,} different values, and only the {MOST_CATEGORIES} most common get "
+            f"a feature. If it is an identifier or a time, leave it out with `--drop {name}`."
+        )
+    counts = Counter({category: own.total() for category, own in spellings.items()})
+    categories = tuple(sorted(dict(counts.most_common(MOST_CATEGORIES))))
+    usual = (spelt_name, *(spellings[category].most_common(1)[0][0] for category in categories))
+    return Column(
+        name=name, categories=categories, cased=cased, spellings=() if usual == (name, *categories) else usual
+    )
 
 
 def _is_case_sensitive(spelt: np.ndarray) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from prunelab.console import note
 from prunelab.data.feed import Feed
 from prunelab.data.preprocessing import ArrayPreprocessing
 from prunelab.data.samples import Samples
@@ -27,6 +28,8 @@ def fit_rows(train: Samples, ipv4_only: bool = False, tails: bool = False) -> Pa
     if isinstance(store, ColumnStore):
         return store.fit(train.rows.numpy(), tails)
     assert isinstance(store, PacketStore)
+    if "addresses" in store.drop:
+        note("The addresses are left out, since other networks have others. `--use addresses` keeps them.")
     mean, std = Feed(train, ArrayPreprocessing(), torch.device("cpu")).moments(most=50_000)
     kept = kept_features(store.drop).tolist()
     varies = np.ptp(store.headers[train.rows.numpy()], axis=0) > 0

@@ -1,7 +1,8 @@
 """Any other table: each column is numbers or categories."""
 
+import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,16 @@ import numpy as np
 from prunelab.console import warn
 from prunelab.data.tables.chunks import Chunk, dictionary_of
 from prunelab.data.tables.columns import ColumnStore
-from prunelab.data.tables.options import TableOptions
+from prunelab.data.tables.options import TableOptions, folded
 from prunelab.data.tables.table_file import NO_NUMBER, TableFile
 from prunelab.errors import PrunelabError, listing
 
 # Digits with commas, spaces, a currency or a percent sign: meant as a number, and not one as it stands.
 NUMBER_LIKE = r"[-−+($€£]*\s?\d+([,\s\xa0\x{202f}''’]\d+|\.\d{3},\d+)*(\.\d+)?(e[-+]?\d+)?\s?[%$€£)]?"
 WITH_UNIT = r"-?\d+([.,]\d+)?\s?[a-zµ°/]{1,6}"
+# Numbers with a comma, by what it marks. 55,165 is both. Thousands may be grouped as in India.
+THOUSANDS = r"[-+]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?"
+DECIMAL = r"[-+]?[\d.]*,\d+([eE][-+]?\d+)?"
 
 
 class GeneralTable:
@@ -27,9 +31,9 @@ class GeneralTable:
     def __init__(
         self, table: TableFile, label: str | None, options: TableOptions, only: Collection[str] | None = None
     ) -> None:
-        self._table, self._decimal_comma = table, options.decimal_comma and not table.typed and not table.kind
+        self._table, self._options = table, options
         self._label = "NULL::VARCHAR" if label is None else table.columns[label]
-        usable = table.columns.keys() - {label, *options.drop}
+        usable = table.columns.keys() - {label, *options.unused}
         self.features = sorted(name for name in usable if only is None or name in only)
         if not self.features:
             remedy = f" The model reads {listing(sorted(only))}." if only else ""
@@ -44,16 +48,21 @@ class GeneralTable:
         textual, numeric = ([n for n in self.features if (n in self.categorical) == kind] for kind in (True, False))
         lists = [(textual, _text("x")), (textual, "trim(coalesce(x, ''))"), (numeric, self._number("x"))]
         expressions = [f"list_transform({self._listed(names)}, lambda x: {each})" for names, each in lists]
+        folds = self._options.rules > 1
+        names = {key: self._table.names[key] for key in self.features}
+        # The columns' order decides the digest, by which an artifact finds its split.
+        order = self.features if folds else sorted(names, key=lambda key: _unfolded_key(names[key]))
         missing, infinite = Counter[str](), Counter[str]()
         for first, batch in self._table.chunks([*expressions, self._label]):
-            lowered, spelt = (_texts(batch[place].flatten(), textual, len(batch)) for place in (0, 1))
+            lowered = _texts(batch[0].flatten(), textual, len(batch), folds)
+            spelt = _texts(batch[1].flatten(), textual, len(batch), folds=False)
             with np.errstate(over="ignore"):
                 values = batch[2].flatten().to_numpy(zero_copy_only=False).astype(np.float32).reshape(len(batch), -1)
             columns = lowered | dict(zip(numeric, values.T.copy(), strict=True))
             missing.update({name: int((each == "").sum()) for name, each in lowered.items()})
             missing.update(dict(zip(numeric, np.isnan(values).sum(0).tolist(), strict=True)))
             infinite.update(dict(zip(numeric, np.isinf(values).sum(0).tolist(), strict=True)))
-            store = ColumnStore(str(self._table.path), dict(sorted(columns.items())), spelt)
+            store = ColumnStore(str(self._table.path), {key: columns[key] for key in order}, spelt, names)
             yield Chunk(store, self._table.path, np.arange(first, first + len(batch)), *dictionary_of(batch[3]))
         for counts, kind, treatment in (
             (+missing, "missing", "a number becomes its column's mean, and an empty category is one of its own"),
@@ -63,15 +72,22 @@ class GeneralTable:
                 where = listing(self._table.names[name] for name in sorted(counts))
                 warn(f"{self._table.path} has {counts.total():,} {kind} values, in {where}: {treatment}.")
 
+    def faults(self, numeric: list[str]) -> dict[int, str]:
+        """Return what is wrong with each row, by its number, that has a word in one of the `numeric` columns."""
+        first_word = f"list_position(list_transform({self._listed(numeric)}, lambda x: {self._is_word('x')}), true)"
+        found = {}
+        for first, batch in self._table.chunks([first_word, self._listed(numeric)]):
+            for row, place in enumerate(batch[0].to_pylist()):
+                if place:
+                    name, text = self._table.names[numeric[place - 1]], batch[1][row][place - 1].as_py()
+                    found[first + row] = f"{name} is {text[:40]!r}, not a number"
+        return found
+
     def _listed(self, names: list[str]) -> str:
-        return f"[{', '.join(self._table.columns[name] for name in names)}]::VARCHAR[]"
+        return listed_columns(self._table, names)
 
     def _number(self, text: str) -> str:
-        if self._decimal_comma:
-            # Only a comma shows that the dots before it mark thousands. A dot alone is refused, as a word.
-            comma = f"replace(replace({text}, '.', ''), ',', '.')"
-            text = f"CASE WHEN contains({text}, ',') THEN {comma} WHEN NOT contains({text}, '.') THEN {text} END"
-        return f"try_cast({text} AS DOUBLE)"
+        return number_in(text, self._table, self._options)
 
     def _is_word(self, text: str) -> str:
         return f"CASE WHEN {self._number(text)} IS NULL THEN {_text(text)} NOT IN {NO_NUMBER} ELSE false END"
@@ -103,20 +119,57 @@ class GeneralTable:
             for first, batch in chunks
             if (place := batch[0].index(True).as_py()) >= 0
         )
-        comma = "If that comma is a decimal mark, add `--decimal-comma`. " if "," in text else ""
-        if self._decimal_comma:
-            comma = "With `--decimal-comma`, a dot alone is ambiguous. " if "." in text else ""
         return (
-            f"{self._table.path}, row {row}: {self._table.names[name]} is {text!r}, in a column of numbers. {comma}"
-            f"Correct it, or use `--categorical {name}` or `--drop {name}`."
+            f"{self._table.path}, row {row}: {self._table.names[name]} is {text!r}, in a column of numbers. "
+            f"{self._readings_of(text.strip())}Correct it, or use `--categorical {name}` or `--drop {name}`."
         )
+
+    def _readings_of(self, text: str) -> str:
+        """Say what a number with a comma could mean, and which flag reads it so."""
+        if self._options.decimal_comma and _has_local_numbers(self._table) and "," not in text:
+            return "With `--decimal-comma`, a dot alone is ambiguous. " if "." in text else ""
+        readings = {}
+        if re.fullmatch(THOUSANDS, text):
+            readings["thousands-comma"] = text.replace(",", "")
+        if re.fullmatch(DECIMAL, text) and _has_local_numbers(self._table):
+            readings["decimal-comma"] = text.replace(".", "").replace(",", ".")
+        return "".join(f"If it means {number}, use `--{flag}`. " for flag, number in readings.items())
+
+
+def listed_columns(table: TableFile, keys: Sequence[str]) -> str:
+    """Return SQL for a list of a row's cells in these columns. One that the table lacks is NULL."""
+    return f"[{', '.join(table.columns.get(key, 'NULL') for key in keys)}]::VARCHAR[]"
+
+
+def number_in(text: str, table: TableFile, options: TableOptions) -> str:
+    """Return SQL for the number that a cell holds, which is NULL if it holds none."""
+    if options.thousands_comma:
+        is_grouped = f"regexp_full_match(trim({text}), '{THOUSANDS}')"
+        text = f"CASE WHEN {is_grouped} THEN replace({text}, ',', '') ELSE {text} END"
+    elif options.decimal_comma and _has_local_numbers(table):
+        # Only a comma shows that the dots before it mark thousands. Any other dot is refused, as a word.
+        is_decimal = f"contains({text}, ',') AND {text} NOT LIKE '%,%.%'"
+        dotted = f"replace(replace({text}, '.', ''), ',', '.')"
+        text = f"CASE WHEN {is_decimal} THEN {dotted} WHEN NOT contains({text}, '.') THEN {text} END"
+    return f"try_cast({text} AS DOUBLE)"
+
+
+def _has_local_numbers(table: TableFile) -> bool:
+    """Return whether the decimal mark is the writer's choice, as in CSV. The other formats prescribe the dot."""
+    return not table.typed and not table.kind
+
+
+def _unfolded_key(name: str) -> str:
+    return re.sub(r"[\s_]+", "_", name).casefold()
 
 
 def _text(text: str) -> str:
     return f"lower(trim(coalesce({text}, '')))"
 
 
-def _texts(cells: Any, names: list[str], rows: int) -> dict[str, np.ndarray]:
+def _texts(cells: Any, names: list[str], rows: int, folds: bool) -> dict[str, np.ndarray]:
     """Return the texts by column, from an Arrow array of all the cells, row after row."""
     texts, codes = dictionary_of(cells)
+    if folds:
+        texts = [folded(text) for text in texts]
     return dict(zip(names, np.array(texts, object)[codes].reshape(rows, -1).T, strict=True))

@@ -1,6 +1,7 @@
 """From the labels as written to classes, and how many rows of each class to keep."""
 
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -9,26 +10,39 @@ from fractions import Fraction
 import numpy as np
 
 from prunelab.data.dataset import class_key
-from prunelab.data.tables.options import TableOptions
+from prunelab.data.tables.options import LATEST_RULES, Rules, TableOptions
 
 MOST_TEST_ROWS = 100_000
 
 
-def class_names(counts: Mapping[str | None, int], groups: Mapping[str, tuple[str, ...]]) -> dict[str | None, str]:
-    """Map each label that is not blank to its class. Spellings that differ in case or outer spaces are one class."""
+def class_names(
+    counts: Mapping[str | None, int], groups: Mapping[str, tuple[str, ...]], rules: Rules = LATEST_RULES
+) -> dict[str | None, str]:
+    """Map each label to its class. Spellings with one `class_key` are one class.
+
+    A blank label has no class, unless a group has the empty pattern.
+    """
+    key_of = _unfolded_key if rules == 1 else class_key
     spellings: Counter[str] = Counter()
     for label, count in counts.items():
         spellings[(label or "").strip()] += count
     usual: dict[str, str] = {}
     for spelling in sorted(spellings, key=lambda text: (-spellings[text], text)):
-        usual.setdefault(class_key(spelling), spelling)
-    usual |= {class_key(name): name for name in groups}
+        usual.setdefault(key_of(spelling), spelling)
+    usual |= {key_of(name): name for name in groups}
 
-    def class_of(key: str) -> str:
-        matching = (name for name, patterns in groups.items() if any(fnmatchcase(key, class_key(p)) for p in patterns))
+    def class_of(key: str) -> str | None:
+        if not key:
+            return next((name for name, patterns in groups.items() if "" in patterns), None)
+        matching = (name for name, patterns in groups.items() if any(fnmatchcase(key, key_of(p)) for p in patterns))
         return next(matching, usual[key])
 
-    return {label: class_of(class_key(label)) for label in counts if label and label.strip()}
+    classes = {label: class_of(key_of(label or "")) for label in counts}
+    return {label: name for label, name in classes.items() if name is not None}
+
+
+def _unfolded_key(name: str) -> str:
+    return unicodedata.normalize("NFC", name.strip()).casefold()
 
 
 def in_order(names: set[str]) -> tuple[str, ...]:

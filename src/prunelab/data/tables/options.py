@@ -2,17 +2,39 @@
 
 import codecs
 import re
+import unicodedata
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self, TypeAlias
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from prunelab.data.stored import BackwardCompatible
 
+# The kinds of column that are no features unless `use` asks for them.
+NonFeature: TypeAlias = Literal["times", "addresses", "ids"]
+# The edition of the rules for reading a table. In the first, every column was a feature, a declared type or an empty
+# label meant nothing, and no text was `folded`. Models and studies go on reading by the rules that they began with.
+Rules: TypeAlias = Literal[1, 2]
+LATEST_RULES: Rules = 2
+
+INVISIBLE = re.compile("[\u00ad\u200b\u2060\ufeff]")
+# Spaces of other widths, and the full-width and half-width forms. NFKC on all text would also take m² for m2.
+OTHER_WIDTHS = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000\uff01-\uffee]+")
+
+
+def folded(text: str) -> str:
+    """Return a text with ordinary spaces and letters in the place of those that only differ in width.
+
+    >>> folded("\\uff24\\uff4f\\uff33\\u00a0Hulk\\u200b")
+    'DoS Hulk'
+    """
+    narrow = OTHER_WIDTHS.sub(lambda found: unicodedata.normalize("NFKC", found[0]), INVISIBLE.sub("", text))
+    return narrow.strip()
+
 
 def column_key(name: str) -> str:
-    """Normalise a column name, so that letter case, and spaces or underscores, make no difference."""
-    return re.sub(r"[\s_]+", "_", name.strip()).casefold()
+    """Normalise a column name, so that letter case and width, and spaces or underscores, make no difference."""
+    return re.sub(r"[\s_]+", "_", folded(name)).casefold()
 
 
 # Those that an artifact of format 1 can name.
@@ -22,7 +44,7 @@ FIRST_ENCODINGS = ("utf-8", "utf-16", "latin-1")
 class TableOptions(BackwardCompatible):
     """The keyword arguments of `load_data`. Those left unset are taken from an artifact, if there is one."""
 
-    newer_fields = ("text", "ipv4_only")
+    newer_fields = ("text", "ipv4_only", "use", "thousands_comma", "rules", "left_out")
     label: str | None = None
     text: tuple[str, ...] = ()
     drop: tuple[str, ...] = ()
@@ -36,8 +58,22 @@ class TableOptions(BackwardCompatible):
     split: Literal["distinct", "rows"] = "distinct"
     seed: int = Field(0, ge=0, lt=2**32)
     ipv4_only: bool = Field(False, repr=False)
+    # The keys of stored studies have the repr of the fields above.
+    use: tuple[str, ...] = Field((), repr=False)
+    thousands_comma: bool = Field(False, repr=False)
+    # The first reading settles these two, and later ones follow it.
+    rules: Rules = Field(1, repr=False)
+    left_out: dict[str, NonFeature] = Field({}, repr=False)
 
-    @field_validator("drop", "categorical", mode="before")
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.decimal_comma and self.thousands_comma:
+            raise ValueError("give `--decimal-comma` or `--thousands-comma`, not both")
+        if both := sorted(set(self.use) & set(self.drop)):
+            raise ValueError(f"`--use` and `--drop` both name {both[0]}")
+        return self
+
+    @field_validator("drop", "use", "categorical", mode="before")
     @classmethod
     def _columns(cls, value: Any) -> Any:
         return tuple(sorted({column_key(name) for name in _items(value) if name.strip()}))
@@ -70,7 +106,7 @@ class TableOptions(BackwardCompatible):
     @field_validator("group", mode="before")
     @classmethod
     def _groups(cls, value: Any) -> Any:
-        """Parse "Flood=*Flood,Slowloris", or "Flood" for every label with that word in it."""
+        """Parse "Flood=*Flood,Slowloris", or "Flood" for every label with that word in it. "Normal=" is no label."""
         if isinstance(value, Mapping):
             return {name: tuple(_items(patterns)) for name, patterns in value.items()}
         groups: dict[str, tuple[str, ...]] = {}
@@ -92,18 +128,36 @@ class TableOptions(BackwardCompatible):
     def has_header(self) -> bool:
         return self.header and not self.columns
 
+    @property
+    def unused(self) -> tuple[str, ...]:
+        """The columns or packet fields that are no features, at the user's wish or by default."""
+        return tuple(sorted({*self.drop, *self.left_out}))
+
+    def asks_for(self, column: str, kind: NonFeature) -> bool:
+        """Return whether a column is to be a feature although it is of this kind."""
+        return bool({column, kind, "all"} & set(self.use)) or column in self.categorical
+
     def spelling(self) -> "TableOptions":
         """Return the options for reading another file that was saved alike: encoding, header and decimal mark."""
-        return TableOptions(**self.model_dump(include={"decimal_comma", "encoding", "header", "columns"}))
+        layout = {"decimal_comma", "thousands_comma", "encoding", "header", "columns"}
+        return TableOptions(**self.model_dump(include=layout))
 
-    def over(self, earlier: "TableOptions") -> "TableOptions":
+    def over(self, earlier: "TableOptions | None") -> "TableOptions":
         """Return these options, merged with what an `earlier` reading says of the columns and labels."""
+        if earlier is None:
+            return self if "rules" in self.model_fields_set else self.model_copy(update={"rules": LATEST_RULES})
+        groups = earlier.group
+        if earlier.rules == 1:
+            groups = {name: tuple(filter(None, patterns)) for name, patterns in groups.items()}
         meaning = {
             "label": self.label or earlier.label,
             "ipv4_only": earlier.ipv4_only or self.ipv4_only,
             "drop": earlier.drop + self.drop,
             "categorical": earlier.categorical + self.categorical,
-            "group": {n: earlier.group.get(n, ()) + self.group.get(n, ()) for n in earlier.group | self.group},
+            "group": {name: groups.get(name, ()) + self.group.get(name, ()) for name in groups | self.group},
+            "use": set(earlier.use) - set(self.drop),
+            "rules": earlier.rules,
+            "left_out": earlier.left_out,
         }
         return TableOptions(**self.model_dump() | meaning)
 

@@ -3,7 +3,7 @@
 import socket
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -30,27 +30,36 @@ def is_packet_table(table: TableFile) -> bool:
 class PacketTable:
     def __init__(self, table: TableFile, label: str | None, options: TableOptions) -> None:
         table.require(COLUMNS, f"A packet table needs {', '.join(COLUMNS)}.")
-        self._table, self._drop, self._ipv4_only = table, options.drop, options.ipv4_only
+        self._table, self._drop, self._ipv4_only = table, options.unused, options.ipv4_only
         self._label = "NULL::VARCHAR" if label is None else table.columns[label]
 
     def label_counts(self) -> Counter[str | None]:
         return self._table.value_counts(self._label)
 
     def chunks(self) -> Iterator[Chunk]:
-        columns = self._table.columns
-        numbers = [f"try_cast({columns[name]} AS DOUBLE)" for name in NUMBERS]
-        texts = [columns[name] for name in (*ADDRESSES, "protocol_m")]
         unknown: Counter[str] = Counter()
-        for first, batch in self._table.chunks([*numbers, *texts, self._payload(), self._label]):
-            fields = [self._numbers(name, batch[i], first) for i, name in enumerate(NUMBERS)]
-            fields += [self._addresses(name, batch[4 + i], first) for i, name in enumerate(ADDRESSES)]
+        for first, batch in self._batches():
+            fields, wrong = self._parse(batch)
+            for row, fault in self._described(wrong, first).items():
+                raise PrunelabError(f"{self._table.path}, row {row}: {fault}.")
             fields.append(_protocol_flags(batch[6], unknown))
-            if batch[7].null_count:
-                self._refuse("payload", first + batch[7].is_null().index(True).as_py(), "pairs of hex digits")
             store = PacketStore(np.hstack(fields), batch[7].to_numpy(zero_copy_only=False), self._drop)
             yield Chunk(store, self._table.path, np.arange(first, first + len(batch)), *dictionary_of(batch[8]))
         if unknown:
             warn(f"{self._table.path}: {unknown.total():,} rows with protocol {listing(unknown)} count as other.")
+
+    def faults(self) -> dict[int, str]:
+        """Return what is wrong with each row, by its number, that `chunks` would refuse."""
+        found: dict[int, str] = {}
+        for first, batch in self._batches():
+            found |= self._described(self._parse(batch)[1], first)
+        return found
+
+    def _batches(self) -> Iterator[tuple[int, Any]]:
+        columns = self._table.columns
+        numbers = [f"try_cast({columns[name]} AS DOUBLE)" for name in NUMBERS]
+        texts = [columns[name] for name in (*ADDRESSES, "protocol_m")]
+        return self._table.chunks([*numbers, *texts, self._payload(), self._label])
 
     def _payload(self) -> str:
         """Return SQL for the payload's bytes, or NULL for bad hex. Separators are removed only if decoding fails."""
@@ -61,30 +70,47 @@ class PacketTable:
         attempts = (f"CASE WHEN strlen({each}) % 2 = 0 THEN try(unhex({each})) END" for each in (text, tidied))
         return f"coalesce({', '.join(attempts)})"
 
-    def _numbers(self, name: str, column: Any, first: int) -> np.ndarray:
-        values = column.to_numpy(zero_copy_only=False)
-        good = (values >= 0) & (values <= NUMBERS[name]) & (values == values.round())
-        if not good.all():
-            self._refuse(name, first + int(good.argmin()), f"a whole number from 0 to {NUMBERS[name]}")
-        return np.asarray(values[:, None], np.uint16)
+    def _parse(self, batch: Any) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+        """Return the features of the numbers and addresses, and for each column a mask of its wrong cells."""
+        fields, wrong = [], {}
+        for place, (name, most) in enumerate(NUMBERS.items()):
+            values = batch[place].to_numpy(zero_copy_only=False)
+            wrong[name] = ~((values >= 0) & (values <= most) & (values == values.round()))
+            fields.append(np.where(wrong[name], 0, values).astype(np.uint16)[:, None])
+        for place, name in enumerate(ADDRESSES, len(NUMBERS)):
+            texts, codes = dictionary_of(batch[place])
+            packed = [self._address((text or "").strip()) for text in texts]
+            wrong[name] = np.array([each is None for each in packed])[codes]
+            octets = np.frombuffer(b"".join(each or bytes(4) for each in packed), np.uint8)
+            fields.append(octets.reshape(-1, 4)[codes].astype(np.uint16))
+        wrong["payload"] = batch[7].is_null().to_numpy(zero_copy_only=False)
+        return fields, wrong
 
-    def _addresses(self, name: str, column: Any, first: int) -> np.ndarray:
-        texts, codes = dictionary_of(column)
-        packed = []
-        for code, text in enumerate(texts):
-            address = (text or "").strip()
-            family = socket.AF_INET6 if ":" in address and not self._ipv4_only else socket.AF_INET
-            try:
-                packed.append(fold_address(socket.inet_pton(family, address)))
-            except (OSError, ValueError):
-                self._refuse(name, first + int((codes == code).argmax()), f"an IP{'v4' * self._ipv4_only} address")
-        return np.asarray(np.frombuffer(b"".join(packed), np.uint8).reshape(-1, 4)[codes], np.uint16)
+    def _address(self, text: str) -> bytes | None:
+        family = socket.AF_INET6 if ":" in text and not self._ipv4_only else socket.AF_INET
+        try:
+            return fold_address(socket.inet_pton(family, text))
+        except (OSError, ValueError):
+            return None
 
-    def _refuse(self, name: str, row: int, expected: str) -> NoReturn:
-        chunks = self._table.chunks([self._table.columns[name]])
-        text = next(batch[0][row - first].as_py() for first, batch in chunks if row < first + len(batch)) or ""
-        shown = text if len(text) <= 40 else f"{text[:37]}..."
-        raise PrunelabError(f"{self._table.path}, row {row}: {name} is {shown!r}, not {expected}.")
+    def _described(self, wrong: dict[str, np.ndarray], first: int) -> dict[int, str]:
+        """Return the first fault of each row with a wrong cell, in the batch that starts with row `first`."""
+        places = np.any(list(wrong.values()), axis=0).nonzero()[0].tolist()
+        if not places:
+            return {}
+        expected = {name: f"a whole number from 0 to {most}" for name, most in NUMBERS.items()}
+        expected |= dict.fromkeys(ADDRESSES, f"an IP{'v4' * self._ipv4_only} address")
+        expected["payload"] = "pairs of hex digits"
+        names = list(wrong)
+        batches = self._table.chunks([self._table.columns[name] for name in names])
+        written = next(batch for start, batch in batches if start == first)
+        found = {}
+        for place in places:
+            name = next(name for name in names if wrong[name][place])
+            text = written[names.index(name)][place].as_py() or ""
+            shown = text if len(text) <= 40 else f"{text[:37]}..."
+            found[first + place] = f"{name} is {shown!r}, not {expected[name]}"
+        return found
 
 
 def _protocol_flags(column: Any, unknown: Counter[str]) -> np.ndarray:

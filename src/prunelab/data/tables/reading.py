@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -20,12 +20,13 @@ from prunelab.data.tables.columns import ColumnStore
 from prunelab.data.tables.formats import arff_rows
 from prunelab.data.tables.general_table import GeneralTable
 from prunelab.data.tables.labels import class_cap, class_names, in_order, natural_test_sizes
-from prunelab.data.tables.options import TableOptions
-from prunelab.data.tables.packet_table import PacketTable, is_packet_table
-from prunelab.data.tables.scaling import kept_features
+from prunelab.data.tables.options import NonFeature, TableOptions
+from prunelab.data.tables.packet_table import ADDRESSES, PacketTable, is_packet_table
+from prunelab.data.tables.scaling import PACKET_FIELDS, kept_features
+from prunelab.data.tables.screening import described, screen
 from prunelab.data.tables.several import Joined, table_files
 from prunelab.data.tables.table_file import TableFile
-from prunelab.errors import PrunelabError, explained, listing
+from prunelab.errors import PrunelabError, explained, listing, unknown
 
 MOST_CLASSES = 10_000
 DIGEST_BYTES = 2**20
@@ -57,26 +58,42 @@ def open_source(
     labelled: bool = True,
     only: Collection[str] | None = None,
 ) -> tuple[Source, TableOptions]:
-    """Open a table or captures. Return the source, and the options with the label and categorical columns filled in.
+    """Open a table or captures. Return the source, and the options with what each column is for filled in.
 
     `earlier` is how a model's own training data was read; its columns and labels need not all be here. Of a table
     that is not of packets, `only` those columns are read.
     """
-    options = asked.over(earlier) if earlier else asked
+    options = asked.over(earlier)
     if capture_files(path):
         kept_features(options.drop)  # refuses an unknown field
+        options = _without_addresses(options) if _screens(options, earlier) else options
         captures = Captures(path, options)
         if labelled and (loose := [file.name for file, label in captures.labels.items() if label is None]):
             raise NoLabelsError(f"{listing(loose)} has no label. Put captures in one folder for each label.")
         return captures, options
     tables = [TableFile(file, options, remembered=earlier) for file in table_files(path)]
+    return source_of(tables, asked, earlier, labelled, only)
+
+
+def source_of(
+    tables: list[TableFile],
+    asked: TableOptions,
+    earlier: TableOptions | None,
+    labelled: bool,
+    only: Collection[str] | None,
+) -> tuple[Source, TableOptions]:
+    """Do what `open_source` does, for tables that are open."""
+    options = asked.over(earlier)
+    screens = _screens(options, earlier)
     for table in tables if only else ():
         table.assume_missing(only or ())
     options = options.model_copy(update={"label": _label(tables, options, labelled)})
     labels = [options.label if options.label in table.columns else None for table in tables]
     if is_packet_table(tables[0]):
         kept_features(options.drop)
+        options = _without_addresses(options) if screens else options
         return Joined([PacketTable(*each, options) for each in zip(tables, labels, strict=True)]), options
+    options = _screened(tables, options) if screens else options
     parts = [GeneralTable(*each, options, only) for each in zip(tables, labels, strict=True)]
     new = set(asked.drop + asked.categorical) - set(earlier.drop + earlier.categorical if earlier else ())
     absent = new - {name for table in tables for name in table.columns}
@@ -90,6 +107,44 @@ def open_source(
                 "with `--drop`, or name only files of one kind."
             )
     return Joined(parts), options.model_copy(update={"categorical": categorical})
+
+
+def _screens(options: TableOptions, earlier: TableOptions | None) -> bool:
+    """Return whether this reading decides what is left out. A model's first one does, for all the later ones."""
+    return earlier is None and options.rules > 1
+
+
+def _without_addresses(options: TableOptions) -> TableOptions:
+    """Leave out the packets' addresses, apart from those that the options ask for."""
+    usable = [name for name, features in PACKET_FIELDS.items() if features]
+    for name in set(options.use) - {*usable, "all"}:
+        raise unknown("packet field in `--use`:", name, usable)
+    unasked = [name for name in ADDRESSES if not options.asks_for(name, "addresses")]
+    if "addresses" in options.drop or set(unasked) <= set(options.drop):
+        return options
+    fields = ["addresses"] if len(unasked) == len(ADDRESSES) else unasked
+    return options.model_copy(update={"left_out": dict.fromkeys(fields, "addresses")})
+
+
+def _screened(tables: list[TableFile], options: TableOptions) -> TableOptions:
+    """Leave out the times, addresses and ids that the options do not ask for, and add the declared categories."""
+    names = {key: name for table in tables for key, name in table.names.items()}
+    absent = set(options.use) - {*names, *get_args(NonFeature), "all"}
+    tables[0].require(sorted(absent), "`--use` takes those, and times, addresses, ids or all.")
+    usable = sorted(names.keys() - {options.label, *options.drop})
+    found = screen(tables, usable, options)
+    left_out = {key: kind for key, kind in found.items() if not options.asks_for(key, kind)}
+    if left_out and len(left_out) == len(usable):
+        warn(f"The only columns are {described(left_out, names)}, so a model will not carry over to new data.")
+        left_out = {}
+    elif left_out:
+        warn(
+            f"Left out of the features, since they do not carry over to new data: {described(left_out, names)}. "
+            f"To keep a column, name it as in `--use {next(iter(left_out))}`."
+        )
+    declared = {key for table in tables for key, kind in table.declared.items() if kind == "category"}
+    categorical = tuple(sorted({*options.categorical, *declared.intersection(usable)}))
+    return options.model_copy(update={"left_out": left_out, "categorical": categorical})
 
 
 def _label(tables: list[TableFile], options: TableOptions, labelled: bool) -> str:
@@ -113,11 +168,13 @@ def read_rows(
     except NoLabelsError as error:
         if not labels_optional or earlier is None or asked.label not in (None, earlier.label):
             raise
-        return _without_labels(path, *open_source(path, asked, earlier, labelled=False), str(error))
+        return _without_labels(path, asked, earlier, str(error))
+    if unmet := [key for key, kind in options.left_out.items() if earlier and asked.use and asked.asks_for(key, kind)]:
+        warn(f"The model was trained without {listing(unmet)}, and `--use` cannot add to what it reads.")
     # Without undersampling every row is kept, and one pass does for both counting and reading.
     chunks = None if options.undersample else list(source.chunks())
     counts = source.label_counts() if chunks is None else _label_counts(chunks)
-    names = class_names(counts, options.group)
+    names = class_names(counts, options.group, options.rules)
     classes = _classes(path, counts, names, [name for name in asked.group if not earlier or name not in earlier.group])
     index = {name: i for i, name in enumerate(classes)}
     number = {label: index[name] for label, name in names.items()}
@@ -133,19 +190,20 @@ def read_rows(
     store = type(stores[0]).joined(stores)
     samples = Samples.of(store, torch.from_numpy(np.concatenate(labels)))
     if options.group:
-        usual = class_names(counts, {})
+        usual = names | class_names(counts, {}, options.rules)
         samples = replace(samples, ungrouped=np.array([usual[each] for each in np.concatenate(written)], object))
-    reading = Reading(path, file_digest(path), options, None if natural is None else (cap or 0, natural))
+    reading = Reading(path, file_digest(path), options, None if natural is None else (cap or 0, natural), asked)
     return Data(str(path), _kind(store), samples, classes=classes, reading=reading)
 
 
-def _without_labels(path: Path, source: Source, options: TableOptions, why: str) -> Data:
+def _without_labels(path: Path, asked: TableOptions, earlier: TableOptions, why: str) -> Data:
+    source, options = open_source(path, asked, earlier, labelled=False)
     chunks = list(source.chunks())
     if any(map(any, (chunk.labels for chunk in chunks))):
         raise PrunelabError(why)
     store = type(chunks[0].store).joined([chunk.store for chunk in chunks])
     samples = Samples.of(store, torch.zeros(sum(len(chunk.numbers) for chunk in chunks), dtype=torch.long))
-    reading = Reading(path, file_digest(path), options)
+    reading = Reading(path, file_digest(path), options, asked=asked)
     return Data(str(path), _kind(store), samples, reading=reading, labelled=False, no_classes=why)
 
 
@@ -171,7 +229,10 @@ def _classes(
     if empty := [name for name in groups if name not in classes]:
         raise PrunelabError(f"`--group {listing(empty)}` matches no label. The labels are {listing(classes, 30)}.")
     if unlabelled := sum(count for label, count in counts.items() if label not in names):
-        warn(f"{path}: {unlabelled:,} rows have no label, and are left out.")
+        warn(
+            f"{path}: {unlabelled:,} rows have no label, and are left out. If they are a class, name it as in "
+            "`--group Normal=`."
+        )
     return classes
 
 

@@ -6,10 +6,11 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import Field, FiniteFloat, model_validator
+from pydantic import Field, FiniteFloat, field_validator, model_validator
 from torch import Tensor
 
 from prunelab.data.stored import BackwardCompatible
+from prunelab.data.tables.options import column_key, folded
 from prunelab.data.tables.tails import HIGHEST_KNEE, LOWEST_KNEE, NO_KNEE, compressed
 from prunelab.errors import unknown
 
@@ -18,7 +19,7 @@ IGNORED = 1e30
 HEADER_FEATURES = 15
 PAYLOAD_BYTES = 1500
 PACKET_FEATURES = HEADER_FEATURES + PAYLOAD_BYTES
-# What `--drop` can name, and the features that each name stands for.
+# What `--drop` and `--use` can name, and the features that each name stands for.
 PACKET_FIELDS = {
     "sport": range(1),
     "dsport": range(1, 2),
@@ -97,25 +98,48 @@ class PacketPreprocessing(_Standardised):
         return self._scaled(inputs[:, self._kept] if self.drop else inputs)
 
 
+def category_key(category: str) -> str:
+    return unicodedata.normalize("NFC", folded(category))
+
+
 class Column(BackwardCompatible):
     """A table's column: a number, whose infinities become `low` and `high`, or one-hot `categories`."""
 
-    newer_fields = ("cased", "knee")
+    newer_fields = ("cased", "knee", "spellings")
     name: str
     categories: tuple[str, ...] | None = None
     low: FiniteFloat = 0.0
     high: FiniteFloat = 1.0
     cased: bool = Field(False, repr=False)  # if not, the categories are in lower case
     knee: int | None = Field(None, ge=LOWEST_KNEE, le=HIGHEST_KNEE, repr=False)  # logarithmic beyond 2^knee
+    # The column's name and then its categories, as the training data spells them, if that is not as above.
+    spellings: tuple[str, ...] = Field((), repr=False)
+
+    @field_validator("name")
+    @classmethod
+    def _key(cls, name: str) -> str:
+        return column_key(name)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.spellings and len(self.spellings) != 1 + len(self.categories or ()):
+            raise ValueError("there must be a spelling for the name and for each category")
+        return self
+
+    def feature_names(self) -> list[str]:
+        name, *categories = self.spellings or (self.name, *(self.categories or ()))
+        return [name] if self.categories is None else [f"{name}={category}" for category in categories]
 
     @cached_property
     def places(self) -> dict[str, int]:
         return {category: place for place, category in enumerate(self.categories or ())}
 
     def place(self, category: str) -> int:
-        """Return a category's index, or -1 for an unknown one. An accent may be a character of its own."""
-        places = self.places
-        return places[category] if category in places else places.get(unicodedata.normalize("NFC", category), -1)
+        """Return a category's index, or -1 for an unknown one. Its accents and widths may be written another way."""
+        if category in self.places:
+            return self.places[category]
+        composed = unicodedata.normalize("NFC", category)
+        return self.places.get(composed, self.places.get(category_key(category), -1))
 
     @property
     def width(self) -> int:
@@ -138,10 +162,7 @@ class TablePreprocessing(_Standardised):
         return self
 
     def feature_names(self) -> list[str]:
-        names: list[str] = []
-        for column in self.columns:
-            names += [column.name] if column.categories is None else [f"{column.name}={c}" for c in column.categories]
-        return names
+        return [name for column in self.columns for name in column.feature_names()]
 
     @cached_property
     def bounds(self) -> Tensor:
