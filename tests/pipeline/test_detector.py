@@ -134,12 +134,12 @@ def test_max_drop_counts_points_of_detection(trained, parts):
 )
 def test_any_kind_of_score_takes_a_threshold(outputs, last, benign):
     labels = torch.arange(2000) % 2
-    data = torch.randn(2000, 3) + labels[:, None], labels
+    data, held = ((torch.randn(2000, 3) + labels[:, None], labels) for _ in range(2))
     model = nn.Sequential(nn.Linear(3, outputs), last)
-    result = prunelab.train(model, data, val=data, test=data, benign=str(benign), false_alarms=0.03, **BRIEFLY)
+    result = prunelab.train(model, data, val=held, test=held, benign=str(benign), false_alarms=0.03, **BRIEFLY)
     assert result.measurement.false_alarm_rate == pytest.approx(most_alarms(1000, 0.03) / 1000)
     with pytest.raises(PrunelabError, match="Linear layer that has a bias"):
-        prunelab.train(nn.Linear(3, 2, bias=False), data, val=data, benign="0", false_alarms=0.03)
+        prunelab.train(nn.Linear(3, 2, bias=False), data, val=held, benign="0", false_alarms=0.03)
 
 
 def test_refusals(cli, trained, folder, tmp_path):

@@ -15,9 +15,9 @@ def nothing_is_downloaded(monkeypatch):
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **sizes: create(name, **sizes))
 
 
-def colours(classes):
+def colours(classes, seed=0):
     labels = torch.arange(60) % classes
-    noise = torch.randn(60, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    noise = torch.randn(60, 3, 32, 32, generator=torch.Generator().manual_seed(seed))
     return noise + 2 * torch.eye(3)[labels][:, :, None, None], labels
 
 
@@ -28,7 +28,7 @@ def opened(data):
 @pytest.mark.parametrize("classes", [2, 3])
 def test_a_new_head_is_a_logistic_regression_before_the_first_step(classes):
     inputs, labels = data = colours(classes)
-    result = prunelab.train(opened(data), data, val=data, test=data, steps=0)
+    result = prunelab.train(opened(data), data, val=colours(classes, 1), test=colours(classes, 2), steps=0)
     with torch.no_grad():
         features = result.model.forward_head(result.model.forward_features(inputs), pre_logits=True).double()
         ours = result.model(inputs).softmax(1)
@@ -42,13 +42,13 @@ def test_a_head_that_has_been_trained_since_is_kept():
     artifact = opened(data := colours(3))
     with torch.no_grad():
         artifact.model.fc.bias += 1
-    result = prunelab.train(artifact, data, test=data, steps=0)
+    result = prunelab.train(artifact, data, test=colours(3, 1), steps=0)
     assert torch.equal(result.model.fc.weight, artifact.model.fc.weight)
 
 
 @pytest.mark.parametrize(("training", "stay"), [({}, True), ({"lr": 1e-3}, False)])
 def test_a_short_run_keeps_the_statistics_that_the_head_was_fitted_to(training, stay):
     artifact = opened(data := colours(3))
-    tuned = prunelab.train(artifact, data, test=data, steps=3, training=training | {"keep_best": False}).model
+    tuned = prunelab.train(artifact, data, test=colours(3, 1), steps=3, training=training | {"keep_best": False}).model
     assert tuned.bn1.running_mean.equal(artifact.model.bn1.running_mean) == stay
     assert not tuned.bn1.weight.equal(artifact.model.bn1.weight)

@@ -76,3 +76,10 @@ class Detector(BaseModel, frozen=True, extra="forbid"):
     false_alarms: Rate | None = None
     threshold: FiniteFloat = 0.0
     familiar: Familiar | None = None
+    # Where the rates were set: the fingerprint of separate validation data, or "" for rows held out of the training
+    # data. None if that was not recorded.
+    site: str | None = None
+
+    @property
+    def has_rate(self) -> bool:
+        return bool(self.false_alarms or self.familiar)

@@ -3,10 +3,11 @@
 import hashlib
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -74,6 +75,7 @@ class LoaderStore(BatchStore):
     loader: DataLoader[Any]
     numbers: Tensor  # for each row, the batch that it came in
     first: Batch
+    digests: np.ndarray | None = field(default=None, compare=False, repr=False)  # of each of the Dataset's inputs
 
     def parts(self, rows: Tensor, size: int) -> list[Tensor]:
         return _by_number(self.numbers[rows])

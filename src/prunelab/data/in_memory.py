@@ -15,6 +15,7 @@ from prunelab.data.arrays import class_numbers, tensor_samples
 from prunelab.data.batch import Batch
 from prunelab.data.batch_forms import FORMS, as_batch, describe
 from prunelab.data.batch_stores import ListStore, LoaderStore
+from prunelab.data.copies import batch_digests
 from prunelab.data.dataset import Classes, Data
 from prunelab.data.samples import DatasetStore, Samples, Store, collated
 from prunelab.data.texts import holds_texts, texts_from_python
@@ -24,6 +25,8 @@ SOURCE = "the data"
 REMEDY = f"Give load_data(path), a Dataset, a DataLoader, a list of batches, or one batch. {FORMS}"
 # So many samples are collated alone, to see whether a collate function pads.
 TRIED_ALONE = 8
+# A larger Dataset is not read through only to find copies.
+MOST_READ_FOR_COPIES = 10_000
 
 
 def from_python(data: Any) -> Data:
@@ -102,7 +105,7 @@ def _from_batches(given: Iterable[Any]) -> Data:
 
 
 def _from_loader(loader: DataLoader[Any]) -> Data:
-    """Wrap a loader without holding its inputs, where its Dataset can be indexed. Only the labels are read ahead."""
+    """Wrap a loader without holding its inputs, where its Dataset can be indexed. It keeps only labels and digests."""
     dataset: Any = loader.dataset
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not loader.batch_sampler:
         return _from_batches(loader)
@@ -118,24 +121,41 @@ def _from_loader(loader: DataLoader[Any]) -> Data:
     # Only a lone tensor with classes, or with no labels at all, can be read in batches of any rows.
     can_rebatch = isinstance(classes, Tensor) or first.labels is None
     shapes = {_sample_shape(each) if can_rebatch else None for each in [first, *others]}
+    digests, files = None, None
     if listed is not None:
         classes = class_numbers(listed[rows], SOURCE)
+        digests, files = _listed_inputs(dataset)
     elif isinstance(classes, Tensor) or None not in shapes:
-        labels = []
+        labels, read = [], []
         for batch in progress(map(as_batch, collated(loader, parts)), "Reading the data", len(parts)):
             labels.append(batch.labels)
             shapes.add(_sample_shape(batch))
+            read.append(batch_digests(batch))
+        digests = _by_row(read, parts)
         classes = found[order] if isinstance(found := _class_numbers(labels, len(rows)), Tensor) else found
         if not is_plain and isinstance(classes, Tensor) and _reorders(loader, parts, labels):
             return _from_batches(collated(loader, parts))
+    elif len(rows) <= MOST_READ_FOR_COPIES:
+        batches = progress(map(as_batch, collated(loader, parts)), "Reading the data", len(parts))
+        digests = _by_row(list(map(batch_digests, batches)), parts)
     if None not in shapes and not is_plain:
         shapes.update(_sample_shape(as_batch(each)) for each in collated(loader, rows[:TRIED_ALONE].split(1)))
     if len(shapes) == 1 and None not in shapes:
-        return _data(DatasetStore(loader), rows, classes)
+        return _data(DatasetStore(loader, digests, files), rows, classes)
     numbers = torch.zeros(int(rows[-1]) + 1, dtype=torch.long)
     for number, part in enumerate(parts):
         numbers[part] = number
-    return _data(LoaderStore(loader, numbers, first), rows, classes)
+    return _data(LoaderStore(loader, numbers, first, digests), rows, classes)
+
+
+def _by_row(digests: list[np.ndarray], parts: list[Tensor]) -> np.ndarray | None:
+    """Index the batches' digests by the Dataset's rows. None if the collate function joins or drops samples."""
+    if list(map(len, digests)) != list(map(len, parts)):
+        return None
+    rows = torch.cat(parts).numpy()
+    ordered = np.zeros(rows.max() + 1, np.uint64)
+    ordered[rows] = np.concatenate(digests)
+    return ordered
 
 
 def _reorders(loader: DataLoader[Any], parts: list[Tensor], labels: list[Any]) -> bool:
@@ -170,3 +190,14 @@ def _listed_labels(dataset: Any) -> torch.Tensor | None:
         return None if labels is None else labels[torch.as_tensor(dataset.indices)]
     listed = type(dataset).__module__.startswith("torchvision.") and hasattr(dataset, "targets")
     return torch.as_tensor(dataset.targets) if listed and dataset.target_transform is None else None
+
+
+def _listed_inputs(dataset: Any) -> tuple[np.ndarray | None, list[str] | None]:
+    """Return the digests of a torchvision data set's inputs before any transform, or else their files."""
+    if type(dataset) is Subset:
+        digests, files = _listed_inputs(dataset.dataset)
+        rows = [int(row) for row in dataset.indices]
+        return None if digests is None else digests[rows], None if files is None else [files[row] for row in rows]
+    if isinstance(getattr(dataset, "data", None), Tensor | np.ndarray):
+        return batch_digests(Batch.of(torch.as_tensor(dataset.data))), None
+    return None, [path for path, _ in dataset.samples] if hasattr(dataset, "samples") else None

@@ -1,8 +1,8 @@
 """Labelled samples: a store of inputs, and the rows of it that belong to one split."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -46,6 +46,9 @@ class DatasetStore:
     """A loader's Dataset, read on demand so that its own transforms run each time. A sample is one tensor."""
 
     loader: DataLoader[Any]
+    # By either of these, copies are found: the digest of each of the Dataset's inputs, or the file that it comes from.
+    digests: np.ndarray | None = field(default=None, compare=False, repr=False)
+    files: Sequence[str] | None = field(default=None, compare=False, repr=False)
 
     def read(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
         return as_batch(self.loader.collate_fn([self.loader.dataset[row] for row in rows.tolist()])).tensors[0]

@@ -1,22 +1,54 @@
 """Seeded splits. An artifact stores a `SplitRecord`, so what a record gives must never change."""
 
-from typing import cast
+import base64
+import zlib
+from typing import Self, cast
 
 import numpy as np
 from pydantic import BaseModel, Field
 
-from prunelab.console import warn
+from prunelab.console import note, warn
 from prunelab.data.batch_stores import BatchStore
+from prunelab.data.copies import can_compare, copy_sets, has_copy_in, input_digests
 from prunelab.data.dataset import Data, Splits
 from prunelab.data.samples import Samples
 from prunelab.data.tables.chunks import RowStore
-from prunelab.errors import PrunelabError
+from prunelab.errors import PrunelabError, explained
 
 TEST_SHARE = 0.2
 VAL_SHARE = 0.1
 MOST_VAL_SAMPLES = 5000
 # Models of texts, or of several tensors, are as a rule too large to test on a fifth of their data.
 MOST_HELD_OUT = 1000
+# Where a sample goes. A record's `moves` has one of these for each.
+UNMOVED, TRAIN, VAL, TEST, LEFT_OUT = range(5)
+MOST_REMEMBERED, REMEMBERED_BYTES = 4096, 5
+
+
+class Learnt(BaseModel, frozen=True, extra="forbid"):
+    """Short digests of a `share` of the inputs that a model was trained on, by which they are known in other data."""
+
+    share: float = Field(gt=0, le=1)
+    digests: str = Field(pattern=r"^[A-Za-z0-9+/]*={0,2}$", repr=False)
+
+    @classmethod
+    def of(cls, train: Samples) -> Self | None:
+        if not can_compare(train):
+            return None
+        sample = train.limited(MOST_REMEMBERED, seed=0)
+        digests = b"".join(sorted(set(_shortened(input_digests(sample)))))
+        return cls(share=len(sample) / len(train), digests=base64.b64encode(digests).decode())
+
+    def includes(self, digests: np.ndarray) -> np.ndarray:
+        """Return a mask of the inputs with these digests that are among those remembered."""
+        with explained("The artifact's record of its training samples is damaged", "Copy or make it again."):
+            joined = base64.b64decode(self.digests)
+        known = {joined[start : start + REMEMBERED_BYTES] for start in range(0, len(joined), REMEMBERED_BYTES)}
+        return np.array([each in known for each in _shortened(digests)])
+
+
+def _shortened(digests: np.ndarray) -> list[bytes]:
+    return [digest.to_bytes(8, "little")[:REMEMBERED_BYTES] for digest in digests.tolist()]
 
 
 class SplitRecord(BaseModel, frozen=True, extra="forbid"):
@@ -27,6 +59,12 @@ class SplitRecord(BaseModel, frozen=True, extra="forbid"):
     test: int = Field(ge=0)
     val: int = Field(ge=0)
     distinct: bool = False
+    # Whether copies were sought in data other than a table. `moves` then keeps each set of them on one side.
+    copies_together: bool = False
+    # The samples that go elsewhere than the seed puts them: a byte for each sample, deflated, in base64. They are
+    # stored, since a fingerprint does not cover the content of image files or of a Dataset.
+    moves: str = Field("", repr=False)
+    learnt: Learnt | None = None
 
     @classmethod
     def plan(cls, data: Data, fingerprint: str, seed: int, calibrates: bool = False) -> "SplitRecord":
@@ -41,9 +79,78 @@ class SplitRecord(BaseModel, frozen=True, extra="forbid"):
                 f"{data.source} has {len(data.main)} samples, too few to split for training and testing."
             )
         distinct = data.reading is not None and data.reading.options.split == "distinct"
-        return cls(fingerprint=fingerprint, seed=seed, test=test, val=val, distinct=distinct)
+        return cls(fingerprint=fingerprint, seed=seed, test=test, val=val, distinct=distinct).with_copies_together(data)
+
+    def with_copies_together(self, data: Data) -> Self:
+        """Deal the samples that have copies out again, in whole sets. All others stay where the seed puts them."""
+        if data.reading:
+            return self
+        record = self.model_copy(update={"copies_together": True, "moves": ""})
+        positions, sets = copy_sets(data.main) if self.test or self.val else (np.zeros(0, int),) * 2
+        if not len(positions):
+            return record
+        sides, labels = record._sides(data), data.main.labels.numpy()[positions]
+        seeded = sides[positions]
+        sides[positions] = TRAIN
+        for side, size in ((TEST, self.test), (VAL, self.val)):
+            free = sides[positions] == TRAIN
+            wanted = np.bincount(labels[seeded == side], minlength=labels.max() + 1)
+            is_empty = size > 0 and not (sides == side).any()
+            held = _hold_out_duplicates(sets[free], labels[free], wanted, self.seed, each_class=is_empty)
+            sides[positions[free][held]] = side
+        if self.test and not (sides == TEST).any():
+            return record.model_copy(update={"copies_together": False})
+        return record._with_sides(data, sides)
+
+    def without_copies_of_held_parts(self, data: Data) -> Self:
+        """Leave out the samples that are also in the data's own test or validation part, which stay whole.
+
+        A split keeps them if they are most of it, and training keeps those of a class that has no others.
+        """
+        if not (data.test or data.val) or (data.reading and not self.distinct):
+            return self
+        sides, labels = self._sides(data), data.main.labels.numpy()
+        before = sides.copy()
+        for name, part, yielding in (("test", data.test, (TRAIN, VAL)), ("validation", data.val, (TRAIN,))):
+            if part is None:
+                continue
+            is_copy, count = has_copy_in(data.main, part), 0
+            for side in yielding:
+                going, staying = (sides == side) & is_copy, (sides == side) & ~is_copy
+                if going.sum() <= staying.sum():
+                    going &= np.isin(labels, labels[staying]) | (side != TRAIN)
+                    sides[going] = LEFT_OUT
+                    count += going.sum()
+            if count:
+                note(f"{count:,} samples of {data.source} are also {name} samples, and are left out of training.")
+        return self if np.array_equal(sides, before) else self._with_sides(data, sides)
 
     def apply(self, data: Data) -> Splits:
+        if not self.moves:
+            return self._seeded(data)
+        sides = self._sides(data)
+        return Splits(*(data.main.subset((sides == side).nonzero()[0]) for side in (TRAIN, VAL, TEST)))
+
+    def _sides(self, data: Data) -> np.ndarray:
+        """Return where each sample of the main part goes."""
+        seeded, rows = self._seeded(data), data.main.rows.numpy()
+        sides = np.full(len(rows), LEFT_OUT, np.uint8)
+        for side, part in ((TRAIN, seeded.train), (VAL, seeded.val), (TEST, seeded.test)):
+            sides[np.isin(rows, part.rows.numpy())] = side
+        if not self.moves:
+            return sides
+        with explained("The artifact's record of its split is damaged", "Copy or make it again."):
+            inflated = zlib.decompressobj().decompress(base64.b64decode(self.moves), len(sides))
+            moves = np.frombuffer(inflated, np.uint8).reshape(sides.shape)
+        return np.where(moves == UNMOVED, sides, moves)
+
+    def _with_sides(self, data: Data, sides: np.ndarray) -> Self:
+        seeded = self.model_copy(update={"moves": ""})._sides(data)
+        moves = np.where(sides == seeded, UNMOVED, sides).astype(np.uint8)
+        packed = base64.b64encode(zlib.compress(moves.tobytes())).decode()
+        return self.model_copy(update={"moves": packed if moves.any() else ""})
+
+    def _seeded(self, data: Data) -> Splits:
         if self.distinct and data.reading:
             return _split_distinct(data.main, data.reading.undersampling, self)
         rest, test = hold_out(data.main, self.test, self.seed)

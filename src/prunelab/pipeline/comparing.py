@@ -54,6 +54,7 @@ class Comparer:
         robustness = settings.robustness, settings.robustness_options
         self._benchmarks = Benchmarks(*robustness, subject, splits.test, settings.limit, settings.seed)
         self._metric, self._tested = bound_metric(settings.metric, subject, "metric"), splits.test
+        detection.require_same_site(subject, splits)
         self.subject = detection.original(subject, splits)
         self._given_metric = finite(self._metric(self._given_as_shipped())) if self._metric else None
 
@@ -111,6 +112,7 @@ class Comparer:
         fingerprint, baseline = self._tested.fingerprint(), manifest.baseline
         if detector := manifest.detector:
             fingerprint += f" {detector.benign} {detector.false_alarms}"
+            fingerprint += f" {detector.site}" if detector.site and detector.false_alarms else ""
         if baseline is None:
             original = known or self._measured()
             baseline = Baseline(test_fingerprint=fingerprint, measurement=original.to_dict())
@@ -128,7 +130,8 @@ class Comparer:
             plain = {key: value for key, value in baseline.measurement.items() if key not in left_out}
             return Measurement.from_dict(plain), manifest, "unpruned"
         warn(
-            "The unpruned model was measured on other test samples, or at another false-alarm rate, so the changes "
-            "shown are from the pruned model that was given. `evaluate --against` compares with the unpruned one."
+            "The unpruned model was measured on other test samples, or at another false-alarm rate or site, so the "
+            "changes shown are from the pruned model that was given. `evaluate --against` compares with the unpruned "
+            "one."
         )
         return self._measured(), manifest, "given"

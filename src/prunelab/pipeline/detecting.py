@@ -24,6 +24,8 @@ from prunelab.targets.registry import as_shipped
 RateLike: TypeAlias = float | str | None
 # Rounding to int8 can leave a threshold a little short, and it is then raised again.
 MOST_TRIES, LEAST_RAISE = 12, 0.01
+# Set again on the same rows, a threshold in float32 moves by less than this share of itself, or of 1.
+SAME_THRESHOLD = 2e-3
 
 
 def parse_rate(given: RateLike, flag: str) -> float | None:
@@ -112,7 +114,19 @@ class DetectorPlan:
             most_unfamiliar = allowed_alarms(splits.val, unfamiliar, "--unfamiliar", "rows")
             familiar = largest_familiar(subject.feed(splits.val), len(names), unfamiliar)
         chosen = tuple(names[number] for number in benign)
-        return cls(Detector(benign=chosen, false_alarms=rate or None, familiar=familiar), alarms, most_unfamiliar)
+        site = subject.data.val.fingerprint() if subject.data.val and (rate or unfamiliar) else ""
+        detector = Detector(benign=chosen, false_alarms=rate or None, familiar=familiar, site=site)
+        return cls(detector, alarms, most_unfamiliar)
+
+    def require_same_site(self, subject: Subject, splits: Splits) -> None:
+        """Refuse to move rates that were set for a site back to the training data, and say if they move elsewhere."""
+        own, wanted = subject.given.manifest.detector, self.detector
+        if not (own and own.has_rate and wanted and wanted.has_rate):
+            return
+        require_site(subject, splits)
+        if not subject.data.val and _is_other_traffic(subject, wanted):
+            source = subject.data.source
+            warn(f"The detector's rates were set on other rows, and are now set on some of {source}. See `--val`.")
 
     def calibrate(self, model: nn.Module, shipped: Callable[[], nn.Module], train: Feed, val: Feed) -> Detector | None:
         """Put a threshold into the last bias of a model without one. `shipped()` deploys the model as it then is."""
@@ -125,9 +139,10 @@ class DetectorPlan:
         return self.detector.model_copy(update={"threshold": threshold, "familiar": familiar})
 
     def original(self, subject: Subject, splits: Splits) -> Subject:
-        """Return the subject with its threshold set for the false-alarm rate that is asked for."""
+        """Return the subject with its threshold set as the result's will be: for that rate, on those rows."""
         own, wanted = subject.given.manifest.detector or Detector(), self.detector or Detector()
-        if (own.benign, own.false_alarms) == (wanted.benign, wanted.false_alarms):
+        has_same_rate = (own.benign, own.false_alarms) == (wanted.benign, wanted.false_alarms)
+        if has_same_rate and not (own.false_alarms and _is_other_traffic(subject, wanted)):
             return subject
         plain = without_threshold(subject)
         other, threshold = replace(plain, model=clone(plain.model)), 0.0
@@ -135,6 +150,50 @@ class DetectorPlan:
             model, val = other.model, other.feed(splits.val)
             threshold = _set_threshold(model, lambda: as_shipped(model, other.deployed(model)), val, self.alarms)
         return other.with_detector(wanted.model_copy(update={"threshold": threshold, "familiar": None}))
+
+
+def require_site(subject: Subject, splits: Splits) -> None:
+    """Refuse a call without validation data, if the model's rates were set on other traffic than its training data."""
+    own = subject.given.manifest.detector
+    if own and own.has_rate and not subject.data.val and _was_set_elsewhere(subject, own, splits):
+        raise PrunelabError(
+            f"The detector's rates were set on other traffic than {subject.data.source}, and would not hold there if "
+            "they were set on this. Give that traffic again with `--val`."
+        )
+
+
+def _was_set_elsewhere(subject: Subject, own: Detector, splits: Splits) -> bool:
+    fingerprint, steps = subject.data.main.fingerprint(), subject.given.manifest.provenance
+    if own.site:
+        return own.site != fingerprint
+    trained_on = [step.get("data_fingerprint") for step in steps]
+    if fingerprint not in trained_on:
+        return own.site is None and _has_step_for_a_site(subject)
+    if trained_on[-1] != fingerprint:
+        return True
+    if own.site is not None:
+        return False
+    if not own.false_alarms or subject.given.precision == "int8":
+        return _has_step_for_a_site(subject)
+    # No site was recorded, but a threshold that was set on these rows would be set there again.
+    alarms = Alarms.of(splits.val, benign_among(subject.class_names, own.benign), own.false_alarms)
+    shift = alarms.threshold(class_logits(subject.model, subject.feed(splits.val)).numpy())
+    return abs(shift) > SAME_THRESHOLD * max(abs(own.threshold), 1)
+
+
+def _has_step_for_a_site(subject: Subject) -> bool:
+    """Return whether the model went through `train --steps 0`, whose use is to set its rates on other traffic."""
+    later = subject.given.manifest.provenance[1:]
+    return any(step.get("command") == "train" and not step.get("steps") for step in later)
+
+
+def _is_other_traffic(subject: Subject, wanted: Detector) -> bool:
+    """Return whether the model's own rates may have been set on other rows than the `wanted` detector's will be."""
+    manifest = subject.given.manifest
+    site = manifest.detector.site if manifest.detector else None
+    if wanted.site or site:
+        return wanted.site != site
+    return any(step.get("data_fingerprint") != subject.data.main.fingerprint() for step in manifest.provenance[-1:])
 
 
 def without_threshold(subject: Subject) -> Subject:
@@ -162,7 +221,7 @@ def _set_threshold(model: nn.Module, shipped: Callable[[], nn.Module], val: Feed
     bias, threshold = LastBias(model, val.example(), alarms.benign), 0.0
     for tried in range(MOST_TRIES):
         logits = class_logits(shipped(), val).numpy()
-        if not np.isfinite(logits).all():
+        if not np.isfinite(logits.max(1)).all():
             return threshold
         raised = int((~np.isin(logits[alarms.is_benign].argmax(1), alarms.benign)).sum())
         if tried and raised <= alarms.allowed:

@@ -18,6 +18,7 @@ from prunelab.pipeline.baselines import BaselinesLike, flash_of, wanted_baseline
 from prunelab.pipeline.benchmarks import Benchmarks
 from prunelab.pipeline.checks import require_class_labels
 from prunelab.pipeline.comparing import with_nearness
+from prunelab.pipeline.detecting import require_site
 from prunelab.pipeline.gathering import ModelLike, gather
 from prunelab.pipeline.runtime import require_at_least, runtime
 from prunelab.pipeline.settling import PreprocessingLike
@@ -91,8 +92,7 @@ def evaluate(
         dataset = gather(models, data, val, test, options, labels_optional=True, preprocessing=preprocessing)
         subjects = [last := Subject.of(model, dataset, preprocessing, chosen, seed, use="measure", task=task)]
         if against is not None:
-            stored = last.task if last.given.manifest.task else None
-            original = Subject.of(against, dataset, preprocessing, chosen, seed, use="measure", task=task or stored)
+            original = Subject.of(against, dataset, preprocessing, chosen, seed, use="measure", task=task or last.task)
             subjects.insert(0, original.with_sizes_of(last))
         elif last.is_plain and not (metric or latency or dataset.test):
             require_class_labels(dataset, "Without them, name the original with `--against`.")
@@ -157,4 +157,7 @@ def _training_splits(subject: Subject, seed: int) -> Splits:
             f"The baselines must learn from other rows than they are tested on, and all of {subject.data.source} is "
             "tested on. Give the training data as `--data`, and this as `--test`."
         )
-    return subject.splits(seed)[0]
+    splits = subject.splits(seed)[0]
+    # The baselines get their thresholds where the model got its own.
+    require_site(subject, splits)
+    return splits

@@ -13,9 +13,10 @@ from prunelab.artifact.detector import Detector
 from prunelab.console import note, warn
 from prunelab.data import Data, Feed, Preprocessing, Samples, SplitRecord, Splits, split
 from prunelab.data.batch import Batch
+from prunelab.data.batch_stores import BatchStore
 from prunelab.data.image_files import FolderStore
 from prunelab.data.signature import Signature
-from prunelab.data.splitting import MOST_VAL_SAMPLES, VAL_SHARE
+from prunelab.data.splitting import MOST_VAL_SAMPLES, VAL_SHARE, Learnt
 from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
 from prunelab.data.tables.leaks import warn_of_leaks, warn_of_small_classes
 from prunelab.data.tables.scaling import TablePreprocessing
@@ -31,6 +32,7 @@ from prunelab.models.recognition import recognise_huggingface
 from prunelab.pipeline.calling import detect_interface
 from prunelab.pipeline.checks import Use, require_fit
 from prunelab.pipeline.gathering import ModelLike
+from prunelab.pipeline.leaks import check_validation, unseen_test, without_learnt
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.settling import PreprocessingLike, align_classes, as_artifact, with_manifest, with_preprocessing
 from prunelab.structure.modules.running import infer
@@ -212,9 +214,11 @@ class Subject:
         return untrained
 
     def warn_if_test_samples_may_be_known(self) -> None:
-        manifest = self.given.manifest
-        is_trained_elsewhere = manifest.base.custom and not manifest.provenance
-        if is_trained_elsewhere and self.has_classes(self.data.main) and self.data.labelled and not self.data.test:
+        """Warn if the weights were trained elsewhere, on what may be the labelled samples that are held out here."""
+        manifest, store = self.given.manifest, self.data.main.store
+        is_trained_elsewhere = (self.given.trained or manifest.base.custom) and not manifest.provenance
+        has_labels = self.data.labelled or (isinstance(store, BatchStore) and store.has_labels)
+        if is_trained_elsewhere and has_labels and not self.data.test:
             warn(
                 f"The test samples come out of {self.data.source}. If the model was trained on them, the figures are "
                 "too good. Name unseen data with `--test`."
@@ -230,26 +234,41 @@ class Subject:
         is_trained = record and self.given.manifest.provenance and not data.val
         return bool(record and is_trained and not (record.val and (record.test or data.test)))
 
-    def splits(self, seed: int, calibrates: bool = False) -> tuple[Splits, Manifest]:
-        """Return the splits, and the manifest that a result of training on them starts from."""
-        manifest, fingerprint = self.given.manifest, self.data.main.fingerprint()
-        record, own = self.remembered_split(fingerprint), manifest.detector
-        calibrates = calibrates or bool(own and (own.false_alarms or own.familiar))
-        if record and calibrates and not manifest.provenance and record.val == MOST_VAL_SAMPLES:
-            # So far only its scaling has seen the data, so the validation split can still grow.
-            record = record.model_copy(update={"val": round(VAL_SHARE * (len(self.data.main) - record.test))})
-            manifest = manifest.model_copy(update={"splits": (record,)})
+    def _planned_split(self, seed: int, calibrates: bool) -> SplitRecord:
+        """Return the model's own record for this data, or else a new one."""
+        data, manifest, fingerprint = self.data, self.given.manifest, self.data.main.fingerprint()
+        record = self.remembered_split(fingerprint)
         if record is None:
-            record = SplitRecord.plan(self.data, fingerprint, seed, calibrates)
+            record = SplitRecord.plan(data, fingerprint, seed, calibrates)
             if manifest.splits and record.test:
                 warn("This is not the data that the model was trained on. Samples in both may be tested on.")
-            manifest = manifest.model_copy(update={"splits": (*manifest.splits, record)})
+        elif manifest.provenance:
+            return record
+        elif calibrates and record.val == MOST_VAL_SAMPLES:
+            # So far only its scaling has seen the data, so the validation split can still grow.
+            record = record.model_copy(update={"val": round(VAL_SHARE * (len(data.main) - record.test))})
+            record = record.with_copies_together(data)
+        return record.without_copies_of_held_parts(data)
+
+    def splits(self, seed: int, calibrates: bool = False, learns: bool = False) -> tuple[Splits, Manifest]:
+        """Return the splits, and the manifest that a result of training on them starts from.
+
+        `calibrates` says that the run sets a detector's rate, and `learns` that it trains on the labels.
+        """
+        manifest, own = self.given.manifest, self.given.manifest.detector
+        record = self._planned_split(seed, calibrates or bool(own and own.has_rate))
+        splits = split(self.data, record)
+        splits = replace(splits, test=unseen_test(self.data, splits, record, manifest.splits, learns))
+        check_validation(self.data, splits, learns)
+        if learns and not record.learnt:
+            record = record.model_copy(update={"learnt": Learnt.of(splits.train)})
+        records = {each.fingerprint: each for each in (*manifest.splits, record)}
+        manifest = manifest.model_copy(update={"splits": tuple(records.values())})
         if self.bare and manifest.base.custom and not manifest.edits:
             example, base = self.example, recognise_huggingface(self.model, manifest.base)
             if self.is_plain and base.custom and not is_huggingface(self.model):
                 base = recognise(self.model, tuple(example.shape[1:]), lambda model: infer(model, example))
             manifest = manifest.model_copy(update={"base": base})
-        splits = split(self.data, record)
         for part in self.data.parts():
             if isinstance(part.store, FolderStore):
                 part.store.require_readable()
@@ -266,14 +285,15 @@ class Subject:
 
     def test_samples(self) -> Samples:
         """Return the data's test part; else what the model's training held out; else all of the data."""
-        if self.data.test:
-            return self.data.test
-        record = self.remembered_split(self.data.main.fingerprint())
-        if record is None:
-            everything = f"{self.data.source} has no test split, so all of it is used."
-            if self.given.manifest.splits and self.data.kind != "tensors":
+        data, records = self.data, self.given.manifest.splits
+        record = self.remembered_split(data.main.fingerprint())
+        if record and (self.given.manifest.provenance or not data.test):
+            self.warn_if_test_samples_may_be_known()
+            return unseen_test(data, split(data, record), record, records)
+        if not data.test:
+            everything = f"{data.source} has no test split, so all of it is used."
+            if records and data.kind != "tensors":
                 warn(f"{everything} If it shares samples with the model's training data, the figures are too good.")
             else:
                 note(everything)
-            return self.data.main
-        return split(self.data, record).test
+        return without_learnt(data, data.test or data.main, records)

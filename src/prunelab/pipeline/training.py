@@ -108,8 +108,9 @@ def train(
                 f"train needs a classifier whose one output is a score for each class, and this model's task is "
                 f"{subject.task.name}. `prune --steps` trains any model, from its original."
             )
-        splits, manifest = subject.splits(seed, rates.calibrates)
+        splits, manifest = subject.splits(seed, rates.calibrates, learns=schedule.trains or subject.has_new_head)
         detection = DetectorPlan.of(subject, splits, rates)
+        detection.require_same_site(subject, splits)
         rivals = wanted_baselines(baselines, subject, lambda: splits)
         subject = without_threshold(subject)
         trained, val_feed, tested = subject.model, subject.feed(splits.val), splits.test.limited(limit, seed)

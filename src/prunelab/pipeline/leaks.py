@@ -1,0 +1,87 @@
+"""Test samples that a model has learnt from: they are left out or refused, or else the figures come with a warning."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from prunelab.console import note, warn
+from prunelab.data import Data, Samples, SplitRecord, Splits
+from prunelab.data.copies import can_compare, has_copy_in, input_digests
+from prunelab.errors import PrunelabError
+
+# Copies can raise accuracy by no more than their share. Up to this one, a published test split is worth more whole.
+HARMLESS_SHARE = 0.01
+FEWEST_LEFT = 20
+
+
+def unseen_test(
+    data: Data, splits: Splits, record: SplitRecord, earlier: Sequence[SplitRecord], learns: bool = False
+) -> Samples:
+    """Return the test samples to measure on. `earlier` is the model's history, and `learns` says that it goes on."""
+    test = splits.test
+    if data.reading and not record.distinct:
+        # `--split rows` allows copies.
+        return test
+    # What a record holds out has no copies in training, unless it is from before that was seen to.
+    if data.test or not (record.distinct or record.copies_together):
+        known = has_copy_in(test, splits.train)
+        if data.test and learns and known.mean() > 0.5:
+            raise PrunelabError(
+                f"{known.sum():,} of the {len(test):,} test samples are also training samples, so they cannot show "
+                "what training achieved. Name other data with `--test`, or leave that out to have some held out."
+            )
+        was_learnt = any(each.learnt and each.fingerprint == record.fingerprint for each in earlier)
+        test = _without(test, known, can_leave_out=learns or was_learnt, is_named=bool(data.test))
+    others = [each for each in earlier if each.fingerprint != record.fingerprint]
+    return without_learnt(data, test, others)
+
+
+def without_learnt(data: Data, test: Samples, records: Sequence[SplitRecord]) -> Samples:
+    """Look for the test samples among those that the model learnt from in other data, which is not at hand."""
+    histories = [record.learnt for record in records if record.learnt]
+    if not (histories and can_compare(test) and data.has_classes(test)):
+        return test
+    digests = input_digests(test)
+    known, estimate = np.zeros(len(test), bool), 0.0
+    for learnt in histories:
+        found = learnt.includes(digests)
+        known |= found
+        estimate += found.mean() / learnt.share
+    if all(learnt.share == 1 for learnt in histories):
+        return _without(test, known, can_leave_out=True, is_named=bool(data.test))
+    if known.any():
+        warn(
+            f"The model was trained on about {min(estimate, 1):.1%} of the test samples, so the figures are too good. "
+            "Give its training data as `--data`, and these as `--test`, to have those left out."
+        )
+    return test
+
+
+def _without(test: Samples, known: np.ndarray, can_leave_out: bool, is_named: bool) -> Samples:
+    """Leave the `known` samples out of the test, unless they are a harmless part or most of one that the user named."""
+    if not known.any():
+        return test
+    found = f"{known.sum():,} of the {len(test):,} test samples are also training samples"
+    if is_named and known.mean() <= HARMLESS_SHARE:
+        note(f"{found}. The test split stays whole.")
+        return test
+    leaves_enough = known.mean() <= 0.5 or (not is_named and (~known).sum() >= FEWEST_LEFT)
+    if can_leave_out and leaves_enough:
+        warn(f"{found}, and are left out of the test.")
+        return test.subset(~known)
+    warn(f"{found}, so the figures may be too good. Name unseen data with `--test`.")
+    return test
+
+
+def check_validation(data: Data, splits: Splits, learns: bool) -> None:
+    """Check that separate validation data is neither mostly the training data, nor mostly the test data."""
+    if not data.val or (data.reading and data.reading.options.split == "rows"):
+        return
+    if has_copy_in(splits.val, splits.train).mean() > 0.5:
+        found = "Most validation samples are also training samples, so what they decide may not hold on new data."
+        if learns:
+            raise PrunelabError(f"{found} Name other data with `--val`, or leave that out to have some held out.")
+        warn(f"{found} Name unseen data with `--val`.")
+    # A study's search tests on its validation data on purpose.
+    if splits.test is not splits.val and has_copy_in(splits.test, splits.val).mean() > 0.5:
+        warn("Most test samples are also validation samples, which decide the result. The figures may be too good.")
