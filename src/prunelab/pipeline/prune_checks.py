@@ -35,6 +35,8 @@ def check_task(subject: Subject, settings: PruneSettings) -> None:
 def check_start(subject: Subject, request: Request, untrained: bool) -> None:
     """Refuse what these weights cannot be pruned with, and warn of what may make the figures mislead."""
     base = subject.given.manifest.base
+    if subject.has_new_head and not untrained:
+        raise PrunelabError(f"The head of {base.name} is new, and its weights are random. Train the model first.")
     if untrained and request.recovery != "labels":
         raise PrunelabError(f"`--recovery {request.recovery}` learns from an original that is untrained. Use labels.")
     if request.repair:

@@ -167,7 +167,9 @@ class Subject:
         return replace(self, given=with_manifest(self.given, {"preprocessing": preprocessing, "signature": signature}))
 
     def takes_inputs_like(self, other: "Subject") -> bool:
-        apart = {"columns", "shape"} if self._takes_any_size else None
+        # These differ between an artifact of an older format and its original, opened anew.
+        apart = {"legacy_decoding", "processor", "max_length"}
+        apart |= {"columns", "shape"} if self._takes_any_size else set()
         own, its = (each.given.preprocessing.model_dump(exclude=apart) for each in (self, other))
         return own == its and (self.given.classes, self.class_count) == (other.given.classes, other.class_count)
 
