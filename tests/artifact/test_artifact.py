@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -94,6 +95,15 @@ def test_a_truncated_file_is_named(tmp_path, name):
     file.write_bytes(file.read_bytes()[:-20])
     with pytest.raises(PrunelabError, match=name):
         prunelab.load(tmp_path / "a")
+
+
+def test_one_changed_bit_in_the_weights_is_noticed(tmp_path):
+    folder = prunelab.load(STORED / "keep-channels").save(tmp_path / "a")
+    manifest, content = json.loads((folder / "prunelab.json").read_text()), (folder / "model.safetensors").read_bytes()
+    assert manifest["checksums"] == {"model.safetensors": hashlib.sha256(content).hexdigest()}
+    (folder / "model.safetensors").write_bytes(content[:-4] + bytes([content[-4] ^ 1]) + content[-3:])
+    with pytest.raises(PrunelabError, match=r"model\.safetensors is damaged"):
+        prunelab.load(folder)
 
 
 def test_replacing_needs_force_spares_other_files_and_survives_a_failed_write(tmp_path, monkeypatch):

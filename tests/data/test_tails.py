@@ -23,7 +23,7 @@ def test_only_a_heavy_tail_is_compressed_and_every_export_follows(tmp_path):
     table = write_flows(tmp_path / "t.csv", 1000)
     artifact = prunelab.load(prunelab.train("mlp:8", table, epochs=3).save(tmp_path / "a"))
     assert [column.name for column in artifact.preprocessing.columns if column.knee is not None] == ["bytes"]
-    assert json.loads((tmp_path / "a/prunelab.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "a/prunelab.json").read_text())["format_version"] == 3
     samples = prunelab.load_data(table).main
     rows = samples.store.read(samples.rows[:40], artifact.preprocessing)
     rows[:8, 0] = torch.tensor([0, -5e7, 3e38, 1e-30, torch.nan, torch.inf, -torch.inf, 1024])

@@ -75,7 +75,6 @@ def test_the_layer_with_spare_ranks_is_the_one_that_is_split(tmp_path):
     assert list(result.details["ranks"]) == ["2"]
     torch.testing.assert_close(result.model(ROWS[0]), model(ROWS[0]), atol=1e-3, rtol=0)
     loaded = prunelab.load(result.save(tmp_path / "a"), base=model)
-    assert loaded.manifest.format_version == 2
     assert loaded.model(ROWS[0]).equal(result.model(ROWS[0]))
     assert list(loaded.kept_channels()) == ["0", "4"]
 

@@ -41,7 +41,6 @@ def test_a_merged_model_meets_its_budget_reloads_and_exports(tmp_path):
     assert result.pruned.flops == measure_cost(result.model, TEST[0][:2]).flops <= 0.65 * result.original.flops
     assert result.pruned.accuracy > 0.9
     loaded = prunelab.load(result.save(tmp_path / "a"), base=model)
-    assert loaded.manifest.format_version == 2
     assert loaded.model(TEST[0]).equal(result.model(TEST[0]))
     assert loaded.kept_channels()["head"]["outputs"] == [0, 1, 2, 3]
     assert prunelab.export(loaded, tmp_path / "a.onnx", data=TEST).max_difference < 0.02

@@ -49,7 +49,6 @@ def test_the_result_its_artifact_and_its_export_take_the_smaller_size(tmp_path):
     assert result.steps == 10
 
     loaded = prunelab.load(result.save(tmp_path / "a"), base=model)
-    assert loaded.manifest.format_version == 2
     assert prunelab.evaluate(loaded, TEST).accuracy == result.pruned.accuracy
     prunelab.export(loaded, tmp_path / "a.onnx", format="onnx", data=TEST)
     (found,) = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, {"input": images.numpy()})

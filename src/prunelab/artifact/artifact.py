@@ -8,7 +8,7 @@ from typing import Literal
 
 from torch import nn
 
-from prunelab.artifact.folder import MANIFEST, WEIGHTS, write_folder
+from prunelab.artifact.folder import MANIFEST, WEIGHTS, checksum, write_folder
 from prunelab.artifact.manifest import Manifest
 from prunelab.artifact.quantization import Precision
 from prunelab.artifact.tensor_file import write_tensors
@@ -86,12 +86,13 @@ class Artifact:
 
         def write(folder: Path) -> None:
             write_tensors(self.model.state_dict(), folder / WEIGHTS)
-            (folder / MANIFEST).write_text(self.manifest.to_json(), encoding="utf-8")
             # Under these names, `transformers` finds them too.
             for name, settings in self.manifest.base.processors.items():
                 (folder / name).write_text(json.dumps(settings, indent=1), encoding="utf-8")
             if isinstance(self.preprocessing, TextPreprocessing):
                 (folder / TOKENIZER).write_text(self.preprocessing.tokenizer, encoding="utf-8")
+            checksums = {name: checksum(folder / name) for name in (WEIGHTS, TOKENIZER) if (folder / name).exists()}
+            (folder / MANIFEST).write_text(self.manifest.to_json(checksums), encoding="utf-8")
             (folder / WEIGHTS).chmod((folder / MANIFEST).stat().st_mode)
 
         destination = Path(path).expanduser()

@@ -1,5 +1,6 @@
 """Writing an artifact's folder, so that it is there whole or not at all."""
 
+import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -10,11 +11,16 @@ from prunelab.errors import PrunelabError, explained
 from prunelab.files import locked, require_writable
 from prunelab.outputs import MANIFEST, WEIGHTS, already_there, report_files, require_apart
 
-__all__ = ["MANIFEST", "WEIGHTS", "check_destination", "claimed", "is_artifact", "write_folder"]
+__all__ = ["MANIFEST", "WEIGHTS", "check_destination", "checksum", "claimed", "is_artifact", "write_folder"]
 
 
 def is_artifact(path: Path) -> bool:
     return (path / MANIFEST).is_file()
+
+
+def checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def check_destination(path: Path, force: bool) -> None:

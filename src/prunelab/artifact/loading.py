@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from prunelab.artifact.artifact import Artifact
-from prunelab.artifact.folder import MANIFEST, WEIGHTS, is_artifact
+from prunelab.artifact.folder import MANIFEST, WEIGHTS, checksum, is_artifact
 from prunelab.artifact.lineage import RETURNED
 from prunelab.artifact.manifest import Manifest, read_manifest
 from prunelab.artifact.tensor_file import read_tensors, stored_keys
@@ -58,6 +58,7 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
             f"{folder} was made from your own model ({manifest.base.name}), and an artifact never runs code. "
             "Name the unpruned model with `--base file.py:factory`."
         )
+    _require_undamaged(folder, manifest)
     if isinstance(texts := manifest.preprocessing, TextPreprocessing):
         tokenizer = json.dumps(read_json(folder / TOKENIZER, folder, "Copy or make the artifact again."))
         manifest = manifest.model_copy(update={"preprocessing": texts.model_copy(update={"tokenizer": tokenizer})})
@@ -75,6 +76,17 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
                 refresh_feature_info(model, next(model.parameters()).new_zeros(2, *shape))
     RETURNED[model] = manifest
     return Artifact(model.eval(), manifest)
+
+
+def _require_undamaged(folder: Path, manifest: Manifest) -> None:
+    for name, expected in manifest.checksums.items():
+        with _reading(folder, name):
+            found = checksum(folder / name)
+        if found != expected:
+            raise PrunelabError(
+                f"{folder / name} is damaged: its checksum is not the one in {MANIFEST}. Copy or make the artifact "
+                f"again. If you changed the file on purpose, delete `checksums` from {MANIFEST}."
+            )
 
 
 def _as_stored(base: nn.Module, folder: Path) -> nn.Module:
@@ -106,7 +118,7 @@ def _restored(model: nn.Module, manifest: Manifest, folder: Path, origin: str) -
 
 
 @contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    with explained(f"Cannot read {folder / WEIGHTS}", "It is missing or damaged; copy or make the artifact again."):
-        require_inside(folder / WEIGHTS, folder)
+def _reading(folder: Path, name: str = WEIGHTS) -> Iterator[None]:
+    with explained(f"Cannot read {folder / name}", "It is missing or damaged; copy or make the artifact again."):
+        require_inside(folder / name, folder)
         yield

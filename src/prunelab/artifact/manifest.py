@@ -10,18 +10,15 @@ from prunelab.artifact.detector import Detector, Familiar
 from prunelab.artifact.quantization import Quantization
 from prunelab.data import ArrayPreprocessing, Preprocessing, SplitRecord, TableOptions
 from prunelab.data.signature import Signature
-from prunelab.data.tables.options import FIRST_ENCODINGS
-from prunelab.data.tables.scaling import PACKET_FEATURES, PacketPreprocessing, TablePreprocessing
+from prunelab.data.tables.scaling import PACKET_FEATURES, PacketPreprocessing
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import validated
 from prunelab.files import read_versioned
 from prunelab.models import ModelSpec
 from prunelab.structure.edits.kept_channels import inputs_read
-from prunelab.structure.edits.kinds import Edit, MergeTokens, ResizePositions, SplitLayer, selections_of
+from prunelab.structure.edits.kinds import Edit, selections_of
 
-# An artifact that uses nothing newer is written as format 1, which every release opens.
-FORMAT_VERSION, FIRST_FORMAT = 2, 1
-SINCE_FORMAT_2 = ("quantization", "task", "signature", "examples", "detector")
+FORMAT_VERSION = 3
 MOST_EDITS, MOST_POSITIONS = 10_000, 2**25
 
 
@@ -35,7 +32,7 @@ class Baseline(BaseModel, frozen=True, extra="forbid"):
 class Manifest(BaseModel, frozen=True, extra="forbid"):
     """All that an artifact stores beside its weights: how to rebuild the model, feed it, and split its data again."""
 
-    format_version: int = FIRST_FORMAT
+    format_version: int = FORMAT_VERSION
     base: ModelSpec
     edits: tuple[Edit, ...] = Field((), max_length=MOST_EDITS)
     preprocessing: Preprocessing = Field(discriminator="kind")
@@ -51,6 +48,8 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
     signature: Signature | None = None
     examples: tuple[dict[Literal["input", "original", "pruned"], str], ...] = Field((), max_length=8)
     detector: Detector | None = None
+    # The SHA-256 of each file that is read beside the manifest. Formats 1 and 2 have none.
+    checksums: dict[Literal["model.safetensors", "tokenizer.json"], str] = {}
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
@@ -82,26 +81,12 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
         return self.detector.familiar if self.detector else None
 
     def with_quantization(self, quantization: Quantization | None) -> Self:
-        return self.model_copy(update={"quantization": quantization})._versioned()
+        return self.model_copy(update={"quantization": quantization})
 
-    def to_json(self) -> str:
-        unused: dict[str, Any] = {name: True for name in SINCE_FORMAT_2 if not getattr(self, name)}
-        return self._versioned().model_dump_json(indent=1, exclude=unused | {"readings": {"__all__": {"ipv4_only"}}})
-
-    def _versioned(self) -> Self:
-        """Return a copy with the oldest `format_version` that can hold its content."""
-        is_new = any(getattr(self, name) for name in SINCE_FORMAT_2) or self.base.config is not None
-        is_new = is_new or "crop_mode" in self.preprocessing.model_dump(include={"crop_mode"})
-        is_new = is_new or any(isinstance(edit, ResizePositions | SplitLayer | MergeTokens) for edit in self.edits)
-        is_new = is_new or any(each.encoding not in FIRST_ENCODINGS for each in self.readings.values())
-        if isinstance(table := self.preprocessing, TablePreprocessing):
-            is_new = is_new or any(each.cased or each.knee is not None for each in table.columns)
-        if isinstance(packets := self.preprocessing, PacketPreprocessing):
-            is_new = is_new or not packets.ipv4_only
-        if isinstance(given := self.preprocessing, ArrayPreprocessing):
-            # Format 1 resizes only what it also scales.
-            is_new = is_new or (given.resize and given.mean is None)
-        return self.model_copy(update={"format_version": FORMAT_VERSION if is_new else FIRST_FORMAT})
+    def to_json(self, checksums: dict[str, str]) -> str:
+        """Return the text of prunelab.json, in the current format whichever the manifest was read from."""
+        stored = self.model_copy(update={"format_version": FORMAT_VERSION, "checksums": checksums})
+        return stored.model_dump_json(indent=1, exclude={"readings": {"__all__": {"ipv4_only"}}})
 
     def inputs_read(self) -> list[str] | None:
         """Return the names, or else the positions, of the features that the model still reads; None if it reads all."""
