@@ -92,6 +92,15 @@ def test_a_miss_is_reported_as_one(simulated, model, capsys):
     assert "which is a miss" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("surprise", "status"), [(0.0, 0), (1.0, 4)])
+def test_a_miss_writes_the_artifact_and_exits_with_4(simulated, cli, tmp_path, surprise, status):
+    simulated.surprise = surprise
+    flags = "--data", "digits", "--keep", "latency=80%", "--train-limit", 64, "--out", tmp_path / "a"
+    base = prunelab.train("mlp:64,64", "digits", steps=30).save(tmp_path / "base")
+    assert cli("prune", base, *flags).exit_code == status
+    assert prunelab.load(tmp_path / "a").manifest.measurements["budget"]["met"] is (status == 0)
+
+
 @pytest.mark.slow
 def test_a_busy_machine_gives_its_spread_and_no_verdict(simulated, model, capsys, monkeypatch):
     class Jumpy(Clock):

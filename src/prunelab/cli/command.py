@@ -17,6 +17,7 @@ from prunelab.wording import command_line
 
 MISTAKE = 2
 COLLAPSED = 3
+BUDGET_MISSED = 4
 # Usually the last of a repeated flag counts. For these flags that would silently drop a file, so repeated tables and
 # captures are joined, and other repeats are refused.
 JOINED = ("data", "val", "test")

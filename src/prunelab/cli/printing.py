@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from prunelab.cli.command import COLLAPSED
+from prunelab.cli.command import BUDGET_MISSED, COLLAPSED
 from prunelab.figure_titles import title_of
 
 MOST_CLASSES_SHOWN = 40
@@ -39,6 +39,12 @@ def show(result: dict[str, Any], as_json: bool, in_words: Callable[[dict[str, An
 def exit_if_collapsed(collapsed: bool) -> None:
     if collapsed:
         raise typer.Exit(COLLAPSED)
+
+
+def exit_if_missed(budget: dict[str, Any]) -> None:
+    # None stands for a time that met its budget on a busy machine.
+    if budget["met"] is False:
+        raise typer.Exit(BUDGET_MISSED)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], right: Iterable[int] = ()) -> None:

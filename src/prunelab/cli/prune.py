@@ -59,3 +59,4 @@ def prune(
         destination.save(result)
     printing.show(result.to_dict(), common.json, printing.pruning)
     printing.exit_if_collapsed(result.collapsed)
+    printing.exit_if_missed(result.budget)

@@ -142,7 +142,7 @@ class ResultBuilder:
                 if kind not in budget.bounds:
                     raise RuntimeError(f"{self.settings.request.method.name} ended over its budget: {report}")
                 warn(f"The final model takes {report['achieved'][kind]:,.0f} bytes of {kind}. Ask for a little less.")
-        if timing and timing.limits:
+        if report["met"] and timing and timing.limits:
             report["met"] = timing.met()
         return report
 
