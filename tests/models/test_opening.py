@@ -1,3 +1,7 @@
+import argparse
+import shutil
+from pathlib import PurePosixPath
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -11,8 +15,21 @@ def test_resnet_sizes(depth, params):
     assert sum(p.numel() for p in load_model(f"resnet{depth}").model.parameters()) == params
 
 
+def prefixed(prefix, state):
+    return {prefix + key: tensor for key, tensor in state.items()}
+
+
+SETTINGS = argparse.Namespace(rate=0.1, folder=PurePosixPath("runs"))
+
+
 @pytest.mark.parametrize(
-    "wrap", [lambda s: s, lambda s: {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in s.items()}}]
+    "wrap",
+    [
+        lambda state: state,
+        lambda state: {"epoch": 3, "state_dict": prefixed("module.", state)},
+        lambda state: {"hyper_parameters": {"args": SETTINGS}, "state_dict": prefixed("model.", state)},
+        lambda state: {"args": SETTINGS, "model": prefixed("net._orig_mod.module.", state)},
+    ],
 )
 def test_a_checkpoint_fixes_weights_and_sizes(tmp_path, wrap):
     state = CifarResNet(20, num_classes=7, in_chans=2).state_dict()
@@ -20,17 +37,34 @@ def test_a_checkpoint_fixes_weights_and_sizes(tmp_path, wrap):
     torch.testing.assert_close(load_model("resnet20", weights=tmp_path / "w.pt").model.state_dict(), state)
 
 
+def test_a_prefix_that_is_the_models_own_stays(tmp_path):
+    (tmp_path / "net.py").write_text("from torch import nn\ndef make(): return nn.Sequential(nn.Linear(3, 2))")
+    state = {"0.weight": torch.ones(2, 3), "0.bias": torch.ones(2)}
+    for prefix in ("", "model."):
+        torch.save(prefixed(prefix, state), tmp_path / "w.ckpt")
+        opened = load_model(f"{tmp_path}/net.py:make", weights=tmp_path / "w.ckpt")
+        torch.testing.assert_close(opened.model.state_dict(), state)
+
+
 def test_a_checkpoint_cannot_run_code(tmp_path):
     marker = tmp_path / "ran"
 
     class Touch:
         def __reduce__(self):
-            return marker.touch, ()
+            return shutil.copyfile, (__file__, str(marker))
 
     torch.save({"state_dict": Touch()}, tmp_path / "w.pt")
     with pytest.raises(PrunelabError, match="only code could load"):
         load_model("resnet20", weights=tmp_path / "w.pt")
+    torch.save({"state_dict": CifarResNet(20).state_dict(), "callback": Touch()}, tmp_path / "w.pt")
+    assert load_model("resnet20", weights=tmp_path / "w.pt").trained
     assert not marker.exists()
+
+
+def test_an_mlp_over_the_limit_is_refused_before_any_layer_is_made(monkeypatch):
+    monkeypatch.setattr(torch, "empty", None)
+    with pytest.raises(PrunelabError, match="which is the limit"):
+        load_model("mlp:50000,50000")
 
 
 def test_normalisation_comes_from_the_options_then_the_weights_then_the_data(tmp_path, capsys):
@@ -72,3 +106,24 @@ def test_a_factory_may_import_its_neighbours(tmp_path):
 def test_bad_names(name, message):
     with pytest.raises(PrunelabError, match=message):
         load_model(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("distilbert/distilbert-base-uncased", "write hf:distilbert/distilbert-base-uncased"),
+        ("bert-base-uncased", "write hf:bert-base-uncased"),
+        ("saved", "Write hf:saved"),
+        ("resnet18.a1_in1k", "write timm:resnet18.a1_in1k"),
+        ("model.ONNX", "is an exported file"),
+        ("best.pt", "--weights"),
+        ("net.py", "net.py:factory"),
+    ],
+)
+def test_a_wrong_name_is_not_blamed_on_the_data(cli, tmp_path, monkeypatch, name, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "saved").mkdir()
+    (tmp_path / "saved/config.json").write_text("{}")
+    (tmp_path / "texts.tsv").write_text('sentence\tlabel\n"Good, they said\t1\nnot "good"\t0\n')
+    assert message in cli.refusal("prune", name, "--data", "texts.tsv", "--keep", "flops=50%", "--out", "small")
+    assert message in cli.refusal("evaluate", name, "--data", "texts.tsv")

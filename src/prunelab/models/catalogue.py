@@ -17,6 +17,10 @@ from prunelab.models.resnet import DEPTHS, CifarResNet
 
 RESNETS = {f"resnet{depth}": depth for depth in DEPTHS}
 MLP = re.compile(r"mlp:[1-9]\d{0,6}(,[1-9]\d{0,6}){0,999}")
+# A name on the hub has a publisher or a hyphen, as a rule.
+HUB_NAME = re.compile(r"\w[\w.-]*[/-][\w.-]+")
+EXPORT_ENDINGS = (".onnx", ".pt2", ".pte", ".tflite", ".xml", ".gguf", ".engine")
+WEIGHT_ENDINGS = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 
 Argument = Literal["num_classes", "in_chans", "in_features", "img_size", "aux_logits", "transform_input"]
 # These also size buffers, which are allocated before the weights' shapes are compared.
@@ -77,9 +81,38 @@ def registered(name: str) -> str:
         if not MLP.fullmatch(name):
             raise PrunelabError(f"{name!r} does not give the hidden widths. Write mlp:300 or mlp:256,128.")
     elif not is_registered(name):
-        forms = [*RESNETS, *WIDTHS, "mlp:WIDTHS", "timm:NAME", "torchvision:NAME", "hf:NAME", "file.py:factory"]
-        raise PrunelabError(f"{unknown('model', name, forms)} There is no artifact folder of that name either.")
+        raise _unknown_model(name)
     return name
+
+
+def require_model_name(name: str) -> None:
+    """Refuse a name that is neither a folder's nor a model's, without opening anything."""
+    folder = Path(name).expanduser()
+    if (folder / "config.json").is_file() and not is_registered(name):
+        raise PrunelabError(f"{name} is a Hugging Face model's folder, not an artifact. Write hf:{name}.")
+    if not (name.startswith(huggingface.PREFIX) or is_factory(name) or folder.is_dir()):
+        registered(name)
+
+
+def _unknown_model(name: str) -> PrunelabError:
+    import timm
+
+    ending = Path(name).suffix.lower()
+    if ending in EXPORT_ENDINGS:
+        return PrunelabError(f"{name} is an exported file. Give the PyTorch model or the artifact that it came from.")
+    if ending in WEIGHT_ENDINGS:
+        return PrunelabError(f"{name} holds only weights. Name their model, and give the file with `--weights`.")
+    forms = [*RESNETS, *WIDTHS, "mlp:WIDTHS", "timm:NAME", "torchvision:NAME", "hf:NAME", "file.py:factory"]
+    if ending == ".py":
+        hint = f"Name the function that builds the model, as in {name}:factory."
+    elif name.partition(".")[0] in timm.list_models():
+        hint = f"For timm's model, write timm:{name}."
+    elif HUB_NAME.fullmatch(name):
+        hint = f"For a Hugging Face model, write hf:{name}."
+    else:
+        hint = ""
+    message = f"{unknown('model', name, forms)} There is no artifact folder of that name either. {hint}"
+    return PrunelabError(message.strip())
 
 
 def build(spec: ModelSpec) -> nn.Module:

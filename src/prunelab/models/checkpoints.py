@@ -5,7 +5,7 @@ import math
 import pickle
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,26 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     preprocessing: dict[str, Any] = field(default_factory=dict)  # fields of ArrayPreprocessing in its metadata
 
+    def named_like(self, model: nn.Module) -> "Checkpoint":
+        """Take off the prefix that a wrapper, such as DataParallel or a LightningModule, put on every key."""
+        wanted, tensors = model.state_dict().keys(), self.tensors
+        best = tensors
+        while len({key.partition(".")[0] for key in tensors}) == 1 and all("." in key for key in tensors):
+            tensors = {key.partition(".")[2]: tensor for key, tensor in tensors.items()}
+            if len(wanted & tensors.keys()) > len(wanted & best.keys()):
+                best = tensors
+        return replace(self, tensors=best)
+
+
+class _Skipped:
+    """Stands in for each class or function that a checkpoint names beside its weights, so that none is imported."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
 
 def read_checkpoint(path: Path) -> Checkpoint:
     if not path.is_file():
@@ -41,9 +61,6 @@ def read_checkpoint(path: Path) -> Checkpoint:
             tensors = _state_dict(path)
         # An expanded or empty tensor has a shape that nothing in the file stands for.
         require_plausible(path, sum(math.prod(max(size, 1) for size in each.shape) for each in tensors.values()))
-    for prefix in ("module.", "_orig_mod."):
-        if all(key.startswith(prefix) for key in tensors):
-            tensors = {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
     return Checkpoint(str(path), tensors, normalisation)
 
 
@@ -56,15 +73,22 @@ def read_torch_file(path: Path, device: torch.device | str = "cpu") -> Any:
 
 def _state_dict(path: Path) -> dict[str, Tensor]:
     remedy = "Save model.state_dict() with torch.save, or use safetensors."
+    needs_code = PrunelabError(f"{path} is damaged, or holds objects that only code could load. {remedy}")
+    # A trainer stores its settings beside the weights, as a Namespace or in classes of its own.
+    foreign = []
+    if zipfile.is_zipfile(path):
+        require_plausible_zip(path)
+        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     try:
-        saved = read_torch_file(path)
+        with torch.serialization.safe_globals([(_Skipped, name) for name in foreign]):
+            saved = read_torch_file(path)
     except pickle.UnpicklingError as error:
-        raise PrunelabError(f"{path} is damaged, or holds objects that only code could load. {remedy}") from error
+        raise needs_code from error
     if isinstance(saved, Mapping):
         for candidate in (saved, *map(saved.get, ("state_dict", "model_state_dict", "model", "net"))):
             if isinstance(candidate, Mapping) and candidate and all(map(torch.is_tensor, candidate.values())):
                 return dict(candidate)
-    raise PrunelabError(f"{path} holds no state_dict. {remedy}")
+    raise needs_code if foreign else PrunelabError(f"{path} holds no state_dict. {remedy}")
 
 
 def mismatches(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> str:
@@ -94,6 +118,7 @@ def require_matching(model: nn.Module, checkpoint: Checkpoint, name: str) -> Non
 
 
 def fill(model: nn.Module, checkpoint: Checkpoint, name: str) -> None:
+    checkpoint = checkpoint.named_like(model)
     require_matching(model, checkpoint, name)
     model.load_state_dict(checkpoint.tensors, strict=False)
     require_finite(model, checkpoint.source)

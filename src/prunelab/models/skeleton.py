@@ -12,6 +12,11 @@ from prunelab.errors import PrunelabError
 MOST_PARAMETERS = 2**31
 
 
+def require_within_limit(parameters: int) -> None:
+    if parameters > MOST_PARAMETERS:
+        raise PrunelabError(f"The model has more than {MOST_PARAMETERS:,} parameters, which is the limit.")
+
+
 @contextmanager
 def parameters_on_meta() -> Iterator[None]:
     """Put new parameters on the meta device. Buffers stay real, since many models compute and never store them."""
@@ -26,8 +31,7 @@ def parameters_on_meta() -> Iterator[None]:
         if parameter not in on_meta:
             total += parameter.numel()
             on_meta[parameter] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-        if total > MOST_PARAMETERS:
-            raise PrunelabError(f"The model has more than {MOST_PARAMETERS:,} parameters, which is the limit.")
+        require_within_limit(total)
         replacement: nn.Parameter = on_meta[parameter]
         return replacement
 

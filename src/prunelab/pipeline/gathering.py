@@ -15,6 +15,7 @@ from prunelab.data import Data, DataLike, TableOptions, as_data
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.data.unlabelled import without_labels
 from prunelab.errors import PrunelabError
+from prunelab.models.catalogue import require_model_name
 from prunelab.models.huggingface import PREFIX
 from prunelab.pipeline.checks import require_class_labels
 
@@ -31,6 +32,10 @@ def gather(
     preprocessing: object = None,
 ) -> Data:
     """Read the data as these models' artifacts say that it must be; as texts if `preprocessing` is a tokeniser."""
+    # How the data is read follows from the models, so a wrong name would be blamed on the data.
+    for model in models:
+        if isinstance(model, str | PathLike) and not is_artifact(Path(model).expanduser()):
+            require_model_name(str(model))
     data = (labels_optional and without_labels(data)) or data
     manifests = [manifest for model in models if (manifest := manifest_of(model))]
     # For each model of texts, the columns in which it last found them.
