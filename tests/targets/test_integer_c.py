@@ -54,7 +54,9 @@ def table(tmp_path_factory):
 @pytest.fixture(scope="module")
 def detector(table):
     trained = prunelab.train("mlp:24,9", table, epochs=15).artifact
-    return prunelab.prune(trained, table, keep="flash=2KB", precision="int8", options={"fresh": False}).artifact
+    # A budget in flash would give another model where there is no cross-compiler.
+    settings = {"keep": "params=300", "precision": "int8", "target": "c", "options": {"fresh": False}}
+    return prunelab.prune(trained, table, **settings).artifact
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda each: type(each).__name__)
@@ -156,6 +158,7 @@ def test_no_floating_point_routine_is_needed_on_a_cortex_m0(detector, tmp_path):
     assert "__aeabi_fmul" in needed(tmp_path / "floats")
 
 
+@pytest.mark.slow
 @needs_arm
 @pytest.mark.parametrize(("name", "int8"), [("mlp:3", True), ("mlp:3", False), ("mlp:45,45", True)])
 def test_the_stated_flash_is_a_little_over_the_compiled_size(tmp_path, name, int8):
