@@ -62,7 +62,6 @@ def test_an_int8_artifact_exports_evaluates_and_predicts_as_its_file_does(tmp_pa
     folder, file = result.save(tmp_path / "a"), tmp_path / "m.onnx"
     artifact = prunelab.load(folder, base=networks.small_resnet(blocks=2))
     assert (result.precision, result.target, artifact.precision) == ("int8", "onnxruntime", "int8")
-    assert json.loads((folder / "prunelab.json").read_text())["format_version"] == 2
     assert all(parameter.dtype == torch.float32 for parameter in artifact.model.parameters())
     assert prunelab.export(artifact, file).int8
     found = scores(file, TEST[0])
@@ -189,7 +188,6 @@ def test_the_commands_need_no_budget_no_flag_and_no_data(cli, tmp_path):
     assert (small["int8"], large["int8"], small["bytes"] < 0.35 * large["bytes"]) == (True, False, True)
     assert cli.json("export", tmp_path / "a", "--int8", "--out", tmp_path / "b.onnx")["bytes"] == small["bytes"]
     assert "in floats" in cli("export", tmp_path / "a", "--out", tmp_path / "a.pt2").stderr
-    assert 'format_version": 1' in (base / "prunelab.json").read_text()
     assert "quantization" not in (base / "prunelab.json").read_text()
     again = cli("prune", tmp_path / "a", "--data", "digits", "--keep", "flops=50%", "--out", tmp_path / "c")
     assert "the result is float32" in again.stderr

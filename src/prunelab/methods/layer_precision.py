@@ -34,7 +34,7 @@ SECONDS_TIMED = 0.5
 
 def assign_precisions(quantizer: Quantizer, problem: Problem) -> Assignment:
     target, most = problem.target, problem.task.tolerance
-    owners = {name: op.owner for name, op in quantizer.ops.items()}
+    owners = {op.name: op.owner for op in quantizer.ops.values()}
     if not (target.integer_kernels or target.fully_integer):
         return Assignment(floats=frozenset(), weights_only=frozenset(owners.values()))
     # Without timings there is nothing to choose by, so every layer computes in integers.
@@ -49,11 +49,11 @@ def assign_precisions(quantizer: Quantizer, problem: Problem) -> Assignment:
 
 
 class _PrecisionGraph:
-    """The choice of precisions as a graph, whose vertices are the layers and the sums and joins between them."""
+    """The choice of precisions as a graph, whose vertices are the layers' calls and the sums and joins between them."""
 
     def __init__(self, quantizer: Quantizer, target: TimedTarget, floats: set[str]) -> None:
         self._quantizer, self._conversion = quantizer, target.conversion_seconds() * target.timing.batch
-        self._ops = {op.node: op for name, op in quantizer.ops.items() if name not in floats}
+        self._ops = {op.node: op for op in quantizer.ops.values() if op.name not in floats}
         self._graph = IntegerGraph(quantizer.graph, [op.name for op in self._ops.values()])
         shapes = {node: LayerShape.of(op) for node, op in self._ops.items()}
         in_floats, in_integers = (target.layer_seconds(shapes.values(), integer) for integer in (False, True))
@@ -95,7 +95,11 @@ class _PrecisionGraph:
         edges: dict[tuple[Node, Node], float] = defaultdict(float)
         for node, op in self._ops.items():
             saved = 1e-11 * LayerShape.of(op).flops + 1e-6 if conversion_factor is None else self._saved[node]
-            extra[node] += price * self._weight_losses[op.name] - saved
+            calls = self._quantizer.layers[op.name]
+            extra[node] += price * self._weight_losses[op.name] / len(calls) - saved
+            # A layer has one precision, so no cut may part its calls.
+            if node is not calls[0].node:
+                edges[node, calls[0].node] = edges[calls[0].node, node] = math.inf
         for node, sources in graph.inputs.items():
             extra[node] += sum(converting(source) + price * losses[source] for source in sources)
         for maker, tensor, taker in graph.links:

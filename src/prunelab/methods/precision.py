@@ -50,7 +50,7 @@ def planned_assignment(problem: Problem, model: nn.Module) -> Assignment:
             quantizer = Quantizer(copy, _batches(problem, ASSIGNING_SAMPLES), problem.task)
             found = assign_precisions(quantizer, problem)
         kinds = found.floats, found.weights_only
-        return [[name for name, op in quantizer.ops.items() if op.owner in kind] for kind in kinds]
+        return [[name for name, calls in quantizer.layers.items() if calls[0].owner in kind] for kind in kinds]
 
     def owners(names: list[str]) -> frozenset[tuple[nn.Module, str]]:
         return frozenset((model.get_submodule(path), key) for path, _, key in (name.rpartition(".") for name in names))

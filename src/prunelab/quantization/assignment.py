@@ -7,8 +7,9 @@ from torch import nn
 from torch.fx import Node
 
 from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
+from prunelab.quantization.calls import quantizable_ops
 from prunelab.quantization.fully_integer import FullyIntegerGraph
-from prunelab.quantization.integer_graph import IntegerGraph, quantizable_ops
+from prunelab.quantization.integer_graph import IntegerGraph
 from prunelab.quantization.rounding import largest_weight, scales_of
 from prunelab.structure.graph.capturing import Graph
 from prunelab.structure.graph.linear_ops import Owner, rectifier_after

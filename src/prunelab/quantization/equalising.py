@@ -5,7 +5,7 @@ with f(s x) = s f(x) lie between the layers that make a tensor and those that re
 channel by any s > 0 and the latter multiply by it. The model computes what it did.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from prunelab.data.batch import Batch, Inputs
-from prunelab.quantization.integer_graph import NO_EFFECT, quantizable_ops
+from prunelab.quantization.calls import quantizable_ops
+from prunelab.quantization.integer_graph import NO_EFFECT
 from prunelab.structure.graph.capturing import Graph, arguments, operation, shape_of
 from prunelab.structure.graph.linear_ops import LinearOp, inference_state, is_relu6
 from prunelab.structure.graph.program import Program, Step
 from prunelab.tasks.task import real_entries
 
-Layers = dict[Node, LinearOp]
+Layers = Mapping[Node, LinearOp]
 
 # No channel is taken to be smaller than this share of the largest, since new inputs may wake a quiet one.
 LEAST_SHARE = 1 / 32
@@ -46,9 +47,9 @@ def equalise(graph: Graph, batches: Iterable[Inputs]) -> None:
     state = graph.state()
     for region in regions:
         divisor = _divisor(region, ranges)
-        for parameter in region.parameters:
+        for parameter in dict.fromkeys(region.parameters):
             state[parameter].div_(divisor.view(-1, *[1] * (state[parameter].ndim - 1)).to(state[parameter]))
-        for op in region.readers:
+        for op in {op.name: op for op in region.readers}.values():
             op.assign(op.matrix * _by_column(op, divisor))
 
 
@@ -115,7 +116,10 @@ def _regions(graph: Graph) -> Iterator[Region]:
 
 
 def _grow(region: Region, start: Node, graph: Graph, readers: Layers, producers: Layers) -> bool:
-    """Add all that is tied to `start`, and say whether the region can be scaled."""
+    """Add all that is tied to `start`, and say whether the region can be scaled.
+
+    A parameter is scaled for all its calls, so their tensors are tied too.
+    """
     waiting = [start]
     while waiting:
         if (node := waiting.pop()) in region.nodes:
@@ -125,11 +129,13 @@ def _grow(region: Region, start: Node, graph: Graph, readers: Layers, producers:
             waiting += sources
         elif parameters := _parameters_of(node, region.axis, graph, producers):
             region.parameters += parameters
+            waiting += [user for parameter in parameters for user in parameter.users]
         else:
             return False
         for user in node.users:
             if (op := readers.get(user)) and _channel_axis(op, node) == region.axis:
                 region.readers.append(op)
+                waiting += [readers[call].source for call in op.given["weight"].users]
             elif node in _scaled_with(user, region.axis):
                 waiting.append(user)
             else:
@@ -171,5 +177,13 @@ def _parameters_of(node: Node, axis: int, graph: Graph, producers: Layers) -> li
         fits = node in producers and _channel_axis(producers[node], node) == axis
     if not fits or arguments(node)["weight"] is None:
         return []
-    parameters = [each for key in ("weight", "bias") if (each := arguments(node)[key]) is not None]
-    return parameters if all(each in graph.owners and len(each.users) == 1 for each in parameters) else []
+    roles = [role for role in ("weight", "bias") if arguments(node)[role] is not None]
+    parameters = [arguments(node)[role] for role in roles]
+    is_scalable = all(each in graph.owners for each in parameters) and all(_has_one_use(node, role) for role in roles)
+    return parameters if is_scalable else []
+
+
+def _has_one_use(node: Node, role: str) -> bool:
+    """Tell whether the node's parameter serves only operations of this kind, and only in this role."""
+    parameter = arguments(node)[role]
+    return all(user.target is node.target and arguments(user)[role] is parameter for user in parameter.users)

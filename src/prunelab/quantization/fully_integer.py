@@ -20,7 +20,7 @@ class FullyIntegerGraph(IntegerGraph):
     """A graph in which every layer computes in integers, and every tensor of floats is held in bytes, inputs too."""
 
     def __init__(self, graph: Graph) -> None:
-        super().__init__(graph, ())
+        super().__init__(graph, (), fold_every_norm=True)
         self.outputs = {node: f"{INPUT}{number or ''}" for number, node in enumerate(graph.inputs) if _is_float(node)}
         fused, seen = set[Node | None](), Counter[str]()
         for node in graph.nodes:
@@ -29,7 +29,7 @@ class FullyIntegerGraph(IntegerGraph):
             kind, source = operation(node), next((each for each in node.all_input_nodes if each in self.outputs), None)
             if op := self.ops.get(node):
                 self.inputs[node] = {}
-                self._round_output(node, last := rectifier_after(op.normalised) or op.normalised, f"{op.name}:output")
+                self._round_output(node, last := rectifier_after(op.normalised) or op.normalised, f"{op.label}:output")
                 fused |= {op.norm, last}
             elif source and (kind in MOVING | NO_EFFECT or _pads_with_zeros(node)):
                 self.outputs[node] = self.outputs[source]

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from prunelab.quantization.calls import quantizable_ops
 from prunelab.structure.graph.capturing import Graph, arguments, module_of, operation, shape_of
-from prunelab.structure.graph.linear_ops import LinearOp, find_linear_ops, rectifier_after
+from prunelab.structure.graph.linear_ops import LinearOp, rectifier_after
 from prunelab.structure.graph.program import Step
 
 # Their output holds only values of their input, so it shares that tensor's scale.
@@ -18,11 +19,6 @@ NO_EFFECT = {"dropout", "feature_dropout", "clone", "contiguous", "detach"}
 
 # From a tensor and the name of its scale, to the tensor after rounding.
 Rounding: TypeAlias = Callable[[Tensor, str], Tensor]
-
-
-def quantizable_ops(graph: Graph) -> list[LinearOp]:
-    """Return the layers that can be int8. ONNX Runtime has no integer kernel for a transposed convolution."""
-    return [op for op in find_linear_ops(graph) if not op.transposed]
 
 
 class IntegerGraph:
@@ -37,14 +33,15 @@ class IntegerGraph:
     `links` has (maker, tensor, taker) wherever bytes pass directly.
     """
 
-    def __init__(self, graph: Graph, integer: Collection[str]) -> None:
-        self.graph, self.ops = graph, {op.node: op for op in quantizable_ops(graph)}
+    def __init__(self, graph: Graph, integer: Collection[str], fold_every_norm: bool = False) -> None:
+        self.graph, self.ops = graph, {op.node: op for op in quantizable_ops(graph, fold_every_norm)}
         self.outputs: dict[Node, str] = {}
         self.inputs: dict[Node, dict[Node, str]] = {}
         self.links: list[tuple[Node, Node, Node]] = []
         self.producers: dict[Node, Node] = {}
         self._unchanged: set[Node] = set()
-        # Outputs of convolutions that stay in float. A sum with one stays in float too.
+        # Outputs of convolutions that stay in float. A sum with one stays in float too, but stored artifacts have
+        # scales for the sums with a shared one.
         floats: set[Node] = set()
         seen: Counter[str] = Counter()
         for node in graph.nodes:
@@ -53,10 +50,10 @@ class IntegerGraph:
             if op := self.ops.get(node):
                 last = rectifier_after(op.normalised) or op.normalised
                 if op.name in integer:
-                    self._round_inputs(node, [op.source], op.name)
+                    self._round_inputs(node, [op.source], op.label)
                 if op.weight.ndim > 2 and op.name in integer:
-                    self._round_output(node, last, f"{op.name}:output")
-                elif op.weight.ndim > 2:
+                    self._round_output(node, last, f"{op.label}:output")
+                elif op.weight.ndim > 2 and not op.is_shared:
                     floats.add(last)
             elif kind in SELECTING | NO_EFFECT and in_bytes:
                 self.outputs[node], self.producers[node] = self.outputs[in_bytes[0]], self.producers[in_bytes[0]]

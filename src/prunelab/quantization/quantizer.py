@@ -1,7 +1,7 @@
 """Quantisation after training: equalise the ranges, observe, round the weights, then correct the biases."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,10 +15,11 @@ from prunelab.artifact.quantization import ActivationScale, Quantization, Weight
 from prunelab.console import progress
 from prunelab.data.batch import Batch, Inputs
 from prunelab.quantization.assignment import Assignment
+from prunelab.quantization.calls import Call, by_layer, quantizable_ops
 from prunelab.quantization.clipping import ValueSample
 from prunelab.quantization.equalising import equalise
 from prunelab.quantization.fully_integer import FullyIntegerGraph
-from prunelab.quantization.integer_graph import IntegerGraph, quantizable_ops
+from prunelab.quantization.integer_graph import IntegerGraph
 from prunelab.quantization.rounding import compensated, largest_weight, nearest, scales_of
 from prunelab.quantization.simulation import rounded
 from prunelab.structure.graph.capturing import capture
@@ -43,7 +44,7 @@ COMPARED_SAMPLES = 32
 
 @dataclass
 class _LayerMoments:
-    """Sums over a layer's sampled rows, and each output's squared gradients."""
+    """Sums over the sampled rows of all a layer's calls, and each output's squared gradients."""
 
     gram: Any = 0.0
     total: Any = 0.0
@@ -55,8 +56,9 @@ class _LayerMoments:
 class Quantizer:
     """Post-training quantisation. The constructor equalises `model` in place and calibrates; `finish` rounds it.
 
-    `tensor_losses` estimates, in the task's divergence, what rounding each activation costs. A layer with more
-    inputs than `most_columns` is rounded to the nearest. With `fully_integer`, every tensor gets a scale.
+    `layers` has the calls of each layer by its weight's name, and `ops` every call by its label. `tensor_losses`
+    estimates, in the task's divergence, what rounding each activation costs. A layer with more inputs than
+    `most_columns` is rounded to the nearest. With `fully_integer`, every tensor gets a scale.
     """
 
     def __init__(
@@ -70,13 +72,14 @@ class Quantizer:
         self._task, self._most_columns = task.softened(TEMPERATURE), most_columns
         self.graph, self._batches = capture(model, batches[0]), batches
         equalise(self.graph, progress(batches, "Equalising", len(batches)))
-        self.ops = {op.name: op for op in quantizable_ops(self.graph)}
-        self._moments = {name: _LayerMoments() for name in self.ops}
+        self.ops = {op.label: op for op in quantizable_ops(self.graph)}
+        self.layers = by_layer(self.ops.values())
+        self._moments = {name: _LayerMoments() for name in self.layers}
         self._means: dict[str, list[Tensor]] = defaultdict(list)
         # For each rounded layer, by how much the rounding lowered its outputs' means.
         self._bias_errors: dict[str, Tensor] = {}
         # Any choice of integer layers rounds only tensors that the choice of all of them rounds or passes on.
-        whole = IntegerGraph(self.graph, self.ops)
+        whole = IntegerGraph(self.graph, self.layers)
         self._extra_tensors = FullyIntegerGraph(self.graph).tensors() if fully_integer else {}
         rounded_nodes = [*whole.outputs, *whole.tensors().values(), *self._extra_tensors.values()]
         samples = {node: ValueSample() for node in rounded_nodes}
@@ -94,11 +97,13 @@ class Quantizer:
         self.tensor_losses = {node: loss * self._per_input for node, (_, loss) in found.items()}
         # A layer that no gradient reached does not bear on the scores.
         unseen = {node for node, sample in samples.items() if not sample.count}
-        self.ops = {n: op for n, op in self.ops.items() if self._moments[n].rows and op.source not in unseen}
+        unreached = {op.name for op in self.ops.values() if not self._means[op.label] or op.source in unseen}
+        self.ops = {label: op for label, op in self.ops.items() if op.name not in unreached}
+        self.layers = by_layer(self.ops.values())
 
     def weight_loss(self, name: str, integer: bool) -> float:
         """Estimate, in the task's divergence, what rounding this layer's weights costs."""
-        op, moments = self.ops[name], self._moments[name]
+        op, moments = self.layers[name][0], self._moments[name]
         steps = scales_of(op.matrix, largest_weight(op, integer))
         variance = (moments.squares / moments.rows - (moments.total / moments.rows).square()).clamp(min=0).sum(1)
         noise = COMPENSATED_SHARE * steps.square() / 12 * variance.repeat_interleave(op.width // op.groups)
@@ -106,7 +111,7 @@ class Quantizer:
 
     def finish(self, assignment: Assignment, target: str) -> Quantization:
         """Round the weights in place, correct the biases, and return the scales."""
-        names = [name for name, op in self.ops.items() if op.owner not in assignment.floats]
+        names = [name for name, calls in self.layers.items() if calls[0].owner not in assignment.floats]
         integer = set(assignment.integer_names(self.graph)).intersection(names)
         graph = IntegerGraph(self.graph, integer)
         expected = self._outputs([Step.of(node) for node in self.graph.nodes])
@@ -124,7 +129,7 @@ class Quantizer:
             value, gradient = value[real], gradient[real]
         sample.observe(value, gradient, len(self._batches))
 
-    def _observe_layer(self, op: LinearOp, x: Tensor, y: Tensor, gradient: Tensor, batch: Batch) -> None:
+    def _observe_layer(self, op: Call, x: Tensor, y: Tensor, gradient: Tensor, batch: Batch) -> None:
         moments, real = self._moments[op.name], op.unpadded(batch)
         among = torch.arange(op.positions, device=x.device) if real is None else real.nonzero()[:, 0]
         wanted = max(ROWS_PER_COLUMN * op.columns, FEWEST_ROWS) // len(self._batches) + 1
@@ -135,15 +140,15 @@ class Quantizer:
         moments.total, moments.squares = moments.total + rows.sum(1), moments.squares + rows.square().sum(1)
         moments.rows += len(positions)
         moments.sensitivity += op.outputs(gradient)[positions].float().square().sum(0) * (len(among) / len(positions))
-        self._means[op.name].append(_mean_output(op, y, batch))
+        self._means[op.label].append(_mean_output(op, y, batch))
 
     def _round(self, name: str, integer: bool) -> WeightScales:
-        op, moments = self.ops[name], self._moments.pop(name)
+        op, moments = self.layers[name][0], self._moments.pop(name)
         largest = largest_weight(op, integer)
         scales = scales_of(op.matrix, largest)
         if op.columns <= self._most_columns:
             # The mean's share of the error is the bias's to correct, where there is one.
-            mean = moments.total / moments.rows * (op.offset is not None)
+            mean = moments.total / moments.rows * all(call.offset for call in self.layers[name])
             covariance = moments.gram.div_(moments.rows).sub_(mean[:, :, None] * mean[:, None])
             integers = compensated(op.matrix.reshape(op.groups, -1, op.columns), covariance, moments.rows, largest)
         else:
@@ -173,7 +178,8 @@ class Quantizer:
         offsets = [offset[0] for op in self.ops.values() if (offset := op.offset)]
         before = [each.clone() for each in offsets]
         for name, error in self._bias_errors.items():
-            self.ops[name].shift(error)
+            for op in {_offset_key(op): op for op in self.layers[name]}.values():
+                op.shift(error)
         least, local = divergence(), [each.clone() for each in offsets]
         _assign(offsets, before)
         self._restore_means(graph, scales)
@@ -181,19 +187,25 @@ class Quantizer:
             _assign(offsets, local)
 
     def _restore_means(self, graph: IntegerGraph, scales: dict[str, ActivationScale]) -> None:
-        """From input to output, give each layer's outputs the means that they had in floats."""
+        """From input to output, give each layer's outputs the means that they had in floats.
+
+        An offset that several calls share ends with the mean of their corrections, weighted by their positions.
+        """
         run = Lockstep(self.graph, partial(_with_rounding, graph, scales))
         count = max(1, MOST_BYTES // max((run.bytes_at(op.node) for op in self.ops.values()), default=1))
         for batch in self._batches[:count]:
             run.add(batch)
+        positions: Counter[int] = Counter()
         for op in progress(self.ops.values(), "Correcting biases", len(self.ops)):
             run.advance(before=op.node)
             if op.offset is not None:
                 inputs = (values[op.source] for values in run.batches)
                 if op.node in graph.inputs:
                     inputs = (rounded(x, scales[graph.scale_of_input(op)]) for x in inputs)
-                float_mean = torch.stack(self._means[op.name][:count]).mean(0)
-                op.shift(float_mean - self._mean_given(op, inputs, len(run.batches)))
+                float_mean = torch.stack(self._means[op.label][:count]).mean(0)
+                error = float_mean - self._mean_given(op, inputs, len(run.batches))
+                positions[_offset_key(op)] += op.positions
+                op.shift(error * (op.positions / positions[_offset_key(op)]))
 
     def _mean_given(self, op: LinearOp, inputs: Iterable[Tensor], count: int) -> Tensor:
         """Return the layer's mean output, from its inputs in the first `count` batches."""
@@ -204,6 +216,11 @@ class Quantizer:
         # The layer is linear, so its mean output is that of its mean input.
         mean = sum(x.mean(0, keepdim=True) for x in inputs) / count
         return op.outputs(program.run({op.source: mean}, state)[op.node]).float().mean(0)
+
+
+def _offset_key(op: LinearOp) -> int:
+    """Return a number that is the same for the calls that share an offset."""
+    return op.offset[0].data_ptr() if op.offset else 0
 
 
 def _mean_output(op: LinearOp, y: Tensor, batch: Inputs) -> Tensor:

@@ -1,12 +1,15 @@
 """What int8 does to a model, computed in floats."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Node
 
 from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
 from prunelab.quantization.clipping import LEVELS
@@ -37,7 +40,14 @@ class SimulatedInt8(nn.Module):
     def __init__(self, graph: Graph, quantization: Quantization) -> None:
         super().__init__()
         self._model, self._quantization = graph.model, quantization
-        self._integer = IntegerGraph(graph, quantization.integer_layers)
+        integer, scales = IntegerGraph(graph, quantization.integer_layers), quantization.activations
+        taken, given = {}, {}
+        for op in integer.ops.values():
+            if op.node in integer.inputs and isinstance(graph.model.get_submodule(module_of(op.node)), WEIGHT_LAYERS):
+                taken[op.node] = scales[integer.scale_of_input(op)]
+            if op.normalised in integer.outputs and _ends_its_module(op.normalised):
+                given[op.normalised] = scales[integer.outputs[op.normalised]]
+        self._inputs, self._outputs = _by_call(graph, taken), _by_call(graph, given)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         tensors = named_tensors(self._model)
@@ -53,29 +63,37 @@ class SimulatedInt8(nn.Module):
 
     @contextmanager
     def _activations_rounded(self) -> Iterator[None]:
-        integer, scales = self._integer, self._quantization.activations
         with ExitStack() as hooks:
-            for op in integer.ops.values():
-                if op.node in integer.inputs and isinstance(module := self._module(op.node), WEIGHT_LAYERS):
-                    hook = partial(_round_input, scales[integer.scale_of_input(op)])
-                    hooks.enter_context(module.register_forward_pre_hook(hook))
-                if op.normalised in integer.outputs and self._ends_its_module(op.normalised):
-                    hook = partial(_round_output, scales[integer.outputs[op.normalised]])
-                    hooks.enter_context(self._module(op.normalised).register_forward_hook(hook))
+            for module, scales in self._inputs.items():
+                hooks.enter_context(module.register_forward_pre_hook(partial(_round_input, cycle(scales))))
+            for module, scales in self._outputs.items():
+                hooks.enter_context(module.register_forward_hook(partial(_round_output, cycle(scales))))
             yield
 
-    def _module(self, node: torch.fx.Node) -> nn.Module:
-        return self._model.get_submodule(module_of(node))
 
-    @staticmethod
-    def _ends_its_module(node: torch.fx.Node) -> bool:
-        call = next(reversed(module_calls(node)), None)
-        return not any(call in module_calls(user) for user in node.users)
-
-
-def _round_input(scale: ActivationScale, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (rounded(args[0], scale), *args[1:]) if args else args
+def _by_call(graph: Graph, scales: dict[Node, ActivationScale]) -> dict[nn.Module, list[ActivationScale | None]]:
+    """Return, for the modules that hold these nodes, the scale at each of their calls in turn."""
+    modules = dict(graph.model.named_modules(remove_duplicate=False))
+    calls: dict[nn.Module, dict[str, ActivationScale | None]] = defaultdict(dict)
+    for node in (each for each in graph.nodes if module_of(each) in modules):
+        own, call = calls[modules[module_of(node)]], _innermost_call(node)
+        own[call] = scales.get(node) or own.get(call)
+    return {module: list(own.values()) for module, own in calls.items() if any(own.values())}
 
 
-def _round_output(scale: ActivationScale, module: nn.Module, args: Any, output: Any) -> Any:
-    return rounded(output, scale) if isinstance(output, Tensor) else output
+def _innermost_call(node: Node) -> str:
+    return next(reversed(module_calls(node)), "")
+
+
+def _ends_its_module(node: Node) -> bool:
+    return not any(_innermost_call(node) in module_calls(user) for user in node.users)
+
+
+def _round_input(scales: Iterator[ActivationScale | None], module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    scale = next(scales)
+    return (rounded(args[0], scale), *args[1:]) if scale and args else args
+
+
+def _round_output(scales: Iterator[ActivationScale | None], module: nn.Module, args: Any, output: Any) -> Any:
+    scale = next(scales)
+    return rounded(output, scale) if scale and isinstance(output, Tensor) else output

@@ -13,7 +13,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from prunelab.data import ArrayPreprocessing
 from prunelab.errors import from_extra
 from prunelab.quantization.assignment import dummy_scales
-from prunelab.quantization.integer_graph import quantizable_ops
+from prunelab.quantization.calls import quantizable_ops
 from prunelab.structure.cost.layer_shapes import LayerShape
 from prunelab.structure.graph.capturing import capture
 from prunelab.targets.converting import Files, TimedFileTarget

@@ -13,12 +13,20 @@ from torch import Tensor, nn
 
 from prunelab.artifact.quantization import ActivationScale, Quantization
 from prunelab.data.batch import Batch, Inputs, called
+from prunelab.quantization.calls import Call
 from prunelab.quantization.integer_graph import IntegerGraph
 from prunelab.structure.graph.capturing import capture
 from prunelab.structure.graph.linear_ops import LinearOp
 from prunelab.structure.modules.outputs import named_outputs
 from prunelab.targets.deployed import Deployed
-from prunelab.targets.rewriting import UNQUANTISED, Rewritten, Weights, fold_norm, require_matching_scales
+from prunelab.targets.rewriting import (
+    UNQUANTISED,
+    Rewritten,
+    Weights,
+    fold_norm,
+    least_input_scale,
+    require_matching_scales,
+)
 
 OPS = torch.ops.quantized_decomposed
 # These runtimes hold signed bytes, and an artifact's zero points are those of unsigned ones.
@@ -74,10 +82,10 @@ def with_qdq(
     skipped = {name for op in linear for name in integer.inputs.get(op.node, {}).values()}
     state, scales = integer.graph.state(), quantization.activations
 
-    def layer(op: LinearOp) -> _Layer:
+    def layer(op: Call) -> _Layer:
         if op.node not in integer.inputs:
             return _Layer(op, fold_norm(op, state, None, None), None, whole_numbers)
-        weights = fold_norm(op, state, quantization.weights[op.name], scales[integer.scale_of_input(op)].scale)
+        weights = fold_norm(op, state, quantization.weights[op.name], least_input_scale(op, integer, quantization))
         return _Layer(op, weights, before_linear, whole_numbers)
 
     def rounding(x: Tensor, name: str) -> Tensor:

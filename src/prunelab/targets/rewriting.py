@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from prunelab.artifact.quantization import Quantization, WeightScales
 from prunelab.data.batch import Batch
 from prunelab.errors import PrunelabError, listing
+from prunelab.quantization.calls import Call
 from prunelab.quantization.integer_graph import IntegerGraph, Rounding
 from prunelab.quantization.rounding import nearest
 from prunelab.structure.graph.capturing import operation
@@ -42,7 +43,7 @@ class Rewritten(nn.Module):
         self,
         deployed: Deployed,
         integer: IntegerGraph,
-        layer: Callable[[LinearOp], Callable[[Tensor], Tensor]],
+        layer: Callable[[Call], Callable[[Tensor], Tensor]],
         rounding: Rounding,
         fixed_sizes: bool = False,
         replaced: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
@@ -85,6 +86,14 @@ def require_matching_scales(integer: IntegerGraph, quantization: Quantization) -
             f"The int8 scales do not fit the model at {listing(misfits, 3)}. Its code or layers have changed since "
             "they were made. Make them again with `--precision int8`."
         )
+
+
+def least_input_scale(op: Call, integer: IntegerGraph, quantization: Quantization) -> float | None:
+    """Return the least input scale among an integer layer's calls, so that `fold_norm` gives all the same weight."""
+    if op.node not in integer.inputs:
+        return None
+    calls = (integer.ops[node] for node in op.given["weight"].users)
+    return min(quantization.activations[integer.scale_of_input(call)].scale for call in calls)
 
 
 def fold_norm(op: LinearOp, state: Values, scales: WeightScales | None, input_scale: float | None) -> Weights:

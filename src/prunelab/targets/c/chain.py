@@ -10,7 +10,7 @@ from prunelab.structure.graph.capturing import capture
 from prunelab.structure.graph.plain_chain import ACROSS_UNITS, Activation, PlainChain, plain_chain
 from prunelab.targets.c.integer_activations import EXP, LOG, IntegerActivation
 from prunelab.targets.c.integer_chain import IntegerChain
-from prunelab.targets.c.layouts import Layout, Packed, pack
+from prunelab.targets.c.layouts import Layout, Packed, pack, sharing_weights
 from prunelab.targets.c.literals import Array, narrowest, number
 from prunelab.targets.deployed import Deployed
 
@@ -100,7 +100,8 @@ def chain_code(deployed: Deployed, chain: PlainChain, int8: bool, layout: Layout
     if selects := not places.equal(torch.arange(len(places))):
         arrays.append(Array("input_places", narrowest(places.numpy())))
     layers = [pack(place, matrix, by_output, layout) for place, (matrix, by_output) in enumerate(weights, 1)]
-    arrays += [array for layer in layers for array in layer.arrays.values()]
+    layers = sharing_weights(layers)
+    arrays += {array.name: array for layer in layers for array in layer.arrays.values()}.values()
     return ChainCode(chain, layers, arrays, scaling, selects, places.tolist(), integers)
 
 

@@ -1,6 +1,6 @@
 """How a layer's weights lie in memory, so that a compiler can vectorise their loop without reordering a sum."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -62,6 +62,19 @@ def pack(number: int, matrix: np.ndarray, by_output: dict[str, np.ndarray], layo
         values["weights"], calls = _tiled(matrix)
     arrays = {role: Array(f"layer{number}_{role}", each) for role, each in values.items()}
     return Packed(matrix.shape[1], len(matrix), arrays, calls)
+
+
+def sharing_weights(layers: list[Packed]) -> list[Packed]:
+    """Return the layers, with each later call of one reading the first call's weights."""
+    first: dict[tuple[str, bytes], Array] = {}
+
+    def shared(array: Array) -> Array:
+        return first.setdefault((array.type, array.values.tobytes()), array)
+
+    def with_shared(arrays: dict[str, Array]) -> dict[str, Array]:
+        return {role: shared(each) if role in ("weights", "columns") else each for role, each in arrays.items()}
+
+    return [replace(layer, arrays=with_shared(layer.arrays)) for layer in layers]
 
 
 def _tiled(matrix: np.ndarray) -> tuple[np.ndarray, list[Call]]:

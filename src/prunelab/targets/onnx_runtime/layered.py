@@ -20,7 +20,7 @@ from prunelab.structure.graph.capturing import capture, operation, shape_of
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.onnx_runtime.onnx_file import onnx_of
 from prunelab.targets.onnx_runtime.writer import Writer
-from prunelab.targets.rewriting import UNQUANTISED, Rewritten, fold_norm, require_matching_scales
+from prunelab.targets.rewriting import UNQUANTISED, Rewritten, fold_norm, least_input_scale, require_matching_scales
 
 DOMAIN = "prunelab"
 
@@ -39,7 +39,7 @@ def layered_onnx(
     integer = IntegerGraph(graph, quantization.integer_layers)
     require_matching_scales(integer, quantization)
     rounding = partial(_placeholder, "Rounded")
-    placeholders = Rewritten(deployed, integer, lambda op: partial(_layer, op.name, LayerShape.of(op)), rounding)
+    placeholders = Rewritten(deployed, integer, lambda op: partial(_layer, op.label, LayerShape.of(op)), rounding)
     if conversions is None:
         model = onnx_of(deployed.with_model(placeholders, deployed.quantization), batch)
     else:
@@ -54,17 +54,22 @@ def layered_onnx(
 def without_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
     """Change an int8 model in place so that its activations stay floats. Its weights keep their rounded values."""
     rounded = {node.output[0] for node in model.graph.node if node.op_type == "QuantizeLinear"}
-    constants = {each.name: each for each in model.graph.initializer}
+    constants = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
+    floats = {}
     for node in model.graph.node:
+        if node.op_type == "Transpose" and node.input[0] in constants:
+            constants[node.output[0]] = constants[node.input[0]].T
         if node.op_type == "DequantizeLinear" and node.input[0] in constants:
             # Left as it is, the runtime could round the activations that meet this weight.
-            whole, scales = (onnx.numpy_helper.to_array(constants[name]) for name in node.input[:2])
+            whole, scales = (constants[name] for name in node.input[:2])
             values = np.moveaxis(np.moveaxis(whole, node.attribute[0].i, -1) * scales, -1, node.attribute[0].i)
-            constants[node.input[0]].CopyFrom(onnx.numpy_helper.from_array(values.astype(np.float32), node.input[0]))
+            node.input[0] = f"{node.input[0]}*{node.input[1]}"
+            floats[node.input[0]] = values.astype(np.float32)
         elif not rounded.intersection([*node.input, *node.output]):
             continue
         node.op_type = "Identity"
         del node.input[1:], node.attribute[:]
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(values, name) for name, values in floats.items())
     return model
 
 
@@ -98,7 +103,7 @@ def _layer(name: str, layer: LayerShape, x: Tensor) -> Tensor:
 
 def _replace_placeholders(model: onnx.ModelProto, integer: IntegerGraph, quantization: Quantization) -> None:
     """Write the real nodes of each layer and each rounding into the model."""
-    writer, ops, state = Writer(), {op.name: op for op in integer.ops.values()}, integer.graph.state()
+    writer, ops, state = Writer(), {op.label: op for op in integer.ops.values()}, integer.graph.state()
     for node in model.graph.node:
         if node.domain != DOMAIN:
             writer.nodes.append(node)
@@ -108,8 +113,12 @@ def _replace_placeholders(model: onnx.ModelProto, integer: IntegerGraph, quantiz
             writer.rounded(x, quantization.activations[writer.prefix], y)
         else:
             op = ops[writer.prefix]
+            writer.prefix = op.name
             scale = quantization.activations[integer.scale_of_input(op)].scale if op.node in integer.inputs else None
-            writer.layer(LayerShape.of(op), x, fold_norm(op, state, quantization.weights.get(op.name), scale), scale, y)
+            weights = fold_norm(
+                op, state, quantization.weights.get(op.name), least_input_scale(op, integer, quantization)
+            )
+            writer.layer(LayerShape.of(op), x, weights, scale, y)
     nodes, imports = list(writer.nodes), [each for each in model.opset_import if each.domain != DOMAIN]
     del model.graph.node[:], model.opset_import[:]
     model.graph.node.extend(nodes)

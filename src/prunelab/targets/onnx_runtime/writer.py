@@ -1,5 +1,6 @@
 """ONNX nodes for a layer, in the forms that ONNX Runtime fuses into its integer kernels."""
 
+import hashlib
 from itertools import count
 from typing import Any
 
@@ -13,13 +14,17 @@ from prunelab.targets.rewriting import Weights
 
 
 class Writer:
-    """The nodes and constants of an ONNX graph. Each method adds some, named by `prefix`, and returns an output."""
+    """The nodes and constants of an ONNX graph. Each method adds some, named by `prefix`, and returns an output.
+
+    Equal constants under one prefix are stored once, so the calls of a layer share its weights.
+    """
 
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[TensorProto] = []
         self.prefix, self._numbers = "", count()
         self._ranges: dict[ActivationScale, list[str]] = {}
+        self._stored: dict[tuple[object, ...], str] = {}
 
     def node(self, kind: str, inputs: list[str], output: str | None = None, **attributes: Any) -> str:
         name = self._name(kind)
@@ -27,8 +32,11 @@ class Writer:
         return output or name
 
     def constant(self, values: np.ndarray | np.generic) -> str:
-        self.constants.append(numpy_helper.from_array(np.asarray(values), name := self._name("c")))
-        return name
+        key = self._key(values)
+        if key not in self._stored:
+            self._stored[key] = self._name("c")
+            self.constants.append(numpy_helper.from_array(np.asarray(values), self._stored[key]))
+        return self._stored[key]
 
     def rounded(self, x: str, scale: ActivationScale, output: str | None = None) -> str:
         if scale not in self._ranges:
@@ -59,6 +67,9 @@ class Writer:
 
     def _weight(self, weights: Weights, outputs_last: bool, integer: bool) -> str:
         values = weights.weight.T if outputs_last else weights.weight
+        # One layer may be called both as a Gemm and as a MatMul. The runtime folds this when it opens the file.
+        if values.ndim == 2 and self._key(values) not in self._stored and self._key(values.T) in self._stored:
+            self._stored[self._key(values)] = self.node("Transpose", [self.constant(values.T)], perm=[1, 0])
         if weights.scales is None:
             return self.constant(values)
         if integer:
@@ -71,6 +82,9 @@ class Writer:
     def _dequantised(self, whole: np.ndarray, scales: np.ndarray, axis: int) -> str:
         zeros = [self.constant(np.zeros(len(scales), np.int8))] if whole.dtype == np.int8 else []
         return self.node("DequantizeLinear", [self.constant(whole), self.constant(scales), *zeros], axis=axis)
+
+    def _key(self, values: np.ndarray | np.generic) -> tuple[object, ...]:
+        return self.prefix, values.dtype, values.shape, hashlib.sha256(values.tobytes()).digest()
 
     def _name(self, kind: str) -> str:
         return f"{self.prefix}:{kind}_{next(self._numbers)}"

@@ -15,7 +15,7 @@ from prunelab.artifact.quantization import Precision
 from prunelab.console import progress
 from prunelab.data.batch import Batch
 from prunelab.quantization.assignment import dummy_scales
-from prunelab.quantization.integer_graph import quantizable_ops
+from prunelab.quantization.calls import quantizable_ops
 from prunelab.structure.channels.cost_model import CostModel
 from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.channels.groups import ChannelGroup

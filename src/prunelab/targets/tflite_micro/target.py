@@ -14,8 +14,8 @@ import torch
 from prunelab.console import native_output
 from prunelab.errors import PrunelabError, from_extra
 from prunelab.quantization.assignment import dummy_scales
+from prunelab.quantization.calls import quantizable_ops
 from prunelab.quantization.fully_integer import INPUT
-from prunelab.quantization.integer_graph import quantizable_ops
 from prunelab.structure.graph.capturing import capture
 from prunelab.targets.converting import Files, FileTarget
 from prunelab.targets.deployed import Deployed, Runner
