@@ -141,7 +141,7 @@ def test_a_category_is_one_however_its_accents_are_written(tmp_path):
     cities = ["Orléans", unicodedata.normalize("NFD", "Orléans"), "Lyon", "Lyon"] * 10
     rows = [["n", "city", "label"], *([str(n), city, "ab"[n % 2]] for n, city in enumerate(cities))]
     (tmp_path / "cities.csv").write_bytes(text(rows).encode())
-    data = load_data(tmp_path / "cities.csv")
+    data = load_data(tmp_path / "cities.csv", use="n")
     preprocessing = prunelab.load_model("mlp:2", data).preprocessing
     inputs, _ = Feed(data.main, preprocessing, torch.device("cpu")).take(torch.arange(4))
     assert (preprocessing.shape, inputs[:, :2].tolist()) == ((3,), [[0, 1], [0, 1], [1, 0], [1, 0]])

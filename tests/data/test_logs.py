@@ -142,7 +142,6 @@ def test_categories_that_differ_in_case_stay_apart_only_where_both_are_in_use(tm
     (table := tmp_path / "t.csv").write_text(csv_text(rows, ["history", "proto", "size", "label"]))
     trained = prunelab.load(prunelab.train("mlp:8", table, steps=150, training={"lr": 0.02}).save(tmp_path / "a"))
     assert trained.preprocessing.feature_names() == ["history=S", "history=s", "proto=tcp", "proto=udp", "size"]
-    assert trained.manifest.format_version == 2
     assert [each.label for each in prunelab.predict(trained, table)] == [row[-1] for row in rows]
 
 

@@ -8,8 +8,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
+from prunelab.cli.command import MISTAKE
 from prunelab.cli.flags import Common, TableFormatFlags
 from prunelab.csv_text import as_text
 from prunelab.outputs import require_apart, require_free_file, writing
@@ -40,20 +41,30 @@ def predict(
     if out is not None:
         require_apart(out := out.expanduser(), [model, inputs, base])
         require_free_file(out, force)
-    with runtime(common.seed, common.threads, common.device) as device, _destination(out, is_piped) as stream:
-        found = pipeline.predict(artifact := load(model, base), inputs, device=device, **table_format.given())
-        # Nothing is printed until the input has proved readable.
+    bad_rows = 0
+
+    def count_bad_row(row: int, fault: str) -> None:
+        nonlocal bad_rows
+        bad_rows += 1
+
+    with runtime(common.seed, common.threads, common.device) as device:
+        artifact = load(model, base)
+        found = pipeline.predict(artifact, inputs, device=device, on_bad_row=count_bad_row, **table_format.given())
+        # Nothing is printed, and no file is touched, until there is an answer.
         predictions: Iterator[Prediction] = chain(list(islice(found, 1)), found)
-        if is_piped:
-            predictions = _flushed(predictions, stream)
-        if common.json and out is None:
-            _write_json(predictions, stream)
-        else:
-            is_folder = not is_piped and not inputs.is_file()
-            more = ["file"] * is_folder + ["unfamiliar"] * bool(artifact.manifest.familiar)
-            rows = _write_csv(predictions, stream, more)
+        with _destination(out, is_piped) as stream:
+            if is_piped:
+                predictions = _flushed(predictions, stream)
+            if common.json and out is None:
+                _write_json(predictions, stream)
+            else:
+                is_folder = not is_piped and not inputs.is_file()
+                more = ["file"] * is_folder + ["unfamiliar"] * bool(artifact.manifest.familiar)
+                rows = _write_csv(predictions, stream, more)
     if common.json and out is not None:
-        print(json.dumps({"out": str(out), "rows": rows}))
+        print(json.dumps({"out": str(out), "rows": rows} | ({"bad_rows": bad_rows} if is_piped else {})))
+    if bad_rows:
+        raise Exit(MISTAKE)
 
 
 @contextmanager
@@ -62,6 +73,8 @@ def _destination(out: Path | None, is_piped: bool) -> Iterator[TextIO]:
     if out is None:
         yield sys.stdout
         return
+    if is_piped:
+        out.parent.mkdir(parents=True, exist_ok=True)
     with (
         nullcontext(out) if is_piped else writing(out) as place,
         place.open("w", encoding="utf-8", newline="") as stream,

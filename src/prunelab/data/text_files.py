@@ -1,9 +1,9 @@
 """Texts in a table, in JSON Lines, or in a .txt file with one on each line."""
 
 import csv
-import json
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from prunelab.console import warn
 from prunelab.data.dataset import Data
-from prunelab.data.tables.formats import json_rows
+from prunelab.data.tables.formats import json_records, without_bad_lines
+from prunelab.data.tables.header import ONE_COLUMN, named_header
 from prunelab.data.tables.options import TableOptions, column_key
 from prunelab.data.tables.table_file import TableFile
 from prunelab.data.tables.tidying import first_lines, lines_of, not_text
@@ -36,7 +37,7 @@ def read_texts(path: Path, options: TableOptions, usual: tuple[str, ...] = (), l
     """Read texts from the columns in `options.text`, else from the `usual` ones, else from `USUAL_COLUMNS`."""
     if len(options.text) > 2:
         raise PrunelabError(f"`--text` names one column, or two for a pair, and not {len(options.text)}.")
-    if given := [name for name in ("drop", "categorical", "undersample") if getattr(options, name)]:
+    if given := [name for name in ("drop", "use", "categorical", "undersample") if getattr(options, name)]:
         raise PrunelabError(f"`--{given[0]}` does not apply to texts.")
     if suffix_of(path) == ".txt" and not _has_named_columns(lines := _lines(path, options), options):
         if blank := len(lines) - len(kept := [(n, line) for n, line in enumerate(lines, 1) if line.strip()]):
@@ -54,7 +55,7 @@ def has_text_keys(path: Path, options: TableOptions) -> bool:
     if suffix_of(path) not in JSON_LINES:
         return False
     lines = first_lines(path, options.encoding)
-    keys = set(map(column_key, next(json_rows(path, lambda: lines))))
+    keys = {column_key(key) for _, record in without_bad_lines(path, json_records(lines)) for key in record}
     return len(keys) <= 1 or any(keys.issuperset(each) for each in USUAL_COLUMNS)
 
 
@@ -68,8 +69,8 @@ def _lines(path: Path, options: TableOptions) -> list[str]:
 def _has_named_columns(lines: list[str], options: TableOptions) -> bool:
     """Return whether a .txt file has the columns that the options name. They may be meant for another file."""
     named = {*options.text, *filter(None, [options.label])}
-    headers = (set(map(column_key, re.split(r'[\t,;|"]', line))) for line in lines[:HEADER_LINES])
-    return bool(options.columns or (named and any(named <= header for header in headers)))
+    header = named_header(lines[:HEADER_LINES], named)
+    return bool(options.columns or (header and header.count_named(named) == len(named)))
 
 
 def _choose_columns(
@@ -89,9 +90,13 @@ def _choose_columns(
 def _table_rows(path: Path, options: TableOptions, usual: tuple[str, ...]) -> Rows:
     is_typed = path.suffix.lower() in (".parquet", ".pq")
     lines = [] if is_typed else _lines(path, options)
-    if not options.label and options.has_header and (found := _lone_column(path, lines, options.text or usual)):
-        return found
-    table = TableFile(path, options, quoted=_is_quoted(lines))
+    known = {*(options.text or chain(usual, *USUAL_COLUMNS)), options.label or "label"}
+    header = named_header(lines[:HEADER_LINES], known) if options.has_header else None
+    if header and header.separator == ONE_COLUMN:
+        columns, _ = _choose_columns(path, [column_key(header.names[0])], options, usual)
+        texts = _lone_column(path, lines[header.ends[header.skip] :])
+        return columns, list(range(1, len(texts) + 1)), texts
+    table = TableFile(path, options.over(None), quoted=_is_quoted(lines), known=known)
     columns, wanted = _choose_columns(path, list(table.columns), options, usual)
     chunks = table.chunks([table.columns[key] for key in wanted])
     rows: list[Sequence[str | None]] = [
@@ -100,17 +105,14 @@ def _table_rows(path: Path, options: TableOptions, usual: tuple[str, ...]) -> Ro
     return columns, list(range(1, len(rows) + 1)), rows
 
 
-def _lone_column(path: Path, lines: list[str], named: tuple[str, ...]) -> Rows | None:
-    """Read a table of one column, or return None. Its header has no separator, so one in a text would be misread."""
-    keys = [column_key(line.strip('" ')) for line in lines[:HEADER_LINES]]
-    names = [each[0] for each in (named, *USUAL_COLUMNS) if len(each) == 1]
-    start = next((number for number, key in enumerate(keys) if key in names), None)
-    if start is None or len(named) > 1 or any(re.match(r"(?!sep=).*[\t,;|]", line) for line in lines[:start]):
-        return None
+def _lone_column(path: Path, lines: list[str]) -> list[Sequence[str | None]]:
+    """Read the rows of a table with one column, in which a text that is empty and quoted is still a row."""
     with explained(f"Cannot read {path}", "Check its quotation marks."):
-        rows = csv.reader((f"{line}\n" for line in lines[start + 1 :]), delimiter="\x1f", strict=True)
+        rows = csv.reader((f"{line}\n" for line in lines), delimiter=ONE_COLUMN, strict=True)
         texts: list[Sequence[str | None]] = [row for row in rows if row and not row[0].isspace()]
-    return ((keys[start],), list(range(1, len(texts) + 1)), texts) if texts else None
+    if not texts:
+        raise PrunelabError(f"{path} has a header and no rows.")
+    return texts
 
 
 def _is_quoted(lines: list[str]) -> bool:
@@ -124,17 +126,15 @@ def _is_quoted(lines: list[str]) -> bool:
 
 
 def _json_rows(path: Path, options: TableOptions, usual: tuple[str, ...]) -> Rows:
-    records = {}
-    for number, line in enumerate(_lines(path, options), 1):
-        if line.strip():
-            with explained(f"{path}, line {number}, is not a JSON object"):
-                records[number] = {column_key(key): value for key, value in {**json.loads(line)}.items()}
+    found = without_bad_lines(path, json_records(_lines(path, options)))
+    records = {number: {column_key(key): value for key, value in record.items()} for number, record in found}
     if not records:
         raise PrunelabError(f"{path} is empty.")
     keys = list(dict.fromkeys(key for record in records.values() for key in record))
     columns, wanted = _choose_columns(path, keys, options, usual)
     for number, record in records.items():
-        if nested := [key for key in wanted if isinstance(record.get(key), list | dict)]:
+        objects = {key.partition(".")[0] for key in record if "." in key} - record.keys()
+        if nested := [key for key in wanted if isinstance(record.get(key), list) or key in objects]:
             raise PrunelabError(
                 f"{path}, line {number}: {nested[0]} holds several values. Give one text, or one label."
             )

@@ -1,5 +1,6 @@
 """Classifying unlabelled inputs, a chunk at a time."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,12 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.artifact import Artifact, Manifest, load
+from prunelab.console import warn
 from prunelab.data import ArrayPreprocessing, Feed, Samples, TableOptions
 from prunelab.data.samples import Store, TensorStore
 from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
-from prunelab.data.tables.pipe import is_pipe, piped_chunks
+from prunelab.data.tables.pipe import BadRows, OnBadRow, is_pipe, piped_chunks
 from prunelab.data.tables.reading import holds_rows, open_source
-from prunelab.data.tables.scaling import PACKET_FIELDS, Column, PacketPreprocessing, TablePreprocessing
+from prunelab.data.tables.scaling import Column, PacketPreprocessing, TablePreprocessing
 from prunelab.data.text_files import read_texts
 from prunelab.data.texts import TextStore, holds_texts, texts_from_python, warn_if_cut
 from prunelab.data.tokenising import TextPreprocessing
@@ -66,6 +68,7 @@ def predict(
     inputs: str | PathLike[str] | Tensor | list[Any],
     *,
     device: str | torch.device | None = None,
+    on_bad_row: OnBadRow | None = None,
     **options: object,
 ) -> Iterator[Prediction]:
     """Classify a table, captures, images, texts or a tensor, a chunk at a time. Labels in the input are not needed.
@@ -75,10 +78,12 @@ def predict(
         inputs: A path, a tensor, or a list of texts. A capture or a table can come through a named pipe, or as "-"
             through standard input.
         device: Where to run the model. By default, the best present.
-        **options: How a table is spelt, as for `load_data`: `decimal_comma`, `encoding`, `header`, `columns`, `text`.
+        on_bad_row: Called with the number and the fault of each row of a pipe that cannot be read.
+        **options: How a table is spelt, as for `load_data`: `decimal_comma`, `thousands_comma`, `encoding`,
+            `header`, `columns`, `text`.
 
     Yields:
-        A prediction for each input, in order.
+        A prediction for each input, in order. A bad row of a pipe gets a warning instead, and keeps its number.
 
     Examples:
         >>> [each.row for each in predict(nn.Linear(4, 3), torch.rand(2, 4))]
@@ -98,10 +103,12 @@ def predict(
     manifest = artifact.manifest if isinstance(artifact, Artifact) else None
     unseen_counts: Counter[tuple[str, str]] = Counter()
     warned, is_prepared = set[tuple[str, str]](), False
-    for store, rows, files in _chunks(artifact, inputs, validated(TableOptions, options, "data option")):
+    path = Path(inputs).expanduser() if isinstance(inputs, str | PathLike) else None
+    bad = BadRows(path, on_bad_row) if path and is_pipe(path) else None
+    for store, rows, files in _chunks(artifact, inputs, validated(TableOptions, options, "data option"), bad):
         if isinstance(store, ColumnStore) and isinstance(preprocessing, TablePreprocessing):
             found = store.unseen_counts(preprocessing)
-            if isinstance(inputs, str | PathLike) and is_pipe(Path(inputs).expanduser()):
+            if bad:
                 # A stream may never end.
                 warn_of_unseen(Counter({key: count for key, count in found.items() if key not in warned}))
                 warned |= found.keys()
@@ -120,7 +127,8 @@ def predict(
             scores = scores[torch.cat(feed.parts()).argsort()]
         require_class_list(classes, scores.shape[1])
         confidences, numbers = scores.softmax(1).max(1)
-        if len(broken := rows[confidences.isnan().cpu().numpy()]):
+        broken = rows[confidences.isnan().cpu().numpy()]
+        if len(broken) and not bad:
             raise PrunelabError(f"The model's scores are NaN or infinite for row {listing(broken)}. Check that input.")
         signals: list[tuple[bool | None, int | None]] = [(None, None)] * len(rows)
         if familiar := manifest and manifest.familiar:
@@ -129,8 +137,13 @@ def predict(
         labels = [classes[number] if classes else str(number) for number in numbers.tolist()]
         answers = zip(rows.tolist(), labels, confidences.tolist(), files, signals, strict=True)
         for row, label, confidence, file, signal in answers:
-            yield Prediction(row, label, confidence, file and as_unicode(file), *signal)
+            if bad and math.isnan(confidence):
+                bad.add(row, "the model's scores for it are NaN or infinite")
+            else:
+                yield Prediction(row, label, confidence, file and as_unicode(file), *signal)
     warn_of_unseen(unseen_counts)
+    if bad and bad.count:
+        warn(f"{bad.name}: in all, {bad.count:,} rows had no answer.")
 
 
 def _prepare_classifier(model: nn.Module, manifest: Manifest | None, example: Any) -> None:
@@ -166,45 +179,53 @@ def _text_chunks(inputs: Any, options: TableOptions, preprocessing: TextPreproce
         yield TextStore(texts, numbers), numbers, [None] * len(numbers)  # type: ignore[arg-type,misc]
 
 
-def _columns(manifest: Manifest) -> tuple[set[str] | None, list[Column]]:
-    """Return the names of the columns that a table's model reads, and the columns that were pruned."""
+def _columns(manifest: Manifest) -> tuple[list[Column] | None, list[Column]]:
+    """Return the columns that a table's model reads, and those that were pruned."""
     if not isinstance(preprocessing := manifest.preprocessing, TablePreprocessing):
         return None, []
     names = [column.name for column in preprocessing.columns for _ in range(column.width)]
     positions = inputs_read(manifest.edits)
     read = set(names if positions is None else (names[position] for position in positions))
-    return read, [column for column in preprocessing.columns if column.name not in read]
+    columns = preprocessing.columns
+    return [each for each in columns if each.name in read], [each for each in columns if each.name not in read]
 
 
 def _chunks(
-    artifact: Artifact | nn.Module, inputs: str | PathLike[str] | Tensor | list[Any], options: TableOptions
+    artifact: Artifact | nn.Module,
+    inputs: str | PathLike[str] | Tensor | list[Any],
+    options: TableOptions,
+    bad: BadRows | None,
 ) -> Iterator[Chunk]:
+    """Yield the inputs. `bad` is given for a pipe."""
     if isinstance(inputs, Tensor):
         yield TensorStore(inputs), np.arange(len(inputs)) + 1, [None] * len(inputs)
         return
     assert isinstance(artifact, Artifact)
     if isinstance(artifact.preprocessing, TextPreprocessing):
+        if bad:
+            raise PrunelabError("Texts are not read from a pipe. Save them in a file.")
         yield from _text_chunks(inputs, options, artifact.preprocessing)
         return
     if isinstance(inputs, list) or options.text:
         require_kind("text", "The input", artifact.preprocessing)
     assert not isinstance(inputs, list)
     path, preprocessing = Path(inputs).expanduser(), artifact.preprocessing
-    if not (is_piped := is_pipe(path)) and not holds_rows(path) and not path.exists():
+    if not bad and not holds_rows(path) and not path.exists():
         raise PrunelabError(f"There is no input at {path}.")
-    if is_piped or holds_rows(path):
+    if bad or holds_rows(path):
         earlier = next(reversed(artifact.manifest.readings.values()), TableOptions())
         if isinstance(preprocessing, PacketPreprocessing):
             earlier = earlier.model_copy(update={"ipv4_only": preprocessing.ipv4_only})
         read, unread = _columns(artifact.manifest)
-        if is_piped:
-            chunks = piped_chunks(path, options, earlier, read or set(PACKET_FIELDS), read)
+        if bad:
+            chunks = piped_chunks(path, options, earlier, read, bad)
         else:
-            chunks = open_source(path, options, earlier, labelled=False, only=read)[0].chunks()
+            only = None if read is None else {column.name for column in read}
+            chunks = open_source(path, options, earlier, labelled=False, only=only)[0].chunks()
         for chunk in chunks:
             require_kind("table" if isinstance(chunk.store, ColumnStore) else "packets", str(path), preprocessing)
             file = None
-            if not (is_piped or path.is_file()):
+            if not (bad or path.is_file()):
                 file = (chunk.file.relative_to(path) if path.is_dir() else chunk.file).as_posix()
             rows = chunk.store.filled(unread) if isinstance(chunk.store, ColumnStore) else chunk.store
             yield rows, chunk.numbers, [file] * len(chunk.numbers)

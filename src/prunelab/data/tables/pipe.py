@@ -1,52 +1,98 @@
-"""A capture or a table that comes through a pipe, in chunks of whatever has arrived."""
+"""A capture or a table that comes through a pipe, in chunks of whatever has arrived.
 
+A stream cannot be corrected and read again, so a bad row is reported and passed over. It keeps its number.
+"""
+
+import codecs
+import csv
 import io
-import json
 import os
 import queue
 import re
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeAlias, TypeVar
 
-from prunelab.console import collected_warnings, warn
+import numpy as np
+
+from prunelab.console import collected_warnings, note, warn
 from prunelab.data.tables.capture_file import MAGIC, records_in
 from prunelab.data.tables.captures import PacketCounts, chunk_of, packets_of, report_tallies
-from prunelab.data.tables.chunks import Chunk, Source
-from prunelab.data.tables.columns import ColumnStore
-from prunelab.data.tables.formats import arff_rows, format_of, json_rows, zeek_rows
+from prunelab.data.tables.chunks import Chunk
+from prunelab.data.tables.formats import (
+    BadLine,
+    Format,
+    Rows,
+    format_of,
+    json_cell,
+    json_records,
+    json_rows,
+    without_bad_lines,
+    wrong_count,
+)
+from prunelab.data.tables.general_table import GeneralTable
+from prunelab.data.tables.header import SEPARATORS, UNITS_LEFT_OUT, Header, are_units, count_named, find_header
 from prunelab.data.tables.options import TableOptions, column_key
-from prunelab.data.tables.reading import open_source
-from prunelab.data.tables.table_file import ROWS_PER_CHUNK
-from prunelab.data.tables.tidying import FIRST_LINES, NoRowsError, decoded_lines
-from prunelab.errors import PrunelabError
-from prunelab.scratch import scratch_folder
+from prunelab.data.tables.packet_table import COLUMNS, NUMBERS, PacketTable, is_packet_table
+from prunelab.data.tables.reading import source_of
+from prunelab.data.tables.scaling import Column
+from prunelab.data.tables.table_file import ROWS_PER_CHUNK, TableInMemory
+from prunelab.data.tables.tidying import FIRST_LINES, LONGEST_LINE, OTHER_ENCODING, TOO_LONG, not_text
+from prunelab.errors import PrunelabError, listing
 
 Item = TypeVar("Item")
+# Gets a bad row's number, and what is wrong with it.
+OnBadRow: TypeAlias = Callable[[int, str], object]
 
 STDIN = Path("-")
+# So many bad rows are named. After them, only the counts 100, 1,000 and so on are.
+MOST_NAMED = 10
+MOST_LINES_IN_A_ROW = 1000
+# Lone surrogates, which no text holds, stand for bytes that do not decode and for a line that is too long.
+BAD_BYTES, LONG_LINE = "\udcff", "\udcfe"
+SURROGATE = re.compile("[\ud800-\udfff]")
+codecs.register_error("prunelab-mark", lambda error: (BAD_BYTES, error.end))  # type: ignore[attr-defined]
 
 
 def is_pipe(path: Path) -> bool:
     return path == STDIN or path.is_fifo()
 
 
+class BadRows:
+    """Counts and reports the rows of a stream that get no answer."""
+
+    def __init__(self, path: Path, on_bad_row: OnBadRow | None = None) -> None:
+        self.name = Path("stdin") if path == STDIN else path
+        self.count = 0
+        self._on_bad_row = on_bad_row
+
+    def add(self, row: int, fault: str) -> None:
+        self.count += 1
+        if self.count <= MOST_NAMED:
+            warn(f"{self.name}: row {row} gets no answer ({fault}).")
+        elif str(self.count).rstrip("0") == "1":
+            warn(f"{self.name}: {self.count:,} rows have had no answer so far. The latest is row {row} ({fault}).")
+        if self._on_bad_row:
+            self._on_bad_row(row, fault)
+
+
 def piped_chunks(
-    path: Path, asked: TableOptions, earlier: TableOptions, columns: Collection[str], only: Collection[str] | None
+    path: Path, asked: TableOptions, earlier: TableOptions, columns: Sequence[Column] | None, bad: BadRows
 ) -> Iterator[Chunk]:
-    """Yield chunks as they arrive. A table's header is its first line with one of `columns`. See `open_source`."""
+    """Yield chunks as they arrive. `columns` are those that a table's model reads. See `open_source`."""
     # The thread that reads may still be waiting when the program ends, so it gets a stream that nothing else closes.
     stream = os.fdopen(os.dup(0), "rb") if path == STDIN else path.open("rb")
-    name = Path("stdin") if path == STDIN else path
+    name = bad.name
     if stream.peek(4)[:4] not in MAGIC:
-        lines = decoded_lines(text := io.TextIOWrapper(stream, asked.encoding, newline=""), name, asked.encoding)
-        yield from _rows(name, _then_closed(_whole_rows(lines), text), asked, earlier, columns, only)
+        text = io.TextIOWrapper(stream, asked.encoding, errors="prunelab-mark", newline="")
+        yield from _PipedTable(asked, earlier, columns, bad).chunks(_then_closed(_lines(text, name), text))
         return
     options, tally, is_told = asked.over(earlier), PacketCounts(), False
     packets = packets_of(_then_closed(records_in(stream, name), stream), name, tally, options.ipv4_only)
@@ -63,6 +109,21 @@ def piped_chunks(
 def _then_closed(items: Iterable[Item], stream: IO[Any]) -> Iterator[Item]:
     with stream:
         yield from items
+
+
+def _lines(text: io.TextIOWrapper, name: Path) -> Iterator[str]:
+    pieces = iter(partial(text.readline, LONGEST_LINE), "")
+    try:
+        for line in pieces:
+            if len(line) < LONGEST_LINE:
+                yield line.removeprefix("\ufeff")
+                continue
+            yield LONG_LINE + "\n"
+            if not line.endswith(("\r", "\n")):
+                next((rest for rest in pieces if rest.endswith(("\r", "\n"))), None)
+    except UnicodeError as error:
+        # UTF-16 without its byte order mark.
+        raise not_text(name, text.encoding) from error
 
 
 def arriving_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -91,81 +152,190 @@ def arriving_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
             raise last
 
 
-def _rows(
-    name: Path,
-    lines: Iterator[str],
-    asked: TableOptions,
-    earlier: TableOptions,
-    columns: Collection[str],
-    only: Collection[str] | None,
-) -> Iterator[Chunk]:
-    """Read each batch of lines as a file of its own, below the lines that the table began with."""
-    header, first = _split_header(lines, asked, earlier, columns)
-    # The copy is in UTF-8.
-    asked, done, warned = asked.model_copy(update={"encoding": "utf-8"}), 0, set[str]()
-    with scratch_folder() as folder:
-        for batch in arriving_batches(chain(first, lines)):
-            (file := folder / "rows.csv").write_text("".join([*header, *batch]), encoding="utf-8", newline="")
-            with collected_warnings() as warnings:
-                chunks = _read(partial(open_source, file, asked, earlier, False, only), file, name, done)
-            for message in (each.replace(str(file), str(name)) for each in warnings):
-                if (kind := re.sub(r"[\d,]+", "", message)) not in warned:
-                    warned.add(kind)
-                    warn(f"{message} This is from row {done + 1:,} on, and is not said again.")
-            for chunk in chunks:
-                store = replace(chunk.store, source=str(name)) if isinstance(chunk.store, ColumnStore) else chunk.store
-                yield replace(chunk, store=store, file=name, numbers=chunk.numbers + done)
-            done += sum(len(chunk.numbers) for chunk in chunks)
-            if not header and format_of(first) is json_rows:
-                # An empty row with the first one's keys, since JSON leaves out what is missing.
-                header = [json.dumps(json.loads(first[0], object_hook=_emptied)) + "\n"]
-    if not done:
-        raise PrunelabError(f"{name} has no rows.")
+class _PipedTable:
+    """Splits a stream into rows as it arrives, and reads the good ones as a file's rows are read."""
 
+    def __init__(
+        self, asked: TableOptions, earlier: TableOptions, columns: Sequence[Column] | None, bad: BadRows
+    ) -> None:
+        self._asked, self._earlier, self._bad, self._name = asked, earlier, bad, bad.name
+        self._only = None if columns is None else {column.name for column in columns}
+        self._known = self._only or set(COLUMNS)
+        self._numeric = list(NUMBERS) if columns is None else [c.name for c in columns if c.categories is None]
+        self._warned: set[str] = set()
 
-def _emptied(row: dict[str, Any]) -> dict[str, Any]:
-    return {key: value if isinstance(value, dict) else None for key, value in row.items()}
+    def chunks(self, lines: Iterator[str]) -> Iterator[Chunk]:
+        kind, names, rows = self._open(lines)
+        total = 0
+        for batch in arriving_batches(rows):
+            numbered = dict(enumerate(batch, total + 1))
+            total += len(batch)
+            faults = {number: fault for number, row in numbered.items() if (fault := self._fault(row))}
+            good = {number: row for number, row in numbered.items() if isinstance(row, list) and number not in faults}
+            if good:
+                numbers = list(good)
+                found = self._wrong_cells(TableInMemory(self._name, kind, names, list(good.values())))
+                faults |= {numbers[row - 1]: fault for row, fault in found.items()}
+                good = {number: row for number, row in good.items() if number not in faults}
+            for number, fault in sorted(faults.items()):
+                self._bad.add(number, fault)
+            if good:
+                yield from self._read(TableInMemory(self._name, kind, names, list(good.values())), np.array(list(good)))
+        if total == self._bad.count:
+            raise PrunelabError(f"{self._name} has no rows{' that can be read' * bool(total)}.")
 
+    def _fault(self, row: list[str] | BadLine) -> str | None:
+        """Return why this is no row of text, if it is none."""
+        text = row.text if isinstance(row, BadLine) else "".join(row)
+        if LONG_LINE in text:
+            return f"it has {TOO_LONG}"
+        if "\0" in text or (not text.isascii() and SURROGATE.search(text)):
+            return f"it is not text in {self._asked.encoding}. {OTHER_ENCODING.rstrip('.')}"
+        return row.fault if isinstance(row, BadLine) else None
 
-def _read(opened: Callable[[], tuple[Source, TableOptions]], file: Path, name: Path, done: int) -> list[Chunk]:
-    try:
-        return list(opened()[0].chunks())
-    except NoRowsError:
-        return []
-    except PrunelabError as error:
-        message = re.sub(r", row (\d+)", lambda found: f", row {int(found[1]) + done}", str(error), count=1)
-        message = re.sub(r", line \d+", f", after row {done}", message, count=1) if done else message
-        raise PrunelabError(message.replace(str(file), str(name))) from error
+    def _wrong_cells(self, table: TableInMemory) -> dict[int, str]:
+        options = self._asked.over(self._earlier)
+        if is_packet_table(table):
+            return PacketTable(table, None, options).faults()
+        # The model says which columns hold numbers. A few rows could not.
+        undecided = options.model_copy(update={"categorical": tuple(table.columns)})
+        numeric = [name for name in self._numeric if name in table.columns and self._only]
+        return GeneralTable(table, None, undecided, self._only).faults(numeric)
 
+    def _read(self, table: TableInMemory, numbers: np.ndarray) -> Iterator[Chunk]:
+        with collected_warnings() as warnings:
+            chunks = list(source_of([table], self._asked, self._earlier, False, self._only)[0].chunks())
+        for message in warnings:
+            kind = re.sub(r"[\d,]+", "", message)
+            if kind not in self._warned:
+                self._warned.add(kind)
+                warn(f"{message} This is from row {numbers[0]:,} on, and is not said again.")
+        return (replace(chunk, numbers=numbers[chunk.numbers - 1]) for chunk in chunks)
 
-def _whole_rows(lines: Iterator[str]) -> Iterator[str]:
-    """Join lines into rows of CSV, each of which goes on for as long as a quoted cell is open."""
-    for line in lines:
-        row = line
-        while re.search(r'(^|[,;|])"', row) and not row.startswith(("{", "%", "#")) and row.count('"') % 2:
-            if (more := next(lines, None)) is None:
+    def _open(self, lines: Iterator[str]) -> tuple[Format | None, list[str], Rows]:
+        """Read no further than it takes to know the format and the columns. Return those, and the rows."""
+        seen: list[str] = []
+        for line in lines:
+            seen.append(line)
+            if not line.strip() or line.startswith("%"):
+                continue
+            # A stream that is joined late may start with half a line of JSON.
+            kind = json_rows if format_of([line]) is json_rows else format_of(seen)
+            if kind is json_rows:
+                names = sorted(self._known)
+                return kind, names, self._json_rows(chain(seen, lines), names)
+            if kind:
+                rows = kind(self._name, lambda: chain(seen, lines), self._earlier.rules > 1)
+                names = next(without_bad_lines(self._name, rows), [])
+                return kind, names, self._data_rows(rows, names, has_units=False)
+            with suppress(PrunelabError):
+                if self._header(seen).count_named(self._known) > len(self._known) / 2:
+                    break
+            if len(seen) >= FIRST_LINES:
                 break
-            row += more
-        yield row
+        if not "".join(seen).strip():
+            raise PrunelabError(f"{self._name} has no rows.")
+        if "\0" in seen[0] or BAD_BYTES in seen[-1]:
+            raise not_text(self._name, self._asked.encoding)
+        header = self._header(seen)
+        if not header.count_named(self._known):
+            raise PrunelabError(
+                f"{self._name} has none of the columns that the model reads: {listing(sorted(self._known))}. "
+                f"Its columns are {listing(header.names, 12)}."
+            )
+        # Without a header, a line above the first whole row is as likely half a row as a title.
+        start = 0 if header.given else header.ends[header.skip]
+        numbered = islice(enumerate(chain(seen, lines), 1), start, None)
+        rows = _csv_rows(numbered, header.separator, len(header.names))
+        return None, header.names, self._data_rows(rows, header.names, has_units=not header.given)
+
+    def _header(self, lines: list[str]) -> Header:
+        unquoted = re.sub(r'"[^"]*"', "", "".join(lines))
+        present = [mark for mark in SEPARATORS if mark in unquoted and not (mark == "," and self._asked.decimal_comma)]
+        commonest = partial(max, present or [","], key=unquoted.count)
+        return find_header(self._name, lines, self._asked, commonest, self._known, self._earlier)
+
+    def _data_rows(self, rows: Rows, names: list[str], has_units: bool) -> Rows:
+        """Leave out what a file's reader does: empty rows, and the header and its units wherever they are repeated."""
+        keys = list(map(column_key, names))
+        named = [place for place, key in enumerate(keys) if key]
+        numeric = [place for place, key in enumerate(keys) if key in self._numeric]
+        words, units = set(filter(None, keys)), None
+        for number, row in enumerate(rows):
+            if isinstance(row, BadLine):
+                yield row
+            elif row == units or not any(row[place].strip() for place in named):
+                continue
+            elif has_units and number == 0 and are_units(row, numeric):
+                note(f"{self._name}: {UNITS_LEFT_OUT}")
+                units = row
+            # One cell tells for most rows, and is quick.
+            elif column_key(row[named[0]]) not in words or count_named(row, words) < len(words):
+                yield row
+            elif list(map(column_key, row)) != keys:
+                raise PrunelabError(f"{self._name}: a table with its columns in another order begins. Keep one order.")
+
+    def _json_rows(self, lines: Iterable[str], names: list[str]) -> Rows:
+        has_begun = False
+        for item in json_records(lines):
+            if isinstance(item, BadLine):
+                yield item
+                continue
+            number, record = item
+            cells = {column_key(key): json_cell(value) for key, value in record.items()}
+            has_begun = has_begun or not cells.keys().isdisjoint(names)
+            text = "".join(chain(cells, cells.values()))
+            if not any(map(str.strip, cells.values())):
+                continue
+            if has_begun and not SURROGATE.search(text):
+                # JSON leaves out what is missing.
+                yield [cells.get(name, "") for name in names]
+            else:
+                yield BadLine(text, f"line {number} has none of the columns that the model reads: {listing(names)}")
 
 
-def _split_header(
-    lines: Iterator[str], asked: TableOptions, earlier: TableOptions, columns: Collection[str]
-) -> tuple[list[str], list[str]]:
-    """Return the lines up to the header's end, and any row that had to be read to find that end."""
-    seen: list[str] = []
-    for line in filter(str.strip, lines):
-        seen.append(line)
-        kind, cells = format_of(seen), {column_key(cell.strip().strip('"')) for cell in re.split(r"[,;\t|]", line)}
-        if kind is json_rows:
-            return [], seen
-        if kind is zeek_rows and not line.startswith("#"):
-            return seen[:-1], [line]
-        if line.strip().lower().startswith("@data") if kind is arff_rows else not kind and cells & set(columns):
-            return seen, []
-        if not kind and (not asked.has_header or (len(cells) > 1 and earlier.columns)):
-            return [], seen
-        if not kind and len(seen) == FIRST_LINES:
-            break
-    # With no header that names a column of the model's, reading these lines as a file says what is wrong.
-    return [], seen
+def _csv_rows(lines: Iterator[tuple[int, str]], separator: str, width: int) -> Rows:
+    """Yield the rows of CSV. A quotation mark that is never closed costs only its own line."""
+    again: deque[tuple[int, str]] = deque()
+
+    def take() -> tuple[int, str] | None:
+        return again.popleft() if again else next(lines, None)
+
+    for number, line in iter(take, None):
+        cells, further = _cells(line, separator, width), list[tuple[int, str]]()
+        while cells is None and len(further) < MOST_LINES_IN_A_ROW:
+            following = take()
+            if following is None:
+                break
+            further.append(following)
+            if '"' in following[1]:
+                cells = _cells(line + "".join(text for _, text in further), separator, width)
+            # A line that closes no cell, and is a whole row by itself, is not the rest of this one.
+            if width > 1 and len(_cells(following[1], separator, width) or ()) == width:
+                break
+        if cells is not None and len(cells) == width:
+            yield cells
+            continue
+        again.extendleft(reversed(further))
+        if line.strip(f' \t\r\n"{separator}'):
+            unclosed = BadLine(line, f"line {number}: a quotation mark is not closed")
+            yield unclosed if further or not cells else wrong_count(number, line, len(cells), width)
+
+
+def _cells(text: str, separator: str, width: int) -> list[str] | None:
+    """Split one row. Return None if it ends within a quoted cell, and no cells if its quotes are wrong."""
+    if '"' not in text:
+        cells = text.rstrip("\r\n").split(separator)
+    else:
+        # A space may follow a closing quote.
+        for attempt in (text, re.sub(f'" +(?=[{separator}\r\n]|$)', '"', text)):
+            try:
+                (cells,) = csv.reader([attempt], delimiter=separator, skipinitialspace=True, strict=True)
+                break
+            except csv.Error as error:
+                if "end of data" in str(error):
+                    return None
+        else:
+            return []
+    # A separator may end each row, though not the header.
+    return cells[:width] if not any(cells[width:]) else cells

@@ -71,7 +71,7 @@ def open_source(
         if labelled and (loose := [file.name for file, label in captures.labels.items() if label is None]):
             raise NoLabelsError(f"{listing(loose)} has no label. Put captures in one folder for each label.")
         return captures, options
-    tables = [TableFile(file, options, remembered=earlier) for file in table_files(path)]
+    tables = [TableFile(file, options, remembered=earlier, known=only or ()) for file in table_files(path)]
     return source_of(tables, asked, earlier, labelled, only)
 
 

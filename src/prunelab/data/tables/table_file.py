@@ -1,32 +1,39 @@
 """A table of text or a Parquet file, which DuckDB streams."""
 
-import csv
 import glob
 import re
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 import torch
 
 from prunelab.console import note
 from prunelab.data.tables.formats import Declared, Format, declared_types, format_of, json_rows
+from prunelab.data.tables.header import NO_NUMBER as NO_NUMBER
+from prunelab.data.tables.header import (
+    SEPARATORS,
+    UNITS_LEFT_OUT,
+    Header,
+    find_header,
+    first_row_as_header,
+    starts_with_units,
+)
 from prunelab.data.tables.options import TableOptions, column_key
 from prunelab.data.tables.tidying import OTHER_ENCODING, NoRowsError, first_lines, is_tidy, lines_of, write_tidy
-from prunelab.errors import PrunelabError, explained, first_line, listing
+from prunelab.errors import PrunelabError, first_line, listing
 from prunelab.scratch import scratch_folder
 
 ROWS_PER_CHUNK = 2**14
 SUFFIXES = {".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq", ".log", ".labeled", ".arff", ".jsonl", ".ndjson", ".json"}
 MOST_COLUMNS, MOST_BLANK_LINES = 50_000, 2**20
-NUMBER = re.compile(r"\s*[-+]?[\d.,]+(e[-+]?\d+)?\s*", re.IGNORECASE)
-# What stands for a missing number, beside NaN and the infinities.
-NO_NUMBER = ("", "-", "?", "na", "n/a", "#n/a", "null", "none")
 NO_DOWNLOADS = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 
@@ -34,19 +41,33 @@ class TableFile:
     """A table that is queried through DuckDB. Users' text never enters the SQL: it goes in as parameters."""
 
     def __init__(
-        self, path: Path, options: TableOptions, quoted: bool = True, remembered: TableOptions | None = None
+        self,
+        path: Path,
+        options: TableOptions,
+        quoted: bool = True,
+        remembered: TableOptions | None = None,
+        known: Collection[str] = (),
     ) -> None:
+        """Open the file. `known` are the keys of columns that it should have, which help to find its header."""
+        self._set_defaults(path)
+        self._quote = '"' * quoted
+        self._parameters["path"] = glob.escape(str(path.resolve()))
+        self.typed = path.suffix.lower() in (".parquet", ".pq")
+        self._name_columns(self._open_parquet() if self.typed else self._open_text(options, remembered, known))
+
+    def _set_defaults(self, path: Path) -> None:
+        self.path = path
         self.kind: Format | None = None  # None for CSV and Parquet
+        self.typed = False
+        self.binary: set[str] = set()
+        self._types: list[Declared | None] = []
         # Rows that are no data wherever they stand: the header, and any row of units.
         self._no_data: list[list[str]] = []
-        self.path, self._quote = path, '"' * quoted
-        self._parameters: dict[str, Any] = {"path": glob.escape(str(path.resolve()))}
-        self.binary: set[str] = set()
-        self.typed = path.suffix.lower() in (".parquet", ".pq")
+        self._parameters: dict[str, Any] = {}
         self._has_rejects = False
-        self._types: list[Declared | None] = []
+
+    def _name_columns(self, names: list[str]) -> None:
         self.declared: dict[str, Declared] = {}  # by column key, for the columns whose type the file gives
-        names = self._open_parquet() if self.typed else self._open_text(options, remembered)
         self.names: dict[str, str] = {}  # by column key: the name as written
         self.columns: dict[str, str] = {}  # by column key: an SQL expression for its text
         seen: Counter[str] = Counter()
@@ -117,7 +138,7 @@ class TableFile:
         self._source = f"{source} AS t({', '.join(f'c{number}' for number in range(len(described)))})"
         return ["" if name.startswith("__index_level_") else name for name, *_ in described]
 
-    def _open_text(self, options: TableOptions, remembered: TableOptions | None) -> list[str]:
+    def _open_text(self, options: TableOptions, remembered: TableOptions | None, known: Collection[str]) -> list[str]:
         """Find the dialect and the header, and return the column names. A file without one gets the `remembered`."""
         file, lines = self.path, first_lines(self.path, options.encoding)
         self.kind = format_of(lines) if self._quote else None
@@ -125,10 +146,10 @@ class TableFile:
         if self.kind or not is_tidy(file, options.encoding):
             weakref.finalize(self, (stack := ExitStack()).close)
             file = stack.enter_context(scratch_folder()) / "table.csv"
-            write_tidy(self.path, options.encoding, self.kind, bool(self._quote), file)
-            lines, options = first_lines(file, "utf-8"), TableOptions(label=options.label) if self.kind else options
+            write_tidy(self.path, options.encoding, self.kind, options.rules > 1, bool(self._quote), file)
+            lines = first_lines(file, "utf-8")
         # Before DuckDB looks for the separator, which takes much memory for each column.
-        self._require_few_columns(1 + max((line.count(mark) for line in lines for mark in ",;\t|"), default=0))
+        self._require_few_columns(1 + max((line.count(mark) for line in lines for mark in SEPARATORS), default=0))
         compression = "gzip" if file.suffix.lower() == ".gz" else "none"
         self._parameters |= {"path": glob.escape(str(file.resolve())), "compression": compression, "quote": self._quote}
         dialect = "$path, compression = $compression, quote = $quote, escape = $quote, comment = ''"
@@ -136,27 +157,14 @@ class TableFile:
         if ending := re.search(r"\r\n?|\n", re.sub(r'"[^"]*"', "", "".join(lines))):
             self._parameters["ending"] = ending[0].encode("unicode_escape").decode()
             dialect += ", new_line = $ending"
-        lenient = "all_varchar = true, null_padding = true, ignore_errors = true, sample_size = 200"
-        with self._query(f"SELECT Delimiter FROM sniff_csv({dialect}, {lenient})") as result:
-            ((separator,),) = result.fetchall()
-        # Only tab-separated text goes without quoting, and a sentence may hold the other separators.
-        separator = "," if self.kind else separator if self._quote else "\t"
-        with explained(f"Cannot read {self.path} as a table"):
-            rows = list(
-                csv.reader(lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if self._quote else csv.QUOTE_NONE)
-            )
-        # The header is the first line that is nearly full; a title above it has one cell or few.
-        filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-        skip = next(number for number, count in enumerate(filled) if count > max(filled) / 2)
-        if remembered and options.has_header and not self.kind:
-            options = options.model_copy(update={"columns": _assumed_names(rows[skip], remembered)})
-        if not options.has_header:
-            # A row with many empty cells is still a row.
-            skip = next(number for number, row in enumerate(rows) if filled[number] and len(row) == len(rows[skip]))
-        names = self._column_names(rows[skip], skip + 1, options)
-        body = [row for row in rows[skip + options.has_header :] if len(row) == len(names)]
-        self._skip_repeated_headers(names, body, options)
-        self._parameters |= {"separator": separator, "skip": skip, "header": options.has_header}
+        if self.kind:
+            header = first_row_as_header(self.path, lines)
+        else:
+            separator = partial(self._sniffed_separator, dialect)
+            header = find_header(self.path, lines, options, separator, known, remembered, bool(self._quote))
+        names = header.names
+        self._skip_repeated_headers(header, options)
+        self._parameters |= {"separator": header.separator, "skip": header.skip, "header": not header.given}
         columns = ", ".join(f"c{number}: 'VARCHAR'" for number in range(len(names)))
         self._source = (
             f"read_csv({dialect}, auto_detect = false, header = $header, delim = $separator, skip = $skip, "
@@ -166,12 +174,22 @@ class TableFile:
         self._has_rejects = True
         return names
 
-    def _skip_repeated_headers(self, names: list[str], rows: list[list[str]], options: TableOptions) -> None:
+    def _sniffed_separator(self, dialect: str) -> str:
+        if not self._quote:
+            # Only tab-separated text goes without quoting, and a sentence may hold the other separators.
+            return "\t"
+        lenient = "all_varchar = true, null_padding = true, ignore_errors = true, sample_size = 200"
+        with self._query(f"SELECT Delimiter FROM sniff_csv({dialect}, {lenient})") as result:
+            ((separator,),) = result.fetchall()
+        return str(separator)
+
+    def _skip_repeated_headers(self, header: Header, options: TableOptions) -> None:
         """Mark the header, and any row of units below it, to be skipped wherever joined files repeat them."""
-        self._no_data = [names] * bool(options.header or options.columns)
-        if options.has_header and not self.kind and _are_units(rows):
-            note(f"{self.path}: the row below the header is taken for units, and left out.")
-            self._no_data.append(rows[0])
+        names = header.names
+        self._no_data = [names] * bool(options.header or options.columns or self.kind)
+        if not header.given and not self.kind and starts_with_units(header):
+            note(f"{self.path}: {UNITS_LEFT_OUT}")
+            self._no_data.append(header.body[0])
         for number, cells in enumerate(self._no_data):
             named = [cell for cell, name in zip(cells, names, strict=True) if column_key(name)]
             self._parameters |= {f"probe{number}": next(filter(str.strip, cells)), f"row{number}": ",".join(named)}
@@ -180,32 +198,19 @@ class TableFile:
         if count > MOST_COLUMNS:
             raise PrunelabError(f"{self.path} has {count:,} columns, and the limit is {MOST_COLUMNS:,}.")
 
-    def _column_names(self, cells: list[str], line: int, options: TableOptions) -> list[str]:
-        if not options.has_header:
-            if options.columns and len(options.columns) != len(cells):
-                raise PrunelabError(
-                    f"`--columns` has {len(options.columns)} names, and {self.path} has {len(cells)} columns."
-                )
-            return list(options.columns) or [f"column{number + 1}" for number in range(len(cells))]
-        numbers = sum(bool(NUMBER.fullmatch(cell)) for cell in cells)
-        names_the_label = (options.label or "label") in map(column_key, cells)
-        if not self.kind and numbers >= len(cells) / 2 and not names_the_label:
-            raise PrunelabError(
-                f"{self.path} has no header: line {line} holds numbers. Add `--no-header`, or name the columns with "
-                "`--columns`. If that line is the header, name the column with the classes with `--label`."
-            )
-        return cells
-
     @contextmanager
     def _query(self, sql: str) -> Iterator[Any]:
         config: dict[str, Any] = NO_DOWNLOADS | {"threads": torch.get_num_threads(), "temp_directory": ""}
         try:
             with closing(duckdb.connect(config=config)) as connection:
-                yield connection.sql(sql, params=self._parameters)
+                yield self._run(connection, sql)
                 if self._has_rejects:
                     self._require_only_blanks_skipped(connection)
         except (duckdb.Error, OSError) as error:
             raise PrunelabError(self._explain(error)) from error
+
+    def _run(self, connection: Any, sql: str) -> Any:
+        return connection.sql(sql, params=self._parameters)
 
     def _require_only_blanks_skipped(self, connection: Any) -> None:
         """Raise for a line that DuckDB rejected, unless it has only spaces or separators, and so is an empty row."""
@@ -232,30 +237,25 @@ class TableFile:
         return f"Cannot read {self.path}: {first_line(error)}. The file may be truncated."
 
 
+class TableInMemory(TableFile):
+    """Rows of text that have been split into cells already. Every one of them is a row, even if it is empty."""
+
+    def __init__(self, path: Path, kind: Format | None, names: list[str], rows: Sequence[Sequence[str]]) -> None:
+        self._set_defaults(path)
+        self.kind = kind
+        self._name_columns(names)
+        columns = (pa.array(cells, pa.large_string()) for cells in zip(*rows, strict=True))
+        self._rows = pa.table({f"c{number}": column for number, column in enumerate(columns)})
+
+    def _select(self, expressions: Sequence[str]) -> str:
+        return f"SELECT {', '.join(expressions)} FROM arrived"
+
+    def _run(self, connection: Any, sql: str) -> Any:
+        return connection.register("arrived", self._rows).sql(sql)
+
+
 def _normalised(text: str, is_row: bool = True) -> str:
     """Return SQL for a cell in lower case, without outer spaces or a byte order mark; for a row, without any."""
     if is_row:
         return f"lower(translate({text}, ' ,\"' || chr(65279), ''))"
     return f"lower(trim({text}, ' \"' || chr(65279)))"
-
-
-def _are_units(rows: list[list[str]]) -> bool:
-    """Return whether the first row is units: only dashes, or words above numbers and nothing like the others' cells."""
-    first, *others = [row for row in rows if any(map(str.strip, row))] or [[]]
-    columns = [[cell.strip().lower() for cell in column] for column in zip(first, *others, strict=True)]
-    numeric = [cells for cells in columns if len(cells) > 3 and all(map(NUMBER.fullmatch, cells[1:]))]
-    recurs = any(cells[0] not in NO_NUMBER and cells[0] in cells[1:] for cells in columns)
-    is_first = bool(rows) and first is rows[0]
-    has_words = any(cells[0] not in (*NO_NUMBER, "nan", "inf", "infinity") for cells in numeric)
-    has_number = any(re.match(r"\W*\d", cell) and "/" not in cell for cell in first)
-    only_dashes = len(first) > 1 and not "".join(first).strip(" -")
-    return is_first and (only_dashes or (has_words and not recurs and not has_number))
-
-
-def _assumed_names(cells: list[str], remembered: TableOptions) -> tuple[str, ...]:
-    """Return the names that an earlier file was given, unless this line is a header. This file may lack the labels."""
-    keys = set(map(column_key, remembered.columns))
-    if sum(column_key(cell) in keys for cell in cells) >= min(len(keys), len(cells)) / 2:
-        return ()
-    unlabelled = tuple(name for name in remembered.columns if column_key(name) != remembered.label)
-    return unlabelled if len(cells) == len(unlabelled) else remembered.columns

@@ -9,10 +9,11 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from prunelab.data.tables.formats import Format
+from prunelab.data.tables.formats import Format, without_bad_lines
 from prunelab.errors import PrunelabError, explained
 
 LONGEST_LINE, FIRST_LINES, BLOCK_BYTES = 2_000_000, 50, 2**22
+TOO_LONG = f"a line of {LONGEST_LINE:,} characters or more, which is the limit"
 OTHER_ENCODING = "Name its encoding with `--encoding`, such as cp1252, latin-1 or utf-16."
 
 
@@ -26,19 +27,15 @@ def open_maybe_gzipped(path: Path, mode: str, **settings: Any) -> IO[Any]:
 
 
 def lines_of(path: Path, encoding: str) -> Iterator[str]:
-    with explained(f"Cannot read {path}"), open_maybe_gzipped(path, "rt", encoding=encoding, newline="") as stream:
-        yield from decoded_lines(stream, path, encoding)
-
-
-def decoded_lines(stream: IO[str], path: Path, encoding: str) -> Iterator[str]:
     """Yield lines with their endings, and without the byte order mark that each of several joined files may bring."""
-    try:
-        for line in iter(partial(stream.readline, LONGEST_LINE), ""):
-            if len(line) == LONGEST_LINE:
-                raise PrunelabError(f"{path} has a line of {LONGEST_LINE:,} characters or more, which is the limit.")
-            yield line.removeprefix("\ufeff")
-    except UnicodeError as error:
-        raise not_text(path, encoding) from error
+    with explained(f"Cannot read {path}"), open_maybe_gzipped(path, "rt", encoding=encoding, newline="") as stream:
+        try:
+            for line in iter(partial(stream.readline, LONGEST_LINE), ""):
+                if len(line) == LONGEST_LINE:
+                    raise PrunelabError(f"{path} has {TOO_LONG}.")
+                yield line.removeprefix("\ufeff")
+        except UnicodeError as error:
+            raise not_text(path, encoding) from error
 
 
 def first_lines(path: Path, encoding: str) -> list[str]:
@@ -68,7 +65,7 @@ def is_tidy(path: Path, encoding: str) -> bool:
     return not (feeds and returns) or feeds == returns == pairs
 
 
-def write_tidy(path: Path, encoding: str, kind: Format | None, is_quoted: bool, copy: Path) -> None:
+def write_tidy(path: Path, encoding: str, kind: Format | None, decodes: bool, is_quoted: bool, copy: Path) -> None:
     """Copy a table as CSV in UTF-8, with one kind of line ending. A line break in a quoted cell stays as it is."""
     remedy = "Make room, or name another place in TMPDIR."
     with (
@@ -76,7 +73,8 @@ def write_tidy(path: Path, encoding: str, kind: Format | None, is_quoted: bool, 
         copy.open("w", encoding="utf-8", errors="replace", newline="") as out,
     ):
         if kind:
-            csv.writer(out).writerows(kind(path, partial(lines_of, path, encoding)))
+            rows = kind(path, partial(lines_of, path, encoding), decodes)
+            csv.writer(out).writerows(without_bad_lines(path, rows))
             return
         is_within = False
         for line in lines_of(path, encoding):
