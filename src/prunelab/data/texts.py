@@ -82,6 +82,9 @@ def text_data(source: str, store: TextStore, labels: Sequence[str | None] | None
         warn(f"{source}: {empty:,} of {len(store.texts):,} texts are empty.")
     if not store.texts:
         raise PrunelabError(f"{source} has no texts.")
+    blank = class_names({None: 1}, groups or {}).get(None)
+    if labels is not None and blank:
+        labels = [label or blank for label in labels]
     if labels is None or all(label in (None, "-1") for label in labels):
         unlabelled = Samples.of(store, torch.zeros(len(store.texts), dtype=torch.long))
         return Data(source, "text", unlabelled, labelled=False, no_classes=f"{source} has texts and no labels.")

@@ -24,7 +24,9 @@ def unseen_test(
         return test
     # What a record holds out has no copies in training, unless it is from before that was seen to.
     if data.test or not (record.distinct or record.copies_together):
-        known = has_copy_in(test, splits.train)
+        # A model that had separate validation data was also trained on what stands in for that now.
+        train = splits.train if data.val or record.val else record.apply(data).train
+        known = has_copy_in(test, train)
         if data.test and learns and known.mean() > 0.5:
             raise PrunelabError(
                 f"{known.sum():,} of the {len(test):,} test samples are also training samples, so they cannot show "

@@ -42,7 +42,7 @@ def warn_of_leaks(splits: Splits) -> None:
     if found:
         warn(
             f"The label may be given away: {listing(found.values())}. A model can learn that and nothing else. "
-            f"To see what it does without, train with `--drop {','.join(found)}`."
+            f"To see what it does without, leave out any `--use` of it, and train with `--drop {','.join(found)}`."
         )
 
 
