@@ -22,10 +22,15 @@ def inspect(
     from prunelab import pipeline
 
     dataset = None if data is None else splits.read(data, common.seed, model, labels_optional=True)
-    # The structure does not depend on the weights, so none are downloaded.
-    opened = replace(source, pretrained=False).open(model, dataset, common.seed, task=task)
+    opened = for_structure(source).open(model, dataset, common.seed, task=task)
     found = pipeline.inspect(opened, dataset, protect=protect or (), task=task, **common.settings())
     printing.show(found, common.json, _describe)
+
+
+def for_structure(source: ModelFlags) -> ModelFlags:
+    """Return flags for a command that needs only the model's structure: no download, and no scaling for a file."""
+    lacks_scaling = source.weights is not None and source.mean is None
+    return replace(source, pretrained=False, normalise=source.normalise and not lacks_scaling)
 
 
 def _describe(found: dict[str, Any]) -> None:

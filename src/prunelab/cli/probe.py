@@ -1,5 +1,4 @@
 import shlex
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +7,7 @@ from typer import Option
 
 from prunelab.cli import printing
 from prunelab.cli.flags import DATA_HELP, Common, DataFlags, Model, ModelFlags, TaskName
+from prunelab.cli.inspect import for_structure
 from prunelab.outputs import require_apart
 
 
@@ -31,8 +31,7 @@ def probe(
     require_apart(out.expanduser(), [model, data, *source.files, *splits.files])
     dataset = None if data is None else splits.read(data, common.seed, model, labels_optional=True)
     result = pipeline.probe(
-        # Times do not depend on the weights, so none are downloaded.
-        replace(source, pretrained=False).open(model, dataset, common.seed, task=task),
+        for_structure(source).open(model, dataset, common.seed, task=task),
         out,
         target=target,
         precision=precision,

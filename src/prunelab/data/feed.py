@@ -46,9 +46,17 @@ class Feed:
 
     def cached(self) -> "Feed":
         """Return the feed with a cache of decoded image files, as far as they fit in memory, for many passes."""
-        if not isinstance(store := self.samples.store, FolderStore) or not self.preprocessing.shape:
+        store, preprocessing = self.samples.store, self.preprocessing
+        if not (isinstance(store, FolderStore) and preprocessing.kind == "array" and preprocessing.shape):
             return self
-        return self.over(replace(self.samples, store=store.cached(self.preprocessing.shape)))
+        return self.over(replace(self.samples, store=store.cached(preprocessing)))
+
+    def holds_pixels(self) -> bool:
+        """Return whether the stored inputs are image files, 8-bit values, or values within 0..1."""
+        if isinstance(self.samples.store, FolderStore):
+            return True
+        stored = self.samples.store.read(self.samples.rows[:GLIMPSED], self.preprocessing)
+        return stored.dtype == torch.uint8 or bool(0 <= stored.min() <= stored.max() <= 1)
 
     def at_shape(self, shape: tuple[int, ...]) -> "Feed":
         """Return a feed of the same images at another size."""

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, TiffImagePlugin
 from torch import Tensor
 
 from prunelab.console import warn
@@ -23,6 +24,12 @@ USUAL_SIDE = 224
 MOST_FILES_CHECKED = 100_000
 MOST_SCALED_PIXELS = 2**27
 MOST_KEPT_BYTES = 2**29
+# The values that may stand for white in a file of 32-bit pixels, which does not say how many of its bits are used.
+INTEGER_WHITES = (2**8 - 1, 2**16 - 1, 2**24 - 1)
+FLOAT_WHITES = (1, 2**8 - 1, 2**16 - 1)
+# Filters take floating-point pixels a little outside their range.
+OVERSHOOT = 0.25
+UNSIGNED = (1,)  # TIFF's SampleFormat
 
 
 @dataclass(frozen=True)
@@ -38,9 +45,11 @@ class FolderStore:
             paths = [self.root / self.files[row] for row in rows.tolist()]
             return torch.stack(list(pool.map(lambda path: decode(path, shape, preprocessing), paths)))
 
-    def cached(self, shape: tuple[int, ...]) -> "FolderStore":
-        """Return the store with an LRU cache of decoded images, none of which is larger than `shape`."""
-        return replace(self, cached_decode=lru_cache(MOST_KEPT_BYTES // math.prod(shape))(_decode))
+    def cached(self, preprocessing: ArrayPreprocessing) -> "FolderStore":
+        """Return the store with an LRU cache of decoded images, none of which is larger than the preprocessing's."""
+        dtype = torch.float32 if preprocessing.processor else torch.uint8
+        image_bytes = dtype.itemsize * math.prod(preprocessing.shape or ())
+        return replace(self, cached_decode=lru_cache(MOST_KEPT_BYTES // image_bytes)(_decode))
 
     def shape(self) -> tuple[int, ...]:
         """Return the images' own shape if a sample of them agree on a small one, or else 224 x 224."""
@@ -79,7 +88,56 @@ def _opens(path: Path) -> bool:
 
 def _open(path: Path) -> Image.Image:
     with explained(f"Cannot read the image {path}", "Remove or replace it."), Image.open(path) as image:
-        return ImageOps.exif_transpose(image)
+        upright = ImageOps.exif_transpose(image)
+        if isinstance(image, TiffImagePlugin.TiffImageFile) and image.mode == "I":
+            # Pillow holds these as signed 32-bit integers, whatever the file has.
+            is_unsigned = image.tag_v2.get(TiffImagePlugin.SAMPLEFORMAT, UNSIGNED) == UNSIGNED
+            bits = image.tag_v2[TiffImagePlugin.BITSPERSAMPLE][0]
+            upright.info["largest"] = 2**bits - 1 if is_unsigned else 2 ** (bits - 1) - 1
+        return upright
+
+
+def _as_it_looks(path: Path, legacy: bool) -> Image.Image:
+    """Open an image with 8-bit pixels and no transparency. With `legacy`, that is dropped, and integers are clipped."""
+    image = _open(path)
+    # Pillow gives 16-bit PGM the mode of 32-bit integers.
+    if image.mode.startswith("I;16") or (image.mode == "I" and path.suffix.lower() == ".pgm"):
+        values, clear = np.asarray(image), image.info.get("transparency")
+        image = Image.fromarray((values // 257).astype(np.uint8))
+        if clear is not None:
+            image.putalpha(Image.fromarray(values != clear))
+    elif image.mode == "F" or (image.mode == "I" and not legacy):
+        image = _in_8_bits(image, path)
+    if not image.has_transparency_data:
+        return image
+    image = image.convert("RGBA")
+    return image if legacy else _on_a_background(image)
+
+
+def _in_8_bits(image: Image.Image, path: Path) -> Image.Image:
+    """Scale 32-bit pixels by the smallest usual range that holds them."""
+    values = np.asarray(image)
+    largest = image.info.get("largest", 2**31 - 1)
+    values = (values.view(np.uint32) if largest == 2**32 - 1 else values).astype(np.float64)
+    whites = FLOAT_WHITES if image.mode == "F" else (*(each for each in INTEGER_WHITES if each < largest), largest)
+    slack = OVERSHOOT if image.mode == "F" else 0
+    low, high = values.min(), values.max()
+    white = next((each for each in whites if high <= each * (1 + slack)), None)
+    # Floats just above 1 may be bright light as well as dark 8-bit pixels.
+    if white is None or low < -slack * white or (image.mode == "F" and white > 1 and high < 16):
+        raise PrunelabError(
+            f"The image {path} has pixels from {low:g} to {high:g}, and does not say which are black and white. "
+            "Save it with 8 or 16 bits."
+        )
+    return Image.fromarray((255 * values / white).round().clip(0, 255).astype(np.uint8))
+
+
+def _on_a_background(image: Image.Image) -> Image.Image:
+    """Lay an RGBA image on white, or on black if it is a white drawing that would vanish."""
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if np.asarray(on_white).min() < 255 or image.getchannel("A").getbbox() is None:
+        return on_white
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
 
 
 def _decode(path: Path, shape: tuple[int, ...], preprocessing: ArrayPreprocessing) -> Tensor:
@@ -88,23 +146,15 @@ def _decode(path: Path, shape: tuple[int, ...], preprocessing: ArrayPreprocessin
     if len(shape) != 3 or shape[0] not in (1, 3):
         raise PrunelabError(f"The model takes inputs of shape {shape}, which images such as {path} are not.")
     channels, height, width = shape
-    image = _open(path)
-    if image.mode == "F":
-        raise PrunelabError(
-            f"The image {path} has floating-point pixels, of an unknown range. Save it with 8 or 16 bits."
-        )
-    # Pillow gives 16-bit PGM the mode of 32-bit integers, in which other formats hold values up to 255.
-    if image.mode.startswith("I;16") or (image.mode == "I" and path.suffix.lower() == ".pgm"):
-        image = image.convert("I").point(lambda value: value / 257)
-    elif image.mode == "P":
-        image = image.convert("RGBA")
-    image = image.convert("L" if channels == 1 else "RGB")
+    image = _as_it_looks(path, preprocessing.legacy_decoding).convert("L" if channels == 1 else "RGB")
     tall, wide = int(height / preprocessing.crop), int(width / preprocessing.crop)
     size = _scaled_size(image.width, image.height, wide, tall, preprocessing.crop_mode)
     if size[0] * size[1] > MOST_SCALED_PIXELS:
         raise PrunelabError(
             f"Scaled for the model, {path} would pass the limit of {MOST_SCALED_PIXELS:,} pixels. Crop it."
         )
+    if preprocessing.processor:
+        return preprocessing.processed(image)
     image = image.resize(size, Image.Resampling[preprocessing.interpolation.upper()])
     if preprocessing.crop_mode == "border":
         colour = tuple(round(255 * mean) for mean in preprocessing.mean or [0.0])

@@ -1,17 +1,24 @@
 """Hugging Face models: opened from the hub or a folder, and built again from a stored configuration."""
 
+import inspect
 import json
-from dataclasses import dataclass, field
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
-from prunelab.console import silenced, warn
+from prunelab.console import note, silenced
+from prunelab.data.image_processors import CLASS_KEY, PROBE_SIDE, image_processor
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import PrunelabError, explained, from_extra, listing
+from prunelab.models.sentence_transformers import read_embedder
 from prunelab.scratch import scratch_folder
 
 PREFIX = "hf:"
@@ -19,7 +26,9 @@ TOKENIZER, TOKENIZER_CONFIG, PREPROCESSOR_CONFIG = "tokenizer.json", "tokenizer_
 # Settings by which a configuration can name code or weights to fetch. So can some that begin with an underscore.
 REMOTE_SETTINGS = {"auto_map", "custom_pipelines", "quantization_config", "use_pretrained_backbone"}
 MOST_LAYERS = 1024
-BICUBIC = 3
+# An argument of an encoder's class, which is stored with its configuration.
+POOLER = "add_pooling_layer"
+PROBE_SAMPLES_OF_SOUND = 16_000
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,7 @@ class Published:
     tokeniser: TextPreprocessing | None = None
     image_fields: dict[str, Any] = field(default_factory=dict)  # fields of ArrayPreprocessing
     processors: dict[Any, dict[str, Any]] = field(default_factory=dict)  # files of settings, by name
+    has_new_head: bool = False
 
 
 def is_huggingface(model: nn.Module) -> bool:
@@ -71,11 +81,16 @@ def class_names(model: nn.Module) -> tuple[str, ...] | None:
     return names if len(set(names)) == len(names) > 1 and names[0] != "LABEL_0" else None
 
 
-def open_published(name: str, pretrained: bool, headless: bool = False) -> Published:
-    """Open `hf:NAME` from the hub or a folder. With `headless`, return the encoder alone, whatever its head."""
+def open_published(name: str, pretrained: bool, headless: bool = False, new_head: bool = False) -> Published:
+    """Open `hf:NAME` from the hub or a folder. With `headless`, return the encoder alone, whatever its head.
+
+    Weights that the checkpoint lacks are refused, except with `new_head` those of a classifier that is to be trained.
+    """
     library, source = from_extra("transformers", "hf"), name[len(PREFIX) :]
     source = str(folder) if (folder := Path(source).expanduser()).exists() else source
+    find = partial(library.utils.cached_file, source, _raise_exceptions_for_missing_entries=False)
     with explained(f"Cannot open {name}", "Give a model's name on the Hugging Face hub, or its folder."), silenced():
+        embedder = read_embedder(name, find)
         stored = library.PretrainedConfig.get_config_dict(source)[0]
         if not stored:
             raise PrunelabError(f"{name} has no config.json. Give the folder that save_pretrained wrote.")
@@ -86,16 +101,67 @@ def open_published(name: str, pretrained: bool, headless: bool = False) -> Publi
                 "with trust_remote_code=True, and pass it from Python."
             )
         config = library.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        kind = getattr(library, names[0]) if names and not headless else library.MODEL_MAPPING[type(config)]
-        require_no_generation(kind, f"{name}, a {kind.__name__},")
-        if pretrained:
-            model, found = kind.from_pretrained(source, config=config, dtype=torch.float32, output_loading_info=True)
+        # An embedder's configuration may still name the head that its encoder was first trained with.
+        if headless or not names or (embedder and "For" in names[0]):
+            kind = library.MODEL_MAPPING[type(config)]
         else:
-            model, found = _build_offline(kind, storable_config(config)), {}
-        published = _with_preprocessing(library, model, source)
-    if missing := sorted(found.get("missing_keys", ())):
-        warn(f"{name} has no weights for {listing(missing, 3)}, which are random.")
-    return published
+            kind = getattr(library, names[0])
+        require_no_generation(kind, f"{name}, a {kind.__name__},")
+        model, missing = _download(kind, source, config) if pretrained else (_build(kind, storable_config(config)), [])
+        published = _with_preprocessing(library, model, source, find, embedder and embedder.max_length)
+        missing = _used(model, missing)
+    if embedder:
+        note(f"{name} gives a vector for each token. Its embedding is their mean, as in sentence-transformers.")
+    if not missing:
+        return published
+    is_head = model.base_model is not model and not any(
+        key.startswith(f"{model.base_model_prefix}.") for key in missing
+    )
+    if is_head and new_head and kind.__name__.endswith("Classification"):
+        return replace(published, has_new_head=True)
+    remedy = "Use `--task embed` for its encoder alone, or a checkpoint whose head is trained."
+    raise PrunelabError(
+        f"{name} has no weights for {listing(missing, 3)}, so a {kind.__name__} would give random answers. "
+        + (remedy if is_head else "Use a checkpoint that fits its config.json.")
+    )
+
+
+def _download(kind: Any, source: str, config: Any) -> tuple[Any, list[str]]:
+    """Return the model with its published weights, and the names of the tensors that the checkpoint lacks."""
+    # For a model with only .bin weights, transformers would have a service open a pull request on its repository.
+    with mock.patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="true"):
+        model, found = kind.from_pretrained(source, config=config, dtype=torch.float32, output_loading_info=True)
+    missing = sorted(found["missing_keys"])
+    # The checkpoint of a model with a head often has no pooler, and the encoder then does without that output.
+    if any(key.startswith("pooler.") for key in missing) and POOLER in inspect.signature(kind).parameters:
+        model.pooler = None
+        setattr(model.config, POOLER, False)
+        missing = [key for key in missing if not key.startswith("pooler.")]
+    return model, missing
+
+
+def _used(model: Any, names: list[str]) -> list[str]:
+    """Return those of the named weights and running statistics that reach the outputs, or all if that is not known."""
+    statistics = [name for name in names if name.endswith(("running_mean", "running_var"))]
+    weights = {name: each for name, each in model.named_parameters(remove_duplicate=False) if name in names}
+    if not weights:
+        return statistics
+    try:
+        with torch.enable_grad():
+            outputs = [each for each in pytree.tree_leaves(model(_probe_input(model))) if torch.is_tensor(each)]
+            total = torch.stack([each.sum() for each in outputs if each.requires_grad]).sum()
+            gradients = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
+    except (RuntimeError, TypeError, ValueError):
+        return [*weights, *statistics]
+    return [name for name, gradient in zip(weights, gradients, strict=True) if gradient is not None] + statistics
+
+
+def _probe_input(model: Any) -> torch.Tensor:
+    if model.main_input_name == "pixel_values":
+        return torch.zeros(1, *_image_shape(model.config))
+    if model.main_input_name == "input_ids":
+        return torch.zeros(1, 4, dtype=torch.long)
+    return torch.zeros(1, PROBE_SAMPLES_OF_SOUND)
 
 
 def storable_config(config: Any) -> dict[str, Any]:
@@ -110,12 +176,14 @@ def rebuild(name: str, config: dict[str, Any]) -> nn.Module:
     if not isinstance(kind, type) or not issubclass(kind, library.PreTrainedModel):
         raise PrunelabError(f"transformers {library.__version__} has no model {name.removeprefix(PREFIX)}. Upgrade it.")
     with explained(f"Cannot build {name} from its stored configuration"), silenced():
-        return _build_offline(kind, _self_contained(config))
+        return _build(kind, _self_contained(config))
 
 
-def _build_offline(kind: Any, config: dict[str, Any]) -> nn.Module:
+def _build(kind: Any, config: dict[str, Any]) -> nn.Module:
+    """Build a model with random weights, and without the network."""
+    arguments = {POOLER: False} if config.get(POOLER) is False and POOLER in inspect.signature(kind).parameters else {}
     with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
-        model: nn.Module = kind(kind.config_class.from_dict(config))
+        model: nn.Module = kind(kind.config_class.from_dict(config), **arguments)
     return model
 
 
@@ -134,21 +202,31 @@ def _self_contained(value: Any, key: str = "") -> Any:
     return value
 
 
-def _with_preprocessing(library: Any, model: Any, source: str) -> Published:
-    def file(name: str) -> str | None:
-        path: str | None = library.utils.cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-        return path
-
+def _with_preprocessing(
+    library: Any, model: Any, source: str, find: Callable[[str], str | None], max_length: int | None
+) -> Published:
     if model.main_input_name == "input_ids":
-        if not any(map(file, (TOKENIZER, TOKENIZER_CONFIG, "vocab.txt", "vocab.json"))):
+        if not any(map(find, (TOKENIZER, TOKENIZER_CONFIG, "vocab.txt", "vocab.json"))):
             return Published(model)
         tokenizer = library.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer.model_max_length = max_length or tokenizer.model_max_length
         return Published(model, TextPreprocessing.of(tokenizer, model.config), {}, tokenizer_files(tokenizer))
-    if (path := file(PREPROCESSOR_CONFIG)) is None:
-        return Published(model)
-    settings = _self_contained(json.loads(Path(path).read_bytes()))
-    fields = _image_fields(settings, model.config) if model.main_input_name == "pixel_values" else {}
-    return Published(model, None, fields, {PREPROCESSOR_CONFIG: settings})
+    # This also finds the settings of sound, and those that a processor of texts and images nests in its own file.
+    settings = library.models.auto.image_processing_auto.get_image_processor_config(source)
+    if model.main_input_name != "pixel_values" or not (settings or model.config.model_type == "timm_wrapper"):
+        return Published(model, processors={PREPROCESSOR_CONFIG: _self_contained(settings)} if settings else {})
+    try:
+        processor = library.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+    except (ValueError, ImportError):
+        # Tensors need no processor, so one that transformers lacks is refused only when an image needs it.
+        settings = _self_contained(settings)
+        fields = {"processor": json.dumps(settings), "shape": _image_shape(model.config)}
+        return Published(model, None, fields, {PREPROCESSOR_CONFIG: settings})
+    return Published(model, None, image_fields(processor, model.config), processor_files(processor))
+
+
+def processor_files(processor: Any) -> dict[Any, dict[str, Any]]:
+    return {PREPROCESSOR_CONFIG: _self_contained(json.loads(processor.to_json_string()))}
 
 
 def tokenizer_files(tokenizer: Any) -> dict[Any, dict[str, Any]]:
@@ -158,24 +236,22 @@ def tokenizer_files(tokenizer: Any) -> dict[Any, dict[str, Any]]:
     return {TOKENIZER_CONFIG: {key: value for key, value in settings.items() if not key.endswith(("_file", "_path"))}}
 
 
-def _image_fields(settings: dict[str, Any], config: Any) -> dict[str, Any]:
-    """Translate an image processor's settings. One that keeps the aspect ratio and does not crop gets a square crop."""
+def image_fields(own: Any, config: Any) -> dict[str, Any]:
+    """Return the fields of ArrayPreprocessing for an image processor. They have no mean if it will be refused."""
+    shape = _image_shape(config)
+    # The settings leave the backend out of the class's name, and the backends resize a little differently.
+    settings = processor_files(own)[PREPROCESSOR_CONFIG] | {CLASS_KEY: type(own).__name__}
+    stored = json.dumps(settings, sort_keys=True)
+    try:
+        processor = image_processor(stored, shape[:1])
+        fields = {"shape": processor.shape, "resize": processor.has_one_size, **processor.resizing(processor.shape)}
+    except PrunelabError:
+        return {"processor": stored, "shape": shape}
+    return fields | {"processor": stored, "mean": processor.mean, "std": processor.std, "bgr": processor.bgr}
 
-    def sides(size: Any) -> tuple[int, int]:
-        size = {"shortest_edge": size} if isinstance(size, int) else size
-        return size.get("height") or size["shortest_edge"], size.get("width") or size["shortest_edge"]
 
-    size, channels = settings.get("size") or getattr(config, "image_size", 224), getattr(config, "num_channels", 3)
-    crops = bool(settings.get("do_center_crop") and settings.get("crop_size"))
-    shape, normalises = sides(settings["crop_size"] if crops else size), settings.get("do_normalize", True)
-    implies_ratio = crops or "crop_pct" in settings or "max_size" in settings
-    keeps_ratio = "shortest_edge" in size if isinstance(size, dict) else implies_ratio
-    return {
-        "shape": (channels, *shape),
-        "mean": settings.get("image_mean", [0.5] * channels) if normalises else [0.0],
-        "std": settings.get("image_std", [0.5] * channels) if normalises else [1.0],
-        "crop": settings.get("crop_pct") or shape[0] / sides(size)[0],
-        "crop_mode": "center" if keeps_ratio else "squash",
-        "interpolation": "bicubic" if settings.get("resample") == BICUBIC else "bilinear",
-        "resize": True,
-    }
+def _image_shape(config: Any) -> tuple[int, ...]:
+    config = getattr(config, "vision_config", config)
+    side = getattr(config, "image_size", None) or PROBE_SIDE
+    sides = (side, side) if isinstance(side, int) else side
+    return getattr(config, "num_channels", 3), *sides

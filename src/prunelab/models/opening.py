@@ -1,11 +1,14 @@
 """From a model's name and the data's sizes to a module with its weights."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import explained, validated
@@ -49,7 +52,7 @@ def open_model(
     is its encoder alone.
     """
     if name.startswith(huggingface.PREFIX):
-        return _huggingface(name, checkpoint, pretrained, headless)
+        return _huggingface(name, checkpoint, pretrained, headless, new_head)
     if is_factory(name):
         # A factory may load weights itself; the label leaves out the user's folders.
         spec = ModelSpec(name=name.replace("\\", "/").rpartition("/")[2], custom=True)
@@ -84,11 +87,28 @@ def open_model(
     return _with_weights(build(spec), spec, checkpoint, config, trained=False)
 
 
-def _huggingface(name: str, checkpoint: Checkpoint | None, pretrained: bool, headless: bool) -> OpenedModel:
-    published = huggingface.open_published(name, pretrained and checkpoint is None, headless)
+def has_random_weights(factory: str, model: nn.Module, seed: int, unseeded: bool) -> bool:
+    """Return whether `model`, which the factory made under `seed`, shares no weights with one under another seed.
+
+    With `unseeded`, the factory's own calls of `torch.manual_seed` do nothing the second time.
+    """
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed + 1)
+        with mock.patch("torch.manual_seed") if unseeded else nullcontext():
+            again = dict(from_factory(factory).named_parameters())
+    # Biases, norms and gates often start as constants.
+    matrices = {name: each for name, each in model.named_parameters() if not is_lazy(each) and each.ndim > 1}
+    return not any(each.min() < each.max() and each.equal(again[name]) for name, each in matrices.items())
+
+
+def _huggingface(
+    name: str, checkpoint: Checkpoint | None, pretrained: bool, headless: bool, new_head: bool
+) -> OpenedModel:
+    published = huggingface.open_published(name, pretrained and checkpoint is None, headless, new_head)
     spec = huggingface_spec(published.model).model_copy(update={"processors": published.processors})
     opened = _with_weights(published.model, spec, checkpoint, published.image_fields, pretrained)
-    return replace(opened, tokeniser=published.tokeniser, classes=huggingface.class_names(published.model))
+    classes = huggingface.class_names(published.model)
+    return replace(opened, tokeniser=published.tokeniser, classes=classes, has_new_head=published.has_new_head)
 
 
 def _with_weights(

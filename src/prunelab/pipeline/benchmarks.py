@@ -86,7 +86,7 @@ class Benchmarks:
         preprocessing = self._subject.given.preprocessing
         assert isinstance(preprocessing, ArrayPreprocessing)
         # These images were cropped before they were corrupted.
-        whole = preprocessing.model_copy(update={"crop": 1.0})
+        whole = preprocessing.model_copy(update={"crop": 1.0, "processor": None})
         return {
             name: replace(feed, samples=self._subset_for(feed.samples, number), preprocessing=whole)
             for number, (name, feed) in enumerate(feeds.items())

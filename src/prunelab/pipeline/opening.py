@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import nn
 
 from prunelab.artifact import Artifact, Manifest, is_artifact, load
@@ -13,6 +14,7 @@ from prunelab.artifact.artifact import RandomWeights
 from prunelab.console import note
 from prunelab.data import ArrayPreprocessing, Data, DataLike, Preprocessing, TableOptions, as_data
 from prunelab.data.image_files import FolderStore
+from prunelab.data.image_processors import PROBE_SIDE
 from prunelab.data.one_size import one_size
 from prunelab.data.signature import Signature
 from prunelab.data.tables.scaling import TablePreprocessing
@@ -21,6 +23,7 @@ from prunelab.errors import PrunelabError, validated
 from prunelab.models import OpenedModel, open_model, read_checkpoint
 from prunelab.models.catalogue import has_published_weights, is_factory, is_registered
 from prunelab.models.huggingface import PREFIX
+from prunelab.models.opening import has_random_weights
 from prunelab.pipeline.checks import require_several_classes
 from prunelab.pipeline.runtime import runtime
 from prunelab.pipeline.settling import fit_preprocessing, with_manifest
@@ -47,15 +50,15 @@ def load_model(
 
     Args:
         name: The folder, or the model's name.
-        data: Sizes a model that has no weights, and gives the normalisation if nothing else does.
+        data: Sizes a model that has no weights, and gives it its normalisation.
         weights: A safetensors file or a PyTorch checkpoint.
         base: For an artifact of your own class, an unpruned instance or "file.py:factory".
         mean: Each channel's mean, for pixels in 0..1.
         std: Each channel's standard deviation. Give it together with `mean`.
         input_shape: (channels, height, width), or the last one or two of those. For texts, the number of tokens at
             which FLOPs and time are measured.
-        normalise: If False, inputs keep their raw values.
-        pretrained: Download the published weights if `weights` is not given.
+        normalise: If False, inputs keep their raw values, which for pixels are 0 to 255.
+        pretrained: Download the published weights if `weights` is not given. False says that a factory's are random.
         new_head: Give published weights a fresh classifier if the data has other classes.
         task: With "embed", a Hugging Face model is opened without its head.
         seed: Seeds random weights, and the split that the normalisation is fitted on.
@@ -114,9 +117,13 @@ def load_model(
             headless=isinstance(find_task(task), Embed),
         )
     if opened.tokeniser:
-        return _with_tokeniser(opened, opened.tokeniser, input_shape, bool(mean_std))
+        manifest = _text_manifest(opened, opened.tokeniser, input_shape, bool(mean_std))
+        return _as_artifact(name, opened, manifest, classes)
 
     fields = opened.preprocessing | mean_std
+    if "mean" not in opened.preprocessing and (mean_std or not normalise):
+        # The options stand in for an image processor that would be refused.
+        fields.pop("processor", None)
     if asked_shape:
         fields |= {"shape": asked_shape, "resize": len(asked_shape) == 3}
     elif dataset and dataset.kind == "tensors":
@@ -124,23 +131,52 @@ def load_model(
     elif dataset and not ((from_files or fields.get("resize")) and "shape" in fields):
         fields["shape"] = data_shape
     settled = table_fields or {"preprocessing": _array_preprocessing(fields, name)}
-    # A Hugging Face model of anything but images takes its inputs as they are.
-    lacks_normalisation = not table_fields and "mean" not in fields and (from_files or not is_hub)
-    if dataset and dataset.kind not in ("tensors", "text") and lacks_normalisation:
-        settled = fit_preprocessing(dataset, seed, settled["preprocessing"])
-    if not normalise and dataset and dataset.kind != "tensors":
+    if dataset and dataset.kind in ("images", "arrays"):
+        if "processor" in fields:
+            # A processor that cannot prepare images is refused now, before any work.
+            settled["preprocessing"].processed(Image.new("RGB", (PROBE_SIDE, PROBE_SIDE)))
+        # A Hugging Face model of anything but images takes its inputs as they are.
+        if "mean" not in fields and (dataset.kind == "images" or not is_hub):
+            if normalise and _is_trained(name, opened, pretrained, new_head, seed):
+                raise _unknown_scaling(name, dataset)
+            settled = fit_preprocessing(dataset, seed, settled["preprocessing"])
+    if not normalise and (dataset.kind != "tensors" if dataset else "mean" in fields):
         settled["preprocessing"] = _without_normalisation(settled["preprocessing"], dataset)
     manifest = Manifest(base=opened.spec, classes=opened.classes, **settled)
     source = "the options" if mean_std or not normalise else "the training split" if manifest.splits else "the weights"
     if dataset:
         _announce(manifest.preprocessing, source)
+    return _as_artifact(name, opened, manifest, classes)
+
+
+def _as_artifact(name: str, opened: OpenedModel, manifest: Manifest, classes: int | None) -> Artifact:
     random_weights = None
     if opened.has_new_head:
         random_weights = RandomWeights.of(opened.model, "head")
-        note(f"{name} was published for other classes, so its head is replaced by one for these {classes}.")
+        note(f"{name} was not published for these classes, so its head is replaced by one for these {classes}.")
     elif not opened.trained and not opened.spec.custom:
         random_weights = RandomWeights.of(opened.model, "all")
     return Artifact(opened.model.eval(), manifest, opened.trained, random_weights)
+
+
+def _is_trained(name: str, opened: OpenedModel, pretrained: bool, for_training: bool, seed: int) -> bool:
+    """Return whether a model has weights that expect one scaling. Random ones can learn any."""
+    if opened.trained or not (is_factory(name) and pretrained):
+        return opened.trained
+    # A factory that seeds itself may be made for `train` to start from. To other commands it is one particular model.
+    return not has_random_weights(name, opened.model, seed, unseeded=for_training)
+
+
+def _unknown_scaling(name: str, data: Data) -> PrunelabError:
+    if data.kind == "images":
+        choices = (
+            "Give the `--mean` and `--std` that it was trained with, for pixels in 0..1. For plain pixels in 0..1, "
+            "those are 0 and 1. `--no-normalise` gives it raw values, which for 8-bit pixels are 0 to 255."
+        )
+    else:
+        choices = "Give the `--mean` and `--std` that it was trained with, or `--no-normalise` for the raw values."
+    random = " If its weights are random, say so with `--no-pretrained`." if is_factory(name) else ""
+    return PrunelabError(f"The weights of {name} do not say how {data.source} should be scaled. {choices}{random}")
 
 
 def _renormalised(artifact: Artifact, mean_std: dict[str, Any]) -> Artifact:
@@ -152,17 +188,16 @@ def _renormalised(artifact: Artifact, mean_std: dict[str, Any]) -> Artifact:
     return with_manifest(artifact, {"preprocessing": preprocessing})
 
 
-def _with_tokeniser(
+def _text_manifest(
     opened: OpenedModel, texts: TextPreprocessing, shape: Sequence[int] | None, has_mean: bool
-) -> Artifact:
+) -> Manifest:
     if has_mean or (shape and not (len(shape) == 1 and 2 <= shape[0] <= texts.max_length)):
         raise PrunelabError(
             f"A model of texts takes no `--mean` or `--std`. Its `--input-shape` is 2 to {texts.max_length} tokens."
         )
     texts = texts.model_copy(update={"shape": tuple(shape or texts.shape)})
     signature = Signature.of(opened.model, one_size([texts.encoded(["A text"] * 2)], texts.shape[0]))
-    manifest = Manifest(base=opened.spec, preprocessing=texts, classes=opened.classes, signature=signature)
-    return Artifact(opened.model.eval(), manifest, trained=opened.trained)
+    return Manifest(base=opened.spec, preprocessing=texts, classes=opened.classes, signature=signature)
 
 
 def _full_shape(given: Sequence[int], data_shape: tuple[int, ...] | None) -> tuple[int, ...]:
@@ -182,9 +217,12 @@ def _array_preprocessing(fields: dict[str, Any], name: str) -> ArrayPreprocessin
     return validated(ArrayPreprocessing, fields, "preprocessing")
 
 
-def _without_normalisation(preprocessing: Preprocessing, data: Data) -> Preprocessing:
+def _without_normalisation(preprocessing: Preprocessing, data: Data | None) -> Preprocessing:
     """Return a preprocessing that leaves values as they are stored. For 8-bit pixels it undoes the scaling to 0..1."""
-    pixels = data.main.store.read(data.main.rows[:1], preprocessing).dtype == torch.uint8
+    if data is None or isinstance(data.main.store, FolderStore):
+        pixels = True
+    else:
+        pixels = data.main.store.read(data.main.rows[:1], preprocessing).dtype == torch.uint8
     count = len(preprocessing.mean or ())
     raw = {"mean": (0.0,) * count, "std": (1 / 255 if pixels else 1.0,) * count}
     fields: dict[str, Any] = preprocessing.model_dump() | raw

@@ -18,12 +18,12 @@ from prunelab.data.texts import TextStore
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import PrunelabError, listing, unknown, validated
 from prunelab.models import ModelSpec
-from prunelab.models.huggingface import class_names, tokenizer_files
+from prunelab.models.huggingface import class_names, image_fields, processor_files, tokenizer_files
 from prunelab.pipeline.checks import require_binary, require_class_list, require_classes
 from prunelab.structure.modules.scores import attached_score
 from prunelab.tasks import Classify, Task
 
-# `Any` stands for a tokeniser of `transformers`.
+# `Any` stands for a tokeniser or an image processor of `transformers`.
 PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit", "fit-tails"] | Any
 FITS = ("fit", "fit-tails")
 # Folders that number a published model's classes, as WordNet's ids do, and so need not share its names.
@@ -53,6 +53,11 @@ def with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) ->
         artifact, given = with_manifest(artifact, fields), None
     elif isinstance(given, Mapping):
         given = validated(ArrayPreprocessing, given, "preprocessing")
+    elif hasattr(given, "preprocess"):
+        base = artifact.manifest.base.model_copy(update={"processors": processor_files(given)})
+        artifact = with_manifest(artifact, {"base": base})
+        given = ArrayPreprocessing(**image_fields(given, getattr(artifact.model, "config", None)))
+        given.image_processor()  # refuses one that cannot prepare images
     elif hasattr(given, "model_input_names"):
         base = artifact.manifest.base.model_copy(update={"processors": tokenizer_files(given)})
         artifact = with_manifest(artifact, {"base": base})

@@ -53,6 +53,7 @@ class Deployed(nn.Module):
         self.model, self.preprocessing, self.classes = plain_copy(model).cpu().float(), preprocessing, classes
         detach_class_scores(self.model)
         self.quantization = quantization
+        self.bgr = isinstance(preprocessing, ArrayPreprocessing) and preprocessing.bgr
         self.shape: tuple[int, ...] = preprocessing.shape
         buffers: dict[str, Tensor | None] = dict.fromkeys(["kept", "mean", "std", "low", "high", "knees"])
         if preprocessing.mean is not None:
@@ -138,6 +139,8 @@ class Deployed(nn.Module):
         """Turn the export's inputs into the model's."""
         if self.kept is not None:
             x = x.index_select(1, self.kept)
+        if self.bgr:
+            x = torch.cat([x[:, 2:], x[:, 1:2], x[:, :1]], 1)
         if self.low is not None and self.high is not None and self.mean is not None:
             finite = torch.where(x.isinf(), torch.where(x > 0, self.high, self.low), x)
             x = torch.where(x.isnan(), self.mean, finite if self.knees is None else compressed(finite, self.knees))
@@ -148,7 +151,7 @@ class Deployed(nn.Module):
         """Turn the model's inputs into the export's. Features that the model does not read are 0."""
         if self.mean is not None and self.std is not None:
             x = self._expanded(x.detach().double() * self.std + self.mean)
-        x = x.detach().to(self.dtype)
+        x = (x.flip(1) if self.bgr else x).detach().to(self.dtype)
         return x if self.kept is None else x.new_zeros(len(x), *self.shape).index_copy_(1, self.kept, x)
 
     def _expanded(self, x: Tensor) -> Tensor:
@@ -177,7 +180,7 @@ class Deployed(nn.Module):
         """Return the entries that an export stores about its classes and inputs. Each value is JSON."""
         entries: dict[str, Any] = {"classes": self.classes, "input_shape": self.shape, "inputs": self.input_names()}
         if isinstance(given := self.preprocessing, ArrayPreprocessing) and len(self.shape) == 3:
-            entries |= given.model_dump(include={"crop", "crop_mode", "interpolation"})
+            entries |= given.resizing()
         return {key: json.dumps(value) for key, value in entries.items() if value is not None}
 
 
@@ -196,7 +199,7 @@ class Unscaled:
         stored = samples.store.read(samples.rows[positions], preprocessing).cpu()
         if isinstance(preprocessing, ArrayPreprocessing):
             if preprocessing.mean is not None:
-                return preprocessing.model_copy(update={"mean": (0.0,), "std": (1.0,)})(stored)
+                return preprocessing.unnormalised(stored)
             stored = preprocessing.resized(stored)
         return stored.to(self.deployed.dtype if self.deployed else torch.float32)
 

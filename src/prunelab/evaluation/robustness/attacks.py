@@ -29,10 +29,10 @@ class ValidRange:
     def of(cls, feed: Feed, images: bool) -> "ValidRange":
         """Return the range of pixels, for 8-bit data or images within 0..1, or else what the feed's samples span."""
         sample = feed.over(feed.samples.limited(MOST_SAMPLES_FOR_RANGE, seed=0))
-        stored = sample.samples.store.read(sample.samples.rows[:64], feed.preprocessing)
+        stored = sample.samples.store.read(sample.samples.rows[:1], feed.preprocessing)
         if not feed.example().is_floating_point():
             raise PrunelabError("The model's inputs are whole numbers, which have no gradient to attack along.")
-        if stored.dtype == torch.uint8 or (images and 0 <= stored.min() <= stored.max() <= 1):
+        if stored.dtype == torch.uint8 or (images and sample.holds_pixels()):
             extremes = torch.stack([torch.zeros(stored.shape[1:]), torch.ones(stored.shape[1:])])
             batches = iter([feed.preprocessing(extremes.to(feed.device))])
         else:

@@ -31,12 +31,12 @@ def library() -> ModuleType:
 
 
 def require_corruptible(feed: Feed) -> None:
-    stored = feed.samples.store.read(feed.samples.rows[:64], feed.preprocessing)
+    stored = feed.samples.store.read(feed.samples.rows[:1], feed.preprocessing)
     if stored.ndim != 4 or stored.shape[1] not in (1, 3):
         raise PrunelabError(
             f"The benchmark corruptions needs grey or colour images, not inputs of shape {tuple(stored.shape[1:])}."
         )
-    if stored.dtype != torch.uint8 and not 0 <= stored.min() <= stored.max() <= 1:
+    if not feed.holds_pixels():
         raise PrunelabError(
             "The benchmark corruptions needs pixels, 8-bit or in 0..1, and these are normalised already. "
             "Pass the pixels, with preprocessing=ArrayPreprocessing(mean=..., std=...)."
