@@ -76,6 +76,7 @@ def open_model(
         # Nothing is allocated for a model that is too large, or that the weights do not fit.
         with torch.random.fork_rng([]), parameters_on_meta():
             skeleton = build(spec)
+            checkpoint = checkpoint and checkpoint.named_like(skeleton)
             if checkpoint and (sizes := _sizes_in(checkpoint, skeleton, arguments)) != arguments:
                 skeleton = build(spec := validated(ModelSpec, {"name": name, "arguments": sizes}, "model"))
         if checkpoint:

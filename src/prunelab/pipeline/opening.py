@@ -153,7 +153,7 @@ def _as_artifact(name: str, opened: OpenedModel, manifest: Manifest, classes: in
     random_weights = None
     if opened.has_new_head:
         random_weights = RandomWeights.of(opened.model, "head")
-        note(f"{name} was not published for these classes, so its head is replaced by one for these {classes}.")
+        note(f"{name} lacks these classes, so its head is replaced by one for these {classes or 'classes'}.")
     elif not opened.trained and not opened.spec.custom:
         random_weights = RandomWeights.of(opened.model, "all")
     return Artifact(opened.model.eval(), manifest, opened.trained, random_weights)
