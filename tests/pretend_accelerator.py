@@ -5,6 +5,7 @@ generator, or go to NumPy.
 """
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import torch
@@ -74,6 +75,8 @@ class Checking(TorchFunctionMode):
         if name == "__get__":
             is_pretended = function in PROPERTIES and is_marked(args[0])
             return PROPERTIES[function] if is_pretended else function(*args, **kwargs)
+        if name == "register_hook":
+            return function(args[0], partial(self.in_backward, args[1]))
         if name == "_parse_to" and any(map(is_marked, args)):
             return DEVICE, *function(*args, **kwargs)[1:]
         if name in ("to", "cpu", "type_as"):
@@ -95,6 +98,11 @@ class Checking(TorchFunctionMode):
         if name in ("tensor", "as_tensor", "new_tensor") and on_device != is_marked(result):
             return Move.apply(result, on_device)
         return mark(result) if on_device and name == "__deepcopy__" else result
+
+    def in_backward(self, hook, gradient):
+        """PyTorch switches a mode off inside the functions that it handles, `backward` among them."""
+        with mock.patch.object(self.marking, "on_device", False), self:
+            return hook(gradient)
 
     def check(self, name, args, tensors):
         if name in ("numpy", "__array__"):

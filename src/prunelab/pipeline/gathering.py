@@ -48,13 +48,20 @@ def gather(
         require_class_labels(dataset, "This needs a class for each input.")
     if (reading := dataset.reading) and not dataset.test:
         ways = [manifest.readings[reading.digest] for manifest in manifests if reading.digest in manifest.readings]
-        # The seed matters only where it chose the rows that were kept.
-        if len({way.model_dump_json(exclude={"ipv4_only", *["seed"] * (not way.undersample)}) for way in ways}) > 1:
+        if len(set(map(_choice_of_rows, ways))) > 1:
             raise PrunelabError(
                 f"The two models read {dataset.source} with different options, so each was trained on some of the "
                 "other's test rows. Evaluate each by itself, or name separate data with `--test`."
             )
     return dataset
+
+
+def _choice_of_rows(options: TableOptions) -> str:
+    """Return those options that decide which rows are read and how they are split."""
+    unrelated = {"ipv4_only", "rules", "use"}
+    if not options.undersample:
+        unrelated.add("seed")
+    return options.model_dump_json(exclude=unrelated)
 
 
 def manifest_of(model: ModelLike) -> Manifest | None:
