@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from torch import nn
 
@@ -14,7 +14,7 @@ from prunelab.artifact.quantization import Precision
 from prunelab.artifact.tensor_file import write_tensors
 from prunelab.data import Preprocessing
 from prunelab.data.tokenising import TextPreprocessing
-from prunelab.models.huggingface import TOKENIZER
+from prunelab.models.huggingface import PREPROCESSOR_CONFIG, TOKENIZER
 from prunelab.structure.edits.kept_channels import KeptChannels, kept_channels
 
 
@@ -87,7 +87,7 @@ class Artifact:
         def write(folder: Path) -> None:
             write_tensors(self.model.state_dict(), folder / WEIGHTS)
             # Under these names, `transformers` finds them too.
-            for name, settings in self.manifest.base.processors.items():
+            for name, settings in self._processor_files().items():
                 (folder / name).write_text(json.dumps(settings, indent=1), encoding="utf-8")
             if isinstance(self.preprocessing, TextPreprocessing):
                 (folder / TOKENIZER).write_text(self.preprocessing.tokenizer, encoding="utf-8")
@@ -98,3 +98,12 @@ class Artifact:
         destination = Path(path).expanduser()
         write_folder(destination, write, force)
         return destination
+
+    def _processor_files(self) -> dict[str, dict[str, Any]]:
+        """Return the settings of a Hugging Face tokeniser or processor, for the input size that the model now takes."""
+        files: dict[str, dict[str, Any]] = dict(self.manifest.base.processors.items())
+        images = self.preprocessing
+        processor = images.image_processor() if images.kind == "array" and images.mean else None
+        if processor:
+            files[PREPROCESSOR_CONFIG] = processor.settings
+        return files

@@ -100,4 +100,8 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
 
 def read_manifest(path: Path) -> Manifest:
     content = read_versioned(path, FORMAT_VERSION, "artifact", "The file is damaged; copy or make the artifact again.")
+    preprocessing = content.get("preprocessing")
+    if int(content["format_version"]) < 3 and isinstance(preprocessing, dict) and preprocessing.get("kind") == "array":
+        # These models were trained on images without their transparency.
+        preprocessing["legacy_decoding"] = True
     return validated(Manifest, content, f"entry in {path}:")

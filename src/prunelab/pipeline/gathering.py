@@ -42,7 +42,10 @@ def gather(
     columns = [how.columns for manifest in manifests if isinstance(how := manifest.preprocessing, TextPreprocessing)]
     columns += [() for model in models if isinstance(model, str) and model.startswith(PREFIX)]
     columns += [()] * hasattr(preprocessing, "model_input_names")
-    known = {digest: way for manifest in manifests for digest, way in manifest.readings.items()}
+    # Two models may have read one file differently. The later reading stands for the file, and both count for new data.
+    ways = [way for manifest in manifests for way in manifest.readings.values()]
+    known = {str(number): way for number, way in enumerate(ways)}
+    known |= {digest: way for manifest in manifests for digest, way in manifest.readings.items()}
     dataset = as_data(data, val, test, options, known, max(columns, default=None), labels_optional)
     if not labels_optional:
         require_class_labels(dataset, "This needs a class for each input.")
