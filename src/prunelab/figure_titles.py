@@ -3,6 +3,7 @@
 TITLES = {
     "psnr": "PSNR (dB)",
     "mean_iou": "Mean IoU",
+    "relative_error": "Relative error to the labels",
     "spearman": "Spearman correlation",
     "agreement": "Agreement with the original",
     "cosine": "Cosine to the original",

@@ -15,6 +15,8 @@ def score_of(point: dict[str, Any], chosen_by: str = "") -> tuple[str, float | N
         return "Detection (%)", 100 * point[chosen_by]
     if point["accuracy"] is not None:
         return "Accuracy (%)", 100 * point["accuracy"]
+    if chosen_by in (point.get("figures") or {}):
+        return title_of(chosen_by), point["figures"][chosen_by]
     for name, value in (point.get("figures") or point["likeness"] or {}).items():
         return title_of(name), value
     errors = list(point["fidelity"].values())

@@ -49,16 +49,17 @@ def test_padding_does_not_count(task):
 
 
 def test_the_divergences_in_closed_form():
-    student, teacher = torch.randn(2, 2, 5, 2, 2)
+    images = Batch((torch.ones(16, 1, 2, 2),))
+    student, teacher = torch.randn(2, 16, 5, 2, 2)
     divergence = 16 * rel_entr(softmax(teacher.numpy() / 4, 1), softmax(student.numpy() / 4, 1)).sum(1).mean()
-    assert Classify().divergence({"out": student}, {"out": teacher}, IMAGES) == pytest.approx(divergence, rel=1e-4)
+    assert Classify().divergence({"out": student}, {"out": teacher}, images) == pytest.approx(divergence, rel=1e-4)
     a, b = student.flatten(1), teacher.flatten(1)
-    assert Embed().divergence({"x": 7 * a}, {"x": b}, IMAGES) == pytest.approx(
+    assert Embed().divergence({"x": 7 * a}, {"x": b}, images) == pytest.approx(
         1 - float(torch.cosine_similarity(a, b).mean())
     )
-    match = Match().prepared({"x": teacher}, IMAGES)
-    assert match.divergence({"x": student}, {"x": teacher}, IMAGES) == pytest.approx(
-        float((a - b).square().mean() / b.var(correction=0))
+    match = Match().prepared({"x": teacher}, images)
+    assert match.divergence({"x": student}, {"x": teacher}, images) == pytest.approx(
+        float(((student - teacher).square().mean((0, 2, 3)) / teacher.var(0).mean((1, 2))).mean())
     )
 
 

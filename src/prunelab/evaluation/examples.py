@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from prunelab.data import Batch, Feed
+from prunelab.structure.modules.outputs import without_fixed
 from prunelab.structure.modules.running import outputs_of
 from prunelab.tasks import Task
 
@@ -29,7 +30,7 @@ def picture_examples(model: nn.Module, original: nn.Module, feed: Feed, task: Ta
         if task.scores(outputs[0], batch) is not None or len(before) not in (1, 3):
             pictures = [_coloured(before.argmax(0)), _coloured(after.argmax(0))]
         else:
-            pictures = [_stretched(before, before), _stretched(after, before)]
+            pictures = [_stretched(each, without_fixed(before)) for each in (before, after)]
         source = batch.tensors[0][0, :3].float().cpu()
         pngs = map(_png, [_stretched(source, source), *pictures])
         examples.append(dict(zip(("input", "original", "pruned"), pngs, strict=True)))

@@ -11,7 +11,8 @@ from prunelab.console import progress
 from prunelab.data import Batch, Feed
 from prunelab.errors import PrunelabError
 from prunelab.structure.modules.running import outputs_of
-from prunelab.tasks.task import Task, real_entries
+from prunelab.tasks.task import Task, free_entries
+from prunelab.tasks.variation import RelativeError
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,9 @@ class Fidelity:
 
 
 def nearness(model: nn.Module, original: nn.Module, feed: Feed, task: Task) -> Fidelity:
-    """Compare two models by ‖new − old‖ / ‖old‖ without padding, or for whole numbers by the share that differ."""
-    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+    """Compare two models by each output's `RelativeError`, or for whole numbers by the share that differ."""
+    errors: dict[str, RelativeError] = defaultdict(RelativeError)
+    changed: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
     items: dict[str, list[Tensor]] = defaultdict(list)
     for inputs, _ in progress(feed.batches(), "Comparing", len(feed.parts())):
         after, before, batch = outputs_of(model, inputs), outputs_of(original, inputs), Batch.of(inputs)
@@ -42,14 +44,16 @@ def nearness(model: nn.Module, original: nn.Module, feed: Feed, task: Task) -> F
         for name, old in before.items():
             if name not in after or after[name].numel() != old.numel():
                 raise PrunelabError(f"The two models cannot be compared: their outputs `{name}` differ in shape.")
-            new, real = after[name].reshape(old.shape), real_entries(old, batch) > 0
-            terms = (new.float() - old.float(), old.float()) if old.is_floating_point() else (new != old, real)
-            sums[name] += torch.stack([each[real].float().square().sum() for each in terms]).cpu()
+            new, real = after[name].reshape(old.shape), free_entries(old, batch)
+            if old.is_floating_point():
+                errors[name].add(new, old, real)
+            else:
+                changed[name] += torch.stack([(new != old)[real].sum(), real.sum()]).cpu()
         for name, values in task.likeness(after, before, batch).items():
             items[name].append(values)
-    powers = {name: 0.5 if each.is_floating_point() else 1 for name, each in before.items()}
-    fidelity = {name: finite((error / size.clamp(min=1e-30)) ** powers[name]) for name, (error, size) in sums.items()}
-    return Fidelity(fidelity, means(items))
+    found = {name: error.value() for name, error in errors.items()}
+    found |= {name: float(count / whole.clamp(min=1)) for name, (count, whole) in changed.items()}
+    return Fidelity({name: finite(found[name]) for name in before}, means(items))
 
 
 def means(items: dict[str, list[Tensor]]) -> dict[str, float | None]:

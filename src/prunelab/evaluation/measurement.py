@@ -111,7 +111,7 @@ class Comparison:
     Attributes:
         original: The measurement of the model that it is compared with.
         pruned: The measurement of the pruned model.
-        fidelity: The relative error ‖pruned − original‖ / ‖original‖ of each output, by its name.
+        fidelity: The error of each output, by its name, relative to how the original's channels vary between inputs.
         likeness: Where there is no accuracy, the task's figures for the pair, such as `agreement` or `cosine`.
 
     Examples:

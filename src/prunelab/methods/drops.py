@@ -1,7 +1,7 @@
 """What a model has lost on validation data.
 
 The points are those of the user's `val_metric`, or else of detection at a false-alarm rate, or else of accuracy, or
-else of likeness to the original's outputs.
+else of another figure from labels, or else of likeness to the original's outputs.
 """
 
 import math
@@ -10,17 +10,21 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from prunelab.data import ArrayPreprocessing
+from prunelab.console import note
+from prunelab.data import ArrayPreprocessing, Feed
 from prunelab.evaluation.fidelity import nearness
 from prunelab.evaluation.figures import labelled_figures
 from prunelab.evaluation.measurement import predictions
 from prunelab.methods.candidate import Candidate
 from prunelab.methods.problem import Problem
 from prunelab.structure.edits.resizing import resizing_inputs
+from prunelab.tasks import Task
 
 ONE_SIDED_95 = 1.645
+# The figures from labels that can decide, in their order of precedence.
+DECIDING = ("accuracy", "mean_iou", "spearman", "relative_error")
 
 
 def drop_with_margin(before: Tensor, after: Tensor) -> tuple[float, float]:
@@ -32,6 +36,14 @@ def drop_with_margin(before: Tensor, after: Tensor) -> tuple[float, float]:
     lost, gained, count = int((before & ~after).sum()), int((after & ~before).sum()), len(before)
     deviation = math.sqrt(lost + gained + 1 - (lost - gained) ** 2 / count)
     return 100 * (lost - gained) / count, 100 * ONE_SIDED_95 * deviation / count
+
+
+def _labelled_points(model: nn.Module, feed: Feed, task: Task) -> dict[str, float]:
+    """Return those of the deciding figures that the labels give, in points of which more is better."""
+    fields = labelled_figures(model, feed, task)
+    figures = {"accuracy": fields.get("accuracy")} | (fields.get("figures") or {})
+    found = {name: figures[name] for name in DECIDING if figures.get(name) is not None}
+    return {name: 100 * (1 - value if name == "relative_error" else value) for name, value in found.items()}
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,9 @@ class Drops:
             own = trial.data.val.preprocessing
             return own if isinstance(own, ArrayPreprocessing) and own != val.preprocessing else None
 
+        def loss_by_labels(name: str, before: float, trial: Candidate) -> tuple[float, float]:
+            return before - _labelled_points(shipped(trial), trial.data.val, task).get(name, 0.0), 0.0
+
         if metric := problem.val_metric:
             start = metric(original)
             return cls("val_metric", start, lambda trial: (start - metric(shipped(trial), resizing(trial)), 0.0))
@@ -68,12 +83,11 @@ class Drops:
                 100 * float(before.float().mean()),
                 lambda trial: drop_with_margin(before, predictions(shipped(trial), trial.data.val) == labels),
             )
-        if accuracy := 100 * labelled_figures(original, val, task).get("accuracy", 0):
-
-            def loss_of_accuracy(trial: Candidate) -> tuple[float, float]:
-                return accuracy - 100 * labelled_figures(shipped(trial), trial.data.val, task)["accuracy"], 0.0
-
-            return cls("accuracy", accuracy, loss_of_accuracy)
+        for name, points in list(_labelled_points(original, val, task).items())[:1]:
+            if points > 0:
+                return cls(name, points, partial(loss_by_labels, name, points))
+            # A collapsed model would lose nothing by them.
+            note("The original fits these labels no better than a constant does, so its own outputs are the measure.")
 
         def unlikeness(trial: Candidate) -> tuple[float, float]:
             model, smaller = shipped(trial), resizing(trial)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from prunelab.artifact import Manifest
+from prunelab.console import note
 from prunelab.data import Batch, Data, Feed
 from prunelab.data.batch import Inputs, called
 from prunelab.data.batch_forms import FORMS, describe
@@ -22,10 +23,12 @@ from prunelab.structure.modules.outputs import Outputs, map_outputs, named_outpu
 from prunelab.structure.modules.running import evaluating, outputs_of
 from prunelab.structure.modules.scores import OneScore, attach_class_scores
 from prunelab.tasks import Classify, Match, Task
+from prunelab.tasks.classify import labelled_axis
 from prunelab.tasks.registry import TASKS, fitted_to, usual_task
+from prunelab.tasks.variation import FEWEST_INPUTS, MOST_VALUES
 
-# So many inputs show the inputs' sizes and ranges, and the scale of outputs that have few values.
-SAMPLES, FEW_VALUES = 32, 4096
+# So many inputs show the inputs' sizes and ranges, and how the outputs vary.
+SAMPLES = 32
 MOST_PARAMETERS_SHOWN = 8
 
 
@@ -56,7 +59,7 @@ def detect_interface(
             _check_first_batch(model, feed.over(part), name)
     example = feed.example() if is_tensor else (sample := _sample_batch(feed))[torch.arange(2) % len(sample)]
     outputs = _checked_outputs(model, example, data.source)
-    task = asked or _default_task(model, manifest, data, example, outputs, changes)
+    task = asked or _default_task(model, manifest, data, feed, example, outputs, changes)
     task = fitted_to(task, model, example, outputs)
     if isinstance(task, Classify) and len(outputs) == 1 and attach_class_scores(model, example):
         outputs = outputs_of(model, example)
@@ -65,8 +68,8 @@ def detect_interface(
     signature = None
     if not is_plain:
         signature = _signature(model, manifest, sample := _sample_batch(feed) if is_tensor else sample)
-        if any(each[:1].numel() < FEW_VALUES for each in outputs.values() if each.ndim in (1, 2)):
-            outputs = outputs_of(model, example := sample)
+        if not isinstance(task, Classify):
+            example, outputs = _sample_outputs(model, sample, outputs)
     with explained(f"The task {task.name} fails on this model's outputs ({listing(outputs)})"):
         task = task.prepared(outputs, batch := Batch.of(example))
         if not (counted := task.counted(outputs)):
@@ -81,10 +84,21 @@ def detect_interface(
     return ModelInterface(task, signature, classes, [name for name in outputs if name not in counted])
 
 
+def _sample_outputs(model: nn.Module, sample: Batch, of_two: Outputs) -> tuple[Batch, dict[str, Tensor]]:
+    """Return as much of the sample as memory allows, and its outputs. `of_two` are those for two inputs."""
+    values = max(each.numel() for each in [*of_two.values(), *sample[:2].tensors]) // 2
+    sample = sample[: max(MOST_VALUES // max(values, 1), FEWEST_INPUTS)]
+    return sample, outputs_of(model, sample)
+
+
+def _first_batch(feed: Feed) -> Batch:
+    with torch.random.fork_rng([]):
+        return Batch.of(feed.take(max(feed.parts(2), key=len)[:2])[0])
+
+
 def _check_first_batch(model: nn.Module, feed: Feed, source: str) -> None:
     """Check that the model runs on a batch, and that its labels are not a padding mask."""
-    with torch.random.fork_rng([]):
-        batch = Batch.of(feed.take(max(feed.parts(2), key=len)[:2])[0])
+    batch = _first_batch(feed)
     ids, labels = batch.tensors[0], batch.labels
     if len(batch.tensors) == 1 and not ids.is_floating_point() and isinstance(labels, Tensor):
         mask = Batch((ids, labels)).mask
@@ -167,20 +181,49 @@ def _sample_batch(feed: Feed) -> Batch:
         return Batch.of(few.take(torch.arange(max(len(few), 2)) % len(few))[0])
 
 
+def names_classes(manifest: Manifest) -> bool:
+    """Tell whether a manifest is a classifier's. A trained or pruned classifier of one tensor stores no task."""
+    return bool(manifest.classes or manifest.provenance) or not (manifest.base.custom or manifest.base.config)
+
+
 def _default_task(
-    model: nn.Module, manifest: Manifest, data: Data, example: Inputs, outputs: Outputs, changes: bool
+    model: nn.Module, manifest: Manifest, data: Data, feed: Feed, example: Inputs, outputs: Outputs, changes: bool
 ) -> Task:
-    usual = usual_task(model, outputs)
     if manifest.task:
+        usual = usual_task(model, outputs)
         # A task of the user's own is code, which an artifact does not hold.
         return usual if usual.name == manifest.task else TASKS.get(manifest.task, Match())
-    if len(outputs) == 1 and (score := OneScore.of(model, example)):
-        has_targets = isinstance(data.main.store, BatchStore) and data.main.store.has_labels
-        is_binary = data.labelled or manifest.classes or (score.is_probability and not has_targets)
+    has_classes = any(map(data.has_classes, data.parts()))
+    if len(outputs) == 1 and OneScore.of(model, example):
+        is_binary = has_classes or manifest.classes or manifest.provenance
         # A Hugging Face head of one score is a regression, unless its labels say otherwise.
         return Classify() if is_binary and (has_softmax(model) or data.class_count == 2) else Match()
-    is_only_read = not changes and head_of(model) is None and "logits" in outputs and outputs["logits"].ndim == 2
-    return Classify() if is_only_read else usual
+    if head_of(model) is None:
+        if not changes and "logits" in outputs and outputs["logits"].ndim == 2:
+            return Classify()
+        if len(outputs) == 1 and (by_labels := _task_by_labels(model, feed)):
+            return by_labels
+    task = usual_task(model, outputs, has_classes or names_classes(manifest))
+    if changes and task.name != usual_task(model, outputs, classifies=True).name:
+        note("Nothing says that the outputs are class scores, so their values are kept. See `--task classify`.")
+    return task
+
+
+def _task_by_labels(model: nn.Module, feed: Feed) -> Task | None:
+    """Return the task of a model with one output, if labels that come within its batches show it."""
+    store = feed.samples.store
+    if not isinstance(store, BatchStore) or not store.has_labels:
+        return None
+    batch = _first_batch(feed)
+    outputs = outputs_of(model, batch)
+    (output,) = outputs.values()
+    if Match().counted(outputs) and Match().with_targets(outputs, batch):
+        return Match()
+    axis = labelled_axis(output, batch.labels) if isinstance(batch.labels, Tensor) else None
+    if axis is not None:
+        return Classify(axis=axis)
+    # One label for each input is meant as a class. If it is none, the classifier's checks say why.
+    return usual_task(model, outputs, classifies=True)
 
 
 def _signature(model: nn.Module, manifest: Manifest, sample: Batch) -> Signature:

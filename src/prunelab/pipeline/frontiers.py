@@ -93,7 +93,7 @@ def frontier(
         epochs: The same, in passes over the training split.
         target: The runtime to time and quantise for, or the timings file of a probe. By default ONNX Runtime.
         precision: "float32" or "int8". By default both are tried.
-        task: "classify", "embed", "match" or a `Task`. By default it follows from the model's outputs.
+        task: "classify", "embed", "match" or a `Task`. By default the labels or the model's library say, or else match.
         metric: A function from a model to a number, of which more is better. It is reported for every model.
         val_metric: The same on validation data. The points are chosen by it.
         options: Those of `auto`. `resize`, `low_rank` and `merge_tokens` are on, unless these say otherwise.

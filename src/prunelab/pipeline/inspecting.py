@@ -11,7 +11,7 @@ from prunelab.data import DataLike
 from prunelab.data.batch import Batch, Inputs, first_tensor
 from prunelab.data.signature import Signature
 from prunelab.errors import PrunelabError, explained
-from prunelab.pipeline.calling import require_one_pass
+from prunelab.pipeline.calling import names_classes, require_one_pass
 from prunelab.pipeline.gathering import ModelLike, gather, manifest_of
 from prunelab.pipeline.opening import load_model
 from prunelab.pipeline.runtime import runtime
@@ -68,7 +68,8 @@ def inspect(
         if dataset is None:
             (module, example), asked = _without_data(model, chosen), find_task(task)
             stored = manifest and manifest.task
-            name = asked.name if asked else stored or usual_task(module, outputs_of(module, example)).name
+            usual = usual_task(module, outputs_of(module, example), manifest is not None and names_classes(manifest))
+            name = asked.name if asked else stored or usual.name
         else:
             subject = Subject.of(model, dataset, preprocessing, chosen, seed, use="inspect", task=task)
             module, example, name = subject.model, subject.example, subject.task.name

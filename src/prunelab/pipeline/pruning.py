@@ -92,8 +92,8 @@ def prune(
         method: One of those that `prunelab methods` lists. By default "auto".
         keep: What may remain, as in "flops=50%" or "latency=5ms". Of several, all hold.
         max_drop: In the place of `keep`: find the smallest model, or with `target` the fastest, that loses at most so
-            many points on validation data. They are of `val_metric`, or else of detection, or else of accuracy.
-        task: "classify", "embed", "match" or a `Task`. By default it follows from the model's outputs.
+            many points on validation data. They are of `val_metric`, or else of the labels, or else of likeness.
+        task: "classify", "embed", "match" or a `Task`. By default the labels or the model's library say, or else match.
         metric: A function from a model to a number, of which more is better. It is reported for every model.
         val_metric: The same on validation data. `max_drop` decides by it.
         steps: Gradient steps, in all. By default none.

@@ -15,7 +15,7 @@ from prunelab.console import warn
 from prunelab.data.batch import Batch, Inputs, called, first_tensor
 from prunelab.errors import PrunelabError, explained
 from prunelab.structure.edits.merging import merges_tokens
-from prunelab.structure.modules.outputs import named_outputs
+from prunelab.structure.modules.outputs import difference, is_sound, named_outputs, without_fixed
 from prunelab.structure.modules.running import close
 from prunelab.targets.c.chain import ChainCode
 from prunelab.targets.c.checking import Program, features_of, host_compiler, trial_frames
@@ -54,9 +54,13 @@ def write_file(deployed: Deployed, kind: str, path: Path, inputs: Inputs, calibr
     run = with_free_sizes(deployed, lambda: _write_and_check(deployed, kind, path, inputs))
     run = quantise(path, calibration) if calibration else run
     pairs = list(zip(_tensors(run(inputs.clone())), _tensors(called(deployed, inputs.clone())), strict=True))
-    if not all(found.isfinite().all() for found, _ in pairs):
+    if not all(is_sound(found) and (found.isfinite() | ~expected.isfinite()).all() for found, expected in pairs):
         raise PrunelabError("The int8 model gives NaN or infinite outputs, so nothing was written.")
-    return Written(run, max(float((a.float() - b.float()).abs().max()) for a, b in pairs), len(inputs))
+    return Written(run, max(_largest_difference(*pair) for pair in pairs), len(inputs))
+
+
+def _largest_difference(found: Tensor, expected: Tensor) -> float:
+    return float(difference(found, expected).abs().max())
 
 
 def _write_and_check(deployed: Deployed, kind: str, path: Path, inputs: Inputs) -> Runner:
@@ -97,16 +101,17 @@ def write_converted(deployed: Deployed, target: FileTarget, folder: Path, inputs
         simulated = _unpadded_outputs(FixedSize(deployed, _simulation(deployed), target.runtime), rows)
         for own, other, exact in zip(found, simulated, expected, strict=True):
             # The two round at other places, and a difference grows from layer to layer as the rounding's own does.
-            allowed = MOST_ERROR_RATIO * (other - exact).norm() + 2 * ROUNDED_BIASES * exact.norm()
-            if not (own - exact).norm() <= allowed:
+            allowed = MOST_ERROR_RATIO * difference(other, exact).norm()
+            allowed += 2 * ROUNDED_BIASES * without_fixed(exact).norm()
+            if not difference(own, exact).norm() <= allowed:
                 raise PrunelabError(
                     f"In {target.runtime} the int8 model is much further from the float one than its rounding "
                     "explains, so nothing was written. `--format onnx` may keep it right."
                 )
     for ending, content in {**files, **target.sources(deployed, files, name)}.items():
         (folder / f"model{ending}").write_bytes(content)
-    difference = max(float((a - b).abs().max()) for a, b in zip(found, expected, strict=True))
-    return Written(run, difference, len(rows), target.facts(files))
+    largest = max(map(_largest_difference, found, expected))
+    return Written(run, largest, len(rows), target.facts(files))
 
 
 def _fitting_rows(deployed: Deployed, inputs: Inputs) -> list[Inputs]:
@@ -167,14 +172,15 @@ def write_c(deployed: Deployed, folder: Path, inputs: Tensor, name: str, int8: b
             raise PrunelabError("The C reads other frames than prunelab does, so nothing was written.")
         readable = torch.stack([each for each in parsed if each is not None])
         _require_same(torch.tensor([each for each in answers if each]), model.twin(readable))
-    return Written(model.twin, float((found - deployed(inputs)).abs().max()), len(inputs), facts)
+    return Written(model.twin, _largest_difference(found, deployed(inputs)), len(inputs), facts)
 
 
 def _require_same(found: Tensor, expected: Tensor, tolerance: float = 1e-3) -> None:
-    if not expected.isfinite().all():
+    if not is_sound(expected):
         raise PrunelabError("The PyTorch model gives NaN or infinite scores, so no export of it can be checked.")
     if not close(found, expected, tolerance):
-        cause = f"by up to {(found - expected).abs().max():.3g}" if found.shape == expected.shape else "in their shape"
+        is_alike = found.shape == expected.shape
+        cause = f"by up to {_largest_difference(found, expected):.3g}" if is_alike else "in their shape"
         raise PrunelabError(
             f"The export's outputs differ from the PyTorch model's {cause}, so nothing was written. "
             "Switch off whatever is random or stateful in eval mode, or try another `--format`."

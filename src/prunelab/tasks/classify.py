@@ -9,18 +9,24 @@ from torch.nn.functional import kl_div
 
 from prunelab.data.batch import Batch
 from prunelab.errors import PrunelabError, listing
-from prunelab.structure.modules.outputs import Outputs
+from prunelab.structure.modules.outputs import Outputs, is_fixed
 from prunelab.tasks.task import Task
 
 TEMPERATURE = 4.0
 # Hugging Face's name for the scores, and that of torchvision's segmenters.
 SCORE_NAMES = ("logits", "out")
+# A masked class has this score at the least. Its probability is 0 all the same, and 0 times -inf would be NaN.
+LOWEST_SCORE = -1e9
 
 
 def softened_divergence(logits: Tensor, target: Tensor, temperature: float = TEMPERATURE) -> Tensor:
     """Return T² KL(target ‖ logits) at temperature T (Hinton et al. 2015)."""
-    student, teacher = ((scores.float() / temperature).log_softmax(1) for scores in (logits, target))
+    student, teacher = (_softened(scores, temperature).log_softmax(1) for scores in (logits, target))
     return temperature**2 * kl_div(student, teacher, reduction="batchmean", log_target=True)
+
+
+def _softened(scores: Tensor, temperature: float) -> Tensor:
+    return scores.float().clamp(min=LOWEST_SCORE) / temperature
 
 
 @dataclass(frozen=True)
@@ -51,19 +57,18 @@ class Classify(Task):
         return self
 
     def divergence(self, student: Outputs, teacher: Outputs, batch: Batch) -> Tensor:
-        after, before = (self._unpadded(self.scores(each, batch), batch) for each in (student, teacher))
-        return softened_divergence(after, before, self.temperature)
+        after, before = self._compared(student, teacher, batch)
+        return softened_divergence(after, before, self.temperature) if len(before) else after.sum()
 
     def probe(self, outputs: Outputs, batch: Batch) -> Outputs:
         """Draw vectors whose covariance is the Fisher information diag(p) − p pᵀ, over the number of positions."""
         (name,) = self.counted(outputs)
-        p = (self.scores(outputs, batch).float() / self.temperature).softmax(-1)
+        scores = self.scores(outputs, batch)
+        p = _softened(scores, self.temperature).softmax(-1)
         vector = p.sqrt() * (2 * torch.randint_like(p, 2) - 1)
         vector = vector - p * vector.sum(-1, keepdim=True)
-        if p.ndim > 2:
-            mask = batch.mask_for(p.shape[:-1])
-            real = torch.ones_like(p[..., 0]) if mask is None else mask.float()
-            vector *= real[..., None] * (len(p) / real.sum().clamp(min=1)).sqrt()
+        real = scored_positions(scores, batch)
+        vector = (vector * (len(p) / real.sum().clamp(min=1)).sqrt()).where(real[..., None], 0)
         return {name: vector.movedim(-1, self.axis or _class_axis(outputs[name], batch))}
 
     def softened(self, temperature: float) -> Self:
@@ -75,14 +80,34 @@ class Classify(Task):
         return scores[None] if scores.ndim == 1 else scores.movedim(self.axis or _class_axis(scores, batch), -1)
 
     def likeness(self, student: Outputs, teacher: Outputs, batch: Batch) -> dict[str, Tensor]:
-        after, before = (self._unpadded(self.scores(each, batch), batch).argmax(1) for each in (student, teacher))
-        return {"agreement": after == before}
+        after, before = self._compared(student, teacher, batch)
+        return {"agreement": after.argmax(1) == before.argmax(1)}
 
-    @staticmethod
-    def _unpadded(scores: Tensor, batch: Batch) -> Tensor:
-        """Return the scores that are not padding, as (positions, classes)."""
-        mask = batch.mask_for(scores.shape[:-1]) if scores.ndim > 2 else None
-        return scores.flatten(0, -2) if mask is None else scores[mask]
+    def _compared(self, student: Outputs, teacher: Outputs, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return both models' scores at the positions that count, as (positions, classes)."""
+        after, before = self.scores(student, batch), self.scores(teacher, batch)
+        real = scored_positions(before, batch)
+        return (after.flatten(0, -2), before.flatten(0, -2)) if real.all() else (after[real], before[real])
+
+
+def scored_positions(scores: Tensor, batch: Batch) -> Tensor:
+    """Return True for the inputs, tokens or pixels that are not padding, and whose classes are not all masked."""
+    real = ~is_fixed(scores).all(-1)
+    mask = batch.mask_for(scores.shape[:-1]) if scores.ndim > 2 else None
+    return real if mask is None else real & mask
+
+
+def labelled_axis(output: Tensor, labels: Tensor) -> int | None:
+    """Return the classes' axis if the labels give one class for each of the output's tokens or pixels, or else None."""
+    if output.ndim < 3 or labels.is_floating_point() or labels.shape == output.shape:
+        return None
+    labels = labels.squeeze(1) if labels.ndim == output.ndim else labels
+    for axis in (-1, 1) if output.ndim == 3 else (1, -1):
+        *positions, classes = output.movedim(axis, -1).shape
+        # A label of -100 or 255 marks a position that is left out.
+        if classes > 1 and tuple(positions) == labels.shape and ((labels < classes) | (labels == 255)).all():
+            return axis
+    return None
 
 
 def _class_axis(scores: Tensor, batch: Batch) -> int:

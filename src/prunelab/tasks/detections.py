@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from prunelab.structure.modules.outputs import Outputs
+from prunelab.tasks.classify import LOWEST_SCORE
 
 # A query that detects nothing counts this much, so that it does not begin to.
 BACKGROUND_WEIGHT = 0.02
@@ -28,7 +29,9 @@ class Detections:
         for box in sorted(by_query, key=lambda name: "box" not in name):
             for name, each in by_query.items():
                 if name != box and by_query[box].shape == (*each.shape[:2], 4):
-                    return cls((name, box), each.detach().float(), by_query[box].detach().float())
+                    return cls(
+                        (name, box), each.detach().float().clamp(min=LOWEST_SCORE), by_query[box].detach().float()
+                    )
         return None
 
     @property

@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 
 from prunelab.data.batch import Batch
 from prunelab.structure.modules.outputs import Outputs
-from prunelab.tasks.task import Task, real_entries
+from prunelab.tasks.task import Task, free_entries
 
 # Of an output with a vector at each token or pixel, those count this much beside their mean.
 POSITION_WEIGHT = 0.25
@@ -46,12 +46,15 @@ class Embed(Task):
         """Yield sets of vectors along the last axis, with weights that sum to their share of an input's divergence."""
         names = self.counted(outputs)
         share = outputs[names[0]].new_tensor(1 / len(names), dtype=torch.float32)
-        for output in (outputs[name].float() for name in names):
+        for name in names:
+            free = free_entries(outputs[name], batch)
+            output = outputs[name].float().where(free, 0)
             if output.ndim < 3:
                 yield output.reshape(len(batch), -1), share
                 continue
             # (inputs, positions, features)
-            vectors, real = (x if x.ndim == 3 else x.flatten(2).mT for x in (output, real_entries(output, batch)))
-            weights = real[..., :1] / real[..., :1].sum(1, keepdim=True).clamp(min=1)
+            vectors, real = (x if x.ndim == 3 else x.flatten(2).mT for x in (output, free))
+            real = real.any(-1, keepdim=True)
+            weights = real / real.sum(1, keepdim=True).clamp(min=1)
             yield (vectors * weights).sum(1), share
             yield vectors, POSITION_WEIGHT * share * weights

@@ -9,12 +9,13 @@ from torch import Tensor
 from prunelab.data.batch import Batch
 from prunelab.structure.modules.outputs import Outputs
 from prunelab.tasks.detections import Detections
-from prunelab.tasks.task import Task, real_entries
+from prunelab.tasks.task import Task, free_entries
+from prunelab.tasks.variation import channel_variances, for_shape
 
 
 @dataclass(frozen=True)
 class Match(Task):
-    """The squared error over the output's variance, as a mean over the floating-point outputs, or over `only` some.
+    """The squared error over each channel's variance, as a mean over the floating-point outputs, or over `only` some.
 
     A detector's outputs count most where it detects something.
     """
@@ -23,34 +24,26 @@ class Match(Task):
     only: tuple[str, ...] = ()
     # Whether an output named `logits` has the scores of classes that exclude each other.
     classifies: bool = True
-    variances: dict[str, float] = field(default_factory=dict, repr=False)
+    variances: dict[str, Tensor] = field(default_factory=dict, repr=False, compare=False)
 
     def counted(self, outputs: Outputs) -> list[str]:
         return [name for name in super().counted(outputs) if name in self.only or not self.only]
 
     def prepared(self, outputs: Outputs, batch: Batch) -> Self:
-        variances = {}
-        for name, weights in self._weights(outputs, batch).items():
-            values = outputs[name].float()
-            # A vector for each input varies about each entry's own mean.
-            axes = [0] if values.ndim == 2 and len(values) > 1 else list(range(values.ndim))
-            mean = (weights * values).sum(axes) / weights.sum(axes).clamp(min=1e-30)
-            variance, square = (float((weights * each.square()).sum()) for each in (values - mean, values))
-            variances[name] = max(variance, 1e-6 * square) or 1.0
-        return replace(self, variances=variances)
+        shares = self._shares(outputs, batch)
+        return replace(self, variances={name: channel_variances(outputs[name], shares[name]) for name in shares})
 
     def divergence(self, student: Outputs, teacher: Outputs, batch: Batch) -> Tensor:
-        errors = [
-            (weights * (student[name].float() - teacher[name].float()).square()).sum() / self.variances.get(name, 1.0)
-            for name, weights in self._weights(teacher, batch).items()
-        ]
+        errors = []
+        for name, weights in self._weights(teacher, batch).items():
+            change = (student[name].float() - teacher[name].float()).where(weights > 0, 0)
+            errors.append((weights * change.square()).sum())
         return torch.stack(errors).mean()
 
     def probe(self, outputs: Outputs, batch: Batch) -> Outputs:
         found = self._weights(outputs, batch)
         return {
-            name: torch.randn_like(weights)
-            * (2 * len(batch) * weights / (len(found) * self.variances.get(name, 1.0))).sqrt()
+            name: torch.randn_like(weights) * (2 * len(batch) * weights / len(found)).sqrt()
             for name, weights in found.items()
         }
 
@@ -61,28 +54,46 @@ class Match(Task):
 
     def figures(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
         """Return each input's squared error, and a picture's PSNR, if the one output has a label for each value."""
+        pair = self.with_targets(outputs, batch)
+        if pair is None or is_binary(pair[1]):
+            return {}
+        output, labels, real = (each.reshape(len(batch), -1) for each in pair)
+        errors = (output - labels).where(real, 0).square().sum(1) / real.sum(1)
+        errors = errors[real.any(1)]
+        is_picture = pair[1].ndim == 4 and labels.min() >= 0 and labels.max() <= 1
+        return ({"psnr": -10 * errors.clamp(min=1e-12).log10()} if is_picture else {}) | {"squared_error": errors}
+
+    def with_targets(self, outputs: Outputs, batch: Batch) -> tuple[Tensor, Tensor, Tensor] | None:
+        """Return the one output, its labels and which entries count, all in one shape. None unless the labels fit."""
         (name, *others), labels = self.counted(outputs), batch.labels
         if others or not isinstance(labels, Tensor) or labels.squeeze().shape != outputs[name].squeeze().shape:
-            return {}
-        output, labels = outputs[name].float(), labels.reshape(outputs[name].shape)
-        # A mask, or several classes for each input. The outputs are then logits, as a rule.
-        if labels.numel() > len(batch) and ((labels == 0) | (labels == 1)).all():
-            return {}
-        real = real_entries(output, batch).reshape(len(batch), -1)
-        errors = ((output - labels.float()).square().reshape(len(batch), -1) * real).sum(1) / real.sum(1)
-        is_picture = labels.ndim == 4 and labels.min() >= 0 and labels.max() <= 1
-        return ({"psnr": -10 * errors.clamp(min=1e-12).log10()} if is_picture else {}) | {"squared_error": errors}
+            return None
+        labels = labels.reshape(outputs[name].shape).float()
+        # A target that is not known is NaN.
+        return outputs[name].float(), labels, free_entries(outputs[name], batch) & labels.isfinite()
 
     def likeness(self, student: Outputs, teacher: Outputs, batch: Batch) -> dict[str, Tensor]:
         before, after = Detections.among(teacher), Detections.among(student)
         return {"boxes_found": before.found_in(after)} if before and after and before.has_absolute_boxes else {}
 
     def _weights(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        """Return for each output the factor of each entry's squared error."""
+        found = self._shares(outputs, batch)
+        for name in found.keys() & self.variances.keys():
+            found[name] = found[name] / for_shape(self.variances[name], found[name].shape).to(found[name].device)
+        return found
+
+    def _shares(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
         """Return for each output how much each entry counts. Each tensor adds up to 1."""
         detections, found = Detections.among(outputs), {}
         for name in self.counted(outputs):
-            weights = real_entries(outputs[name], batch)
+            weights = free_entries(outputs[name], batch).float()
             if detections and name in detections.names:
                 weights = weights * detections.query_weights()[..., None]
             found[name] = weights / weights.sum().clamp(min=1e-30)
         return found
+
+
+def is_binary(labels: Tensor) -> bool:
+    """Tell whether labels are a mask, or several classes for each input. The outputs are then logits, as a rule."""
+    return labels.shape[1:].numel() > 1 and bool(((labels == 0) | (labels == 1)).all())

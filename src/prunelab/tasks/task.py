@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from prunelab.data.batch import Batch
-from prunelab.structure.modules.outputs import Outputs
+from prunelab.structure.modules.outputs import Outputs, is_fixed, without_fixed
 
 # The size of the noise by which a divergence's curvature is found, as a share of an output's deviation.
 NOISE_SCALE = 0.03
@@ -76,7 +76,8 @@ class Task(ABC):
             outputs: A model's outputs, by name.
             batch: The inputs that gave them, with any labels and padding mask.
         """
-        sizes = {name: NOISE_SCALE * (float(outputs[name].std().nan_to_num()) or 1.0) for name in self.counted(outputs)}
+        deviations = {name: without_fixed(outputs[name]).std().nan_to_num() for name in self.counted(outputs)}
+        sizes = {name: NOISE_SCALE * (float(deviation) or 1.0) for name, deviation in deviations.items()}
         noise = {name: torch.randn_like(outputs[name]).requires_grad_() for name in sizes}
         with torch.enable_grad():
             perturbed = {name: outputs[name] + size * noise[name] for name, size in sizes.items()}
@@ -134,3 +135,8 @@ def real_entries(output: Tensor, batch: Batch) -> Tensor:
     elif output.ndim > 2 and (found := batch.mask_for([len(output), *output.shape[2:]])) is not None:
         real = found[:, None]
     return (output.new_ones((), dtype=torch.float32) if real is None else real.float()).expand(output.shape)
+
+
+def free_entries(output: Tensor, batch: Batch) -> Tensor:
+    """Return True at the entries of an output that count: those that are neither padding nor fixed by a mask."""
+    return (real_entries(output, batch) > 0) & ~is_fixed(output)

@@ -64,7 +64,7 @@ class Validation:
     def _by_labels(self, model: nn.Module) -> Score:
         found = [(infer(model, x).reshape(len(x), -1).float().cpu(), y.cpu()) for x, y in self.feed.batches()]
         logits, labels = map(torch.cat, zip(*found, strict=True))
-        if not logits.isfinite().all():
+        if not logits.amax(1).isfinite().all():
             return Score(-math.inf, 0.0)
         accuracy = float((logits.argmax(1) == labels).float().mean())
         if self.feed.preprocessing.kind not in ("packets", "table"):

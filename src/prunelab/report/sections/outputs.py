@@ -42,7 +42,7 @@ def outputs(manifest: Manifest, charts: Charts) -> Iterator[Section]:
         items.append(Table.of("figures", f"For the task {summary.get('task')}, on held-out inputs.", columns, rows))
     if errors := summary.get("fidelity"):
         rows = [[name, None if error is None else 100 * error] for name, error in errors.items()]
-        caption = "The norm of each output's change, over the norm of the original's output."
+        caption = "Each output's change, relative to the original's output."
         items.append(Table.of("fidelity", caption, [Column("Output"), Column("Relative error (%)", ".3g")], rows))
     if manifest.examples:
         pictures = [{title.capitalize(): _decoded(png) for title, png in each.items()} for each in manifest.examples]
