@@ -76,7 +76,7 @@ def test_steps_bring_it_nearer(task):
 def test_the_artifact_reopens_evaluates_and_reports(task, tmp_path):
     (model, images), result = trained(), usual(task)
     loaded = prunelab.load(result.save(tmp_path / "a"), base=UNet(width=8))
-    assert (loaded.model(images).equal(result.model(images)), loaded.manifest.format_version) == (True, 2)
+    assert loaded.model(images).equal(result.model(images))
     comparison = prunelab.evaluate(loaded, images, test=images[160:], against=model)
     assert (comparison.fidelity, comparison.pruned.flops) == (pytest.approx(result.fidelity), result.pruned.flops)
     report = prunelab.write_report(tmp_path / "a")

@@ -34,7 +34,8 @@ def test_a_regression_head_has_an_error_and_no_accuracy(task):
     found = prunelab.evaluate(model, TOKENS | {"labels": ratings}, task=task)
     assert found.accuracy is None
     expected = (model(**TOKENS).logits[:, 0] - ratings).square().mean()
-    assert found.figures == {"squared_error": pytest.approx(expected.item(), rel=1e-4)}
+    relative = (expected / ratings.float().var()).sqrt()
+    assert found.figures == pytest.approx({"squared_error": expected.item(), "relative_error": relative.item()}, 1e-4)
 
 
 def test_several_labels_get_no_softmax(tmp_path):
@@ -115,8 +116,9 @@ def test_a_figure_is_that_of_all_batches_or_of_none():
     labels = images.clone()
     labels[0, 0, 0, 0] = 1.5
     found = prunelab.evaluate(model, list(zip(images.split(10), labels.split(10), strict=True)))
-    assert found.figures == {"squared_error": pytest.approx((model(images) - labels).square().mean().item())}
-    assert prunelab.evaluate(model, (images, (images > 0.5).float())).figures is None
+    assert list(found.figures) == ["squared_error", "relative_error"]
+    assert found.figures["squared_error"] == pytest.approx((model(images) - labels).square().mean().item())
+    assert list(prunelab.evaluate(model, (images, (images > 0.5).float())).figures) == ["mean_iou"]
 
 
 @pytest.mark.parametrize(
