@@ -52,7 +52,7 @@ class Row:
         elif self.model.startswith("timm"):
             model = prunelab.load_model(self.model, data := prunelab.load_data(folder / "imagenet-sample"))
         else:
-            data = prunelab.load_data(folder / "packets/iot-devices.csv.gz", drop=self.drop, seed=seed)
+            data = prunelab.load_data(folder / "packets/iot-devices.csv.gz", use="all", drop=self.drop, seed=seed)
             model = prunelab.train(self.model, data, epochs=self.epochs, training=LAST_WEIGHTS, seed=seed).artifact
         return Subject.of(model, data, None, torch.device("cpu"), seed)
 

@@ -62,7 +62,7 @@ def microseconds(**contenders: Callable[[], object]) -> list[float]:
 
 
 def packets() -> None:
-    data, rows = prunelab.load_data(data_folder() / "packets/iot-devices.csv.gz"), []
+    data, rows = prunelab.load_data(data_folder() / "packets/iot-devices.csv.gz", use="addresses"), []
     models = {name: prunelab.load_model(name, data) for name in ("ids-small", "mlp:200", "mlp:3")}
     narrow = prunelab.prune(models["ids-small"], data, method="magnitude", keep="width=4%", quiet=True)
     for name, artifact in (models | {"ids-small, width=4%": narrow.artifact}).items():

@@ -27,7 +27,7 @@ SETS = {
     "UNSW-NB15": (UNSW, {"drop": ["id", "attack_cat"]}, "4KB"),
     "UNSW-NB15 by attack": (UNSW, {"label": "attack_cat", "drop": ["id", "label"]}, "4KB"),
     "CIC-IDS2017 sample": ("flows/cic-ids2017-sample.csv.gz", {}, "4KB"),
-    "iot-devices": (IOT, {}, "16KB"),
+    "iot-devices": (IOT, {"use": "addresses"}, "16KB"),
 }
 MODEL, TRAINING_STEPS, PRUNING_STEPS = "mlp:128,128", 2000, 7500
 LEFT_OUT_MODEL, LEFT_OUT_STEPS = "mlp:64", 1000
@@ -70,7 +70,7 @@ def classes(pool: ProcessPoolExecutor) -> None:
 
 def left_out(number: int, drop: tuple[str, ...]) -> tuple[float, ...]:
     """The AUCs, of the class's rows against the test rows of the others. Also the shares of both that are flagged."""
-    whole = prunelab.load_data(data_folder() / IOT, drop=drop)
+    whole = prunelab.load_data(data_folder() / IOT, use="all", drop=drop)
     is_out = whole.main.labels == number
     known, strange = whole.main.subset(~is_out), whole.main.subset(is_out)
     known = replace(known, labels=known.labels - (known.labels > number).long())

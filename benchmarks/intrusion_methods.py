@@ -18,7 +18,8 @@ SETTINGS = {"epochs": EPOCHS, "threads": 1, "quiet": True, "training": {"keep_be
 
 
 def trained(seed: int) -> tuple[prunelab.Artifact, dict]:
-    result = prunelab.train("ids-small", data_folder() / "packets/iot-devices.csv.gz", seed=seed, **SETTINGS)
+    data = prunelab.load_data(data_folder() / "packets/iot-devices.csv.gz", use="addresses", seed=seed)
+    result = prunelab.train("ids-small", data, seed=seed, **SETTINGS)
     return result.artifact, result.to_dict()
 
 

@@ -73,8 +73,16 @@ def test_tables_load_whole_and_finite(real, name, options, rows):
     assert all(inputs.isfinite().all() for inputs, _ in feed.batches())
 
 
+@pytest.mark.parametrize(
+    ("name", "left_out"),
+    [("unsw-nb15.csv.gz", {"id": "ids"}), ("cic-ids2017-sample.csv.gz", {}), ("cic-ids2017-raw-head.csv", {})],
+)
+def test_no_measurement_of_a_flow_is_left_out(real, name, left_out):
+    assert prunelab.load_data(real / "flows" / name).reading.options.left_out == left_out
+
+
 def test_a_detector_is_trained_and_pruned(cli, real, tmp_path):
-    usual = "--data", real / "packets/iot-devices.csv.gz", "--epochs", 15, "--out"
+    usual = "--data", real / "packets/iot-devices.csv.gz", "--use", "addresses", "--epochs", 15, "--out"
     trained = cli.json("train", "ids-small", *usual, tmp_path / "base")
     pruned = cli.json(
         "prune", tmp_path / "base", "--method", "thinet", "--keep", "params=50%", *usual, tmp_path / "small"

@@ -48,7 +48,7 @@ def linked(folder: Path, core: list[str], entries: str) -> int:
 
 
 def instructions(folder: Path) -> None:
-    table = data_folder() / "packets/iot-devices.csv.gz"
+    table = prunelab.load_data(data_folder() / "packets/iot-devices.csv.gz", use="addresses")
     trained = prunelab.train("ids-small", table, epochs=20)
     pruned = prunelab.prune(trained.artifact, table, keep="params=5000", epochs=60)
     results = {"float32": pruned, "int8": prunelab.prune(pruned.artifact, table, target="c", precision="int8")}

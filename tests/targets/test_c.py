@@ -256,7 +256,7 @@ def test_other_graphs_are_strict_c_without_a_heap(tmp_path, make, shape):
 @pytest.mark.slow
 def test_a_packet_model_that_is_no_chain_still_reads_frames(table, tmp_path):
     model = networks.Net(lambda m, x: m.b((h := m.a(x)) + h.relu()), a=nn.Linear(1515, 4), b=nn.Linear(4, 3))
-    artifact = prunelab.train(model, table, preprocessing="fit", epochs=1).artifact
+    artifact = prunelab.train(model, prunelab.load_data(table, use="addresses"), preprocessing="fit", epochs=1).artifact
     prunelab.export(artifact, tmp_path / "c")
     frame, parsed = ETHERNET_FRAMES[0]
     features = torch.tensor([(as_features(parsed) + [0] * 1500)[:1515]], dtype=torch.float32)

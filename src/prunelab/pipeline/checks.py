@@ -1,8 +1,10 @@
 """Checks that a model and its data fit each other, which are made before any long work."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias
+
+from torch import nn
 
 from prunelab.artifact import Artifact
 from prunelab.data import ArrayPreprocessing, Data, Preprocessing
@@ -10,7 +12,8 @@ from prunelab.data.batch_stores import BatchStore
 from prunelab.data.image_files import FolderStore
 from prunelab.data.samples import Store
 from prunelab.data.tables.scaling import PacketPreprocessing, TablePreprocessing, kept_features
-from prunelab.errors import PrunelabError, listing
+from prunelab.errors import PrunelabError, explained, listing
+from prunelab.structure.modules.running import outputs_of
 
 # Whether a command changes the model, exports it, measures it, or only describes it.
 Use: TypeAlias = Literal["change", "export", "measure", "inspect"]
@@ -22,6 +25,7 @@ def require_fit(artifact: Artifact, data: Data, has_one_shape: bool) -> None:
     require_kind(data.kind, data.source, preprocessing)
     if data.reading and isinstance(preprocessing, PacketPreprocessing | TablePreprocessing):
         _require_dropped(data.reading.options.drop, preprocessing)
+        _require_not_left_out(artifact, data.reading.options.left_out, preprocessing)
     if data.kind == "images" and preprocessing.mean is None:
         raise PrunelabError("The model has no stored normalisation for images. Give `--mean` and `--std`.")
     for part in data.parts() if has_one_shape else ():
@@ -94,6 +98,23 @@ def _require_dropped(drop: tuple[str, ...], preprocessing: PacketPreprocessing |
         read = [column.name for column in preprocessing.columns if column.name in drop]
     if read:
         raise PrunelabError(f"The model reads {listing(read)}, so `--drop` cannot leave that out. Train a new model.")
+
+
+def _require_not_left_out(
+    artifact: Artifact, left_out: Mapping[str, str], preprocessing: PacketPreprocessing | TablePreprocessing
+) -> None:
+    """Refuse a model from elsewhere that was made for columns which are left out by default."""
+    if not left_out or artifact.manifest.provenance:
+        return
+    remedy = f"If it was trained with {listing(left_out)}, add `--use {','.join(left_out)}`."
+    if isinstance(preprocessing, TablePreprocessing) and any(each.name in left_out for each in preprocessing.columns):
+        raise PrunelabError(f"The model reads a column that is left out by default. {remedy}")
+    first = next((layer for layer in artifact.model.modules() if isinstance(layer, nn.Linear)), None)
+    (width,) = preprocessing.shape
+    if first is not None and first.in_features > width:
+        # The first layer to be defined need not be the first to run.
+        with explained(f"The model cannot take the data's {width:,} features", remedy):
+            outputs_of(artifact.model, first.weight.new_zeros(2, width))
 
 
 def _classes_fit(data: Data, outputs: int) -> bool:

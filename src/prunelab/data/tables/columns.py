@@ -1,6 +1,7 @@
 """A general table in memory, and the preprocessing that is fitted to it."""
 
 import hashlib
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -138,7 +139,8 @@ def _categorical(name: str, spelt_name: str, lowered: np.ndarray, spelt: np.ndar
     cased = _is_case_sensitive(spelt)
     spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for (lower, written), count in Counter(zip(lowered, spelt, strict=True)).items():
-        spellings[category_key(written if cased else lower)][written] += count
+        category = category_key(written) if cased else unicodedata.normalize("NFC", lower)
+        spellings[category][written] += count
     if len(spellings) > MOST_CATEGORIES:
         warn(
             f"{name} has {len(spellings):,} different values, and only the {MOST_CATEGORIES} most common get "

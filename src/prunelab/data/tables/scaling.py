@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import Field, FiniteFloat, field_validator, model_validator
+from pydantic import Field, FiniteFloat, model_validator
 from torch import Tensor
 
 from prunelab.data.stored import BackwardCompatible
@@ -115,15 +115,13 @@ class Column(BackwardCompatible):
     # The column's name and then its categories, as the training data spells them, if that is not as above.
     spellings: tuple[str, ...] = Field((), repr=False)
 
-    @field_validator("name")
-    @classmethod
-    def _key(cls, name: str) -> str:
-        return column_key(name)
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.spellings and len(self.spellings) != 1 + len(self.categories or ()):
             raise ValueError("there must be a spelling for the name and for each category")
+        if self.name != column_key(self.name):
+            # A key that was stored by the first rules may have full-width letters.
+            vars(self).update(name=column_key(self.name), spellings=(self.name, *(self.categories or ())))
         return self
 
     def feature_names(self) -> list[str]:

@@ -87,12 +87,12 @@ def described(left_out: Mapping[str, NonFeature], names: Mapping[str, str]) -> s
     """Say which columns are left out, and as what.
 
     >>> described({"ts": "times", "uid": "ids", "no": "ids"}, {"no": "No"})
-    'times (ts) and ids (uid, No)'
+    'times (ts), ids (uid, No)'
     """
     by_kind: dict[str, list[str]] = {}
     for key, kind in left_out.items():
         by_kind.setdefault(kind, []).append(names.get(key, key))
-    return " and ".join(f"{kind} ({', '.join(columns)})" for kind, columns in by_kind.items())
+    return ", ".join(f"{kind} ({', '.join(columns)})" for kind, columns in by_kind.items())
 
 
 def _kind_of_texts(sample: Sample) -> NonFeature | None:
