@@ -46,7 +46,9 @@ class GivenModel:
         if isinstance(self.model, Artifact):
             # The keys of stored studies leave out these fields.
             unused: dict[str, Any] = {"detector": True} if self.model.manifest.detector is None else {}
-            own = self.model.manifest.model_dump_json(exclude=unused | {"readings": {"__all__": {"ipv4_only"}}})
+            unused["readings"] = {"__all__": {"ipv4_only", "rules", "use"}}
+            unused["preprocessing"] = {"columns": {"__all__": {"spellings"}}}
+            own = self.model.manifest.model_dump_json(exclude=unused)
         task = [type(self.task).__qualname__, self.task.name, vars(self.task)] if self.task else []
         return ascii([weights_digest(self.module), self.preprocessing, own, *task])
 
