@@ -126,9 +126,8 @@ def test_images_of_several_sizes_and_their_psnr(tmp_path):
     data, model = [(each + 0.1 * torch.randn_like(each), each) for each in clean], UNet(1, 8).eval()
     result = prunelab.prune(model, data, test=data, keep="flops=60%")
     errors = torch.cat([(result.model(x) - y).square().mean((1, 2, 3)) for x, y in data])
-    assert result.pruned.figures == pytest.approx(
-        {"psnr": -10 * errors.log10().mean().item(), "squared_error": errors.mean().item()}
-    )
+    found = [result.pruned.figures[name] for name in ("psnr", "squared_error")]
+    assert found == pytest.approx([-10 * errors.log10().mean().item(), errors.mean().item()])
     prunelab.export(result.artifact, tmp_path / "a.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
     assert session.get_inputs()[0].shape[:2] == ["batch", 1]

@@ -162,7 +162,8 @@ def prune(
 def _prune(subject: Subject, settings: PruneSettings, original: Measurement | None) -> PruneResult:
     check_task(subject, settings)
     request, seed = settings.request, settings.seed
-    splits, manifest = subject.splits(seed, settings.rates.calibrates)
+    learns = settings.schedule.trains and request.recovery != "distill"
+    splits, manifest = subject.splits(seed, settings.rates.calibrates, learns)
     detection = DetectorPlan.of(subject, splits, settings.rates)
     baselines = wanted_baselines(settings.baselines, subject, lambda: splits)
     splits = replace(splits, test=subject.labelled(splits.test.limited(settings.limit, seed)))
