@@ -135,7 +135,7 @@ def test_help_does_not_import_torch():
         ("resnet20 --weights w.safetensors --data colour.npz", "of shape (3, 8, 8)"),
         ("resnet20 --weights w.safetensors --data three.npz", "has 10 classes, and three.npz has 3"),
         ("resnet20 --data nowhere", "no data at nowhere"),
-        ("mlp:16 --weights mlp.pt", "no removable block"),
+        ("mlp:16 --weights mlp.pt --no-normalise", "no removable block"),
         ("resnet20 --weights w.safetensors --keep flops=5%", "The smallest size is 747,136 FLOPs"),
         ("resnet20 --keep 0.5", "Write --keep flops=50%"),
         ("resnet20 --method concensus", "Did you mean 'consensus'"),
@@ -152,7 +152,7 @@ def test_help_does_not_import_torch():
 def test_a_mistake_gets_one_message_and_leaves_nothing(cli, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     state = CifarResNet(20, in_chans=1).state_dict()
-    save_file(state, "w.safetensors")
+    save_file(state, "w.safetensors", {"mean": "0.3", "std": "0.4"})
     save_file(state | {"conv1.weight": state["conv1.weight"] * torch.nan}, "nan.safetensors")
     (tmp_path / "cut.safetensors").write_bytes((tmp_path / "w.safetensors").read_bytes()[:-9])
     torch.save(

@@ -49,7 +49,8 @@ def prepared(tmp_path_factory):
     pruned = prunelab.prune(trained.artifact, root / "data/rows.npz", method="magnitude", keep="flops=90%")
     pruned.save(root / "model")
     pruned.save(root / "other")
-    save_file(trained.model.state_dict(), root / "hf/model.safetensors")
+    scaling = {name: str(getattr(trained.artifact.preprocessing, name)) for name in ("mean", "std")}
+    save_file(trained.model.state_dict(), root / "hf/model.safetensors", scaling)
     (root / "code/net.py").write_text("import torch\ndef make(): return torch.nn.Linear(5, 3)\n")
     (root / "plans/study.toml").write_text(STUDY.replace('"model"', '"../model"').replace('"data/', '"../data/'))
     for name in ("report.html", "model.c", "notes.txt"):

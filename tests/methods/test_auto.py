@@ -284,10 +284,9 @@ def test_max_drop_warns_of_validation_data_that_may_have_been_trained_on_and_ref
     flags = "--data", "digits", "--method", "magnitude", "--out", tmp_path / "out", "--force"
     assert "may have been" not in cli("prune", own, *flags, "--max-drop", 9).stderr
     torch.save(prunelab.load(own).model.state_dict(), tmp_path / "w.pt")
-    assert (
-        "may have been trained on"
-        in cli("prune", "mlp:16", "--weights", tmp_path / "w.pt", *flags, "--max-drop", 9).stderr
-    )
+    scaling = prunelab.load(own).preprocessing
+    weights = "--weights", tmp_path / "w.pt", "--mean", *scaling.mean, "--std", *scaling.std
+    assert "may have been trained on" in cli("prune", "mlp:16", *weights, *flags, "--max-drop", 9).stderr
     assert "margin alone" in cli.refusal("prune", own, *flags, "--max-drop", 0.1)
     assert "not both" in cli.refusal("prune", own, *flags, "--max-drop", 1, "--keep", "flops=50%")
 

@@ -26,7 +26,8 @@ SIZE_KEYS = ("size", "crop_size", "pad_size")
 OUTSIDE = ("auto_map", "device", "_file", "_path")
 # Words in the names of the settings that change a pixel's value, and not its place.
 SCALING_WORDS = ("rescale", "normalize", "mean", "std", "flip_channel", "include_top")
-INTERPOLATIONS = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
+# By Pillow's numbers, and by timm's names.
+INTERPOLATIONS = {2: "bilinear", 3: "bicubic", "bilinear": "bilinear", "bicubic": "bicubic"}
 PROBE_SIDE, MOST_SIDE, SMALLEST_CROP = 224, 8192, 0.1
 RAMP_HEIGHT = 512
 TEST_COLOUR = (200, 40, 110)
@@ -104,10 +105,10 @@ class ImageProcessor:
 
     def resizing(self, shape: Shape) -> dict[str, Any]:
         """Return those of timm's `crop`, `crop_mode` and `interpolation` that say how an image gets this shape."""
-        interpolation = INTERPOLATIONS.get(self.settings.get("resample", Image.Resampling.BILINEAR))
-        found: dict[str, Any] = {"interpolation": interpolation} if interpolation else {}
         if self.settings.get("do_resize") is False:
             return {}
+        resample = self.settings.get("resample", self.settings.get("data_config", {}).get("interpolation"))
+        found: dict[str, Any] = {"interpolation": INTERPOLATIONS[resample]} if resample in INTERPOLATIONS else {}
         # The image is twice as wide, for its height, as the shape.
         ramp = Image.linear_gradient("L")
         size = 2 * RAMP_HEIGHT * shape[2] // shape[1], RAMP_HEIGHT

@@ -11,7 +11,7 @@ from torch import nn
 
 from prunelab.artifact import Artifact, Manifest, is_artifact, load
 from prunelab.artifact.artifact import RandomWeights
-from prunelab.console import note
+from prunelab.console import note, quietly
 from prunelab.data import ArrayPreprocessing, Data, DataLike, Preprocessing, TableOptions, as_data
 from prunelab.data.image_files import FolderStore
 from prunelab.data.image_processors import PROBE_SIDE
@@ -147,6 +147,15 @@ def load_model(
     if dataset:
         _announce(manifest.preprocessing, source)
     return _as_artifact(name, opened, manifest, classes)
+
+
+def load_for(name: str | PathLike[str], data: Data, preprocessing: Any, **options: Any) -> Artifact:
+    """Open a model for a command that may bring its own `preprocessing`. The weights then need not know a scaling."""
+    if preprocessing is None or data.kind not in ("images", "arrays"):
+        return load_model(name, data, **options)
+    # The caller replaces this scaling, so it is not announced.
+    with quietly():
+        return load_model(name, data, mean=[0.0], std=[1.0], **options)
 
 
 def _as_artifact(name: str, opened: OpenedModel, manifest: Manifest, classes: int | None) -> Artifact:
