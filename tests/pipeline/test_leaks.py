@@ -120,5 +120,6 @@ def test_any_given_weights_get_the_caution(cli, tmp_path):
     given = "mlp:8", "--weights", tmp_path / "m/model.safetensors", "--mean", 0, "--std", 1, *data
     cut = "--method", "magnitude", "--keep", "params=80%", "--no-latency", "--force", "--out", tmp_path / "p"
     assert caution in cli("prune", *given, *cut).stderr
+    assert caution in cli("evaluate", tmp_path / "p", *data).stderr
     assert caution not in cli("prune", *given, *cut, "--test", tmp_path / "b.npz").stderr
     assert caution not in cli("prune", tmp_path / "m", *data, *cut).stderr

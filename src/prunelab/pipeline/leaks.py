@@ -54,7 +54,7 @@ def without_learnt(data: Data, test: Samples, records: Sequence[SplitRecord]) ->
     if known.any():
         warn(
             f"The model was trained on about {min(estimate, 1):.1%} of the test samples, so the figures are too good. "
-            "Give its training data as `--data`, and these as `--test`, to have those left out."
+            "Name other data with `--test`. If `--data` is what it was trained on, copies of that are left out."
         )
     return test
 

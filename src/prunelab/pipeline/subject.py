@@ -218,7 +218,8 @@ class Subject:
     def warn_if_test_samples_may_be_known(self) -> None:
         """Warn if the weights were trained elsewhere, on what may be the labelled samples that are held out here."""
         manifest, store = self.given.manifest, self.data.main.store
-        is_trained_elsewhere = (self.given.trained or manifest.base.custom) and not manifest.provenance
+        is_trained_here = any(step.get("steps") for step in manifest.provenance)
+        is_trained_elsewhere = (self.given.trained or manifest.base.custom) and not is_trained_here
         has_labels = self.data.labelled or (isinstance(store, BatchStore) and store.has_labels)
         if is_trained_elsewhere and has_labels and not self.data.test:
             warn(
