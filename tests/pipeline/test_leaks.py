@@ -1,5 +1,7 @@
 """The labels here are random and are learnt by heart, so any accuracy well over a half comes from a leak."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch import nn
 
 import prunelab
 from prunelab import PrunelabError
-from prunelab.data import as_data, split
+from prunelab.data import SplitRecord, as_data, split
 from tests.flows import flow_lines
 from tests.packets import write_lines
 
@@ -123,3 +125,12 @@ def test_any_given_weights_get_the_caution(cli, tmp_path):
     assert caution in cli("evaluate", tmp_path / "p", *data).stderr
     assert caution not in cli("prune", *given, *cut, "--test", tmp_path / "b.npz").stderr
     assert caution not in cli("prune", tmp_path / "m", *data, *cut).stderr
+
+
+def test_an_older_artifact_keeps_its_test_split_and_is_warned_of_the_copies_in_it(capsys):
+    data = X[:100].repeat(4, 1), Y[:100].repeat(4)
+    artifact = prunelab.train(network(), data, steps=1).artifact
+    older = SplitRecord(fingerprint=artifact.manifest.splits[0].fingerprint, seed=0, test=80, val=32)
+    artifact = replace(artifact, manifest=artifact.manifest.model_copy(update={"splits": (older,)}))
+    assert prunelab.train(artifact, data, steps=1).measurement.samples == 80
+    assert "of the 80 test samples are also training samples" in capsys.readouterr().err

@@ -59,7 +59,7 @@ class SplitRecord(BaseModel, frozen=True, extra="forbid"):
     test: int = Field(ge=0)
     val: int = Field(ge=0)
     distinct: bool = False
-    # Whether copies were sought in data other than a table. `moves` then keeps each set of them on one side.
+    # Whether each set of copies is on one side: by `distinct` in a table, and else by `moves`. False in older records.
     copies_together: bool = False
     # The samples that go elsewhere than the seed puts them: a byte for each sample, deflated, in base64. They are
     # stored, since a fingerprint does not cover the content of image files or of a Dataset.
@@ -84,7 +84,7 @@ class SplitRecord(BaseModel, frozen=True, extra="forbid"):
     def with_copies_together(self, data: Data) -> Self:
         """Deal the samples that have copies out again, in whole sets. All others stay where the seed puts them."""
         if data.reading:
-            return self
+            return self.model_copy(update={"copies_together": self.distinct})
         record = self.model_copy(update={"copies_together": True, "moves": ""})
         positions, sets = copy_sets(data.main) if self.test or self.val else (np.zeros(0, int),) * 2
         if not len(positions):

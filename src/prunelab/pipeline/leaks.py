@@ -22,7 +22,7 @@ def unseen_test(
     if data.reading and not record.distinct:
         # `--split rows` allows copies.
         return test
-    # What a record holds out has no copies in training, unless it is from before that was seen to.
+    # What a record holds out has no copies in training, unless it is an older one.
     if data.test or not (record.distinct or record.copies_together):
         # A model that had separate validation data was also trained on what stands in for that now.
         train = splits.train if data.val or record.val else record.apply(data).train
@@ -32,8 +32,8 @@ def unseen_test(
                 f"{known.sum():,} of the {len(test):,} test samples are also training samples, so they cannot show "
                 "what training achieved. Name other data with `--test`, or leave that out to have some held out."
             )
-        was_learnt = any(each.learnt and each.fingerprint == record.fingerprint for each in earlier)
-        test = _without(test, known, can_leave_out=learns or was_learnt, is_named=bool(data.test))
+        # An older record keeps its whole test split, on which its stored figures rest.
+        test = _without(test, known, can_leave_out=record.copies_together, is_named=bool(data.test))
     others = [each for each in earlier if each.fingerprint != record.fingerprint]
     return without_learnt(data, test, others)
 

@@ -33,7 +33,7 @@ from prunelab.pipeline.calling import detect_interface
 from prunelab.pipeline.checks import Use, require_fit
 from prunelab.pipeline.gathering import ModelLike
 from prunelab.pipeline.leaks import check_validation, unseen_test, without_learnt
-from prunelab.pipeline.opening import load_model
+from prunelab.pipeline.opening import load_for
 from prunelab.pipeline.settling import PreprocessingLike, align_classes, as_artifact, with_manifest, with_preprocessing
 from prunelab.structure.modules.running import infer
 from prunelab.structure.modules.unwrapping import plain_copy
@@ -78,7 +78,7 @@ class Subject:
         """Open the model, find how it is called, and refuse data that does not fit it."""
         asked = find_task(task)
         if isinstance(model, str | PathLike):
-            model = load_model(model, data, seed=seed, new_head=new_head, task=asked)
+            model = load_for(model, data, preprocessing, seed=seed, new_head=new_head, task=asked)
         bare = isinstance(model, nn.Module)
         artifact = as_artifact(model, data, preprocessing) if isinstance(model, nn.Module) else model
         if not isinstance(artifact, Artifact):
