@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from prunelab.methods.layer_precision import minimum_cut
+from prunelab.quantization.assignment import dummy_scales
 from prunelab.quantization.clipping import ValueSample
 from prunelab.quantization.equalising import equalise
 from prunelab.quantization.rounding import compensated, nearest, scales_of
-from prunelab.quantization.simulation import rounded
+from prunelab.quantization.simulation import SimulatedInt8, rounded
 from prunelab.structure.graph.capturing import capture
 from tests import networks
 from tests.masked_twin import randomised
@@ -43,7 +44,7 @@ def test_compensated_rounding_beats_the_nearest_on_correlated_inputs_and_keeps_z
     x, matrix = torch.randn(4000, 6) @ torch.randn(6, 90) + 0.1 * torch.randn(4000, 90), torch.randn(1, 20, 90)
     matrix[:, :, ::9] = 0
     scales = scales_of(matrix, 64)
-    ours, plain = compensated(matrix, (x.T @ x / len(x))[None], len(x), 64), nearest(matrix, scales, 64)
+    ours, plain = compensated(matrix, scales, (x.T @ x / len(x))[None], len(x), 64), nearest(matrix, scales, 64)
     errors = [(x @ (whole * scales[..., None] - matrix)[0].T).norm() for whole in (ours, plain)]
     assert errors[0] < 0.5 * errors[1]
     assert ours.equal(ours.round())
@@ -73,3 +74,16 @@ def test_the_minimum_cut_is_the_cheapest_of_all_sets(seed):
 
     least = min(cost({v for v in range(6) if mask >> v & 1}) for mask in range(64))
     assert cost(minimum_cut(extra, edges)) == pytest.approx(least, abs=1e-6)
+
+
+def test_a_per_tensor_layer_keeps_one_step_while_training_changes_its_norm():
+    model = randomised(nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8))).eval()
+    graph = capture(model, torch.zeros(2, 6))
+    scales = dummy_scales(graph, ["0.weight"], "tflite-micro", fully_integer=True)
+    simulated = SimulatedInt8(graph, scales)
+    model[1].weight.data *= torch.linspace(-1.2, 1.3, 8)
+    simulated.round_weights()
+    (step,) = set(scales.weights["0.weight"].scales)
+    whole = nn.utils.fuse_linear_bn_eval(*model).weight.detach() / step
+    torch.testing.assert_close(whole, whole.round().clamp(-64, 64), atol=1e-3, rtol=0)
+    assert whole.abs().max() > 16

@@ -4,6 +4,8 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import BaseModel, Field
 
+from prunelab.data.stored import BackwardCompatible
+
 Precision: TypeAlias = Literal["float32", "int8"]
 Scale: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -15,12 +17,18 @@ class ActivationScale(BaseModel, frozen=True, extra="forbid"):
     zero_point: int = Field(ge=0, le=255)
 
 
-class WeightScales(BaseModel, frozen=True, extra="forbid"):
-    """A weight's symmetric quantisation to integers from −`largest` to `largest`, with a scale for each output."""
+class WeightScales(BackwardCompatible, frozen=True):
+    """A weight's symmetric quantisation to integers from −`largest` to `largest`, with a scale for each output.
+
+    With `per_tensor` the scales are all equal, and are those of the weight after its norm is folded in.
+    """
+
+    newer_fields = ("per_tensor",)
 
     integer: bool  # whether the layer computes in integers; if not, it is dequantised when the file is opened
     largest: int = Field(ge=1, le=127)
     scales: tuple[Scale, ...]
+    per_tensor: bool = False
 
 
 class Quantization(BaseModel, frozen=True, extra="forbid"):

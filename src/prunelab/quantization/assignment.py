@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from torch import nn
 from torch.fx import Node
 
-from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
+from prunelab.artifact.quantization import ActivationScale, Quantization
 from prunelab.quantization.calls import quantizable_ops
 from prunelab.quantization.fully_integer import FullyIntegerGraph
 from prunelab.quantization.integer_graph import IntegerGraph
-from prunelab.quantization.rounding import largest_weight, scales_of
+from prunelab.quantization.rounding import weight_scales
 from prunelab.structure.graph.capturing import Graph
 from prunelab.structure.graph.linear_ops import Owner, rectifier_after
 
@@ -38,12 +38,8 @@ class Assignment:
 
 def dummy_scales(graph: Graph, integer: Collection[str], target: str, fully_integer: bool = False) -> Quantization:
     """Return scales for timing and sizing only, with which the runtime fuses the same operations as with real ones."""
-    found, weights = IntegerGraph(graph, integer), {}
-    for op in found.ops.values():
-        if op.name in integer:
-            largest = largest_weight(op, integer=True)
-            scales = tuple(scales_of(op.matrix, largest).tolist())
-            weights[op.name] = WeightScales(integer=True, largest=largest, scales=scales)
+    found = IntegerGraph(graph, integer)
+    weights = {op.name: weight_scales(op, True, fully_integer) for op in found.ops.values() if op.name in integer}
     tensors = found.tensors() | (FullyIntegerGraph(graph).tensors() if fully_integer else {})
     # Real scales all differ, and a converter saves operations and bytes between equal ones.
     activations = {

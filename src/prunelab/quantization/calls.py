@@ -17,14 +17,27 @@ from prunelab.structure.graph.linear_ops import LinearOp, find_linear_ops
 
 @dataclass(frozen=True, eq=False)
 class Call(LinearOp):
-    """One call of a layer. `label` names its scales. `family` has the nodes of all the layer's calls and norms."""
+    """One call of a layer.
+
+    `label` names its scales. `family` has the nodes of all the layer's calls and norms, and `one_norm` says whether
+    those calls have the same norm, or all have none.
+    """
 
     label: str
     family: frozenset[Node]
+    one_norm: bool
 
     @property
     def is_shared(self) -> bool:
         return len(self.given["weight"].users) > 1
+
+    @property
+    def shared_gain(self) -> Tensor:
+        """The size of the factor that folding gives each output's weights in all the layer's calls."""
+        if not (self.norm and self.one_norm):
+            return self.weight.new_ones(self.width).float()
+        gain, _ = self.affine(self.graph.state())
+        return gain.abs().clamp(min=1e-12)
 
     @property
     def offset(self) -> tuple[Tensor, int] | None:
@@ -66,12 +79,12 @@ def by_layer(calls: Iterable[Call]) -> dict[str, list[Call]]:
 
 def _calls_of(ops: list[LinearOp], fold_every_norm: bool) -> list[Call]:
     family = frozenset(node for op in ops for node in (op.node, op.norm) if node)
-    folds = fold_every_norm or len({op.norm and op.norm.args[1:] for op in ops}) == 1
+    one_norm = len({op.norm and op.norm.args[1:] for op in ops}) == 1
     calls = []
     for number, op in enumerate(ops):
         label = f"{op.name}@{number}" if number else op.name
-        if folds or op.norm is None:
-            calls.append(Call(op.graph, op.node, op.norm, op.skip, op.rectifier, label, family))
+        if one_norm or fold_every_norm or op.norm is None:
+            calls.append(Call(op.graph, op.node, op.norm, op.skip, op.rectifier, label, family, one_norm))
         else:
-            calls.append(Call(op.graph, op.node, None, None, None, f"{label}:before_norm", family))
+            calls.append(Call(op.graph, op.node, None, None, None, f"{label}:before_norm", family, one_norm))
     return calls

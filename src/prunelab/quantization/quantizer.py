@@ -20,7 +20,7 @@ from prunelab.quantization.clipping import ValueSample
 from prunelab.quantization.equalising import equalise
 from prunelab.quantization.fully_integer import FullyIntegerGraph
 from prunelab.quantization.integer_graph import IntegerGraph
-from prunelab.quantization.rounding import compensated, largest_weight, nearest, scales_of
+from prunelab.quantization.rounding import compensated, largest_weight, nearest, scales_of, steps_of, weight_scales
 from prunelab.quantization.simulation import rounded
 from prunelab.structure.graph.capturing import capture
 from prunelab.structure.graph.gradients import Watcher, probing_passes
@@ -70,6 +70,7 @@ class Quantizer:
         fully_integer: bool = False,
     ) -> None:
         self._task, self._most_columns = task.softened(TEMPERATURE), most_columns
+        self._fully_integer = fully_integer
         self.graph, self._batches = capture(model, batches[0]), batches
         equalise(self.graph, progress(batches, "Equalising", len(batches)))
         self.ops = {op.label: op for op in quantizable_ops(self.graph)}
@@ -144,20 +145,21 @@ class Quantizer:
 
     def _round(self, name: str, integer: bool) -> WeightScales:
         op, moments = self.layers[name][0], self._moments.pop(name)
-        largest = largest_weight(op, integer)
-        scales = scales_of(op.matrix, largest)
+        found = weight_scales(op, integer, self._fully_integer)
+        scales, largest = steps_of(op, found), found.largest
         if op.columns <= self._most_columns:
             # The mean's share of the error is the bias's to correct, where there is one.
             mean = moments.total / moments.rows * all(call.offset for call in self.layers[name])
             covariance = moments.gram.div_(moments.rows).sub_(mean[:, :, None] * mean[:, None])
-            integers = compensated(op.matrix.reshape(op.groups, -1, op.columns), covariance, moments.rows, largest)
+            by_group = op.matrix.reshape(op.groups, -1, op.columns)
+            integers = compensated(by_group, scales.view(op.groups, -1), covariance, moments.rows, largest)
         else:
             integers = nearest(op.matrix, scales, largest)
         matrix = integers.reshape(op.width, -1) * scales[:, None]
         change = (op.matrix - matrix).view(op.groups, -1, op.columns)
         self._bias_errors[name] = (change @ (moments.total / moments.rows)[:, :, None]).ravel()
         op.assign(matrix)
-        return WeightScales(integer=integer, largest=largest, scales=tuple(scales.tolist()))
+        return found
 
     def _outputs(self, steps: list[Step]) -> list[Outputs]:
         graph, batches = self.graph, self._batches[: math.ceil(COMPARED_SAMPLES / len(self._batches[0]))]

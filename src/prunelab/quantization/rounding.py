@@ -7,6 +7,8 @@ columns that are still to come.
 import torch
 from torch import Tensor
 
+from prunelab.artifact.quantization import WeightScales
+from prunelab.quantization.calls import Call
 from prunelab.structure.graph.linear_ops import LinearOp
 
 BLOCK = 64
@@ -27,19 +29,38 @@ def scales_of(matrix: Tensor, largest: int) -> Tensor:
     return (matrix.abs().amax(-1) / largest).clamp(min=1e-30)
 
 
+def weight_scales(op: Call, integer: bool, fully_integer: bool) -> WeightScales:
+    """Return the scales that span a layer's weights.
+
+    In a fully integer model a Linear layer has one for all its outputs. TFLite Micro's builds from before late 2024,
+    and some vendors' kernels, give wrong results with more, and no error.
+    """
+    largest = largest_weight(op, integer)
+    scales, per_tensor = scales_of(op.matrix, largest), fully_integer and op.weight.ndim == 2
+    if per_tensor:
+        scales = (scales * op.shared_gain).max().clamp(min=1e-30).expand(op.width)
+    return WeightScales(integer=integer, largest=largest, scales=tuple(scales.tolist()), per_tensor=per_tensor)
+
+
+def steps_of(op: Call, scales: WeightScales) -> Tensor:
+    """Return each output's step in the layer's weight as the model holds it, with no norm folded in."""
+    steps = torch.tensor(scales.scales, device=op.weight.device)
+    return steps / op.shared_gain if scales.per_tensor else steps
+
+
 def nearest(matrix: Tensor, scales: Tensor, largest: int) -> Tensor:
     """Round each weight to the nearest whole number of steps, held as a float."""
     return (matrix / scales[..., None]).round().clamp(-largest, largest)
 
 
-def compensated(matrix: Tensor, covariance: Tensor, rows: int, largest: int) -> Tensor:
-    """Round a (groups, outputs, columns) matrix by GPTQ, to whole numbers of the steps that `scales_of` gives.
+def compensated(matrix: Tensor, scales: Tensor, covariance: Tensor, rows: int, largest: int) -> Tensor:
+    """Round a (groups, outputs, columns) matrix by GPTQ, to whole numbers of the (groups, outputs) `scales`.
 
-    `covariance`, of shape (groups, columns, columns), is that of so many `rows` of inputs. Zeros stay zero, and each
-    output's largest weight stays the largest number, so that the scales can be found again from the result.
+    `covariance`, of shape (groups, columns, columns), is that of so many `rows` of inputs. Zeros stay zero, and a
+    weight that is the largest number stays so, so that the scales can be found again from the result.
     """
     columns = matrix.shape[2]
-    steps = matrix / scales_of(matrix, largest)[..., None]
+    steps = matrix / scales[..., None]
     variances = covariance.diagonal(dim1=1, dim2=2)
     # The columns that vary most go first, while many others can still make up for them.
     order = variances.sum(0).argsort(descending=True, stable=True)

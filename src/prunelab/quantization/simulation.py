@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
+from prunelab.quantization.calls import Call
 from prunelab.quantization.clipping import LEVELS
 from prunelab.quantization.integer_graph import IntegerGraph
+from prunelab.quantization.rounding import steps_of
 from prunelab.structure.graph.capturing import Graph, module_calls, module_of
 from prunelab.structure.modules.running import WEIGHT_LAYERS
-from prunelab.structure.modules.tensors import named_tensors
 
 
 def rounded(x: Tensor, scale: ActivationScale) -> Tensor:
@@ -24,8 +25,9 @@ def rounded(x: Tensor, scale: ActivationScale) -> Tensor:
     return torch.fake_quantize_per_tensor_affine(x.float(), scale.scale, scale.zero_point, 0, LEVELS).to(x.dtype)
 
 
-def rounded_weight(weight: Tensor, scales: WeightScales) -> Tensor:
-    step = weight.new_tensor(scales.scales).view(-1, *[1] * (weight.ndim - 1))
+def rounded_weight(op: Call, scales: WeightScales) -> Tensor:
+    weight: Tensor = getattr(*op.owner)
+    step = steps_of(op, scales).to(weight).view(-1, *[1] * (weight.ndim - 1))
     nearest = (weight.detach() / step).round().clamp(-scales.largest, scales.largest) * step
     return nearest + (weight - weight.detach())
 
@@ -41,6 +43,7 @@ class SimulatedInt8(nn.Module):
         super().__init__()
         self._model, self._quantization = graph.model, quantization
         integer, scales = IntegerGraph(graph, quantization.integer_layers), quantization.activations
+        self._layers = {op.name: op for op in integer.ops.values() if op.name in quantization.weights}
         taken, given = {}, {}
         for op in integer.ops.values():
             if op.node in integer.inputs and isinstance(graph.model.get_submodule(module_of(op.node)), WEIGHT_LAYERS):
@@ -50,16 +53,14 @@ class SimulatedInt8(nn.Module):
         self._inputs, self._outputs = _by_call(graph, taken), _by_call(graph, given)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = named_tensors(self._model)
-        weights = {name: rounded_weight(tensors[name], scales) for name, scales in self._quantization.weights.items()}
+        weights = {name: rounded_weight(op, self._quantization.weights[name]) for name, op in self._layers.items()}
         with self._activations_rounded():
             return torch.func.functional_call(self._model, weights, args, kwargs)
 
     def round_weights(self) -> None:
         """Leave the model with the weights that the forward passes saw."""
-        for name, scales in self._quantization.weights.items():
-            weight = named_tensors(self._model)[name].detach()
-            weight.copy_(rounded_weight(weight, scales))
+        for name, op in self._layers.items():
+            op.weight.copy_(rounded_weight(op, self._quantization.weights[name]).detach())
 
     @contextmanager
     def _activations_rounded(self) -> Iterator[None]:

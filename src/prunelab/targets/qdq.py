@@ -16,7 +16,6 @@ from prunelab.data.batch import Batch, Inputs, called
 from prunelab.quantization.calls import Call
 from prunelab.quantization.integer_graph import IntegerGraph
 from prunelab.structure.graph.capturing import capture
-from prunelab.structure.graph.linear_ops import LinearOp
 from prunelab.structure.modules.outputs import named_outputs
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.rewriting import (
@@ -41,7 +40,7 @@ class _Layer(nn.Module):
     weight: Tensor
     scales: Tensor
 
-    def __init__(self, op: LinearOp, weights: Weights, before: BeforeLinear | None, whole_numbers: bool) -> None:
+    def __init__(self, op: Call, weights: Weights, before: BeforeLinear | None, whole_numbers: bool) -> None:
         super().__init__()
         self._function: Any = op.node.target
         self._settings = {key: value for key, value in op.given.items() if key not in ("input", "weight", "bias")}

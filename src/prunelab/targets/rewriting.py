@@ -13,9 +13,8 @@ from prunelab.data.batch import Batch
 from prunelab.errors import PrunelabError, listing
 from prunelab.quantization.calls import Call
 from prunelab.quantization.integer_graph import IntegerGraph, Rounding
-from prunelab.quantization.rounding import nearest
+from prunelab.quantization.rounding import nearest, steps_of
 from prunelab.structure.graph.capturing import operation
-from prunelab.structure.graph.linear_ops import LinearOp
 from prunelab.structure.graph.program import Program, Step, Values
 from prunelab.targets.deployed import OUTPUT, Deployed
 
@@ -96,15 +95,17 @@ def least_input_scale(op: Call, integer: IntegerGraph, quantization: Quantizatio
     return min(quantization.activations[integer.scale_of_input(call)].scale for call in calls)
 
 
-def fold_norm(op: LinearOp, state: Values, scales: WeightScales | None, input_scale: float | None) -> Weights:
+def fold_norm(op: Call, state: Values, scales: WeightScales | None, input_scale: float | None) -> Weights:
     """Return a layer's weights with its normalisation folded in. That scales each output, so int8 values stay."""
     gain, shift = op.affine(state)
     weight, bias = op.weight.flatten(1) * gain[:, None], op.bias(state) * gain + shift
     if scales is None:
         return Weights(weight.view(op.weight.shape).numpy(), bias.numpy())
-    steps = (torch.tensor(scales.scales) * gain.abs()).clamp(min=1e-20)
+    steps = (steps_of(op, scales) * gain.abs()).clamp(min=1e-20)
     if input_scale is not None:
         # The bias is added in 32 bits, in steps of the two scales' product.
         steps = steps.maximum(bias.abs() / (input_scale * MOST_BIAS))
+    if scales.per_tensor:
+        steps = steps.max().repeat(op.width)
     whole = nearest(weight, steps, scales.largest).to(torch.int8)
     return Weights(whole.view(op.weight.shape).numpy(), bias.numpy(), steps.numpy())

@@ -1,5 +1,6 @@
 """A chain of Linear layers with its scaling, as the arrays and calls of its C."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,6 +85,8 @@ def chain_code(deployed: Deployed, chain: PlainChain, int8: bool, layout: Layout
         # A biased exponent, as in a float's bits.
         numbers["knee"] = (np.log2(by_input(deployed.knees)).round() + 127).astype(np.uint8)
     places = chain.inputs if deployed.kept is None else deployed.kept[chain.inputs]
+    if deployed.bgr:
+        places = torch.arange(math.prod(deployed.shape)).view(deployed.shape).flip(0).flatten()[places]
     if integers := IntegerChain.of(chain, places, numbers) if int8 else None:
         # An appended −1 forces a signed type, so that C does not make their sums with other numbers unsigned.
         numbers = {

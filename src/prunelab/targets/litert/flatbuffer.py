@@ -1,13 +1,20 @@
 """Converting to a .tflite model, and reading and writing one as the objects of its schema."""
 
+import copy
 from collections.abc import Mapping
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from prunelab.console import native_output
 from prunelab.errors import from_extra
+
+# The schema asks this of every buffer, and vector kernels rely on it.
+ALIGNMENT = 16
+LEAST_RUNTIME = b"min_runtime_version"
 
 
 def schema() -> ModuleType:
@@ -37,8 +44,48 @@ def unpacked(content: bytes) -> Any:
 
 
 def packed(model: Any) -> bytes:
+    """Return the model's file, after setting its operations' versions."""
+    _set_versions(model)
+    return _serialised(model)
+
+
+def _set_versions(model: Any) -> None:
+    """Set the versions that the operations need as they now are, by which an older runtime knows to refuse them.
+
+    The converter works them out whenever it writes a model.
+    """
+    ir = from_extra("litert_converter.mlir.ir", "litert")
+    reader = from_extra("litert_converter.model_utils_ext", "litert")
+    writer = from_extra("litert_converter.converter_api_ext", "litert")
+    with ir.Context() as context, native_output():
+        writer.prepare_mlir_context(context)
+        module = reader.flatbuffer_to_mlir(_serialised(model), context)
+        written = unpacked(writer.export_flatbuffer_to_bytes(module.operation))
+    for code in model.operatorCodes:
+        needed = (each.version for each in written.operatorCodes if each.builtinCode == code.builtinCode)
+        code.version = max(needed, default=code.version)
+    (least,) = (written.buffers[each.buffer] for each in written.metadata if each.name == LEAST_RUNTIME)
+    for entry in (each for each in model.metadata or () if each.name == LEAST_RUNTIME):
+        model.buffers[entry.buffer] = least
+
+
+@dataclass(frozen=True)
+class _AlignedBuffer:
+    """A buffer that is packed at the schema's alignment, which the schema's Python classes ignore."""
+
+    buffer: Any
+
+    def Pack(self, builder: Any) -> Any:
+        if self.buffer.data is not None:
+            builder.Prep(ALIGNMENT, len(self.buffer.data))
+        return self.buffer.Pack(builder)
+
+
+def _serialised(model: Any) -> bytes:
+    aligned = copy.copy(model)
+    aligned.buffers = list(map(_AlignedBuffer, model.buffers))
     builder = from_extra("flatbuffers", "litert").Builder(1024)
-    builder.Finish(model.Pack(builder), b"TFL3")
+    builder.Finish(aligned.Pack(builder), b"TFL3")
     return bytes(builder.Output())
 
 
@@ -57,6 +104,15 @@ def kind_of(model: Any, operator: Any) -> str:
     """Return the operation's name in the schema, such as CONV_2D."""
     code = model.operatorCodes[operator.opcodeIndex].builtinCode
     return next(str(name) for name, number in vars(schema().BuiltinOperator).items() if number == code)
+
+
+def add_operator(model: Any, place: int, kind: str, source: int, result: int) -> None:
+    """Insert an operation without options, from one tensor to another, into the main graph."""
+    code, codes = getattr(schema().BuiltinOperator, kind), model.operatorCodes
+    if code not in [each.builtinCode for each in codes]:
+        codes.append(schema().OperatorCodeT(deprecatedBuiltinCode=code, builtinCode=code))
+    index = [each.builtinCode for each in codes].index(code)
+    model.subgraphs[0].operators.insert(place, schema().OperatorT(index, [source], [result]))
 
 
 def drop_unused(model: Any) -> None:

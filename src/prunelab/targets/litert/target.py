@@ -29,6 +29,7 @@ class LiteRT(TimedFileTarget, ProbeableTarget):
         module, inputs = flat_qdq(deployed, batch, before_linear=lambda x: x, whole_numbers=False)
         model = flatbuffer.converted(module, inputs, is_int8=deployed.quantization is not None)
         _multiply_in_integers(model, integer_matrices(module))
+        _take_and_give_floats(model)
         (signature,) = model.signatureDefs
         for ports, names in zip((signature.inputs, signature.outputs), deployed.ports, strict=True):
             for port, name in zip(ports, names, strict=True):
@@ -52,6 +53,23 @@ class LiteRT(TimedFileTarget, ProbeableTarget):
 
     def layer_models(self, shapes: Sequence[LayerShape], integer: bool) -> Iterator[bytes]:
         return (layer_model(shape, integer, self.timing.batch) for shape in shapes)
+
+
+def _take_and_give_floats(model: Any) -> None:
+    """Put back the rounding that the converter drops where an integer layer comes first or last."""
+    graph, (signature,), schema = model.subgraphs[0], model.signatureDefs, flatbuffer.schema()
+    for port in (*signature.inputs, *signature.outputs):
+        whole, tensor = port.tensorIndex, graph.tensors[port.tensorIndex]
+        if tensor.quantization is None or tensor.quantization.scale is None:
+            continue
+        port.tensorIndex = len(graph.tensors)
+        graph.tensors.append(schema.TensorT(tensor.shape, schema.TensorType.FLOAT32, name=port.name))
+        if port in signature.inputs:
+            flatbuffer.add_operator(model, 0, "QUANTIZE", port.tensorIndex, whole)
+        else:
+            flatbuffer.add_operator(model, len(graph.operators), "DEQUANTIZE", whole, port.tensorIndex)
+    graph.inputs = [port.tensorIndex for port in signature.inputs]
+    graph.outputs = [port.tensorIndex for port in signature.outputs]
 
 
 def _multiply_in_integers(model: Any, matrices: list[np.ndarray]) -> None:

@@ -55,6 +55,7 @@ def integer_file(deployed: Deployed, graph: Graph, scales: Quantization) -> byte
     model = flatbuffer.converted(_FromChannelsLast(deployed, graph, scales).eval(), (example,), is_int8=True)
     _take_and_give_bytes(model)
     _rescale_in_integers(model)
+    _merge_equal_scales(model)
     # Names, and a signature, would only take flash.
     model.signatureDefs = model.metadata = model.description = None
     for tensor in model.subgraphs[0].tensors:
@@ -69,6 +70,8 @@ def _metadata(deployed: Deployed) -> dict[str, str]:
     """Return the file's metadata. The scaling of features would outweigh a small model, so only the C has it."""
     entries = {key: value for key, value in deployed.metadata().items() if key != "inputs"}
     entries["input_shape"] = json.dumps(shape := input_shape(deployed))
+    if deployed.bgr:
+        entries["channels"] = json.dumps("bgr")
     scaling = {name: getattr(deployed.preprocessing, name) for name in ("mean", "std") if len(shape) > 1}
     return entries | {name: json.dumps(values) for name, values in scaling.items() if values}
 
@@ -96,6 +99,16 @@ def _rescale_in_integers(model: Any) -> None:
         operator.inputs = [sources.get(number, number) for number in operator.inputs]
     read = {number for each in graph.operators for number in each.inputs} | set(graph.outputs)
     graph.operators = [each for each, kind in kinds.items() if kind != "DEQUANTIZE" or each.outputs[0] in read]
+
+
+def _merge_equal_scales(model: Any) -> None:
+    """Make a Linear layer's weight and bias per-tensor, if all its outputs have one scale."""
+    graph = model.subgraphs[0]
+    layers = (each for each in graph.operators if flatbuffer.kind_of(model, each) == "FULLY_CONNECTED")
+    for number in {number for layer in layers for number in layer.inputs[1:]} - {-1}:
+        rounding = graph.tensors[number].quantization
+        if rounding and rounding.scale is not None and len(set(rounding.scale)) == 1:
+            rounding.scale, rounding.zeroPoint = rounding.scale[:1], rounding.zeroPoint[:1]
 
 
 def _require_integers(model: Any) -> None:

@@ -17,13 +17,18 @@ from prunelab.targets.deployed import Deployed
 from prunelab.targets.target import Bytes, PlanSpace
 
 # A layer's output has a bias, and a scale and a zero point for that and for its weights. In RAM it has two numbers.
+# A Linear layer is per-tensor, so its output has only the bias.
 FLASH_PER_OUTPUT, FLASH_PER_LAYER, RAM_PER_OUTPUT, RAM_PER_LAYER = 28, 450, 8, 300
+BIAS_BYTES = 4
 # Where several operations share the peak, no one cut lowers it. So a smooth maximum, this norm, has a share in it.
 NORM, SMOOTH_SHARE = 16, 0.3
 
 
-def _per_layer(space: PlanSpace, for_output: int, for_layer: int) -> Callable[[Remainder], np.ndarray]:
-    widths = space.costs.widths_of(find_linear_ops(space.costs.map.deps.graph))
+def _per_layer(space: PlanSpace, for_channel: int, for_unit: int, for_layer: int) -> Callable[[Remainder], np.ndarray]:
+    """Return the sum of so many bytes for each convolution's channel, each Linear layer's unit, and each layer."""
+    ops = find_linear_ops(space.costs.map.deps.graph)
+    widths = space.costs.widths_of(ops)
+    for_output = np.array([for_unit if op.weight.ndim == 2 else for_channel for op in ops])
 
     def total(left: Remainder) -> np.ndarray:
         inputs, outputs = widths(left)
@@ -40,7 +45,7 @@ class Flash(Bytes):
     target: FileTarget
 
     def estimator(self, space: PlanSpace) -> Callable[[Remainder], np.ndarray]:
-        records = _per_layer(space, FLASH_PER_OUTPUT, FLASH_PER_LAYER)
+        records = _per_layer(space, FLASH_PER_OUTPUT, BIAS_BYTES, FLASH_PER_LAYER)
         return lambda left: space.costs.sizes(left)["params"] + records(left)
 
     def measure(self, deployed: Deployed) -> float:
@@ -55,7 +60,7 @@ class Ram(Bytes):
 
     def estimator(self, space: PlanSpace) -> Callable[[Remainder], np.ndarray]:
         tensors, alive = _lifetimes(FullyIntegerGraph(space.costs.map.deps.graph))
-        values, records = space.costs.values_of(tensors), _per_layer(space, RAM_PER_OUTPUT, RAM_PER_LAYER)
+        values, records = space.costs.values_of(tensors), _per_layer(space, RAM_PER_OUTPUT, 0, RAM_PER_LAYER)
 
         def arena(left: Remainder) -> np.ndarray:
             at_once = values(left) @ alive.T

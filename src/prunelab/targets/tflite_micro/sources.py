@@ -31,6 +31,7 @@ def c_sources(deployed: Deployed, content: bytes, facts: dict[str, Any], name: s
         "facts": facts,
         "methods": [IRREGULAR.get(kind, kind.title().replace("_", "")) for kind in facts["operations"]],
         "shape": input_shape(deployed),
+        "bgr": deployed.bgr,
         "arrays": {key: list(map(literals.number, each)) for key, each in arrays.items()},
         "classes": deployed.class_names,
         "input_zero": given.quantization.zeroPoint[0],
