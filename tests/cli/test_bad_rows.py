@@ -135,12 +135,20 @@ def test_columns_that_change_their_order_are_not_misread(clean, tmp_path):
         next(found)
 
 
+def test_an_overflow_costs_only_its_row(tmp_path):
+    table = write_lines(tmp_path / "t.csv", ["a,label", *(f"{n % 7 / 8 + 1},{'xy'[n % 2]}" for n in range(40))])
+    artifact = prunelab.train("mlp:4", table, steps=1).artifact
+    artifact.model.register_forward_hook(lambda _, inputs, scores: scores / (inputs[0] < 10))
+    found, faults = answers(artifact, piped(tmp_path, b"a\n1\n1e30\n1.5\n"))
+    assert ([row for row, *_ in found], list(faults)) == ([1, 3], [2])
+
+
 def test_the_command_counts_bad_rows_and_does_not_name_them_all(cli, model, tmp_path):  # noqa: F811
     pipe, out = piped(tmp_path, b"".join(encoded([LINES[0], *["0.5"] * 150, *LINES[1:]]))), tmp_path / "new" / "p.csv"
     result = cli("predict", model, pipe, "--out", out, "--json")
     assert (result.exit_code, json.loads(result.stdout)) == (2, {"out": str(out), "rows": 12, "bad_rows": 150})
     assert [line.split(",")[0] for line in out.read_text().splitlines()[1:]] == list(map(str, range(151, 163)))
-    assert (len(result.stderr.splitlines()), "150 rows had no answer" in result.stderr) == (12, True)
+    assert (len(result.stderr.splitlines()), "in all: 150" in result.stderr) == (12, True)
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,12 @@ def test_a_row_that_is_not_arff_is_named(tmp_path, row):
         opened(tmp_path / "a.arff", ARFF + row)
 
 
+def test_an_escaped_nul_is_text_and_a_raw_one_is_named(tmp_path):
+    assert cells(opened(tmp_path / "a.jsonl", json.dumps({"name": "a\0"}))) == [["a\0"]]
+    with pytest.raises(PrunelabError, match=r"a\.csv.*NUL from line 2"):
+        opened(tmp_path / "a.csv", "name,n\na\0,1\n")
+
+
 def test_parquet_declares_its_times(tmp_path):
     now = datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC)
     columns = {"at": [now], "day": [now.date()], "hour": [now.time()], "lasted": [now - now], "n": [1]}

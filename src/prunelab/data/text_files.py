@@ -15,7 +15,7 @@ from prunelab.data.tables.formats import json_records, without_bad_lines
 from prunelab.data.tables.header import ONE_COLUMN, named_header
 from prunelab.data.tables.options import TableOptions, column_key
 from prunelab.data.tables.table_file import TableFile
-from prunelab.data.tables.tidying import first_lines, lines_of, not_text
+from prunelab.data.tables.tidying import first_lines, lines_of, require_no_nul
 from prunelab.data.texts import TextStore, text_data
 from prunelab.errors import PrunelabError, explained, listing
 
@@ -61,8 +61,7 @@ def has_text_keys(path: Path, options: TableOptions) -> bool:
 
 def _lines(path: Path, options: TableOptions) -> list[str]:
     lines = [line.rstrip("\r\n") for line in lines_of(path, options.encoding)]
-    if any("\0" in line for line in lines[:HEADER_LINES]):
-        raise not_text(path, options.encoding)
+    require_no_nul(path, lines[:HEADER_LINES], options.encoding)
     return lines
 
 

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.artifact import Artifact, Manifest, load
-from prunelab.console import warn
 from prunelab.data import ArrayPreprocessing, Feed, Samples, TableOptions
+from prunelab.data.image_files import FolderStore
+from prunelab.data.preprocessing import Preprocessing
 from prunelab.data.samples import Store, TensorStore
 from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
 from prunelab.data.tables.pipe import BadRows, OnBadRow, is_pipe, piped_chunks
 from prunelab.data.tables.reading import holds_rows, open_source
 from prunelab.data.tables.scaling import Column, PacketPreprocessing, TablePreprocessing
-from prunelab.data.text_files import read_texts
+from prunelab.data.text_files import JSON_LINES, read_texts, suffix_of
 from prunelab.data.texts import TextStore, holds_texts, texts_from_python, warn_if_cut
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.data.unlabelled import unlabelled_images
@@ -142,8 +143,6 @@ def predict(
             else:
                 yield Prediction(row, label, confidence, file and as_unicode(file), *signal)
     warn_of_unseen(unseen_counts)
-    if bad and bad.count:
-        warn(f"{bad.name}: in all, {bad.count:,} rows had no answer.")
 
 
 def _prepare_classifier(model: nn.Module, manifest: Manifest | None, example: Any) -> None:
@@ -190,6 +189,16 @@ def _columns(manifest: Manifest) -> tuple[list[Column] | None, list[Column]]:
     return [each for each in columns if each.name in read], [each for each in columns if each.name not in read]
 
 
+def _require_pixel_scaling(preprocessing: Preprocessing) -> None:
+    """Refuse image files for a model that was made from tensors. Models of earlier releases took their raw pixels."""
+    assert isinstance(preprocessing, ArrayPreprocessing)
+    if preprocessing.mean is None and not preprocessing.processor and not preprocessing.legacy_decoding:
+        raise PrunelabError(
+            "The model has no stored normalisation for image files. Pass tensors that are scaled as it takes them, "
+            "or prune it with `--mean` and `--std`."
+        )
+
+
 def _chunks(
     artifact: Artifact | nn.Module,
     inputs: str | PathLike[str] | Tensor | list[Any],
@@ -202,8 +211,9 @@ def _chunks(
         return
     assert isinstance(artifact, Artifact)
     if isinstance(artifact.preprocessing, TextPreprocessing):
-        if bad:
-            raise PrunelabError("Texts are not read from a pipe. Save them in a file.")
+        # A table of texts is read more than once.
+        if bad and suffix_of(bad.name) not in (".txt", *JSON_LINES):
+            raise PrunelabError("Texts come through a pipe only if its name ends in .txt or .jsonl. Give a file.")
         yield from _text_chunks(inputs, options, artifact.preprocessing)
         return
     if isinstance(inputs, list) or options.text:
@@ -232,4 +242,6 @@ def _chunks(
     else:
         require_kind("arrays", str(path), preprocessing)
         for store, first, files in unlabelled_images(path):
+            if isinstance(store, FolderStore):
+                _require_pixel_scaling(preprocessing)
             yield store, np.arange(len(files)) + first, files

@@ -92,7 +92,12 @@ def piped_chunks(
     name = bad.name
     if stream.peek(4)[:4] not in MAGIC:
         text = io.TextIOWrapper(stream, asked.encoding, errors="prunelab-mark", newline="")
-        yield from _PipedTable(asked, earlier, columns, bad).chunks(_then_closed(_lines(text, name), text))
+        try:
+            yield from _PipedTable(asked, earlier, columns, bad).chunks(_then_closed(_lines(text, name), text))
+        finally:
+            # Also after Ctrl-C, which is how most streams end.
+            if bad.count:
+                warn(f"{name}: rows without an answer, in all: {bad.count:,}.")
         return
     options, tally, is_told = asked.over(earlier), PacketCounts(), False
     packets = packets_of(_then_closed(records_in(stream, name), stream), name, tally, options.ipv4_only)
@@ -260,7 +265,8 @@ class _PipedTable:
         keys = list(map(column_key, names))
         named = [place for place, key in enumerate(keys) if key]
         numeric = [place for place, key in enumerate(keys) if key in self._numeric]
-        words, units = set(filter(None, keys)), None
+        words, spellings = set(filter(None, keys)), {name.strip().lower() for name in names}
+        units = None
         for number, row in enumerate(rows):
             if isinstance(row, BadLine):
                 yield row
@@ -270,10 +276,10 @@ class _PipedTable:
                 note(f"{self._name}: {UNITS_LEFT_OUT}")
                 units = row
             # One cell tells for most rows, and is quick.
-            elif column_key(row[named[0]]) not in words or count_named(row, words) < len(words):
+            elif row[named[0]].strip().lower() not in spellings or count_named(row, words) <= len(words) / 2:
                 yield row
             elif list(map(column_key, row)) != keys:
-                raise PrunelabError(f"{self._name}: a table with its columns in another order begins. Keep one order.")
+                raise PrunelabError(f"{self._name}: a table with other columns, or in another order, begins.")
 
     def _json_rows(self, lines: Iterable[str], names: list[str]) -> Rows:
         has_begun = False

@@ -27,7 +27,15 @@ from prunelab.data.tables.header import (
     starts_with_units,
 )
 from prunelab.data.tables.options import TableOptions, column_key
-from prunelab.data.tables.tidying import OTHER_ENCODING, NoRowsError, first_lines, is_tidy, lines_of, write_tidy
+from prunelab.data.tables.tidying import (
+    FIRST_LINES,
+    OTHER_ENCODING,
+    NoRowsError,
+    first_lines,
+    is_tidy,
+    lines_of,
+    write_tidy,
+)
 from prunelab.errors import PrunelabError, first_line, listing
 from prunelab.scratch import scratch_folder
 
@@ -147,7 +155,9 @@ class TableFile:
             weakref.finalize(self, (stack := ExitStack()).close)
             file = stack.enter_context(scratch_folder()) / "table.csv"
             write_tidy(self.path, options.encoding, self.kind, options.rules > 1, bool(self._quote), file)
-            lines = first_lines(file, "utf-8")
+            lines = list(islice(lines_of(file, "utf-8"), FIRST_LINES))
+            if not "".join(lines).strip():
+                raise NoRowsError(f"{self.path} has no columns.")
         # Before DuckDB looks for the separator, which takes much memory for each column.
         self._require_few_columns(1 + max((line.count(mark) for line in lines for mark in SEPARATORS), default=0))
         compression = "gzip" if file.suffix.lower() == ".gz" else "none"

@@ -40,11 +40,17 @@ def lines_of(path: Path, encoding: str) -> Iterator[str]:
 
 def first_lines(path: Path, encoding: str) -> list[str]:
     lines = list(islice(lines_of(path, encoding), FIRST_LINES))
-    if any("\0" in line for line in lines):
-        raise not_text(path, encoding)
+    require_no_nul(path, lines, encoding)
     if not "".join(lines).strip():
         raise NoRowsError(f"{path} is empty.")
     return lines
+
+
+def require_no_nul(path: Path, lines: list[str], encoding: str) -> None:
+    """Refuse a NUL, which is how UTF-16 and binary files look in most encodings."""
+    for number, line in enumerate(lines, 1):
+        if "\0" in line:
+            raise PrunelabError(f"{not_text(path, encoding)} If that is right, remove the NUL from line {number}.")
 
 
 def not_text(path: Path, encoding: str) -> PrunelabError:
