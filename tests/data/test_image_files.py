@@ -1,11 +1,14 @@
 """Image files are read as they look, whatever their transparency and depth."""
 
+import json
+
 import numpy as np
 import pytest
 import tifffile
 import torch
 from PIL import Image
 
+import prunelab
 from prunelab import ArrayPreprocessing, PrunelabError
 from prunelab.data.image_files import FolderStore
 
@@ -75,3 +78,19 @@ def test_pixels_of_no_usual_range_are_refused(values, tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", values)
     with pytest.raises(PrunelabError, match=r"a\.tif has pixels from .* does not say which are black and white"):
         read(tmp_path / "a.tif")
+
+
+def test_an_artifact_of_an_older_format_still_drops_transparency(tmp_path):
+    folder = prunelab.load_model("mlp:4", input_shape=[1, 16, 16], mean=[0], std=[1]).save(tmp_path / "a")
+    Image.new("LA", (16, 16), (0, 0)).save(tmp_path / "clear.png")
+    Image.new("L", (16, 16), 0).save(tmp_path / "black.png")
+    Image.new("L", (16, 16), 255).save(tmp_path / "white.png")
+
+    def answers(*names):
+        return [next(prunelab.predict(folder, tmp_path / f"{name}.png")) for name in names]
+
+    clear, black, white = answers("clear", "black", "white")
+    assert clear == white != black
+    manifest = json.loads((folder / "prunelab.json").read_text())
+    (folder / "prunelab.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    assert answers("clear") == [black]

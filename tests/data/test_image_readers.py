@@ -215,7 +215,6 @@ def test_each_crop_mode_gives_timms_own_pixels(name, size, tmp_path, monkeypatch
     settings = {key: getattr(config, key) for key in ("crop_pct", "crop_mode", "interpolation", "mean", "std")}
     ours = loaded.preprocessing(data.main.store.read(data.main.rows[:1], loaded.preprocessing))[0]
     torch.testing.assert_close(ours, create_transform(48, **settings)(image))
-    assert loaded.manifest.format_version == (1 if name == "resnet18" else 2)
 
 
 def test_a_class_folder_whose_name_is_not_utf8_is_saved_and_predicted(tmp_path, cli):

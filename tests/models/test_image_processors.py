@@ -149,6 +149,8 @@ def test_at_another_size_the_processor_is_called_for_that_size(photos, tmp_path)
     cut = fed(prunelab.load_model(name).preprocessing, photos).at_shape((3, 16, 16))
     for feed in (asked, cut):
         assert_same(feed.example(1), own_values(halved))
+    folder = prunelab.load_model(name, input_shape=[16]).save(tmp_path / "a")
+    assert_same(own_values(transformers.AutoImageProcessor.from_pretrained(folder)), own_values(halved))
 
 
 def test_a_processor_without_one_size_needs_one_named(photos, tmp_path):

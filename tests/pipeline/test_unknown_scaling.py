@@ -80,3 +80,14 @@ def test_random_weights_have_their_scaling_fitted(factory, options):
 
 def test_the_structure_needs_no_scaling(cli):
     assert cli.json("inspect", "net.py:fresh", "--weights", "w.pt", "--data", "photos")["params"] == 410
+
+
+def test_a_given_preprocessing_says_the_scaling():
+    given = prunelab.ArrayPreprocessing(mean=[0.1], std=[0.7])
+    found = prunelab.train("net.py:trained", "photos", preprocessing=given, steps=0).artifact.preprocessing
+    assert (found.mean, found.std) == (given.mean, given.std)
+
+
+def test_a_model_without_a_scaling_predicts_no_image_files():
+    with pytest.raises(PrunelabError, match="no stored normalisation"):
+        list(prunelab.predict(prunelab.load_model("net.py:trained", input_shape=[4]), "photos"))

@@ -50,9 +50,10 @@ class ArrayPreprocessing(BackwardCompatible):
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     resize: bool = False
     crop_mode: Literal["center", "squash", "border"] = "center"
-    bgr: bool = False
+    # A stored study's keys hold the repr, so later fields stay out of it.
+    bgr: bool = Field(False, repr=False)
     processor: str | None = Field(None, repr=False)
-    legacy_decoding: bool = False
+    legacy_decoding: bool = Field(False, repr=False)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
