@@ -63,7 +63,8 @@ def consensus(tmp_path, monkeypatch):
     (tmp_path / "resnets").mkdir()
     for model in study["models"]:
         state = prunelab.load_model(model["name"], pretrained=False).model.state_dict()
-        save_file(state, tmp_path / model.setdefault("weights", "resnets/resnet50.safetensors"))
+        scaling = {"mean": "0.485,0.456,0.406", "std": "0.229,0.224,0.225"}
+        save_file(state, tmp_path / model.setdefault("weights", "resnets/resnet50.safetensors"), scaling)
     study["models"][-1]["input_shape"] = 32
     return study
 
