@@ -170,6 +170,7 @@ def test_later_data_is_read_as_the_model_read_its_own(tmp_path, capsys):
     without = prunelab.train("mlp:4", training, steps=1).artifact
     accuracy = prunelab.evaluate(with_times, other).accuracy
     assert prunelab.evaluate(with_times, load_data(other)).accuracy == accuracy
+    assert prunelab.evaluate(without, other, against=with_times).original.accuracy == accuracy
     capsys.readouterr()
     prunelab.evaluate(without, load_data(other, use="ts"))
     assert "trained without ts" in capsys.readouterr().err

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from prunelab.artifact import Artifact
+from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.lineage import RETURNED
-from prunelab.data import Data
+from prunelab.data import ArrayPreprocessing, Data
 from prunelab.errors import PrunelabError
 from prunelab.pipeline.settling import PreprocessingLike
 from prunelab.pipeline.subject import Subject
@@ -42,15 +42,29 @@ class GivenModel:
         return self.module if self.unpruned is None else self.unpruned
 
     def digest(self) -> str:
-        own = ""
-        if isinstance(self.model, Artifact):
-            # The keys of stored studies leave out these fields.
-            unused: dict[str, Any] = {"detector": True} if self.model.manifest.detector is None else {}
-            unused["readings"] = {"__all__": {"ipv4_only", "rules", "use"}}
-            unused["preprocessing"] = {"columns": {"__all__": {"spellings"}}}
-            own = self.model.manifest.model_dump_json(exclude=unused)
+        own = _keyed_fields(self.model.manifest) if isinstance(self.model, Artifact) else ""
         task = [type(self.task).__qualname__, self.task.name, vars(self.task)] if self.task else []
-        return ascii([weights_digest(self.module), self.preprocessing, own, *task])
+        return ascii([weights_digest(self.module), self.preprocessing, own, *task, *self._unshown_scaling()])
+
+    def _unshown_scaling(self) -> list[object]:
+        """Return the settings of the preprocessing that its repr leaves out, where they are set."""
+        if not isinstance(self.preprocessing, ArrayPreprocessing):
+            return []
+        return list(self.preprocessing.model_dump(include={"bgr", "processor"}).items())
+
+
+def _keyed_fields(manifest: Manifest) -> str:
+    """Return a manifest as the keys of stored studies have it: without the fields that were added since."""
+    unused: dict[str, Any] = {
+        "checksums": True,
+        "detector": {"site"} if manifest.detector else True,
+        "preprocessing": {"legacy_decoding": True, "columns": {"__all__": {"spellings"}}},
+        "readings": {"__all__": {"ipv4_only", "rules", "use"}},
+        "splits": {"__all__": {"copies_together", "moves", "learnt"}},
+    }
+    # A manifest that was made in memory had format 1 in those keys.
+    version = 2 if manifest.format_version == 2 else 1
+    return manifest.model_copy(update={"format_version": version}).model_dump_json(exclude=unused)
 
 
 @dataclass

@@ -80,7 +80,8 @@ class GeneralTable:
             for row, place in enumerate(batch[0].to_pylist()):
                 if place:
                     name, text = self._table.names[numeric[place - 1]], batch[1][row][place - 1].as_py()
-                    found[first + row] = f"{name} is {text[:40]!r}, not a number"
+                    fault = f"{name} is {text[:40]!r}, not a number. {self._readings_of(text.strip())}"
+                    found[first + row] = fault.rstrip(". ")
         return found
 
     def _listed(self, names: list[str]) -> str:
