@@ -121,7 +121,7 @@ def test_the_same_rows_in_another_file_keep_their_split(table, tmp_path):
 
 def test_readings_that_contradict_the_model_are_refused(cli, table, tmp_path):
     for name, flags in (("a", []), ("b", ["--undersample", 50])):
-        cli("train", "mlp:4", "--data", table, "--steps", 1, "--out", tmp_path / name, *flags)
+        cli("train", "mlp:4", "--data", table, "--use", "addresses", "--steps", 1, "--out", tmp_path / name, *flags)
     assert "different options" in cli.refusal("evaluate", tmp_path / "a", "--data", table, "--against", tmp_path / "b")
     other = write_lines(tmp_path / "other.csv", packet_lines({"Scan": 20}))
     assert "reads addresses" in cli.refusal("evaluate", tmp_path / "a", "--data", other, "--drop", "addresses")
@@ -131,7 +131,9 @@ def test_readings_that_contradict_the_model_are_refused(cli, table, tmp_path):
 
 def test_a_new_group_joins_the_remembered_ones(cli, table, tmp_path):
     cli("train", "mlp:4", "--data", table, "--group", "Flood", "--steps", 1, "--out", tmp_path / "a")
-    other = write_lines(tmp_path / "other.csv", packet_lines({"Normal": 3, "UDP Flood": 2}))
+    # Another port, so that no row is a copy of one that was trained on.
+    lines = [line.replace(",5353,", ",5354,") for line in packet_lines({"Normal": 3, "UDP Flood": 2})]
+    other = write_lines(tmp_path / "other.csv", lines)
     found = cli.json("evaluate", tmp_path / "a", "--data", other, "--group", "Benign=Normal")["per_class"]
     assert {name: scores["support"] for name, scores in found.items()} == {"Benign": 3, "Flood": 2, "Scan": 0}
 

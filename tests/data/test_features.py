@@ -145,6 +145,8 @@ def test_what_cannot_be_used_is_refused(tmp_path):
         load_data(table(tmp_path / "t.csv", ts=SECONDS), use="tss")
     with pytest.raises(PrunelabError, match="both name ts"):
         load_data(tmp_path / "t.csv", use="ts", drop="ts")
+    with pytest.raises(PrunelabError, match=r"only columns that are no features: ids \(n\), times \(ts\)"):
+        load_data(table(tmp_path / "t.csv", ts=SECONDS, n=range(ROWS)), drop="size")
     with pytest.raises(PrunelabError, match="stime"):
         load_data(write_lines(tmp_path / "p.csv", packet_lines({"a": 5})), use="stime")
 

@@ -132,16 +132,15 @@ def _screened(tables: list[TableFile], options: TableOptions) -> TableOptions:
     absent = set(options.use) - {*names, *get_args(NonFeature), "all"}
     tables[0].require(sorted(absent), "`--use` takes those, and times, addresses, ids or all.")
     usable = sorted(names.keys() - {options.label, *options.drop})
-    found = screen(tables, usable, options)
+    # A table's only column is plainly meant.
+    found = screen(tables, usable, options) if len(usable) > 1 else {}
     left_out = {key: kind for key, kind in found.items() if not options.asks_for(key, kind)}
-    if left_out and len(left_out) == len(usable):
-        warn(f"The only columns are {described(left_out, names)}, so a model will not carry over to new data.")
-        left_out = {}
-    elif left_out:
-        warn(
-            f"Left out of the features, since they do not carry over to new data: {described(left_out, names)}. "
-            f"To keep a column, name it as in `--use {next(iter(left_out))}`."
-        )
+    if left_out:
+        columns = described(left_out, names)
+        remedy = f"To keep a column, name it as in `--use {next(iter(left_out))}`."
+        if len(left_out) == len(usable):
+            raise PrunelabError(f"{tables[0].path} has only columns that are no features: {columns}. {remedy}")
+        warn(f"Left out of the features, since they do not carry over to new data: {columns}. {remedy}")
     declared = {key for table in tables for key, kind in table.declared.items() if kind == "category"}
     categorical = tuple(sorted({*options.categorical, *declared.intersection(usable)}))
     return options.model_copy(update={"left_out": left_out, "categorical": categorical})
