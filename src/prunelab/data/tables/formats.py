@@ -222,7 +222,7 @@ class _ArffValues:
 
     def _start(self) -> Iterator[list[str | None]]:
         lines = chain(self._header, iter(lambda: self._line, None))
-        return iter(arff.load(lines, return_type=arff.DENSE_GEN)["data"])
+        yield from arff.load(lines, return_type=arff.DENSE_GEN)["data"]
 
 
 def _strict_token(token: re.Match[str]) -> str:

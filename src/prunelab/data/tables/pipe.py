@@ -58,7 +58,7 @@ MOST_LINES_IN_A_ROW = 1000
 # Lone surrogates, which no text holds, stand for bytes that do not decode and for a line that is too long.
 BAD_BYTES, LONG_LINE = "\udcff", "\udcfe"
 SURROGATE = re.compile("[\ud800-\udfff]")
-codecs.register_error("prunelab-mark", lambda error: (BAD_BYTES, error.end))  # type: ignore[attr-defined]
+codecs.register_error("prunelab-mark", lambda error: (BAD_BYTES, error.end))
 
 
 def is_pipe(path: Path) -> bool:
