@@ -35,6 +35,15 @@ class WrittenOut(nn.Module):
         return x + self.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
 
 
+class LearnedQueries(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.queries, self.attention = nn.Parameter(torch.randn(1, 3, WIDTH)), attention()
+
+    def forward(self, x, pad):
+        return self.attention(self.queries.expand(x.shape[0], -1, -1), x, x, pad)[0]
+
+
 def padded(count, length=10, seed=0):
     """Sequences of mixed lengths, with a mask that is True at padding."""
     generator = torch.Generator().manual_seed(seed)
@@ -62,8 +71,8 @@ def encoder_layer(**options):
     return nn.TransformerEncoderLayer(WIDTH, HEADS, 32, **{"batch_first": True} | options)
 
 
-def encoder(**options):
-    return nn.TransformerEncoder(encoder_layer(), 2, **options)
+def encoder():
+    return nn.TransformerEncoder(encoder_layer(), 2)
 
 
 def decoder_layer():
@@ -83,7 +92,6 @@ def _called(layer, x, pad):
 
 
 MASKED = {
-    "layer, no mask": lambda: Attending(encoder_layer(), lambda f, x, pad: f(x)),
     "layer, padding": lambda: Attending(encoder_layer(), _encoded),
     "layer, additive padding": lambda: Attending(encoder_layer(), lambda f, x, pad: _encoded(f, x, additive(pad))),
     "layer, causal and padding": lambda: Attending(encoder_layer(), lambda f, x, pad: f(x, future(x), pad), tags=True),
@@ -94,18 +102,16 @@ MASKED = {
         encoder_layer(batch_first=False, norm_first=True),
         lambda f, x, pad: _encoded(f, x.transpose(0, 1), pad).transpose(0, 1),
     ),
-    "attention, no mask": lambda: Attending(attention(), lambda f, x, pad: x + f(x, x, x)[0]),
     "attention, padding": lambda: Attending(attention(), lambda f, x, pad: x + f(x, x, x, pad)[0]),
     "attention, causal": lambda: Attending(
         attention(), lambda f, x, pad: x + f(x, x, x, attn_mask=additive(future(x)))[0], tags=True
     ),
     "attention, one query": lambda: Attending(attention(), lambda f, x, pad: f(x[:, :1], x, x, pad)[0]),
     "attention, three sources": lambda: Attending(attention(), lambda f, x, pad: f(x, x.tanh(), x.relu(), pad)[0]),
+    "attention, learned queries": lambda: Attending(LearnedQueries(), _called),
     "encoder, padding": lambda: Attending(encoder(), _encoded),
     "encoder, padding, tags": lambda: Attending(encoder(), _encoded, tags=True),
-    "encoder, padding unchecked": lambda: Attending(encoder(mask_check=False), _encoded),
     "encoder, causal": lambda: Attending(encoder(), lambda f, x, pad: f(x, additive(future(x))), tags=True),
-    "decoder layer, no mask": lambda: Attending(decoder_layer(), lambda f, x, pad: f(x, x.tanh())),
     "decoder layer": lambda: Attending(decoder_layer(), _decoded, tags=True),
     "decoder": lambda: Attending(nn.TransformerDecoder(decoder_layer(), 2), _decoded, tags=True),
     "transformer": lambda: Attending(

@@ -4,10 +4,11 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
+from torch.fx import Node
 
 from prunelab.structure.channels.dependencies import FIXED, DependencyGraph
 from prunelab.structure.cost.counting import Cost
-from prunelab.structure.graph.capturing import module_of, shape_of
+from prunelab.structure.graph.capturing import Graph, module_of, operation, shape_of
 
 
 class CostTerms:
@@ -17,8 +18,9 @@ class CostTerms:
         graph = deps.graph
         self._batch = shape_of(graph.input)[0]
         parameters = dict(graph.model.named_parameters(remove_duplicate=False))
-        # What does not depend on the input is computed once, whatever the batch.
-        flops = [(count * (1 if n in graph.fed else self._batch), widths) for n, count, widths in deps.products]
+        # Anything else is computed once, whatever the batch.
+        per_input = _computed_per_input(graph)
+        flops = [(count * (1 if n in per_input else self._batch), widths) for n, count, widths in deps.products]
         params = [(parameters[n].numel(), list(axes.values())) for n, axes in deps.tensors.items() if n in parameters]
         terms = flops + params
         self.is_flops = np.arange(len(terms)) < len(flops)
@@ -54,3 +56,16 @@ class CostTerms:
         saved = removed.new_tensor(self._full) - removed.new_tensor(self._coefficients) * widths.prod(1)
         flops = int(self.is_flops.sum())
         return saved[:flops].sum() / self._batch, saved[flops:].sum()
+
+
+def _computed_per_input(graph: Graph) -> set[Node]:
+    """Return the nodes that depend on the inputs, or on a tensor that is copied for each, as learned queries are."""
+    found, batch = set(graph.fed), shape_of(graph.input)[0]
+    for node in graph.nodes:
+        is_copied = False
+        if operation(node) in ("expand", "repeat"):
+            before = (1,) * len(shape_of(node)) + shape_of(node.all_input_nodes[0])
+            is_copied = (1, batch) in zip(reversed(before), reversed(shape_of(node)), strict=False)
+        if is_copied or found.intersection(node.all_input_nodes):
+            found.add(node)
+    return found

@@ -23,6 +23,9 @@ def _reshape(deps: DependencyGraph, node: Node) -> Axes:
         carrying = [axis for axis in old if axis in given]
         if not carrying:
             continue
+        # In nn.MultiheadAttention the heads come after the positions, which have ids if they are learned.
+        if isinstance(deps.module(node), nn.MultiheadAttention):
+            carrying.reverse()
         deps.freeze_axes(node, source, carrying[1:], "it merges them with another axis of channels")
         column = given[carrying[0]].reshape([-1 if axis == carrying[0] else 1 for axis in old])
         ids = np.broadcast_to(column, [before[axis] for axis in old]).reshape([after[axis] for axis in new])
