@@ -91,3 +91,11 @@ def test_a_given_preprocessing_says_the_scaling():
 def test_a_model_without_a_scaling_predicts_no_image_files():
     with pytest.raises(PrunelabError, match="no stored normalisation"):
         list(prunelab.predict(prunelab.load_model("net.py:trained", input_shape=[4]), "photos"))
+
+
+@pytest.mark.slow
+def test_the_c_of_a_model_that_takes_blue_first_matches_pytorch():
+    given = prunelab.ArrayPreprocessing(shape=(3, 4, 4), mean=[0.1, 0.2, 0.3], std=[0.4, 0.5, 0.6], bgr=True)
+    result = prunelab.export(prunelab.load_model("net.py:trained").model, "c", format="c", preprocessing=given)
+    assert result.checked
+    assert result.max_difference < 1e-5
