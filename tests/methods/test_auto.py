@@ -175,7 +175,8 @@ def test_a_deep_mlp_loses_layers_and_the_inputs_that_it_does_not_need():
 def detector(tmp_path_factory):
     folder = tmp_path_factory.mktemp("packets")
     table = write_lines(folder / "t.csv", packet_lines({"Benign": 150, "Scan": 150, "Flood": 150}))
-    return prunelab.train("mlp:32,32", table, epochs=10).save(folder / "model"), table
+    data = prunelab.load_data(table, use="addresses")
+    return prunelab.train("mlp:32,32", data, epochs=10).save(folder / "model"), table
 
 
 @pytest.mark.slow
