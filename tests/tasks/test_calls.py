@@ -59,12 +59,12 @@ def test_exports_have_every_input_and_output_by_name_without_data(tmp_path):
 @pytest.mark.slow
 def test_a_regression_goes_to_c(tmp_path):
     model = nn.Sequential(nn.Linear(3, 64), nn.ReLU(), nn.Linear(64, 2))
-    result = prunelab.prune(model, (A, B), task="match", keep="params=50%")
+    result = prunelab.prune(model, (A, B), keep="params=50%")
     assert result.original.figures["squared_error"] == pytest.approx((model(A) - B).square().mean().item(), rel=0.4)
     prunelab.export(result.artifact, tmp_path / "c")
     assert list(Library(tmp_path / "c", 2).predict(A[0])[1]) == pytest.approx(result.model(A[0]).tolist(), abs=1e-5)
     with pytest.raises(PrunelabError, match=r"whole number.*name the task match"):
-        prunelab.prune(model, (A, B), keep="params=50%")
+        prunelab.prune(model, (A, B), task="classify", keep="params=50%")
 
 
 def tagged(padding_id):
