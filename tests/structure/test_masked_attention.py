@@ -11,6 +11,7 @@ from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.cost.counting import measure_cost
 from prunelab.structure.graph.capturing import capture, counterparts, operation
 from prunelab.structure.modules.running import clone
+from prunelab.training.losses import distillation
 from tests.any_models import encoder, token_batch
 from tests.attention_models import HEADS, MASKED, WIDTH, Attending, WrittenOut, attention, padded
 from tests.masked_twin import masked_twin, randomised
@@ -95,6 +96,17 @@ def test_the_result_reloads_and_exports(name, tmp_path):
     prunelab.export(loaded, tmp_path / "small.onnx")
     (found,) = onnxruntime.InferenceSession(tmp_path / "small.onnx").run(None, {"ids": ids.numpy(), "pad": pad.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), expected, atol=1e-4, rtol=1e-4)
+
+
+def mean_of_all_positions():
+    """A model that would read the zeros which the nested fast path leaves at padding."""
+    layers = MASKED["encoder, padding"]().layer
+    return randomised(Attending(layers, lambda f, x, pad: f(x, src_key_padding_mask=pad).mean(1, keepdim=True)))
+
+
+def test_a_teacher_and_its_copy_agree_although_only_one_takes_gradients():
+    model = mean_of_all_positions()
+    assert distillation(model)(clone(model), padded(8), None).item() == pytest.approx(0, abs=1e-6)
 
 
 def test_graphs_of_two_lengths_are_matched_although_a_whole_slice_is_left_out():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from prunelab.data.batch import Batch, Inputs, called
+from prunelab.structure.modules.backends import without_nested_tensors
 from prunelab.structure.modules.outputs import named_outputs
 from prunelab.structure.modules.running import logits_of
 from prunelab.tasks import Classify, Task
@@ -25,7 +26,7 @@ def distillation(teacher: nn.Module, task: Task | None = None) -> Loss:
     """Return a loss that matches the outputs of `teacher`, which must be in eval mode. Labels are not used."""
 
     def loss(model: Forward, inputs: Inputs, labels: Tensor) -> Tensor:
-        with torch.no_grad():
+        with torch.no_grad(), without_nested_tensors(teacher):
             target = named_outputs(called(teacher, inputs.clone()))
         return (task or Classify()).divergence(named_outputs(called(model, inputs)), target, Batch.of(inputs))
 
