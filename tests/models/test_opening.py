@@ -83,6 +83,12 @@ def test_normalisation_comes_from_the_options_then_the_weights_then_the_data(tmp
     ]
 
 
+def test_an_artifacts_weights_bring_its_normalisation(tmp_path):
+    folder = load_model("mlp:8", "digits", mean=[0.1], std=[0.2]).save(tmp_path / "a")
+    opened = load_model("mlp:8", "digits", weights=folder / "model.safetensors")
+    assert (opened.preprocessing.mean, opened.preprocessing.std) == ((0.1,), (0.2,))
+
+
 def test_a_factory_may_import_its_neighbours(tmp_path):
     (tmp_path / "neighbouring_sizes.py").write_text("WIDTH = 7")
     (tmp_path / "net.py").write_text(

@@ -14,6 +14,8 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from prunelab.errors import PrunelabError, explained, listing
+from prunelab.files import read_json
+from prunelab.outputs import MANIFEST, WEIGHTS
 from prunelab.unpacking import require_plausible, require_plausible_zip
 
 
@@ -57,11 +59,22 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 metadata = file.metadata() or {}
             if "mean" in metadata and "std" in metadata:
                 normalisation = {k: json.loads(f"[{metadata[k].strip('[]() ')}]") for k in ("mean", "std")}
+            else:
+                normalisation = _artifacts_preprocessing(path)
         else:
             tensors = _state_dict(path)
         # An expanded or empty tensor has a shape that nothing in the file stands for.
         require_plausible(path, sum(math.prod(max(size, 1) for size in each.shape) for each in tensors.values()))
     return Checkpoint(str(path), tensors, normalisation)
+
+
+def _artifacts_preprocessing(weights: Path) -> dict[str, Any]:
+    """Return how images or arrays are prepared for weights that lie in an artifact's folder. Others give nothing."""
+    manifest = weights.with_name(MANIFEST)
+    if weights.name != WEIGHTS or not manifest.is_file():
+        return {}
+    stored = read_json(manifest, manifest.parent, "Copy or make the artifact again.")["preprocessing"]
+    return dict(stored) if stored["kind"] == "array" and stored.get("mean") else {}
 
 
 def read_torch_file(path: Path, device: torch.device | str = "cpu") -> Any:
