@@ -13,7 +13,7 @@ from torchvision import models
 import prunelab
 from prunelab import PrunelabError
 from prunelab.tasks.registry import usual_task
-from tests.any_models import UNet, smooth_images
+from tests.any_models import UNet, encoder, reviews, smooth_images, tokenizer
 from tests.networks import blobs, fitted
 
 INPUTS, CLASSES = ROWS = blobs((10,))
@@ -134,3 +134,17 @@ def test_masks_decide_max_drop(outputs, task, metric):
     before, after = ((each.to_dict() | each.figures)[metric] for each in (result.original, result.pruned))
     assert (result.details["max_drop"]["of"], before - after <= 0.02) == (metric, True)
     assert result.flops_reduction_pct > 0
+
+
+@pytest.mark.slow
+def test_similarity_scores_decide_max_drop():
+    model, words = encoder("BertModel", num_hidden_layers=1), tokenizer()
+    texts = reviews(120)[0]
+    pairs = list(zip(texts[:60], texts[60:], strict=True))
+    with torch.no_grad():
+        vectors = torch.cat([model(**words(text, return_tensors="pt"))[0].mean(1) for text in texts])
+    data = pairs, torch.cosine_similarity(vectors[:60], vectors[60:]).tolist()
+    request = {"method": "magnitude", "max_drop": 5, "preprocessing": words}
+    result = prunelab.prune(model, data, val=data, test=data, **request)
+    assert result.details["max_drop"]["of"] == "spearman"
+    assert result.original.figures["spearman"] - result.pruned.figures["spearman"] <= 0.05
