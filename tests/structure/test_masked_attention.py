@@ -121,3 +121,19 @@ def test_graphs_of_two_lengths_are_matched_although_a_whole_slice_is_left_out():
         found = counterparts(one, other)
         computed = [node for node in one.nodes if operation(node) not in ("slice", "alias")]
         assert [found[node].name for node in computed] == [node.name for node in computed]
+
+
+class MeanOverPadding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+
+    def forward(self, x, src_key_padding_mask):
+        return self.encoder(x, src_key_padding_mask=src_key_padding_mask).mean(1)
+
+
+@pytest.mark.slow
+def test_an_encoder_that_reads_its_padded_positions_exports(tmp_path):
+    padding = torch.arange(6) >= (2 + torch.arange(40) % 5)[:, None]
+    data = {"x": torch.randn(40, 6, 8), "src_key_padding_mask": padding}
+    assert prunelab.export(MeanOverPadding().eval(), tmp_path / "a.onnx", data=data).max_difference < 1e-4

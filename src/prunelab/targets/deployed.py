@@ -52,6 +52,10 @@ class Deployed(nn.Module):
         assert preprocessing.shape is not None
         self.model, self.preprocessing, self.classes = plain_copy(model).cpu().float(), preprocessing, classes
         detach_class_scores(self.model)
+        for encoder in self.model.modules():
+            # Its nested fast path gives zeros at padding, which no export does.
+            if isinstance(encoder, nn.TransformerEncoder):
+                encoder.use_nested_tensor = False
         self.quantization = quantization
         self.bgr = isinstance(preprocessing, ArrayPreprocessing) and preprocessing.bgr
         self.shape: tuple[int, ...] = preprocessing.shape
