@@ -1,8 +1,8 @@
 """A model with all that it takes to use it, and its form on disk."""
 
 from prunelab.artifact.artifact import Artifact
-from prunelab.artifact.folder import check_destination, is_artifact
+from prunelab.artifact.folder import is_artifact
 from prunelab.artifact.loading import load
 from prunelab.artifact.manifest import Baseline, Manifest
 
-__all__ = ["Artifact", "Baseline", "Manifest", "check_destination", "is_artifact", "load"]
+__all__ = ["Artifact", "Baseline", "Manifest", "is_artifact", "load"]

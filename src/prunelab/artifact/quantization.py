@@ -4,7 +4,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import BaseModel, Field
 
-from prunelab.data.stored import BackwardCompatible
+from prunelab.data.stored import StoredSettings
 
 Precision: TypeAlias = Literal["float32", "int8"]
 Scale: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -17,7 +17,7 @@ class ActivationScale(BaseModel, frozen=True, extra="forbid"):
     zero_point: int = Field(ge=0, le=255)
 
 
-class WeightScales(BackwardCompatible, frozen=True):
+class WeightScales(StoredSettings, frozen=True):
     """A weight's symmetric quantisation to integers from −`largest` to `largest`, with a scale for each output.
 
     With `per_tensor` the scales are all equal, and are those of the weight after its norm is folded in.

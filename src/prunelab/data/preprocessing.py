@@ -11,13 +11,13 @@ from torch.nn.functional import interpolate
 
 from prunelab.data.image_processors import ImageProcessor, image_processor
 from prunelab.data.signature import MOST_VALUES_PER_INPUT
-from prunelab.data.stored import BackwardCompatible
+from prunelab.data.stored import StoredSettings
 from prunelab.data.tables.scaling import PacketPreprocessing, TablePreprocessing
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.errors import PrunelabError
 
 
-class ArrayPreprocessing(BackwardCompatible):
+class ArrayPreprocessing(StoredSettings):
     """The resizing and normalisation of images or arrays: (x − mean) / std, after 8-bit pixels are scaled to 0..1.
 
     Attributes:

@@ -4,7 +4,6 @@ from importlib import import_module
 
 from prunelab.methods.budget import Budget, Limit
 from prunelab.methods.candidate import Candidate
-from prunelab.methods.job import Job
 from prunelab.methods.problem import Problem
 from prunelab.methods.recovery import fine_tune
 from prunelab.methods.registry import METHODS, Method, Options, find_method, register
@@ -14,7 +13,6 @@ __all__ = [
     "METHODS",
     "Budget",
     "Candidate",
-    "Job",
     "Limit",
     "Method",
     "Options",

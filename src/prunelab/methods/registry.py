@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from inspect import signature
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -10,7 +9,6 @@ from pydantic import BaseModel
 from prunelab.errors import PrunelabError, unknown
 from prunelab.methods.budget import Limit
 from prunelab.methods.candidate import Candidate
-from prunelab.methods.job import on_problem
 from prunelab.methods.problem import Problem, Recovery
 
 
@@ -90,18 +88,14 @@ class Method:
 
 METHODS: dict[str, Method] = {}
 
-Run = TypeVar("Run", bound=Callable[[Any, Any], Any])
+Run = TypeVar("Run", bound=Callable[[Problem, Any], Candidate])
 
 
-def register(name: str, *, fresh: bool = False, **declared: Any) -> Callable[[Run], Run]:
-    """Register a function as a method. The keywords are the fields of `Method`, and `fresh` means `from_scratch`.
-
-    The function gets a `Problem` if its first parameter is named `problem`, and otherwise a `Job`.
-    """
+def register(name: str, **declared: Any) -> Callable[[Run], Run]:
+    """Register a function as a method. The keywords are the fields of `Method`."""
 
     def add(run: Run) -> Run:
-        takes_problem = next(iter(signature(run).parameters)) == "problem"
-        METHODS[name] = Method(name, run if takes_problem else on_problem(run), **{"from_scratch": fresh, **declared})
+        METHODS[name] = Method(name, run, **declared)
         return run
 
     return add

@@ -37,7 +37,7 @@ class ModelSpec(BaseModel, frozen=True, extra="forbid"):
     processors: dict[Literal["tokenizer_config.json", "preprocessor_config.json"], dict[str, Any]] = {}
 
     @model_serializer(mode="wrap")
-    def _in_the_oldest_format(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    def _without_newer_defaults(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
         return {key: value for key, value in handler(self).items() if value or key not in ("config", "processors")}
 
     @field_validator("arguments")

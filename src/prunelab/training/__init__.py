@@ -1,6 +1,5 @@
 """The one training loop. Losses and per-step hooks plug into it."""
 
-from prunelab.training.batchnorm import reestimate_batchnorm
 from prunelab.training.descent import Turn
 from prunelab.training.hooks import Hook
 from prunelab.training.journal import Journal
@@ -18,5 +17,4 @@ __all__ = [
     "Turn",
     "distillation",
     "label_loss",
-    "reestimate_batchnorm",
 ]

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import Field, field_validator, model_validator
 
-from prunelab.data.stored import BackwardCompatible
+from prunelab.data.stored import StoredSettings
 
 # The kinds of column that are no features unless `use` asks for them.
 NonFeature: TypeAlias = Literal["times", "addresses", "ids"]
@@ -41,7 +41,7 @@ def column_key(name: str) -> str:
 FIRST_ENCODINGS = ("utf-8", "utf-16", "latin-1")
 
 
-class TableOptions(BackwardCompatible):
+class TableOptions(StoredSettings):
     """The keyword arguments of `load_data`. Those left unset are taken from an artifact, if there is one."""
 
     newer_fields = ("text", "ipv4_only", "use", "thousands_comma", "rules", "left_out")

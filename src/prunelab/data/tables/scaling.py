@@ -9,7 +9,7 @@ import torch
 from pydantic import Field, FiniteFloat, model_validator
 from torch import Tensor
 
-from prunelab.data.stored import BackwardCompatible
+from prunelab.data.stored import StoredSettings
 from prunelab.data.tables.options import column_key, folded
 from prunelab.data.tables.tails import HIGHEST_KNEE, LOWEST_KNEE, NO_KNEE, compressed
 from prunelab.errors import unknown
@@ -44,7 +44,7 @@ def kept_features(drop: tuple[str, ...]) -> np.ndarray:
     return kept.nonzero()[0]
 
 
-class _Standardised(BackwardCompatible):
+class _Standardised(StoredSettings):
     mean: tuple[FiniteFloat, ...] = Field(min_length=1)
     std: tuple[Annotated[FiniteFloat, Field(gt=0)], ...]
 
@@ -102,7 +102,7 @@ def category_key(category: str) -> str:
     return unicodedata.normalize("NFC", folded(category))
 
 
-class Column(BackwardCompatible):
+class Column(StoredSettings):
     """A table's column: a number, whose infinities become `low` and `high`, or one-hot `categories`."""
 
     newer_fields = ("cased", "knee", "spellings")

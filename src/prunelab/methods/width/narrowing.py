@@ -9,7 +9,7 @@ from pydantic import Field
 from prunelab import distributed
 from prunelab.console import note
 from prunelab.errors import OutOfReachError
-from prunelab.methods import Candidate, Job, Options, Problem
+from prunelab.methods import Candidate, Options, Problem
 from prunelab.methods.width.allocation import Allocation
 from prunelab.methods.width.signal import revive_signal
 from prunelab.structure.channels.engine import ChannelEngine
@@ -33,8 +33,8 @@ class OneShotOptions(WidthOptions):
 class Narrowing:
     """The cut of channels from a copy of the original. Making it checks the budget, before any work."""
 
-    def __init__(self, problem: Problem | Job, options: WidthOptions, thorough: bool = False) -> None:
-        self.candidate = problem.candidate if isinstance(problem, Job) else problem.given.copy()
+    def __init__(self, problem: Problem, options: WidthOptions, thorough: bool = False) -> None:
+        self.candidate = problem.given.copy()
         self._problem, self._options, self._round_to = problem, options, problem.round_to or 1
         self.engine = ChannelEngine(self.candidate.model, problem.example, problem.protect, thorough)
         self.map = self.engine.map
