@@ -40,7 +40,7 @@ def texts(name: str, columns: str) -> tuple[list[str], prunelab.Data]:
     return [text for row in train.main.store.texts for text in row], test
 
 
-def figures(result: prunelab.pipeline.PruneResult, before: float, after: float) -> dict:
+def figures(result: prunelab.PruneResult, before: float, after: float) -> dict:
     return {"original": before, "pruned": after, "speedup": result.speedup, "met": result.budget["met"]}
 
 

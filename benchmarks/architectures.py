@@ -20,8 +20,8 @@ import torchvision
 
 import prunelab
 from benchmarks.harness import print_table
-from prunelab.models.resnet import CifarResNet
-from prunelab.structure.cost.counting import measure_cost
+from prunelab.libraries.builtin import CifarResNet
+from prunelab.structure.cost import measure_cost
 from prunelab.structure.modules.running import infer
 from tests import networks
 from tests.masked_twin import randomised, twin_error
@@ -106,7 +106,7 @@ def rows(names: list[str]) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    multiprocessing.set_forkserver_preload(["timm", "torch_pruning", "prunelab.pipeline"])
+    multiprocessing.set_forkserver_preload(["timm", "torch_pruning", "prunelab.api.prune"])
     headers = ["Model", "FLOPs kept", "Twin error", "Reloads", "Seconds", "Channels held by", "Torch-Pruning"]
     for names in [sys.argv[1:]] if sys.argv[1:] else [DEVELOPED_AGAINST, OTHER_FAMILIES]:
         print_table(headers, rows(names))

@@ -21,11 +21,11 @@ import torch
 import prunelab
 from benchmarks import torch_pruning_peer as peer
 from benchmarks.harness import cifar_resnet, data_folder, print_table, race
+from prunelab.api.schedule import Schedule
+from prunelab.api.subject import Subject
 from prunelab.evaluation import measure
 from prunelab.methods import Budget
-from prunelab.pipeline.schedule import Schedule
-from prunelab.pipeline.subject import Subject
-from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.cost import measure_cost
 from prunelab.structure.modules.running import channels_last, infer
 from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.timing import LatencyOptions, Timed, interleaved

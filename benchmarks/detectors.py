@@ -17,9 +17,9 @@ from sklearn.metrics import roc_auc_score
 
 import prunelab
 from benchmarks.harness import data_folder, print_table
+from prunelab.api.subject import Subject
 from prunelab.data import split
 from prunelab.evaluation.measurement import class_logits
-from prunelab.pipeline.subject import Subject
 
 UNSW, IOT = "flows/unsw-nb15.csv.gz", "packets/iot-devices.csv.gz"
 # Each has its file, how that is read, and the budget of flash.

@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 
 import prunelab
 from benchmarks.harness import data_folder, print_table
-from prunelab.models.mlp import mlp
+from prunelab.libraries.builtin import mlp
 
 KEEP, BATCH, STEPS = 0.1, 128, 80
 

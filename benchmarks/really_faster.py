@@ -17,9 +17,9 @@ import torch
 import prunelab
 from benchmarks import auto_against_peer, plain_int8
 from benchmarks.harness import TIMM, named_model, print_table, time_files
-from prunelab.pipeline.subject import Subject
+from prunelab.api.subject import Subject
 from prunelab.targets.deployed import Unscaled
-from prunelab.targets.onnx_runtime.exporting import write_onnx
+from prunelab.targets.onnx_runtime.layered import write_onnx
 
 CALIBRATION_SAMPLES = 128
 

@@ -8,8 +8,8 @@ import torch_pruning as tp
 from torch import nn
 
 from prunelab.data import Feed
-from prunelab.models.resnet import BasicBlock, CifarResNet
-from prunelab.structure.cost.counting import measure_cost
+from prunelab.libraries.builtin import BasicBlock, CifarResNet
+from prunelab.structure.cost import measure_cost
 from prunelab.structure.modules.running import channels_last, find_head
 from prunelab.training import Recipe, Trainer, distillation, label_loss
 from prunelab.training.batchnorm import reestimate_batchnorm

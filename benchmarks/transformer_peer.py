@@ -11,8 +11,8 @@ from torch import nn
 
 import prunelab
 from benchmarks import torch_pruning_peer as peer
-from prunelab.pipeline.subject import Subject
-from prunelab.structure.cost.counting import measure_cost
+from prunelab.api.subject import Subject
+from prunelab.structure.cost import measure_cost
 from prunelab.training.keep_best import Validation
 
 # What may be cut: the MLPs' units, those and the heads' widths, or the embedding too.

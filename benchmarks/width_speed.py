@@ -8,7 +8,7 @@ import torchvision
 
 import prunelab
 from benchmarks.harness import print_table, race
-from prunelab.models.resnet import CifarResNet
+from prunelab.libraries.builtin import CifarResNet
 from tests.networks import noise_data
 
 LOW, HIGH = 0.58, 0.60

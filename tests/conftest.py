@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import prunelab
 from prunelab.cli import app
-from prunelab.methods.layer_precision import NOTICEABLE
+from prunelab.methods.precision import NOTICEABLE
 from prunelab.targets.registry import TARGETS
 from tests.simulated_runtime import SimulatedRuntime
 
@@ -40,7 +40,7 @@ def timing_cache(tmp_path_factory):
 def integer_layers_stay():
     """Without a latency budget, no real timing decides which layers compute in integers."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("prunelab.methods.layer_precision.NOTICEABLE", math.inf)
+        patch.setattr("prunelab.methods.precision.NOTICEABLE", math.inf)
         yield
 
 
@@ -48,7 +48,6 @@ def integer_layers_stay():
 def idle(monkeypatch):
     """Whatever else runs, the machine does not count as busy for want of a core."""
     monkeypatch.setattr("prunelab.targets.timing.LEAST_CPU_SHARE", 0)
-    monkeypatch.setattr("prunelab.targets.timing_cache.LEAST_CPU_SHARE", 0)
 
 
 @pytest.fixture
@@ -57,7 +56,7 @@ def simulated(monkeypatch, tmp_path, idle):
     runtime = type("Runtime", (SimulatedRuntime,), {"asked": []})
     monkeypatch.setitem(TARGETS, "onnxruntime", runtime)
     monkeypatch.setenv("PRUNELAB_CACHE", str(tmp_path / "timings"))
-    monkeypatch.setattr("prunelab.methods.layer_precision.NOTICEABLE", NOTICEABLE)
+    monkeypatch.setattr("prunelab.methods.precision.NOTICEABLE", NOTICEABLE)
     return runtime
 
 

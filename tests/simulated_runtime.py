@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.cost import LayerShape
 from prunelab.structure.graph.capturing import capture
 from prunelab.structure.graph.linear_ops import find_linear_ops
 from prunelab.targets.onnx_runtime.target import OnnxRuntime

@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 
 import prunelab
 from prunelab.structure.channels.engine import ChannelEngine
-from prunelab.structure.modules.backends import setting
+from prunelab.structure.modules.running import setting
 from tests.networks import Net, blobs, fitted, small_resnet
 
 DATA = blobs((1, 8, 8), classes=10, count=100)

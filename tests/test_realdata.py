@@ -3,9 +3,8 @@ import torch
 
 import prunelab
 from prunelab.data import Feed
-from prunelab.data.tables.capture_file import frames
-from prunelab.data.tables.captures import capture_files
-from prunelab.data.tables.fitting import fit_rows
+from prunelab.data.tables.captures import capture_files, frames
+from prunelab.data.tables.columns import fit_rows
 from tests.c_models import Library
 
 pytestmark = pytest.mark.realdata

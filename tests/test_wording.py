@@ -9,9 +9,9 @@ import pytest
 
 import prunelab
 from prunelab.data import TableOptions
-from prunelab.evaluation.robustness.request import RobustnessOptions
+from prunelab.evaluation.robustness.options import RobustnessOptions
+from prunelab.support.errors import MARKED, worded
 from prunelab.training import TrainingOptions
-from prunelab.wording import MARKED, worded
 
 SOURCE = Path(prunelab.__file__).parent
 # These write command lines, or are run as one.

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import prunelab
 from benchmarks.harness import data_folder, print_table
-from prunelab.data.tables.capture_file import frames
-from prunelab.data.tables.captures import capture_files
+from prunelab.data.tables.captures import capture_files, frames
 from prunelab.data.tables.frames import ETHERNET
 
 HERE = Path(__file__).parent

@@ -8,11 +8,10 @@ import prunelab
 from benchmarks import plain_int8
 from benchmarks.frontier.files import accuracy_of
 from benchmarks.harness import named_model, print_table, time_files
+from prunelab.api.subject import Subject
 from prunelab.data import Feed
-from prunelab.pipeline.subject import Subject
-from prunelab.targets.deployed import Unscaled
-from prunelab.targets.deployed_call import deploy
-from prunelab.targets.onnx_runtime.exporting import write_onnx
+from prunelab.targets.deployed import Unscaled, deploy
+from prunelab.targets.onnx_runtime.layered import write_onnx
 
 PLAIN_SHAPE, CALIBRATION_SAMPLES = (3, 192, 192), 64
 CIFAR_STEPS, CIFAR_STEPS_AT_A_THIRD = 1200, 2400

@@ -18,14 +18,13 @@ from benchmarks import plain_int8
 from benchmarks import torch_pruning_peer as peer
 from benchmarks.frontier.files import accuracy_of, keep
 from benchmarks.frontier.originals import BATCH, SIDES, flowers, tuned
-from prunelab.console import quietly
+from prunelab.api.subject import Subject
 from prunelab.data import Feed
-from prunelab.pipeline.subject import Subject
-from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.cost import measure_cost
 from prunelab.structure.modules.running import channels_last, infer
-from prunelab.targets.deployed import Unscaled
-from prunelab.targets.deployed_call import deploy
-from prunelab.targets.onnx_runtime.exporting import write_onnx
+from prunelab.support.console import quietly
+from prunelab.targets.deployed import Unscaled, deploy
+from prunelab.targets.onnx_runtime.layered import write_onnx
 from prunelab.training import Recipe, Trainer
 from prunelab.training.keep_best import Validation
 

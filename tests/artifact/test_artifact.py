@@ -119,7 +119,7 @@ def test_replacing_needs_force_spares_other_files_and_survives_a_failed_write(tm
         path.write_bytes(b"half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("prunelab.artifact.tensor_file.save_file", full_disk)
+    monkeypatch.setattr("prunelab.artifact.folder.save_file", full_disk)
     with pytest.raises(PrunelabError, match="No space left"):
         artifact.save(out, force=True)
     assert {file.name: file.read_bytes() for file in out.iterdir()} == before

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 import prunelab
 from prunelab.cli import app
 from prunelab.cli.frontier import show_frontier
+from prunelab.libraries.builtin import CifarResNet
 from prunelab.methods import METHODS
-from prunelab.models.resnet import CifarResNet
 from prunelab.study import run_study
 from prunelab.targets.converting import FileTarget
 from prunelab.targets.registry import TARGETS

@@ -74,7 +74,7 @@ def test_a_write_that_runs_out_of_room_leaves_the_old_artifact(digits_resnet, tm
 
 
 def test_a_full_disk_and_an_unwritable_folder_are_found_before_training(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(prunelab.pipeline, "train", None)
+    monkeypatch.setattr("prunelab.api.train.train", None)
     command = ["train", "resnet20", "--data", "digits", "--out"]
     (tmp_path / "file").touch()
     assert "Cannot write" in cli.refusal(*command, tmp_path / "file" / "out")

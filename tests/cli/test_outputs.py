@@ -14,7 +14,7 @@ import pytest
 from safetensors.torch import save_file
 
 import prunelab
-from prunelab.scratch import PREFIX, scratch_folder
+from prunelab.support.files import PREFIX, scratch_folder
 
 STUDY = 'models = "model"\ndata = "data/rows.npz"\nseeds = [0]\nmethods = ["magnitude"]\nbudgets = "flops=70%"\n'
 DATA = "--data data/rows.npz"

@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
 
 from prunelab.data import ArrayPreprocessing, Feed, SplitRecord, as_data, split
-from prunelab.data.augmentation import augment
+from prunelab.data.feed import augment
 
 
 def numbered(labels):

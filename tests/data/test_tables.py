@@ -7,7 +7,7 @@ from sklearn.preprocessing import StandardScaler
 import prunelab
 from prunelab import PrunelabError, load_data
 from prunelab.data import Feed, SplitRecord, TableOptions, as_data, split
-from prunelab.data.tables.fitting import fit_rows
+from prunelab.data.tables.columns import fit_rows
 from tests.packets import packet_lines, write_lines
 
 TABLE_II = {

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import prunelab
-from prunelab.data.tables.tails import compressed, expanded
+from prunelab.data.tables.scaling import compressed, expanded
 from tests.c_models import Library
 from tests.flows import write_flows
 

@@ -11,9 +11,9 @@ from torch.nn.functional import cross_entropy
 import prunelab
 from prunelab import ArrayPreprocessing
 from prunelab.data import Feed, as_data
-from prunelab.evaluation.robustness import generated
+from prunelab.evaluation.robustness import corruptions
 from prunelab.evaluation.robustness.attacks import Attack, ValidRange
-from prunelab.evaluation.robustness.published import CORRUPTIONS
+from prunelab.evaluation.robustness.corruptions import CORRUPTIONS
 from tests.networks import Net
 
 SCALING = ArrayPreprocessing(mean=[0.5, 0.4, 0.3], std=[0.2, 0.25, 0.5])
@@ -145,15 +145,15 @@ def test_generated_corruptions_depend_only_on_the_image_and_the_seed():
     store = as_data(pixels(4, 32)).main.store
 
     def read(name, rows, seed):
-        generated._cached.cache_clear()
-        return generated.CorruptedStore(store, name, 3, seed).read(torch.tensor(rows), SCALING)
+        corruptions._cached.cache_clear()
+        return corruptions.CorruptedStore(store, name, 3, seed).read(torch.tensor(rows), SCALING)
 
     for name in CORRUPTIONS:
         both = read(name, [0, 1], 0)
         assert both[1].equal(read(name, [1], 0)[0])
         assert not both.equal(store.inputs[:2])
     assert not read("glass_blur", [0], 0).equal(read("glass_blur", [0], 1))
-    expected = generated.library().corrupt(store.inputs[0].permute(1, 2, 0).numpy(), 3, "contrast")
+    expected = corruptions.library().corrupt(store.inputs[0].permute(1, 2, 0).numpy(), 3, "contrast")
     np.testing.assert_equal(read("contrast", [0], 0)[0].permute(1, 2, 0).numpy(), expected)
 
 

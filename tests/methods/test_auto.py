@@ -17,7 +17,7 @@ import prunelab
 from prunelab.cli import printing
 from prunelab.methods.auto.allocation import Allocator, Choices
 from prunelab.methods.auto.curves import Reader, curve_of
-from prunelab.methods.drops import drop_with_margin
+from prunelab.methods.search.drops import drop_with_margin
 from tests import networks
 from tests.c_models import Library, compiled
 from tests.masked_twin import randomised

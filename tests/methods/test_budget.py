@@ -2,7 +2,7 @@ import pytest
 
 from prunelab import PrunelabError
 from prunelab.methods.budget import Budget
-from prunelab.structure.cost.counting import Cost
+from prunelab.structure.cost import Cost
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import prunelab
 from prunelab.methods import METHODS
 from prunelab.methods.budget import KINDS
-from prunelab.structure.edits.selecting import SelectInputs
+from prunelab.structure.edits.layers import SelectInputs
 from prunelab.training import Journal
 from tests.networks import digit_tensors, small_resnet
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import prunelab
+from prunelab.libraries.builtin import CifarResNet
 from prunelab.methods.depth.consensus.distances import DISTANCES
 from prunelab.methods.depth.consensus.method import vote
-from prunelab.models.resnet import CifarResNet
 from tests.masked_twin import randomised
 from tests.networks import noise_data, small_resnet
 

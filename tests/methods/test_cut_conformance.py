@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 import prunelab
-from prunelab.errors import OutOfReachError
 from prunelab.methods.auto import cuts, cutting
+from prunelab.methods.auto.analysis import Widths
 from prunelab.methods.auto.decisions import DECISIONS, RemoveBlocks
 from prunelab.methods.auto.decisions.positions import _own_flops
 from prunelab.methods.auto.planning import Planner
-from prunelab.methods.auto.widths import Widths
-from prunelab.structure.cost.counting import measure_cost
-from prunelab.structure.edits.merging import MergingBlocks
+from prunelab.structure.cost import measure_cost
+from prunelab.structure.edits.layers import MergingBlocks
+from prunelab.support.errors import OutOfReachError
 from tests import toys
 from tests.networks import blobs, conv, fitted, pooled_head, small_resnet, small_vit, tinted
 

@@ -12,14 +12,13 @@ from torch.nn import functional as F
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import prunelab
+from prunelab.libraries.builtin import CifarResNet, intrusion_detector
 from prunelab.methods.width.admm_joint import onto_capped_simplex, onto_sphere
 from prunelab.methods.width.gates import Gates
 from prunelab.methods.width.iterative_theseus import IterativeTheseusOptions, replacements
-from prunelab.models.intrusion import intrusion_detector
-from prunelab.models.resnet import CifarResNet
 from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.channels.refitting import absorb_units
-from prunelab.structure.cost.counting import count_params
+from prunelab.structure.cost import count_params
 from tests.masked_twin import randomised
 from tests.networks import EncoderClassifier, Net, conv, digit_tensors, noise_data, pooled_head, small_resnet
 

@@ -139,7 +139,7 @@ def test_the_command_shows_the_speed_up_unasked_and_the_remedy_if_there_is_none(
 
 @pytest.mark.parametrize("asked", [{"keep": "latency=50%"}, {"precision": "int8"}, {"target": "onnxruntime"}])
 def test_a_model_that_the_target_cannot_run_is_refused_before_any_work(asked, monkeypatch):
-    monkeypatch.setattr("prunelab.pipeline.pruning._solved", None)
+    monkeypatch.setattr("prunelab.api.prune._solved", None)
     model = networks.Net(lambda m, x: m.b(torch.special.i0(m.a(x))), a=nn.Linear(4, 8), b=nn.Linear(8, 4))
     with pytest.raises(prunelab.PrunelabError, match=r"operation \w+\.\w*i0"):
         prunelab.prune(model, networks.noise_data((4,)), **{"keep": "flops=50%"} | asked)

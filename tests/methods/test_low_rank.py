@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 import prunelab
 from prunelab.methods.auto import cuts
-from prunelab.methods.candidate import Candidate
-from prunelab.repair.hints import hints_between
-from prunelab.repair.low_rank import LowRank
+from prunelab.methods.problem import Candidate
+from prunelab.repair.distillation import hints_between
+from prunelab.repair.least_squares import LowRank
 from prunelab.structure.edits.kinds import SplitLayer
 from prunelab.structure.graph.capturing import capture
 from prunelab.structure.graph.linear_ops import find_linear_ops

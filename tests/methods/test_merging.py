@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import prunelab
-from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.cost import measure_cost
 from prunelab.structure.edits.kinds import MergeTokens
-from prunelab.structure.edits.merging import MergingBlocks, merged
+from prunelab.structure.edits.layers import MergingBlocks, merged
 from prunelab.structure.modules.running import clone
 from tests.networks import LeNet, blobs, fitted, small_vit, tinted
 from tests.simulated_runtime import QUICK

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prunelab.methods.frontier.points import SAME_TIME, Point, chosen
+from prunelab.methods.search.frontier import SAME_TIME, Point, chosen
 
 
 def points_at(*places, margin=0.0):

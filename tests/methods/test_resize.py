@@ -9,12 +9,11 @@ from torch.nn.functional import interpolate
 
 import prunelab
 from prunelab.data import ArrayPreprocessing, Batch, Feed, Samples
-from prunelab.data.samples import TensorStore
-from prunelab.methods.auto.decisions.resolution import ShrinkInput
+from prunelab.data.dataset import TensorStore
+from prunelab.methods.auto.decisions.positions import ShrinkInput
 from prunelab.repair.adapting import adapt, refit_head, rescale_head
-from prunelab.repair.features import RIDGE, FeatureError
-from prunelab.repair.teacher import FEATURES, Teacher
-from prunelab.structure.cost.counting import measure_cost
+from prunelab.repair.teacher import FEATURES, RIDGE, FeatureError, Teacher
+from prunelab.structure.cost import measure_cost
 from prunelab.structure.modules.running import clone
 from prunelab.tasks import Classify
 from tests.networks import LeNet, blobs, fitted, small_vit, tinted, two_convolutions

@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 import prunelab
-from prunelab.methods.width.thinet.contributions import contribution_gram
-from prunelab.methods.width.thinet.method import least_needed_removed, scales
+from prunelab.methods.width.thinet import contribution_gram, least_needed_removed, scales
 from prunelab.structure.channels.engine import ChannelEngine
 from tests.masked_twin import randomised
 from tests.networks import Net, conv, deep_mlp, noise_data, pooled_head, small_resnet

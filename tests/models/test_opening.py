@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from prunelab import PrunelabError, load_model
-from prunelab.models.resnet import CifarResNet
+from prunelab.libraries.builtin import CifarResNet
 
 
 @pytest.mark.parametrize(("depth", "params"), [(20, 269_722), (32, 464_154), (44, 658_586), (110, 1_727_962)])

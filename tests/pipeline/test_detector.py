@@ -15,10 +15,10 @@ from torch import nn
 import prunelab
 from prunelab import PrunelabError
 from prunelab.data import Samples
-from prunelab.data.samples import TensorStore
+from prunelab.data.dataset import TensorStore
 from prunelab.evaluation.baselines import tree_logits
 from prunelab.evaluation.detection import allowed_alarms, detection_figures
-from prunelab.structure.modules.last_bias import LastBias
+from prunelab.structure.modules.scores import LastBias
 from tests.c_models import Library
 from tests.flows import flow_lines, write_flows
 from tests.networks import fitted, small_vit, tinted

@@ -4,7 +4,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 import prunelab
-from prunelab.pipeline.new_head import STRENGTH
+from prunelab.api.train import STRENGTH
 
 MODEL = "timm:test_resnet"
 

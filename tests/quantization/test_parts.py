@@ -6,11 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from prunelab.methods.layer_precision import minimum_cut
-from prunelab.quantization.assignment import dummy_scales
-from prunelab.quantization.clipping import ValueSample
+from prunelab.methods.precision import minimum_cut
 from prunelab.quantization.equalising import equalise
-from prunelab.quantization.rounding import compensated, nearest, scales_of
+from prunelab.quantization.integer_graph import dummy_scales
+from prunelab.quantization.rounding import ValueSample, compensated, nearest, scales_of
 from prunelab.quantization.simulation import SimulatedInt8, rounded
 from prunelab.structure.graph.capturing import capture
 from tests import networks

@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 import prunelab
-from prunelab.quantization.assignment import Assignment
 from prunelab.quantization.calls import quantizable_ops
 from prunelab.quantization.equalising import equalise
-from prunelab.quantization.integer_graph import IntegerGraph
+from prunelab.quantization.integer_graph import Assignment, IntegerGraph
 from prunelab.quantization.simulation import SimulatedInt8
 from prunelab.structure.graph.capturing import capture
 from prunelab.targets.registry import TARGETS

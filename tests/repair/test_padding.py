@@ -5,7 +5,7 @@ import torch
 
 import prunelab
 from prunelab import Batch
-from prunelab.data.one_size import one_size
+from prunelab.data.batch_stores import one_size
 from prunelab.quantization.quantizer import Quantizer
 from prunelab.structure.modules.running import clone
 from prunelab.tasks.classify import Classify

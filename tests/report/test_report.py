@@ -10,8 +10,8 @@ from playwright.sync_api import sync_playwright
 
 import prunelab
 from prunelab.report.tables import Column, Table
-from prunelab.study.folder import StudyFolder
-from prunelab.study.intervals import Estimate
+from prunelab.study.results import StudyFolder
+from prunelab.study.rows import Estimate
 from tests.packets import packet_lines, write_lines
 from tests.studies import random_inputs
 

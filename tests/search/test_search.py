@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prunelab.search import Bracket, Outcome, halving, interpolating, search
+from prunelab.methods.search.bracket import Bracket, Outcome, halving, interpolating, search
 
 
 @given(st.integers(1, 10**6), st.floats(0, 1, exclude_max=True))

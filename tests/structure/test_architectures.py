@@ -6,7 +6,7 @@ import torch
 import torchvision
 
 import prunelab
-from prunelab.models.resnet import CifarResNet
+from prunelab.libraries.builtin import CifarResNet
 from tests import networks
 from tests.masked_twin import randomised, twin_error
 

@@ -7,10 +7,10 @@ import torchvision
 from torch import nn
 
 import prunelab
+from prunelab.libraries.builtin import CifarResNet
 from prunelab.methods.depth.consensus.head_features import HeadFeatures
-from prunelab.models.resnet import CifarResNet
 from prunelab.structure.blocks.finding import find_blocks
-from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.cost import measure_cost
 from tests.masked_twin import randomised
 from tests.networks import Branching, EncoderClassifier, Net, conv, inline, noise_data, pooled_head, small_resnet
 

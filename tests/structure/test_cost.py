@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from prunelab import PrunelabError
-from prunelab.models.resnet import CifarResNet
-from prunelab.structure.cost.counting import Cost, measure_cost
+from prunelab.libraries.builtin import CifarResNet
+from prunelab.structure.cost import Cost, measure_cost
 from tests.networks import Net, conv
 
 

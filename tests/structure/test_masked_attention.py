@@ -8,7 +8,7 @@ from torch import nn
 import prunelab
 from prunelab import Batch
 from prunelab.structure.channels.engine import ChannelEngine
-from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.cost import measure_cost
 from prunelab.structure.graph.capturing import capture, counterparts, operation
 from prunelab.structure.modules.running import clone
 from prunelab.training.losses import distillation

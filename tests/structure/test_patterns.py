@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import prunelab
 from prunelab.structure.channels import dependencies
 from prunelab.structure.channels.engine import ChannelEngine
-from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.cost import measure_cost
 from tests.masked_twin import randomised, twin_error
 from tests.networks import Branching, LeNet, Net, conv, noise_data, pooled_head
 

@@ -11,7 +11,7 @@ from timm.layers import LayerNorm2d
 from torch import nn
 
 from prunelab.structure.channels.engine import ChannelEngine
-from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.cost import measure_cost
 from tests.masked_twin import randomised, twin_error
 from tests.networks import Net, conv
 

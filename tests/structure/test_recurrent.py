@@ -8,7 +8,7 @@ from torch import nn
 
 import prunelab
 from prunelab.structure.channels.engine import ChannelEngine
-from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.cost import measure_cost
 from tests.networks import Net, blobs, fitted
 
 SHAPE = (5, 6)

@@ -6,10 +6,10 @@ from torch import nn
 from torchvision.models import VisionTransformer
 
 from prunelab.data import Batch
-from prunelab.errors import PrunelabError
 from prunelab.structure.edits.kinds import ResizePositions
 from prunelab.structure.edits.resizing import resizing_edits, smaller_sizes
 from prunelab.structure.modules.running import infer
+from prunelab.support.errors import PrunelabError
 from tests.any_models import UNet, encoder
 from tests.networks import LeNet, conv, pooled_head
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import conv2d
 
-from prunelab.structure.graph.winograd import WinogradConvolution
+from prunelab.structure.graph.folding import WinogradConvolution
 
 
 @pytest.mark.parametrize("side", [7, 8, 9, 14])

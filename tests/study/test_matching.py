@@ -5,9 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from prunelab.report.sections.answer import answers, standings
-from prunelab.study.intervals import Estimate
-from prunelab.study.matching import level_at, levels
-from prunelab.study.rows import SettingResults, by_label, change
+from prunelab.study.rows import Estimate, SettingResults, by_label, change, level_at, levels
 from tests.studies import random_inputs
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import prunelab
-from prunelab.evaluation.robustness.published import CORRUPTIONS
+from prunelab.evaluation.robustness.corruptions import CORRUPTIONS
 from prunelab.study.study_file import StudyFile
 from tests.packets import packet_lines, write_lines
 

@@ -87,7 +87,7 @@ def test_a_second_run_does_only_what_is_missing_and_a_key_follows_the_data_not_i
 def test_cells_that_fail_collapse_or_are_out_of_reach_are_recorded_and_the_rest_go_on(tmp_path, monkeypatch):
     methods = ["consensus", {"name": "random", "training": {"lr": 1e30}}, "thinet", "magnitude"]
     with monkeypatch.context() as patch:
-        patch.setattr("prunelab.methods.width.thinet.method.scales", lambda *_: 1 / 0)
+        patch.setattr("prunelab.methods.width.thinet.scales", lambda *_: 1 / 0)
         results = run(tmp_path, methods=methods, budgets=["flops=50%", "flops=1%"], seeds=[0])
     statuses = {(cell.label, cell.budget): record.status for cell, record in results if cell.budget}
     assert [statuses[name, "flops=50%"] for name in ("consensus", "random", "thinet", "magnitude")] == [

@@ -37,7 +37,7 @@ def without_extras(monkeypatch):
     def missing(module):
         raise ModuleNotFoundError(f"No module named {module!r}")
 
-    monkeypatch.setattr("prunelab.errors.import_module", missing)
+    monkeypatch.setattr("prunelab.support.errors.import_module", missing)
 
 
 def targets(kind=object):

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import prunelab
-from prunelab.quantization.assignment import Assignment
-from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.quantization.integer_graph import Assignment
+from prunelab.structure.cost import LayerShape
 from prunelab.structure.graph.capturing import capture
 from prunelab.structure.graph.linear_ops import find_linear_ops
 from prunelab.targets.registry import TARGETS

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import prunelab
-from prunelab.targets.c.integer_activations import IntegerActivation
+from prunelab.targets.c.integer_chain import IntegerActivation
 from prunelab.targets.c.sources import CModel
 from prunelab.targets.deployed import Deployed
 from tests.c_models import Library, compiled
@@ -127,7 +127,7 @@ def test_one_score_is_compared_with_its_threshold(tmp_path):
 
 @pytest.mark.slow
 def test_every_entry_point_gives_predicts_verdict(detector, tmp_path):
-    from prunelab.targets.c.checking import features_of
+    from prunelab.targets.c.target import features_of
 
     frames = [frame for frame, link, _ in FRAMES if link == 1 and features_of(frame) is not None]
     expected = [each.label for each in prunelab.predict(detector, write_capture(tmp_path / "a.pcap", frames))]
@@ -171,5 +171,5 @@ def test_the_stated_flash_is_a_little_over_the_compiled_size(tmp_path, name, int
 
 
 def test_without_a_cross_compiler_the_flash_has_an_allowance(detector, tmp_path, monkeypatch):
-    monkeypatch.setattr("prunelab.targets.c.linking.COMPILER", "no-such-compiler")
+    monkeypatch.setattr("prunelab.targets.c.compiling.COMPILER", "no-such-compiler")
     assert 2560 < prunelab.export(detector, tmp_path).flash_bytes < 5000

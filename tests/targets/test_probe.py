@@ -5,9 +5,9 @@ import sys
 import pytest
 
 import prunelab
-from prunelab.structure.cost.layer_shapes import LayerShape
-from prunelab.targets.probing.description import Timings, Work
-from prunelab.targets.probing.predicting import Predictor
+from prunelab.structure.cost import LayerShape
+from prunelab.targets.probing.kit import Timings, Work
+from prunelab.targets.probing.target import Predictor
 from tests.networks import fitted, tinted, two_convolutions
 
 DATA = tinted(noise=0.1)

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 import prunelab
-from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.cost import LayerShape
 from prunelab.structure.graph.capturing import capture
 from prunelab.structure.graph.linear_ops import find_linear_ops
 from prunelab.targets.litert.flatbuffer import kind_of, schema, unpacked
-from prunelab.targets.litert.layer_models import layer_model
+from prunelab.targets.litert.target import layer_model
 from tests.masked_twin import randomised
 from tests.networks import digit_tensors, two_convolutions
 from tests.targets.test_converted import all_in_integers

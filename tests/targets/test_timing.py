@@ -5,16 +5,15 @@ import torch
 from torch import nn
 
 from prunelab.data import ArrayPreprocessing
-from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.cost import LayerShape
 from prunelab.structure.graph.capturing import capture
 from prunelab.structure.graph.linear_ops import find_linear_ops
-from prunelab.targets import timing_cache
+from prunelab.targets import timing
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.onnx_runtime.layered import layered_onnx
 from prunelab.targets.onnx_runtime.onnx_file import runner_of
 from prunelab.targets.onnx_runtime.target import OnnxRuntime
-from prunelab.targets.timing import LatencyOptions, Timing, interleaved
-from prunelab.targets.timing_cache import TimingCache
+from prunelab.targets.timing import LatencyOptions, Timing, TimingCache, interleaved
 from tests import networks
 from tests.masked_twin import randomised
 
@@ -53,7 +52,7 @@ def test_a_cache_is_for_one_processor_runtime_batch_and_thread_count(cache, monk
     assert [TimingCache(*each).seconds for each in [("runtime 2", 1, 1), ("runtime 1", 2, 1), ("runtime 1", 1, 2)]] == [
         {}
     ] * 3
-    monkeypatch.setattr(timing_cache, "processor", lambda: "another")
+    monkeypatch.setattr(timing, "processor", lambda: "another")
     assert TimingCache("runtime 1", 1, 1).seconds == {}
 
 
@@ -83,7 +82,7 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, monkeypatch, i
 
 
 def test_what_a_busy_machine_measured_is_not_kept(cache, monkeypatch):
-    monkeypatch.setattr(timing_cache, "LEAST_CPU_SHARE", 1e9)
+    monkeypatch.setattr(timing, "LEAST_CPU_SHARE", 1e9)
     cache.fill(["b"], lambda: [float(sum(range(10**5)))])
     assert (set(cache.seconds), set(TimingCache("runtime 1", 1, 1).seconds)) == ({"a", "b"}, {"a"})
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import prunelab
 from prunelab import PrunelabError
 from prunelab.data import Batch
-from prunelab.data.one_size import one_size
+from prunelab.data.batch_stores import one_size
 from tests.any_models import TwoByTwo, encoder, reviews, smooth_images, token_batch, tokenizer
 from tests.networks import Net, fitted
 

@@ -7,7 +7,7 @@ from torchvision.ops import box_convert
 
 from prunelab import Batch, Task
 from prunelab.tasks import Classify, Embed, Match
-from prunelab.tasks.detections import Detections
+from prunelab.tasks.match import Detections
 from prunelab.tasks.registry import TASKS
 
 MASK = torch.tensor([[1, 1, 1], [1, 1, 0]])

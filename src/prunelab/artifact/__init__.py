@@ -1,8 +1,7 @@
 """A model with all that it takes to use it, and its form on disk."""
 
-from prunelab.artifact.artifact import Artifact
+from prunelab.artifact.artifact import Artifact, load
 from prunelab.artifact.folder import is_artifact
-from prunelab.artifact.loading import load
 from prunelab.artifact.manifest import Baseline, Manifest
 
 __all__ = ["Artifact", "Baseline", "Manifest", "is_artifact", "load"]

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from prunelab.data import Feed
-from prunelab.data.raw_features import raw_features
+from prunelab.data.feed import raw_features
 
 Rate = Annotated[float, Field(gt=0, lt=1)]
 # A value falls in one of 2^BIN_BITS bins, by Knuth's multiplicative hash.

@@ -12,11 +12,11 @@ from prunelab.data import ArrayPreprocessing, Preprocessing, SplitRecord, TableO
 from prunelab.data.signature import Signature
 from prunelab.data.tables.scaling import PACKET_FEATURES, PacketPreprocessing
 from prunelab.data.tokenising import TextPreprocessing
-from prunelab.errors import validated
-from prunelab.files import read_versioned
-from prunelab.models import ModelSpec
+from prunelab.libraries.catalogue import ModelSpec
 from prunelab.structure.edits.kept_channels import inputs_read
 from prunelab.structure.edits.kinds import Edit, selections_of
+from prunelab.support.errors import validated
+from prunelab.support.files import read_versioned
 
 FORMAT_VERSION = 3
 MOST_EDITS, MOST_POSITIONS = 10_000, 2**25

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from prunelab.callbacks.pruning import PruningCallback
-from prunelab.errors import from_extra
+from prunelab.support.errors import from_extra
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer

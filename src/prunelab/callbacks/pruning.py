@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from prunelab.errors import PrunelabError, validated
 from prunelab.methods.weights.pruner import PercentileOptions, PercentilePruner, weight_limit
+from prunelab.support.errors import PrunelabError, validated
 
 
 class PruningCallback:

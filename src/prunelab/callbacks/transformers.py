@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from prunelab.callbacks.pruning import PruningCallback
-from prunelab.errors import PrunelabError, from_extra
-from prunelab.files import replacing
-from prunelab.models.checkpoints import read_torch_file
+from prunelab.libraries.checkpoints import read_torch_file
+from prunelab.support.errors import PrunelabError, from_extra
+from prunelab.support.files import replacing
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments

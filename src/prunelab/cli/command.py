@@ -10,10 +10,9 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from prunelab.console import quietly
-from prunelab.errors import PrunelabError, listing
-from prunelab.outputs import one_name
-from prunelab.wording import command_line
+from prunelab.support.console import quietly
+from prunelab.support.errors import PrunelabError, command_line, listing
+from prunelab.support.output_paths import one_name
 
 MISTAKE = 2
 COLLAPSED = 3

@@ -8,8 +8,8 @@ from prunelab.cli import printing
 from prunelab.cli.flags import Common
 from prunelab.cli.frontier import show_frontier
 from prunelab.cli.report import show_answers
-from prunelab.console import note
-from prunelab.errors import PrunelabError
+from prunelab.support.console import note
+from prunelab.support.errors import PrunelabError
 
 FOLDER = Path("prunelab-demo")
 # At the digits' own 8 x 8 pixels, a network's time is mostly the runtime's.
@@ -25,9 +25,9 @@ def demo(
     common: Common,
 ) -> None:
     """Train a ResNet-20 on the embedded digits, find its frontier, and write the report."""
+    from prunelab.api.frontier_folder import is_frontier
     from prunelab.artifact.folder import claimed
-    from prunelab.pipeline.frontier_folder import is_frontier
-    from prunelab.study.folder import is_study
+    from prunelab.study.results import is_study
 
     folder = (out or FOLDER).expanduser().absolute()
     with claimed(folder, force or (out is None and (is_study(folder) or is_frontier(folder)))):
@@ -41,8 +41,10 @@ def demo(
 
 def _frontier(folder: Path, force: bool, common: Common) -> dict[str, Any]:
     """Run the default demo. Its folder is also an artifact: the fastest model within a point on validation data."""
+    from prunelab.api.frontier import frontier
+    from prunelab.api.load_model import load_model
+    from prunelab.api.train import train
     from prunelab.data import load_data
-    from prunelab.pipeline import frontier, load_model, train
     from prunelab.report import write_report
 
     data, settings = load_data("digits"), common.settings()
@@ -59,11 +61,11 @@ def _frontier(folder: Path, force: bool, common: Common) -> dict[str, Any]:
 
 
 def _study(folder: Path, force: bool, common: Common) -> dict[str, Any]:
+    from prunelab.api.frontier_folder import INDEX
     from prunelab.artifact import load
-    from prunelab.pipeline.frontier_folder import INDEX
     from prunelab.report import write_report
     from prunelab.study import run_study
-    from prunelab.study.folder import StudyFolder
+    from prunelab.study.results import StudyFolder
     from prunelab.study.study_file import RECIPES, StudyFile
 
     study = dict(StudyFile.open(RECIPES.with_name("demo.toml")).content)

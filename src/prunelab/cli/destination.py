@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
-from prunelab.console import note
-from prunelab.errors import PrunelabError
+from prunelab.support.console import note
+from prunelab.support.errors import PrunelabError
 
 if TYPE_CHECKING:
+    from prunelab.api.frontier_folder import FrontierResult
+    from prunelab.api.results import Result
     from prunelab.artifact import Artifact
-    from prunelab.pipeline.frontier_folder import FrontierResult
-    from prunelab.pipeline.results import Result
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Destination:
     @contextmanager
     def claimed(self, *inputs: object) -> Iterator[None]:
         """Lock the folder on rank 0, and join the processes that `torchrun` started."""
-        from prunelab.distributed import joined, only_on_rank_zero, rank
+        from prunelab.support.distributed import joined, only_on_rank_zero, rank
 
         with joined(self.distributed):
             try:
@@ -47,8 +47,8 @@ class Destination:
 
     @contextmanager
     def _locked(self, inputs: tuple[object, ...]) -> Iterator[None]:
+        from prunelab.api.resuming import discard_checkpoints
         from prunelab.artifact.folder import claimed
-        from prunelab.pipeline.resuming import discard_checkpoints
 
         with claimed(self.out.expanduser(), self.force, inputs):
             try:
@@ -64,8 +64,8 @@ class Destination:
 
     def with_room_for(self, artifact: "Artifact") -> "Artifact":
         """Check that the disk has room for the artifact, and return it."""
-        from prunelab.distributed import on_rank_zero
-        from prunelab.files import require_writable
+        from prunelab.support.distributed import on_rank_zero
+        from prunelab.support.files import require_writable
 
         size = sum(tensor.nbytes for tensor in artifact.model.state_dict().values())
         on_rank_zero(lambda: require_writable(self.out.expanduser(), size))
@@ -73,8 +73,8 @@ class Destination:
 
     def save(self, result: "Result | FrontierResult") -> None:
         """Save the result and discard the checkpoints. Any rank but 0 has nothing to write or print, and exits."""
-        from prunelab.distributed import rank
-        from prunelab.pipeline.resuming import discard_checkpoints
+        from prunelab.api.resuming import discard_checkpoints
+        from prunelab.support.distributed import rank
 
         if rank():
             raise Exit

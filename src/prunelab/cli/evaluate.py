@@ -24,7 +24,7 @@ def evaluate(
     common: flags.Common,
 ) -> None:
     """Measure a model's accuracy and size on the test split."""
-    from prunelab import pipeline
+    import prunelab
     from prunelab.artifact import is_artifact
 
     dataset = splits.read(data, common.seed, *filter(None, [against, model]), labels_optional=True)
@@ -36,7 +36,7 @@ def evaluate(
         # An embedder may have been made by leaving off the original's head.
         alike = task or ("embed" if opened.manifest.task == "embed" else None)
         original = replace(source, weights=against_weights).open(against, dataset, common.seed, task=alike)
-    result = pipeline.evaluate(
+    result = prunelab.evaluate(
         opened,
         dataset,
         against=original,

@@ -28,12 +28,13 @@ def export(
     common: Common,
 ) -> None:
     """Write a model for a runtime, or as C, and check it against PyTorch."""
-    from prunelab.pipeline import exporting
+    import prunelab
+    from prunelab.api.export import check_export, scales_of
 
     given = [model, data, *source.files, *splits.files]
-    exporting.check_export(out.expanduser(), format, int8, data is not None, force, exporting.scales_of(model), given)
+    check_export(out.expanduser(), format, int8, data is not None, force, scales_of(model), given)
     dataset = None if data is None else splits.read(data, common.seed, model, labels_optional=True)
-    result = exporting.export(
+    result = prunelab.export(
         source.open(model, dataset, common.seed, task=task),
         out,
         format=format,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
-from prunelab.errors import PrunelabError, validated
+from prunelab.support.errors import PrunelabError, validated
 
 if TYPE_CHECKING:
     from prunelab.artifact import Artifact
@@ -67,7 +67,7 @@ class ModelFlags:
     def open(
         self, name: str, data: "Data | None", seed: int, new_head: bool = False, task: str | None = None
     ) -> "Artifact":
-        from prunelab.pipeline import load_model
+        from prunelab.api.load_model import load_model
 
         options: dict[str, Any] = asdict(self)
         options |= {"mean": _numbers("--mean", self.mean, float), "std": _numbers("--std", self.std, float)}
@@ -111,8 +111,8 @@ class DataFlags(TableFormatFlags):
         return [self.val, self.test]
 
     def read(self, source: str, seed: int, *models: str, labels_optional: bool = False) -> "Data":
+        from prunelab.api.reading import gather
         from prunelab.data import TableOptions
-        from prunelab.pipeline.gathering import gather
 
         given = {name: value for name, value in self.given().items() if name in TableOptions.model_fields}
         options = validated(TableOptions, given | {"seed": seed}, "data option")

@@ -5,8 +5,8 @@ from typer import Argument, Option
 
 from prunelab.cli import flags, printing
 from prunelab.cli.destination import Destination
-from prunelab.errors import PrunelabError
-from prunelab.frontier_words import describe_changes, score_of
+from prunelab.support.errors import PrunelabError
+from prunelab.support.titles import describe_changes, score_of
 
 
 def frontier(
@@ -31,8 +31,8 @@ def frontier(
     common: flags.Common,
 ) -> None:
     """Find the fastest model for each accuracy, and write each as an artifact, with a report."""
-    from prunelab import pipeline
-    from prunelab.pipeline.request import frontier_request
+    import prunelab
+    from prunelab.api.request import frontier_request
     from prunelab.report import write_report
 
     request = frontier_request(len(models), flags.assignments(options or []), target, precision)
@@ -40,7 +40,7 @@ def frontier(
         raise PrunelabError("--weights is for one model. Make an artifact of each first, with `train --epochs 0`.")
     with destination.claimed(*models, data, *source.files, *splits.files):
         dataset = splits.read(data, common.seed, *models, labels_optional=True)
-        result = pipeline.frontier(
+        result = prunelab.frontier(
             [destination.with_room_for(source.open(model, dataset, common.seed, task=task)) for model in models],
             dataset,
             points=points,

@@ -5,7 +5,7 @@ import typer
 
 from prunelab.cli import printing
 from prunelab.cli.flags import DATA_HELP, Common, DataFlags, Model, ModelFlags, TaskName
-from prunelab.errors import listing
+from prunelab.support.errors import listing
 
 
 def inspect(
@@ -19,11 +19,11 @@ def inspect(
     common: Common,
 ) -> None:
     """Show each layer's cost, what can be removed, and what cannot and why."""
-    from prunelab import pipeline
+    import prunelab
 
     dataset = None if data is None else splits.read(data, common.seed, model, labels_optional=True)
     opened = for_structure(source).open(model, dataset, common.seed, task=task)
-    found = pipeline.inspect(opened, dataset, protect=protect or (), task=task, **common.settings())
+    found = prunelab.inspect(opened, dataset, protect=protect or (), task=task, **common.settings())
     printing.show(found, common.json, _describe)
 
 

@@ -12,11 +12,11 @@ from typer import Argument, Exit, Option
 
 from prunelab.cli.command import MISTAKE
 from prunelab.cli.flags import Common, TableFormatFlags
-from prunelab.csv_text import as_text
-from prunelab.outputs import require_apart, require_free_file, writing
+from prunelab.support.files import as_text
+from prunelab.support.output_paths import require_apart, require_free_file, writing
 
 if TYPE_CHECKING:
-    from prunelab.pipeline import Prediction
+    from prunelab.api.predict import Prediction
 
 
 def predict(
@@ -32,10 +32,10 @@ def predict(
     common: Common,
 ) -> None:
     """Classify each row, packet, image or text, as CSV with the columns row, label and confidence."""
-    from prunelab import pipeline
+    import prunelab
+    from prunelab.api.session import runtime
     from prunelab.artifact import load
     from prunelab.data.tables.pipe import is_pipe
-    from prunelab.pipeline.runtime import runtime
 
     is_piped = is_pipe(inputs := inputs.expanduser())
     if out is not None:
@@ -49,7 +49,7 @@ def predict(
 
     with runtime(common.seed, common.threads, common.device) as device:
         artifact = load(model, base)
-        found = pipeline.predict(artifact, inputs, device=device, on_bad_row=count_bad_row, **table_format.given())
+        found = prunelab.predict(artifact, inputs, device=device, on_bad_row=count_bad_row, **table_format.given())
         # Nothing is printed, and no file is touched, until there is an answer.
         predictions: Iterator[Prediction] = chain(list(islice(found, 1)), found)
         with _destination(out, is_piped) as stream:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from prunelab.cli.command import BUDGET_MISSED, COLLAPSED
-from prunelab.figure_titles import title_of
+from prunelab.support.titles import title_of
 
 MOST_CLASSES_SHOWN = 40
 VERDICTS = {True: "", False: ", which is a miss", None: ", unconfirmed on this busy machine"}

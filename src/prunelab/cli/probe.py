@@ -8,7 +8,7 @@ from typer import Option
 from prunelab.cli import printing
 from prunelab.cli.flags import DATA_HELP, Common, DataFlags, Model, ModelFlags, TaskName
 from prunelab.cli.inspect import for_structure
-from prunelab.outputs import require_apart
+from prunelab.support.output_paths import require_apart
 
 
 def probe(
@@ -26,11 +26,11 @@ def probe(
     common: Common,
 ) -> None:
     """Write a kit that times a model's layers on another device, for --target."""
-    from prunelab import pipeline
+    import prunelab
 
     require_apart(out.expanduser(), [model, data, *source.files, *splits.files])
     dataset = None if data is None else splits.read(data, common.seed, model, labels_optional=True)
-    result = pipeline.probe(
+    result = prunelab.probe(
         for_structure(source).open(model, dataset, common.seed, task=task),
         out,
         target=target,

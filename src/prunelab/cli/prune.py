@@ -33,15 +33,16 @@ def prune(
     common: flags.Common,
 ) -> None:
     """Prune a model to a budget, and write it as an artifact."""
-    from prunelab import pipeline
+    import prunelab
+    from prunelab.api.request import check_request
 
     request: dict[str, Any] = {"method": method, "keep": keep or (), "max_drop": max_drop, "recovery": recovery}
     request |= {"options": flags.assignments(options or []), "target": target, "precision": precision, "repair": repair}
     # A mistake in these is refused before the data is read.
-    pipeline.check_request(**request)
+    check_request(**request)
     with destination.claimed(model, data, *source.files, *splits.files, *benchmarks.robustness or ()):
         dataset = splits.read(data, common.seed, model, labels_optional=True)
-        result = pipeline.prune(
+        result = prunelab.prune(
             destination.with_room_for(source.open(model, dataset, common.seed, task=task)),
             dataset,
             task=task,

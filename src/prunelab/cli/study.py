@@ -8,7 +8,7 @@ from typer import Argument, Option
 from prunelab.cli import printing
 from prunelab.cli.flags import Common
 from prunelab.cli.report import show_answers
-from prunelab.errors import PrunelabError
+from prunelab.support.errors import PrunelabError
 
 
 def list_recipes(*, common: Common) -> None:

@@ -1,13 +1,17 @@
-"""Arrays from any reader, checked and laid out as (sample, channel, ...)."""
+"""Arrays from any reader, checked and laid out as (sample, channel, ...), and NumPy's archives and .npy files."""
 
+import math
+from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.data.samples import Samples, TensorStore
-from prunelab.errors import PrunelabError, explained
+from prunelab.data.dataset import Data, Samples, TensorStore
+from prunelab.support.errors import PrunelabError, explained, listing
+from prunelab.support.files import require_plausible, require_plausible_zip
 
 MOST_CLASSES = 100_000
 
@@ -50,3 +54,94 @@ def image_samples(images: np.ndarray, labels: Any, source: str) -> Samples:
     )
     stored = np.array(images, np.uint8 if is_8_bit else np.float32, order="C")
     return tensor_samples(torch.from_numpy(stored), labels, source)
+
+
+INPUT_KEYS = ("images", "x", "inputs", "data", "features")
+LABEL_KEYS = ("labels", "y", "targets")
+
+
+def read_npz(path: Path, labelled: bool = True) -> Data:
+    with (
+        explained(f"Cannot read {path} as an .npz archive", "It may be truncated; save it again."),
+        path.open("rb") as stream,
+        np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive,
+    ):
+        require_plausible_zip(path)
+        with ZipFile(path) as entries:
+            require_plausible(path, sum(_claimed_bytes(entries, name) for name in entries.namelist()))
+        keys = {key.lower(): key for key in archive.files}
+        names = {part: _pair(keys, part) for part in ("", "train", "val", "test")}
+        names["val"] = names["val"] or _pair(keys, "valid") or _pair(keys, "validation")
+        arrays = {part: (archive[pair[0]], archive[pair[1]]) for part, pair in names.items() if pair}
+        if not labelled and not arrays:
+            inputs = archive[next((keys[key] for key in INPUT_KEYS if key in keys), archive.files[0])]
+            arrays = {"": (inputs, np.zeros(len(inputs)))}
+    if not arrays:
+        raise PrunelabError(
+            f"{path} has the arrays {listing(keys.values())}. Name them images and labels, or x and y, "
+            "or by split as in x_train, y_train, x_test and y_test."
+        )
+    first = next(iter(arrays.values()))[0]
+    images = first.ndim == 4 or (first.ndim == 3 and (first.dtype == np.uint8 or "image" in "".join(keys)))
+    classes = None
+    if all(labels.dtype.kind in "US" for _, labels in arrays.values()):
+        classes = np.unique(np.concatenate([labels.astype(str) for _, labels in arrays.values()]))
+
+    def samples(inputs: np.ndarray, labels: np.ndarray) -> Samples:
+        if inputs.dtype.kind not in "biuf":
+            raise PrunelabError(f"The inputs in {path} are not numbers.")
+        numbers = labels if classes is None else np.searchsorted(classes, labels.astype(str))
+        if images:
+            return image_samples(inputs, numbers, str(path))
+        return tensor_samples(torch.from_numpy(inputs.astype(np.float32)), numbers, str(path))
+
+    parts = {part: samples(*pair) for part, pair in arrays.items()}
+    main = parts.pop(next(iter(parts)))
+    test = parts.pop("test", None) or parts.pop("val", None)
+    named = None if classes is None else tuple(classes.tolist())
+    return Data(str(path), "images" if images else "arrays", main, parts.get("val"), test, named)
+
+
+def _claimed_bytes(archive: ZipFile, name: str) -> int:
+    """Return the size that an array's header claims, which NumPy allocates before it reads any of the array."""
+    with archive.open(name) as stream:
+        if stream.read(6) != np.lib.format.MAGIC_PREFIX:
+            return 0
+        oldest = stream.read(2) == bytes([1, 0])
+        read_header = np.lib.format.read_array_header_1_0 if oldest else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
+    return int(math.prod(max(abs(size), 1) for size in shape) * max(dtype.itemsize, 1))
+
+
+def _pair(keys: dict[str, str], part: str) -> tuple[str, str] | None:
+    def find(stems: tuple[str, ...]) -> str | None:
+        forms = ("{stem}_{part}", "{part}_{stem}") if part else ("{stem}",)
+        spellings = (form.format(stem=stem, part=part) for stem in stems for form in forms)
+        return next((keys[spelling] for spelling in spellings if spelling in keys), None)
+
+    inputs, labels = find(INPUT_KEYS), find(LABEL_KEYS)
+    return (inputs, labels) if inputs and labels else None
+
+
+def read_npy_pair(path: Path) -> Data | None:
+    """Read NAME_data.npy with NAME_labels.npy, as CIFAR-10.1 has them. `path` is either file, or their folder."""
+    suffixes = ("_data.npy", "_labels.npy")
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    stems = sorted({file.name.removesuffix(end) for file in files for end in suffixes if file.name.endswith(end)})
+    if not stems:
+        return None
+    if len(stems) > 1:
+        raise PrunelabError(f"{path} holds several sets: {listing(stems)}. Name the _data.npy file of one.")
+    inputs, labels = (mapped_array(files[0].with_name(stems[0] + end)) for end in suffixes)
+    if inputs.ndim not in (3, 4) or inputs.dtype.kind not in "biuf":
+        raise PrunelabError(f"{stems[0]}_data.npy has shape {inputs.shape} and type {inputs.dtype}, so is not images.")
+    return Data(str(path), "images", image_samples(inputs, np.array(labels), str(path)))
+
+
+def mapped_array(path: Path) -> np.ndarray:
+    """Memory-map a .npy file."""
+    with explained(f"Cannot read {path}", "It is missing, truncated or not a plain .npy array."):
+        array: np.ndarray = np.lib.format.open_memmap(path, "r")
+    if not array.size:
+        raise PrunelabError(f"{path} holds an empty array.")
+    return array

@@ -1,4 +1,4 @@
-"""The arguments of one call of a model, with the labels that go with them."""
+"""The arguments of one call of a model with their labels, and the forms in which users give them."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -6,10 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 from torch.utils import _pytree as pytree
+
+from prunelab.support.errors import PrunelabError
 
 # Hugging Face's masks, by their number of axes. They are 0 at padding, on whichever side that is.
 NAMED_MASKS = {"attention_mask": 2, "pixel_mask": 3}
@@ -187,3 +190,46 @@ def called(model: Callable[..., Any], inputs: Inputs) -> Any:
 
 def first_tensor(inputs: Inputs) -> Tensor:
     return Batch.of(inputs).tensors[0]
+
+
+FORMS = (
+    "A batch is a tensor, (inputs, labels), ((a, b), labels), or a mapping of keywords with any labels under `labels`."
+)
+
+
+def as_batch(given: Any, what: str = "A batch") -> Batch:
+    """Convert any of the `FORMS` to a Batch. What follows the labels in a tuple, such as indices, is left out."""
+    if isinstance(given, Batch):
+        return given
+    inputs, labels = (*given, None)[:2] if isinstance(given, tuple | list) and given else (given, None)
+    if isinstance(inputs, Mapping):
+        keywords = {name: _tensors(value) for name, value in inputs.items()}
+        batch = Batch((), keywords, keywords.pop("labels", _tensors(labels)))
+    elif isinstance(inputs, tuple | list) and any(isinstance(each, Tensor | Mapping) for each in inputs):
+        batch = Batch(tuple(map(_tensors, inputs)), labels=_tensors(labels))
+    else:
+        lone = torch.as_tensor(inputs) if isinstance(inputs, tuple | list) else _tensors(inputs)
+        batch = Batch((lone,), labels=_tensors(labels))
+    if not batch.tensors or not batch.tensors[0].ndim:
+        raise PrunelabError(f"{what} is of the type {type(given).__name__}, with no tensor of samples. {FORMS}")
+    return batch
+
+
+def describe(batch: Batch) -> str:
+    """Format a batch as the arguments of a call, with each tensor's dtype and shape."""
+
+    def shown(value: Any) -> str:
+        if isinstance(value, Tensor):
+            return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        return repr(value) if isinstance(value, int | float) else type(value).__name__
+
+    return ", ".join([*map(shown, batch.args), *(f"{name}={shown(value)}" for name, value in batch.kwargs.items())])
+
+
+def _tensors(value: Any) -> Any:
+    """Convert arrays to tensors, with float32 for doubles, and a tokeniser's mapping to a dict for torch.export."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return torch.as_tensor(value).float() if value.dtype == float else torch.as_tensor(value)
+    if isinstance(value, Mapping):
+        return {name: _tensors(each) for name, each in value.items()}
+    return value.detach() if isinstance(value, Tensor) else value

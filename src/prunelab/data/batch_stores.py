@@ -1,4 +1,4 @@
-"""Stores whose inputs are not one tensor of one shape. They give a `Batch`."""
+"""Stores whose inputs are not one tensor of one shape, and batches of differing sizes as one batch."""
 
 import hashlib
 from abc import abstractmethod
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from prunelab.data.batch import Batch
-from prunelab.data.batch_forms import as_batch
+from prunelab.data.batch import Batch, as_batch
+from prunelab.data.dataset import Store, TensorStore, collated
 from prunelab.data.preprocessing import Preprocessing
-from prunelab.data.samples import Store, TensorStore, collated
+
+# Stores whose inputs are not one tensor of one shape. They give a `Batch`.
 
 
 class BatchStore(Store):
@@ -106,3 +107,76 @@ def digest_of(batches: Iterable[Batch]) -> bytes:
 def _by_number(numbers: Tensor) -> list[Tensor]:
     """Group the positions that have the same number."""
     return list(numbers.argsort(stable=True).split(numbers.unique(return_counts=True)[1].tolist()))
+
+
+# Batches of differing sizes, as one batch. A captured graph takes only one size.
+
+# The common length is chosen so that the sequences that fit in it have this share of the tokens.
+TOKENS_HELD = 0.75
+# The common size of unmasked inputs is the one that all but this share of them reach.
+TOO_SMALL = 0.25
+
+
+def one_size(batches: Sequence[Batch], length: int | None = None) -> Batch:
+    """Join batches into one without labels. Masked sequences are padded or cut to `length`, or to one that suits them.
+
+    Anything else is cropped, since only the model could say how to pad it. The smallest inputs are then left out.
+    """
+    first, lengths = batches[0], sequence_lengths(batches)
+    by_tensor = zip(*([tensor.shape for tensor in batch.tensors] for batch in batches), strict=True)
+    shapes = [[sorted(sizes)[int(TOO_SMALL * len(sizes))] for sizes in zip(*each, strict=True)] for each in by_tensor]
+    if lengths is not None:
+        rising = lengths.sort().values
+        length = length or int(rising[(rising.cumsum(0) < TOKENS_HELD * rising.sum()).sum()])
+        for place, shape in enumerate(shapes):
+            if all(each.mask is not None and each.tensors[place].shape[1:2] == each.mask.shape[1:] for each in batches):
+                shape[1] = max(length, 2)
+    fitted = [each for batch in batches if (each := _crop_or_pad(batch, shapes, pads=lengths is not None))]
+    for place in _length_arguments(batches):
+        for each in fitted:
+            each[place] = each[place].clamp(max=shapes[0][1])
+    columns = zip(first.tensors, zip(*fitted, strict=True), strict=True)
+    tensors = [torch.cat(parts) if first.is_batched(tensor) else parts[0] for tensor, parts in columns]
+    return Batch(first.args, first.kwargs).with_tensors(tensors)
+
+
+def sequence_lengths(batches: Sequence[Batch]) -> Tensor | None:
+    """Return each sample's length without its padding, or None unless all batches are masked sequences."""
+    masks = [mask for batch in batches if (mask := batch.mask) is not None and mask.ndim == 2]
+    return torch.cat([mask.sum(1).cpu() for mask in masks]) if len(masks) == len(batches) else None
+
+
+def _length_arguments(batches: Sequence[Batch]) -> list[int]:
+    """Return the indices of the tensors that look like sequence lengths: an integer for each sample, within range."""
+
+    def fits(tensor: Tensor, first: Tensor) -> bool:
+        is_count = tensor.shape == first.shape[:1] and not tensor.is_floating_point() and tensor.dtype != torch.bool
+        return is_count and first.ndim > 1 and bool(tensor.min() > 0 and tensor.max() <= first.shape[1])
+
+    places = range(len(batches[0].tensors))
+    return [place for place in places if all(fits(each.tensors[place], each.tensors[0]) for each in batches)]
+
+
+def _crop_or_pad(batch: Batch, shapes: list[list[int]], pads: bool) -> list[Tensor] | None:
+    """Crop or pad a batch's tensors to `shapes`. Return None if one is too small and may not be padded."""
+    tensors = []
+    for tensor, shape in zip(batch.tensors, shapes, strict=True):
+        fill = batch.padding.fill if batch.padding and tensor is batch.padding.tensor else 0
+        for axis in range(batch.is_batched(tensor), tensor.ndim):
+            spare = tensor.shape[axis] - shape[axis]
+            if spare < 0 and not pads:
+                return None
+            if spare < 0:
+                missing = [-spare if each == axis else size for each, size in enumerate(tensor.shape)]
+                tensor = torch.cat([tensor, tensor.new_full(missing, fill)], axis)
+            else:
+                tensor = tensor.narrow(axis, _crop_start(batch, spare), shape[axis])
+        tensors.append(tensor)
+    return tensors
+
+
+def _crop_start(batch: Batch, spare: int) -> int:
+    """Return where a crop starts: it is central, or at the end that has no padding."""
+    if batch.mask is None:
+        return spare // 2
+    return 0 if batch.mask.flatten(1)[:, 0].all() else spare

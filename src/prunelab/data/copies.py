@@ -11,13 +11,13 @@ from torch import Tensor
 
 from prunelab.data.batch import Batch
 from prunelab.data.batch_stores import ListStore, LoaderStore
+from prunelab.data.dataset import DatasetStore, Samples, TensorStore
 from prunelab.data.image_files import FolderStore
-from prunelab.data.samples import DatasetStore, Samples, TensorStore
 from prunelab.data.tables.columns import ColumnStore
 from prunelab.data.tables.packets import PacketStore
 from prunelab.data.tables.scaling import HEADER_FEATURES, PAYLOAD_BYTES, kept_features
 from prunelab.data.texts import TextStore
-from prunelab.errors import explained
+from prunelab.support.errors import explained
 
 ROWS_AT_ONCE = 256
 GLIMPSED_BYTES = 4096

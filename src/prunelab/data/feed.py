@@ -1,22 +1,47 @@
-"""Batches that are ready for a model."""
+"""Batches that are ready for a model, with random crops and flips for training."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from prunelab import distributed
-from prunelab.data.augmentation import Augmentation, augment
 from prunelab.data.batch import Batch
-from prunelab.data.batch_stores import BatchStore, ListStore, LoaderStore, digest_of
+from prunelab.data.batch_stores import BatchStore, ListStore, LoaderStore, digest_of, one_size, sequence_lengths
+from prunelab.data.dataset import GLIMPSED, DatasetStore, Samples, TensorStore
 from prunelab.data.image_files import FolderStore
-from prunelab.data.one_size import one_size, sequence_lengths
 from prunelab.data.preprocessing import Preprocessing
-from prunelab.data.samples import GLIMPSED, DatasetStore, Samples, TensorStore
 from prunelab.data.signature import Signature
+from prunelab.data.tables.scaling import PacketPreprocessing, kept_features
+from prunelab.support import distributed
+from prunelab.support.errors import PrunelabError
+
+Augmentation: TypeAlias = Literal["none", "crop", "flip", "crop,flip"]
+
+
+def augment(images: Tensor, augmentation: Augmentation, within: tuple[int, slice] | None = None) -> Tensor:
+    """Augment a batch. For one rank's slice, `within` is (whole size, slice), so that each image gets the same draw."""
+    if augmentation == "none":
+        return images
+    if images.ndim != 4:
+        raise PrunelabError(f"Augmentation {augmentation!r} needs images. Use `--augment none` for this data.")
+    count, _, height, width = images.shape
+    whole, own = within or (count, slice(count))
+    if "crop" in augmentation:
+        margin = max(1, min(height, width) // 8)
+        # (count, channels, top, left, height, width), as a view
+        windows = pad(images, (margin,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+        top, left = torch.randint(2 * margin + 1, (2, whole), device=images.device)[:, own]
+        images = windows[torch.arange(count, device=images.device), :, top, left]
+    if "flip" in augmentation:
+        mirrored = torch.rand(whole, 1, 1, 1, device=images.device)[own] < 0.5
+        images = torch.where(mirrored, images.flip(3), images)
+    return images
+
 
 MOST_DEVICE_BYTES = 2**30
 # A batch without gradients holds about this many input values, which keeps activations near the cache.
@@ -200,3 +225,17 @@ class Shuffled(Iterator[tuple[Any, Tensor]]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._positions, self._batches, self._stream = state["positions"].cpu(), state["batches"], None
+
+
+def raw_features(feed: Feed, places: np.ndarray | tuple[int, ...]) -> np.ndarray:
+    """Return the unscaled features at these indices among an export's inputs, as (rows, places)."""
+    store, chosen = feed.samples.store, torch.tensor(places)
+    parts = (store.read(rows, feed.preprocessing).flatten(1)[:, chosen] for rows in feed.samples.rows.split(4096))
+    return torch.cat([part.float().cpu() for part in parts]).numpy()
+
+
+def feature_places(feed: Feed) -> np.ndarray:
+    """Return the indices of the model's inputs among the export's."""
+    if isinstance(packets := feed.preprocessing, PacketPreprocessing):
+        return kept_features(packets.drop)
+    return np.arange(feed.example()[0].numel())

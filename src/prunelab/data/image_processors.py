@@ -16,8 +16,8 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from prunelab.console import silenced
-from prunelab.errors import PrunelabError, explained, from_extra
+from prunelab.support.console import silenced
+from prunelab.support.errors import PrunelabError, explained, from_extra
 
 Shape = tuple[int, ...]
 CLASS_KEY = "image_processor_type"

@@ -10,16 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
-from prunelab.console import progress
 from prunelab.data.arrays import class_numbers, tensor_samples
-from prunelab.data.batch import Batch
-from prunelab.data.batch_forms import FORMS, as_batch, describe
+from prunelab.data.batch import FORMS, Batch, as_batch, describe
 from prunelab.data.batch_stores import ListStore, LoaderStore
 from prunelab.data.copies import batch_digests
-from prunelab.data.dataset import Classes, Data
-from prunelab.data.samples import DatasetStore, Samples, Store, collated
+from prunelab.data.dataset import Classes, Data, DatasetStore, Samples, Store, collated
 from prunelab.data.texts import holds_texts, texts_from_python
-from prunelab.errors import PrunelabError, explained
+from prunelab.support.console import progress
+from prunelab.support.errors import PrunelabError, explained
 
 SOURCE = "the data"
 REMEDY = f"Give load_data(path), a Dataset, a DataLoader, a list of batches, or one batch. {FORMS}"

@@ -1,7 +1,7 @@
 """From a path or a name to the reader that fits it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -9,20 +9,19 @@ from typing import Any
 
 import torch
 
-from prunelab.console import warn
-from prunelab.data.cifar import read_cifar
-from prunelab.data.dataset import Classes, Data, DataLike
-from prunelab.data.folders import read_folders
-from prunelab.data.idx import read_idx
+from prunelab.data.arrays import read_npy_pair, read_npz
+from prunelab.data.dataset import Classes, Data, DataLike, Samples, Store
+from prunelab.data.image_files import EXTENSIONS, FolderStore, image_files, read_folders
 from prunelab.data.in_memory import from_python, listed_classes
-from prunelab.data.named import DOWNLOADS, downloaded, read_digits
-from prunelab.data.npz import read_npy_pair, read_npz
+from prunelab.data.published import DOWNLOADS, downloaded, read_cifar, read_digits, read_idx
 from prunelab.data.tables.labels import class_names
 from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.reading import file_digest, holds_rows, read_rows
-from prunelab.data.text_files import has_text_keys, read_texts
-from prunelab.errors import PrunelabError, listing, validated
-from prunelab.outputs import named_in, one_name
+from prunelab.data.tables.several import is_folder
+from prunelab.data.texts import has_text_keys, read_texts
+from prunelab.support.console import warn
+from prunelab.support.errors import PrunelabError, listing, validated
+from prunelab.support.output_paths import named_in, one_name
 
 
 def load_data(source: str | PathLike[str] | Sequence[str | PathLike[str]], **options: Any) -> Data:
@@ -211,3 +210,35 @@ def _read_images(path: Path, name: str) -> Data:
             "CIFAR batches or IDX files, or a folder with one subfolder of images or captures for each class."
         )
     return data
+
+
+FILES_PER_CHUNK = 256
+
+
+def unlabelled_images(path: Path) -> Iterator[tuple[Store, int, list[str | None]]]:
+    """Yield chunks as (inputs, the first one's number from 1, each one's file if they come from a folder)."""
+    if path.suffix.lower() == ".npz":
+        data = read_npz(path, labelled=False)
+        samples = data.test or data.main
+        yield samples.store, 1, [None] * len(samples)
+    elif path.suffix.lower() in EXTENSIONS:
+        yield FolderStore(path.parent, [path.name]), 1, [None]
+    elif path.is_dir() and (files := image_files(path, path)):
+        for start in range(0, len(files), FILES_PER_CHUNK):
+            chunk = files[start : start + FILES_PER_CHUNK]
+            yield FolderStore(path, chunk), start + 1, list(chunk)
+    else:
+        raise PrunelabError(
+            f"{path} is not a table, a capture, an image, an .npz file, or a folder of images or captures."
+        )
+
+
+def without_labels(source: object) -> Data | None:
+    """Read a folder with images and no subfolders as unlabelled data. Return None for anything else."""
+    if isinstance(source, str | PathLike) and is_folder(folder := Path(source).expanduser()):
+        files = image_files(folder, folder)
+        if files and not any("/" in file for file in files):
+            samples = Samples.of(FolderStore(folder, files), torch.zeros(len(files), dtype=torch.long))
+            reason = f"{folder} has no folders for classes."
+            return Data(str(folder), "images", samples, labelled=False, no_classes=reason)
+    return None

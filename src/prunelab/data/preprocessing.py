@@ -14,7 +14,7 @@ from prunelab.data.signature import MOST_VALUES_PER_INPUT
 from prunelab.data.stored import StoredSettings
 from prunelab.data.tables.scaling import PacketPreprocessing, TablePreprocessing
 from prunelab.data.tokenising import TextPreprocessing
-from prunelab.errors import PrunelabError
+from prunelab.support.errors import PrunelabError
 
 
 class ArrayPreprocessing(StoredSettings):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from prunelab.data.batch import Batch
-from prunelab.errors import PrunelabError
+from prunelab.support.errors import PrunelabError
 
 MOST_VALUES_PER_INPUT = 2**27
 

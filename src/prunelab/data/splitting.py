@@ -7,13 +7,12 @@ from typing import Self, cast
 import numpy as np
 from pydantic import BaseModel, Field
 
-from prunelab.console import note, warn
 from prunelab.data.batch_stores import BatchStore
 from prunelab.data.copies import can_compare, copy_sets, has_copy_in, input_digests
-from prunelab.data.dataset import Data, Splits
-from prunelab.data.samples import Samples
+from prunelab.data.dataset import Data, Samples, Splits
 from prunelab.data.tables.chunks import RowStore
-from prunelab.errors import PrunelabError, explained
+from prunelab.support.console import note, warn
+from prunelab.support.errors import PrunelabError, explained
 
 TEST_SHARE = 0.2
 VAL_SHARE = 0.1

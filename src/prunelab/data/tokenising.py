@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from torch import Tensor
 
 from prunelab.data.batch import Batch
-from prunelab.errors import PrunelabError, explained, from_extra
+from prunelab.support.errors import PrunelabError, explained, from_extra
 
 MEASURED_TOKENS, MOST_TOKENS = 64, 2**15
 # A model's keyword, and the field of the tokeniser's encoding that it takes.

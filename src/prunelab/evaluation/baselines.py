@@ -14,11 +14,11 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import f1_score
 from sklearn.tree import DecisionTreeClassifier
 
-from prunelab.console import progress
 from prunelab.data import Feed
-from prunelab.data.raw_features import feature_places, raw_features
-from prunelab.evaluation.classes import class_scores
+from prunelab.data.feed import feature_places, raw_features
 from prunelab.evaluation.detection import Alarms, detection_figures
+from prunelab.evaluation.measurement import class_scores
+from prunelab.support.console import progress
 
 # A split is a float, a feature and two children, of which a leaf is just its class. The loop that walks them is code.
 SPLIT_BYTES, CODE_BYTES = 8, 128

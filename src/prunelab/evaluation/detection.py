@@ -12,7 +12,7 @@ from prunelab.data import Samples
 from prunelab.data.tables.chunks import RowStore
 from prunelab.data.tables.columns import ColumnStore
 from prunelab.data.tables.packets import PacketStore
-from prunelab.errors import PrunelabError
+from prunelab.support.errors import PrunelabError
 
 # The chance that a threshold's true rate is above the one that was asked for.
 RISK = 0.05

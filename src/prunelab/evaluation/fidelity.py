@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from prunelab.console import progress
 from prunelab.data import Batch, Feed
-from prunelab.errors import PrunelabError
 from prunelab.structure.modules.running import outputs_of
+from prunelab.support.console import progress
+from prunelab.support.errors import PrunelabError
 from prunelab.tasks.task import Task, free_entries
 from prunelab.tasks.variation import RelativeError
 

@@ -10,13 +10,13 @@ from scipy.stats import spearmanr
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from prunelab.console import progress, warn
 from prunelab.data import Batch, Feed
 from prunelab.data.batch_stores import BatchStore
 from prunelab.data.texts import TextStore
 from prunelab.evaluation.fidelity import finite, means
 from prunelab.structure.modules.outputs import Outputs
 from prunelab.structure.modules.running import outputs_of
+from prunelab.support.console import progress, warn
 from prunelab.tasks import Embed, Match, Task
 from prunelab.tasks.classify import labelled_axis, scored_positions
 from prunelab.tasks.match import is_binary

@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy
 
 from prunelab.data import Feed
 from prunelab.structure.modules.running import infer
-from prunelab.structure.modules.weights import FlatWeights, prunable_weights
+from prunelab.structure.modules.tensors import FlatWeights, prunable_weights
 from prunelab.training import Hook
 
 MOST_SAMPLES = 5000

@@ -5,22 +5,73 @@ from dataclasses import asdict, dataclass, field, fields
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
+from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from torch import Tensor, nn
 
-from prunelab import distributed
 from prunelab.artifact.detector import Detector
-from prunelab.console import progress
 from prunelab.data import Feed
 from prunelab.data.batch import called
-from prunelab.evaluation.classes import benign_among, class_scores
 from prunelab.evaluation.detection import detection_figures
-from prunelab.evaluation.energy import energy_estimate
 from prunelab.evaluation.figures import labelled_figures
-from prunelab.structure.cost.counting import count_nonzero_params, measure_cost
-from prunelab.structure.modules.last_bias import as_logits
+from prunelab.structure.cost import count_nonzero_params, measure_cost
 from prunelab.structure.modules.running import channels_last, evaluating, logits_of
+from prunelab.structure.modules.scores import as_logits
+from prunelab.support import distributed
+from prunelab.support.console import progress
 from prunelab.tasks import Classify, Task
+
+BENIGN = ("benign", "normal")
+MOST_CLASSES_IN_MATRIX = 100
+
+
+def benign_among(classes: Sequence[str], names: Sequence[str] = ()) -> list[int]:
+    """Return the indices of the classes with these names, or by default with the usual names for benign traffic."""
+    return [number for number, name in enumerate(classes) if (name in names if names else name.casefold() in BENIGN)]
+
+
+def class_scores(
+    labels: np.ndarray, predicted: np.ndarray, classes: Sequence[str], benign: Sequence[int] | None = None
+) -> dict[str, Any]:
+    """Return the fields of a `Measurement` that come from predictions. Macro-F1 is over the classes in `labels`."""
+    numbers = np.arange(len(classes))
+    precision, recall, f1, support = precision_recall_fscore_support(labels, predicted, labels=numbers, zero_division=0)
+    benign = benign_among(classes) if benign is None else benign
+    is_benign, alarms = np.isin(labels, benign), ~np.isin(predicted, benign)
+    small = len(classes) <= MOST_CLASSES_IN_MATRIX and (predicted >= 0).all()
+    return {
+        "accuracy": float((labels == predicted).mean()),
+        "macro_f1": float(f1[support > 0].mean()),
+        "per_class": {
+            name: {"precision": float(p), "recall": float(r), "f1": float(f), "support": int(count)}
+            for name, p, r, f, count in zip(classes, precision, recall, f1, support, strict=True)
+        },
+        "confusion_matrix": confusion_matrix(labels, predicted, labels=numbers).tolist() if small else None,
+        "false_alarm_rate": float(alarms[is_benign].mean()) if is_benign.any() else None,
+        "detection_rate": float(alarms[~is_benign].mean()) if benign and not is_benign.all() else None,
+    }
+
+
+JOULES_PER_KWH = 3.6e6
+
+
+def energy_estimate(before_ms: float, after_ms: float, settings: dict[str, Any]) -> dict[str, Any]:
+    """Estimate the energy saved on a million inputs, if the device draws `watts` while it computes and none otherwise.
+
+    >>> energy_estimate(5.6, 2.0, {"batch": 1, "watts": 10, "grid_intensity": 500})["co2_saved_g_per_million"]
+    5.0
+    """
+    joules = settings["watts"] * (before_ms - after_ms) / 1000 / settings["batch"] * 1e6
+    return {
+        "energy_saved_pct": 100 * (1 - after_ms / before_ms),
+        "energy_saved_wh_per_million": round(1000 * joules / JOULES_PER_KWH, 9),
+        "co2_saved_g_per_million": round(joules / JOULES_PER_KWH * settings["grid_intensity"], 9),
+        "watts": settings["watts"],
+        "grid_intensity": settings["grid_intensity"],
+        "basis": "An estimate: measured time x assumed power x assumed grid intensity. No power was measured.",
+    }
+
 
 NO_PREDICTION = -1
 # The fields that `to_dict` leaves out when they are None.

@@ -6,7 +6,7 @@ from torch import nn
 
 from prunelab.artifact.detector import Familiar, bins_of, exponents_of, float_bits
 from prunelab.data import Feed
-from prunelab.data.raw_features import feature_places, raw_features
+from prunelab.data.feed import feature_places, raw_features
 from prunelab.evaluation.measurement import predictions
 from prunelab.structure.modules.running import evaluating, logits_of
 

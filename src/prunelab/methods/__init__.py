@@ -3,8 +3,7 @@
 from importlib import import_module
 
 from prunelab.methods.budget import Budget, Limit
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
+from prunelab.methods.problem import Candidate, Problem
 from prunelab.methods.recovery import fine_tune
 from prunelab.methods.registry import METHODS, Method, Options, find_method, register
 from prunelab.methods.weights.pruner import PercentilePruner
@@ -26,10 +25,10 @@ __all__ = [
 # These import the names above, so they are loaded last.
 MODULES = {
     "auto": ["method"],
-    "depth": ["bert_theseus.method", "consensus.method", "first_blocks", "random_blocks"],
+    "depth": ["bert_theseus", "consensus.method", "controls"],
     "fresh": ["method"],
-    "weights": ["class_blind", "han", "obd", "percentile", "surgery"],
-    "width": ["admm_joint", "dais", "iterative_theseus", "magnitude", "random_units", "recreation", "thinet.method"],
+    "weights": ["magnitude", "obd", "percentile", "surgery"],
+    "width": ["admm_joint", "dais", "iterative_theseus", "magnitude", "controls", "thinet"],
 }
 for family, modules in MODULES.items():
     for module in modules:

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-from prunelab.errors import OutOfReachError, PrunelabError, unknown
-from prunelab.structure.cost.counting import Cost
+from prunelab.structure.cost import Cost
+from prunelab.support.errors import OutOfReachError, PrunelabError, unknown
 
 KINDS = ("flops", "params", "width", "weights", "latency", "flash", "ram")
 NOUNS = {"flops": "FLOPs", "params": "parameters"}

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
 
-from prunelab import distributed
-from prunelab.errors import OutOfReachError
 from prunelab.methods.budget import Limit
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
-from prunelab.quantization.assignment import dummy_scales
-from prunelab.structure.cost.counting import measure_cost
+from prunelab.methods.problem import Candidate, Problem
+from prunelab.quantization.integer_graph import dummy_scales
+from prunelab.structure.cost import measure_cost
 from prunelab.structure.graph.capturing import capture
+from prunelab.support import distributed
+from prunelab.support.errors import OutOfReachError
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.registry import provider_of
 

@@ -1,19 +1,166 @@
 """Quantising a candidate to int8, whichever method made it."""
 
+import hashlib
+import math
+from collections import defaultdict
 from dataclasses import replace
 
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
 from torch import nn
+from torch.fx import Node
 
 from prunelab.artifact.quantization import Quantization
 from prunelab.data.batch import Inputs, first_tensor
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.layer_precision import assign_precisions
-from prunelab.methods.problem import Problem
-from prunelab.quantization.assignment import Assignment
+from prunelab.methods.problem import Candidate, Problem
+from prunelab.quantization.integer_graph import Assignment, IntegerGraph, dummy_scales
 from prunelab.quantization.quantizer import MOST_COLUMNS, Quantizer
 from prunelab.repair.calibration import fewest
+from prunelab.structure.cost import LayerShape
+from prunelab.structure.graph.capturing import shape_of
 from prunelab.structure.modules.running import clone, evaluating
+from prunelab.targets.target import TimedTarget
+from prunelab.targets.timing import interleaved
 from prunelab.training.journal import State
+
+# Which layers compute in integers: those where that saves time and costs little accuracy.
+#
+# Each layer has a cost in integers and one in floats, and a tensor between the two kinds costs a conversion. The
+# cheapest choice is a minimum cut. Accuracy enters as a price on each layer's loss, which rises until the sum of the
+# losses is small enough. The sum of layer times is rough, so a few such choices are timed as whole models.
+
+# The integer layers together may lose the task's tolerance, and one layer's weights this share of it.
+WEIGHT_SHARE = 0.2
+# A conversion may also change the tensor's layout, which costs several times the conversion itself.
+CONVERSION_FACTORS = (1.0, 4.0)
+# A choice with fewer integer layers must be faster by this share and this many seconds.
+CLEARLY_FASTER, NOTICEABLE = 0.02, 5e-5
+SECONDS_TIMED = 0.5
+
+
+def assign_precisions(quantizer: Quantizer, problem: Problem) -> Assignment:
+    target, most = problem.target, problem.task.tolerance
+    owners = {op.name: op.owner for op in quantizer.ops.values()}
+    if not (target.integer_kernels or target.fully_integer):
+        return Assignment(floats=frozenset(), weights_only=frozenset(owners.values()))
+    # Without timings there is nothing to choose by, so every layer computes in integers.
+    if target.fully_integer or not isinstance(target, TimedTarget):
+        return Assignment(floats=frozenset(), weights_only=frozenset())
+    floats = {name for name in owners if quantizer.weight_loss(name, integer=False) > WEIGHT_SHARE * most}
+    graph = _PrecisionGraph(quantizer, target, floats)
+    choices = [graph.within_loss(most, factor) for factor in (None, *CONVERSION_FACTORS)]
+    integer = _fastest(quantizer, problem, target, list(dict.fromkeys([*choices, frozenset()])))
+    weights_only = owners.keys() - floats - integer
+    return Assignment(frozenset(owners[name] for name in floats), frozenset(owners[name] for name in weights_only))
+
+
+class _PrecisionGraph:
+    """The choice of precisions as a graph, whose vertices are the layers' calls and the sums and joins between them."""
+
+    def __init__(self, quantizer: Quantizer, target: TimedTarget, floats: set[str]) -> None:
+        self._quantizer, self._conversion = quantizer, target.conversion_seconds() * target.timing.batch
+        self._ops = {op.node: op for op in quantizer.ops.values() if op.name not in floats}
+        self._graph = IntegerGraph(quantizer.graph, [op.name for op in self._ops.values()])
+        shapes = {node: LayerShape.of(op) for node, op in self._ops.items()}
+        in_floats, in_integers = (target.layer_seconds(shapes.values(), integer) for integer in (False, True))
+        self._saved = {node: in_floats[shape] - in_integers[shape] for node, shape in shapes.items()}
+        self._weight_losses = {
+            op.name: quantizer.weight_loss(op.name, True) - quantizer.weight_loss(op.name, False)
+            for op in self._ops.values()
+        }
+
+    def within_loss(self, most: float, conversion_factor: float | None) -> frozenset[str]:
+        """Return the fastest choice that loses little enough, or without a factor that of the most integer FLOPs."""
+        if self._loss(found := self._cheapest(conversion_factor, 0.0)) <= most:
+            return found
+        # The price is in seconds for each unit of loss. It is bisected on a log scale.
+        low, high, found = -9.0, 6.0, frozenset()
+        for _ in range(12):
+            tried = self._cheapest(conversion_factor, 10 ** (middle := (low + high) / 2))
+            if self._loss(tried) <= most:
+                high, found = middle, tried
+            else:
+                low = middle
+        return found
+
+    def _loss(self, integer: frozenset[str]) -> float:
+        tensors = set(IntegerGraph(self._quantizer.graph, integer).tensors().values())
+        activations = sum(self._quantizer.tensor_losses[node] for node in tensors)
+        return activations + sum(self._weight_losses[name] for name in sorted(integer))
+
+    def _cheapest(self, conversion_factor: float | None, price: float) -> frozenset[str]:
+        """Return the integer layers that give the least sum of seconds and `price` times the loss."""
+        graph, losses = self._graph, self._quantizer.tensor_losses
+        batch = shape_of(graph.graph.input)[0]
+
+        def converting(tensor: Node) -> float:
+            return (conversion_factor or 0.0) * self._conversion * math.prod(shape_of(tensor)) / batch
+
+        # What a vertex costs more in integers than in floats, and what an edge costs if its ends differ.
+        extra: dict[Node, float] = dict.fromkeys(graph.inputs, 0.0)
+        edges: dict[tuple[Node, Node], float] = defaultdict(float)
+        for node, op in self._ops.items():
+            saved = 1e-11 * LayerShape.of(op).flops + 1e-6 if conversion_factor is None else self._saved[node]
+            calls = self._quantizer.layers[op.name]
+            extra[node] += price * self._weight_losses[op.name] / len(calls) - saved
+            # A layer has one precision, so no cut may part its calls.
+            if node is not calls[0].node:
+                edges[node, calls[0].node] = edges[calls[0].node, node] = math.inf
+        for node, sources in graph.inputs.items():
+            extra[node] += sum(converting(source) + price * losses[source] for source in sources)
+        for maker, tensor, taker in graph.links:
+            edges[maker, taker] += converting(tensor)
+            edges[taker, maker] += converting(tensor) + price * losses[tensor]
+        for tensor, maker in graph.producers.items():
+            read_as_floats = any(user not in graph.inputs and user not in graph.outputs for user in tensor.users)
+            extra[maker] += converting(tensor) * read_as_floats
+        for tensor in set(graph.tensors().values()) & graph.producers.keys():
+            extra[graph.producers[tensor]] += price * losses[tensor]
+        return frozenset(self._ops[node].name for node in minimum_cut(extra, edges) if node in self._ops)
+
+
+def minimum_cut(extra: dict[Node, float], edges: dict[tuple[Node, Node], float]) -> set[Node]:
+    """Return the cheapest set, if each member costs its `extra`, and each edge that leaves the set its value."""
+    index = {node: number for number, node in enumerate(extra)}
+    source, sink = len(index), len(index) + 1
+    capacities = np.zeros((sink + 1, sink + 1))
+    for node, cost in extra.items():
+        capacities[(index[node], sink) if cost > 0 else (source, index[node])] = abs(cost)
+    for (start, end), cost in edges.items():
+        capacities[index[start], index[end]] = cost
+    # SciPy takes whole numbers of 32 bits. No cut need cost more than the one that takes no vertex.
+    bound = max(capacities[source].sum(), 1e-30)
+    whole = np.rint(capacities.clip(max=2 * bound) / bound * 2**28).astype(np.int32)
+    left = whole - csgraph.maximum_flow(sparse.csr_array(whole), source, sink).flow.toarray()
+    reached = set(csgraph.breadth_first_order(sparse.csr_array(left > 0), source, return_predecessors=False))
+    return {node for node, number in index.items() if number in reached}
+
+
+def _fastest(
+    quantizer: Quantizer, problem: Problem, target: TimedTarget, choices: list[frozenset[str]]
+) -> frozenset[str]:
+    """Time the choices as whole models. The times are cached, so that the same request gives the same choice."""
+    graph, choices = quantizer.graph, sorted(choices, key=len, reverse=True)
+    if len(choices) == 1:
+        return choices[0]
+    layers = [(op.name, LayerShape.of(op)) for op in quantizer.ops.values()]
+    digest = hashlib.sha256(ascii([layers, len(graph.nodes), list(map(sorted, choices))]).encode()).hexdigest()[:24]
+    keys = [f"model {digest} {number}" for number in range(len(choices))]
+
+    def timed() -> list[float]:
+        scales = (dummy_scales(graph, each, target.name) for each in choices)
+        drafts = [target.draft(problem.given.data.deployed(graph.model, each)) for each in scales]
+        return [timing.median / 1000 for timing in interleaved(drafts, min(SECONDS_TIMED, target.timing.seconds))]
+
+    target.cache.fill(keys, timed)
+    best, seconds = 0, [target.cache.seconds[key] for key in keys]
+    noticeable = 0.0 if problem.budget.of_kind("latency") else NOTICEABLE
+    for number, each in enumerate(seconds):
+        if seconds[best] - each > max(CLEARLY_FASTER * seconds[best], noticeable):
+            best = number
+    return choices[best]
+
 
 # Calibration takes the inputs that so many FLOPs pay for.
 FLOPS, FEWEST_SAMPLES, MOST_SAMPLES = 1e11, 128, 1024

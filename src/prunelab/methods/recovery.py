@@ -1,10 +1,10 @@
-"""Recovering accuracy after a cut: the closed-form repair, if it was asked for, and fine-tuning."""
+"""The steps that follow a cut: the closed-form repair, fine-tuning, and quantising."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from prunelab.console import note
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem
+from prunelab.methods.precision import at_precision
+from prunelab.methods.problem import Candidate, Problem
+from prunelab.support.console import note
 from prunelab.training import Hook
 from prunelab.training.tofd import fit_with_tofd
 
@@ -43,3 +43,11 @@ def repair_cut(problem: Problem, cut: Candidate) -> None:
         cut.model.load_state_dict(repaired.model.state_dict())
     else:
         note("On validation inputs the repair did not help, so it was undone.")
+
+
+def solve(problem: Problem, method: Callable[[Problem], Candidate]) -> Candidate:
+    """Run a method, and then repair and quantise its candidate, where that is asked for and not done yet."""
+    candidate, trainer = method(problem), problem.trainer
+    repair_cut(problem, candidate)
+    candidate.steps, candidate.diverged = trainer.spent, trainer.diverged
+    return at_precision(problem, candidate)

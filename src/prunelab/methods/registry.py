@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from prunelab.errors import PrunelabError, unknown
 from prunelab.methods.budget import Limit
-from prunelab.methods.candidate import Candidate
-from prunelab.methods.problem import Problem, Recovery
+from prunelab.methods.problem import Candidate, Problem, Recovery
+from prunelab.support.errors import PrunelabError, unknown
 
 
 class Options(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):

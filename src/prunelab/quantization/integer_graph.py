@@ -1,16 +1,19 @@
-"""Which tensors of a graph are held in bytes, once some of its layers compute in integers."""
+"""Which of a model's layers are int8, and which tensors of its graph are then held in bytes."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Node
 
+from prunelab.artifact.quantization import ActivationScale, Quantization
 from prunelab.quantization.calls import quantizable_ops
+from prunelab.quantization.rounding import weight_scales
 from prunelab.structure.graph.capturing import Graph, arguments, module_of, operation, shape_of
-from prunelab.structure.graph.linear_ops import LinearOp, rectifier_after
+from prunelab.structure.graph.linear_ops import LinearOp, Owner, rectifier_after
 from prunelab.structure.graph.program import Step
 
 # Their output holds only values of their input, so it shares that tensor's scale.
@@ -111,3 +114,82 @@ def _joins(node: Node, sources: list[Node]) -> bool:
     if operation(node) == "add":
         return arguments(node).get("alpha", 1) == 1 and shape_of(sources[0]) == shape_of(sources[1])
     return operation(node) == "cat"
+
+
+INPUT = ":input"
+# Their output holds only values of their input.
+MOVING = SELECTING | {
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("permute", "transpose", "slice", "select", "index_select"),
+}
+
+
+class FullyIntegerGraph(IntegerGraph):
+    """A graph in which every layer computes in integers, and every tensor of floats is held in bytes, inputs too."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph, (), fold_every_norm=True)
+        self.outputs = {node: f"{INPUT}{number or ''}" for number, node in enumerate(graph.inputs) if _is_float(node)}
+        fused, seen = set[Node | None](), Counter[str]()
+        for node in graph.nodes:
+            if node in fused or node not in graph.fed or not _is_float(node):
+                continue
+            kind, source = operation(node), next((each for each in node.all_input_nodes if each in self.outputs), None)
+            if op := self.ops.get(node):
+                self.inputs[node] = {}
+                self._round_output(node, last := rectifier_after(op.normalised) or op.normalised, f"{op.label}:output")
+                fused |= {op.norm, last}
+            elif source and (kind in MOVING | NO_EFFECT or _pads_with_zeros(node)):
+                self.outputs[node] = self.outputs[source]
+                self._unchanged |= {node} if kind in NO_EFFECT else set()
+            else:
+                seen[place := f"{module_of(node)}/{kind}"] += 1
+                last = (rectifier_after(node) if kind in ("add", "mul") else None) or node
+                self._round_output(node, last, f"{place}.{seen[place]}:bytes")
+                fused.add(last)
+
+
+def _is_float(node: Node) -> bool:
+    return bool(getattr(getattr(node.meta.get("val"), "dtype", None), "is_floating_point", False))
+
+
+def _pads_with_zeros(node: Node) -> bool:
+    return operation(node) in ("pad", "constant_pad_nd") and not arguments(node)["value"]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Each layer's precision: float32 (`floats`), int8 storage alone (`weights_only`), or else integer arithmetic."""
+
+    floats: frozenset[Owner]
+    weights_only: frozenset[Owner]
+
+    def moved(self, modules: Mapping[nn.Module, nn.Module]) -> "Assignment":
+        """Return the assignment for a copy of the model, given the copy of each module that it still has."""
+        both = self.floats, self.weights_only
+        return Assignment(*(frozenset((modules[m], key) for m, key in owners if m in modules) for owners in both))
+
+    def split(self, layer: nn.Module, factors: nn.Module) -> "Assignment":
+        """Return the assignment in which a layer's factors have its precision."""
+        new, both = {(each, "weight") for each in factors.children()}, (self.floats, self.weights_only)
+        return Assignment(*(owners | new if (layer, "weight") in owners else owners for owners in both))
+
+    def integer_names(self, graph: Graph) -> list[str]:
+        return [op.name for op in quantizable_ops(graph) if op.owner not in self.floats | self.weights_only]
+
+
+def dummy_scales(graph: Graph, integer: Collection[str], target: str, fully_integer: bool = False) -> Quantization:
+    """Return scales for timing and sizing only, with which the runtime fuses the same operations as with real ones."""
+    found = IntegerGraph(graph, integer)
+    weights = {op.name: weight_scales(op, True, fully_integer) for op in found.ops.values() if op.name in integer}
+    tensors = found.tensors() | (FullyIntegerGraph(graph).tensors() if fully_integer else {})
+    # Real scales all differ, and a converter saves operations and bytes between equal ones.
+    activations = {
+        name: ActivationScale(scale=0.02 + 1e-5 * number * fully_integer, zero_point=0 if _is_rectifier(node) else 128)
+        for number, (name, node) in enumerate(tensors.items())
+    }
+    return Quantization(target=target, weights=weights, activations=activations)
+
+
+def _is_rectifier(node: Node) -> bool:
+    return any(rectifier_after(source) is node for source in node.all_input_nodes)

@@ -12,23 +12,27 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
-from prunelab.console import progress
 from prunelab.data.batch import Batch, Inputs
-from prunelab.quantization.assignment import Assignment
 from prunelab.quantization.calls import Call, by_layer, quantizable_ops
-from prunelab.quantization.clipping import ValueSample
 from prunelab.quantization.equalising import equalise
-from prunelab.quantization.fully_integer import FullyIntegerGraph
-from prunelab.quantization.integer_graph import IntegerGraph
-from prunelab.quantization.rounding import compensated, largest_weight, nearest, scales_of, steps_of, weight_scales
+from prunelab.quantization.integer_graph import Assignment, FullyIntegerGraph, IntegerGraph
+from prunelab.quantization.rounding import (
+    ValueSample,
+    compensated,
+    largest_weight,
+    nearest,
+    scales_of,
+    steps_of,
+    weight_scales,
+)
 from prunelab.quantization.simulation import rounded
 from prunelab.structure.graph.capturing import capture
+from prunelab.structure.graph.folding import Lockstep
 from prunelab.structure.graph.gradients import Watcher, probing_passes
 from prunelab.structure.graph.linear_ops import LinearOp, is_relu6
-from prunelab.structure.graph.lockstep import Lockstep
-from prunelab.structure.graph.matrices import gram_of
-from prunelab.structure.graph.program import Program, Step
+from prunelab.structure.graph.program import Program, Step, gram_of
 from prunelab.structure.modules.outputs import Outputs
+from prunelab.support.console import progress
 from prunelab.tasks import Task
 from prunelab.tasks.task import real_entries
 

@@ -13,9 +13,8 @@ from torch.fx import Node
 
 from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
 from prunelab.quantization.calls import Call
-from prunelab.quantization.clipping import LEVELS
 from prunelab.quantization.integer_graph import IntegerGraph
-from prunelab.quantization.rounding import steps_of
+from prunelab.quantization.rounding import LEVELS, steps_of
 from prunelab.structure.graph.capturing import Graph, module_calls, module_of
 from prunelab.structure.modules.running import WEIGHT_LAYERS
 

@@ -8,8 +8,7 @@ from torch import nn
 
 from prunelab.data import Feed
 from prunelab.data.batch import Batch
-from prunelab.repair.features import features_of, linear_head
-from prunelab.repair.teacher import Teacher
+from prunelab.repair.teacher import Teacher, features_of, linear_head
 from prunelab.structure.modules.running import channels_last
 from prunelab.tasks import Task
 from prunelab.training.batchnorm import reestimate_batchnorm

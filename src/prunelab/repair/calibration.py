@@ -10,8 +10,8 @@ from torch import nn
 
 from prunelab.data import Feed, Samples
 from prunelab.data.batch import Batch, Inputs
-from prunelab.errors import PrunelabError
 from prunelab.evaluation.measurement import predictions
+from prunelab.support.errors import PrunelabError
 
 FEWEST_SAMPLES, USUAL_SAMPLES, MOST_SAMPLES = 384, 1024, 8192
 # A cheap model gets more than the usual samples, and a costly one fewer, so that a pass takes between these FLOPs.

@@ -1,13 +1,20 @@
-"""The ridge regression that refits one operation. Tensors have a first axis for the groups of a convolution."""
+"""The regressions that refit one operation: ridge, and reduced-rank. Tensors have a first axis for a convolution's
+groups.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from prunelab import distributed
-from prunelab.structure.graph.matrices import gram_of, product
+from prunelab.repair.statistics import damped
+from prunelab.structure.graph.linear_ops import LinearOp
+from prunelab.structure.graph.program import gram_of, product
+from prunelab.support import distributed
+
+# The ridge regression that refits one operation. Tensors have a first axis for the groups of a convolution.
 
 # Each pulls the weights towards those that they had. Held-out rows choose among them, and no change at all.
 RIDGES = (10.0, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)
@@ -148,3 +155,31 @@ def _best_ridge(grams: list[Tensor], crosses: list[Tensor], damping: Tensor, imp
         if best != FIRST_RIDGE:
             break
     return RIDGES[best] if most > 0 else 0.0
+
+
+# Lowering a layer's rank by reduced-rank regression (Izenman 1975), on its own activations.
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """A layer's wanted `rank`. An error e in the layer's outputs costs eᵀ `sensitivity` e."""
+
+    rank: int
+    sensitivity: Tensor
+
+    def impose(self, op: LinearOp, inputs: Sequence[Tensor], chosen: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Project the weight in place. `chosen` has, for each batch of `inputs`, the positions and their weights."""
+        matrix, weights = op.matrix, torch.cat([each for _, each in chosen])
+        batches = zip(inputs, chosen, strict=True)
+        outputs = torch.cat([op.rows(x, positions)[0] @ matrix.T for x, (positions, _) in batches])  # (n, outputs)
+        mean = distributed.all_reduce(weights @ outputs) / distributed.all_reduce(weights.sum())
+        # Where there is a bias, it takes over the mean, and no rank is spent on that.
+        mean = mean * (op.offset is not None)
+        outputs.sub_(mean).mul_(weights.sqrt()[:, None])
+        root = torch.linalg.cholesky(damped(self.sensitivity.cpu().double()))
+        covariance = distributed.all_reduce(outputs.T @ outputs).cpu().double()
+        basis = torch.linalg.eigh(root.T @ covariance @ root)[1][:, -self.rank :]
+        projection = (torch.linalg.solve_triangular(root.T, basis, upper=True) @ (root @ basis).T).to(matrix)
+        if projection.isfinite().all():
+            op.assign(projection @ matrix)
+            op.shift(mean - projection @ mean)

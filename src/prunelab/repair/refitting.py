@@ -11,21 +11,21 @@ from itertools import accumulate, islice
 import torch
 from torch import Tensor, nn
 
-from prunelab import distributed
-from prunelab.console import progress
+from prunelab.data import Feed
 from prunelab.data.batch import Batch
-from prunelab.memory import return_freed_memory
 from prunelab.repair.calibration import Calibration
-from prunelab.repair.least_squares import Regression, solve
-from prunelab.repair.low_rank import LowRank
+from prunelab.repair.least_squares import LowRank, Regression, solve
 from prunelab.repair.origins import Origin
-from prunelab.repair.sampling import rows_wanted, sampled
+from prunelab.repair.statistics import collect_statistics, rows_wanted, sampled
 from prunelab.structure.graph.capturing import Graph, capture
+from prunelab.structure.graph.folding import Lockstep
 from prunelab.structure.graph.linear_ops import LinearOp, Owner, find_linear_ops
-from prunelab.structure.graph.lockstep import Lockstep
-from prunelab.structure.graph.matrices import product
-from prunelab.structure.modules.tensors import named_tensors
-from prunelab.structure.modules.weights import pruned_zeros
+from prunelab.structure.graph.program import product
+from prunelab.structure.modules.tensors import named_tensors, pruned_zeros
+from prunelab.support import distributed
+from prunelab.support.console import progress
+from prunelab.support.memory import return_freed_memory
+from prunelab.tasks import Task
 from prunelab.training.journal import Journal, State
 
 # One batch in so many is held out of each fit, to choose its ridge.
@@ -178,3 +178,33 @@ def _fit(
     if change.isfinite().all() and constant.isfinite().all():
         op.add(change)
         op.shift(constant)
+
+
+@dataclass
+class Repairer:
+    """Refits cut versions of one original. The first refit measures how much each of its outputs matters."""
+
+    original: nn.Module
+    train: Feed
+    flops: int
+    task: Task
+    seed: int
+    _measured: tuple[Calibration, Graph, dict[Owner, list[Tensor]]] | None = None
+
+    def refit(self, model: nn.Module, origins: dict[Owner, Origin], journal: Journal) -> None:
+        """Refit a cut model in place, starting from its own weights."""
+        calibration, graph, importance = self._measured = self._measured or self._measure(journal)
+        with torch.no_grad():
+            repair(model, graph, origins, importance, calibration, journal)
+
+    def _measure(self, journal: Journal) -> tuple[Calibration, Graph, dict[Owner, list[Tensor]]]:
+        calibration = Calibration.of(self.original, self.train, self.flops, self.seed, None)
+        graph = capture(self.original, next(iter(calibration)))
+        names = {module: name for name, module in self.original.named_modules()}
+
+        def by_name() -> dict[tuple[str, str], list[Tensor]]:
+            found = collect_statistics(graph, (), (), calibration.for_gradients(), self.task)
+            return {(names[op.owner[0]], op.owner[1]): each for op, each in found.importance.items()}
+
+        found = journal.once("Measuring sensitivity", by_name, shared=True)
+        return calibration, graph, {(self.original.get_submodule(name), key): x for (name, key), x in found.items()}

@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from prunelab.frontier_words import describe_changes, score_of
 from prunelab.report.figures import Charts, Figure, Mark
 from prunelab.report.section import Section
 from prunelab.report.tables import Column, Table, Value
+from prunelab.support.titles import describe_changes, score_of
 from prunelab.targets.converting import FileTarget
 from prunelab.targets.registry import TARGETS
 

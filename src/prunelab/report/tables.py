@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from prunelab.csv_text import as_text
-from prunelab.study.intervals import Estimate
+from prunelab.study.rows import Estimate
+from prunelab.support.files import as_text
 
 Value: TypeAlias = str | float | Estimate | None
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, TypeAlias
 
+from prunelab.api.detecting import parse_rate
 from prunelab.artifact.quantization import Precision
-from prunelab.errors import PrunelabError, unknown, validated
-from prunelab.evaluation.robustness.request import parse_requests
+from prunelab.evaluation.robustness.options import parse_requests
 from prunelab.methods import Method, find_method
 from prunelab.methods.budget import Budget
-from prunelab.pipeline.detecting import parse_rate
-from prunelab.study.spec import BY_CLASS, MethodEntry, ModelEntry, Spec
+from prunelab.study.study_file import BY_CLASS, MethodEntry, ModelEntry, Spec
+from prunelab.support.errors import PrunelabError, unknown, validated
 from prunelab.tasks.registry import find_task
 from prunelab.training import TrainingOptions
 

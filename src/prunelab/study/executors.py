@@ -14,10 +14,10 @@ from typing import Any, Protocol
 import loky
 import torch
 
-from prunelab.console import warn
-from prunelab.errors import explained, from_extra
-from prunelab.pipeline.runtime import choose_device
+from prunelab.api.session import choose_device
 from prunelab.study.work import CellRequest, Outcome, run_cell
+from prunelab.support.console import warn
+from prunelab.support.errors import explained, from_extra
 
 # Ray queues what it has no room for, and its autoscaler grows the cluster by that queue.
 MOST_CELLS_ON_RAY = 256

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from prunelab.api.preprocessing import PreprocessingLike
+from prunelab.api.subject import Subject
 from prunelab.artifact import Artifact, Manifest
-from prunelab.artifact.lineage import RETURNED
+from prunelab.artifact.artifact import RETURNED
 from prunelab.data import ArrayPreprocessing, Data
-from prunelab.errors import PrunelabError
-from prunelab.pipeline.settling import PreprocessingLike
-from prunelab.pipeline.subject import Subject
 from prunelab.structure.modules.tensors import weights_digest
+from prunelab.support.errors import PrunelabError
 from prunelab.tasks import Task
 
 

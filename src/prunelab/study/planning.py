@@ -7,12 +7,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from prunelab.errors import PrunelabError
 from prunelab.study.arms import Arm, combinations, format_options
+from prunelab.study.cell import CellTask
 from prunelab.study.results import Cell, Record
 from prunelab.study.sources import Setting
-from prunelab.study.spec import Spec
-from prunelab.study.task import CellTask
+from prunelab.study.study_file import Spec
+from prunelab.support.errors import PrunelabError
 
 Planned = tuple[Cell, CellTask]
 # One value for each setting in the search's grid.

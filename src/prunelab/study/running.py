@@ -6,23 +6,21 @@ from itertools import chain
 from os import PathLike
 from pathlib import Path
 
-from prunelab.console import note, quietly
+from prunelab.api.request import check_request
+from prunelab.api.session import require_at_least
 from prunelab.data.tables.options import LATEST_RULES, Rules
-from prunelab.errors import PrunelabError
-from prunelab.evaluation.robustness.request import RobustnessOptions
-from prunelab.outputs import require_apart
-from prunelab.pipeline.request import check_request
-from prunelab.pipeline.runtime import require_at_least
+from prunelab.evaluation.robustness.options import RobustnessOptions
 from prunelab.study.arms import all_arms, check, format_options
-from prunelab.study.dispatch import Dispatcher
+from prunelab.study.cell import read_cached
+from prunelab.study.dispatch import Dispatcher, time_cells
 from prunelab.study.executors import executor_for
-from prunelab.study.folder import StudyFolder, is_study
 from prunelab.study.planning import Choice, Planned, main_cells, search_cells, search_winner
-from prunelab.study.results import Index, Results
+from prunelab.study.results import Index, Results, StudyFolder, is_study
 from prunelab.study.sources import Sources
 from prunelab.study.study_file import StudyFile, StudyLike
-from prunelab.study.task import read_cached
-from prunelab.study.timing import time_cells
+from prunelab.support.console import note, quietly
+from prunelab.support.errors import PrunelabError
+from prunelab.support.output_paths import require_apart
 
 
 def run_study(

@@ -8,26 +8,25 @@ from pathlib import Path
 
 import torch
 
+from prunelab.api.checks import require_class_labels
+from prunelab.api.robustness import Benchmarks
+from prunelab.api.schedule import Schedule
+from prunelab.api.session import runtime
+from prunelab.api.subject import Subject
 from prunelab.artifact.folder import MANIFEST, WEIGHTS
-from prunelab.console import quietly
 from prunelab.data import Data, TableOptions, as_data
-from prunelab.data.named import DOWNLOADS
+from prunelab.data.published import DOWNLOADS
 from prunelab.data.tables.options import Rules
-from prunelab.errors import PrunelabError, listing, unknown
-from prunelab.evaluation.robustness.request import parse_requests
+from prunelab.evaluation.robustness.options import parse_requests
+from prunelab.libraries.catalogue import is_factory, is_registered, registered
+from prunelab.libraries.huggingface import PREFIX
 from prunelab.methods import find_method
-from prunelab.models.catalogue import is_factory, is_registered, registered
-from prunelab.models.huggingface import PREFIX
-from prunelab.pipeline.benchmarks import Benchmarks
-from prunelab.pipeline.checks import require_class_labels
-from prunelab.pipeline.runtime import runtime
-from prunelab.pipeline.schedule import Schedule
-from prunelab.pipeline.subject import Subject
-from prunelab.structure.modules.protection import protected_modules
+from prunelab.structure.modules.tensors import protected_modules
 from prunelab.study.arms import At
-from prunelab.study.spec import DataEntry, ModelEntry, Spec
-from prunelab.study.study_file import Place, StudyFile
-from prunelab.study.task import DataSource, ModelSource, TargetSource
+from prunelab.study.cell import DataSource, ModelSource, TargetSource
+from prunelab.study.study_file import DataEntry, ModelEntry, Place, Spec, StudyFile
+from prunelab.support.console import quietly
+from prunelab.support.errors import PrunelabError, listing, unknown
 from prunelab.targets.registry import find_target
 from prunelab.tasks.registry import find_task
 from prunelab.training import TrainingOptions

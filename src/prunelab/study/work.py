@@ -6,21 +6,21 @@ from typing import Any
 
 from torch import nn
 
-from prunelab import pipeline
+from prunelab.api.evaluate import evaluate
+from prunelab.api.prune import prune
+from prunelab.api.results import Result, TrainResult, finished
+from prunelab.api.robustness import Benchmarks
+from prunelab.api.session import choose_device, runtime
+from prunelab.api.subject import Subject
+from prunelab.api.train import train
 from prunelab.artifact import Artifact, load
-from prunelab.console import collected_warnings
 from prunelab.data import Data
-from prunelab.errors import OutOfReachError, PrunelabError, first_line
 from prunelab.evaluation import Measurement
-from prunelab.pipeline.benchmarks import Benchmarks
-from prunelab.pipeline.results import Result, TrainResult, finished
-from prunelab.pipeline.runtime import choose_device, runtime
-from prunelab.pipeline.subject import Subject
-from prunelab.scratch import scratch_folder
-from prunelab.study.folder import artifact_files, is_study
-from prunelab.study.results import Record, record_of
-from prunelab.study.task import CellTask
-from prunelab.wording import ON_COMMAND_LINE, command_line
+from prunelab.study.cell import CellTask
+from prunelab.study.results import Record, artifact_files, is_study, record_of
+from prunelab.support.console import collected_warnings
+from prunelab.support.errors import ON_COMMAND_LINE, OutOfReachError, PrunelabError, command_line, first_line
+from prunelab.support.files import scratch_folder
 
 ROBUSTNESS = ("robustness", "mean_robust_accuracy", "by_corruption")
 
@@ -75,7 +75,7 @@ def _load_artifact(files: dict[str, bytes], base: nn.Module | str | None, folder
 
 def _with_benchmarks(twin: Outcome, task: CellTask, device: str | None, scratch: Path) -> Record:
     """Return the twin's record, with the task's robustness benchmarks in the place of its own."""
-    found = pipeline.evaluate(
+    found = evaluate(
         _load_artifact(twin.files, task.model.code, scratch),
         task.data.read(task.model, task.seed),
         limit=task.limit,
@@ -105,14 +105,14 @@ def _run(request: CellRequest, device: str | None, scratch: Path) -> Result:
         # Methods are compared at equal size, which fast widths would miss by more.
         original = Measurement.from_dict(baseline.record.measurement)
         keywords |= {"task": task.model.named_task, "target": task.target and task.target.name}
-        return pipeline.prune(model, data, original=original, round_to=1, **keywords)
+        return prune(model, data, original=original, round_to=1, **keywords)
     if task.as_given:
         return _measure_unchanged(model, data, task, device)
     if task.kind == "search":
         model, data = _without_test_data(model, data, task)
     elif task.steps is None and task.epochs is None and not _is_untrained(model, data, task.seed, device):
         keywords["steps"] = 0
-    return pipeline.train(model, data, history=task.from_scratch, **keywords)
+    return train(model, data, history=task.from_scratch, **keywords)
 
 
 def _measure_unchanged(model: Artifact, data: Data, task: CellTask, device: str | None) -> TrainResult:

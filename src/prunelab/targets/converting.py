@@ -10,14 +10,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from torch import nn
 
-from prunelab.console import native_output
 from prunelab.data.batch import Batch
-from prunelab.errors import explained
+from prunelab.support.console import native_output
+from prunelab.support.errors import explained
 from prunelab.targets.deployed import Deployed, Runner
-from prunelab.targets.fixed_size import FixedSize
 from prunelab.targets.latency import Latency
 from prunelab.targets.probing.script import time_conversion
-from prunelab.targets.shipped import Shipped
+from prunelab.targets.shipped import FixedSize, Shipped
 from prunelab.targets.target import Target, TimedTarget
 from prunelab.targets.timing import Stopwatch, Timed
 

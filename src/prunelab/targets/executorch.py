@@ -11,11 +11,11 @@ from torch import nn
 from torch.fx.passes.infra.pass_base import PassResult
 
 from prunelab.data import ArrayPreprocessing
-from prunelab.errors import from_extra
-from prunelab.quantization.assignment import dummy_scales
 from prunelab.quantization.calls import quantizable_ops
-from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.quantization.integer_graph import dummy_scales
+from prunelab.structure.cost import LayerShape
 from prunelab.structure.graph.capturing import capture
+from prunelab.support.errors import from_extra
 from prunelab.targets.converting import Files, TimedFileTarget
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.qdq import flat_qdq, rounded_to_own_range

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from prunelab.console import silenced, warn
 from prunelab.data.batch import Batch, called
-from prunelab.errors import PrunelabError
 from prunelab.structure.graph.capturing import export_failure, exported_program
+from prunelab.support.console import silenced, warn
+from prunelab.support.errors import PrunelabError
 from prunelab.targets.deployed import Deployed, Runner
 
 Exported = TypeVar("Exported")

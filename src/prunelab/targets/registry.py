@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from prunelab.artifact.quantization import Quantization
-from prunelab.errors import unknown
+from prunelab.support.errors import unknown
 from prunelab.targets.c.target import C
 from prunelab.targets.converting import FileTarget
 from prunelab.targets.deployed import Deployed

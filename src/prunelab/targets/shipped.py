@@ -1,14 +1,19 @@
-"""An export, behind the interface of a module."""
+"""An export behind the interface of a module, also one that takes a single input of one size."""
 
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prunelab.data.batch import called, first_tensor
+from prunelab.data.batch import Batch, Inputs, called, first_tensor
 from prunelab.structure.modules.outputs import map_outputs, named_outputs
 from prunelab.structure.modules.running import logits_of
-from prunelab.targets.deployed import Deployed, Runner
+from prunelab.support.console import warn
+from prunelab.support.errors import PrunelabError, explained
+from prunelab.targets.deployed import OUTPUT, Deployed, Runner
 
 
 class Shipped(nn.Module):
@@ -51,3 +56,66 @@ class Shipped(nn.Module):
 
         output = map_outputs(deployed.sample_output, filled, plain=False)
         return output if self._raw or not deployed.one_score else deployed.one_score.logits(logits_of(output))
+
+
+class FixedSize:
+    """A `Runner` for such a file. It gives a classifier's scores as a tensor, and any other outputs by name."""
+
+    def __init__(
+        self, deployed: Deployed, run: Callable[[Sequence[np.ndarray]], list[np.ndarray]], runtime: str
+    ) -> None:
+        self._deployed, self._run, self._runtime = deployed, run, runtime
+        self._shapes = [each.shape for each in Batch.of(deployed.example_inputs(1)).tensors]
+        self._has_warned = False
+
+    def __call__(self, inputs: Inputs) -> Any:
+        batch, names = Batch.of(inputs), self._deployed.ports[1]
+        mask = batch.mask if batch.mask is not None and batch.mask.ndim == 2 else None
+        rows = [self._run_sample(batch[row : row + 1], mask, row) for row in range(len(batch))]
+        # An output that is not one for each input, such as a loss, is the mean.
+        outputs = [torch.cat(each) if each[0].ndim else torch.stack(each).mean() for each in zip(*rows, strict=True)]
+        return outputs[0] if names == [OUTPUT] else dict(zip(names, outputs, strict=True))
+
+    def _run_sample(self, sample: Batch, mask: Tensor | None, row: int) -> list[Tensor]:
+        """Run one sample, with its tokens padded or cut to the file's length, and put per-token outputs back."""
+        if mask is None or [each.shape for each in sample.tensors] == self._shapes:
+            return self._run_file(sample.tensors)
+        length, real = self._shapes[0][1], mask[row].nonzero()[:, 0]
+        if len(real) > length and not self._has_warned:
+            self._has_warned = True
+            warn(f"The file takes {length} tokens, and longer inputs are cut. For more, prune with `--input-shape`.")
+        real, padding = real[:length], sample.padding
+
+        def fitted(tensor: Tensor, shape: torch.Size) -> Tensor:
+            if tensor.shape == shape:
+                return tensor
+            filled = tensor.new_full(shape, padding.fill if padding and tensor is padding.tensor else 0)
+            filled[:, : len(real)] = tensor[:, real]
+            return filled
+
+        def restored(output: Tensor) -> Tensor:
+            whole = output.new_zeros(1, mask.shape[1], *output.shape[2:])
+            whole[:, real] = output[:, : len(real)]
+            return whole
+
+        outputs = zip(self._run_file(list(map(fitted, sample.tensors, self._shapes))), self._is_per_token, strict=True)
+        return [restored(each) if is_per_token else each for each, is_per_token in outputs]
+
+    def _run_file(self, tensors: list[Tensor]) -> list[Tensor]:
+        for tensor, shape in zip(tensors, self._shapes, strict=True):
+            if tensor.shape != shape:
+                raise PrunelabError(
+                    f"A file for {self._runtime} takes inputs of one size, here {tuple(shape[1:])}, and the data has "
+                    f"{tuple(tensor.shape[1:])}. Bring the inputs to one size, or use ONNX Runtime."
+                )
+        with explained(f"{self._runtime} cannot run the export on these inputs"):
+            return list(map(torch.tensor, self._run([each.detach().contiguous().numpy() for each in tensors])))
+
+    @cached_property
+    def _is_per_token(self) -> list[bool]:
+        """For each output, whether its second axis is the inputs' length."""
+        deployed = self._deployed
+        with torch.no_grad():
+            trials = [called(deployed, each) for each in (deployed.example_inputs(2), *deployed.other_sizes[:1])]
+        by_output = zip(*(named_outputs(each).values() for each in trials), strict=True)
+        return [len({tensor.shape[1:2] for tensor in tensors}) > 1 for tensors in by_output]

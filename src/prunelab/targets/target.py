@@ -10,14 +10,13 @@ from typing import ClassVar
 import numpy as np
 from torch import nn
 
-from prunelab import distributed
 from prunelab.artifact import Manifest
 from prunelab.artifact.quantization import Precision
 from prunelab.structure.channels.cost_model import CostModel, Remainder
-from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.cost import LayerShape
+from prunelab.support import distributed
 from prunelab.targets.deployed import Deployed
-from prunelab.targets.timing import LatencyOptions, Timed
-from prunelab.targets.timing_cache import TimingCache
+from prunelab.targets.timing import LatencyOptions, Timed, TimingCache
 
 
 class Target(ABC):

@@ -11,25 +11,24 @@ import onnx
 import torch
 from torch import Tensor
 
-from prunelab.console import warn
 from prunelab.data.batch import Batch, Inputs, called, first_tensor
-from prunelab.errors import PrunelabError, explained
-from prunelab.structure.edits.merging import merges_tokens
+from prunelab.structure.edits.layers import merges_tokens
 from prunelab.structure.modules.outputs import difference, is_sound, named_outputs, without_fixed
 from prunelab.structure.modules.running import close
+from prunelab.support.console import warn
+from prunelab.support.errors import PrunelabError, explained
 from prunelab.targets.c.chain import ChainCode
-from prunelab.targets.c.checking import Program, features_of, host_compiler, trial_frames
 from prunelab.targets.c.layouts import Layout
 from prunelab.targets.c.sources import CModel
+from prunelab.targets.c.target import Program, features_of, host_compiler, trial_frames
 from prunelab.targets.converting import FileTarget
 from prunelab.targets.deployed import Deployed, Runner, Unscaled
-from prunelab.targets.fixed_size import FixedSize
-from prunelab.targets.onnx_runtime.exporting import write_onnx
-from prunelab.targets.onnx_runtime.layered import without_rounding
+from prunelab.targets.onnx_runtime.layered import without_rounding, write_onnx
 from prunelab.targets.onnx_runtime.onnx_file import runner_of
 from prunelab.targets.onnx_runtime.static_int8 import quantise
 from prunelab.targets.pt2_file import with_free_sizes, write_pt2
 from prunelab.targets.qdq import flat_qdq
+from prunelab.targets.shipped import FixedSize
 
 # Generic C runs a convolution hundreds of times slower than PyTorch does.
 MOST_INPUTS_FOR_GRAPH_C = 2

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import kl_div
 
 from prunelab.data.batch import Batch
-from prunelab.errors import PrunelabError, listing
 from prunelab.structure.modules.outputs import Outputs, is_fixed
+from prunelab.support.errors import PrunelabError, listing
 from prunelab.tasks.task import Task
 
 TEMPERATURE = 4.0

@@ -6,10 +6,10 @@ from typing import Any, cast
 from torch import nn
 
 from prunelab.data.batch import Inputs
-from prunelab.errors import PrunelabError, unknown
-from prunelab.models.huggingface import has_softmax, head_of
+from prunelab.libraries.huggingface import has_softmax, head_of
 from prunelab.structure.modules.outputs import Outputs
 from prunelab.structure.modules.running import WEIGHT_LAYERS, record_calls
+from prunelab.support.errors import PrunelabError, unknown
 from prunelab.tasks.classify import Classify
 from prunelab.tasks.embed import Embed
 from prunelab.tasks.match import Match
@@ -59,7 +59,7 @@ def _has_class_head(model: nn.Module) -> bool:
     elif home.startswith("torchvision.models."):
         heads = [child for name, child in model.named_children() if name in TORCHVISION_HEADS]
     else:
-        return home.startswith("prunelab.models.")
+        return home.startswith("prunelab.libraries.")
     return any(isinstance(layer, WEIGHT_LAYERS) for head in heads if head is not None for layer in head.modules())
 
 

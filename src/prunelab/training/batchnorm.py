@@ -4,11 +4,11 @@ from itertools import islice
 
 from torch import Tensor, nn
 
-from prunelab import distributed
 from prunelab.data import Feed
 from prunelab.data.batch import called
 from prunelab.structure.modules.running import channels_last, evaluating
-from prunelab.training.hooks import Hook
+from prunelab.support import distributed
+from prunelab.training.losses import Hook
 
 # Normalising by a small batch's own statistics would add noise to every later layer's estimate.
 SMALLEST_BATCH = 32

@@ -12,12 +12,12 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import nn
 
-from prunelab import distributed
-from prunelab.console import note, warn
-from prunelab.errors import PrunelabError, explained
-from prunelab.files import replacing
-from prunelab.generators import generator_states, set_generator_states
-from prunelab.models.checkpoints import read_torch_file
+from prunelab.libraries.checkpoints import read_torch_file
+from prunelab.support import distributed
+from prunelab.support.console import note, warn
+from prunelab.support.distributed import generator_states, set_generator_states
+from prunelab.support.errors import PrunelabError, explained
+from prunelab.support.files import replacing
 
 State: TypeAlias = dict[str, Any]
 Value = TypeVar("Value")

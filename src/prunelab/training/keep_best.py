@@ -9,14 +9,14 @@ import torch
 from sklearn.metrics import f1_score
 from torch import Tensor, nn
 
-from prunelab import distributed
-from prunelab.console import note, warn
 from prunelab.data import Feed
 from prunelab.data.batch import Batch
 from prunelab.structure.modules.outputs import Outputs
 from prunelab.structure.modules.running import infer, outputs_of
+from prunelab.support import distributed
+from prunelab.support.console import note, warn
 from prunelab.tasks import Classify, Task
-from prunelab.training.hooks import Hook
+from prunelab.training.losses import Hook
 
 # A short phase is judged on a sample, half as large as what it trains on.
 FEWEST_SAMPLES, MOST_SAMPLES = 512, 5000

@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel, Field, field_validator
 from torch import nn
 
-from prunelab.data.augmentation import Augmentation
+from prunelab.data.feed import Augmentation
 from prunelab.structure.modules.running import CONVOLUTIONS
 from prunelab.training.batchnorm import batch_norms
 from prunelab.training.soap import Soap

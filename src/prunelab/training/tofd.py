@@ -15,11 +15,9 @@ from torch.nn.functional import cross_entropy, layer_norm
 
 from prunelab.structure.modules.running import WEIGHT_LAYERS, find_head, infer, logits_of, record_calls
 from prunelab.tasks.classify import softened_divergence
-from prunelab.training.descent import Turn
-from prunelab.training.hooks import Hook
 from prunelab.training.keep_best import Validation
-from prunelab.training.loop import Trainer
-from prunelab.training.losses import Forward
+from prunelab.training.loop import Trainer, Turn
+from prunelab.training.losses import Forward, Hook
 
 DEPTHS = 3
 HEAD_WIDTH = 64

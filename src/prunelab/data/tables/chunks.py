@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from prunelab.data.samples import Store
+from prunelab.data.dataset import Store
 
 
 class RowStore(Store, Protocol):

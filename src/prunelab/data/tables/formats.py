@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import arff
 
-from prunelab.errors import PrunelabError, first_line
+from prunelab.support.errors import PrunelabError, first_line
 
 Item = TypeVar("Item")
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from prunelab.console import warn
 from prunelab.data.tables.chunks import Chunk, dictionary_of
 from prunelab.data.tables.columns import ColumnStore
 from prunelab.data.tables.options import TableOptions, folded
 from prunelab.data.tables.table_file import NO_NUMBER, TableFile
-from prunelab.errors import PrunelabError, listing
+from prunelab.support.console import warn
+from prunelab.support.errors import PrunelabError, listing
 
 # Digits with commas, spaces, a currency or a percent sign: meant as a number, and not one as it stands.
 NUMBER_LIKE = r"[-−+($€£]*\s?\d+([,\s\xa0\x{202f}''’]\d+|\.\d{3},\d+)*(\.\d+)?(e[-+]?\d+)?\s?[%$€£)]?"

@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from prunelab.data.tables.options import TableOptions, column_key
-from prunelab.errors import PrunelabError, explained
+from prunelab.support.errors import PrunelabError, explained
 
 SEPARATORS = "\t;|,"
 # The separator of a table with one column, whose cells may hold any of the others.

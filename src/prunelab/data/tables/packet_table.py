@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from prunelab.console import warn
 from prunelab.data.tables.chunks import Chunk, dictionary_of
 from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.packets import PROTOCOL_FLAGS, PacketStore, fold_address
 from prunelab.data.tables.table_file import TableFile
-from prunelab.errors import PrunelabError, listing
+from prunelab.support.console import warn
+from prunelab.support.errors import PrunelabError, listing
 
 NUMBERS = {"sport": 65535, "dsport": 65535, "sttl": 255, "total_len": 65535}
 ADDRESSES = ("srcip", "dstip")

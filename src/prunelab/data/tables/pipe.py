@@ -22,9 +22,7 @@ from typing import IO, Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from prunelab.console import collected_warnings, note, warn
-from prunelab.data.tables.capture_file import MAGIC, records_in
-from prunelab.data.tables.captures import PacketCounts, chunk_of, packets_of, report_tallies
+from prunelab.data.tables.captures import MAGIC, PacketCounts, chunk_of, packets_of, records_in, report_tallies
 from prunelab.data.tables.chunks import Chunk
 from prunelab.data.tables.formats import (
     BadLine,
@@ -43,9 +41,17 @@ from prunelab.data.tables.options import TableOptions, column_key
 from prunelab.data.tables.packet_table import COLUMNS, NUMBERS, PacketTable, is_packet_table
 from prunelab.data.tables.reading import source_of
 from prunelab.data.tables.scaling import Column
-from prunelab.data.tables.table_file import ROWS_PER_CHUNK, TableInMemory
-from prunelab.data.tables.tidying import FIRST_LINES, LONGEST_LINE, OTHER_ENCODING, TOO_LONG, not_text
-from prunelab.errors import PrunelabError, listing
+from prunelab.data.tables.table_file import (
+    FIRST_LINES,
+    LONGEST_LINE,
+    OTHER_ENCODING,
+    ROWS_PER_CHUNK,
+    TOO_LONG,
+    TableInMemory,
+    not_text,
+)
+from prunelab.support.console import collected_warnings, note, warn
+from prunelab.support.errors import PrunelabError, listing
 
 Item = TypeVar("Item")
 # Gets a bad row's number, and what is wrong with it.

@@ -10,9 +10,7 @@ from typing import Literal, get_args
 import numpy as np
 import torch
 
-from prunelab.console import note, warn
-from prunelab.data.dataset import Data, Reading
-from prunelab.data.samples import Samples
+from prunelab.data.dataset import Data, Reading, Samples
 from prunelab.data.splitting import TEST_SHARE
 from prunelab.data.tables.captures import Captures, capture_files
 from prunelab.data.tables.chunks import Chunk, RowStore, Source
@@ -26,7 +24,8 @@ from prunelab.data.tables.scaling import PACKET_FIELDS, kept_features
 from prunelab.data.tables.screening import described, screen
 from prunelab.data.tables.several import Joined, table_files
 from prunelab.data.tables.table_file import TableFile
-from prunelab.errors import PrunelabError, explained, listing, unknown
+from prunelab.support.console import note, warn
+from prunelab.support.errors import PrunelabError, explained, listing, unknown
 
 MOST_CLASSES = 10_000
 DIGEST_BYTES = 2**20

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from prunelab.data.tables.chunks import Chunk, Source
 from prunelab.data.tables.table_file import SUFFIXES
-from prunelab.errors import PrunelabError
-from prunelab.outputs import named_in
+from prunelab.support.errors import PrunelabError
+from prunelab.support.output_paths import named_in
 
 # These may lie beside the tables. A folder with any other file holds another kind of data.
 NOTES = {".txt", ".md", ".pdf", ".html", ".names", ".md5"}

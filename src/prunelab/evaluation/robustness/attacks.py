@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from prunelab.console import progress
 from prunelab.data import Feed
-from prunelab.errors import PrunelabError, explained
-from prunelab.structure.modules.backends import backward_in_eval_mode
-from prunelab.structure.modules.running import channels_last, evaluating, logits_of
+from prunelab.structure.modules.running import backward_in_eval_mode, channels_last, evaluating, logits_of
+from prunelab.support.console import progress
+from prunelab.support.errors import PrunelabError, explained
 
 MOST_SAMPLES_FOR_RANGE = 50_000
 

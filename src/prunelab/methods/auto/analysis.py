@@ -1,20 +1,67 @@
-"""What every kind of cut needs to know about a model: its graph, blocks, channel groups and linear operations."""
+"""What every kind of cut needs to know: `auto`'s options, the widths that may stay, and a model's graph, blocks and
+channels.
+"""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
+import numpy as np
+from pydantic import Field
 from torch import nn
 from torch.fx import Node
 
 from prunelab.methods import Problem
-from prunelab.methods.auto.options import AutoOptions
+from prunelab.methods.width.narrowing import WidthOptions
 from prunelab.structure.blocks.finding import find_blocks
 from prunelab.structure.channels.cost_model import CostModel
 from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.edits.kinds import Edit
 from prunelab.structure.graph.capturing import ExportError
 from prunelab.structure.graph.linear_ops import LinearOp, find_linear_ops
-from prunelab.structure.modules.protection import protected_modules
-from prunelab.structure.modules.tensors import sharing_copy
+from prunelab.structure.modules.tensors import protected_modules, sharing_copy
+
+
+class AutoOptions(WidthOptions):
+    samples: int | None = Field(
+        None, ge=2, description="Calibration inputs. By default 1,024, or up to 8,192 for a cheap model."
+    )
+    inputs: bool = Field(True, description="Let a first Linear layer stop reading some of the inputs.")
+    depth: bool = Field(True, description="Let residual blocks, and a plain MLP's layers, go.")
+    fresh: bool = Field(
+        True, description="For a plain MLP, try a fresh shallow network too. It learns from the labels."
+    )
+    resize: bool = Field(False, description="Let the input image shrink. The result then takes the smaller size.")
+    low_rank: bool = Field(False, description="Let a Linear layer or convolution become two thinner ones.")
+    merge_tokens: bool = Field(False, description="Let a vision transformer of timm's merge its most similar tokens.")
+    int8: bool = Field(False, description="Meet a flash budget with int8 weights, for an int8 export to C.")
+
+
+# Runtimes pad a convolution's channels to a vector of floats: 16 with AVX-512, and 8 or 4 elsewhere.
+FAST_MULTIPLE = 16
+# A Linear layer narrower than this takes too little time for padding to matter.
+NARROW_LINEAR = 64
+# Where each width has to be timed, a place gets the levels nearest to these shares of its units.
+TIMED_SHARES = np.array([1, 15 / 16, 7 / 8, 13 / 16, 3 / 4, 5 / 8, 1 / 2, 3 / 8, 1 / 4, 1 / 8, 1 / 32, 0])
+
+
+@dataclass(frozen=True)
+class Widths:
+    """The widths allowed: multiples of `exact`, and of `fast` where that makes a layer faster. Few, if `timed`."""
+
+    exact: int = 1
+    fast: int = 1
+    timed: bool = False
+
+    def among(self, levels: np.ndarray, channels_per_unit: int = 1, convolves: bool = False) -> np.ndarray:
+        """Return the allowed ones among `levels`, which are counts of units from the largest."""
+        widths = levels * channels_per_unit
+        # A convolution narrower than one vector is padded whatever it keeps.
+        is_narrow = widths[0] < self.fast if convolves else widths < NARROW_LINEAR
+        allowed: np.ndarray = levels[(widths % self.fast == 0) | is_narrow | (levels == levels[0])]
+        if self.timed and len(allowed) > len(TIMED_SHARES):
+            allowed = allowed[np.unique(np.abs(allowed - allowed[0] * TIMED_SHARES[:, None]).argmin(1))]
+        return allowed
+
 
 # An operation with longer rows has a covariance too large to keep. It is priced without one, as grouped ones are.
 MOST_COLUMNS = 8192

@@ -10,15 +10,13 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from prunelab.memory import return_freed_memory
 from prunelab.methods import Candidate
 from prunelab.methods.auto.allocation import Choices
-from prunelab.methods.auto.analysis import Analysis
+from prunelab.methods.auto.analysis import Analysis, Widths
 from prunelab.methods.auto.curves import LossCurve, Reader
 from prunelab.methods.auto.decisions import DECISIONS, Decision, Evidence
-from prunelab.methods.auto.widths import Widths
 from prunelab.repair.calibration import Calibration
-from prunelab.repair.low_rank import LowRank
+from prunelab.repair.least_squares import LowRank
 from prunelab.repair.refitting import repair
 from prunelab.repair.statistics import collect_statistics
 from prunelab.structure.channels.cost_model import Remainder
@@ -26,6 +24,7 @@ from prunelab.structure.edits.kinds import Edit, SplitLayer
 from prunelab.structure.edits.resizing import Shape
 from prunelab.structure.graph.capturing import capture, counterparts
 from prunelab.structure.modules.running import inside
+from prunelab.support.memory import return_freed_memory
 from prunelab.training.journal import State
 
 Estimators: TypeAlias = Mapping[str, Callable[[Remainder], np.ndarray]]

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 from torch import nn
 
-from prunelab.console import note
 from prunelab.methods import Candidate, Problem, fine_tune
-from prunelab.methods.auto.validation import divergences
+from prunelab.methods.auto.cutting import divergences
 from prunelab.quantization.simulation import SimulatedInt8
 from prunelab.repair.distillation import Deterministic, distillation_with_hints
 from prunelab.repair.teacher import Lesson
 from prunelab.structure.graph.capturing import capture
 from prunelab.structure.modules.running import clone
-from prunelab.structure.modules.weights import prunable_weights, pruned_zeros
+from prunelab.structure.modules.tensors import prunable_weights, pruned_zeros
+from prunelab.support.console import note
 from prunelab.training import Recipe, Turn
 from prunelab.training.settings import is_convolutional, suits_sgd
 from prunelab.training.soap import typical_size

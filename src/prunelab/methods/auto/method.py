@@ -4,19 +4,18 @@ from contextlib import suppress
 
 from sklearn.metrics import f1_score
 
-from prunelab.console import note
-from prunelab.errors import OutOfReachError
 from prunelab.evaluation.measurement import predictions
 from prunelab.methods import Candidate, Problem, register
-from prunelab.methods.auto.cutting import DepthVariant, best_cut, depth_variants
+from prunelab.methods.auto.analysis import AutoOptions
+from prunelab.methods.auto.cutting import DepthVariant, best_cut, depth_variants, nearness_scores
 from prunelab.methods.auto.distilling import distil
-from prunelab.methods.auto.options import AutoOptions
-from prunelab.methods.auto.validation import nearness_scores
 from prunelab.methods.fresh.method import is_plain_mlp, largest_fresh, train_fresh
-from prunelab.methods.fresh.shapes import MlpShape
+from prunelab.methods.fresh.training import MlpShape
 from prunelab.methods.meters import MOST_TRIES, Meters
 from prunelab.methods.precision import at_precision
 from prunelab.methods.width.narrowing import APPLIES_TO
+from prunelab.support.console import note
+from prunelab.support.errors import OutOfReachError
 
 # A repaired model that agrees with the original this often leaves a fresh one nothing to win.
 FAITHFUL = 0.99

@@ -5,17 +5,17 @@ from functools import partial
 
 import numpy as np
 
-from prunelab import distributed
-from prunelab.errors import OutOfReachError
 from prunelab.methods import Candidate, Problem
 from prunelab.methods.auto.allocation import Allocator
+from prunelab.methods.auto.analysis import FAST_MULTIPLE, Widths
 from prunelab.methods.auto.cuts import Cut, Cuts
-from prunelab.methods.auto.widths import FAST_MULTIPLE, Widths
 from prunelab.methods.meters import Meters
-from prunelab.quantization.assignment import Assignment
-from prunelab.search import Bracket, Outcome, interpolating, search
-from prunelab.structure.cost.counting import Cost, measure_cost
+from prunelab.methods.search.bracket import Bracket, Outcome, interpolating, search
+from prunelab.quantization.integer_graph import Assignment
+from prunelab.structure.cost import Cost, measure_cost
 from prunelab.structure.modules.tensors import sharing_copy
+from prunelab.support import distributed
+from prunelab.support.errors import OutOfReachError
 from prunelab.targets.target import PlanSpace, TimedTarget
 
 # A plan that is expected to be this far over its ceiling is not measured.

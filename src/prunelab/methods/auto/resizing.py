@@ -4,16 +4,16 @@ from bisect import bisect_left
 
 from torch import nn
 
-from prunelab.console import note
 from prunelab.data.batch import first_tensor
 from prunelab.methods import Candidate, Problem
-from prunelab.methods.auto.options import AutoOptions
+from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.methods.meters import Meters
 from prunelab.repair.adapting import adapt
 from prunelab.structure.edits.kinds import ResizePositions
 from prunelab.structure.edits.resizing import Shape, smaller_sizes
 from prunelab.structure.modules.running import channels_last
 from prunelab.structure.modules.tensors import sharing_copy
+from prunelab.support.console import note
 from prunelab.training.keep_best import Validation
 
 ADAPTING_SAMPLES, JUDGING_SAMPLES = 1024, 256

@@ -5,12 +5,12 @@ from typing import Any, TypeAlias
 
 from pydantic import Field
 
-from prunelab.console import note
-from prunelab.errors import OutOfReachError, listing
 from prunelab.methods import Candidate, Options, Problem, fine_tune
 from prunelab.structure.blocks.finding import Block, BlockMap, find_blocks
-from prunelab.structure.cost.counting import Cost
-from prunelab.structure.modules.protection import protected_modules
+from prunelab.structure.cost import Cost
+from prunelab.structure.modules.tensors import protected_modules
+from prunelab.support.console import note
+from prunelab.support.errors import OutOfReachError, listing
 from prunelab.training.batchnorm import reestimate_batchnorm
 
 APPLIES_TO = "models with residual blocks"

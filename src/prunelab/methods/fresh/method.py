@@ -7,16 +7,14 @@ from pydantic import Field
 from torch import Tensor
 
 from prunelab.data.batch import called
-from prunelab.errors import OutOfReachError
 from prunelab.methods import Candidate, Options, Problem, register
-from prunelab.methods.fresh.arrays import fresh_for_arrays
-from prunelab.methods.fresh.rows import fresh_for_rows
-from prunelab.methods.fresh.shapes import MlpShape, largest_shape
+from prunelab.methods.fresh.training import MlpShape, fresh_for_arrays, fresh_for_rows, largest_shape
 from prunelab.methods.meters import MOST_TRIES, Meters
 from prunelab.methods.precision import at_precision
-from prunelab.structure.cost.counting import measure_cost
+from prunelab.structure.cost import measure_cost
 from prunelab.structure.graph.capturing import Graph, capture
 from prunelab.structure.graph.plain_chain import plain_chain
+from prunelab.support.errors import OutOfReachError
 
 # For packets and tables, a third hidden layer pays from this width on.
 NARROWEST_DEEP = 16

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from prunelab.data import Feed
 from prunelab.methods import Candidate, Problem, register
 from prunelab.methods.weights.sparsifying import APPLIES_TO, IterativePruning, RoundsOptions
-from prunelab.structure.modules.backends import backward_in_eval_mode
-from prunelab.structure.modules.running import evaluating, logits_of
+from prunelab.structure.modules.running import backward_in_eval_mode, evaluating, logits_of
 
 # Up to this many classes times weights, each class gets its own backward pass.
 MOST_FOR_EXACT = 2**22

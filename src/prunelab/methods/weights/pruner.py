@@ -9,11 +9,10 @@ import torch
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
-from prunelab.errors import PrunelabError, validated
 from prunelab.methods.budget import Limit
 from prunelab.methods.registry import Options
-from prunelab.methods.weights.selection import highest
-from prunelab.methods.weights.target import WeightTarget
+from prunelab.methods.weights.selection import WeightTarget, highest
+from prunelab.support.errors import PrunelabError, validated
 
 # Beside the kept weights, this share more of the largest cut ones is watched for a return.
 RESERVE = 0.3

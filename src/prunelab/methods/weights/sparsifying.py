@@ -10,8 +10,7 @@ from torch import Tensor
 
 from prunelab.evaluation.history import History
 from prunelab.methods import Candidate, Options, Problem, fine_tune
-from prunelab.methods.weights.selection import highest
-from prunelab.methods.weights.target import WeightTarget
+from prunelab.methods.weights.selection import WeightTarget, highest
 from prunelab.training import Hook
 
 APPLIES_TO = "Linear and convolutional weights"

@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from prunelab.methods import Candidate, Problem, fine_tune, register
 from prunelab.methods.width.gates import Gates, with_constant
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, WidthOptions
-from prunelab.structure.modules.protection import protected_modules
 from prunelab.structure.modules.running import WEIGHT_LAYERS
-from prunelab.structure.modules.tensors import named_tensors
+from prunelab.structure.modules.tensors import named_tensors, protected_modules
 from prunelab.training import Hook, Turn
 from prunelab.training.journal import State
 

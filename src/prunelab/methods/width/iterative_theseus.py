@@ -13,8 +13,8 @@ from pydantic import Field
 from prunelab.methods import Candidate, Problem, fine_tune, register
 from prunelab.methods.width.gates import Gates
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, WidthOptions
-from prunelab.models.initialisation import reinitialise
 from prunelab.structure.channels.refitting import absorb_units
+from prunelab.structure.modules.building import reinitialise
 from prunelab.training import Hook
 
 

@@ -6,7 +6,7 @@ from prunelab.report.figures import Charts, Figure
 from prunelab.report.section import AXES, METHOD_AND_BUDGET, METRICS, Section, series, unit_of
 from prunelab.report.tables import Column, Table, Value
 from prunelab.study.rows import Quantity, Row, SettingResults, change, gain, ratio, reduction, score, value
-from prunelab.study.spec import BY_CLASS
+from prunelab.study.study_file import BY_CLASS
 
 MOST_CLASSES = 100
 

@@ -5,9 +5,23 @@ from dataclasses import dataclass
 
 from prunelab.report.section import AXES, GIVEN, METRICS, Section, unit_of
 from prunelab.report.tables import Column, Table, Value
-from prunelab.study.intervals import Estimate
-from prunelab.study.matching import Level, MatchedResult, level_at, levels, same_size
-from prunelab.study.rows import Axis, Row, SettingResults, by_label, change, gain, ratio, reduction, speedup
+from prunelab.study.rows import (
+    Axis,
+    Estimate,
+    Level,
+    MatchedResult,
+    Row,
+    SettingResults,
+    by_label,
+    change,
+    gain,
+    level_at,
+    levels,
+    ratio,
+    reduction,
+    same_size,
+    speedup,
+)
 
 POINTS = Column("", "+.2f")
 VERDICTS = {"behind": "is clearly ahead of", "no clear difference": "shows no clear difference from"}

@@ -7,8 +7,7 @@ from typing import Any
 from prunelab.report.figures import Charts, Figure
 from prunelab.report.section import Section
 from prunelab.report.tables import Column, Table, Value
-from prunelab.study.intervals import Estimate
-from prunelab.study.rows import Row, SettingResults
+from prunelab.study.rows import Estimate, Row, SettingResults
 
 BASELINES = {"tree": "decision tree", "boosting": "gradient boosting"}
 MOST_CURVES = 6

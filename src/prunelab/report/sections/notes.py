@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from prunelab.report.section import METRICS, Section
 from prunelab.report.tables import Column, Table, Value
 from prunelab.study import Results
-from prunelab.study.intervals import Estimate
+from prunelab.study.rows import Estimate
 
 GAPS = {"failed": "failed", "collapsed": "collapsed", "out_of_reach": "out of reach", "missing": "not run yet"}
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from prunelab.report.figures import Charts, Figure
 from prunelab.report.section import METHOD_AND_BUDGET, Section
 from prunelab.report.tables import Column, Table, Value
-from prunelab.study.intervals import Estimate
-from prunelab.study.rows import SettingResults, change
+from prunelab.study.rows import Estimate, SettingResults, change
 
 
 def robustness(setting: SettingResults, charts: Charts) -> Iterator[Section]:

@@ -8,9 +8,8 @@ from typing import Any
 from prunelab.report.figures import Charts, Figure, Series
 from prunelab.report.section import METHOD_AND_BUDGET, Section
 from prunelab.report.tables import Column, Table, Value
-from prunelab.study.intervals import Estimate
 from prunelab.study.results import Record
-from prunelab.study.rows import Quantity, Row, SettingResults, change
+from prunelab.study.rows import Estimate, Quantity, Row, SettingResults, change
 
 # From a run to a value for each epoch.
 PerEpoch = Callable[[Record], dict[int, float]]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from prunelab.evaluation.energy import energy_estimate
+from prunelab.evaluation.measurement import energy_estimate
 from prunelab.report.figures import Charts
 from prunelab.report.section import METHOD_AND_BUDGET, Section, series
 from prunelab.report.tables import Column, Table, Value

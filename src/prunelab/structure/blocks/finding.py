@@ -1,22 +1,182 @@
 """Removable blocks: residuals whose removal was confirmed by trial, sorted into stages."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.fx import Node
 
 from prunelab.data.batch import Inputs
-from prunelab.structure.blocks.residuals import Residual, Span, residuals_by_zeroing, residuals_in_graph
-from prunelab.structure.cost.counting import Cost, flops_by_module
+from prunelab.structure.cost import Cost, flops_by_module
 from prunelab.structure.edits.kinds import How, RemoveBlock
-from prunelab.structure.graph.capturing import ExportError, Graph, capture
+from prunelab.structure.graph.capturing import (
+    WEIGHT_OPS,
+    ExportError,
+    Graph,
+    arguments,
+    capture,
+    module_calls,
+    operation,
+    shape_of,
+)
 from prunelab.structure.graph.program import Program, Step
-from prunelab.structure.modules.running import Call, all_close, outputs_of, record_calls
+from prunelab.structure.modules.running import Call, all_close, clone, evaluating, inside, outputs_of, record_calls
 from prunelab.structure.modules.tensors import sharing_copy
+
+# Where a model may have residual blocks: sums of a value and a branch that is fed by that value alone.
+#
+# A branch may also read masks, which come from the inputs without passing a layer.
+
+PASS_THROUGH = {"clone", "contiguous", "alias", "dropout", "to"}
+
+
+@dataclass(frozen=True)
+class Span:
+    """The part of a graph that goes when a block does: without `nodes`, `output` is `input`."""
+
+    input: Node
+    output: Node
+    nodes: frozenset[Node]
+
+
+@dataclass(frozen=True)
+class Residual:
+    """One module that is a whole block, or with `branch`, the modules in the branch of a sum."""
+
+    modules: tuple[str, ...]
+    shape: tuple[int, ...]
+    branch: bool = False
+    span: Span | None = None
+
+
+def residuals_in_graph(graph: Graph) -> list[list[Residual]]:
+    """Return for each block, in order, the ways to take it out, the most complete first."""
+    members: dict[str, list[Node]] = defaultdict(list)
+    names: dict[str, str] = {}
+    features = _features(graph)
+    for node in graph.nodes:
+        names |= module_calls(node)
+        for key in module_calls(node):
+            members[key].append(node)
+    order = {node: i for i, node in enumerate([*graph.inputs, *graph.nodes])}
+    once = {name for name, count in Counter(names.values()).items() if count == 1 and name}
+
+    def whole_module(add: Node, skip: Node, branch: set[Node]) -> Residual | None:
+        keys = [key for key in reversed(module_calls(add)) if branch <= set(members[key])]
+        # Where a normalisation follows each sum, as in BERT, a layer's halves are modules too. The layer is the block.
+        if any(operation(user) in ("layer_norm", "rms_norm") for user in add.users if len(add.users) == 1):
+            listed = next((key for key in keys if names[key].rpartition(".")[2].isdigit()), None)
+            if layer := module_called(listed, skip):
+                return layer
+        return module_called(next(iter(keys), None), skip)
+
+    def module_called(key: str | None, skip: Node) -> Residual | None:
+        if key is None or names[key] not in once:
+            return None
+        nodes = frozenset(members[key])
+        sources = {source for node in nodes for source in node.all_input_nodes} - nodes
+        inputs = {source for source in sources if source in features or source is skip}
+        outputs = [node for node in nodes if not nodes.issuperset(node.users)]
+        if inputs != {skip} or len(outputs) != 1 or shape_of(outputs[0]) != shape_of(skip):
+            return None
+        return Residual((names[key],), shape_of(skip), span=Span(skip, outputs[0], nodes))
+
+    def branch_modules(add: Node, skip: Node, branch: set[Node]) -> Residual | None:
+        if any(not branch.issuperset(node.users.keys() - {add}) for node in branch):
+            return None
+        outermost = (
+            next((names[k] for k in module_calls(node) if branch.issuperset(members[k])), "")
+            for node in sorted(branch, key=order.__getitem__)
+        )
+        modules = [name for name in dict.fromkeys(outermost) if name in once]
+        weighted = [name for name in modules if list(graph.model.get_submodule(name).parameters())]
+        if not weighted:
+            return None
+        # What has no weights can stay, unless it changes a shape, as pooling does.
+        return Residual(tuple(weighted), shape_of(skip), True, Span(skip, add, frozenset(branch | {add})))
+
+    found: list[list[Residual]] = []
+    for add in graph.nodes:
+        if operation(add) == "add" and (parts := _skip_and_branch(add, order, graph, features)):
+            ways = [way for way in (whole_module(add, *parts), branch_modules(add, *parts)) if way]
+            # A transformer layer's second sum belongs to the block that its first one found.
+            if ways and not (found and (span := found[-1][0].span) and add in span.nodes):
+                found.append(ways)
+    return _innermost(found)
+
+
+def _features(graph: Graph) -> set[Node]:
+    """Return the nodes that depend on the inputs, other than masks and positions, which no layer has touched."""
+    features = {node for node in graph.inputs[:1] if node.meta["val"].is_floating_point()}
+    for node in graph.nodes:
+        is_layer = operation(node) in (*WEIGHT_OPS, "embedding")
+        if node in graph.fed and (is_layer or features.intersection(node.all_input_nodes)):
+            features.add(node)
+    return features if len(graph.inputs) > 1 or graph.input not in features else graph.fed
+
+
+def _skip_and_branch(
+    add: Node, order: dict[Node, int], graph: Graph, features: set[Node]
+) -> tuple[Node, set[Node]] | None:
+    """Split a sum into its skip connection and the nodes of its branch, or return None if it is no residual."""
+    fed = graph.fed
+    terms = [term for term in add.args[:2] if isinstance(term, Node) and term in fed]
+    if len(terms) != 2 or arguments(add).get("alpha", 1) != 1:
+        return None
+    for skip, end in (terms, terms[::-1]):
+        branch, waiting = set(), [end]
+        while operation(skip) in PASS_THROUGH and len(skip.users) == 1:
+            branch.add(skip)
+            skip = skip.all_input_nodes[0]
+        while waiting and order[waiting[-1]] >= order[skip]:
+            node = waiting.pop()
+            if node is not skip and node not in branch:
+                branch.add(node)
+                waiting += [source for source in node.all_input_nodes if source in features or source is skip]
+        weighted = any(source in graph.owners for node in branch for source in node.all_input_nodes)
+        is_fed_by_skip = any(skip in node.all_input_nodes for node in branch)
+        if not waiting and weighted and is_fed_by_skip and shape_of(skip) == shape_of(add):
+            return skip, branch
+    return None
+
+
+def _innermost(found: list[list[Residual]]) -> list[list[Residual]]:
+    spans = [ways[0].span for ways in found]
+    return [
+        ways
+        for ways, span in zip(found, spans, strict=True)
+        if not any(span and other and other is not span and other.output in span.nodes for other in spans)
+    ]
+
+
+def residuals_by_zeroing(calls: list[Call]) -> list[list[Residual]]:
+    """Find blocks without a graph, as the innermost modules that return their input once their weights are zero."""
+    times = Counter(call.name for call in calls)
+    found = [
+        Residual((call.name,), tuple(call.input.shape))
+        for call in calls
+        if call.name and times[call.name] == 1 and call.input is not None and _passes_input(call.module, call.input)
+    ]
+    names = [residual.modules[0] for residual in found]
+    return [[r] for r, name in zip(found, names, strict=True) if sum(inside(n, name) for n in names) == 1]
+
+
+def _passes_input(module: nn.Module, inputs: Tensor) -> bool:
+    if not list(module.parameters()) or not inputs.is_floating_point():
+        return False
+    zeroed, probe = clone(module), torch.rand_like(inputs)
+    with evaluating(zeroed):
+        for parameter in zeroed.parameters():
+            parameter.zero_()
+        try:
+            output = zeroed(probe.clone())
+        except Exception:  # it needs more arguments than the one
+            return False
+    return isinstance(output, Tensor) and output.shape == probe.shape and torch.allclose(output, probe)
 
 
 @dataclass(frozen=True, eq=False)

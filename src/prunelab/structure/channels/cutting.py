@@ -7,9 +7,9 @@ from collections.abc import Iterable
 import numpy as np
 from torch.fx import Node
 
+from prunelab.structure.channels.axis_rules import HEAD_COUNT
 from prunelab.structure.channels.dependencies import DependencyGraph, Ids
 from prunelab.structure.channels.groups import ChannelMap
-from prunelab.structure.channels.reshape_rules import HEAD_COUNT
 from prunelab.structure.edits.kinds import Attributes, KeepChannels, Selection
 from prunelab.structure.graph.capturing import WEIGHT_OPS, module_calls, module_of, operation, shape_of
 

@@ -1,11 +1,20 @@
-"""Rules for operations that multiply: Linear, convolutions, matrix products and attention."""
+"""Rules for layers with weights: Linear, convolutions, attention, the normalisations and the recurrent layers."""
+
+import math
 
 import numpy as np
 from torch.fx import Node
 
 from prunelab.structure.channels.dependencies import FIXED, Axes, Consumer, DependencyGraph, Ids, rule
 from prunelab.structure.channels.elementwise_rules import broadcast
-from prunelab.structure.graph.capturing import CONVOLUTION_OPS, TRANSPOSED_OPS, arguments, operation, shape_of
+from prunelab.structure.graph.capturing import (
+    CONVOLUTION_OPS,
+    TRANSPOSED_OPS,
+    arguments,
+    module_of,
+    operation,
+    shape_of,
+)
 
 AS_SPACE = "it slides over them as if they were positions"
 
@@ -127,3 +136,107 @@ def unknown_operation(deps: DependencyGraph, node: Node) -> Axes:
             for ids in axes.values():
                 deps.freeze(node, ids, "there is no rule for cutting through this operation")
     return {}
+
+
+OVER_POSITIONS = "it takes statistics over them as if they were positions"
+
+
+def _channels(deps: DependencyGraph, node: Node, axis: int) -> Ids:
+    """Tie the input's ids on `axis` to those of the scale, the shift and the statistics."""
+    source, *stored = node.all_input_nodes
+    place = axis if axis < 0 else 0
+    return deps.tie(node, [deps.ids(source, axis), *(deps.ids(tensor, place) for tensor in stored)])
+
+
+def _per_sample(deps: DependencyGraph, node: Node) -> Axes:
+    return deps.freeze_axes(node, node.all_input_nodes[0], range(2, len(shape_of(node))), OVER_POSITIONS)
+
+
+@rule("batch_norm", "instance_norm")
+def _per_channel(deps: DependencyGraph, node: Node) -> Axes:
+    source = node.all_input_nodes[0]
+    if operation(node) == "instance_norm":
+        axes = _per_sample(deps, node)
+    elif arguments(node)["training"]:
+        axes = deps.freeze_axes(node, source, [0, *range(2, len(shape_of(node)))], OVER_POSITIONS)
+    else:
+        axes = deps.of(source)
+    channels = _channels(deps, node, 1)
+    deps.track_attribute(node, "num_features", len(channels), channels)
+    return axes | {1: channels}
+
+
+@rule("layer_norm", "rms_norm")
+def _layer_norm(deps: DependencyGraph, node: Node) -> Axes:
+    rank, count = len(shape_of(node)), len(arguments(node)["normalized_shape"])
+    normalised = {rank + axis: _channels(deps, node, axis) for axis in range(-count, 0)}
+    if tuple(vars(deps.module(node)).get("normalized_shape", ())) == shape_of(node)[-count:]:
+        deps.attributes[module_of(node), "normalized_shape"] = list(normalised.values())
+    deps.normalising.add(node)
+    return deps.of(node.all_input_nodes[0]) | normalised
+
+
+@rule("group_norm")
+def _group_norm(deps: DependencyGraph, node: Node) -> Axes:
+    groups, channels = arguments(node)["num_groups"], _channels(deps, node, 1)
+    whole = loses_whole_groups(groups, channels) and "num_groups" in vars(deps.module(node))
+    deps.tie_along(node, channels.reshape(groups, -1), 0 if whole else 1)
+    if whole:
+        deps.track_attribute(node, "num_groups", groups, channels)
+    else:
+        deps.normalising.add(node)
+    deps.track_attribute(node, "num_channels", len(channels), channels)
+    return _per_sample(deps, node) | {1: channels}
+
+
+# Rules for GRU, LSTM and plain recurrent layers, and for their cells.
+#
+# A module has one `hidden_size`, so a unit is the same place in every gate, layer and direction.
+
+KINDS = ("gru", "lstm", "rnn_tanh", "rnn_relu")
+# A layer in one direction: its input's weight, its hidden state's, and their biases if it has any.
+Parameters = list[Node]
+
+
+@rule(*KINDS)
+def _recurrent(deps: DependencyGraph, node: Node) -> Axes | list[Axes]:
+    given = arguments(node)
+    directions, parameters = 1 + given["bidirectional"], given["params"]
+    each = 4 if given["has_biases"] else 2
+    # A packed sequence has no `input`, and an LSTM with projections has one more weight in each layer.
+    if "input" not in given or len(parameters) != each * directions * given["num_layers"]:
+        return unknown_operation(deps, node)
+    layers = [parameters[start : start + each] for start in range(0, len(parameters), each)]
+    hidden = _hidden_units(deps, node, layers, directions)
+    return [{2: np.tile(hidden, directions)}, *[{2: hidden}] * (len(node.meta["val"]) - 1)]
+
+
+@rule(*(f"{kind}_cell" for kind in KINDS))
+def _cell(deps: DependencyGraph, node: Node) -> Axes | list[Axes]:
+    given = arguments(node)
+    layer = [given[name] for name in ("w_ih", "w_hh", "b_ih", "b_hh") if given[name] is not None]
+    axes = {1: _hidden_units(deps, node, [layer], directions=1)}
+    return [axes, axes] if operation(node) == "lstm_cell" else axes
+
+
+def _hidden_units(deps: DependencyGraph, node: Node, layers: list[Parameters], directions: int) -> Ids:
+    given = arguments(node)
+    source, size = given["input"], shape_of(layers[0][1])[1]
+    steps = shape_of(source)[:-1]
+    deps.freeze_axes(node, source, range(len(steps)), "it takes them as steps of a sequence")
+    inputs = deps.tie(node, [deps.ids(source, -1), *(deps.ids(layer[0], 1) for layer in layers[:directions])])
+    rows = [deps.ids(tensor, 0) for layer in layers for tensor in layer]
+    columns = [deps.ids(layer[1], 1) for layer in layers] + [deps.ids(layer[0], 1) for layer in layers[directions:]]
+    hidden = deps.tie(node, list(np.concatenate(rows + columns).reshape(-1, size)))
+    for state in given["hx"] if isinstance(given["hx"], list | tuple) else [given["hx"]]:
+        # A first state of zeros has the size that the code asks for, which a trial cut confirms.
+        if len(shape_of(state)) - 1 in deps.of(state):
+            deps.tie(node, [hidden, deps.ids(state, -1)])
+    deps.add_producer(node, hidden)
+    deps.consumers += [Consumer(node, source, len(steps), layer[0]) for layer in layers[:directions]]
+    deps.recurrent[node] = [weight for layer in layers for weight in layer[:2]]
+    for weight in deps.recurrent[node]:
+        deps.add_product(node, [math.prod(steps), *shape_of(weight)], [deps.ids(weight, 0), deps.ids(weight, 1)])
+    deps.track_attribute(node, "input_size", len(inputs), inputs)
+    deps.track_attribute(node, "hidden_size", size, hidden)
+    return hidden

@@ -20,14 +20,13 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from prunelab.data.batch import Batch, Inputs, called, first_tensor
-from prunelab.errors import first_line
 from prunelab.structure.channels.cutting import edit_for
 from prunelab.structure.channels.groups import ChannelMap
 from prunelab.structure.graph.capturing import WEIGHT_OPS, Graph, arguments, operation, place_of, shape_of
 from prunelab.structure.graph.program import Program, Step
-from prunelab.structure.modules.backends import full_precision
-from prunelab.structure.modules.running import close, evaluating, modes_kept, outputs_of
+from prunelab.structure.modules.running import close, evaluating, full_precision, modes_kept, outputs_of
 from prunelab.structure.modules.tensors import named_tensors, replace_tensors, sharing_copy
+from prunelab.support.errors import first_line
 
 STANDARD_LAYERS = (
     nn.Linear,

@@ -10,11 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from prunelab.errors import PrunelabError
-from prunelab.structure.edits.factors import can_split, factors_of
-from prunelab.structure.edits.merging import MergingBlocks, can_merge
-from prunelab.structure.edits.selecting import SelectInputs
+from prunelab.structure.edits.layers import MergingBlocks, SelectInputs, can_merge, can_split, factors_of
 from prunelab.structure.modules.tensors import named_tensors, replace_tensors
+from prunelab.support.errors import PrunelabError
 
 MOST_WIDTH = 2**24
 How: TypeAlias = Literal["identity", "delete", "branch"]

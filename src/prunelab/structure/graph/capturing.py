@@ -2,10 +2,11 @@
 
 import re
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from difflib import SequenceMatcher
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,15 +14,52 @@ import torch
 from torch import Tensor, nn
 from torch.export.graph_signature import InputKind, TensorArgument
 from torch.fx import Node
+from torch.nn.functional import batch_norm
 from torch.utils import _pytree as pytree
 
-from prunelab.console import silenced
 from prunelab.data.batch import Batch, Inputs
-from prunelab.errors import PrunelabError, first_line
-from prunelab.structure.modules.backends import exportable
-from prunelab.structure.modules.frozen_norms import as_batch_norm
 from prunelab.structure.modules.outputs import named_outputs
-from prunelab.structure.modules.running import evaluating
+from prunelab.structure.modules.running import close, evaluating, exportable
+from prunelab.support.console import silenced
+from prunelab.support.errors import PrunelabError, first_line
+
+TENSORS = ("running_mean", "running_var", "weight", "bias")
+USUAL_EPSILON = 1e-5
+
+
+@contextmanager
+def as_batch_norm(model: nn.Module) -> Iterator[None]:
+    """Run each frozen BatchNorm as PyTorch's own operation, which the repair and int8 can see through."""
+    with ExitStack() as stack:
+        for module in filter(_is_frozen_norm, model.modules()):
+            vars(module)["forward"] = partial(_forward, module)
+            stack.callback(vars(module).pop, "forward")
+        yield
+
+
+def _forward(module: nn.Module, x: Tensor) -> Tensor:
+    mean, variance, weight, bias = (getattr(module, name) for name in TENSORS)
+    return batch_norm(x, mean, variance, weight, bias, eps=_epsilon(module))
+
+
+def _epsilon(module: nn.Module) -> float:
+    return float(vars(module).get("eps", USUAL_EPSILON))
+
+
+def _is_frozen_norm(module: nn.Module) -> bool:
+    """Recognise a frozen BatchNorm by its buffers, and by what it computes from made-up ones."""
+    if module._buffers.keys() != set(TENSORS) or module._modules or "forward" in vars(module) or _epsilon(module) <= 0:
+        return False
+    size = module.get_buffer("weight").numel()
+    mean, variance, weight, bias = torch.linspace(0.1, 2, 4 * size).view(4, size)
+    # Small enough for another epsilon to show.
+    tensors, x = (mean, variance * 1e-4, weight, bias), torch.linspace(-3, 3, 8 * size).view(2, size, 2, 2)
+    try:
+        found = torch.func.functional_call(module, dict(zip(TENSORS, tensors, strict=True)), x.clone())
+    except Exception:  # the model's own code rejects a shape in any way it likes
+        return False
+    return isinstance(found, Tensor) and close(found, batch_norm(x, *tensors, eps=_epsilon(module)), 1e-5)
+
 
 CONVOLUTION_OPS = {"conv1d", "conv2d", "conv3d"}
 TRANSPOSED_OPS = {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}

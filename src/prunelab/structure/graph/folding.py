@@ -4,7 +4,8 @@ BatchNorm is folded into the convolution before it. On a CPU, it runs on channel
 ReLU follow in place. Small maps with many channels go through Winograd's algorithm.
 """
 
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,63 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from prunelab.structure.graph import winograd
-from prunelab.structure.graph.capturing import arguments, operation, shape_of
-from prunelab.structure.graph.program import Step, Values
+from prunelab.data.batch import Inputs
+from prunelab.structure.graph.capturing import Graph, arguments, operation, shape_of
+from prunelab.structure.graph.program import Program, Step, Values
+
+# 3 x 3 convolution by Winograd's F(4 x 4, 3 x 3) (Lavin and Gray 2016, arXiv:1509.09308).
+#
+# It needs a quarter of the multiplications and pays for that with transforms of the input and the output, so it
+# wins where maps are small and channels many. With memory laid out as (height, width, batch, channel), every
+# transform is a plain matrix product.
+
+# The paper's Bᵀ, 24 G and Aᵀ.
+INPUT = [
+    [4, 0, -5, 0, 1, 0],
+    [0, -4, -4, 1, 1, 0],
+    [0, 4, -4, -1, 1, 0],
+    [0, -2, -1, 2, 1, 0],
+    [0, 2, -1, -2, 1, 0],
+    [0, 4, 0, -5, 0, 1],
+]
+KERNEL_IN_24THS = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]
+OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
+
+
+def is_faster(weight: Tensor, shape: tuple[int, ...]) -> bool:
+    """Tell whether it wins at stride 1 and padding 1. Small batches would spend their time reading kernels."""
+    batch, _, height, width = shape
+    tiles = batch * math.ceil(width / 4)
+    return weight.shape[2:] == (3, 3) and 7 <= height == width <= min(weight.shape[:2]) // 8 and tiles >= 16
+
+
+class WinogradConvolution:
+    def __init__(self, weight: Tensor, side: int) -> None:
+        transform = torch.tensor(KERNEL_IN_24THS, dtype=weight.dtype) / 24
+        self._kernel = torch.einsum("pi,qj,ocij->pqco", transform, transform, weight).flatten(0, 1).contiguous()
+        # All tiles along one side at once, with the zero padding built in: (tile, point, pixel).
+        tiles = math.ceil(side / 4)
+        into, back = weight.new_zeros(tiles, 6, 4 * tiles + 2), weight.new_zeros(tiles, 6, 4 * tiles)
+        for tile in range(tiles):
+            into[tile, :, 4 * tile : 4 * tile + 6] = torch.tensor(INPUT)
+            back[tile, :, 4 * tile : 4 * tile + 4] = torch.tensor(OUTPUT).T
+        into, back = into[..., 1 : side + 1], back[..., :side]
+        self._tiles = tiles
+        self._rows_in, self._rows_out = into.flatten(0, 1).contiguous(), back.flatten(0, 1).T.contiguous()
+        self._columns_in = into.transpose(0, 1).flatten(0, 1).repeat(6, 1, 1)
+        self._columns_out = back.transpose(0, 1).flatten(0, 1).T.repeat(6, 1, 1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Convolve `x`. It and the result are (batch, channel, height, width); only the strides are unusual."""
+        batch, channels, side, _ = x.shape
+        rows = (self._rows_in @ x.permute(2, 3, 0, 1).reshape(side, -1)).view(self._tiles, 6, side, -1)
+        mixed = x.new_empty(self._tiles, 6, side, batch * self._kernel.shape[2])
+        # One row of tiles at a time stays in the cache.
+        for row, out in zip(rows, mixed, strict=True):
+            points = torch.bmm(self._columns_in, row).view(36, -1, channels)
+            torch.bmm(self._columns_out, torch.bmm(points, self._kernel).view(6, 6 * self._tiles, -1), out=out)
+        return (self._rows_out @ mixed.view(6 * self._tiles, -1)).view(side, side, batch, -1).permute(2, 3, 0, 1)
+
 
 STATISTICS = ("running_mean", "running_var", "weight", "bias")
 
@@ -95,8 +150,8 @@ def _fused(chain: _Chain, state: Values) -> Step:
     if not _is_float32_on_cpu(convolution, state):
         return Step(result, lambda x: target(x, weight, bias, *geometry), (source,))
     is_unit = given["groups"] == 1 and all(set(each) == {1} for each in geometry[:3])
-    is_winograd = is_unit and winograd.is_faster(weight, shape_of(source))
-    by_winograd = winograd.WinogradConvolution(weight, shape_of(source)[2]) if is_winograd else None
+    is_winograd = is_unit and is_faster(weight, shape_of(source))
+    by_winograd = WinogradConvolution(weight, shape_of(source)[2]) if is_winograd else None
 
     def convolve(x: Tensor, addend: Tensor | None = None) -> Tensor:
         if by_winograd is None:
@@ -108,3 +163,47 @@ def _fused(chain: _Chain, state: Values) -> Step:
         return y.relu_() if chain.relu else y
 
     return Step(result, convolve, (source, chain.addend) if chain.addend else (source,))
+
+
+class Lockstep:
+    """Batches that advance through a graph together. `batches` has each one's live activations.
+
+    A layer's weights are read as the batches pass it. `rewritten` may give the steps, which by default are fused.
+    """
+
+    def __init__(self, graph: Graph, rewritten: Callable[[list[Node]], list[Step]] | None = None) -> None:
+        self._graph, self._rewritten = graph, rewritten
+        self._position = {node: number for number, node in enumerate(graph.nodes)}
+        self._last_use = {
+            node: max((self._position.get(user, len(graph.nodes)) for user in node.users), default=-1)
+            for node in (*graph.inputs, *graph.nodes)
+        }
+        self._state = graph.state()
+        self._done, self._passed = 0, list[Program]()
+        self.batches: list[Values] = []
+
+    def add(self, batch: Inputs) -> None:
+        """Bring another batch to where the others are."""
+        values = self._graph.bound(batch)
+        for stretch in self._passed:
+            stretch.run(values, self._state)
+        self.batches.append(values)
+
+    def advance(self, *, before: Node | None = None, through: Node | None = None) -> None:
+        """Run all batches up to one node, or through it."""
+        stop = self._position[before] if before else self._position[through or self._graph.nodes[-1]] + 1
+        if stop <= self._done:
+            return
+        nodes, self._done = self._graph.nodes[self._done : stop], stop
+        steps = self._rewritten(nodes) if self._rewritten else folded_steps(nodes, self._state, self._live(stop))
+        self._passed.append(stretch := Program(steps, self._live(stop)))
+        for values in self.batches:
+            stretch.run(values, self._state)
+
+    def bytes_at(self, node: Node) -> int:
+        """Estimate the size of one batch's live activations just before this node or just after, whichever is more."""
+        stops = self._position[node], self._position[node] + 1
+        return max(4 * sum(math.prod(shape_of(each)) for each in self._live(stop)) for stop in stops)
+
+    def _live(self, stop: int) -> list[Node]:
+        return [n for n, last in self._last_use.items() if self._position.get(n, -1) < stop <= last]

@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from prunelab.data.batch import Batch, Inputs
-from prunelab.errors import PrunelabError, explained
 from prunelab.structure.graph.capturing import Graph, operation
 from prunelab.structure.graph.linear_ops import inference_state
 from prunelab.structure.graph.program import Program, Step
-from prunelab.structure.modules.backends import backward_in_eval_mode
 from prunelab.structure.modules.outputs import Outputs, is_sound
+from prunelab.structure.modules.running import backward_in_eval_mode
+from prunelab.support.errors import PrunelabError, explained
 
 
 @dataclass(frozen=True)

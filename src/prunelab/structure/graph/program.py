@@ -1,10 +1,12 @@
-"""Run a graph's operations, or a stretch of them, with some replaced."""
+"""Running a graph's operations, or a stretch of them, with some replaced; and products of large matrices."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -61,3 +63,21 @@ class Program:
 def forked(values: Values) -> Values:
     """Return a copy that in-place operations can change without harm to the original."""
     return {node: value.clone() if isinstance(value, torch.Tensor) else value for node, value in values.items()}
+
+
+GRAM_BLOCK = 192
+
+
+def gram_of(rows: Tensor) -> Tensor:
+    """Return rowsᵀ rows, with each block below the diagonal copied from above it."""
+    width = rows.shape[-1]
+    gram, step = rows.new_empty(*rows.shape[:-2], width, width), max(GRAM_BLOCK, math.ceil(width / 10))
+    for start in range(0, width, step):
+        gram[..., start : start + step, start:] = part = product(rows[..., start : start + step].mT, rows[..., start:])
+        gram[..., start:, start : start + step] = part.mT
+    return gram
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """Return left @ right. A batch of one goes to the plain kernel, which takes strided matrices without a copy."""
+    return (left[0] @ right[0])[None] if left.ndim == 3 and len(left) == 1 else left @ right

@@ -8,8 +8,8 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from prunelab.errors import PrunelabError, explained
 from prunelab.structure.modules.running import evaluating
+from prunelab.support.errors import PrunelabError, explained
 
 PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from prunelab.structure.graph.capturing import capture
 from prunelab.structure.graph.plain_chain import ACROSS_UNITS, Activation, PlainChain, plain_chain
-from prunelab.targets.c.integer_activations import EXP, LOG, IntegerActivation
-from prunelab.targets.c.integer_chain import IntegerChain
+from prunelab.targets.c.integer_chain import EXP, LOG, IntegerActivation, IntegerChain
 from prunelab.targets.c.layouts import Layout, Packed, pack, sharing_weights
 from prunelab.targets.c.literals import Array, narrowest, number
 from prunelab.targets.deployed import Deployed

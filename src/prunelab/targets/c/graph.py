@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import onnx
 
-from prunelab.console import silenced
-from prunelab.errors import PrunelabError, first_line, from_extra
+from prunelab.support.console import silenced
+from prunelab.support.errors import PrunelabError, first_line, from_extra
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.onnx_runtime.onnx_file import onnx_of
 

@@ -1,12 +1,16 @@
-"""Numbers and text as C literals."""
+"""Numbers and text as C literals, and the templates that they fill."""
 
 import string
 import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
+import jinja2
 import numpy as np
 
-from prunelab.errors import PrunelabError
+from prunelab.support.errors import PrunelabError
 
 # An array that is written only for its size has no values beyond this many.
 ABRIDGED = 256
@@ -61,3 +65,21 @@ def text(value: str) -> str:
     if len(content) > LONGEST_STRING:
         raise PrunelabError(f"The name {value[:40]!r}... is longer than the {LONGEST_STRING:,} bytes that C99 allows.")
     return '"' + "".join(chr(byte) if byte in PLAIN else f"\\{byte:03o}" for byte in content) + '"'
+
+
+def rendered(package: str, template: str, values: Mapping[str, Any]) -> str:
+    """Fill in one of a package's templates. `values` has the `name` that the C's symbols start with."""
+    return _environment(package).get_template(template).render(values, NAME=values["name"].upper())
+
+
+@cache
+def _environment(package: str) -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(package),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"text": text, "number": number}
+    return environment

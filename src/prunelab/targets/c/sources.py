@@ -10,15 +10,13 @@ import torch
 
 from prunelab.artifact.detector import BIN_BITS, HASH
 from prunelab.data.tables.scaling import HEADER_FEATURES, PACKET_FEATURES, PacketPreprocessing
-from prunelab.errors import PrunelabError
+from prunelab.support.errors import PrunelabError
 from prunelab.targets.c import layouts
 from prunelab.targets.c.chain import ChainCode, chain_code, chain_of
+from prunelab.targets.c.compiling import linked_bytes
 from prunelab.targets.c.graph import ENTRY, GraphCode, graph_code
-from prunelab.targets.c.integer_activations import LOG_2
-from prunelab.targets.c.integer_chain import BIAS_ROOM, INPUT_FRACTION
-from prunelab.targets.c.linking import linked_bytes
-from prunelab.targets.c.literals import Array
-from prunelab.targets.c.rendering import rendered
+from prunelab.targets.c.integer_chain import BIAS_ROOM, INPUT_FRACTION, LOG_2
+from prunelab.targets.c.literals import Array, rendered
 from prunelab.targets.deployed import Deployed, Runner
 
 FILES = ("model.h", "model.c", "main.c")

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from prunelab.console import native_output
-from prunelab.errors import from_extra
+from prunelab.support.console import native_output
+from prunelab.support.errors import from_extra
 
 # The schema asks this of every buffer, and vector kernels rely on it.
 ALIGNMENT = 16

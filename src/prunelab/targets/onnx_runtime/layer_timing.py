@@ -11,11 +11,11 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from prunelab.artifact.quantization import ActivationScale
-from prunelab.console import progress
-from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.cost import LayerShape
+from prunelab.support.console import progress
+from prunelab.targets.onnx_runtime.layered import Writer
 from prunelab.targets.onnx_runtime.on_device import node_seconds
-from prunelab.targets.onnx_runtime.writer import Writer
-from prunelab.targets.rewriting import Weights
+from prunelab.targets.qdq import Weights
 
 OPSET, IR_VERSION = 20, 10
 MOST_VALUES, MOST_LAYERS = 2**25, 160

@@ -10,10 +10,10 @@ import onnx
 import onnxruntime
 import torch
 
-from prunelab.console import silenced
 from prunelab.data.batch import Batch, Inputs
-from prunelab.errors import PrunelabError, explained, first_line
-from prunelab.structure.modules.backends import exportable
+from prunelab.structure.modules.running import exportable
+from prunelab.support.console import silenced
+from prunelab.support.errors import PrunelabError, explained, first_line
 from prunelab.targets.deployed import OUTPUT, Deployed, Runner
 from prunelab.targets.onnx_runtime.on_device import opened
 from prunelab.targets.pt2_file import program_of

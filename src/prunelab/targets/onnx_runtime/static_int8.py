@@ -6,9 +6,9 @@ from typing import Any
 import onnx
 from onnxruntime import quantization
 
-from prunelab.console import silenced
 from prunelab.data.batch import Batch
-from prunelab.errors import explained
+from prunelab.support.console import silenced
+from prunelab.support.errors import explained
 from prunelab.targets.deployed import Runner, Unscaled
 from prunelab.targets.onnx_runtime.onnx_file import runner_of
 

@@ -9,13 +9,12 @@ import onnx
 import torch
 from torch import nn
 
-from prunelab.errors import PrunelabError
-from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.cost import LayerShape
+from prunelab.support.errors import PrunelabError
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.latency import Latency
 from prunelab.targets.onnx_runtime import layer_timing, on_device
-from prunelab.targets.onnx_runtime.exporting import exported
-from prunelab.targets.onnx_runtime.layered import layered_onnx
+from prunelab.targets.onnx_runtime.layered import exported, layered_onnx
 from prunelab.targets.onnx_runtime.onnx_file import feed_of, runner_of, session_of
 from prunelab.targets.shipped import Shipped
 from prunelab.targets.target import ProbeableTarget

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any, ClassVar
 
-from prunelab.errors import from_extra
-from prunelab.scratch import scratch_folder
-from prunelab.structure.cost.layer_shapes import LayerShape
+from prunelab.structure.cost import LayerShape
+from prunelab.support.errors import from_extra
+from prunelab.support.files import scratch_folder
 from prunelab.targets.converting import Files, TimedFileTarget
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.onnx_runtime.layer_timing import layer_models

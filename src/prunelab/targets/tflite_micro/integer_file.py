@@ -1,17 +1,21 @@
 """A .tflite file with no float in it, whose input is the model's own scaled one, with its channels last."""
 
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu6
 
 from prunelab.artifact.quantization import ActivationScale, Quantization
-from prunelab.errors import PrunelabError, listing
-from prunelab.quantization.fully_integer import INPUT, FullyIntegerGraph
+from prunelab.quantization.integer_graph import INPUT, FullyIntegerGraph
 from prunelab.structure.graph.capturing import Graph, operation
+from prunelab.support.errors import PrunelabError, listing
+from prunelab.targets.c import literals
+from prunelab.targets.c.literals import rendered
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.litert import flatbuffer
 from prunelab.targets.qdq import rounded, with_qdq
@@ -118,3 +122,35 @@ def _require_integers(model: Any) -> None:
     if kinds:
         named = listing(sorted(kinds - {"QUANTIZE", "DEQUANTIZE"} or kinds))
         raise PrunelabError(f"A microcontroller has no integer form of {named}. `--target litert` runs that in floats.")
+
+
+HEADER, SOURCE = "_tflite.h", "_tflite.c"
+# The methods of MicroMutableOpResolver whose names are not the operation's in title case.
+IRREGULAR = {"BATCH_MATMUL": "BatchMatMul", "PADV2": "PadV2", "CUMSUM": "CumSum"}
+
+
+def c_sources(deployed: Deployed, content: bytes, facts: dict[str, Any], name: str) -> dict[str, bytes]:
+    graph = flatbuffer.unpacked(content).subgraphs[0]
+    given, scores = (graph.tensors[ends[0]] for ends in (graph.inputs, graph.outputs))
+    mean, std = (np.array(getattr(deployed.preprocessing, key) or [at]) for key, at in (("mean", 0.0), ("std", 1.0)))
+    gain = 1 / (std * given.quantization.scale[0])
+    arrays = {"input_gain": gain, "input_offset": given.quantization.zeroPoint[0] - mean * gain}
+    if deployed.knees is not None:
+        arrays["input_knee"] = deployed.knees.numpy()
+    one, rounding = deployed.one_score, scores.quantization
+    values = {
+        "name": name,
+        "lines": [", ".join(map(str, content[start : start + 24])) for start in range(0, len(content), 24)],
+        "facts": facts,
+        "methods": [IRREGULAR.get(kind, kind.title().replace("_", "")) for kind in facts["operations"]],
+        "shape": input_shape(deployed),
+        "bgr": deployed.bgr,
+        "arrays": {key: list(map(literals.number, each)) for key, each in arrays.items()},
+        "classes": deployed.class_names,
+        "input_zero": given.quantization.zeroPoint[0],
+        "scores": scores,
+        "threshold": one and math.floor(one.threshold / rounding.scale[0]) + rounding.zeroPoint[0],
+        "places": None if deployed.kept is None else deployed.kept.tolist(),
+        "input_names": deployed.input_names(),
+    }
+    return {ending: rendered(__package__, f"model{ending}.j2", values).encode() for ending in (HEADER, SOURCE)}

@@ -4,9 +4,8 @@ from prunelab.methods.auto.decisions.blocks import RemoveBlocks
 from prunelab.methods.auto.decisions.channels import CutChannels
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
 from prunelab.methods.auto.decisions.inputs import CutInputs
-from prunelab.methods.auto.decisions.resolution import ShrinkInput
+from prunelab.methods.auto.decisions.positions import MergeSimilarTokens, ShrinkInput
 from prunelab.methods.auto.decisions.splits import SplitLayers
-from prunelab.methods.auto.decisions.tokens import MergeSimilarTokens
 
 DECISIONS: list[type[Decision]] = [CutChannels, CutInputs, RemoveBlocks, SplitLayers, ShrinkInput, MergeSimilarTokens]
 

@@ -9,12 +9,10 @@ import numpy as np
 from torch import Tensor
 from torch.fx import Node
 
-from prunelab import distributed
 from prunelab.data.batch import Batch
-from prunelab.methods.auto.analysis import Analysis
+from prunelab.methods.auto.analysis import Analysis, Widths
 from prunelab.methods.auto.curves import LossCurve
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
-from prunelab.methods.auto.widths import Widths
 from prunelab.structure.blocks.finding import Block
 from prunelab.structure.channels.cost_model import Remainder
 from prunelab.structure.edits.kinds import Edit
@@ -22,6 +20,7 @@ from prunelab.structure.graph.capturing import operation
 from prunelab.structure.graph.gradients import Watcher
 from prunelab.structure.graph.linear_ops import LinearOp
 from prunelab.structure.modules.running import inside
+from prunelab.support import distributed
 from prunelab.tasks.task import real_entries
 
 # The repair makes up for about half of the constant that a removed block added.

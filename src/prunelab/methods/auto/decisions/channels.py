@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.console import progress
+from prunelab.methods.auto.analysis import Widths
 from prunelab.methods.auto.curves import LossCurve, Reader, curve_of
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
-from prunelab.methods.auto.widths import Widths
 from prunelab.methods.width.allocation import Allocation
 from prunelab.methods.width.narrowing import groups_record
 from prunelab.structure.channels.cost_model import Remainder
 from prunelab.structure.channels.groups import ChannelGroup
 from prunelab.structure.edits.kinds import Edit
 from prunelab.structure.modules.running import CONVOLUTIONS
+from prunelab.support.console import progress
 
 
 class CutChannels(Decision):

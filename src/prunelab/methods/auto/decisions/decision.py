@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
-from prunelab.methods.auto.analysis import Analysis
+from prunelab.methods.auto.analysis import Analysis, Widths
 from prunelab.methods.auto.curves import LossCurve, Reader
-from prunelab.methods.auto.widths import Widths
 from prunelab.repair.calibration import Calibration
 from prunelab.structure.channels.cost_model import Remainder
 from prunelab.structure.edits.kinds import Edit

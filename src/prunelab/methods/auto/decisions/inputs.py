@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from prunelab.methods.auto.analysis import Analysis
+from prunelab.methods.auto.analysis import Analysis, Widths
 from prunelab.methods.auto.curves import LossCurve, curve_of
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
-from prunelab.methods.auto.widths import Widths
 from prunelab.structure.channels.cost_model import Remainder
 from prunelab.structure.edits.kinds import Edit, KeepInputs, Selection
 from prunelab.structure.graph.capturing import operation, shape_of

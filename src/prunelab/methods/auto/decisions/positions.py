@@ -1,27 +1,33 @@
-"""What the cuts share that leave a model fewer positions to compute. Their losses are measured, not estimated."""
+"""Leaving a model fewer positions to compute, by a smaller input or by merged tokens."""
 
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import nn
 
-from prunelab.console import progress
 from prunelab.data.batch import Batch, Inputs
-from prunelab.methods.auto.analysis import Analysis
+from prunelab.methods.auto.analysis import Analysis, Widths
 from prunelab.methods.auto.curves import LossCurve
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
-from prunelab.methods.auto.widths import Widths
+from prunelab.methods.auto.resizing import at_smaller_sizes, why_not_resized
 from prunelab.repair.statistics import TEMPERATURE
 from prunelab.structure.channels.cost_model import Remainder
-from prunelab.structure.cost.counting import flops_by_module
+from prunelab.structure.cost import flops_by_module
+from prunelab.structure.edits.kinds import Edit, MergeTokens
+from prunelab.structure.edits.layers import can_merge
+from prunelab.structure.edits.resizing import Shape, resized
 from prunelab.structure.modules.outputs import Outputs
-from prunelab.structure.modules.running import channels_last, outputs_of
+from prunelab.structure.modules.running import channels_last, inside, outputs_of, runs
+from prunelab.support.console import note, progress
 from prunelab.tasks import Task
+
+# What the cuts share that leave a model fewer positions to compute. Their losses are measured, not estimated.
 
 SAMPLES = 96
 # A level's loss is measured before any repair, and a cut's is estimated for after it. This is the share that is left.
@@ -101,3 +107,47 @@ def _outputs(model: nn.Module, batches: Sequence[Inputs], task: Task) -> Outputs
     with channels_last(model, batches[0]):
         found = [outputs_of(model, batch) for batch in batches]
     return {name: torch.cat([each[name] for each in found]) for name in task.counted(found[0])}
+
+
+class ShrinkInput(FewerPositions):
+    activity = "Trying smaller inputs"
+
+    def variants(self) -> list[Variant]:
+        analysis, problem = self.analysis, self.analysis.problem
+        wanted = analysis.options.resize and not problem.budget.width
+        models = at_smaller_sizes(problem, analysis.model) if wanted else {}
+        if wanted and not models and analysis.model is problem.original and not problem.uses_teacher:
+            note(why_not_resized(problem))
+        self._shapes = list(models)
+        return [Variant(model, partial(resized, shape=shape)) for shape, model in models.items()]
+
+    def input_shape(self, levels: np.ndarray) -> Shape | None:
+        return None if (number := self.chosen(levels)) is None else self._shapes[number]
+
+
+# The share of the tokens that each merge leaves.
+SHARES = (0.9, 0.82, 0.74, 0.66, 0.58, 0.5)
+
+
+class MergeSimilarTokens(FewerPositions):
+    activity = "Trying fewer tokens"
+
+    def variants(self) -> list[Variant]:
+        analysis, problem = self.analysis, self.analysis.problem
+        wanted = analysis.options.merge_tokens and not problem.budget.width
+        rows = [name for module, name in analysis.names.items() if wanted and name and can_merge(module)]
+        # An output for each token would lose its order.
+        if len(rows) != 1 or not problem.teacher.storable:
+            return []
+        if any(inside(analysis.names[module], rows[0]) for module in analysis.protected):
+            return []
+        prefix = getattr(analysis.model.get_submodule(rows[0].rpartition(".")[0]), "num_prefix_tokens", 1)
+        self._edits = [MergeTokens(blocks=rows[0], kept=share, prefix=prefix) for share in SHARES]
+        found = [Variant(analysis.shaped([edit])) for edit in self._edits]
+        return found if runs(found[0].model, problem.example) else []
+
+    def edits_after_repair(self, levels: np.ndarray) -> list[Edit]:
+        return [] if (number := self.chosen(levels)) is None else [self._edits[number]]
+
+    def record(self, levels: np.ndarray) -> dict[str, Any]:
+        return {} if (number := self.chosen(levels)) is None else {"tokens_kept": SHARES[number]}

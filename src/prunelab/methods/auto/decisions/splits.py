@@ -8,12 +8,11 @@ from dataclasses import replace
 import numpy as np
 from torch import nn
 
-from prunelab.methods.auto.analysis import Analysis
+from prunelab.methods.auto.analysis import Analysis, Widths
 from prunelab.methods.auto.curves import LossCurve
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
-from prunelab.methods.auto.widths import Widths
 from prunelab.structure.channels.cost_model import Remainder
-from prunelab.structure.edits.factors import can_split
+from prunelab.structure.edits.layers import can_split
 from prunelab.structure.graph.capturing import module_of
 from prunelab.structure.graph.linear_ops import LinearOp
 from prunelab.structure.modules.running import runs

@@ -1,20 +1,37 @@
-"""Eight distances between two representations, (samples, features), of the same samples.
-
-CKA is from Kornblith et al. 2019, the angular, CCA and permutation metrics from Williams et al. 2021, and the
-Gaussian ones from Duong et al. 2023. All work is in float64.
-"""
+"""Eight distances between two representations, (samples, features), of the same samples."""
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.linalg import matrix_norm, svd
 
-from prunelab.methods.depth.consensus.parallel import in_parallel
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+
+def in_parallel(work: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
+    """Map `work` over the items in threads, in order. Cores that take whole items never wait within an operation."""
+    threads = torch.get_num_threads()
+    workers = max(1, min(threads, len(items)))
+    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,))
+    try:
+        yield from pool.map(work, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
+
+
+# Eight distances between two representations, (samples, features), of the same samples.
+#
+# CKA is from Kornblith et al. 2019, the angular, CCA and permutation metrics from Williams et al. 2021, and the
+# Gaussian ones from Duong et al. 2023. All work is in float64.
 
 # Each one's α, the weight of the class means against the covariances.
 GAUSSIAN = {"bures": 0.0, "interpolated": 1.0, "procrustes": 2.0}

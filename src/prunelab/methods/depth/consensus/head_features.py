@@ -7,15 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from prunelab import distributed
-from prunelab.console import progress
-from prunelab.methods.depth.consensus.parallel import in_parallel
-from prunelab.structure.blocks.finding import Block, BlockMap
-from prunelab.structure.blocks.residuals import Span
+from prunelab.methods.depth.consensus.distances import in_parallel
+from prunelab.structure.blocks.finding import Block, BlockMap, Span
 from prunelab.structure.graph.capturing import WEIGHT_OPS, Graph, module_of, operation, shape_of
 from prunelab.structure.graph.folding import folded_steps
 from prunelab.structure.graph.program import Program, Step, Values, forked
 from prunelab.structure.modules.running import close, find_head, infer
+from prunelab.support import distributed
+from prunelab.support.console import progress
 
 
 class HeadFeatures:

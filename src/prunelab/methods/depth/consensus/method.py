@@ -13,14 +13,14 @@ import torch
 from pydantic import Field, field_validator
 from scipy.stats import rankdata
 
-from prunelab.console import note
 from prunelab.data.batch import first_tensor
-from prunelab.errors import PrunelabError, unknown
 from prunelab.methods import Candidate, Problem, register
 from prunelab.methods.depth.consensus.distances import DISTANCES, GAUSSIAN, Reference
 from prunelab.methods.depth.consensus.head_features import HeadFeatures
 from prunelab.methods.depth.removal import APPLIES_TO, Removal, RemovalOptions
 from prunelab.structure.blocks.finding import Block
+from prunelab.support.console import note
+from prunelab.support.errors import PrunelabError, unknown
 
 
 class ConsensusOptions(RemovalOptions):

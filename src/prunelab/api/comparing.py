@@ -1,0 +1,137 @@
+"""A pruned model beside its original, on the test samples."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import cast
+
+from torch import nn
+
+from prunelab.api.detecting import DetectorPlan
+from prunelab.api.robustness import Benchmarks
+from prunelab.api.settings import PruneSettings
+from prunelab.api.subject import Subject
+from prunelab.api.timing import PairedTiming
+from prunelab.api.user_metric import bound_metric
+from prunelab.artifact import Baseline, Manifest
+from prunelab.data import ArrayPreprocessing, Samples, Splits
+from prunelab.data.batch_stores import LoaderStore
+from prunelab.evaluation import Comparison, Measurement
+from prunelab.evaluation.examples import picture_examples
+from prunelab.evaluation.fidelity import finite, nearness
+from prunelab.evaluation.measurement import OPTIONAL_FIELDS
+from prunelab.structure.cost import count_params
+from prunelab.structure.edits.resizing import resizing_inputs
+from prunelab.support.console import warn
+from prunelab.targets.registry import as_shipped
+from prunelab.targets.target import TimedTarget
+
+NOT_AT_HAND = "The unpruned model is not at hand, so only accuracy has a change. `evaluate --against` gives the rest."
+# Outputs are compared on the inputs that so many FLOPs pay for: the first beside an accuracy, the second without one.
+COMPARED_FLOPS, FEWEST_COMPARED, MOST_COMPARED = (5e10, 5e11), 16, 1024
+
+
+def with_nearness(
+    comparison: Comparison, subject: Subject, model: nn.Module, original: nn.Module, tested: Samples
+) -> Comparison:
+    """Add how near the model's outputs are to the original's, on a sample of the test inputs."""
+    has_accuracy = comparison.pruned.accuracy is not None
+    count = int(COMPARED_FLOPS[not has_accuracy] / max(comparison.original.flops, 1))
+    feed = subject.feed(tested.limited(min(max(count, FEWEST_COMPARED), MOST_COMPARED), seed=0))
+    found = nearness(model, original, feed, subject.task)
+    if has_accuracy:
+        return replace(comparison, fidelity=found.fidelity, likeness=None)
+    pruned = replace(comparison.pruned, collapsed=comparison.pruned.collapsed or None in found.fidelity.values())
+    return replace(comparison, pruned=pruned, fidelity=found.fidelity, likeness=found.likeness or None)
+
+
+class Comparer:
+    """The given model on its test samples, to compare results with.
+
+    Making it reads the benchmarks and runs the user's `metric`, so a fault there shows at once.
+    """
+
+    def __init__(self, subject: Subject, splits: Splits, detection: DetectorPlan, settings: PruneSettings) -> None:
+        robustness = settings.robustness, settings.robustness_options
+        self._benchmarks = Benchmarks(*robustness, subject, splits.test, settings.limit, settings.seed)
+        self._metric, self._tested = bound_metric(settings.metric, subject, "metric"), splits.test
+        detection.require_same_site(subject, splits)
+        self.subject = detection.original(subject, splits)
+        self._given_metric = finite(self._metric(self._given_as_shipped())) if self._metric else None
+
+    def compare(
+        self, model: nn.Module, shipped: nn.Module, manifest: Manifest, known: Measurement | None
+    ) -> tuple[Comparison, Manifest, str]:
+        """Measure a model that takes the manifest's inputs, beside its original.
+
+        Also returns the manifest with its baseline, and which model the original is: "unpruned" or "given".
+        """
+        original, manifest, compared_with = self._original(manifest, known)
+        subject, resizing = self.subject.with_detector(manifest.detector), None
+        if manifest.preprocessing == subject.given.preprocessing:
+            pruned = self._benchmarks.added_to(subject.measure(model, self._tested, shipped), shipped)
+        else:
+            resizing = cast(ArrayPreprocessing, manifest.preprocessing)
+            smaller = subject.with_inputs(resizing, manifest.signature)
+            pruned = self._benchmarks.of(smaller).added_to(smaller.measure(model, self._tested, shipped), shipped)
+        if pruned.robustness and not original.robustness:
+            warn(NOT_AT_HAND)
+        if self._metric:
+            original = replace(original, metric=self._given_metric)
+            pruned = replace(pruned, metric=finite(self._metric(shipped, resizing)))
+        with resizing_inputs(shipped, resizing) if resizing else nullcontext():
+            examples = picture_examples(shipped, subject.model, subject.feed(self._tested), subject.task)
+            comparison = with_nearness(Comparison(original, pruned), subject, shipped, subject.model, self._tested)
+        return comparison, manifest.model_copy(update={"examples": examples}), compared_with
+
+    def given(self) -> Measurement:
+        """Measure the model as it was given."""
+        return replace(self._measured(), metric=self._given_metric)
+
+    def with_times(
+        self, comparison: Comparison, compared_with: str, timing: PairedTiming, target: TimedTarget
+    ) -> Comparison:
+        """Add the times. The original gets one only if it is the model that was given, which is what was timed."""
+        given, pruned = (each.to_fields(target.timing, target.runtime) for each in (timing.given, timing.pruned))
+        original, subject = comparison.original, self.subject
+        is_float = subject.given.precision == "float32"
+        if original.params == count_params(subject.model) and (is_float or compared_with == "given"):
+            original = replace(original, **given)
+        return replace(comparison, original=original, pruned=replace(comparison.pruned, **pruned))
+
+    def _given_as_shipped(self) -> nn.Module:
+        subject = self.subject
+        is_int8 = subject.given.precision == "int8"
+        return as_shipped(subject.model, subject.deployed(subject.model)) if is_int8 else subject.model
+
+    def _measured(self) -> Measurement:
+        shipped = self._given_as_shipped()
+        return self._benchmarks.added_to(self.subject.measure(self.subject.model, self._tested, shipped), shipped)
+
+    def _original(self, manifest: Manifest, known: Measurement | None) -> tuple[Measurement, Manifest, str]:
+        """Return the unpruned model's measurement, which a pruned artifact carries with it."""
+        fingerprint, baseline = self._tested.fingerprint(), manifest.baseline
+        if detector := manifest.detector:
+            fingerprint += f" {detector.benign} {detector.false_alarms}"
+            fingerprint += f" {detector.site}" if detector.site and detector.false_alarms else ""
+        if baseline is None:
+            original = known or self._measured()
+            baseline = Baseline(test_fingerprint=fingerprint, measurement=original.to_dict())
+            return original, manifest.model_copy(update={"baseline": baseline}), "unpruned"
+        if known:
+            return known, manifest, "given"
+        # A loader's fingerprint rests on its classes, so without any it cannot tell two sets apart.
+        is_anonymous = isinstance(self._tested.store, LoaderStore) and not self.subject.has_classes(self._tested)
+        if self._metric or is_anonymous:
+            # Only a model at hand can be measured again.
+            return self._measured(), manifest, "given"
+        if baseline.test_fingerprint == fingerprint:
+            # Its benchmarks may have had other settings than this call's.
+            left_out = set(OPTIONAL_FIELDS) - {"figures", "detection"}
+            plain = {key: value for key, value in baseline.measurement.items() if key not in left_out}
+            return Measurement.from_dict(plain), manifest, "unpruned"
+        warn(
+            "The unpruned model was measured on other test samples, or at another false-alarm rate or site, so the "
+            "changes shown are from the pruned model that was given. `evaluate --against` compares with the unpruned "
+            "one."
+        )
+        return self._measured(), manifest, "given"

@@ -1,0 +1,122 @@
+"""Settling what a model's manifest leaves open, from its data: the preprocessing and the classes."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import nn
+
+from prunelab.api.checks import require_binary, require_class_list, require_classes
+from prunelab.artifact import Artifact, Manifest
+from prunelab.artifact.artifact import RETURNED
+from prunelab.data import ArrayPreprocessing, Data, Feed, Preprocessing, SplitRecord, split
+from prunelab.data.batch_stores import BatchStore
+from prunelab.data.tables.columns import fit_rows
+from prunelab.data.texts import TextStore
+from prunelab.data.tokenising import TextPreprocessing
+from prunelab.libraries.catalogue import ModelSpec
+from prunelab.libraries.huggingface import class_names, image_fields, processor_files, tokenizer_files
+from prunelab.structure.modules.scores import attached_score
+from prunelab.support.console import warn
+from prunelab.support.errors import PrunelabError, listing, unknown, validated
+from prunelab.tasks import Classify, Task
+
+# `Any` stands for a tokeniser or an image processor of `transformers`.
+PreprocessingLike: TypeAlias = Preprocessing | Mapping[str, Any] | Literal["fit", "fit-tails"] | Any
+FITS = ("fit", "fit-tails")
+# Folders that number a published model's classes, as WordNet's ids do, and so need not share its names.
+NUMBERING = re.compile(r"n\d{8}|\d+")
+
+
+def fit_preprocessing(
+    data: Data, seed: int, geometry: ArrayPreprocessing | None = None, tails: bool = False
+) -> dict[str, Any]:
+    """Fit the scaling on the training split. Return manifest fields: the preprocessing, and the split that it saw."""
+    record = SplitRecord.plan(data, data.main.fingerprint(), seed)
+    train = split(data, record).train
+    if reading := data.reading:
+        scaling = fit_rows(train, reading.options.ipv4_only, tails)
+        return {"preprocessing": scaling, "splits": (record,), "readings": {reading.digest: reading.options}}
+    scaled = (geometry or ArrayPreprocessing()).model_copy(update={"mean": (0.0,), "std": (1.0,)})
+    mean, std = Feed(train, scaled, torch.device("cpu")).moments()
+    return {"preprocessing": scaled.model_copy(update={"mean": mean, "std": std}), "splits": (record,)}
+
+
+def with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) -> Artifact:
+    """Return the artifact with the user's `preprocessing=`, or else its own, completed from the data."""
+    if isinstance(given, str):
+        if given not in FITS:
+            raise unknown("preprocessing", given, FITS)
+        fields = fit_preprocessing(data.labelled_as(artifact.manifest.classes), seed, tails=given == "fit-tails")
+        artifact, given = with_manifest(artifact, fields), None
+    elif isinstance(given, Mapping):
+        given = validated(ArrayPreprocessing, given, "preprocessing")
+    elif hasattr(given, "preprocess"):
+        base = artifact.manifest.base.model_copy(update={"processors": processor_files(given)})
+        artifact = with_manifest(artifact, {"base": base})
+        given = ArrayPreprocessing(**image_fields(given, getattr(artifact.model, "config", None)))
+        given.image_processor()  # refuses one that cannot prepare images
+    elif hasattr(given, "model_input_names"):
+        base = artifact.manifest.base.model_copy(update={"processors": tokenizer_files(given)})
+        artifact = with_manifest(artifact, {"base": base})
+        given = TextPreprocessing.of(given, getattr(artifact.model, "config", None))
+    chosen = artifact.preprocessing if given is None else given
+    if chosen.shape is None:
+        chosen = chosen.model_copy(update={"shape": data.main.store.shape()})
+    if isinstance(store := data.main.store, TextStore) and isinstance(chosen, TextPreprocessing):
+        chosen = chosen.model_copy(update={"columns": store.columns or chosen.columns})
+    return with_manifest(artifact, {"preprocessing": chosen})
+
+
+def align_classes(
+    artifact: Artifact, model: nn.Module, data: Data, task: Task, count: int
+) -> tuple[Data, tuple[str, ...] | None]:
+    """Return the data with the model's class numbers, and the names of its `count` classes if any are known."""
+    known, store = artifact.manifest.classes, data.main.store
+    if isinstance(task, Classify) and not data.labelled and isinstance(store, BatchStore) and store.has_labels:
+        raise PrunelabError(f"{data.no_classes} If the model is not a classifier, name the task match.")
+    for name in sorted(data.unlabelled_parts) if isinstance(task, Classify) else ():
+        if isinstance(own := getattr(data, name).store, BatchStore) and own.has_labels:
+            raise PrunelabError(
+                f"The labels of the {name} data are not all class numbers from 0. Mend them, or leave them out."
+            )
+    if attached_score(model):
+        require_binary(data, known)
+    if artifact.manifest.base.config and not artifact.manifest.provenance and data.classes:
+        if all(NUMBERING.fullmatch(name) for name in data.classes):
+            known = known if set(data.classes) & set(known or ()) else None
+        elif not known and data.kind == "text":
+            order = listing(f"{name} is {number}" for number, name in enumerate(data.classes))
+            warn(f"The model's classes have no names, so {order}. If that is not its order, give class numbers.")
+    require_class_list(known, count)
+    data = data.labelled_as(known)
+    require_classes(data, count, are_named=known is not None)
+    # Beside unlabelled inputs, a test set's names need not cover the model's classes.
+    return data, known or (data.classes if len(data.classes or ()) == count else None)
+
+
+def with_manifest(artifact: Artifact, fields: dict[str, Any]) -> Artifact:
+    return replace(artifact, manifest=artifact.manifest.model_copy(update=fields))
+
+
+def as_artifact(model: nn.Module, data: Data, preprocessing: PreprocessingLike | None) -> Artifact:
+    """Wrap a bare module. One that prunelab returned gets its manifest back, but not its scaling or int8 scales."""
+    if preprocessing is None and data.kind not in ("tensors", "text"):
+        raise PrunelabError(
+            f"A bare module does not say how {data.source} should be scaled, and a guess would cost accuracy. "
+            "Pass preprocessing=prunelab.ArrayPreprocessing(mean=..., std=...), preprocessing='fit' to take it from "
+            "the training split, or an Artifact."
+        )
+    unscaled = ArrayPreprocessing()
+    if model in RETURNED:
+        manifest = RETURNED[model].with_quantization(None)
+        if manifest.detector:
+            # The familiar values are stored unscaled, and a bare module's scaling is not known.
+            manifest = manifest.model_copy(update={"detector": manifest.detector.model_copy(update={"familiar": None})})
+        is_text = manifest.preprocessing.kind == "text"
+        return Artifact(model, manifest if is_text else manifest.model_copy(update={"preprocessing": unscaled}))
+    base = ModelSpec(name=type(model).__name__, custom=True)
+    classes = class_names(model) if data.kind == "text" else None
+    return Artifact(model, Manifest(base=base, preprocessing=unscaled, classes=classes), trained=False)

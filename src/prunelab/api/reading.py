@@ -1,0 +1,77 @@
+"""Reading data in the way that the models' manifests record."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TypeAlias
+
+from torch import nn
+
+from prunelab.api.checks import require_class_labels
+from prunelab.artifact import Artifact, Manifest, is_artifact
+from prunelab.artifact.artifact import RETURNED
+from prunelab.artifact.folder import MANIFEST
+from prunelab.artifact.manifest import read_manifest
+from prunelab.data import Data, DataLike, TableOptions, as_data
+from prunelab.data.loading import without_labels
+from prunelab.data.tokenising import TextPreprocessing
+from prunelab.libraries.catalogue import require_model_name
+from prunelab.libraries.huggingface import PREFIX
+from prunelab.support.errors import PrunelabError
+
+ModelLike: TypeAlias = Artifact | nn.Module | str | PathLike[str]
+
+
+def gather(
+    models: Sequence[ModelLike],
+    data: DataLike,
+    val: DataLike | None = None,
+    test: DataLike | None = None,
+    options: TableOptions | None = None,
+    labels_optional: bool = False,
+    preprocessing: object = None,
+) -> Data:
+    """Read the data as these models' artifacts say that it must be; as texts if `preprocessing` is a tokeniser."""
+    # How the data is read follows from the models, so a wrong name would be blamed on the data.
+    for model in models:
+        if isinstance(model, str | PathLike) and not is_artifact(Path(model).expanduser()):
+            require_model_name(str(model))
+    data = (labels_optional and without_labels(data)) or data
+    manifests = [manifest for model in models if (manifest := manifest_of(model))]
+    # For each model of texts, the columns in which it last found them.
+    columns = [how.columns for manifest in manifests if isinstance(how := manifest.preprocessing, TextPreprocessing)]
+    columns += [() for model in models if isinstance(model, str) and model.startswith(PREFIX)]
+    columns += [()] * hasattr(preprocessing, "model_input_names")
+    # Two models may have read one file differently. The later reading stands for the file, and both count for new data.
+    ways = [way for manifest in manifests for way in manifest.readings.values()]
+    known = {str(number): way for number, way in enumerate(ways)}
+    known |= {digest: way for manifest in manifests for digest, way in manifest.readings.items()}
+    dataset = as_data(data, val, test, options, known, max(columns, default=None), labels_optional)
+    if not labels_optional:
+        require_class_labels(dataset, "This needs a class for each input.")
+    if (reading := dataset.reading) and not dataset.test:
+        ways = [manifest.readings[reading.digest] for manifest in manifests if reading.digest in manifest.readings]
+        if len(set(map(_choice_of_rows, ways))) > 1:
+            raise PrunelabError(
+                f"The two models read {dataset.source} with different options, so each was trained on some of the "
+                "other's test rows. Evaluate each by itself, or name separate data with `--test`."
+            )
+    return dataset
+
+
+def _choice_of_rows(options: TableOptions) -> str:
+    """Return those options that decide which rows are read and how they are split."""
+    unrelated = {"ipv4_only", "rules", "use"}
+    if not options.undersample:
+        unrelated.add("seed")
+    return options.model_dump_json(exclude=unrelated)
+
+
+def manifest_of(model: ModelLike) -> Manifest | None:
+    if isinstance(model, Artifact):
+        return model.manifest
+    if isinstance(model, nn.Module):
+        return RETURNED.get(model)
+    if isinstance(model, str | PathLike) and is_artifact(folder := Path(model).expanduser()):
+        return read_manifest(folder / MANIFEST)
+    return None

@@ -1,0 +1,130 @@
+"""What `train` and `prune` return."""
+
+import copy
+from dataclasses import dataclass
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from prunelab.api.subject import Subject
+from prunelab.artifact import Artifact, Manifest
+from prunelab.artifact.artifact import RETURNED
+from prunelab.artifact.quantization import Precision, Quantization
+from prunelab.evaluation import Comparison, Measurement
+from prunelab.structure.edits.kept_channels import KeptChannels
+from prunelab.structure.modules.feature_info import refresh_feature_info
+from prunelab.structure.modules.running import device_of
+from prunelab.structure.modules.scores import detach_class_scores
+from prunelab.support.console import note, warn
+
+
+@dataclass(frozen=True)
+class Result:
+    """The part that `TrainResult` and `PruneResult` share."""
+
+    artifact: Artifact
+    steps: int
+    seconds: float
+    collapsed: bool
+
+    @property
+    def model(self) -> nn.Module:
+        """The new module, on the device and in the modes of the one that was given."""
+        return self.artifact.model
+
+    def kept_channels(self) -> dict[str, KeptChannels]:
+        """Return the unpruned model's channels that each layer still has, as `Artifact.kept_channels` does."""
+        return self.artifact.kept_channels()
+
+    def save(self, path: str | PathLike[str], *, force: bool = False) -> Path:
+        """Write the artifact atomically, and return its folder.
+
+        Args:
+            path: The folder to make.
+            force: Replace an artifact that is there already.
+        """
+        return self.artifact.save(path, force=force)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the figures that `--json` prints."""
+        return self.artifact.manifest.model_dump(mode="json", include={"measurements"})["measurements"]  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class TrainResult(Result):
+    """A trained model with its figures.
+
+    Attributes:
+        artifact: The model with its preprocessing and history.
+        steps: The optimiser steps that were taken.
+        seconds: The time taken, without the final evaluation.
+        collapsed: Whether the loss diverged, or the model predicts one class or NaN.
+        measurement: The figures on the test split.
+    """
+
+    measurement: Measurement
+
+
+@dataclass(frozen=True)
+class PruneResult(Result, Comparison):
+    """A pruned model, compared with its original. It has the figures of a `Comparison` too.
+
+    Attributes:
+        artifact: The model with its preprocessing and history.
+        steps: The optimiser steps that were taken.
+        seconds: The time taken, without the final evaluation.
+        collapsed: Whether the loss diverged, or the model predicts one class or NaN.
+        method: The name of the pruning method.
+        budget: The limits `requested`, their `ceilings`, the sizes `achieved`, and whether they were `met`.
+        details: The method's own record, such as each round's distances, ranks and choice.
+        target: The runtime that the model was made for.
+        precision: "float32" or "int8".
+        task: The name of the task.
+    """
+
+    method: str
+    budget: dict[str, Any]
+    details: dict[str, Any]
+    target: str = "onnxruntime"
+    precision: Precision = "float32"
+    task: str = "classify"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the figures that `--json` prints, with the method's `details`."""
+        return super().to_dict() | {"details": copy.deepcopy(self.details)}
+
+
+def has_collapsed(diverged: bool, measurement: Measurement) -> bool:
+    if diverged:
+        warn(
+            "The run collapsed: the loss became NaN or infinite, and that phase was undone. Try a lower rate in `--lr`."
+        )
+    elif measurement.collapsed:
+        warn("The run collapsed: the model predicts one class for everything, or NaN. Train longer, or keep more.")
+    return diverged or measurement.collapsed
+
+
+def finished(
+    subject: Subject,
+    model: nn.Module,
+    manifest: Manifest,
+    measurements: dict[str, Any],
+    step: dict[str, Any],
+    quantization: Quantization | None = None,
+) -> Artifact:
+    """Return the result's artifact: on the caller's device, in the caller's modes, with `step` added to its history."""
+    detach_class_scores(model)
+    if manifest.edits:
+        refresh_feature_info(model, subject.example)
+    for name, module in model.named_modules():
+        module.training = subject.modes.get(name, subject.modes[""])
+    versions = {package: version(package) for package in ("prunelab", "torch", "torchvision", "timm")}
+    step = step | {"data_fingerprint": subject.data.main.fingerprint(), "versions": versions}
+    update = {"measurements": measurements, "provenance": (*manifest.provenance, step)}
+    if subject.given.precision == "int8" and quantization is None:
+        note("The model given was int8, and the result is float32. `prune --precision int8` quantises it again.")
+    RETURNED[model] = manifest = manifest.with_quantization(quantization).model_copy(update=update)
+    return Artifact(model.to(device_of(subject.given.model)), manifest)

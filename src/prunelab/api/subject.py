@@ -1,0 +1,299 @@
+"""A model bound to its data, which every command starts from: the splits, and measuring on them."""
+
+import math
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import nn
+
+from prunelab.api.checks import Use, require_fit
+from prunelab.api.leaks import check_validation, unseen_test, warn_of_leaks, warn_of_small_classes, without_learnt
+from prunelab.api.load_model import load_for
+from prunelab.api.preprocessing import PreprocessingLike, align_classes, as_artifact, with_manifest, with_preprocessing
+from prunelab.api.reading import ModelLike
+from prunelab.api.task_detection import detect_interface
+from prunelab.artifact import Artifact, Manifest
+from prunelab.artifact.detector import Detector
+from prunelab.data import Data, Feed, Preprocessing, Samples, SplitRecord, Splits, split
+from prunelab.data.batch import Batch
+from prunelab.data.batch_stores import BatchStore
+from prunelab.data.image_files import FolderStore
+from prunelab.data.signature import Signature
+from prunelab.data.splitting import MOST_VAL_SAMPLES, VAL_SHARE, Learnt
+from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
+from prunelab.data.tables.scaling import TablePreprocessing
+from prunelab.data.texts import texts_for
+from prunelab.data.tokenising import TextPreprocessing
+from prunelab.evaluation import Measurement, measure
+from prunelab.evaluation.measurement import predictions
+from prunelab.libraries.checkpoints import require_finite
+from prunelab.libraries.huggingface import is_huggingface
+from prunelab.libraries.recognition import recognise, recognise_huggingface
+from prunelab.structure.modules.running import infer
+from prunelab.structure.modules.unwrapping import plain_copy
+from prunelab.support.console import note, warn
+from prunelab.support.errors import PrunelabError, listing
+from prunelab.targets.deployed import Deployed, deploy
+from prunelab.tasks import Embed, Task
+from prunelab.tasks.registry import find_task
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model that a command works on, with its data and task, checked against each other."""
+
+    # The caller's model, which is never run or changed; and a copy without wrappers, in eval mode on `device`.
+    given: Artifact
+    model: nn.Module
+    data: Data
+    device: torch.device
+    # Whether the caller gave an nn.Module; and by name, whether each module was in training mode.
+    bare: bool
+    modes: dict[str, bool]
+    task: Task
+    # None unless the model scores each input's classes.
+    class_count: int | None
+    # Whether the model takes one tensor, and its class scores are all that count.
+    is_plain: bool
+    # Whether the main part of the data is labelled by the model's predictions.
+    has_pseudo_labels: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        model: ModelLike,
+        data: Data,
+        preprocessing: PreprocessingLike | None,
+        device: torch.device,
+        seed: int,
+        new_head: bool = False,
+        use: Use = "change",
+        task: str | Task | None = None,
+    ) -> "Subject":
+        """Open the model, find how it is called, and refuse data that does not fit it."""
+        asked = find_task(task)
+        if isinstance(model, str | PathLike):
+            model = load_for(model, data, preprocessing, seed=seed, new_head=new_head, task=asked)
+        bare = isinstance(model, nn.Module)
+        artifact = as_artifact(model, data, preprocessing) if isinstance(model, nn.Module) else model
+        if not isinstance(artifact, Artifact):
+            raise PrunelabError(f"A model is an nn.Module, an Artifact or a name, not a {type(model).__name__}.")
+        artifact, module = with_preprocessing(artifact, data, preprocessing, seed), plain_copy(artifact.model)
+        modes = {name: each.training for name, each in module.named_modules()}
+        require_fit(artifact, replace(data, val=None, test=None), has_one_shape=not artifact.manifest.signature)
+        require_finite(module.to(device).eval())
+        feed = Feed(data.main, artifact.preprocessing, device)
+        found = detect_interface(module, artifact.manifest, data, feed, asked, changes=use in ("change", "export"))
+        if is_plain := found.signature is None:
+            require_fit(artifact, data, has_one_shape=True)
+        if found.ignored and use == "change":
+            ignored = listing(found.ignored)
+            warn(f"The task {found.task.name} ignores the outputs {ignored}, so their values may change.")
+        if isinstance(texts := artifact.preprocessing, TextPreprocessing):
+            data = texts_for(data, texts, apart=isinstance(found.task, Embed))
+        fields: dict[str, Any] = {"task": None}
+        if found.classes:
+            data, fields["classes"] = align_classes(artifact, module, data, found.task, found.classes)
+        if found.signature:
+            fields |= {"task": found.task.name, "signature": found.signature}
+        elif artifact.manifest.signature or (artifact.manifest.base.config and not bare):
+            # Its exports keep the names that Hugging Face gave its input and its output.
+            example = Batch.of(Feed(data.main, artifact.preprocessing, device).example())
+            fields["signature"] = artifact.manifest.signature or Signature.of(module, example)
+        artifact = with_manifest(artifact, fields)
+        subject = cls(artifact, module, data, device, bare, modes, found.task, found.classes, is_plain)
+        return subject._with_pseudo_labels() if is_plain and not data.labelled and use == "change" else subject
+
+    def _with_pseudo_labels(self) -> "Subject":
+        data = self.data
+        if data.test is None:
+            warn(f"{data.source} has no labels, so accuracy here is agreement with the original. See `--test`.")
+        main = replace(data.main, labels=predictions(self.model, self.feed(data.main)).clamp(min=0))
+        return replace(self, data=replace(data, main=main), has_pseudo_labels=True)
+
+    def has_classes(self, samples: Samples) -> bool:
+        """Return whether these samples' labels are classes that the model scores."""
+        is_pseudo = self.has_pseudo_labels and samples.store is self.data.main.store
+        return self.class_count is not None and (is_pseudo or self.data.has_classes(samples))
+
+    def labelled(self, samples: Samples) -> Samples:
+        """Return the samples, labelled by a classifier's own predictions if they have no labels."""
+        if self.class_count is None or self.has_classes(samples):
+            return samples
+        warn("The held-out data has no labels, so accuracy here is agreement with the original.")
+        return replace(samples, labels=predictions(self.model, self.feed(samples)).clamp(min=0))
+
+    def feed(self, samples: Samples) -> Feed:
+        signature = None if self.is_plain else self.given.manifest.signature
+        return Feed(samples, self.given.preprocessing, self.device, signature)
+
+    def measure(
+        self, model: nn.Module, samples: Samples, shipped: nn.Module | None = None, by_class: bool = True
+    ) -> Measurement:
+        """Measure a model, as `shipped` runs it if that is given. Unless `by_class`, labels are not classes."""
+        preprocessing = self.given.preprocessing
+        if isinstance(preprocessing, TablePreprocessing) and isinstance(samples.store, ColumnStore):
+            warn_of_unseen(samples.store.select(samples.rows.numpy()).unseen_counts(preprocessing))
+        if self.class_count is None or not by_class:
+            return measure(model, self.feed(samples), None, shipped, self.task)
+        known = self.class_names
+        classes = self.data.classes or known
+        if count := int((samples.labels >= len(known)).sum()):
+            warn(f"{count:,} test rows count as errors: the model has no class {listing(classes[len(known) :])}.")
+        return measure(model, self.feed(samples), classes, shipped, detector=self.given.manifest.detector)
+
+    @property
+    def class_names(self) -> list[str]:
+        """The names of the model's classes, or else their numbers."""
+        return self.given.classes or list(map(str, range(self.class_count or 0)))
+
+    def with_detector(self, detector: Detector | None) -> "Subject":
+        return replace(self, given=with_manifest(self.given, {"detector": detector}))
+
+    def with_sizes_of(self, other: "Subject") -> "Subject":
+        """Take over the input sizes at which the other's FLOPs and time are measured, if the two are called alike."""
+        own, its = self.given.manifest.signature, other.given.manifest.signature
+        same_inputs = own and its and not self.is_plain and list(own.tensors) == list(its.tensors)
+        is_alike = same_inputs and self._takes_any_size and other._takes_any_size
+        return replace(self, given=with_manifest(self.given, {"signature": its})) if is_alike else self
+
+    def with_inputs(self, preprocessing: Preprocessing, signature: Signature | None) -> "Subject":
+        """Return a subject that feeds inputs of another size. Its own `model` may not run at that size."""
+        return replace(self, given=with_manifest(self.given, {"preprocessing": preprocessing, "signature": signature}))
+
+    def takes_inputs_like(self, other: "Subject") -> bool:
+        # These differ between an artifact of an older format and its original, opened anew.
+        apart = {"legacy_decoding", "processor", "max_length"}
+        apart |= {"columns", "shape"} if self._takes_any_size else set()
+        own, its = (each.given.preprocessing.model_dump(exclude=apart) for each in (self, other))
+        return own == its and (self.given.classes, self.class_count) == (other.given.classes, other.class_count)
+
+    @property
+    def _takes_any_size(self) -> bool:
+        """Whether inputs reach the model at the size that they have in the data."""
+        return self.data.kind in ("tensors", "text") and not getattr(self.given.preprocessing, "resize", False)
+
+    def deployed(self, model: nn.Module) -> Deployed:
+        """Wrap a model for export. Only the subject's own keeps its int8 scales and its familiar values."""
+        given = self.given
+        quantization = given.manifest.quantization if model is self.model else None
+        familiar = given.manifest.familiar if model is self.model else None
+        return deploy(model, given.manifest.signature, given.preprocessing, given.classes, quantization, familiar)
+
+    @property
+    def example(self) -> Any:
+        return self.feed(self.data.main).example()
+
+    @property
+    def is_published(self) -> bool:
+        """Whether the model, or its backbone, is one of timm's or torchvision's."""
+        libraries = {type(each).__module__.partition(".")[0] for each in self.model.modules()}
+        return bool(libraries & {"timm", "torchvision"})
+
+    @property
+    def has_new_head(self) -> bool:
+        random = self.given.random_weights
+        return random is not None and random.is_still_random(self.given.model, "head")
+
+    def is_untrained(self, feed: Feed) -> bool:
+        """Return whether the weights are random. Where that is not known, accuracy near chance counts as such."""
+        if self.given.trained or not self.has_classes(feed.samples):
+            return False
+        if (random := self.given.random_weights) and random.is_still_random(self.given.model, "all"):
+            return True
+        sample = feed.over(feed.samples.balanced(128, seed=0))
+        labels = sample.samples.labels
+        chance = 1 / len(labels.unique())
+        accuracy = float((predictions(self.model, sample) == labels).float().mean())
+        untrained = accuracy <= chance + 4 * math.sqrt(chance * (1 - chance) / len(labels))
+        if untrained and self.given.manifest.base.custom:
+            note(f"The model scores {accuracy:.0%} on training samples, so it is taken to be untrained.")
+        return untrained
+
+    def warn_if_test_samples_may_be_known(self) -> None:
+        """Warn if the weights were trained elsewhere, on what may be the labelled samples that are held out here."""
+        manifest, store = self.given.manifest, self.data.main.store
+        is_trained_here = any(step.get("steps") for step in manifest.provenance)
+        is_trained_elsewhere = (self.given.trained or manifest.base.custom) and not is_trained_here
+        has_labels = self.data.labelled or (isinstance(store, BatchStore) and store.has_labels)
+        if is_trained_elsewhere and has_labels and not self.data.test:
+            warn(
+                f"The test samples come out of {self.data.source}. If the model was trained on them, the figures are "
+                "too good. Name unseen data with `--test`."
+            )
+
+    def remembered_split(self, fingerprint: str) -> SplitRecord | None:
+        return next((record for record in self.given.manifest.splits if record.fingerprint == fingerprint), None)
+
+    @property
+    def validates_on_training_rows(self) -> bool:
+        """Whether the model was trained with separate validation or test data that this call lacks."""
+        data, record = self.data, self.remembered_split(self.data.main.fingerprint())
+        is_trained = record and self.given.manifest.provenance and not data.val
+        return bool(record and is_trained and not (record.val and (record.test or data.test)))
+
+    def _planned_split(self, seed: int, calibrates: bool) -> SplitRecord:
+        """Return the model's own record for this data, or else a new one."""
+        data, manifest, fingerprint = self.data, self.given.manifest, self.data.main.fingerprint()
+        record = self.remembered_split(fingerprint)
+        if record is None:
+            record = SplitRecord.plan(data, fingerprint, seed, calibrates)
+            if manifest.splits and record.test:
+                warn("This is not the data that the model was trained on. Samples in both may be tested on.")
+        elif manifest.provenance:
+            return record
+        elif calibrates and record.val == MOST_VAL_SAMPLES:
+            # So far only its scaling has seen the data, so the validation split can still grow.
+            record = record.model_copy(update={"val": round(VAL_SHARE * (len(data.main) - record.test))})
+            record = record.with_copies_together(data)
+        return record.without_copies_of_held_parts(data)
+
+    def splits(self, seed: int, calibrates: bool = False, learns: bool = False) -> tuple[Splits, Manifest]:
+        """Return the splits, and the manifest that a result of training on them starts from.
+
+        `calibrates` says that the run sets a detector's rate, and `learns` that it trains on the labels.
+        """
+        manifest, own = self.given.manifest, self.given.manifest.detector
+        record = self._planned_split(seed, calibrates or bool(own and own.has_rate))
+        splits = split(self.data, record)
+        splits = replace(splits, test=unseen_test(self.data, splits, record, manifest.splits, learns))
+        check_validation(self.data, splits, learns)
+        if learns and not record.learnt:
+            record = record.model_copy(update={"learnt": Learnt.of(splits.train)})
+        records = {each.fingerprint: each for each in (*manifest.splits, record)}
+        manifest = manifest.model_copy(update={"splits": tuple(records.values())})
+        if self.bare and manifest.base.custom and not manifest.edits:
+            example, base = self.example, recognise_huggingface(self.model, manifest.base)
+            if self.is_plain and base.custom and not is_huggingface(self.model):
+                base = recognise(self.model, tuple(example.shape[1:]), lambda model: infer(model, example))
+            manifest = manifest.model_copy(update={"base": base})
+        for part in self.data.parts():
+            if isinstance(part.store, FolderStore):
+                part.store.require_readable()
+        if (reading := self.data.reading) and self.data.labelled and (classes := self.data.classes):
+            if self.class_count and splits.train.labels.max() >= (known := len(manifest.classes or classes)):
+                raise PrunelabError(
+                    f"The model cannot learn from {self.data.source}: it has no class {listing(classes[known:])}. "
+                    "Merge those labels into its classes with `--group`, or train a new model."
+                )
+            manifest = manifest.model_copy(update={"readings": manifest.readings | {reading.digest: reading.options}})
+            warn_of_leaks(splits)
+            warn_of_small_classes(splits, classes)
+        return splits, manifest
+
+    def test_samples(self) -> Samples:
+        """Return the data's test part; else what the model's training held out; else all of the data."""
+        data, records = self.data, self.given.manifest.splits
+        record = self.remembered_split(data.main.fingerprint())
+        if record and (self.given.manifest.provenance or not data.test):
+            self.warn_if_test_samples_may_be_known()
+            return unseen_test(data, split(data, record), record, records)
+        if not data.test:
+            everything = f"{data.source} has no test split, so all of it is used."
+            if records and data.kind != "tensors":
+                warn(f"{everything} If it shares samples with the model's training data, the figures are too good.")
+            else:
+                note(everything)
+        return without_learnt(data, data.test or data.main, records)

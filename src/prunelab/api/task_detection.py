@@ -1,0 +1,231 @@
+"""The first call of a model on its data, which shows how it is called and what its task is."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from prunelab.artifact import Manifest
+from prunelab.data import Batch, Data, Feed
+from prunelab.data.batch import FORMS, Inputs, called, describe
+from prunelab.data.batch_stores import BatchStore
+from prunelab.data.signature import Signature
+from prunelab.data.texts import TextStore
+from prunelab.libraries.huggingface import has_softmax, head_of, is_huggingface, require_no_generation
+from prunelab.structure.modules.outputs import Outputs, map_outputs, named_outputs
+from prunelab.structure.modules.running import evaluating, outputs_of
+from prunelab.structure.modules.scores import OneScore, attach_class_scores
+from prunelab.support.console import note
+from prunelab.support.errors import PrunelabError, explained, listing
+from prunelab.tasks import Classify, Match, Task
+from prunelab.tasks.classify import labelled_axis
+from prunelab.tasks.registry import TASKS, fitted_to, usual_task
+from prunelab.tasks.variation import FEWEST_INPUTS, MOST_VALUES
+
+# So many inputs show the inputs' sizes and ranges, and how the outputs vary.
+SAMPLES = 32
+MOST_PARAMETERS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class ModelInterface:
+    """How a model is called, and what its outputs mean."""
+
+    task: Task
+    # None for a classifier of one tensor.
+    signature: Signature | None
+    # The number of classes, if the model scores each input.
+    classes: int | None
+    # The outputs that the task does not count.
+    ignored: list[str]
+
+
+def detect_interface(
+    model: nn.Module, manifest: Manifest, data: Data, feed: Feed, asked: Task | None, changes: bool
+) -> ModelInterface:
+    """Run the model on a few inputs to find its task and signature. A classifier with one score is given two.
+
+    `changes` says that the model will be pruned, trained or exported, so that all its outputs matter.
+    """
+    require_one_pass(model)
+    is_tensor = not isinstance(feed.samples.store, BatchStore)
+    for name, part in ((data.source, data.main), ("the validation data", data.val), ("the test data", data.test)):
+        if part is not None and isinstance(part.store, BatchStore):
+            _check_first_batch(model, feed.over(part), name)
+    example = feed.example() if is_tensor else (sample := _sample_batch(feed))[torch.arange(2) % len(sample)]
+    outputs = _checked_outputs(model, example, data.source)
+    task = asked or _default_task(model, manifest, data, feed, example, outputs, changes)
+    task = fitted_to(task, model, example, outputs)
+    if isinstance(task, Classify) and len(outputs) == 1 and attach_class_scores(model, example):
+        outputs = outputs_of(model, example)
+    is_plain = isinstance(task, Classify) and is_tensor and outputs[task.counted(outputs)[0]].ndim <= 2
+    is_plain = is_plain and (len(outputs) == 1 or not (changes or manifest.signature))
+    signature = None
+    if not is_plain:
+        signature = _signature(model, manifest, sample := _sample_batch(feed) if is_tensor else sample)
+        if not isinstance(task, Classify):
+            example, outputs = _sample_outputs(model, sample, outputs)
+    with explained(f"The task {task.name} fails on this model's outputs ({listing(outputs)})"):
+        task = task.prepared(outputs, batch := Batch.of(example))
+        if not (counted := task.counted(outputs)):
+            raise PrunelabError(f"The task {task.name} finds nothing to keep among the outputs {listing(outputs)}.")
+        task.divergence(outputs, outputs, batch).item()
+    for name, part in (("the validation data", data.val), ("the test data", data.test)):
+        # A plain classifier's shapes are checked against its preprocessing.
+        if part is not None and not is_plain and not isinstance(part.store, BatchStore):
+            _check_first_batch(model, feed.over(part), name)
+    scores = task.scores(outputs, batch)
+    classes = scores.shape[1] if scores is not None and scores.ndim == 2 else None
+    return ModelInterface(task, signature, classes, [name for name in outputs if name not in counted])
+
+
+def _sample_outputs(model: nn.Module, sample: Batch, of_two: Outputs) -> tuple[Batch, dict[str, Tensor]]:
+    """Return as much of the sample as memory allows, and its outputs. `of_two` are those for two inputs."""
+    values = max(each.numel() for each in [*of_two.values(), *sample[:2].tensors]) // 2
+    sample = sample[: max(MOST_VALUES // max(values, 1), FEWEST_INPUTS)]
+    return sample, outputs_of(model, sample)
+
+
+def _first_batch(feed: Feed) -> Batch:
+    with torch.random.fork_rng([]):
+        return Batch.of(feed.take(max(feed.parts(2), key=len)[:2])[0])
+
+
+def _check_first_batch(model: nn.Module, feed: Feed, source: str) -> None:
+    """Check that the model runs on a batch, and that its labels are not a padding mask."""
+    batch = _first_batch(feed)
+    ids, labels = batch.tensors[0], batch.labels
+    if len(batch.tensors) == 1 and not ids.is_floating_point() and isinstance(labels, Tensor):
+        mask = Batch((ids, labels)).mask
+        if mask is not None and len(ids[~mask].unique()) == 1:
+            raise PrunelabError(
+                f"In {source}, what stands in the place of the labels is a padding mask. Give a batch as "
+                "((ids, mask), labels), or as a mapping with input_ids, attention_mask and labels."
+            )
+    _checked_outputs(model, batch, source)
+
+
+def require_one_pass(model: nn.Module) -> None:
+    """Refuse a model that generates, and a detector of torchvision's, which filters its own boxes."""
+    if is_huggingface(model):
+        require_no_generation(model, type(model).__name__)
+    if hasattr(type(model), "eager_outputs"):
+        raise _box_filtering_error(model)
+
+
+def _checked_outputs(model: nn.Module, inputs: Inputs, source: str) -> dict[str, Tensor]:
+    """Return the model's outputs, or raise an error that shows both its signature and the batch."""
+    batch = Batch.of(inputs)
+    parameters = list(inspect.signature(model.forward).parameters.values())
+    shown = [str(each.replace(annotation=each.empty)) for each in parameters]
+    both = f"Its forward takes ({listing(shown, MOST_PARAMETERS_SHOWN)}), and a batch gives ({describe(batch)})."
+    with explained(f"The batches of {source} do not fit the model", f"{both} {FORMS}"):
+        inspect.Signature(parameters).bind(*batch.args, **batch.kwargs)
+        # Hugging Face's models take any keyword, and ignore those that they do not know.
+        known = {"token_type_ids", *(each.name for each in parameters)}
+        ignored = [key for key, value in batch.kwargs.items() if isinstance(value, Tensor | list) and key not in known]
+        if ignored and head_of(model) is not None:
+            raise TypeError(f"it would ignore {listing(ignored)}")
+    shape = tuple(batch.tensors[0].shape[1:])
+    remedy = "Use data that the model was made for; `--input-shape` resizes images."
+    with (
+        explained(f"The model cannot run on the inputs of {source}, of shape {shape}", f"{both} {remedy}"),
+        evaluating(model),
+    ):
+        output = called(model, inputs.clone())
+    outputs = _tensor_outputs(model, output)
+    if head_of(model) is not None and "loss" in outputs:
+        raise PrunelabError(f"The batches of {source} make the model return its loss. Leave out their targets. {both}")
+    return outputs
+
+
+def _tensor_outputs(model: nn.Module, output: Any) -> dict[str, Tensor]:
+    """Return the output's tensors by name. Refuse a key-value cache, filtered boxes and other objects."""
+    leaves, outputs = pytree.tree_leaves(map_outputs(output, lambda _, tensor: tensor)), named_outputs(output)
+    others = [leaf for leaf in leaves if not isinstance(leaf, Tensor | int | float | str | None)]
+    if any("Cache" in type(each).__name__ for each in others) or any("past_key_values" in name for name in outputs):
+        raise PrunelabError(
+            "The model returns a key-value cache, and prunelab does not prune generation. Switch it off."
+        )
+    if isinstance(output, list) and output and all(isinstance(each, Mapping) and "boxes" in each for each in output):
+        raise _box_filtering_error(model)
+    # Beside a classifier's scores, anything may stand.
+    is_classifier = "logits" in outputs or [each.ndim for each in outputs.values()] == [2]
+    if (others and not is_classifier) or not outputs:
+        raise PrunelabError(
+            f"The model returned a {type(others[0] if others else output).__name__}. prunelab takes tensors, alone or "
+            "in tuples, lists and dicts."
+        )
+    return outputs
+
+
+def _box_filtering_error(model: nn.Module) -> PrunelabError:
+    parts = [name for name, child in model.named_children() if list(child.parameters())]
+    choice = f"its submodule `{parts[0]}`" if parts else "the part before that"
+    if parts[:2] == ["backbone", "head"]:
+        choice += ", or a module whose forward returns head(list(backbone(x).values()))"
+    return PrunelabError(
+        f"{type(model).__name__} filters its own boxes, and prunelab needs raw outputs. Pass {choice}."
+    )
+
+
+def _sample_batch(feed: Feed) -> Batch:
+    (length,) = feed.preprocessing.shape or () if isinstance(feed.samples.store, TextStore) else (None,)
+    with torch.random.fork_rng([]):
+        few = feed.over(feed.samples.limited(SAMPLES, seed=0)).at_one_size(length)
+        return Batch.of(few.take(torch.arange(max(len(few), 2)) % len(few))[0])
+
+
+def names_classes(manifest: Manifest) -> bool:
+    """Tell whether a manifest is a classifier's. A trained or pruned classifier of one tensor stores no task."""
+    return bool(manifest.classes or manifest.provenance) or not (manifest.base.custom or manifest.base.config)
+
+
+def _default_task(
+    model: nn.Module, manifest: Manifest, data: Data, feed: Feed, example: Inputs, outputs: Outputs, changes: bool
+) -> Task:
+    if manifest.task:
+        usual = usual_task(model, outputs)
+        # A task of the user's own is code, which an artifact does not hold.
+        return usual if usual.name == manifest.task else TASKS.get(manifest.task, Match())
+    has_classes = any(map(data.has_classes, data.parts()))
+    if len(outputs) == 1 and OneScore.of(model, example):
+        is_binary = has_classes or manifest.classes or manifest.provenance
+        # A Hugging Face head of one score is a regression, unless its labels say otherwise.
+        return Classify() if is_binary and (has_softmax(model) or data.class_count == 2) else Match()
+    if head_of(model) is None:
+        if not changes and "logits" in outputs and outputs["logits"].ndim == 2:
+            return Classify()
+        if len(outputs) == 1 and (by_labels := _task_by_labels(model, feed)):
+            return by_labels
+    task = usual_task(model, outputs, has_classes or names_classes(manifest))
+    if changes and task.name != usual_task(model, outputs, classifies=True).name:
+        note("Nothing says that the outputs are class scores, so their values are kept. See `--task classify`.")
+    return task
+
+
+def _task_by_labels(model: nn.Module, feed: Feed) -> Task | None:
+    """Return the task of a model with one output, if labels that come within its batches show it."""
+    store = feed.samples.store
+    if not isinstance(store, BatchStore) or not store.has_labels:
+        return None
+    batch = _first_batch(feed)
+    outputs = outputs_of(model, batch)
+    (output,) = outputs.values()
+    if Match().counted(outputs) and Match().with_targets(outputs, batch):
+        return Match()
+    axis = labelled_axis(output, batch.labels) if isinstance(batch.labels, Tensor) else None
+    if axis is not None:
+        return Classify(axis=axis)
+    # One label for each input is meant as a class. If it is none, the classifier's checks say why.
+    return usual_task(model, outputs, classifies=True)
+
+
+def _signature(model: nn.Module, manifest: Manifest, sample: Batch) -> Signature:
+    """Return the sample's signature. A model that has been measured keeps its own, so that its figures compare."""
+    new, old = Signature.of(model, sample), manifest.signature
+    return old if old and manifest.provenance and list(old.tensors) == list(new.tensors) else new

@@ -1,1 +1,0 @@
-"""BERT-of-Theseus, with the runs of layers that it replaces."""

@@ -1,0 +1,190 @@
+"""The shape of a fresh network, and its training: for images and other arrays, and for packets and tables."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.tree import DecisionTreeClassifier
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from prunelab.data import ArrayPreprocessing, Feed, Samples
+from prunelab.data.batch import first_tensor
+from prunelab.data.dataset import TensorStore
+from prunelab.methods import Candidate, Problem
+from prunelab.methods.meters import Meters
+from prunelab.methods.search.bracket import Bracket, Outcome, halving, search
+from prunelab.structure.edits.kinds import ReplaceModel, Selection
+from prunelab.structure.modules.running import infer, logits_of
+from prunelab.support import distributed
+from prunelab.training import Hook, Loss, Recipe, Turn
+
+
+@dataclass(frozen=True)
+class MlpShape:
+    """An MLP that reads `inputs` values. The last of `widths` is the number of classes."""
+
+    inputs: int
+    widths: tuple[int, ...]
+    measured: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, problem: Problem, units: int, inputs: Callable[[int], int] | None, layers: int) -> "MlpShape":
+        """Return hidden layers of one width. At that width it reads `inputs` of the values, or else all."""
+        width, size = units * (problem.round_to or 1), input_size(problem)
+        classes = infer(problem.original, problem.example).shape[1]
+        return cls(min(size, inputs(width)) if inputs else size, (*[width] * layers, classes))
+
+    def untrained(self, problem: Problem, kept: np.ndarray | None = None) -> Candidate:
+        """Return a network of this shape with random weights, which reads the `kept` inputs."""
+        if kept is None:
+            # Spread out, so that the C export's list of their places is as long as it can get.
+            kept = np.isin(np.arange(size := input_size(problem)), np.linspace(size - 1, 0, self.inputs).round())
+        network = Candidate(problem.original, problem.given.data, details={"fresh": True}, measured=dict(self.measured))
+        network.apply(ReplaceModel(inputs=Selection.of(kept, []), widths=self.widths))
+        return network
+
+
+def input_size(problem: Problem) -> int:
+    return first_tensor(problem.example)[0].numel()
+
+
+def largest_shape(
+    problem: Problem, meters: Meters, inputs: Callable[[int], int] | None, layers: int
+) -> MlpShape | None:
+    """Find the widest shape within the budget, by bisection."""
+
+    def attempt(units: float) -> Outcome[MlpShape]:
+        network = (shape := MlpShape.of(problem, int(units), inputs, layers)).untrained(problem)
+        return Outcome(units, meters.admits(network), replace(shape, measured=network.measured))
+
+    too_wide = math.isqrt(problem.budget.start.params) // (problem.round_to or 1) + 1
+    return search(attempt, halving, Bracket[MlpShape](Outcome(0, True), Outcome(too_wide, False))).result
+
+
+# Training a fresh network for images and other arrays.
+#
+# A wider network learns first, while the inputs that it needs least, by |gradient x input|, are taken away bit by bit.
+# The small network then learns on those that are left.
+
+SELECTOR_WIDTH = 64
+SELECTING = 0.4
+# The shares of the selector's steps at which inputs start and stop going, and in how many cuts.
+FIRST_CUT, LAST_CUT, CUTS = 0.15, 0.85, 24
+RATE = 1e-2
+# A class with fewer samples counts as if it had this many.
+RAREST = 10
+
+
+class Selector(Hook):
+    """A hook that scores and masks inputs. `probe` is a zero that is added to them, so that gradients reach them."""
+
+    remembered = ("open", "_scores")
+
+    def __init__(self, size: int, count: int, steps: int, device: torch.device) -> None:
+        self.open, self._scores = torch.ones(size, device=device), torch.zeros(size, device=device)
+        self._latest = torch.zeros(size, device=device)
+        self.probe = nn.Parameter(torch.zeros((), device=device))
+        places = np.linspace(0, 1, CUTS + 1)[1:]
+        at = (steps * (FIRST_CUT + (LAST_CUT - FIRST_CUT) * places)).astype(int)
+        counts = np.round(size * (count / size) ** places).astype(int)
+        self._counts = dict(zip(at.tolist(), counts.tolist(), strict=True))
+
+    def masked(self, inputs: Tensor) -> Tensor:
+        def score(gradient: Tensor) -> None:
+            self._latest = (gradient * values).abs().sum(0)
+
+        x = (values := inputs.flatten(1) * self.open) + self.probe
+        x.register_hook(score)
+        return x
+
+    def after_step(self, step: int) -> None:
+        distributed.average([self._latest], samples=1)
+        self._scores += self._latest
+        if step in self._counts:
+            self.keep(self._counts[step])
+
+    def keep(self, count: int) -> None:
+        best = self._scores.nan_to_num().where(self.open > 0, -1).topk(count).indices
+        self.open = torch.zeros_like(self.open).index_fill_(0, best, 1)
+        self._scores *= 0.5
+
+
+def fresh_for_arrays(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
+    size, classes, trainer = input_size(problem), shape.widths[-1], problem.trainer
+    recipe = fresh_recipe(problem, "adamw", weight_decay=0.01)
+    kept, selecting = np.ones(size, bool), int(SELECTING * steps) * (shape.inputs < size)
+    if shape.inputs < size:
+        width = max(SELECTOR_WIDTH, shape.widths[0])
+        wide = MlpShape(size, (width, width, classes)).untrained(problem).model
+        selector = Selector(size, shape.inputs, selecting, problem.example.device)
+        slower, loss = replace(recipe, lr=recipe.lr / 3), _loss(problem, classes, selector.masked)
+        turn = Turn(problem.train, slower, hooks=[selector], aux=[selector.probe], aux_rate=0)
+        trainer.take_turns(wide, selecting, loss, [turn], keep_zeros=False, label="Choosing inputs")
+        selector.keep(shape.inputs)
+        kept = selector.open.bool().cpu().numpy()
+    network = shape.untrained(problem, kept)
+    loss, turn = _loss(problem, classes, lambda x: x), Turn(problem.train, recipe)
+    trainer.take_turns(network.model, steps - selecting, loss, [turn], keep_zeros=False, label="A fresh network")
+    return replace(network, recipe=recipe)
+
+
+def fresh_recipe(problem: Problem, optimizer: str, weight_decay: float) -> Recipe:
+    # Without a period, each phase has a whole cycle.
+    own: dict[str, Any] = {"schedule": "onecycle", "weight_decay": weight_decay, "clip": 1.0, "period": 0}
+    # The rate suits only this optimiser.
+    own |= {} if "optimizer" in problem.trainer.chosen else {"optimizer": optimizer, "lr": RATE}
+    return problem.trainer.recipe_with(own)
+
+
+def _loss(problem: Problem, classes: int, prepared: Callable[[Tensor], Tensor]) -> Loss:
+    """Return cross-entropy with rare classes weighted up. Distilling as well is much slower, and no better."""
+    counts = problem.train.samples.labels.bincount(minlength=classes)
+    weights = counts.clamp(min=RAREST).rsqrt().to(problem.example.device)
+    return lambda model, inputs, labels: cross_entropy(logits_of(model(prepared(inputs))).float(), labels, weights)
+
+
+# Training a fresh network for packets and tables, whose classes often hang on a few exact values.
+#
+# Gradients pass over such inputs, so decision trees choose them. SOAP then fits the sharp edges that Adam leaves blunt.
+
+# The trees see at most so many values.
+MOST_VALUES = 2**25
+# This share of the values in a batch is taken from another row, so that no class rests on one input's quirk.
+SWAPPED = 0.01
+
+
+def fresh_for_rows(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
+    kept, labels = _chosen_by_trees(problem, shape.inputs), problem.train.samples.labels
+    candidate = shape.untrained(problem, kept)
+    candidate.recipe = recipe = fresh_recipe(problem, "soap", weight_decay=0.1)
+    # A rare class's rows are repeated. Weighting them instead would make a few batches count for too much.
+    sizes = labels.bincount().clamp(min=RAREST)
+    rows = torch.arange(len(labels)).repeat_interleave((sizes.max() / sizes).sqrt().round().long()[labels])
+    inputs = torch.cat([x[:, torch.from_numpy(kept)] for x, _ in problem.train.batches()])
+    feed = Feed(Samples(TensorStore(inputs), rows, labels[rows]), ArrayPreprocessing(), problem.train.device)
+    layers = nn.Sequential(*(each for each in candidate.model.children() if isinstance(each, nn.Linear | nn.ReLU)))
+
+    def loss(_: object, x: Tensor, classes: Tensor) -> Tensor:
+        return cross_entropy(layers(x.where(torch.rand_like(x) > SWAPPED, x.roll(1, 0))).float(), classes)
+
+    turn = Turn(feed, recipe)
+    problem.trainer.take_turns(candidate.model, steps, loss, [turn], keep_zeros=False, label="A fresh network")
+    return candidate
+
+
+def _chosen_by_trees(problem: Problem, count: int) -> np.ndarray:
+    if count >= (size := input_size(problem)):
+        return np.ones(size, bool)
+    sample = problem.balanced_sample(MOST_VALUES // size)
+    x, y = (each.cpu().numpy() for each in sample.take(torch.arange(len(sample))))
+    importance = np.zeros(size)
+    for criterion, balance in product(("gini", "entropy"), (0.0, 0.75)):
+        tree = DecisionTreeClassifier(criterion=criterion, random_state=problem.seed)
+        importance += tree.fit(x, y, np.bincount(y)[y] ** -balance).feature_importances_
+    # Of those that no tree uses, the ones that vary come first.
+    return np.isin(np.arange(size), np.lexsort((-x.std(0), -importance))[:count])

@@ -1,1 +1,0 @@
-"""ThiNet, with its sweep over calibration data."""
