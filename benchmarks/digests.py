@@ -1,6 +1,6 @@
 """Digests of the weights and the reports that fixed seeds give, to show that moving code changed no result.
 
-    python -m benchmarks.digests > before.txt
+    python -m benchmarks.digests [LINE ...] > before.txt
 
 They depend on the processor and on PyTorch's version, so compare only those of one machine. Times come from a formula.
 """
@@ -8,6 +8,7 @@ They depend on the processor and on PyTorch's version, so compare only those of 
 import hashlib
 import json
 import os
+import sys
 import tempfile
 
 import torch
@@ -64,9 +65,12 @@ def main() -> None:
         runs.append(
             (mlp if name == "fresh" else resnet, {"method": name, "keep": keep, "steps": 12, "train_limit": 32})
         )
-    for (model, data), settings in runs:
+    lines = list(map(int, sys.argv[1:])) or range(1, len(runs) + 2)
+    for (model, data), settings in (runs[line - 1] for line in lines if line <= len(runs)):
         result = prunelab.prune(model, data, quiet=True, latency_options=QUICK, **{"round_to": 1} | settings)
         print(digests(result), {key: value for key, value in settings.items() if key != "val"}, flush=True)
+    if max(lines) <= len(runs):
+        return
     found = prunelab.frontier(*tints, points=2, steps=40, options={"samples": 64}, latency_options=QUICK, quiet=True)
     for point in found.baselines + found.points:
         print(digests(point.result), point.name)

@@ -13,7 +13,8 @@ from prunelab.targets.c.layouts import quantised
 
 # The C's integer arithmetic, in PyTorch. Each function has a namesake there, with the same result.
 #
-# A vector is whole numbers with one `unit`: they stand for value x 2^unit. Before each layer they are shifted to as many
+# A vector is whole numbers with one `unit`: they stand for value x 2^unit. Before each layer they are shifted to as
+# many
 # bits as its sums allow, so no range has to be calibrated, and none can be exceeded.
 
 # Two values of this size can be added or subtracted in 32 bits.
