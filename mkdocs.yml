@@ -80,7 +80,7 @@ nav:
   - Reference:
       - API reference: api.md
       - Glossary: glossary.md
-      - Structure: structure.md
+      - What can be cut: structure.md
       - Artifact: artifact.md
       - Limits on files: limits.md
       - Measurements: measurements.md
