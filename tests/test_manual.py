@@ -241,7 +241,7 @@ def test_commands_and_their_flags_exist(page):
     program = typer.main.get_command(app)
     for words in command_lines(page.read_text(encoding="utf-8")):
         command, rest = program, words
-        while hasattr(command, "commands") and rest and rest[0] != "--help":
+        while hasattr(command, "commands") and rest and not rest[0].startswith("--"):
             assert rest[0] in command.commands, words
             command, rest = command.commands[rest[0]], rest[1:]
         known = {"--help", *(flag for each in command.params for flag in (*each.opts, *each.secondary_opts))}
