@@ -3,8 +3,8 @@ import torch
 
 import prunelab
 from prunelab.data import Feed
-from prunelab.data.tables.captures import capture_files, frames
 from prunelab.data.tables.columns import fit_rows
+from prunelab.intrusion.captures import capture_files, frames
 from tests.c_models import Library
 
 pytestmark = pytest.mark.realdata

@@ -15,7 +15,7 @@ from statistics import fmean
 import prunelab
 from benchmarks.cortex_m.__main__ import HERE, write_frames
 from benchmarks.harness import data_folder, print_table
-from prunelab.data.tables.captures import capture_files, frames
+from prunelab.intrusion.captures import capture_files, frames
 
 GCC = ["arm-none-eabi-gcc", "-std=c99", "-mthumb", "-ffunction-sections", "-fdata-sections", "-nostartfiles"]
 M0, M4 = ["-mcpu=cortex-m0"], ["-mcpu=cortex-m4", "-mfpu=fpv4-sp-d16", "-mfloat-abi=hard"]

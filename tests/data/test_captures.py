@@ -7,7 +7,7 @@ import pytest
 
 import prunelab
 from prunelab import PrunelabError, load_data
-from prunelab.data.tables.captures import frames
+from prunelab.intrusion.captures import frames
 from tests.packets import ethernet, udp, write_capture
 
 FRAME, CHECK = ethernet(udp(b"payload!" * 10)), b"\xde\xad\xbe\xef"

@@ -16,8 +16,9 @@ import prunelab
 from prunelab import PrunelabError
 from prunelab.data import Samples
 from prunelab.data.dataset import TensorStore
-from prunelab.evaluation.baselines import tree_logits
-from prunelab.evaluation.detection import allowed_alarms, detection_figures
+from prunelab.intrusion.baselines import tree_logits
+from prunelab.intrusion.figures import detection_figures
+from prunelab.intrusion.thresholds import allowed_alarms
 from prunelab.structure.modules.scores import LastBias
 from tests.c_models import Library
 from tests.flows import flow_lines, write_flows
@@ -259,7 +260,7 @@ def test_a_rate_is_never_set_on_training_rows_and_another_rounding_is_warned_of(
 
 
 def test_a_rate_enlarges_the_validation_split_and_leaves_the_test_split(monkeypatch, folder):
-    for module in ("data.splitting", "pipeline.subject"):
+    for module in ("data.splitting", "api.subject"):
         monkeypatch.setattr(f"prunelab.{module}.MOST_VAL_SAMPLES", 100)
     plain, rated = (prunelab.train("mlp:4", folder / "test.csv", steps=1, false_alarms=rate) for rate in (None, "2%"))
     records = [each.artifact.manifest.splits[0] for each in (plain, rated)]

@@ -1,7 +1,7 @@
 """Finding identical inputs, by a 64-bit digest of each. Artifacts store such digests, so they must never change."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,9 +13,7 @@ from prunelab.data.batch import Batch
 from prunelab.data.batch_stores import ListStore, LoaderStore
 from prunelab.data.dataset import DatasetStore, Samples, TensorStore
 from prunelab.data.image_files import FolderStore
-from prunelab.data.tables.columns import ColumnStore
-from prunelab.data.tables.packets import PacketStore
-from prunelab.data.tables.scaling import HEADER_FEATURES, PAYLOAD_BYTES, kept_features
+from prunelab.data.tables.chunks import RowStore
 from prunelab.data.texts import TextStore
 from prunelab.support.errors import explained
 
@@ -75,10 +73,8 @@ def input_digests(samples: Samples) -> np.ndarray:
         return np.asarray(np.concatenate([batch_digests(batch) for batch in store.batches])[rows])
     if isinstance(store, TextStore):
         return _digests(ascii(tuple(store.texts[row])).encode() for row in rows.tolist())
-    if isinstance(store, ColumnStore):
-        return _digests(_table_rows(store.select(rows)))
-    assert isinstance(store, PacketStore)
-    return _digests(_packets(store.select(rows)))
+    assert isinstance(store, RowStore)
+    return _digests(store.select(rows).row_bytes())
 
 
 def batch_digests(batch: Batch) -> np.ndarray:
@@ -99,22 +95,6 @@ def _values(tensor: Tensor) -> np.ndarray:
         # Adding zero makes -0.0 and 0.0 the same bytes.
         return (tensor.float() + 0).numpy()
     return (tensor.long() if tensor.dtype in (torch.int16, torch.int32) else tensor).numpy()
-
-
-def _table_rows(store: ColumnStore) -> Iterator[bytes]:
-    columns = store.columns.values()
-    numbers = [each for each in columns if each.dtype != object]
-    words = [each for each in columns if each.dtype == object]
-    rows = np.column_stack(numbers) + 0 if numbers else np.zeros((len(words[0]), 0))
-    for row, *categories in zip(rows, *words, strict=True):
-        yield row.tobytes() + "\0".join(categories).encode()
-
-
-def _packets(store: PacketStore) -> Iterator[bytes]:
-    kept = kept_features(store.drop)
-    used = 0 if "payload" in store.drop else PAYLOAD_BYTES
-    for header, payload in zip(store.headers[:, kept[kept < HEADER_FEATURES]], store.payloads, strict=True):
-        yield header.tobytes() + payload[:used].rstrip(b"\0")
 
 
 def _digests(contents: Iterable[bytes]) -> np.ndarray:

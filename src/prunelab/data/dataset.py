@@ -18,6 +18,8 @@ from prunelab.data.preprocessing import ArrayPreprocessing, Preprocessing
 from prunelab.data.tables.options import TableOptions, folded
 from prunelab.support.errors import PrunelabError, listing
 
+# The kinds of rows of features. Each is also the `kind` of a stored preprocessing.
+RowKind: TypeAlias = Literal["packets", "table"]
 GLIMPSED = 64  # the number of inputs that `sample_digest` reads
 
 
@@ -169,7 +171,7 @@ class Data:
     """
 
     source: str
-    kind: Literal["images", "arrays", "tensors", "packets", "table", "text"]
+    kind: Literal["images", "arrays", "tensors", "text"] | RowKind
     main: Samples
     val: Samples | None = None
     test: Samples | None = None

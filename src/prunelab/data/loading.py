@@ -17,7 +17,7 @@ from prunelab.data.published import DOWNLOADS, downloaded, read_cifar, read_digi
 from prunelab.data.tables.labels import class_names
 from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.reading import file_digest, holds_rows, read_rows
-from prunelab.data.tables.several import is_folder
+from prunelab.data.tables.sources import is_folder
 from prunelab.data.texts import has_text_keys, read_texts
 from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError, listing, validated

@@ -1,36 +1,14 @@
 """Detection against false alarms, and the threshold that keeps those under a rate."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Protocol
 
 import numpy as np
-from scipy.stats import binom
 
 from prunelab.data import Samples
-from prunelab.data.tables.chunks import RowStore
-from prunelab.data.tables.columns import ColumnStore
-from prunelab.data.tables.packets import PacketStore
-from prunelab.support.errors import PrunelabError
+from prunelab.evaluation.criterion import Criterion
 
-# The chance that a threshold's true rate is above the one that was asked for.
-RISK = 0.05
 CURVE = tuple(step * 10.0**power for power in range(-4, 0) for step in (1, 1.5, 2, 3, 5, 7))
-
-
-def allowed_alarms(samples: Samples, rate: float, flag: str, kind: str) -> int:
-    """Return how many of the samples may raise an alarm, by a binomial bound. Identical rows count once."""
-    distinct = len(samples)
-    if distinct and isinstance(samples.store, ColumnStore | PacketStore):
-        distinct = len(np.unique(cast(RowStore, samples.store).select(samples.rows.numpy()).identities()))
-    if distinct < (needed := math.ceil(math.log(RISK) / math.log1p(-rate))):
-        raise PrunelabError(
-            f"`{flag} {100 * rate:g}%` needs {needed:,} different {kind} in the validation data, which has "
-            f"{distinct:,}. Give more with `--val`, or allow a higher rate."
-        )
-    most = int((binom.cdf(np.arange(distinct), distinct, rate) <= RISK).sum()) - 1
-    return max(most, 0) * len(samples) // distinct
 
 
 def threshold_for(margins: np.ndarray, allowed: int) -> float:
@@ -52,26 +30,11 @@ def margins_of(logits: np.ndarray, benign: Sequence[int]) -> np.ndarray:
     return margins
 
 
-@dataclass(frozen=True)
-class Alarms:
-    """A false-alarm limit on the validation samples: `allowed` alarms on those of the classes `benign`."""
+class Alarms(Criterion, Protocol):
+    @property
+    def is_benign(self) -> np.ndarray: ...
 
-    benign: tuple[int, ...]
-    is_benign: np.ndarray
-    allowed: int
-
-    @classmethod
-    def of(cls, val: Samples, benign: Sequence[int], rate: float) -> "Alarms":
-        is_benign = np.isin(val.labels.numpy(), benign)
-        allowed = allowed_alarms(val.subset(is_benign), rate, "--false-alarms", "benign rows")
-        return cls(tuple(benign), is_benign, allowed)
-
-    def threshold(self, logits: np.ndarray) -> float:
-        return threshold_for(margins_of(logits[self.is_benign], self.benign), self.allowed)
-
-    def detected(self, logits: np.ndarray) -> np.ndarray:
-        """Tell for each attack whether a model with these logits would catch it, once its threshold is set."""
-        return margins_of(logits[~self.is_benign], self.benign) > self.threshold(logits)
+    def detected(self, logits: np.ndarray) -> np.ndarray: ...
 
 
 def detection_figures(

@@ -1,1 +1,1 @@
-"""Rows of features: packet tables, captures and general tables."""
+"""Rows of features: general tables, and the registry of other sources of rows."""

@@ -4,14 +4,20 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from prunelab.data.dataset import Store
+from prunelab.data.dataset import RowKind, Samples, Store
+from prunelab.data.preprocessing import Preprocessing
 
 
+@runtime_checkable
 class RowStore(Store, Protocol):
+    """Rows of features in memory."""
+
+    kind: ClassVar[RowKind]
+
     def select(self, rows: np.ndarray) -> Self: ...
 
     @classmethod
@@ -19,6 +25,12 @@ class RowStore(Store, Protocol):
 
     def identities(self) -> np.ndarray:
         """Return a number for each row, which is the same for rows with identical features."""
+
+    def row_bytes(self) -> Iterator[bytes]:
+        """Yield each row's features as bytes. Artifacts store digests of these, so they must never change."""
+
+    def fit(self, train: Samples, tails: bool = False) -> Preprocessing:
+        """Fit the preprocessing to samples of this store. With `tails`, a table's heavy tails are compressed."""
 
     def column_groups(self) -> dict[str, np.ndarray]:
         """Return each column, or set of columns, that might leak the label, as (rows, values) by its name."""

@@ -3,32 +3,27 @@
 import hashlib
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.data.dataset import Samples
-from prunelab.data.feed import Feed
-from prunelab.data.preprocessing import ArrayPreprocessing, Preprocessing
-from prunelab.data.tables.chunks import factorize
-from prunelab.data.tables.packets import PacketStore
+from prunelab.data.dataset import RowKind, Samples
+from prunelab.data.preprocessing import Preprocessing
+from prunelab.data.tables.chunks import RowStore, factorize
 from prunelab.data.tables.scaling import (
-    HEADER_FEATURES,
     IGNORED,
     Column,
-    PacketPreprocessing,
     TablePreprocessing,
     category_key,
     compressed,
-    kept_features,
     knee_of,
 )
-from prunelab.support.console import note, warn
+from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError, listing
 
 MOST_CATEGORIES = 256
@@ -41,6 +36,8 @@ CHANGED = "differ from the one value that training had there, and have no effect
 @dataclass(frozen=True)
 class ColumnStore:
     """A general table in memory, column by column."""
+
+    kind: ClassVar[RowKind] = "table"
 
     source: str
     columns: dict[str, np.ndarray]  # by key, in sorted order: float32 numbers, or categories in lower case
@@ -125,8 +122,15 @@ class ColumnStore:
             for name, values in self.columns.items()
         }
 
-    def fit(self, rows: np.ndarray, tails: bool = False) -> TablePreprocessing:
-        """Fit the preprocessing to these rows. With `tails`, heavy tails are compressed."""
+    def row_bytes(self) -> Iterator[bytes]:
+        numbers = [each for each in self.columns.values() if each.dtype != object]
+        words = [each for each in self.columns.values() if each.dtype == object]
+        rows = np.column_stack(numbers) + 0 if numbers else np.zeros((len(words[0]), 0))
+        for row, *categories in zip(rows, *words, strict=True):
+            yield row.tobytes() + "\0".join(categories).encode()
+
+    def fit(self, train: Samples, tails: bool = False) -> TablePreprocessing:
+        rows = train.rows.numpy()
         columns, mean, std = [], [], []
         for name, everything in self.columns.items():
             values, spelt_name = everything[rows], self.names.get(name, name)
@@ -178,25 +182,6 @@ def warn_of_unseen(found: Counter[tuple[str, str]]) -> None:
             warn(f"{sum(own.values()):,} cells, in {listing(own)}, {kind}.")
 
 
-# Standardised, the 1,500 payload bytes drown out the header, and a rarely used one is scaled up hundreds of times.
-PAYLOAD_SCALE = 255.0
-# The 15 header features get this deviation, since they say more than any 15 payload bytes.
-HEADER_DEVIATION = 4.0
-
-
-def fit_rows(train: Samples, ipv4_only: bool = False, tails: bool = False) -> PacketPreprocessing | TablePreprocessing:
-    store = train.store
-    if isinstance(store, ColumnStore):
-        return store.fit(train.rows.numpy(), tails)
-    assert isinstance(store, PacketStore)
-    if "addresses" in store.drop:
-        note("The addresses are left out, since other networks have others. `--use addresses` keeps them.")
-    mean, std = Feed(train, ArrayPreprocessing(), torch.device("cpu")).moments(most=50_000)
-    kept = kept_features(store.drop).tolist()
-    varies = np.ptp(store.headers[train.rows.numpy()], axis=0) > 0
-    scales = (
-        (std[i] / HEADER_DEVIATION if varies[i] else IGNORED) if i < HEADER_FEATURES else PAYLOAD_SCALE for i in kept
-    )
-    return PacketPreprocessing(
-        drop=store.drop, ipv4_only=ipv4_only, mean=tuple(mean[i] for i in kept), std=tuple(scales)
-    )
+def fit_rows(train: Samples, ipv4_only: bool = False, tails: bool = False) -> Preprocessing:
+    assert isinstance(train.store, RowStore)
+    return train.store.fit(train, tails)

@@ -2,9 +2,9 @@
 
 import struct
 from enum import Enum
+from functools import reduce
+from operator import xor
 from typing import NamedTuple
-
-from prunelab.data.tables.packets import PROTOCOL_FLAGS, fold_address
 
 # By link type (tcpdump.org/linktypes.html): where the EtherType is, and where the header ends.
 ETHERNET, LINUX_COOKED, LINUX_COOKED_2 = 1, 113, 276
@@ -21,6 +21,8 @@ ETHER_TYPES = {0x0806: "ARP", IPV6: "IPv6", MPLS[0]: "MPLS", PPPOE: "PPPoE", 0x8
 ICMP, TCP, UDP, FRAGMENT, AUTHENTICATION, ICMPV6 = 1, 6, 17, 44, 51, 58
 # With hop-by-hop, routing, destination options, mobility, HIP and Shim6 (RFC 8200). What follows ESP is encrypted.
 EXTENSIONS = (FRAGMENT, AUTHENTICATION, 0, 43, 60, 135, 139, 140)
+# The last three of the header features.
+PROTOCOL_FLAGS = {"tcp": (1, 0, 0), "udp": (0, 1, 0), "other": (0, 0, 1)}
 
 
 class Skip(Enum):
@@ -59,6 +61,12 @@ def parse_frame(frame: bytes, link: int, ipv4_only: bool = False) -> tuple[tuple
         return Skip.MALFORMED
     flags = PROTOCOL_FLAGS["tcp" if network.protocol == TCP else "udp" if network.protocol == UDP else "other"]
     return (*ports, network.ttl, network.length, *network.addresses, *flags), frame[payload:]
+
+
+def fold_address(address: bytes) -> bytes:
+    """Return an address in four bytes: for IPv6, the exclusive or of its four words."""
+    words = struct.unpack(f">{len(address) // 4}I", address)
+    return struct.pack(">I", reduce(xor, words))
 
 
 def protocol_of(frame: bytes, link: int) -> str:

@@ -7,22 +7,18 @@ import codecs
 import csv
 import io
 import os
-import queue
 import re
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, TypeAlias, TypeVar
+from typing import TypeAlias
 
 import numpy as np
 
-from prunelab.data.tables.captures import MAGIC, PacketCounts, chunk_of, packets_of, records_in, report_tallies
 from prunelab.data.tables.chunks import Chunk
 from prunelab.data.tables.formats import (
     BadLine,
@@ -38,14 +34,13 @@ from prunelab.data.tables.formats import (
 from prunelab.data.tables.general_table import GeneralTable
 from prunelab.data.tables.header import SEPARATORS, UNITS_LEFT_OUT, Header, are_units, count_named, find_header
 from prunelab.data.tables.options import TableOptions, column_key
-from prunelab.data.tables.packet_table import COLUMNS, NUMBERS, PacketTable, is_packet_table
 from prunelab.data.tables.reading import source_of
 from prunelab.data.tables.scaling import Column
+from prunelab.data.tables.sources import FileFormat, TableLayout, arriving_batches, layout_of, registered, then_closed
 from prunelab.data.tables.table_file import (
     FIRST_LINES,
     LONGEST_LINE,
     OTHER_ENCODING,
-    ROWS_PER_CHUNK,
     TOO_LONG,
     TableInMemory,
     not_text,
@@ -53,7 +48,6 @@ from prunelab.data.tables.table_file import (
 from prunelab.support.console import collected_warnings, note, warn
 from prunelab.support.errors import PrunelabError, listing
 
-Item = TypeVar("Item")
 # Gets a bad row's number, and what is wrong with it.
 OnBadRow: TypeAlias = Callable[[int, str], object]
 
@@ -96,30 +90,18 @@ def piped_chunks(
     # The thread that reads may still be waiting when the program ends, so it gets a stream that nothing else closes.
     stream = os.fdopen(os.dup(0), "rb") if path == STDIN else path.open("rb")
     name = bad.name
-    if stream.peek(4)[:4] not in MAGIC:
-        text = io.TextIOWrapper(stream, asked.encoding, errors="prunelab-mark", newline="")
-        try:
-            yield from _PipedTable(asked, earlier, columns, bad).chunks(_then_closed(_lines(text, name), text))
-        finally:
-            # Also after Ctrl-C, which is how most streams end.
-            if bad.count:
-                warn(f"{name}: rows without an answer, in all: {bad.count:,}.")
-        return
-    options, tally, is_told = asked.over(earlier), PacketCounts(), False
-    packets = packets_of(_then_closed(records_in(stream, name), stream), name, tally, options.ipv4_only)
-    for batch in arriving_batches(packets):
-        if tally.cut and not is_told and "payload" not in options.drop:
-            is_told = True
-            warn(
-                f"{name}: the capture's snap length cuts packets short, and the rest of their payloads counts as zeros."
-            )
-        yield chunk_of(batch, name, None, options.drop)
-    report_tallies(name, {name: None}, {name: tally}, options)
-
-
-def _then_closed(items: Iterable[Item], stream: IO[Any]) -> Iterator[Item]:
-    with stream:
-        yield from items
+    start = stream.peek(4)[:4]
+    for file_format in registered(FileFormat):
+        if start in file_format.magic:
+            yield from file_format.piped(stream, name, asked.over(earlier))
+            return
+    text = io.TextIOWrapper(stream, asked.encoding, errors="prunelab-mark", newline="")
+    try:
+        yield from _PipedTable(asked, earlier, columns, bad).chunks(then_closed(_lines(text, name), text))
+    finally:
+        # Also after Ctrl-C, which is how most streams end.
+        if bad.count:
+            warn(f"{name}: rows without an answer, in all: {bad.count:,}.")
 
 
 def _lines(text: io.TextIOWrapper, name: Path) -> Iterator[str]:
@@ -137,32 +119,6 @@ def _lines(text: io.TextIOWrapper, name: Path) -> Iterator[str]:
         raise not_text(name, text.encoding) from error
 
 
-def arriving_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
-    """Yield lists of the items that have arrived so far. An error is raised after the items before it."""
-    waiting: queue.Queue[Item | Exception] = queue.Queue(ROWS_PER_CHUNK)
-
-    def read() -> None:
-        try:
-            for item in items:
-                waiting.put(item)
-            waiting.put(StopIteration())
-        except Exception as error:
-            waiting.put(error)
-
-    threading.Thread(target=copy_context().run, args=[read], daemon=True).start()
-    while True:
-        arrived = [waiting.get()]
-        with suppress(queue.Empty):
-            while len(arrived) < ROWS_PER_CHUNK:
-                arrived.append(waiting.get_nowait())
-        if batch := [each for each in arrived if not isinstance(each, Exception)]:
-            yield batch
-        if isinstance(last := arrived[-1], StopIteration):
-            return
-        if isinstance(last, Exception):
-            raise last
-
-
 class _PipedTable:
     """Splits a stream into rows as it arrives, and reads the good ones as a file's rows are read."""
 
@@ -170,9 +126,14 @@ class _PipedTable:
         self, asked: TableOptions, earlier: TableOptions, columns: Sequence[Column] | None, bad: BadRows
     ) -> None:
         self._asked, self._earlier, self._bad, self._name = asked, earlier, bad, bad.name
-        self._only = None if columns is None else {column.name for column in columns}
-        self._known = self._only or set(COLUMNS)
-        self._numeric = list(NUMBERS) if columns is None else [c.name for c in columns if c.categories is None]
+        layouts = registered(TableLayout)
+        if columns is None:
+            self._only = None
+            self._numeric = [name for layout in layouts for name in layout.numeric]
+        else:
+            self._only = {column.name for column in columns}
+            self._numeric = [column.name for column in columns if column.categories is None]
+        self._known = self._only or {name for layout in layouts for name in layout.columns}
         self._warned: set[str] = set()
 
     def chunks(self, lines: Iterator[str]) -> Iterator[Chunk]:
@@ -206,8 +167,9 @@ class _PipedTable:
 
     def _wrong_cells(self, table: TableInMemory) -> dict[int, str]:
         options = self._asked.over(self._earlier)
-        if is_packet_table(table):
-            return PacketTable(table, None, options).faults()
+        layout = layout_of(table)
+        if layout:
+            return layout.open(table, None, options).faults()
         # The model says which columns hold numbers. A few rows could not.
         undecided = options.model_copy(update={"categorical": tuple(table.columns)})
         numeric = [name for name in self._numeric if name in table.columns and self._only]

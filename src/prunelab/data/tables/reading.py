@@ -1,48 +1,40 @@
-"""From a table or captures to labelled data, undersampled as it streams past."""
+"""From tables or other files of rows to labelled data, undersampled as it streams past."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 import torch
 
 from prunelab.data.dataset import Data, Reading, Samples
 from prunelab.data.splitting import TEST_SHARE
-from prunelab.data.tables.captures import Captures, capture_files
 from prunelab.data.tables.chunks import Chunk, RowStore, Source
-from prunelab.data.tables.columns import ColumnStore
 from prunelab.data.tables.formats import arff_rows
 from prunelab.data.tables.general_table import GeneralTable
 from prunelab.data.tables.labels import class_cap, class_names, in_order, natural_test_sizes
 from prunelab.data.tables.options import NonFeature, TableOptions
-from prunelab.data.tables.packet_table import ADDRESSES, PacketTable, is_packet_table
-from prunelab.data.tables.scaling import PACKET_FIELDS, kept_features
 from prunelab.data.tables.screening import described, screen
-from prunelab.data.tables.several import Joined, table_files
+from prunelab.data.tables.sources import Joined, NoLabelsError, format_at, layout_of, row_files, table_files
 from prunelab.data.tables.table_file import TableFile
 from prunelab.support.console import note, warn
-from prunelab.support.errors import PrunelabError, explained, listing, unknown
+from prunelab.support.errors import PrunelabError, explained, listing
 
 MOST_CLASSES = 10_000
 DIGEST_BYTES = 2**20
 
 
-class NoLabelsError(PrunelabError):
-    """A table has no column of labels, or a capture no folder."""
-
-
 def holds_rows(path: Path) -> bool:
-    return bool(capture_files(path) or table_files(path))
+    return bool(row_files(path))
 
 
 def file_digest(path: Path) -> str:
     """Identify files without reading all of them, by their size, their start and their end."""
     content = hashlib.sha256()
-    for file in capture_files(path) or table_files(path):
+    for file in row_files(path):
         with explained(f"Cannot read {file}"), file.open("rb") as stream:
             content.update(b"%d" % (size := file.stat().st_size) + stream.read(DIGEST_BYTES))
             stream.seek(max(size - DIGEST_BYTES, 0))
@@ -57,19 +49,16 @@ def open_source(
     labelled: bool = True,
     only: Collection[str] | None = None,
 ) -> tuple[Source, TableOptions]:
-    """Open a table or captures. Return the source, and the options with what each column is for filled in.
+    """Open files of rows. Return the source, and the options with what each column is for filled in.
 
-    `earlier` is how a model's own training data was read; its columns and labels need not all be here. Of a table
-    that is not of packets, `only` those columns are read.
+    `earlier` is how a model's own training data was read; its columns and labels need not all be here. Of a general
+    table, `only` those columns are read.
     """
     options = asked.over(earlier)
-    if capture_files(path):
-        kept_features(options.drop)  # refuses an unknown field
-        options = _without_addresses(options) if _screens(options, earlier) else options
-        captures = Captures(path, options)
-        if labelled and (loose := [file.name for file, label in captures.labels.items() if label is None]):
-            raise NoLabelsError(f"{listing(loose)} has no label. Put captures in one folder for each label.")
-        return captures, options
+    file_format = format_at(path)
+    if file_format:
+        options = file_format.completed(options, _screens(options, earlier))
+        return file_format.open(path, options, labelled), options
     tables = [TableFile(file, options, remembered=earlier, known=only or ()) for file in table_files(path)]
     return source_of(tables, asked, earlier, labelled, only)
 
@@ -88,10 +77,10 @@ def source_of(
         table.assume_missing(only or ())
     options = options.model_copy(update={"label": _label(tables, options, labelled)})
     labels = [options.label if options.label in table.columns else None for table in tables]
-    if is_packet_table(tables[0]):
-        kept_features(options.drop)
-        options = _without_addresses(options) if screens else options
-        return Joined([PacketTable(*each, options) for each in zip(tables, labels, strict=True)]), options
+    layout = layout_of(tables[0])
+    if layout:
+        options = layout.completed(options, screens)
+        return Joined([layout.open(*each, options) for each in zip(tables, labels, strict=True)]), options
     options = _screened(tables, options) if screens else options
     parts = [GeneralTable(*each, options, only) for each in zip(tables, labels, strict=True)]
     new = set(asked.drop + asked.categorical) - set(earlier.drop + earlier.categorical if earlier else ())
@@ -111,18 +100,6 @@ def source_of(
 def _screens(options: TableOptions, earlier: TableOptions | None) -> bool:
     """Return whether this reading decides what is left out. A model's first one does, for all the later ones."""
     return earlier is None and options.rules > 1
-
-
-def _without_addresses(options: TableOptions) -> TableOptions:
-    """Leave out the packets' addresses, apart from those that the options ask for."""
-    usable = [name for name, features in PACKET_FIELDS.items() if features]
-    for name in set(options.use) - {*usable, "all"}:
-        raise unknown("packet field in `--use`:", name, usable)
-    unasked = [name for name in ADDRESSES if not options.asks_for(name, "addresses")]
-    if "addresses" in options.drop or set(unasked) <= set(options.drop):
-        return options
-    fields = ["addresses"] if len(unasked) == len(ADDRESSES) else unasked
-    return options.model_copy(update={"left_out": dict.fromkeys(fields, "addresses")})
 
 
 def _screened(tables: list[TableFile], options: TableOptions) -> TableOptions:
@@ -160,7 +137,7 @@ def _label(tables: list[TableFile], options: TableOptions, labelled: bool) -> st
 def read_rows(
     path: Path, asked: TableOptions, earlier: TableOptions | None = None, labels_optional: bool = False
 ) -> Data:
-    """Read a table or captures. With `labels_optional`, rows for a model trained on `earlier` ones need no labels."""
+    """Read files of rows. With `labels_optional`, rows for a model trained on `earlier` ones need no labels."""
     try:
         source, options = open_source(path, asked, earlier)
     except NoLabelsError as error:
@@ -191,7 +168,7 @@ def read_rows(
         usual = names | class_names(counts, {}, options.rules)
         samples = replace(samples, ungrouped=np.array([usual[each] for each in np.concatenate(written)], object))
     reading = Reading(path, file_digest(path), options, None if natural is None else (cap or 0, natural), asked)
-    return Data(str(path), _kind(store), samples, classes=classes, reading=reading)
+    return Data(str(path), store.kind, samples, classes=classes, reading=reading)
 
 
 def _without_labels(path: Path, asked: TableOptions, earlier: TableOptions, why: str) -> Data:
@@ -202,11 +179,7 @@ def _without_labels(path: Path, asked: TableOptions, earlier: TableOptions, why:
     store = type(chunks[0].store).joined([chunk.store for chunk in chunks])
     samples = Samples.of(store, torch.zeros(sum(len(chunk.numbers) for chunk in chunks), dtype=torch.long))
     reading = Reading(path, file_digest(path), options, asked=asked)
-    return Data(str(path), _kind(store), samples, reading=reading, labelled=False, no_classes=why)
-
-
-def _kind(store: RowStore) -> Literal["table", "packets"]:
-    return "table" if isinstance(store, ColumnStore) else "packets"
+    return Data(str(path), store.kind, samples, reading=reading, labelled=False, no_classes=why)
 
 
 def _label_counts(chunks: list[Chunk]) -> Counter[str | None]:

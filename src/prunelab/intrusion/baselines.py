@@ -3,22 +3,32 @@
 Both learn from the network's training rows, unscaled, are tuned on its validation rows, and get its threshold rule.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import f1_score
 from sklearn.tree import DecisionTreeClassifier
 
-from prunelab.data import Feed
+from prunelab.data import Feed, Splits
 from prunelab.data.feed import feature_places, raw_features
-from prunelab.evaluation.detection import Alarms, detection_figures
-from prunelab.evaluation.measurement import class_scores
+from prunelab.evaluation import Measurement
+from prunelab.intrusion.figures import alarm_figures, benign_among
+from prunelab.intrusion.subject import Subject
+from prunelab.intrusion.thresholds import Alarms
 from prunelab.support.console import progress
+from prunelab.support.errors import PrunelabError, unknown
+from prunelab.targets.c.chain import chain_of
+from prunelab.targets.c.sources import CModel
+from prunelab.targets.deployed import Deployed
+
+NAMES = ("tree", "boosting")
+# True stands for both.
+BaselinesLike: TypeAlias = bool | str | Sequence[str]
 
 # A split is a float, a feature and two children, of which a leaf is just its class. The loop that walks them is code.
 SPLIT_BYTES, CODE_BYTES = 8, 128
@@ -31,7 +41,6 @@ BOOSTING = {"max_iter": 300, "l2_regularization": 1.0, "early_stopping": True, "
 # Boosting's time grows with features x classes, so beyond this it gets the features that the trees use most.
 MOST_BOOSTED_FEATURES = 256
 FAR = 1e30
-FIGURES = ("accuracy", "macro_f1", "false_alarm_rate", "detection_rate")
 
 # A study's cells share their training rows, and a smaller tree is the start of a larger one.
 _FULL_TREES: dict[tuple[str, str], list[DecisionTreeClassifier]] = {}
@@ -50,6 +59,10 @@ def tree_logits(tree: DecisionTreeClassifier, splits: int, features: np.ndarray,
     counts[:, tree.classes_] = nodes.value[:, 0] * nodes.n_node_samples[:, None]
     logits: np.ndarray = np.log(counts + 1 / classes)[at]
     return logits
+
+
+def _macro_f1(labels: np.ndarray, predicted: np.ndarray) -> float:
+    return float(f1_score(labels, predicted, labels=np.unique(labels), average="macro"))
 
 
 @dataclass(frozen=True)
@@ -104,10 +117,11 @@ class Baselines:
         logits = self._pooled(fitted.logits(self._features(test)))
         if self._alarms:
             logits[:, self._alarms.benign] += self._alarms.threshold(self._pooled(fitted.logits(self._val)))
-        scores = class_scores(test.samples.labels.numpy(), logits.argmax(1), classes, benign)
-        is_detector = 0 < len(benign) < self._classes
-        detection = detection_figures(logits, test.samples, classes, benign) if is_detector else None
-        return {key: scores[key] for key in FIGURES} | fitted.facts | {"detection": detection}
+        labels, predicted = test.samples.labels.numpy(), logits.argmax(1)
+        scores = {"accuracy": float((labels == predicted).mean()), "macro_f1": _macro_f1(labels, predicted)}
+        alarms = alarm_figures(logits, predicted, test.samples, classes, benign)
+        detection = alarms.pop("detection")
+        return scores | alarms | fitted.facts | {"detection": detection}
 
     def _pooled(self, logits: np.ndarray) -> np.ndarray:
         """Pool the classes on each side of a threshold: a leaf that is unsure which attack it has is sure of one."""
@@ -118,10 +132,10 @@ class Baselines:
         return logits
 
     def _validation_score(self, fitted: Classifier) -> float:
-        logits, labels = self._pooled(fitted.logits(self._val)), self._val_labels
+        logits = self._pooled(fitted.logits(self._val))
         if self._alarms:
             return float(self._alarms.detected(logits).sum())
-        return float(f1_score(labels, logits.argmax(1), labels=np.unique(labels), average="macro"))
+        return _macro_f1(self._val_labels, logits.argmax(1))
 
     def _full_trees(self) -> list[DecisionTreeClassifier]:
         if self._key not in _FULL_TREES:
@@ -142,3 +156,48 @@ class Baselines:
 
     def _features(self, feed: Feed) -> np.ndarray:
         return np.asarray(np.nan_to_num(raw_features(feed, self._places), nan=-2 * FAR, posinf=FAR, neginf=-FAR))
+
+
+def wanted_baselines(asked: BaselinesLike, subject: Subject, splits: Callable[[], Splits]) -> tuple[str, ...]:
+    """Return the baselines' names, and refuse now what would fail after the work."""
+    names = NAMES * asked if isinstance(asked, bool) else (asked,) if isinstance(asked, str) else tuple(asked)
+    for name in set(names) - set(NAMES):
+        raise unknown("baseline", name, NAMES)
+    if not names:
+        return ()
+    if not subject.is_plain or len(subject.given.preprocessing.shape or ()) != 1:
+        raise PrunelabError("`--baselines` is for classifiers of packets, tables and other rows of features.")
+    parts = splits()
+    if not (subject.data.has_classes(parts.train) and subject.data.has_classes(parts.val)):
+        raise PrunelabError("The baselines learn from labels, and the data has none. Leave out `--baselines`.")
+    if "tree" in names:
+        flash_of(lambda: subject.deployed(subject.model), {}, int8=False)
+    return names
+
+
+def flash_of(deploy: Callable[[], Deployed], budget: Mapping[str, Any], int8: bool) -> float:
+    """Return the bytes that the tree may take: the model's whole budget of flash, or else the size of its C."""
+    if "flash" in budget.get("achieved", ()):
+        return float(max(budget["achieved"]["flash"], budget["ceilings"]["flash"]))
+    return CModel.of(deployed := deploy(), int8 and chain_of(deployed) is not None).flash
+
+
+def with_baselines(
+    measurement: Measurement,
+    names: Sequence[str],
+    subject: Subject,
+    splits: Splits,
+    flash: Callable[[], float],
+    seed: int,
+) -> Measurement:
+    """Fit and measure the baselines, with the benign classes and the false-alarm rate of the subject's detector."""
+    if not names:
+        return measurement
+    detector, known = subject.given.manifest.detector, subject.class_names
+    classes = subject.data.classes or known
+    benign = benign_among(known, detector.benign if detector else ())
+    alarms = Alarms.of(splits.val, benign, detector.false_alarms) if detector and detector.false_alarms else None
+    rivals = Baselines(subject.feed(splits.train), subject.feed(splits.val), len(known), alarms, seed)
+    fitted = {name: rivals.tree(flash()) if name == "tree" else rivals.boosting() for name in names}
+    found = {name: rivals.measured(each, subject.feed(splits.test), classes, benign) for name, each in fitted.items()}
+    return replace(measurement, baselines=found)

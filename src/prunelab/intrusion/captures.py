@@ -17,10 +17,10 @@ from prunelab.data.image_files import PARTS
 from prunelab.data.tables.chunks import Chunk
 from prunelab.data.tables.frames import RAW_LINKS, TYPED_LINKS, Skip, parse_frame, protocol_of
 from prunelab.data.tables.options import TableOptions
-from prunelab.data.tables.packets import PacketStore
 from prunelab.data.tables.scaling import PAYLOAD_BYTES
-from prunelab.data.tables.several import in_natural_order, is_folder, is_ignored, matching
+from prunelab.data.tables.sources import in_natural_order, is_folder, is_ignored, matching
 from prunelab.data.tables.table_file import ROWS_PER_CHUNK, open_maybe_gzipped
+from prunelab.intrusion.packets import PacketStore
 from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError, explained, first_line, listing
 from prunelab.support.files import as_unicode
@@ -179,7 +179,7 @@ class Captures:
         for file, label in self.labels.items():
             packets = self._packets(file, tallies[file])
             while batch := list(islice(packets, ROWS_PER_CHUNK)):
-                yield chunk_of(batch, file, label, self._options.unused)
+                yield chunk_of(batch, file, label, self._options.unused, self._options.ipv4_only)
         report_tallies(self._path, self.labels, tallies, self._options)
 
     def _packets(self, file: Path, tally: "PacketCounts") -> Iterator[Packet]:
@@ -211,9 +211,9 @@ def packets_of(found: Iterable[Record], file: Path, tally: PacketCounts, ipv4_on
             yield number, parsed[0], parsed[1][:PAYLOAD_BYTES]
 
 
-def chunk_of(packets: list[Packet], file: Path, label: str | None, drop: tuple[str, ...]) -> Chunk:
+def chunk_of(packets: list[Packet], file: Path, label: str | None, drop: tuple[str, ...], ipv4_only: bool) -> Chunk:
     numbers, headers, payloads = zip(*packets, strict=True)
-    store = PacketStore(np.array(headers, np.uint16), np.array(payloads, object), drop)
+    store = PacketStore(np.array(headers, np.uint16), np.array(payloads, object), drop, ipv4_only)
     return Chunk(store, file, np.array(numbers), [label], np.zeros(len(packets), np.int64))
 
 

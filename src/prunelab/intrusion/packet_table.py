@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from prunelab.data.tables.chunks import Chunk, dictionary_of
+from prunelab.data.tables.frames import PROTOCOL_FLAGS, fold_address
 from prunelab.data.tables.options import TableOptions
-from prunelab.data.tables.packets import PROTOCOL_FLAGS, PacketStore, fold_address
 from prunelab.data.tables.table_file import TableFile
+from prunelab.intrusion.packets import PacketStore
 from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError, listing
 
@@ -43,7 +44,8 @@ class PacketTable:
             for row, fault in self._described(wrong, first).items():
                 raise PrunelabError(f"{self._table.path}, row {row}: {fault}.")
             fields.append(_protocol_flags(batch[6], unknown))
-            store = PacketStore(np.hstack(fields), batch[7].to_numpy(zero_copy_only=False), self._drop)
+            payloads = batch[7].to_numpy(zero_copy_only=False)
+            store = PacketStore(np.hstack(fields), payloads, self._drop, self._ipv4_only)
             yield Chunk(store, self._table.path, np.arange(first, first + len(batch)), *dictionary_of(batch[8]))
         if unknown:
             warn(f"{self._table.path}: {unknown.total():,} rows with protocol {listing(unknown)} count as other.")
