@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import prunelab
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.targets.c.integer_chain import IntegerActivation
 from prunelab.targets.c.sources import CModel
 from prunelab.targets.deployed import Deployed
@@ -25,7 +26,7 @@ SANITISED = "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 
 
 def written(folder, model, preprocessing, layout="auto"):
-    code = CModel.of(Deployed(model, preprocessing), True, layout)
+    code = CModel.of(Deployed(model, preprocessing), NumberFormat.INT8, layout)
     for name, text in code.sources("model").items():
         (folder / name).write_text(text)
     return code
@@ -89,7 +90,7 @@ def test_integers_add_next_to_nothing_to_the_weights_own_rounding(size):
         step = layer.weight.abs().amax(1, keepdim=True) / 127
         layer.weight.data = (layer.weight / step).round() * step
     inputs = size * torch.randn(100, 300)
-    found = CModel.of(Deployed(model, prunelab.ArrayPreprocessing(shape=(300,))), True).twin(inputs)
+    found = CModel.of(Deployed(model, prunelab.ArrayPreprocessing(shape=(300,))), NumberFormat.INT8).twin(inputs)
     assert (found - model(inputs)).abs().max() < 2e-3 * model(inputs).abs().max()
 
 
@@ -113,7 +114,7 @@ def test_a_tables_missing_infinite_and_far_off_values(tmp_path):
 def test_an_input_that_is_not_read_costs_the_others_no_precision():
     model, inputs = nn.Sequential(nn.Linear(8, 3)), torch.randn(20, 8)
     model[0].weight.data[:, 0] = 0
-    twin = CModel.of(Deployed(model, prunelab.ArrayPreprocessing(shape=(8,))), True).twin
+    twin = CModel.of(Deployed(model, prunelab.ArrayPreprocessing(shape=(8,))), NumberFormat.INT8).twin
     assert twin(inputs.index_fill(1, torch.tensor([0]), 1e12)).equal(twin(inputs))
 
 

@@ -19,13 +19,14 @@ from prunelab.api.session import require_at_least, runtime
 from prunelab.api.subject import Subject
 from prunelab.api.task_detection import require_one_pass
 from prunelab.artifact import Artifact, Manifest
-from prunelab.artifact.quantization import Quantization
+from prunelab.artifact.quantization import NumberFormat, Quantization
 from prunelab.data import ArrayPreprocessing, Data, DataLike, Feed, TableOptions
 from prunelab.data.batch import Batch, first_tensor
 from prunelab.data.signature import Signature
 from prunelab.evaluation.fidelity import nearness
 from prunelab.libraries.checkpoints import require_finite
 from prunelab.structure.modules.outputs import named_outputs
+from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError, explained, first_line, listing, unknown, validated
 from prunelab.support.files import scratch_folder
@@ -166,6 +167,8 @@ def export(
                 calibration = Unscaled(subject.feed(splits.train.balanced(CALIBRATION_SAMPLES, seed)), deployed)
             samples = splits.test if calibration else subject.test_samples()
             tested = Unscaled(subject.feed(samples.limited(limit, seed)), deployed)
+        # A pt2 file stores whether its weights need gradients.
+        deployed.requires_grad_(False)
         deployed = deployed.as_vectors() if kind == "c" else deployed
         int8 = int8 or _stays_int8(deployed, kind)
         if deployed.familiar and kind != "c":
@@ -177,7 +180,14 @@ def export(
         inputs = first_tensor(inputs) if kind == "c" else inputs
         try:
             if kind == "c":
-                written = write_c(deployed, scratch, inputs, name, int8, cast(Layout, layout))
+                written = write_c(
+                    deployed,
+                    scratch,
+                    inputs,
+                    name,
+                    NumberFormat.INT8 if int8 else NumberFormat.FLOAT32,
+                    cast(Layout, layout),
+                )
                 moves = {scratch / file: destination / file for file in FILES}
             elif converter:
                 paths, timing = converter.paths(destination), LatencyOptions(threads=torch.get_num_threads())
@@ -325,6 +335,7 @@ def deployed_without_data(
         raise PrunelabError(
             "The model's input shape is not known. Give `--data`, or `--input-shape 3,32,32|input_shape=`."
         )
+    module = plain_copy(module)
     deployed = deploy(module, signature, scaling, classes, quantization, familiar)
     require_finite(deployed.model)
     require_one_pass(deployed.model)

@@ -13,10 +13,10 @@ from prunelab.api.export import copy_together, deployed_without_data
 from prunelab.api.load_model import load_model
 from prunelab.api.preprocessing import PreprocessingLike
 from prunelab.api.reading import ModelLike, gather
-from prunelab.api.request import check_precision
 from prunelab.api.session import runtime
 from prunelab.api.subject import Subject
 from prunelab.artifact import Artifact
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import Data, DataLike, TableOptions
 from prunelab.support.errors import PrunelabError, validated
 from prunelab.support.files import scratch_folder
@@ -96,7 +96,9 @@ def probe(
         ...     probe("mlp:16", folder, data="digits").target
         'onnxruntime'
     """
-    folder, kind, wanted = Path(out).expanduser(), find_target(target), check_precision(precision)
+    folder = Path(out).expanduser()
+    kind = find_target(target)
+    wanted = NumberFormat.named(precision)
     if not issubclass(kind, ProbeableTarget):
         others = ", ".join(name for name, each in TARGETS.items() if issubclass(each, ProbeableTarget))
         raise PrunelabError(f"A probe needs a runtime that Python can run without PyTorch: {others}.")
@@ -120,4 +122,4 @@ def probe(
         size = sum((scratch / file).stat().st_size for file in FILES)
         copy_together({scratch / file: folder / file for file in FILES})
     layers = sum(len(each.shapes) for each in kit.layers)
-    return ProbeResult(str(folder), str(folder / SCRIPT), kit.target, wanted, layers, len(kit.models), size)
+    return ProbeResult(str(folder), str(folder / SCRIPT), kit.target, wanted.value, layers, len(kit.models), size)

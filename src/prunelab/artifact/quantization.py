@@ -1,13 +1,40 @@
-"""The scales of an int8 artifact."""
+"""The number formats that a model can ship in, and the scales of a quantised one."""
 
+from enum import StrEnum
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import BaseModel, Field
 
 from prunelab.data.stored import StoredSettings
+from prunelab.support.errors import unknown
 
 Precision: TypeAlias = Literal["float32", "int8"]
 Scale: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class NumberFormat(StrEnum):
+    """How a shipped model holds its weights. Its value is what `--precision` takes, and what files and JSON state."""
+
+    FLOAT32 = "float32"
+    INT8 = "int8"
+
+    @classmethod
+    def named(cls, name: str) -> "NumberFormat":
+        """Return the format that a user named, or refuse the name."""
+        key, known = str(name).strip().lower(), [each.value for each in cls]
+        if key not in known:
+            raise unknown("precision", key, known)
+        return cls(key)
+
+    @classmethod
+    def of(cls, quantization: "Quantization | None") -> "NumberFormat":
+        """Return the format of a model that has these scales, or none."""
+        return cls.FLOAT32 if quantization is None else cls.INT8
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether it rounds the model, so that the model needs scales and is measured by running its export."""
+        return self is not NumberFormat.FLOAT32
 
 
 class ActivationScale(BaseModel, frozen=True, extra="forbid"):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
 
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.methods.budget import Limit
 from prunelab.methods.problem import Candidate, Problem
 from prunelab.quantization.integer_graph import dummy_scales
@@ -29,10 +30,12 @@ class Meters:
 
     def __init__(self, problem: Problem, int8: bool = False, rough: bool = False) -> None:
         self._problem, self.rough = problem, rough
-        int8 = int8 or problem.precision == "int8"
+        precision = NumberFormat.INT8 if int8 else NumberFormat(problem.precision)
         kinds = sorted({limit.kind for limit in problem.budget.limits}, reverse=True)
         providers = {kind: target for kind in kinds if (target := provider_of(kind, problem.target))}
-        self.resources = {k: each.resources[k](each, problem.given.deployed(), int8) for k, each in providers.items()}
+        self.resources = {
+            k: each.resources[k](each, problem.given.deployed(), precision) for k, each in providers.items()
+        }
         self.ceilings = {kind: self._ceiling(kind) for kind in self.resources}
         self._margins = {kind: MARGIN if each.noisy else 1.0 for kind, each in self.resources.items()}
         self.uncut_proxies: dict[str, float] = {}

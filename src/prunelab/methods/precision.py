@@ -11,7 +11,7 @@ from scipy.sparse import csgraph
 from torch import nn
 from torch.fx import Node
 
-from prunelab.artifact.quantization import Quantization
+from prunelab.artifact.quantization import NumberFormat, Quantization
 from prunelab.data.batch import Inputs, first_tensor
 from prunelab.methods.problem import Candidate, Problem
 from prunelab.quantization.integer_graph import Assignment, IntegerGraph, dummy_scales
@@ -215,12 +215,15 @@ def _batches(problem: Problem, most: int) -> list[Inputs]:
 
 def at_precision(problem: Problem, candidate: Candidate) -> Candidate:
     """Quantise the candidate in place, if it should be int8 and is not yet."""
-    if problem.precision == "int8" and candidate.quantization is None:
+    if NumberFormat(problem.precision).is_quantised and candidate.quantization is None:
         candidate.quantization = quantise(problem.at_size_of(candidate), candidate.model, candidate.assignment)
     return candidate
 
 
-def int8_copy(problem: Problem, candidate: Candidate) -> Candidate:
+def quantised_copy(problem: Problem, candidate: Candidate) -> Candidate:
     """Return a quantised copy of a finished candidate. A search makes many, so each is made quickly."""
     model = clone(candidate.model)
     return replace(candidate, model=model, quantization=quantise(problem.continuing_from(candidate), model, quick=True))
+
+
+int8_copy = quantised_copy

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from torch import nn
 
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data.batch import Batch
 from prunelab.support.console import native_output
 from prunelab.support.errors import explained
@@ -90,7 +91,7 @@ class FileTarget(Target):
         """Return a function that runs the files on a batch of any size, one sample at a time."""
         return FixedSize(deployed, self.session(files).run, self.runtime)
 
-    def check(self, deployed: Deployed, int8: bool) -> None:
+    def check(self, deployed: Deployed, int8: NumberFormat) -> None:
         self.session(self.files(deployed))
 
     def shipped(self, deployed: Deployed) -> nn.Module:

@@ -1,5 +1,6 @@
 """A torch.export program with free sizes, which the ONNX export starts from too."""
 
+import copy
 import io
 from collections.abc import Callable
 from functools import partial
@@ -33,8 +34,14 @@ class _OfTensors(nn.Module):
 def program_of(deployed: Deployed, batch: int | None = None, only_tensors: bool = False) -> ExportedProgram:
     """Export the model for one `batch` size, or for any. With `only_tensors`, other arguments become constants."""
     inputs = deployed.example_inputs(batch or 2)
-    model = _OfTensors(deployed, inputs) if only_tensors and isinstance(inputs, Batch) else deployed
-    inputs = inputs if model is deployed else Batch(tuple(inputs.tensors))
+    model: nn.Module = deployed
+    if deployed.signature is None:
+        # A program's inputs are named after the parameters of `forward`.
+        model = copy.copy(deployed)
+        model.forward = model.scores  # type: ignore[method-assign]
+    elif only_tensors:
+        model = _OfTensors(deployed, inputs)
+        inputs = Batch(tuple(inputs.tensors))
     try:
         with torch.no_grad():
             return exported_program(model, inputs, () if batch else deployed.free_axes)

@@ -11,7 +11,7 @@ import numpy as np
 from torch import nn
 
 from prunelab.artifact import Manifest
-from prunelab.artifact.quantization import Precision
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.structure.channels.cost_model import CostModel, Remainder
 from prunelab.structure.cost import LayerShape
 from prunelab.support import distributed
@@ -27,7 +27,7 @@ class Target(ABC):
         format: The format of its exports, as `export` names it.
         integer_kernels: Whether int8 layers compute in integers, so that activations need scales as weights do.
         fully_integer: Whether it has no floats at all, so that every tensor needs a scale.
-        precisions: The precisions that it runs. The first is the default.
+        precisions: The number formats that it runs. The first is the default.
         resources: For each kind of budget that it measures, such as "latency" or "flash", the class that does so.
         timing: The batch size and threads to run with, and how long to time for.
     """
@@ -36,13 +36,13 @@ class Target(ABC):
     format: ClassVar[str]
     integer_kernels: ClassVar[bool]
     fully_integer: ClassVar[bool] = False
-    precisions: ClassVar[tuple[Precision, ...]] = ("float32", "int8")
+    precisions: ClassVar[tuple[NumberFormat, ...]] = (NumberFormat.FLOAT32, NumberFormat.INT8)
     resources: ClassVar[Mapping[str, type["Resource"]]]
 
     def __init__(self, timing: LatencyOptions) -> None:
         self.timing = timing
 
-    def require_suited(self, manifest: Manifest, deployed: Callable[[], Deployed], precision: Precision) -> None:  # noqa: B027
+    def require_suited(self, manifest: Manifest, deployed: Callable[[], Deployed], precision: NumberFormat) -> None:  # noqa: B027
         """Raise `PrunelabError` if this target is for another model or precision. By default it suits all."""
 
     def provenance(self) -> dict[str, str]:
@@ -50,7 +50,7 @@ class Target(ABC):
         return {"target": self.name}
 
     @abstractmethod
-    def check(self, deployed: Deployed, int8: bool) -> None:
+    def check(self, deployed: Deployed, int8: NumberFormat) -> None:
         """Raise `PrunelabError`, naming the operation at fault, if the model cannot run at that precision."""
 
     @abstractmethod
@@ -176,8 +176,11 @@ class Resource(ABC):
     room: ClassVar[float] = 0
     noisy: ClassVar[bool] = False
 
-    def __init__(self, target: Target, original: Deployed, int8: bool) -> None:
-        self.target, self.original, self.int8 = target, original, int8
+    def __init__(self, target: Target, original: Deployed, precision: NumberFormat) -> None:
+        self.target = target
+        self.original = original
+        # The format that a model is counted in, whether or not it has its scales yet.
+        self.precision = precision
 
     @property
     @abstractmethod

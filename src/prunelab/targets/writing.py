@@ -11,6 +11,7 @@ import onnx
 import torch
 from torch import Tensor
 
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data.batch import Batch, Inputs, called, first_tensor
 from prunelab.structure.edits.layers import merges_tokens
 from prunelab.structure.modules.outputs import difference, is_sound, named_outputs, without_fixed
@@ -142,9 +143,11 @@ def _simulation(deployed: Deployed) -> Callable[[Sequence[np.ndarray]], list[np.
     return lambda inputs: [each.numpy() for each in model(*map(torch.from_numpy, inputs))]
 
 
-def write_c(deployed: Deployed, folder: Path, inputs: Tensor, name: str, int8: bool, layout: Layout) -> Written:
+def write_c(
+    deployed: Deployed, folder: Path, inputs: Tensor, name: str, precision: NumberFormat, layout: Layout
+) -> Written:
     """Write the C sources, and check them with the host's compiler if there is one."""
-    model = CModel.of(deployed, int8, layout)
+    model = CModel.of(deployed, precision, layout)
     for file, source in model.sources(name).items():
         (folder / file).write_text(source, encoding="ascii")
     facts: dict[str, Any] = {"flash_bytes": model.flash, "ram_bytes": model.ram}

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.structure.graph.capturing import capture
 from prunelab.structure.graph.plain_chain import ACROSS_UNITS, Activation, PlainChain, plain_chain
 from prunelab.targets.c.integer_chain import EXP, LOG, IntegerActivation, IntegerChain
@@ -58,7 +59,7 @@ class ChainCode:
         return 4 * sum(self.buffers) + STACK_BYTES
 
 
-def chain_of(deployed: Deployed, int8: bool = False) -> PlainChain | None:
+def chain_of(deployed: Deployed, precision: NumberFormat = NumberFormat.FLOAT32) -> PlainChain | None:
     """Return the model as a chain of Linear layers without its unread units, or None if it is not one."""
     assert deployed.preprocessing.shape is not None
     chain = plain_chain(capture(deployed.model, torch.zeros(2, *deployed.preprocessing.shape)))
@@ -68,10 +69,11 @@ def chain_of(deployed: Deployed, int8: bool = False) -> PlainChain | None:
     read = chain.layers[0].weight.any(0)
     # Picking inputs out one by one is slower than reading a run of them, unless most are left out. But in int8 they
     # share an exponent, which one that is not read must not set.
-    return chain.reading(read) if 0 < read.sum() <= len(read) / (1 if int8 else 4) else chain
+    most_picked = len(read) if precision.is_quantised else len(read) / 4
+    return chain.reading(read) if 0 < read.sum() <= most_picked else chain
 
 
-def chain_code(deployed: Deployed, chain: PlainChain, int8: bool, layout: Layout) -> ChainCode:
+def chain_code(deployed: Deployed, chain: PlainChain, precision: NumberFormat, layout: Layout) -> ChainCode:
     def by_input(values: Tensor) -> np.ndarray:
         return values.expand(deployed.preprocessing.shape or ()).flatten()[chain.inputs].numpy()
 
@@ -86,7 +88,8 @@ def chain_code(deployed: Deployed, chain: PlainChain, int8: bool, layout: Layout
     places = chain.inputs if deployed.kept is None else deployed.kept[chain.inputs]
     if deployed.bgr:
         places = torch.arange(math.prod(deployed.shape)).view(deployed.shape).flip(0).flatten()[places]
-    if integers := IntegerChain.of(chain, places, numbers) if int8 else None:
+    integers = IntegerChain.of(chain, places, numbers) if precision.is_quantised else None
+    if integers:
         # An appended −1 forces a signed type, so that C does not make their sums with other numbers unsigned.
         numbers = {
             name: narrowest(np.append(each.numpy(), -(name not in ("gain", "knee"))))[:-1]

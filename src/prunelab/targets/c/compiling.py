@@ -6,28 +6,33 @@ import shutil
 import subprocess
 from functools import lru_cache
 
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.support.files import scratch_folder
 
 COMPILER, SIZE = "arm-none-eabi-gcc", "arm-none-eabi-size"
 # Integers are for a core without an FPU, and floats for one with.
-CORES = {True: ["-mcpu=cortex-m0"], False: ["-mcpu=cortex-m4", "-mfpu=fpv4-sp-d16", "-mfloat-abi=hard"]}
+CORES = {
+    NumberFormat.INT8: ["-mcpu=cortex-m0"],
+    NumberFormat.FLOAT32: ["-mcpu=cortex-m4", "-mfpu=fpv4-sp-d16", "-mfloat-abi=hard"],
+}
 FLAGS = ["-std=c99", "-Os", "-mthumb", "-ffunction-sections", "-fdata-sections", "--specs=nano.specs", "-nostartfiles"]
 # A margin for another core or another version of the compiler: a share of the size, up to so many bytes.
 ROOM, MOST_ROOM = 0.02, 768
 
 
-def linked_bytes(header: str, source: str, int8: bool) -> int | None:
+def linked_bytes(header: str, source: str, precision: NumberFormat) -> int | None:
     """Return the size with all entry points, the class names and the C library's part, or None without a compiler."""
-    return _linked(header, source, int8) if shutil.which(COMPILER) else None
+    return _linked(header, source, precision) if shutil.which(COMPILER) else None
 
 
 @lru_cache(maxsize=16)
-def _linked(header: str, source: str, int8: bool) -> int | None:
+def _linked(header: str, source: str, precision: NumberFormat) -> int | None:
     kept = [f"-Wl,-u,{name}" for name in re.findall(r"(\w+_(?:predict|unfamiliar)\w*(?=\()|\w+_class_names)", header)]
     with scratch_folder() as folder:
         for name, text in (("model.h", header), ("model.c", source)):
             (folder / name).write_text(text, encoding="ascii")
-        command = [COMPILER, *FLAGS, *CORES[int8], "-Wl,--gc-sections,-e,0", *kept, "model.c", "-lm", "-o", "model.elf"]
+        linking = ["-Wl,--gc-sections,-e,0", *kept, "model.c", "-lm", "-o", "model.elf"]
+        command = [COMPILER, *FLAGS, *CORES[precision], *linking]
         # A compiler may have been installed without its C library.
         if subprocess.run(command, cwd=folder, capture_output=True, check=False).returncode:
             return None

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from prunelab.artifact.detector import BIN_BITS, HASH
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data.tables.scaling import HEADER_FEATURES, PACKET_FEATURES, PacketPreprocessing
 from prunelab.support.errors import PrunelabError
 from prunelab.targets.c import layouts
@@ -43,23 +44,27 @@ class CModel:
 
     deployed: Deployed
     code: ChainCode | GraphCode
-    int8: bool
+    precision: NumberFormat
     twin: Runner
 
     @classmethod
-    def of(cls, deployed: Deployed, int8: bool = False, layout: layouts.Layout = "auto") -> "CModel":
+    def of(
+        cls, deployed: Deployed, precision: NumberFormat = NumberFormat.FLOAT32, layout: layouts.Layout = "auto"
+    ) -> "CModel":
+        precision = NumberFormat.INT8 if precision in (True, "int8") else NumberFormat.FLOAT32  # while callers move
         deployed = deployed.as_vectors()
         if deployed.dtype != torch.float32:
             raise PrunelabError("The C takes floats, and this model takes whole numbers. `--format onnx` takes either.")
-        if (chain := chain_of(deployed, int8)) is None:
-            if int8 or layout != "auto":
+        chain = chain_of(deployed, precision)
+        if chain is None:
+            if precision.is_quantised or layout != "auto":
                 raise PrunelabError(
                     "C has int8 weights and a choice of layout only for a chain of Linear layers, and this model has "
                     "other operations. `--format onnx` takes `--int8` for any model."
                 )
-            return cls(deployed, graph_code(deployed), False, deployed)
-        code = chain_code(deployed, chain, int8, layout)
-        return cls(deployed, code, int8, code.integers or deployed)
+            return cls(deployed, graph_code(deployed), precision, deployed)
+        code = chain_code(deployed, chain, precision, layout)
+        return cls(deployed, code, precision, code.integers or deployed)
 
     @property
     def reads_packets(self) -> bool:
@@ -76,7 +81,7 @@ class CModel:
         names = sum(len(name.encode(errors="replace")) + 4 + POINTER_BYTES for name in self.deployed.class_names)
         signal = sum(array.values.nbytes for array in self._familiar_arrays)
         signal += UNFAMILIAR_CODE_BYTES if self.deployed.familiar else 0
-        return linked_bytes(sources["model.h"], sources["model.c"], self.int8) or self.code.flash + names + signal
+        return linked_bytes(sources["model.h"], sources["model.c"], self.precision) or self.code.flash + names + signal
 
     @property
     def ram(self) -> int:
@@ -121,9 +126,9 @@ class CModel:
             "ram": self.ram,
             "chain": chain,
             "graph": None if chain else self.code,
-            "int8": self.int8,
+            "integers": self.precision.is_quantised,
             "kernels": sorted({call.kernel for layer in chain.layers for call in layer.calls}) if chain else [],
             "activations": activations,
-            "needs_math": bool(activations - PIECEWISE_LINEAR) and not self.int8,
+            "needs_math": bool(activations - PIECEWISE_LINEAR) and not self.precision.is_quantised,
         }
         return {file: rendered(__package__, f"{file}.j2", values) for file in FILES}

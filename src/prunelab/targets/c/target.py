@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data.tables.frames import ETHERNET, Skip, parse_frame
 from prunelab.data.tables.scaling import PACKET_FEATURES, PAYLOAD_BYTES
 from prunelab.structure.channels.cost_model import Remainder
@@ -32,7 +33,7 @@ class Flash(Bytes):
         return lambda left: space.costs.sizes(left)["params"]
 
     def measure(self, deployed: Deployed) -> float:
-        return CModel.of(deployed, self.int8).flash
+        return CModel.of(deployed, self.precision).flash
 
 
 class C(Target):
@@ -40,12 +41,12 @@ class C(Target):
     integer_kernels = False
     resources = {"flash": Flash}  # noqa: RUF012
 
-    def check(self, deployed: Deployed, int8: bool) -> None:
+    def check(self, deployed: Deployed, int8: NumberFormat) -> None:
         CModel.of(deployed, int8)
 
     def shipped(self, deployed: Deployed) -> nn.Module:
         """Return the C's twin in PyTorch, against which an export checks the compiled C."""
-        model = CModel.of(deployed, deployed.quantization is not None)
+        model = CModel.of(deployed, deployed.precision)
         # A packet's features are whole numbers, which their scaling and its undoing have moved a little.
         return Shipped(model.deployed, (lambda x: model.twin(x.round())) if model.reads_packets else model.twin)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.support.console import native_output
 from prunelab.support.errors import from_extra
 
@@ -21,14 +22,14 @@ def schema() -> ModuleType:
     return from_extra("ai_edge_litert.schema_py_generated", "litert")
 
 
-def converted(model: nn.Module, inputs: tuple[Tensor, ...], is_int8: bool) -> Any:
+def converted(model: nn.Module, inputs: tuple[Tensor, ...], precision: NumberFormat) -> Any:
     """Convert a module to an unpacked .tflite model, with its inputs and outputs in the module's order."""
     pt2e = from_extra("litert_torch.quantize.pt2e_quantizer", "litert")
     settings = from_extra("litert_torch.quantize.quant_config", "litert")
     # This only tells the converter to keep the model's quantize operations, which it would otherwise drop.
     static = settings.QuantConfig(pt2e.PT2EQuantizer().set_global(pt2e.get_symmetric_quantization_config(True)))
     convert = from_extra("litert_torch", "litert").convert
-    content = convert(model, inputs, quant_config=static if is_int8 else None).model_content()
+    content = convert(model, inputs, quant_config=static if precision.is_quantised else None).model_content()
     found = unpacked(content)
     (graph, *_), (signature,) = found.subgraphs, found.signatureDefs
     for side in ("inputs", "outputs"):

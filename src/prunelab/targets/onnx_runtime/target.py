@@ -9,6 +9,7 @@ import onnx
 import torch
 from torch import nn
 
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.structure.cost import LayerShape
 from prunelab.support.errors import PrunelabError
 from prunelab.targets.deployed import Deployed
@@ -33,7 +34,7 @@ class OnnxRuntime(ProbeableTarget):
         # The runtime pads a convolution's channels to the length of a vector of floats.
         self.channel_multiple = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 
-    def check(self, deployed: Deployed, int8: bool) -> None:
+    def check(self, deployed: Deployed, int8: NumberFormat) -> None:
         self.timed(deployed)
 
     def shipped(self, deployed: Deployed) -> nn.Module:

@@ -13,7 +13,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 from torch import nn
 
-from prunelab.artifact.quantization import Precision
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data.batch import Batch
 from prunelab.quantization.calls import quantizable_ops
 from prunelab.quantization.integer_graph import NO_EFFECT, dummy_scales
@@ -71,8 +71,8 @@ class Work(_Record):
         return cls(layers=(floats, integers), operations=len(others) + len(ops), values=values)
 
     @property
-    def is_int8(self) -> bool:
-        return bool(self.layers[1].shapes)
+    def precision(self) -> NumberFormat:
+        return NumberFormat.INT8 if self.layers[1].shapes else NumberFormat.FLOAT32
 
 
 class Description(_Record):
@@ -81,7 +81,7 @@ class Description(_Record):
     format_version: int = FORMAT_VERSION
     target: str
     model: str
-    precision: Precision
+    precision: NumberFormat
     batch: PositiveInt
     input_shapes: tuple[tuple[int, ...], ...]
     layers: tuple[Layers, ...]
@@ -119,23 +119,30 @@ PERIOD = 251
 
 
 def write_kit(
-    deployed: Deployed, name: str, target: ProbeableTarget, precision: Precision, folder: Path
+    deployed: Deployed, name: str, target: ProbeableTarget, precision: NumberFormat, folder: Path
 ) -> Description:
-    model, batch, is_int8 = _with_made_up_weights(deployed.model), target.timing.batch, precision == "int8"
-    engine = ChannelEngine(deployed.model, example := deployed.scaled(deployed.example_inputs(2)))
+    """Write the kit's files into a folder, and return its description."""
+    model = _with_made_up_weights(deployed.model)
+    batch = target.timing.batch
+    example = deployed.scaled(deployed.example_inputs(2))
+    engine = ChannelEngine(deployed.model, example)
 
     def at_precision(variant: nn.Module) -> Deployed:
+        if not precision.is_quantised:
+            return deployed.with_model(variant)
         graph = capture(variant, example)
-        scales = dummy_scales(graph, [op.name for op in quantizable_ops(graph)], target.name) if is_int8 else None
+        scales = dummy_scales(graph, [op.name for op in quantizable_ops(graph)], target.name)
         return deployed.with_model(variant, scales)
 
-    variants = [model] * is_int8 + [_thinned(model, engine, shares, seed) for seed, shares in enumerate(THINNED)]
+    variants = [_thinned(model, engine, shares, seed) for seed, shares in enumerate(THINNED)]
+    if precision.is_quantised:
+        variants.insert(0, model)
     wholes = [deployed.with_model(model, None), *map(at_precision, variants)]
     work = tuple(map(Work.of, wholes))
     # Even an int8 model may keep a layer in floats, and the original has them all so.
     wanted = {kind: [shape for each in work for shape in each.layers[kind].shapes] for kind in (False, True)}
     wanted[False] += [NARROWER, WIDER]
-    wanted[is_int8] += chain.from_iterable(chain.from_iterable(layer_grids(_plan_space(engine))[1]))
+    wanted[precision.is_quantised] += chain.from_iterable(chain.from_iterable(layer_grids(_plan_space(engine))[1]))
     layers = tuple(Layers(integer=kind, shapes=tuple(dict.fromkeys(each))) for kind, each in wanted.items() if each)
     with zipfile.ZipFile(folder / script.MODELS, "w", zipfile.ZIP_DEFLATED, compresslevel=4) as archive:
         for number, group in enumerate(layers):

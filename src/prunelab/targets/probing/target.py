@@ -14,7 +14,7 @@ from scipy.optimize import nnls
 from torch import nn
 
 from prunelab.artifact import Manifest
-from prunelab.artifact.quantization import Precision
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.structure.cost import LayerShape
 from prunelab.support.errors import PrunelabError, validated
 from prunelab.support.files import read_versioned
@@ -47,9 +47,10 @@ class Predictor:
         per_flop = [max(each, SHORTEST_SECONDS) / self._padded(shape).flops for (shape, _), each in timed.items()]
         self._log_flop_seconds = np.log(per_flop)
         pairs = list(zip(timings.kit.models, timings.model_seconds, strict=True))
-        self._factors = {
-            kind: self._fitted([pair for pair in pairs if pair[0].is_int8 == kind] or pairs) for kind in (False, True)
-        }
+        self._factors = {}
+        for precision in NumberFormat:
+            alike = [(work, seconds) for work, seconds in pairs if work.precision is precision]
+            self._factors[precision] = self._fitted(alike or pairs)
 
     def layer_seconds(self, shapes: Sequence[LayerShape], integer: bool) -> list[float]:
         found = []
@@ -59,7 +60,7 @@ class Predictor:
         return found
 
     def seconds(self, work: Work) -> float:
-        return float(self._terms(work) @ self._factors[work.is_int8])
+        return float(self._terms(work) @ self._factors[work.precision])
 
     def _terms(self, work: Work) -> np.ndarray:
         layers = sum(sum(self.layer_seconds(each.shapes, each.integer)) for each in work.layers)
@@ -112,7 +113,7 @@ class Device(TimedTarget):
     def provenance(self) -> dict[str, str]:
         return super().provenance() | {"device": self.timings.device, "timings": self.version[:24]}
 
-    def require_suited(self, manifest: Manifest, deployed: Callable[[], Deployed], precision: Precision) -> None:
+    def require_suited(self, manifest: Manifest, deployed: Callable[[], Deployed], precision: NumberFormat) -> None:
         kit, scales = self.timings.kit, manifest.quantization
         given = deployed()
         timed = [shape for each in kit.models[0].layers for shape in each.shapes]
@@ -136,7 +137,7 @@ class Device(TimedTarget):
                 f"Probe with `--precision {precision}`."
             )
 
-    def check(self, deployed: Deployed, int8: bool) -> None:
+    def check(self, deployed: Deployed, int8: NumberFormat) -> None:
         self._local.check(deployed, int8)
 
     def shipped(self, deployed: Deployed) -> nn.Module:

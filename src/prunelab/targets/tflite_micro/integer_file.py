@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu6
 
-from prunelab.artifact.quantization import ActivationScale, Quantization
+from prunelab.artifact.quantization import ActivationScale, NumberFormat, Quantization
 from prunelab.quantization.integer_graph import INPUT, FullyIntegerGraph
 from prunelab.structure.graph.capturing import Graph, operation
 from prunelab.support.errors import PrunelabError, listing
@@ -56,7 +56,9 @@ def input_shape(deployed: Deployed) -> tuple[int, ...]:
 def integer_file(deployed: Deployed, graph: Graph, scales: Quantization) -> bytes:
     """Convert the model to a .tflite file without floats. `graph` is captured for a batch of one."""
     example = torch.zeros(1, *input_shape(deployed))
-    model = flatbuffer.converted(_FromChannelsLast(deployed, graph, scales).eval(), (example,), is_int8=True)
+    model = flatbuffer.converted(
+        _FromChannelsLast(deployed, graph, scales).eval(), (example,), precision=NumberFormat.INT8
+    )
     _take_and_give_bytes(model)
     _rescale_in_integers(model)
     _merge_equal_scales(model)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.fx import Node
 
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.quantization.calls import quantizable_ops
 from prunelab.quantization.integer_graph import INPUT, NO_EFFECT, FullyIntegerGraph, dummy_scales
 from prunelab.structure.channels.cost_model import Remainder
@@ -119,7 +120,7 @@ ALIGNMENT = 16
 class TfliteMicro(FileTarget):
     name, format, runtime, endings = "tflite-micro", "tflite", "TFLite Micro", (TFLITE, HEADER, SOURCE)
     integer_kernels = fully_integer = True
-    precisions = ("int8",)
+    precisions = (NumberFormat.INT8,)
     resources = {"flash": Flash, "ram": Ram}  # noqa: RUF012
 
     def require_installed(self) -> None:
