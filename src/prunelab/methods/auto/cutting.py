@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import nn
@@ -99,11 +99,10 @@ ROUNDING = 2e-6
 
 @dataclass(frozen=True)
 class DepthVariant:
-    """The original or a shallower version of it, with its further cuts."""
+    """The original or a shallower version of it, with its further cuts. Only copies of `candidate` are cut."""
 
     candidate: Candidate
     cuts: Cuts
-    assignment: Assignment | None
 
 
 def depth_variants(problem: Problem, options: AutoOptions, meters: Meters) -> list[DepthVariant]:
@@ -114,19 +113,17 @@ def depth_variants(problem: Problem, options: AutoOptions, meters: Meters) -> li
     if merges_tokens(problem.original):
         warn("This model merges its tokens, which the repair cannot match. It is better to prune its original further.")
 
-    def variant(candidate: Candidate, model: nn.Module) -> DepthVariant:
-        """Analyse `model`, which is the candidate's, or the original of which that is a copy."""
+    def variant(candidate: Candidate) -> DepthVariant:
+        model = candidate.model
         cuts = Cuts(Analysis(model, problem, options), calibration)
         assignment = None
         if "latency" in meters.resources and problem.precision == "int8":
             assignment = Assignment(frozenset(), frozenset()) if meters.rough else planned_assignment(problem, model)
-        twins = dict(zip(model.modules(), candidate.model.modules(), strict=True))
-        candidate.assignment = assignment and assignment.moved(twins)
-        return DepthVariant(candidate, cuts, assignment)
+        return DepthVariant(replace(candidate, assignment=assignment), cuts)
 
-    root = variant(problem.given.copy(), problem.original)
+    root = variant(problem.given)
     others = shallower(root.cuts, problem) if options.depth and not problem.budget.width else ()
-    return [root, *(variant(candidate, candidate.model) for candidate in others)]
+    return [root, *map(variant, others)]
 
 
 def best_cut(problem: Problem, variants: list[DepthVariant], options: AutoOptions, meters: Meters) -> Candidate:
@@ -134,7 +131,9 @@ def best_cut(problem: Problem, variants: list[DepthVariant], options: AutoOption
     candidates, refusal = [], None
     for variant in variants:
         try:
-            planner = Planner(variant.cuts, problem, meters, _depth_discount(variant.cuts), variant.assignment)
+            planner = Planner(
+                variant.cuts, problem, meters, _depth_discount(variant.cuts), variant.candidate.assignment
+            )
             planned = planner.within_budget()
         except OutOfReachError as error:
             refusal = error

@@ -262,7 +262,7 @@ def find_blocks(model: nn.Module, example: Inputs) -> BlockMap:
 
     options = [[block for residual in residuals for block in ways(residual)] for residuals in found]
     # One trial settles the usual case, where the first way works for every block.
-    usual = _removal_works(model, small, [blocks[0] for blocks in options])
+    usual = bool(options) and _removal_works(model, small, [blocks[0] for blocks in options])
     stages: list[Stage] = []
     held, last_shape = {}, None
     for blocks, (residual, *_) in zip(options, found, strict=True):

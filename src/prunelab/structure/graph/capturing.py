@@ -2,8 +2,9 @@
 
 import re
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import cached_property, partial
@@ -18,55 +19,28 @@ from torch.nn.functional import batch_norm
 from torch.utils import _pytree as pytree
 
 from prunelab.data.batch import Batch, Inputs
+from prunelab.structure.graph.fingerprint import fingerprint
 from prunelab.structure.modules.outputs import named_outputs
 from prunelab.structure.modules.running import close, evaluating, exportable
+from prunelab.structure.modules.tensors import owner_of
 from prunelab.support.console import silenced
 from prunelab.support.errors import PrunelabError, first_line
-
-TENSORS = ("running_mean", "running_var", "weight", "bias")
-USUAL_EPSILON = 1e-5
-
-
-@contextmanager
-def as_batch_norm(model: nn.Module) -> Iterator[None]:
-    """Run each frozen BatchNorm as PyTorch's own operation, which the repair and int8 can see through."""
-    with ExitStack() as stack:
-        for module in filter(_is_frozen_norm, model.modules()):
-            vars(module)["forward"] = partial(_forward, module)
-            stack.callback(vars(module).pop, "forward")
-        yield
-
-
-def _forward(module: nn.Module, x: Tensor) -> Tensor:
-    mean, variance, weight, bias = (getattr(module, name) for name in TENSORS)
-    return batch_norm(x, mean, variance, weight, bias, eps=_epsilon(module))
-
-
-def _epsilon(module: nn.Module) -> float:
-    return float(vars(module).get("eps", USUAL_EPSILON))
-
-
-def _is_frozen_norm(module: nn.Module) -> bool:
-    """Recognise a frozen BatchNorm by its buffers, and by what it computes from made-up ones."""
-    if module._buffers.keys() != set(TENSORS) or module._modules or "forward" in vars(module) or _epsilon(module) <= 0:
-        return False
-    size = module.get_buffer("weight").numel()
-    mean, variance, weight, bias = torch.linspace(0.1, 2, 4 * size).view(4, size)
-    # Small enough for another epsilon to show.
-    tensors, x = (mean, variance * 1e-4, weight, bias), torch.linspace(-3, 3, 8 * size).view(2, size, 2, 2)
-    try:
-        found = torch.func.functional_call(module, dict(zip(TENSORS, tensors, strict=True)), x.clone())
-    except Exception:  # the model's own code rejects a shape in any way it likes
-        return False
-    return isinstance(found, Tensor) and close(found, batch_norm(x, *tensors, eps=_epsilon(module)), 1e-5)
-
 
 CONVOLUTION_OPS = {"conv1d", "conv2d", "conv3d"}
 TRANSPOSED_OPS = {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
 WEIGHT_OPS = {"linear"} | CONVOLUTION_OPS | TRANSPOSED_OPS
 
+NORM_TENSORS = ("running_mean", "running_var", "weight", "bias")
+USUAL_EPSILON = 1e-5
+# A search tries many shapes, and comes back only to the original's and the latest.
+MOST_TRACES = 16
+
 # For each input tensor, the axes whose size is not fixed.
 FreeAxes: TypeAlias = Sequence[Sequence[int]]
+# Gives the graph of any model with the fingerprint of the one that was traced. It holds none of that one's weights.
+Trace: TypeAlias = Callable[[nn.Module], "Graph"]
+
+_traces: ContextVar[dict[Hashable, Trace] | None] = ContextVar("traces", default=None)
 
 
 class ExportError(PrunelabError):
@@ -112,7 +86,8 @@ class Graph:
     def fed(self) -> set[Node]:
         """The nodes that depend on the inputs' values, also by being filled in place with values that do."""
         fed, count = set(self.inputs), 0
-        while count < (count := len(fed)):
+        while count < len(fed):
+            count = len(fed)
             for node in self.nodes:
                 if fed.intersection(node.all_input_nodes) and operation(node) != "sym_size":
                     fed.add(node)
@@ -140,41 +115,113 @@ class Graph:
 
 def exported_program(model: nn.Module, example: Inputs, free: FreeAxes = ()) -> torch.export.ExportedProgram:
     """Export the model. Of the `free` axes, the first must stay dynamic, and any other does if the model allows it."""
-    batch, shapes, kinds = Batch.of(example).clone(), torch.export.ShapesCollection(), torch.export.Dim
+    batch = Batch.of(example).clone()
+    shapes = torch.export.ShapesCollection()
     for tensor, axes in zip(batch.tensors, free, strict=False):
-        shapes[tensor] = {axis: kinds.AUTO if axis else kinds.DYNAMIC for axis in axes}
+        shapes[tensor] = {axis: torch.export.Dim.AUTO if axis else torch.export.Dim.DYNAMIC for axis in axes}
     with silenced(), exportable(), as_batch_norm(model):
         return torch.export.export(
             model, batch.args, dict(batch.kwargs), dynamic_shapes=shapes if free else None, strict=False
         )
 
 
-def capture(model: nn.Module, example: Inputs, free: FreeAxes = ()) -> Graph:
+@contextmanager
+def reusing_graphs() -> Iterator[None]:
+    """Have `capture` trace each shape of a model only once for each size of its inputs.
+
+    A fingerprint does not see global variables or the attributes of classes, so this should span one run and no more.
+    """
+    token = _traces.set({})
     try:
-        with evaluating(model):
-            exported = exported_program(model, example, free)
+        yield
+    finally:
+        _traces.reset(token)
+
+
+def capture(model: nn.Module, example: Inputs, free: FreeAxes = ()) -> Graph:
+    """Return the model's graph in eval mode. Two graphs may have the same nodes, so never change a node."""
+    traces = _traces.get()
+    with evaluating(model):
+        identity = None if traces is None else fingerprint(model, Batch.of(example))
+        if traces is None or identity is None:
+            return _trace(model, example, free)(model)
+        key = identity, tuple(map(tuple, free))
+        trace = traces.pop(key, None) or _trace(model, example, free)
+    # The most recently used comes last.
+    traces[key] = trace
+    if len(traces) > MOST_TRACES:
+        del traces[next(iter(traces))]
+    return trace(model)
+
+
+def _trace(model: nn.Module, example: Inputs, free: FreeAxes) -> Trace:
+    try:
+        exported = exported_program(model, example, free)
     except Exception as error:
         raise ExportError(export_failure(error)) from error
     by_name = {node.name: node for node in exported.graph.nodes}
-    names, owners, inputs = {}, {}, []
+    nodes = [node for node in by_name.values() if node.op == "call_function"]
     constants = {n: getattr(exported.graph_module, n.target) for n in by_name.values() if n.op == "get_attr"}
+    names, inputs = {}, []
     for spec in exported.graph_signature.input_specs:
         node, target = by_name[spec.arg.name], spec.target or ""
         if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
-            path, _, attribute = target.rpartition(".")
-            names[node], owners[node] = target, (model.get_submodule(path), attribute)
+            names[node] = target
         elif spec.kind != InputKind.USER_INPUT:
             constants[node] = exported.constants[target]
         elif isinstance(spec.arg, TensorArgument):
             inputs.append(node)
     leaves = list(exported.graph.output_node().args[0])
+    outputs = [leaf for leaf in leaves if isinstance(leaf, Node)]
     # Send each leaf's number through the output's structure, to learn its name.
     marked = [torch.tensor(i) if isinstance(leaf, Node) else leaf for i, leaf in enumerate(leaves)]
     places = named_outputs(pytree.tree_unflatten(marked, exported.call_spec.out_spec))
     named = {name: leaves[int(place)] for name, place in places.items()}
-    nodes = [node for node in by_name.values() if node.op == "call_function"]
-    outputs = [leaf for leaf in leaves if isinstance(leaf, Node)]
-    return Graph(model, nodes, inputs, outputs, named, names, owners, constants)
+
+    def graph_of(twin: nn.Module) -> Graph:
+        owners = {node: owner_of(twin, name) for node, name in names.items()}
+        return Graph(twin, nodes, inputs, outputs, named, names, owners, constants)
+
+    return graph_of
+
+
+@contextmanager
+def as_batch_norm(model: nn.Module) -> Iterator[None]:
+    """Run each frozen BatchNorm as PyTorch's own operation, which the repair and int8 can see through."""
+    with ExitStack() as stack:
+        for module in filter(_is_frozen_norm, model.modules()):
+            vars(module)["forward"] = partial(_batch_norm_forward, module)
+            stack.callback(vars(module).pop, "forward")
+        yield
+
+
+def _batch_norm_forward(module: nn.Module, x: Tensor) -> Tensor:
+    mean, variance, weight, bias = (getattr(module, name) for name in NORM_TENSORS)
+    return batch_norm(x, mean, variance, weight, bias, eps=_epsilon(module))
+
+
+def _epsilon(module: nn.Module) -> float:
+    return float(vars(module).get("eps", USUAL_EPSILON))
+
+
+def _is_frozen_norm(module: nn.Module) -> bool:
+    """Recognise a frozen BatchNorm by its buffers, and by what it computes from made-up ones."""
+    if (
+        module._buffers.keys() != set(NORM_TENSORS)
+        or module._modules
+        or "forward" in vars(module)
+        or _epsilon(module) <= 0
+    ):
+        return False
+    size = module.get_buffer("weight").numel()
+    mean, variance, weight, bias = torch.linspace(0.1, 2, 4 * size).view(4, size)
+    # Small enough for another epsilon to show.
+    tensors, x = (mean, variance * 1e-4, weight, bias), torch.linspace(-3, 3, 8 * size).view(2, size, 2, 2)
+    try:
+        found = torch.func.functional_call(module, dict(zip(NORM_TENSORS, tensors, strict=True)), x.clone())
+    except Exception:  # the model's own code rejects a shape in any way it likes
+        return False
+    return isinstance(found, Tensor) and close(found, batch_norm(x, *tensors, eps=_epsilon(module)), 1e-5)
 
 
 def counterparts(graph: Graph, other: Graph) -> dict[Node, Node]:
@@ -182,9 +229,11 @@ def counterparts(graph: Graph, other: Graph) -> dict[Node, Node]:
 
     The two may differ in what changes nothing at one size: `mask[:n, :n]` is two slices, or one alias if it is whole.
     """
-    keys = ([(module_of(node), operation(node)) for node in each.nodes] for each in (graph, other))
+    keys, other_keys = ([(module_of(node), operation(node)) for node in each.nodes] for each in (graph, other))
     found = dict(zip(graph.inputs, other.inputs, strict=True))
-    for _, start, stop, other_start, other_stop in SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+    for _, start, stop, other_start, other_stop in SequenceMatcher(
+        None, keys, other_keys, autojunk=False
+    ).get_opcodes():
         # Stretches that differ end in the same value.
         found |= zip(reversed(graph.nodes[start:stop]), reversed(other.nodes[other_start:other_stop]), strict=False)
     for node in graph.nodes:
@@ -202,11 +251,13 @@ def operation(node: Node) -> str:
 def written_by(node: Node) -> list[Node]:
     """Return the tensor that an operation changes in place, then the one that it is a view of, and so on."""
     written: list[Node] = []
-    if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
-        while (schema := getattr(node.target, "_schema", None)) and schema.returns and schema.returns[0].alias_info:
-            if not isinstance(source := node.args[0], Node):
-                break
-            written.append(node := source)
+    schema = getattr(node.target, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return written
+    while schema and schema.returns and schema.returns[0].alias_info and isinstance(node.args[0], Node):
+        node = node.args[0]
+        written.append(node)
+        schema = getattr(node.target, "_schema", None)
     return written
 
 
@@ -230,8 +281,10 @@ def window_of(node: Node, kernel: Sequence[int]) -> list[tuple[int, int, int]]:
     def by_axis(key: str) -> list[int]:
         return (list(given[key]) * len(kernel))[: len(kernel)]
 
-    if isinstance(padding := given["padding"], str):
-        totals = [(padding == "same") * gap * (taps - 1) for gap, taps in zip(by_axis("dilation"), kernel, strict=True)]
+    if given["padding"] == "same":
+        totals = [gap * (taps - 1) for gap, taps in zip(by_axis("dilation"), kernel, strict=True)]
+    elif given["padding"] == "valid":
+        totals = [0] * len(kernel)
     else:
         totals = [2 * side for side in by_axis("padding")]
     return list(zip(by_axis("stride"), by_axis("dilation"), totals, strict=True))

@@ -19,6 +19,12 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
 
 
+def owner_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """Return the module that holds the tensor called `name`, and its attribute there."""
+    path, _, attribute = name.rpartition(".")
+    return model.get_submodule(path), attribute
+
+
 def weights_digest(model: nn.Module) -> str:
     """Return a hash of the model's layers, their settings, their code where it can be read, and their values."""
     content = hashlib.sha256()
@@ -52,8 +58,7 @@ def replace_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> None:
         successors[id(old)] = nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
     for name, old in current.items():
         if id(old) in successors:
-            path, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(path), attribute, successors[id(old)])
+            setattr(*owner_of(model, name), successors[id(old)])
 
 
 # The weights that can be zeroed one by one: those of Linear layers, convolutions and attention. Biases stay.
