@@ -107,7 +107,7 @@ def test_a_text_model_without_its_weights_is_marked_random(tmp_path):
 def test_old_weights_on_the_hub_start_no_conversion(tmp_path, monkeypatch):
     from transformers import modeling_utils
 
-    from prunelab.libraries.huggingface import _download
+    from prunelab.libraries.transformers import _download
 
     model = encoder("BertModel")
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")

@@ -21,13 +21,12 @@ from prunelab.data.image_processors import PROBE_SIDE
 from prunelab.data.signature import Signature
 from prunelab.data.tables.scaling import TablePreprocessing
 from prunelab.data.tokenising import TextPreprocessing
-from prunelab.libraries.catalogue import has_published_weights, is_factory, is_registered
 from prunelab.libraries.checkpoints import read_checkpoint
-from prunelab.libraries.huggingface import PREFIX
-from prunelab.libraries.opening import OpenedModel, has_random_weights, open_model
+from prunelab.libraries.library import Library, OpenedModel, Opening
+from prunelab.libraries.registry import find_library, library_named
 from prunelab.support.console import note, quietly
 from prunelab.support.errors import PrunelabError, validated
-from prunelab.tasks import Embed, Task
+from prunelab.tasks import Task
 from prunelab.tasks.registry import find_task
 
 
@@ -75,77 +74,70 @@ def load_model(
     if not normalise and mean is not None:
         raise PrunelabError("`--no-normalise` contradicts `--mean` and `--std`. Give one or the other.")
     mean_std: dict[str, Any] = {} if mean is None else {"mean": mean, "std": std}
-    folder = Path(name).expanduser()
-    if is_artifact(folder) or (folder.is_dir() and not is_registered(str(name))):
-        if weights is not None or input_shape is not None:
-            raise PrunelabError(f"{name} is an artifact, with its own weights and input shape. Leave those out.")
-        artifact = load(folder, base)
-        if not normalise and any(artifact.preprocessing.mean or ()):
-            raise PrunelabError(f"{name} was trained on normalised inputs. Leave out `--no-normalise`.")
-        return _renormalised(artifact, mean_std)
 
     name = str(name)
-    is_hub, dataset = name.startswith(PREFIX), None
+    folder = Path(name).expanduser()
+    if is_artifact(folder) or (folder.is_dir() and library_named(name) is None):
+        if weights is not None or input_shape is not None:
+            raise PrunelabError(f"{name} is an artifact, with its own weights and input shape. Leave those out.")
+        return _open_artifact(name, base, mean_std, normalise)
+
+    library = find_library(name)
+    dataset = None
     if data is not None:
-        dataset = as_data(data, options=TableOptions(seed=seed), text_columns=() if is_hub else None)
+        dataset = as_data(data, options=TableOptions(seed=seed), text_columns=() if library.reads_texts else None)
     checkpoint = None if weights is None else read_checkpoint(Path(weights).expanduser())
-    sized_by_data = new_head or not (checkpoint or (pretrained and has_published_weights(name)) or is_factory(name))
-    if dataset and dataset.labelled and sized_by_data:
-        require_several_classes(dataset)
-    data_shape = dataset.main.store.shape() if dataset else None
-    table_fields = None
+    may_have_own_weights = checkpoint is not None or library.runs_code
+    may_have_weights = may_have_own_weights or (pretrained and library.has_published_weights)
+
+    # What the data says about the model's sizes.
+    classes = None
+    if dataset and dataset.labelled:
+        if new_head or not may_have_weights:
+            require_several_classes(dataset)
+        classes = dataset.class_count
+    data_shape = _data_shape(dataset, library) if dataset else None
+    table_scaling = None
     if dataset and dataset.reading:
         if mean_std or input_shape:
             raise PrunelabError("`--mean`, `--std` and `--input-shape` are for images. A table's scaling is fitted.")
         # Weights that come without an artifact were trained on plain standard scores.
-        table_fields = fit_preprocessing(dataset, seed, tails=not (checkpoint or is_factory(name)))
-        data_shape = table_fields["preprocessing"].shape
+        table_scaling = fit_preprocessing(dataset, seed, tails=not may_have_own_weights)
+        data_shape = table_scaling["preprocessing"].shape
     asked_shape = _full_shape(input_shape, data_shape) if input_shape else None
-    from_files = dataset is not None and isinstance(dataset.main.store, FolderStore)
-    if from_files and data_shape and name.startswith(("timm:", PREFIX)):
-        # These models are normalised for colour, and grey files can be decoded as colour too.
-        data_shape = (3, *data_shape[1:])
-    classes = dataset.class_count if dataset and dataset.labelled else None
+
+    opening = Opening(checkpoint, asked_shape or data_shape, classes, pretrained, new_head, find_task(task))
     with runtime(seed):
-        opened = open_model(
-            name,
-            checkpoint,
-            shape=asked_shape or data_shape,
-            classes=classes,
-            pretrained=pretrained,
-            new_head=new_head,
-            headless=isinstance(find_task(task), Embed),
-        )
+        opened = library.open(name, opening)
     if opened.tokeniser:
         manifest = _text_manifest(opened, opened.tokeniser, input_shape, bool(mean_std))
         return _as_artifact(name, opened, manifest, classes)
 
-    fields = opened.preprocessing | mean_std
-    if "mean" not in opened.preprocessing and (mean_std or not normalise):
-        # The options stand in for an image processor that would be refused.
-        fields.pop("processor", None)
+    # The scaling comes from the options, or else from the weights, or else from the training split.
+    fields = _scaling_fields(opened, mean_std, normalise)
     if asked_shape:
         fields |= {"shape": asked_shape, "resize": len(asked_shape) == 3}
     elif dataset and dataset.kind == "tensors":
         fields = mean_std | {"shape": data_shape}
-    elif dataset and not ((from_files or fields.get("resize")) and "shape" in fields):
+    elif dataset and not _has_own_size(fields, dataset):
         fields["shape"] = data_shape
-    settled = table_fields or {"preprocessing": _array_preprocessing(fields, name)}
-    if dataset and dataset.kind in ("images", "arrays"):
-        if "processor" in fields:
-            # A processor that cannot prepare images is refused now, before any work.
-            settled["preprocessing"].processed(Image.new("RGB", (PROBE_SIDE, PROBE_SIDE)))
-        # A Hugging Face model of anything but images takes its inputs as they are.
-        if "mean" not in fields and (dataset.kind == "images" or not is_hub):
-            if normalise and _is_trained(name, opened, pretrained, new_head, seed):
-                raise _unknown_scaling(name, dataset)
-            settled = fit_preprocessing(dataset, seed, settled["preprocessing"])
-    if not normalise and (dataset.kind != "tensors" if dataset else "mean" in fields):
+    settled = table_scaling or {"preprocessing": _array_preprocessing(fields, name)}
+    if dataset and dataset.kind in ("images", "arrays") and "processor" in fields:
+        # A processor that cannot prepare images is refused now, before any work.
+        settled["preprocessing"].processed(Image.new("RGB", (PROBE_SIDE, PROBE_SIDE)))
+    if dataset and "mean" not in fields and _needs_scaling(dataset, library):
+        if normalise and library.is_trained(name, opened, opening, seed):
+            raise _unknown_scaling(name, dataset, library)
+        settled = fit_preprocessing(dataset, seed, settled["preprocessing"])
+    is_scaled = dataset.kind != "tensors" if dataset else "mean" in fields
+    if is_scaled and not normalise:
         settled["preprocessing"] = _without_normalisation(settled["preprocessing"], dataset)
+
     manifest = Manifest(base=opened.spec, classes=opened.classes, **settled)
-    source = "the options" if mean_std or not normalise else "the training split" if manifest.splits else "the weights"
-    if dataset:
-        _announce(manifest.preprocessing, source)
+    if dataset and (mean_std or not normalise):
+        _announce(manifest.preprocessing, "the options")
+    elif dataset:
+        _announce(manifest.preprocessing, "the training split" if manifest.splits else "the weights")
     return _as_artifact(name, opened, manifest, classes)
 
 
@@ -158,43 +150,31 @@ def load_for(name: str | PathLike[str], data: Data, preprocessing: Any, **option
         return load_model(name, data, mean=[0.0], std=[1.0], **options)
 
 
-def _as_artifact(name: str, opened: OpenedModel, manifest: Manifest, classes: int | None) -> Artifact:
-    random_weights = None
-    if opened.has_new_head:
-        random_weights = RandomWeights.of(opened.model, "head")
-        note(f"{name} lacks these classes, so its head is replaced by one for these {classes or 'classes'}.")
-    elif not opened.trained and not opened.spec.custom:
-        random_weights = RandomWeights.of(opened.model, "all")
-    return Artifact(opened.model.eval(), manifest, opened.trained, random_weights)
-
-
-def _is_trained(name: str, opened: OpenedModel, pretrained: bool, for_training: bool, seed: int) -> bool:
-    """Return whether a model has weights that expect one scaling. Random ones can learn any."""
-    if opened.trained or not (is_factory(name) and pretrained):
-        return opened.trained
-    # A factory that seeds itself may be made for `train` to start from. To other commands it is one particular model.
-    return not has_random_weights(name, opened.model, seed, unseeded=for_training)
-
-
-def _unknown_scaling(name: str, data: Data) -> PrunelabError:
-    if data.kind == "images":
-        choices = (
-            "Give the `--mean` and `--std` that it was trained with, for pixels in 0..1. For plain pixels in 0..1, "
-            "those are 0 and 1. `--no-normalise` gives it raw values, which for 8-bit pixels are 0 to 255."
-        )
-    else:
-        choices = "Give the `--mean` and `--std` that it was trained with, or `--no-normalise` for the raw values."
-    random = " If its weights are random, say so with `--no-pretrained`." if is_factory(name) else ""
-    return PrunelabError(f"The weights of {name} do not say how {data.source} should be scaled. {choices}{random}")
-
-
-def _renormalised(artifact: Artifact, mean_std: dict[str, Any]) -> Artifact:
-    if artifact.preprocessing.kind == "text" and not mean_std:
+def _open_artifact(name: str, base: nn.Module | str | None, mean_std: dict[str, Any], normalise: bool) -> Artifact:
+    artifact = load(name, base)
+    own = artifact.preprocessing
+    if not normalise and any(own.mean or ()):
+        raise PrunelabError(f"{name} was trained on normalised inputs. Leave out `--no-normalise`.")
+    if own.kind == "text" and not mean_std:
         return artifact
-    kind = type(artifact.preprocessing)
-    preprocessing: Any = validated(kind, artifact.preprocessing.model_dump() | mean_std, "normalisation")
+    preprocessing: Any = validated(type(own), own.model_dump() | mean_std, "normalisation")
     _announce(preprocessing, "the options" if mean_std else "the artifact")
     return with_manifest(artifact, {"preprocessing": preprocessing})
+
+
+def _data_shape(data: Data, library: Library) -> tuple[int, ...] | None:
+    store = data.main.store
+    shape = store.shape()
+    if shape and library.reads_colour and isinstance(store, FolderStore):
+        return (3, *shape[1:])
+    return shape
+
+
+def _full_shape(given: Sequence[int], data_shape: tuple[int, ...] | None) -> tuple[int, ...]:
+    """Complete an image's (side,) or (height, width) to (channels, height, width)."""
+    if len(given) >= 3 or (data_shape and len(data_shape) != 3):
+        return tuple(given)
+    return (data_shape[0] if data_shape else 3, given[0], given[-1])
 
 
 def _text_manifest(
@@ -209,21 +189,46 @@ def _text_manifest(
     return Manifest(base=opened.spec, preprocessing=texts, classes=opened.classes, signature=signature)
 
 
-def _full_shape(given: Sequence[int], data_shape: tuple[int, ...] | None) -> tuple[int, ...]:
-    """Complete an image's (side,) or (height, width) to (channels, height, width)."""
-    if len(given) >= 3 or (data_shape and len(data_shape) != 3):
-        return tuple(given)
-    return (data_shape[0] if data_shape else 3, given[0], given[-1])
+def _scaling_fields(opened: OpenedModel, mean_std: dict[str, Any], normalise: bool) -> dict[str, Any]:
+    """Return the fields of ArrayPreprocessing that the library and the weights give, with the options on top."""
+    fields = opened.preprocessing | mean_std
+    if "mean" not in opened.preprocessing and (mean_std or not normalise):
+        # The options stand in for an image processor that would be refused.
+        fields.pop("processor", None)
+    return fields
+
+
+def _has_own_size(fields: dict[str, Any], data: Data) -> bool:
+    """Return whether the inputs are brought to the model's size, as image files always are."""
+    is_resized = isinstance(data.main.store, FolderStore) or bool(fields.get("resize"))
+    return is_resized and "shape" in fields
 
 
 def _array_preprocessing(fields: dict[str, Any], name: str) -> ArrayPreprocessing:
-    shape, mean = fields.get("shape"), fields.get("mean")
+    shape = fields.get("shape")
+    mean = fields.get("mean")
     if shape and mean and len(mean) not in (1, shape[0]):
         raise PrunelabError(
             f"The normalisation of {name} is for {len(mean)} channels, and the data has inputs of shape "
             f"{tuple(shape)}. Use data that the model was trained for, or set `--mean` and `--std`."
         )
     return validated(ArrayPreprocessing, fields, "preprocessing")
+
+
+def _needs_scaling(data: Data, library: Library) -> bool:
+    return data.kind == "images" or (data.kind == "arrays" and not library.reads_raw_arrays)
+
+
+def _unknown_scaling(name: str, data: Data, library: Library) -> PrunelabError:
+    if data.kind == "images":
+        choices = (
+            "Give the `--mean` and `--std` that it was trained with, for pixels in 0..1. For plain pixels in 0..1, "
+            "those are 0 and 1. `--no-normalise` gives it raw values, which for 8-bit pixels are 0 to 255."
+        )
+    else:
+        choices = "Give the `--mean` and `--std` that it was trained with, or `--no-normalise` for the raw values."
+    random = " If its weights are random, say so with `--no-pretrained`." if library.runs_code else ""
+    return PrunelabError(f"The weights of {name} do not say how {data.source} should be scaled. {choices}{random}")
 
 
 def _without_normalisation(preprocessing: Preprocessing, data: Data | None) -> Preprocessing:
@@ -238,6 +243,16 @@ def _without_normalisation(preprocessing: Preprocessing, data: Data | None) -> P
     if isinstance(preprocessing, TablePreprocessing):
         fields["columns"] = [column | {"knee": None} for column in fields["columns"]]
     return type(preprocessing).model_validate(fields)
+
+
+def _as_artifact(name: str, opened: OpenedModel, manifest: Manifest, classes: int | None) -> Artifact:
+    random_weights = None
+    if opened.has_new_head:
+        random_weights = RandomWeights.of(opened.model, "head")
+        note(f"{name} lacks these classes, so its head is replaced by one for these {classes or 'classes'}.")
+    elif not opened.trained and not opened.spec.custom:
+        random_weights = RandomWeights.of(opened.model, "all")
+    return Artifact(opened.model.eval(), manifest, opened.trained, random_weights)
 
 
 def _announce(preprocessing: Preprocessing, source: str) -> None:

@@ -16,8 +16,8 @@ from prunelab.data.batch_stores import BatchStore
 from prunelab.data.tables.columns import fit_rows
 from prunelab.data.texts import TextStore
 from prunelab.data.tokenising import TextPreprocessing
-from prunelab.libraries.catalogue import ModelSpec
-from prunelab.libraries.huggingface import class_names, image_fields, processor_files, tokenizer_files
+from prunelab.libraries.library import ModelSpec
+from prunelab.libraries.registry import LIBRARIES, library_of
 from prunelab.structure.modules.scores import attached_score
 from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError, listing, unknown, validated
@@ -53,21 +53,25 @@ def with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) ->
         artifact, given = with_manifest(artifact, fields), None
     elif isinstance(given, Mapping):
         given = validated(ArrayPreprocessing, given, "preprocessing")
-    elif hasattr(given, "preprocess"):
-        base = artifact.manifest.base.model_copy(update={"processors": processor_files(given)})
-        artifact = with_manifest(artifact, {"base": base})
-        given = ArrayPreprocessing(**image_fields(given, getattr(artifact.model, "config", None)))
-        given.image_processor()  # refuses one that cannot prepare images
-    elif hasattr(given, "model_input_names"):
-        base = artifact.manifest.base.model_copy(update={"processors": tokenizer_files(given)})
-        artifact = with_manifest(artifact, {"base": base})
-        given = TextPreprocessing.of(given, getattr(artifact.model, "config", None))
+    elif given is not None:
+        artifact, given = _with_processor(artifact, given)
     chosen = artifact.preprocessing if given is None else given
     if chosen.shape is None:
         chosen = chosen.model_copy(update={"shape": data.main.store.shape()})
     if isinstance(store := data.main.store, TextStore) and isinstance(chosen, TextPreprocessing):
         chosen = chosen.model_copy(update={"columns": store.columns or chosen.columns})
     return with_manifest(artifact, {"preprocessing": chosen})
+
+
+def _with_processor(artifact: Artifact, given: Any) -> tuple[Artifact, Preprocessing]:
+    """Wrap a library's own tokeniser or processor, whose files the artifact then keeps. Others pass unchanged."""
+    for library in LIBRARIES.values():
+        wrapped = library.wrap_processor(given, artifact.model)
+        if wrapped is not None:
+            preprocessing, files = wrapped
+            base = artifact.manifest.base.model_copy(update={"processors": files})
+            return with_manifest(artifact, {"base": base}), preprocessing
+    return artifact, given
 
 
 def align_classes(
@@ -117,6 +121,6 @@ def as_artifact(model: nn.Module, data: Data, preprocessing: PreprocessingLike |
             manifest = manifest.model_copy(update={"detector": manifest.detector.model_copy(update={"familiar": None})})
         is_text = manifest.preprocessing.kind == "text"
         return Artifact(model, manifest if is_text else manifest.model_copy(update={"preprocessing": unscaled}))
-    base = ModelSpec(name=type(model).__name__, custom=True)
-    classes = class_names(model) if data.kind == "text" else None
+    base = ModelSpec.of_own_class(model)
+    classes = library_of(model).class_names(model) if data.kind == "text" else None
     return Artifact(model, Manifest(base=base, preprocessing=unscaled, classes=classes), trained=False)

@@ -14,9 +14,8 @@ from prunelab.artifact.folder import MANIFEST
 from prunelab.artifact.manifest import read_manifest
 from prunelab.data import Data, DataLike, TableOptions, as_data
 from prunelab.data.loading import without_labels
-from prunelab.data.tokenising import TextPreprocessing
-from prunelab.libraries.catalogue import require_model_name
-from prunelab.libraries.huggingface import PREFIX
+from prunelab.data.tokenising import TextPreprocessing, is_tokeniser
+from prunelab.libraries.registry import library_named, require_model_name
 from prunelab.support.errors import PrunelabError
 
 ModelLike: TypeAlias = Artifact | nn.Module | str | PathLike[str]
@@ -38,15 +37,12 @@ def gather(
             require_model_name(str(model))
     data = (labels_optional and without_labels(data)) or data
     manifests = [manifest for model in models if (manifest := manifest_of(model))]
-    # For each model of texts, the columns in which it last found them.
-    columns = [how.columns for manifest in manifests if isinstance(how := manifest.preprocessing, TextPreprocessing)]
-    columns += [() for model in models if isinstance(model, str) and model.startswith(PREFIX)]
-    columns += [()] * hasattr(preprocessing, "model_input_names")
+    text_columns = _text_columns(models, manifests, preprocessing)
     # Two models may have read one file differently. The later reading stands for the file, and both count for new data.
     ways = [way for manifest in manifests for way in manifest.readings.values()]
     known = {str(number): way for number, way in enumerate(ways)}
     known |= {digest: way for manifest in manifests for digest, way in manifest.readings.items()}
-    dataset = as_data(data, val, test, options, known, max(columns, default=None), labels_optional)
+    dataset = as_data(data, val, test, options, known, text_columns, labels_optional)
     if not labels_optional:
         require_class_labels(dataset, "This needs a class for each input.")
     if (reading := dataset.reading) and not dataset.test:
@@ -57,6 +53,19 @@ def gather(
                 "other's test rows. Evaluate each by itself, or name separate data with `--test`."
             )
     return dataset
+
+
+def _text_columns(
+    models: Sequence[ModelLike], manifests: list[Manifest], preprocessing: object
+) -> tuple[str, ...] | None:
+    """Return the columns in which a model last found its texts, () to look for them, or None if it takes none."""
+    stored = [manifest.preprocessing for manifest in manifests]
+    known = [each.columns for each in stored if isinstance(each, TextPreprocessing)]
+    if known:
+        return max(known)
+    libraries = [library_named(model) for model in models if isinstance(model, str)]
+    takes_texts = is_tokeniser(preprocessing) or any(library.reads_texts for library in libraries if library)
+    return () if takes_texts else None
 
 
 def _choice_of_rows(options: TableOptions) -> str:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,15 +15,15 @@ from prunelab.data.batch import FORMS, Inputs, called, describe
 from prunelab.data.batch_stores import BatchStore
 from prunelab.data.signature import Signature
 from prunelab.data.texts import TextStore
-from prunelab.libraries.huggingface import has_softmax, head_of, is_huggingface, require_no_generation
+from prunelab.libraries.registry import library_of, usual_task
 from prunelab.structure.modules.outputs import Outputs, map_outputs, named_outputs
-from prunelab.structure.modules.running import evaluating, outputs_of
+from prunelab.structure.modules.running import WEIGHT_LAYERS, evaluating, outputs_of, record_calls
 from prunelab.structure.modules.scores import OneScore, attach_class_scores
 from prunelab.support.console import note
 from prunelab.support.errors import PrunelabError, explained, listing
 from prunelab.tasks import Classify, Match, Task
 from prunelab.tasks.classify import labelled_axis
-from prunelab.tasks.registry import TASKS, fitted_to, usual_task
+from prunelab.tasks.registry import TASKS
 from prunelab.tasks.variation import FEWEST_INPUTS, MOST_VALUES
 
 # So many inputs show the inputs' sizes and ranges, and how the outputs vary.
@@ -59,7 +59,7 @@ def detect_interface(
     example = feed.example() if is_tensor else (sample := _sample_batch(feed))[torch.arange(2) % len(sample)]
     outputs = _checked_outputs(model, example, data.source)
     task = asked or _default_task(model, manifest, data, feed, example, outputs, changes)
-    task = fitted_to(task, model, example, outputs)
+    task = _fitted_to(task, model, example, outputs)
     if isinstance(task, Classify) and len(outputs) == 1 and attach_class_scores(model, example):
         outputs = outputs_of(model, example)
     is_plain = isinstance(task, Classify) and is_tensor and outputs[task.counted(outputs)[0]].ndim <= 2
@@ -110,25 +110,23 @@ def _check_first_batch(model: nn.Module, feed: Feed, source: str) -> None:
 
 
 def require_one_pass(model: nn.Module) -> None:
-    """Refuse a model that generates, and a detector of torchvision's, which filters its own boxes."""
-    if is_huggingface(model):
-        require_no_generation(model, type(model).__name__)
+    """Refuse a model that generates, and a detector in torchvision's style, which filters its own boxes."""
+    library_of(model).require_one_pass(model)
     if hasattr(type(model), "eager_outputs"):
         raise _box_filtering_error(model)
 
 
 def _checked_outputs(model: nn.Module, inputs: Inputs, source: str) -> dict[str, Tensor]:
     """Return the model's outputs, or raise an error that shows both its signature and the batch."""
+    library = library_of(model)
     batch = Batch.of(inputs)
     parameters = list(inspect.signature(model.forward).parameters.values())
     shown = [str(each.replace(annotation=each.empty)) for each in parameters]
     both = f"Its forward takes ({listing(shown, MOST_PARAMETERS_SHOWN)}), and a batch gives ({describe(batch)})."
     with explained(f"The batches of {source} do not fit the model", f"{both} {FORMS}"):
         inspect.Signature(parameters).bind(*batch.args, **batch.kwargs)
-        # Hugging Face's models take any keyword, and ignore those that they do not know.
-        known = {"token_type_ids", *(each.name for each in parameters)}
-        ignored = [key for key, value in batch.kwargs.items() if isinstance(value, Tensor | list) and key not in known]
-        if ignored and head_of(model) is not None:
+        ignored = library.ignored_inputs(model, batch)
+        if ignored:
             raise TypeError(f"it would ignore {listing(ignored)}")
     shape = tuple(batch.tensors[0].shape[1:])
     remedy = "Use data that the model was made for; `--input-shape` resizes images."
@@ -138,7 +136,7 @@ def _checked_outputs(model: nn.Module, inputs: Inputs, source: str) -> dict[str,
     ):
         output = called(model, inputs.clone())
     outputs = _tensor_outputs(model, output)
-    if head_of(model) is not None and "loss" in outputs:
+    if library.returns_loss(model, outputs):
         raise PrunelabError(f"The batches of {source} make the model return its loss. Leave out their targets. {both}")
     return outputs
 
@@ -192,12 +190,13 @@ def _default_task(
         usual = usual_task(model, outputs)
         # A task of the user's own is code, which an artifact does not hold.
         return usual if usual.name == manifest.task else TASKS.get(manifest.task, Match())
+    library = library_of(model)
     has_classes = any(map(data.has_classes, data.parts()))
     if len(outputs) == 1 and OneScore.of(model, example):
         is_binary = has_classes or manifest.classes or manifest.provenance
-        # A Hugging Face head of one score is a regression, unless its labels say otherwise.
-        return Classify() if is_binary and (has_softmax(model) or data.class_count == 2) else Match()
-    if head_of(model) is None:
+        # A head of one score that its library sets up for regression is one, unless its labels say otherwise.
+        return Classify() if is_binary and (library.has_softmax(model) or data.class_count == 2) else Match()
+    if library.task(model) is None:
         if not changes and "logits" in outputs and outputs["logits"].ndim == 2:
             return Classify()
         if len(outputs) == 1 and (by_labels := _task_by_labels(model, feed)):
@@ -223,6 +222,29 @@ def _task_by_labels(model: nn.Module, feed: Feed) -> Task | None:
         return Classify(axis=axis)
     # One label for each input is meant as a class. If it is none, the classifier's checks say why.
     return usual_task(model, outputs, classifies=True)
+
+
+def _fitted_to(task: Task, model: nn.Module, inputs: Inputs, outputs: Outputs) -> Task:
+    """Return the task with what the model says about its outputs, and they themselves do not."""
+    if isinstance(task, Match) and not library_of(model).has_softmax(model):
+        return replace(task, classifies=False)
+    if isinstance(task, Classify) and not task.axis:
+        scores = outputs[task.counted(outputs)[0]]
+        if scores.ndim > 2:
+            return replace(task, axis=_class_axis(model, inputs, scores))
+    return task
+
+
+def _class_axis(model: nn.Module, inputs: Inputs, scores: Tensor) -> int | None:
+    """Return the axis of the scores that has as many entries as the model's last layer has outputs."""
+    layers = [call.module for call in record_calls(model, inputs) if isinstance(call.module, WEIGHT_LAYERS)]
+    if not layers:
+        return None
+    last = layers[-1]
+    classes = getattr(last, "out_channels", len(last.weight))
+    # The layer's own axis, or the other if the model then transposes.
+    axes = (-1, 1) if scores.ndim == 3 and isinstance(last, nn.Linear) else (1, -1)
+    return next((axis for axis in axes if scores.shape[axis] == classes), None)
 
 
 def _signature(model: nn.Module, manifest: Manifest, sample: Batch) -> Signature:

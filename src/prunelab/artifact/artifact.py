@@ -27,9 +27,10 @@ from prunelab.artifact.manifest import Manifest, read_manifest
 from prunelab.artifact.quantization import Precision
 from prunelab.data import Preprocessing
 from prunelab.data.tokenising import TextPreprocessing
-from prunelab.libraries.catalogue import build, from_factory
 from prunelab.libraries.checkpoints import mismatches, require_finite
-from prunelab.libraries.huggingface import PREPROCESSOR_CONFIG, TOKENIZER
+from prunelab.libraries.factory import from_factory
+from prunelab.libraries.library import PREPROCESSOR_CONFIG, TOKENIZER
+from prunelab.libraries.registry import find_library
 from prunelab.structure.edits.kept_channels import KeptChannels, kept_channels
 from prunelab.structure.modules.building import parameters_on_meta
 from prunelab.structure.modules.feature_info import feature_entries, refresh_feature_info
@@ -114,7 +115,6 @@ class Artifact:
 
         def write(folder: Path) -> None:
             write_tensors(self.model.state_dict(), folder / WEIGHTS)
-            # Under these names, `transformers` finds them too.
             for name, settings in self._processor_files().items():
                 (folder / name).write_text(json.dumps(settings, indent=1), encoding="utf-8")
             if isinstance(self.preprocessing, TextPreprocessing):
@@ -176,9 +176,9 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
         manifest = manifest.model_copy(update={"preprocessing": texts.model_copy(update={"tokenizer": tokenizer})})
     with torch.inference_mode(False):
         if base is None:
+            library = find_library(manifest.base.name)
             with parameters_on_meta():
-                model = build(manifest.base)
-                model = model if manifest.base.config is None else plain_copy(model)
+                model = library.build(manifest.base)
         else:
             model = _as_stored(from_factory(base) if isinstance(base, str) else base, folder).cpu()
         model = _restored(model, manifest, folder, "its own manifest" if base is None else "the base model given")

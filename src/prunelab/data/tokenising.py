@@ -16,6 +16,11 @@ MEASURED_TOKENS, MOST_TOKENS = 64, 2**15
 FIELDS = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "attention_mask"}
 
 
+def is_tokeniser(given: object) -> bool:
+    """Return whether this is a tokeniser of `transformers`, without importing that."""
+    return hasattr(given, "model_input_names")
+
+
 class TextPreprocessing(BaseModel, frozen=True, extra="forbid"):
     """A Hugging Face tokeniser, which truncates texts at `max_length` tokens."""
 

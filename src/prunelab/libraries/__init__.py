@@ -1,1 +1,1 @@
-"""The libraries that models come from and go back to."""
+"""The libraries that models come from: a file for each, behind `library.Library` and listed in `registry.py`."""

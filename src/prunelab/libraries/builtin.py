@@ -1,16 +1,85 @@
 """The built-in architectures: MLPs, the CIFAR ResNets and the packet classifiers."""
 
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu
 
+from prunelab.libraries.classifiers import ClassifierLibrary, channels_of
+from prunelab.libraries.library import Argument, ModelSpec
 from prunelab.structure.modules.building import require_within_limit
+from prunelab.support.errors import PrunelabError
 
 # PyTorch's small default weights leave magnitudes to say what was learnt, but lose the signal beyond this depth.
 MOST_LAYERS_AT_DEFAULT = 3
+MLP_NAME = re.compile(r"mlp:[1-9]\d{0,6}(,[1-9]\d{0,6}){0,999}")
+RESNET_DEPTHS = {f"resnet{depth}": depth for depth in (20, 32, 44, 56, 110)}
+PACKET_WIDTHS = {"ids-small": 75, "ids-big": 175}
+PACKET_DEPTH = 27
+# Sizes for a model that is opened without data or weights: those of MNIST, CIFAR-10 and the packets' paper.
+MLP_SHAPE = (1, 28, 28)
+RESNET_SHAPE = (3, 32, 32)
+PACKET_SHAPE = (1515,)
+USUAL_CLASSES = 10
+OTHER_CLASSES = {"ids-small": 5}
+
+
+class Builtin(ClassifierLibrary):
+    prefix = "mlp:"
+
+    @property
+    def forms(self) -> list[str]:
+        return [*RESNET_DEPTHS, *PACKET_WIDTHS, "mlp:WIDTHS"]
+
+    def has_name(self, name: str) -> bool:
+        return name in RESNET_DEPTHS or name in PACKET_WIDTHS or name.startswith(self.prefix)
+
+    def check_name(self, name: str) -> None:
+        if name.startswith("mlp") and not MLP_NAME.fullmatch(name):
+            raise PrunelabError(f"{name!r} does not give the hidden widths. Write mlp:300 or mlp:256,128.")
+
+    def create(self, name: str, arguments: dict[str, Any]) -> nn.Module:
+        if name in RESNET_DEPTHS:
+            return CifarResNet(RESNET_DEPTHS[name], **arguments)
+        if name in PACKET_WIDTHS:
+            return intrusion_detector(PACKET_WIDTHS[name], **arguments)
+        widths = [int(width) for width in name.removeprefix(self.prefix).split(",")]
+        return mlp(widths=widths, **arguments)
+
+    def usual_inputs(self, name: str) -> dict[str, Any]:
+        if name in RESNET_DEPTHS:
+            return {"shape": RESNET_SHAPE}
+        return {"shape": PACKET_SHAPE if name in PACKET_WIDTHS else MLP_SHAPE}
+
+    def arguments_for(self, name: str, shape: tuple[int, ...], classes: int | None) -> dict[Argument, int]:
+        classes = classes or OTHER_CLASSES.get(name, USUAL_CLASSES)
+        if name in RESNET_DEPTHS:
+            return {"num_classes": classes, "in_chans": channels_of(shape)}
+        return {"num_classes": classes, "in_features": math.prod(shape)}
+
+    def made(self, model: nn.Module) -> bool:
+        return isinstance(model, CifarResNet | IntrusionDetector) or type(model) is nn.Sequential
+
+    def candidates(self, model: nn.Module, shape: tuple[int, ...], classes: int) -> Iterator[ModelSpec]:
+        if isinstance(model, CifarResNet):
+            yield ModelSpec(name=f"resnet{model.depth}", arguments={"num_classes": classes, "in_chans": shape[0]})
+        elif isinstance(model, IntrusionDetector):
+            for name in PACKET_WIDTHS:
+                yield ModelSpec(name=name, arguments={"num_classes": classes, "in_features": shape[0]})
+        else:
+            layers = [layer for layer in cast(nn.Sequential, model) if isinstance(layer, nn.Linear)]
+            if len(layers) > 1:
+                name = self.prefix + ",".join(str(layer.out_features) for layer in layers[:-1])
+                yield ModelSpec(name=name, arguments={"num_classes": classes, "in_features": layers[0].in_features})
+
+    def has_class_head(self, model: nn.Module) -> bool:
+        # A plain Sequential may just as well be a user's regression.
+        return type(model) in (CifarResNet, IntrusionDetector)
 
 
 def mlp(in_features: int, widths: Sequence[int], num_classes: int) -> nn.Sequential:
@@ -26,8 +95,6 @@ def mlp(in_features: int, widths: Sequence[int], num_classes: int) -> nn.Sequent
 
 
 # The CIFAR ResNets of He et al. 2016 (arXiv:1512.03385, section 4.2), with parameter-free shortcuts.
-
-DEPTHS = (20, 32, 44, 56, 110)
 
 
 class BasicBlock(nn.Module):
@@ -77,9 +144,6 @@ class CifarResNet(nn.Module):
 
 # The packet classifiers of Broggi et al. 2025: 27 hidden layers, each one unit wider than the last.
 
-WIDTHS = {"ids-small": 75, "ids-big": 175}
-DEPTH = 27
-
 
 class IntrusionDetector(nn.Sequential):
     @torch.no_grad()
@@ -95,8 +159,8 @@ class IntrusionDetector(nn.Sequential):
 
 def intrusion_detector(width: int, in_features: int, num_classes: int) -> IntrusionDetector:
     model = IntrusionDetector(nn.Linear(in_features, width))
-    for i in range(DEPTH):
+    for i in range(PACKET_DEPTH):
         model.extend([nn.Linear(width + i, width + i + 1), nn.LeakyReLU(), nn.Dropout(0.0002)])
-    model.append(nn.Linear(width + DEPTH, num_classes))
+    model.append(nn.Linear(width + PACKET_DEPTH, num_classes))
     model.reset_parameters()
     return model

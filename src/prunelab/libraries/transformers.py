@@ -1,0 +1,384 @@
+"""Hugging Face's `transformers`: `hf:NAME` on the hub, or `hf:FOLDER`. An artifact stores the class and its config."""
+
+import inspect
+import json
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.utils import _pytree as pytree
+
+from prunelab.data import ArrayPreprocessing, Batch, Preprocessing
+from prunelab.data.image_processors import CLASS_KEY, PROBE_SIDE, image_processor
+from prunelab.data.tokenising import TextPreprocessing, is_tokeniser
+from prunelab.libraries.library import (
+    PREPROCESSOR_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    Library,
+    ModelSpec,
+    OpenedModel,
+    Opening,
+    ProcessorFiles,
+)
+from prunelab.libraries.sentence_transformers import read_embedder
+from prunelab.structure.modules.building import parameters_on_meta
+from prunelab.structure.modules.outputs import Outputs
+from prunelab.structure.modules.unwrapping import plain_copy
+from prunelab.support.console import note, silenced
+from prunelab.support.errors import PrunelabError, explained, from_extra, listing
+from prunelab.support.files import scratch_folder
+from prunelab.tasks import Classify, Embed, Match, Task
+
+# A name on the hub has a publisher or a hyphen, as a rule.
+HUB_NAME = re.compile(r"\w[\w.-]*[/-][\w.-]+")
+# By what follows "For" in the name of a model's class. Any other head is matched.
+TASK_BY_HEAD: dict[str, Task] = {
+    "": Embed(),
+    "ObjectDetection": Match(only=("logits", "pred_boxes")),
+    **{f"{kind}Classification": Classify() for kind in ("Sequence", "Token", "Image", "Audio", "AudioFrame", "Video")},
+    **dict.fromkeys(("MaskedLM", "CTC", "SemanticSegmentation", "MultipleChoice"), Classify()),
+}
+WHOLE_INPUT_HEADS = ("SequenceClassification", "ImageClassification", "AudioClassification")
+# Settings by which a configuration can name code or weights to fetch. So can some that begin with an underscore.
+REMOTE_SETTINGS = {"auto_map", "custom_pipelines", "quantization_config", "use_pretrained_backbone"}
+MOST_LAYERS = 1024
+# An argument of an encoder's class, which is stored with its configuration.
+POOLER = "add_pooling_layer"
+PROBE_SAMPLES_OF_SOUND = 16_000
+
+
+class Transformers(Library):
+    prefix = "hf:"
+    has_published_weights = True
+    reads_texts = True
+    reads_colour = True
+    reads_raw_arrays = True
+
+    def refuse_if_misnamed(self, name: str) -> None:
+        if Path(name, "config.json").expanduser().is_file():
+            raise PrunelabError(f"{name} is a Hugging Face model's folder, not an artifact. Write hf:{name}.")
+
+    def hint(self, name: str) -> str:
+        return f"For a Hugging Face model, write hf:{name}." if HUB_NAME.fullmatch(name) else ""
+
+    def around_path(self, name: str) -> tuple[str, str, str]:
+        return self.prefix, name.removeprefix(self.prefix), ""
+
+    def open(self, name: str, opening: Opening) -> OpenedModel:
+        """Open a model from the hub or a folder. For the task `embed` it is the encoder alone, whatever its head."""
+        transformers = from_extra("transformers", "hf")
+        source = name.removeprefix(self.prefix)
+        if Path(source).expanduser().exists():
+            source = str(Path(source).expanduser())
+        find = partial(transformers.utils.cached_file, source, _raise_exceptions_for_missing_entries=False)
+        remedy = "Give a model's name on the Hugging Face hub, or its folder."
+        with explained(f"Cannot open {name}", remedy), silenced():
+            embedder = read_embedder(name, find)
+            class_name = _stored_class_name(name, source)
+            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+            # An embedder's configuration may still name the head that its encoder was first trained with.
+            if isinstance(opening.task, Embed) or not class_name or (embedder and "For" in class_name):
+                kind = transformers.MODEL_MAPPING[type(config)]
+            else:
+                kind = getattr(transformers, class_name)
+            _require_no_generation(kind, f"{name}, a {kind.__name__},")
+
+            if opening.wants_published_weights:
+                model, missing = _download(kind, source, config)
+            else:
+                model, missing = _build(kind, _storable_config(config)), []
+            max_length = embedder.max_length if embedder else None
+            opened = _with_preprocessing(model, source, find, max_length, opening.pretrained)
+            missing = _used(model, missing)
+        if embedder:
+            note(f"{name} gives a vector for each token. Its embedding is their mean, as in sentence-transformers.")
+        if missing:
+            _require_only_new_head(name, model, missing, opening.new_head)
+        opened = replace(opened, classes=self.class_names(model), has_new_head=bool(missing))
+        return opened.with_weights(opening.checkpoint)
+
+    def build(self, spec: ModelSpec) -> nn.Module:
+        # Some classes parametrise their weights, as wav2vec 2.0 does, and an artifact stores plain ones.
+        return plain_copy(_rebuild(spec))
+
+    def made(self, model: nn.Module) -> bool:
+        """Count a user's subclass too, although only the library's own classes say what their outputs mean."""
+        return any(
+            kind.__name__ == "PreTrainedModel" and kind.__module__.startswith("transformers.")
+            for kind in type(model).__mro__
+        )
+
+    def recognise(self, model: nn.Module, known: ModelSpec, example: Tensor | None) -> ModelSpec:
+        """Take the model's class and configuration, if they build the same layers and sizes again."""
+        if _head_of(model) is not None:
+            with suppress(PrunelabError), torch.random.fork_rng([]), parameters_on_meta():
+                spec = _spec_of(model, known.processors)
+                if _layers(_rebuild(spec)) == _layers(model):
+                    return spec
+        return known
+
+    def wrap_processor(self, processor: Any, model: nn.Module) -> tuple[Preprocessing, ProcessorFiles] | None:
+        config = getattr(model, "config", None)
+        if hasattr(processor, "preprocess"):
+            images = ArrayPreprocessing(**image_fields(processor, config))
+            images.image_processor()  # refuses one that cannot prepare images
+            return images, _processor_files(processor)
+        if is_tokeniser(processor):
+            files = _tokenizer_files(processor)
+            return TextPreprocessing.of(processor, config), files
+        return None
+
+    def ignored_inputs(self, model: nn.Module, batch: Batch) -> list[str]:
+        """The library's models take any keyword, and ignore those that they do not know."""
+        if _head_of(model) is None:
+            return []
+        known = {"token_type_ids", *inspect.signature(model.forward).parameters}
+        return [key for key, value in batch.kwargs.items() if isinstance(value, Tensor | list) and key not in known]
+
+    def task(self, model: nn.Module) -> Task | None:
+        head = _head_of(model)
+        if head is None:
+            return None
+        return TASK_BY_HEAD.get(head, Match()) if self.has_softmax(model) else Match()
+
+    def has_softmax(self, model: nn.Module) -> bool:
+        if not (_head_of(model) or "").endswith("Classification"):
+            return True
+        config: Any = model.config
+        return config.problem_type in (None, "single_label_classification") and config.num_labels > 1
+
+    def class_names(self, model: nn.Module) -> tuple[str, ...] | None:
+        """Return the names of a classifier of whole inputs, or None if they repeat or are LABEL_0, LABEL_1, ..."""
+        if not (_head_of(model) or "").endswith(WHOLE_INPUT_HEADS):
+            return None
+        labels = getattr(model.config, "id2label", None) or {}
+        names = tuple(str(labels[number]) for number in sorted(labels))
+        return names if len(set(names)) == len(names) > 1 and names[0] != "LABEL_0" else None
+
+    def returns_loss(self, model: nn.Module, outputs: Outputs) -> bool:
+        return _head_of(model) is not None and "loss" in outputs
+
+    def require_one_pass(self, model: nn.Module) -> None:
+        _require_no_generation(model, type(model).__name__)
+
+
+def _head_of(model: nn.Module) -> str | None:
+    """Return what follows "For" in the name of the model's class, or None for a class that a user wrote."""
+    kind = type(model)
+    return kind.__name__.partition("For")[2] if kind.__module__.startswith("transformers.models.") else None
+
+
+def _require_no_generation(model: Any, name: str) -> None:
+    """Refuse a model, or a class of models, that generates text."""
+    if model.can_generate():
+        raise PrunelabError(
+            f"{name} generates text with a key-value cache, which prunelab does not prune. It takes encoders, and "
+            "models that give their outputs in one pass."
+        )
+
+
+# Published weights
+
+
+def _stored_class_name(name: str, source: str) -> str | None:
+    """Return the first class in config.json that `transformers` has. Refuse a model that needs remote code."""
+    transformers = from_extra("transformers", "hf")
+    stored = transformers.PretrainedConfig.get_config_dict(source)[0]
+    if not stored:
+        raise PrunelabError(f"{name} has no config.json. Give the folder that save_pretrained wrote.")
+    names = [each for each in stored.get("architectures") or () if hasattr(transformers, each)]
+    if stored.get("auto_map") and (not names or stored.get("model_type") not in transformers.CONFIG_MAPPING):
+        raise PrunelabError(
+            f"{name} needs remote code, which prunelab never runs. If you trust it, load the model yourself "
+            "with trust_remote_code=True, and pass it from Python."
+        )
+    return names[0] if names else None
+
+
+def _require_only_new_head(name: str, model: Any, missing: list[str], new_head: bool) -> None:
+    """Refuse weights that the checkpoint lacks, except with `new_head` those of a classifier that is to be trained."""
+    class_name = type(model).__name__
+    encoder_lacks_some = any(key.startswith(f"{model.base_model_prefix}.") for key in missing)
+    is_head = model.base_model is not model and not encoder_lacks_some
+    if is_head and new_head and class_name.endswith("Classification"):
+        return
+    if is_head:
+        remedy = "Use `--task embed` for its encoder alone, or a checkpoint whose head is trained."
+    else:
+        remedy = "Use a checkpoint that fits its config.json."
+    raise PrunelabError(
+        f"{name} has no weights for {listing(missing, 3)}, so a {class_name} would give random answers. {remedy}"
+    )
+
+
+def _download(kind: Any, source: str, config: Any) -> tuple[Any, list[str]]:
+    """Return the model with its published weights, and the names of the tensors that the checkpoint lacks."""
+    # For a model with only .bin weights, transformers would have a service open a pull request on its repository.
+    with mock.patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="true"):
+        model, found = kind.from_pretrained(source, config=config, dtype=torch.float32, output_loading_info=True)
+    missing = sorted(found["missing_keys"])
+    # The checkpoint of a model with a head often has no pooler, and the encoder then does without that output.
+    if any(key.startswith("pooler.") for key in missing) and POOLER in inspect.signature(kind).parameters:
+        model.pooler = None
+        setattr(model.config, POOLER, False)
+        missing = [key for key in missing if not key.startswith("pooler.")]
+    return model, missing
+
+
+def _used(model: Any, names: list[str]) -> list[str]:
+    """Return those of the named weights and running statistics that reach the outputs, or all if that is not known."""
+    statistics = [name for name in names if name.endswith(("running_mean", "running_var"))]
+    weights = {name: each for name, each in model.named_parameters(remove_duplicate=False) if name in names}
+    if not weights:
+        return statistics
+    try:
+        with torch.enable_grad():
+            outputs = [each for each in pytree.tree_leaves(model(_probe_input(model))) if torch.is_tensor(each)]
+            total = torch.stack([each.sum() for each in outputs if each.requires_grad]).sum()
+            gradients = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
+    except (RuntimeError, TypeError, ValueError):
+        return [*weights, *statistics]
+    return [name for name, gradient in zip(weights, gradients, strict=True) if gradient is not None] + statistics
+
+
+def _probe_input(model: Any) -> torch.Tensor:
+    if model.main_input_name == "pixel_values":
+        return torch.zeros(1, *_image_shape(model.config))
+    if model.main_input_name == "input_ids":
+        return torch.zeros(1, 4, dtype=torch.long)
+    return torch.zeros(1, PROBE_SAMPLES_OF_SOUND)
+
+
+# Stored configurations
+
+
+def _storable_config(config: Any) -> dict[str, Any]:
+    stored: dict[str, Any] = _self_contained(json.loads(config.to_json_string(use_diff=False)))
+    return stored
+
+
+def _spec_of(model: nn.Module, processors: ProcessorFiles) -> ModelSpec:
+    name = Transformers.prefix + type(model).__name__
+    return ModelSpec(name=name, config=_storable_config(model.config), processors=processors)
+
+
+def _rebuild(spec: ModelSpec) -> nn.Module:
+    """Build a model with random weights from its stored configuration, by a class of the installed `transformers`."""
+    if spec.config is None:
+        raise PrunelabError(f"Unknown model {spec.name!r}. It is stored without its configuration.")
+    transformers = from_extra("transformers", "hf")
+    class_name = spec.name.removeprefix(Transformers.prefix)
+    kind = getattr(transformers, class_name, None)
+    if not isinstance(kind, type) or not issubclass(kind, transformers.PreTrainedModel):
+        raise PrunelabError(f"transformers {transformers.__version__} has no model {class_name}. Upgrade it.")
+    with explained(f"Cannot build {spec.name} from its stored configuration"), silenced():
+        return _build(kind, _self_contained(spec.config))
+
+
+def _build(kind: Any, config: dict[str, Any]) -> nn.Module:
+    """Build a model with random weights, and without the network."""
+    arguments = {POOLER: False} if config.get(POOLER) is False and POOLER in inspect.signature(kind).parameters else {}
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        model: nn.Module = kind(kind.config_class.from_dict(config), **arguments)
+    return model
+
+
+def _self_contained(value: Any, key: str = "") -> Any:
+    """Return a configuration without the settings that name outside code or files. Refuse an absurd depth."""
+    if isinstance(value, dict) and key not in ("id2label", "label2id"):
+        remote = REMOTE_SETTINGS | {name for name in value if name.startswith("_") or name.endswith("_implementation")}
+        return {name: _self_contained(each, name) for name, each in value.items() if name not in remote}
+    if key in ("backbone", "architecture") and isinstance(value, str) and set(value) & set(":/\\"):
+        raise PrunelabError(
+            f"The configuration takes its {key} from {value}, and an artifact names nothing outside it."
+        )
+    depths = value if isinstance(value, list) else [value]
+    if key.endswith(("layers", "depths")) and any(type(depth) is int and depth > MOST_LAYERS for depth in depths):
+        raise PrunelabError(f"The configuration has {key}={value}, and the limit is {MOST_LAYERS:,}.")
+    return value
+
+
+def _layers(model: nn.Module) -> list[tuple[str, str, list[torch.Size]]]:
+    """List each layer's name, type and shapes. A parametrised layer, as in wav2vec 2.0, counts as a plain one."""
+    layers = []
+    for name, module in model.named_modules():
+        if "parametrizations" not in name:
+            tensors = (getattr(module, key, None) for key in ("weight", "bias"))
+            shapes = [tensor.shape for tensor in tensors if isinstance(tensor, Tensor)]
+            layers.append((name, type_before_parametrizations(module).__name__, shapes))
+    return layers
+
+
+# Tokenisers and image processors
+
+
+def _with_preprocessing(
+    model: Any, source: str, find: Callable[[str], str | None], max_length: int | None, trained: bool
+) -> OpenedModel:
+    """Return the model with the tokeniser or the processor that it was published with."""
+    transformers = from_extra("transformers", "hf")
+    if model.main_input_name == "input_ids":
+        if not any(map(find, (TOKENIZER, TOKENIZER_CONFIG, "vocab.txt", "vocab.json"))):
+            return OpenedModel(model, _spec_of(model, {}), trained)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer.model_max_length = max_length or tokenizer.model_max_length
+        texts = TextPreprocessing.of(tokenizer, model.config)
+        return OpenedModel(model, _spec_of(model, _tokenizer_files(tokenizer)), trained, tokeniser=texts)
+
+    # This also finds the settings of sound, and those that a processor of texts and images nests in its own file.
+    settings = transformers.models.auto.image_processing_auto.get_image_processor_config(source)
+    if model.main_input_name != "pixel_values" or not (settings or model.config.model_type == "timm_wrapper"):
+        files = {PREPROCESSOR_CONFIG: _self_contained(settings)} if settings else {}
+        return OpenedModel(model, _spec_of(model, files), trained)
+
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+    except (ValueError, ImportError):
+        # Tensors need no processor, so one that transformers lacks is refused only when an image needs it.
+        settings = _self_contained(settings)
+        fields = {"processor": json.dumps(settings), "shape": _image_shape(model.config)}
+        return OpenedModel(model, _spec_of(model, {PREPROCESSOR_CONFIG: settings}), trained, fields)
+    fields = image_fields(processor, model.config)
+    return OpenedModel(model, _spec_of(model, _processor_files(processor)), trained, fields)
+
+
+def _processor_files(processor: Any) -> ProcessorFiles:
+    return {PREPROCESSOR_CONFIG: _self_contained(json.loads(processor.to_json_string()))}
+
+
+def _tokenizer_files(tokenizer: Any) -> ProcessorFiles:
+    with scratch_folder() as folder:
+        tokenizer.save_pretrained(folder)
+        settings = _self_contained(json.loads((folder / TOKENIZER_CONFIG).read_bytes()))
+    return {TOKENIZER_CONFIG: {key: value for key, value in settings.items() if not key.endswith(("_file", "_path"))}}
+
+
+def image_fields(own: Any, config: Any) -> dict[str, Any]:
+    """Return the fields of ArrayPreprocessing for an image processor. They have no mean if it will be refused."""
+    shape = _image_shape(config)
+    # The settings leave the backend out of the class's name, and the backends resize a little differently.
+    settings = _processor_files(own)[PREPROCESSOR_CONFIG] | {CLASS_KEY: type(own).__name__}
+    stored = json.dumps(settings, sort_keys=True)
+    try:
+        processor = image_processor(stored, shape[:1])
+        fields = {"shape": processor.shape, "resize": processor.has_one_size, **processor.resizing(processor.shape)}
+    except PrunelabError:
+        return {"processor": stored, "shape": shape}
+    return fields | {"processor": stored, "mean": processor.mean, "std": processor.std, "bgr": processor.bgr}
+
+
+def _image_shape(config: Any) -> tuple[int, ...]:
+    config = getattr(config, "vision_config", config)
+    side = getattr(config, "image_size", None) or PROBE_SIDE
+    sides = (side, side) if isinstance(side, int) else side
+    return getattr(config, "num_channels", 3), *sides
