@@ -1,15 +1,16 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prunelab.methods.search.frontier import SAME_TIME, Point, chosen
+from prunelab.methods.search.frontier import SAME_TIME, chosen
+from prunelab.methods.search.rounds import Trial
 
 
 def points_at(*places, margin=0.0):
-    return [Point(None, 0, time, drop, margin) for time, drop in places]
+    return [Trial(None, 0, time, drop, margin) for time, drop in places]
 
 
 def places_of(points):
-    return [(each.time, each.drop) for each in points]
+    return [(each.size, each.drop) for each in points]
 
 
 @given(st.lists(st.tuples(st.floats(0.01, 1), st.floats(-2, 30)), min_size=1, max_size=12), st.integers(1, 8))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -24,6 +24,9 @@ from prunelab.tasks import Classify, Task
 
 BENIGN = ("benign", "normal")
 MOST_CLASSES_IN_MATRIX = 100
+
+# From a feed, with its class logits and predicted classes, to further fields of a `Measurement`.
+AddedFigures: TypeAlias = Callable[[Feed, Tensor, Tensor], dict[str, Any]]
 
 
 def benign_among(classes: Sequence[str], names: Sequence[str] = ()) -> list[int]:
@@ -251,6 +254,7 @@ def measure(
     shipped: nn.Module | None = None,
     task: Task | None = None,
     detector: Detector | None = None,
+    added: AddedFigures | None = None,
 ) -> Measurement:
     """Measure the sizes of `model`, and the scores of its export `shipped` if that is given, or else its own.
 
@@ -261,7 +265,7 @@ def measure(
         fields |= labelled_figures(scored, feed, task or Classify())
     else:
         labels, benign = feed.samples.labels, benign_among(classes, detector.benign if detector else ())
-        logits = class_logits(scored, feed) if benign else None
+        logits = class_logits(scored, feed) if benign or added else None
         predicted = predictions(scored, feed) if logits is None else _top_class(logits)
         constant = len(predicted.unique()) == 1 < len(labels.unique())
         fields = class_scores(labels.numpy(), predicted.numpy(), classes, benign)
@@ -270,6 +274,8 @@ def measure(
         if familiar := detector and detector.familiar:
             counts = familiar.new_values_in(feed, predicted.numpy())
             fields["unfamiliar_rate"] = float((counts > familiar.most_new).mean())
+        if added and logits is not None:
+            fields |= added(feed, logits, predicted)
         fields["collapsed"] = constant or bool((predicted == NO_PREDICTION).any())
     cost = measure_cost(model, feed.example())
     return Measurement(

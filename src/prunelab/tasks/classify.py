@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import kl_div
 
 from prunelab.data.batch import Batch
-from prunelab.structure.modules.outputs import Outputs, is_fixed
+from prunelab.structure.modules.outputs import Outputs
 from prunelab.support.errors import PrunelabError, listing
+from prunelab.tasks.metrics import Mean, PositionAccuracy, scored_positions
 from prunelab.tasks.task import Task
 
 TEMPERATURE = 4.0
@@ -29,11 +30,28 @@ def _softened(scores: Tensor, temperature: float) -> Tensor:
     return scores.float().clamp(min=LOWEST_SCORE) / temperature
 
 
+class Agreement(Mean):
+    """The share of inputs, tokens or pixels that get the original's class."""
+
+    name = "agreement"
+    title = "Agreement with the original"
+    is_likeness = True
+
+    def items(self, outputs: Outputs, target: Outputs, batch: Batch) -> Tensor:
+        after, before = _compared(self.task, outputs, target, batch)
+        return after.argmax(1) == before.argmax(1)
+
+
 @dataclass(frozen=True)
 class Classify(Task):
     """The KL divergence of softened class probabilities."""
 
-    name, tolerance, hint_ratio, invariant = "classify", 0.02, 100.0, True
+    name = "classify"
+    tolerance = 0.02
+    hint_ratio = 100.0
+    invariant = True
+    metrics = (PositionAccuracy, Agreement)
+
     temperature: float = TEMPERATURE
     # The classes' axis, where the model's last layer shows it.
     axis: int | None = None
@@ -57,7 +75,7 @@ class Classify(Task):
         return self
 
     def divergence(self, student: Outputs, teacher: Outputs, batch: Batch) -> Tensor:
-        after, before = self._compared(student, teacher, batch)
+        after, before = _compared(self, student, teacher, batch)
         return softened_divergence(after, before, self.temperature) if len(before) else after.sum()
 
     def probe(self, outputs: Outputs, batch: Batch) -> Outputs:
@@ -79,22 +97,14 @@ class Classify(Task):
         # A bare squeeze() takes a batch of one away.
         return scores[None] if scores.ndim == 1 else scores.movedim(self.axis or _class_axis(scores, batch), -1)
 
-    def likeness(self, student: Outputs, teacher: Outputs, batch: Batch) -> dict[str, Tensor]:
-        after, before = self._compared(student, teacher, batch)
-        return {"agreement": after.argmax(1) == before.argmax(1)}
 
-    def _compared(self, student: Outputs, teacher: Outputs, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return both models' scores at the positions that count, as (positions, classes)."""
-        after, before = self.scores(student, batch), self.scores(teacher, batch)
-        real = scored_positions(before, batch)
-        return (after.flatten(0, -2), before.flatten(0, -2)) if real.all() else (after[real], before[real])
-
-
-def scored_positions(scores: Tensor, batch: Batch) -> Tensor:
-    """Return True for the inputs, tokens or pixels that are not padding, and whose classes are not all masked."""
-    real = ~is_fixed(scores).all(-1)
-    mask = batch.mask_for(scores.shape[:-1]) if scores.ndim > 2 else None
-    return real if mask is None else real & mask
+def _compared(task: Task, student: Outputs, teacher: Outputs, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Return both models' scores at the positions that count, as (positions, classes)."""
+    after, before = task.scores(student, batch), task.scores(teacher, batch)
+    assert after is not None
+    assert before is not None
+    real = scored_positions(before, batch)
+    return (after.flatten(0, -2), before.flatten(0, -2)) if real.all() else (after[real], before[real])
 
 
 def labelled_axis(output: Tensor, labels: Tensor) -> int | None:

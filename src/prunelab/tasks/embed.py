@@ -1,23 +1,74 @@
 """Embeddings, whose directions matter and whose lengths do not."""
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
+from scipy.stats import spearmanr
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from prunelab.data.batch import Batch
 from prunelab.structure.modules.outputs import Outputs
+from prunelab.tasks.metrics import Mean, Metric
 from prunelab.tasks.task import Task, free_entries
 
 # Of an output with a vector at each token or pixel, those count this much beside their mean.
 POSITION_WEIGHT = 0.25
 
 
+class PairLabels(NamedTuple):
+    """The labels of a batch that holds the first texts of some pairs, on `side` 0, or their second ones."""
+
+    side: int
+    scores: Tensor
+
+
+class Spearman(Metric):
+    """The rank correlation of the pairs' scores with the cosines of their two texts' embeddings."""
+
+    name = "spearman"
+    title = "Spearman correlation"
+    task: "Embed"
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self._sides: tuple[list[Tensor], list[Tensor]] = [], []
+        self._scores: list[Tensor] = []
+
+    def add(self, outputs: Outputs, target: Any, batch: Batch) -> None:
+        if not isinstance(target, PairLabels):
+            return
+        self._sides[target.side].append(self.task.embeddings(outputs, batch).cpu())
+        if target.side == 0:
+            self._scores.append(target.scores)
+
+    def value(self) -> float | None:
+        if not self._scores:
+            return None
+        firsts, seconds = map(torch.cat, self._sides)
+        return float(spearmanr(torch.cosine_similarity(firsts, seconds), torch.cat(self._scores)).statistic)
+
+
+class Cosine(Mean):
+    """The cosine of each embedding with the original's."""
+
+    name = "cosine"
+    title = "Cosine to the original"
+    is_likeness = True
+    task: "Embed"
+
+    def items(self, outputs: Outputs, target: Outputs, batch: Batch) -> Tensor:
+        return torch.cosine_similarity(self.task.embeddings(outputs, batch), self.task.embeddings(target, batch))
+
+
 class Embed(Task):
     """One minus the cosine, for each floating-point output. Vectors at several positions are also pooled."""
 
-    name, tolerance, invariant = "embed", 0.01, True
+    name = "embed"
+    tolerance = 0.01
+    invariant = True
+    metrics = (Spearman, Cosine)
 
     def divergence(self, student: Outputs, teacher: Outputs, batch: Batch) -> Tensor:
         pairs = zip(self._vectors(student, batch), self._vectors(teacher, batch), strict=True)
@@ -34,9 +85,6 @@ class Embed(Task):
                 for vectors, weights in self._vectors(leaves, batch)
             ]
             return dict(zip(leaves, torch.autograd.grad(torch.stack(terms).sum(), list(leaves.values())), strict=True))
-
-    def likeness(self, student: Outputs, teacher: Outputs, batch: Batch) -> dict[str, Tensor]:
-        return {"cosine": torch.cosine_similarity(self.embeddings(student, batch), self.embeddings(teacher, batch))}
 
     def embeddings(self, outputs: Outputs, batch: Batch) -> Tensor:
         """Return the first output as (inputs, features), averaged over its tokens or pixels if it has any."""

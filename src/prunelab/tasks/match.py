@@ -1,21 +1,24 @@
 """Outputs of any meaning, which are to stay near the original's."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from prunelab.data.batch import Batch
 from prunelab.structure.modules.outputs import Outputs
-from prunelab.tasks.classify import LOWEST_SCORE
+from prunelab.tasks.classify import LOWEST_SCORE, labelled_axis
+from prunelab.tasks.metrics import Mean, Metric, PositionAccuracy, mean_iou
 from prunelab.tasks.task import Task, free_entries
-from prunelab.tasks.variation import channel_variances, for_shape
+from prunelab.tasks.variation import RelativeError, channel_variances, for_shape
 
 # A query that detects nothing counts this much, so that it does not begin to.
 BACKGROUND_WEIGHT = 0.02
 # A box of the original with this score is found again by one of its class that has this score and overlap.
-ORIGINAL_SCORE, LEAST_SCORE, LEAST_IOU = 0.9, 0.5, 0.5
+ORIGINAL_SCORE = 0.9
+LEAST_SCORE = 0.5
+LEAST_IOU = 0.5
 
 
 @dataclass(frozen=True)
@@ -61,13 +64,133 @@ class Detections:
         """Tell for each box that this detector is sure of whether the other finds it too."""
         from torchvision.ops import box_convert, box_iou
 
-        (score, kind), (other_score, other_kind) = self.confidences().max(-1), other.confidences().max(-1)
+        score, kind = self.confidences().max(-1)
+        other_score, other_kind = other.confidences().max(-1)
         found = []
         for image, sure in enumerate(score > ORIGINAL_SCORE):
             corners = (box_convert(each, "cxcywh", "xyxy") for each in (self.boxes[image, sure], other.boxes[image]))
             is_alike = (kind[image, sure, None] == other_kind[image]) & (other_score[image] > LEAST_SCORE)
             found.append((is_alike & (box_iou(*corners) >= LEAST_IOU)).any(1))
         return torch.cat(found)
+
+
+class SquaredError(Mean):
+    """Each input's mean squared error, if the one output has a label for each value."""
+
+    name = "squared_error"
+    title = "Squared error"
+    higher_is_better = False
+    # It has the labels' units, and so no points.
+    decides = False
+    task: "Match"
+
+    def items(self, outputs: Outputs, target: Any, batch: Batch) -> Tensor | None:
+        found = self.task.with_targets(outputs, batch)
+        if found is None or is_binary(found[1]):
+            return None
+        output, labels, real = (each.reshape(len(batch), -1) for each in found)
+        errors = (output - labels).where(real, 0).square().sum(1) / real.sum(1)
+        return errors[real.any(1)]
+
+
+class Psnr(SquaredError):
+    """Each picture's peak signal-to-noise ratio, if the labels are pictures in 0..1."""
+
+    name = "psnr"
+    title = "PSNR (dB)"
+    higher_is_better = True
+
+    def items(self, outputs: Outputs, target: Any, batch: Batch) -> Tensor | None:
+        errors = super().items(outputs, target, batch)
+        if errors is None:
+            return None
+        output = outputs[self.task.counted(outputs)[0]]
+        is_picture = output.ndim == 4 and target.min() >= 0 and target.max() <= 1
+        return -10 * errors.clamp(min=1e-12).log10() if is_picture else None
+
+
+class LabelledAccuracy(PositionAccuracy):
+    """The accuracy over tokens or pixels of an output that only its labels show to be class scores."""
+
+    task: "Match"
+
+    def scores(self, outputs: Outputs, batch: Batch) -> Tensor | None:
+        name, *others = self.task.counted(outputs)
+        if others or self.task.with_targets(outputs, batch):
+            return None
+        axis = labelled_axis(outputs[name], batch.labels)
+        return None if axis is None else outputs[name].movedim(axis, -1)
+
+
+class MaskIou(Metric):
+    """The mean IoU of an output that has a label of 0 or 1 for each value."""
+
+    name = "mean_iou"
+    title = "Mean IoU"
+    task: "Match"
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self._are_masks: list[bool] = []
+        self._lowest = 0.0
+        # For each of the thresholds, how often (label, answer) is (0, 0), (0, 1), (1, 0) and (1, 1).
+        self._counts = {threshold: torch.zeros(4, dtype=torch.long) for threshold in (0.0, 0.5)}
+
+    def add(self, outputs: Outputs, target: Any, batch: Batch) -> None:
+        found = self.task.with_targets(outputs, batch)
+        self._are_masks.append(found is not None and _is_mask(*found[1:]))
+        if found is None or not self._are_masks[-1]:
+            return
+        output, labels, real = found
+        self._lowest = min(self._lowest, float(output.where(real, 0).min()))
+        for threshold, counts in self._counts.items():
+            counts += (2 * labels.long() + (output > threshold))[real].bincount(minlength=4).cpu()
+
+    def value(self) -> float | None:
+        if not all(self._are_masks):
+            return None
+        # Logits go far below 0, and an output that was fitted to 0 and 1 does not.
+        threshold = 0.0 if self._lowest < -1 else 0.5
+        counts = self._counts[threshold].view(2, 2).double()
+        return mean_iou(counts.diagonal(), predicted=counts.sum(0), true=counts.sum(1))
+
+
+class TargetError(Metric):
+    """The relative error of an output that has a label for each value, unless all those labels are masks."""
+
+    name = "relative_error"
+    title = "Relative error to the labels"
+    higher_is_better = False
+    task: "Match"
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self._error = RelativeError()
+        self._all_fit = True
+        self._are_masks = True
+
+    def add(self, outputs: Outputs, target: Any, batch: Batch) -> None:
+        found = self.task.with_targets(outputs, batch)
+        if found is None:
+            self._all_fit = False
+            return
+        self._error.add(*found)
+        self._are_masks &= _is_mask(*found[1:])
+
+    def value(self) -> float | None:
+        return self._error.value() if self._all_fit and not self._are_masks else None
+
+
+class BoxesFound(Mean):
+    """The share of the boxes that the original is sure of which are found again."""
+
+    name = "boxes_found"
+    title = "Share of sure boxes found again"
+    is_likeness = True
+
+    def items(self, outputs: Outputs, target: Outputs, batch: Batch) -> Tensor | None:
+        before, after = Detections.among(target), Detections.among(outputs)
+        return before.found_in(after) if before and after and before.has_absolute_boxes else None
 
 
 @dataclass(frozen=True)
@@ -78,6 +201,8 @@ class Match(Task):
     """
 
     name = "match"
+    metrics = (Psnr, SquaredError, LabelledAccuracy, MaskIou, TargetError, BoxesFound)
+
     only: tuple[str, ...] = ()
     # Whether an output named `logits` has the scores of classes that exclude each other.
     classifies: bool = True
@@ -109,29 +234,15 @@ class Match(Task):
         logits = outputs.get("logits") if self.classifies else None
         return logits if logits is not None and logits.ndim == 2 and logits.shape[1] > 1 else None
 
-    def figures(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
-        """Return each input's squared error, and a picture's PSNR, if the one output has a label for each value."""
-        pair = self.with_targets(outputs, batch)
-        if pair is None or is_binary(pair[1]):
-            return {}
-        output, labels, real = (each.reshape(len(batch), -1) for each in pair)
-        errors = (output - labels).where(real, 0).square().sum(1) / real.sum(1)
-        errors = errors[real.any(1)]
-        is_picture = pair[1].ndim == 4 and labels.min() >= 0 and labels.max() <= 1
-        return ({"psnr": -10 * errors.clamp(min=1e-12).log10()} if is_picture else {}) | {"squared_error": errors}
-
     def with_targets(self, outputs: Outputs, batch: Batch) -> tuple[Tensor, Tensor, Tensor] | None:
         """Return the one output, its labels and which entries count, all in one shape. None unless the labels fit."""
-        (name, *others), labels = self.counted(outputs), batch.labels
+        name, *others = self.counted(outputs)
+        labels = batch.labels
         if others or not isinstance(labels, Tensor) or labels.squeeze().shape != outputs[name].squeeze().shape:
             return None
         labels = labels.reshape(outputs[name].shape).float()
         # A target that is not known is NaN.
         return outputs[name].float(), labels, free_entries(outputs[name], batch) & labels.isfinite()
-
-    def likeness(self, student: Outputs, teacher: Outputs, batch: Batch) -> dict[str, Tensor]:
-        before, after = Detections.among(teacher), Detections.among(student)
-        return {"boxes_found": before.found_in(after)} if before and after and before.has_absolute_boxes else {}
 
     def _weights(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
         """Return for each output the factor of each entry's squared error."""
@@ -142,7 +253,8 @@ class Match(Task):
 
     def _shares(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
         """Return for each output how much each entry counts. Each tensor adds up to 1."""
-        detections, found = Detections.among(outputs), {}
+        detections = Detections.among(outputs)
+        found = {}
         for name in self.counted(outputs):
             weights = free_entries(outputs[name], batch).float()
             if detections and name in detections.names:
@@ -154,3 +266,7 @@ class Match(Task):
 def is_binary(labels: Tensor) -> bool:
     """Tell whether labels are a mask, or several classes for each input. The outputs are then logits, as a rule."""
     return labels.shape[1:].numel() > 1 and bool(((labels == 0) | (labels == 1)).all())
+
+
+def _is_mask(labels: Tensor, real: Tensor) -> bool:
+    return is_binary(labels.where(real, 0))

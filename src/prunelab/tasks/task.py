@@ -8,6 +8,7 @@ from torch import Tensor
 
 from prunelab.data.batch import Batch
 from prunelab.structure.modules.outputs import Outputs, is_fixed, without_fixed
+from prunelab.tasks.metrics import Metric, PositionAccuracy
 
 # The size of the noise by which a divergence's curvature is found, as a share of an output's deviation.
 NOISE_SCALE = 0.03
@@ -39,6 +40,8 @@ class Task(ABC):
     tolerance: ClassVar[float] = 0.002
     hint_ratio: ClassVar[float] = 1.0
     invariant: ClassVar[bool] = False
+    # In their order of precedence. `figures` and `likeness` are a short way to add means.
+    metrics: ClassVar[tuple[type[Metric], ...]] = (PositionAccuracy,)
 
     @abstractmethod
     def divergence(self, student: Outputs, teacher: Outputs, batch: Batch) -> Tensor:
@@ -127,14 +130,16 @@ class Task(ABC):
 
 def real_entries(output: Tensor, batch: Batch) -> Tensor:
     """Return 1 where an output is not padding and 0 where it is, in the output's shape."""
-    mask, real = batch.mask, None
-    if mask is not None and output.shape == mask.shape:
-        real = mask
-    elif output.ndim == 3 and (found := batch.mask_for(output.shape[:-1])) is not None:
-        real = found[..., None]
-    elif output.ndim > 2 and (found := batch.mask_for([len(output), *output.shape[2:]])) is not None:
-        real = found[:, None]
-    return (output.new_ones((), dtype=torch.float32) if real is None else real.float()).expand(output.shape)
+    real = output.new_ones((), dtype=torch.float32)
+    features_last = batch.mask_for(output.shape[:-1]) if output.ndim == 3 else None
+    features_first = batch.mask_for([len(output), *output.shape[2:]]) if output.ndim > 2 else None
+    if batch.mask is not None and output.shape == batch.mask.shape:
+        real = batch.mask
+    elif features_last is not None:
+        real = features_last[..., None]
+    elif features_first is not None:
+        real = features_first[:, None]
+    return real.float().expand(output.shape)
 
 
 def free_entries(output: Tensor, batch: Batch) -> Tensor:

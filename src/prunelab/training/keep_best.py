@@ -16,6 +16,7 @@ from prunelab.structure.modules.running import infer, outputs_of
 from prunelab.support import distributed
 from prunelab.support.console import note, warn
 from prunelab.tasks import Classify, Task
+from prunelab.tasks.metrics import Tally
 from prunelab.training.losses import Hook
 
 # A short phase is judged on a sample, half as large as what it trains on.
@@ -84,8 +85,11 @@ class Validation:
             if number == len(self._teacher_outputs) and kept_bytes <= MOST_KEPT_BYTES:
                 self._teacher_outputs.append(target)
             compared = outputs_of(model, inputs), target, Batch.of(inputs)
-            agreement = self.task.likeness(*compared).get("agreement", torch.tensor(math.nan)).float().mean()
-            totals += len(inputs) * torch.tensor([float(self.task.divergence(*compared)), float(agreement)])
+            likeness = Tally(self.task, of_likeness=True)
+            likeness.add(*compared)
+            agreement = likeness.figures().get("agreement")
+            divergence = float(self.task.divergence(*compared))
+            totals += len(inputs) * torch.tensor([divergence, math.nan if agreement is None else agreement])
         divergence, accuracy = (totals / len(self.feed)).tolist()
         return Score(-divergence, accuracy) if math.isfinite(divergence) else Score(-math.inf, 0.0)
 

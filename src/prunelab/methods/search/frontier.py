@@ -1,6 +1,4 @@
-"""The search for a frontier: rounds from each given model towards collapse, and the choice among the models that they
-made.
-"""
+"""What `frontier` tries: rounds from each given model towards collapse. And its choice among the trials."""
 
 import math
 import time
@@ -12,55 +10,18 @@ from prunelab.artifact.quantization import Precision
 from prunelab.methods import Candidate, Problem
 from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.methods.auto.resizing import at_smaller_sizes, shrink, why_not_resized
-from prunelab.methods.precision import int8_copy
-from prunelab.methods.search.drops import Drops
-from prunelab.methods.search.rounds import Rounds
+from prunelab.methods.search.rounds import Search, Trial
 from prunelab.support.console import note
 
 # Two times within this factor are one time.
 SAME_TIME = 1.05
 # A point that another matches in less time fills a gap only if it is this far from its neighbours.
 LEAST_GAP = 1.2
-
-
-@dataclass(frozen=True, eq=False)
-class Point:
-    """A measured candidate. It comes from the given model number `source`, and `time` is a share of the first's."""
-
-    candidate: Candidate
-    source: int
-    time: float
-    drop: float
-    margin: float
-
-
-def chosen(candidates: Sequence[Point], count: int) -> list[Point]:
-    """Choose at most `count` points of the Pareto front, slowest first, spread evenly in the logarithm of time.
-
-    If the front has too few, those follow that are behind it by less than the validation data can show.
-    """
-    leading: list[Point] = []
-    for point in sorted(candidates, key=lambda each: (each.time, each.drop)):
-        if not leading or point.drop < leading[-1].drop:
-            # Of two that take the same time, the more accurate stays.
-            leading = [each for each in leading if point.time > SAME_TIME * each.time] + [point]
-    while len(leading) > count:
-        inner = range(1, len(leading) - 1)
-        del leading[min(inner, key=lambda place: leading[place + 1].time / leading[place - 1].time, default=0)]
-
-    def gap(point: Point) -> float:
-        return min(abs(math.log(point.time / each.time)) for each in leading)
-
-    near = [p for p in candidates if not any(q.time < p.time and q.drop + p.margin <= p.drop for q in candidates)]
-    while near and len(leading) < count and gap(farthest := max(near, key=gap)) >= math.log(LEAST_GAP):
-        leading.append(farthest)
-    return sorted(leading, key=lambda each: -each.time)
-
-
 # A model that has lost this share of the original's score has collapsed.
 COLLAPSE = 1 / 3
 # The share of its time that a round leaves: at first with steps and without, and at the least and the most.
-TRAINED_SHARE, UNTRAINED_SHARE, LEAST_SHARE, MOST_SHARE = 0.55, 0.8, 0.35, 0.92
+TRAINED_SHARE, UNTRAINED_SHARE = 0.55, 0.8
+LEAST_SHARE, MOST_SHARE = 0.35, 0.92
 # A given model with at most this share of the original's FLOPs has less to spare, and its first round leaves more.
 SMALL, SMALL_SHARE = 1 / 8, 2 / 3
 # Each round gets so many times the steps of the one before, since its steps are cheaper and it needs more, up to this
@@ -69,7 +30,10 @@ STEPS_GROWTH, MOST_GROWTH = 2, 8
 # A given model gets no more rounds once another's point is as accurate, and so many times faster.
 OUTCLASSED = 1.5
 # The baselines' shares of the original's side, and the inputs on which they are repaired.
-SMALLER_SIDES, BASELINE_SAMPLES = (0.75, 0.5), 384
+SMALLER_SIDES = (0.75, 0.5)
+BASELINE_SAMPLES = 384
+
+Point = Trial
 
 
 @dataclass
@@ -78,7 +42,7 @@ class Branch:
 
     problem: Problem
     last: Candidate
-    point: Point
+    point: Trial
     precisions: Sequence[Precision]
     share: float
     rounds: int = 0
@@ -89,8 +53,8 @@ class Branch:
 class Swept:
     """What a sweep found. The first of `baselines` is the original, and a baseline can also be a point."""
 
-    points: list[Point]
-    baselines: dict[str, Point]
+    points: list[Trial]
+    baselines: dict[str, Trial]
     metric: str
 
 
@@ -98,31 +62,38 @@ class Sweep:
     """The search for points at any of `precisions`. The first problem has the original, and the steps."""
 
     def __init__(self, problems: Sequence[Problem], options: AutoOptions, precisions: Sequence[Precision]) -> None:
-        self._root, self._options, self._precisions = problems[0], options, precisions
-        self._rounds, self._drops = Rounds(problems[0], options), Drops.for_problem(problems[0])
-        self._limit = COLLAPSE * abs(self._drops.baseline)
         self._problems = problems
-        self._found: list[Point] = []
-        self._baselines: dict[str, Point] = {}
+        self._root = problems[0]
+        self._options = options
+        self._precisions = precisions
+        self._search = Search(self._root)
+        self._limit = COLLAPSE * abs(self._search.judge.baseline)
+        self._baselines: dict[str, Trial] = {}
 
     def run(self, count: int) -> Swept:
         branches = self._branches()
-        total = count + max(sum(not self._is_outclassed(branch) for branch in branches) - 1, 0)
+        total = count + max(len(self._leading(branches)) - 1, 0)
         if self._options.resize:
             self._smaller_inputs(branches[0])
         started = time.monotonic()
         for number in range(total):
-            if not (leading := [branch for branch in branches if branch.is_open and not self._is_outclassed(branch)]):
+            leading = self._leading(branches)
+            if not leading:
                 break
             branch = min(leading, key=lambda branch: branch.rounds)
             steps = self._steps(branch, number, total)
             # The drops that the rounds aim at double up to half the collapse, so most points are near the original.
             news = self._advance(branch, steps, self._limit / 2 ** (total - number))
-            left = timedelta(seconds=round((time.monotonic() - started) * (total - number - 1) / (number + 1)))
-            note(f"Round {number + 1} of {total}: {news}." + f" About {left} left." * (number + 1 < total))
-        wanted = (each for each in self._found if each.candidate.precision in self._precisions)
-        usable = [each for each in wanted if each.drop <= self._limit and each.time * SAME_TIME < 1]
-        return Swept(chosen(usable, count), self._baselines, self._drops.metric)
+            done = number + 1
+            left = timedelta(seconds=round((time.monotonic() - started) * (total - done) / done))
+            outlook = f" About {left} left." if done < total else ""
+            note(f"Round {done} of {total}: {news}.{outlook}")
+        wanted = (each for each in self._search.trials if each.candidate.precision in self._precisions)
+        usable = [each for each in wanted if each.drop <= self._limit and each.size * SAME_TIME < 1]
+        return Swept(chosen(usable, count), self._baselines, self._search.judge.metric)
+
+    def _leading(self, branches: list[Branch]) -> list[Branch]:
+        return [branch for branch in branches if branch.is_open and not self._is_outclassed(branch)]
 
     def _steps(self, branch: Branch, number: int, total: int) -> int:
         """Return a round's steps. A small given model gets as many in its first round as the original does later."""
@@ -135,18 +106,23 @@ class Sweep:
 
     def _branches(self) -> list[Branch]:
         """Measure the given models, also in int8. The most accurate teaches, if its outputs hold for all inputs."""
-        floats = [self._measured(problem.given, source) for source, problem in enumerate(self._problems)]
+        search = self._search
+        floats = [
+            search.judged(problem.given, search.size_of(problem.given), source)
+            for source, problem in enumerate(self._problems)
+        ]
         best = self._problems[min(floats, key=lambda point: point.drop).source].teacher
-        share, branches = TRAINED_SHARE if self._root.trainer.remaining else UNTRAINED_SHARE, []
+        share = TRAINED_SHARE if self._root.trainer.remaining else UNTRAINED_SHARE
+        branches = []
         self._baselines["original"] = floats[0]
         for given, problem in zip(floats, self._problems, strict=True):
             first = max(share, SMALL_SHARE) if self._share_of_flops(given.source) <= SMALL else share
             taught = replace(problem, teacher=best) if best.storable else problem
             branch = Branch(taught, problem.given, given, self._precisions, first)
             if "int8" in self._precisions and not problem.given.quantization:
-                plain = self._measured(int8_copy(problem, problem.given), given.source)
+                plain = search.tried(problem, problem.given, ["int8"], given.source)
                 self._baselines.setdefault("int8", plain)
-                if plain.time * SAME_TIME < given.time:
+                if plain.size * SAME_TIME < given.size:
                     branch.point, branch.precisions = plain, ["int8"]
                 elif "float32" in self._precisions:
                     branch.precisions = ["float32"]
@@ -156,44 +132,66 @@ class Sweep:
     def _smaller_inputs(self, branch: Branch) -> None:
         """Add the baselines that only shrink the input."""
         problem = branch.problem
-        if not (sizes := at_smaller_sizes(problem, problem.original)):
+        sizes = at_smaller_sizes(problem, problem.original)
+        if not sizes:
             note(why_not_resized(problem))
             return
         values = math.prod(problem.train.preprocessing.shape or ())
         shares = {shape: math.prod(shape) / values for shape in sizes}
         nearest = (min(sizes, key=lambda shape: abs(math.log(shares[shape] / side**2))) for side in SMALLER_SIDES)
         for shape in dict.fromkeys(nearest):
-            shrink(problem, candidate := problem.given.copy(), shape, BASELINE_SAMPLES)
+            candidate = problem.given.copy()
+            shrink(problem, candidate, shape, BASELINE_SAMPLES)
             self._baselines[f"input-{shape[1]}x{shape[2]}"] = self._at_precisions(candidate, branch)
 
     def _advance(self, branch: Branch, steps: int, aim: float) -> str:
         """Make one more round, choose the next one's share so that its drop is near its aim, and say how it went."""
         branch.rounds += 1
         precision = branch.point.candidate.precision
-        cut = self._rounds.cut_further(branch.problem, branch.last, branch.share, steps, precision)
+        cut = self._search.cut_further(branch.problem, self._options, branch.last, branch.share, steps, precision)
         point = self._at_precisions(cut, branch) if cut else None
         if cut is None or point is None or not point.drop <= self._limit:
-            branch.is_open, branch.share = branch.share < MOST_SHARE, min(math.sqrt(branch.share), MOST_SHARE)
+            branch.is_open = branch.share < MOST_SHARE
+            branch.share = min(math.sqrt(branch.share), MOST_SHARE)
             return "no cut gets that far" if cut is None else "the model collapsed, and is dropped"
         if point.drop < aim / 2:
             branch.share = max(branch.share**1.3, LEAST_SHARE)
         elif point.drop - point.margin > aim:
             branch.share = min(branch.share**0.6, MOST_SHARE)
         branch.last, branch.point = cut, point
-        change = f"{self._drops.metric} changes by {-point.drop:+z.3g}"
-        return f"{1 / point.time:.3g}x faster, and {change} on validation data"
+        change = f"{self._search.judge.metric} changes by {-point.drop:+z.3g}"
+        return f"{1 / point.size:.3g}x faster, and {change} on validation data"
 
-    def _at_precisions(self, candidate: Candidate, branch: Branch) -> Point:
-        versions = (int8_copy(branch.problem, candidate) if each == "int8" else candidate for each in branch.precisions)
-        return min((self._measured(each, branch.point.source) for each in versions), key=lambda point: point.time)
-
-    def _measured(self, candidate: Candidate, source: int) -> Point:
-        journal = self._root.trainer.journal
-        drop, margin = journal.once("Validating", lambda: self._drops.measure(candidate), shared=True)
-        self._found.append(Point(candidate, source, self._rounds.size_of(candidate), drop, margin))
-        return self._found[-1]
+    def _at_precisions(self, candidate: Candidate, branch: Branch) -> Trial:
+        return self._search.tried(branch.problem, candidate, branch.precisions, branch.point.source)
 
     def _is_outclassed(self, branch: Branch) -> bool:
         own = branch.point
-        others = (each for each in self._found if each.source != own.source)
-        return any(OUTCLASSED * each.time <= own.time and each.drop <= own.drop + each.margin for each in others)
+        others = (each for each in self._search.trials if each.source != own.source)
+        return any(OUTCLASSED * each.size <= own.size and each.drop <= own.drop + each.margin for each in others)
+
+
+def chosen(candidates: Sequence[Trial], count: int) -> list[Trial]:
+    """Choose at most `count` points of the Pareto front, slowest first, spread evenly in the logarithm of time.
+
+    If the front has too few, those follow that are behind it by less than the validation data can show.
+    """
+    leading: list[Trial] = []
+    for point in sorted(candidates, key=lambda each: (each.size, each.drop)):
+        if not leading or point.drop < leading[-1].drop:
+            # Of two that take the same time, the more accurate stays.
+            leading = [each for each in leading if point.size > SAME_TIME * each.size] + [point]
+    while len(leading) > count:
+        inner = range(1, len(leading) - 1)
+        del leading[min(inner, key=lambda place: leading[place + 1].size / leading[place - 1].size, default=0)]
+
+    def gap(point: Trial) -> float:
+        return min(abs(math.log(point.size / each.size)) for each in leading)
+
+    near = [p for p in candidates if not any(q.size < p.size and q.drop + p.margin <= p.drop for q in candidates)]
+    while near and len(leading) < count:
+        farthest = max(near, key=gap)
+        if gap(farthest) < math.log(LEAST_GAP):
+            break
+        leading.append(farthest)
+    return sorted(leading, key=lambda each: -each.size)

@@ -1,5 +1,6 @@
-"""The search for the smallest model that a method makes within so many points on validation data."""
+"""What `--max-drop` tries: bisection, for the smallest model within so many points on validation data."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -7,13 +8,12 @@ from typing import Any
 from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.methods.auto.method import Auto
 from prunelab.methods.budget import Budget, Limit
-from prunelab.methods.precision import int8_copy
 from prunelab.methods.problem import Candidate, Problem
 from prunelab.methods.recovery import solve
 from prunelab.methods.registry import Method, Options
 from prunelab.methods.search.bracket import Bracket, Outcome, geometric, search
-from prunelab.methods.search.drops import ONE_SIDED_95, Drops
-from prunelab.methods.search.rounds import Rounds
+from prunelab.methods.search.drops import ONE_SIDED_95
+from prunelab.methods.search.rounds import Search, Trial
 from prunelab.structure.cost import measure_cost
 from prunelab.structure.modules.tensors import count_nonzero_weights
 from prunelab.support.console import note, quietly, warn
@@ -22,99 +22,142 @@ from prunelab.support.errors import OutOfReachError, PrunelabError
 TRIALS = 7
 # The search ends once the size that passed is within this factor of one that did not.
 NEAR_ENOUGH = 1.03
-# In rounds: the least share that one leaves, and the shares of the steps for each and for the nearest miss. Even if
-# only one trial passes, the result so has had half of the steps.
-DEEPEST_ROUND, ROUND_STEPS, SECOND_CHANCE = 0.25, 1 / 18, 1 / 6
+# The least share that a round leaves.
+DEEPEST_ROUND = 0.25
+# The shares of the steps for each round, and for the nearest miss. Even if only one trial passes, the result so has had
+# half of the steps.
+ROUND_STEPS, SECOND_CHANCE = 1 / 18, 1 / 6
 
 
 def prune_within_drop(problem: Problem, method: Method, options: Options, points: float, by_time: bool) -> Candidate:
     """Bisect on the size, which is the measured time if `by_time` and the method can aim at that."""
     _require_enough_samples(problem, points)
-    kind = next(each for each in ["weights", *["latency"] * by_time, "flops"] if each in method.budgets)
-    judge = _Judge(problem, points, kind)
+    kinds = ("weights", "latency", "flops") if by_time else ("weights", "flops")
+    kind = next(each for each in kinds if each in method.budgets)
+    bisection: _Bisection
     if not isinstance(options, AutoOptions):
-        best = _from_original(problem, judge, lambda trial: method.run(trial, options))
+        bisection = _FromOriginal(problem, points, kind, lambda trial: method.run(trial, options))
     elif problem.trainer.remaining and problem.recovery == "distill":
-        best = _InRounds(problem, judge, options).best()
+        bisection = _InRounds(problem, points, kind, options)
     else:
         # Without steps, a repair towards the original itself is better than one towards a repaired model.
-        best = _from_original(problem, judge, Auto(options))
+        bisection = _FromOriginal(problem, points, kind, Auto(options))
+    best = bisection.best()
     if best is None:
         untouched = "cut or quantised" if problem.precision == "int8" else "cut"
         warn(f"No smaller model stayed within {points:g} points, so nothing was {untouched}. Allow more, or add steps.")
         best = problem.given.copy()
-    found = {"points": points, "of": judge.drops.metric, "validation_samples": len(problem.val), "trials": judge.tried}
-    return replace(best, details=best.details | {"max_drop": found}, steps=problem.trainer.spent)
+    return replace(best, details=best.details | {"max_drop": bisection.record()}, steps=problem.trainer.spent)
 
 
-class _Judge:
-    """The test of whether a trial, at a share of one `kind` of size, loses at most so many points."""
+class _Bisection(ABC):
+    """A search, over shares of one `kind` of size, for the smallest trial that loses at most so many points."""
+
+    # What is added to a trial's size to make its budget.
+    slack = 0.0
 
     def __init__(self, problem: Problem, points: float, kind: str) -> None:
-        self._whole, self._points, self.kind = problem.budget, points, kind
-        self.drops, self.tried = Drops.for_problem(problem), list[dict[str, Any]]()
+        self._problem = problem
+        self._points = points
+        self._kind = kind
+        self._search = Search(problem, by_time=kind == "latency")
 
-    def budget(self, share: float) -> Budget:
-        return replace(self._whole, limits=(Limit.parse(f"{self.kind}={max(100 * share, 1e-4):.4f}%"),))
+    @abstractmethod
+    def best(self) -> Candidate | None:
+        """Run the search, and return the smallest candidate that passed."""
 
-    def passes(self, trial: Candidate, budget: Budget) -> bool:
-        """Give the trial its budget, measure its drop, and record it in `tried`."""
-        trial.budget, keep = budget, budget.limits[0].text
-        drop, margin = self.drops.measure(trial)
-        within = drop + margin <= self._points and not trial.diverged
-        self.tried.append({"keep": keep, "drop_pp": drop, "margin_pp": margin, "within": within})
-        with_margin = f", with a margin of {margin:.2f}" if margin else ""
-        note(f"At {keep}, {self.drops.metric} drops by {drop:.3g}{with_margin}")
-        return within
+    def record(self) -> dict[str, Any]:
+        trials = [
+            {
+                "keep": self._keep(each.size),
+                "drop_pp": each.drop,
+                "margin_pp": each.margin,
+                "within": self._within(each),
+            }
+            for each in self._search.trials
+        ]
+        metric = self._search.judge.metric
+        return {"points": self._points, "of": metric, "validation_samples": len(self._problem.val), "trials": trials}
+
+    def _keep(self, size: float) -> str:
+        share = min(size + self.slack, 1.0)
+        return f"{self._kind}={max(100 * share, 1e-4):.4f}%"
+
+    def _budget(self, size: float) -> Budget:
+        return replace(self._problem.budget, limits=(Limit.parse(self._keep(size)),))
+
+    def _within(self, trial: Trial) -> bool:
+        return trial.drop + trial.margin <= self._points and not trial.diverged
+
+    def _passes(self, candidate: Candidate, size: float) -> bool:
+        """Give the candidate its budget, judge it, and say how it did."""
+        candidate.budget = self._budget(size)
+        trial = self._search.judged(candidate, size)
+        trial.release()
+        with_margin = f", with a margin of {trial.margin:.2f}" if trial.margin else ""
+        note(f"At {self._keep(size)}, {self._search.judge.metric} drops by {trial.drop:.3g}{with_margin}")
+        return self._within(trial)
 
 
-def _from_original(problem: Problem, judge: _Judge, method: Callable[[Problem], Candidate]) -> Candidate | None:
-    """Return the smallest trial that passes. Each starts from the original, with an equal share of the steps."""
+class _FromOriginal(_Bisection):
+    """Trials that each run a method on the original, with an equal share of the steps."""
 
-    def propose(bracket: Bracket[Candidate]) -> float | None:
-        return geometric(bracket, NEAR_ENOUGH) if len(judge.tried) < TRIALS else None
+    def __init__(self, problem: Problem, points: float, kind: str, method: Callable[[Problem], Candidate]) -> None:
+        super().__init__(problem, points, kind)
+        self._method = method
 
-    def attempt(share: float) -> Outcome[Candidate]:
-        trainer, budget = problem.trainer, judge.budget(share)
-        own = trainer.another(trainer.remaining // (TRIALS - len(judge.tried)))
+    def best(self) -> Candidate | None:
+        return search(self._attempt, self._propose, Bracket[Candidate](Outcome(1.0, True), Outcome(0.0, False))).result
+
+    def _propose(self, bracket: Bracket[Candidate]) -> float | None:
+        return geometric(bracket, NEAR_ENOUGH) if len(self._search.trials) < TRIALS else None
+
+    def _attempt(self, share: float) -> Outcome[Candidate]:
+        trainer = self._problem.trainer
+        budget = self._budget(share)
+        tried = len(self._search.trials)
+        own = trainer.another(trainer.remaining // (TRIALS - tried))
         try:
             with quietly():
-                trial = solve(replace(problem, budget=budget, trainer=own), method)
+                candidate = solve(replace(self._problem, budget=budget, trainer=own), self._method)
         except OutOfReachError:
-            if share > 1 / NEAR_ENOUGH and not judge.tried:
+            if share > 1 / NEAR_ENOUGH and not tried:
                 raise
             return Outcome(share, False)
-        trainer.spent += trial.steps
-        if not judge.passes(trial, budget):
+        trainer.spent += candidate.steps
+        if not self._passes(candidate, share):
             return Outcome(share, False)
-        return Outcome(min(share, _share_reached(trial, budget, judge.kind)), True, trial)
-
-    return search(attempt, propose, Bracket[Candidate](Outcome(1.0, True), Outcome(0.0, False))).result
+        return Outcome(min(share, _share_reached(candidate, budget, self._kind)), True, candidate)
 
 
-class _InRounds:
+class _InRounds(_Bisection):
     """Trials that each start from the last that passed, so that the result has had the steps of all those.
 
     The nearest miss then gets a second chance, and the result all the steps that are left.
     """
 
-    def __init__(self, problem: Problem, judge: _Judge, options: AutoOptions) -> None:
-        self._problem, self._judge = problem, judge
-        self._rounds = Rounds(problem, options, by_time=judge.kind == "latency")
-        self._last, self._size = replace(problem.given, quantization=None), 1.0
-        self._missed: Candidate | None = None
+    # A measured size is rounded up, since a budget is a ceiling.
+    slack = 1e-6
+
+    def __init__(self, problem: Problem, points: float, kind: str, options: AutoOptions) -> None:
+        super().__init__(problem, points, kind)
+        self._options = options
+        # The last cut that passed, in float32, with its size and its form as shipped.
+        self._last = replace(problem.given, quantization=None)
+        self._size = 1.0
         self._best: Candidate | None = None
-        if problem.precision == "int8" and self._rounds.by_time:
-            # int8 alone is the first step.
-            self._judged(self._last)
+        self._missed: Candidate | None = None
 
     def best(self) -> Candidate | None:
         trainer = self._problem.trainer
+        if self._problem.precision == "int8" and self._search.by_time:
+            # int8 alone is the first step.
+            self._tried(self._last)
         search(self._attempt, self._propose, Bracket[Candidate](Outcome(self._size, True), Outcome(0.0, False)))
         if self._missed:
-            self._judged(self._trained(self._missed, int(SECOND_CHANCE * trainer.allowed)))
+            self._tried(self._trained(self._missed, int(SECOND_CHANCE * trainer.allowed)))
         steps = trainer.remaining
-        if self._best and not self._judged(self._trained(self._last, steps), must_shrink=False).passed:
+        if self._best and not self._tried(self._trained(self._last, steps), must_shrink=False):
             note(f"The last {steps:,} steps took the model past the limit on validation data, so they are undone.")
         return self._best
 
@@ -123,29 +166,29 @@ class _InRounds:
         return share and max(share, DEEPEST_ROUND * self._size)
 
     def _attempt(self, share: float) -> Outcome[Candidate]:
-        problem, steps = self._problem, int(ROUND_STEPS * self._problem.trainer.allowed)
+        problem = self._problem
+        steps = int(ROUND_STEPS * problem.trainer.allowed)
+        further = share / self._size
         with quietly():
-            trial = self._rounds.cut_further(problem, self._last, share / self._size, steps, problem.precision)
-        found = self._judged(trial) if trial else None
-        return found if found and found.passed else Outcome(share, False)
+            cut = self._search.cut_further(problem, self._options, self._last, further, steps, problem.precision)
+        return Outcome(self._size, True, self._best) if cut and self._tried(cut) else Outcome(share, False)
 
     def _trained(self, candidate: Candidate, steps: int) -> Candidate:
         with quietly():
-            return self._rounds.trained(self._problem, candidate, steps)
+            return self._search.trained(self._problem, candidate, steps)
 
-    def _judged(self, trial: Candidate, must_shrink: bool = True) -> Outcome[Candidate]:
-        shipped = int8_copy(self._problem, trial) if self._problem.precision == "int8" else trial
-        size = self._rounds.size_of(shipped)
+    def _tried(self, cut: Candidate, must_shrink: bool = True) -> bool:
+        """Tell whether a cut passes. The next round then starts from it."""
+        shipped, size = self._search.sized(self._problem, cut, self._problem.precision)
         if must_shrink and size >= self._size:
-            return Outcome(self._size, False)
+            return False
         # The last round's own record is of a model that no longer exists.
         shipped = replace(shipped, details={})
-        # The size is rounded up, since a budget is a ceiling.
-        if passed := self._judge.passes(shipped, self._judge.budget(min(size + 1e-6, 1.0))):
-            self._last, self._size, self._best = trial, size, shipped
-        else:
-            self._missed = trial
-        return Outcome(size, passed, shipped)
+        if not self._passes(shipped, size):
+            self._missed = cut
+            return False
+        self._last, self._size, self._best = cut, size, shipped
+        return True
 
 
 def _require_enough_samples(problem: Problem, points: float) -> None:

@@ -1,7 +1,11 @@
-"""One round: cutting a finished candidate further, with fresh statistics, and distilling it."""
+"""The search that `--max-drop` and `frontier` share: rounds of cutting and distilling, and the trials that they give.
 
+Those two only say what to try next, and when to stop.
+"""
+
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from prunelab.artifact.quantization import Precision
@@ -11,6 +15,8 @@ from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.methods.auto.cutting import best_cut, depth_variants
 from prunelab.methods.auto.distilling import distil
 from prunelab.methods.meters import Meters
+from prunelab.methods.precision import int8_copy
+from prunelab.methods.search.drops import judge_of
 from prunelab.structure.cost import measure_cost
 from prunelab.structure.edits.kinds import Edit, MergeTokens
 from prunelab.structure.edits.layers import stop_merging
@@ -26,27 +32,64 @@ TRAINED_SAMPLES = 256
 SECONDS_TIMED = 0.25
 
 
-@dataclass(frozen=True)
-class Rounds:
-    """Rounds of cutting and distilling, on the steps of `root`. A size is a share of its original's time or FLOPs.
+@dataclass(eq=False)
+class Trial:
+    """A candidate that was judged on validation data."""
 
-    A candidate's `source` is the problem of the given model that it comes from, with the teacher to learn from.
+    # The model as it would ship.
+    candidate: Candidate = field(repr=False)
+    # The number of the given model that it comes from.
+    source: int
+    # A share of the first given model's time, or of another kind of size.
+    size: float
+    drop: float
+    margin: float
+    diverged: bool = False
+
+    def release(self) -> None:
+        """Let go of the model, which may be large. The figures stay."""
+        del self.candidate
+
+
+class Search:
+    """Rounds on the steps of `root`, which has the original, and the record of all the trials.
+
+    A round's `source` is the problem of the given model which it comes from, with the teacher to learn from.
     """
 
-    root: Problem
-    options: AutoOptions
-    by_time: bool = True
+    def __init__(self, root: Problem, by_time: bool = True) -> None:
+        self.root = root
+        self.by_time = by_time
+        self.judge = judge_of(root)
+        self.trials: list[Trial] = []
+
+    def judged(self, candidate: Candidate, size: float, source: int = 0) -> Trial:
+        """Measure the drop of a candidate whose size is known, and record the trial."""
+        journal = self.root.trainer.journal
+        drop, margin = journal.once("Validating", lambda: self.judge.drop_of(candidate), shared=True)
+        self.trials.append(Trial(candidate, source, size, drop, margin, candidate.diverged))
+        return self.trials[-1]
+
+    def tried(self, problem: Problem, cut: Candidate, precisions: Sequence[Precision], source: int = 0) -> Trial:
+        """Size and judge a cut at each precision, and return the smallest."""
+        trials = [self.judged(*self.sized(problem, cut, precision), source) for precision in precisions]
+        return min(trials, key=lambda trial: trial.size)
+
+    def sized(self, problem: Problem, cut: Candidate, precision: Precision) -> tuple[Candidate, float]:
+        """Return the cut as it would ship at that precision, and its size."""
+        candidate = int8_copy(problem, cut) if precision == "int8" else cut
+        return candidate, self.size_of(candidate)
 
     def cut_further(
-        self, source: Problem, last: Candidate, share: float, steps: int, precision: Precision
+        self, source: Problem, options: AutoOptions, last: Candidate, share: float, steps: int, precision: Precision
     ) -> Candidate | None:
         """Return a float32 candidate of about `share` of the last one's size at that precision, if a cut gets there."""
         last, share = _unmerged(last, share)
         is_image = first_tensor(last.data.example).ndim == 4
-        samples = self.options.samples or (TRAINED_SAMPLES if is_image and self.root.trainer.allowed else None)
-        options = self.options.model_copy(update={"samples": samples})
+        samples = options.samples or (TRAINED_SAMPLES if is_image and self.root.trainer.allowed else None)
+        options = options.model_copy(update={"samples": samples})
         # A small model's time is mostly the runtime's own, and its FLOPs may still fall where its time cannot.
-        for kind in ["latency"] * self.by_time + ["flops"]:
+        for kind in ("latency", "flops") if self.by_time else ("flops",):
             problem = self._problem(source, last, steps, Limit.parse(f"{kind}={100 * share:.2f}%"))
             planned = replace(problem, precision=precision, target=self._timer if kind == "latency" else problem.target)
             with suppress(OutOfReachError):
@@ -90,8 +133,13 @@ class Rounds:
         trainer = problem.trainer
         distil(problem, cut)
         self.root.trainer.spent += trainer.spent
-        edits, steps, recipe = last.edits + cut.edits, last.steps + trainer.spent, cut.recipe or trainer.recipe
-        return replace(cut, edits=edits, steps=steps, recipe=recipe, diverged=trainer.diverged)
+        return replace(
+            cut,
+            edits=last.edits + cut.edits,
+            steps=last.steps + trainer.spent,
+            recipe=cut.recipe or trainer.recipe,
+            diverged=trainer.diverged,
+        )
 
 
 def _unmerged(last: Candidate, share: float) -> tuple[Candidate, float]:
