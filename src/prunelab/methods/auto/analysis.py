@@ -33,7 +33,6 @@ class AutoOptions(WidthOptions):
     resize: bool = Field(False, description="Let the input image shrink. The result then takes the smaller size.")
     low_rank: bool = Field(False, description="Let a Linear layer or convolution become two thinner ones.")
     merge_tokens: bool = Field(False, description="Let a vision transformer of timm's merge its most similar tokens.")
-    int8: bool = Field(False, description="Meet a flash budget with int8 weights, for an int8 export to C.")
 
 
 # Runtimes pad a convolution's channels to a vector of floats: 16 with AVX-512, and 8 or 4 elsewhere.

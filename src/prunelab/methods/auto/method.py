@@ -48,7 +48,7 @@ class Auto:
     def __call__(self, problem: Problem) -> Candidate:
         if not problem.budget.limits:
             return distil(problem, at_precision(problem, problem.given.copy()))
-        meters = Meters(problem, self._options.int8)
+        meters = Meters(problem)
         self._variants = self._variants or depth_variants(problem, self._options, meters)
         try:
             cut = self._confirmed(problem, meters)
