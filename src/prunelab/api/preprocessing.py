@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.artifact import RETURNED
 from prunelab.data import ArrayPreprocessing, Data, Feed, Preprocessing, SplitRecord, split
 from prunelab.data.batch_stores import BatchStore
-from prunelab.data.tables.columns import fit_rows
+from prunelab.data.tables.chunks import RowStore
 from prunelab.data.texts import TextStore
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.libraries.library import ModelSpec
@@ -36,8 +36,9 @@ def fit_preprocessing(
     """Fit the scaling on the training split. Return manifest fields: the preprocessing, and the split that it saw."""
     record = SplitRecord.plan(data, data.main.fingerprint(), seed)
     train = split(data, record).train
-    if reading := data.reading:
-        scaling = fit_rows(train, reading.options.ipv4_only, tails)
+    reading = data.reading
+    if reading:
+        scaling = cast(RowStore, train.store).fit(train, tails)
         return {"preprocessing": scaling, "splits": (record,), "readings": {reading.digest: reading.options}}
     scaled = (geometry or ArrayPreprocessing()).model_copy(update={"mean": (0.0,), "std": (1.0,)})
     mean, std = Feed(train, scaled, torch.device("cpu")).moments()

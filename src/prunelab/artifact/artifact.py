@@ -24,7 +24,7 @@ from prunelab.artifact.folder import (
     write_tensors,
 )
 from prunelab.artifact.manifest import Manifest, read_manifest
-from prunelab.artifact.quantization import Precision
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import Preprocessing
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.libraries.checkpoints import mismatches, require_finite
@@ -97,9 +97,9 @@ class Artifact:
         return None if self.manifest.classes is None else list(self.manifest.classes)
 
     @property
-    def precision(self) -> Precision:
+    def precision(self) -> str:
         """The precision of the exports, "float32" or "int8". `model` is a float module either way."""
-        return "int8" if self.manifest.quantization else "float32"
+        return NumberFormat.of(self.manifest.quantization).value
 
     def kept_channels(self) -> dict[str, KeptChannels]:
         """Return, by layer, its `original` name and the unpruned model's `inputs` and `outputs` that it still has."""
