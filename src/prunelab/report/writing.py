@@ -16,7 +16,7 @@ from prunelab.artifact.manifest import read_manifest
 from prunelab.report.figures import Charts, Figure
 from prunelab.report.frontier import frontier_answers, frontier_note, frontier_sections
 from prunelab.report.section import GIVEN, Section
-from prunelab.report.sections import accuracy, answer, detection, notes, outputs, robustness, sparsity, speed, structure
+from prunelab.report.sections import accuracy, answer, detection, outputs, savings, sparsity
 from prunelab.report.tables import Table
 from prunelab.study import Results
 from prunelab.study.results import Cell, Index, Record, StudyFolder, is_study, record_of
@@ -26,51 +26,20 @@ from prunelab.support.errors import PrunelabError, explained, unknown
 from prunelab.support.files import replacing
 from prunelab.support.output_paths import OTHER_PATH, REPORT, REPORT_LISTING, already_there, report_files, require_apart
 
-
-def artifact_results(folder: Path) -> Results:
-    manifest = read_manifest(folder / MANIFEST)
-    if not manifest.measurements or not manifest.provenance:
-        raise PrunelabError(f"{folder} holds no measurements. `prunelab train` and `prunelab prune` store them.")
-    with explained(f"The measurements in {folder / MANIFEST} are damaged"):
-        summary, step = manifest.measurements, manifest.provenance[-1]
-        record, seed = record_of(summary, []), step["seed"]
-        cells = [Cell(key="0", kind="baseline", setting=manifest.base.name, label="unpruned", seed=seed)]
-        records = {"0": record}
-        if "pruned" in summary:
-            otherwise = f"max-drop={step['max_drop']:g}" if step.get("max_drop") else "its own size"
-            budget = " ".join(step["keep"]) or otherwise
-            budget = f"{budget}, int8" if manifest.quantization else budget
-            own = {"key": "1", "kind": "prune", "label": summary["method"], "budget": budget}
-            if summary.get("compared_with") == "given":
-                cells[0] = cells[0].model_copy(update={"label": GIVEN})
-            cells.append(cells[0].model_copy(update=own | {"sparse": "weights" in summary["budget"]["ceilings"]}))
-            history = {"history": record.details.get("control_history", [])}
-            records["0"] = Record(status="done", measurement=summary["original"], details=history)
-            records["1"] = record.model_copy(update={"baseline_latency_ms": summary["original"].get("latency_ms")})
-        elif manifest.baseline:
-            cells[0] = cells[0].model_copy(update={"label": "pruned, then fine-tuned"})
-        scratch = summary.get("compared_with") == "control"
-    metric = "macro_f1" if manifest.preprocessing.kind in ("packets", "table") else "accuracy"
-    if manifest.detector and manifest.detector.false_alarms and record.measurement.get("detection_rate") is not None:
-        metric = "detection_rate"
-    index = {"title": folder.resolve().name, "from_scratch": scratch, "metric": metric, "cells": cells}
-    return Results(Index.model_validate(index), records)
-
-
 SECTIONS = (
     detection.detection,
     detection.baselines,
     accuracy.scores,
     accuracy.accuracy,
     accuracy.f1,
-    robustness.robustness,
-    speed.speed,
-    accuracy.pruning_time,
-    structure.removed_parts,
+    accuracy.robustness,
+    savings.speed,
+    savings.pruning_time,
+    savings.removed_parts,
     sparsity.while_training,
     accuracy.classes,
 )
-WITHOUT_ACCURACY = (speed.speed, accuracy.pruning_time, structure.removed_parts)
+WITHOUT_ACCURACY = (savings.speed, savings.pruning_time, savings.removed_parts)
 INTERVALS = {"t": "Student's t", "normal": "1.96σ/√n"}
 
 
@@ -167,7 +136,7 @@ def _of_results(source: Path, interval: str | None) -> Content:
     index, spread = results.index, "One seed, so there are no intervals."
     if (seeds := len({cell.seed for cell in index.cells if cell.kind != "search"})) > 1:
         spread = f"Means over {seeds} seeds, with 95% intervals by {INTERVALS[index.interval]}."
-    return Content(index.title, f"{index.description}\n{spread}", answers, notes.cautions(results), chapters)
+    return Content(index.title, f"{index.description}\n{spread}", answers, answer.cautions(results), chapters)
 
 
 def _results(folder: Path, interval: str | None) -> Results:
@@ -177,8 +146,38 @@ def _results(folder: Path, interval: str | None) -> Results:
         raise PrunelabError(
             f"{folder} is neither a study's folder nor an artifact, nor a frontier. Give the `--out|folder` of one."
         )
-    results = StudyFolder(folder).results() if is_study(folder) else artifact_results(folder)
+    results = StudyFolder(folder).results() if is_study(folder) else _artifact_results(folder)
     return replace(results, index=results.index.model_copy(update={"interval": interval or results.index.interval}))
+
+
+def _artifact_results(folder: Path) -> Results:
+    manifest = read_manifest(folder / MANIFEST)
+    if not manifest.measurements or not manifest.provenance:
+        raise PrunelabError(f"{folder} holds no measurements. `prunelab train` and `prunelab prune` store them.")
+    with explained(f"The measurements in {folder / MANIFEST} are damaged"):
+        summary, step = manifest.measurements, manifest.provenance[-1]
+        record, seed = record_of(summary, []), step["seed"]
+        cells = [Cell(key="0", kind="baseline", setting=manifest.base.name, label="unpruned", seed=seed)]
+        records = {"0": record}
+        if "pruned" in summary:
+            otherwise = f"max-drop={step['max_drop']:g}" if step.get("max_drop") else "its own size"
+            budget = " ".join(step["keep"]) or otherwise
+            budget = f"{budget}, int8" if manifest.quantization else budget
+            own = {"key": "1", "kind": "prune", "label": summary["method"], "budget": budget}
+            if summary.get("compared_with") == "given":
+                cells[0] = cells[0].model_copy(update={"label": GIVEN})
+            cells.append(cells[0].model_copy(update=own | {"sparse": "weights" in summary["budget"]["ceilings"]}))
+            history = {"history": record.details.get("control_history", [])}
+            records["0"] = Record(status="done", measurement=summary["original"], details=history)
+            records["1"] = record.model_copy(update={"baseline_latency_ms": summary["original"].get("latency_ms")})
+        elif manifest.baseline:
+            cells[0] = cells[0].model_copy(update={"label": "pruned, then fine-tuned"})
+        scratch = summary.get("compared_with") == "control"
+    metric = "macro_f1" if manifest.preprocessing.kind in ("packets", "table") else "accuracy"
+    if manifest.detector and manifest.detector.false_alarms and record.measurement.get("detection_rate") is not None:
+        metric = "detection_rate"
+    index = {"title": folder.resolve().name, "from_scratch": scratch, "metric": metric, "cells": cells}
+    return Results(Index.model_validate(index), records)
 
 
 def _has_accuracy(setting: SettingResults) -> bool:
@@ -197,7 +196,7 @@ def _chapters(
         if len(settings) > 1:
             found = [Section(s.title, [replace(i, name=f"{number}-{i.name}") for i in s.items]) for s in found]
         chapters.append((setting.name if len(settings) > 1 else "", found))
-    return [*chapters, ("", [*notes.search(results), *notes.problems(results)])]
+    return [*chapters, ("", [*answer.search(results), *answer.problems(results)])]
 
 
 def _texts(items: list[Table | Figure]) -> dict[str, str]:

@@ -1,11 +1,11 @@
-"""Accuracy, F1 or a study's own metric against size, as measured, and the time that each method took."""
+"""What pruning cost: accuracy, F1 or a study's own metric against size, each class's F1, and robustness."""
 
 from collections.abc import Iterator
 
 from prunelab.report.figures import Charts, Figure
 from prunelab.report.section import AXES, METHOD_AND_BUDGET, METRICS, Section, series, unit_of
 from prunelab.report.tables import Column, Table, Value
-from prunelab.study.rows import Quantity, Row, SettingResults, change, gain, ratio, reduction, score, value
+from prunelab.study.rows import Estimate, Quantity, Row, SettingResults, change, gain, ratio, reduction, score, value
 from prunelab.study.study_file import BY_CLASS
 
 MOST_CLASSES = 100
@@ -93,15 +93,6 @@ def f1(setting: SettingResults, charts: Charts) -> Iterator[Section]:
     yield Section("F1 and parameters", [figure, table])
 
 
-def pruning_time(setting: SettingResults, charts: Charts) -> Iterator[Section]:
-    if len(setting.pruned) > 1:
-        axis = list(setting.axes())[-1]
-        caption = "The time to prune and fine-tune, in one worker, while the other workers ran."
-        panels = {"": series(setting, setting.pruned, reduction(axis), lambda record, _: record.seconds)}
-        figure = charts.curves("time", caption, panels, f"Reduction in {AXES[axis]} (%)", "Seconds", level=0)
-        yield Section("Pruning time", [figure])
-
-
 def classes(setting: SettingResults, charts: Charts) -> Iterator[Section]:
     """Show each class's F1, for a single model, where there is room for it."""
     per_class = [record.measurement.get("per_class", {}) for row in setting.rows for record in row.runs.values()]
@@ -110,3 +101,45 @@ def classes(setting: SettingResults, charts: Charts) -> Iterator[Section]:
         columns += [Column(f"F1, {row.cell.label}", ".3f") for row in setting.rows]
         rows = [[name, first[name]["support"], *(each.get(name, {}).get("f1") for each in per_class)] for name in first]
         yield Section("Classes", [Table.of("classes", "Each class's F1.", columns, rows)])
+
+
+def robustness(setting: SettingResults, charts: Charts) -> Iterator[Section]:
+    first = next(iter(setting.baselines.values())).measurement
+    if not first.get("robustness"):
+        return
+    paths: dict[str, tuple[str, ...]] = {name: ("robustness", name) for name in first["robustness"]}
+    paths["mean"] = ("mean_robust_accuracy",)
+    panels: dict[str, dict[str, dict[str, Estimate]]] = {}
+    for row in setting.pruned:
+        found = {name: setting.estimate(row, change(*path)) for name, path in paths.items()}
+        if known := {name: estimate for name, estimate in found.items() if estimate}:
+            panels.setdefault(row.cell.budget, {})[row.cell.label] = known
+    items: list[Table | Figure] = []
+    if panels:
+        caption = "The change on each benchmark, by budget."
+        items.append(charts.dots("robustness", caption, panels, "Δ accuracy (points)"))
+    caption = "The unpruned model's accuracy (%), and the others' changes in points."
+    caption += " Each benchmark counts once in the mean."
+    items.append(_robustness_table(setting, "robustness", caption, paths, folded=False))
+    for number, (benchmark, parts) in enumerate(first.get("by_corruption", {}).items(), 1):
+        paths = {name: ("by_corruption", benchmark, name) for name in parts}
+        items.append(
+            _robustness_table(setting, f"corruptions-{number}", f"{benchmark}, by corruption", paths, folded=True)
+        )
+    yield Section("Robustness", items)
+
+
+def _robustness_table(
+    setting: SettingResults, name: str, caption: str, paths: dict[str, tuple[str, ...]], folded: bool
+) -> Table:
+    def unpruned(path: tuple[str, ...]) -> Value:
+        values = [record.measurement for record in setting.baselines.values()]
+        for key in path:
+            values = [each[key] for each in values]
+        return 100 * sum(values) / len(values)  # type: ignore[arg-type]
+
+    rows: list[list[Value]] = [["unpruned", "", *map(unpruned, paths.values())]]
+    for row in setting.rows:
+        if row.cell.kind != "baseline":
+            rows.append([row.cell.label, row.cell.budget, *(setting.estimate(row, change(*p)) for p in paths.values())])
+    return Table.of(name, caption, [*METHOD_AND_BUDGET, *(Column(title, ".2f") for title in paths)], rows, folded)
