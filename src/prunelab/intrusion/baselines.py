@@ -48,9 +48,11 @@ _FULL_TREES: dict[tuple[str, str], list[DecisionTreeClassifier]] = {}
 
 def tree_logits(tree: DecisionTreeClassifier, splits: int, features: np.ndarray, classes: int) -> np.ndarray:
     """Return the logits of a tree cut to its first `splits`. Grown best first, its nodes are numbered in that order."""
-    nodes, at, rows = tree.tree_, np.zeros(len(features), np.intp), np.arange(len(features))
+    nodes = tree.tree_
     goes_on = (nodes.children_left > 0) & (nodes.children_left < 2 * splits)
-    while len(rows := rows[goes_on[at[rows]]]):
+    at = np.zeros(len(features), np.intp)  # each row's node
+    while goes_on[at].any():
+        rows = goes_on[at].nonzero()[0]
         own = at[rows]
         is_left = features[rows, nodes.feature[own]] <= nodes.threshold[own]
         at[rows] = np.where(is_left, nodes.children_left[own], nodes.children_right[own])
@@ -66,7 +68,7 @@ def _macro_f1(labels: np.ndarray, predicted: np.ndarray) -> float:
 
 
 @dataclass(frozen=True)
-class Classifier:
+class FittedBaseline:
     """A fitted baseline: a function from features to `logits`, and `facts` about its size."""
 
     logits: Callable[[np.ndarray], np.ndarray]
@@ -77,12 +79,13 @@ class Baselines:
     """The baselines for one data set. They are tuned for detection if there are `alarms`, or else for macro-F1."""
 
     def __init__(self, train: Feed, val: Feed, classes: int, alarms: Alarms | None, seed: int) -> None:
-        self._places, self._classes, self._alarms, self._seed = feature_places(train), classes, alarms, seed
+        self._classes, self._alarms, self._seed = classes, alarms, seed
+        self._places = feature_places(train)
         self._x, self._y = self._features(train), train.samples.labels.numpy()
         self._val, self._val_labels = self._features(val), val.samples.labels.numpy()
         self._key = train.samples.fingerprint(), f"{train.preprocessing.model_dump_json()} {seed}"
 
-    def tree(self, flash: float) -> Classifier:
+    def tree(self, flash: float) -> FittedBaseline:
         """Return the best decision tree that fits in `flash` bytes."""
         candidates = []
         for tree in self._full_trees():
@@ -90,16 +93,16 @@ class Baselines:
             for splits in sorted({round(size) for size in np.geomspace(max(most / 32, 1), most, SIZES_TRIED)}):
                 sizes = {"flash_bytes": CODE_BYTES + SPLIT_BYTES * splits, "flash_allowed": int(flash)}
                 logits = partial(tree_logits, tree, splits, classes=self._classes)
-                candidates.append(Classifier(logits, sizes | {"splits": splits}))
+                candidates.append(FittedBaseline(logits, sizes | {"splits": splits}))
         return max(candidates, key=self._validation_score)
 
-    def boosting(self) -> Classifier:
+    def boosting(self) -> FittedBaseline:
         used = np.arange(self._x.shape[1])
         if len(used) > MOST_BOOSTED_FEATURES:
             used = np.argsort(-sum(tree.feature_importances_ for tree in self._full_trees()))[:MOST_BOOSTED_FEATURES]
         known = np.isin(self._val_labels, self._y)
 
-        def fitted(power: float) -> Classifier:
+        def fitted(power: float) -> FittedBaseline:
             model = HistGradientBoostingClassifier(**BOOSTING, random_state=self._seed)
             held = {"X_val": self._val[known][:, used], "y_val": self._val_labels[known]}
             model.fit(self._x[:, used], self._y, self._sample_weights(power), **held)
@@ -109,11 +112,13 @@ class Baselines:
                 found[:, model.classes_] = model.predict_proba(x[:, used])
                 return np.log(found + 1 / FAR)
 
-            return Classifier(logits, {"trees": model.n_iter_ * model.n_trees_per_iteration_})
+            return FittedBaseline(logits, {"trees": model.n_iter_ * model.n_trees_per_iteration_})
 
         return max(map(fitted, progress(CLASS_WEIGHT_POWERS[:2], "Gradient boosting", 2)), key=self._validation_score)
 
-    def measured(self, fitted: Classifier, test: Feed, classes: Sequence[str], benign: Sequence[int]) -> dict[str, Any]:
+    def measured(
+        self, fitted: FittedBaseline, test: Feed, classes: Sequence[str], benign: Sequence[int]
+    ) -> dict[str, Any]:
         logits = self._pooled(fitted.logits(self._features(test)))
         if self._alarms:
             logits[:, self._alarms.benign] += self._alarms.threshold(self._pooled(fitted.logits(self._val)))
@@ -131,7 +136,7 @@ class Baselines:
                 logits[:, side] += (np.logaddexp.reduce(logits[:, side], 1) - logits[:, side].max(1))[:, None]
         return logits
 
-    def _validation_score(self, fitted: Classifier) -> float:
+    def _validation_score(self, fitted: FittedBaseline) -> float:
         logits = self._pooled(fitted.logits(self._val))
         if self._alarms:
             return float(self._alarms.detected(logits).sum())
@@ -160,7 +165,9 @@ class Baselines:
 
 def wanted_baselines(asked: BaselinesLike, subject: Subject, splits: Callable[[], Splits]) -> tuple[str, ...]:
     """Return the baselines' names, and refuse now what would fail after the work."""
-    names = NAMES * asked if isinstance(asked, bool) else (asked,) if isinstance(asked, str) else tuple(asked)
+    if isinstance(asked, bool):
+        asked = NAMES if asked else ()
+    names = (asked,) if isinstance(asked, str) else tuple(asked)
     for name in set(names) - set(NAMES):
         raise unknown("baseline", name, NAMES)
     if not names:
@@ -179,7 +186,8 @@ def flash_of(deploy: Callable[[], Deployed], budget: Mapping[str, Any], int8: bo
     """Return the bytes that the tree may take: the model's whole budget of flash, or else the size of its C."""
     if "flash" in budget.get("achieved", ()):
         return float(max(budget["achieved"]["flash"], budget["ceilings"]["flash"]))
-    return CModel.of(deployed := deploy(), int8 and chain_of(deployed) is not None).flash
+    deployed = deploy()
+    return CModel.of(deployed, int8 and chain_of(deployed) is not None).flash
 
 
 def with_baselines(
@@ -193,7 +201,8 @@ def with_baselines(
     """Fit and measure the baselines, with the benign classes and the false-alarm rate of the subject's detector."""
     if not names:
         return measurement
-    detector, known = subject.given.manifest.detector, subject.class_names
+    detector = subject.given.manifest.detector
+    known = subject.class_names
     classes = subject.data.classes or known
     benign = benign_among(known, detector.benign if detector else ())
     alarms = Alarms.of(splits.val, benign, detector.false_alarms) if detector and detector.false_alarms else None

@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 from torch import nn
 
 from prunelab.artifact.detector import Detector, Familiar
-from prunelab.data import Feed, Splits
+from prunelab.data import Feed, Samples, Splits
 from prunelab.data.dataset import class_key
 from prunelab.evaluation.measurement import class_logits
 from prunelab.intrusion.figures import benign_among
@@ -34,10 +34,13 @@ def parse_rate(given: RateLike, flag: str) -> float | None:
     """
     if given is None:
         return None
-    if (text := str(given).strip().lower().replace(",", ".")) == "none":
+    text = str(given).strip().lower().replace(",", ".")
+    if text == "none":
         return 0.0
     try:
-        rate = float(f"{float(text.removesuffix('%')) / (100 if text.endswith('%') else 1):.12g}")
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        # Rounded, "0.7%" and 0.007 are the same number.
+        rate = float(f"{share:.12g}")
     except ValueError:
         rate = 0.0
     if not 0 < rate < 0.5:
@@ -82,30 +85,18 @@ class DetectorPlan:
         unfamiliar = (own.familiar and own.familiar.rate) if asked.unfamiliar is None else asked.unfamiliar
         if not (asked.benign or own.benign or rate or unfamiliar):
             return cls()
-        if not (subject.is_plain and (names := subject.class_names)):
+        names = subject.class_names
+        if not (subject.is_plain and names):
             raise PrunelabError(
                 "A detector is a classifier of one tensor, with one score for each class or one for two."
             )
-        benign, alarms, familiar, most_unfamiliar = _benign_classes(names, asked.benign or own.benign), None, None, 0
+        benign = _benign_classes(names, asked.benign or own.benign)
         if (rate or unfamiliar) and subject.validates_on_training_rows:
             raise PrunelabError(
                 "A rate cannot be set on rows that the model was trained on. Give the `--val` and `--test` that it had."
             )
-        if rate:
-            if not benign:
-                raise PrunelabError(
-                    f"No class is called benign or normal. Use `--benign` to name one of {listing(names, 30)}."
-                )
-            if not subject.data.has_classes(splits.val):
-                raise PrunelabError(
-                    "The false-alarm rate is set on validation data, which has no labels. Give some that has with "
-                    "`--val`, or take the threshold out with `prune --false-alarms none`."
-                )
-            alarms = Alarms.of(splits.val, benign, rate)
-            if alarms.is_benign.all():
-                warn("The validation data has no attacks, so nothing can be chosen by its detection.")
-            # This refuses a model that has no bias to hold the threshold.
-            LastBias(subject.model, subject.example, benign)
+        alarms = _checked_alarms(subject, splits.val, benign, rate) if rate else None
+        familiar, most_unfamiliar = None, 0
         if unfamiliar:
             if subject.given.preprocessing.kind not in ("packets", "table"):
                 raise PrunelabError("`--unfamiliar` is for models of packets and tables. Leave it out.")
@@ -137,7 +128,8 @@ class DetectorPlan:
             return None
         threshold = set_threshold(model, shipped, val, self.alarms) if self.alarms else 0.0
         familiar: Familiar | None = None
-        if wanted := self.detector.familiar:
+        wanted = self.detector.familiar
+        if wanted:
             familiar = fit_familiar(model, shipped(), train, val, len(wanted.seen), wanted.rate, self.most_unfamiliar)
         return self.detector.model_copy(update={"threshold": threshold, "familiar": familiar})
 
@@ -151,7 +143,8 @@ class DetectorPlan:
         other = replace(plain, model=clone(plain.model))  # type: ignore[type-var]
         threshold = 0.0
         if self.alarms:
-            model, val = other.model, other.feed(splits.val)
+            model = other.model
+            val = other.feed(splits.val)
             threshold = set_threshold(model, lambda: as_shipped(model, other.deployed(model)), val, self.alarms)
         return other.with_detector(wanted.model_copy(update={"threshold": threshold, "familiar": None}))
 
@@ -167,10 +160,10 @@ def require_site(subject: Subject, splits: Splits) -> None:
 
 
 def _was_set_elsewhere(subject: Subject, own: Detector, splits: Splits) -> bool:
-    fingerprint, steps = subject.data.main.fingerprint(), subject.given.manifest.provenance
+    fingerprint = subject.data.main.fingerprint()
     if own.site:
         return own.site != fingerprint
-    trained_on = [step.get("data_fingerprint") for step in steps]
+    trained_on = [step.get("data_fingerprint") for step in subject.given.manifest.provenance]
     if fingerprint not in trained_on:
         return own.site is None and _has_step_for_a_site(subject)
     if trained_on[-1] != fingerprint:
@@ -202,7 +195,8 @@ def _is_other_traffic(subject: Subject, wanted: Detector) -> bool:
 
 def without_threshold(subject: AnySubject) -> AnySubject:
     """Take the threshold out of the last bias. The model as it was trained is the one to prune and to learn from."""
-    if not (own := subject.given.manifest.detector) or not own.threshold:
+    own = subject.given.manifest.detector
+    if not own or not own.threshold:
         return subject
     model = clone(subject.model)
     LastBias(model, subject.example, benign_among(subject.class_names, own.benign)).add(-own.threshold)
@@ -219,3 +213,21 @@ def _benign_classes(classes: Sequence[str], names: Sequence[str]) -> list[int]:
     if len(benign) == len(classes):
         raise PrunelabError(f"Every class is benign ({listing(classes)}), so there is nothing to detect.")
     return benign
+
+
+def _checked_alarms(subject: Subject, val: Samples, benign: list[int], rate: float) -> Alarms:
+    """Return the limit on false alarms, or refuse a model or data with which no threshold can be set."""
+    if not benign:
+        names = listing(subject.class_names, 30)
+        raise PrunelabError(f"No class is called benign or normal. Use `--benign` to name one of {names}.")
+    if not subject.data.has_classes(val):
+        raise PrunelabError(
+            "The false-alarm rate is set on validation data, which has no labels. Give some that has with "
+            "`--val`, or take the threshold out with `prune --false-alarms none`."
+        )
+    alarms = Alarms.of(val, benign, rate)
+    if alarms.is_benign.all():
+        warn("The validation data has no attacks, so nothing can be chosen by its detection.")
+    # This refuses a model that has no bias to hold the threshold.
+    LastBias(subject.model, subject.example, benign)
+    return alarms

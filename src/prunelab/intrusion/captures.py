@@ -1,4 +1,8 @@
-"""The frames in a pcap or pcapng file, and folders of captures with one for each label."""
+"""The frames in a pcap or pcapng file, and folders of captures with one for each label.
+
+dpkt's own readers pass a cut-off file in silence, and its pcapng reader gives every interface the first one's link
+type. So the blocks are walked here, and dpkt reads each of them.
+"""
 
 import re
 import struct
@@ -25,11 +29,6 @@ from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError, explained, first_line, listing
 from prunelab.support.files import as_unicode
 
-# The frames in a pcap or pcapng file.
-#
-# dpkt's own readers pass a cut-off file in silence, and its pcapng reader gives every interface the first one's
-# link type. So the blocks are walked here, and dpkt reads each of them.
-
 # tcpdump and logrotate put a number after the suffix of a rotated file.
 NAME = re.compile(r"[^.].*\.(pcap|pcapng|cap)[._-]?\d*(\.gz)?", re.IGNORECASE | re.DOTALL)
 SECTION = b"\x0a\x0d\x0d\x0a"
@@ -41,6 +40,8 @@ PACKET_BLOCKS = {
     pcapng.PCAPNG_BT_EPB: (pcapng.EnhancedPacketBlock, pcapng.EnhancedPacketBlockLE),
     pcapng.PCAPNG_BT_PB: (pcapng.PacketBlock, pcapng.PacketBlockLE),
 }
+# Its number in the capture, its header features and its payload.
+Packet: TypeAlias = tuple[int, tuple[int, ...], bytes]
 
 
 def is_capture(path: Path) -> bool:
@@ -100,7 +101,8 @@ def _exactly(stream: IO[bytes], size: int, or_end: bool = False) -> bytes:
 def _pcap(stream: IO[bytes]) -> Iterator[Record]:
     start = _exactly(stream, pcap.FileHdr.__hdr_len__)
     header = pcap.FileHdr(start)
-    if (record := pcap.MAGIC_TO_PKT_HDR.get(header.magic)) is None:
+    record = pcap.MAGIC_TO_PKT_HDR.get(header.magic)
+    if record is None:
         raise ValueError("the file is neither pcap nor pcapng")
     if getattr(record, "__byte_order__", ">") == "<":
         header = pcap.LEFileHdr(start)
@@ -113,10 +115,12 @@ def _pcap(stream: IO[bytes]) -> Iterator[Record]:
 
 
 def _pcapng(stream: IO[bytes]) -> Iterator[Record]:
-    order, links = "<", list[tuple[int, int]]()
+    order = "<"
+    links: list[tuple[int, int]] = []  # each interface's link type, and the bytes of its check sequence
     while start := _exactly(stream, 12, or_end=True):
         if start[:4] == SECTION:
-            order, links = "<" if start[8] == 0x4D else ">", []
+            order = "<" if start[8] == 0x4D else ">"
+            links = []
         kind, length = struct.unpack_from(f"{order}II", start)
         block = start + _exactly(stream, length - 12)
         little = order == "<"
@@ -145,10 +149,6 @@ def _option(options: bytes, order: str, wanted: int) -> int:
     return 0
 
 
-# Its number in the capture, its header features and its payload.
-Packet: TypeAlias = tuple[int, tuple[int, ...], bytes]
-
-
 def capture_files(path: Path) -> list[Path]:
     files = in_natural_order(list(path.rglob("*"))) if is_folder(path) else matching(path) or [path]
     return [file for file in files if is_capture(file) and file.is_file()]
@@ -168,7 +168,8 @@ class Captures:
         within = path.rglob("*") if in_folder else ()
         others = [file for file in within if file.is_file() and file not in places and file.parent != path]
         others += [file for file in matching(path) if file not in places]
-        if names := [file.name for file in others if not is_ignored(file)]:
+        names = [file.name for file in others if not is_ignored(file)]
+        if names:
             warn(f"{path}: {listing(sorted(names))} is not named as a capture is, and is not read.")
 
     def label_counts(self) -> Counter[str | None]:
@@ -207,8 +208,10 @@ def packets_of(found: Iterable[Record], file: Path, tally: PacketCounts, ipv4_on
             tally.skipped[parsed] += 1
             tally.kinds[parsed.value if parsed is Skip.MALFORMED else f"of {protocol_of(frame, link)}"] += 1
         else:
-            tally.read, tally.cut = tally.read + 1, tally.cut + (is_cut and len(parsed[1]) < PAYLOAD_BYTES)
-            yield number, parsed[0], parsed[1][:PAYLOAD_BYTES]
+            header, payload = parsed
+            tally.read += 1
+            tally.cut += is_cut and len(payload) < PAYLOAD_BYTES
+            yield number, header, payload[:PAYLOAD_BYTES]
 
 
 def chunk_of(packets: list[Packet], file: Path, label: str | None, drop: tuple[str, ...], ipv4_only: bool) -> Chunk:
@@ -226,12 +229,15 @@ def report_tallies(
             held = [f"{count:,} {kind}" for kind, count in sum((each.kinds for each in own), Counter()).most_common()]
             raise PrunelabError(
                 f"{path / (label or '')} has no frame that can be read: it holds {listing(held) or 'none'}. "
-                f"Only IP{'v4' * options.ipv4_only} with whole headers is read."
+                f"Only {'IPv4' if options.ipv4_only else 'IP'} with whole headers is read."
             )
-    if empty := [file.name for file, tally in tallies.items() if not tally.read]:
+    empty = [file.name for file, tally in tallies.items() if not tally.read]
+    if empty:
         warn(f"{path}: no frame in {listing(empty)} can be read.")
-    read, cut = (sum(getattr(each, name) for each in tallies.values()) for name in ("read", "cut"))
-    if skipped := sum((each.skipped for each in tallies.values()), Counter[Skip]()):
+    read = sum(each.read for each in tallies.values())
+    cut = sum(each.cut for each in tallies.values())
+    skipped = sum((each.skipped for each in tallies.values()), Counter[Skip]())
+    if skipped:
         counts = " and ".join(f"{count:,} {reason.value}" for reason, count in skipped.items())
         warn(f"{path}: of {read + skipped.total():,} frames, skipped {counts}.")
     if cut and "payload" not in options.drop:

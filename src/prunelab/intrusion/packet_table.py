@@ -101,7 +101,7 @@ class PacketTable:
         if not places:
             return {}
         expected = {name: f"a whole number from 0 to {most}" for name, most in NUMBERS.items()}
-        expected |= dict.fromkeys(ADDRESSES, f"an IP{'v4' * self._ipv4_only} address")
+        expected |= dict.fromkeys(ADDRESSES, "an IPv4 address" if self._ipv4_only else "an IP address")
         expected["payload"] = "pairs of hex digits"
         names = list(wrong)
         batches = self._table.chunks([self._table.columns[name] for name in names])

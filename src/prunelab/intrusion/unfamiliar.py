@@ -22,11 +22,14 @@ def fit_familiar(
 ) -> Familiar:
     """Record the training values of the most salient inputs, so that at most `allowed` of `val` are unfamiliar."""
     saliency = _saliency(model, train.over(train.samples.balanced(SALIENCY_ROWS, seed=0)))
-    watched = np.sort(np.argsort(-saliency, kind="stable")[: min(max((saliency > 0).sum(), 1), WATCHED)])
-    places, train = feature_places(train)[watched], train.over(train.samples.balanced(MOST_ROWS, seed=0))
-    values = raw_features(train, places)
+    count = min(max((saliency > 0).sum(), 1), WATCHED)
+    watched = np.sort(np.argsort(-saliency, kind="stable")[:count])
+    places = feature_places(train)[watched]
+    train = train.over(train.samples.balanced(MOST_ROWS, seed=0))
+    values = raw_features(train, places)  # (rows, places)
     shifts = tuple(0 if train.preprocessing.kind == "packets" else _shift_for(each) for each in values.T)
-    reach, masks = tuple(exponents_of(values).max(0).tolist()), np.zeros((classes, len(places)), np.uint64)
+    reach = tuple(exponents_of(values).max(0).tolist())
+    masks = np.zeros((classes, len(places)), np.uint64)
     np.bitwise_or.at(masks, predictions(shipped, train).numpy(), np.uint64(1) << bins_of(values, shifts))
     seen = tuple(tuple(f"{mask:x}" for mask in row) for row in masks.tolist())
     familiar = Familiar(rate=rate, places=tuple(places.tolist()), shifts=shifts, reach=reach, seen=seen, most_new=0)
@@ -37,7 +40,8 @@ def fit_familiar(
 def largest_familiar(feed: Feed, classes: int, rate: float) -> Familiar:
     """Return a made-up `Familiar` that takes as much flash as the real one will."""
     places = feature_places(feed)[-WATCHED:].tolist()
-    numbers, seen = tuple(range(len(places))), (tuple(f"{place + 1:x}" for place in places),) * classes
+    numbers = tuple(range(len(places)))
+    seen = (tuple(f"{place + 1:x}" for place in places),) * classes
     return Familiar(rate=rate, places=tuple(places), shifts=numbers, reach=numbers[::-1], seen=seen, most_new=1)
 
 

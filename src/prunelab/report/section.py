@@ -28,7 +28,8 @@ def series(setting: SettingResults, rows: list[Row], x: Quantity, y: Quantity) -
     """Make a curve for each label, with a point for each row that has both quantities."""
     curves = {}
     for label, found in by_label(rows).items():
-        points = ((setting.mean(row, x), setting.estimate(row, y)) for row in found)
-        if known := [(place, estimate) for place, estimate in points if place is not None and estimate]:
+        points = [(setting.mean(row, x), setting.estimate(row, y)) for row in found]
+        known = [(place, estimate) for place, estimate in points if place is not None and estimate]
+        if known:
             curves[label] = known
     return curves

@@ -119,7 +119,8 @@ def write_report(
 def _of_frontier(folder: Path) -> Content:
     found = read_frontier(folder)
     with explained(f"Cannot make a report of {folder}", "Its results may be damaged."):
-        title, chapters = folder.resolve().name, [("", list(frontier_sections(found)))]
+        title = folder.resolve().name
+        chapters = [("", list(frontier_sections(found)))]
         return Content(title, frontier_note(found), frontier_answers(found), found["cautions"], chapters)
 
 
@@ -133,8 +134,10 @@ def _of_results(source: Path, interval: str | None) -> Content:
         else:
             answers = [outputs.answer(manifest)]
         chapters = _chapters(results, settings, manifest)
-    index, spread = results.index, "One seed, so there are no intervals."
-    if (seeds := len({cell.seed for cell in index.cells if cell.kind != "search"})) > 1:
+    index = results.index
+    seeds = len({cell.seed for cell in index.cells if cell.kind != "search"})
+    spread = "One seed, so there are no intervals."
+    if seeds > 1:
         spread = f"Means over {seeds} seeds, with 95% intervals by {INTERVALS[index.interval]}."
     return Content(index.title, f"{index.description}\n{spread}", answers, answer.cautions(results), chapters)
 
@@ -188,9 +191,16 @@ def _chapters(
     results: Results, settings: list[SettingResults], manifest: Manifest | None
 ) -> list[tuple[str, list[Section]]]:
     """Make a chapter for each model and data set. With several, each has a heading, and its files a number."""
-    charts, chapters = Charts([cell.label for cell in results.index.cells if cell.kind == "prune"]), []
+    charts = Charts([cell.label for cell in results.index.cells if cell.kind == "prune"])
+    chapters = []
     for number, setting in enumerate(settings, 1):
-        producers = SECTIONS if _has_accuracy(setting) else (*[accuracy.scores] * (not manifest), *WITHOUT_ACCURACY)
+        if _has_accuracy(setting):
+            producers = list(SECTIONS)
+        elif manifest:
+            # An artifact's own figures are among its outputs.
+            producers = list(WITHOUT_ACCURACY)
+        else:
+            producers = [accuracy.scores, *WITHOUT_ACCURACY]
         own = outputs.outputs(manifest, charts) if manifest else ()
         found = [*own, *answer.ranking(setting), *(section for make in producers for section in make(setting, charts))]
         if len(settings) > 1:
@@ -212,7 +222,8 @@ def _texts(items: list[Table | Figure]) -> dict[str, str]:
 
 def _write_files(folder: Path, texts: dict[str, str], force: bool) -> None:
     """Write the files. None takes its place until all are written."""
-    earlier, files = report_files(folder), {folder / name: text for name, text in texts.items()}
+    earlier = report_files(folder)
+    files = {folder / name: text for name, text in texts.items()}
     for file in files:
         if file.parent != folder and file.parent.is_symlink():
             raise PrunelabError(f"{file.parent} is a link, and a report stays in its folder. {OTHER_PATH}")

@@ -41,7 +41,8 @@ def accuracy(setting: SettingResults, charts: Charts) -> Iterator[Section]:
     columns += [Column(f"Δ {name}", "+.2f") for name in ("accuracy", "macro-F1", "mean robust accuracy")]
     samples = max(record.measurement["samples"] for record in setting.baselines.values())
     caption = f"Each method at the size that it reached, on {samples:,} test samples. Changes are in points."
-    caption += " The control is the unpruned model, given the study's steps." * bool(controls)
+    if controls:
+        caption += " The control is the unpruned model, given the study's steps."
     yield Section("Accuracy", [*figures, Table.of("results", caption, columns, map(cells, setting.rows))])
 
 
@@ -50,6 +51,7 @@ def scores(setting: SettingResults, charts: Charts) -> Iterator[Section]:
     if setting.metric in BY_CLASS:
         return
     name, unit = METRICS[setting.metric], unit_of(setting.metric)
+    title = name[0].upper() + name[1:]
     figures = _change_by_size(setting, charts, "score", setting.metric, gain(setting.metric), [])
 
     def cells(row: Row) -> list[Value]:
@@ -59,9 +61,10 @@ def scores(setting: SettingResults, charts: Charts) -> Iterator[Section]:
 
     columns = [*METHOD_AND_BUDGET, Column("Seeds", "d"), Column("Steps", ",.0f")]
     columns += [Column("Fewer FLOPs (%)", ".1f"), Column("Fewer non-zero (%)", ".1f")]
-    columns += [Column(title := name[0].upper() + name[1:], ".2f"), Column(f"Δ {name}", "+.2f")]
+    columns += [Column(title, ".2f"), Column(f"Δ {name}", "+.2f")]
     caption = f"Each method at the size that it reached. Changes are in {unit}."
-    caption += " Fidelity is 100 for the original's own outputs." * (setting.metric == "fidelity")
+    if setting.metric == "fidelity":
+        caption += " Fidelity is 100 for the original's own outputs."
     yield Section(title, [*figures, Table.of("scores", caption, columns, map(cells, setting.rows))])
 
 
@@ -80,7 +83,8 @@ def f1(setting: SettingResults, charts: Charts) -> Iterator[Section]:
     longest = max(record.seconds for row in setting.rows for record in row.runs.values()) or 1.0
 
     def cells(row: Row) -> list[Value]:
-        found, seconds = setting.estimate(row, value("macro_f1")), setting.mean(row, lambda record, _: record.seconds)
+        found = setting.estimate(row, value("macro_f1"))
+        seconds = setting.mean(row, lambda record, _: record.seconds)
         assert found is not None
         assert seconds is not None
         size = setting.mean(row, value("nonzero_params"))
@@ -96,7 +100,8 @@ def f1(setting: SettingResults, charts: Charts) -> Iterator[Section]:
 def classes(setting: SettingResults, charts: Charts) -> Iterator[Section]:
     """Show each class's F1, for a single model, where there is room for it."""
     per_class = [record.measurement.get("per_class", {}) for row in setting.rows for record in row.runs.values()]
-    if len(per_class) == len(setting.rows) <= 2 and 0 < len(first := per_class[0]) <= MOST_CLASSES:
+    if len(per_class) == len(setting.rows) <= 2 and 0 < len(per_class[0]) <= MOST_CLASSES:
+        first = per_class[0]
         columns = [Column("Class"), Column("Test samples", ",d")]
         columns += [Column(f"F1, {row.cell.label}", ".3f") for row in setting.rows]
         rows = [[name, first[name]["support"], *(each.get(name, {}).get("f1") for each in per_class)] for name in first]
@@ -112,7 +117,8 @@ def robustness(setting: SettingResults, charts: Charts) -> Iterator[Section]:
     panels: dict[str, dict[str, dict[str, Estimate]]] = {}
     for row in setting.pruned:
         found = {name: setting.estimate(row, change(*path)) for name, path in paths.items()}
-        if known := {name: estimate for name, estimate in found.items() if estimate}:
+        known = {name: estimate for name, estimate in found.items() if estimate}
+        if known:
             panels.setdefault(row.cell.budget, {})[row.cell.label] = known
     items: list[Table | Figure] = []
     if panels:

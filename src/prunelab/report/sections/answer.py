@@ -40,19 +40,22 @@ class Standing:
 
     @property
     def name(self) -> str:
-        return self.entry.label + " (interpolated)" * self.entry.interpolated
+        return f"{self.entry.label} (interpolated)" if self.entry.interpolated else self.entry.label
 
     @property
     def verdict(self) -> str:
         if self.behind is None or self.behind.margin is None:
             return "too few seeds to tell"
+        if not self.behind.is_clear:
+            return "no clear difference"
         # Over the seeds that both have, the order can be another than over all.
-        return ("behind" if self.behind.mean < 0 else "ahead") if self.behind.is_clear else "no clear difference"
+        return "behind" if self.behind.mean < 0 else "ahead"
 
 
 def standings(setting: SettingResults, level: Level) -> list[Standing]:
     """Rank the methods at one size, with the best mean first."""
-    values = [(entry, found) for entry in level.entries if (found := entry.values(setting, gain(setting.metric)))]
+    gains = [(entry, entry.values(setting, gain(setting.metric))) for entry in level.entries]
+    values = [(entry, found) for entry, found in gains if found]
     values.sort(key=lambda pair: -sum(pair[1].values()) / len(pair[1]))
     return [
         Standing(entry, Estimate.of(found.values(), setting.index.interval), setting.difference(found, values[0][1]))
@@ -77,8 +80,12 @@ def _answer(setting: SettingResults, axis: Axis, rows: list[Row]) -> Iterator[st
     # Training longer may help by itself, and that is not pruning's doing.
     reference = max(setting.unpruned, key=mean_gain)
     steps = " given the same steps" if index.compute == "equal" else " given the steps of one phase"
-    against = "the unpruned model" + steps * (reference.cell.kind == "control" or index.from_scratch)
-    against = "the pruned model that was given" if reference.cell.label == GIVEN else against
+    if reference.cell.label == GIVEN:
+        against = "the pruned model that was given"
+    elif reference.cell.kind == "control" or index.from_scratch:
+        against = f"the unpruned model{steps}"
+    else:
+        against = "the unpruned model"
     sound = [row for row in rows if not row.collapsed and setting.values(row, gain(metric))]
     if not sound:
         yield f"{setting.name}: every pruned model collapsed in at least one seed."
@@ -90,13 +97,16 @@ def _answer(setting: SettingResults, axis: Axis, rows: list[Row]) -> Iterator[st
         f"{setting.name}: {best.cell.label} at {best.cell.budget} has {setting.mean(best, reduction(axis)):.1f}% fewer "
         f"{AXES[axis]}, and {POINTS.show(loss)} {unit} of {METRICS[metric]} against {against}."
     )
-    if (faster := setting.mean(best, speedup)) is not None:
+    faster = setting.mean(best, speedup)
+    if faster is not None:
         timed = next(record for record in best.runs.values() if record.baseline_latency_ms)
         yield f"It runs at {faster:.2f}x the speed in {timed.measurement['latency_settings']['runtime']}."
-    bound = f"within {index.tolerance:g} {unit.removesuffix('s' * (index.tolerance == 1))} on average"
+    counted = unit.removesuffix("s") if index.tolerance == 1 else unit
+    bound = f"within {index.tolerance:g} {counted} on average"
     if len(rows) > 1:
         yield f"It is the smallest {bound}." if near else f"None stays {bound}; this one loses least."
-    if not (level := level_at(setting, axis, by_label(rows), size(best))).entries:
+    level = level_at(setting, axis, by_label(rows), size(best))
+    if not level.entries:
         return
     leader, *others = standings(setting, level)
     found = {words: [each.name for each in others if each.verdict == key] for key, words in VERDICTS.items()}
@@ -108,12 +118,14 @@ def _answer(setting: SettingResults, axis: Axis, rows: list[Row]) -> Iterator[st
 def ranking(setting: SettingResults) -> Iterator[Section]:
     metric = METRICS[setting.metric]
     for axis, rows in setting.axes().items():
-        if not (found := levels(setting, axis, rows)):
+        found = levels(setting, axis, rows)
+        if not found:
             continue
         brief: list[list[Value]] = []
         full: list[list[Value]] = []
         for level in found:
-            if not (ranked := standings(setting, level)):
+            ranked = standings(setting, level)
+            if not ranked:
                 continue
             leader, *others = ranked
             fewer = 100 * (1 - level.kept)
@@ -149,8 +161,9 @@ def cautions(results: Results) -> list[str]:
             "The comparison is unequal: each method trained for its paper's own epochs in each of its phases. "
             "See the steps beside each result."
         )
-    counts = Counter(record.status for _, record in results)
-    if gaps := [f"{counts[status]:,} {words}" for status, words in GAPS.items() if status in counts]:  # type: ignore[index]
+    counts: Counter[str] = Counter(record.status for _, record in results)
+    gaps = [f"{counts[status]:,} {words}" for status, words in GAPS.items() if status in counts]
+    if gaps:
         found.append(f"Of {len(results.index.cells):,} cells: {', '.join(gaps)}. Collapsed runs count in the means.")
     return found
 
@@ -161,8 +174,9 @@ def search(results: Results) -> Iterator[Section]:
     for cell, record in results:
         if cell.kind == "search" and record.measured:
             scores[cell.setting, cell.label].append(100 * record.measurement[index.metric])
+    winners = index.winners
     rows: list[list[Value]] = [
-        [setting, choice, Estimate.of(found, index.interval), "chosen" * (index.winners.get(setting) == choice)]
+        [setting, choice, Estimate.of(found, index.interval), "chosen" if winners.get(setting) == choice else ""]
         for (setting, choice), found in scores.items()
     ]
     if rows:

@@ -16,13 +16,15 @@ RATES = {"false_alarm_rate": "False alarms (%)", "detection_rate": "Detection (%
 
 def detection(setting: SettingResults, charts: Charts) -> Iterator[Section]:
     runs = {row.name: [record.measurement for record in row.runs.values()] for row in setting.rows}
-    runs |= {title: found for name, title in BASELINES.items() if (found := _baseline_figures(setting.rows[-1], name))}
-    if not (runs := {name: found for name, found in runs.items() if all(each.get("detection") for each in found)}):
+    runs |= {title: _baseline_figures(setting.rows[-1], name) for name, title in BASELINES.items()}
+    runs = {name: found for name, found in runs.items() if found and all(each.get("detection") for each in found)}
+    if not runs:
         return
     curves = {name: _roc_curve(found[0]) for name, found in runs.items()}
     items: list[Table | Figure] = []
     shown = {setting.rows[0].name, setting.rows[-1].name, *BASELINES.values()} if len(runs) > MOST_CURVES else runs
-    if curves := {name: points for name, points in curves.items() if points and name in shown}:
+    curves = {name: points for name, points in curves.items() if points and name in shown}
+    if curves:
         seed = " of the first seed" if len(setting.baselines) > 1 else ""
         caption = f"What each threshold would give on the test samples{seed}."
         x, y = RATES.values()
@@ -61,7 +63,8 @@ def baselines(setting: SettingResults, charts: Charts) -> Iterator[Section]:
     boosted = next(filter(None, (_baseline_figures(row, "boosting") for row in setting.rows)), [])
     rows: list[list[Value]] = []
     for row in setting.rows:
-        if trees := _baseline_figures(row, "tree"):
+        trees = _baseline_figures(row, "tree")
+        if trees:
             own = [record.measurement for record in row.runs.values()]
             pairs = zip(own, trees, strict=True)
             leads = [{key: model[key] - tree[key]} for model, tree in pairs if tree[key] is not None]

@@ -51,7 +51,8 @@ def pruning_time(setting: SettingResults, charts: Charts) -> Iterator[Section]:
 
 
 def removed_parts(setting: SettingResults, charts: Charts) -> Iterator[Section]:
-    if items := [*_blocks(setting, charts), *_channels(setting, charts), *_inputs(setting)]:
+    items = [*_blocks(setting, charts), *_channels(setting, charts), *_inputs(setting)]
+    if items:
         yield Section("What went", items)
 
 
@@ -61,7 +62,8 @@ def _blocks(setting: SettingResults, charts: Charts) -> Iterator[Table | Figure]
     for row in setting.pruned:
         removed = {seed: [each["removed"] for each in run.details.get("rounds", ())] for seed, run in row.runs.items()}
         removed = {seed: names + row.runs[seed].details.get("removed_layers", []) for seed, names in removed.items()}
-        if counts := Counter(name for names in removed.values() for name in names):
+        counts = Counter(name for names in removed.values() for name in names)
+        if counts:
             shares[row.name] = {name: 100 * count / len(removed) for name, count in counts.items()}
             rows += [[row.cell.label, row.cell.budget, seed, ", ".join(names)] for seed, names in removed.items()]
     if shares:
@@ -98,12 +100,13 @@ def _channels(setting: SettingResults, charts: Charts) -> Iterator[Table | Figur
 
 
 def _inputs(setting: SettingResults) -> Iterator[Table]:
-    rows: list[list[Value]] = [
-        [row.cell.label, row.cell.budget, seed, len(read), "yes" * run.details.get("fresh", False), ", ".join(read)]
-        for row in setting.pruned
-        for seed, run in row.runs.items()
-        if (read := run.details.get("inputs_read"))
-    ]
+    rows: list[list[Value]] = []
+    for row in setting.pruned:
+        for seed, run in row.runs.items():
+            read = run.details.get("inputs_read")
+            if read:
+                fresh = "yes" if run.details.get("fresh") else ""
+                rows.append([row.cell.label, row.cell.budget, seed, len(read), fresh, ", ".join(read)])
     if rows:
         columns = [*METHOD_AND_BUDGET, Column("Seed", "d"), Column("Count", ",d"), Column("Fresh network")]
         yield Table.of("inputs", "The inputs that are still read", [*columns, Column("Inputs")], rows, len(rows) > 1)

@@ -27,9 +27,7 @@ def while_training(setting: SettingResults, charts: Charts) -> Iterator[Section]
         found = setting.difference(*(setting.values(each, change("accuracy")) for each in (row, control)))
         if found:
             grid[row.cell.label][row.cell.budget] = found.mean
-            clear = "better" if found.mean > 0 else "worse"
-            verdict = "" if found.margin is None else clear if found.is_clear else "no clear difference"
-            table.append([row.cell.label, row.cell.budget, found, verdict, *_final_values(setting, row)])
+            table.append([row.cell.label, row.cell.budget, found, _verdict(found), *_final_values(setting, row)])
     columns = [*METHOD_AND_BUDGET, Column("Δ accuracy", "+.2f"), Column("Against the control")]
     columns += [Column("Last gap", "+.2f"), Column("Last weight change (%)", ".2f"), Column("Recovered in all", ",.0f")]
     items: list[Table | Figure] = []
@@ -45,9 +43,18 @@ def while_training(setting: SettingResults, charts: Charts) -> Iterator[Section]
         ("recovered", _recovered, "Cut weights that came back, at a mean event of each epoch.", "Weights recovered"),
     ):
         panels = {budget: _curves(setting, shown, per_epoch) for budget, shown in by_budget.items()}
-        if panels := {budget: curves for budget, curves in panels.items() if curves}:
+        panels = {budget: curves for budget, curves in panels.items() if curves}
+        if panels:
             items.append(charts.curves(name, caption, panels, "Epoch", axis))
     yield Section("Pruning while training", items)
+
+
+def _verdict(difference: Estimate) -> str:
+    if difference.margin is None:
+        return ""
+    if not difference.is_clear:
+        return "no clear difference"
+    return "better" if difference.mean > 0 else "worse"
 
 
 def _history(record: Record) -> list[dict[str, Any]]:
@@ -63,7 +70,8 @@ def _weight_change(record: Record) -> dict[int, float]:
 
 
 def _recovered(record: Record) -> dict[int, float]:
-    epochs, counts = max(len(_history(record)), 1), defaultdict(list)
+    epochs = max(len(_history(record)), 1)
+    counts = defaultdict(list)
     for event in record.details.get("events", ()):
         # An event's epoch is its share of the steps, rounded up.
         counts[max(1, -(-event["step"] * epochs // max(record.steps, 1)))].append(event["recovered"])
