@@ -6,7 +6,7 @@ import struct
 import dpkt
 import numpy as np
 
-from prunelab.data.tables.frames import Skip
+from prunelab.intrusion.frames import Skip
 
 HEADER = "srcip,sport,dstip,dsport,protocol_m,sttl,total_len,payload,stime,label"
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import prunelab
 from benchmarks.harness import data_folder, print_table
-from prunelab.data.tables.frames import ETHERNET
 from prunelab.intrusion.captures import capture_files, frames
+from prunelab.intrusion.frames import ETHERNET
 
 HERE = Path(__file__).parent
 STRICT = ["-std=c99", "-O2", "-Wall", "-Wextra", "-Werror", "-pedantic"]

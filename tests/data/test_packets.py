@@ -10,7 +10,7 @@ import pytest
 
 from prunelab import PrunelabError, load_data, predict
 from prunelab.data import ArrayPreprocessing
-from prunelab.data.tables.frames import Skip, parse_frame
+from prunelab.intrusion.frames import Skip, parse_frame
 from tests.generated_frames import whole_frame
 from tests.packets import (
     ADDRESSES,

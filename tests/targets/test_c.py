@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import prunelab
-from prunelab.data.tables.frames import Skip, parse_frame
+from prunelab.intrusion.frames import Skip, parse_frame
 from prunelab.targets.c import literals
 from tests import networks
 from tests.c_models import Library, compiled

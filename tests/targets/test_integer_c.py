@@ -128,7 +128,7 @@ def test_one_score_is_compared_with_its_threshold(tmp_path):
 
 @pytest.mark.slow
 def test_every_entry_point_gives_predicts_verdict(detector, tmp_path):
-    from prunelab.targets.c.target import features_of
+    from prunelab.intrusion.c_check import features_of
 
     frames = [frame for frame, link, _ in FRAMES if link == 1 and features_of(frame) is not None]
     expected = [each.label for each in prunelab.predict(detector, write_capture(tmp_path / "a.pcap", frames))]

@@ -142,6 +142,7 @@ def export(
         ...     export("mlp:16", f"{folder}/model.onnx", data="digits").checked
         True
     """
+    from prunelab.intrusion.c_check import check_detector
     from prunelab.targets.writing import write_c, write_converted, write_file
 
     destination = Path(path).expanduser()
@@ -187,6 +188,7 @@ def export(
                     name,
                     NumberFormat.INT8 if int8 else NumberFormat.FLOAT32,
                     cast(Layout, layout),
+                    check_detector,
                 )
                 moves = {scratch / file: destination / file for file in FILES}
             elif converter:

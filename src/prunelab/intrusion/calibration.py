@@ -170,7 +170,7 @@ def _was_set_elsewhere(subject: Subject, own: Detector, splits: Splits) -> bool:
         return True
     if own.site is not None:
         return False
-    if not own.false_alarms or subject.given.precision == "int8":
+    if not own.false_alarms or subject.given.manifest.quantization:
         return _has_step_for_a_site(subject)
     # No site was recorded, but a threshold that was set on these rows would be set there again.
     alarms = Alarms.of(splits.val, benign_among(subject.class_names, own.benign), own.false_alarms)

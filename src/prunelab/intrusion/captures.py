@@ -19,11 +19,11 @@ from dpkt import UnpackError, pcap, pcapng
 
 from prunelab.data.image_files import PARTS
 from prunelab.data.tables.chunks import Chunk
-from prunelab.data.tables.frames import RAW_LINKS, TYPED_LINKS, Skip, parse_frame, protocol_of
 from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.scaling import PAYLOAD_BYTES
 from prunelab.data.tables.sources import in_natural_order, is_folder, is_ignored, matching
 from prunelab.data.tables.table_file import ROWS_PER_CHUNK, open_maybe_gzipped
+from prunelab.intrusion.frames import RAW_LINKS, TYPED_LINKS, Skip, parse_frame, protocol_of
 from prunelab.intrusion.packets import PacketStore
 from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError, explained, first_line, listing

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from prunelab.data.tables.chunks import Chunk, dictionary_of
-from prunelab.data.tables.frames import PROTOCOL_FLAGS, fold_address
 from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.table_file import TableFile
+from prunelab.intrusion.frames import PROTOCOL_FLAGS, fold_address
 from prunelab.intrusion.packets import PacketStore
 from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError, listing

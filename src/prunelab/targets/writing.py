@@ -21,7 +21,7 @@ from prunelab.support.errors import PrunelabError, explained
 from prunelab.targets.c.chain import ChainCode
 from prunelab.targets.c.layouts import Layout
 from prunelab.targets.c.sources import CModel
-from prunelab.targets.c.target import Program, features_of, host_compiler, trial_frames
+from prunelab.targets.c.target import Program, host_compiler
 from prunelab.targets.converting import FileTarget
 from prunelab.targets.deployed import Deployed, Runner, Unscaled
 from prunelab.targets.onnx_runtime.layered import without_rounding, write_onnx
@@ -81,7 +81,7 @@ def _write_and_check(deployed: Deployed, kind: str, path: Path, inputs: Inputs) 
             # An output that is not one for each input, such as a loss, is compared for no part.
             if len(parts) == 1 or expected.shape[:1] == (len(whole),):
                 joined = torch.cat(tensors) if len(parts) > 1 else tensors[0]
-                _require_same(joined.float(), expected.float(), tolerance)
+                require_same(joined.float(), expected.float(), tolerance)
     return run
 
 
@@ -96,7 +96,7 @@ def write_converted(deployed: Deployed, target: FileTarget, folder: Path, inputs
     found, expected = (_unpadded_outputs(each, rows) for each in (run, partial(called, deployed)))
     if deployed.quantization is None:
         for pair in zip(found, expected, strict=True):
-            _require_same(*pair, ROUNDED_BIASES if merges_tokens(deployed.model) else 1e-3)
+            require_same(*pair, ROUNDED_BIASES if merges_tokens(deployed.model) else 1e-3)
     else:
         simulated = _unpadded_outputs(FixedSize(deployed, _simulation(deployed), target.runtime), rows)
         for own, other, exact in zip(found, simulated, expected, strict=True):
@@ -144,9 +144,15 @@ def _simulation(deployed: Deployed) -> Callable[[Sequence[np.ndarray]], list[np.
 
 
 def write_c(
-    deployed: Deployed, folder: Path, inputs: Tensor, name: str, precision: NumberFormat, layout: Layout
+    deployed: Deployed,
+    folder: Path,
+    inputs: Tensor,
+    name: str,
+    precision: NumberFormat,
+    layout: Layout,
+    check: Callable[[Program, CModel, Tensor], None],
 ) -> Written:
-    """Write the C sources, and check them with the host's compiler if there is one."""
+    """Write the C sources, and check them with the host's compiler if there is one: the scores, and then by `check`."""
     model = CModel.of(deployed, precision, layout)
     for file, source in model.sources(name).items():
         (folder / file).write_text(source, encoding="ascii")
@@ -161,23 +167,12 @@ def write_c(
         return Written(model.twin, None, 0, facts)
     program = Program(compiler, folder, model.ram)
     found = program.scores(inputs)
-    _require_same(found, model.twin(inputs))
-    if familiar := deployed.familiar:
-        classes, signals = program.unfamiliar(inputs)
-        counts = familiar.new_values(inputs[:, list(familiar.places)].numpy(), classes)
-        if (signals != counts * (counts > familiar.most_new)).any():
-            raise PrunelabError("The C finds other inputs unfamiliar than prunelab does, so nothing was written.")
-    if model.reads_packets:
-        frames = trial_frames()
-        parsed, answers = [features_of(frame, model.ipv4_only) for frame in frames], program.frame_scores(frames)
-        if [each is None for each in parsed] != [not each for each in answers]:
-            raise PrunelabError("The C reads other frames than prunelab does, so nothing was written.")
-        readable = torch.stack([each for each in parsed if each is not None])
-        _require_same(torch.tensor([each for each in answers if each]), model.twin(readable))
+    require_same(found, model.twin(inputs))
+    check(program, model, inputs)
     return Written(model.twin, _largest_difference(found, deployed(inputs)), len(inputs), facts)
 
 
-def _require_same(found: Tensor, expected: Tensor, tolerance: float = 1e-3) -> None:
+def require_same(found: Tensor, expected: Tensor, tolerance: float = 1e-3) -> None:
     if not is_sound(expected):
         raise PrunelabError("The PyTorch model gives NaN or infinite scores, so no export of it can be checked.")
     if not close(found, expected, tolerance):

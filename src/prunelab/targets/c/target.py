@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-import struct
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -14,8 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.artifact.quantization import NumberFormat
-from prunelab.data.tables.frames import ETHERNET, Skip, parse_frame
-from prunelab.data.tables.scaling import PACKET_FEATURES, PAYLOAD_BYTES
 from prunelab.structure.channels.cost_model import Remainder
 from prunelab.support.errors import PrunelabError
 from prunelab.targets.c.sources import CModel
@@ -71,24 +68,15 @@ class Program:
             self._command = ["sh", "-c", with_larger_stack, *self._command]
 
     def scores(self, inputs: Tensor) -> Tensor:
-        return torch.tensor(self._answers([], _lines(inputs)))
+        return torch.tensor([row[1:] for row in self.answers(as_lines(inputs))])
 
-    def unfamiliar(self, inputs: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """Return each input's class, and its signal for unfamiliar traffic."""
-        output = _run([*self._command, "--unfamiliar"], "The compiled C failed", "\n".join(_lines(inputs)) + "\n")
-        classes, signals = np.array(output.split(), int).reshape(-1, 2).T
-        return classes, signals
-
-    def frame_scores(self, frames: Sequence[bytes]) -> list[list[float]]:
-        """Return each frame's scores, which are empty for a frame that the C cannot read."""
-        return self._answers(["--frames"], [frame.hex() for frame in frames])
-
-    def _answers(self, flags: list[str], lines: list[str]) -> list[list[float]]:
+    def answers(self, lines: Sequence[str], *flags: str) -> list[list[float]]:
+        """Return the numbers that it prints for each line of input. The first is the class."""
         output = _run([*self._command, *flags], "The compiled C failed", "\n".join(lines) + "\n")
-        return [[float(cell) for cell in line.split()[1:]] for line in output.splitlines()]
+        return [[float(cell) for cell in line.split()] for line in output.splitlines()]
 
 
-def _lines(inputs: Tensor) -> list[str]:
+def as_lines(inputs: Tensor) -> list[str]:
     return [" ".join(f"{value:.9g}" for value in row) for row in inputs.flatten(1).tolist()]
 
 
@@ -99,23 +87,3 @@ def _run(command: list[str], problem: str, text: str = "") -> str:
         cause = next((line for line in lines if "error" in line), f"exit status {done.returncode}")
         raise PrunelabError(f"{problem} ({cause}), so nothing was written.")
     return done.stdout
-
-
-def trial_frames() -> list[bytes]:
-    """Return frames of TCP, UDP and ICMP, with and without VLAN; IPv6 in MPLS in PPPoE; and two unreadable ones."""
-    generator, frames = np.random.RandomState(0), []
-    for protocol, tag, size in ((6, b"", 1600), (17, b"\x81\x00\x00\x07", 90), (1, b"", 20)):
-        header = struct.pack(">BBHHHBBH", 0x45, 0, 20 + size, 0, 0, 64, protocol, 0) + generator.bytes(8)
-        transport = generator.bytes(12) + b"\x50" + generator.bytes(size - 13)
-        frames.append(generator.bytes(12) + tag + b"\x08\x00" + header + transport)
-    tunnels = bytes.fromhex("8864 1100 0001 0062 0281 00010140")
-    header = struct.pack(">IHBB", 6 << 28, 52, 60, 64) + generator.bytes(32) + b"\x11" + bytes(7)
-    frames.append(generator.bytes(12) + tunnels + header + generator.bytes(44))
-    return [*frames, frames[0][:40], bytes(12) + b"\x08\x06" + bytes(46)]
-
-
-def features_of(frame: bytes, ipv4_only: bool = False) -> Tensor | None:
-    if isinstance(parsed := parse_frame(frame, ETHERNET, ipv4_only), Skip):
-        return None
-    values = [*parsed[0], *parsed[1][:PAYLOAD_BYTES]]
-    return torch.tensor(values + [0] * (PACKET_FEATURES - len(values)), dtype=torch.float32)
