@@ -35,7 +35,7 @@ from prunelab.data.texts import (
 )
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.libraries.checkpoints import require_finite
-from prunelab.libraries.huggingface import has_softmax
+from prunelab.libraries.registry import library_of
 from prunelab.structure.edits.kept_channels import inputs_read
 from prunelab.structure.modules.running import infer, outputs_of
 from prunelab.structure.modules.scores import attach_class_scores, require_one_output
@@ -100,62 +100,79 @@ def predict(
     where = choose_device(device)
     artifact = load(model) if isinstance(model, str | PathLike) else model
     if isinstance(artifact, Artifact):
-        module, preprocessing, classes = artifact.model, artifact.preprocessing, artifact.classes
+        manifest = artifact.manifest
+        module, preprocessing = artifact.model, artifact.preprocessing
     elif isinstance(inputs, Tensor):
-        module, preprocessing, classes = artifact, ArrayPreprocessing(), None
+        manifest = None
+        module, preprocessing = artifact, ArrayPreprocessing()
     else:
         raise PrunelabError("A bare module does not say how a file should be scaled. Pass an Artifact, or a tensor.")
     module = plain_copy(module).to(where)
     require_finite(module)
-    shipped: nn.Module | None = None
-    manifest = artifact.manifest if isinstance(artifact, Artifact) else None
-    unseen_counts: Counter[tuple[str, str]] = Counter()
-    warned, is_prepared = set[tuple[str, str]](), False
     path = Path(inputs).expanduser() if isinstance(inputs, str | PathLike) else None
     bad = BadRows(path, on_bad_row) if path and is_pipe(path) else None
-    for store, rows, files in _chunks(artifact, inputs, validated(TableOptions, options, "data option"), bad):
-        if isinstance(store, ColumnStore) and isinstance(preprocessing, TablePreprocessing):
-            found = store.unseen_counts(preprocessing)
-            if bad:
-                # A stream may never end.
-                warn_of_unseen(Counter({key: count for key, count in found.items() if key not in warned}))
-                warned |= found.keys()
-            else:
-                unseen_counts += found
+    chunks = _chunks(artifact, inputs, validated(TableOptions, options, "data option"), bad)
+
+    shipped: nn.Module | None = None
+    for store, rows, files in _warning_of_unseen(chunks, preprocessing, is_stream=bad is not None):
         require_shape(store, "The input", preprocessing)
         feed = Feed(Samples.of(store, torch.zeros(len(rows))), preprocessing, where)
         with explained(f"The model cannot run on these inputs, of shape {store.shape()}"):
-            if not is_prepared:
+            if shipped is None:
                 _prepare_classifier(module, manifest, feed.example())
-                if manifest and (scales := manifest.quantization):
-                    shipped = as_shipped(module, deploy(module, manifest.signature, preprocessing, classes, scales))
-                is_prepared = True
-            scores = torch.cat([infer(shipped or module, x).reshape(len(x), -1).float() for x, _ in feed.batches()])
+                shipped = as_shipped(module, deploy(module, manifest)) if manifest and manifest.quantization else module
+            scores = torch.cat([infer(shipped, x).reshape(len(x), -1).float() for x, _ in feed.batches()])
             # The batches may come in another order than the rows.
             scores = scores[torch.cat(feed.parts()).argsort()]
-        require_class_list(classes, scores.shape[1])
-        confidences, numbers = scores.softmax(1).max(1)
-        broken = rows[confidences.isnan().cpu().numpy()]
-        if len(broken) and not bad:
+        found = _predictions(scores, feed, rows, files, manifest)
+        broken = [each.row for each in found if math.isnan(each.confidence)]
+        if broken and not bad:
             raise PrunelabError(f"The model's scores are NaN or infinite for row {listing(broken)}. Check that input.")
-        signals: list[tuple[bool | None, int | None]] = [(None, None)] * len(rows)
-        if familiar := manifest and manifest.familiar:
-            counts = familiar.new_values_in(feed, numbers.cpu().numpy()).tolist()
-            signals = [(count > familiar.most_new, count) for count in counts]
-        labels = [classes[number] if classes else str(number) for number in numbers.tolist()]
-        answers = zip(rows.tolist(), labels, confidences.tolist(), files, signals, strict=True)
-        for row, label, confidence, file, signal in answers:
-            if bad and math.isnan(confidence):
-                bad.add(row, "the model's scores for it are NaN or infinite")
+        for each in found:
+            if bad and math.isnan(each.confidence):
+                bad.add(each.row, "the model's scores for it are NaN or infinite")
             else:
-                yield Prediction(row, label, confidence, file and as_unicode(file), *signal)
-    warn_of_unseen(unseen_counts)
+                yield each
+
+
+def _predictions(
+    scores: Tensor, feed: Feed, rows: np.ndarray, files: list[str | None], manifest: Manifest | None
+) -> list[Prediction]:
+    """Turn a chunk's scores, which are (rows, classes), into its predictions."""
+    classes = manifest.classes if manifest else None
+    require_class_list(classes, scores.shape[1])
+    confidences, numbers = scores.softmax(1).max(1)
+    labels = [classes[number] if classes else str(number) for number in numbers.tolist()]
+    signals: list[tuple[bool | None, int | None]] = [(None, None)] * len(rows)
+    familiar = manifest.familiar if manifest else None
+    if familiar:
+        counts = familiar.new_values_in(feed, numbers.cpu().numpy()).tolist()
+        signals = [(count > familiar.most_new, count) for count in counts]
+    answers = zip(rows.tolist(), labels, confidences.tolist(), files, signals, strict=True)
+    return [
+        Prediction(row, label, confidence, file and as_unicode(file), *signal)
+        for row, label, confidence, file, signal in answers
+    ]
+
+
+def _warning_of_unseen(chunks: Iterator[Chunk], preprocessing: Preprocessing, is_stream: bool) -> Iterator[Chunk]:
+    """Pass the chunks on, and warn of cells that training did not show: at once in a stream, which may never end."""
+    total: Counter[tuple[str, str]] = Counter()
+    for store, rows, files in chunks:
+        if isinstance(store, ColumnStore) and isinstance(preprocessing, TablePreprocessing):
+            found = store.unseen_counts(preprocessing)
+            if is_stream:
+                warn_of_unseen(Counter({key: count for key, count in found.items() if key not in total}))
+            total += found
+        yield store, rows, files
+    if not is_stream:
+        warn_of_unseen(total)
 
 
 def _prepare_classifier(model: nn.Module, manifest: Manifest | None, example: Any) -> None:
     """Make the model return (inputs, classes) scores, or refuse it."""
     task = (manifest and manifest.task) or "classify"
-    has_classes = has_softmax(model) or (manifest and manifest.task == "classify")
+    has_classes = library_of(model).has_softmax(model) or (manifest and manifest.task == "classify")
     reason = f"its task is {task}" if has_classes else "it is a regression, or gives several labels"
     if has_classes and (task == "classify" or "logits" in outputs_of(model, example)):
         require_one_output(model, example)
@@ -173,7 +190,8 @@ def _text_chunks(inputs: Any, options: TableOptions, preprocessing: TextPreproce
     if not isinstance(inputs, str | PathLike):
         if not len(inputs):
             return
-        if not holds_texts(listed := list(inputs)):
+        listed = list(inputs)
+        if not holds_texts(listed):
             raise PrunelabError("The model takes texts. Give a file, or a list of strings or of pairs.")
         store = texts_from_python(listed).main.store
     else:
@@ -187,13 +205,35 @@ def _text_chunks(inputs: Any, options: TableOptions, preprocessing: TextPreproce
 
 def _columns(manifest: Manifest) -> tuple[list[Column] | None, list[Column]]:
     """Return the columns that a table's model reads, and those that were pruned."""
-    if not isinstance(preprocessing := manifest.preprocessing, TablePreprocessing):
+    preprocessing = manifest.preprocessing
+    if not isinstance(preprocessing, TablePreprocessing):
         return None, []
     names = [column.name for column in preprocessing.columns for _ in range(column.width)]
     positions = inputs_read(manifest.edits)
     read = set(names if positions is None else (names[position] for position in positions))
     columns = preprocessing.columns
     return [each for each in columns if each.name in read], [each for each in columns if each.name not in read]
+
+
+def _row_chunks(path: Path, manifest: Manifest, options: TableOptions, bad: BadRows | None) -> Iterator[Chunk]:
+    """Yield rows of features, read as the model's last training data was."""
+    preprocessing = manifest.preprocessing
+    earlier = next(reversed(manifest.readings.values()), TableOptions())
+    if isinstance(preprocessing, PacketPreprocessing):
+        earlier = earlier.model_copy(update={"ipv4_only": preprocessing.ipv4_only})
+    read, unread = _columns(manifest)
+    if bad:
+        chunks = piped_chunks(path, options, earlier, read, bad)
+    else:
+        only = None if read is None else {column.name for column in read}
+        chunks = open_source(path, options, earlier, labelled=False, only=only)[0].chunks()
+    for chunk in chunks:
+        require_kind(chunk.store.kind, str(path), preprocessing)
+        file = None
+        if not (bad or path.is_file()):
+            file = (chunk.file.relative_to(path) if path.is_dir() else chunk.file).as_posix()
+        rows = chunk.store.filled(unread) if isinstance(chunk.store, ColumnStore) else chunk.store
+        yield rows, chunk.numbers, [file] * len(chunk.numbers)
 
 
 def _require_pixel_scaling(preprocessing: Preprocessing) -> None:
@@ -230,22 +270,7 @@ def _chunks(
     if not bad and not holds_rows(path) and not path.exists():
         raise PrunelabError(f"There is no input at {path}.")
     if bad or holds_rows(path):
-        earlier = next(reversed(artifact.manifest.readings.values()), TableOptions())
-        if isinstance(preprocessing, PacketPreprocessing):
-            earlier = earlier.model_copy(update={"ipv4_only": preprocessing.ipv4_only})
-        read, unread = _columns(artifact.manifest)
-        if bad:
-            chunks = piped_chunks(path, options, earlier, read, bad)
-        else:
-            only = None if read is None else {column.name for column in read}
-            chunks = open_source(path, options, earlier, labelled=False, only=only)[0].chunks()
-        for chunk in chunks:
-            require_kind("table" if isinstance(chunk.store, ColumnStore) else "packets", str(path), preprocessing)
-            file = None
-            if not (bad or path.is_file()):
-                file = (chunk.file.relative_to(path) if path.is_dir() else chunk.file).as_posix()
-            rows = chunk.store.filled(unread) if isinstance(chunk.store, ColumnStore) else chunk.store
-            yield rows, chunk.numbers, [file] * len(chunk.numbers)
+        yield from _row_chunks(path, artifact.manifest, options, bad)
     else:
         require_kind("arrays", str(path), preprocessing)
         for store, first, files in unlabelled_images(path):

@@ -12,7 +12,7 @@ from prunelab.data import ArrayPreprocessing, Preprocessing, SplitRecord, TableO
 from prunelab.data.signature import Signature
 from prunelab.data.tables.scaling import PACKET_FEATURES, PacketPreprocessing
 from prunelab.data.tokenising import TextPreprocessing
-from prunelab.libraries.catalogue import ModelSpec
+from prunelab.libraries.library import ModelSpec
 from prunelab.structure.edits.kept_channels import inputs_read
 from prunelab.structure.edits.kinds import Edit, selections_of
 from prunelab.support.errors import validated
@@ -60,8 +60,8 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
 
     @model_validator(mode="after")
     def _reads_the_same_frames(self) -> Self:
-        if isinstance(packets := self.preprocessing, PacketPreprocessing):
-            same = {"ipv4_only": packets.ipv4_only}
+        if isinstance(self.preprocessing, PacketPreprocessing):
+            same = {"ipv4_only": self.preprocessing.ipv4_only}
             vars(self)["readings"] = {key: each.model_copy(update=same) for key, each in self.readings.items()}
         return self
 
@@ -69,7 +69,8 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
     def _detects_what_it_has(self) -> Self:
         if self.detector and self.classes and not set(self.detector.benign) < set(self.classes):
             raise ValueError("the benign classes must be some of the model's")
-        if familiar := self.familiar:
+        familiar = self.familiar
+        if familiar:
             is_packets = self.preprocessing.kind == "packets"
             inputs = PACKET_FEATURES if is_packets else math.prod(self.preprocessing.shape or ())
             if max(familiar.places) >= inputs or len(familiar.seen) != len(self.classes or familiar.seen):
@@ -90,7 +91,8 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
 
     def inputs_read(self) -> list[str] | None:
         """Return the names, or else the positions, of the features that the model still reads; None if it reads all."""
-        if (positions := inputs_read(self.edits)) is None:
+        positions = inputs_read(self.edits)
+        if positions is None:
             return None
         if isinstance(self.preprocessing, ArrayPreprocessing | TextPreprocessing):
             return list(map(str, positions))

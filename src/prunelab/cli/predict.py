@@ -37,9 +37,11 @@ def predict(
     from prunelab.artifact import load
     from prunelab.data.tables.pipe import is_pipe
 
-    is_piped = is_pipe(inputs := inputs.expanduser())
+    inputs = inputs.expanduser()
+    is_piped = is_pipe(inputs)
     if out is not None:
-        require_apart(out := out.expanduser(), [model, inputs, base])
+        out = out.expanduser()
+        require_apart(out, [model, inputs, base])
         require_free_file(out, force)
     bad_rows = 0
 
@@ -58,8 +60,9 @@ def predict(
             if common.json and out is None:
                 _write_json(predictions, stream)
             else:
-                is_folder = not is_piped and not inputs.is_file()
-                more = ["file"] * is_folder + ["unfamiliar"] * bool(artifact.manifest.familiar)
+                more = [] if is_piped or inputs.is_file() else ["file"]
+                if artifact.manifest.familiar:
+                    more.append("unfamiliar")
                 rows = _write_csv(predictions, stream, more)
     if common.json and out is not None:
         print(json.dumps({"out": str(out), "rows": rows} | ({"bad_rows": bad_rows} if is_piped else {})))

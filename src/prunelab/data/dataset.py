@@ -196,7 +196,8 @@ class Data:
             samples: One of the parts, or a subset of one.
         """
         for name in ("test", "val"):
-            if (part := getattr(self, name)) is not None and part.store is samples.store is not self.main.store:
+            part = getattr(self, name)
+            if part is not None and part.store is samples.store is not self.main.store:
                 return name not in self.unlabelled_parts
         return self.labelled
 

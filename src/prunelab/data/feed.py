@@ -147,7 +147,8 @@ class Feed:
     def parts(self, size: int | None = None) -> list[Tensor]:
         """Return the positions of each of `batches`."""
         size = size or self.inference_batch()
-        return list(torch.arange(len(self)).split(size)) if (own := self.own_parts(size)) is None else own
+        own = self.own_parts(size)
+        return list(torch.arange(len(self)).split(size)) if own is None else own
 
     def batches(self, size: int | None = None) -> Iterator[tuple[Any, Tensor]]:
         return self.stream(self.parts(size))
@@ -156,7 +157,8 @@ class Feed:
         return Shuffled(self, size, augmentation)
 
     def steps_per_epoch(self, size: int) -> int:
-        return math.ceil(len(self) / size) if (own := self.training_parts(size)) is None else len(own)
+        own = self.training_parts(size)
+        return math.ceil(len(self) / size) if own is None else len(own)
 
     def training_parts(self, size: int) -> list[Tensor] | None:
         """Return `own_parts` without the batches that a split left with one sample, since BatchNorm needs two."""
@@ -169,7 +171,8 @@ class Feed:
 
     def at_one_size(self, length: int | None = None) -> "Feed":
         """Return an unlabelled feed whose inputs all have one size, or this feed if its store is of plain tensors."""
-        if not isinstance(store := self.samples.store, BatchStore):
+        store = self.samples.store
+        if not isinstance(store, BatchStore):
             return self
         stored = store.read_all([self.samples.rows[positions] for positions in self.parts()], self.preprocessing)
         batch = one_size(list(stored), length)
@@ -236,6 +239,6 @@ def raw_features(feed: Feed, places: np.ndarray | tuple[int, ...]) -> np.ndarray
 
 def feature_places(feed: Feed) -> np.ndarray:
     """Return the indices of the model's inputs among the export's."""
-    if isinstance(packets := feed.preprocessing, PacketPreprocessing):
-        return kept_features(packets.drop)
+    if isinstance(feed.preprocessing, PacketPreprocessing):
+        return kept_features(feed.preprocessing.drop)
     return np.arange(feed.example()[0].numel())

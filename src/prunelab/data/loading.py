@@ -23,6 +23,8 @@ from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError, listing, validated
 from prunelab.support.output_paths import named_in, one_name
 
+FILES_PER_CHUNK = 256
+
 
 def load_data(source: str | PathLike[str] | Sequence[str | PathLike[str]], **options: Any) -> Data:
     """Read a data set from files, or by name.
@@ -123,7 +125,8 @@ def _single_set(
     labels_optional: bool = False,
 ) -> Data:
     if isinstance(data, Data):
-        if (reading := data.reading) is None:
+        reading = data.reading
+        if reading is None:
             return data
         own, earlier = reading.options, _latest(readings) or reading.options
         has_other_frames = any(each.ipv4_only > own.ipv4_only for each in readings.values())
@@ -146,7 +149,8 @@ def _single_set(
     if holds_rows(path):
         return _read_table(path, options, readings, labels_optional)
     found = _read_images(path, str(data))
-    if given := sorted(options.model_fields_set - {"seed", "rules"}):
+    given = sorted(options.model_fields_set - {"seed", "rules"})
+    if given:
         raise PrunelabError(f"{_flag(given[0])} applies to tables and captures, and {data} is neither.")
     return found
 
@@ -167,12 +171,14 @@ def _with_held_parts(again: Data, earlier: Data) -> Data:
 
 
 def _read_table(path: Path, options: TableOptions, readings: Mapping[str, TableOptions], labels_optional: bool) -> Data:
-    if remembered := readings.get(file_digest(path)):
+    remembered = readings.get(file_digest(path))
+    if remembered:
         # Read any other way, the rows would split differently, and some that were trained on would be tested.
         asked = options.model_dump(exclude_unset=True, exclude={"seed", "categorical", "ipv4_only", "use", "rules"})
         if options.drop == remembered.unused:
             asked.pop("drop", None)
-        if overruled := [_flag(name) for name, value in asked.items() if value != getattr(remembered, name)]:
+        overruled = [_flag(name) for name, value in asked.items() if value != getattr(remembered, name)]
+        if overruled:
             warn(f"{path} is read as it was when the model was trained on it, whatever {listing(overruled)} says.")
         return read_rows(
             path, remembered.model_copy(update={"group": {}, "use": options.use}), remembered, labels_optional
@@ -210,9 +216,6 @@ def _read_images(path: Path, name: str) -> Data:
             "CIFAR batches or IDX files, or a folder with one subfolder of images or captures for each class."
         )
     return data
-
-
-FILES_PER_CHUNK = 256
 
 
 def unlabelled_images(path: Path) -> Iterator[tuple[Store, int, list[str | None]]]:

@@ -75,7 +75,8 @@ class Charts:
         level: float | None = None,
     ) -> Figure:
         """Draw lines with error bars. `log` names the logarithmic axes, and `level` is a line to compare with."""
-        with _panels(figure := Figure(name, caption), list(panels), 3, y) as (grid, handles):
+        figure = Figure(name, caption)
+        with _panels(figure, list(panels), 3, y) as (grid, handles):
             for axes, series in zip(grid, panels.values(), strict=True):
                 for label, points in series.items():
                     places, estimates = zip(*sorted(points, key=lambda point: point[0]), strict=True)
@@ -91,7 +92,8 @@ class Charts:
 
     def marked(self, name: str, caption: str, series: Mapping[str, Sequence[Mark]], x: str, y: str) -> Figure:
         """Draw named points on a logarithmic x axis. The first series is joined, and has its names above it."""
-        with _panels(figure := Figure(name, caption), [""], 1, y) as ((axes,), handles):
+        figure = Figure(name, caption)
+        with _panels(figure, [""], 1, y) as ((axes,), handles):
             for number, (label, marks) in enumerate(series.items()):
                 places, values = [mark.x for mark in marks], [mark.y for mark in marks]
                 style: dict[str, Any] = {"color": COLOURS[number], "zorder": 3 - number / 10}
@@ -111,7 +113,8 @@ class Charts:
         self, name: str, caption: str, panels: Mapping[str, Mapping[str, Mapping[str, Estimate]]], y: str
     ) -> Figure:
         """Draw dots with error bars. Each panel has, by label, an estimate for each category."""
-        with _panels(figure := Figure(name, caption), list(panels), 2, y) as (grid, handles):
+        figure = Figure(name, caption)
+        with _panels(figure, list(panels), 2, y) as (grid, handles):
             for axes, series in zip(grid, panels.values(), strict=True):
                 categories = list(dict.fromkeys(category for found in series.values() for category in found))
                 for number, (label, found) in enumerate(series.items()):
@@ -137,7 +140,8 @@ class Charts:
         """Draw a heat map of shares from 0 to 100; or, if `signed`, of changes, which are written in their cells."""
         values = np.array([[row.get(column, np.nan) for column in columns] for row in cells.values()])
         upright = len(columns) <= 6 and signed
-        with _canvas(figure := Figure(name, caption), (0.8 if upright else 1.6) + 0.3 * len(cells)) as canvas:
+        figure = Figure(name, caption)
+        with _canvas(figure, (0.8 if upright else 1.6) + 0.3 * len(cells)) as canvas:
             axes = canvas.subplots()
             if signed:
                 reach = max(float(np.nanmax(np.abs(values))), 1.0)
@@ -161,7 +165,8 @@ class Charts:
 
     def pictures(self, name: str, caption: str, rows: Sequence[Mapping[str, np.ndarray]]) -> Figure:
         """Draw a grid of RGB images. Each row has the same titles."""
-        with _canvas(figure := Figure(name, caption), 0.3 + 2.3 * len(rows)) as canvas:
+        figure = Figure(name, caption)
+        with _canvas(figure, 0.3 + 2.3 * len(rows)) as canvas:
             grid = canvas.subplots(len(rows), len(rows[0]), squeeze=False)
             for row, places in zip(rows, grid, strict=True):
                 for (title, image), axes in zip(row.items(), places, strict=True):

@@ -29,14 +29,19 @@ def frontier_note(content: dict[str, Any]) -> str:
 
 def frontier_answers(content: dict[str, Any]) -> list[str]:
     """Name the fastest point within each of `DROPS` on validation data, or else give the range of speeds."""
-    original, found = content["baselines"][0], dict[str, str]()
-    for most in DROPS if (key := content["chosen_by"]) in ("accuracy", "detection_rate") else ():
-        if within := [each for each in content["points"] if each["validation_drop"] <= most]:
+    original = content["baselines"][0]
+    key = content["chosen_by"]
+    found: dict[str, str] = {}
+    for most in DROPS if key in ("accuracy", "detection_rate") else ():
+        within = [each for each in content["points"] if each["validation_drop"] <= most]
+        if within:
+            best = within[-1]
+            unit = "points" if most > 1 else "point"
             found.setdefault(
-                within[-1]["name"],
-                f"Within {most} point{'s' * (most > 1)} on validation data, the fastest is {within[-1]['name']}: "
-                f"{within[-1]['speedup']:.3g}x faster, with a test {key.replace('_', ' ')} of "
-                f"{within[-1][key] or 0:.1%} against {original[key] or 0:.1%}.",
+                best["name"],
+                f"Within {most} {unit} on validation data, the fastest is {best['name']}: "
+                f"{best['speedup']:.3g}x faster, with a test {key.replace('_', ' ')} of "
+                f"{best[key] or 0:.1%} against {original[key] or 0:.1%}.",
             )
     if found or not content["points"]:
         return list(found.values())
@@ -49,7 +54,8 @@ def frontier_sections(content: dict[str, Any]) -> Iterator[Section]:
     yield Section("What each speed costs", [_picture(points, baselines, by), _table(points, baselines, by)])
     if points and baselines[0]["per_class"]:
         yield Section("The classes that suffer most", [_classes(points, baselines[0])])
-    kind = (target := TARGETS[content["target"]]).format
+    target = TARGETS[content["target"]]
+    kind = target.format
     out = f"model{target.endings[0]}" if issubclass(target, FileTarget) else FILES[kind]
     commands = (
         [each["name"], shlex.join(["prunelab", "export", each["path"], "--format", kind, "--out", out])]

@@ -178,7 +178,8 @@ def _is_case_sensitive(spelt: np.ndarray) -> bool:
 
 def warn_of_unseen(found: Counter[tuple[str, str]]) -> None:
     for kind in (UNSEEN, CHANGED):
-        if own := {name: count for (each, name), count in found.items() if each == kind}:
+        own = {name: count for (each, name), count in found.items() if each == kind}
+        if own:
             warn(f"{sum(own.values()):,} cells, in {listing(own)}, {kind}.")
 
 

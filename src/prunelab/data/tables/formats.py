@@ -64,7 +64,8 @@ def declared_types(kind: Format | None, lines: Iterable[str]) -> list[Declared |
             return [ZEEK_TYPES.get(name) for name in re.findall(r"(\w+)(?![\w\[])", line)[1:]]
         if line.lower().startswith("@data"):
             break
-        if attribute := ATTRIBUTE.match(line):
+        attribute = ATTRIBUTE.match(line)
+        if attribute:
             written = attribute[2].lower()
             types.append("category" if written.startswith("{") else "time" if written.startswith("date") else None)
     return types
@@ -180,7 +181,8 @@ def arff_rows(path: Path, lines: Lines, decodes: bool = True) -> Rows:
     for _, line in numbered:
         if line.lower().startswith("@data"):
             break
-        if attribute := ATTRIBUTE.match(line):
+        attribute = ATTRIBUTE.match(line)
+        if attribute:
             names.append(attribute[1].strip("'\""))
     else:
         raise PrunelabError(f"{path} starts as ARFF does, and has no line @data.")

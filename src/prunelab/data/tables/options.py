@@ -69,7 +69,8 @@ class TableOptions(StoredSettings):
     def _consistent(self) -> Self:
         if self.decimal_comma and self.thousands_comma:
             raise ValueError("give `--decimal-comma` or `--thousands-comma`, not both")
-        if both := sorted(set(self.use) & set(self.drop)):
+        both = sorted(set(self.use) & set(self.drop))
+        if both:
             raise ValueError(f"`--use` and `--drop` both name {both[0]}")
         return self
 

@@ -36,7 +36,8 @@ def file_digest(path: Path) -> str:
     content = hashlib.sha256()
     for file in row_files(path):
         with explained(f"Cannot read {file}"), file.open("rb") as stream:
-            content.update(b"%d" % (size := file.stat().st_size) + stream.read(DIGEST_BYTES))
+            size = file.stat().st_size
+            content.update(b"%d" % size + stream.read(DIGEST_BYTES))
             stream.seek(max(size - DIGEST_BYTES, 0))
             content.update(stream.read())
     return content.hexdigest()[:24]
@@ -89,7 +90,8 @@ def source_of(
     categorical = tuple(sorted({name for part in parts for name in part.categorical}))
     for part, table in zip(parts, tables, strict=True):
         part.categorical = categorical
-        if only is None and (odd := set(part.features) ^ set(parts[0].features)):
+        odd = set(part.features) ^ set(parts[0].features)
+        if only is None and odd:
             raise PrunelabError(
                 f"{tables[0].path} and {table.path} differ in the columns {listing(sorted(odd))}. Leave those out "
                 "with `--drop`, or name only files of one kind."
@@ -144,7 +146,8 @@ def read_rows(
         if not labels_optional or earlier is None or asked.label not in (None, earlier.label):
             raise
         return _without_labels(path, asked, earlier, str(error))
-    if unmet := [key for key, kind in options.left_out.items() if earlier and asked.use and asked.asks_for(key, kind)]:
+    unmet = [key for key, kind in options.left_out.items() if earlier and asked.use and asked.asks_for(key, kind)]
+    if unmet:
         warn(f"The model was trained without {listing(unmet)}, and `--use` cannot add to what it reads.")
     # Without undersampling every row is kept, and one pass does for both counting and reading.
     chunks = None if options.undersample else list(source.chunks())
@@ -197,9 +200,11 @@ def _classes(
         raise PrunelabError(
             f"{path} has {len(classes):,} different labels among {counts.total():,} usable rows. Check `--label`."
         )
-    if empty := [name for name in groups if name not in classes]:
+    empty = [name for name in groups if name not in classes]
+    if empty:
         raise PrunelabError(f"`--group {listing(empty)}` matches no label. The labels are {listing(classes, 30)}.")
-    if unlabelled := sum(count for label, count in counts.items() if label not in names):
+    unlabelled = sum(count for label, count in counts.items() if label not in names)
+    if unlabelled:
         warn(
             f"{path}: {unlabelled:,} rows have no label, and are left out. If they are a class, name it as in "
             "`--group Normal=`."

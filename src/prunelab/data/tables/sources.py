@@ -121,7 +121,8 @@ def matching(path: Path) -> list[Path]:
     """Return the files that a glob pattern or several joined names stand for. A path that exists is neither."""
     if os.path.exists(path):  # noqa: PTH110
         return []
-    if len(names := named_in(path)) == 1:
+    names = named_in(path)
+    if len(names) == 1:
         found = glob.glob(str(path), recursive=True)  # noqa: PTH207
         return in_natural_order([file for file in map(Path, found) if file.is_file()])
     files = {name: table_files(name) or matching(name) or [name] for name in names}
@@ -133,8 +134,10 @@ def matching(path: Path) -> list[Path]:
 
 def table_files(path: Path) -> list[Path]:
     if not is_folder(path):
-        tables = list(filter(is_table, found := matching(path) or [path]))
-        if tables and len(named_in(path)) > 1 and (others := [file for file in found if file not in tables]):
+        found = matching(path) or [path]
+        tables = list(filter(is_table, found))
+        others = [file for file in found if file not in tables] if len(named_in(path)) > 1 else []
+        if tables and others:
             raise PrunelabError(f"{others[0]} is not a table, as {tables[0]} is. Name files of one kind.")
         return tables
     files = [file for file in path.iterdir() if not is_ignored(file)]
@@ -175,9 +178,11 @@ def arriving_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
         with suppress(queue.Empty):
             while len(arrived) < ROWS_PER_CHUNK:
                 arrived.append(waiting.get_nowait())
-        if batch := [each for each in arrived if not isinstance(each, Exception)]:
+        batch = [each for each in arrived if not isinstance(each, Exception)]
+        if batch:
             yield batch
-        if isinstance(last := arrived[-1], StopIteration):
+        last = arrived[-1]
+        if isinstance(last, StopIteration):
             return
         if isinstance(last, Exception):
             raise last

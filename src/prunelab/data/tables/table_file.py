@@ -153,7 +153,8 @@ class TableFile:
         seen: Counter[str] = Counter()
         for number, name in enumerate(names):
             # A column without a name is a row index, or comes from a separator at the end of each line.
-            if key := column_key(name):
+            key = column_key(name)
+            if key:
                 repeat = f".{seen[key]}" if seen[key] else ""
                 seen[key] += 1
                 self.names[key + repeat], self.columns[key + repeat] = name.strip() + repeat, f"c{number}::VARCHAR"
@@ -167,7 +168,8 @@ class TableFile:
                 self.names[key], self.columns[key] = key, "NULL::VARCHAR"
 
     def require(self, keys: Sequence[str], remedy: str, error: type[PrunelabError] = PrunelabError) -> None:
-        if missing := [key for key in keys if key not in self.columns]:
+        missing = [key for key in keys if key not in self.columns]
+        if missing:
             raise error(
                 f"{self.path} has no column {listing(missing)}. Its columns are "
                 f"{listing(self.names.values(), 12)}. {remedy}"
@@ -224,7 +226,8 @@ class TableFile:
         self.kind = format_of(lines) if self._quote else None
         self._types = declared_types(self.kind, lines_of(file, options.encoding))
         if self.kind or not is_tidy(file, options.encoding):
-            weakref.finalize(self, (stack := ExitStack()).close)
+            stack = ExitStack()
+            weakref.finalize(self, stack.close)
             file = stack.enter_context(scratch_folder()) / "table.csv"
             write_tidy(self.path, options.encoding, self.kind, options.rules > 1, bool(self._quote), file)
             lines = list(islice(lines_of(file, "utf-8"), FIRST_LINES))
@@ -236,7 +239,8 @@ class TableFile:
         self._parameters |= {"path": glob.escape(str(file.resolve())), "compression": compression, "quote": self._quote}
         dialect = "$path, compression = $compression, quote = $quote, escape = $quote, comment = ''"
         # DuckDB would take the first line break for the file's, even one inside a cell.
-        if ending := re.search(r"\r\n?|\n", re.sub(r'"[^"]*"', "", "".join(lines))):
+        ending = re.search(r"\r\n?|\n", re.sub(r'"[^"]*"', "", "".join(lines)))
+        if ending:
             self._parameters["ending"] = ending[0].encode("unicode_escape").decode()
             dialect += ", new_line = $ending"
         if self.kind:

@@ -40,7 +40,8 @@ def outputs(manifest: Manifest, charts: Charts) -> Iterator[Section]:
     if rows:
         columns = [Column("Figure"), Column("Original", ".4g"), Column("Pruned", ".4g")]
         items.append(Table.of("figures", f"For the task {summary.get('task')}, on held-out inputs.", columns, rows))
-    if errors := summary.get("fidelity"):
+    errors = summary.get("fidelity")
+    if errors:
         rows = [[name, None if error is None else 100 * error] for name, error in errors.items()]
         caption = "Each output's change, relative to the original's output."
         items.append(Table.of("fidelity", caption, [Column("Output"), Column("Relative error (%)", ".3g")], rows))
