@@ -66,14 +66,14 @@ def _by_samples(problem: Problem) -> Judge | None:
         return None
 
     def passes(model: nn.Module, val: Feed) -> Tensor:
-        return problem.detected(model, val) if criterion else predictions(model, val) == problem.val.samples.labels
+        return criterion.passes(model, val) if criterion else predictions(model, val) == problem.val.samples.labels
 
     before = passes(problem.original, problem.val)
 
     def drop_of(candidate: Candidate) -> tuple[float, float]:
         return drop_with_margin(before, passes(candidate.shipped(problem.target), candidate.data.val))
 
-    return Judge("detection_rate" if criterion else "accuracy", 100 * float(before.float().mean()), drop_of)
+    return Judge(criterion.name if criterion else "accuracy", 100 * float(before.float().mean()), drop_of)
 
 
 def _by_labels(problem: Problem) -> Judge | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
-from prunelab.artifact.quantization import Precision
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.methods import Candidate, Problem
 from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.methods.auto.resizing import at_smaller_sizes, shrink, why_not_resized
@@ -43,7 +43,7 @@ class Branch:
     problem: Problem
     last: Candidate
     point: Trial
-    precisions: Sequence[Precision]
+    precisions: Sequence[NumberFormat]
     share: float
     rounds: int = 0
     is_open: bool = True
@@ -61,11 +61,11 @@ class Swept:
 class Sweep:
     """The search for points at any of `precisions`. The first problem has the original, and the steps."""
 
-    def __init__(self, problems: Sequence[Problem], options: AutoOptions, precisions: Sequence[Precision]) -> None:
+    def __init__(self, problems: Sequence[Problem], options: AutoOptions, precisions: Sequence[str]) -> None:
         self._problems = problems
         self._root = problems[0]
         self._options = options
-        self._precisions = precisions
+        self._precisions = [NumberFormat(each) for each in precisions]
         self._search = Search(self._root)
         self._limit = COLLAPSE * abs(self._search.judge.baseline)
         self._baselines: dict[str, Trial] = {}
@@ -119,13 +119,13 @@ class Sweep:
             first = max(share, SMALL_SHARE) if self._share_of_flops(given.source) <= SMALL else share
             taught = replace(problem, teacher=best) if best.storable else problem
             branch = Branch(taught, problem.given, given, self._precisions, first)
-            if "int8" in self._precisions and not problem.given.quantization:
-                plain = search.tried(problem, problem.given, ["int8"], given.source)
-                self._baselines.setdefault("int8", plain)
+            if NumberFormat.INT8 in self._precisions and not problem.given.quantization:
+                plain = search.tried(problem, problem.given, [NumberFormat.INT8], given.source)
+                self._baselines.setdefault(NumberFormat.INT8.value, plain)
                 if plain.size * SAME_TIME < given.size:
-                    branch.point, branch.precisions = plain, ["int8"]
-                elif "float32" in self._precisions:
-                    branch.precisions = ["float32"]
+                    branch.point, branch.precisions = plain, [NumberFormat.INT8]
+                elif NumberFormat.FLOAT32 in self._precisions:
+                    branch.precisions = [NumberFormat.FLOAT32]
             branches.append(branch)
         return branches
 

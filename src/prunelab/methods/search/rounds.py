@@ -8,14 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from prunelab.artifact.quantization import Precision
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data.batch import first_tensor
 from prunelab.methods import Candidate, Limit, Problem
 from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.methods.auto.cutting import best_cut, depth_variants
 from prunelab.methods.auto.distilling import distil
 from prunelab.methods.meters import Meters
-from prunelab.methods.precision import int8_copy
+from prunelab.methods.precision import quantised_copy
 from prunelab.methods.search.drops import judge_of
 from prunelab.structure.cost import measure_cost
 from prunelab.structure.edits.kinds import Edit, MergeTokens
@@ -70,18 +70,18 @@ class Search:
         self.trials.append(Trial(candidate, source, size, drop, margin, candidate.diverged))
         return self.trials[-1]
 
-    def tried(self, problem: Problem, cut: Candidate, precisions: Sequence[Precision], source: int = 0) -> Trial:
+    def tried(self, problem: Problem, cut: Candidate, precisions: Sequence[NumberFormat], source: int = 0) -> Trial:
         """Size and judge a cut at each precision, and return the smallest."""
         trials = [self.judged(*self.sized(problem, cut, precision), source) for precision in precisions]
         return min(trials, key=lambda trial: trial.size)
 
-    def sized(self, problem: Problem, cut: Candidate, precision: Precision) -> tuple[Candidate, float]:
+    def sized(self, problem: Problem, cut: Candidate, precision: NumberFormat) -> tuple[Candidate, float]:
         """Return the cut as it would ship at that precision, and its size."""
-        candidate = int8_copy(problem, cut) if precision == "int8" else cut
+        candidate = quantised_copy(problem, cut) if precision.is_quantised else cut
         return candidate, self.size_of(candidate)
 
     def cut_further(
-        self, source: Problem, options: AutoOptions, last: Candidate, share: float, steps: int, precision: Precision
+        self, source: Problem, options: AutoOptions, last: Candidate, share: float, steps: int, precision: NumberFormat
     ) -> Candidate | None:
         """Return a float32 candidate of about `share` of the last one's size at that precision, if a cut gets there."""
         last, share = _unmerged(last, share)
