@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import prunelab
 from prunelab.methods.search import rounds
-from prunelab.support.titles import describe_changes
+from prunelab.report.frontier import describe_changes
 from tests import simulated_runtime
 from tests.any_models import UNet, smooth_images
 from tests.networks import blobs, fitted, tinted, two_convolutions

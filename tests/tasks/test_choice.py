@@ -12,7 +12,7 @@ from torchvision import models
 
 import prunelab
 from prunelab import PrunelabError
-from prunelab.tasks.registry import usual_task
+from prunelab.libraries.registry import usual_task
 from tests.any_models import UNet, encoder, reviews, smooth_images, tokenizer
 from tests.networks import blobs, fitted
 

@@ -4,16 +4,17 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from prunelab.evaluation.figures import title_of
 from prunelab.report.figures import Charts, Figure, Mark
 from prunelab.report.section import Section
 from prunelab.report.tables import Column, Table, Value
-from prunelab.support.titles import describe_changes, score_of
 from prunelab.targets.converting import FileTarget
 from prunelab.targets.registry import TARGETS
 
 # The drops in accuracy, in points, for which the answer names the fastest point.
 DROPS = (1, 3)
 WORST_CLASSES = 3
+ADDED = {"splits": "{:,} split in two", "merges": "tokens merged at up to {} depths"}
 FILES = {"onnx": "model.onnx", "c": "model-c"}
 
 
@@ -47,6 +48,35 @@ def frontier_answers(content: dict[str, Any]) -> list[str]:
         return list(found.values())
     slowest, fastest = (content["points"][end]["speedup"] for end in (0, -1))
     return [f"The points run from {slowest:.3g}x to {fastest:.3g}x faster than the original."]
+
+
+def score_of(point: dict[str, Any], chosen_by: str = "") -> tuple[str, float | None]:
+    """Return the title and the value of a point's main quality metric."""
+    if point["metric"] is not None:
+        return "Metric", point["metric"]
+    if chosen_by == "detection_rate" and point[chosen_by] is not None:
+        return "Detection (%)", 100 * point[chosen_by]
+    if point["accuracy"] is not None:
+        return "Accuracy (%)", 100 * point["accuracy"]
+    if chosen_by in (point.get("figures") or {}):
+        return title_of(chosen_by), point["figures"][chosen_by]
+    for name, value in (point.get("figures") or point["likeness"] or {}).items():
+        return title_of(name), value
+    errors = list(point["fidelity"].values())
+    return "One less the relative error", None if None in errors else 1 - max(errors)
+
+
+def describe_changes(point: dict[str, Any], original: dict[str, Any]) -> str:
+    """Describe how a point differs from the model that it comes from, and its input from the original's."""
+    parts = [] if point["source"] == original["source"] else [f"from {point['source']}"]
+    for name, (left, whole) in point["kept"].items():
+        if left != whole:
+            parts.append(ADDED[name].format(left) if name in ADDED else f"{left:,} of {whole:,} {name}")
+    if point["input_shape"] != original["input_shape"]:
+        parts.append(f"input {' x '.join(map(str, point['input_shape']))}")
+    if point["precision"] != "float32":
+        parts.append(point["precision"])
+    return ", ".join(parts)
 
 
 def frontier_sections(content: dict[str, Any]) -> Iterator[Section]:

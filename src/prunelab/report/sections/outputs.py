@@ -9,10 +9,10 @@ import numpy as np
 from PIL import Image
 
 from prunelab.artifact import Manifest
+from prunelab.evaluation.figures import title_of
 from prunelab.report.figures import Charts, Figure
 from prunelab.report.section import Section
 from prunelab.report.tables import Column, Table, Value
-from prunelab.support.titles import title_of
 
 LARGEST_PICTURE = 1024
 
