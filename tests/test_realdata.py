@@ -3,7 +3,6 @@ import torch
 
 import prunelab
 from prunelab.data import Feed
-from prunelab.data.tables.columns import fit_rows
 from prunelab.intrusion.captures import capture_files, frames
 from tests.c_models import Library
 
@@ -68,7 +67,7 @@ def test_the_tables_rows_are_those_of_the_captures(real):
 def test_tables_load_whole_and_finite(real, name, options, rows):
     data = prunelab.load_data(real / name, **options)
     assert len(data.main) == (rows or len((real / name).read_bytes().splitlines()) - 1)
-    feed = Feed(data.main, fit_rows(data.main), torch.device("cpu"))
+    feed = Feed(data.main, data.main.store.fit(data.main), torch.device("cpu"))
     assert all(inputs.isfinite().all() for inputs, _ in feed.batches())
 
 

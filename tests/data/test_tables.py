@@ -7,7 +7,6 @@ from sklearn.preprocessing import StandardScaler
 import prunelab
 from prunelab import PrunelabError, load_data
 from prunelab.data import Feed, SplitRecord, TableOptions, as_data, split
-from prunelab.data.tables.columns import fit_rows
 from tests.packets import packet_lines, write_lines
 
 TABLE_II = {
@@ -63,7 +62,7 @@ def test_rows_are_identical_once_dropped_features_are_gone(tmp_path):
     lines[1:] = [line.replace("5353", str(port)) for port, line in enumerate(lines[1:])]
     data = load_data(write_lines(tmp_path / "t.csv", lines), drop="addresses,ports")
     splits = splits_of(data)
-    preprocessing = fit_rows(splits.train)
+    preprocessing = splits.train.store.fit(splits.train)
     train, test = ({row.tobytes() for row in prepared(part, preprocessing)} for part in (splits.train, splits.test))
     assert (preprocessing.shape, train & test) == ((1505,), set())
 
@@ -95,7 +94,7 @@ def test_a_general_table_against_pandas_and_scikit_learn(tmp_path, capsys):
     numbers = StandardScaler().fit(np.array([[1.5], [-4]])).transform([[1.5], [1.5], [-1.25], [-4], [-1.25]])
     repeat = StandardScaler().fit_transform(np.arange(5.0)[:, None])
     expected = np.hstack([pd.get_dummies(["tcp", "udp", "", "udp", "tcp"]), numbers, repeat])
-    np.testing.assert_allclose(prepared(data.main, fit_rows(data.main)), expected, atol=1e-6)
+    np.testing.assert_allclose(prepared(data.main, data.main.store.fit(data.main)), expected, atol=1e-6)
     said = capsys.readouterr().err
     assert all(count in said for count in ("3 missing values", "1 infinite values", "1 rows have no label"))
 

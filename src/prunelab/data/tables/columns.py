@@ -14,7 +14,7 @@ from torch import Tensor
 
 from prunelab.data.dataset import RowKind, Samples
 from prunelab.data.preprocessing import Preprocessing
-from prunelab.data.tables.chunks import RowStore, factorize
+from prunelab.data.tables.chunks import factorize
 from prunelab.data.tables.scaling import (
     IGNORED,
     Column,
@@ -181,8 +181,3 @@ def warn_of_unseen(found: Counter[tuple[str, str]]) -> None:
         own = {name: count for (each, name), count in found.items() if each == kind}
         if own:
             warn(f"{sum(own.values()):,} cells, in {listing(own)}, {kind}.")
-
-
-def fit_rows(train: Samples, ipv4_only: bool = False, tails: bool = False) -> Preprocessing:
-    assert isinstance(train.store, RowStore)
-    return train.store.fit(train, tails)
