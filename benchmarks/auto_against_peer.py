@@ -21,7 +21,8 @@ import torch
 import prunelab
 from benchmarks import torch_pruning_peer as peer
 from benchmarks.harness import cifar_resnet, data_folder, print_table, race
-from prunelab.api.schedule import Schedule
+from prunelab.api.options import Options
+from prunelab.api.sessions import Session
 from prunelab.api.subject import Subject
 from prunelab.evaluation import measure
 from prunelab.methods import Budget
@@ -113,7 +114,8 @@ def run_peer(row: Row, subject: Subject, seed: int) -> tuple[torch.nn.Module, di
     models = {name: peer.with_new_statistics(model, calibration) for name, model in cuts.items() if model is not None}
     if not row.steps and not row.epochs and row.model.startswith("timm"):
         models |= {f"{name}, old statistics": model for name, model in cuts.items() if model is not None}
-    trainer = Schedule(row.steps or None, row.epochs or None, None).trainer(subject, train, fresh=False)
+    session = Session(Options(steps=row.steps or None, epochs=row.epochs or None), subject.device)
+    trainer = session.trainer(subject, train, from_scratch=False)
     trial = max(TUNING_STEPS, trainer.allowed // 30)
 
     def tuned(model: torch.nn.Module, setting: tuple[str, float], steps: int) -> torch.nn.Module:
@@ -163,7 +165,7 @@ def time_against_steps() -> None:
     grads = [torch.zeros_like(parameter) for parameter in subject.model.parameters()]
     half = measure_cost(subject.model, train.example()).flops // 2
     cut = peer.cut(subject.model, peer.CHOICES[0], "flops", half, train.example(), grads)
-    recipe = Schedule(200, None, None).trainer(subject, train, fresh=False).recipe
+    recipe = Session(Options(steps=200), subject.device).trainer(subject, train, from_scratch=False).recipe
     ours = prunelab.prune(subject.given, subject.data, keep="flops=50%", round_to=1, limit=10).seconds
     theirs = race({"peer": lambda: peer.tuned(cut, subject.model, train, recipe, 0.003, "labels", 200)}, 1)["peer"]
     print_table(

@@ -19,15 +19,15 @@ OF_COMMANDS = (
     "cli/",
     "report/frontier.py",
     "targets/probing/script.py",
-    "targets/c/checking.py",
-    "targets/c/linking.py",
+    "targets/c/target.py",
+    "targets/c/compiling.py",
 )
 
 
 def texts():
     """Each string in the source that is no docstring, with x for what an f-string fills in."""
     for file in SOURCE.rglob("*.py"):
-        if not file.relative_to(SOURCE).as_posix().startswith((*OF_COMMANDS, "wording.py")):
+        if not file.relative_to(SOURCE).as_posix().startswith((*OF_COMMANDS, "support/errors.py", "api/keywords.py")):
             nodes = list(ast.walk(ast.parse(file.read_text())))
             inner = {node.value for node in nodes if isinstance(node, ast.Expr)}
             inner |= {part for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values}

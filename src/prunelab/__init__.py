@@ -42,7 +42,7 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("KMP_BLOCKTIME", "1")
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each public name, and the module that defines it.
 _MODULES = {

@@ -10,14 +10,18 @@ import typer
 from safetensors.torch import save_file
 
 import prunelab
+from prunelab.api.keywords import PruneKeywords, declarations
 from prunelab.cli import app
 from prunelab.cli.frontier import show_frontier
+from prunelab.evaluation.robustness.options import RobustnessOptions
 from prunelab.libraries.builtin import CifarResNet
 from prunelab.methods import METHODS
 from prunelab.study import run_study
 from prunelab.targets.converting import FileTarget
 from prunelab.targets.registry import TARGETS
+from prunelab.targets.timing import LatencyOptions
 from prunelab.tasks.registry import TASKS
+from prunelab.training import TrainingOptions
 from tests import networks
 
 MEASUREMENT = {"accuracy", "macro_f1", "flops", "params", "nonzero_params", "samples"}
@@ -116,6 +120,24 @@ def test_help_and_docstrings_name_every_task_target_and_format():
         (formats, re.search(r" format: .*", prunelab.export.__doc__)[0]),
     ]:
         assert set(names) <= set(re.findall(r"[\w-]+", text))
+
+
+def test_help_starts_with_the_six_flags_that_a_newcomer_needs_and_shows_no_python_type(cli):
+    text = cli("prune", "--help").stdout
+    main = text.partition("Main options:")[2].partition("\n\n")[0]
+    assert re.findall(r"^  --([a-z-]+)", main, re.M) == ["data", "out", "keep", "max-drop", "precision", "steps"]
+    for name in typer.main.get_command(app).commands:
+        assert not re.search(r"<\w", cli(name, "--help").stdout), name
+
+
+def test_the_version_is_the_packages(cli):
+    assert cli("--version").stdout == f"prunelab {prunelab.__version__}\n"
+
+
+def test_each_dict_of_settings_is_declared_with_the_keys_that_it_takes():
+    schemas = {"training": TrainingOptions, "latency_options": LatencyOptions, "robustness_options": RobustnessOptions}
+    declared = {name: set(each.keys) for name, each in declarations(PruneKeywords).items() if each.keys}
+    assert declared == {name: set(schema.model_fields) for name, schema in schemas.items()}
 
 
 def test_help_does_not_import_torch():

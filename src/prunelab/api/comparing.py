@@ -1,33 +1,110 @@
-"""A pruned model beside its original, on the test samples."""
+"""A pruned model beside its original: on the test samples, and in a fresh timing of both exports."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import cast
 
 from torch import nn
 
 from prunelab.api.detecting import DetectorPlan
+from prunelab.api.options import Options
 from prunelab.api.robustness import Benchmarks
-from prunelab.api.settings import PruneSettings
 from prunelab.api.subject import Subject
-from prunelab.api.timing import PairedTiming
 from prunelab.api.user_metric import bound_metric
 from prunelab.artifact import Baseline, Manifest
+from prunelab.artifact.quantization import Precision
 from prunelab.data import ArrayPreprocessing, Samples, Splits
 from prunelab.data.batch_stores import LoaderStore
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.examples import picture_examples
 from prunelab.evaluation.fidelity import finite, nearness
 from prunelab.evaluation.measurement import OPTIONAL_FIELDS
+from prunelab.methods import Budget, Limit
 from prunelab.structure.cost import count_params
 from prunelab.structure.edits.resizing import resizing_inputs
 from prunelab.support.console import warn
+from prunelab.targets.deployed import Deployed
 from prunelab.targets.registry import as_shipped
 from prunelab.targets.target import TimedTarget
+from prunelab.targets.timing import Timing, interleaved
 
 NOT_AT_HAND = "The unpruned model is not at hand, so only accuracy has a change. `evaluate --against` gives the rest."
 # Outputs are compared on the inputs that so many FLOPs pay for: the first beside an accuracy, the second without one.
 COMPARED_FLOPS, FEWEST_COMPARED, MOST_COMPARED = (5e10, 5e11), 16, 1024
+# A speed-up below this is within what two timings of one model can differ by.
+LEAST_SPEEDUP = 1.05
+# A timing that misses its budget, or that a busy machine spoilt, is replaced by one that is this much longer.
+LONGER = 3
+
+
+@dataclass(frozen=True)
+class PairedTiming:
+    """Two timings that were taken in turns, and the latency `limits` that the second is to meet."""
+
+    given: Timing
+    pruned: Timing
+    limits: Sequence[Limit] = ()
+
+    @classmethod
+    def run(cls, target: TimedTarget, given: Deployed, pruned: Deployed, limits: Sequence[Limit]) -> "PairedTiming":
+        def timed_for(seconds: float) -> PairedTiming:
+            before, after = interleaved([target.timed(given), target.timed(pruned)], seconds)
+            return cls(before, after, limits)
+
+        timing = timed_for(target.timing.seconds)
+        return timed_for(LONGER * target.timing.seconds) if limits and not timing.met() else timing
+
+    @property
+    def speedup(self) -> float:
+        return self.given.median / self.pruned.median
+
+    def ceiling(self) -> float:
+        """Return the tightest limit, as a share of the given model's time."""
+        return min(float(each.shares[0]) if each.shares else each.count / self.given.median for each in self.limits)
+
+    def met(self) -> bool | None:
+        """Say whether the limits are met. That is None if the timing says yes on a machine too busy to trust."""
+        if 1 / self.speedup > self.ceiling():
+            return False
+        return None if self.given.busy or self.pruned.busy else True
+
+    def sizes(self) -> dict[str, tuple[float, float, float]]:
+        """Return the time, its ceiling and the time at the start: as shares, and in milliseconds if a limit is."""
+        shares = 1 / self.speedup, self.ceiling(), 1.0
+        if not (counts := [each.count for each in self.limits if not each.shares]):
+            return {"latency": shares}
+        return {"latency": shares, "latency_ms": (self.pruned.median, min(counts), self.given.median)}
+
+
+def warn_if_busy(*timings: Timing) -> None:
+    if any(timing.busy for timing in timings):
+        spread, share = max(each.spread for each in timings), min(1.0, *(each.cpu_share for each in timings))
+        warn(
+            f"The machine is busy: the times have a spread of {spread:.0%}, and this process had {share:.0%} of a "
+            "core. Time the model again when it is idle, with `evaluate --latency`."
+        )
+
+
+def warn_of_speed(timing: PairedTiming, budget: Budget, precision: Precision) -> None:
+    warn_if_busy(timing.given, timing.pruned)
+    if timing.limits and timing.met() is False:
+        asked = " ".join(limit.text for limit in timing.limits)
+        warn(
+            f"The budget {asked} is missed: the export measures {timing.pruned.median:.3g} ms, or "
+            f"{1 / timing.speedup:.1%} of the time. Ask for a little less, on an idle machine."
+        )
+    elif timing.speedup < LEAST_SPEEDUP and not timing.limits:
+        remedy = _remedy(budget, precision)
+        warn(f"The result is not faster: it runs at {timing.speedup:.2f}x the speed of the model given. {remedy}")
+
+
+def _remedy(budget: Budget, precision: Precision) -> str:
+    if budget.of_kind("weights"):
+        return "Zeros save time only in the C export. For other runtimes, use `--method auto` and `--keep latency=50%`."
+    if precision == "int8":
+        return "int8 saves little time for this model on this processor. To cut it too, ask for `--keep latency=70%`."
+    return "To prune for time, ask `auto` for `--keep latency=50%`, and try `--precision int8`."
 
 
 def with_nearness(
@@ -50,10 +127,10 @@ class Comparer:
     Making it reads the benchmarks and runs the user's `metric`, so a fault there shows at once.
     """
 
-    def __init__(self, subject: Subject, splits: Splits, detection: DetectorPlan, settings: PruneSettings) -> None:
-        robustness = settings.robustness, settings.robustness_options
-        self._benchmarks = Benchmarks(*robustness, subject, splits.test, settings.limit, settings.seed)
-        self._metric, self._tested = bound_metric(settings.metric, subject, "metric"), splits.test
+    def __init__(self, subject: Subject, splits: Splits, detection: DetectorPlan, options: Options) -> None:
+        robustness = options.robustness, options.robustness_options
+        self._benchmarks = Benchmarks(*robustness, subject, splits.test, options.limit, options.seed)
+        self._metric, self._tested = bound_metric(options.metric, subject, "metric"), splits.test
         detection.require_same_site(subject, splits)
         self.subject = detection.original(subject, splits)
         self._given_metric = finite(self._metric(self._given_as_shipped())) if self._metric else None

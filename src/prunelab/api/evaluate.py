@@ -1,80 +1,43 @@
-"""Measuring a model, alone or beside its original."""
+"""Measuring a model, alone or beside its original: `evaluate`."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
-from os import PathLike
 from typing import Any
 
 import torch
+from torch import nn
 
-from prunelab.api.baselines import BaselinesLike, flash_of, wanted_baselines, with_baselines
+from prunelab.api.baselines import flash_of, wanted_baselines, with_baselines
 from prunelab.api.checks import require_class_labels
-from prunelab.api.comparing import with_nearness
+from prunelab.api.comparing import warn_if_busy, with_nearness
 from prunelab.api.detecting import require_site
-from prunelab.api.preprocessing import PreprocessingLike
-from prunelab.api.reading import ModelLike, gather
+from prunelab.api.keywords import EvaluateKeywords
+from prunelab.api.options import Options, takes
+from prunelab.api.reading import ModelLike
 from prunelab.api.robustness import Benchmarks
-from prunelab.api.session import require_at_least, runtime
+from prunelab.api.sessions import Session
 from prunelab.api.subject import Subject
-from prunelab.api.timing import warn_if_busy
-from prunelab.api.user_metric import Metric, bound_metric
-from prunelab.data import DataLike, Samples, Splits, TableOptions
+from prunelab.api.user_metric import bound_metric
+from prunelab.data import DataLike, Samples, Splits
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.fidelity import finite
-from prunelab.evaluation.robustness.options import Robustness, parse_requests
+from prunelab.evaluation.robustness.options import parse_requests
 from prunelab.support.console import warn
-from prunelab.support.errors import PrunelabError, validated
-from prunelab.targets.registry import as_shipped, find_target, target_of, timer_for
-from prunelab.targets.timing import LatencyOptions, interleaved
-from prunelab.tasks import Task
+from prunelab.support.errors import PrunelabError
+from prunelab.targets.deployed import Deployed
+from prunelab.targets.registry import as_shipped, target_of, timer_for
+from prunelab.targets.target import Target
+from prunelab.targets.timing import interleaved
 
 
-def evaluate(
-    model: ModelLike,
-    data: DataLike,
-    *,
-    against: ModelLike | None = None,
-    task: str | Task | None = None,
-    metric: Metric | None = None,
-    val: DataLike | None = None,
-    test: DataLike | None = None,
-    preprocessing: PreprocessingLike | None = None,
-    limit: int | None = None,
-    robustness: Robustness = (),
-    robustness_options: Mapping[str, Any] | None = None,
-    latency: bool = False,
-    target: str | PathLike[str] | None = None,
-    latency_options: Mapping[str, Any] | None = None,
-    baselines: BaselinesLike = False,
-    seed: int = 0,
-    threads: int | None = None,
-    device: str | torch.device | None = None,
-    quiet: bool = False,
-) -> Measurement | Comparison:
+@takes(EvaluateKeywords)
+def evaluate(model: ModelLike, data: DataLike, options: Options) -> Measurement | Comparison:
     """Measure a model on the test split; with `against`, beside that original on the same samples.
 
     Args:
-        model: An artifact, a module, or a name that `load_model` takes.
+        model: An `nn.Module`, an `Artifact`, or a name or folder as for `load_model`.
         data: Its test part is used; else what the model's training held out; else all of it.
-        against: The original. Without labels, a classifier's accuracy is its agreement with this.
-        task: As for `prune`.
-        metric: Your own measure: a function from a model to a number.
-        val: Separate validation data.
-        test: Separate test data.
-        preprocessing: As for `prune`.
-        limit: The most test samples to use.
-        robustness: The benchmarks to run, as in ["fgsm", "cifar-c=CIFAR-10-C"].
-        robustness_options: Their settings: `epsilon`, `pgd_steps`, `severity` and `corruption_limit`.
-        latency: Time the models too.
-        target: The runtime that times the models and runs an int8 one, or a probe's timings file. By default it is the
-            one that `model` was quantised for, or ONNX Runtime.
-        latency_options: The timing's settings: `batch`, `threads`, `seconds`, `watts` and `grid_intensity`.
-        baselines: As for `train`.
-        seed: Seeds the split, the samples and the benchmarks.
-        threads: CPU threads. By default, all cores.
-        device: Where to run the models. By default, the best present.
-        quiet: Show no progress bars or notes.
+        options: KEYWORDS
 
     Returns:
         A `Measurement`; with `against`, a `Comparison` of two.
@@ -83,59 +46,75 @@ def evaluate(
         >>> evaluate("resnet20", "digits", limit=100).samples
         100
     """
-    require_at_least(1, limit=limit)
-    parse_requests(robustness)
-    timing = validated(LatencyOptions, latency_options or {}, "latency setting")
-    named = None if target is None else find_target(target)(timing)
-    with runtime(seed, threads, device, quiet) as chosen:
-        models, options = [model] if against is None else [against, model], TableOptions(seed=seed)
-        dataset = gather(models, data, val, test, options, labels_optional=True, preprocessing=preprocessing)
-        subjects = [last := Subject.of(model, dataset, preprocessing, chosen, seed, use="measure", task=task)]
-        if against is not None:
-            original = Subject.of(against, dataset, preprocessing, chosen, seed, use="measure", task=task or last.task)
-            subjects.insert(0, original.with_sizes_of(last))
-        elif last.is_plain and not (metric or latency or dataset.test):
-            require_class_labels(dataset, "Without them, name the original with `--against`.")
-        tests = _shared_test_samples(subjects)
-        runs = [(subject, part.limited(limit, seed)) for subject, part in zip(subjects, tests, strict=True)]
-        by_class = against is not None or subjects[0].has_classes(runs[0][1])
-        if against is not None and not subjects[0].has_classes(runs[0][1]):
-            answers = subjects[0].labelled(runs[0][1]).labels
-            runs = [(subject, replace(part, labels=answers)) for subject, part in runs]
-        benchmarks = [Benchmarks(robustness, robustness_options, *run, limit, seed) for run in runs]
-        # A float model needs no export unless it is timed.
-        exports = [
-            each.deployed(each.model) if latency or each.given.precision == "int8" else None for each in subjects
+    parse_requests(options.robustness)
+    target = None if options.target is None else options.chosen_target(options.timing)
+    seed, limit = options.seed, options.limit
+    with Session.open(options) as session:
+        # The original, if there is one, comes first.
+        subjects = _opened(session, model, data)
+        first, last = subjects[0], subjects[-1]
+        tests = [part.limited(limit, seed) for part in _shared_test_samples(subjects)]
+        if last is not first and not first.has_classes(tests[0]):
+            answers = first.labelled(tests[0]).labels
+            tests = [replace(part, labels=answers) for part in tests]
+        by_class = last is not first or first.has_classes(tests[0])
+        benchmarks = [
+            Benchmarks(options.robustness, options.robustness_options, subject, tested, limit, seed)
+            for subject, tested in zip(subjects, tests, strict=True)
         ]
-        splits, precision = cache(partial(_training_splits, last, seed)), last.given.precision
-        baseline_kinds = wanted_baselines(baselines, last, splits)
-        if named:
-            for subject in subjects:
-                named.require_suited(subject.given.manifest, partial(subject.deployed, subject.model), precision)
-        timed: list[dict[str, Any]] = [{}] * len(runs)
-        if latency:
-            timer = timer_for(named or target_of(last.given.manifest.quantization)(timing))
-            timings = interleaved([timer.timed(each) for each in exports if each], timing.seconds)
-            timed = [each.to_fields(timer.timing, timer.runtime) for each in timings]
-            warn_if_busy(*timings)
-        found, as_run = [], []
-        for each, (subject, tested), export, fields in zip(benchmarks, runs, exports, timed, strict=True):
-            shipped = as_shipped(subject.model, export, named) if export else subject.model
-            own = bound_metric(metric, subject, "metric")
-            measurement = each.added_to(subject.measure(subject.model, tested, shipped, by_class), shipped)
-            found.append(replace(measurement, metric=finite(own(shipped)) if own else None, **fields))
-            as_run.append(shipped)
-        if baseline_kinds:
+        splits = cache(partial(_training_splits, last, seed))
+        baselines = wanted_baselines(options.baselines, last, splits)
+        shipped, times = _shipped_and_timed(subjects, target, options)
+
+        found = []
+        for subject, tested, run, benchmark, timed in zip(subjects, tests, shipped, benchmarks, times, strict=True):
+            metric = bound_metric(options.metric, subject, "metric")
+            measurement = benchmark.added_to(subject.measure(subject.model, tested, run, by_class), run)
+            found.append(replace(measurement, metric=finite(metric(run)) if metric else None, **timed))
+        if baselines:
             budget = last.given.manifest.measurements.get("budget", {})
-            flash = partial(flash_of, partial(last.deployed, last.model), budget, precision == "int8")
-            same_test = replace(splits(), test=runs[-1][1])
-            found[-1] = with_baselines(found[-1], baseline_kinds, last, same_test, flash, seed)
-        if against is None:
+            flash = partial(flash_of, partial(last.deployed, last.model), budget, last.given.precision == "int8")
+            found[-1] = with_baselines(found[-1], baselines, last, replace(splits(), test=tests[-1]), flash, seed)
+
+        if last is first:
             return found[0]
-        comparison = Comparison(*found)
-        # Outputs can be compared only on the same inputs.
-        is_alike = subjects[0].takes_inputs_like(subjects[1])
-        return with_nearness(comparison, subjects[1], as_run[1], as_run[0], runs[1][1]) if is_alike else comparison
+        if not first.takes_inputs_like(last):
+            # Outputs can be compared only on the same inputs.
+            return Comparison(*found)
+        return with_nearness(Comparison(*found), last, shipped[1], shipped[0], tests[1])
+
+
+def _opened(session: Session, model: ModelLike, data: DataLike) -> list[Subject]:
+    options = session.options
+    dataset = session.read([model] if options.against is None else [options.against, model], data)
+    subject = session.subject(model, dataset, use="measure")
+    if options.against is not None:
+        original = session.subject(options.against, dataset, use="measure", task=subject.task)
+        return [original.with_sizes_of(subject), subject]
+    if subject.is_plain and not (options.metric or options.latency or dataset.test):
+        require_class_labels(dataset, "Without them, name the original with `--against`.")
+    return [subject]
+
+
+def _shipped_and_timed(
+    subjects: list[Subject], target: Target | None, options: Options
+) -> tuple[list[nn.Module], list[dict[str, Any]]]:
+    """Return each model as it ships, and the fields of its time, which are empty unless that was asked for."""
+    last = subjects[-1].given
+    exports: list[Deployed | None] = []
+    for subject in subjects:
+        if target:
+            target.require_suited(subject.given.manifest, partial(subject.deployed, subject.model), last.precision)
+        needs_export = options.latency or subject.given.manifest.quantization
+        exports.append(subject.deployed(subject.model) if needs_export else None)
+    times: list[dict[str, Any]] = [{} for _ in subjects]
+    if options.latency:
+        timer = timer_for(target or target_of(last.manifest.quantization)(options.timing))
+        timings = interleaved([timer.timed(export) for export in exports if export], options.timing.seconds)
+        warn_if_busy(*timings)
+        times = [timing.to_fields(timer.timing, timer.runtime) for timing in timings]
+    pairs = zip(subjects, exports, strict=True)
+    return [as_shipped(each.model, export, target) if export else each.model for each, export in pairs], times
 
 
 def _shared_test_samples(subjects: list[Subject]) -> list[Samples]:

@@ -2,34 +2,26 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
-import torch
 from torch import nn
 
-from prunelab.api.comparing import Comparer
-from prunelab.api.detecting import DetectorPlan, Rates, without_threshold
+from prunelab.api.comparing import PairedTiming, warn_if_busy
+from prunelab.api.detecting import DetectorPlan
 from prunelab.api.frontier_folder import FrontierPoint, FrontierResult
+from prunelab.api.keywords import FrontierKeywords
+from prunelab.api.options import Options, takes
 from prunelab.api.outcome import ResultBuilder
-from prunelab.api.preprocessing import PreprocessingLike
-from prunelab.api.problems import new_problem
-from prunelab.api.prune_checks import check_start, check_task, check_validation_data, checked_timer
-from prunelab.api.reading import ModelLike, gather
-from prunelab.api.request import frontier_request
-from prunelab.api.resuming import Checkpoints
-from prunelab.api.schedule import Schedule
-from prunelab.api.session import require_at_least, runtime
-from prunelab.api.settings import PruneSettings, patterns
+from prunelab.api.problems import check_task, check_validation_data, set_up
+from prunelab.api.reading import ModelLike
+from prunelab.api.sessions import Session
 from prunelab.api.subject import Subject
-from prunelab.api.timing import PairedTiming, warn_if_busy
-from prunelab.api.user_metric import Metric
 from prunelab.artifact.folder import claimed
-from prunelab.data import DataLike, Samples, Splits, TableOptions
+from prunelab.data import DataLike, Samples, Splits
 from prunelab.methods import Problem
 from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.methods.search.drops import ONE_SIDED_95
@@ -38,79 +30,27 @@ from prunelab.structure.edits.layers import DEPTHS, is_pair, merges_tokens
 from prunelab.structure.modules.running import WEIGHT_LAYERS, clone
 from prunelab.structure.modules.tensors import weights_digest
 from prunelab.support.console import note, progress, warn
-from prunelab.support.distributed import joined, only_on_rank_zero, rank
-from prunelab.support.errors import PrunelabError, validated
+from prunelab.support.distributed import only_on_rank_zero, rank
+from prunelab.support.errors import PrunelabError
 from prunelab.targets.registry import timer_for
-from prunelab.targets.timing import LatencyOptions, interleaved
-from prunelab.tasks import Task
+from prunelab.targets.timing import interleaved
 
 # Neighbouring points are about so many points of accuracy apart, and answer about this share of the inputs otherwise.
 USUAL_GAP, USUAL_DISAGREEMENT = 2.0, 0.1
+ALL_CUTS = {"resize": True, "low_rank": True, "merge_tokens": True}
 
 
-def frontier(
-    models: ModelLike | Sequence[ModelLike],
-    data: DataLike,
-    *,
-    out: str | PathLike[str] | None = None,
-    force: bool = False,
-    points: int = 6,
-    steps: int | None = None,
-    epochs: int | None = None,
-    target: str | PathLike[str] | None = None,
-    precision: str | None = None,
-    task: str | Task | None = None,
-    metric: Metric | None = None,
-    val_metric: Metric | None = None,
-    options: Mapping[str, Any] | None = None,
-    protect: str | Sequence[str] = (),
-    training: Mapping[str, Any] | None = None,
-    val: DataLike | None = None,
-    test: DataLike | None = None,
-    preprocessing: PreprocessingLike | None = None,
-    limit: int | None = None,
-    train_limit: int | None = None,
-    latency_options: Mapping[str, Any] | None = None,
-    checkpoint: str | PathLike[str] | None = None,
-    checkpoint_every: float | None = None,
-    seed: int = 0,
-    threads: int | None = None,
-    device: str | torch.device | None = None,
-    distributed: bool = False,
-    quiet: bool = False,
-) -> FrontierResult:
+@takes(FrontierKeywords)
+def frontier(models: ModelLike | Sequence[ModelLike], data: DataLike, options: Options) -> FrontierResult:
     """Find the fastest model for each accuracy, from the original down to collapse.
+
+    The method is `auto`. Its options `resize`, `low_rank` and `merge_tokens` are on, unless `options` says otherwise.
+    The steps are for all points together, and by default there are none.
 
     Args:
         models: One model as for `prune`, or several for one task. The first is the original.
         data: A name or path as for `load_data`, a `Data`, `(inputs, labels)`, a `Dataset` or a `DataLoader`.
-        out: The folder in which to save the result.
-        force: Replace an earlier frontier in that folder.
-        points: The most models to return.
-        steps: Gradient steps, for all points together. By default none.
-        epochs: The same, in passes over the training split.
-        target: The runtime to time and quantise for, or the timings file of a probe. By default ONNX Runtime.
-        precision: "float32" or "int8". By default both are tried.
-        task: "classify", "embed", "match" or a `Task`. By default the labels or the model's library say, or else match.
-        metric: A function from a model to a number, of which more is better. It is reported for every model.
-        val_metric: The same on validation data. The points are chosen by it.
-        options: Those of `auto`. `resize`, `low_rank` and `merge_tokens` are on, unless these say otherwise.
-        protect: Patterns for the names of layers that stay as they are, as in "layer4.*".
-        training: Any of `lr`, `batch_size`, `optimizer`, `schedule`, `weight_decay`, `augment`, `keep_best`, `clip`,
-            `decay_epochs` and `mixed_precision`.
-        val: Separate validation data. By default some is held out of `data`.
-        test: Separate test data. By default it is the test split of `data`, or is held out.
-        preprocessing: How a bare module's inputs are prepared: an `ArrayPreprocessing`, "fit" or a tokeniser.
-        limit: Test on a seeded sample of this size.
-        train_limit: Train and calibrate on a seeded sample of this size.
-        latency_options: Any of `batch`, `threads`, `seconds`, `watts` and `grid_intensity`.
-        checkpoint: A folder in which the same call goes on from where an earlier one was stopped.
-        checkpoint_every: The seconds between checkpoints.
-        seed: Seeds the split, the samples and training.
-        threads: CPU threads. By default PyTorch's setting stays.
-        device: "cpu", "cuda" or "mps". By default the best that is present.
-        distributed: Share the work among the processes of `torchrun`. Each must call this, and each gets the result.
-        quiet: Show no notes or progress bars. Warnings are still shown.
+        options: KEYWORDS
 
     Examples:
         >>> import prunelab
@@ -120,68 +60,60 @@ def frontier(
         'original'
     """
     listed = list(models) if isinstance(models, list | tuple) else [cast(ModelLike, models)]
-    settings = PruneSettings(
-        request=frontier_request(len(listed), options, target, precision),
-        schedule=Schedule(steps, epochs, training),
-        timing=validated(LatencyOptions, latency_options or {}, "latency setting"),
-        checkpoints=Checkpoints(checkpoint, checkpoint_every),
-        seed=seed,
-        protect=patterns(protect),
-        metric=metric,
-        val_metric=val_metric,
-        limit=limit,
-        train_limit=train_limit,
-    )
-    require_at_least(1, points=points)
-    request, reading = settings.request, TableOptions(seed=seed)
-    precisions = list(request.target.precisions) if precision is None else [request.precision]
+    if not listed:
+        raise PrunelabError("Give at least one model.")
+    precisions = [options.chosen_precision] if options.precision else list(options.chosen_target.precisions)
+    options = replace(options, options={**ALL_CUTS, **(options.options or {})}, precision=precisions[0], latency=True)
+    auto_options, out = cast(AutoOptions, options.method_options), options.out
 
     def claim() -> AbstractContextManager[None]:
-        return nullcontext() if out is None else claimed(Path(out).expanduser(), force, [*listed, data, val, test])
+        inputs = [*listed, data, options.val, options.test]
+        return nullcontext() if out is None else claimed(Path(out).expanduser(), options.force, inputs)
 
-    with joined(distributed), only_on_rank_zero(claim), runtime(seed, threads, device, quiet) as where:
+    with Session.open(options) as session, only_on_rank_zero(claim):
         started = time.perf_counter()
-        dataset = gather(listed, data, val, test, reading, labels_optional=True, preprocessing=preprocessing)
-        subjects = [Subject.of(model, dataset, preprocessing, where, seed, task=task) for model in listed]
-        builders = _builders(subjects, settings)
+        dataset = session.read(listed, data)
+        subjects = [session.subject(model, dataset) for model in listed]
+        builders = _set_up_all(session, subjects)
         problems = [builder.problem for builder in builders]
-        root, cautions = problems[0], _cautions(problems[0])
+        first, cautions = problems[0], _cautions(problems[0])
+
         digests = [weights_digest(subject.model) for subject in subjects]
-        run_key = *builders[0].run_key(), digests, points, precisions
-        with settings.checkpoints.kept_for(subjects[0], root.trainer, root.val, *run_key):
+        run_key = *builders[0].run_key(), digests, options.points, precisions
+        with session.resumable(subjects[0], first.trainer, first.val, *run_key):
             for problem in problems:
-                problem.trainer.journal = root.trainer.journal
-            swept = Sweep(problems, cast(AutoOptions, request.options), precisions).run(points)
+                problem.trainer.journal = first.trainer.journal
+            swept = Sweep(problems, auto_options, precisions).run(options.points)
         if not swept.points:
             cautions.append("No model was faster than the original without collapsing. Try more steps.")
             warn(cautions[-1])
-        found, baselines = _measured(swept, builders, _names(subjects))
-        seconds = time.perf_counter() - started + root.trainer.journal.earlier_seconds
-        result = FrontierResult(found, baselines, swept.metric, root.target.name, root.trainer.spent, seconds, cautions)
+
+        points, baselines = _measured(swept, builders, _names(subjects))
+        seconds = time.perf_counter() - started + first.trainer.journal.earlier_seconds
+        steps = first.trainer.spent
+        result = FrontierResult(points, baselines, swept.metric, first.target.name, steps, seconds, cautions)
         if out is not None and not rank():
-            note(f"Saved {result.save(out, force=force)}")
+            note(f"Saved {result.save(out, force=options.force)}")
     return result
 
 
-def _builders(subjects: Sequence[Subject], settings: PruneSettings) -> list[ResultBuilder]:
+def _set_up_all(session: Session, subjects: Sequence[Subject]) -> list[ResultBuilder]:
     """Set up each model's problem, on the first one's validation and test samples, and at its false-alarm rate."""
-    seed, builders = settings.seed, []
-    planned = [subject.splits(seed) for subject in subjects]
+    options = session.options
+    planned = [subject.splits(options.seed) for subject in subjects]
     first, splits = subjects[0], planned[0][0]
-    _require_one_task(subjects, [own for own, _ in planned], has_metric=bool(settings.metric or settings.val_metric))
-    check_task(first, settings)
+    _require_one_task(subjects, [own for own, _ in planned], has_metric=bool(options.metric or options.val_metric))
+    check_task(first, options)
     if first.data.labelled:
         check_validation_data(first, untrained=False)
-    val, test = first.labelled(splits.val), first.labelled(splits.test.limited(settings.limit, seed))
+    val = first.labelled(splits.val)
+    test = first.labelled(splits.test.limited(options.limit, options.seed))
+    builders = []
     for subject, (own, manifest) in zip(subjects, planned, strict=True):
-        check_start(subject, settings.request, untrained=False)
         own = Splits(own.train, _like(val, own.val), _like(test, own.test))
-        train = subject.feed(own.train.limited(settings.train_limit, seed)).on_device().cached()
-        detection = DetectorPlan.of(subject.with_detector(first.given.manifest.detector), own, Rates())
-        feeds, has_classes = (train, subject.feed(own.val).cached()), subject.class_count is not None
-        problem = new_problem(without_threshold(subject), settings, manifest, detection, *feeds, has_classes)
-        timer, comparer = checked_timer(problem, settings), Comparer(subject, own, detection, settings)
-        builders.append(ResultBuilder(settings, problem, manifest, comparer, detection, timer, (), own))
+        detection = DetectorPlan.of(subject.with_detector(first.given.manifest.detector), own, options.rates)
+        has_classes = subject.class_count is not None
+        builders.append(set_up(session, subject, own, manifest, detection, has_classes, caches_images=True))
     return builders
 
 

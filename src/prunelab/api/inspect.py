@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from prunelab.api.load_model import load_model
+from prunelab.api.options import Options
 from prunelab.api.preprocessing import PreprocessingLike
-from prunelab.api.reading import ModelLike, gather, manifest_of
-from prunelab.api.session import runtime
-from prunelab.api.subject import Subject
+from prunelab.api.reading import ModelLike, manifest_of
+from prunelab.api.sessions import Session
 from prunelab.api.task_detection import names_classes, require_one_pass
 from prunelab.artifact import Artifact
 from prunelab.data import DataLike
@@ -60,18 +60,19 @@ def inspect(
         >>> inspect("resnet56")["flops"]
         125485696
     """
-    with runtime(seed, threads, device, quiet) as chosen:
-        dataset = None if data is None else gather([model], data, labels_optional=True)
+    options = Options(preprocessing=preprocessing, task=task, seed=seed, threads=threads, device=device, quiet=quiet)
+    with Session.open(options) as session:
+        dataset = None if data is None else session.read([model], data)
         if not isinstance(model, Artifact | nn.Module):
             model = load_model(model, dataset, pretrained=False, task=task, seed=seed)
         manifest = manifest_of(model)
         if dataset is None:
-            (module, example), asked = _without_data(model, chosen), find_task(task)
+            (module, example), asked = _without_data(model, session.device), find_task(task)
             stored = manifest and manifest.task
             usual = usual_task(module, outputs_of(module, example), manifest is not None and names_classes(manifest))
             name = asked.name if asked else stored or usual.name
         else:
-            subject = Subject.of(model, dataset, preprocessing, chosen, seed, use="inspect", task=task)
+            subject = session.subject(model, dataset, use="inspect")
             module, example, name = subject.model, subject.example, subject.task.name
         inputs = Signature.of(module, Batch.of(example)).tensors
         flops = flops_by_module(module, example)

@@ -7,11 +7,10 @@ from functools import partial
 from typing import Any
 
 from prunelab.api.baselines import flash_of, with_baselines
-from prunelab.api.comparing import Comparer
+from prunelab.api.comparing import Comparer, PairedTiming, warn_of_speed
 from prunelab.api.detecting import DetectorPlan
+from prunelab.api.options import Options
 from prunelab.api.results import PruneResult, finished, has_collapsed
-from prunelab.api.settings import PruneSettings
-from prunelab.api.timing import PairedTiming, warn_of_speed
 from prunelab.artifact import Manifest
 from prunelab.artifact.detector import Detector
 from prunelab.data import Splits
@@ -30,7 +29,7 @@ MOST_STORED_EVENTS = 50
 class ResultBuilder:
     """One model's problem, with all that is needed to turn a candidate into a result."""
 
-    settings: PruneSettings
+    options: Options
     problem: Problem
     # The manifest that a result starts from.
     manifest: Manifest
@@ -60,7 +59,7 @@ class ResultBuilder:
         manifest = manifest.model_copy(update={"edits": (*manifest.edits, *final.edits)})
         final.details |= self._described(final, manifest)
         outcome: dict[str, Any] = {
-            "method": self.settings.request.method.name,
+            "method": self.options.chosen_method.name,
             "task": problem.task.name,
             "target": problem.target.name,
             "precision": final.precision,
@@ -85,25 +84,25 @@ class ResultBuilder:
 
     def run_key(self) -> tuple[object, ...]:
         """Return the settings by which a run finds its checkpoints."""
-        return self._provenance(), sorted(self.settings.schedule.chosen), self.settings.timing
+        return self._provenance(), sorted(self.options.training_chosen), self.options.timing
 
     def _provenance(self) -> dict[str, Any]:
         """Return the settings that decide the result, as an artifact records them."""
-        request, problem = self.settings.request, self.problem
+        options, problem = self.options, self.problem
         return {
             "command": "prune",
-            "method": request.method.name,
+            "method": options.chosen_method.name,
             "task": problem.task.name,
-            "options": request.options.model_dump(mode="json"),
-            "keep": [limit.text for limit in request.limits],
-            "max_drop": request.max_drop,
+            "options": options.method_options.model_dump(mode="json"),
+            "keep": [limit.text for limit in options.limits],
+            "max_drop": options.max_drop,
             "protect": problem.protect,
             "round_to": problem.round_to,
             **problem.target.provenance(),
             "precision": problem.precision,
-            "recovery": request.recovery,
+            "recovery": problem.recovery,
             "seed": problem.seed,
-        } | ({"repair": True} if request.repair else {})
+        } | ({"repair": True} if options.adds_repair else {})
 
     def _calibrated(self, final: Candidate, budget: Budget) -> Detector | None:
         """Set a detector's threshold, and measure its flash again."""
@@ -112,7 +111,7 @@ class ResultBuilder:
             return None
         final.data = replace(final.data, familiar=detector.familiar)
         if "flash" in budget.bounds and (target := provider_of("flash", self.problem.target)):
-            int8 = final.precision == "int8" or getattr(self.settings.request.options, "int8", False)
+            int8 = final.precision == "int8" or getattr(self.options.method_options, "int8", False)
             flash = target.resources["flash"](target, self.problem.given.deployed(), int8)
             final.measured["flash"] = flash.measure(final.deployed())
         return detector
@@ -140,7 +139,7 @@ class ResultBuilder:
         for kind, ceiling in report["ceilings"].items():
             if report["achieved"][kind] > ceiling and not kind.startswith("latency"):
                 if kind not in budget.bounds:
-                    raise RuntimeError(f"{self.settings.request.method.name} ended over its budget: {report}")
+                    raise RuntimeError(f"{self.options.chosen_method.name} ended over its budget: {report}")
                 warn(f"The final model takes {report['achieved'][kind]:,.0f} bytes of {kind}. Ask for a little less.")
         if report["met"] and timing and timing.limits:
             report["met"] = timing.met()

@@ -1,12 +1,14 @@
-"""The command line. Each command parses, calls the pipeline and prints; torch is imported only then."""
+"""The command line. Each command parses, calls the API and prints; torch is imported only then."""
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
+from prunelab import __version__
 from prunelab.cli import demo, evaluate, export, frontier, inspect, methods, predict, probe, prune, report, study, train
-from prunelab.cli.command import command
+from prunelab.cli.command import GroupedHelp, command
 
 app = typer.Typer(
     help="Make a trained PyTorch model smaller and faster, and measure what that cost.",
@@ -28,13 +30,26 @@ for function in (
     probe.probe,
     report.report,
 ):
-    app.command()(command(function))
+    app.command(cls=GroupedHelp)(command(function))
 
 studies = typer.Typer(help="Compare methods at equal size and equal training.", no_args_is_help=True)
-studies.command("list")(command(study.list_recipes))
-studies.command("show")(command(study.show))
-studies.command("run")(command(study.run))
+studies.command("list", cls=GroupedHelp)(command(study.list_recipes))
+studies.command("show", cls=GroupedHelp)(command(study.show))
+studies.command("run", cls=GroupedHelp)(command(study.run))
 app.add_typer(studies, name="study")
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"prunelab {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
+from prunelab.api.keywords import RUNNING
 from prunelab.support.console import note
 from prunelab.support.errors import PrunelabError
 
@@ -20,14 +21,13 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Destination:
     out: Annotated[Path, Option(help="The folder to write.")]
-    force: Annotated[bool, Option("--force", help="Replace an earlier result.")] = False
-    checkpoint_every: Annotated[
-        float | None, Option(metavar="SECONDS", help="Default: 10, or more for a model that is slow to save.")
-    ] = None
-    distributed: Annotated[bool, Option(help="Share the work with the other processes that torchrun started.")] = True
+    force: Annotated[bool, Option("--force", help="Replace an earlier result.", rich_help_panel=RUNNING)] = False
+    distributed: Annotated[
+        bool, Option(help="Share the work with the other processes that torchrun started.", rich_help_panel=RUNNING)
+    ] = True
 
     @property
-    def _checkpoints(self) -> Path:
+    def checkpoints(self) -> Path:
         out = self.out.expanduser().resolve()
         return out.with_name(f"{out.name}.checkpoint")
 
@@ -47,7 +47,7 @@ class Destination:
 
     @contextmanager
     def _locked(self, inputs: tuple[object, ...]) -> Iterator[None]:
-        from prunelab.api.resuming import discard_checkpoints
+        from prunelab.api.sessions import discard_checkpoints
         from prunelab.artifact.folder import claimed
 
         with claimed(self.out.expanduser(), self.force, inputs):
@@ -57,10 +57,7 @@ class Destination:
                 note("Stopped. The same command goes on from the last checkpoint.")
                 raise
             finally:
-                discard_checkpoints(self._checkpoints, only_if_empty=True)
-
-    def settings(self) -> dict[str, Any]:
-        return {"checkpoint": self._checkpoints, "checkpoint_every": self.checkpoint_every}
+                discard_checkpoints(self.checkpoints, only_if_empty=True)
 
     def with_room_for(self, artifact: "Artifact") -> "Artifact":
         """Check that the disk has room for the artifact, and return it."""
@@ -73,10 +70,10 @@ class Destination:
 
     def save(self, result: "Result | FrontierResult") -> None:
         """Save the result and discard the checkpoints. Any rank but 0 has nothing to write or print, and exits."""
-        from prunelab.api.resuming import discard_checkpoints
+        from prunelab.api.sessions import discard_checkpoints
         from prunelab.support.distributed import rank
 
         if rank():
             raise Exit
         note(f"Saved {result.save(self.out, force=self.force)}")
-        discard_checkpoints(self._checkpoints)
+        discard_checkpoints(self.checkpoints)

@@ -1,9 +1,11 @@
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+import prunelab
+from prunelab.api.keywords import EvaluateKeywords
 from prunelab.cli import flags, printing
 
 
@@ -14,19 +16,15 @@ def evaluate(
     against: Annotated[str | None, Option(help="The original, to compare with on the same samples.")] = None,
     against_weights: Annotated[Path | None, Option(help="The original's weights.")] = None,
     confusion: Annotated[bool, Option("--confusion", help="Also print the confusion matrix.")] = False,
-    task: flags.TaskName = None,
-    target: flags.TargetName = None,
-    baselines: flags.WithBaselines = False,
+    keywords: Annotated[dict[str, Any], EvaluateKeywords],
     source: flags.ModelFlags,
     splits: flags.DataFlags,
-    benchmarks: flags.RobustnessFlags,
-    timing: flags.LatencyFlags,
     common: flags.Common,
 ) -> None:
     """Measure a model's accuracy and size on the test split."""
-    import prunelab
     from prunelab.artifact import is_artifact
 
+    task = keywords.get("task")
     dataset = splits.read(data, common.seed, *filter(None, [against, model]), labels_optional=True)
     if against is not None and is_artifact(Path(model)) and against_weights is None:
         # An artifact has its own weights, so --weights can only mean the original's.
@@ -36,18 +34,7 @@ def evaluate(
         # An embedder may have been made by leaving off the original's head.
         alike = task or ("embed" if opened.manifest.task == "embed" else None)
         original = replace(source, weights=against_weights).open(against, dataset, common.seed, task=alike)
-    result = prunelab.evaluate(
-        opened,
-        dataset,
-        against=original,
-        task=task,
-        target=target,
-        limit=splits.limit,
-        baselines=baselines,
-        **benchmarks.settings(),
-        **timing.settings(common.threads),
-        **common.settings(),
-    )
+    result = prunelab.evaluate(opened, dataset, against=original, limit=splits.limit, **keywords, **common.settings())
     printing.show(result.to_dict(), common.json, printing.comparison if original else printing.measurement)
     if confusion and not common.json:
         printing.confusion(result.to_dict().get("pruned", result.to_dict()))

@@ -1,4 +1,4 @@
-"""The groups of flags that several commands take."""
+"""The flags that several commands take, other than those that are made from `api/keywords.py`."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
+from prunelab.api.keywords import DATA, MODEL, RUNNING, TABLES, PruneKeywords, declarations
 from prunelab.support.errors import PrunelabError, validated
 
 if TYPE_CHECKING:
@@ -14,6 +15,12 @@ if TYPE_CHECKING:
     from prunelab.data import Data
 
 Number = TypeVar("Number", int, float)
+
+
+def declared(keyword: str, *names: str, **settings: Any) -> Any:
+    """Return a flag with the help that its keyword has in Python."""
+    return Option(*names, help=declarations(PruneKeywords)[keyword].help, **settings)
+
 
 Model = Annotated[
     str,
@@ -25,26 +32,19 @@ Model = Annotated[
 ]
 DATA_HELP = "A path, or digits, mnist, fashion-mnist, cifar10 or cifar100."
 TEXT_HELP = "Tables and JSON Lines: the column with the texts, or two for pairs."
-TargetName = Annotated[
-    str | None,
-    Option(help="onnxruntime, executorch, openvino, litert, tflite-micro, c, or the timings file of a probe."),
-]
-TaskName = Annotated[
-    str | None, Option(help="classify, embed or match. Default: by the labels or the model's library, or else match.")
-]
-WithBaselines = Annotated[
-    bool, Option("--baselines", help="Also measure a decision tree of the same flash, and gradient boosting.")
-]
-DataSource = Annotated[str, Option(help=DATA_HELP)]
+TaskName = Annotated[str | None, declared("task", metavar="NAME", rich_help_panel=MODEL)]
+DataSource = Annotated[str, Option(help=DATA_HELP, metavar="DATA")]
 
 
 @dataclass(frozen=True)
 class Common:
-    seed: Annotated[int, Option(help="Seeds the split, the samples and training.")] = 0
-    threads: Annotated[int | None, Option(help="CPU threads. Default: all cores.")] = None
-    device: Annotated[str | None, Option(help="cpu, cuda or mps. Default: the best present.")] = None
+    heading = RUNNING
+
+    seed: Annotated[int, declared("seed")] = 0
+    threads: Annotated[int | None, declared("threads")] = None
+    device: Annotated[str | None, declared("device", metavar="NAME")] = None
     json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
-    quiet: Annotated[bool, Option("--quiet", help="No progress bars or notes.")] = False
+    quiet: Annotated[bool, declared("quiet", "--quiet")] = False
 
     def settings(self) -> dict[str, Any]:
         return {"seed": self.seed, "threads": self.threads, "device": self.device}
@@ -52,6 +52,8 @@ class Common:
 
 @dataclass(frozen=True)
 class ModelFlags:
+    heading = MODEL
+
     weights: Annotated[Path | None, Option(help="A safetensors file or a PyTorch checkpoint.")] = None
     base: Annotated[str | None, Option(help="file.py:factory, for an artifact of your own class.")] = None
     mean: Annotated[str | None, Option(help="Each channel's mean, for pixels in 0..1.")] = None
@@ -77,11 +79,13 @@ class ModelFlags:
 
 @dataclass(frozen=True)
 class TableFormatFlags:
-    decimal_comma: Annotated[bool, Option("--decimal-comma", help="Tables: 1,5 means one and a half.")] = False
-    thousands_comma: Annotated[bool, Option("--thousands-comma", help="Tables: 1,500 means 1500.")] = False
-    encoding: Annotated[str | None, Option(help="Tables: any that Python has, such as cp1252. Default: utf-8.")] = None
+    heading = TABLES
+
+    decimal_comma: Annotated[bool, Option("--decimal-comma", help="1,5 means one and a half.")] = False
+    thousands_comma: Annotated[bool, Option("--thousands-comma", help="1,500 means 1500.")] = False
+    encoding: Annotated[str | None, Option(help="Any that Python has, such as cp1252. Default: utf-8.")] = None
     no_header: Annotated[
-        bool, Option("--no-header", help="Tables: the columns are column1, column2 and so on; the last is the label.")
+        bool, Option("--no-header", help="The columns are column1, column2 and so on; the last is the label.")
     ] = False
     columns: Annotated[str | None, Option(help="Tables without a header: the names, as in ttl,port,label.")] = None
     text: Annotated[str | None, Option(help=TEXT_HELP)] = None
@@ -93,10 +97,10 @@ class TableFormatFlags:
 
 @dataclass(frozen=True)
 class DataFlags(TableFormatFlags):
-    val: Annotated[str | None, Option(help="Separate validation data.")] = None
-    test: Annotated[str | None, Option(help="Separate test data.")] = None
-    limit: Annotated[int | None, Option(help="Evaluate on a seeded sample of this size.")] = None
-    label: Annotated[str | None, Option(help="Tables: the column with the classes. Default: label.")] = None
+    val: Annotated[str | None, declared("val", metavar="DATA", rich_help_panel=DATA)] = None
+    test: Annotated[str | None, declared("test", metavar="DATA", rich_help_panel=DATA)] = None
+    limit: Annotated[int | None, declared("limit", rich_help_panel=DATA)] = None
+    label: Annotated[str | None, Option(help="The column with the classes. Default: label.")] = None
     drop: Annotated[list[str] | None, Option(help="Columns to leave out; for packets also addresses, ports.")] = None
     use: Annotated[
         list[str] | None, Option(help="Keep a column that is left out by default; or times, addresses, ids, all.")
@@ -117,77 +121,6 @@ class DataFlags(TableFormatFlags):
         given = {name: value for name, value in self.given().items() if name in TableOptions.model_fields}
         options = validated(TableOptions, given | {"seed": seed}, "data option")
         return gather(models, source, self.val, self.test, options, labels_optional)
-
-
-@dataclass(frozen=True)
-class TrainingFlags:
-    steps: Annotated[int | None, Option(help="Gradient steps, in all.")] = None
-    epochs: Annotated[int | None, Option(help="The same, in passes over the training split.")] = None
-    train_limit: Annotated[int | None, Option(help="Train and score on a seeded sample of this size.")] = None
-    batch_size: Annotated[int | None, Option(help="Samples in a step.")] = None
-    lr: Annotated[float | None, Option(help="The peak learning rate.")] = None
-    optimizer: Annotated[str | None, Option(help="sgd, adam, adamw or soap.")] = None
-    schedule: Annotated[str | None, Option(help="cosine, onecycle, step or constant.")] = None
-    weight_decay: Annotated[float | None, Option(help="The optimiser's weight decay.")] = None
-    augment: Annotated[str | None, Option(help="crop,flip, crop, flip or none.")] = None
-    keep_best: Annotated[
-        bool | None, Option(help="End with the best weights on validation data, as by default, or with the last.")
-    ] = None
-
-    def settings(self) -> dict[str, Any]:
-        given = asdict(self)
-        return {name: given.pop(name) for name in ("steps", "epochs", "train_limit")} | {"training": given}
-
-
-@dataclass(frozen=True)
-class DetectorFlags:
-    benign: Annotated[list[str] | None, Option(help="A class that is no attack. Default: benign or normal.")] = None
-    false_alarms: Annotated[str | None, Option(help="Set a threshold for this rate, as in 0.1%; or none.")] = None
-    unfamiliar: Annotated[str | None, Option(help="Flag unfamiliar rows, and this share of ordinary ones.")] = None
-    baselines: WithBaselines = False
-
-    def settings(self) -> dict[str, Any]:
-        return asdict(self) | {"benign": self.benign or ()}
-
-
-@dataclass(frozen=True)
-class RobustnessFlags:
-    robustness: Annotated[
-        list[str] | None,
-        Option(help="Also measure shift=PATH, cifar-c=PATH, imagenet-c=PATH, corruptions, fgsm or pgd."),
-    ] = None
-    epsilon: Annotated[str | None, Option(help="The attacks' reach, as a share of the range. Default: 8/255.")] = None
-    pgd_steps: Annotated[int | None, Option(help="Default: 10.")] = None
-    severity: Annotated[int | None, Option(help="1 to 5. Default: cifar-c 4, imagenet-c 5, corruptions 3.")] = None
-    corruption_limit: Annotated[int | None, Option(help="Images for each corruption. Default: all tested.")] = None
-
-    def settings(self) -> dict[str, Any]:
-        given = {name: value for name, value in asdict(self).items() if value is not None}
-        if given and not self.robustness:
-            raise PrunelabError(f"--{min(given).replace('_', '-')} has no effect without --robustness.")
-        return {"robustness": given.pop("robustness", ()), "robustness_options": given}
-
-
-@dataclass(frozen=True)
-class LatencyFlags:
-    latency: Annotated[bool | None, Option(help="Measure the time. prune does by default, where it can.")] = None
-    latency_batch: Annotated[int | None, Option(help="Default: 1.")] = None
-    latency_threads: Annotated[int | None, Option(help="Default: --threads if given, else 1.")] = None
-    watts: Annotated[float | None, Option(help="The device's power, for the estimate. Default: 15.")] = None
-    grid_intensity: Annotated[float | None, Option(help="Grams of CO2 for a kWh. Default: 480.")] = None
-
-    def settings(self, threads: int | None, unasked: bool | str = False) -> dict[str, Any]:
-        given = {name.removeprefix("latency_"): value for name, value in asdict(self).items() if value is not None}
-        return {"latency": given.pop("latency", unasked), "latency_options": {"threads": threads or 1} | given}
-
-
-def assignments(texts: list[str]) -> dict[str, str]:
-    """Parse the OPTION=VALUE texts of `--set`."""
-    for text in texts:
-        if "=" not in text:
-            raise PrunelabError(f"--set {text} has no value. Write --set {text}=VALUE.")
-    pairs = (text.split("=", 1) for text in texts)
-    return {name.strip().lower().replace("-", "_"): value.strip() for name, value in pairs}
 
 
 def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list[Number] | None:

@@ -1,8 +1,10 @@
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Argument
 
+import prunelab
+from prunelab.api.keywords import FrontierKeywords
 from prunelab.cli import flags, printing
 from prunelab.cli.destination import Destination
 from prunelab.support.errors import PrunelabError
@@ -15,46 +17,26 @@ def frontier(
         Argument(metavar="MODEL...", help="As for prune. Of several for one task, the first is the original."),
     ],
     data: flags.DataSource,
-    *,
-    points: Annotated[int, Option(help="At most so many.")] = 6,
-    target: flags.TargetName = None,
-    precision: Annotated[str | None, Option(help="float32 or int8. By default both are tried.")] = None,
-    task: flags.TaskName = None,
-    options: Annotated[list[str] | None, Option("--set", help="An option of auto's, as in resize=false.")] = None,
-    protect: Annotated[list[str] | None, Option(help="Leave the layers that match this pattern alone.")] = None,
-    latency_batch: Annotated[int, Option(help="The batch size that is timed.")] = 1,
-    latency_threads: Annotated[int | None, Option(help="Default: --threads if given, else 1.")] = None,
     destination: Destination,
+    keywords: Annotated[dict[str, Any], FrontierKeywords],
     source: flags.ModelFlags,
     splits: flags.DataFlags,
-    training: flags.TrainingFlags,
     common: flags.Common,
 ) -> None:
     """Find the fastest model for each accuracy, and write each as an artifact, with a report."""
-    import prunelab
-    from prunelab.api.request import frontier_request
+    from prunelab.api.options import Options
     from prunelab.report import write_report
 
-    request = frontier_request(len(models), flags.assignments(options or []), target, precision)
+    keywords = {"limit": splits.limit} | keywords | common.settings()
+    # A mistake in these is refused before the data is read.
+    Options(**keywords, keep="flops=100%").check_pruning()
     if source.weights and len(models) > 1:
         raise PrunelabError("--weights is for one model. Make an artifact of each first, with `train --epochs 0`.")
     with destination.claimed(*models, data, *source.files, *splits.files):
         dataset = splits.read(data, common.seed, *models, labels_optional=True)
-        result = prunelab.frontier(
-            [destination.with_room_for(source.open(model, dataset, common.seed, task=task)) for model in models],
-            dataset,
-            points=points,
-            target=target,
-            precision=precision,
-            task=task,
-            options=request.options.model_dump(),
-            protect=protect or (),
-            limit=splits.limit,
-            latency_options={"batch": latency_batch, "threads": latency_threads or common.threads or 1},
-            **training.settings(),
-            **destination.settings(),
-            **common.settings(),
-        )
+        task = keywords.get("task")
+        opened = [destination.with_room_for(source.open(model, dataset, common.seed, task=task)) for model in models]
+        result = prunelab.frontier(opened, dataset, checkpoint=destination.checkpoints, **keywords)
         destination.save(result)
         report = write_report(destination.out, force=destination.force)
     printing.show(

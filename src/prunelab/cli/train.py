@@ -1,25 +1,26 @@
-from prunelab.cli import printing
+from typing import Annotated, Any
+
+import prunelab
+from prunelab.api.keywords import TrainKeywords
+from prunelab.cli import flags, printing
 from prunelab.cli.destination import Destination
-from prunelab.cli.flags import Common, DataFlags, DataSource, DetectorFlags, Model, ModelFlags, TrainingFlags
 
 
 def train(
-    model: Model,
-    data: DataSource,
+    model: flags.Model,
+    data: flags.DataSource,
     destination: Destination,
-    source: ModelFlags,
-    splits: DataFlags,
-    training: TrainingFlags,
-    detector: DetectorFlags,
-    common: Common,
+    keywords: Annotated[dict[str, Any], TrainKeywords],
+    source: flags.ModelFlags,
+    splits: flags.DataFlags,
+    common: flags.Common,
 ) -> None:
     """Train or fine-tune a model, for 10 epochs by default, and write it as an artifact."""
-    import prunelab
-
-    with destination.claimed(model, data, *source.files, *splits.files):
+    keywords = {"limit": splits.limit} | keywords | common.settings()
+    with destination.claimed(model, data, *source.files, *splits.files, *keywords.get("robustness", ())):
         dataset = splits.read(data, common.seed, model)
         opened = destination.with_room_for(source.open(model, dataset, common.seed, new_head=True))
-        settings = training.settings() | detector.settings() | destination.settings() | common.settings()
-        destination.save(result := prunelab.train(opened, dataset, limit=splits.limit, **settings))
+        result = prunelab.train(opened, dataset, checkpoint=destination.checkpoints, **keywords)
+        destination.save(result)
     printing.show(result.to_dict(), common.json, printing.measurement)
     printing.exit_if_collapsed(result.collapsed)

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from torch import nn
 
-from prunelab.api.resuming import discard_checkpoints
+from prunelab.api.sessions import discard_checkpoints
 from prunelab.artifact import load
 from prunelab.study.executors import Executor
 from prunelab.study.planning import Planned

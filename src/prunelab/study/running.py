@@ -5,8 +5,9 @@ from functools import partial
 from itertools import chain
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
-from prunelab.api.request import check_request
+from prunelab.api.options import Options
 from prunelab.api.session import require_at_least
 from prunelab.data.tables.options import LATEST_RULES, Rules
 from prunelab.evaluation.robustness.options import RobustnessOptions
@@ -114,7 +115,8 @@ class _Plan:
             if target := setting.target:
                 with at("target"):
                     for arm in its_arms:
-                        check_request(arm.method.name, arm.keep, None, arm.options, None, target.name, arm.precision)
+                        cut: dict[str, Any] = {"method": arm.method.name, "keep": arm.keep, "options": arm.options}
+                        Options(**cut, target=target.name, precision=arm.precision).check_budget()
         self._searches = [list(search_cells(self._spec, setting)) for setting in self._settings]
         self._searched = [each for cells in self._searches for each in cells]
 

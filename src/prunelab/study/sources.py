@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 
 from prunelab.api.checks import require_class_labels
+from prunelab.api.options import Options
 from prunelab.api.robustness import Benchmarks
-from prunelab.api.schedule import Schedule
 from prunelab.api.session import runtime
+from prunelab.api.sessions import Session
 from prunelab.api.subject import Subject
 from prunelab.artifact.folder import MANIFEST, WEIGHTS
 from prunelab.data import Data, TableOptions, as_data
@@ -201,7 +202,8 @@ class Sources:
             trainings += [(("methods", n, "training"), entry.training) for n, entry in enumerate(spec.methods)]
             for where, training in trainings:
                 with self._at(*where):
-                    Schedule(0, None, training.model_dump()).trainer(subject, subject.feed(subject.data.main), False)
+                    session = Session(Options(training=training.model_dump()), subject.device)
+                    session.trainer(subject, subject.feed(subject.data.main), from_scratch=False)
             with self._at(*(("data", place) if spec.data[place].robustness else ()), "robustness"), quietly():
                 options = spec.robustness_options.model_dump()
                 Benchmarks(source.robustness, options, subject, subject.data.test or subject.data.main, None, seed)

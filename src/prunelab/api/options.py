@@ -1,0 +1,171 @@
+"""What the user asked for: the keywords, parsed and checked before any model or data is read."""
+
+import inspect
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, wraps
+from typing import Any, ParamSpec, Protocol, TypeVar, get_args
+
+from prunelab.api.detecting import Rates
+from prunelab.api.keywords import EvaluateKeywords, FrontierKeywords, PruneKeywords, TrainKeywords, declarations
+from prunelab.api.request import check_precision
+from prunelab.api.session import require_at_least
+from prunelab.artifact.quantization import Precision
+from prunelab.data import DataLike
+from prunelab.methods import Budget, Limit, Method, find_method
+from prunelab.methods import Options as MethodOptions
+from prunelab.methods.problem import Recovery
+from prunelab.support.errors import PrunelabError, unknown, validated
+from prunelab.targets.registry import TARGETS, find_target
+from prunelab.targets.target import Target
+from prunelab.targets.timing import LatencyOptions
+from prunelab.training import TrainingOptions
+
+Keywords = ParamSpec("Keywords")
+Models = TypeVar("Models", contravariant=True)
+Returned = TypeVar("Returned", covariant=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(PruneKeywords, FrontierKeywords, TrainKeywords, EvaluateKeywords):
+    """The keywords of one call, with the defaults of all others. Its properties parse them."""
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and self.epochs is not None:
+            raise PrunelabError("Give `--steps` or `--epochs`, not both.")
+        require_at_least(0, steps=self.steps, epochs=self.epochs)
+        require_at_least(1, limit=self.limit, train_limit=self.train_limit, round_to=self.round_to, points=self.points)
+        if self.checkpoint_every is not None and not self.checkpoint_every >= 0:
+            raise PrunelabError(f"`--checkpoint-every` takes seconds, from 0, not {self.checkpoint_every}.")
+        # Parsing these refuses their mistakes.
+        _ = self.training_options, self.timing, self.rates
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.steps or self.epochs)
+
+    @cached_property
+    def training_options(self) -> TrainingOptions:
+        return validated(TrainingOptions, self.training or {}, "training setting")
+
+    @property
+    def training_chosen(self) -> frozenset[str]:
+        """The names of the training settings that the user set."""
+        return frozenset(self.training_options.model_dump(exclude_none=True))
+
+    @cached_property
+    def timing(self) -> LatencyOptions:
+        return validated(LatencyOptions, self.latency_options or {}, "latency setting")
+
+    @cached_property
+    def rates(self) -> Rates:
+        return Rates.of(self.benign, self.false_alarms, self.unfamiliar)
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        return (self.protect,) if isinstance(self.protect, str) else tuple(self.protect)
+
+    @cached_property
+    def chosen_method(self) -> Method:
+        return find_method(self.method)
+
+    @cached_property
+    def method_options(self) -> MethodOptions:
+        return validated(self.chosen_method.options, self.options or {}, f"{self.chosen_method.name} option")
+
+    @property
+    def chosen_recovery(self) -> Recovery:
+        recovery = self.recovery or self.chosen_method.recovery
+        if recovery not in get_args(Recovery):
+            raise unknown("recovery", recovery, get_args(Recovery))
+        return recovery
+
+    @property
+    def adds_repair(self) -> bool:
+        return self.repair and self.chosen_method.takes_repair
+
+    @cached_property
+    def limits(self) -> tuple[Limit, ...]:
+        return Budget.parse(self.keep) if self.keep else ()
+
+    @cached_property
+    def chosen_target(self) -> type[Target]:
+        """The target that is named, or else the first that measures the most kinds of this budget."""
+        kinds = {limit.kind for limit in self.limits}
+        if self.target is not None:
+            return find_target(self.target)
+        if "ram" in kinds:
+            # An arena is that of one runtime's own file, so no other can be the target.
+            return next(each for each in TARGETS.values() if "ram" in each.resources)
+        return max(TARGETS.values(), key=lambda each: len(kinds & each.resources.keys()))
+
+    @property
+    def chosen_precision(self) -> Precision:
+        asked = check_precision(self.precision or "float32")
+        return "int8" if self.chosen_target.fully_integer else asked
+
+    @property
+    def searches_by_time(self) -> bool:
+        """Whether `max_drop` asks for the fastest model, and not the smallest."""
+        return self.max_drop is not None and self.target is not None and "latency" in self.chosen_target.resources
+
+    def check_budget(self) -> None:
+        """Refuse a budget that is missing, or that the method or the target does not take."""
+        method, has_size = self.chosen_method, self.method_options.sets_size
+        if self.max_drop is not None and (self.keep or has_size):
+            raise PrunelabError("`--max-drop` finds the size by itself. Give it or a size, not both.")
+        if self.max_drop is not None and not 0 < self.max_drop < 100:
+            raise PrunelabError(f"`--max-drop` is in points of accuracy, above 0 and below 100, not {self.max_drop:g}.")
+        method.check(self.limits)
+        only_quantises = self.chosen_precision == "int8" and method.quantises_alone
+        if not (self.keep or self.max_drop or has_size or only_quantises):
+            raise PrunelabError("Say what should remain, as in `--keep flops=50%`.")
+        target, kinds = self.chosen_target, {limit.kind for limit in self.limits}
+        if self.target is None and "ram" not in kinds:
+            return
+        for kind in sorted(kinds - target.resources.keys()):
+            others = [other.name for other in TARGETS.values() if kind in other.resources]
+            if others:
+                raise PrunelabError(
+                    f"The target {target.name} does not measure {kind}. Use `--target {others[0]}`, or leave it out."
+                )
+
+    def check_pruning(self) -> None:
+        """Refuse all that can be about a call of `prune`."""
+        self.check_budget()
+        method = self.chosen_method
+        method.check_recovery(self.chosen_recovery, self.patterns)
+        if self.repair:
+            method.check_repair()
+        if method.must_train and not self.trains:
+            raise PrunelabError(f"{method.name} has to train. Say for how long with `--steps` or `--epochs`.")
+        if (self.round_to or 1) > 1 and "width" not in method.budgets:
+            raise PrunelabError(f"`--round-to` rounds widths, which {method.name} does not change. Leave it out.")
+
+
+class PublicFunction(Protocol[Models, Keywords, Returned]):
+    def __call__(self, model: Models, data: DataLike, *args: Keywords.args, **kwargs: Keywords.kwargs) -> Returned: ...
+
+
+def takes(
+    keywords: Callable[Keywords, object],
+) -> Callable[[Callable[[Models, DataLike, Options], Returned]], PublicFunction[Models, Keywords, Returned]]:
+    """Put one class of `keywords.py` in the place of a function's last parameter, in its signature and docstring."""
+
+    def publish(function: Callable[..., Any]) -> Any:
+        own = inspect.signature(function)
+        first, second, _ = own.parameters.values()
+        signature = own.replace(parameters=[first, second, *inspect.signature(keywords).parameters.values()])
+
+        @wraps(function)
+        def public(*args: Any, **kwargs: Any) -> Any:
+            given = signature.bind(*args, **kwargs).arguments
+            return function(given.pop(first.name), given.pop(second.name), Options(**given))
+
+        listed = "\n".join(f"{name}: {each.help}" for name, each in declarations(keywords).items())
+        public.__doc__ = (function.__doc__ or "").replace("options: KEYWORDS", textwrap.indent(listed, 8 * " ").strip())
+        public.__signature__ = signature  # type: ignore[attr-defined]
+        return public
+
+    return publish
