@@ -11,7 +11,7 @@ from torch import nn
 from prunelab.api.checks import require_binary, require_class_list, require_classes
 from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.artifact import RETURNED
-from prunelab.data import ArrayPreprocessing, Data, Feed, Preprocessing, SplitRecord, split
+from prunelab.data import ArrayPreprocessing, Data, Feed, Preprocessing, Samples, SplitRecord, split
 from prunelab.data.batch_stores import BatchStore
 from prunelab.data.tables.chunks import RowStore
 from prunelab.data.texts import TextStore
@@ -51,15 +51,17 @@ def with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) ->
         if given not in FITS:
             raise unknown("preprocessing", given, FITS)
         fields = fit_preprocessing(data.labelled_as(artifact.manifest.classes), seed, tails=given == "fit-tails")
-        artifact, given = with_manifest(artifact, fields), None
+        artifact = with_manifest(artifact, fields)
+        given = artifact.preprocessing
     elif isinstance(given, Mapping):
         given = validated(ArrayPreprocessing, given, "preprocessing")
     elif given is not None:
         artifact, given = _with_processor(artifact, given)
     chosen = artifact.preprocessing if given is None else given
+    store = data.main.store
     if chosen.shape is None:
-        chosen = chosen.model_copy(update={"shape": data.main.store.shape()})
-    if isinstance(store := data.main.store, TextStore) and isinstance(chosen, TextPreprocessing):
+        chosen = chosen.model_copy(update={"shape": store.shape()})
+    if isinstance(store, TextStore) and isinstance(chosen, TextPreprocessing):
         chosen = chosen.model_copy(update={"columns": store.columns or chosen.columns})
     return with_manifest(artifact, {"preprocessing": chosen})
 
@@ -79,14 +81,9 @@ def align_classes(
     artifact: Artifact, model: nn.Module, data: Data, task: Task, count: int
 ) -> tuple[Data, tuple[str, ...] | None]:
     """Return the data with the model's class numbers, and the names of its `count` classes if any are known."""
-    known, store = artifact.manifest.classes, data.main.store
-    if isinstance(task, Classify) and not data.labelled and isinstance(store, BatchStore) and store.has_labels:
-        raise PrunelabError(f"{data.no_classes} If the model is not a classifier, name the task match.")
-    for name in sorted(data.unlabelled_parts) if isinstance(task, Classify) else ():
-        if isinstance(own := getattr(data, name).store, BatchStore) and own.has_labels:
-            raise PrunelabError(
-                f"The labels of the {name} data are not all class numbers from 0. Mend them, or leave them out."
-            )
+    known = artifact.manifest.classes
+    if isinstance(task, Classify):
+        _require_labels_are_classes(data)
     if attached_score(model):
         require_binary(data, known)
     if artifact.manifest.base.config and not artifact.manifest.provenance and data.classes:
@@ -100,6 +97,21 @@ def align_classes(
     require_classes(data, count, are_named=known is not None)
     # Beside unlabelled inputs, a test set's names need not cover the model's classes.
     return data, known or (data.classes if len(data.classes or ()) == count else None)
+
+
+def _require_labels_are_classes(data: Data) -> None:
+    """Refuse batches whose labels are something other than classes."""
+
+    def has_labels(part: Samples) -> bool:
+        return isinstance(part.store, BatchStore) and part.store.has_labels
+
+    if not data.labelled and has_labels(data.main):
+        raise PrunelabError(f"{data.no_classes} If the model is not a classifier, name the task match.")
+    for name in sorted(data.unlabelled_parts):
+        if has_labels(getattr(data, name)):
+            raise PrunelabError(
+                f"The labels of the {name} data are not all class numbers from 0. Mend them, or leave them out."
+            )
 
 
 def with_manifest(artifact: Artifact, fields: dict[str, Any]) -> Artifact:

@@ -35,8 +35,9 @@ def gather(
     for model in models:
         if isinstance(model, str | PathLike) and not is_artifact(Path(model).expanduser()):
             require_model_name(str(model))
-    data = (labels_optional and without_labels(data)) or data
-    manifests = [manifest for model in models if (manifest := manifest_of(model))]
+    if labels_optional:
+        data = without_labels(data) or data
+    manifests = [manifest for manifest in map(manifest_of, models) if manifest]
     text_columns = _text_columns(models, manifests, preprocessing)
     # Two models may have read one file differently. The later reading stands for the file, and both count for new data.
     ways = [way for manifest in manifests for way in manifest.readings.values()]
@@ -45,7 +46,8 @@ def gather(
     dataset = as_data(data, val, test, options, known, text_columns, labels_optional)
     if not labels_optional:
         require_class_labels(dataset, "This needs a class for each input.")
-    if (reading := dataset.reading) and not dataset.test:
+    reading = dataset.reading
+    if reading and not dataset.test:
         ways = [manifest.readings[reading.digest] for manifest in manifests if reading.digest in manifest.readings]
         if len(set(map(_choice_of_rows, ways))) > 1:
             raise PrunelabError(
@@ -81,6 +83,6 @@ def manifest_of(model: ModelLike) -> Manifest | None:
         return model.manifest
     if isinstance(model, nn.Module):
         return RETURNED.get(model)
-    if isinstance(model, str | PathLike) and is_artifact(folder := Path(model).expanduser()):
-        return read_manifest(folder / MANIFEST)
+    if isinstance(model, str | PathLike) and is_artifact(Path(model).expanduser()):
+        return read_manifest(Path(model).expanduser() / MANIFEST)
     return None

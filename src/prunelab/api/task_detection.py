@@ -56,7 +56,12 @@ def detect_interface(
     for name, part in ((data.source, data.main), ("the validation data", data.val), ("the test data", data.test)):
         if part is not None and isinstance(part.store, BatchStore):
             _check_first_batch(model, feed.over(part), name)
-    example = feed.example() if is_tensor else (sample := _sample_batch(feed))[torch.arange(2) % len(sample)]
+    example: Inputs
+    if is_tensor:
+        example = feed.example()
+    else:
+        sample = _sample_batch(feed)
+        example = sample[torch.arange(2) % len(sample)]
     outputs = _checked_outputs(model, example, data.source)
     task = asked or _default_task(model, manifest, data, feed, example, outputs, changes)
     task = _fitted_to(task, model, example, outputs)
@@ -66,12 +71,16 @@ def detect_interface(
     is_plain = is_plain and (len(outputs) == 1 or not (changes or manifest.signature))
     signature = None
     if not is_plain:
-        signature = _signature(model, manifest, sample := _sample_batch(feed) if is_tensor else sample)
+        if is_tensor:
+            sample = _sample_batch(feed)
+        signature = _signature(model, manifest, sample)
         if not isinstance(task, Classify):
             example, outputs = _sample_outputs(model, sample, outputs)
+    batch = Batch.of(example)
     with explained(f"The task {task.name} fails on this model's outputs ({listing(outputs)})"):
-        task = task.prepared(outputs, batch := Batch.of(example))
-        if not (counted := task.counted(outputs)):
+        task = task.prepared(outputs, batch)
+        counted = task.counted(outputs)
+        if not counted:
             raise PrunelabError(f"The task {task.name} finds nothing to keep among the outputs {listing(outputs)}.")
         task.divergence(outputs, outputs, batch).item()
     for name, part in (("the validation data", data.val), ("the test data", data.test)):
@@ -98,7 +107,8 @@ def _first_batch(feed: Feed) -> Batch:
 def _check_first_batch(model: nn.Module, feed: Feed, source: str) -> None:
     """Check that the model runs on a batch, and that its labels are not a padding mask."""
     batch = _first_batch(feed)
-    ids, labels = batch.tensors[0], batch.labels
+    ids = batch.tensors[0]
+    labels = batch.labels
     if len(batch.tensors) == 1 and not ids.is_floating_point() and isinstance(labels, Tensor):
         mask = Batch((ids, labels)).mask
         if mask is not None and len(ids[~mask].unique()) == 1:
@@ -143,7 +153,8 @@ def _checked_outputs(model: nn.Module, inputs: Inputs, source: str) -> dict[str,
 
 def _tensor_outputs(model: nn.Module, output: Any) -> dict[str, Tensor]:
     """Return the output's tensors by name. Refuse a key-value cache, filtered boxes and other objects."""
-    leaves, outputs = pytree.tree_leaves(map_outputs(output, lambda _, tensor: tensor)), named_outputs(output)
+    leaves = pytree.tree_leaves(map_outputs(output, lambda _, tensor: tensor))
+    outputs = named_outputs(output)
     others = [leaf for leaf in leaves if not isinstance(leaf, Tensor | int | float | str | None)]
     if any("Cache" in type(each).__name__ for each in others) or any("past_key_values" in name for name in outputs):
         raise PrunelabError(
@@ -172,7 +183,9 @@ def _box_filtering_error(model: nn.Module) -> PrunelabError:
 
 
 def _sample_batch(feed: Feed) -> Batch:
-    (length,) = feed.preprocessing.shape or () if isinstance(feed.samples.store, TextStore) else (None,)
+    length = None
+    if isinstance(feed.samples.store, TextStore):
+        (length,) = feed.preprocessing.shape or ()
     with torch.random.fork_rng([]):
         few = feed.over(feed.samples.limited(SAMPLES, seed=0)).at_one_size(length)
         return Batch.of(few.take(torch.arange(max(len(few), 2)) % len(few))[0])
@@ -199,7 +212,8 @@ def _default_task(
     if library.task(model) is None:
         if not changes and "logits" in outputs and outputs["logits"].ndim == 2:
             return Classify()
-        if len(outputs) == 1 and (by_labels := _task_by_labels(model, feed)):
+        by_labels = _task_by_labels(model, feed) if len(outputs) == 1 else None
+        if by_labels:
             return by_labels
     task = usual_task(model, outputs, has_classes or names_classes(manifest))
     if changes and task.name != usual_task(model, outputs, classifies=True).name:
@@ -249,5 +263,6 @@ def _class_axis(model: nn.Module, inputs: Inputs, scores: Tensor) -> int | None:
 
 def _signature(model: nn.Module, manifest: Manifest, sample: Batch) -> Signature:
     """Return the sample's signature. A model that has been measured keeps its own, so that its figures compare."""
-    new, old = Signature.of(model, sample), manifest.signature
+    new = Signature.of(model, sample)
+    old = manifest.signature
     return old if old and manifest.provenance and list(old.tensors) == list(new.tensors) else new

@@ -40,10 +40,10 @@ from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.errors import PrunelabError, explained, first_line
 from prunelab.support.files import read_json, require_inside
 
-# The manifests of modules that prunelab has handed out.
-#
-# A user who passes `result.model` or `load(...).model` back as a bare module keeps its edits and its splits.
-
+# A pruned model that lists its features' widths is run once as it opens, unless its input is larger than this.
+MOST_VALUES_RUN = 2**22
+# The manifests of the modules that prunelab has handed out. A user who passes `result.model` or `load(...).model`
+# back as a bare module keeps its edits and its splits.
 RETURNED: WeakKeyDictionary[nn.Module, Manifest] = WeakKeyDictionary()
 
 
@@ -137,12 +137,6 @@ class Artifact:
         return files
 
 
-# Opening an artifact. Nothing that it names is imported or run.
-
-# A pruned timm model is run once as it opens, unless its input is larger than this.
-MOST_VALUES_RUN = 2**22
-
-
 def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Artifact:
     """Open an artifact folder.
 
@@ -171,7 +165,8 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
             "Name the unpruned model with `--base file.py:factory`."
         )
     _require_undamaged(folder, manifest)
-    if isinstance(texts := manifest.preprocessing, TextPreprocessing):
+    texts = manifest.preprocessing
+    if isinstance(texts, TextPreprocessing):
         tokenizer = json.dumps(read_json(folder / TOKENIZER, folder, "Copy or make the artifact again."))
         manifest = manifest.model_copy(update={"preprocessing": texts.model_copy(update={"tokenizer": tokenizer})})
     with torch.inference_mode(False):
@@ -220,7 +215,8 @@ def _restored(model: nn.Module, manifest: Manifest, folder: Path, origin: str) -
         raise PrunelabError(f"{misfit}: {first_line(error)}.") from error
 
     def check(shapes: dict[str, tuple[int, ...]]) -> None:
-        if problems := mismatches(model, shapes):
+        problems = mismatches(model, shapes)
+        if problems:
             raise PrunelabError(f"{misfit}: {problems}.")
 
     with _reading(folder):

@@ -14,6 +14,8 @@ from prunelab.support.errors import PrunelabError, explained, listing
 from prunelab.support.files import require_plausible, require_plausible_zip
 
 MOST_CLASSES = 100_000
+INPUT_KEYS = ("images", "x", "inputs", "data", "features")
+LABEL_KEYS = ("labels", "y", "targets")
 
 
 def class_numbers(labels: Any, source: str) -> Tensor:
@@ -56,10 +58,6 @@ def image_samples(images: np.ndarray, labels: Any, source: str) -> Samples:
     return tensor_samples(torch.from_numpy(stored), labels, source)
 
 
-INPUT_KEYS = ("images", "x", "inputs", "data", "features")
-LABEL_KEYS = ("labels", "y", "targets")
-
-
 def read_npz(path: Path, labelled: bool = True) -> Data:
     with (
         explained(f"Cannot read {path} as an .npz archive", "It may be truncated; save it again."),
@@ -70,8 +68,8 @@ def read_npz(path: Path, labelled: bool = True) -> Data:
         with ZipFile(path) as entries:
             require_plausible(path, sum(_claimed_bytes(entries, name) for name in entries.namelist()))
         keys = {key.lower(): key for key in archive.files}
-        names = {part: _pair(keys, part) for part in ("", "train", "val", "test")}
-        names["val"] = names["val"] or _pair(keys, "valid") or _pair(keys, "validation")
+        names = {part: _keys_of_part(keys, part) for part in ("", "train", "val", "test")}
+        names["val"] = names["val"] or _keys_of_part(keys, "valid") or _keys_of_part(keys, "validation")
         arrays = {part: (archive[pair[0]], archive[pair[1]]) for part, pair in names.items() if pair}
         if not labelled and not arrays:
             inputs = archive[next((keys[key] for key in INPUT_KEYS if key in keys), archive.files[0])]
@@ -113,13 +111,14 @@ def _claimed_bytes(archive: ZipFile, name: str) -> int:
     return int(math.prod(max(abs(size), 1) for size in shape) * max(dtype.itemsize, 1))
 
 
-def _pair(keys: dict[str, str], part: str) -> tuple[str, str] | None:
+def _keys_of_part(keys: dict[str, str], part: str) -> tuple[str, str] | None:
     def find(stems: tuple[str, ...]) -> str | None:
         forms = ("{stem}_{part}", "{part}_{stem}") if part else ("{stem}",)
         spellings = (form.format(stem=stem, part=part) for stem in stems for form in forms)
         return next((keys[spelling] for spelling in spellings if spelling in keys), None)
 
-    inputs, labels = find(INPUT_KEYS), find(LABEL_KEYS)
+    inputs = find(INPUT_KEYS)
+    labels = find(LABEL_KEYS)
     return (inputs, labels) if inputs and labels else None
 
 

@@ -20,6 +20,9 @@ NAMED_MASKS = {"attention_mask": 2, "pixel_mask": 3}
 KEY_PADDING_MASKS = ("key_padding_mask", "src_key_padding_mask")
 # A mask that is added to attention's scores is at most this at padding. BERT's was the mildest.
 ADDITIVE_FILL = -1e4
+FORMS = (
+    "A batch is a tensor, (inputs, labels), ((a, b), labels), or a mapping of keywords with any labels under `labels`."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,11 +139,14 @@ class Batch:
         Args:
             positions: The activation's shape without its channel axis.
         """
-        if (mask := self.mask) is None:
+        mask = self.mask
+        if mask is None:
             return None
         shape = tuple(positions)
-        if shape == mask.shape or (mask.ndim == 2 and shape == mask.shape[::-1]):
-            return mask if shape == mask.shape else mask.T
+        if shape == mask.shape:
+            return mask
+        if mask.ndim == 2 and shape == mask.shape[::-1]:
+            return mask.T
         # Sound and pictures are downsampled on their way through a model. Tokens are not.
         is_smaller = len(shape) == mask.ndim and all(a <= b for a, b in zip(shape, mask.shape, strict=True))
         if is_smaller and shape[0] == len(mask) and self.tensors[0].is_floating_point():
@@ -192,16 +198,14 @@ def first_tensor(inputs: Inputs) -> Tensor:
     return Batch.of(inputs).tensors[0]
 
 
-FORMS = (
-    "A batch is a tensor, (inputs, labels), ((a, b), labels), or a mapping of keywords with any labels under `labels`."
-)
-
-
 def as_batch(given: Any, what: str = "A batch") -> Batch:
     """Convert any of the `FORMS` to a Batch. What follows the labels in a tuple, such as indices, is left out."""
     if isinstance(given, Batch):
         return given
-    inputs, labels = (*given, None)[:2] if isinstance(given, tuple | list) and given else (given, None)
+    inputs, labels = given, None
+    if isinstance(given, tuple | list) and given:
+        inputs = given[0]
+        labels = given[1] if len(given) > 1 else None
     if isinstance(inputs, Mapping):
         keywords = {name: _tensors(value) for name, value in inputs.items()}
         batch = Batch((), keywords, keywords.pop("labels", _tensors(labels)))

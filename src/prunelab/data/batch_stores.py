@@ -16,7 +16,10 @@ from prunelab.data.batch import Batch, as_batch
 from prunelab.data.dataset import Store, TensorStore, collated
 from prunelab.data.preprocessing import Preprocessing
 
-# Stores whose inputs are not one tensor of one shape. They give a `Batch`.
+# `one_size` chooses the length at which the sequences that fit have this share of the tokens.
+TOKENS_HELD = 0.75
+# For unmasked inputs it chooses the size that all but this share of them reach.
+TOO_SMALL = 0.25
 
 
 class BatchStore(Store):
@@ -99,7 +102,8 @@ class LoaderStore(BatchStore):
 def digest_of(batches: Iterable[Batch]) -> bytes:
     content = hashlib.sha256()
     for batch in batches:
-        for tensor in [*batch.tensors, *[batch.labels] * isinstance(batch.labels, Tensor)]:
+        labels = [batch.labels] if isinstance(batch.labels, Tensor) else []
+        for tensor in batch.tensors + labels:
             content.update(TensorStore(tensor.detach().ravel()).digest())
     return content.digest()
 
@@ -111,27 +115,24 @@ def _by_number(numbers: Tensor) -> list[Tensor]:
 
 # Batches of differing sizes, as one batch. A captured graph takes only one size.
 
-# The common length is chosen so that the sequences that fit in it have this share of the tokens.
-TOKENS_HELD = 0.75
-# The common size of unmasked inputs is the one that all but this share of them reach.
-TOO_SMALL = 0.25
-
 
 def one_size(batches: Sequence[Batch], length: int | None = None) -> Batch:
     """Join batches into one without labels. Masked sequences are padded or cut to `length`, or to one that suits them.
 
     Anything else is cropped, since only the model could say how to pad it. The smallest inputs are then left out.
     """
-    first, lengths = batches[0], sequence_lengths(batches)
-    by_tensor = zip(*([tensor.shape for tensor in batch.tensors] for batch in batches), strict=True)
-    shapes = [[sorted(sizes)[int(TOO_SMALL * len(sizes))] for sizes in zip(*each, strict=True)] for each in by_tensor]
+    first = batches[0]
+    shapes = [_usual_shape([batch.tensors[place] for batch in batches]) for place in range(len(first.tensors))]
+    lengths = sequence_lengths(batches)
     if lengths is not None:
         rising = lengths.sort().values
-        length = length or int(rising[(rising.cumsum(0) < TOKENS_HELD * rising.sum()).sum()])
+        shorter = (rising.cumsum(0) < TOKENS_HELD * rising.sum()).sum()
+        length = length or int(rising[shorter])
         for place, shape in enumerate(shapes):
             if all(each.mask is not None and each.tensors[place].shape[1:2] == each.mask.shape[1:] for each in batches):
                 shape[1] = max(length, 2)
-    fitted = [each for batch in batches if (each := _crop_or_pad(batch, shapes, pads=lengths is not None))]
+    resized = (_crop_or_pad(batch, shapes, pads=lengths is not None) for batch in batches)
+    fitted = [tensors for tensors in resized if tensors]
     for place in _length_arguments(batches):
         for each in fitted:
             each[place] = each[place].clamp(max=shapes[0][1])
@@ -142,8 +143,19 @@ def one_size(batches: Sequence[Batch], length: int | None = None) -> Batch:
 
 def sequence_lengths(batches: Sequence[Batch]) -> Tensor | None:
     """Return each sample's length without its padding, or None unless all batches are masked sequences."""
-    masks = [mask for batch in batches if (mask := batch.mask) is not None and mask.ndim == 2]
-    return torch.cat([mask.sum(1).cpu() for mask in masks]) if len(masks) == len(batches) else None
+    lengths = []
+    for batch in batches:
+        mask = batch.mask
+        if mask is None or mask.ndim != 2:
+            return None
+        lengths.append(mask.sum(1).cpu())
+    return torch.cat(lengths)
+
+
+def _usual_shape(tensors: list[Tensor]) -> list[int]:
+    """Return, for each axis, the size that most of the tensors reach."""
+    by_axis = zip(*(tensor.shape for tensor in tensors), strict=True)
+    return [sorted(sizes)[int(TOO_SMALL * len(sizes))] for sizes in by_axis]
 
 
 def _length_arguments(batches: Sequence[Batch]) -> list[int]:
@@ -162,7 +174,8 @@ def _crop_or_pad(batch: Batch, shapes: list[list[int]], pads: bool) -> list[Tens
     tensors = []
     for tensor, shape in zip(batch.tensors, shapes, strict=True):
         fill = batch.padding.fill if batch.padding and tensor is batch.padding.tensor else 0
-        for axis in range(batch.is_batched(tensor), tensor.ndim):
+        first_axis = 1 if batch.is_batched(tensor) else 0
+        for axis in range(first_axis, tensor.ndim):
             spare = tensor.shape[axis] - shape[axis]
             if spare < 0 and not pads:
                 return None

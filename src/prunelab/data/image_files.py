@@ -33,6 +33,7 @@ FLOAT_WHITES = (1, 2**8 - 1, 2**16 - 1)
 # Filters take floating-point pixels a little outside their range.
 OVERSHOOT = 0.25
 UNSIGNED = (1,)  # TIFF's SampleFormat
+PARTS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class FolderStore:
 
     def read(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
         assert isinstance(preprocessing, ArrayPreprocessing)
-        shape, decode = preprocessing.shape or self.shape(), self.cached_decode or _decode
+        shape = preprocessing.shape or self.shape()
+        decode = self.cached_decode or _decode
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             paths = [self.root / self.files[row] for row in rows.tolist()]
             return torch.stack(list(pool.map(lambda path: decode(path, shape, preprocessing), paths)))
@@ -65,7 +67,8 @@ class FolderStore:
 
     def require_readable(self) -> None:
         """Check the files' headers, so that most bad files are named before the work and not in the middle of it."""
-        if bad := [file for file in self.files[:MOST_FILES_CHECKED] if not _opens(self.root / file)]:
+        bad = [file for file in self.files[:MOST_FILES_CHECKED] if not _opens(self.root / file)]
+        if bad:
             raise PrunelabError(f"Cannot read these images in {self.root}: {listing(bad, 10)}. Remove or replace them.")
 
     def digest(self) -> bytes:
@@ -76,7 +79,8 @@ def image_files(folder: Path, root: Path) -> list[str]:
     """Return the images below `folder` that are not hidden, as paths relative to `root`."""
     paths = (file.relative_to(root) for file in folder.rglob("*"))
     files = [file for file in paths if not any(part.startswith(".") for part in file.parts)]
-    if others := sorted(file.name for file in files if file.suffix.lower() in NOT_READ):
+    others = sorted(file.name for file in files if file.suffix.lower() in NOT_READ)
+    if others:
         warn(f"{folder}: {listing(others, 3)} cannot be read, and will be left out. Convert such files to JPEG or PNG.")
     return sorted(file.as_posix() for file in files if file.suffix.lower() in EXTENSIONS and not (root / file).is_dir())
 
@@ -105,7 +109,8 @@ def _as_it_looks(path: Path, legacy: bool) -> Image.Image:
     image = _open(path)
     # Pillow gives 16-bit PGM the mode of 32-bit integers.
     if image.mode.startswith("I;16") or (image.mode == "I" and path.suffix.lower() == ".pgm"):
-        values, clear = np.asarray(image), image.info.get("transparency")
+        values = np.asarray(image)
+        clear = image.info.get("transparency")
         image = Image.fromarray((values // 257).astype(np.uint8))
         if clear is not None:
             image.putalpha(Image.fromarray(values != clear))
@@ -178,9 +183,6 @@ def _scaled_size(width: int, height: int, wide: int, tall: int, crop_mode: str) 
     return (width * tall // height, tall) if width * tall >= height * wide else (wide, height * wide // width)
 
 
-PARTS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-
-
 def read_folders(root: Path) -> Data | None:
     roots = _parts(root)
     found = {part: _images_by_class(folder) for part, folder in (roots or {"train": root}).items()}
@@ -193,7 +195,8 @@ def read_folders(root: Path) -> Data | None:
     names = (name for part in found.values() for name in part)
     meant = {name: name if name in first else usual.get(class_key(name), name) for name in names}
     classes = _class_list(sorted(set(meant.values())), root)
-    if unseen := sorted(set(meant.values()) - set(first)):
+    unseen = sorted(set(meant.values()) - set(first))
+    if unseen:
         warn(f"{root} has no training images of {listing(unseen)}. A model that is trained here gets those wrong.")
     places = {name: i for i, name in enumerate(classes)}
     number = {name: places[spelling] for name, spelling in meant.items()}
@@ -213,7 +216,8 @@ def _parts(root: Path) -> dict[str, Path]:
     named = [child for child in _subfolders(root) if child.name.lower() in PARTS]
     roots: dict[str, Path] = {}
     for child in filter(_subfolders, named):
-        if (other := roots.setdefault(PARTS[child.name.lower()], child)) != child:
+        other = roots.setdefault(PARTS[child.name.lower()], child)
+        if other != child:
             raise PrunelabError(f"{root} has both {other.name} and {child.name}, which name one split. Keep one.")
     for child in named if roots else ():
         if child not in roots.values() and image_files(child, child):
@@ -226,7 +230,8 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _images_by_class(folder: Path) -> dict[str, list[str]]:
-    return {as_unicode(child.name): files for child in _subfolders(folder) if (files := image_files(child, folder))}
+    found = ((child.name, image_files(child, folder)) for child in _subfolders(folder))
+    return {as_unicode(name): files for name, files in found if files}
 
 
 def _class_list(names: list[str], root: Path) -> tuple[str, ...]:

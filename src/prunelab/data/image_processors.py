@@ -28,7 +28,9 @@ OUTSIDE = ("auto_map", "device", "_file", "_path")
 SCALING_WORDS = ("rescale", "normalize", "mean", "std", "flip_channel", "include_top")
 # By Pillow's numbers, and by timm's names.
 INTERPOLATIONS = {2: "bilinear", 3: "bicubic", "bilinear": "bilinear", "bicubic": "bicubic"}
-PROBE_SIDE, MOST_SIDE, SMALLEST_CROP = 224, 8192, 0.1
+PROBE_SIDE = 224
+MOST_SIDE = 8192
+SMALLEST_CROP = 0.1
 RAMP_HEIGHT = 512
 TEST_COLOUR = (200, 40, 110)
 REMEDY = "Pass its tensors from Python, or give `--mean`, `--std` and `--input-shape` if those say what it does."
@@ -95,7 +97,8 @@ class ImageProcessor:
         ratios = {"height": tall, "width": wide}
         settings = dict(self.settings)
         for key in SIZE_KEYS:
-            if isinstance(sides := settings.get(key), dict):
+            sides = settings.get(key)
+            if isinstance(sides, dict):
                 settings[key] = {name: n and round(n * ratios.get(name, max(tall, wide))) for name, n in sides.items()}
         return replace(self, settings=settings, own=_built(settings))
 
@@ -136,15 +139,16 @@ def image_processor(settings: str, shape: Shape) -> ImageProcessor:
 
 def _built(settings: dict[str, Any]) -> Any:
     """Build a processor by a class of the installed `transformers`, with no download and no other program."""
-    library, name = from_extra("transformers", "hf"), str(settings.get(CLASS_KEY))
+    transformers = from_extra("transformers", "hf")
+    name = str(settings.get(CLASS_KEY))
     with (
         explained(f"Cannot build the image processor {name}", REMEDY),
         mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
         silenced(),
     ):
-        kind = getattr(library, name, None)
-        if not isinstance(kind, type) or not issubclass(kind, library.ImageProcessingMixin):
-            raise _refusal(name, f"is not an image processor of transformers {library.__version__}")
+        kind = getattr(transformers, name, None)
+        if not isinstance(kind, type) or not issubclass(kind, transformers.ImageProcessingMixin):
+            raise _refusal(name, f"is not an image processor of transformers {transformers.__version__}")
         _require_within_limits(name, settings)
         # timm's processor stores its argument under another name.
         renamed = {"pretrained_cfg": settings["data_config"]} if "data_config" in settings else {}

@@ -85,15 +85,19 @@ def _structure(batch: Batch) -> str:
 
 
 def _from_batches(given: Iterable[Any]) -> Data:
-    if not (batches := [batch for batch in map(as_batch, given) if len(batch)]):
+    batches = [batch for batch in map(as_batch, given) if len(batch)]
+    if not batches:
         raise PrunelabError(f"{SOURCE.capitalize()} has no samples.")
-    if odd := next((batch for batch in batches if _structure(batch) != _structure(batches[0])), None):
+    odd = next((batch for batch in batches if _structure(batch) != _structure(batches[0])), None)
+    if odd is not None:
         raise PrunelabError(
             f"The batches of {SOURCE} differ in more than their sizes: one gives ({describe(batches[0])}), and another "
             f"({describe(odd)}). Give all the same arguments, and what varies as a tensor."
         )
-    count, labels = sum(map(len, batches)), batches[0].labels
-    classes, shapes = _class_numbers([batch.labels for batch in batches], count), set(map(_sample_shape, batches))
+    count = sum(map(len, batches))
+    labels = batches[0].labels
+    classes = _class_numbers([batch.labels for batch in batches], count)
+    shapes = set(map(_sample_shape, batches))
     if len(batches) == 1 and isinstance(labels, Tensor) and labels.shape[:1] != (count,):
         raise PrunelabError(f"{classes} It needs one row of inputs for each label.")
     if len(shapes) > 1 or None in shapes or (labels is not None and isinstance(classes, str)):
@@ -130,7 +134,9 @@ def _from_loader(loader: DataLoader[Any]) -> Data:
             shapes.add(_sample_shape(batch))
             read.append(batch_digests(batch))
         digests = _by_row(read, parts)
-        classes = found[order] if isinstance(found := _class_numbers(labels, len(rows)), Tensor) else found
+        classes = _class_numbers(labels, len(rows))
+        if isinstance(classes, Tensor):
+            classes = classes[order]
         if not is_plain and isinstance(classes, Tensor) and _reorders(loader, parts, labels):
             return _from_batches(collated(loader, parts))
     elif len(rows) <= MOST_READ_FOR_COPIES:
@@ -169,14 +175,16 @@ def _batch_rows(loader: DataLoader[Any]) -> Iterator[Tensor]:
     """Yield the rows of each of the loader's batches. Each row comes once, even one that `drop_last` would drop."""
     batches: Any = loader.batch_sampler
     # A sampler often picks a split out of a larger set. One that draws with replacement only reweights it.
-    sampler, size = getattr(batches, "sampler", None), getattr(batches, "batch_size", None) or 1
+    sampler = getattr(batches, "sampler", None)
+    size = getattr(batches, "batch_size", None) or 1
     if getattr(sampler, "replacement", False):
         batches = torch.randperm(len(loader.dataset)).split(size)  # type: ignore[arg-type]
     elif type(batches) is torch.utils.data.BatchSampler:
         batches = torch.tensor([int(row) for row in batches.sampler]).split(size)
     seen: set[int] = set()
     for batch in batches:
-        if new := [row for row in dict.fromkeys(map(int, batch)) if row not in seen]:
+        new = [row for row in dict.fromkeys(map(int, batch)) if row not in seen]
+        if new:
             seen.update(new)
             yield torch.tensor(new)
 

@@ -118,7 +118,8 @@ class ArrayPreprocessing(StoredSettings):
 
     def resizing(self) -> dict[str, Any]:
         """Return what an export's user must know to bring an image to `shape`."""
-        if self.mean and self.shape and (processor := self.image_processor()):
+        processor = self.image_processor() if self.mean else None
+        if processor and self.shape:
             return processor.resizing(self.shape) | {"image_processor": processor.resizing_settings()}
         return self.model_dump(include={"crop", "crop_mode", "interpolation"})
 

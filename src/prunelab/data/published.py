@@ -21,6 +21,10 @@ from prunelab.support.errors import PrunelabError, explained
 from prunelab.support.files import cache_folder, locked, require_plausible, scratch_folder
 
 LONGEST_NAME = 256
+CIFAR_PIXELS = 3 * 32 * 32
+AGAIN = "Download it again."
+IDX_IMAGES = re.compile(r"(.*)images([-.])idx3-ubyte(\.gz)?")
+DOWNLOADS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 
 
 def text_of(value: bytes | str) -> str:
@@ -94,37 +98,37 @@ class _BatchUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which no CIFAR batch does")
 
 
-PIXELS = 3 * 32 * 32
-AGAIN = "Download it again."
-
-
 def read_cifar(folder: Path) -> Data | None:
-    if batches := sorted(folder.glob("data_batch_?.bin")) or sorted(folder.glob("data_batch_?")):
+    batches = sorted(folder.glob("data_batch_?.bin")) or sorted(folder.glob("data_batch_?"))
+    # A record of CIFAR-100 begins with two labels, the coarse and the fine one.
+    label_bytes = 1 if batches else 2
+    if batches:
         suffix = batches[0].suffix
         train = [folder / f"data_batch_{i}{suffix}" for i in range(1, int(batches[-1].stem[-1]) + 1)]
         test = folder / f"test_batch{suffix}"
-        names, label_bytes = folder / ("batches.meta.txt" if suffix else "batches.meta"), 1
+        names = folder / ("batches.meta.txt" if suffix else "batches.meta")
     elif (folder / "train.bin").is_file():
         train, test = [folder / "train.bin"], folder / "test.bin"
-        names, label_bytes = folder / "fine_label_names.txt", 2
+        names = folder / "fine_label_names.txt"
     elif (folder / "train").is_file():
         train, test = [folder / "train"], folder / "test"
-        names, label_bytes = folder / "meta", 2
+        names = folder / "meta"
     else:
         return None
     classes = _class_names(names) if names.exists() else None
-    parts = _read(train, label_bytes), _read([test], label_bytes)
+    parts = _cifar_samples(train, label_bytes), _cifar_samples([test], label_bytes)
     if classes and max(int(part.labels.max()) for part in parts) >= len(classes):
         raise PrunelabError(f"{folder} has labels beyond the {len(classes)} names in {names.name}. {AGAIN}")
     return Data(str(folder), "images", parts[0], test=parts[1], classes=classes)
 
 
-def _read(files: list[Path], label_bytes: int) -> Samples:
+def _cifar_samples(files: list[Path], label_bytes: int) -> Samples:
     pixels, labels = [], []
     for file in files:
         with explained(f"Cannot read the CIFAR batch {file}", AGAIN):
             if file.suffix == ".bin":
-                size, record = file.stat().st_size, label_bytes + PIXELS
+                size = file.stat().st_size
+                record = label_bytes + CIFAR_PIXELS
                 if size == 0 or size % record:
                     raise ValueError(f"it is truncated; {size:,} bytes are not whole records of {record:,}")
                 records = np.fromfile(file, np.uint8).reshape(-1, record)
@@ -145,32 +149,29 @@ def _class_names(file: Path) -> tuple[str, ...]:
         return tuple(text_of(name) for name in meta.get("label_names") or meta["fine_label_names"])
 
 
-IMAGES = re.compile(r"(.*)images([-.])idx3-ubyte(\.gz)?")
-
-
 def read_idx(path: Path) -> Data | None:
     """Read a folder with training and test files, or one file of images with its labels beside it."""
     files = sorted(path.iterdir()) if path.is_dir() else [path]
-    images = [file for file in files if IMAGES.fullmatch(file.name) and file.is_file()]
+    images = [file for file in files if IDX_IMAGES.fullmatch(file.name) and file.is_file()]
     if not images:
         return None
     test = [file for file in images if re.search("t10k|test", file.name)]
     train = [file for file in images if file not in test]
     if train and test:
-        return Data(str(path), "images", _pair(train[0]), test=_pair(test[0]))
-    return Data(str(path), "images", _pair(images[0]))
+        return Data(str(path), "images", _idx_samples(train[0]), test=_idx_samples(test[0]))
+    return Data(str(path), "images", _idx_samples(images[0]))
 
 
-def _pair(images: Path) -> Samples:
-    labels = images.with_name(IMAGES.sub(r"\1labels\2idx1-ubyte\3", images.name))
+def _idx_samples(images: Path) -> Samples:
+    labels = images.with_name(IDX_IMAGES.sub(r"\1labels\2idx1-ubyte\3", images.name))
     if not labels.exists():
         raise PrunelabError(f"{images} has no labels. Put {labels.name} beside it.")
-    return image_samples(_array(images, 3), _array(labels, 1).astype(np.int64), str(images))
+    return image_samples(_idx_array(images, 3), _idx_array(labels, 1).astype(np.int64), str(images))
 
 
-def _array(file: Path, axes: int) -> np.ndarray:
+def _idx_array(file: Path, axes: int) -> np.ndarray:
     with (
-        explained(f"Cannot read the IDX file {file}", "Download it again."),
+        explained(f"Cannot read the IDX file {file}", AGAIN),
         (gzip.open if file.suffix == ".gz" else open)(file, "rb") as stream,
     ):
         if stream.read(4) != bytes([0, 0, 0x08, axes]):
@@ -181,9 +182,6 @@ def _array(file: Path, axes: int) -> np.ndarray:
         if len(values) != math.prod(shape):
             raise ValueError(f"it is truncated or damaged, with {len(values):,} of {math.prod(shape):,} bytes")
         return values.reshape(shape)
-
-
-DOWNLOADS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 
 
 def read_digits() -> Data:
@@ -198,7 +196,8 @@ def read_digits() -> Data:
 
 def downloaded(name: str) -> Path:
     """Return a named set's folder, and download it if need be. torchvision only supplies addresses and checksums."""
-    if (folder := cache_folder() / name).exists():
+    folder = cache_folder() / name
+    if folder.exists():
         return folder
     remedy = "Download it yourself and give its folder as the data."
     # Several processes may want it at once.

@@ -27,7 +27,8 @@ class TensorSpec(BaseModel, frozen=True, extra="forbid"):
 
     @classmethod
     def of(cls, tensor: Tensor, batch: Batch) -> "TensorSpec":
-        shared, values = not batch.is_batched(tensor), tensor.cpu().double().nan_to_num(0, 0, 0)
+        shared = not batch.is_batched(tensor)
+        values = tensor.cpu().double().nan_to_num(0, 0, 0)
         low, high = float(values.min()), float(values.max())
         if batch.padding and tensor is batch.padding.tensor:
             low = high = batch.padding.real
@@ -35,10 +36,12 @@ class TensorSpec(BaseModel, frozen=True, extra="forbid"):
             # Each column may index another embedding table, so only the smallest maximum is valid for all.
             high = float(values.amax(0).min())
         dtype: Any = str(tensor.dtype).removeprefix("torch.")
-        return cls(dtype=dtype, shape=tuple(tensor.shape[not shared :]), low=low, high=high, shared=shared)
+        shape = tensor.shape if shared else tensor.shape[1:]
+        return cls(dtype=dtype, shape=tuple(shape), low=low, high=high, shared=shared)
 
     def random_inputs(self, count: int, generator: torch.Generator) -> Tensor:
-        shape, dtype = self.shape if self.shared else (count, *self.shape), getattr(torch, self.dtype)
+        shape = self.shape if self.shared else (count, *self.shape)
+        dtype = getattr(torch, self.dtype)
         if dtype.is_floating_point:
             return (self.low + (self.high - self.low) * torch.rand(shape, generator=generator)).to(dtype)
         return torch.randint(int(self.low), int(self.high) + 1, shape, generator=generator).to(dtype)

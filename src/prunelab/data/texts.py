@@ -30,6 +30,14 @@ from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError, explained, listing
 
 MOST_CLASSES = 10_000
+JSON_LINES = (".jsonl", ".ndjson", ".json")
+USUAL_COLUMNS = (("text",), ("sentence",), ("sentence1", "sentence2"))
+# A header is among the first so many lines.
+HEADER_LINES = 10
+QUOTED_CELL = re.compile(r'"([^"]|"")*"')
+
+# The columns that were read, each row's number, and its cells in those columns.
+Rows: TypeAlias = tuple[tuple[str, ...], list[int], list[Sequence[str | None]]]
 
 
 @dataclass(frozen=True)
@@ -85,7 +93,8 @@ class TextStore(BatchStore):
 
 def text_data(source: str, store: TextStore, labels: Sequence[str | None] | None, groups: Any = None) -> Data:
     """Label the texts: whole numbers from 0 are class indices, other numbers are scores, and the rest are names."""
-    if empty := sum(not all(text.strip() for text in each) for each in store.texts):
+    empty = sum(not all(text.strip() for text in each) for each in store.texts)
+    if empty:
         warn(f"{source}: {empty:,} of {len(store.texts):,} texts are empty.")
     if not store.texts:
         raise PrunelabError(f"{source} has no texts.")
@@ -96,7 +105,8 @@ def text_data(source: str, store: TextStore, labels: Sequence[str | None] | None
         unlabelled = Samples.of(store, torch.zeros(len(store.texts), dtype=torch.long))
         return Data(source, "text", unlabelled, labelled=False, no_classes=f"{source} has texts and no labels.")
     rows = torch.tensor([row for row, label in enumerate(labels) if label is not None])
-    if missing := len(labels) - len(rows):
+    missing = len(labels) - len(rows)
+    if missing:
         warn(f"{source}: {missing:,} rows have no label, and are left out.")
     try:
         scores = None if groups else torch.tensor([float(label or 0) for label in labels])
@@ -104,7 +114,8 @@ def text_data(source: str, store: TextStore, labels: Sequence[str | None] | None
         scores = None
     if scores is None:
         names = class_names(dict.fromkeys(filter(None, labels), 1), groups or {})
-        if len(classes := in_order(set(names.values()))) > MOST_CLASSES:
+        classes = in_order(set(names.values()))
+        if len(classes) > MOST_CLASSES:
             raise PrunelabError(f"{source} has {len(classes):,} different labels. Check `--label`.")
         index = {name: number for number, name in enumerate(classes)}
         numbers = torch.tensor([index[names[labels[row]]] for row in rows.tolist()])
@@ -122,14 +133,16 @@ def texts_for(data: Data, preprocessing: TextPreprocessing, apart: bool) -> Data
         return data
     parts: dict[str, Any] = {}
     for name in ("main", "val", "test"):
-        if (part := getattr(data, name)) is not None:
+        part = getattr(data, name)
+        if part is not None:
             parts[name] = replace(part, store=replace(part.store, apart=apart))
     warn_if_cut([text for part in parts.values() for text in part.store.inputs()], preprocessing)
     return replace(data, **parts)
 
 
 def warn_if_cut(texts: Sequence[Any], preprocessing: TextPreprocessing) -> None:
-    if count := preprocessing.too_long(texts):
+    count = preprocessing.too_long(texts)
+    if count:
         warn(f"{count:,} of {len(texts):,} texts are too long, and are cut at {preprocessing.max_length:,} tokens.")
 
 
@@ -151,16 +164,6 @@ def texts_from_python(data: Any) -> Data:
     return text_data("the texts", TextStore(rows, np.arange(len(rows)) + 1), written)
 
 
-JSON_LINES = (".jsonl", ".ndjson", ".json")
-USUAL_COLUMNS = (("text",), ("sentence",), ("sentence1", "sentence2"))
-# A header is among the first so many lines.
-HEADER_LINES = 10
-QUOTED_CELL = re.compile(r'"([^"]|"")*"')
-
-# The columns that were read, each row's number, and its cells in those columns.
-Rows: TypeAlias = tuple[tuple[str, ...], list[int], list[Sequence[str | None]]]
-
-
 def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
@@ -169,12 +172,13 @@ def read_texts(path: Path, options: TableOptions, usual: tuple[str, ...] = (), l
     """Read texts from the columns in `options.text`, else from the `usual` ones, else from `USUAL_COLUMNS`."""
     if len(options.text) > 2:
         raise PrunelabError(f"`--text` names one column, or two for a pair, and not {len(options.text)}.")
-    if given := [name for name in ("drop", "use", "categorical", "undersample") if getattr(options, name)]:
+    given = [name for name in ("drop", "use", "categorical", "undersample") if getattr(options, name)]
+    if given:
         raise PrunelabError(f"`--{given[0]}` does not apply to texts.")
-    if suffix_of(path) == ".txt" and not _has_named_columns(lines := _lines(path, options), options):
-        if blank := len(lines) - len(kept := [(n, line) for n, line in enumerate(lines, 1) if line.strip()]):
-            warn(f"{path}: {blank:,} of {len(lines):,} lines are empty, and are left out.")
-        return text_data(str(path), TextStore([(line,) for _, line in kept], np.array([n for n, _ in kept])), None)
+    if suffix_of(path) == ".txt":
+        lines = _lines(path, options)
+        if not _has_named_columns(lines, options):
+            return _text_per_line(path, lines)
     read = _json_rows if suffix_of(path) in JSON_LINES else _table_rows
     columns, numbers, rows = read(path, options, usual)
     texts = [tuple(cell or "" for cell in row[: len(columns)]) for row in rows]
@@ -197,6 +201,15 @@ def _lines(path: Path, options: TableOptions) -> list[str]:
     return lines
 
 
+def _text_per_line(path: Path, lines: list[str]) -> Data:
+    kept = {number: line for number, line in enumerate(lines, 1) if line.strip()}
+    blank = len(lines) - len(kept)
+    if blank:
+        warn(f"{path}: {blank:,} of {len(lines):,} lines are empty, and are left out.")
+    store = TextStore([(line,) for line in kept.values()], np.array(list(kept)))
+    return text_data(str(path), store, None)
+
+
 def _has_named_columns(lines: list[str], options: TableOptions) -> bool:
     """Return whether a .txt file has the columns that the options name. They may be meant for another file."""
     named = {*options.text, *filter(None, [options.label])}
@@ -208,14 +221,18 @@ def _choose_columns(
     path: Path, keys: Sequence[str], options: TableOptions, usual: tuple[str, ...]
 ) -> tuple[tuple[str, ...], list[str]]:
     """Return the texts' columns, and the same with the label's after them if there is one."""
-    guesses = [usual, *USUAL_COLUMNS, tuple(keys) * (len(keys) == 1)]
+    guesses = [usual, *USUAL_COLUMNS]
+    if len(keys) == 1:
+        guesses.append(tuple(keys))
     columns = options.text or next((each for each in guesses if each and set(each) <= set(keys)), ())
-    if not columns or (missing := [key for key in (*columns, *filter(None, [options.label])) if key not in keys]):
+    named = [*columns, options.label] if options.label else columns
+    missing = [key for key in named if key not in keys]
+    if missing or not columns:
         problem = f"has no column {listing(missing)}" if columns else "does not show which column holds the texts"
         raise PrunelabError(f"{path} {problem}. Its columns are {listing(keys, 12)}. Name the texts' with `--text`.")
     # Beside a single text, a score is as often a count of votes.
     label = options.label or ("score" if len(columns) == 2 and "label" not in keys else "label")
-    return columns, [*columns, *[label] * (label in keys)]
+    return columns, [*columns, label] if label in keys else list(columns)
 
 
 def _table_rows(path: Path, options: TableOptions, usual: tuple[str, ...]) -> Rows:
@@ -265,7 +282,8 @@ def _json_rows(path: Path, options: TableOptions, usual: tuple[str, ...]) -> Row
     columns, wanted = _choose_columns(path, keys, options, usual)
     for number, record in records.items():
         objects = {key.partition(".")[0] for key in record if "." in key} - record.keys()
-        if nested := [key for key in wanted if isinstance(record.get(key), list) or key in objects]:
+        nested = [key for key in wanted if isinstance(record.get(key), list) or key in objects]
+        if nested:
             raise PrunelabError(
                 f"{path}, line {number}: {nested[0]} holds several values. Give one text, or one label."
             )

@@ -11,7 +11,8 @@ from torch import Tensor
 from prunelab.data.batch import Batch
 from prunelab.support.errors import PrunelabError, explained, from_extra
 
-MEASURED_TOKENS, MOST_TOKENS = 64, 2**15
+MEASURED_TOKENS = 64
+MOST_TOKENS = 2**15
 # A model's keyword, and the field of the tokeniser's encoding that it takes.
 FIELDS = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "attention_mask"}
 
@@ -82,9 +83,12 @@ class TextPreprocessing(BaseModel, frozen=True, extra="forbid"):
 
 @lru_cache(maxsize=4)
 def _load_tokenizer(content: str, max_length: int | None) -> Any:
-    library = from_extra("tokenizers", "hf")
+    tokenizers = from_extra("tokenizers", "hf")
     with explained("Cannot read the tokeniser", "Its tokenizer.json is damaged; copy or make the artifact again."):
-        tokenizer = library.Tokenizer.from_str(content)
+        tokenizer = tokenizers.Tokenizer.from_str(content)
     tokenizer.no_padding()
-    tokenizer.enable_truncation(max_length) if max_length else tokenizer.no_truncation()
+    if max_length:
+        tokenizer.enable_truncation(max_length)
+    else:
+        tokenizer.no_truncation()
     return tokenizer

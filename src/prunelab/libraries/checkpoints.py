@@ -28,7 +28,8 @@ class Checkpoint:
 
     def named_like(self, model: nn.Module) -> "Checkpoint":
         """Take off the prefix that a wrapper, such as DataParallel or a LightningModule, put on every key."""
-        wanted, tensors = model.state_dict().keys(), self.tensors
+        wanted = model.state_dict().keys()
+        tensors = self.tensors
         best = tensors
         while len({key.partition(".")[0] for key in tensors}) == 1 and all("." in key for key in tensors):
             tensors = {key.partition(".")[2]: tensor for key, tensor in tensors.items()}
@@ -122,7 +123,8 @@ def mismatches(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> str:
 
 
 def require_matching(model: nn.Module, checkpoint: Checkpoint, name: str) -> None:
-    if problems := mismatches(model, {key: tuple(tensor.shape) for key, tensor in checkpoint.tensors.items()}):
+    problems = mismatches(model, {key: tuple(tensor.shape) for key, tensor in checkpoint.tensors.items()})
+    if problems:
         raise PrunelabError(
             f"The weights in {checkpoint.source} do not fit {name}: {problems}. "
             "Name the model that they were trained for."
@@ -140,5 +142,6 @@ def require_finite(model: nn.Module, source: str = "The model") -> None:
     """Refuse NaN or infinite parameters, and NaN running statistics. Other buffers, such as masks, may be infinite."""
     statistics = {name: each for name, each in model.named_buffers() if name.endswith(("running_mean", "running_var"))}
     broken = [name for name, each in model.named_parameters() if not each.isfinite().all()]
-    if broken := broken + [name for name, each in statistics.items() if each.isnan().any()]:
+    broken += [name for name, each in statistics.items() if each.isnan().any()]
+    if broken:
         raise PrunelabError(f"{source} holds NaN or infinite values in {listing(broken, 3)}. Use other weights.")
