@@ -16,8 +16,8 @@ from prunelab.libraries.builtin import CifarResNet, intrusion_detector
 from prunelab.methods.width.admm_joint import onto_capped_simplex, onto_sphere
 from prunelab.methods.width.gates import Gates
 from prunelab.methods.width.iterative_theseus import IterativeTheseusOptions, replacements
+from prunelab.structure.channels.absorbing import absorb_units
 from prunelab.structure.channels.engine import ChannelEngine
-from prunelab.structure.channels.refitting import absorb_units
 from prunelab.structure.cost import count_params
 from tests.masked_twin import randomised
 from tests.networks import EncoderClassifier, Net, conv, digit_tensors, noise_data, pooled_head, small_resnet

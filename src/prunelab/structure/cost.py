@@ -1,4 +1,7 @@
-"""What a model costs: its FLOPs and parameters, and all that decides how long each layer takes."""
+"""What a model costs: its FLOPs and parameters, and all that decides how long each layer takes.
+
+FLOPs are multiply-accumulates for one input.
+"""
 
 import math
 from collections import Counter
@@ -17,8 +20,6 @@ from prunelab.structure.graph.linear_ops import LinearOp, follower
 from prunelab.structure.modules.running import WEIGHT_LAYERS, outputs_of, setting
 from prunelab.support.errors import PrunelabError
 
-# FLOPs and parameters, measured. FLOPs are multiply-accumulates for one input.
-
 MULTIPLYING = (*WEIGHT_LAYERS, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Bilinear)
 
 # Products that FlopCounterMode has no formula for. It counts a multiply and an add separately.
@@ -27,6 +28,8 @@ FORMULAS = {
     torch.ops.aten.addmv: lambda bias, matrix, *_, **__: 2 * math.prod(matrix),
     torch.ops.aten._trilinear: lambda left, weight, *_, **__: 2 * left[0] * math.prod(weight),
 }
+
+ACTIVATIONS = ("silu", "hardswish", "gelu", "sigmoid", "hardsigmoid", "leaky_relu", "tanh")
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,6 @@ def _count(model: nn.Module, inputs: Inputs) -> Counter[str]:
         with counter:
             outputs_of(model, inputs)
     return flops
-
-
-ACTIVATIONS = ("silu", "hardswish", "gelu", "sigmoid", "hardsigmoid", "leaky_relu", "tanh")
 
 
 @dataclass(frozen=True)

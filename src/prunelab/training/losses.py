@@ -1,4 +1,7 @@
-"""Ways into the training loop: losses, which run the model themselves, and hooks for masks and regularisers."""
+"""Ways into the training loop: losses, and hooks for masks and regularisers.
+
+A loss runs the model on a batch itself, so that a method can change how the model is run.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -13,8 +16,6 @@ from prunelab.structure.modules.running import logits_of, without_nested_tensors
 from prunelab.structure.modules.tensors import prunable_weights, pruned_zeros
 from prunelab.tasks import Classify, Task
 from prunelab.training.journal import State
-
-# The losses. Each runs the model on a batch itself, so that a method can change how the model is run.
 
 Forward: TypeAlias = Callable[..., Any]
 # Of the model, a batch's inputs and their class numbers. A method that takes only classifiers gets a tensor.

@@ -1,6 +1,4 @@
-"""What every kind of cut needs to know: `auto`'s options, the widths that may stay, and a model's graph, blocks and
-channels.
-"""
+"""What every kind of cut needs to know: `auto`'s options, the widths that may stay, and a model's structure."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,6 +18,17 @@ from prunelab.structure.graph.capturing import ExportError
 from prunelab.structure.graph.linear_ops import LinearOp, find_linear_ops
 from prunelab.structure.modules.tensors import protected_modules, sharing_copy
 
+# Runtimes pad a convolution's channels to a vector of floats: 16 with AVX-512, and 8 or 4 elsewhere. An odd width can
+# also cost it its fast memory layout.
+FAST_MULTIPLE = 16
+# A Linear layer narrower than this takes too little time for padding to matter.
+NARROW_LINEAR = 64
+# Where each width has to be timed, a place gets the levels nearest to these shares of its units.
+TIMED_SHARES = np.array([1, 15 / 16, 7 / 8, 13 / 16, 3 / 4, 5 / 8, 1 / 2, 3 / 8, 1 / 4, 1 / 8, 1 / 32, 0])
+
+# An operation with longer rows has a covariance too large to keep. It is priced without one, as grouped ones are.
+MOST_COLUMNS = 8192
+
 
 class AutoOptions(WidthOptions):
     samples: int | None = Field(
@@ -33,14 +42,6 @@ class AutoOptions(WidthOptions):
     resize: bool = Field(False, description="Let the input image shrink. The result then takes the smaller size.")
     low_rank: bool = Field(False, description="Let a Linear layer or convolution become two thinner ones.")
     merge_tokens: bool = Field(False, description="Let a vision transformer of timm's merge its most similar tokens.")
-
-
-# Runtimes pad a convolution's channels to a vector of floats: 16 with AVX-512, and 8 or 4 elsewhere.
-FAST_MULTIPLE = 16
-# A Linear layer narrower than this takes too little time for padding to matter.
-NARROW_LINEAR = 64
-# Where each width has to be timed, a place gets the levels nearest to these shares of its units.
-TIMED_SHARES = np.array([1, 15 / 16, 7 / 8, 13 / 16, 3 / 4, 5 / 8, 1 / 2, 3 / 8, 1 / 4, 1 / 8, 1 / 32, 0])
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,6 @@ class Widths:
         if self.timed and len(allowed) > len(TIMED_SHARES):
             allowed = allowed[np.unique(np.abs(allowed - allowed[0] * TIMED_SHARES[:, None]).argmin(1))]
         return allowed
-
-
-# An operation with longer rows has a covariance too large to keep. It is priced without one, as grouped ones are.
-MOST_COLUMNS = 8192
 
 
 class Analysis:

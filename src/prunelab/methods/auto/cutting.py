@@ -27,67 +27,8 @@ from prunelab.support.console import note, warn
 from prunelab.support.errors import OutOfReachError
 from prunelab.training.keep_best import MOST_SAMPLES, Score
 
-# How near models are to the original, on validation inputs. Their labels are not read.
-
-
-def nearness_scores(problem: Problem, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[Score]:
-    judge = problem.nearness.limited(most, problem.seed)
-    with ExitStack() as stack:
-        for model in (problem.original, *models):
-            stack.enter_context(channels_last(model, problem.example))
-        return list(map(judge, models))
-
-
-def divergences(problem: Problem, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[float]:
-    """Return each model's mean divergence from the original, or from the problem's teacher."""
-    return [-verdict.score for verdict in nearness_scores(problem, models, most)]
-
-
 # Each depth tried is about this share of the one before.
-SHARE = 0.4
-
-
-def shallower(cuts: Cuts, problem: Problem) -> Iterator[Candidate]:
-    """Yield versions with evenly spaced hidden layers, each refitted to take over the run of layers before it."""
-    graph = cuts.analysis.graph
-    chains = find_chains(graph)
-    if plain_chain(graph) is None or len(chains) != 1:
-        return
-    *hidden, head = chains[0]
-    depth, last = len(hidden), len(hidden) - 1
-    while depth > 1:
-        depth = max(1, min(depth - 1, round(SHARE * depth) if depth > 4 else depth - 1))
-        # An activation in the model's own code stays behind its layer, and the first would act on the inputs.
-        evenly = np.linspace(0, last, depth) if hidden[0].fixed else np.linspace(0, last, depth + 1)[1:]
-        staying = {*evenly.round().astype(int).tolist(), len(hidden)}
-        layers: dict[str, LinearLayer | None] = {}
-        width = hidden[0].layer.in_features
-        for number, link in enumerate([*hidden, head]):
-            if number not in staying:
-                layers |= dict.fromkeys(link.modules)
-                continue
-            if number - 1 not in staying and number:
-                layers[link.modules[0]] = LinearLayer(in_features=width, out_features=link.layer.out_features)
-            width = link.layer.out_features
-        if any(cuts.analysis.model.get_submodule(name) in cuts.analysis.protected for name in layers):
-            continue
-        if not runs(cuts.analysis.shaped([ReplaceLayers(layers=layers)]), problem.example):
-            continue
-        candidate = _fitted(cuts, problem, layers)
-        candidate.details["removed_layers"] = [link.modules[0] for n, link in enumerate(hidden) if n not in staying]
-        yield candidate
-
-
-def _fitted(cuts: Cuts, problem: Problem, layers: dict[str, LinearLayer | None]) -> Candidate:
-    cuts.measure()
-    cut = problem.given.copy()
-    cut.apply(ReplaceLayers(layers=layers))
-    for name in filter(layers.get, layers):
-        for parameter in cut.model.get_submodule(name).parameters():
-            parameter.detach().zero_()
-    cuts.refit(cut)
-    return cut
-
+DEPTH_SHARE = 0.4
 
 # The repair is checked on the validation inputs that so many FLOPs pay for.
 CHECK_FLOPS, FEWEST_CHECKED, MOST_CHECKED = 3e10, 16, 48
@@ -125,6 +66,48 @@ def depth_variants(problem: Problem, options: AutoOptions, meters: Meters) -> li
     root = variant(problem.given)
     others = shallower(root.cuts, problem) if options.depth and not problem.budget.width else ()
     return [root, *map(variant, others)]
+
+
+def shallower(cuts: Cuts, problem: Problem) -> Iterator[Candidate]:
+    """Yield versions with evenly spaced hidden layers, each refitted to take over the run of layers before it."""
+    graph = cuts.analysis.graph
+    chains = find_chains(graph)
+    if plain_chain(graph) is None or len(chains) != 1:
+        return
+    *hidden, head = chains[0]
+    depth, last = len(hidden), len(hidden) - 1
+    while depth > 1:
+        depth = max(1, min(depth - 1, round(DEPTH_SHARE * depth) if depth > 4 else depth - 1))
+        # An activation in the model's own code stays behind its layer, and the first would act on the inputs.
+        evenly = np.linspace(0, last, depth) if hidden[0].fixed else np.linspace(0, last, depth + 1)[1:]
+        staying = {*evenly.round().astype(int).tolist(), len(hidden)}
+        layers: dict[str, LinearLayer | None] = {}
+        width = hidden[0].layer.in_features
+        for number, link in enumerate([*hidden, head]):
+            if number not in staying:
+                layers |= dict.fromkeys(link.modules)
+                continue
+            if number - 1 not in staying and number:
+                layers[link.modules[0]] = LinearLayer(in_features=width, out_features=link.layer.out_features)
+            width = link.layer.out_features
+        if any(cuts.analysis.model.get_submodule(name) in cuts.analysis.protected for name in layers):
+            continue
+        if not runs(cuts.analysis.shaped([ReplaceLayers(layers=layers)]), problem.example):
+            continue
+        candidate = _fitted(cuts, problem, layers)
+        candidate.details["removed_layers"] = [link.modules[0] for n, link in enumerate(hidden) if n not in staying]
+        yield candidate
+
+
+def _fitted(cuts: Cuts, problem: Problem, layers: dict[str, LinearLayer | None]) -> Candidate:
+    cuts.measure()
+    cut = problem.given.copy()
+    cut.apply(ReplaceLayers(layers=layers))
+    for name in filter(layers.get, layers):
+        for parameter in cut.model.get_submodule(name).parameters():
+            parameter.detach().zero_()
+    cuts.refit(cut)
+    return cut
 
 
 def best_cut(problem: Problem, variants: list[DepthVariant], options: AutoOptions, meters: Meters) -> Candidate:
@@ -184,3 +167,17 @@ def _repaired(problem: Problem, candidate: Candidate, root: Cuts, splits: list[S
         note("On validation inputs the repair did not help, so it was undone. More calibration data may.")
         return unrepaired
     return candidate
+
+
+def nearness_scores(problem: Problem, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[Score]:
+    """Return how near each model is to the original on validation inputs, whose labels are not read."""
+    judge = problem.nearness.limited(most, problem.seed)
+    with ExitStack() as stack:
+        for model in (problem.original, *models):
+            stack.enter_context(channels_last(model, problem.example))
+        return list(map(judge, models))
+
+
+def divergences(problem: Problem, models: Sequence[nn.Module], most: int = MOST_SAMPLES) -> list[float]:
+    """Return each model's mean divergence from the original, or from the problem's teacher."""
+    return [-verdict.score for verdict in nearness_scores(problem, models, most)]

@@ -19,6 +19,12 @@ class ObdOptions(RoundsOptions):
     samples: int = Field(512, ge=1, description="Training samples for the curvature in each round.")
 
 
+@register("obd", applies_to=APPLIES_TO, budgets=("weights",), options=ObdOptions)
+def obd(problem: Problem, options: ObdOptions) -> Candidate:
+    """Cut the weights whose removal raises the loss least, to second order, in rounds with retraining."""
+    return SaliencyPruning(problem, options).run()
+
+
 class SaliencyPruning(IterativePruning):
     def __init__(self, problem: Problem, options: ObdOptions) -> None:
         super().__init__(problem, options, options.rounds)
@@ -27,12 +33,6 @@ class SaliencyPruning(IterativePruning):
     def scores(self) -> Tensor:
         curvature = gauss_newton_diagonal(self.candidate.model, self.weights.tensors, self._sample)
         return curvature * self.weights.read().square() / 2
-
-
-@register("obd", applies_to=APPLIES_TO, budgets=("weights",), options=ObdOptions)
-def obd(problem: Problem, options: ObdOptions) -> Candidate:
-    """Cut the weights whose removal raises the loss least, to second order, in rounds with retraining."""
-    return SaliencyPruning(problem, options).run()
 
 
 def gauss_newton_diagonal(model: nn.Module, weights: Sequence[nn.Parameter], feed: Feed) -> Tensor:

@@ -12,16 +12,6 @@ from prunelab.methods.weights.sparsifying import APPLIES_TO, target_of, train_wi
 from prunelab.training import Hook
 
 
-class PrunerHook(PercentilePruner, Hook):
-    def after_step(self, step: int) -> None:
-        self.step()
-
-    def after_epoch(self, epoch: int) -> None:
-        # The trainer reports this itself, as a collapse.
-        with suppress(NonFiniteError):
-            self.epoch_end()
-
-
 @register("percentile", applies_to=APPLIES_TO, budgets=("weights",), options=PercentileOptions)
 def percentile(problem: Problem, options: PercentileOptions) -> Candidate:
     """Prune the smallest weights again and again while training; no fine-tuning is needed afterwards."""
@@ -38,3 +28,13 @@ def percentile(problem: Problem, options: PercentileOptions) -> Candidate:
     pruner.finish()
     cut.details |= {"events": pruner.events, "emptied": target_of(problem, cut).weights.emptied()}
     return cut
+
+
+class PrunerHook(PercentilePruner, Hook):
+    def after_step(self, step: int) -> None:
+        self.step()
+
+    def after_epoch(self, epoch: int) -> None:
+        # The trainer reports this itself, as a collapse.
+        with suppress(NonFiniteError):
+            self.epoch_end()

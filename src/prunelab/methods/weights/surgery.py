@@ -24,8 +24,17 @@ class SurgeryOptions(RetrainingOptions):
     settle: float = Field(0.2, ge=0, le=1, description="The share of the steps that follow the exact cut.")
 
 
-def updated_mask(magnitudes: Tensor, thresholds: Tensor, kept: Tensor) -> Tensor:
-    return (kept & (magnitudes > CUT_BELOW * thresholds)) | (magnitudes > SPLICE_ABOVE * thresholds)
+@register("surgery", applies_to=APPLIES_TO, budgets=("weights",), options=SurgeryOptions)
+def surgery(problem: Problem, options: SurgeryOptions) -> Candidate:
+    """Cut small weights and splice back those that grow again, while training."""
+    operation = Surgery(problem, cut := problem.given.copy(), options)
+    train_with(problem, cut, [operation])
+    if problem.trainer.diverged:
+        operation = Surgery(problem, cut, options)
+    if not operation.closed:
+        operation.close()
+    cut.details |= {"spliced": operation.spliced, "emptied": operation.target.report_emptied()}
+    return cut
 
 
 class Surgery(Hook):
@@ -85,14 +94,5 @@ class Surgery(Hook):
         return ((values.abs() - mean) / deviation).where(self._eligible, -torch.inf)
 
 
-@register("surgery", applies_to=APPLIES_TO, budgets=("weights",), options=SurgeryOptions)
-def surgery(problem: Problem, options: SurgeryOptions) -> Candidate:
-    """Cut small weights and splice back those that grow again, while training."""
-    operation = Surgery(problem, cut := problem.given.copy(), options)
-    train_with(problem, cut, [operation])
-    if problem.trainer.diverged:
-        operation = Surgery(problem, cut, options)
-    if not operation.closed:
-        operation.close()
-    cut.details |= {"spliced": operation.spliced, "emptied": operation.target.report_emptied()}
-    return cut
+def updated_mask(magnitudes: Tensor, thresholds: Tensor, kept: Tensor) -> Tensor:
+    return (kept & (magnitudes > CUT_BELOW * thresholds)) | (magnitudes > SPLICE_ABOVE * thresholds)

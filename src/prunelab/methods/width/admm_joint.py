@@ -31,25 +31,50 @@ class AdmmOptions(WidthOptions):
     final_rho: float = Field(0.15, gt=0, description="ρ at the end; it rises by a constant factor.")
 
 
-def keep_largest(values: Tensor, count: int, magnitudes: Tensor | None = None) -> Tensor:
-    largest = (values.abs() if magnitudes is None else magnitudes).flatten().topk(count, sorted=False).indices
-    kept = torch.zeros(values.numel(), dtype=torch.bool, device=values.device).index_fill_(0, largest, True)
-    return values * kept.view(values.shape)
+@register("admm-joint", applies_to=APPLIES_TO, budgets=BUDGETS, options=AdmmOptions, must_train=True)
+def admm_joint(problem: Problem, options: AdmmOptions) -> Candidate:
+    """Train towards a set number of units and of non-zero weights at once, then cut both."""
+    narrowing = Narrowing(problem, options, thorough=True)
+    model, gates, counts = narrowing.candidate.model, Gates(narrowing.map), narrowing.counts().tolist()
+    v = nn.Parameter(gates.filled(1.0))
 
+    def by_group(project: Callable[[Tensor, int], Tensor]) -> Callable[[Tensor], Tensor]:
+        return lambda values: torch.cat(list(map(project, values.split(gates.sizes), counts)))
 
-def onto_capped_simplex(values: Tensor, total: int) -> Tensor:
-    """Project to clip(a − τ, 0, 1), with τ found by bisection so that the sum is `total`."""
-    low, high = values.min() - 1, values.max()
-    for _ in range(30):
-        middle = (low + high) / 2
-        above = (values - middle).clamp(0, 1).sum() > total
-        low, high = middle.where(above, low), high.where(above, middle)
-    return (values - (low + high) / 2).clamp(0, 1)
+    def sparse(name: str) -> Constraint:
+        rows, columns = gates.places(name, 0), gates.places(name, 1)
 
+        def project(values: Tensor) -> Tensor:
+            surviving = with_constant(by_group(lambda g, k: keep_largest(torch.ones_like(g), k, g))(v))
+            count = math.ceil(options.density * float((surviving[rows] * surviving[columns]).expand_as(values).sum()))
+            opening = with_constant(v).abs()
+            return keep_largest(values, count, values.abs() * opening[rows] * opening[columns])
 
-def onto_sphere(values: Tensor) -> Tensor:
-    """Project onto the sphere through the unit cube's corners, which meets the cube only in zeros and ones."""
-    return 0.5 + math.sqrt(len(values)) / 2 * nn.functional.normalize(values - 0.5, dim=0)
+        return Constraint(model.get_parameter(name), project)
+
+    protected = protected_modules(model, problem.protect)
+    layers = [layer for layer in model.modules() if isinstance(layer, WEIGHT_LAYERS) and layer not in protected]
+    weights = {id(layer.weight) for layer in layers}
+    traced = narrowing.map.deps.tensors
+    names = [name for name, tensor in named_tensors(model).items() if id(tensor) in weights and name in traced]
+    constraints = [
+        Constraint(v, by_group(onto_capped_simplex)),
+        Constraint(v, by_group(lambda values, count: onto_sphere(values))),
+        *map(sparse, names),
+    ]
+    steps = problem.trainer.before_last_phase(options.search)
+    admm = Admm(constraints, options, steps)
+    turn = Turn(problem.train, problem.trainer.recipe, aux=[v], aux_rate=options.gate_rate, hooks=[admm])
+    with gates.applied(lambda: v):
+        problem.trainer.take_turns(model, steps, problem.loss, [turn], label="ADMM")
+    if problem.trainer.diverged:
+        v.data.fill_(1)
+    scores = gates.by_unit(v)
+    gates.fold(v)
+    narrowing.cut_lowest(scores)
+    for layer in layers:
+        layer.weight.data = keep_largest(layer.weight.data, math.ceil(options.density * layer.weight.numel()))
+    return fine_tune(problem, narrowing.candidate)
 
 
 @dataclass
@@ -98,47 +123,22 @@ class Admm(Hook):
                 each.update(self._growth)
 
 
-@register("admm-joint", applies_to=APPLIES_TO, budgets=BUDGETS, options=AdmmOptions, must_train=True)
-def admm_joint(problem: Problem, options: AdmmOptions) -> Candidate:
-    """Train towards a set number of units and of non-zero weights at once, then cut both."""
-    narrowing = Narrowing(problem, options, thorough=True)
-    model, gates, counts = narrowing.candidate.model, Gates(narrowing.map), narrowing.counts().tolist()
-    v = nn.Parameter(gates.filled(1.0))
+def keep_largest(values: Tensor, count: int, magnitudes: Tensor | None = None) -> Tensor:
+    largest = (values.abs() if magnitudes is None else magnitudes).flatten().topk(count, sorted=False).indices
+    kept = torch.zeros(values.numel(), dtype=torch.bool, device=values.device).index_fill_(0, largest, True)
+    return values * kept.view(values.shape)
 
-    def by_group(project: Callable[[Tensor, int], Tensor]) -> Callable[[Tensor], Tensor]:
-        return lambda values: torch.cat(list(map(project, values.split(gates.sizes), counts)))
 
-    def sparse(name: str) -> Constraint:
-        rows, columns = gates.places(name, 0), gates.places(name, 1)
+def onto_capped_simplex(values: Tensor, total: int) -> Tensor:
+    """Project to clip(a − τ, 0, 1), with τ found by bisection so that the sum is `total`."""
+    low, high = values.min() - 1, values.max()
+    for _ in range(30):
+        middle = (low + high) / 2
+        above = (values - middle).clamp(0, 1).sum() > total
+        low, high = middle.where(above, low), high.where(above, middle)
+    return (values - (low + high) / 2).clamp(0, 1)
 
-        def project(values: Tensor) -> Tensor:
-            surviving = with_constant(by_group(lambda g, k: keep_largest(torch.ones_like(g), k, g))(v))
-            count = math.ceil(options.density * float((surviving[rows] * surviving[columns]).expand_as(values).sum()))
-            opening = with_constant(v).abs()
-            return keep_largest(values, count, values.abs() * opening[rows] * opening[columns])
 
-        return Constraint(model.get_parameter(name), project)
-
-    protected = protected_modules(model, problem.protect)
-    layers = [layer for layer in model.modules() if isinstance(layer, WEIGHT_LAYERS) and layer not in protected]
-    weights = {id(layer.weight) for layer in layers}
-    traced = narrowing.map.deps.tensors
-    names = [name for name, tensor in named_tensors(model).items() if id(tensor) in weights and name in traced]
-    constraints = [
-        Constraint(v, by_group(onto_capped_simplex)),
-        Constraint(v, by_group(lambda values, count: onto_sphere(values))),
-        *map(sparse, names),
-    ]
-    steps = problem.trainer.before_last_phase(options.search)
-    admm = Admm(constraints, options, steps)
-    turn = Turn(problem.train, problem.trainer.recipe, aux=[v], aux_rate=options.gate_rate, hooks=[admm])
-    with gates.applied(lambda: v):
-        problem.trainer.take_turns(model, steps, problem.loss, [turn], label="ADMM")
-    if problem.trainer.diverged:
-        v.data.fill_(1)
-    scores = gates.by_unit(v)
-    gates.fold(v)
-    narrowing.cut_lowest(scores)
-    for layer in layers:
-        layer.weight.data = keep_largest(layer.weight.data, math.ceil(options.density * layer.weight.numel()))
-    return fine_tune(problem, narrowing.candidate)
+def onto_sphere(values: Tensor) -> Tensor:
+    """Project onto the sphere through the unit cube's corners, which meets the cube only in zeros and ones."""
+    return 0.5 + math.sqrt(len(values)) / 2 * nn.functional.normalize(values - 0.5, dim=0)

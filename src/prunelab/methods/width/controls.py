@@ -1,4 +1,8 @@
-"""Controls for the width methods: units dropped at random, and the pruned shape trained from scratch."""
+"""Controls for the width methods: units dropped at random, and the pruned shape trained from scratch.
+
+The second is from Broggi et al. 2025. It trains on the whole training split: they describe a smaller set, but give
+no size.
+"""
 
 import numpy as np
 
@@ -14,9 +18,6 @@ def random_units(problem: Problem, options: OneShotOptions) -> Candidate:
     narrowing = Narrowing(problem, options)
     scores = np.random.RandomState(problem.seed).rand(narrowing.map.unit_count)
     return fine_tune(problem, narrowing.cut_lowest(scores))
-
-
-# A control for width methods (Broggi et al. 2025): the pruned shape, trained from scratch.
 
 
 @register(

@@ -1,8 +1,10 @@
 """DAIS: Differentiable Annealing Indicator Search (Guan et al. 2022, arXiv:2011.02166).
 
-Two departures. A gate acts relative to the most open one in its group: σ(1) = 0.73 on every layer would leave
-no signal after 27 layers without normalisation, and no gradient to search with. And the ends of an identity block
+Three departures. A gate acts relative to the most open one in its group: σ(1) = 0.73 on every layer would leave
+no signal after 27 layers without normalisation, and no gradient to search with. The ends of an identity block
 are one group here, so the symmetry term concerns only blocks with a projection, whose ends it compares as shares.
+And each gate step is taken at the current weights. DARTS takes it one trial step ahead, which costs three more
+passes that a comparison at equal steps would hide.
 """
 
 import math
@@ -29,6 +31,28 @@ class DaisOptions(WidthOptions):
     budget_weight: float = Field(2.0, ge=0, description="The weight of ± log E, the expected cost.")
     symmetry: float = Field(0.01, ge=0, description="The weight of the symmetry term.")
     lasso: float = Field(0.0, ge=0, description="The weight of the sum of the gates.")
+
+
+@register("dais", applies_to=APPLIES_TO, budgets=BUDGETS, options=DaisOptions, must_train=True)
+def dais(problem: Problem, options: DaisOptions) -> Candidate:
+    """Learn a gate for each channel, annealed towards 0 or 1 under a penalty on the cost."""
+    narrowing = Narrowing(problem, options, thorough=True)
+    steps = problem.trainer.before_last_phase(options.search)
+    indicators = Indicators(problem, narrowing, options, steps)
+    order = torch.randperm(len(problem.train))
+    border = min(max(round(WEIGHT_SHARE * len(order)), 1), len(order) - 1)
+    train, recipe = problem.train, problem.trainer.recipe
+    for_weights, for_gates = (train.over(train.samples.subset(part)) for part in order.tensor_split([border]))
+    gate_recipe = replace(recipe, optimizer="adam", lr=2 * options.travel / max(steps, 40), schedule="constant")
+    turns = [
+        Turn(for_weights, recipe),
+        Turn(for_gates, gate_recipe, weights=False, aux=[indicators.logits], hooks=[indicators]),
+    ]
+    with indicators.gates.applied(indicators.relative):
+        problem.trainer.take_turns(narrowing.candidate.model, steps, problem.loss, turns, label="Searching")
+    scores = indicators.gates.by_unit(indicators.logits.nan_to_num())
+    indicators.gates.fold(indicators.relative().nan_to_num(1.0).clamp(min=LEAST_FOLDED))
+    return fine_tune(problem, narrowing.cut_lowest(scores, across_groups=True))
 
 
 class Indicators(Hook):
@@ -71,25 +95,3 @@ def _towards(expected: Tensor, target: Tensor | float) -> Tensor:
     """Return the budget's penalty: log E above the target, −log E below 95% of it, and zero between."""
     excess = (expected / target).log()
     return excess.relu() + (math.log(0.95) - excess).relu()
-
-
-@register("dais", applies_to=APPLIES_TO, budgets=BUDGETS, options=DaisOptions, must_train=True)
-def dais(problem: Problem, options: DaisOptions) -> Candidate:
-    """Learn a gate for each channel, annealed towards 0 or 1 under a penalty on the cost."""
-    narrowing = Narrowing(problem, options, thorough=True)
-    steps = problem.trainer.before_last_phase(options.search)
-    indicators = Indicators(problem, narrowing, options, steps)
-    order = torch.randperm(len(problem.train))
-    border = min(max(round(WEIGHT_SHARE * len(order)), 1), len(order) - 1)
-    train, recipe = problem.train, problem.trainer.recipe
-    for_weights, for_gates = (train.over(train.samples.subset(part)) for part in order.tensor_split([border]))
-    gate_recipe = replace(recipe, optimizer="adam", lr=2 * options.travel / max(steps, 40), schedule="constant")
-    turns = [
-        Turn(for_weights, recipe),
-        Turn(for_gates, gate_recipe, weights=False, aux=[indicators.logits], hooks=[indicators]),
-    ]
-    with indicators.gates.applied(indicators.relative):
-        problem.trainer.take_turns(narrowing.candidate.model, steps, problem.loss, turns, label="Searching")
-    scores = indicators.gates.by_unit(indicators.logits.nan_to_num())
-    indicators.gates.fold(indicators.relative().nan_to_num(1.0).clamp(min=LEAST_FOLDED))
-    return fine_tune(problem, narrowing.cut_lowest(scores, across_groups=True))

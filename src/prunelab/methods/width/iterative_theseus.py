@@ -13,7 +13,7 @@ from pydantic import Field
 from prunelab.methods import Candidate, Problem, fine_tune, register
 from prunelab.methods.width.gates import Gates
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, WidthOptions
-from prunelab.structure.channels.refitting import absorb_units
+from prunelab.structure.channels.absorbing import absorb_units
 from prunelab.structure.modules.building import reinitialise
 from prunelab.training import Hook
 
@@ -26,6 +26,17 @@ class IterativeTheseusOptions(WidthOptions):
     )
     sweep: float = Field(0.5, gt=0, le=1, description="The share of the steps over which the replacements are spread.")
     samples: int = Field(512, ge=2, description="Training samples for each fit.")
+
+
+@register("iterative-theseus", applies_to=APPLIES_TO, budgets=BUDGETS, options=IterativeTheseusOptions, must_train=True)
+def iterative_theseus(problem: Problem, options: IterativeTheseusOptions) -> Candidate:
+    """Replace one layer at a time by a slightly narrower one, training the whole network in between."""
+    narrowing = Narrowing(problem, options, thorough=True)
+    hook = Replacements(problem, narrowing, options)
+    fine_tune(problem, narrowing.candidate, hooks=[hook])
+    hook.replace_up_to()
+    narrowing.candidate.details["replacements"] = hook.done
+    return narrowing.cut_lowest()
 
 
 def replacements(sizes: list[int], targets: list[int], options: IterativeTheseusOptions) -> list[tuple[int, int]]:
@@ -70,14 +81,3 @@ class Replacements(Hook):
             mask[width:] = 0
             self._gates.fold(self._open)
             self.done += 1
-
-
-@register("iterative-theseus", applies_to=APPLIES_TO, budgets=BUDGETS, options=IterativeTheseusOptions, must_train=True)
-def iterative_theseus(problem: Problem, options: IterativeTheseusOptions) -> Candidate:
-    """Replace one layer at a time by a slightly narrower one, training the whole network in between."""
-    narrowing = Narrowing(problem, options, thorough=True)
-    hook = Replacements(problem, narrowing, options)
-    fine_tune(problem, narrowing.candidate, hooks=[hook])
-    hook.replace_up_to()
-    narrowing.candidate.details["replacements"] = hook.done
-    return narrowing.cut_lowest()

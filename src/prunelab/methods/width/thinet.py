@@ -16,9 +16,9 @@ from torch.nn.functional import pad
 from prunelab.data import Feed
 from prunelab.methods import Candidate, Problem, fine_tune, register
 from prunelab.methods.width.narrowing import APPLIES_TO, BUDGETS, Narrowing, OneShotOptions
+from prunelab.structure.channels.absorbing import ridge_fit
 from prunelab.structure.channels.dependencies import Consumer
 from prunelab.structure.channels.groups import ChannelGroup, ChannelMap
-from prunelab.structure.channels.refitting import ridge_fit
 from prunelab.structure.graph.capturing import CONVOLUTION_OPS, arguments, capture, operation, shape_of, window_of
 from prunelab.structure.graph.program import Program, Step, forked
 from prunelab.support import distributed
@@ -26,6 +26,54 @@ from prunelab.support.console import progress
 from prunelab.support.errors import PrunelabError
 
 OUTPUTS_PER_POSITION = 8
+
+SAMPLED_POSITIONS = 8192
+
+
+class ThiNetOptions(OneShotOptions):
+    samples: int = Field(512, ge=2, description="Training samples, balanced over the classes, to choose on.")
+    ridge: float = Field(1e-4, gt=0, description="λ in the fit of the scales, relative to the Gram matrix's diagonal.")
+
+
+@register("thinet", applies_to=APPLIES_TO, budgets=BUDGETS, options=ThiNetOptions)
+def thinet(problem: Problem, options: ThiNetOptions) -> Candidate:
+    """Drop the channels that the next layer needs least, and rescale the rest."""
+    narrowing = Narrowing(problem, options, thorough=True)
+    sweep = CalibrationSweep(narrowing.map, problem.balanced_sample(options.samples))
+
+    def choose() -> np.ndarray:
+        sweep.restart()
+        cut = narrowing.map.everything()
+        counts = dict(zip(narrowing.map.groups, narrowing.counts(), strict=True))
+        shrinking = [group for group in sweep.groups if counts[group] < len(group)]
+        for group in progress(shrinking, "Choosing channels", len(shrinking)):
+            grams = sweep.grams(group)
+            total = sum(grams.values(), torch.zeros(len(group), len(group), dtype=torch.float64))
+            kept = least_needed_removed(total, len(group) - counts[group])
+            cut[group.units] = kept.numpy()
+            for weight, gram in grams.items():
+                sweep.scale(weight, group, scales(gram, kept, options.ridge))
+        return cut
+
+    return fine_tune(problem, narrowing.cut(choose, before=sweep.store))
+
+
+def least_needed_removed(gram: Tensor, count: int) -> Tensor:
+    """Grow the removed set R by the j with the least Gjj + 2 Σ_{t∈R} Gjt. True for the channels that stay."""
+    kept = torch.ones(len(gram), dtype=torch.bool)
+    growth = gram.diagonal().clone()
+    for _ in range(count):
+        channel = int(growth.where(kept, torch.inf).argmin())
+        kept[channel] = False
+        growth += 2 * gram[channel]
+    return kept
+
+
+def scales(gram: Tensor, kept: Tensor, ridge: float) -> Tensor:
+    """Return s = 1 + (G_SS + λI)⁻¹ G_SR 1 for the kept channels S, and 0 for the removed ones R."""
+    found = torch.zeros(len(gram), dtype=gram.dtype)
+    found[kept] = 1 + ridge_fit(gram[kept][:, kept], gram[kept][:, ~kept].sum(1), ridge)
+    return found
 
 
 def contribution_gram(consumer: Consumer, inputs: Tensor, weight: Tensor, positions: int) -> Tensor:
@@ -67,9 +115,6 @@ def _sampled(consumer: Consumer, inputs: Tensor, weight: Tensor, kernel: torch.S
     outputs = torch.randint(len(weight), (OUTPUTS_PER_POSITION, count))
     terms = torch.cat([(patches * weight[chosen]).sum(2) for chosen in outputs]).cpu().double()
     return terms.T @ terms * (len(windows) * torch.Size(sides).numel() * len(weight) / len(terms))
-
-
-SAMPLED_POSITIONS = 8192
 
 
 class CalibrationSweep:
@@ -152,49 +197,3 @@ class CalibrationSweep:
         index, size = torch.from_numpy(place[self._map.unit_of[ids]]), len(group) + 1
         rows = gram.new_zeros(size, len(gram)).index_add_(0, index, gram)
         return gram.new_zeros(size, size).index_add_(1, index, rows)[:-1, :-1]
-
-
-class ThiNetOptions(OneShotOptions):
-    samples: int = Field(512, ge=2, description="Training samples, balanced over the classes, to choose on.")
-    ridge: float = Field(1e-4, gt=0, description="λ in the fit of the scales, relative to the Gram matrix's diagonal.")
-
-
-@register("thinet", applies_to=APPLIES_TO, budgets=BUDGETS, options=ThiNetOptions)
-def thinet(problem: Problem, options: ThiNetOptions) -> Candidate:
-    """Drop the channels that the next layer needs least, and rescale the rest."""
-    narrowing = Narrowing(problem, options, thorough=True)
-    sweep = CalibrationSweep(narrowing.map, problem.balanced_sample(options.samples))
-
-    def choose() -> np.ndarray:
-        sweep.restart()
-        cut = narrowing.map.everything()
-        counts = dict(zip(narrowing.map.groups, narrowing.counts(), strict=True))
-        shrinking = [group for group in sweep.groups if counts[group] < len(group)]
-        for group in progress(shrinking, "Choosing channels", len(shrinking)):
-            grams = sweep.grams(group)
-            total = sum(grams.values(), torch.zeros(len(group), len(group), dtype=torch.float64))
-            kept = least_needed_removed(total, len(group) - counts[group])
-            cut[group.units] = kept.numpy()
-            for weight, gram in grams.items():
-                sweep.scale(weight, group, scales(gram, kept, options.ridge))
-        return cut
-
-    return fine_tune(problem, narrowing.cut(choose, before=sweep.store))
-
-
-def least_needed_removed(gram: Tensor, count: int) -> Tensor:
-    """Grow the removed set R by the j with the least Gjj + 2 Σ_{t∈R} Gjt. True for the channels that stay."""
-    kept = torch.ones(len(gram), dtype=torch.bool)
-    growth = gram.diagonal().clone()
-    for _ in range(count):
-        channel = int(growth.where(kept, torch.inf).argmin())
-        kept[channel] = False
-        growth += 2 * gram[channel]
-    return kept
-
-
-def scales(gram: Tensor, kept: Tensor, ridge: float) -> Tensor:
-    """Return s = 1 + (G_SS + λI)⁻¹ G_SR 1 for the kept channels S, and 0 for the removed ones R."""
-    found = torch.zeros(len(gram), dtype=gram.dtype)
-    found[kept] = 1 + ridge_fit(gram[kept][:, kept], gram[kept][:, ~kept].sum(1), ridge)
-    return found

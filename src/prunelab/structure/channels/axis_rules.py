@@ -13,6 +13,8 @@ from prunelab.structure.graph.capturing import arguments, module_of, operation, 
 
 HEAD_COUNT = re.compile(r"(num?_|n_?)?(attention_|attn_)?heads?|h")
 
+BY_NUMBER = "it picks channels by their number"
+
 
 @rule("view", "reshape", "unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
 def _reshape(deps: DependencyGraph, node: Node) -> Axes:
@@ -158,9 +160,6 @@ def _channel_shuffle(deps: DependencyGraph, node: Node) -> Axes:
     source, groups = node.all_input_nodes[0], arguments(node)["groups"]
     places = deps.tie(node, list(deps.ids(source, 1).reshape(groups, -1)))
     return deps.of(source) | {1: places.repeat(groups)}
-
-
-BY_NUMBER = "it picks channels by their number"
 
 
 def _joined(deps: DependencyGraph, node: Node, parts: list[Node], apart: int | None) -> Axes:

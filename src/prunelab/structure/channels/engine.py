@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from prunelab.data.batch import Inputs
 from prunelab.structure.channels import axis_rules, layer_rules  # noqa: F401 (rules)
-from prunelab.structure.channels.cutting import edit_for
+from prunelab.structure.channels.cut_to_edit import edit_for
 from prunelab.structure.channels.dependencies import RULES, Axes, DependencyGraph, FrozenReason, Ids
 from prunelab.structure.channels.elementwise_rules import POOLING, elementwise, is_elementwise, pooling
 from prunelab.structure.channels.groups import ChannelGroup, ChannelMap, FrozenChannels

@@ -23,6 +23,8 @@ from prunelab.structure.cost import Cost
 from prunelab.structure.graph.capturing import Graph, module_of, operation, shape_of
 from prunelab.support.errors import listing
 
+INSEPARABLE = "they are all tied to one another"
+
 
 class CostTerms:
     """One term for each product and parameter. `occurrences[axis, unit]` counts a unit's positions on an axis."""
@@ -82,9 +84,6 @@ def _computed_per_input(graph: Graph) -> set[Node]:
         if is_copied or found.intersection(node.all_input_nodes):
             found.add(node)
     return found
-
-
-INSEPARABLE = "they are all tied to one another"
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,13 @@ from prunelab.structure.graph.capturing import (
 
 AS_SPACE = "it slides over them as if they were positions"
 
+OVER_POSITIONS = "it takes statistics over them as if they were positions"
+
+RECURRENT_OPS = ("gru", "lstm", "rnn_tanh", "rnn_relu")
+
+# A recurrent layer in one direction: its input's weight, its hidden state's, and their biases if it has any.
+Parameters = list[Node]
+
 
 def _outputs(deps: DependencyGraph, node: Node, rows: Ids, bias: Node | None) -> Ids:
     deps.add_producer(node, rows)
@@ -138,9 +145,6 @@ def unknown_operation(deps: DependencyGraph, node: Node) -> Axes:
     return {}
 
 
-OVER_POSITIONS = "it takes statistics over them as if they were positions"
-
-
 def _channels(deps: DependencyGraph, node: Node, axis: int) -> Ids:
     """Tie the input's ids on `axis` to those of the scale, the shift and the statistics."""
     source, *stored = node.all_input_nodes
@@ -189,17 +193,9 @@ def _group_norm(deps: DependencyGraph, node: Node) -> Axes:
     return _per_sample(deps, node) | {1: channels}
 
 
-# Rules for GRU, LSTM and plain recurrent layers, and for their cells.
-#
-# A module has one `hidden_size`, so a unit is the same place in every gate, layer and direction.
-
-KINDS = ("gru", "lstm", "rnn_tanh", "rnn_relu")
-# A layer in one direction: its input's weight, its hidden state's, and their biases if it has any.
-Parameters = list[Node]
-
-
-@rule(*KINDS)
+@rule(*RECURRENT_OPS)
 def _recurrent(deps: DependencyGraph, node: Node) -> Axes | list[Axes]:
+    """A module has one `hidden_size`, so a unit is the same place in every gate, layer and direction."""
     given = arguments(node)
     directions, parameters = 1 + given["bidirectional"], given["params"]
     each = 4 if given["has_biases"] else 2
@@ -211,7 +207,7 @@ def _recurrent(deps: DependencyGraph, node: Node) -> Axes | list[Axes]:
     return [{2: np.tile(hidden, directions)}, *[{2: hidden}] * (len(node.meta["val"]) - 1)]
 
 
-@rule(*(f"{kind}_cell" for kind in KINDS))
+@rule(*(f"{kind}_cell" for kind in RECURRENT_OPS))
 def _cell(deps: DependencyGraph, node: Node) -> Axes | list[Axes]:
     given = arguments(node)
     layer = [given[name] for name in ("w_ih", "w_hh", "b_ih", "b_hh") if given[name] is not None]

@@ -20,7 +20,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from prunelab.data.batch import Batch, Inputs, called, first_tensor
-from prunelab.structure.channels.cutting import edit_for
+from prunelab.structure.channels.cut_to_edit import edit_for
 from prunelab.structure.channels.groups import ChannelMap
 from prunelab.structure.graph.capturing import WEIGHT_OPS, Graph, arguments, operation, place_of, shape_of
 from prunelab.structure.graph.program import Program, Step
@@ -204,10 +204,10 @@ def _is_standard(layer: nn.Module) -> bool:
 
 
 def _randomised(model: nn.Module, generator: torch.Generator) -> nn.Module:
-    probe = sharing_copy(model)
+    copy = sharing_copy(model)
     values = {}
-    statistics = {n: b for n, b in probe.named_buffers() if n.endswith(("running_mean", "running_var"))}
-    for name, tensor in (dict(probe.named_parameters()) | statistics).items():
+    statistics = {n: b for n, b in copy.named_buffers() if n.endswith(("running_mean", "running_var"))}
+    for name, tensor in (dict(copy.named_parameters()) | statistics).items():
         value = torch.rand(tensor.shape, generator=generator)
         if sum(size > 1 for size in tensor.shape) > 1 or (tensor.ndim > 1 and name.endswith("weight")):
             value.sub_(0.5).mul_(math.sqrt(12 * len(tensor) / tensor.numel()))
@@ -215,6 +215,6 @@ def _randomised(model: nn.Module, generator: torch.Generator) -> nn.Module:
             # Scales stay positive, and shifts small enough to leave units on both sides of a ReLU.
             value.add_(-0.5 if name.endswith(("bias", "mean")) else 0.5)
         values[name] = value.to(tensor) if tensor.is_floating_point() else tensor.detach()
-    counters = {name: buffer.clone() for name, buffer in probe.named_buffers() if name not in values}
-    replace_tensors(probe, values | counters)
-    return probe
+    counters = {name: buffer.clone() for name, buffer in copy.named_buffers() if name not in values}
+    replace_tensors(copy, values | counters)
+    return copy

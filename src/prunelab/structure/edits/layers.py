@@ -9,6 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+# A subclass may compute something else with its weight.
+SPLITTABLE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+# Tokens are merged after these shares of the blocks. A merge after every block loses no less, and takes longer.
+DEPTHS = (1 / 4, 2 / 4, 3 / 4)
+
 
 class SelectInputs(nn.Module):
     """A layer that keeps the positions `indices` of its input's last axis.
@@ -29,10 +35,6 @@ class SelectInputs(nn.Module):
 
     def extra_repr(self) -> str:
         return f"kept={len(self.indices)}"
-
-
-# A subclass may compute something else with its weight.
-SPLITTABLE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def can_split(layer: Any, rank: int = 1) -> bool:
@@ -72,17 +74,11 @@ def is_pair(module: nn.Module) -> bool:
     )
 
 
-# Merging a vision transformer's most similar tokens as they pass its blocks (Bolya et al. 2023, arXiv:2210.09461).
-
-# Tokens are merged after these shares of the blocks. A merge after every block loses no less, and takes longer.
-DEPTHS = (1 / 4, 2 / 4, 3 / 4)
-
-
 class MergingBlocks(nn.Sequential):
     """Transformer blocks, with three merges between them that each leave the share `kept` of the patches' tokens.
 
     The first `prefix` tokens, such as a class token, are never merged. Attention counts a token as often as it has
-    patches. Without that, merging loses more than a smaller input does.
+    patches. Without that, merging loses more than a smaller input does. After Bolya et al. 2023, arXiv:2210.09461.
     """
 
     kept: float

@@ -1,4 +1,4 @@
-"""Rewrite a graph's steps for fast inference.
+"""Fast inference on a graph, for batches that advance through it together.
 
 BatchNorm is folded into the convolution before it. On a CPU, it runs on channels-last memory, and a residual sum and a
 ReLU follow in place. Small maps with many channels go through Winograd's algorithm.
@@ -14,16 +14,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from prunelab.data.batch import Inputs
-from prunelab.structure.graph.capturing import Graph, arguments, operation, shape_of
+from prunelab.structure.graph.capturing import NORM_TENSORS, Graph, arguments, operation, shape_of
 from prunelab.structure.graph.program import Program, Step, Values
 
-# 3 x 3 convolution by Winograd's F(4 x 4, 3 x 3) (Lavin and Gray 2016, arXiv:1509.09308).
-#
-# It needs a quarter of the multiplications and pays for that with transforms of the input and the output, so it
-# wins where maps are small and channels many. With memory laid out as (height, width, batch, channel), every
-# transform is a plain matrix product.
-
-# The paper's Bᵀ, 24 G and Aᵀ.
+# Lavin and Gray's Bᵀ, 24 G and Aᵀ.
 INPUT = [
     [4, 0, -5, 0, 1, 0],
     [0, -4, -4, 1, 1, 0],
@@ -36,42 +30,48 @@ KERNEL_IN_24THS = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], 
 OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
 
 
-def is_faster(weight: Tensor, shape: tuple[int, ...]) -> bool:
-    """Tell whether it wins at stride 1 and padding 1. Small batches would spend their time reading kernels."""
-    batch, _, height, width = shape
-    tiles = batch * math.ceil(width / 4)
-    return weight.shape[2:] == (3, 3) and 7 <= height == width <= min(weight.shape[:2]) // 8 and tiles >= 16
+class Lockstep:
+    """Batches that advance through a graph together. `batches` has each one's live activations.
 
+    A layer's weights are read as the batches pass it. `rewritten` may give the steps, which by default are fused.
+    """
 
-class WinogradConvolution:
-    def __init__(self, weight: Tensor, side: int) -> None:
-        transform = torch.tensor(KERNEL_IN_24THS, dtype=weight.dtype) / 24
-        self._kernel = torch.einsum("pi,qj,ocij->pqco", transform, transform, weight).flatten(0, 1).contiguous()
-        # All tiles along one side at once, with the zero padding built in: (tile, point, pixel).
-        tiles = math.ceil(side / 4)
-        into, back = weight.new_zeros(tiles, 6, 4 * tiles + 2), weight.new_zeros(tiles, 6, 4 * tiles)
-        for tile in range(tiles):
-            into[tile, :, 4 * tile : 4 * tile + 6] = torch.tensor(INPUT)
-            back[tile, :, 4 * tile : 4 * tile + 4] = torch.tensor(OUTPUT).T
-        into, back = into[..., 1 : side + 1], back[..., :side]
-        self._tiles = tiles
-        self._rows_in, self._rows_out = into.flatten(0, 1).contiguous(), back.flatten(0, 1).T.contiguous()
-        self._columns_in = into.transpose(0, 1).flatten(0, 1).repeat(6, 1, 1)
-        self._columns_out = back.transpose(0, 1).flatten(0, 1).T.repeat(6, 1, 1)
+    def __init__(self, graph: Graph, rewritten: Callable[[list[Node]], list[Step]] | None = None) -> None:
+        self._graph, self._rewritten = graph, rewritten
+        self._position = {node: number for number, node in enumerate(graph.nodes)}
+        self._last_use = {
+            node: max((self._position.get(user, len(graph.nodes)) for user in node.users), default=-1)
+            for node in (*graph.inputs, *graph.nodes)
+        }
+        self._state = graph.state()
+        self._done, self._passed = 0, list[Program]()
+        self.batches: list[Values] = []
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """Convolve `x`. It and the result are (batch, channel, height, width); only the strides are unusual."""
-        batch, channels, side, _ = x.shape
-        rows = (self._rows_in @ x.permute(2, 3, 0, 1).reshape(side, -1)).view(self._tiles, 6, side, -1)
-        mixed = x.new_empty(self._tiles, 6, side, batch * self._kernel.shape[2])
-        # One row of tiles at a time stays in the cache.
-        for row, out in zip(rows, mixed, strict=True):
-            points = torch.bmm(self._columns_in, row).view(36, -1, channels)
-            torch.bmm(self._columns_out, torch.bmm(points, self._kernel).view(6, 6 * self._tiles, -1), out=out)
-        return (self._rows_out @ mixed.view(6 * self._tiles, -1)).view(side, side, batch, -1).permute(2, 3, 0, 1)
+    def add(self, batch: Inputs) -> None:
+        """Bring another batch to where the others are."""
+        values = self._graph.bound(batch)
+        for stretch in self._passed:
+            stretch.run(values, self._state)
+        self.batches.append(values)
 
+    def advance(self, *, before: Node | None = None, through: Node | None = None) -> None:
+        """Run all batches up to one node, or through it."""
+        stop = self._position[before] if before else self._position[through or self._graph.nodes[-1]] + 1
+        if stop <= self._done:
+            return
+        nodes, self._done = self._graph.nodes[self._done : stop], stop
+        steps = self._rewritten(nodes) if self._rewritten else folded_steps(nodes, self._state, self._live(stop))
+        self._passed.append(stretch := Program(steps, self._live(stop)))
+        for values in self.batches:
+            stretch.run(values, self._state)
 
-STATISTICS = ("running_mean", "running_var", "weight", "bias")
+    def bytes_at(self, node: Node) -> int:
+        """Estimate the size of one batch's live activations just before this node or just after, whichever is more."""
+        stops = self._position[node], self._position[node] + 1
+        return max(4 * sum(math.prod(shape_of(each)) for each in self._live(stop)) for stop in stops)
+
+    def _live(self, stop: int) -> list[Node]:
+        return [n for n, last in self._last_use.items() if self._position.get(n, -1) < stop <= last]
 
 
 @dataclass
@@ -119,7 +119,7 @@ def _chain(convolution: Node, state: Values, needed: Collection[Node], taken: se
         return user if user is not None and alone and operation(user) == name else None
 
     norm = follower("batch_norm")
-    if norm and not arguments(norm)["training"] and _is_stored(norm, STATISTICS, state):
+    if norm and not arguments(norm)["training"] and _is_stored(norm, NORM_TENSORS, state):
         chain.nodes.append(norm)
         chain.norm = norm
     if not _is_float32_on_cpu(convolution, state):
@@ -165,45 +165,43 @@ def _fused(chain: _Chain, state: Values) -> Step:
     return Step(result, convolve, (source, chain.addend) if chain.addend else (source,))
 
 
-class Lockstep:
-    """Batches that advance through a graph together. `batches` has each one's live activations.
+def is_faster(weight: Tensor, shape: tuple[int, ...]) -> bool:
+    """Tell whether Winograd wins at stride 1 and padding 1. Small batches would spend their time reading kernels."""
+    batch, _, height, width = shape
+    tiles = batch * math.ceil(width / 4)
+    return weight.shape[2:] == (3, 3) and 7 <= height == width <= min(weight.shape[:2]) // 8 and tiles >= 16
 
-    A layer's weights are read as the batches pass it. `rewritten` may give the steps, which by default are fused.
+
+class WinogradConvolution:
+    """A 3 x 3 convolution by Winograd's F(4 x 4, 3 x 3) (Lavin and Gray 2016, arXiv:1509.09308).
+
+    It needs a quarter of the multiplications and pays for that with transforms of the input and the output, so it
+    wins where maps are small and channels many. With memory laid out as (height, width, batch, channel), every
+    transform is a plain matrix product.
     """
 
-    def __init__(self, graph: Graph, rewritten: Callable[[list[Node]], list[Step]] | None = None) -> None:
-        self._graph, self._rewritten = graph, rewritten
-        self._position = {node: number for number, node in enumerate(graph.nodes)}
-        self._last_use = {
-            node: max((self._position.get(user, len(graph.nodes)) for user in node.users), default=-1)
-            for node in (*graph.inputs, *graph.nodes)
-        }
-        self._state = graph.state()
-        self._done, self._passed = 0, list[Program]()
-        self.batches: list[Values] = []
+    def __init__(self, weight: Tensor, side: int) -> None:
+        transform = torch.tensor(KERNEL_IN_24THS, dtype=weight.dtype) / 24
+        self._kernel = torch.einsum("pi,qj,ocij->pqco", transform, transform, weight).flatten(0, 1).contiguous()
+        # All tiles along one side at once, with the zero padding built in: (tile, point, pixel).
+        tiles = math.ceil(side / 4)
+        into, back = weight.new_zeros(tiles, 6, 4 * tiles + 2), weight.new_zeros(tiles, 6, 4 * tiles)
+        for tile in range(tiles):
+            into[tile, :, 4 * tile : 4 * tile + 6] = torch.tensor(INPUT)
+            back[tile, :, 4 * tile : 4 * tile + 4] = torch.tensor(OUTPUT).T
+        into, back = into[..., 1 : side + 1], back[..., :side]
+        self._tiles = tiles
+        self._rows_in, self._rows_out = into.flatten(0, 1).contiguous(), back.flatten(0, 1).T.contiguous()
+        self._columns_in = into.transpose(0, 1).flatten(0, 1).repeat(6, 1, 1)
+        self._columns_out = back.transpose(0, 1).flatten(0, 1).T.repeat(6, 1, 1)
 
-    def add(self, batch: Inputs) -> None:
-        """Bring another batch to where the others are."""
-        values = self._graph.bound(batch)
-        for stretch in self._passed:
-            stretch.run(values, self._state)
-        self.batches.append(values)
-
-    def advance(self, *, before: Node | None = None, through: Node | None = None) -> None:
-        """Run all batches up to one node, or through it."""
-        stop = self._position[before] if before else self._position[through or self._graph.nodes[-1]] + 1
-        if stop <= self._done:
-            return
-        nodes, self._done = self._graph.nodes[self._done : stop], stop
-        steps = self._rewritten(nodes) if self._rewritten else folded_steps(nodes, self._state, self._live(stop))
-        self._passed.append(stretch := Program(steps, self._live(stop)))
-        for values in self.batches:
-            stretch.run(values, self._state)
-
-    def bytes_at(self, node: Node) -> int:
-        """Estimate the size of one batch's live activations just before this node or just after, whichever is more."""
-        stops = self._position[node], self._position[node] + 1
-        return max(4 * sum(math.prod(shape_of(each)) for each in self._live(stop)) for stop in stops)
-
-    def _live(self, stop: int) -> list[Node]:
-        return [n for n, last in self._last_use.items() if self._position.get(n, -1) < stop <= last]
+    def __call__(self, x: Tensor) -> Tensor:
+        """Convolve `x`. It and the result are (batch, channel, height, width); only the strides are unusual."""
+        batch, channels, side, _ = x.shape
+        rows = (self._rows_in @ x.permute(2, 3, 0, 1).reshape(side, -1)).view(self._tiles, 6, side, -1)
+        mixed = x.new_empty(self._tiles, 6, side, batch * self._kernel.shape[2])
+        # One row of tiles at a time stays in the cache.
+        for row, out in zip(rows, mixed, strict=True):
+            points = torch.bmm(self._columns_in, row).view(36, -1, channels)
+            torch.bmm(self._columns_out, torch.bmm(points, self._kernel).view(6, 6 * self._tiles, -1), out=out)
+        return (self._rows_out @ mixed.view(6 * self._tiles, -1)).view(side, side, batch, -1).permute(2, 3, 0, 1)

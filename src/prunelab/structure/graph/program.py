@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+GRAM_BLOCK = 192
+
 Values = dict[Node, Any]
 
 
@@ -63,9 +65,6 @@ class Program:
 def forked(values: Values) -> Values:
     """Return a copy that in-place operations can change without harm to the original."""
     return {node: value.clone() if isinstance(value, torch.Tensor) else value for node, value in values.items()}
-
-
-GRAM_BLOCK = 192
 
 
 def gram_of(rows: Tensor) -> Tensor:

@@ -61,11 +61,11 @@ def replace_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> None:
             setattr(*owner_of(model, name), successors[id(old)])
 
 
-# The weights that can be zeroed one by one: those of Linear layers, convolutions and attention. Biases stay.
-
-
 def prunable_weights(model: nn.Module, protected: Collection[nn.Module] = ()) -> dict[str, nn.Parameter]:
-    """Return the weights by layer name. A tied one is listed once, and not at all if any of its layers is protected."""
+    """Return by layer name the weights that can be zeroed: those of Linear layers, convolutions and attention.
+
+    A tied one is listed once, and not at all if any of its layers is protected.
+    """
     found: dict[int, tuple[str, nn.Parameter]] = {}
     spared = {id(parameter) for module in protected for parameter in module.parameters(recurse=False)}
     for name, module in model.named_modules():

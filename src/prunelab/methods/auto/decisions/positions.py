@@ -1,4 +1,7 @@
-"""Leaving a model fewer positions to compute, by a smaller input or by merged tokens."""
+"""Leaving a model fewer positions to compute, by a smaller input or by merged tokens.
+
+The losses of these cuts are measured, not estimated.
+"""
 
 from abc import abstractmethod
 from collections import Counter
@@ -27,11 +30,12 @@ from prunelab.structure.modules.running import channels_last, inside, outputs_of
 from prunelab.support.console import note, progress
 from prunelab.tasks import Task
 
-# What the cuts share that leave a model fewer positions to compute. Their losses are measured, not estimated.
-
 SAMPLES = 96
 # A level's loss is measured before any repair, and a cut's is estimated for after it. This is the share that is left.
 LOSS_LEFT = 0.25
+
+# The share of the tokens that each merge leaves.
+TOKEN_SHARES = (0.9, 0.82, 0.74, 0.66, 0.58, 0.5)
 
 
 @dataclass(frozen=True)
@@ -125,10 +129,6 @@ class ShrinkInput(FewerPositions):
         return None if (number := self.chosen(levels)) is None else self._shapes[number]
 
 
-# The share of the tokens that each merge leaves.
-SHARES = (0.9, 0.82, 0.74, 0.66, 0.58, 0.5)
-
-
 class MergeSimilarTokens(FewerPositions):
     activity = "Trying fewer tokens"
 
@@ -142,7 +142,7 @@ class MergeSimilarTokens(FewerPositions):
         if any(inside(analysis.names[module], rows[0]) for module in analysis.protected):
             return []
         prefix = getattr(analysis.model.get_submodule(rows[0].rpartition(".")[0]), "num_prefix_tokens", 1)
-        self._edits = [MergeTokens(blocks=rows[0], kept=share, prefix=prefix) for share in SHARES]
+        self._edits = [MergeTokens(blocks=rows[0], kept=share, prefix=prefix) for share in TOKEN_SHARES]
         found = [Variant(analysis.shaped([edit])) for edit in self._edits]
         return found if runs(found[0].model, problem.example) else []
 
@@ -150,4 +150,4 @@ class MergeSimilarTokens(FewerPositions):
         return [] if (number := self.chosen(levels)) is None else [self._edits[number]]
 
     def record(self, levels: np.ndarray) -> dict[str, Any]:
-        return {} if (number := self.chosen(levels)) is None else {"tokens_kept": SHARES[number]}
+        return {} if (number := self.chosen(levels)) is None else {"tokens_kept": TOKEN_SHARES[number]}

@@ -1,4 +1,8 @@
-"""Eight distances between two representations, (samples, features), of the same samples."""
+"""Eight distances between two representations, (samples, features), of the same samples.
+
+CKA is from Kornblith et al. 2019, the angular, CCA and permutation metrics from Williams et al. 2021, and the
+Gaussian ones from Duong et al. 2023. All work is in float64.
+"""
 
 import math
 import sys
@@ -12,33 +16,15 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.linalg import matrix_norm, svd
 
-Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
-
-
-def in_parallel(work: Callable[[Item], Outcome], items: Sequence[Item]) -> Iterator[Outcome]:
-    """Map `work` over the items in threads, in order. Cores that take whole items never wait within an operation."""
-    threads = torch.get_num_threads()
-    workers = max(1, min(threads, len(items)))
-    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,))
-    try:
-        yield from pool.map(work, items)
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)
-
-
-# Eight distances between two representations, (samples, features), of the same samples.
-#
-# CKA is from Kornblith et al. 2019, the angular, CCA and permutation metrics from Williams et al. 2021, and the
-# Gaussian ones from Duong et al. 2023. All work is in float64.
-
 # Each one's α, the weight of the class means against the covariances.
 GAUSSIAN = {"bures": 0.0, "interpolated": 1.0, "procrustes": 2.0}
 DISTANCES = ("cka", *GAUSSIAN, "angular", "cca", "permutation", "wasserstein")
 
 MOST_ALTERNATIONS = 30
 TOLERANCE = 1e-3
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
 
 
 class Reference:
@@ -59,6 +45,18 @@ class Reference:
             return dict.fromkeys(metrics, sys.float_info.max)
         x, y = self._x, _Representation(features, self._classes)
         return {name: _gaussian(x, y, GAUSSIAN[name]) if name in GAUSSIAN else _OTHERS[name](x, y) for name in metrics}
+
+
+def in_parallel(work: Callable[[Item], Value], items: Sequence[Item]) -> Iterator[Value]:
+    """Map `work` over the items in threads, in order. Cores that take whole items never wait within an operation."""
+    threads = torch.get_num_threads()
+    workers = max(1, min(threads, len(items)))
+    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,))
+    try:
+        yield from pool.map(work, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
 
 
 class _Representation:
