@@ -126,9 +126,13 @@ class LayerShape:
         adds = total is not None and sum(term in op.graph.fed for term in total.all_input_nodes) == 2
         last = total if total and adds else op.normalised
         after = operation(next(iter(last.users))) if len(last.users) == 1 else ""
-        activation = "relu" if after in ("relu", "relu6", "hardtanh") else after if after in ACTIVATIONS else ""
-        size, repeats = source[2:] if kernel else source[1:-1], 1
-        if (batch := shape_of(op.graph.input)[0]) > 0:
+        activation = after if after in ACTIVATIONS else ""
+        if after in ("relu", "relu6", "hardtanh"):
+            activation = "relu"
+        size = source[2:] if kernel else source[1:-1]
+        repeats = 1
+        batch = shape_of(op.graph.input)[0]
+        if batch > 0:
             # A sequence may come first and the batch second.
             first, size = (source[0], size) if source[0] % batch == 0 or kernel else (math.prod(source[:-1]), (1,))
             repeats = max(1, first // batch)

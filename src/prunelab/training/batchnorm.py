@@ -24,7 +24,8 @@ def reestimate_batchnorm(model: nn.Module, feed: Feed) -> None:
     if not norms or len(feed) < 2:
         return
     momenta = [norm.momentum for norm in norms]
-    batches = feed.shuffled(size := max(feed.inference_batch(), SMALLEST_BATCH), "none")
+    size = max(feed.inference_batch(), SMALLEST_BATCH)
+    batches = feed.shuffled(size, "none")
     count = feed.steps_per_epoch(size)
     # A SyncBatchNorm waits for all ranks in each pass, so none may skip one.
     with distributed.alone(any(isinstance(norm, nn.SyncBatchNorm) for norm in norms)):

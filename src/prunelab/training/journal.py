@@ -35,8 +35,10 @@ class Journal:
     """
 
     def __init__(self, folder: Path | None = None, every: float | None = None, device: str = "cpu") -> None:
-        self.folder, self._device, self.earlier_seconds = folder, device, 0.0
-        self._every, self._numbers, self._warned = every, itertools.count(), False
+        self.folder, self._device, self._every = folder, device, every
+        self.earlier_seconds = 0.0
+        self._numbers = itertools.count()
+        self._warned = False
         self._due = time.monotonic() + (EVERY_SECONDS if every is None else every)
 
     def stage(self, name: str, model: nn.Module | None = None) -> "Stage":
@@ -49,7 +51,8 @@ class Journal:
         Of several ranks, all get rank 0's value. It alone computes, unless the work is `shared` out.
         """
         stage = self.stage(name)
-        if (state := stage.resume()) is None:
+        state = stage.resume()
+        if state is None:
             state = {"value": distributed.from_rank_zero(compute()) if shared else distributed.on_rank_zero(compute)}
             stage.save(state.copy)
         value: Value = state["value"]
@@ -60,8 +63,9 @@ class Journal:
         return self.folder is not None and time.monotonic() >= self._due
 
     def read(self, number: int, name: str) -> State | None:
-        if self.folder is None or not (file := self._file(number)).exists():
+        if self.folder is None or not self._file(number).exists():
             return None
+        file = self._file(number)
         try:
             with explained(f"Cannot read the checkpoint {file}"):
                 entry: State = read_torch_file(file, self._device)
@@ -100,10 +104,12 @@ class Stage:
     """One resumable part of a run. The random generators are saved and put back with its state."""
 
     def __init__(self, journal: Journal, number: int, name: str) -> None:
-        self._journal, self._number, self._name, self._started = journal, number, name, time.perf_counter()
+        self._journal, self._number, self._name = journal, number, name
+        self._started = time.perf_counter()
 
     def resume(self) -> State | None:
-        if (entry := distributed.on_rank_zero(lambda: self._journal.read(self._number, self._name))) is None:
+        entry = distributed.on_rank_zero(lambda: self._journal.read(self._number, self._name))
+        if entry is None:
             return None
         set_generator_states(entry["generators"])
         self._started = time.perf_counter() - entry["seconds"]

@@ -129,7 +129,9 @@ class Trainer:
             _trainable(model) as weights,
         ):
             model.train(any(turn.weights for turn in turns))
-            last: list[Hook] = [*([KeepZeros(model)] if keep_zeros else []), *filter(None, [keeper])]
+            last: list[Hook] = [KeepZeros(model)] if keep_zeros else []
+            if keeper:
+                last.append(keeper)
             descents = [Descent(model, weights, loss, turn, [*turn.hooks, *last], steps) for turn in turns]
             phase = _Phase(model, descents, self.feed.device)
             phase.run(self.journal.stage(f"{label}, {steps} steps", model), steps, label)
@@ -149,7 +151,8 @@ class _Phase:
         self.done, self.total = 0, torch.zeros((), device=device)
 
     def run(self, stage: Stage, steps: int, label: str) -> None:
-        if state := stage.resume():
+        state = stage.resume()
+        if state:
             self._restore(state)
             if state["finished"]:
                 return
@@ -188,7 +191,8 @@ class Descent:
         self._optimizer = turn.recipe.make_optimizer([group for group in groups if group["params"]])
         self._moved = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
         self._batches = turn.feed.shuffled(turn.recipe.batch_size, turn.recipe.augment)
-        self._epoch_length, self._taken = turn.feed.steps_per_epoch(turn.recipe.batch_size), 0
+        self._epoch_length = turn.feed.steps_per_epoch(turn.recipe.batch_size)
+        self._taken = 0
         self._device = turn.feed.device.type
         old_gpu = self._device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
         self._half = torch.float16 if old_gpu else torch.bfloat16
@@ -236,7 +240,9 @@ class Descent:
     def state(self, finished: bool) -> State:
         """Return the state for a checkpoint; once the phase is `finished`, only what the method may still look at."""
         state = {"aids": [aid.detach() for aid in self._aids], "hooks": [hook.state_dict() for hook in self._hooks]}
-        return state if finished else state | {"taken": self._taken} | {k: v.state_dict() for k, v in self._parts()}
+        if finished:
+            return state
+        return state | {"taken": self._taken} | {name: part.state_dict() for name, part in self._parts()}
 
     def restore(self, state: State) -> None:
         for aid, values in zip(self._aids, state["aids"], strict=True):

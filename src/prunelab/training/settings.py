@@ -18,6 +18,7 @@ Schedule: TypeAlias = Literal["cosine", "onecycle", "step", "constant"]
 
 # For timm's and torchvision's weights. Many were trained at scales that SGD's usual rate wrecks.
 PUBLISHED_RATE = 3e-4
+WEIGHT_DECAYS = {"sgd": 5e-4, "adamw": 0.01}
 
 
 def suits_sgd(model: nn.Module) -> bool:
@@ -68,21 +69,27 @@ class TrainingOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
         published = published and not fresh
         optimizer = self.optimizer or ("sgd" if suits_sgd(model) and (self.lr or not published) else "adamw")
         if optimizer == "sgd":
-            lr, decay = (0.1 if fresh else 0.01), 5e-4
-        else:
-            lr = 1e-4 if _attends(model) and not fresh else PUBLISHED_RATE if published else 1e-3
-            decay = 0.01 if optimizer == "adamw" else 0.0
-        if rows and optimizer != "sgd":
+            lr = 0.1 if fresh else 0.01
+        elif rows:
             lr = 2e-3
+        elif _attends(model) and not fresh:
+            lr = 1e-4
+        else:
+            lr = PUBLISHED_RATE if published else 1e-3
+        decay = WEIGHT_DECAYS.get(optimizer, 0.0)
+        schedule: Schedule = "onecycle" if rows else "cosine"
+        if self.decay_epochs:
+            schedule = "step"
+        clip = 1.0 if rows and not fresh else 0.0
         return Recipe(
             batch_size=self.batch_size or (100 if rows else 64),
             lr=self.lr or lr,
             optimizer=optimizer,
-            schedule=self.schedule or ("step" if self.decay_epochs else "onecycle" if rows else "cosine"),
+            schedule=self.schedule or schedule,
             weight_decay=decay if self.weight_decay is None else self.weight_decay,
             augment=self.augment or ("crop,flip" if photos else "none"),
             mixed_precision=device.type == "cuda" if self.mixed_precision is None else self.mixed_precision,
-            clip=(1.0 if rows and not fresh else 0.0) if self.clip is None else self.clip,
+            clip=clip if self.clip is None else self.clip,
             keep_best=self.keep_best is not False,
         )
 

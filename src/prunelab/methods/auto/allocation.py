@@ -52,7 +52,8 @@ class Allocator:
         plan = np.array([levels[levels > 0][-1] for levels in self._choices.levels], int)
         while True:
             removals = [(place, 0) for place in np.flatnonzero(plan).tolist() if self._choices.levels[place][-1] == 0]
-            if not len(plans := self._allowed(self._moved(plan, removals))):
+            plans = self._allowed(self._moved(plan, removals))
+            if not len(plans):
                 return plan
             plan = plans[self._usage(plans, self._ceilings).sum(-1).argmin()]
 
@@ -92,7 +93,8 @@ class Allocator:
     @staticmethod
     def _moved(plan: np.ndarray, moves: list[tuple[int, int]]) -> np.ndarray:
         """Return a copy of the plan for each (place, level), with that one change."""
-        plans, (places, levels) = np.tile(plan, (len(moves), 1)), np.array(moves, int).reshape(-1, 2).T
+        plans = np.tile(plan, (len(moves), 1))
+        places, levels = np.array(moves, int).reshape(-1, 2).T
         plans[np.arange(len(moves)), places] = levels
         return plans
 
@@ -114,7 +116,7 @@ class Allocator:
 
     def _descend(self, plan: np.ndarray, spared: int | None = None) -> tuple[np.ndarray, np.ndarray | None]:
         """Take the cheapest cuts until the plan fits, but none at `spared`. Return that plan and the one before."""
-        ahead = [self._lower_levels(place, count) * (place != spared) for place, count in enumerate(plan)]
+        ahead = [[] if place == spared else self._lower_levels(place, count) for place, count in enumerate(plan)]
         before = None
         while exceeded := self._exceeded(plan):
             moves = [(place, level) for place, levels in enumerate(ahead) for level in levels]
@@ -155,7 +157,8 @@ class Allocator:
             pairs = self._allowed(singles[back[first[best]]] + singles[second[best]] - plan)
             found, is_single = self.loss(pairs), (pairs >= plan).all(1)
             better = np.where(is_single, found <= losses[0], found < losses[0])
-            if not len(pairs := pairs[better & (self._usage(pairs, self._ceilings) <= 1 + 1e-12).all(1)]):
+            pairs = pairs[better & (self._usage(pairs, self._ceilings) <= 1 + 1e-12).all(1)]
+            if not len(pairs):
                 break
             plan = pairs[self.loss(pairs).argmin()]
         return plan

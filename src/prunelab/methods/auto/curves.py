@@ -57,7 +57,8 @@ class Reader:
         factor, failed = torch.linalg.cholesky_ex(correlation)
         # Rounding can spoil the covariance of a channel that hardly varies about a large mean.
         inverse = torch.eye(len(factor), dtype=factor.dtype) if failed else torch.cholesky_inverse(factor)
-        variation = float(((correlated := matrix @ correlation) * matrix).sum())
+        correlated = matrix @ correlation
+        variation = float((correlated * matrix).sum())
         state = op.graph.state()
         scale, shift = op.affine(state)
         mean = op.matrix @ moments.total / moments.weight + op.bias(state) + shift / scale

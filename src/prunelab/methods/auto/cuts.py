@@ -47,7 +47,8 @@ class Cuts:
     """The places of every kind of cut, in one list. Their losses are measured when they are first needed."""
 
     def __init__(self, analysis: Analysis, calibration: Calibration) -> None:
-        self.analysis, self.calibration, self._journal = analysis, calibration, analysis.problem.trainer.journal
+        self.analysis, self.calibration = analysis, calibration
+        self._journal = analysis.problem.trainer.journal
         self._decisions = [kind(analysis) for kind in DECISIONS]
         by_kind = [decision.layers() for decision in self._decisions]
         self._parts = [slice(*ends) for ends in pairwise(accumulate(map(len, by_kind), initial=0))]
@@ -80,7 +81,8 @@ class Cuts:
     def reach(self, widths: Widths) -> Remainder:
         """Return what is left by each plan that cuts one place, and by the one that narrows them all most."""
         levels = self._levels(widths)
-        whole, places = np.array([each[0] for each in levels], int), np.arange(len(levels))
+        whole = np.array([each[0] for each in levels], int)
+        places = np.arange(len(levels))
         plans = [np.where(places == place, level, whole) for place in places for level in levels[place]]
         return self.remainder(np.array([*plans, [each[each > 0][-1] for each in levels]], int))
 
@@ -95,7 +97,8 @@ class Cuts:
         if self.is_measured:
             return
         model = self.analysis.model
-        self._graph, self.is_measured = capture(model, next(iter(self.calibration))), True
+        self._graph = capture(model, next(iter(self.calibration)))
+        self.is_measured = True
         found = self._journal.once("Pricing", self._measured, shared=True)
         return_freed_memory(cycles=True)
         self._curves = [LossCurve(order.cpu().numpy(), losses.cpu().numpy()) for order, losses in found["curves"]]
@@ -109,7 +112,8 @@ class Cuts:
         self.measure()
         low_ranks = {}
         for split in splits:
-            origin = cut.origins[owner := (cut.model.get_submodule(split.layer), "weight")]
+            owner = cut.model.get_submodule(split.layer), "weight"
+            origin = cut.origins[owner]
             sensitivity = self._sensitivity[origin.owner][origin.outputs][:, origin.outputs]
             low_ranks[owner] = LowRank(split.rank, sensitivity)
         with torch.no_grad():
@@ -117,10 +121,14 @@ class Cuts:
 
     def cut(self, plan: np.ndarray) -> Cut | None:
         """Return what makes the plan, or None if a place failed its check and the plan must be made again."""
-        edits, later, ranks, shape = list[Edit](), list[Edit](), dict[str, int](), None
+        edits: list[Edit] = []
+        later: list[Edit] = []
+        ranks: dict[str, int] = {}
+        shape = None
         alive, remainder = self._alive(plan), self.remainder(plan)
         for decision, part in self._each():
-            if (own := decision.edits(alive[part], self._curves[part])) is None:
+            own = decision.edits(alive[part], self._curves[part])
+            if own is None:
                 return None
             edits += own
             later += decision.edits_after_repair(alive[part])
@@ -169,7 +177,8 @@ class Cuts:
 
         unit_losses = np.zeros(analysis.map.unit_count)
         for each in others:
-            if (losses := found.plain.get((batched[each.source], each.axis))) is not None:
+            losses = found.plain.get((batched[each.source], each.axis))
+            if losses is not None:
                 np.add.at(unit_losses, analysis.map.unit_of[deps.ids(each.source, each.axis)], losses.cpu().numpy())
         evidence = Evidence(reader, unit_losses, calibration)
         curves = [curve for decision in self._decisions for curve in decision.curves(evidence)]

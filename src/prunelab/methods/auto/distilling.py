@@ -31,17 +31,19 @@ COMPARED_SAMPLES = 512
 
 def distil(problem: Problem, candidate: Candidate) -> Candidate:
     """Spend the steps that are left on the candidate, in place."""
-    if not (steps := problem.trainer.remaining):
+    steps = problem.trainer.remaining
+    if not steps:
         return candidate
     if problem.recovery != "distill":
         # These steps do not see the quantisation, which has to be made again.
         candidate.quantization = None
         return fine_tune(problem, candidate)
     model, scales = candidate.model, candidate.quantization
-    simulated = scales and SimulatedInt8(capture(model, problem.example), scales)
-    before = scales and clone(model)
+    simulated = SimulatedInt8(capture(model, problem.example), scales) if scales else None
+    before = clone(model) if scales else None
     with _lesson(problem, candidate) as lesson:
-        loss, recipe = lesson.loss, _recipe(problem, model, steps)
+        loss = lesson.loss
+        recipe = _recipe(problem, model, steps)
         if lesson.is_stored and "augment" not in problem.trainer.chosen:
             # A shifted image is no longer the one that the teacher saw.
             recipe = replace(recipe, augment="flip" if "flip" in recipe.augment else "none")

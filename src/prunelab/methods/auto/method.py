@@ -53,7 +53,8 @@ class Auto:
         try:
             cut = self._confirmed(problem, meters)
         except OutOfReachError:
-            if (shape := self._fresh_shape(problem, meters, None)) is None:
+            shape = self._fresh_shape(problem, meters, None)
+            if shape is None:
                 raise
             best = train_fresh(problem, shape, problem.trainer.remaining)
         else:
@@ -92,7 +93,8 @@ class Auto:
 
 def _distilled(problem: Problem, cut: Candidate) -> Candidate:
     """Distil the cut at its own input size, and count the steps as the problem's."""
-    distil(own := problem.at_size_of(cut), cut)
+    own = problem.at_size_of(cut)
+    distil(own, cut)
     problem.trainer.spent, problem.trainer.diverged = own.trainer.spent, own.trainer.diverged
     if own is not problem:
         note(f"The input shrinks to {' x '.join(map(str, own.train.preprocessing.shape or ()))}.")
@@ -107,7 +109,9 @@ def _better_of_cut_and_fresh(problem: Problem, cut: Candidate, shape: MlpShape) 
         key, title = "detection_rate", "Detection"
         scores = {name: float(problem.detected(model, problem.val).float().mean()) for name, model in pair.items()}
     else:
-        key, title, labels = "macro_f1", "Macro-F1", (feed := problem.held_out).samples.labels
+        key, title = "macro_f1", "Macro-F1"
+        feed = problem.held_out
+        labels = feed.samples.labels
         scores = {
             name: float(f1_score(labels, predictions(model, feed), labels=labels.unique(), average="macro"))
             for name, model in pair.items()

@@ -44,7 +44,8 @@ class Planner:
     ) -> None:
         self._cuts, self._problem, self._meters = cuts, problem, meters
         self._discount, self._assignment = depth_discount, assignment
-        self._ceilings, self._widths = dict[str, float](problem.budget.ceilings), self._chosen_widths()
+        self._ceilings: dict[str, float] = dict(problem.budget.ceilings)
+        self._widths = self._chosen_widths()
         self._require_reachable()
         integer = assignment.integer_names(cuts.analysis.graph) if assignment else ()
         space = PlanSpace(cuts.analysis.costs, partial(cuts.reach, self._widths), integer)
@@ -54,33 +55,42 @@ class Planner:
 
     def within_budget(self) -> Planned:
         """Solve for a plan, and tighten a ceiling on each measured kind's proxy until that kind is met."""
-        planned, measured = self._solved({}), dict[str, float]()
+        planned = self._solved({})
         if self._meters.rough:
             return self._by_estimate(planned)
         # Meeting one kind can move the plan over the ceiling of another that was met.
         waiting = list(self._meters.resources)
+        measured: dict[str, float] = {}
         while waiting:
-            size = self._starting_size(planned, kind := waiting.pop())
-            if size > (ceiling := self._meters.aim(kind)):
+            kind = waiting.pop()
+            size = self._starting_size(planned, kind)
+            ceiling = self._meters.aim(kind)
+            if size > ceiling:
                 self._require_above_floor(planned, kind)
                 start = Bracket[Planned](Outcome(0, True), Outcome(planned.proxies[kind], False, measured=size))
                 propose = partial(interpolating, ceiling=ceiling, near=self._meters.resources[kind].near)
                 best = search(partial(self._attempt, kind), propose, start)
                 assert best.result is not None
-                self._ceilings[kind], size, planned = best.size, best.measured, best.result
+                self._ceilings[kind] = best.size
+                planned, size = best.result, best.measured
                 waiting, measured = [*measured, *waiting], {}
             measured[kind] = size
         return replace(planned, measured=measured)
 
     def _require_above_floor(self, planned: Planned, kind: str) -> None:
         """Refuse a budget that not even the smallest plan meets, before any loss is measured."""
-        choices, aim = self._cuts.choices(self._widths, self._estimators), self._meters.aim(kind)
+        resource, aim = self._meters.resources[kind], self._meters.aim(kind)
+        choices = self._cuts.choices(self._widths, self._estimators)
         plan = Allocator(choices, {kind: 1}).smallest()
-        proxy, resource = float(choices.sizes(plan)[kind]), self._meters.resources[kind]
+        proxy = float(choices.sizes(plan)[kind])
         is_far_above = resource.noisy and aim > NEAR_FLOOR * resource.start * proxy / planned.proxies[kind]
-        if is_far_above or self._cuts.is_measured or (cut := self._cuts.cut(plan)) is None:
+        if is_far_above or self._cuts.is_measured:
             return
-        if (size := self._meters.size(self._shaped(cut), kind)) > aim:
+        cut = self._cuts.cut(plan)
+        if cut is None:
+            return
+        size = self._meters.size(self._shaped(cut), kind)
+        if size > aim:
             raise self._meters.refusal(kind, size)
 
     def _by_estimate(self, whole: Planned) -> Planned:
@@ -91,8 +101,10 @@ class Planner:
         planned = self._solved(ceilings) if ceilings else whole
         # Layer times that were not cached differ when a run resumes, and it must make the same cut.
         plan, proxies = self._problem.trainer.journal.once("Planning", lambda: (planned.plan.tolist(), planned.proxies))
-        if plan != planned.plan.tolist() and (cut := self._cuts.cut(np.array(plan))) is not None:
-            return Planned(np.array(plan), cut, proxies)
+        if plan != planned.plan.tolist():
+            cut = self._cuts.cut(np.array(plan))
+            if cut is not None:
+                return Planned(np.array(plan), cut, proxies)
         if any(planned.proxies[kind] > most * (1 + 1e-9) for kind, most in ceilings.items()):
             raise OutOfReachError("No cut is estimated to meet the budget.")
         return planned
@@ -102,7 +114,8 @@ class Planner:
         resource, aim, readings = self._meters.resources[kind], self._meters.aim(kind), self._meters.readings[kind]
         if resource.noisy and readings:
             proxy, size = min(readings, key=lambda reading: abs(reading[1] - aim))
-            if (expected := planned.proxies[kind] * size / proxy) > CLEARLY_OVER * aim:
+            expected = planned.proxies[kind] * size / proxy
+            if expected > CLEARLY_OVER * aim:
                 return expected
         is_given = not planned.cut and self._cuts.analysis.model is self._problem.original
         if is_given and not self._assignment and not self._problem.given.quantization:
@@ -124,12 +137,14 @@ class Planner:
     def _attempt(self, kind: str, most: float) -> Outcome[Planned]:
         planned = self._solved({kind: most})
         size = self._size(planned, kind)
-        if not (fits := size <= self._meters.aim(kind)) and planned.proxies[kind] > most * (1 + 1e-9):
+        fits = size <= self._meters.aim(kind)
+        if not fits and planned.proxies[kind] > most * (1 + 1e-9):
             raise self._meters.refusal(kind, size)
         return Outcome(planned.proxies[kind], fits, planned, size)
 
     def _size(self, planned: Planned, kind: str) -> float:
-        if (key := (kind, planned.plan.tobytes())) not in self._sizes:
+        key = (kind, planned.plan.tobytes())
+        if key not in self._sizes:
             self._sizes[key] = self._meters.size(self._shaped(planned.cut), kind)
             self._meters.readings[kind].append((planned.proxies[kind], self._sizes[key]))
         return self._sizes[key]
@@ -145,14 +160,17 @@ class Planner:
 
     def _is_over(self, cut: Cut) -> bool:
         """Count the FLOPs of a cut with fewer positions, where the cost model can be off, and aim lower if over."""
-        if not (cut.input_shape or cut.after_repair) or (most := self._problem.budget.ceilings.get("flops")) is None:
+        most = self._problem.budget.ceilings.get("flops")
+        if not (cut.input_shape or cut.after_repair) or most is None:
             return False
         shaped = self._shaped(cut)
         flops = measure_cost(shaped.model, shaped.data.example).flops
-        if flops > most and self._ceilings["flops"] < most / 2:
+        if flops <= most:
+            return False
+        if self._ceilings["flops"] < most / 2:
             raise OutOfReachError(f"The budget is out of reach. The smallest size is {flops:,} FLOPs.")
-        self._ceilings["flops"] *= 0.98 if flops > most else 1
-        return flops > most
+        self._ceilings["flops"] *= 0.98
+        return True
 
     def _solved(self, more: dict[str, float]) -> Planned:
         while True:
@@ -165,7 +183,8 @@ class Planner:
                 self._cuts.measure()
                 plan = Allocator(self._cuts.choices(self._widths, self._estimators, self._discount), ceilings).solve()
                 plan = distributed.from_rank_zero(plan)
-            if (cut := self._cuts.cut(plan)) is not None and not self._is_over(cut):
+            cut = self._cuts.cut(plan)
+            if cut is not None and not self._is_over(cut):
                 sizes = plain.sizes(plan)
                 return Planned(plan, cut, {kind: float(sizes[kind]) for kind in self._estimators})
 

@@ -54,14 +54,16 @@ def nearer_of_cut_and_resized(
     is_cut = not all(isinstance(edit, ResizePositions) for edit in cut.edits)
     if not (options.resize and is_cut and len(problem.val)) or meters.rough or problem.budget.width:
         return cut
-    if (resized := _largest_within_budget(problem, whole, meters, options)) is None:
+    resized = _largest_within_budget(problem, whole, meters, options)
+    if resized is None:
         return cut
 
     def nearness(candidate: Candidate) -> float:
         with channels_last(candidate.model, candidate.data.example):
             return _judge_of(problem, candidate)(candidate.model).score
 
-    if (best := max(cut, resized, key=nearness)) is resized:
+    best = max(cut, resized, key=nearness)
+    if best is resized:
         note("On validation inputs, a smaller input alone does better than the cut.")
     return best
 
@@ -69,14 +71,16 @@ def nearer_of_cut_and_resized(
 def _largest_within_budget(
     problem: Problem, whole: Candidate, meters: Meters, options: AutoOptions
 ) -> Candidate | None:
-    shapes, tried = list(at_smaller_sizes(problem, problem.original)), dict[Shape, Candidate]()
+    shapes = list(at_smaller_sizes(problem, problem.original))
+    tried: dict[Shape, Candidate] = {}
 
     def fits(shape: Shape) -> bool:
         tried[shape] = whole.copy(sharing_copy)
         tried[shape].resize(shape)
         return meters.admits(tried[shape])
 
-    if (first := bisect_left(shapes, True, key=fits)) == len(shapes):
+    first = bisect_left(shapes, True, key=fits)
+    if first == len(shapes):
         return None
     candidate = whole.copy()
     candidate.measured = tried[shapes[first]].measured

@@ -141,7 +141,8 @@ class LinearRun:
         x, y = (torch.cat(rows).flatten(0, -2).cpu().double() for rows in (inputs, outputs))
         centred = x - x.mean(0)
         layer = nn.Linear(x.shape[1], y.shape[1])
-        layer.weight.copy_((weight := ridge_fit(centred.T @ centred, centred.T @ y)).T)
+        weight = ridge_fit(centred.T @ centred, centred.T @ y)
+        layer.weight.copy_(weight.T)
         layer.bias.copy_(y.mean(0) - x.mean(0) @ weight)
         return layer.to(self.last.weight)
 
@@ -178,7 +179,9 @@ class RunFinder:
         def is_usable(member: Block | Link | nn.Module) -> bool:
             if isinstance(member, Link):
                 return member.layer not in in_blocks and all(free(model.get_submodule(n)) for n in member.modules)
-            return member.how != "branch" and free(member.modules[0]) if isinstance(member, Block) else free(member)
+            if isinstance(member, Block):
+                return member.how != "branch" and free(member.modules[0])
+            return free(member)
 
         rows: list[Sequence[Any]] = [
             stage.blocks if stage.opener is None else [stage.opener, *stage.blocks] for stage in block_map.stages
@@ -190,13 +193,15 @@ class RunFinder:
     def runs(self, length: int, singles: bool = False) -> list[Run]:
         """Cut the stretches into runs of that length. Runs of one layer are left out, unless `singles` are wanted."""
         parts = [stretch[i : i + length] for stretch in self._stretches for i in range(0, len(stretch), length)]
-        return [
-            LinearRun([first, *rest])
-            if isinstance(first, Link)
-            else BlockRun(first.modules[0] if isinstance(first, Block) else first, rest)
-            for first, *rest in parts
-            if rest or singles
-        ]
+        runs: list[Run] = []
+        for first, *rest in parts:
+            if not (rest or singles):
+                continue
+            if isinstance(first, Link):
+                runs.append(LinearRun([first, *rest]))
+            else:
+                runs.append(BlockRun(first.modules[0] if isinstance(first, Block) else first, rest))
+        return runs
 
 
 def _shortest_runs(problem: Problem, model: nn.Module, options: BertTheseusOptions) -> tuple[int, list[Run]]:

@@ -58,8 +58,11 @@ class Removal:
             steps = 0
             # A repair refits the model to the original, and would undo any training before it.
             if not problem.repairer:
-                problem.trainer.expect(phases := 1 + self._rounds_left(removed))
-                fine_tune(problem, cut, steps := problem.trainer.remaining // phases)
+                phases = 1 + self._rounds_left(removed)
+                problem.trainer.expect(phases)
+                steps = problem.trainer.remaining // phases
+                # Each phase has a new optimiser and schedule: carrying them on measured no better on ResNet-20.
+                fine_tune(problem, cut, steps)
             outcome = {"removed": block.name, "flops": cost.flops, "params": cost.params, "steps": steps}
             cut.details["rounds"].append(outcome | record)
         if problem.repairer and removed:

@@ -38,7 +38,8 @@ class WeightTarget:
         self.count = min(limit.ceiling(total) - fixed, int(self.weights.eligible().sum()))
 
     def report_emptied(self) -> list[str]:
-        if emptied := self.weights.emptied():
+        emptied = self.weights.emptied()
+        if emptied:
             warn(f"No weight is left in {listing(emptied)}. Keep more weights, or spare such layers with `--protect`.")
         return emptied
 
@@ -50,7 +51,8 @@ def highest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
         values = scores.numpy()
         threshold = np.partition(values, len(values) - count)[len(values) - count]
         kept = values >= threshold
-        if (surplus := np.count_nonzero(kept) - count) > 0:
+        surplus = np.count_nonzero(kept) - count
+        if surplus > 0:
             kept[np.flatnonzero(values == threshold)[-surplus:]] = False
         return torch.from_numpy(kept), torch.as_tensor(threshold)
     return highest_on_device(scores, count)

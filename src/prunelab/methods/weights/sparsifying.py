@@ -51,11 +51,14 @@ class IterativePruning(Hook):
         self._target = target_of(problem, self.candidate)
         self.weights = self._target.weights
         self._kept = self.weights.eligible()
-        start, first = int(self._kept.sum()), options.first_cut(problem)
+        start = int(self._kept.sum())
+        first = options.first_cut(problem)
         span = LAST_CUT * (problem.trainer.remaining - first)
-        if period := problem.trainer.recipe.period:
+        period = problem.trainer.recipe.period
+        if period:
             problem.trainer.expect(rounds + bool(first))
-            first, span = period * bool(first), period * (rounds - 1)
+            first = period if first else 0
+            span = period * (rounds - 1)
         steps = (first + int(span * i / max(rounds - 1, 1)) for i in range(rounds))
         counts = (round(start * (self._target.count / start) ** ((i + 1) / rounds)) for i in range(rounds))
         self._plan = list(zip(steps, counts, strict=True))

@@ -27,7 +27,8 @@ class SurgeryOptions(RetrainingOptions):
 @register("surgery", applies_to=APPLIES_TO, budgets=("weights",), options=SurgeryOptions)
 def surgery(problem: Problem, options: SurgeryOptions) -> Candidate:
     """Cut small weights and splice back those that grow again, while training."""
-    operation = Surgery(problem, cut := problem.given.copy(), options)
+    cut = problem.given.copy()
+    operation = Surgery(problem, cut, options)
     train_with(problem, cut, [operation])
     if problem.trainer.diverged:
         operation = Surgery(problem, cut, options)
@@ -41,7 +42,8 @@ class Surgery(Hook):
     remembered = ("_kept", "_held", "_moments", "closed", "spliced")
 
     def __init__(self, problem: Problem, cut: Candidate, options: SurgeryOptions) -> None:
-        self.target, random = target_of(problem, cut), Random(problem.seed)
+        self.target = target_of(problem, cut)
+        random = Random(problem.seed)
         self._first = options.first_cut(problem)
         self._last = max(self._first, round((1 - options.settle) * problem.trainer.remaining))
         chances = {step: 1 / (1 + options.gamma * (step - self._first)) for step in range(self._first, self._last)}
@@ -68,7 +70,9 @@ class Surgery(Hook):
         """Make the exact cut. Weights that are in use stay first, so that it disturbs the network least."""
         values = self._values()
         scores = self._scores(values).nan_to_num(0.0, neginf=-torch.inf)
-        self._apply(values, highest(scores + self._kept * 2 * scores[self._eligible].abs().max(), self.target.count)[0])
+        head_start = self._kept * 2 * scores[self._eligible].abs().max()
+        kept, _ = highest(scores + head_start, self.target.count)
+        self._apply(values, kept)
         self.closed = True
 
     def _values(self) -> Tensor:

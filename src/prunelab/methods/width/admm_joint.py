@@ -35,7 +35,9 @@ class AdmmOptions(WidthOptions):
 def admm_joint(problem: Problem, options: AdmmOptions) -> Candidate:
     """Train towards a set number of units and of non-zero weights at once, then cut both."""
     narrowing = Narrowing(problem, options, thorough=True)
-    model, gates, counts = narrowing.candidate.model, Gates(narrowing.map), narrowing.counts().tolist()
+    model = narrowing.candidate.model
+    gates = Gates(narrowing.map)
+    counts = narrowing.counts().tolist()
     v = nn.Parameter(gates.filled(1.0))
 
     def by_group(project: Callable[[Tensor, int], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -44,7 +44,8 @@ class Allocation:
             allowed = [count for count in range(len(group), 0, -1) if count % multiple == 0 or count == len(group)]
             least = math.ceil(Fraction(str(self.min_width)) * len(group))
             most = len(group)
-            if shares := self.budget.width:
+            shares = self.budget.width
+            if shares:
                 exact = math.ceil(shares[0 if number == 0 else -1] * len(group))
                 most = min(count for count in allowed if count >= exact)
             counts = [count for count in allowed if min(least, most) <= count <= most]

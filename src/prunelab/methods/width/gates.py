@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.structure.channels.groups import ChannelMap
+from prunelab.structure.modules.tensors import owner_of
 
 
 class Gates:
@@ -47,7 +48,7 @@ class Gates:
     @contextmanager
     def applied(self, values: Callable[[], Tensor]) -> Iterator[None]:
         """Multiply the weights, in each forward pass within this context, by the gates that `values` gives then."""
-        slots = [(self.model.get_submodule(path), key) for path, _, key in (n.rpartition(".") for n in self.read_by)]
+        slots = [owner_of(self.model, name) for name in self.read_by]
         weights = [module._parameters[key] for module, key in slots]
 
         def gate(model: nn.Module, inputs: Any) -> None:

@@ -78,7 +78,8 @@ class Narrowing:
         if edit.selections:
             candidate.apply(edit)
         candidate.details |= groups_record(self.engine, (int(cut[group.units].sum()) for group in self.map.groups))
-        if unasked := [each for each in self.engine.held() if each.cause.operation != "protect"]:
+        unasked = [each for each in self.engine.held() if each.cause.operation != "protect"]
+        if unasked:
             note(f"Some channels stay. {self._explain(unasked)}")
         if isinstance(self._options, OneShotOptions):
             reestimate_batchnorm(candidate.model, problem.balanced_sample(self._options.batchnorm_samples))
@@ -133,7 +134,8 @@ def revive_signal(model: nn.Module, original: nn.Module, edit: KeepChannels, inp
         wanted_deviation, wanted_mean = targets[layer]
         factor = (wanted_deviation / deviation).where(deviation > 1e-6 * mean.abs() + 1e-12, 1.0)
         layer.get_parameter("weight").movedim(0, -1).mul_(factor)
-        if isinstance(bias := layer.bias, Tensor):
+        bias = layer.bias
+        if isinstance(bias, Tensor):
             bias.copy_((bias - mean) * factor + wanted_mean)
         rescaled: Tensor = layer.forward(*given)
         return rescaled

@@ -159,12 +159,15 @@ class CalibrationSweep:
         with distributed.seeded_share(len(self._batches), salt=first) as numbers:
             for values in map(self._values.__getitem__, numbers):
                 self._program.run(values, self._state, self._done, first)
-                ahead, done = (forked(values) if len(readers) > 1 else values), first
+                ahead = forked(values) if len(readers) > 1 else values
+                done = first
                 for reader, name in zip(readers, names, strict=True):
-                    self._program.run(ahead, self._state, done, done := self._position(reader))
+                    self._program.run(ahead, self._state, done, self._position(reader))
+                    done = self._position(reader)
                     gram = contribution_gram(reader, ahead[self._batched[reader.source]], self._weight(name), positions)
                     found[name] += self._by_unit(gram, self._deps.ids(reader.source, reader.axis), group)
-        self._done, found = first, {name: distributed.all_reduce(gram) for name, gram in found.items()}
+        self._done = first
+        found = {name: distributed.all_reduce(gram) for name, gram in found.items()}
         if not all(gram.isfinite().all() for gram in found.values()):
             raise PrunelabError(f"The outputs of {group.name} are NaN or infinite. Check the normalisation.")
         return found

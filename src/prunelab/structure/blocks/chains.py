@@ -42,10 +42,14 @@ def find_chains(graph: Graph) -> list[list[Link]]:
     chains: list[list[Link]] = []
     continues: dict[Node, list[Link]] = {}
     for node in graph.nodes:
-        if operation(node) != "linear" or type(layer := own_module(node)) is not nn.Linear:
+        layer = own_module(node) if operation(node) == "linear" else None
+        if type(layer) is not nn.Linear:
             continue
         modules, fixed, last = [module_of(node)], [], node
-        while len(last.users) == 1 and _keeps_channels(following := next(iter(last.users)), last, graph):
+        while len(last.users) == 1:
+            (following,) = last.users
+            if not _keeps_channels(following, last, graph):
+                break
             if own_module(following) is not None:
                 modules.append(module_of(following))
             elif len(following.all_input_nodes) == 1:
@@ -53,8 +57,9 @@ def find_chains(graph: Graph) -> list[list[Link]]:
             else:
                 break
             last = following
-        if (chain := continues.get(node.all_input_nodes[0])) is None:
-            chains.append(chain := [])
+        chain = continues.get(node.all_input_nodes[0], [])
+        if not chain:
+            chains.append(chain)
         positions = math.prod(shape_of(node)[:-1]) // shape_of(graph.input)[0]
         chain.append(Link(layer, tuple(dict.fromkeys(modules)), tuple(fixed), positions))
         if len(last.users) == 1:

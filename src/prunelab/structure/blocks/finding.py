@@ -162,7 +162,8 @@ def _removal_works(model: nn.Module, example: Inputs, blocks: Sequence[Block]) -
 
 def _is_skip(block: Block, graph: Graph | None, example: Inputs) -> bool:
     """Tell whether a branch whose last module gives zeros adds nothing: a sigmoid after it would."""
-    if graph is None or (span := block.span) is None:
+    span = block.span
+    if graph is None or span is None:
         return False
     steps = [Step(n, torch.clone, (span.input,)) if n is span.output else Step.of(n) for n in graph.nodes]
     without = Program(steps, graph.outputs).run(graph.bound(example), graph.state())
@@ -203,7 +204,8 @@ def residuals_in_graph(graph: Graph) -> list[list[Residual]]:
         # Where a normalisation follows each sum, as in BERT, a layer's halves are modules too. The layer is the block.
         if any(operation(user) in ("layer_norm", "rms_norm") for user in add.users if len(add.users) == 1):
             listed = next((key for key in keys if names[key].rpartition(".")[2].isdigit()), None)
-            if layer := module_called(listed, skip):
+            layer = module_called(listed, skip)
+            if layer:
                 return layer
         return module_called(next(iter(keys), None), skip)
 
@@ -234,11 +236,14 @@ def residuals_in_graph(graph: Graph) -> list[list[Residual]]:
 
     found: list[list[Residual]] = []
     for add in graph.nodes:
-        if operation(add) == "add" and (parts := _skip_and_branch(add, order, graph, features)):
-            ways = [way for way in (whole_module(add, *parts), branch_modules(add, *parts)) if way]
-            # A transformer layer's second sum belongs to the block that its first one found.
-            if ways and not (found and (span := found[-1][0].span) and add in span.nodes):
-                found.append(ways)
+        parts = _skip_and_branch(add, order, graph, features) if operation(add) == "add" else None
+        if parts is None:
+            continue
+        ways = [way for way in (whole_module(add, *parts), branch_modules(add, *parts)) if way]
+        # A transformer layer's second sum belongs to the block that its first one found.
+        last_span = found[-1][0].span if found else None
+        if ways and not (last_span and add in last_span.nodes):
+            found.append(ways)
     return _innermost(found)
 
 

@@ -20,11 +20,11 @@ def absorb_units(channel_map: ChannelMap, going: np.ndarray, staying: np.ndarray
     """
     deps, model = channel_map.deps, channel_map.deps.graph.model
     (group,) = (group for group in channel_map.groups if going[0] in group.units)
-    readers: dict[nn.Module, Consumer] = {
-        layer: reader
-        for reader in channel_map.readers(group)
-        if isinstance(layer := deps.module(reader.node), WEIGHT_LAYERS) and getattr(layer, "groups", 1) == 1
-    }
+    readers: dict[nn.Module, Consumer] = {}
+    for reader in channel_map.readers(group):
+        module = deps.module(reader.node)
+        if isinstance(module, WEIGHT_LAYERS) and getattr(module, "groups", 1) == 1:
+            readers[module] = reader
     moments: dict[nn.Module, Tensor] = {}
 
     def observe(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:

@@ -64,8 +64,14 @@ def _matching_runs(before: tuple[int, ...], after: tuple[int, ...]) -> Iterator[
     old, new = ([axis for axis, size in enumerate(shape) if size > 1] for shape in (before, after))
     while old and new:
         left, right = [old.pop(0)], [new.pop(0)]
-        while difference := np.prod([before[a] for a in left]) - np.prod([after[a] for a in right]):
-            (left if difference < 0 else right).append((old if difference < 0 else new).pop(0))
+        while True:
+            difference = np.prod([before[a] for a in left]) - np.prod([after[a] for a in right])
+            if difference < 0:
+                left.append(old.pop(0))
+            elif difference > 0:
+                right.append(new.pop(0))
+            else:
+                break
         yield left, right
 
 

@@ -23,7 +23,8 @@ def edit_for(channel_map: ChannelMap, cut: np.ndarray) -> KeepChannels:
     alike: dict[bytes, list[tuple[str, int]]] = defaultdict(list)
     for name, axes in channel_map.deps.tensors.items():
         for axis, ids in axes.items():
-            if not (kept := channel_map.kept(ids, cut)).all():
+            kept = channel_map.kept(ids, cut)
+            if not kept.all():
                 alike[kept.tobytes()].append((name, axis))
     selections = tuple(Selection.of(np.frombuffer(kept, bool), axes) for kept, axes in alike.items())
     return KeepChannels(selections=selections, attributes=_new_attributes(channel_map, cut))
@@ -44,8 +45,9 @@ def _new_attributes(channel_map: ChannelMap, cut: np.ndarray) -> Attributes:
             changes[name][attribute] = new
     for (name, attribute), (old, meanings) in _width_attributes(deps).items():
         # The likeliest meaning counts, if all axes that fit it agree.
-        agreed = (values for axes in meanings if len(values := {scaled(old, ids) for ids in axes}) == 1)
-        if (new := next(agreed, {old}).pop()) != old:
+        by_meaning = ({scaled(old, ids) for ids in axes} for axes in meanings)
+        new = next((values.pop() for values in by_meaning if len(values) == 1), old)
+        if new != old:
             changes[name][attribute] = new
     return dict(changes)
 

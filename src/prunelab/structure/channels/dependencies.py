@@ -137,7 +137,8 @@ class DependencyGraph:
         """Freeze the ids on these axes of `source`, and return those on its other axes."""
         axes = self.of(source)
         for axis in frozen:
-            if (ids := axes.pop(axis % max(len(shape_of(source)), 1), None)) is not None:
+            ids = axes.pop(axis % max(len(shape_of(source)), 1), None)
+            if ids is not None:
                 self.freeze(node, ids, reason)
         return axes
 

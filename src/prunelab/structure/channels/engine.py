@@ -45,7 +45,8 @@ def _apply_rule(deps: DependencyGraph, node: Node) -> Axes | list[Axes]:
         return unknown_operation(deps, node)
     if name in RULES:
         return RULES[name](deps, node)
-    if match := POOLING.fullmatch(name):
+    match = POOLING.fullmatch(name)
+    if match:
         return pooling(deps, node, int(match[1]))
     return (elementwise if is_elementwise(node) else unknown_operation)(deps, node)
 
@@ -57,7 +58,8 @@ def _without_fixed(axes: Axes) -> Axes:
 def _tie_attention_modules(deps: DependencyGraph) -> None:
     """Tie the input, the heads and the output of each nn.MultiheadAttention, which has one `embed_dim` for all."""
     for node in deps.graph.nodes:
-        if operation(node) == "linear" and isinstance(module := deps.module(node), nn.MultiheadAttention):
+        module = deps.module(node) if operation(node) == "linear" else None
+        if isinstance(module, nn.MultiheadAttention):
             if not module._qkv_same_embed_dim:
                 unknown_operation(deps, node)
                 continue
@@ -102,7 +104,8 @@ class ChannelEngine:
             tried = dict(readings)
             for group, failure in failures.items():
                 met = [g for g in deps.guesses if np.isin(self.map.unit_of[g.ids], group.units).any()]
-                if others := [guess.node for guess in met if tried.get(guess.node, 0) + 1 < guess.readings]:
+                others = [guess.node for guess in met if tried.get(guess.node, 0) + 1 < guess.readings]
+                if others:
                     readings |= {node: tried.get(node, 0) + 1 for node in others}
                 else:
                     ids = np.isin(self.map.unit_of, group.units).nonzero()[0]
@@ -110,10 +113,13 @@ class ChannelEngine:
 
     def checked(self, choose: Callable[[], np.ndarray]) -> tuple[np.ndarray, KeepChannels]:
         """Ask for a cut until one passes. Groups that fail join `frozen`, which `choose` must leave whole."""
-        while failures := self._failures(cut := choose()):
+        while True:
+            cut = choose()
+            failures = self._failures(cut)
+            if not failures:
+                return cut, edit_for(self.map, cut)
             for group, failure in failures.items():
                 self.frozen[group] = self.map.blame(group.units, failure.reason, failure.module)
-        return cut, edit_for(self.map, cut)
 
     def held(self) -> list[FrozenChannels]:
         """Return the frozen channels other than the model's outputs, the costliest first."""
@@ -121,7 +127,8 @@ class ChannelEngine:
         return sorted((each for each in self.map.held() + late if each.cause != OUTPUT), key=lambda each: -each.flops)
 
     def _trial_cut(self) -> np.ndarray:
-        generator, cut = np.random.RandomState(0), self.map.everything()
+        generator = np.random.RandomState(0)
+        cut = self.map.everything()
         for group in self.map.groups:
             share = generator.uniform(0.2, 0.45)
             cut[generator.permutation(group.units)[: max(1, int(share * len(group)))]] = False
@@ -140,7 +147,8 @@ class ChannelEngine:
             if failure is None:
                 passed[:] = attempt
                 return
-            if first and (uncut := self._check.failure(self.map, passed)):
+            uncut = self._check.failure(self.map, passed) if first else None
+            if uncut:
                 raise PrunelabError(
                     f"No cut of this model can be checked, since it does not follow its own graph even uncut "
                     f"({uncut.reason}). Switch off whatever is random or stateful in eval mode."
@@ -151,6 +159,7 @@ class ChannelEngine:
                 bisect(groups[: len(groups) // 2])
                 bisect(groups[len(groups) // 2 :])
 
-        if cut_groups := [group for group in self.map.groups if not cut[group.units].all()]:
+        cut_groups = [group for group in self.map.groups if not cut[group.units].all()]
+        if cut_groups:
             bisect(cut_groups, first=True)
         return failures

@@ -53,7 +53,8 @@ class TwinCheck:
     def __init__(self, graph: Graph, example: Inputs) -> None:
         self._graph = graph
         generator = torch.Generator().manual_seed(0)
-        noise = torch.randn((first := first_tensor(example)).shape, generator=generator).to(first)
+        first = first_tensor(example)
+        noise = torch.randn(first.shape, generator=generator).to(first)
         self._inputs = Batch.of(example).with_tensors([noise]) if _takes_any_numbers(graph) else example
         self._random_model = _randomised(graph.model, generator)
         tensors = named_tensors(self._random_model)
@@ -67,8 +68,10 @@ class TwinCheck:
     def failure(self, channel_map: ChannelMap, cut: np.ndarray, run_first: bool = False) -> Failure | None:
         """Return why the cut fails, or None. `run_first` begins by seeing if the cut model runs, which is quicker."""
         model = edit_for(channel_map, cut).apply(sharing_copy(self._random_model))
-        if run_first and (failure := self._attempt(model, lambda cut_model: outputs_of(cut_model, self._inputs))):
-            return failure
+        if run_first:
+            failure = self._attempt(model, lambda cut_model: outputs_of(cut_model, self._inputs))
+            if failure:
+                return failure
         twin = _MaskedTwin(channel_map, cut)
         outputs = twin.run(self._inputs, self._state)
         failure = self._attempt(model, lambda cut_model: twin.compare(cut_model, self._inputs, outputs))
@@ -114,8 +117,8 @@ class _MaskedTwin:
                 state = state | {each: self._without_columns(each, state[each]) for each in self._deps.recurrent[node]}
             elif node in summed:
                 step = self._masked(step, summed[node].source, summed[node].axis)
-            if operation(node) in WEIGHT_OPS and _is_standard(layer := self._deps.module(node)):
-                step = self._recorded(step, names[layer])
+            if operation(node) in WEIGHT_OPS and _is_standard(self._deps.module(node)):
+                step = self._recorded(step, names[self._deps.module(node)])
             steps.append(step)
         values = state | Program(steps, graph.outputs).run(graph.bound(inputs), state)
         return [values[node] for node in graph.outputs]
@@ -147,7 +150,8 @@ class _MaskedTwin:
         return value
 
     def _masked(self, step: Step, source: Node, axis: int) -> Step:
-        if (kept := self._kept(source).get(axis)) is None:
+        kept = self._kept(source).get(axis)
+        if kept is None:
             return step
         gone = torch.ones(shape_of(source)[axis], dtype=torch.bool).index_fill(0, kept, False)
         gone = gone.view(-1, *[1] * (len(shape_of(source)) - axis - 1))
@@ -167,7 +171,8 @@ class _MaskedTwin:
         def over_kept(*values: Tensor) -> Tensor:
             narrowed = {n: self._narrowed(n, value) for n, value in zip(node.all_input_nodes, values, strict=True)}
             args, kwargs = torch.fx.node.map_arg((node.args, dict(node.kwargs)), narrowed.__getitem__)
-            if sizes := arguments(node).get("normalized_shape"):
+            sizes = arguments(node).get("normalized_shape")
+            if sizes:
                 args = (args[0], narrowed[node.all_input_nodes[0]].shape[-len(sizes) :], *args[2:])
             result: Tensor = node.target(*args, **kwargs)  # type: ignore[operator]
             for axis, kept in self._kept(node).items():

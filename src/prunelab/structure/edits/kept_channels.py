@@ -32,7 +32,8 @@ def kept_channels(model: nn.Module, edits: Sequence[kinds.Edit]) -> dict[str, Ke
     """Return what each layer of the edited `model` has kept. A layer that an edit put in is left out."""
     found = {}
     for name, layer in model.named_modules():
-        if key := next((key for key in AXES if isinstance(getattr(layer, key, None), Tensor)), None):
+        key = next((key for key in AXES if isinstance(getattr(layer, key, None), Tensor)), None)
+        if key:
             shape = getattr(layer, key).shape
             positions = [torch.arange(size) for size in shape]
             history = _History(name, key, list(shape), positions, vars(layer).get("groups", 1))
@@ -61,7 +62,8 @@ class _History:
             if "groups" in edit.attributes.get(self.name, {}):
                 self.groups = self.groups * self.shape[0] // first
         elif isinstance(edit, kinds.KeepInputs):
-            if inside(self.name, wrapped := f"{edit.layer}.1"):
+            wrapped = f"{edit.layer}.1"
+            if inside(self.name, wrapped):
                 self.name = edit.layer + self.name.removeprefix(wrapped)
                 if self.name == edit.layer:
                     self._widen(1, edit.inputs)

@@ -240,7 +240,8 @@ class MergeTokens(_Record):
     prefix: NonNegativeInt
 
     def apply(self, model: nn.Module) -> nn.Module:
-        if not can_merge(blocks := submodule(model, self.blocks)):
+        blocks = submodule(model, self.blocks)
+        if not can_merge(blocks):
             raise PrunelabError(f"{self.blocks} is not a Sequential of blocks between which tokens can be merged.")
         model.set_submodule(self.blocks, MergingBlocks.of(blocks, self.kept, self.prefix))
         return model

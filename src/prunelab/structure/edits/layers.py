@@ -96,7 +96,8 @@ class MergingBlocks(nn.Sequential):
         for number, block in enumerate(self, 1):
             if not isinstance(block, nn.Identity):
                 x = block(x) if sizes is None else block(x, attn_mask=sizes.log().mT[:, None].to(x.dtype))
-            if number in merges_after and (count := int((1 - self.kept) * (x.shape[1] - self.prefix))):
+            count = int((1 - self.kept) * (x.shape[1] - self.prefix)) if number in merges_after else 0
+            if count:
                 x, sizes = merged(x, torch.ones_like(x[..., :1]) if sizes is None else sizes, count, self.prefix)
         return x
 

@@ -79,8 +79,9 @@ def _output_shapes(model: nn.Module, inputs: Inputs) -> dict[str, Shape]:
 def _patch_layer(model: nn.Module, example: Inputs) -> nn.Conv2d | None:
     """Return the first convolution, if it cuts the image into patches that have a position embedding each."""
     first = next((call for call in record_calls(model, example) if isinstance(call.module, nn.Conv2d)), None)
-    if first is None or first.output is None or not isinstance(layer := first.module, nn.Conv2d):
+    if first is None or first.output is None or not isinstance(first.module, nn.Conv2d):
         return None
+    layer = first.module
     return layer if layer.kernel_size == layer.stride and _position_tables(model, first.output[0, 0].numel()) else None
 
 
@@ -101,7 +102,8 @@ def _position_edit(model: nn.Module, layer: nn.Conv2d, old: Shape, new: Shape) -
     attributes: Attributes = {}
     for path, module in model.named_modules():
         for name, lowered in sizes.items():
-            value = tuple(held) if isinstance(held := vars(module).get(name), list) else held
+            held = vars(module).get(name)
+            value = tuple(held) if isinstance(held, list) else held
             if isinstance(value, int | tuple) and value in lowered:
                 attributes.setdefault(path, {})[name] = lowered[value]
     return ResizePositions(tensors=tuple(extras), before=before, after=after, attributes=attributes)

@@ -44,7 +44,8 @@ class Lockstep:
             for node in (*graph.inputs, *graph.nodes)
         }
         self._state = graph.state()
-        self._done, self._passed = 0, list[Program]()
+        self._done = 0
+        self._passed: list[Program] = []
         self.batches: list[Values] = []
 
     def add(self, batch: Inputs) -> None:
@@ -59,9 +60,11 @@ class Lockstep:
         stop = self._position[before] if before else self._position[through or self._graph.nodes[-1]] + 1
         if stop <= self._done:
             return
-        nodes, self._done = self._graph.nodes[self._done : stop], stop
+        nodes = self._graph.nodes[self._done : stop]
+        self._done = stop
         steps = self._rewritten(nodes) if self._rewritten else folded_steps(nodes, self._state, self._live(stop))
-        self._passed.append(stretch := Program(steps, self._live(stop)))
+        stretch = Program(steps, self._live(stop))
+        self._passed.append(stretch)
         for values in self.batches:
             stretch.run(values, self._state)
 
@@ -124,12 +127,14 @@ def _chain(convolution: Node, state: Values, needed: Collection[Node], taken: se
         chain.norm = norm
     if not _is_float32_on_cpu(convolution, state):
         return chain
-    if (add := follower("add")) and arguments(add).get("alpha", 1) == 1:
+    add = follower("add")
+    if add and arguments(add).get("alpha", 1) == 1:
         others = [term for term in add.all_input_nodes if term is not chain.nodes[-1]]
         if len(others) == 1 and shape_of(others[0]) == shape_of(convolution):
             chain.nodes.append(add)
             chain.addend = others[0]
-    if relu := follower("relu"):
+    relu = follower("relu")
+    if relu:
         chain.nodes.append(relu)
         chain.relu = True
     return chain

@@ -107,9 +107,11 @@ class LinearOp:
     @property
     def offset(self) -> tuple[Tensor, int] | None:
         """The tensor by which a constant can be added to the output, and the sign that it goes in with."""
-        if (bias := self.given["bias"]) in self.graph.owners and len(bias.users) == 1:
+        bias = self.given["bias"]
+        if bias in self.graph.owners and len(bias.users) == 1:
             return getattr(*self.graph.owners[bias]).detach(), 1
-        if self.norm and len((mean := arguments(self.norm)["running_mean"]).users) == 1:
+        mean = arguments(self.norm)["running_mean"] if self.norm else None
+        if mean is not None and len(mean.users) == 1:
             return getattr(*self.graph.owners[mean]), -1
         return None
 
@@ -179,7 +181,8 @@ class LinearOp:
 
     def shift(self, constant: Tensor) -> None:
         """Add a constant to each output, if the operation has an `offset`."""
-        if offset := self.offset:
+        offset = self.offset
+        if offset:
             offset[0].add_(constant.to(offset[0]), alpha=offset[1])
 
 
@@ -203,9 +206,10 @@ def find_linear_ops(graph: Graph, shared: bool = False) -> list[LinearOp]:
         if norm and (arguments(norm)["training"] or arguments(norm)["running_mean"] not in graph.owners):
             norm = None
         last = norm or node
-        skip, add = None, follower(last, "add")
-        if add and arguments(add).get("alpha", 1) == 1 and len(terms := add.all_input_nodes) == 2:
-            other = min(terms, key=lambda term: order.get(term, len(order)))
+        skip = None
+        add = follower(last, "add")
+        if add and arguments(add).get("alpha", 1) == 1 and len(add.all_input_nodes) == 2:
+            other = min(add.all_input_nodes, key=lambda term: order.get(term, len(order)))
             if other in graph.fed and order[other] < order[node] and shape_of(other) == shape_of(node):
                 skip, last = other, add
         ops.append(LinearOp(graph, node, norm, skip, rectifier_after(last)))
@@ -238,6 +242,7 @@ def inference_state(graph: Graph) -> Values:
     """Return the graph's state with 2-D kernels channels-last, which makes their activations so too."""
     state = graph.state()
     for node in graph.nodes:
-        if operation(node) == "conv2d" and (weight := arguments(node)["weight"]) in state:
+        if operation(node) == "conv2d" and arguments(node)["weight"] in state:
+            weight = arguments(node)["weight"]
             state[weight] = state[weight].to(memory_format=torch.channels_last)
     return state

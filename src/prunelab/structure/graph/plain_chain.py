@@ -74,9 +74,11 @@ class PlainChain:
 
 def plain_chain(graph: Graph) -> PlainChain | None:
     """Return the model as a chain, or None if it does anything else on the way to its scores."""
-    if (path := _only_path(graph)) is None:
+    path = _only_path(graph)
+    if path is None:
         return None
-    state, (batch, *input_shape) = graph.state(), shape_of(graph.input)
+    state = graph.state()
+    batch, *input_shape = shape_of(graph.input)
     inputs = torch.arange(torch.Size(input_shape).numel())
     layers: list[Layer] = []
     # The scale and shift of a BatchNorm that follows no Linear layer directly. It is folded into the next one.
@@ -105,10 +107,11 @@ def plain_chain(graph: Graph) -> PlainChain | None:
             if layers and not layers[-1].activations:
                 layers[-1] = Layer(layers[-1].weight * pending[0][:, None], layers[-1].bias * pending[0] + pending[1])
                 pending = None
-        elif layers and pending is None and (activation := _activation(node, flat)):
-            layers[-1] = replace(layers[-1], activations=(*layers[-1].activations, activation))
         else:
-            return None
+            activation = _activation(node, flat) if layers and pending is None else None
+            if activation is None:
+                return None
+            layers[-1] = replace(layers[-1], activations=(*layers[-1].activations, activation))
     return PlainChain(inputs, tuple(layers)) if layers and pending is None else None
 
 

@@ -50,7 +50,8 @@ def reinitialise(model: nn.Module, spared: Collection[nn.Module] = ()) -> None:
     kept = {module: {k: v.clone() for k, v in module.state_dict().items()} for module in spared}
     rectified = not any(isinstance(module, nn.LayerNorm) for module in model.modules())
     for module in reversed(list(model.modules())):
-        if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+        reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+        if reset:
             reset()
         else:
             for parameter in module.parameters(recurse=False):

@@ -14,7 +14,8 @@ def feature_entries(model: nn.Module) -> list[tuple[str, dict[str, Any]]]:
     for name, module in model.named_modules():
         info = vars(module).get("feature_info")
         # A backbone made with `features_only` wraps the list in an object.
-        if isinstance(entries := getattr(info, "info", info), list):
+        entries = getattr(info, "info", info)
+        if isinstance(entries, list):
             found += [(name, e) for e in entries if isinstance(e, dict) and {"module", "num_chs"} <= e.keys()]
     return found
 

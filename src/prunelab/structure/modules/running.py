@@ -163,7 +163,8 @@ def channels_last(model: nn.Module, example: Inputs) -> Iterator[None]:
 def setting(backend: object, name: str, value: object) -> Iterator[None]:
     """Change one setting for a while. `cudnn.flags` would reset the others, and fails once `fp32_precision` is used."""
     with ExitStack() as stack:
-        if (before := getattr(backend, name)) != value:
+        before = getattr(backend, name)
+        if before != value:
             stack.callback(setattr, backend, name, before)
             setattr(backend, name, value)
         yield

@@ -18,7 +18,8 @@ PROBABILITY_OPS = {"sigmoid", "expit", "special_expit", "hardsigmoid", "softmax"
 
 def require_one_output(model: nn.Module, example: Inputs) -> None:
     """Refuse a model with several outputs in eval mode, unless one of them is named `logits`."""
-    if len(names := list(outputs_of(model, example))) > 1 and "logits" not in names:
+    names = list(outputs_of(model, example))
+    if len(names) > 1 and "logits" not in names:
         raise PrunelabError(
             f"The model has {len(names)} outputs ({listing(names)}), and prunelab does not guess which holds the class "
             "scores. Return those under the key `logits`, or pass a module whose forward returns them alone."
@@ -61,7 +62,8 @@ class OneScore:
 
 def attach_class_scores(model: nn.Module, example: Inputs) -> OneScore | None:
     """Give a model with one score two logits, until `detach_class_scores`. Copies of it have them too."""
-    if reading := OneScore.of(model, example):
+    reading = OneScore.of(model, example)
+    if reading:
         model.register_forward_hook(reading)
     return reading
 

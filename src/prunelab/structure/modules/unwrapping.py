@@ -50,11 +50,13 @@ def _make_plain(module: nn.Module) -> None:
             nn.utils.remove_spectral_norm(module, hook.name)
     if parametrize.is_parametrized(module):
         _store_parametrized(module)
-    if getattr(config := vars(module).get("config"), "use_cache", False) is True:
+    config = vars(module).get("config")
+    if getattr(config, "use_cache", False) is True:
         # A Hugging Face classifier may return a key-value cache that nothing reads, and that no graph can hold.
         config.use_cache = False  # type: ignore[union-attr]
     for name, child in list(module.named_children()):
-        module.add_module(name, inner := _inner(child))
+        inner = _inner(child)
+        module.add_module(name, inner)
         _make_plain(inner)
 
 

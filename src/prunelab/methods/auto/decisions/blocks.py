@@ -61,7 +61,8 @@ class RemoveBlocks(Decision):
         """Watch each block that ends in a normalisation, which goes with it and is not in the branch's loss."""
         found = []
         for block in self._blocks:
-            if (span := block.span) and operation(span.output) in ("layer_norm", "rms_norm"):
+            span = block.span
+            if span and operation(span.output) in ("layer_norm", "rms_norm"):
                 # The backward pass reaches a block's output before its input.
                 held: list[tuple[Tensor, Tensor]] = []
                 found.append(Watcher(twin_of[span.output], lambda _, y, g, __, held=held: held.append((y, g))))  # type: ignore[misc]

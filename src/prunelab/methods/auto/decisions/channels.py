@@ -68,7 +68,8 @@ class CutChannels(Decision):
         place = np.full(channel_map.unit_count, -1)
         place[group.units] = np.arange(len(group))
         for consumer in channel_map.readers(group):
-            if reader := evidence.reader(consumer.node):
+            reader = evidence.reader(consumer.node)
+            if reader:
                 units = place[channel_map.unit_of[channel_map.deps.ids(consumer.source, consumer.axis)]]
                 by_column = np.tile(units, len(reader.inverse) // len(units))
                 columns = np.argsort(by_column, kind="stable")[(by_column < 0).sum() :]

@@ -53,7 +53,8 @@ class FewerPositions(Decision):
 
     def __init__(self, analysis: Analysis) -> None:
         super().__init__(analysis)
-        self._variants, terms, example = self.variants(), analysis.map.terms, analysis.problem.example
+        self._variants = self.variants()
+        terms, example = analysis.map.terms, analysis.problem.example
         flops = _own_flops(analysis.model, example) if self._variants else {}
         # (levels, terms). No plan has level 0.
         self._positions = np.ones((len(self._variants) + 2, len(terms.places)))
@@ -79,8 +80,10 @@ class FewerPositions(Decision):
     def curves(self, evidence: Evidence) -> list[LossCurve]:
         if not self._variants:
             return []
-        batches, task = list(evidence.calibration.first(SAMPLES)), self.analysis.problem.task.softened(TEMPERATURE)
-        aims, losses = _outputs(self.analysis.model, batches, task), [0.0]
+        batches = list(evidence.calibration.first(SAMPLES))
+        task = self.analysis.problem.task.softened(TEMPERATURE)
+        aims = _outputs(self.analysis.model, batches, task)
+        losses = [0.0]
         for variant in progress(self._variants, self.activity, len(self._variants)):
             found = _outputs(variant.model, list(map(variant.inputs, batches)), task)
             # What is the same for every input, a bias mends.
@@ -126,7 +129,8 @@ class ShrinkInput(FewerPositions):
         return [Variant(model, partial(resized, shape=shape)) for shape, model in models.items()]
 
     def input_shape(self, levels: np.ndarray) -> Shape | None:
-        return None if (number := self.chosen(levels)) is None else self._shapes[number]
+        number = self.chosen(levels)
+        return None if number is None else self._shapes[number]
 
 
 class MergeSimilarTokens(FewerPositions):
@@ -147,7 +151,9 @@ class MergeSimilarTokens(FewerPositions):
         return found if runs(found[0].model, problem.example) else []
 
     def edits_after_repair(self, levels: np.ndarray) -> list[Edit]:
-        return [] if (number := self.chosen(levels)) is None else [self._edits[number]]
+        number = self.chosen(levels)
+        return [] if number is None else [self._edits[number]]
 
     def record(self, levels: np.ndarray) -> dict[str, Any]:
-        return {} if (number := self.chosen(levels)) is None else {"tokens_kept": TOKEN_SHARES[number]}
+        number = self.chosen(levels)
+        return {} if number is None else {"tokens_kept": TOKEN_SHARES[number]}
