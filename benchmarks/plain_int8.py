@@ -36,30 +36,43 @@ def scores(file: Path, inputs: torch.Tensor) -> torch.Tensor:
     return torch.cat([torch.from_numpy(session.run(None, {"input": x.numpy()})[0]) for x in inputs.split(1)])
 
 
+def quantise_plainly(
+    source: Path,
+    out: Path,
+    calibration: torch.Tensor,
+    calibrator: CalibrationMethod = CalibrationMethod.MinMax,
+    seven_bits: bool = True,
+) -> None:
+    """Write one setup. With 8-bit weights, sums saturate on x86 processors without VNNI."""
+    # A transformer's residual sums have outliers that 8 bits do not span.
+    attends = any(node.op_type == "Softmax" for node in onnx.load(source).graph.node)
+    quantization.quantize_static(
+        source,
+        out,
+        Reader(calibration),
+        op_types_to_quantize=["Conv", "Gemm", "MatMul"] if attends else None,
+        per_channel=True,
+        reduce_range=seven_bits,
+        activation_type=quantization.QuantType.QUInt8,
+        weight_type=quantization.QuantType.QInt8,
+        calibrate_method=calibrator,
+        extra_options={"CalibStridedMinMax": STRIDE},
+    )
+
+
 def quantise(source: Path, out: Path, calibration: torch.Tensor, validation: torch.Tensor) -> str:
     """Write the setup that is nearest to the float model on `validation`, and name it.
 
     Weights of 7 and 8 bits are compared with the first calibrator, and the other calibrators get the better.
     """
     expected, found = scores(source, validation).log_softmax(1), {}
-    # A transformer's residual sums have outliers that 8 bits do not span.
-    attends = any(node.op_type == "Softmax" for node in onnx.load(source).graph.node)
     with tempfile.TemporaryDirectory() as folder:
-        quantization.quant_pre_process(source, prepared := Path(folder, "prepared.onnx"), skip_symbolic_shape=True)
+        prepared = Path(folder, "prepared.onnx")
+        quantization.quant_pre_process(source, prepared, skip_symbolic_shape=True)
 
         def attempt(calibrator: CalibrationMethod, seven_bits: bool) -> None:
-            quantization.quantize_static(
-                prepared,
-                file := Path(folder, f"{len(found)}.onnx"),
-                Reader(calibration),
-                op_types_to_quantize=["Conv", "Gemm", "MatMul"] if attends else None,
-                per_channel=True,
-                reduce_range=seven_bits,
-                activation_type=quantization.QuantType.QUInt8,
-                weight_type=quantization.QuantType.QInt8,
-                calibrate_method=calibrator,
-                extra_options={"CalibStridedMinMax": STRIDE},
-            )
+            file = Path(folder, f"{len(found)}.onnx")
+            quantise_plainly(prepared, file, calibration, calibrator, seven_bits)
             divergence = (expected.exp() * (expected - scores(file, validation).log_softmax(1))).sum()
             found[calibrator, seven_bits] = float(divergence.nan_to_num(torch.inf)), file
 

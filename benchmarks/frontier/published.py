@@ -10,7 +10,7 @@ from benchmarks.frontier.files import accuracy_of
 from benchmarks.harness import named_model, print_table, time_files
 from prunelab.api.subject import Subject
 from prunelab.data import Feed
-from prunelab.targets.deployed import Unscaled, deploy
+from prunelab.targets.deployed import Deployed, Unscaled
 from prunelab.targets.onnx_runtime.layered import write_onnx
 
 PLAIN_SHAPE, CALIBRATION_SAMPLES = (3, 192, 192), 64
@@ -22,7 +22,7 @@ def imagenet(folder: Path) -> None:
     subject, original = _opened(folder, "resnet18")
     splits = subject.splits(0)[0]
     train, val, test = (subject.feed(part).at_shape(PLAIN_SHAPE) for part in (splits.train, splits.val, splits.test))
-    write_onnx(deploy(subject.model, None, train.preprocessing, None, None), floats := folder / "resnet18-192.onnx")
+    write_onnx(Deployed(subject.model, train.preprocessing), floats := folder / "resnet18-192.onnx")
     inputs = (Unscaled(feed).spread(CALIBRATION_SAMPLES) for feed in (train, val))
     plain_int8.quantise(floats, rival := folder / "resnet18-192-int8.onnx", *inputs)
     # With 1,000 images for as many classes, steps do not help.

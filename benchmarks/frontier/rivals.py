@@ -23,7 +23,7 @@ from prunelab.data import Feed
 from prunelab.structure.cost import measure_cost
 from prunelab.structure.modules.running import channels_last, infer
 from prunelab.support.console import quietly
-from prunelab.targets.deployed import Unscaled, deploy
+from prunelab.targets.deployed import Deployed, Unscaled
 from prunelab.targets.onnx_runtime.layered import write_onnx
 from prunelab.training import Recipe, Trainer
 from prunelab.training.keep_best import Validation
@@ -83,7 +83,7 @@ class Sized:
     def ship(self, model: nn.Module, stem: Path, series: str, label: str) -> None:
         """In plain int8. A mobile network may be better off in float32, and is kept that way too."""
         floats, integers = (stem.with_name(f"{stem.name}.{kind}.onnx") for kind in ("float32", "int8"))
-        write_onnx(deploy(model, None, self.train.preprocessing, None, None), floats)
+        write_onnx(Deployed(model, self.train.preprocessing), floats)
         inputs = (Unscaled(feed).spread(CALIBRATION_SAMPLES) for feed in (self.train, self.val))
         plain_int8.quantise(floats, integers, *inputs)
         for file, kind in [(integers, "int8"), *[(floats, "float32")] * stem.name.startswith(tuple(NETWORKS))]:

@@ -14,6 +14,7 @@ from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 import prunelab
+from benchmarks.plain_int8 import quantise_plainly
 from prunelab.tasks.classify import softened_divergence
 from tests import networks
 from tests.c_models import Library
@@ -97,18 +98,38 @@ def test_no_two_products_overflow_16_bits_and_the_kernels_give_what_the_standard
 
 
 @pytest.mark.slow
-def test_it_holds_where_uneven_channels_ruin_plain_int8(tmp_path, capsys):
+def test_it_holds_where_uneven_channels_ruin_plain_int8(tmp_path):
     model = copy.deepcopy(trained())
     gains = torch.logspace(0, 2.3, 12)
     for block in model[3:5]:
         for tensor in block.branch[1].parameters():
             tensor.data *= gains
         block.branch[3].weight.data /= gains[:, None, None]
-    prunelab.export(int8(model).artifact, tmp_path / "ours.onnx")
-    prunelab.export(model, tmp_path / "plain.onnx", int8=True, data=TRAIN)
+    prunelab.export(model, tmp_path / "ours.onnx", int8=True, data=TRAIN)
+    prunelab.export(model, tmp_path / "floats.onnx", input_shape=TRAIN[0].shape[1:])
+    quantise_plainly(tmp_path / "floats.onnx", tmp_path / "plain.onnx", TRAIN[0][:512])
     ours, plain = (error(scores(tmp_path / f"{name}.onnx", TEST[0]), model) for name in ("ours", "plain"))
     assert ours < min(0.05, plain / 4)
-    assert 'prune(precision="int8") loses less' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "file"),
+    [("c", "c", "c/model.c"), pytest.param("onnxruntime", "a.onnx", "a.onnx", marks=pytest.mark.slow)],
+)
+def test_export_quantises_as_prune_does(target, name, file, tmp_path):
+    model = prunelab.train("mlp:16", TRAIN, steps=50).artifact
+    direct = prunelab.export(model, tmp_path / "direct" / name, int8=True, data=TRAIN, test=TEST)
+    result = prunelab.prune(model, TRAIN, test=TEST, precision="int8", target=target, latency=False)
+    prunelab.export(result.artifact, tmp_path / "pruned" / name)
+    assert (tmp_path / "direct" / file).read_bytes() == (tmp_path / "pruned" / file).read_bytes()
+    assert (direct.accuracy, direct.int8_accuracy) == pytest.approx((result.original.accuracy, result.pruned.accuracy))
+
+
+def test_a_notable_loss_to_int8_is_warned_of(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("prunelab.quantization.rounding.largest_weight", lambda op, integer: 1)
+    model = prunelab.train("mlp:16", TRAIN, steps=200, training={"lr": 0.01}).artifact
+    lost = prunelab.export(model, tmp_path / "c", int8=True, data=TRAIN, test=TEST).accuracy_lost_pp
+    assert f"int8 loses {lost:.2f} points" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Exporting a model for a runtime, and checking the export against PyTorch."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -13,6 +14,7 @@ from torch import nn
 from prunelab.api.checks import require_class_list
 from prunelab.api.load_model import load_model
 from prunelab.api.preprocessing import PreprocessingLike
+from prunelab.api.prune import prune
 from prunelab.api.reading import ModelLike, gather, manifest_of
 from prunelab.api.robustness import accuracy_of
 from prunelab.api.session import require_at_least, runtime
@@ -20,10 +22,11 @@ from prunelab.api.subject import Subject
 from prunelab.api.task_detection import require_one_pass
 from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.quantization import NumberFormat, Quantization
-from prunelab.data import ArrayPreprocessing, Data, DataLike, Feed, TableOptions
+from prunelab.data import ArrayPreprocessing, Data, DataLike, Feed, Preprocessing, TableOptions
 from prunelab.data.batch import Batch, first_tensor
 from prunelab.data.signature import Signature
 from prunelab.evaluation.fidelity import nearness
+from prunelab.intrusion.c_check import check_detector
 from prunelab.libraries.checkpoints import require_finite
 from prunelab.structure.modules.outputs import named_outputs
 from prunelab.structure.modules.unwrapping import plain_copy
@@ -36,14 +39,17 @@ from prunelab.targets.c.layouts import Layout
 from prunelab.targets.c.sources import FILES, check_prefix
 from prunelab.targets.converting import FileTarget
 from prunelab.targets.deployed import Deployed, Unscaled, deploy
-from prunelab.targets.registry import TARGETS, converter_for, target_of
+from prunelab.targets.registry import TARGETS, converter_for, target_for, target_of
 from prunelab.targets.shipped import Shipped
 from prunelab.targets.timing import LatencyOptions
+from prunelab.targets.writing import Written, write_c, write_converted, write_file
 from prunelab.tasks import Task
 
 C_MARK = b"made by prunelab"
-CALIBRATION_SAMPLES = 512
-MOST_CHECKED = 64
+# The check runs on so many inputs, or on fewer with about so many values.
+MOST_CHECKED, FEWEST_CHECKED, CHECKED_VALUES = 64, 4, 2**20
+# Without classes, the loss to int8 is measured on so many samples.
+COMPARED_SAMPLES = 512
 # In percentage points of accuracy.
 NOTABLE_LOSS = 2
 
@@ -106,6 +112,8 @@ def export(
     format: str | None = None,
     int8: bool = False,
     data: DataLike | None = None,
+    val: DataLike | None = None,
+    test: DataLike | None = None,
     task: str | Task | None = None,
     name: str = "model",
     layout: str = "auto",
@@ -123,8 +131,10 @@ def export(
         model: An artifact, a module, or a name that `load_model` takes. A module needs `data` or `input_shape`.
         path: The file to write; for C, a folder.
         format: onnx, pt2, c, executorch, openvino or tflite. By default that of the path's suffix, or c without one.
-        int8: Quantise a float model without training, and measure the loss on `data`.
+        int8: Quantise a float model as `prune(precision="int8")` does, and measure the loss on `data`.
         data: Inputs for the check and for `int8`. Without it the check uses made-up ones.
+        val: As for `prune`. With `int8`, a detector's threshold is set again on it.
+        test: As for `prune`.
         task: As for `prune`.
         name: For C and TFLite Micro, the prefix of the names in the source.
         layout: For C, "dense" or "sparse" layers. "auto" takes the faster for each.
@@ -142,105 +152,64 @@ def export(
         ...     export("mlp:16", f"{folder}/model.onnx", data="digits").checked
         True
     """
-    from prunelab.intrusion.c_check import check_detector
-    from prunelab.targets.writing import write_c, write_converted, write_file
-
     destination = Path(path).expanduser()
-    sources, scales = [model, data.source if isinstance(data, Data) else data], scales_of(model)
+    scales = scales_of(model)
+    sources = [model, *(each.source if isinstance(each, Data) else each for each in (data, val, test))]
     kind = check_export(destination, format, int8, data is not None, force, scales, sources)
-    converter = converter_for(kind, scales)
-    check_prefix(name)
+    _check_c_options(kind, scales, name, layout)
     require_at_least(1, limit=limit)
-    if layout not in get_args(Layout):
-        raise unknown("layout", layout, get_args(Layout))
-    if kind != "c" and (layout != "auto" or (name != "model" and not (converter and converter.fully_integer))):
-        raise PrunelabError("`--name` and `--layout` are for `--format c`, and `--name` for TFLite Micro too.")
-    with runtime(seed, threads, "cpu", quiet) as cpu, torch.no_grad(), scratch_folder() as scratch:
-        tested = calibration = None
+    if data is None and (val is not None or test is not None):
+        raise PrunelabError("`--val` and `--test` go with `--data`. Give that too.")
+
+    with runtime(seed, threads, "cpu", quiet) as cpu, scratch_folder() as scratch:
+        manifest, tested = manifest_of(model), None
         if data is None:
             deployed = deployed_without_data(model, preprocessing, input_shape, seed, task)
         else:
-            dataset = gather([model], data, options=TableOptions(seed=seed), labels_optional=True)
+            dataset = gather([model], data, val, test, TableOptions(seed=seed), labels_optional=True)
             subject = Subject.of(model, dataset, preprocessing, cpu, seed, use="export", task=task)
-            deployed = subject.deployed(subject.model)
-            if int8 and kind == "onnx" and not deployed.quantization:
-                splits = subject.splits(seed)[0]
-                calibration = Unscaled(subject.feed(splits.train.balanced(CALIBRATION_SAMPLES, seed)), deployed)
-            samples = splits.test if calibration else subject.test_samples()
-            tested = Unscaled(subject.feed(samples.limited(limit, seed)), deployed)
-        # A pt2 file stores whether its weights need gradients.
-        deployed.requires_grad_(False)
-        deployed = deployed.as_vectors() if kind == "c" else deployed
-        int8 = int8 or _stays_int8(deployed, kind)
-        if deployed.familiar and kind != "c":
-            warn("Only `--format c` has the signal for unfamiliar traffic. This export gives the scores alone.")
-        _warn_of_threshold(manifest_of(model), kind, int8)
-        # The check runs on about a million input values at most.
-        count = max(4, min(MOST_CHECKED, 2**20 // torch.Size(deployed.shape).numel()))
-        inputs = tested.spread(count) if tested else deployed.example_inputs(count)
-        inputs = first_tensor(inputs) if kind == "c" else inputs
-        try:
-            if kind == "c":
-                written = write_c(
-                    deployed,
-                    scratch,
-                    inputs,
-                    name,
-                    NumberFormat.INT8 if int8 else NumberFormat.FLOAT32,
-                    cast(Layout, layout),
-                    check_detector,
-                )
-                moves = {scratch / file: destination / file for file in FILES}
-            elif converter:
-                paths, timing = converter.paths(destination), LatencyOptions(threads=torch.get_num_threads())
-                moves = {scratch / f"model{ending}": each for ending, each in paths.items()}
-                written = write_converted(deployed, converter(timing), scratch, inputs, name)
-                written.facts["files"] = list(map(str, paths.values()))
+            if int8 and not scales:
+                artifact = _quantised(subject, dataset, kind, task, limit, seed, quiet)
+                manifest = artifact.manifest
+                deployed = deploy(artifact.model, manifest)
+                samples = subject.splits(seed)[0].test
             else:
-                moves = {(file := scratch / f"model.{kind}"): destination}
-                written = write_file(deployed, kind, file, inputs, calibration)
-        except OSError as error:
-            remedy = "Make room, or name another place in TMPDIR."
-            raise PrunelabError(f"Cannot write the export for its check: {first_line(error)}. {remedy}") from error
-        size, checked = sum(file.stat().st_size for file in moves), written.difference is not None
+                deployed = subject.deployed(subject.model)
+                samples = subject.test_samples()
+            tested = subject.feed(samples.limited(limit, seed))
+
+        # The module is this call's own copy, and a pt2 file stores whether its weights need gradients.
+        deployed.requires_grad_(False)
+        inputs = _checked_inputs(deployed, tested)
+        if kind == "c":
+            deployed, inputs = deployed.as_vectors(), first_tensor(inputs)
+        precision = deployed.precision if int8 else _precision_in(kind, deployed)
+        _warn_of_detector(manifest, kind, precision)
+
+        written, moves = _write(deployed, inputs, kind, precision, name, cast(Layout, layout), scratch, destination)
         result = ExportResult(
-            str(destination), kind, int8, size, checked, written.checked, written.difference, **written.facts
+            path=str(destination),
+            format=kind,
+            int8=precision is NumberFormat.INT8,
+            bytes=sum(file.stat().st_size for file in moves),
+            checked=written.difference is not None,
+            checked_inputs=written.checked,
+            max_difference=written.difference,
+            **written.facts,
         )
-        if int8 and tested:
-            result = _with_int8_loss(result, subject, Shipped(deployed, written.run), tested.feed)
+        if precision.is_quantised and tested is not None:
+            result = _with_loss(result, subject, Shipped(deployed, written.run), tested)
         copy_together(moves)
     return result
 
 
-def copy_together(destinations: dict[Path, Path]) -> None:
-    """Copy each file to its destination. None is replaced until all have been written."""
-    with ExitStack() as stack:
-        for source, destination in destinations.items():
-            stack.enter_context(writing(destination)).write_bytes(source.read_bytes())
+# What is refused before any work
 
 
 def scales_of(model: ModelLike) -> Quantization | None:
-    """Return the int8 scales of an artifact, or of the folder of one."""
+    """Return the scales of a quantised artifact, or of the folder of one."""
     manifest = None if isinstance(model, nn.Module) else manifest_of(model)
     return manifest.quantization if manifest else None
-
-
-def _warn_of_threshold(manifest: Manifest | None, kind: str, int8: bool) -> None:
-    if manifest and manifest.detector and manifest.detector.false_alarms:
-        set_for = target_of(manifest.quantization).format if manifest.quantization else None
-        if set_for != (kind if int8 else None):
-            warn(
-                f"The threshold was set {f'for int8 in {set_for}' if set_for else 'in float32'}, and this export "
-                "rounds otherwise, so its false alarms may differ. `prune --precision int8 --target` sets it for one."
-            )
-
-
-def _stays_int8(deployed: Deployed, kind: str) -> bool:
-    if deployed.quantization is None:
-        return False
-    if not (stays := kind != "pt2" and (kind != "c" or chain_of(deployed) is not None)):
-        warn(f"The artifact is int8, and `--format {kind}` has no int8 form of it, so this export is in floats.")
-    return stays
 
 
 def check_export(
@@ -260,22 +229,20 @@ def check_export(
     kind = _format(path, format)
     if int8 and kind == "pt2":
         raise PrunelabError("pt2 has no int8 form. Use `--format onnx` or `--format c`.")
-    if (converter := converter_for(kind, scales)) and int8 and not scales:
-        raise PrunelabError(
-            f"For {converter.runtime}, quantise first, with `prune --precision int8 --target {converter.name}`. "
-            "The result exports as int8."
-        )
     if int8 and not (has_data or scales):
-        raise PrunelabError("`--int8` needs `--data`, to measure the accuracy that it loses.")
+        raise PrunelabError("`--int8` needs `--data`, to calibrate on and to measure the accuracy that it loses.")
     if path.exists() and path.is_dir() != (kind == "c"):
         raise PrunelabError(f"{path} is a {'file' if kind == 'c' else 'folder'}. Choose another `--out|path`.")
-    files = [*converter.paths(path).values()] if converter else [path]
-    if kind == "c":
-        files = [path / name for name in FILES]
-    for file in files if converter else ():
-        require_apart(file, inputs)
-    for file in (each for each in files if each.suffix in (".c", ".h")):
-        if file.is_file() and C_MARK not in file.read_bytes()[:200].lower():
+
+    converter = converter_for(kind, scales)
+    if converter:
+        files = list(converter.paths(path).values())
+        for file in files:
+            require_apart(file, inputs)
+    else:
+        files = [path / name for name in FILES] if kind == "c" else [path]
+    for file in files:
+        if file.suffix in (".c", ".h") and file.is_file() and C_MARK not in file.read_bytes()[:200].lower():
             raise PrunelabError(f"{file} is not one that prunelab wrote, and would be lost. {OTHER_PATH}")
     if not force and any(path.glob("*")):
         raise already_there(path)
@@ -303,6 +270,20 @@ def _format(path: Path, format: str | None) -> str:
     return kind
 
 
+def _check_c_options(kind: str, scales: Quantization | None, name: str, layout: str) -> None:
+    check_prefix(name)
+    if layout not in get_args(Layout):
+        raise unknown("layout", layout, get_args(Layout))
+    converter = converter_for(kind, scales)
+    has_source = kind == "c" or (converter and converter.fully_integer)
+    if (layout != "auto" and kind != "c") or (name != "model" and not has_source):
+        raise PrunelabError("`--name` and `--layout` are for `--format c`, and `--name` for TFLite Micro too.")
+
+
+# The model to write
+
+
+@torch.no_grad()
 def deployed_without_data(
     model: ModelLike,
     preprocessing: PreprocessingLike | None,
@@ -311,53 +292,159 @@ def deployed_without_data(
     task: str | Task | None,
     needs_weights: bool = True,
 ) -> Deployed:
-    """Wrap the model for export, with the input shape from `shape`, the preprocessing or the manifest."""
+    """Wrap a copy of the model for export, with the input shape from `shape`, the preprocessing or the manifest."""
     if isinstance(model, nn.Module):
         known = manifest_of(model)
-        quantization, familiar, signature = None, None, None if known is None or shape else known.signature
-        module, classes = model, list(known.classes) if known and known.classes else None
-        scaling: Any = ArrayPreprocessing(shape=known and known.preprocessing.shape)
+        module = plain_copy(model)
+        own = ArrayPreprocessing(shape=known.preprocessing.shape if known else None)
+        scaling = _scaling(own, preprocessing, shape)
+        classes = list(known.classes) if known and known.classes else None
+        signature = known.signature if known and not shape else None
+        deployed = Deployed(module, scaling, classes, signature=signature)
+        is_from_hub = False
     else:
         artifact = model if isinstance(model, Artifact) else load_model(model, input_shape=shape, task=task, seed=seed)
-        module, classes, scaling, shape = artifact.model, artifact.classes, artifact.preprocessing, None
-        quantization, signature = artifact.manifest.quantization, artifact.manifest.signature
-        familiar = artifact.manifest.familiar
-        if needs_weights and not artifact.trained and not artifact.manifest.base.custom:
-            warn(f"{artifact.manifest.base.name} has no weights, so a random model is exported. Give `--weights`.")
-    if isinstance(preprocessing, str):
-        raise PrunelabError(f"preprocessing={preprocessing!r} needs data.")
-    if preprocessing is not None or shape:
-        given = preprocessing or scaling
-        fields = dict(given.model_dump() if hasattr(given, "model_dump") else given)
+        base = artifact.manifest.base
+        if needs_weights and not artifact.trained and not base.custom:
+            warn(f"{base.name} has no weights, so a random model is exported. Give `--weights`.")
+        module = plain_copy(artifact.model)
+        scaling = _scaling(artifact.preprocessing, preprocessing, None)
+        deployed = deploy(module, artifact.manifest.model_copy(update={"preprocessing": scaling}))
+        is_from_hub = base.config is not None
+
+    require_finite(deployed.model)
+    require_one_pass(deployed.model)
+    with explained(f"The model cannot run on inputs of shape {scaling.shape}", "Give `--data`."):
+        first, *others = named_outputs(deployed.sample_output).values()
+    if deployed.signature:
+        return deployed
+    inputs = deployed.example_inputs(2)
+    is_map = first.shape[2:].numel() > 1
+    if others or is_map or is_from_hub:
+        signature = Signature.of(module, Batch.of(deployed.scaled(inputs)))
+        return Deployed(module, scaling, deployed.classes, deployed.quantization, signature)
+    require_class_list(deployed.classes, deployed.class_scores(deployed(inputs)).shape[1])
+    return deployed
+
+
+def _scaling(own: Preprocessing, asked: PreprocessingLike | None, shape: Sequence[int] | None) -> Preprocessing:
+    """Return the preprocessing that was asked for, or else the model's own, with a shape."""
+    if isinstance(asked, str):
+        raise PrunelabError(f"preprocessing={asked!r} needs data.")
+    scaling: Any = asked or own
+    if asked is not None or shape:
+        fields = dict(scaling.model_dump() if hasattr(scaling, "model_dump") else scaling)
         if fields.get("kind", "array") == "array":
-            fields["shape"] = shape or fields.get("shape") or scaling.shape
-            given = validated(ArrayPreprocessing, fields, "preprocessing")
-        scaling = given
+            fields["shape"] = shape or fields.get("shape") or own.shape
+            scaling = validated(ArrayPreprocessing, fields, "preprocessing")
     if scaling.shape is None:
         raise PrunelabError(
             "The model's input shape is not known. Give `--data`, or `--input-shape 3,32,32|input_shape=`."
         )
-    module = plain_copy(module)
-    deployed = deploy(module, signature, scaling, classes, quantization, familiar)
-    require_finite(deployed.model)
-    require_one_pass(deployed.model)
-    with explained(f"The model cannot run on inputs of shape {scaling.shape}", "Give `--data`."):
-        output = deployed.sample_output
-    (first, *others), inputs = named_outputs(output).values(), deployed.example_inputs(2)
-    is_hub = not isinstance(model, nn.Module) and artifact.manifest.base.config is not None
-    if signature is None and (others or is_hub or first.shape[2:].numel() > 1):
-        return deploy(module, Signature.of(module, Batch.of(deployed.scaled(inputs))), scaling, classes, quantization)
-    if signature is None:
-        require_class_list(classes, deployed.class_scores(deployed(inputs)).shape[1])
-    return deployed
+    return cast(Preprocessing, scaling)
 
 
-def _with_int8_loss(result: ExportResult, subject: Subject, shipped: nn.Module, tested: Feed) -> ExportResult:
-    """Add what int8 costs to the result: in accuracy, or else in each output's error."""
+def _quantised(
+    subject: Subject, data: Data, kind: str, task: str | Task | None, limit: int | None, seed: int, quiet: bool
+) -> Artifact:
+    """Return what `prune` makes of the model in int8, with no budget, for the runtime of that format."""
+    # The export is compared with the given model, so an earlier original's figures have no part in it.
+    given = replace(subject.given, manifest=subject.given.manifest.model_copy(update={"baseline": None}))
+    return prune(
+        given,
+        data,
+        task=task,
+        target=target_for(kind).name,
+        precision=NumberFormat.INT8,
+        latency=False,
+        limit=limit,
+        seed=seed,
+        device="cpu",
+        quiet=quiet,
+    ).artifact
+
+
+def _precision_in(kind: str, deployed: Deployed) -> NumberFormat:
+    """Return the model's own precision, or float32 where that format of file cannot hold it."""
+    precision = deployed.precision
+    if precision.is_quantised and (kind == "pt2" or (kind == "c" and chain_of(deployed) is None)):
+        lack = f"`--format {kind}` has no {precision} form of it"
+        warn(f"The artifact is {precision}, and {lack}, so this export is in floats.")
+        return NumberFormat.FLOAT32
+    return precision
+
+
+def _warn_of_detector(manifest: Manifest | None, kind: str, precision: NumberFormat) -> None:
+    if manifest is None or manifest.detector is None:
+        return
+    if manifest.familiar and kind != "c":
+        warn("Only `--format c` has the signal for unfamiliar traffic. This export gives the scores alone.")
+    scales = manifest.quantization
+    set_for = target_of(scales).format if scales else None
+    if manifest.detector.false_alarms and set_for != (kind if precision.is_quantised else None):
+        where = f"for {NumberFormat.of(scales)} in {set_for}" if set_for else "in float32"
+        warn(
+            f"The threshold was set {where}, and this export rounds otherwise, so its false alarms may differ. "
+            "`prune --precision int8 --target` sets it for one."
+        )
+
+
+# Writing, checking and measuring
+
+
+def _checked_inputs(deployed: Deployed, tested: Feed | None) -> Any:
+    """Return the export's inputs for its check: from all over the test samples, or else made up."""
+    count = max(FEWEST_CHECKED, min(MOST_CHECKED, CHECKED_VALUES // math.prod(deployed.shape)))
+    return deployed.example_inputs(count) if tested is None else Unscaled(tested, deployed).spread(count)
+
+
+@torch.no_grad()
+def _write(
+    deployed: Deployed,
+    inputs: Any,
+    kind: str,
+    precision: NumberFormat,
+    name: str,
+    layout: Layout,
+    scratch: Path,
+    destination: Path,
+) -> tuple[Written, dict[Path, Path]]:
+    """Write and check the export in the `scratch` folder. Also return where each of its files is to go."""
+    converter = converter_for(kind, deployed.quantization)
+    try:
+        if kind == "c":
+            written = write_c(deployed, scratch, inputs, name, precision, layout, check_detector)
+            return written, {scratch / file: destination / file for file in FILES}
+        if converter:
+            target = converter(LatencyOptions(threads=torch.get_num_threads()))
+            paths = converter.paths(destination)
+            written = write_converted(deployed, target, scratch, inputs, name)
+            written.facts["files"] = list(map(str, paths.values()))
+            return written, {scratch / f"model{ending}": each for ending, each in paths.items()}
+        file = scratch / f"model.{kind}"
+        return write_file(deployed, kind, file, inputs), {file: destination}
+    except OSError as error:
+        remedy = "Make room, or name another place in TMPDIR."
+        raise PrunelabError(f"Cannot write the export for its check: {first_line(error)}. {remedy}") from error
+
+
+@torch.no_grad()
+def _with_loss(result: ExportResult, subject: Subject, shipped: nn.Module, tested: Feed) -> ExportResult:
+    """Add what quantising costs to the result: in accuracy, or else in each output's error."""
     if not subject.has_classes(tested.samples):
-        few = tested.over(tested.samples.limited(CALIBRATION_SAMPLES, seed=0))
+        few = tested.over(tested.samples.limited(COMPARED_SAMPLES, seed=0))
         return replace(result, fidelity=nearness(shipped, subject.model, few, subject.task).fidelity, samples=len(few))
-    before, after = accuracy_of(subject.model, tested), accuracy_of(shipped, tested)
-    if (lost := 100 * (before - after)) > NOTABLE_LOSS and subject.given.precision != "int8":
-        warn(f"int8 loses {lost:.2f} points of accuracy on this model. `prune --precision int8` loses less.")
+    before = accuracy_of(subject.model, tested)
+    after = accuracy_of(shipped, tested)
+    lost = 100 * (before - after)
+    if lost > NOTABLE_LOSS and not subject.given.manifest.quantization:
+        remedy = "`prune --precision int8` with `--steps` trains with the rounding, and may lose less."
+        warn(f"int8 loses {lost:.2f} points of accuracy on this model. {remedy}")
     return replace(result, accuracy=before, int8_accuracy=after, accuracy_lost_pp=lost, samples=len(tested))
+
+
+def copy_together(destinations: dict[Path, Path]) -> None:
+    """Copy each file to its destination. None is replaced until all have been written."""
+    with ExitStack() as stack:
+        for source, destination in destinations.items():
+            stack.enter_context(writing(destination)).write_bytes(source.read_bytes())

@@ -16,7 +16,7 @@ def export(
         str | None, Option(help="onnx, pt2, c, executorch, openvino or tflite. Default: by the name of --out.")
     ] = None,
     int8: Annotated[
-        bool, Option("--int8", help="Quantise a float model plainly, and measure the loss on --data.")
+        bool, Option("--int8", help="Quantise a float model as prune does, and measure the loss on --data.")
     ] = False,
     data: Annotated[str | None, Option(help=f"For --int8, and for the check. {DATA_HELP}")] = None,
     name: Annotated[str, Option(help="C: the prefix of the functions and macros.")] = "model",
@@ -53,7 +53,7 @@ def export(
 
 def _describe(found: dict[str, Any]) -> None:
     files = ", ".join(found.get("files", [found["path"]]))
-    typer.echo(f"Wrote {files}: {found['bytes']:,} bytes" + ", in int8" * found["int8"])
+    typer.echo(f"Wrote {files}: {found['bytes']:,} bytes" + (", in int8" if found["int8"] else ""))
     if found["checked"]:
         difference, count = found["max_difference"], found["checked_inputs"]
         typer.echo(f"Largest difference from PyTorch: {difference:.2g} in a value, on {count} inputs")

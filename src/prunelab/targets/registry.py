@@ -46,6 +46,11 @@ def target_of(quantization: Quantization | None) -> type[Target]:
     return TARGETS[quantization.target] if quantization else OnnxRuntime
 
 
+def target_for(format: str) -> type[Target]:
+    """Return the first target whose exports have this format."""
+    return next(each for each in TARGETS.values() if each.format == format)
+
+
 def converter_for(format: str, quantization: Quantization | None) -> type[FileTarget] | None:
     """Return the target whose converter writes a format, if any. Of several, the one the model was quantised for."""
     found = [each for each in TARGETS.values() if issubclass(each, FileTarget) and each.format == format]

@@ -23,10 +23,9 @@ from prunelab.targets.c.layouts import Layout
 from prunelab.targets.c.sources import CModel
 from prunelab.targets.c.target import Program, host_compiler
 from prunelab.targets.converting import FileTarget
-from prunelab.targets.deployed import Deployed, Runner, Unscaled
+from prunelab.targets.deployed import Deployed, Runner
 from prunelab.targets.onnx_runtime.layered import without_rounding, write_onnx
 from prunelab.targets.onnx_runtime.onnx_file import runner_of
-from prunelab.targets.onnx_runtime.static_int8 import quantise
 from prunelab.targets.pt2_file import with_free_sizes, write_pt2
 from prunelab.targets.qdq import flat_qdq
 from prunelab.targets.shipped import FixedSize
@@ -49,10 +48,9 @@ class Written:
     facts: dict[str, Any] = field(default_factory=dict)
 
 
-def write_file(deployed: Deployed, kind: str, path: Path, inputs: Inputs, calibration: Unscaled | None) -> Written:
-    """Write and check an ONNX or pt2 file: at the model's own precision, or with `calibration` in static int8."""
+def write_file(deployed: Deployed, kind: str, path: Path, inputs: Inputs) -> Written:
+    """Write and check an ONNX or pt2 file. ONNX has the model's own precision, and pt2 always floats."""
     run = with_free_sizes(deployed, lambda: _write_and_check(deployed, kind, path, inputs))
-    run = quantise(path, calibration) if calibration else run
     pairs = list(zip(_tensors(run(inputs.clone())), _tensors(called(deployed, inputs.clone())), strict=True))
     if not all(is_sound(found) and (found.isfinite() | ~expected.isfinite()).all() for found, expected in pairs):
         raise PrunelabError("The int8 model gives NaN or infinite outputs, so nothing was written.")

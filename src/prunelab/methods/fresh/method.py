@@ -22,7 +22,6 @@ NARROWEST_DEEP = 16
 
 class FreshOptions(Options):
     inputs: bool = Field(True, description="Let the network read only some of the inputs.")
-    int8: bool = Field(False, description="Meet a flash budget with int8 weights, for an int8 export to C.")
 
 
 @register(
@@ -38,7 +37,7 @@ def fresh(problem: Problem, options: FreshOptions) -> Candidate:
     """Train the largest shallow network that fits the budget from scratch, on the inputs that matter most."""
     if not is_plain_mlp(problem, capture(problem.original, problem.example)):
         raise OutOfReachError("fresh replaces a model of only Linear layers and activations. For others, use auto.")
-    meters = Meters(problem, options.int8)
+    meters = Meters(problem)
     for _ in range(MOST_TRIES):
         if (shape := largest_fresh(problem, meters, options.inputs)) is None:
             least = MlpShape.of(problem, 1, _inputs_read(problem, options.inputs), layers=2).untrained(problem)
