@@ -22,15 +22,15 @@ MOST_TRIES = 3
 
 
 class Meters:
-    """The measured kinds of size in a problem's budget. With `int8`, flash is of int8 weights at any precision.
+    """The measured kinds of size in a problem's budget.
 
     `readings` has, for each kind, the (proxy, size) of every plan that was measured. If the meters are `rough`, a
     share of a size is only aimed at, by the resource's estimate, and no plan is measured.
     """
 
-    def __init__(self, problem: Problem, int8: bool = False, rough: bool = False) -> None:
+    def __init__(self, problem: Problem, rough: bool = False) -> None:
         self._problem, self.rough = problem, rough
-        precision = NumberFormat.INT8 if int8 else NumberFormat(problem.precision)
+        precision = NumberFormat(problem.precision)
         kinds = sorted({limit.kind for limit in problem.budget.limits}, reverse=True)
         providers = {kind: target for kind in kinds if (target := provider_of(kind, problem.target))}
         self.resources = {

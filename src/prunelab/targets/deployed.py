@@ -74,7 +74,7 @@ class Deployed(nn.Module):
         self.classes = classes
         self.quantization = quantization
         self.signature = signature.in_float32() if signature else None
-        self.familiar = None if signature else familiar
+        self.familiar = familiar
         self.bgr = isinstance(preprocessing, ArrayPreprocessing) and preprocessing.bgr
         # The shape of one input of the export. A packet's has all features, also those that were dropped.
         self.shape = (PACKET_FEATURES,) if isinstance(preprocessing, PacketPreprocessing) else preprocessing.shape
@@ -117,7 +117,7 @@ class Deployed(nn.Module):
                 f"The C takes one tensor and gives one vector. This model takes {self.signature.describe()}, and gives "
                 f"{', '.join(self.ports[1])}. `--format onnx` keeps them all."
             )
-        flat = Deployed(self.model, self.preprocessing, self.classes, self.quantization)
+        flat = Deployed(self.model, self.preprocessing, self.classes, self.quantization, None, self.familiar)
         flat.one_score = self.one_score
         return flat
 
