@@ -7,9 +7,8 @@ import prunelab
 from prunelab import PrunelabError
 from prunelab.libraries.registry import LIBRARIES, library_named, library_of, usual_task
 from prunelab.structure.modules.running import outputs_of
-from tests.toys.library import Gated
+from tests import toys
 
-TOYS = {"gated": Gated()}
 FACTORY = """
 from torch import nn
 
@@ -21,13 +20,13 @@ def make():
 """
 SLOW = ("timm", "torchvision", "transformers")
 every_library = pytest.mark.parametrize(
-    "key", [pytest.param(key, marks=[pytest.mark.slow] if key in SLOW else []) for key in LIBRARIES | TOYS]
+    "key", [pytest.param(key, marks=[pytest.mark.slow] if key in SLOW else []) for key in LIBRARIES | toys.LIBRARIES]
 )
 
 
 @pytest.fixture(autouse=True)
 def with_toys(monkeypatch):
-    for key, library in TOYS.items():
+    for key, library in toys.LIBRARIES.items():
         monkeypatch.setitem(LIBRARIES, key, library)
 
 

@@ -96,7 +96,7 @@ def load_model(
         if new_head or not may_have_weights:
             require_several_classes(dataset)
         classes = dataset.class_count
-    data_shape = _data_shape(dataset, library) if dataset else None
+    data_shape = dataset.main.store.shape() if dataset else None
     table_scaling = None
     if dataset and dataset.reading:
         if mean_std or input_shape:
@@ -105,6 +105,8 @@ def load_model(
         table_scaling = fit_preprocessing(dataset, seed, tails=not may_have_own_weights)
         data_shape = table_scaling["preprocessing"].shape
     asked_shape = _full_shape(input_shape, data_shape) if input_shape else None
+    if dataset and data_shape and library.reads_colour and isinstance(dataset.main.store, FolderStore):
+        data_shape = (3, *data_shape[1:])
 
     opening = Opening(checkpoint, asked_shape or data_shape, classes, pretrained, new_head, find_task(task))
     with runtime(seed):
@@ -160,14 +162,6 @@ def _open_artifact(name: str, base: nn.Module | str | None, mean_std: dict[str, 
     preprocessing: Any = validated(type(own), own.model_dump() | mean_std, "normalisation")
     _announce(preprocessing, "the options" if mean_std else "the artifact")
     return with_manifest(artifact, {"preprocessing": preprocessing})
-
-
-def _data_shape(data: Data, library: Library) -> tuple[int, ...] | None:
-    store = data.main.store
-    shape = store.shape()
-    if shape and library.reads_colour and isinstance(store, FolderStore):
-        return (3, *shape[1:])
-    return shape
 
 
 def _full_shape(given: Sequence[int], data_shape: tuple[int, ...] | None) -> tuple[int, ...]:
