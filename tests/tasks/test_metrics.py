@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import prunelab
+from prunelab.cli import printing
 from prunelab.evaluation.figures import title_of
 from prunelab.tasks import Match
 from prunelab.tasks.registry import TASKS
@@ -48,12 +49,14 @@ def concordance(model, rows):
         return (somersd(targets[rows, 0].numpy(), model(inputs[rows])[:, 0].numpy()).statistic + 1) / 2
 
 
-def test_prune_evaluate_and_the_report_give_the_figure_of_the_whole_test_set(tmp_path):
+def test_prune_evaluate_and_the_report_give_the_figure_of_the_whole_test_set(tmp_path, capsys):
     model, result = regression()[0], prune(keep="params=25%")
     expected = [concordance(each, TEST) for each in (model, result.model)]
     assert expected[0] > expected[1] > 0.5
     for found in (result, prunelab.evaluate(result.artifact, loader(TRAIN), test=loader(TEST), against=model)):
         assert [each.figures["concordance"] for each in (found.original, found.pruned)] == pytest.approx(expected)
+    printing.comparison(result.to_dict())
+    assert "Concordance index" in capsys.readouterr().out
     report = prunelab.write_report(result.save(tmp_path / "a"))
     assert f"Concordance index goes from {expected[0]:.4g} to {expected[1]:.4g}" in report.answers[0]
 

@@ -13,12 +13,12 @@ from prunelab.api.robustness import Benchmarks
 from prunelab.api.subject import Subject
 from prunelab.api.user_metric import bound_metric
 from prunelab.artifact import Baseline, Manifest
-from prunelab.artifact.quantization import Precision
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import ArrayPreprocessing, Samples, Splits
 from prunelab.data.batch_stores import LoaderStore
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.examples import picture_examples
-from prunelab.evaluation.fidelity import finite, nearness
+from prunelab.evaluation.fidelity import nearness
 from prunelab.evaluation.measurement import OPTIONAL_FIELDS
 from prunelab.methods import Budget, Limit
 from prunelab.structure.cost import count_params
@@ -28,6 +28,7 @@ from prunelab.targets.deployed import Deployed
 from prunelab.targets.registry import as_shipped
 from prunelab.targets.target import TimedTarget
 from prunelab.targets.timing import Timing, interleaved
+from prunelab.tasks.metrics import finite
 
 NOT_AT_HAND = "The unpruned model is not at hand, so only accuracy has a change. `evaluate --against` gives the rest."
 # Outputs are compared on the inputs that so many FLOPs pay for: the first beside an accuracy, the second without one.
@@ -86,7 +87,7 @@ def warn_if_busy(*timings: Timing) -> None:
         )
 
 
-def warn_of_speed(timing: PairedTiming, budget: Budget, precision: Precision) -> None:
+def warn_of_speed(timing: PairedTiming, budget: Budget, precision: NumberFormat) -> None:
     warn_if_busy(timing.given, timing.pruned)
     if timing.limits and timing.met() is False:
         asked = " ".join(limit.text for limit in timing.limits)
@@ -99,10 +100,10 @@ def warn_of_speed(timing: PairedTiming, budget: Budget, precision: Precision) ->
         warn(f"The result is not faster: it runs at {timing.speedup:.2f}x the speed of the model given. {remedy}")
 
 
-def _remedy(budget: Budget, precision: Precision) -> str:
+def _remedy(budget: Budget, precision: NumberFormat) -> str:
     if budget.of_kind("weights"):
         return "Zeros save time only in the C export. For other runtimes, use `--method auto` and `--keep latency=50%`."
-    if precision == "int8":
+    if precision.is_quantised:
         return "int8 saves little time for this model on this processor. To cut it too, ask for `--keep latency=70%`."
     return "To prune for time, ask `auto` for `--keep latency=50%`, and try `--precision int8`."
 
@@ -170,15 +171,16 @@ class Comparer:
         """Add the times. The original gets one only if it is the model that was given, which is what was timed."""
         given, pruned = (each.to_fields(target.timing, target.runtime) for each in (timing.given, timing.pruned))
         original, subject = comparison.original, self.subject
-        is_float = subject.given.precision == "float32"
+        is_float = subject.given.manifest.quantization is None
         if original.params == count_params(subject.model) and (is_float or compared_with == "given"):
             original = replace(original, **given)
         return replace(comparison, original=original, pruned=replace(comparison.pruned, **pruned))
 
     def _given_as_shipped(self) -> nn.Module:
         subject = self.subject
-        is_int8 = subject.given.precision == "int8"
-        return as_shipped(subject.model, subject.deployed(subject.model)) if is_int8 else subject.model
+        if subject.given.manifest.quantization is None:
+            return subject.model
+        return as_shipped(subject.model, subject.deployed(subject.model))
 
     def _measured(self) -> Measurement:
         shipped = self._given_as_shipped()

@@ -18,9 +18,9 @@ from prunelab.api.robustness import Benchmarks
 from prunelab.api.sessions import Session
 from prunelab.api.subject import Subject
 from prunelab.api.user_metric import bound_metric
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import DataLike, Samples, Splits
 from prunelab.evaluation import Comparison, Measurement
-from prunelab.evaluation.fidelity import finite
 from prunelab.evaluation.robustness.options import parse_requests
 from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError
@@ -28,6 +28,7 @@ from prunelab.targets.deployed import Deployed
 from prunelab.targets.registry import as_shipped, target_of, timer_for
 from prunelab.targets.target import Target
 from prunelab.targets.timing import interleaved
+from prunelab.tasks.metrics import finite
 
 
 @takes(EvaluateKeywords)
@@ -73,7 +74,8 @@ def evaluate(model: ModelLike, data: DataLike, options: Options) -> Measurement 
             found.append(replace(measurement, metric=finite(metric(run)) if metric else None, **timed))
         if baselines:
             budget = last.given.manifest.measurements.get("budget", {})
-            flash = partial(flash_of, partial(last.deployed, last.model), budget, last.given.precision == "int8")
+            precision = NumberFormat.of(last.given.manifest.quantization)
+            flash = partial(flash_of, partial(last.deployed, last.model), budget, precision)
             found[-1] = with_baselines(found[-1], baselines, last, replace(splits(), test=tests[-1]), flash, seed)
 
         if last is first:
@@ -101,10 +103,11 @@ def _shipped_and_timed(
 ) -> tuple[list[nn.Module], list[dict[str, Any]]]:
     """Return each model as it ships, and the fields of its time, which are empty unless that was asked for."""
     last = subjects[-1].given
+    precision = NumberFormat.of(last.manifest.quantization)
     exports: list[Deployed | None] = []
     for subject in subjects:
         if target:
-            target.require_suited(subject.given.manifest, partial(subject.deployed, subject.model), last.precision)
+            target.require_suited(subject.given.manifest, partial(subject.deployed, subject.model), precision)
         needs_export = options.latency or subject.given.manifest.quantization
         exports.append(subject.deployed(subject.model) if needs_export else None)
     times: list[dict[str, Any]] = [{} for _ in subjects]

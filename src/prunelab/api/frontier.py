@@ -25,7 +25,8 @@ from prunelab.data import DataLike, Samples, Splits
 from prunelab.methods import Problem
 from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.methods.search.drops import ONE_SIDED_95
-from prunelab.methods.search.frontier import Point, Sweep, Swept
+from prunelab.methods.search.frontier import Sweep, Swept
+from prunelab.methods.search.rounds import Trial
 from prunelab.structure.edits.layers import DEPTHS, is_pair, merges_tokens
 from prunelab.structure.modules.running import WEIGHT_LAYERS, clone
 from prunelab.structure.modules.tensors import weights_digest
@@ -174,7 +175,7 @@ def _measured(
     exports = [timer.timed(each.deployed()) for each in progress(models, "Exporting", len(models))]
     warn_if_busy(*(timings := interleaved(exports, timer.timing.seconds)))
     starts, times = dict(zip(sources, timings, strict=False)), [timings[0], *timings[len(sources) :]]
-    known, found = {source: builders[source].comparer.given() for source in sources}, dict[Point, FrontierPoint]()
+    known, found = {source: builders[source].comparer.given() for source in sources}, dict[Trial, FrontierPoint]()
     for point, timing in zip(wanted, times, strict=True):
         builder = builders[point.source]
         final = replace(point.candidate, model=clone(point.candidate.model), details={})

@@ -16,6 +16,7 @@ from prunelab.artifact import Artifact
 from prunelab.data import DataLike
 from prunelab.data.batch import Batch, Inputs, first_tensor
 from prunelab.data.signature import Signature
+from prunelab.libraries.registry import usual_task
 from prunelab.structure.blocks.finding import BlockMap, find_blocks
 from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.cost import count_params, flops_by_module
@@ -24,7 +25,7 @@ from prunelab.structure.modules.running import outputs_of
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.errors import PrunelabError, explained
 from prunelab.tasks import Task
-from prunelab.tasks.registry import find_task, usual_task
+from prunelab.tasks.registry import find_task
 
 
 def inspect(

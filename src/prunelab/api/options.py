@@ -9,9 +9,8 @@ from typing import Any, ParamSpec, Protocol, TypeVar, get_args
 
 from prunelab.api.detecting import Rates
 from prunelab.api.keywords import EvaluateKeywords, FrontierKeywords, PruneKeywords, TrainKeywords, declarations
-from prunelab.api.request import check_precision
 from prunelab.api.session import require_at_least
-from prunelab.artifact.quantization import Precision
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import DataLike
 from prunelab.methods import Budget, Limit, Method, find_method
 from prunelab.methods import Options as MethodOptions
@@ -72,7 +71,7 @@ class Options(PruneKeywords, FrontierKeywords, TrainKeywords, EvaluateKeywords):
 
     @cached_property
     def method_options(self) -> MethodOptions:
-        return validated(self.chosen_method.options, self.options or {}, f"{self.chosen_method.name} option")
+        return self.chosen_method.parsed(self.options or {})
 
     @property
     def chosen_recovery(self) -> Recovery:
@@ -101,9 +100,9 @@ class Options(PruneKeywords, FrontierKeywords, TrainKeywords, EvaluateKeywords):
         return max(TARGETS.values(), key=lambda each: len(kinds & each.resources.keys()))
 
     @property
-    def chosen_precision(self) -> Precision:
-        asked = check_precision(self.precision or "float32")
-        return "int8" if self.chosen_target.fully_integer else asked
+    def chosen_precision(self) -> NumberFormat:
+        asked = NumberFormat.named(self.precision or "float32")
+        return self.chosen_target.precisions[0] if self.chosen_target.fully_integer else asked
 
     @property
     def searches_by_time(self) -> bool:
@@ -118,7 +117,7 @@ class Options(PruneKeywords, FrontierKeywords, TrainKeywords, EvaluateKeywords):
         if self.max_drop is not None and not 0 < self.max_drop < 100:
             raise PrunelabError(f"`--max-drop` is in points of accuracy, above 0 and below 100, not {self.max_drop:g}.")
         method.check(self.limits)
-        only_quantises = self.chosen_precision == "int8" and method.quantises_alone
+        only_quantises = self.chosen_precision.is_quantised and method.quantises_alone
         if not (self.keep or self.max_drop or has_size or only_quantises):
             raise PrunelabError("Say what should remain, as in `--keep flops=50%`.")
         target, kinds = self.chosen_target, {limit.kind for limit in self.limits}

@@ -45,7 +45,7 @@ class ResultBuilder:
     ) -> PruneResult:
         """Calibrate, measure and record a candidate. `known` and `timing` are the original's, if they were made."""
         problem, budget, data = self.problem, final.budget or self.problem.budget, final.data
-        inputs = {"preprocessing": data.train.preprocessing, "signature": data.signature}
+        inputs = {"preprocessing": data.manifest.preprocessing, "signature": data.manifest.signature}
         manifest = self.manifest.model_copy(update={"detector": self._calibrated(final, budget), **inputs})
         comparison, manifest, compared_with = self.comparer.compare(final.model, final.shipped(), manifest, known)
         if self.timer:
@@ -62,22 +62,23 @@ class ResultBuilder:
             "method": self.options.chosen_method.name,
             "task": problem.task.name,
             "target": problem.target.name,
-            "precision": final.precision,
+            "precision": final.precision.value,
             "budget": self._budget_report(final, budget, comparison.pruned, timing),
             "steps": final.steps,
             "seconds": seconds,
             "collapsed": has_collapsed(final.diverged, comparison.pruned),
             "details": final.details,
         }
-        subject = self.comparer.subject.with_inputs(manifest.preprocessing, data.signature)
+        subject = self.comparer.subject.with_inputs(manifest.preprocessing, manifest.signature)
         subject = subject.with_detector(manifest.detector)
-        flash = partial(flash_of, final.deployed, outcome["budget"], bool(final.quantization))
+        flash = partial(flash_of, final.deployed, outcome["budget"], final.precision)
         pruned = with_baselines(comparison.pruned, self.baselines, subject, self.splits, flash, problem.seed)
         comparison = replace(comparison, pruned=pruned)
         summary = {"speedup": None} | comparison.to_dict()
         summary |= {"compared_with": "control" if problem.untrained else compared_with}
         summary |= outcome | {"details": _abridged(final.details)}
-        record = self._provenance() | {"keep": [limit.text for limit in budget.limits], "precision": final.precision}
+        record = self._provenance() | {"keep": [limit.text for limit in budget.limits]}
+        record["precision"] = final.precision.value
         record |= {"steps": final.steps, "training": asdict(final.recipe or problem.trainer.recipe)}
         artifact = finished(subject, final.model, manifest, summary, record, final.quantization)
         return PruneResult(**vars(comparison), artifact=artifact, **outcome)
@@ -99,7 +100,7 @@ class ResultBuilder:
             "protect": problem.protect,
             "round_to": problem.round_to,
             **problem.target.provenance(),
-            "precision": problem.precision,
+            "precision": problem.precision.value,
             "recovery": problem.recovery,
             "seed": problem.seed,
         } | ({"repair": True} if options.adds_repair else {})
@@ -109,10 +110,9 @@ class ResultBuilder:
         detector = self.detection.calibrate(final.model, final.shipped, final.data.train, final.data.val)
         if detector is None:
             return None
-        final.data = replace(final.data, familiar=detector.familiar)
+        final.data = replace(final.data, manifest=final.data.manifest.model_copy(update={"detector": detector}))
         if "flash" in budget.bounds and (target := provider_of("flash", self.problem.target)):
-            int8 = final.precision == "int8" or getattr(self.options.method_options, "int8", False)
-            flash = target.resources["flash"](target, self.problem.given.deployed(), int8)
+            flash = target.resources["flash"](target, self.problem.given.deployed(), final.precision)
             final.measured["flash"] = flash.measure(final.deployed())
         return detector
 

@@ -12,6 +12,7 @@ from prunelab.api.sessions import Session
 from prunelab.api.subject import Subject
 from prunelab.api.user_metric import bound_metric
 from prunelab.artifact import Manifest
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import Splits
 from prunelab.methods import METHODS, Budget, Candidate, Problem
 from prunelab.methods.problem import Feeds
@@ -57,8 +58,7 @@ def set_up(
     target = options.chosen_target(options.timing)
     target.require_suited(manifest, lambda: subject.deployed(model), options.chosen_precision)
     cost = measure_cost(model, example)
-    familiar = detection.detector.familiar if detection.detector else None
-    data = Feeds(train, val, example, manifest.signature, subject.given.classes, has_classes, familiar)
+    data = Feeds(train, val, example, manifest.model_copy(update={"detector": detection.detector}), has_classes)
     problem = Problem(
         given=Candidate.of(model, data, manifest.quantization),
         task=task,
@@ -121,13 +121,13 @@ def _checked_timer(problem: Problem, options: Options) -> TimedTarget | None:
     """Refuse a model that the target cannot run, and return the target that will time the result, if one will."""
     timer, limits = timer_for(problem.target), problem.budget.of_kind("latency")
     latency = options.latency or options.searches_by_time
-    if options.target is not None or problem.precision == "int8":
-        problem.target.check(problem.given.deployed(), problem.precision == "int8")
+    if options.target is not None or problem.precision.is_quantised:
+        problem.target.check(problem.given.deployed(), problem.precision)
     # The time in another runtime says nothing about a microcontroller's.
     if (not latency or (latency == "auto" and problem.target.fully_integer)) and not limits:
         return None
     try:
-        timer.check(problem.given.deployed(), int8=False)
+        timer.check(problem.given.deployed(), NumberFormat.FLOAT32)
     except PrunelabError as error:
         if latency != "auto" or limits:
             raise

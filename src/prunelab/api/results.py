@@ -12,7 +12,7 @@ from torch import nn
 from prunelab.api.subject import Subject
 from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.artifact import RETURNED
-from prunelab.artifact.quantization import Precision, Quantization
+from prunelab.artifact.quantization import Quantization
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.structure.edits.kept_channels import KeptChannels
 from prunelab.structure.modules.feature_info import refresh_feature_info
@@ -89,7 +89,7 @@ class PruneResult(Result, Comparison):
     budget: dict[str, Any]
     details: dict[str, Any]
     target: str = "onnxruntime"
-    precision: Precision = "float32"
+    precision: str = "float32"
     task: str = "classify"
 
     def to_dict(self) -> dict[str, Any]:
@@ -124,7 +124,7 @@ def finished(
     versions = {package: version(package) for package in ("prunelab", "torch", "torchvision", "timm")}
     step = step | {"data_fingerprint": subject.data.main.fingerprint(), "versions": versions}
     update = {"measurements": measurements, "provenance": (*manifest.provenance, step)}
-    if subject.given.precision == "int8" and quantization is None:
+    if subject.given.manifest.quantization and quantization is None:
         note("The model given was int8, and the result is float32. `prune --precision int8` quantises it again.")
     RETURNED[model] = manifest = manifest.with_quantization(quantization).model_copy(update=update)
     return Artifact(model.to(device_of(subject.given.model)), manifest)

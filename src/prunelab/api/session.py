@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
+from prunelab.structure.graph.capturing import reusing_graphs
 from prunelab.support import distributed
 from prunelab.support.console import quietly
 from prunelab.support.errors import PrunelabError, explained
@@ -37,6 +38,7 @@ def runtime(
     chosen = choose_device(device)
     with ExitStack() as stack:
         stack.enter_context(quietly(quiet))
+        stack.enter_context(reusing_graphs())
         if torch.is_inference_mode_enabled():
             # Tensors made in it can be neither trained nor changed in place afterwards.
             stack.enter_context(torch.inference_mode(False))

@@ -29,9 +29,7 @@ from prunelab.data.tokenising import TextPreprocessing
 from prunelab.evaluation import Measurement, measure
 from prunelab.evaluation.measurement import predictions
 from prunelab.libraries.checkpoints import require_finite
-from prunelab.libraries.huggingface import is_huggingface
-from prunelab.libraries.recognition import recognise, recognise_huggingface
-from prunelab.structure.modules.running import infer
+from prunelab.libraries.registry import library_of, needs_gentle_training
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.console import note, warn
 from prunelab.support.errors import PrunelabError, listing
@@ -177,10 +175,10 @@ class Subject:
 
     def deployed(self, model: nn.Module) -> Deployed:
         """Wrap a model for export. Only the subject's own keeps its int8 scales and its familiar values."""
-        given = self.given
-        quantization = given.manifest.quantization if model is self.model else None
-        familiar = given.manifest.familiar if model is self.model else None
-        return deploy(model, given.manifest.signature, given.preprocessing, given.classes, quantization, familiar)
+        manifest = self.given.manifest
+        if model is not self.model:
+            manifest = manifest.model_copy(update={"quantization": None, "detector": None})
+        return deploy(model, manifest)
 
     @property
     def example(self) -> Any:
@@ -188,9 +186,8 @@ class Subject:
 
     @property
     def is_published(self) -> bool:
-        """Whether the model, or its backbone, is one of timm's or torchvision's."""
-        libraries = {type(each).__module__.partition(".")[0] for each in self.model.modules()}
-        return bool(libraries & {"timm", "torchvision"})
+        """Whether the model, or its backbone, has published weights that a high learning rate would wreck."""
+        return needs_gentle_training(self.model)
 
     @property
     def has_new_head(self) -> bool:
@@ -265,9 +262,8 @@ class Subject:
         records = {each.fingerprint: each for each in (*manifest.splits, record)}
         manifest = manifest.model_copy(update={"splits": tuple(records.values())})
         if self.bare and manifest.base.custom and not manifest.edits:
-            example, base = self.example, recognise_huggingface(self.model, manifest.base)
-            if self.is_plain and base.custom and not is_huggingface(self.model):
-                base = recognise(self.model, tuple(example.shape[1:]), lambda model: infer(model, example))
+            example = self.example
+            base = library_of(self.model).recognise(self.model, manifest.base, example if self.is_plain else None)
             manifest = manifest.model_copy(update={"base": base})
         for part in self.data.parts():
             if isinstance(part.store, FolderStore):

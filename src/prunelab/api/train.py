@@ -19,6 +19,7 @@ from prunelab.api.results import TrainResult, finished, has_collapsed
 from prunelab.api.robustness import Benchmarks
 from prunelab.api.sessions import Session
 from prunelab.api.subject import Subject
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import DataLike, Feed, Splits
 from prunelab.evaluation.history import History
 from prunelab.structure.modules.running import find_head, infer
@@ -80,7 +81,7 @@ def train(model: ModelLike, data: DataLike, options: Options) -> TrainResult:
         detector = detection.calibrate(trained, lambda: trained, feed, val)
         subject, manifest = subject.with_detector(detector), manifest.model_copy(update={"detector": detector})
         measurement = benchmarks.added_to(subject.measure(trained, tested), trained)
-        flash = partial(flash_of, lambda: subject.deployed(trained), {}, int8=False)
+        flash = partial(flash_of, lambda: subject.deployed(trained), {}, NumberFormat.FLOAT32)
         used = Splits(feed.samples, splits.val, tested)
         measurement = with_baselines(measurement, baselines, subject, used, flash, seed)
         collapsed = has_collapsed(trainer.diverged, measurement)

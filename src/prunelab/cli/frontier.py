@@ -8,7 +8,6 @@ from prunelab.api.keywords import FrontierKeywords
 from prunelab.cli import flags, printing
 from prunelab.cli.destination import Destination
 from prunelab.support.errors import PrunelabError
-from prunelab.support.titles import describe_changes, score_of
 
 
 def frontier(
@@ -45,6 +44,8 @@ def frontier(
 
 
 def show_frontier(result: dict[str, Any]) -> None:
+    from prunelab.report.frontier import describe_changes, score_of
+
     original = result["baselines"][0]
 
     def cells(point: dict[str, Any]) -> list[str]:

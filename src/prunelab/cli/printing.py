@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from prunelab.cli.command import BUDGET_MISSED, COLLAPSED
-from prunelab.support.titles import title_of
 
 MOST_CLASSES_SHOWN = 40
 VERDICTS = {True: "", False: ", which is a miss", None: ", unconfirmed on this busy machine"}
@@ -60,6 +59,8 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]], right: Iterable
 
 
 def measurements(**named: dict[str, Any]) -> None:
+    from prunelab.evaluation.figures import title_of
+
     own = {key: (title_of(key), ".4g") for each in named.values() for key in each.get("figures", ())}
     named = {name: each | each.get("figures", {}) for name, each in named.items()}
     known = {key: row for key, row in (own | ROWS).items() if all(m.get(key) is not None for m in named.values())}
@@ -131,6 +132,8 @@ def confusion(result: dict[str, Any]) -> None:
 
 
 def fidelity(result: dict[str, Any]) -> None:
+    from prunelab.evaluation.figures import title_of
+
     for name, value in (result.get("likeness") or {}).items():
         typer.echo(f"{title_of(name)}: {'none to measure' if value is None else format(value, '.4f')}")
     if errors := result.get("fidelity"):

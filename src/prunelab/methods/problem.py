@@ -7,11 +7,10 @@ from typing import Any, Literal, Protocol, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from prunelab.artifact.detector import Familiar
-from prunelab.artifact.quantization import Precision, Quantization
+from prunelab.artifact import Manifest
+from prunelab.artifact.quantization import NumberFormat, Quantization
 from prunelab.data import ArrayPreprocessing, Feed
 from prunelab.data.batch import Inputs
-from prunelab.data.signature import Signature
 from prunelab.evaluation.detection import Alarms
 from prunelab.evaluation.measurement import class_logits
 from prunelab.methods.budget import Budget, Limit
@@ -45,21 +44,21 @@ class Feeds:
     val: Feed
     # The inputs on which graphs are captured and FLOPs are counted.
     example: Inputs
-    signature: Signature | None
-    classes: list[str] | None
+    # How the inputs are prepared, and what the outputs mean.
+    manifest: Manifest
     # Whether the labels are the classes of the model's inputs.
     has_classes: bool
-    # What a detector remembers of familiar traffic, which takes flash in the C.
-    familiar: Familiar | None
 
     def at_shape(self, shape: Shape) -> "Feeds":
         """Return the same images at another size."""
-        train, signature = self.train.at_shape(shape), self.signature and self.signature.with_shape(shape)
-        return replace(self, train=train, val=self.val.at_shape(shape), example=train.example(), signature=signature)
+        train, val = self.train.at_shape(shape), self.val.at_shape(shape)
+        signature = self.manifest.signature and self.manifest.signature.with_shape(shape)
+        manifest = self.manifest.model_copy(update={"preprocessing": train.preprocessing, "signature": signature})
+        return Feeds(train, val, train.example(), manifest, self.has_classes)
 
     def deployed(self, model: nn.Module, quantization: Quantization | None) -> Deployed:
-        """Return a copy of a model that takes these inputs, in the form that a target exports."""
-        return deploy(model, self.signature, self.train.preprocessing, self.classes, quantization, self.familiar)
+        """Return a model that takes these inputs, in the form that a target exports."""
+        return deploy(model, self.manifest.with_quantization(quantization))
 
 
 @dataclass
@@ -92,8 +91,8 @@ class Candidate:
         return cls(original, data, origins_in(original), quantization=quantization)
 
     @property
-    def precision(self) -> Precision:
-        return "int8" if self.quantization else "float32"
+    def precision(self) -> NumberFormat:
+        return NumberFormat.of(self.quantization)
 
     def copy(self, copy_model: Callable[[nn.Module], nn.Module] = clone) -> "Candidate":
         """Return a copy to cut further. It has no scales, and no record of training."""
@@ -124,8 +123,8 @@ class Candidate:
 
     def deployed(self) -> Deployed:
         """Return the model in the form that a target exports. While nothing changes, it is exported only once."""
-        data = self.data
-        key = weights_digest(self.model), len(self.edits), self.quantization, data.train.preprocessing, data.familiar
+        data, manifest = self.data, self.data.manifest
+        key = weights_digest(self.model), len(self.edits), self.quantization, manifest.preprocessing, manifest.familiar
         if self._export is None or self._export[0] != key:
             self._export = key, data.deployed(self.model, self.quantization)
         return self._export[1]
@@ -150,7 +149,7 @@ class Problem:
 
     budget: Budget
     target: Target
-    precision: Precision
+    precision: NumberFormat
     protect: tuple[str, ...]
     # Cut widths are multiples of this. If it is None, `auto` picks widths that runtimes are fast at.
     round_to: int | None
@@ -238,6 +237,6 @@ class Problem:
             given=Candidate.of(last.model, last.data),
             budget=Budget(limits, measure_cost(last.model, last.data.example)),
             trainer=replace(self.trainer.another(steps), feed=last.data.train),
-            precision="float32",
+            precision=NumberFormat.FLOAT32,
             uses_teacher=True,
         )

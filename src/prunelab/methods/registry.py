@@ -1,6 +1,6 @@
 """The methods by name, with what each declares about itself."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from prunelab.methods.budget import Limit
 from prunelab.methods.problem import Candidate, Problem, Recovery
-from prunelab.support.errors import PrunelabError, unknown
+from prunelab.support.errors import PrunelabError, unknown, validated
 
 
 class Options(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -47,6 +47,17 @@ class Method:
     def takes_repair(self) -> bool:
         """Whether the closed-form repair can be added to it."""
         return "weights" not in self.budgets and self.keeps_layers and not self.repairs_itself
+
+    def require_option(self, name: str) -> None:
+        if name == "int8" and name not in self.options.model_fields:
+            raise PrunelabError(f"{self.name} has no option int8. Use `--precision int8`.")
+        if name not in self.options.model_fields:
+            raise unknown(f"{self.name} option", name, self.options.model_fields)
+
+    def parsed(self, options: Mapping[str, Any]) -> Options:
+        for name in options:
+            self.require_option(name)
+        return validated(self.options, options, f"{self.name} option")
 
     def check(self, limits: Sequence[Limit]) -> None:
         for limit in limits:

@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any, TypeAlias
 
 from prunelab.api.detecting import parse_rate
-from prunelab.artifact.quantization import Precision
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.evaluation.robustness.options import parse_requests
 from prunelab.methods import Method, find_method
 from prunelab.methods.budget import Budget
@@ -37,7 +37,7 @@ class Arm:
     variant: dict[str, Any]
     keep: tuple[str, ...]
     repair: bool = False
-    precision: Precision = "float32"
+    precision: NumberFormat = NumberFormat.FLOAT32
 
 
 def combinations(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
@@ -68,8 +68,7 @@ def _arms_of(spec: Spec, model: ModelEntry, at: At) -> list[Arm]:
         for key in ("options", "grid"):
             for name in getattr(entry, key):
                 with at("methods", number, key, name):
-                    if name not in method.options.model_fields:
-                        raise unknown(f"{method.name} option", name, method.options.model_fields)
+                    method.require_option(name)
         with at("methods", number):
             _require_fair(spec, entry, method)
             for arm in _arms_by_repair_and_precision(spec, entry, method, budgets):
@@ -136,8 +135,10 @@ def _arms_by_repair_and_precision(
     # A control that trains from scratch stays one, unless its own entry says otherwise.
     repairs = (entry.repair or ((False,) if method.from_scratch else spec.repair)) if method.takes_repair else (False,)
     for repair, precision in product(dict.fromkeys(repairs), dict.fromkeys(entry.precision or spec.precision)):
-        for arm in _arms(entry, method, shared, only_quantises=precision == "int8" and method.quantises_alone):
-            label = arm.label + " + repair" * repair + " in int8" * (precision == "int8")
+        for arm in _arms(entry, method, shared, only_quantises=precision.is_quantised and method.quantises_alone):
+            label = f"{arm.label} + repair" if repair else arm.label
+            if precision.is_quantised:
+                label += f" in {precision}"
             yield replace(arm, label=label, repair=repair, precision=precision)
 
 

@@ -13,11 +13,11 @@ from prunelab import tasks
 from prunelab.api.load_model import load_model
 from prunelab.api.reading import gather
 from prunelab.artifact import Artifact
-from prunelab.artifact.quantization import Precision
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import Data, TableOptions
 from prunelab.data.tables.options import LATEST_RULES, Rules
-from prunelab.libraries.catalogue import is_factory
-from prunelab.libraries.huggingface import PREFIX
+from prunelab.libraries.factory import is_factory
+from prunelab.libraries.registry import library_named
 from prunelab.methods.problem import Recovery
 from prunelab.study.objects import GivenModel
 
@@ -82,7 +82,8 @@ class DataSource(Source):
             reader = model.given.model if model.given else model.name
             scaling = model.given and model.given.preprocessing
             return gather([reader], path or "", val, test, self.table_options(seed), True, scaling)
-        decides_reading = Path(model.name).is_dir() or model.name.startswith(PREFIX)
+        library = library_named(model.name)
+        decides_reading = Path(model.name).is_dir() or (library is not None and library.reads_texts)
         return read_cached(self.model_dump_json(), model.name if decides_reading else "", seed)
 
 
@@ -117,7 +118,7 @@ class CellTask(BaseModel, frozen=True, extra="forbid"):
     options: dict[str, Any] = {}
     recovery: Recovery | None = None
     repair: bool = False
-    precision: Precision = "float32"
+    precision: NumberFormat = NumberFormat.FLOAT32
     protect: tuple[str, ...] = ()
     latency_options: dict[str, Any] = {}
     per_phase: bool = False

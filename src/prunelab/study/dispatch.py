@@ -9,6 +9,7 @@ from torch import nn
 
 from prunelab.api.sessions import discard_checkpoints
 from prunelab.artifact import load
+from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.study.executors import Executor
 from prunelab.study.planning import Planned
 from prunelab.study.results import Cell, Record, StudyFolder, artifact_files
@@ -125,8 +126,7 @@ def time_cells(
     @lru_cache(maxsize=2)
     def timed(key: str, base: nn.Module | str | None) -> Timed:
         artifact = load(folder.model(key), base)
-        signature, quantization = artifact.manifest.signature, artifact.manifest.quantization
-        return target.timed(deploy(artifact.model, signature, artifact.preprocessing, None, quantization))
+        return target.timed(deploy(plain_copy(artifact.model), artifact.manifest))
 
     wanted, missing = options.model_dump(exclude={"seconds"}), []
     for cell, task in {cell.key: (cell, task) for cell, task in planned if cell.kind == "prune"}.values():

@@ -13,7 +13,7 @@ from prunelab.api.sessions import discard_checkpoints
 from prunelab.artifact.folder import MANIFEST, WEIGHTS, write_folder
 from prunelab.data.tables.options import Rules
 from prunelab.evaluation.fidelity import Fidelity
-from prunelab.libraries.huggingface import PREPROCESSOR_CONFIG, TOKENIZER, TOKENIZER_CONFIG
+from prunelab.libraries.library import PREPROCESSOR_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 from prunelab.study.cell import Kind
 from prunelab.study.study_file import IntervalKind, Metric
 from prunelab.support.errors import PrunelabError, explained, validated

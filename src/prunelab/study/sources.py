@@ -19,8 +19,8 @@ from prunelab.data import Data, TableOptions, as_data
 from prunelab.data.published import DOWNLOADS
 from prunelab.data.tables.options import Rules
 from prunelab.evaluation.robustness.options import parse_requests
-from prunelab.libraries.catalogue import is_factory, is_registered, registered
-from prunelab.libraries.huggingface import PREFIX
+from prunelab.libraries.library import Library
+from prunelab.libraries.registry import LIBRARIES, find_library, library_named
 from prunelab.methods import find_method
 from prunelab.structure.modules.tensors import protected_modules
 from prunelab.study.arms import At
@@ -129,11 +129,18 @@ class Sources:
                 return TargetSource(name=file, digest=_digest(file))
             return TargetSource(name=(name := find_target(name).name), digest=name)
 
-    def _factory(self, name: str) -> str:
-        if not self._trust_code:
+    def _located(self, name: str, library: Library) -> str:
+        """Return a model's name, with the full path of the file or folder in it."""
+        if library.runs_code and not self._trust_code:
             raise PrunelabError(f"{name} would run code from that file. If you trust it, add `--trust-code`.")
-        file, _, function = name.rpartition(":")
-        return f"{self._find(file, 'the code')}:{function}"
+        parts = library.around_path(name)
+        if parts is None:
+            return name
+        before, path, after = parts
+        if library.runs_code:
+            return before + self._find(path, "the code") + after
+        # What is not a folder may be a name on a hub.
+        return before + self._find(path, "the model", may_be=(path,)) + after
 
     def _model(self, entry: ModelEntry, name: str) -> ModelSource:
         named = find_task(entry.task or self._spec.task)
@@ -141,17 +148,13 @@ class Sources:
         if given := self._objects.models.get(name):
             given.base()
             return ModelSource(name=name, given=given, task=task, digest=_hash([entry.label, given.digest()]))
-        if is_factory(name):
-            name = self._factory(name)
-        elif name.startswith(PREFIX):
-            # A folder, or else a name on the hub.
-            name = PREFIX + self._find(own := name.removeprefix(PREFIX), "the model", may_be=(own,))
-        elif is_registered(name) or not (Path(name).parent.name or any((r / name).is_dir() for r in self._roots)):
-            name = registered(name)
-        else:
+        is_folder = Path(name).parent.name or any((root / name).is_dir() for root in self._roots)
+        if is_folder and library_named(name) is None:
             name = self._find(name, "the artifact")
+        else:
+            name = self._located(name, find_library(name))
         weights = entry.weights and self._find(entry.weights, "the weights")
-        base = entry.base and self._factory(entry.base)
+        base = entry.base and self._located(entry.base, LIBRARIES["factory"])
         parts = [_model_digest(name), weights and _digest(Path(weights)), base and _model_digest(base)]
         options = entry.model_dump(include={"mean", "std", "input_shape", "normalise", "pretrained"}, mode="json")
         return ModelSource(name=name, weights=weights, base=base, options=options, task=task, digest=_hash(parts))
@@ -245,13 +248,17 @@ def _data_fingerprints(source: DataSource, model: ModelSource) -> list[object]:
 
 
 def _model_digest(name: str) -> str:
-    if name.startswith(PREFIX):
-        files = sorted(Path(name.removeprefix(PREFIX)).glob("*"))
-        return _hash([(file.name, _digest(file)) for file in files]) if files else name
-    if is_factory(name):
-        file, _, function = name.rpartition(":")
-        return _digest(Path(file)) + function
-    return name if is_registered(name) else _hash([_digest(Path(name, file)) for file in (MANIFEST, WEIGHTS)])
+    library = library_named(name)
+    if library is None:
+        return _hash([_digest(Path(name, file)) for file in (MANIFEST, WEIGHTS)])
+    parts = library.around_path(name)
+    if parts is None:
+        return name
+    _, path, after = parts
+    if Path(path).is_file():
+        return _digest(Path(path)) + after.removeprefix(":")
+    files = sorted(Path(path).glob("*"))
+    return _hash([(file.name, _digest(file)) for file in files]) if files else name
 
 
 def _digest(source: str | Path) -> str:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from prunelab.artifact.quantization import Precision
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import TableOptions
 from prunelab.evaluation.robustness.options import RobustnessOptions
 from prunelab.methods.problem import Recovery
@@ -94,7 +94,7 @@ class MethodEntry(Entry, Length):
     budgets: Several[Several[str]] | None = None
     recovery: Recovery | None = None
     repair: Several[bool] = ()
-    precision: Several[Precision] = ()
+    precision: Several[NumberFormat] = ()
     training: TrainingOptions = TrainingOptions()
 
 
@@ -126,7 +126,7 @@ class Spec(Length):
     repair: Several[bool] = Field((False,), min_length=1)
     task: str | None = None
     target: str | None = None
-    precision: Several[Precision] = Field(("float32",), min_length=1)
+    precision: Several[NumberFormat] = Field((NumberFormat.FLOAT32,), min_length=1)
     protect: Several[str] = ()
     baseline: BaselineSection = BaselineSection()
     search: SearchSection | None = None
