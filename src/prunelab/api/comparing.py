@@ -7,7 +7,6 @@ from typing import cast
 
 from torch import nn
 
-from prunelab.api.detecting import DetectorPlan
 from prunelab.api.options import Options
 from prunelab.api.robustness import Benchmarks
 from prunelab.api.subject import Subject
@@ -20,6 +19,7 @@ from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.examples import picture_examples
 from prunelab.evaluation.fidelity import nearness
 from prunelab.evaluation.measurement import OPTIONAL_FIELDS
+from prunelab.intrusion.calibration import DetectorPlan
 from prunelab.methods import Budget, Limit
 from prunelab.structure.cost import count_params
 from prunelab.structure.edits.resizing import resizing_inputs

@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from prunelab.api.baselines import flash_of, wanted_baselines, with_baselines
 from prunelab.api.checks import require_class_labels
 from prunelab.api.comparing import warn_if_busy, with_nearness
-from prunelab.api.detecting import require_site
 from prunelab.api.keywords import EvaluateKeywords
 from prunelab.api.options import Options, takes
 from prunelab.api.reading import ModelLike
@@ -22,6 +20,8 @@ from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import DataLike, Samples, Splits
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.robustness.options import parse_requests
+from prunelab.intrusion.baselines import flash_of, wanted_baselines, with_baselines
+from prunelab.intrusion.calibration import require_site
 from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError
 from prunelab.targets.deployed import Deployed

@@ -11,7 +11,6 @@ from typing import cast
 from torch import nn
 
 from prunelab.api.comparing import PairedTiming, warn_if_busy
-from prunelab.api.detecting import DetectorPlan
 from prunelab.api.frontier_folder import FrontierPoint, FrontierResult
 from prunelab.api.keywords import FrontierKeywords
 from prunelab.api.options import Options, takes
@@ -22,6 +21,7 @@ from prunelab.api.sessions import Session
 from prunelab.api.subject import Subject
 from prunelab.artifact.folder import claimed
 from prunelab.data import DataLike, Samples, Splits
+from prunelab.intrusion.calibration import DetectorPlan
 from prunelab.methods import Problem
 from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.methods.search.drops import ONE_SIDED_95

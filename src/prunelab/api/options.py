@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar, get_args
 
-from prunelab.api.detecting import Rates
 from prunelab.api.keywords import EvaluateKeywords, FrontierKeywords, PruneKeywords, TrainKeywords, declarations
 from prunelab.api.session import require_at_least
 from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import DataLike
+from prunelab.intrusion.calibration import Rates
 from prunelab.methods import Budget, Limit, Method, find_method
 from prunelab.methods import Options as MethodOptions
 from prunelab.methods.problem import Recovery

@@ -6,15 +6,15 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-from prunelab.api.baselines import flash_of, with_baselines
 from prunelab.api.comparing import Comparer, PairedTiming, warn_of_speed
-from prunelab.api.detecting import DetectorPlan
 from prunelab.api.options import Options
 from prunelab.api.results import PruneResult, finished, has_collapsed
 from prunelab.artifact import Manifest
 from prunelab.artifact.detector import Detector
 from prunelab.data import Splits
 from prunelab.evaluation import Measurement
+from prunelab.intrusion.baselines import flash_of, with_baselines
+from prunelab.intrusion.calibration import DetectorPlan
 from prunelab.methods import Budget, Candidate, Problem
 from prunelab.structure.cost import Cost
 from prunelab.structure.modules.tensors import count_nonzero_weights, prunable_weights

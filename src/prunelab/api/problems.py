@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-from prunelab.api.baselines import wanted_baselines
 from prunelab.api.checks import require_class_labels
 from prunelab.api.comparing import Comparer
-from prunelab.api.detecting import DetectorPlan, without_threshold
 from prunelab.api.options import Options
 from prunelab.api.outcome import ResultBuilder
 from prunelab.api.sessions import Session
@@ -14,6 +12,8 @@ from prunelab.api.user_metric import bound_metric
 from prunelab.artifact import Manifest
 from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import Splits
+from prunelab.intrusion.baselines import wanted_baselines
+from prunelab.intrusion.calibration import DetectorPlan, without_threshold
 from prunelab.methods import METHODS, Budget, Candidate, Problem
 from prunelab.methods.problem import Feeds
 from prunelab.repair.refitting import Repairer
@@ -73,7 +73,7 @@ def set_up(
         repairer=Repairer(model, train, cost.flops, task, seed) if options.adds_repair else None,
         teacher=Teacher(model, train, val, task),
         val_metric=bound_metric(options.val_metric, subject, "val_metric"),
-        alarms=detection.alarms if detection.alarms and not detection.alarms.is_benign.all() else None,
+        criterion=detection.criterion,
         untrained=untrained,
     )
     timer, used = _checked_timer(problem, options), replace(splits, train=train.samples)

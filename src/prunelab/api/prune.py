@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from prunelab.api.detecting import DetectorPlan
 from prunelab.api.keywords import PruneKeywords
 from prunelab.api.options import Options, takes
 from prunelab.api.problems import check_task, set_up
@@ -14,6 +13,7 @@ from prunelab.api.results import PruneResult
 from prunelab.api.sessions import Session
 from prunelab.data import DataLike
 from prunelab.evaluation.history import History
+from prunelab.intrusion.calibration import DetectorPlan
 from prunelab.methods import Candidate
 from prunelab.methods.problem import Problem
 from prunelab.methods.recovery import solve

@@ -28,6 +28,7 @@ from prunelab.data.texts import texts_for
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.evaluation import Measurement, measure
 from prunelab.evaluation.measurement import predictions
+from prunelab.intrusion.figures import detector_figures
 from prunelab.libraries.checkpoints import require_finite
 from prunelab.libraries.registry import library_of, needs_gentle_training
 from prunelab.structure.modules.unwrapping import plain_copy
@@ -140,7 +141,8 @@ class Subject:
         classes = self.data.classes or known
         if count := int((samples.labels >= len(known)).sum()):
             warn(f"{count:,} test rows count as errors: the model has no class {listing(classes[len(known) :])}.")
-        return measure(model, self.feed(samples), classes, shipped, detector=self.given.manifest.detector)
+        added = detector_figures(classes, self.given.manifest.detector)
+        return measure(model, self.feed(samples), classes, shipped, added=added)
 
     @property
     def class_names(self) -> list[str]:

@@ -10,8 +10,6 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
-from prunelab.api.baselines import flash_of, wanted_baselines, with_baselines
-from prunelab.api.detecting import DetectorPlan, without_threshold
 from prunelab.api.keywords import TrainKeywords
 from prunelab.api.options import Options, takes
 from prunelab.api.reading import ModelLike
@@ -19,9 +17,10 @@ from prunelab.api.results import TrainResult, finished, has_collapsed
 from prunelab.api.robustness import Benchmarks
 from prunelab.api.sessions import Session
 from prunelab.api.subject import Subject
-from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import DataLike, Feed, Splits
 from prunelab.evaluation.history import History
+from prunelab.intrusion.baselines import flash_of, wanted_baselines, with_baselines
+from prunelab.intrusion.calibration import DetectorPlan, without_threshold
 from prunelab.structure.modules.running import find_head, infer
 from prunelab.support.console import progress
 from prunelab.support.errors import PrunelabError
@@ -81,7 +80,7 @@ def train(model: ModelLike, data: DataLike, options: Options) -> TrainResult:
         detector = detection.calibrate(trained, lambda: trained, feed, val)
         subject, manifest = subject.with_detector(detector), manifest.model_copy(update={"detector": detector})
         measurement = benchmarks.added_to(subject.measure(trained, tested), trained)
-        flash = partial(flash_of, lambda: subject.deployed(trained), {}, NumberFormat.FLOAT32)
+        flash = partial(flash_of, lambda: subject.deployed(trained), {})
         used = Splits(feed.samples, splits.val, tested)
         measurement = with_baselines(measurement, baselines, subject, used, flash, seed)
         collapsed = has_collapsed(trainer.diverged, measurement)

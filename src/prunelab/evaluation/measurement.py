@@ -10,10 +10,8 @@ import torch
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from torch import Tensor, nn
 
-from prunelab.artifact.detector import Detector
 from prunelab.data import Feed
 from prunelab.data.batch import called
-from prunelab.evaluation.detection import detection_figures
 from prunelab.evaluation.figures import labelled_figures
 from prunelab.structure.cost import count_nonzero_params, measure_cost
 from prunelab.structure.modules.running import channels_last, evaluating, logits_of
@@ -22,26 +20,23 @@ from prunelab.support import distributed
 from prunelab.support.console import progress
 from prunelab.tasks import Classify, Task
 
-BENIGN = ("benign", "normal")
 MOST_CLASSES_IN_MATRIX = 100
+JOULES_PER_KWH = 3.6e6
+NO_PREDICTION = -1
+# The fields that `to_dict` leaves out when they are None.
+OPTIONAL_FIELDS = (
+    *("figures", "robustness", "mean_robust_accuracy", "by_corruption"),
+    *("latency_ms", "latency_p95_ms", "latency_settings", "detection", "unfamiliar_rate", "baselines"),
+)
 
 # From a feed, with its class logits and predicted classes, to further fields of a `Measurement`.
 AddedFigures: TypeAlias = Callable[[Feed, Tensor, Tensor], dict[str, Any]]
 
 
-def benign_among(classes: Sequence[str], names: Sequence[str] = ()) -> list[int]:
-    """Return the indices of the classes with these names, or by default with the usual names for benign traffic."""
-    return [number for number, name in enumerate(classes) if (name in names if names else name.casefold() in BENIGN)]
-
-
-def class_scores(
-    labels: np.ndarray, predicted: np.ndarray, classes: Sequence[str], benign: Sequence[int] | None = None
-) -> dict[str, Any]:
+def _class_scores(labels: np.ndarray, predicted: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
     """Return the fields of a `Measurement` that come from predictions. Macro-F1 is over the classes in `labels`."""
     numbers = np.arange(len(classes))
     precision, recall, f1, support = precision_recall_fscore_support(labels, predicted, labels=numbers, zero_division=0)
-    benign = benign_among(classes) if benign is None else benign
-    is_benign, alarms = np.isin(labels, benign), ~np.isin(predicted, benign)
     small = len(classes) <= MOST_CLASSES_IN_MATRIX and (predicted >= 0).all()
     return {
         "accuracy": float((labels == predicted).mean()),
@@ -51,12 +46,7 @@ def class_scores(
             for name, p, r, f, count in zip(classes, precision, recall, f1, support, strict=True)
         },
         "confusion_matrix": confusion_matrix(labels, predicted, labels=numbers).tolist() if small else None,
-        "false_alarm_rate": float(alarms[is_benign].mean()) if is_benign.any() else None,
-        "detection_rate": float(alarms[~is_benign].mean()) if benign and not is_benign.all() else None,
     }
-
-
-JOULES_PER_KWH = 3.6e6
 
 
 def energy_estimate(before_ms: float, after_ms: float, settings: dict[str, Any]) -> dict[str, Any]:
@@ -74,14 +64,6 @@ def energy_estimate(before_ms: float, after_ms: float, settings: dict[str, Any])
         "grid_intensity": settings["grid_intensity"],
         "basis": "An estimate: measured time x assumed power x assumed grid intensity. No power was measured.",
     }
-
-
-NO_PREDICTION = -1
-# The fields that `to_dict` leaves out when they are None.
-OPTIONAL_FIELDS = (
-    *("figures", "robustness", "mean_robust_accuracy", "by_corruption"),
-    *("latency_ms", "latency_p95_ms", "latency_settings", "detection", "unfamiliar_rate", "baselines"),
-)
 
 
 @dataclass(frozen=True)
@@ -210,7 +192,8 @@ class Comparison:
         before, after, settings = self.original.latency_ms, self.pruned.latency_ms, self.pruned.latency_settings
         if before and after and settings:
             asked |= {"speedup": self.speedup, "energy_estimate": energy_estimate(before, after, settings)}
-        if deltas := self.delta_robustness_pp:
+        deltas = self.delta_robustness_pp
+        if deltas:
             asked |= {"delta_robustness_pp": deltas, "delta_mean_robust_accuracy_pp": fmean(deltas.values())}
         return {
             "original": self.original.to_dict(),
@@ -240,7 +223,8 @@ def _top_class(logits: Tensor) -> Tensor:
 
 def _map_logits(model: nn.Module, feed: Feed, kept: Callable[[Tensor], Tensor]) -> Tensor:
     with evaluating(model), channels_last(model, feed.example()):
-        own = distributed.share_of(parts := feed.parts())
+        parts = feed.parts()
+        own = distributed.share_of(parts)
         batches = progress(feed.stream(own), "Evaluating", len(own))
         found = [kept(logits_of(called(model, inputs)).reshape(len(inputs), -1)) for inputs, _ in batches]
     distributed.broadcast_generators()
@@ -253,31 +237,33 @@ def measure(
     classes: Sequence[str] | None,
     shipped: nn.Module | None = None,
     task: Task | None = None,
-    detector: Detector | None = None,
     added: AddedFigures | None = None,
 ) -> Measurement:
     """Measure the sizes of `model`, and the scores of its export `shipped` if that is given, or else its own.
 
     With `classes`, each sample's label is one of them. Otherwise the `task` says what the labels mean.
     """
-    scored, fields = model if shipped is None else shipped, dict[str, Any](accuracy=None, macro_f1=None)
+    scored = model if shipped is None else shipped
     if classes is None:
-        fields |= labelled_figures(scored, feed, task or Classify())
+        fields = {"accuracy": None, "macro_f1": None} | labelled_figures(scored, feed, task or Classify())
     else:
-        labels, benign = feed.samples.labels, benign_among(classes, detector.benign if detector else ())
-        logits = class_logits(scored, feed) if benign or added else None
-        predicted = predictions(scored, feed) if logits is None else _top_class(logits)
-        constant = len(predicted.unique()) == 1 < len(labels.unique())
-        fields = class_scores(labels.numpy(), predicted.numpy(), classes, benign)
-        if logits is not None and 0 < sum(number < logits.shape[1] for number in benign) < logits.shape[1]:
-            fields["detection"] = detection_figures(logits.numpy(), feed.samples, classes, benign)
-        if familiar := detector and detector.familiar:
-            counts = familiar.new_values_in(feed, predicted.numpy())
-            fields["unfamiliar_rate"] = float((counts > familiar.most_new).mean())
-        if added and logits is not None:
-            fields |= added(feed, logits, predicted)
-        fields["collapsed"] = constant or bool((predicted == NO_PREDICTION).any())
+        fields = _class_figures(scored, feed, classes, added)
     cost = measure_cost(model, feed.example())
     return Measurement(
         **fields, flops=cost.flops, params=cost.params, nonzero_params=count_nonzero_params(model), samples=len(feed)
     )
+
+
+def _class_figures(model: nn.Module, feed: Feed, classes: Sequence[str], added: AddedFigures | None) -> dict[str, Any]:
+    if added:
+        logits = class_logits(model, feed)
+        predicted = _top_class(logits)
+        fields = added(feed, logits, predicted)
+    else:
+        # All the logits of a large test set may not fit in memory.
+        predicted = predictions(model, feed)
+        fields = {}
+    labels = feed.samples.labels
+    is_constant = len(predicted.unique()) == 1 < len(labels.unique())
+    fields["collapsed"] = is_constant or bool((predicted == NO_PREDICTION).any())
+    return fields | _class_scores(labels.numpy(), predicted.numpy(), classes)

@@ -14,6 +14,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import f1_score
 from sklearn.tree import DecisionTreeClassifier
 
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import Feed, Splits
 from prunelab.data.feed import feature_places, raw_features
 from prunelab.evaluation import Measurement
@@ -178,16 +179,18 @@ def wanted_baselines(asked: BaselinesLike, subject: Subject, splits: Callable[[]
     if not (subject.data.has_classes(parts.train) and subject.data.has_classes(parts.val)):
         raise PrunelabError("The baselines learn from labels, and the data has none. Leave out `--baselines`.")
     if "tree" in names:
-        flash_of(lambda: subject.deployed(subject.model), {}, int8=False)
+        flash_of(lambda: subject.deployed(subject.model), {})
     return names
 
 
-def flash_of(deploy: Callable[[], Deployed], budget: Mapping[str, Any], int8: bool) -> float:
+def flash_of(
+    deploy: Callable[[], Deployed], budget: Mapping[str, Any], precision: NumberFormat = NumberFormat.FLOAT32
+) -> float:
     """Return the bytes that the tree may take: the model's whole budget of flash, or else the size of its C."""
     if "flash" in budget.get("achieved", ()):
         return float(max(budget["achieved"]["flash"], budget["ceilings"]["flash"]))
     deployed = deploy()
-    return CModel.of(deployed, int8 and chain_of(deployed) is not None).flash
+    return CModel.of(deployed, precision if chain_of(deployed) else NumberFormat.FLOAT32).flash
 
 
 def with_baselines(

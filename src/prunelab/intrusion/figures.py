@@ -1,6 +1,6 @@
 """A detector's figures on test samples: false alarms, detection, their curve, and the share that is unfamiliar."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from prunelab.artifact.detector import Detector
 from prunelab.data import Feed, Samples
+from prunelab.evaluation.measurement import AddedFigures
 from prunelab.intrusion.thresholds import margins_of, threshold_for
 
 BENIGN = ("benign", "normal")
@@ -22,9 +23,7 @@ def benign_among(classes: Sequence[str], names: Sequence[str] = ()) -> list[int]
     return [number for number, name in enumerate(classes) if name.casefold() in BENIGN]
 
 
-def detector_figures(
-    classes: Sequence[str], detector: Detector | None
-) -> Callable[[Feed, Tensor, Tensor], dict[str, Any]] | None:
+def detector_figures(classes: Sequence[str], detector: Detector | None) -> AddedFigures | None:
     """Return what `measure` adds for a classifier with a benign class or a signal for unfamiliar rows; else None."""
     detector = detector or Detector()
     benign = benign_among(classes, detector.benign)

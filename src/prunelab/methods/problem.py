@@ -4,15 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, TypeAlias
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from prunelab.artifact import Manifest
 from prunelab.artifact.quantization import NumberFormat, Quantization
 from prunelab.data import ArrayPreprocessing, Feed
 from prunelab.data.batch import Inputs
-from prunelab.evaluation.detection import Alarms
-from prunelab.evaluation.measurement import class_logits
+from prunelab.evaluation.criterion import Criterion
 from prunelab.methods.budget import Budget, Limit
 from prunelab.quantization.integer_graph import Assignment
 from prunelab.repair.calibration import Calibration
@@ -161,9 +159,9 @@ class Problem:
     repairer: Repairer | None
     teacher: Teacher
 
-    # If either is set, models are judged by it and not by accuracy. `alarms` needs attacks in the validation data.
+    # If either is set, models are judged by it and not by accuracy.
     val_metric: BoundMetric | None
-    alarms: Alarms | None
+    criterion: Criterion | None
 
     untrained: bool = False
     # Whether the original is itself cut or resized, so that `teacher` is the model to learn from.
@@ -208,11 +206,6 @@ class Problem:
         if self.uses_teacher:
             return self.teacher.validation(self.val)
         return Validation(self.held_out, self.original, self.task)
-
-    def detected(self, model: nn.Module, val: Feed) -> Tensor:
-        """Return, for each attack in the model's validation feed, whether it is caught at the false-alarm rate."""
-        assert self.alarms is not None
-        return torch.from_numpy(self.alarms.detected(class_logits(model, val).numpy()))
 
     def balanced_sample(self, samples: int) -> Feed:
         """Return a class-balanced sample of the training data."""

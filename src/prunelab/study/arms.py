@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, TypeAlias
 
-from prunelab.api.detecting import parse_rate
 from prunelab.artifact.quantization import NumberFormat
 from prunelab.evaluation.robustness.options import parse_requests
+from prunelab.intrusion.calibration import parse_rate
 from prunelab.methods import Method, find_method
 from prunelab.methods.budget import Budget
 from prunelab.study.study_file import BY_CLASS, MethodEntry, ModelEntry, Spec

@@ -86,7 +86,7 @@ class Auto:
             return None
         if not is_plain_mlp(problem, self._variants[0].cuts.analysis.graph):
             return None
-        if cut and not problem.alarms and nearness_scores(problem, [cut.model])[0].accuracy >= FAITHFUL:
+        if cut and not problem.criterion and nearness_scores(problem, [cut.model])[0].accuracy >= FAITHFUL:
             return None
         return largest_fresh(problem, meters, options.inputs)
 
@@ -105,9 +105,10 @@ def _better_of_cut_and_fresh(problem: Problem, cut: Candidate, shape: MlpShape) 
     """Train both out of the same steps, and let the validation data decide."""
     fresh = train_fresh(problem, shape, int(problem.trainer.remaining * FRESH_SHARE))
     pair = {"repaired": distil(problem, cut).model, "fresh": fresh.model}
-    if problem.alarms:
-        key, title = "detection_rate", "Detection"
-        scores = {name: float(problem.detected(model, problem.val).float().mean()) for name, model in pair.items()}
+    criterion = problem.criterion
+    if criterion:
+        key, title = criterion.name, criterion.title
+        scores = {name: float(criterion.passes(model, problem.val).float().mean()) for name, model in pair.items()}
     else:
         key, title = "macro_f1", "Macro-F1"
         feed = problem.held_out

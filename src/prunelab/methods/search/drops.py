@@ -61,7 +61,7 @@ def _by_val_metric(problem: Problem) -> Judge | None:
 
 def _by_samples(problem: Problem) -> Judge | None:
     """Judge by the share of samples that pass the problem's criterion, or else that get their class."""
-    criterion = problem.alarms
+    criterion = problem.criterion
     if criterion is None and not problem.given.data.has_classes:
         return None
 

@@ -194,7 +194,7 @@ class _InRounds(_Bisection):
 
 
 def _require_enough_samples(problem: Problem, points: float) -> None:
-    criterion = problem.alarms
+    criterion = problem.criterion
     count, kind = (criterion.count, criterion.counted) if criterion else (len(problem.val), "samples")
     least = 100 * ONE_SIDED_95 / max(count, 1)
     if problem.given.data.has_classes and not problem.val_metric and least > points:
