@@ -247,6 +247,7 @@ def test_a_study_compares_by_detection_beside_the_baselines(cli, folder, tmp_pat
     assert len((tmp_path / "out/tables/baselines.csv").read_text().splitlines()) == 4
 
 
+@pytest.mark.slow
 def test_a_rate_is_never_set_on_training_rows_and_another_rounding_is_warned_of(
     trained, parts, folder, tmp_path, capsys
 ):
@@ -255,8 +256,16 @@ def test_a_rate_is_never_set_on_training_rows_and_another_rounding_is_warned_of(
     with pytest.raises(PrunelabError, match="validation attacks cannot show"):
         prunelab.prune(trained.artifact, **parts, max_drop=0.2)
     for int8 in (False, True):
-        prunelab.export(trained.artifact, tmp_path / str(int8), int8=int8, data=folder / "val.csv")
-        assert ("its false alarms may differ" in capsys.readouterr().err) == int8
+        prunelab.export(trained.artifact, tmp_path / str(int8), int8=int8, **parts)
+        assert "its false alarms may differ" not in capsys.readouterr().err
+    labels = np.array([line.rsplit(",")[-1] for line in parts["val"].read_text().splitlines()[1:]])
+    benign = features(trained.artifact, parts["val"])[labels == "Benign"]
+    library = Library(tmp_path / "True", len(trained.artifact.classes))
+    raised = sum(trained.artifact.classes[library.predict(row)[0]] != "Benign" for row in benign)
+    assert 0 < raised <= most_alarms(len(benign), 0.02)
+    for_c = prunelab.prune(trained.artifact, **parts, precision="int8", target="c", latency=False).artifact
+    prunelab.export(for_c, tmp_path / "floats.pt2")
+    assert "its false alarms may differ" in capsys.readouterr().err
 
 
 def test_a_rate_enlarges_the_validation_split_and_leaves_the_test_split(monkeypatch, folder):

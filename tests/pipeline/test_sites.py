@@ -6,6 +6,7 @@ import pytest
 
 import prunelab
 from prunelab import PrunelabError
+from prunelab.intrusion.thresholds import allowed_alarms
 from tests.flows import flow_lines, write_flows
 from tests.packets import write_lines
 
@@ -107,7 +108,11 @@ def test_an_int8_export_keeps_the_sites_threshold(sited, home, site, tmp_path):
 
     samples = prunelab.load_data(site).main
     benign = samples.subset(samples.labels == sited.classes.index("Benign"))
-    session = onnxruntime.InferenceSession(prunelab.export(sited, tmp_path / "m.onnx", int8=True, data=home).path)
+    with pytest.raises(PrunelabError, match="Give that traffic again with val="):
+        prunelab.export(sited, tmp_path / "m.onnx", int8=True, data=home)
+    written = prunelab.export(sited, tmp_path / "m.onnx", int8=True, data=home, val=site)
+    session = onnxruntime.InferenceSession(written.path)
     scores = session.run(None, {"input": benign.store.read(benign.rows, sited.preprocessing).numpy()})[0]
     raised = scores.argmax(1) != sited.classes.index("Benign")
     assert raised.mean() == pytest.approx(false_alarms(sited, site), abs=0.02)
+    assert raised.sum() <= allowed_alarms(benign, 0.1, "", "")
