@@ -13,7 +13,8 @@ from prunelab.structure.modules.outputs import without_fixed
 from prunelab.structure.modules.running import outputs_of
 from prunelab.tasks import Task
 
-COUNT, LONGEST_SIDE = 3, 160
+COUNT = 3
+LONGEST_SIDE = 160
 
 
 def picture_examples(model: nn.Module, original: nn.Module, feed: Feed, task: Task) -> tuple[dict[str, str], ...]:
@@ -21,8 +22,10 @@ def picture_examples(model: nn.Module, original: nn.Module, feed: Feed, task: Ta
     if not feed.signature or len(feed.signature.shape) != 3:
         return ()
     examples = []
-    for inputs, _ in feed.stream(torch.linspace(0, len(feed) - 1, min(COUNT, len(feed))).long().split(1)):
-        batch, outputs = Batch.of(inputs), [outputs_of(each, inputs) for each in (original, model)]
+    positions = torch.linspace(0, len(feed) - 1, min(COUNT, len(feed))).long()
+    for inputs, _ in feed.stream(positions.split(1)):
+        batch = Batch.of(inputs)
+        outputs = [outputs_of(each, inputs) for each in (original, model)]
         name = task.counted(outputs[0])[0]
         before, after = (each[name][0].float().cpu() for each in outputs)
         if before.ndim != 3:
@@ -50,5 +53,6 @@ def _coloured(classes: Tensor) -> Tensor:
 def _png(image: Tensor) -> str:
     picture = Image.fromarray((255 * image.nan_to_num().clamp(0, 1)).round().byte().contiguous().numpy())
     picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-    picture.save(content := io.BytesIO(), "PNG")
+    content = io.BytesIO()
+    picture.save(content, "PNG")
     return base64.b64encode(content.getvalue()).decode()

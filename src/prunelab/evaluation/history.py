@@ -1,13 +1,12 @@
 """Loss and accuracy, epoch by epoch."""
 
-import math
-
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 from prunelab.data import Feed
 from prunelab.structure.modules.running import infer
 from prunelab.structure.modules.tensors import FlatWeights, prunable_weights
+from prunelab.tasks.metrics import finite
 from prunelab.training import Hook
 
 MOST_SAMPLES = 5000
@@ -38,9 +37,10 @@ class History(Hook):
                 known = labels.where(labels < logits.shape[1], -100)
                 loss += float(cross_entropy(logits, known, reduction="sum")) / len(feed)
                 correct += int((logits.argmax(1) == labels).sum()) / len(feed)
-            record |= {f"{name}_loss": loss if math.isfinite(loss) else None, f"{name}_accuracy": correct}
+            record |= {f"{name}_loss": finite(loss), f"{name}_accuracy": correct}
         if self._before is not None:
             now = self._weights.read()
             change = float((now - self._before).norm() / self._before.norm())
-            record["weight_change"], self._before = change if math.isfinite(change) else None, now
+            record["weight_change"] = finite(change)
+            self._before = now
         self.epochs.append(record)

@@ -99,7 +99,8 @@ class RelativeError:
     def add(self, found: Tensor, expected: Tensor, real: Tensor) -> None:
         """Count the entries at which `real` is True."""
         self._waiting.append(torch.atleast_1d(found.float(), expected.float(), real))
-        self._values, self._inputs = self._values + real.numel(), self._inputs + real.shape[:1].numel()
+        self._values += real.numel()
+        self._inputs += real.shape[:1].numel()
         if self._values >= MOST_VALUES and self._inputs >= FEWEST_INPUTS:
             self._flush()
 

@@ -64,7 +64,8 @@ class Attack:
         return x
 
     def accuracy(self, model: nn.Module, feed: Feed) -> float:
-        size, correct = feed.inference_batch(), 0
+        size = feed.inference_batch()
+        correct = 0
         generator = torch.Generator().manual_seed(self.seed)
         with evaluating(model), channels_last(model, feed.example()):
             for inputs, labels in progress(feed.batches(size), "Attacking", feed.steps_per_epoch(size)):

@@ -1,4 +1,8 @@
-"""Corrupted images: the 15 standard corruptions of a user's own, and CIFAR-10-C and ImageNet-C as published."""
+"""Corrupted images (Hendrycks and Dietterich 2019): a user's own, and CIFAR-10-C and ImageNet-C as published.
+
+The imagecorruptions package corrupts the user's own. Its severities were set for ImageNet's sizes, so results on small
+images are not those of CIFAR-10-C. The published sets are read in their official layouts, and neither is loaded whole.
+"""
 
 import math
 import warnings
@@ -18,10 +22,13 @@ from prunelab.data.dataset import Store
 from prunelab.data.image_files import read_folders
 from prunelab.support.errors import PrunelabError, from_extra, listing
 
-# The 15 standard corruptions, applied to the user's own images by the imagecorruptions library.
-#
-# Its severities were set for ImageNet's sizes, so results on small images are not those of CIFAR-10-C.
-
+SEVERITIES = 5
+CORRUPTIONS = (
+    *("gaussian_noise", "shot_noise", "impulse_noise"),
+    *("defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
+    *("snow", "frost", "fog", "brightness"),
+    *("contrast", "elastic_transform", "pixelate", "jpeg_compression"),
+)
 SMALLEST_SIDE = 32
 # These two draw from generators of their own.
 TAKE_A_SEED = ("impulse_noise", "glass_blur")
@@ -91,17 +98,6 @@ def _corrupted(pixels: bytes, shape: tuple[int, ...], corruption: str, severity:
 _cached = lru_cache(MOST_CACHED_IMAGES)(_corrupted)
 
 
-# CIFAR-10-C and ImageNet-C (Hendrycks and Dietterich 2019) in their official layouts. Neither is loaded whole.
-
-SEVERITIES = 5
-CORRUPTIONS = (
-    *("gaussian_noise", "shot_noise", "impulse_noise"),
-    *("defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
-    *("snow", "frost", "fog", "brightness"),
-    *("contrast", "elastic_transform", "pixelate", "jpeg_compression"),
-)
-
-
 @dataclass(frozen=True)
 class MappedStore:
     """A memory-mapped array of `images`, as (count, height, width, channels)."""
@@ -142,8 +138,10 @@ def read_imagenet_c(folder: Path, severity: int) -> dict[str, Data]:
     sets = {}
     for name in CORRUPTIONS:
         for place in (folder / name / str(severity), *folder.glob(f"*/{name}/{severity}")):
-            if name not in sets and place.is_dir() and (data := read_folders(place)):
+            data = read_folders(place) if place.is_dir() else None
+            if data:
                 sets[name] = data
+                break
     _require_all(folder, [f"{name}/{severity}" for name in CORRUPTIONS if name not in sets], "imagenet-c")
     return sets
 

@@ -7,6 +7,8 @@ from typing import Any, Generic, TypeVar
 
 Result = TypeVar("Result")
 
+MOST_MEASUREMENTS = 6
+
 
 @dataclass(frozen=True)
 class Outcome(Generic[Result]):
@@ -44,7 +46,6 @@ def search(
 ) -> Outcome[Result]:
     """Try the sizes that `propose` gives until it gives None, and return the passing outcome nearest the boundary.
 
-    >>> from prunelab.search import halving
     >>> start = Bracket(Outcome(0, True), Outcome(100, False))
     >>> search(lambda size: Outcome(size, size**2 <= 50, size), halving, start).result
     7
@@ -56,8 +57,6 @@ def search(
 
 
 # Rules for the next size to try. Each gives None once the search is over.
-
-MOST_MEASUREMENTS = 6
 
 
 def halving(bracket: Bracket[Any]) -> float | None:
@@ -76,7 +75,8 @@ def geometric(bracket: Bracket[Any], near: float) -> float | None:
 
 def interpolating(bracket: Bracket[Any], ceiling: float, near: float) -> float | None:
     """Regula falsi on the measured figure, until it is between the share `near` of the ceiling and the ceiling."""
-    under, over, found = bracket.passed, bracket.failed, bracket.passed.result is not None
+    under, over = bracket.passed, bracket.failed
+    found = under.result is not None
     if found and (bracket.stalled or under.measured >= near * ceiling or bracket.attempts >= MOST_MEASUREMENTS):
         return None
     # Until one fits, each try aims lower, and the last at the smallest size.
