@@ -110,8 +110,8 @@ def test_a_split_layer_counts_as_one():
 
 @pytest.mark.slow
 def test_a_small_given_model_gets_as_many_steps_in_its_first_round_as_in_its_last(monkeypatch):
-    steps, after = [], rounds.Rounds.cut_further
-    monkeypatch.setattr(rounds.Rounds, "cut_further", lambda *a: steps.append(a[4]) or after(*a))
+    steps, after = [], rounds.Search.cut_further
+    monkeypatch.setattr(rounds.Search, "cut_further", lambda *a: steps.append(a[5]) or after(*a))
     prunelab.frontier([mlp(512), mlp(32)], ROWS, points=2, steps=30, **FLOAT)
     assert steps == [15, 15]
     prunelab.frontier(mlp(512), ROWS, points=3, steps=70, **FLOAT)
@@ -119,9 +119,9 @@ def test_a_small_given_model_gets_as_many_steps_in_its_first_round_as_in_its_las
 
 
 def test_the_steps_go_to_the_model_that_leads(monkeypatch):
-    widths, after = [], rounds.Rounds.cut_further
+    widths, after = [], rounds.Search.cut_further
     monkeypatch.setattr(
-        rounds.Rounds, "cut_further", lambda *a: widths.append(len(next(a[2].model.parameters()))) or after(*a)
+        rounds.Search, "cut_further", lambda *a: widths.append(len(next(a[3].model.parameters()))) or after(*a)
     )
     found = prunelab.frontier([mlp(512), mlp(32)], ROWS, points=2, steps=30, **FLOAT)
     assert max(widths) == 32
@@ -131,7 +131,7 @@ def test_the_steps_go_to_the_model_that_leads(monkeypatch):
 
 @pytest.mark.slow
 def test_a_point_that_collapses_is_dropped_and_the_others_stand(monkeypatch, capsys):
-    after, calls = rounds.Rounds.cut_further, []
+    after, calls = rounds.Search.cut_further, []
 
     def second_collapses(*arguments):
         calls.append(cut := after(*arguments))
@@ -139,7 +139,7 @@ def test_a_point_that_collapses_is_dropped_and_the_others_stand(monkeypatch, cap
             next(cut.model.parameters()).data.zero_()
         return cut
 
-    monkeypatch.setattr(rounds.Rounds, "cut_further", second_collapses)
+    monkeypatch.setattr(rounds.Search, "cut_further", second_collapses)
     found = prunelab.frontier(mlp(), ROWS, points=3, **FLOAT)
     assert "Round 2 of 3: the model collapsed, and is dropped. About" in capsys.readouterr().err
     assert len(calls) == 3
@@ -194,8 +194,8 @@ def test_models_that_do_not_go_together_are_refused():
 
 @pytest.mark.slow
 def test_max_drop_gives_its_result_most_of_the_steps(monkeypatch):
-    made, trained = [], rounds.Rounds.trained
-    monkeypatch.setattr(rounds.Rounds, "trained", lambda *a: made.append(trained(*a)) or made[-1])
+    made, trained = [], rounds.Search.trained
+    monkeypatch.setattr(rounds.Search, "trained", lambda *a: made.append(trained(*a)) or made[-1])
     result = prunelab.prune(mlp(), ROWS, val=ROWS, max_drop=2, steps=180, options={"samples": 64})
     assert result.model is made[-1].model
     assert made[-1].steps > result.steps / 2 == 90

@@ -49,6 +49,7 @@ def concordance(model, rows):
         return (somersd(targets[rows, 0].numpy(), model(inputs[rows])[:, 0].numpy()).statistic + 1) / 2
 
 
+@pytest.mark.slow
 def test_prune_evaluate_and_the_report_give_the_figure_of_the_whole_test_set(tmp_path, capsys):
     model, result = regression()[0], prune(keep="params=25%")
     expected = [concordance(each, TEST) for each in (model, result.model)]
