@@ -81,31 +81,17 @@ def test_tables_lose_their_test_rows_unless_they_are_split_by_row(tmp_path):
         assert (len(splits.train) + len(splits.val), result.measurement.samples) == (kept, 100)
 
 
-def test_what_was_learnt_is_left_out_of_a_later_test(learnt, tmp_path, capsys):
+def test_copies_of_the_training_data_are_left_out_of_a_later_test(learnt, tmp_path, capsys):
     stored, unseen = prunelab.load(learnt.save(tmp_path / "a"), network()), prunelab.evaluate(learnt, rows(200, 400))
     assert "also training" not in capsys.readouterr().err
-    assert prunelab.evaluate(stored, rows(0, 400)) == unseen
-    assert "200 of the 400 test samples are also training samples, and are left out" in capsys.readouterr().err
     assert prunelab.evaluate(stored, rows(0, 200), test=rows(100, 400)) == unseen
+    assert "100 of the 300 test samples are also training samples, and are left out" in capsys.readouterr().err
     pruned = prunelab.prune(stored, rows(0, 200), val=rows(400, 500), test=rows(100, 400), **CUT)
     assert pruned.original.accuracy == unseen.accuracy
-    assert prunelab.prune(stored, rows(0, 600), **CUT).pruned.samples < 100
 
 
 def test_a_test_split_with_a_harmless_overlap_stays_whole(learnt):
     assert prunelab.evaluate(learnt, rows(0, 200), test=rows(198, 600)).samples == 402
-
-
-def test_the_training_data_itself_is_measured_with_a_warning(learnt, capsys):
-    assert prunelab.evaluate(learnt, rows(0, 100)).accuracy > 0.95
-    assert "100 of the 100 test samples are also training samples" in capsys.readouterr().err
-
-
-def test_the_overlap_with_a_large_training_set_is_estimated(monkeypatch, capsys):
-    monkeypatch.setattr("prunelab.data.splitting.MOST_REMEMBERED", 100)
-    artifact = prunelab.train(network(), rows(0, 400), val=rows(400, 450), test=rows(450, 500), steps=1).artifact
-    assert prunelab.evaluate(artifact, rows(0, 500)).samples == 500
-    assert "trained on about 80.0% of the test samples" in capsys.readouterr().err
 
 
 def test_too_few_distinct_inputs_to_hold_any_out_are_warned_of(capsys):

@@ -1,13 +1,12 @@
 """Test samples that a model has learnt from: they are left out or refused, or else the figures come with a warning."""
 
-from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
 from sklearn.tree import DecisionTreeClassifier
 
 from prunelab.data import Data, Samples, SplitRecord, Splits
-from prunelab.data.copies import can_compare, has_copy_in, input_digests
+from prunelab.data.copies import has_copy_in
 from prunelab.data.tables.chunks import RowStore
 from prunelab.support.console import note, warn
 from prunelab.support.errors import PrunelabError, listing
@@ -15,12 +14,14 @@ from prunelab.support.errors import PrunelabError, listing
 # Copies can raise accuracy by no more than their share. Up to this one, a published test split is worth more whole.
 HARMLESS_SHARE = 0.01
 FEWEST_LEFT = 20
+ROWS = 6000
+# Of the errors that always guessing the commonest class makes, the share that a column alone must avoid.
+GIVES_AWAY = 0.9
+FEWEST_TEST_ROWS = 5
 
 
-def unseen_test(
-    data: Data, splits: Splits, record: SplitRecord, earlier: Sequence[SplitRecord], learns: bool = False
-) -> Samples:
-    """Return the test samples to measure on. `earlier` is the model's history, and `learns` says that it goes on."""
+def unseen_test(data: Data, splits: Splits, record: SplitRecord, learns: bool = False) -> Samples:
+    """Return the test samples to measure on. `learns` says that the model is about to be trained on the labels."""
     test = splits.test
     if data.reading and not record.distinct:
         # `--split rows` allows copies.
@@ -37,28 +38,6 @@ def unseen_test(
             )
         # An older record keeps its whole test split, on which its stored figures rest.
         test = _without(test, known, can_leave_out=record.copies_together, is_named=bool(data.test))
-    others = [each for each in earlier if each.fingerprint != record.fingerprint]
-    return without_learnt(data, test, others)
-
-
-def without_learnt(data: Data, test: Samples, records: Sequence[SplitRecord]) -> Samples:
-    """Look for the test samples among those that the model learnt from in other data, which is not at hand."""
-    histories = [record.learnt for record in records if record.learnt]
-    if not (histories and can_compare(test) and data.has_classes(test)):
-        return test
-    digests = input_digests(test)
-    known, estimate = np.zeros(len(test), bool), 0.0
-    for learnt in histories:
-        found = learnt.includes(digests)
-        known |= found
-        estimate += found.mean() / learnt.share
-    if all(learnt.share == 1 for learnt in histories):
-        return _without(test, known, can_leave_out=True, is_named=bool(data.test))
-    if known.any():
-        warn(
-            f"The model was trained on about {min(estimate, 1):.1%} of the test samples, so the figures are too good. "
-            "Name other data with `--test`. If `--data` is what it was trained on, copies of that are left out."
-        )
     return test
 
 
@@ -90,12 +69,6 @@ def check_validation(data: Data, splits: Splits, learns: bool) -> None:
     # A study's search tests on its validation data on purpose.
     if splits.test is not splits.val and has_copy_in(splits.test, splits.val).mean() > 0.5:
         warn("Most test samples are also validation samples, which decide the result. The figures may be too good.")
-
-
-ROWS = 6000
-# Of the errors that always guessing the commonest class makes, the share that a column alone must avoid.
-GIVES_AWAY = 0.9
-FEWEST_TEST_ROWS = 5
 
 
 def warn_of_leaks(splits: Splits) -> None:
@@ -133,7 +106,8 @@ def warn_of_small_classes(splits: Splits, classes: tuple[str, ...]) -> None:
     identities = cast(RowStore, test.store).select(test.rows.numpy()).identities()
     sizes = np.bincount(np.unique([test.labels.numpy(), identities], axis=1)[0], minlength=len(classes))
     present = sorted({*splits.train.labels.unique().tolist(), *test.labels.unique().tolist()})
-    if small := [f"{classes[label]} ({sizes[label]})" for label in present if sizes[label] < FEWEST_TEST_ROWS]:
+    small = [f"{classes[label]} ({sizes[label]})" for label in present if sizes[label] < FEWEST_TEST_ROWS]
+    if small:
         warn(
             f"Classes too small to test, with their distinct test rows: {listing(small, 10)}. "
             "Their scores, and so macro-F1, are largely chance. `--group` can merge them into others."

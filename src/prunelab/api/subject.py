@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from prunelab.api.checks import Use, require_fit
-from prunelab.api.leaks import check_validation, unseen_test, warn_of_leaks, warn_of_small_classes, without_learnt
+from prunelab.api.leaks import check_validation, unseen_test, warn_of_leaks, warn_of_small_classes
 from prunelab.api.load_model import load_for
 from prunelab.api.preprocessing import PreprocessingLike, align_classes, as_artifact, with_manifest, with_preprocessing
 from prunelab.api.reading import ModelLike
@@ -21,7 +21,7 @@ from prunelab.data.batch import Batch
 from prunelab.data.batch_stores import BatchStore
 from prunelab.data.image_files import FolderStore
 from prunelab.data.signature import Signature
-from prunelab.data.splitting import MOST_VAL_SAMPLES, VAL_SHARE, Learnt
+from prunelab.data.splitting import MOST_VAL_SAMPLES, VAL_SHARE
 from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
 from prunelab.data.tables.scaling import TablePreprocessing
 from prunelab.data.texts import texts_for
@@ -257,10 +257,8 @@ class Subject:
         manifest, own = self.given.manifest, self.given.manifest.detector
         record = self._planned_split(seed, calibrates or bool(own and own.has_rate))
         splits = split(self.data, record)
-        splits = replace(splits, test=unseen_test(self.data, splits, record, manifest.splits, learns))
+        splits = replace(splits, test=unseen_test(self.data, splits, record, learns))
         check_validation(self.data, splits, learns)
-        if learns and not record.learnt:
-            record = record.model_copy(update={"learnt": Learnt.of(splits.train)})
         records = {each.fingerprint: each for each in (*manifest.splits, record)}
         manifest = manifest.model_copy(update={"splits": tuple(records.values())})
         if self.bare and manifest.base.custom and not manifest.edits:
@@ -287,11 +285,11 @@ class Subject:
         record = self.remembered_split(data.main.fingerprint())
         if record and (self.given.manifest.provenance or not data.test):
             self.warn_if_test_samples_may_be_known()
-            return unseen_test(data, split(data, record), record, records)
+            return unseen_test(data, split(data, record), record)
         if not data.test:
             everything = f"{data.source} has no test split, so all of it is used."
             if records and data.kind != "tensors":
                 warn(f"{everything} If it shares samples with the model's training data, the figures are too good.")
             else:
                 note(everything)
-        return without_learnt(data, data.test or data.main, records)
+        return data.test or data.main

@@ -1,4 +1,4 @@
-"""Finding identical inputs, by a 64-bit digest of each. Artifacts store such digests, so they must never change."""
+"""Finding identical inputs, by a 64-bit digest of each. A seed's split of data with copies depends on these."""
 
 import hashlib
 from collections.abc import Callable, Iterable

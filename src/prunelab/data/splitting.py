@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from prunelab.data.batch_stores import BatchStore
-from prunelab.data.copies import can_compare, copy_sets, has_copy_in, input_digests
+from prunelab.data.copies import copy_sets, has_copy_in
 from prunelab.data.dataset import Data, Samples, Splits
 from prunelab.data.tables.chunks import RowStore
 from prunelab.support.console import note, warn
@@ -21,33 +21,6 @@ MOST_VAL_SAMPLES = 5000
 MOST_HELD_OUT = 1000
 # Where a sample goes. A record's `moves` has one of these for each.
 UNMOVED, TRAIN, VAL, TEST, LEFT_OUT = range(5)
-MOST_REMEMBERED, REMEMBERED_BYTES = 4096, 5
-
-
-class Learnt(BaseModel, frozen=True, extra="forbid"):
-    """Short digests of a `share` of the inputs that a model was trained on, by which they are known in other data."""
-
-    share: float = Field(gt=0, le=1)
-    digests: str = Field(pattern=r"^[A-Za-z0-9+/]*={0,2}$", repr=False)
-
-    @classmethod
-    def of(cls, train: Samples) -> Self | None:
-        if not can_compare(train):
-            return None
-        sample = train.limited(MOST_REMEMBERED, seed=0)
-        digests = b"".join(sorted(set(_shortened(input_digests(sample)))))
-        return cls(share=len(sample) / len(train), digests=base64.b64encode(digests).decode())
-
-    def includes(self, digests: np.ndarray) -> np.ndarray:
-        """Return a mask of the inputs with these digests that are among those remembered."""
-        with explained("The artifact's record of its training samples is damaged", "Copy or make it again."):
-            joined = base64.b64decode(self.digests)
-        known = {joined[start : start + REMEMBERED_BYTES] for start in range(0, len(joined), REMEMBERED_BYTES)}
-        return np.array([each in known for each in _shortened(digests)])
-
-
-def _shortened(digests: np.ndarray) -> list[bytes]:
-    return [digest.to_bytes(8, "little")[:REMEMBERED_BYTES] for digest in digests.tolist()]
 
 
 class SplitRecord(BaseModel, frozen=True, extra="forbid"):
@@ -63,7 +36,6 @@ class SplitRecord(BaseModel, frozen=True, extra="forbid"):
     # The samples that go elsewhere than the seed puts them: a byte for each sample, deflated, in base64. They are
     # stored, since a fingerprint does not cover the content of image files or of a Dataset.
     moves: str = Field("", repr=False)
-    learnt: Learnt | None = None
 
     @classmethod
     def plan(cls, data: Data, fingerprint: str, seed: int, calibrates: bool = False) -> "SplitRecord":

@@ -245,7 +245,9 @@ def measure(
     """
     scored = model if shipped is None else shipped
     if classes is None:
-        fields = {"accuracy": None, "macro_f1": None} | labelled_figures(scored, feed, task or Classify())
+        fields: dict[str, Any] = {"accuracy": None, "macro_f1": None} | labelled_figures(
+            scored, feed, task or Classify()
+        )
     else:
         fields = _class_figures(scored, feed, classes, added)
     cost = measure_cost(model, feed.example())

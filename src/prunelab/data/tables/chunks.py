@@ -27,7 +27,7 @@ class RowStore(Store, Protocol):
         """Return a number for each row, which is the same for rows with identical features."""
 
     def row_bytes(self) -> Iterator[bytes]:
-        """Yield each row's features as bytes. Artifacts store digests of these, so they must never change."""
+        """Yield each row's features as bytes. Rows with the same bytes are copies."""
 
     def fit(self, train: Samples, tails: bool = False) -> Preprocessing:
         """Fit the preprocessing to samples of this store. With `tails`, a table's heavy tails are compressed."""
