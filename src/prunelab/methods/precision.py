@@ -224,6 +224,3 @@ def quantised_copy(problem: Problem, candidate: Candidate) -> Candidate:
     """Return a quantised copy of a finished candidate. A search makes many, so each is made quickly."""
     model = clone(candidate.model)
     return replace(candidate, model=model, quantization=quantise(problem.continuing_from(candidate), model, quick=True))
-
-
-int8_copy = quantised_copy

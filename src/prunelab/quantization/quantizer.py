@@ -3,9 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +28,8 @@ from prunelab.structure.graph.capturing import capture
 from prunelab.structure.graph.folding import Lockstep
 from prunelab.structure.graph.gradients import Watcher, probing_passes
 from prunelab.structure.graph.linear_ops import LinearOp, is_relu6
-from prunelab.structure.graph.program import Program, Step, gram_of
+from prunelab.structure.graph.moments import Moments
+from prunelab.structure.graph.program import Program, Step
 from prunelab.structure.modules.outputs import Outputs
 from prunelab.support.console import progress
 from prunelab.tasks import Task
@@ -44,17 +43,6 @@ MOST_BYTES = 2**29
 COMPENSATED_SHARE = 0.5
 # The two ways to correct the biases are compared on about so many inputs.
 COMPARED_SAMPLES = 32
-
-
-@dataclass
-class _LayerMoments:
-    """Sums over the sampled rows of all a layer's calls, and each output's squared gradients."""
-
-    gram: Any = 0.0
-    total: Any = 0.0
-    squares: Any = 0.0
-    rows: int = 0
-    sensitivity: Any = 0.0
 
 
 class Quantizer:
@@ -73,13 +61,13 @@ class Quantizer:
         most_columns: int = MOST_COLUMNS,
         fully_integer: bool = False,
     ) -> None:
-        self._task, self._most_columns = task.softened(TEMPERATURE), most_columns
+        self._task = task.softened(TEMPERATURE)
         self._fully_integer = fully_integer
         self.graph, self._batches = capture(model, batches[0]), batches
         equalise(self.graph, progress(batches, "Equalising", len(batches)))
         self.ops = {op.label: op for op in quantizable_ops(self.graph)}
         self.layers = by_layer(self.ops.values())
-        self._moments = {name: _LayerMoments() for name in self.layers}
+        self._moments = {name: Moments(calls[0].columns <= most_columns) for name, calls in self.layers.items()}
         self._means: dict[str, list[Tensor]] = defaultdict(list)
         # For each rounded layer, by how much the rounding lowered its outputs' means.
         self._bias_errors: dict[str, Tensor] = {}
@@ -110,7 +98,7 @@ class Quantizer:
         """Estimate, in the task's divergence, what rounding this layer's weights costs."""
         op, moments = self.layers[name][0], self._moments[name]
         steps = scales_of(op.matrix, largest_weight(op, integer))
-        variance = (moments.squares / moments.rows - (moments.total / moments.rows).square()).clamp(min=0).sum(1)
+        variance = moments.variances.sum(1)
         noise = COMPENSATED_SHARE * steps.square() / 12 * variance.repeat_interleave(op.width // op.groups)
         return float(noise @ moments.sensitivity) * self._per_input
 
@@ -139,11 +127,7 @@ class Quantizer:
         among = torch.arange(op.positions, device=x.device) if real is None else real.nonzero()[:, 0]
         wanted = max(ROWS_PER_COLUMN * op.columns, FEWEST_ROWS) // len(self._batches) + 1
         positions = among[torch.randint(len(among), (wanted,))] if wanted < len(among) else among
-        rows = op.rows(x, positions)  # (groups, positions, columns)
-        if op.columns <= self._most_columns:
-            moments.gram += gram_of(rows)
-        moments.total, moments.squares = moments.total + rows.sum(1), moments.squares + rows.square().sum(1)
-        moments.rows += len(positions)
+        moments.add(op.rows(x, positions))
         moments.sensitivity += op.outputs(gradient)[positions].float().square().sum(0) * (len(among) / len(positions))
         self._means[op.label].append(_mean_output(op, y, batch))
 
@@ -151,17 +135,16 @@ class Quantizer:
         op, moments = self.layers[name][0], self._moments.pop(name)
         found = weight_scales(op, integer, self._fully_integer)
         scales, largest = steps_of(op, found), found.largest
-        if op.columns <= self._most_columns:
+        if moments.keeps_gram:
             # The mean's share of the error is the bias's to correct, where there is one.
-            mean = moments.total / moments.rows * all(call.offset for call in self.layers[name])
-            covariance = moments.gram.div_(moments.rows).sub_(mean[:, :, None] * mean[:, None])
+            covariance = moments.covariance(centred=all(call.offset for call in self.layers[name]))
             by_group = op.matrix.reshape(op.groups, -1, op.columns)
             integers = compensated(by_group, scales.view(op.groups, -1), covariance, moments.rows, largest)
         else:
             integers = nearest(op.matrix, scales, largest)
         matrix = integers.reshape(op.width, -1) * scales[:, None]
         change = (op.matrix - matrix).view(op.groups, -1, op.columns)
-        self._bias_errors[name] = (change @ (moments.total / moments.rows)[:, :, None]).ravel()
+        self._bias_errors[name] = (change @ moments.mean[:, :, None]).ravel()
         op.assign(matrix)
         return found
 

@@ -115,7 +115,7 @@ def nearest(matrix: Tensor, scales: Tensor, largest: int) -> Tensor:
     return (matrix / scales[..., None]).round().clamp(-largest, largest)
 
 
-def compensated(matrix: Tensor, scales: Tensor, covariance: Tensor, rows: int, largest: int) -> Tensor:
+def compensated(matrix: Tensor, scales: Tensor, covariance: Tensor, rows: float, largest: int) -> Tensor:
     """Round a (groups, outputs, columns) matrix by GPTQ, to whole numbers of the (groups, outputs) `scales`.
 
     `covariance`, of shape (groups, columns, columns), is that of so many `rows` of inputs. Zeros stay zero, and a

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +13,19 @@ from prunelab.repair.calibration import Calibration
 from prunelab.structure.graph.capturing import Graph
 from prunelab.structure.graph.gradients import Watcher, probing_passes
 from prunelab.structure.graph.linear_ops import LinearOp, Owner, find_linear_ops
+from prunelab.structure.graph.moments import Moments
 from prunelab.structure.graph.program import gram_of
 from prunelab.structure.modules.outputs import without_fixed
 from prunelab.support import distributed
 from prunelab.support.console import progress
 from prunelab.tasks import Task
 
-FEWEST_ROWS = 2**15
+TEMPERATURE = 8.0
+# Positions count in proportion to this power of their squared gradient.
+EMPHASIS = 0.5
+# An operation's importance is kept for the batches that hold this many positions.
+MOST_POSITIONS = 2**20
+ROWS_PER_COLUMN, FEWEST_ROWS = 12, 2**15
 # A fit holds about this many tensors with a value for each row and output.
 OUTPUT_COPIES = 6
 MOST_ROW_VALUES = 3 * 2**25
@@ -37,52 +42,6 @@ def sampled(importance: Tensor, count: float, generator: torch.Generator | None 
     chance = (importance * count / importance.sum()).clamp(max=1) if count < len(importance) else importance.sign()
     positions = (torch.rand(len(chance), generator=generator).to(chance) < chance).nonzero()[:, 0]
     return positions, chance[positions]
-
-
-TEMPERATURE = 8.0
-# Positions count in proportion to this power of their squared gradient.
-EMPHASIS = 0.5
-ROWS_PER_COLUMN = 12
-# An operation's importance is kept for the batches that hold this many positions.
-MOST_POSITIONS = 2**20
-
-
-@dataclass
-class Moments:
-    """An op's weighted sums over its sampled rows."""
-
-    gram: Any = 0.0
-    total: Any = 0.0
-    weight: float = 0.0
-    squared_weight: float = 0.0
-    # Σ g gᵀ over all positions, for one input.
-    sensitivity: Any = 0.0
-    # Σ (Σ g·y)² and Σ Σ (g·y)², over inputs and their positions.
-    squared_sums: float = 0.0
-    summed_squares: float = 0.0
-    batches: int = 0
-
-    @property
-    def rows(self) -> float:
-        """The effective sample size: so many rows of equal weight would say as much."""
-        return self.weight**2 / self.squared_weight
-
-    @property
-    def coherence(self) -> float:
-        """The factor by which errors at nearby positions add up before they are squared."""
-        return self.squared_sums / self.summed_squares if self.summed_squares else 1.0
-
-    def add_other_ranks(self) -> None:
-        for name in ("gram", "total", "sensitivity"):
-            setattr(self, name, distributed.all_reduce(getattr(self, name)))
-        own = self.weight, self.squared_weight, self.squared_sums, self.summed_squares
-        sums = zip(*distributed.all_gather(own), strict=True)
-        self.weight, self.squared_weight, self.squared_sums, self.summed_squares = map(sum, sums)
-
-    def covariance(self, centred: bool) -> Tensor:
-        mean = self.total / self.weight
-        second: Tensor = self.gram / self.weight
-        return second - torch.outer(mean, mean) if centred else second
 
 
 @dataclass(frozen=True)
@@ -122,12 +81,6 @@ def collect_statistics(
     too_few = len(calibration) < distributed.world_size()
     with distributed.alone(too_few):
         own = distributed.share_of(range(len(calibration)))
-    waiting: dict[LinearOp, list[Tensor]] = {op: [] for op in found.moments}
-
-    def flush(op: LinearOp) -> None:
-        if waiting[op]:
-            found.moments[op].gram += gram_of(torch.cat(waiting[op]))
-            waiting[op].clear()
 
     def observe(op: LinearOp, x: Tensor, y: Tensor, gradient: Tensor, batch: Batch) -> None:
         g, real = op.outputs(gradient).float(), op.unpadded(batch)
@@ -136,18 +89,11 @@ def collect_statistics(
         importance = (importance / importance[counted].mean() + 0.05) * (1 if real is None else real)
         if own[len(found.importance[op])] * len(importance) < MOST_POSITIONS:
             found.importance[op].append(importance.half())
-        if (moments := found.moments.get(op)) is None:
+        if op not in found.moments:
             return
+        moments = found.moments[op]
         positions, chance = sampled(importance, rows_wanted(op, ROWS_PER_COLUMN) / len(calibration))
-        weights, rows = importance[positions] / chance, op.rows(x, positions)[0]
-        moments.total += weights @ rows
-        waiting[op].append(rows.mul_(weights.sqrt()[:, None]))
-        # A product over few rows is bound by memory, and not by arithmetic.
-        if sum(map(len, waiting[op])) >= 1024:
-            flush(op)
-        moments.batches += 1
-        moments.weight += float(weights.sum())
-        moments.squared_weight += float(weights.square().sum())
+        moments.add_weighted(op.rows(x, positions)[0], importance[positions] / chance)
         moments.sensitivity += gram_of(g[positions] * chance[:, None].rsqrt()) / count
         if op.weight.ndim > 2 or (y.ndim > 2 and len(y) == calibration.size):
             values = op.outputs(y).float()
@@ -168,8 +114,8 @@ def collect_statistics(
             batches = (batch for _, batch in zip(numbers, calibration.batches(own), strict=True))
             shown = progress(batches, "Measuring sensitivity", len(own))
             probing_passes(graph, watchers, shown, task.softened(TEMPERATURE).probe)
-        for op in waiting:
-            flush(op)
+        for moments in found.moments.values():
+            moments.flush()
         return _merged(found, len(calibration))
 
 
