@@ -14,6 +14,7 @@ from prunelab.support import distributed
 from prunelab.support.errors import OutOfReachError
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.registry import provider_of
+from prunelab.targets.target import Resource
 
 # A search keeps this far below the ceiling of a noisy size, since the measurement that it accepts is the lucky one.
 MARGIN = 0.99
@@ -32,10 +33,11 @@ class Meters:
         self._problem, self.rough = problem, rough
         precision = NumberFormat(problem.precision)
         kinds = sorted({limit.kind for limit in problem.budget.limits}, reverse=True)
-        providers = {kind: target for kind in kinds if (target := provider_of(kind, problem.target))}
-        self.resources = {
-            k: each.resources[k](each, problem.given.deployed(), precision) for k, each in providers.items()
-        }
+        self.resources: dict[str, Resource] = {}
+        for kind in kinds:
+            target = provider_of(kind, problem.target)
+            if target:
+                self.resources[kind] = target.resources[kind](target, problem.given.deployed(), precision)
         self.ceilings = {kind: self._ceiling(kind) for kind in self.resources}
         self._margins = {kind: MARGIN if each.noisy else 1.0 for kind, each in self.resources.items()}
         self.uncut_proxies: dict[str, float] = {}
@@ -50,7 +52,8 @@ class Meters:
 
         def measured() -> float:
             scales = None
-            if assignment := candidate.assignment:
+            assignment = candidate.assignment
+            if assignment:
                 graph = capture(candidate.model, candidate.data.example)
                 scales = dummy_scales(graph, assignment.integer_names(graph), self._problem.target.name)
             return self.resources[kind].measure(candidate.data.deployed(candidate.model, scales))
@@ -95,7 +98,8 @@ class Meters:
         def measured() -> float:
             return self._once(kind, lambda: self.resources[kind].confirm(deployed))
 
-        return size if (size := measured()) <= self._ceiling(kind) else median([size, measured(), measured()])
+        size = measured()
+        return size if size <= self._ceiling(kind) else median([size, measured(), measured()])
 
     def _ceiling(self, kind: str) -> float:
         resource = self.resources[kind]

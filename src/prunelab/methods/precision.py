@@ -24,12 +24,6 @@ from prunelab.targets.target import TimedTarget
 from prunelab.targets.timing import interleaved
 from prunelab.training.journal import State
 
-# Which layers compute in integers: those where that saves time and costs little accuracy.
-#
-# Each layer has a cost in integers and one in floats, and a tensor between the two kinds costs a conversion. The
-# cheapest choice is a minimum cut. Accuracy enters as a price on each layer's loss, which rises until the sum of the
-# losses is small enough. The sum of layer times is rough, so a few such choices are timed as whole models.
-
 # The integer layers together may lose the task's tolerance, and one layer's weights this share of it.
 WEIGHT_SHARE = 0.2
 # A conversion may also change the tensor's layout, which costs several times the conversion itself.
@@ -37,6 +31,77 @@ CONVERSION_FACTORS = (1.0, 4.0)
 # A choice with fewer integer layers must be faster by this share and this many seconds.
 CLEARLY_FASTER, NOTICEABLE = 0.02, 5e-5
 SECONDS_TIMED = 0.5
+
+# Calibration takes the inputs that so many FLOPs pay for.
+FLOPS, FEWEST_SAMPLES, MOST_SAMPLES = 1e11, 128, 1024
+MOST_VALUES = 2**25
+# So many are enough to tell which layers are sensitive.
+ASSIGNING_SAMPLES = 48
+# Compensated rounding takes most of the time in layers with more inputs than this.
+QUICK_COLUMNS = 2048
+
+
+def at_precision(problem: Problem, candidate: Candidate) -> Candidate:
+    """Quantise the candidate in place, if it should be int8 and is not yet."""
+    if NumberFormat(problem.precision).is_quantised and candidate.quantization is None:
+        candidate.quantization = quantise(problem.at_size_of(candidate), candidate.model, candidate.assignment)
+    return candidate
+
+
+def quantised_copy(problem: Problem, candidate: Candidate) -> Candidate:
+    """Return a quantised copy of a finished candidate. A search makes many, so each is made quickly."""
+    model = clone(candidate.model)
+    return replace(candidate, model=model, quantization=quantise(problem.continuing_from(candidate), model, quick=True))
+
+
+def quantise(
+    problem: Problem, model: nn.Module, assignment: Assignment | None = None, quick: bool = False
+) -> Quantization:
+    """Equalise and round the weights of `model` in place, and return its scales."""
+    samples, columns = (FEWEST_SAMPLES, QUICK_COLUMNS) if quick else (MOST_SAMPLES, MOST_COLUMNS)
+
+    def made() -> State:
+        with evaluating(model):
+            batches = _batches(problem, samples)
+            quantizer = Quantizer(model, batches, problem.task, columns, problem.target.fully_integer)
+            chosen = assignment or assign_precisions(quantizer, problem)
+            return {"scales": quantizer.finish(chosen, problem.target.name).model_dump(), "model": model.state_dict()}
+
+    found = problem.trainer.journal.once("Quantising", made)
+    model.load_state_dict(found["model"])
+    return Quantization.model_validate(found["scales"])
+
+
+def planned_assignment(problem: Problem, model: nn.Module) -> Assignment:
+    """Return the layers that `quantise` would choose for a model, without changing it."""
+
+    def chosen() -> list[list[str]]:
+        copy = clone(model)
+        with evaluating(copy):
+            quantizer = Quantizer(copy, _batches(problem, ASSIGNING_SAMPLES), problem.task)
+            found = assign_precisions(quantizer, problem)
+        kinds = found.floats, found.weights_only
+        return [[name for name, calls in quantizer.layers.items() if calls[0].owner in kind] for kind in kinds]
+
+    def owners(names: list[str]) -> frozenset[tuple[nn.Module, str]]:
+        return frozenset((model.get_submodule(path), key) for path, _, key in (name.rpartition(".") for name in names))
+
+    return Assignment(*map(owners, problem.trainer.journal.once("Choosing precisions", chosen)))
+
+
+def _batches(problem: Problem, most: int) -> list[Inputs]:
+    """Return the calibration batches. They are all held in memory, so large inputs are fewer too."""
+    by_flops = int(FLOPS / max(problem.budget.start.flops, 1))
+    by_memory = MOST_VALUES // first_tensor(problem.example)[0].numel()
+    count = min(most, max(fewest(problem.train, FEWEST_SAMPLES), min(by_flops, by_memory)))
+    return list(problem.calibration(count))
+
+
+# Which layers compute in integers: those where that saves time and costs little accuracy.
+#
+# Each layer has a cost in integers and one in floats, and a tensor between the two kinds costs a conversion. The
+# cheapest choice is a minimum cut. Accuracy enters as a price on each layer's loss, which rises until the sum of the
+# losses is small enough. The sum of layer times is rough, so a few such choices are timed as whole models.
 
 
 def assign_precisions(quantizer: Quantizer, problem: Problem) -> Assignment:
@@ -72,12 +137,14 @@ class _PrecisionGraph:
 
     def within_loss(self, most: float, conversion_factor: float | None) -> frozenset[str]:
         """Return the fastest choice that loses little enough, or without a factor that of the most integer FLOPs."""
-        if self._loss(found := self._cheapest(conversion_factor, 0.0)) <= most:
+        found = self._cheapest(conversion_factor, 0.0)
+        if self._loss(found) <= most:
             return found
         # The price is in seconds for each unit of loss. It is bisected on a log scale.
         low, high, found = -9.0, 6.0, frozenset()
         for _ in range(12):
-            tried = self._cheapest(conversion_factor, 10 ** (middle := (low + high) / 2))
+            middle = (low + high) / 2
+            tried = self._cheapest(conversion_factor, 10**middle)
             if self._loss(tried) <= most:
                 high, found = middle, tried
             else:
@@ -160,67 +227,3 @@ def _fastest(
         if seconds[best] - each > max(CLEARLY_FASTER * seconds[best], noticeable):
             best = number
     return choices[best]
-
-
-# Calibration takes the inputs that so many FLOPs pay for.
-FLOPS, FEWEST_SAMPLES, MOST_SAMPLES = 1e11, 128, 1024
-MOST_VALUES = 2**25
-# So many are enough to tell which layers are sensitive.
-ASSIGNING_SAMPLES = 48
-# Compensated rounding takes most of the time in layers with more inputs than this.
-QUICK_COLUMNS = 2048
-
-
-def quantise(
-    problem: Problem, model: nn.Module, assignment: Assignment | None = None, quick: bool = False
-) -> Quantization:
-    """Equalise and round the weights of `model` in place, and return its scales."""
-    samples, columns = (FEWEST_SAMPLES, QUICK_COLUMNS) if quick else (MOST_SAMPLES, MOST_COLUMNS)
-
-    def made() -> State:
-        with evaluating(model):
-            batches = _batches(problem, samples)
-            quantizer = Quantizer(model, batches, problem.task, columns, problem.target.fully_integer)
-            chosen = assignment or assign_precisions(quantizer, problem)
-            return {"scales": quantizer.finish(chosen, problem.target.name).model_dump(), "model": model.state_dict()}
-
-    found = problem.trainer.journal.once("Quantising", made)
-    model.load_state_dict(found["model"])
-    return Quantization.model_validate(found["scales"])
-
-
-def planned_assignment(problem: Problem, model: nn.Module) -> Assignment:
-    """Return the layers that `quantise` would choose for a model, without changing it."""
-
-    def chosen() -> list[list[str]]:
-        with evaluating(copy := clone(model)):
-            quantizer = Quantizer(copy, _batches(problem, ASSIGNING_SAMPLES), problem.task)
-            found = assign_precisions(quantizer, problem)
-        kinds = found.floats, found.weights_only
-        return [[name for name, calls in quantizer.layers.items() if calls[0].owner in kind] for kind in kinds]
-
-    def owners(names: list[str]) -> frozenset[tuple[nn.Module, str]]:
-        return frozenset((model.get_submodule(path), key) for path, _, key in (name.rpartition(".") for name in names))
-
-    return Assignment(*map(owners, problem.trainer.journal.once("Choosing precisions", chosen)))
-
-
-def _batches(problem: Problem, most: int) -> list[Inputs]:
-    """Return the calibration batches. They are all held in memory, so large inputs are fewer too."""
-    by_flops = int(FLOPS / max(problem.budget.start.flops, 1))
-    by_memory = MOST_VALUES // first_tensor(problem.example)[0].numel()
-    count = min(most, max(fewest(problem.train, FEWEST_SAMPLES), min(by_flops, by_memory)))
-    return list(problem.calibration(count))
-
-
-def at_precision(problem: Problem, candidate: Candidate) -> Candidate:
-    """Quantise the candidate in place, if it should be int8 and is not yet."""
-    if NumberFormat(problem.precision).is_quantised and candidate.quantization is None:
-        candidate.quantization = quantise(problem.at_size_of(candidate), candidate.model, candidate.assignment)
-    return candidate
-
-
-def quantised_copy(problem: Problem, candidate: Candidate) -> Candidate:
-    """Return a quantised copy of a finished candidate. A search makes many, so each is made quickly."""
-    model = clone(candidate.model)
-    return replace(candidate, model=model, quantization=quantise(problem.continuing_from(candidate), model, quick=True))

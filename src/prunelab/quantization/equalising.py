@@ -58,7 +58,8 @@ def _divisor(region: Region, ranges: dict[Node, Tensor]) -> Tensor:
     sizes = torch.stack([_relative(ranges[op.source]) for op in region.readers]).amax(0)
     # A depthwise reader has a scale for each channel. Any other rounds large weights beside small ones, so the
     # unevenness is shared between its inputs and its weights.
-    if dense := [op for op in region.readers if op.groups == 1]:
+    dense = [op for op in region.readers if op.groups == 1]
+    if dense:
         sizes = (sizes / torch.stack([_relative(_column_sizes(op, len(sizes))) for op in dense]).amax(0)).sqrt()
     divisor = sizes / sizes.max()
     for node in filter(is_relu6, region.nodes):
@@ -122,10 +123,12 @@ def _grow(region: Region, start: Node, graph: Graph, readers: Layers, producers:
     """
     waiting = [start]
     while waiting:
-        if (node := waiting.pop()) in region.nodes:
+        node = waiting.pop()
+        if node in region.nodes:
             continue
         region.nodes.add(node)
-        if sources := _scaled_with(node, region.axis):
+        sources = _scaled_with(node, region.axis)
+        if sources:
             waiting += sources
         elif parameters := _parameters_of(node, region.axis, graph, producers):
             region.parameters += parameters
@@ -133,7 +136,8 @@ def _grow(region: Region, start: Node, graph: Graph, readers: Layers, producers:
         else:
             return False
         for user in node.users:
-            if (op := readers.get(user)) and _channel_axis(op, node) == region.axis:
+            op = readers.get(user)
+            if op and _channel_axis(op, node) == region.axis:
                 region.readers.append(op)
                 waiting += [readers[call].source for call in op.given["weight"].users]
             elif node in _scaled_with(user, region.axis):
@@ -149,14 +153,16 @@ def _channel_axis(op: LinearOp, node: Node) -> int:
 
 def _scaled_with(node: Node, axis: int) -> list[Node]:
     """Return the arguments, if any, that scale the node's channels when theirs are scaled."""
-    if node.op != "call_function" or not node.args or not isinstance(first := node.args[0], Node):
+    if node.op != "call_function" or not node.args or not isinstance(node.args[0], Node):
         return []
+    first = node.args[0]
     kind, before, after = operation(node), shape_of(first), shape_of(node)
     if len(after) <= axis or before[: axis + 1] != after[: axis + 1]:
         return []
     if kind in {"relu", "leaky_relu", *NO_EFFECT} or is_relu6(node):
         return [first]
-    if kind == "add" and len(terms := node.all_input_nodes) == 2 and all(shape_of(term) == after for term in terms):
+    terms = node.all_input_nodes
+    if kind == "add" and len(terms) == 2 and all(shape_of(term) == after for term in terms):
         return terms
     if kind == "mul" and before == after and node.args[1] is not first:
         return [first]

@@ -50,7 +50,8 @@ class IntegerGraph:
         for node in graph.nodes:
             kind, sources = operation(node), [each for each in node.all_input_nodes if each in graph.fed]
             in_bytes = [each for each in sources if each in self.outputs]
-            if op := self.ops.get(node):
+            op = self.ops.get(node)
+            if op:
                 last = rectifier_after(op.normalised) or op.normalised
                 if op.name in integer:
                     self._round_inputs(node, [op.source], op.label)
@@ -65,7 +66,8 @@ class IntegerGraph:
             elif kind in SELECTING | NO_EFFECT and floats.intersection(sources):
                 floats.add(node)
             elif _joins(node, sources):
-                seen[place := f"{module_of(node)}/{kind}"] += 1
+                place = f"{module_of(node)}/{kind}"
+                seen[place] += 1
                 name, last = f"{place}.{seen[place]}", rectifier_after(node) or node
                 if in_bytes and not floats.intersection(sources) and (kind == "add" or in_bytes == sources):
                     self._round_inputs(node, sources, name)
@@ -135,15 +137,18 @@ class FullyIntegerGraph(IntegerGraph):
             if node in fused or node not in graph.fed or not _is_float(node):
                 continue
             kind, source = operation(node), next((each for each in node.all_input_nodes if each in self.outputs), None)
-            if op := self.ops.get(node):
+            op = self.ops.get(node)
+            if op:
                 self.inputs[node] = {}
-                self._round_output(node, last := rectifier_after(op.normalised) or op.normalised, f"{op.label}:output")
+                last = rectifier_after(op.normalised) or op.normalised
+                self._round_output(node, last, f"{op.label}:output")
                 fused |= {op.norm, last}
             elif source and (kind in MOVING | NO_EFFECT or _pads_with_zeros(node)):
                 self.outputs[node] = self.outputs[source]
                 self._unchanged |= {node} if kind in NO_EFFECT else set()
             else:
-                seen[place := f"{module_of(node)}/{kind}"] += 1
+                place = f"{module_of(node)}/{kind}"
+                seen[place] += 1
                 last = (rectifier_after(node) if kind in ("add", "mul") else None) or node
                 self._round_output(node, last, f"{place}.{seen[place]}:bytes")
                 fused.add(last)

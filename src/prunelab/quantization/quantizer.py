@@ -63,7 +63,8 @@ class Quantizer:
     ) -> None:
         self._task = task.softened(TEMPERATURE)
         self._fully_integer = fully_integer
-        self.graph, self._batches = capture(model, batches[0]), batches
+        self._batches = batches
+        self.graph = capture(model, batches[0])
         equalise(self.graph, progress(batches, "Equalising", len(batches)))
         self.ops = {op.label: op for op in quantizable_ops(self.graph)}
         self.layers = by_layer(self.ops.values())
@@ -116,10 +117,13 @@ class Quantizer:
     def _observe_values(
         self, sample: ValueSample, reader: LinearOp | None, _: Tensor, value: Tensor, gradient: Tensor, batch: Batch
     ) -> None:
-        if reader and (rows := reader.unpadded(batch)) is not None:
+        rows = reader.unpadded(batch) if reader else None
+        if reader and rows is not None:
             value, gradient = (reader.outputs(each)[rows] for each in (value, gradient))
-        elif batch.padding and not (real := real_entries(value, batch) > 0).all():
-            value, gradient = value[real], gradient[real]
+        elif batch.padding:
+            real = real_entries(value, batch) > 0
+            if not real.all():
+                value, gradient = value[real], gradient[real]
         sample.observe(value, gradient, len(self._batches))
 
     def _observe_layer(self, op: Call, x: Tensor, y: Tensor, gradient: Tensor, batch: Batch) -> None:
@@ -164,7 +168,7 @@ class Quantizer:
             by_batch = map(self._task.divergence, found, expected, map(Batch.of, self._batches))
             return sum(float(each.nan_to_num(math.inf)) for each in by_batch)
 
-        offsets = [offset[0] for op in self.ops.values() if (offset := op.offset)]
+        offsets = [op.offset[0] for op in self.ops.values() if op.offset]
         before = [each.clone() for each in offsets]
         for name, error in self._bias_errors.items():
             for op in {_offset_key(op): op for op in self.layers[name]}.values():

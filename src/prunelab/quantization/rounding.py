@@ -19,6 +19,10 @@ CLIPPING_WEIGHT = 4.0
 # A tensor of few values is likely to exceed the range that was seen, so it gets some room.
 FEW_VALUES, ROOM = 2**16, 1.15
 
+# GPTQ rounds so many columns between its large updates.
+BLOCK = 64
+LEAST_DAMPING = 0.01
+
 
 @dataclass
 class ValueSample:
@@ -72,9 +76,6 @@ class ValueSample:
 #
 # The columns are rounded one by one. Each error is made up for, as far as the inputs' correlations allow, by the
 # columns that are still to come.
-
-BLOCK = 64
-LEAST_DAMPING = 0.01
 
 
 def largest_weight(op: LinearOp, integer: bool) -> int:

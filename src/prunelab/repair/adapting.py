@@ -34,7 +34,8 @@ def adapt(model: nn.Module, calibration: Feed, teacher: Teacher, judge: Validati
             before = {key: value.clone() for key, value in model.state_dict().items()}
             correction(model, calibration)
             # Without classes the accuracy is NaN, which is never less.
-            if (verdict := judge(model)).score > best.score and not verdict.accuracy < best.accuracy:
+            verdict = judge(model)
+            if verdict.score > best.score and not verdict.accuracy < best.accuracy:
                 best = verdict
             else:
                 model.load_state_dict(before)
@@ -44,7 +45,8 @@ def rescale_head(model: nn.Module, feed: Feed, teacher: Teacher, task: Task) -> 
     """Multiply the outputs by the factor that brings them nearest to the teacher's: temperature scaling."""
     few = feed.over(feed.samples.limited(SCALING_SAMPLES, seed=0))
     (name, targets), *others = teacher.outputs_for(few).items()
-    if others or (head := linear_head(model, few.example())) is None:
+    head = None if others else linear_head(model, few.example())
+    if head is None:
         return
     outputs, batch = head(features_of(model, head, few).to(head.weight)).detach(), Batch.of(few.example())
     if outputs.shape == targets.shape:

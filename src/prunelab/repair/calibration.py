@@ -47,12 +47,14 @@ class Calibration:
     @classmethod
     def of(cls, model: nn.Module, train: Feed, flops: int, seed: int, samples: int | None) -> "Calibration":
         """Choose distinct training inputs: so many `samples`, or as many as the model's `flops` afford."""
-        count, share = samples or _affordable(max(flops, 1), fewest(train, FEWEST_SAMPLES)), 1.0
+        count = samples or _affordable(max(flops, 1), fewest(train, FEWEST_SAMPLES))
+        share = 1.0
         is_table = not train.signature and len(train.preprocessing.shape or train.samples.store.shape()) == 1
         if train.signature:
             count = min(count, max(2, MOST_VALUES // math.prod(train.signature.shape)))
             pool = train.over(train.samples.limited(POOL * count, seed))
-            if train.example().mask is not None and (lengths := pool.lengths()) is not None:
+            lengths = None if train.example().mask is None else pool.lengths()
+            if lengths is not None:
                 # Each token has the same chance, which favours long sequences and so leaves less padding.
                 share = float(lengths.square().sum() / lengths.sum()) / train.signature.shape[0]
                 count = samples or _affordable(max(flops * share, 1), FEW_SAMPLES)

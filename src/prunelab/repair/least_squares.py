@@ -105,7 +105,8 @@ def _solve_block(problem: Regression, roots: Tensor, shares: Tensor, last: bool)
         grams[0] += grams[1]
         crosses[0] += crosses[1]
     constant = errors.new_zeros(len(errors), 1, errors.shape[2])
-    if not damping.any() or (factor := _factorised(grams[0], damping)) is None:
+    factor = _factorised(grams[0], damping) if damping.any() else None
+    if factor is None:
         return torch.zeros_like(crosses[0]).to(rows), constant
     change = step = torch.cholesky_solve(crosses[0], factor)
     if problem.slack is not None and last:
@@ -113,7 +114,8 @@ def _solve_block(problem: Regression, roots: Tensor, shares: Tensor, last: bool)
         for _ in range(0 if is_long else RECTIFIER_ROUNDS if count > MANY_ROWS_PER_COLUMN * columns else 1):
             errors.addcdiv_(product(rows, step.to(rows)), roots, value=-1)
             counted = _rectified(errors, problem.slack, problem.scale.sign())
-            constant += (shift := OVER_RELAXATION * distributed.all_reduce(shares @ counted)[:, None])
+            shift = OVER_RELAXATION * distributed.all_reduce(shares @ counted)[:, None]
+            constant += shift
             errors.sub_(shift)
             pull = summed(product(rows.mT, counted.mul_(roots))) - damping[..., None] * change
             step = OVER_RELAXATION * torch.cholesky_solve(pull, factor)
@@ -139,14 +141,18 @@ def _best_ridge(grams: list[Tensor], crosses: list[Tensor], damping: Tensor, imp
     """Return the ridge whose fit on the first rows gains most on the others, or 0 if none gains."""
 
     def gain(place: int) -> float:
-        if (factor := _factorised(grams[0], RIDGES[place] * damping)) is None:
+        factor = _factorised(grams[0], RIDGES[place] * damping)
+        if factor is None:
             return -math.inf
         change = torch.cholesky_solve(crosses[0], factor)
         return float((change * (2 * crosses[1] - product(grams[1], change)) * importance).sum().nan_to_num(-math.inf))
 
     best, most = FIRST_RIDGE, gain(FIRST_RIDGE)
     for direction in (1, -1):
-        while 0 <= best + direction < len(RIDGES) and (found := gain(best + direction)) > max(most, TIE * most):
+        while 0 <= best + direction < len(RIDGES):
+            found = gain(best + direction)
+            if not found > max(most, TIE * most):
+                break
             # A weaker ridge still would gain too little to pay for its factorisation.
             settled = direction == 1 and found < 1.01 * most
             best, most = best + direction, found

@@ -53,12 +53,15 @@ def follow(edit: Edit, model: nn.Module, origins: dict[Owner, Origin]) -> nn.Mod
     for selection in edit.selections if isinstance(edit, KeepChannels) else ():
         for name, axis in selection.axes:
             path, _, key = name.rpartition(".")
-            if origin := origins.get(owner := (model.get_submodule(path), key)):
+            owner = (model.get_submodule(path), key)
+            origin = origins.get(owner)
+            if origin:
                 origins[owner] = origin.narrowed(axis, selection.positions())
     replaced = {name: model.get_submodule(name) for name in _replaced_layers(edit)}
     model = edit.apply(model)
     for name, layer in replaced.items():
-        if origin := origins.pop((layer, "weight"), None):
+        origin = origins.pop((layer, "weight"), None)
+        if origin:
             origins[model.get_submodule(name), "weight"] = origin
     return model
 

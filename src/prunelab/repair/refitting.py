@@ -68,8 +68,11 @@ def repair(
             if (origin := origins.get(op.owner)) and origin.owner in teacher_ops
         ]
         student, teacher = Lockstep(graph), Lockstep(original)
-        stage, fitted, batches = journal.stage("Repairing", model), 0, iter(calibration)
-        if earlier := stage.resume():
+        stage = journal.stage("Repairing", model)
+        batches = iter(calibration)
+        fitted = 0
+        earlier = stage.resume()
+        if earlier:
             fitted = earlier["fitted"]
             model.load_state_dict(earlier["model"])
 
@@ -93,9 +96,11 @@ def repair(
                 held_out = max(len(every) // HELD_OUT, len(every) > 1)
                 chosen, split = distributed.share_of(every), len(distributed.share_of(range(len(every) - held_out)))
                 return_freed_memory()
-                if count := sum(len(positions) for positions, _ in every):
+                count = sum(len(positions) for positions, _ in every)
+                if count:
                     _fit(pair, student, teacher, chosen, split, count)
-                if low_ranks and (low_rank := low_ranks.get(pair.student.owner)):
+                low_rank = low_ranks.get(pair.student.owner) if low_ranks else None
+                if low_rank:
                     low_rank.impose(pair.student, [values[pair.student.source] for values in student.batches], chosen)
                 fitted += 1
                 stage.save_if_due(so_far)
@@ -118,7 +123,9 @@ def _sample_positions(
     even = op.weight.new_ones(op.positions, dtype=torch.float32)
     for number, mask in enumerate(masks):
         known = importance[number].to(even) if number < len(importance) else even
-        known = known if mask is None or (real := op.unpadded(mask)) is None else known * real
+        real = None if mask is None else op.unpadded(mask)
+        if real is not None:
+            known = known * real
         positions, chance = sampled(known, rows_wanted(op, ROWS_PER_COLUMN) / len(masks), generator)
         yield positions, known[positions] / chance
 

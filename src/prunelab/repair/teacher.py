@@ -107,8 +107,10 @@ class StoredOutputs:
 
     def __call__(self, rows: Tensor) -> Outputs:
         wanted = rows.tolist()
-        if missing := sorted(set(wanted) - self._found.keys()):
-            self._compute(self._feed.over(Samples(self._feed.samples.store, own := torch.tensor(missing), own)))
+        missing = sorted(set(wanted) - self._found.keys())
+        if missing:
+            own = torch.tensor(missing)
+            self._compute(self._feed.over(Samples(self._feed.samples.store, own, own)))
         return {name: torch.stack([self._found[row][name] for row in wanted]) for name in self._found[wanted[0]]}
 
     def _compute(self, feed: Feed) -> None:

@@ -349,7 +349,8 @@ class Unscaled:
 
     def spread(self, count: int) -> Any:
         """Return inputs from all over the feed, which may be sorted by class, or from its store's largest batch."""
-        if own := self.feed.own_parts(count):
+        own = self.feed.own_parts(count)
+        if own:
             part = max(reversed(own), key=len)
             return self.take(part[torch.arange(max(2, min(count, len(part)))) % len(part)])
         return self.take(torch.linspace(0, len(self.feed) - 1, max(2, min(count, len(self.feed)))).long())

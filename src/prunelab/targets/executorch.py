@@ -80,7 +80,8 @@ class ExecuTorch(TimedFileTarget):
         make, shape = PROXY_LAYERS[kind]
         with torch.random.fork_rng([]):
             model = nn.Sequential(*(each for _ in range(LAYERS) for each in (make(), nn.ReLU()))).eval()
-        ops = quantizable_ops(graph := capture(model, torch.zeros(1, *shape)))
+        graph = capture(model, torch.zeros(1, *shape))
+        ops = quantizable_ops(graph)
         scales = dummy_scales(graph, [op.name for op in ops], self.name) if integer else None
         (timing,) = interleaved([self.timed(Deployed(model, ArrayPreprocessing(shape=shape), None, scales))], SECONDS)
         return timing.median / 1000 / sum(LayerShape.of(op).flops for op in ops)
@@ -89,7 +90,9 @@ class ExecuTorch(TimedFileTarget):
 def _layer_kind(shape: LayerShape) -> str:
     if not shape.kernel:
         return "linear"
-    return "depthwise" if shape.groups == shape.inputs > 1 else "pointwise" if math.prod(shape.kernel) == 1 else "dense"
+    if shape.groups == shape.inputs > 1:
+        return "depthwise"
+    return "pointwise" if math.prod(shape.kernel) == 1 else "dense"
 
 
 def _dequantise_for_each_user(module: torch.fx.GraphModule) -> PassResult:

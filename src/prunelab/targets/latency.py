@@ -45,7 +45,8 @@ class LatencyTable:
         # For each layer, as shares of its time: what does not fall with its positions, and what a split adds.
         self._fixed, self._overhead = np.zeros((2, len(self._ops)))
         for number, (integer, shape, quarter, pair) in enumerate(zip(in_int8, shapes, quarters, pairs, strict=True)):
-            if (left := quarter.flops / shape.flops) < 1:
+            left = quarter.flops / shape.flops
+            if left < 1:
                 self._fixed[number] = np.clip(_excess_time([quarter], shape, seconds[integer]) / (1 - left), 0, 1)
             self._overhead[number] = max(_excess_time(pair, shape, seconds[integer]), LEAST_SPLIT_OVERHEAD)
         # (layers, input widths, output widths), with a last row and column to spare for the interpolation.

@@ -56,7 +56,8 @@ def write_pt2(deployed: Deployed, path: Path) -> Runner:
     program.example_inputs = None
     with silenced():
         # PyTorch's own writer aborts the process if a write fails.
-        torch.export.save(program, content := io.BytesIO(), extra_files=deployed.metadata())
+        content = io.BytesIO()
+        torch.export.save(program, content, extra_files=deployed.metadata())
         path.write_bytes(content.getbuffer())
         return partial(called, torch.export.load(path).module())
 

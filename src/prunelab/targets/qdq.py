@@ -59,11 +59,14 @@ class Rewritten(nn.Module):
             constant = [node for node in graph.nodes if node not in graph.fed]
             state |= Program(map(steps.pop, constant), constant).run({}, state)
         for node in steps:
-            if function := (replaced or {}).get(operation(node)):
+            function = (replaced or {}).get(operation(node))
+            if function:
                 steps[node] = Step(node, function, node.args[:1])
         for op in integer.ops.values():
-            steps[op.node] = Step(op.node, computes := layer(op), (op.source,))
-            self._layers.extend([computes] if isinstance(computes, nn.Module) else [])
+            computes = layer(op)
+            steps[op.node] = Step(op.node, computes, (op.source,))
+            if isinstance(computes, nn.Module):
+                self._layers.append(computes)
             if op.norm:
                 steps[op.norm] = Step(op.norm, lambda x: x, op.norm.args[:1])
         self._program = Program((integer.with_rounding(step, rounding) for step in steps.values()), graph.outputs)
@@ -82,7 +85,8 @@ class Rewritten(nn.Module):
 def require_matching_scales(integer: IntegerGraph, quantization: Quantization) -> None:
     widths = {op.name: op.width for op in integer.ops.values()}
     strangers = [name for name, each in quantization.weights.items() if widths.get(name) != len(each.scales)]
-    if misfits := strangers + [name for name in integer.tensors() if name not in quantization.activations]:
+    misfits = strangers + [name for name in integer.tensors() if name not in quantization.activations]
+    if misfits:
         raise PrunelabError(
             f"The int8 scales do not fit the model at {listing(misfits, 3)}. Its code or layers have changed since "
             "they were made. Make them again with `--precision int8`."

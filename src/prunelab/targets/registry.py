@@ -68,6 +68,7 @@ def find_target(name: str | PathLike[str]) -> type[Target]:
     key = str(name).strip().lower().replace("_", "-")
     if key in TARGETS:
         return TARGETS[key]
-    if (file := Path(name).expanduser()).suffix.lower() == ".json" or file.is_file():
+    file = Path(name).expanduser()
+    if file.suffix.lower() == ".json" or file.is_file():
         return device_of(file, TARGETS)
     raise unknown("target", str(name), TARGETS)

@@ -65,10 +65,14 @@ def _write_and_check(deployed: Deployed, kind: str, path: Path, inputs: Inputs) 
     """Write the file and compare it with the model. An int8 file is compared without its activations' rounding."""
     write: Callable[[Deployed, Path], Runner] = write_onnx if kind == "onnx" else write_pt2
     checked = run = write(deployed, path)
-    if rounds := deployed.quantization is not None and kind == "onnx":
+    rounds = deployed.quantization is not None and kind == "onnx"
+    if rounds:
         checked = runner_of(without_rounding(onnx.load(path)))
     # Where two pairs of tokens are about as similar, rounding decides which is merged.
-    tolerance = (1e-3, ROUNDED_BIASES, 5 * ROUNDED_BIASES)[rounds + merges_tokens(deployed.model)]
+    merges = merges_tokens(deployed.model)
+    tolerance = ROUNDED_BIASES if rounds or merges else 1e-3
+    if rounds and merges:
+        tolerance *= 5
     # Batches of sizes other than the traced one.
     trials = [[inputs[:1], inputs[1:]], *(list[Inputs]([each]) for each in deployed.other_sizes)]
     for parts in trials:
@@ -117,7 +121,8 @@ def _fitting_rows(deployed: Deployed, inputs: Inputs) -> list[Inputs]:
     usual = deployed.example_inputs(4)
 
     def fits(row: Inputs) -> bool:
-        if (mask := Batch.of(row).mask) is not None and mask.ndim == 2:
+        mask = Batch.of(row).mask
+        if mask is not None and mask.ndim == 2:
             return int(mask.sum()) <= first_tensor(usual).shape[1]
         return first_tensor(row).shape[1:] == first_tensor(usual).shape[1:]
 
@@ -160,7 +165,8 @@ def write_c(
         facts["layers"] = ["sparse" if layer.sparse else "dense" for layer in model.code.layers]
     else:
         inputs = inputs[:MOST_INPUTS_FOR_GRAPH_C]
-    if (compiler := host_compiler()) is None:
+    compiler = host_compiler()
+    if compiler is None:
         warn("There is no C compiler here, so the C is unchecked. Install one, or name it in CC.")
         return Written(model.twin, None, 0, facts)
     program = Program(compiler, folder, model.ram)

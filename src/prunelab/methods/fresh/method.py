@@ -39,11 +39,13 @@ def fresh(problem: Problem, options: FreshOptions) -> Candidate:
         raise OutOfReachError("fresh replaces a model of only Linear layers and activations. For others, use auto.")
     meters = Meters(problem)
     for _ in range(MOST_TRIES):
-        if (shape := largest_fresh(problem, meters, options.inputs)) is None:
+        shape = largest_fresh(problem, meters, options.inputs)
+        if shape is None:
             least = MlpShape.of(problem, 1, _inputs_read(problem, options.inputs), layers=2).untrained(problem)
             problem.budget.require_reachable(measure_cost(least.model, problem.example), "no layer can be narrower.")
             sizes = {kind: meters.size(least, kind) for kind in meters.resources}
-            raise meters.refusal(kind := max(sizes, key=lambda each: sizes[each] / meters.ceilings[each]), sizes[kind])
+            kind = max(sizes, key=lambda each: sizes[each] / meters.ceilings[each])
+            raise meters.refusal(kind, sizes[kind])
         if meters.confirm(shape.untrained(problem)):
             break
     assert shape is not None
@@ -53,7 +55,8 @@ def fresh(problem: Problem, options: FreshOptions) -> Candidate:
 @torch.no_grad()
 def is_plain_mlp(problem: Problem, graph: Graph) -> bool:
     """Say whether the original is Linear layers and activations that end in one tensor of raw scores."""
-    if problem.train.signature or (chain := plain_chain(graph)) is None or chain.layers[-1].activations:
+    chain = None if problem.train.signature else plain_chain(graph)
+    if chain is None or chain.layers[-1].activations:
         return False
     return isinstance(called(problem.original, problem.example.clone()), Tensor)
 

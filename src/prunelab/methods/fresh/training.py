@@ -43,7 +43,8 @@ class MlpShape:
         """Return a network of this shape with random weights, which reads the `kept` inputs."""
         if kept is None:
             # Spread out, so that the C export's list of their places is as long as it can get.
-            kept = np.isin(np.arange(size := input_size(problem)), np.linspace(size - 1, 0, self.inputs).round())
+            size = input_size(problem)
+            kept = np.isin(np.arange(size), np.linspace(size - 1, 0, self.inputs).round())
         network = Candidate(problem.original, problem.given.data, details={"fresh": True}, measured=dict(self.measured))
         network.apply(ReplaceModel(inputs=Selection.of(kept, []), widths=self.widths))
         return network
@@ -59,7 +60,8 @@ def largest_shape(
     """Find the widest shape within the budget, by bisection."""
 
     def attempt(units: float) -> Outcome[MlpShape]:
-        network = (shape := MlpShape.of(problem, int(units), inputs, layers)).untrained(problem)
+        shape = MlpShape.of(problem, int(units), inputs, layers)
+        network = shape.untrained(problem)
         return Outcome(units, meters.admits(network), replace(shape, measured=network.measured))
 
     too_wide = math.isqrt(problem.budget.start.params) // (problem.round_to or 1) + 1
@@ -98,7 +100,8 @@ class Selector(Hook):
         def score(gradient: Tensor) -> None:
             self._latest = (gradient * values).abs().sum(0)
 
-        x = (values := inputs.flatten(1) * self.open) + self.probe
+        values = inputs.flatten(1) * self.open
+        x = values + self.probe
         x.register_hook(score)
         return x
 
@@ -178,7 +181,8 @@ def fresh_for_rows(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
 
 
 def _chosen_by_trees(problem: Problem, count: int) -> np.ndarray:
-    if count >= (size := input_size(problem)):
+    size = input_size(problem)
+    if count >= size:
         return np.ones(size, bool)
     sample = problem.balanced_sample(MOST_VALUES // size)
     x, y = (each.cpu().numpy() for each in sample.take(torch.arange(len(sample))))

@@ -39,7 +39,8 @@ class ChainCode:
 
     def table_of(self, activation: IntegerActivation) -> str:
         """Return the C name of an activation's table."""
-        if (table := activation.table) is None:
+        table = activation.table
+        if table is None:
             return "NULL"
         return next(each.name for each in self.arrays if np.array_equal(each.values, table))
 
@@ -102,7 +103,8 @@ def chain_code(deployed: Deployed, chain: PlainChain, precision: NumberFormat, l
     arrays = [Array(f"input_{name}", values) for name, values in varying.items()] + _tables(integers)
     literals = {name: (number if each.dtype.kind == "f" else str)(each[0]) for name, each in numbers.items()}
     scaling = literals | {name: f"input_{name}[i]" for name in varying}
-    if selects := not places.equal(torch.arange(len(places))):
+    selects = not places.equal(torch.arange(len(places)))
+    if selects:
         arrays.append(Array("input_places", narrowest(places.numpy())))
     layers = [pack(place, matrix, by_output, layout) for place, (matrix, by_output) in enumerate(weights, 1)]
     layers = sharing_weights(layers)

@@ -109,7 +109,8 @@ class IntegerActivation:
             return places, rest(places)
 
         reach = min(range(-4, 16), key=lambda each: np.abs(np.interp(TRIED, *table(each)) - rest(TRIED).numpy()).max())
-        if (values := table(reach)[1]).abs().max() < 1e-6:
+        values = table(reach)[1]
+        if values.abs().max() < 1e-6:
             return cls("curve", slopes)
         return cls("curve", slopes, *in_one_unit(values, 2**15 - 1, np.int16), reach)
 
@@ -214,8 +215,10 @@ class IntegerChain:
         return (y * 2.0 ** unit.double()).float()
 
     def _scaled_inputs(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        if not (scaling := self.scaling):
-            return from_float(x, unit := exponents(x).amax(1, keepdim=True)), unit
+        scaling = self.scaling
+        if not scaling:
+            unit = exponents(x).amax(1, keepdim=True)
+            return from_float(x, unit), unit
         taken = from_float(x, scaling["unit"], scaling.get("knee"))
         y = shifted(high(taken - scaling["mean"], scaling["gain"]), -scaling["short"])
         if "low" in scaling:

@@ -82,7 +82,8 @@ def _tiled(matrix: np.ndarray) -> tuple[np.ndarray, list[Call]]:
     (outputs, inputs), first = matrix.shape, 0
     parts, calls = [], []
     for width in TILES[: 1 if inputs > LONG_ROW else None]:
-        if count := (outputs - first) // width * width:
+        count = (outputs - first) // width * width
+        if count:
             parts.append(matrix[first : first + count].reshape(-1, width, inputs).transpose(0, 2, 1).ravel())
             calls.append(Call(f"tiles{width}", first * inputs, first, count))
             first += count

@@ -39,7 +39,8 @@ class Array:
 
 def narrowest(values: np.ndarray) -> np.ndarray:
     """Cast whole numbers to the smallest integer type that holds them."""
-    if (least := int(values.min(initial=0))) < 0:
+    least = int(values.min(initial=0))
+    if least < 0:
         return values.astype(np.min_scalar_type(min(least, -1 - int(values.max()))))
     return values.astype(np.min_scalar_type(int(values.max(initial=0))))
 
@@ -50,7 +51,8 @@ def number(value: float) -> str:
     >>> number(0.1), number(-3), number(1e-30)
     ('0.1f', '-3.0f', '1e-30f')
     """
-    if not np.isfinite(single := np.float32(value)):
+    single = np.float32(value)
+    if not np.isfinite(single):
         raise PrunelabError("The model holds a NaN or infinite number, which C has no literal for.")
     return f"{single!s}f"
 

@@ -72,7 +72,7 @@ class CModel:
 
     @property
     def ipv4_only(self) -> bool:
-        return isinstance(packets := self.deployed.preprocessing, PacketPreprocessing) and packets.ipv4_only
+        return isinstance(self.deployed.preprocessing, PacketPreprocessing) and self.deployed.preprocessing.ipv4_only
 
     @cached_property
     def flash(self) -> int:
@@ -91,7 +91,8 @@ class CModel:
 
     @property
     def _familiar_arrays(self) -> list[Array]:
-        if not (familiar := self.deployed.familiar):
+        familiar = self.deployed.familiar
+        if not familiar:
             return []
         places = np.array(familiar.places, np.min_scalar_type(math.prod(self.deployed.shape)))
         arrays = {

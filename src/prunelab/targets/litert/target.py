@@ -100,7 +100,8 @@ class LiteRT(TimedFileTarget, ProbeableTarget):
         for part in (each for each in operations if each["op_name"] == "DELEGATE"):
             waiting = list(part["outputs"])
             while waiting:
-                if (number := waiting.pop()) not in part["inputs"] and number in own:
+                number = waiting.pop()
+                if number not in part["inputs"] and number in own:
                     waiting += list(own.pop(number)["inputs"])
         return {"slow_operations": sorted({each["op_name"] for each in own.values()})}
 
@@ -134,9 +135,11 @@ def _multiply_in_integers(model: Any, matrices: list[np.ndarray]) -> None:
     by_signs = {np.sign(each).tobytes(): each for each in matrices}
     for operator in (each for each in graph.operators if flatbuffer.kind_of(model, each) == "FULLY_CONNECTED"):
         tensor = graph.tensors[operator.inputs[1]]
-        if (data := model.buffers[tensor.buffer].data) is not None and tensor.type == schema.TensorType.FLOAT32:
+        data = model.buffers[tensor.buffer].data
+        if data is not None and tensor.type == schema.TensorType.FLOAT32:
             weight = data.view(np.float32).reshape(tensor.shape)
-            if (whole := by_signs.get(np.sign(weight).astype(np.int8).tobytes())) is not None:
+            whole = by_signs.get(np.sign(weight).astype(np.int8).tobytes())
+            if whole is not None:
                 scales = np.abs(weight).max(1).clip(min=1e-20) / np.abs(whole).max(1).clip(min=1)
                 zeros = np.zeros(len(scales), np.int64)
                 tensor.quantization = schema.QuantizationParametersT(scale=scales.astype(np.float32), zeroPoint=zeros)

@@ -59,7 +59,8 @@ def _add_layer(writer: Writer, shape: LayerShape, integer: bool, batch: int, inp
 
     def add_input(name: str, channels: int, size: tuple[int, ...]) -> str:
         axes = (channels, *size) if shape.kernel else (*size, channels)
-        inputs[name := f"{writer.prefix}:{name}"] = (batch * shape.repeats, *axes)
+        name = f"{writer.prefix}:{name}"
+        inputs[name] = (batch * shape.repeats, *axes)
         return name
 
     x, bias = add_input("x", shape.inputs, shape.size), np.zeros(shape.outputs, np.float32)

@@ -28,6 +28,9 @@ from prunelab.targets.onnx_runtime.onnx_file import onnx_of, runner_of
 from prunelab.targets.pt2_file import with_free_sizes
 from prunelab.targets.qdq import UNQUANTISED, Rewritten, Weights, fold_norm, least_input_scale, require_matching_scales
 
+# The domain of the placeholders' operators.
+DOMAIN = "prunelab"
+
 
 class Writer:
     """The nodes and constants of an ONNX graph. Each method adds some, named by `prefix`, and returns an output.
@@ -106,9 +109,6 @@ class Writer:
         return f"{self.prefix}:{kind}_{next(self._numbers)}"
 
 
-DOMAIN = "prunelab"
-
-
 def layered_onnx(
     deployed: Deployed, batch: int | None = None, conversions: dict[str, onnx.ModelProto] | None = None
 ) -> onnx.ModelProto:
@@ -127,7 +127,8 @@ def layered_onnx(
     if conversions is None:
         model = onnx_of(deployed.with_model(placeholders, deployed.quantization), batch)
     else:
-        if (key := _topology_key(integer, placeholders)) not in conversions:
+        key = _topology_key(integer, placeholders)
+        if key not in conversions:
             conversions[key] = onnx_of(deployed.with_model(placeholders, deployed.quantization), batch)
         model = copy.deepcopy(conversions[key])
         del model.graph.value_info[:]

@@ -64,7 +64,8 @@ def _culprit(error: BaseException) -> str:
     while causes[-1].__cause__:
         causes.append(causes[-1].__cause__)
     for cause in reversed(causes):
-        if named := re.search(r"op='([\w.]+)'|target=torch\.ops\.(\w+\.\w+)", str(cause)):
+        named = re.search(r"op='([\w.]+)'|target=torch\.ops\.(\w+\.\w+)", str(cause))
+        if named:
             return f"the operation {named[1] or named[2]}"
     return f"this model ({first_line(causes[-1])})"
 

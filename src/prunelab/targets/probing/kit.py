@@ -38,6 +38,15 @@ NARROWER, WIDER = (
 )
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
+SCRIPT = "time_on_device.py"
+FILES = (SCRIPT, script.DESCRIPTION, script.MODELS)
+# The shares of its width at which each side of a layer is timed.
+WIDTHS = (1, 0.8, 0.6, 0.42, 0.25, 0.1)
+# For each whole model, the range in which each channel group's share lies.
+THINNED = ((0.6, 1.0), (0.3, 0.9), (0.3, 0.5), (0.1, 0.3))
+# Weights that repeat after so many values compress well.
+PERIOD = 251
+
 
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -106,16 +115,6 @@ class Timings(_Record):
         if counts != (list(map(len, self.layer_seconds)), len(self.model_seconds)) or not sum(counts[0]):
             raise ValueError("there must be a time for each layer and each model of the kit")
         return self
-
-
-SCRIPT = "time_on_device.py"
-FILES = (SCRIPT, script.DESCRIPTION, script.MODELS)
-# The shares of its width at which each side of a layer is timed.
-WIDTHS = (1, 0.8, 0.6, 0.42, 0.25, 0.1)
-# For each whole model, the range in which each channel group's share lies.
-THINNED = ((0.6, 1.0), (0.3, 0.9), (0.3, 0.5), (0.1, 0.3))
-# Weights that repeat after so many values compress well.
-PERIOD = 251
 
 
 def write_kit(

@@ -36,6 +36,8 @@ OTHER_KIND, OTHER_EPILOGUE = 10.0, 0.3
 SHORTEST_SECONDS = 2e-7
 PADDED_SHARE = 0.9
 
+REMEDY = "Give the timings.json that a kit's script wrote on the device."
+
 
 class Predictor:
     def __init__(self, timings: Timings) -> None:
@@ -87,9 +89,6 @@ def _coordinates(shape: LayerShape, integer: bool) -> np.ndarray:
     kinds = integer, bool(shape.kernel), shape.groups > 1, shape.transposed
     epilogue = shape.adds, shape.activation not in ("", "relu"), math.prod(shape.stride) > 1
     return np.concatenate([np.log(sizes), OTHER_KIND * np.array(kinds), OTHER_EPILOGUE * np.array(epilogue)])
-
-
-REMEDY = "Give the timings.json that a kit's script wrote on the device."
 
 
 class Device(TimedTarget):
@@ -158,7 +157,8 @@ def device_of(file: Path, runtimes: dict[str, type[Target]]) -> type[Device]:
     if "kit" not in content:
         raise PrunelabError(f"{file} has no timings. {REMEDY}")
     timings = validated(Timings, content, f"entry in {file}:")
-    if not issubclass(local := runtimes.get(timings.kit.target, Target), ProbeableTarget):
+    local = runtimes.get(timings.kit.target, Target)
+    if not issubclass(local, ProbeableTarget):
         raise PrunelabError(f"{file} is for another runtime, {timings.kit.target}, for which there is no probe.")
     own = {"name": local.name, "format": local.format, "runtime": f"{local.runtime}, as predicted for {timings.device}"}
     own |= {"precisions": (timings.kit.precision,), "local": local, "timings": timings, "file": file}  # type: ignore[dict-item]

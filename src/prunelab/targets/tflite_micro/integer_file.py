@@ -75,7 +75,8 @@ def integer_file(deployed: Deployed, graph: Graph, scales: Quantization) -> byte
 def _metadata(deployed: Deployed) -> dict[str, str]:
     """Return the file's metadata. The scaling of features would outweigh a small model, so only the C has it."""
     entries = {key: value for key, value in deployed.metadata().items() if key != "inputs"}
-    entries["input_shape"] = json.dumps(shape := input_shape(deployed))
+    shape = input_shape(deployed)
+    entries["input_shape"] = json.dumps(shape)
     if deployed.bgr:
         entries["channels"] = json.dumps("bgr")
     scaling = {name: getattr(deployed.preprocessing, name) for name in ("mean", "std") if len(shape) > 1}

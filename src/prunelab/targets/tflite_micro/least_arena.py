@@ -16,7 +16,8 @@ def least_arena(content: bytes, sizes: range) -> int:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
     def starts(size: int) -> bool:
-        if child := os.fork():
+        child = os.fork()
+        if child:
             return os.waitpid(child, 0)[1] == 0
         try:
             interpreter.from_bytes(content, arena_size=size)

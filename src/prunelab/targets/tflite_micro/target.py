@@ -104,7 +104,8 @@ def _lifetimes(integer: FullyIntegerGraph) -> tuple[list[Node], np.ndarray]:
             alive[places[source] : place + 1, places[source]] = 1
     for node, place in places.items():
         # The runtime's own padding of a strided convolution is not PyTorch's, so its input is padded by a copy.
-        shape = LayerShape.of(op) if (op := integer.ops.get(integer.producers.get(node, node))) else None
+        op = integer.ops.get(integer.producers.get(node, node))
+        shape = LayerShape.of(op) if op else None
         if shape and any(shape.padding) and max(shape.stride) > 1:
             alive[place, [places[source] for source in sources(node)]] += 1
     return tensors, alive
@@ -154,7 +155,8 @@ class TfliteMicro(FileTarget):
         return FixedSize(deployed, run, self.runtime)
 
     def facts(self, files: Files) -> dict[str, Any]:
-        model = flatbuffer.unpacked(content := files[TFLITE])
+        content = files[TFLITE]
+        model = flatbuffer.unpacked(content)
         kinds = sorted({flatbuffer.kind_of(model, each) for each in model.subgraphs[0].operators})
         return {"flash_bytes": len(content), "ram_bytes": _arena(content), "operations": kinds}
 
