@@ -5,6 +5,9 @@ RUNTIMES := .venv/.runtimes
 LOWEST := .venv-lowest/.installed
 EXTRAS := dev,c,corruptions,hf,lightning,ray
 PARALLEL := --numprocesses 2 --dist worksteal
+# The quick tests that touch a dependency's edge: readers, stored files, other libraries' models, tracing and exports.
+AT_AN_EDGE := tests/artifact tests/callbacks tests/cli tests/data tests/models tests/released tests/report \
+	tests/structure tests/study tests/training tests/quantization tests/targets/test_files.py tests/test_devices.py
 
 .PHONY: install demo docs lint test test-full test-slow test-install test-lowest test-realdata
 
@@ -38,8 +41,8 @@ docs: $(INSTALLED)
 	$(BIN)/mkdocs build --strict
 
 lint: $(INSTALLED)
-	$(BIN)/ruff check src tests benchmarks
-	$(BIN)/ruff format --check src tests benchmarks
+	$(BIN)/ruff check src tests benchmarks tools
+	$(BIN)/ruff format --check src tests benchmarks tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -58,7 +61,7 @@ test-install:
 	tests/install.sh
 
 test-lowest: $(LOWEST)
-	.venv-lowest/bin/pytest $(PARALLEL)
+	.venv-lowest/bin/pytest $(PARALLEL) $(AT_AN_EDGE)
 
 test-realdata: $(INSTALLED)
 	$(BIN)/pytest $(PARALLEL) -m realdata

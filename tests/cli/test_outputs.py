@@ -189,7 +189,8 @@ def test_what_a_killed_run_left_is_removed_and_a_living_runs_is_not(project, cli
     monkeypatch.setattr("tempfile.tempdir", str(temporary := tmp_path / "temporary"))
     temporary.mkdir()
     script = (
-        "import os, pathlib; from prunelab.scratch import scratch_folder; from prunelab.outputs import writing\n"
+        "import os, pathlib; from prunelab.support.files import scratch_folder\n"
+        "from prunelab.support.output_paths import writing\n"
         "with scratch_folder() as folder, writing(pathlib.Path('p.csv')) as file:\n"
         "    (folder / 'large').touch(); file.write_text('half'); os._exit(9)"
     )

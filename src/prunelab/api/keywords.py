@@ -6,6 +6,8 @@ PyTorch, so that `--help` is quick. `options.py` parses and checks the values.
 
 from __future__ import annotations
 
+import inspect
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
@@ -269,3 +271,14 @@ def declarations(keywords: Any) -> dict[str, Declaration]:
     """Return the options of one of these classes by name, with its own before those that it shares."""
     names = [name for owner in keywords.__mro__ for name in vars(owner).get("__annotations__", ())]
     return {name: keywords.__dataclass_fields__[name].metadata["declaration"] for name in names}
+
+
+def parameters(keywords: Any) -> list[inspect.Parameter]:
+    known = inspect.signature(keywords).parameters
+    return [known[name] for name in declarations(keywords)]
+
+
+def documented(docstring: str, keywords: Any) -> str:
+    """Put each keyword's help in the place of a docstring's line `options: KEYWORDS`."""
+    lines = [f"{name}: {each.help}" for name, each in declarations(keywords).items()]
+    return re.sub(r"( +)options: KEYWORDS", lambda found: "\n".join(found[1] + line for line in lines), docstring)

@@ -1,13 +1,19 @@
 """What the user asked for: the keywords, parsed and checked before any model or data is read."""
 
 import inspect
-import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar, get_args
 
-from prunelab.api.keywords import EvaluateKeywords, FrontierKeywords, PruneKeywords, TrainKeywords, declarations
+from prunelab.api.keywords import (
+    EvaluateKeywords,
+    FrontierKeywords,
+    PruneKeywords,
+    TrainKeywords,
+    documented,
+    parameters,
+)
 from prunelab.api.session import require_at_least
 from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import DataLike
@@ -155,15 +161,14 @@ def takes(
     def publish(function: Callable[..., Any]) -> Any:
         own = inspect.signature(function)
         first, second, _ = own.parameters.values()
-        signature = own.replace(parameters=[first, second, *inspect.signature(keywords).parameters.values()])
+        signature = own.replace(parameters=[first, second, *parameters(keywords)])
 
         @wraps(function)
         def public(*args: Any, **kwargs: Any) -> Any:
             given = signature.bind(*args, **kwargs).arguments
             return function(given.pop(first.name), given.pop(second.name), Options(**given))
 
-        listed = "\n".join(f"{name}: {each.help}" for name, each in declarations(keywords).items())
-        public.__doc__ = (function.__doc__ or "").replace("options: KEYWORDS", textwrap.indent(listed, 8 * " ").strip())
+        public.__doc__ = documented(function.__doc__ or "", keywords)
         public.__signature__ = signature  # type: ignore[attr-defined]
         return public
 
