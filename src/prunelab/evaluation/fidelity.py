@@ -11,8 +11,7 @@ from prunelab.data import Batch, Feed
 from prunelab.structure.modules.running import outputs_of
 from prunelab.support.console import progress
 from prunelab.support.errors import PrunelabError
-from prunelab.tasks.metrics import Tally
-from prunelab.tasks.metrics import finite as finite
+from prunelab.tasks.metrics import Tally, finite
 from prunelab.tasks.task import Task, free_entries
 from prunelab.tasks.variation import RelativeError
 

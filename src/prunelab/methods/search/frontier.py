@@ -33,8 +33,6 @@ OUTCLASSED = 1.5
 SMALLER_SIDES = (0.75, 0.5)
 BASELINE_SAMPLES = 384
 
-Point = Trial
-
 
 @dataclass
 class Branch:
@@ -61,11 +59,11 @@ class Swept:
 class Sweep:
     """The search for points at any of `precisions`. The first problem has the original, and the steps."""
 
-    def __init__(self, problems: Sequence[Problem], options: AutoOptions, precisions: Sequence[str]) -> None:
+    def __init__(self, problems: Sequence[Problem], options: AutoOptions, precisions: Sequence[NumberFormat]) -> None:
         self._problems = problems
         self._root = problems[0]
         self._options = options
-        self._precisions = [NumberFormat(each) for each in precisions]
+        self._precisions = precisions
         self._search = Search(self._root)
         self._limit = COLLAPSE * abs(self._search.judge.baseline)
         self._baselines: dict[str, Trial] = {}

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from prunelab.artifact.quantization import NumberFormat
 from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.methods.auto.method import Auto
 from prunelab.methods.budget import Budget, Limit
@@ -45,7 +44,7 @@ def prune_within_drop(problem: Problem, method: Method, options: Options, points
         bisection = _FromOriginal(problem, points, kind, Auto(options))
     best = bisection.best()
     if best is None:
-        untouched = "cut or quantised" if NumberFormat(problem.precision).is_quantised else "cut"
+        untouched = "cut or quantised" if problem.precision.is_quantised else "cut"
         warn(f"No smaller model stayed within {points:g} points, so nothing was {untouched}. Allow more, or add steps.")
         best = problem.given.copy()
     return replace(best, details=best.details | {"max_drop": bisection.record()}, steps=problem.trainer.spent)
@@ -143,7 +142,6 @@ class _InRounds(_Bisection):
     def __init__(self, problem: Problem, points: float, kind: str, options: AutoOptions) -> None:
         super().__init__(problem, points, kind)
         self._options = options
-        self._precision = NumberFormat(problem.precision)
         # The last cut that passed, in float32, with its size and its form as shipped.
         self._last = replace(problem.given, quantization=None)
         self._size = 1.0
@@ -152,7 +150,7 @@ class _InRounds(_Bisection):
 
     def best(self) -> Candidate | None:
         trainer = self._problem.trainer
-        if self._precision.is_quantised and self._search.by_time:
+        if self._problem.precision.is_quantised and self._search.by_time:
             # Quantising alone is the first step.
             self._tried(self._last)
         search(self._attempt, self._propose, Bracket[Candidate](Outcome(self._size, True), Outcome(0.0, False)))
@@ -172,7 +170,7 @@ class _InRounds(_Bisection):
         steps = int(ROUND_STEPS * problem.trainer.allowed)
         further = share / self._size
         with quietly():
-            cut = self._search.cut_further(problem, self._options, self._last, further, steps, self._precision)
+            cut = self._search.cut_further(problem, self._options, self._last, further, steps, problem.precision)
         return Outcome(self._size, True, self._best) if cut and self._tried(cut) else Outcome(share, False)
 
     def _trained(self, candidate: Candidate, steps: int) -> Candidate:
@@ -181,7 +179,7 @@ class _InRounds(_Bisection):
 
     def _tried(self, cut: Candidate, must_shrink: bool = True) -> bool:
         """Tell whether a cut passes. The next round then starts from it."""
-        shipped, size = self._search.sized(self._problem, cut, self._precision)
+        shipped, size = self._search.sized(self._problem, cut, self._problem.precision)
         if must_shrink and size >= self._size:
             return False
         # The last round's own record is of a model that no longer exists.
