@@ -76,14 +76,15 @@ def require_kind(kind: str, source: str, preprocessing: Preprocessing) -> None:
     nouns = {"packets": "packets", "table": "a general table", "text": "texts"}
     held, taken = (nouns.get(each, "images or arrays") for each in (kind, preprocessing.kind))
     if held != taken and kind != "tensors":
-        hint = " Texts need a tokeniser: that of an hf: model, or preprocessing= in Python." * (kind == "text")
+        hint = " Texts need a tokeniser: that of an hf: model, or preprocessing= in Python." if kind == "text" else ""
         raise PrunelabError(f"{source} holds {held}, and the model takes {taken}.{hint}")
 
 
 def require_shape(store: Store, source: str, preprocessing: Preprocessing) -> None:
     if not isinstance(preprocessing, ArrayPreprocessing) or isinstance(store, FolderStore | BatchStore):
         return
-    if (expected := preprocessing.shape) and (shape := store.shape()) != expected:
+    expected = preprocessing.shape
+    if expected and (shape := store.shape()) != expected:
         is_resizable = preprocessing.resize and len(shape) == 3 and shape[0] == expected[0]
         if not is_resizable:
             raise PrunelabError(

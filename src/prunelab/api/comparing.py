@@ -73,14 +73,16 @@ class PairedTiming:
     def sizes(self) -> dict[str, tuple[float, float, float]]:
         """Return the time, its ceiling and the time at the start: as shares, and in milliseconds if a limit is."""
         shares = 1 / self.speedup, self.ceiling(), 1.0
-        if not (counts := [each.count for each in self.limits if not each.shares]):
+        counts = [each.count for each in self.limits if not each.shares]
+        if not counts:
             return {"latency": shares}
         return {"latency": shares, "latency_ms": (self.pruned.median, min(counts), self.given.median)}
 
 
 def warn_if_busy(*timings: Timing) -> None:
     if any(timing.busy for timing in timings):
-        spread, share = max(each.spread for each in timings), min(1.0, *(each.cpu_share for each in timings))
+        spread = max(each.spread for each in timings)
+        share = min(1.0, *(each.cpu_share for each in timings))
         warn(
             f"The machine is busy: the times have a spread of {spread:.0%}, and this process had {share:.0%} of a "
             "core. Time the model again when it is idle, with `evaluate --latency`."
@@ -189,7 +191,8 @@ class Comparer:
     def _original(self, manifest: Manifest, known: Measurement | None) -> tuple[Measurement, Manifest, str]:
         """Return the unpruned model's measurement, which a pruned artifact carries with it."""
         fingerprint, baseline = self._tested.fingerprint(), manifest.baseline
-        if detector := manifest.detector:
+        detector = manifest.detector
+        if detector:
             fingerprint += f" {detector.benign} {detector.false_alarms}"
             fingerprint += f" {detector.site}" if detector.site and detector.false_alarms else ""
         if baseline is None:

@@ -173,9 +173,12 @@ def _measured(
     sources = sorted({point.source for point in wanted})
     models = [builders[source].problem.given for source in sources] + [point.candidate for point in wanted[1:]]
     exports = [timer.timed(each.deployed()) for each in progress(models, "Exporting", len(models))]
-    warn_if_busy(*(timings := interleaved(exports, timer.timing.seconds)))
-    starts, times = dict(zip(sources, timings, strict=False)), [timings[0], *timings[len(sources) :]]
-    known, found = {source: builders[source].comparer.given() for source in sources}, dict[Trial, FrontierPoint]()
+    timings = interleaved(exports, timer.timing.seconds)
+    warn_if_busy(*timings)
+    starts = dict(zip(sources, timings, strict=False))
+    times = [timings[0], *timings[len(sources) :]]
+    known = {source: builders[source].comparer.given() for source in sources}
+    found = dict[Trial, FrontierPoint]()
     for point, timing in zip(wanted, times, strict=True):
         builder = builders[point.source]
         final = replace(point.candidate, model=clone(point.candidate.model), details={})

@@ -55,7 +55,8 @@ class FrontierPoint:
     @property
     def accuracy_interval(self) -> tuple[float, float] | None:
         """Wilson's 95% interval of the accuracy, if each test sample is either right or wrong."""
-        if (accuracy := self.measurement.accuracy) is None or not self.measurement.per_class:
+        accuracy = self.measurement.accuracy
+        if accuracy is None or not self.measurement.per_class:
             return None
         samples = self.measurement.samples
         low, high = binomtest(round(accuracy * samples), samples).proportion_ci(method="wilson")
@@ -116,7 +117,8 @@ class FrontierResult:
             path: The folder. Files in it that are not a frontier's stay.
             force: Replace a frontier that is there already.
         """
-        folder, artifacts = Path(path).expanduser(), {each.name: each.artifact for each in self.baselines + self.points}
+        folder = Path(path).expanduser()
+        artifacts = {each.name: each.artifact for each in self.baselines + self.points}
         with claimed(folder, force):
             # While the artifacts change, nothing may list them with their old figures.
             for file in (folder / INDEX, *report_files(folder)):

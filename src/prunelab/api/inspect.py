@@ -97,7 +97,9 @@ def inspect(
 def _without_data(model: Artifact | nn.Module, device: torch.device) -> tuple[nn.Module, Inputs]:
     if not isinstance(model, Artifact) or model.preprocessing.shape is None:
         raise PrunelabError("The model's input shape is not known. Give `--data`, or `--input-shape 3,32,32`.")
-    module, signature, shape = plain_copy(model.model).to(device), model.manifest.signature, model.preprocessing.shape
+    module = plain_copy(model.model).to(device)
+    signature = model.manifest.signature
+    shape = model.preprocessing.shape
     example = signature.random_inputs(2).to(device) if signature else torch.randn(2, *shape, device=device)
     require_one_pass(module)
     with explained(f"The model cannot run on inputs of shape {shape}", "Give `--data`."):

@@ -111,7 +111,8 @@ class ResultBuilder:
         if detector is None:
             return None
         final.data = replace(final.data, manifest=final.data.manifest.model_copy(update={"detector": detector}))
-        if "flash" in budget.bounds and (target := provider_of("flash", self.problem.target)):
+        target = provider_of("flash", self.problem.target) if "flash" in budget.bounds else None
+        if target:
             flash = target.resources["flash"](target, self.problem.given.deployed(), final.precision)
             final.measured["flash"] = flash.measure(final.deployed())
         return detector
@@ -119,12 +120,14 @@ class ResultBuilder:
     def _described(self, final: Candidate, manifest: Manifest) -> dict[str, Any]:
         """Return the details that any method's result may have."""
         details: dict[str, Any] = {}
-        if scales := final.quantization:
+        scales = final.quantization
+        if scales:
             stored, layers = len(scales.weights), len(prunable_weights(final.model))
             # The C finds its activations' scales as it runs.
             integer = len(scales.integer_layers) if self.problem.target.integer_kernels else stored
             details["int8"] = {"integer": integer, "weights_only": stored - integer, "float32": max(layers - stored, 0)}
-        if read := manifest.inputs_read():
+        read = manifest.inputs_read()
+        if read:
             details["inputs_read"] = read
         if manifest.preprocessing != self.comparer.subject.given.preprocessing:
             details["input_shape"] = list(manifest.preprocessing.shape or ())

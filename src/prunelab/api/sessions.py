@@ -91,7 +91,8 @@ class Session:
         # A Dataset's transforms may draw random numbers when it is fingerprinted.
         with runtime(0):
             samples = [(feed.samples.fingerprint(), feed.sample_digest()) for feed in (trainer.feed, val)]
-        weights, preprocessing = weights_digest(subject.model), subject.given.preprocessing.model_dump()
+        weights = weights_digest(subject.model)
+        preprocessing = subject.given.preprocessing.model_dump()
         software = [version("prunelab"), version("torch"), subject.device.type]
         rest = [trainer.recipe, trainer.allowed, settings, software]
         # A Dataset's transforms may have a generator of their own, so only the labels must agree.

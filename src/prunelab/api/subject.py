@@ -85,12 +85,14 @@ class Subject:
         require_finite(module.to(device).eval())
         feed = Feed(data.main, artifact.preprocessing, device)
         found = detect_interface(module, artifact.manifest, data, feed, asked, changes=use in ("change", "export"))
-        if is_plain := found.signature is None:
+        is_plain = found.signature is None
+        if is_plain:
             require_fit(artifact, data, has_one_shape=True)
         if found.ignored and use == "change":
             ignored = listing(found.ignored)
             warn(f"The task {found.task.name} ignores the outputs {ignored}, so their values may change.")
-        if isinstance(texts := artifact.preprocessing, TextPreprocessing):
+        texts = artifact.preprocessing
+        if isinstance(texts, TextPreprocessing):
             data = texts_for(data, texts, apart=isinstance(found.task, Embed))
         fields: dict[str, Any] = {"task": None}
         if found.classes:
@@ -139,7 +141,8 @@ class Subject:
             return measure(model, self.feed(samples), None, shipped, self.task)
         known = self.class_names
         classes = self.data.classes or known
-        if count := int((samples.labels >= len(known)).sum()):
+        count = int((samples.labels >= len(known)).sum())
+        if count:
             warn(f"{count:,} test rows count as errors: the model has no class {listing(classes[len(known) :])}.")
         added = detector_figures(classes, self.given.manifest.detector)
         return measure(model, self.feed(samples), classes, shipped, added=added)
@@ -200,7 +203,8 @@ class Subject:
         """Return whether the weights are random. Where that is not known, accuracy near chance counts as such."""
         if self.given.trained or not self.has_classes(feed.samples):
             return False
-        if (random := self.given.random_weights) and random.is_still_random(self.given.model, "all"):
+        random = self.given.random_weights
+        if random and random.is_still_random(self.given.model, "all"):
             return True
         sample = feed.over(feed.samples.balanced(128, seed=0))
         labels = sample.samples.labels
@@ -268,8 +272,11 @@ class Subject:
         for part in self.data.parts():
             if isinstance(part.store, FolderStore):
                 part.store.require_readable()
-        if (reading := self.data.reading) and self.data.labelled and (classes := self.data.classes):
-            if self.class_count and splits.train.labels.max() >= (known := len(manifest.classes or classes)):
+        reading = self.data.reading
+        classes = self.data.classes
+        if reading and self.data.labelled and classes:
+            known = len(manifest.classes or classes)
+            if self.class_count and splits.train.labels.max() >= known:
                 raise PrunelabError(
                     f"The model cannot learn from {self.data.source}: it has no class {listing(classes[known:])}. "
                     "Merge those labels into its classes with `--group`, or train a new model."

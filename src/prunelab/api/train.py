@@ -72,7 +72,8 @@ def train(model: ModelLike, data: DataLike, options: Options) -> TrainResult:
         benchmarks = Benchmarks(options.robustness, options.robustness_options, subject, tested, options.limit, seed)
 
         started = time.perf_counter()
-        feed, val = subject.feed(splits.train.limited(options.train_limit, seed)).on_device(), subject.feed(splits.val)
+        feed = subject.feed(splits.train.limited(options.train_limit, seed)).on_device()
+        val = subject.feed(splits.val)
         history = History(trained, feed, val) if options.history else None
         trainer = _fit(session, subject, feed, val, history)
         seconds = time.perf_counter() - started + trainer.journal.earlier_seconds
@@ -117,7 +118,8 @@ def fit_head(model: nn.Module, feed: Feed, seed: int) -> None:
 
     A small data set gives too few steps to train a random head.
     """
-    head, sample = find_head(model, feed.example()), feed.over(feed.samples.balanced(HEAD_SAMPLES, seed))
+    head = find_head(model, feed.example())
+    sample = feed.over(feed.samples.balanced(HEAD_SAMPLES, seed))
     labels = sample.samples.labels
     if not isinstance(head, nn.Linear) or head.bias is None or len(labels.unique()) < head.out_features:
         return

@@ -59,7 +59,8 @@ def write_folder(path: Path, write: Callable[[Path], None], force: bool) -> None
     with claimed(path, force), explained(f"Cannot write {path}"):
         path = path.resolve()
         try:
-            (scratch := _sibling(path, "new")).mkdir()
+            scratch = _sibling(path, "new")
+            scratch.mkdir()
             write(scratch)
             for file in scratch.iterdir():
                 with file.open("rb+") as stream:
@@ -88,7 +89,8 @@ def _sibling(path: Path, role: str) -> Path:
 def _recover(path: Path) -> None:
     """Finish a replacement or undo it, from wherever an error or a kill stopped it."""
     shutil.rmtree(_sibling(path, "new"), ignore_errors=True)
-    if not (old := _sibling(path, "old")).exists():
+    old = _sibling(path, "old")
+    if not old.exists():
         return
     if not path.exists():
         old.rename(path)

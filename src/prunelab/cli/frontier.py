@@ -49,7 +49,8 @@ def show_frontier(result: dict[str, Any]) -> None:
     original = result["baselines"][0]
 
     def cells(point: dict[str, Any]) -> list[str]:
-        score = "NaN" if (value := score_of(point, result["chosen_by"])[1]) is None else f"{value:.4g}"
+        value = score_of(point, result["chosen_by"])[1]
+        score = "NaN" if value is None else f"{value:.4g}"
         return [
             point["name"],
             f"{point['latency_ms']:.3g}",

@@ -42,7 +42,8 @@ def _describe(found: dict[str, Any]) -> None:
     takes, gives = {name: each["shape"] for name, each in found["inputs"].items()}, found["outputs"]
     sides = (", ".join(f"{name} {tuple(sizes)}" for name, sizes in side.items()) for side in (takes, gives))
     typer.echo(f"Task {found['task']}, from {' to '.join(sides)}\n")
-    if read := found["inputs_read"]:
+    read = found["inputs_read"]
+    if read:
         typer.echo(f"It reads {len(read):,} of its inputs: {', '.join(read)}\n")
     rows = [
         [row["name"], row["type"], f"{row['flops']:,}", share(row["flops"]), f"{row['params']:,}"]

@@ -66,16 +66,19 @@ def measurements(**named: dict[str, Any]) -> None:
     known = {key: row for key, row in (own | ROWS).items() if all(m.get(key) is not None for m in named.values())}
     rows = [[title, *(format(m[key], style) for m in named.values())] for key, (title, style) in known.items()]
     table(["", *(name.capitalize() for name in named)], rows, right=range(1, len(named) + 1))
-    how_timed(last := list(named.values())[-1])
+    last = list(named.values())[-1]
+    how_timed(last)
     baselines(last)
 
 
 def baselines(measured: dict[str, Any]) -> None:
-    if not (found := measured.get("baselines")):
+    found = measured.get("baselines")
+    if not found:
         return
     keys = [key for key in ROWS if all(each.get(key) is not None for each in found.values())]
     titles = {"boosting": "Gradient boosting, of any size"}
-    if tree := found.get("tree"):
+    tree = found.get("tree")
+    if tree:
         titles["tree"] = f"Decision tree, in {tree['flash_bytes']:,} of {tree['flash_allowed']:,} bytes"
     rows = [[titles[name], *(format(each[key], ROWS[key][1]) for key in keys)] for name, each in found.items()]
     typer.echo()
@@ -83,7 +86,8 @@ def baselines(measured: dict[str, Any]) -> None:
 
 
 def how_timed(measured: dict[str, Any]) -> None:
-    if how := measured.get("latency_settings"):
+    how = measured.get("latency_settings")
+    if how:
         typer.echo(f"Latency is in {how['runtime']}, at batch {how['batch']} with {how['threads']} thread(s).")
 
 
@@ -136,7 +140,8 @@ def fidelity(result: dict[str, Any]) -> None:
 
     for name, value in (result.get("likeness") or {}).items():
         typer.echo(f"{title_of(name)}: {'none to measure' if value is None else format(value, '.4f')}")
-    if errors := result.get("fidelity"):
+    errors = result.get("fidelity")
+    if errors:
         each = (f"{name} {'NaN' if error is None else format(error, '.2%')}" for name, error in errors.items())
         typer.echo(f"Relative error: {', '.join(each)}")
 
@@ -149,7 +154,8 @@ def comparison(result: dict[str, Any]) -> None:
     change = "" if delta is None else f"Δ accuracy {delta:+z.2f} points, "
     typer.echo(f"\n{change}FLOPs reduction {reduction:.2f}%{speedup}")
     fidelity(result)
-    if saved := result.get("energy_estimate"):
+    saved = result.get("energy_estimate")
+    if saved:
         typer.echo(
             f"Estimate, at {saved['watts']:g} W and {saved['grid_intensity']:g} g/kWh: a million inputs save "
             f"{saved['energy_saved_wh_per_million']:.3g} Wh and {saved['co2_saved_g_per_million']:.3g} g of CO2"
@@ -171,11 +177,14 @@ def pruning(result: dict[str, Any]) -> None:
         achieved += ", as predicted"
     if asked:
         typer.echo(f"Requested {asked}; achieved {achieved}{VERDICTS[budget['met']]}")
-    if shape := result["details"].get("input_shape"):
+    shape = result["details"].get("input_shape")
+    if shape:
         typer.echo(f"The input is now {' x '.join(map(str, shape))}")
-    if speedup := result["details"].get("speedup_over_given"):
+    speedup = result["details"].get("speedup_over_given")
+    if speedup:
         typer.echo(f"Speed-up over the model given: {speedup:.2f}x")
-    if layers := result["details"].get("int8"):
+    layers = result["details"].get("int8")
+    if layers:
         typer.echo(
             f"int8 for {result['target']}: {layers['integer']} layers compute in integers, {layers['weights_only']} "
             f"only store them, and {layers['float32']} stay in float32"

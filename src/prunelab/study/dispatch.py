@@ -42,7 +42,8 @@ class Dispatcher:
         """
         missing = self._missing(planned)
         twins = find_twins() if missing else {}
-        total, waiting = self.ran + len(missing), deque(sorted(missing, key=lambda each: each[1].parent is not None))
+        total = self.ran + len(missing)
+        waiting = deque(sorted(missing, key=lambda each: each[1].parent is not None))
         note(f"{len(missing):,} of {len({cell.key for cell, _ in planned}):,} cells to run")
         running: dict[Future[Outcome], Planned] = {}
         attempts: Counter[str] = Counter()
@@ -61,7 +62,8 @@ class Dispatcher:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 cell, task = running.pop(future)
                 attempts[cell.key] += 1
-                if (error := future.exception()) is None:
+                error = future.exception()
+                if error is None:
                     self._store(cell, future.result(), total)
                 elif attempts[cell.key] < ATTEMPTS:
                     warn(f"The worker was lost on {describe(cell)}. Trying again.")
@@ -79,7 +81,8 @@ class Dispatcher:
         """Read the stored results into `records`, and return the cells that are left to run."""
         unique = {cell.key: (cell, task) for cell, task in planned}
         for key in unique:
-            if (record := self._folder.record(key)) and not (self._retry_failed and record.status == "failed"):
+            record = self._folder.record(key)
+            if record and not (self._retry_failed and record.status == "failed"):
                 self.records[key] = record
         # A baseline whose model has been deleted is made again if another cell needs it.
         for parent in {task.parent for key, (_, task) in unique.items() if key not in self.records}:

@@ -60,7 +60,7 @@ def _keyed_fields(manifest: Manifest) -> str:
         "detector": {"site"} if manifest.detector else True,
         "preprocessing": {"legacy_decoding": True, "columns": {"__all__": {"spellings"}}},
         "readings": {"__all__": {"ipv4_only", "rules", "use"}},
-        "splits": {"__all__": {"copies_together", "moves", "learnt"}},
+        "splits": {"__all__": {"copies_together", "moves"}},
     }
     # A manifest that was made in memory had format 1 in those keys.
     version = 2 if manifest.format_version == 2 else 1
@@ -88,9 +88,11 @@ class Objects:
 
     def _model(self, entry: Any) -> Any:
         fields = _fields(entry)
-        if not isinstance(model := fields.get("name"), nn.Module | Artifact):
+        model = fields.get("name")
+        if not isinstance(model, nn.Module | Artifact):
             return fields if isinstance(entry, Mapping | PathLike) else entry
-        if extra := sorted(fields.keys() - {"name", "label", "data", "budgets", "preprocessing", "base", "task"}):
+        extra = sorted(fields.keys() - {"name", "label", "data", "budgets", "preprocessing", "base", "task"})
+        if extra:
             raise PrunelabError(
                 f'A model that is given as an object takes no {extra[0]}. Scale its inputs with "preprocessing".'
             )
@@ -103,7 +105,8 @@ class Objects:
     def _data(self, entry: Any) -> Any:
         fields = _fields(entry)
         for key in ("name", "val", "test"):
-            if not isinstance(value := fields.get(key), str | int | float | None):
+            value = fields.get(key)
+            if not isinstance(value, str | int | float | None):
                 fields[key] = f"<data {len(self.data) + 1}>"
                 self.data[fields[key]] = value
                 if key == "name":

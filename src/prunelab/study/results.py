@@ -194,7 +194,8 @@ class StudyFolder:
         for file in sorted(self.path.glob("cells/[0-9a-f]*.json")):
             # A damaged cell is reported if the study needs it.
             with suppress(PrunelabError):
-                if record := self.record(file.stem):
+                record = self.record(file.stem)
+                if record:
                     yield record.task
 
     def model(self, key: str) -> Path:

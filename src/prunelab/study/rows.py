@@ -250,7 +250,8 @@ def _entry(setting: SettingResults, axis: Axis, label: str, rows: list[Row], kep
     for seed, base in setting.baselines.items():
         points = [(ratio(axis)(row.runs[seed], base) or 0.0, row.runs[seed]) for row in rows if seed in row.runs]
         below, above = [p for p in points if p[0] <= kept], [p for p in points if p[0] > kept]
-        if exact := [record for size, record in points if same_size(size, kept)]:
+        exact = [record for size, record in points if same_size(size, kept)]
+        if exact:
             blends[seed] = [(1 / len(exact), record) for record in exact]
         elif below and above:
             (low, smaller), (high, larger) = max(below, key=lambda p: p[0]), min(above, key=lambda p: p[0])

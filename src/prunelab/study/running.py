@@ -112,7 +112,8 @@ class _Plan:
         self._settings = Sources(self._spec, at, file, data, trust_code, rules).settings()
         self._arms = [arms[self._spec.models.index(setting.entry)] for setting in self._settings]
         for setting, its_arms in zip(self._settings, self._arms, strict=True):
-            if target := setting.target:
+            target = setting.target
+            if target:
                 with at("target"):
                     for arm in its_arms:
                         cut: dict[str, Any] = {"method": arm.method.name, "keep": arm.keep, "options": arm.options}
@@ -172,7 +173,8 @@ class _Plan:
                 spec = self._spec.model_copy(update={"robustness_options": options})
                 others = main_cells(spec, setting.with_benchmarks(benchmarks), arms, choice)
                 for (cell, _), (other, _) in zip(own, others, strict=True):
-                    twins[cell.key] += [other.key] * (other.key != cell.key)
+                    if other.key != cell.key:
+                        twins[cell.key].append(other.key)
         return twins
 
     def _index(self, planned: list[list[Planned]], choices: list[Choice]) -> Index:

@@ -70,7 +70,8 @@ class Sources:
         self._rules = rules
         self._spec, self._at, self._trust_code, self._objects = spec, at, trust_code, file.objects
         self._roots = [file.folder or Path()]
-        if root := os.environ.get("PRUNELAB_DATA"):
+        root = os.environ.get("PRUNELAB_DATA")
+        if root:
             self._roots.append(Path(root))
         self._replacement: str | None = None
         if data is not None:
@@ -94,11 +95,13 @@ class Sources:
         for number, model in enumerate(spec.models):
             with self._at("models", number):
                 sources = {name: self._model(model, name) for name in [model.name, *searched]}
-                if unknown_labels := set(model.data) - {entry.label or _short(entry.name) for entry in spec.data}:
+                unknown_labels = set(model.data) - {entry.label or _short(entry.name) for entry in spec.data}
+                if unknown_labels:
                     raise unknown("data set", min(unknown_labels), labels)
             for place, (entry, label) in enumerate(zip(spec.data, labels, strict=True)):
                 if not model.data or (entry.label or _short(entry.name)) in model.data:
-                    setting = Setting(model, label, sources, data := self._data(entry, place), data, target=target)
+                    data = self._data(entry, place)
+                    setting = Setting(model, label, sources, data, data, target=target)
                     with self._at("models", number):
                         if any(other.label() == setting.label() for other in found):
                             raise PrunelabError(f"Two rows would be called {setting.label()}. Give each a label.")
@@ -111,7 +114,8 @@ class Sources:
 
     def _find(self, name: str, what: str, may_be: tuple[str, ...] = ()) -> str:
         places = [root / Path(name).expanduser() for root in self._roots]
-        if found := next((place for place in places if place.exists()), None):
+        found = next((place for place in places if place.exists()), None)
+        if found:
             return str(found.absolute())
         if name in may_be:
             return name
@@ -121,13 +125,16 @@ class Sources:
         )
 
     def _target(self) -> TargetSource | None:
-        if (name := self._spec.target) is None:
+        name = self._spec.target
+        if name is None:
             return None
         with self._at("target"):
             if name.lower().endswith(".json"):
-                find_target(file := self._find(name, "the timings"))
+                file = self._find(name, "the timings")
+                find_target(file)
                 return TargetSource(name=file, digest=_digest(file))
-            return TargetSource(name=(name := find_target(name).name), digest=name)
+            name = find_target(name).name
+            return TargetSource(name=name, digest=name)
 
     def _located(self, name: str, library: Library) -> str:
         """Return a model's name, with the full path of the file or folder in it."""
@@ -145,7 +152,8 @@ class Sources:
     def _model(self, entry: ModelEntry, name: str) -> ModelSource:
         named = find_task(entry.task or self._spec.task)
         task = named and named.name
-        if given := self._objects.models.get(name):
+        given = self._objects.models.get(name)
+        if given:
             given.base()
             return ModelSource(name=name, given=given, task=task, digest=_hash([entry.label, given.digest()]))
         is_folder = Path(name).parent.name or any((root / name).is_dir() for root in self._roots)
@@ -263,7 +271,8 @@ def _model_digest(name: str) -> str:
 
 def _digest(source: str | Path) -> str:
     """Hash a file's content, or the names and sizes of a folder's files. A data set's name stands for itself."""
-    if not (path := Path(source)).exists():
+    path = Path(source)
+    if not path.exists():
         return str(source)
     if path.is_file():
         with path.open("rb") as stream:

@@ -55,7 +55,8 @@ def note(message: str) -> None:
 def warn(message: str) -> None:
     """Show a warning, even when quiet, since it bears on whether the figures can be trusted."""
     message = worded(message)
-    if (messages := _collected.get()) is None:
+    messages = _collected.get()
+    if messages is None:
         _console.print(f"Warning: {message}", style="yellow")
     elif message not in messages:
         messages.append(message)

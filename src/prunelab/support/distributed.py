@@ -61,11 +61,13 @@ def current_group() -> "distributed.ProcessGroup | None":
 
 
 def rank() -> int:
-    return 0 if (group := _group.get()) is None else group.rank()
+    group = _group.get()
+    return 0 if group is None else group.rank()
 
 
 def world_size() -> int:
-    return 1 if (group := _group.get()) is None else group.size()
+    group = _group.get()
+    return 1 if group is None else group.size()
 
 
 @contextmanager
@@ -127,9 +129,11 @@ def _explaining_lost_peers() -> AbstractContextManager[None]:
 
 def all_reduce(tensor: Tensor) -> Tensor:
     """Return the sum of a tensor over the ranks. The tensor may be overwritten."""
-    if (group := current_group()) is not None:
+    group = current_group()
+    if group is not None:
         with _explaining_lost_peers():
-            distributed.all_reduce(tensor := tensor.contiguous(), group=group)
+            tensor = tensor.contiguous()
+            distributed.all_reduce(tensor, group=group)
     return tensor
 
 
@@ -179,9 +183,11 @@ def only_on_rank_zero(context: Callable[[], AbstractContextManager[Any]]) -> Ite
 
 def broadcast(tensors: Iterable[Tensor]) -> None:
     """Give each tensor rank 0's values, in place."""
-    for tensor in () if (group := current_group()) is None else tensors:
+    group = current_group()
+    for tensor in () if group is None else tensors:
         with _explaining_lost_peers():
-            distributed.broadcast(values := tensor.detach().contiguous(), 0, group)
+            values = tensor.detach().contiguous()
+            distributed.broadcast(values, 0, group)
         tensor.detach().copy_(values)
 
 

@@ -40,7 +40,8 @@ def replacing(path: Path, locks: bool = True) -> Iterator[Path]:
             with explained(f"Cannot write {path}"):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 scratch.unlink(missing_ok=True)
-                if keeps_mode := path.is_file() and not path.is_symlink():
+                keeps_mode = path.is_file() and not path.is_symlink()
+                if keeps_mode:
                     scratch.touch(0o600)
                 yield scratch
                 with scratch.open("rb+") as stream:
@@ -62,7 +63,8 @@ def require_writable(path: Path, size: int = 0) -> None:
     """Check that `size` bytes can be written at `path`, so that a run fails before its work and not after."""
     with explained(f"Cannot write {path}", "Choose another `--out|path`."):
         nearest = next(parent for parent in path.resolve().parents if parent.exists())
-        if (free := shutil.disk_usage(nearest).free) <= size:
+        free = shutil.disk_usage(nearest).free
+        if free <= size:
             needed = f", and {path} may need {size:,}" if size else ""
             raise PrunelabError(
                 f"The disk of {nearest} has {free:,} bytes free{needed}. Make room, or choose another `--out|path`."
@@ -101,7 +103,8 @@ def require_inside(file: Path, folder: Path) -> None:
 def read_json(file: Path, folder: Path, remedy: str) -> dict[str, Any]:
     with explained(f"Cannot read {file}", remedy):
         require_inside(file, folder)
-        if (size := file.stat().st_size) > MOST_JSON_BYTES:
+        size = file.stat().st_size
+        if size > MOST_JSON_BYTES:
             raise PrunelabError(f"{file} has {size:,} bytes, and the limit is {MOST_JSON_BYTES:,}.")
         return {**json.loads(file.read_bytes())}
 
@@ -151,7 +154,8 @@ ALWAYS_ALLOWED, MOST_EXPANSION = 2**30, 100
 
 def require_plausible(path: Path, claimed: int) -> None:
     """Refuse a file that claims to unpack to far more bytes than it has, as a decompression bomb does."""
-    if claimed > max(ALWAYS_ALLOWED, MOST_EXPANSION * (size := path.stat().st_size)):
+    size = path.stat().st_size
+    if claimed > max(ALWAYS_ALLOWED, MOST_EXPANSION * size):
         raise PrunelabError(
             f"{path} has {size:,} bytes, and claims to hold {claimed:,}. The limit is {MOST_EXPANSION} times a file's "
             f"size, or {ALWAYS_ALLOWED:,} bytes. If the claim is true, save the file without compression."

@@ -23,7 +23,8 @@ AND = " + "
 
 def one_name(paths: Iterable[object]) -> str:
     """Join the paths of one data set's files into a single name, which can be passed wherever a path is taken."""
-    if len(names := list(dict.fromkeys(map(str, paths)))) == 1:
+    names = list(dict.fromkeys(map(str, paths)))
+    if len(names) == 1:
         return names[0]
     # With a slash in each, no part of the whole is longer than a file's name may be.
     return AND.join(str(Path(name).expanduser().absolute()) for name in names)
@@ -49,7 +50,8 @@ def require_free_file(out: Path, force: bool) -> None:
     """Check early that `writing` may replace `out`, and can. A pipe or a device has nothing to lose."""
     if out.is_dir():
         raise PrunelabError(f"{out} is a folder. {OTHER_PATH}")
-    if (place := out.resolve()).name in (MANIFEST, WEIGHTS) and place.with_name(MANIFEST).is_file():
+    place = out.resolve()
+    if place.name in (MANIFEST, WEIGHTS) and place.with_name(MANIFEST).is_file():
         raise PrunelabError(f"{out} is part of the artifact {place.parent}. {OTHER_PATH}")
     if out.is_file() and not force:
         raise already_there(out)
@@ -74,7 +76,8 @@ def writing(out: Path) -> Iterator[Path]:
 
 def report_files(folder: Path) -> set[Path]:
     """Return the files of the report that prunelab wrote in this folder, if there is one."""
-    if not (listing := folder / REPORT_LISTING).is_file():
+    listing = folder / REPORT_LISTING
+    if not listing.is_file():
         return set()
     with explained(f"Cannot read {listing}", "Delete it."):
         names = set(listing.read_text(encoding="utf-8").split())
@@ -105,7 +108,8 @@ def _paths(inputs: Iterable[object]) -> Iterator[Path]:
         spellings = text, file if file.endswith(".py") else "", text.partition("=")[2]
         paths = (Path(spelling).expanduser() for spelling in spellings if spelling)
         # Unlike Path.exists, os.path.exists does not raise for a name that is too long.
-        if found := next(filter(os.path.exists, paths), None):
+        found = next(filter(os.path.exists, paths), None)
+        if found:
             yield found
         elif text:
             for name in map(str, named_in(Path(text))):
