@@ -1,6 +1,5 @@
 """The tasks by name."""
 
-from prunelab.libraries.registry import usual_task as usual_task
 from prunelab.support.errors import PrunelabError, unknown
 from prunelab.tasks.classify import Classify
 from prunelab.tasks.embed import Embed
