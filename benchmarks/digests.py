@@ -52,7 +52,7 @@ def main() -> None:
         (mlp, {"keep": "params=600"}),
         (mlp, {"keep": "params=200", "steps": 250}),
         (mlp, {"keep": "flash=6KB"}),
-        (mlp, {"keep": ["flash=4KB", "flops=40%"], "options": {"int8": True}}),
+        (mlp, {"keep": ["flash=4KB", "flops=40%"], "precision": "int8"}),
         (mlp, {"keep": "latency=80%", "precision": "int8", "steps": 10}),
         (mlp, {"max_drop": 5, "val": test, "method": "class-blind"}),
         (mlp, {"max_drop": 5, "steps": 72, "precision": "int8", "options": {"depth": False}, **few}),

@@ -44,7 +44,7 @@ class SimulatedRuntime(OnnxRuntime):
     asked: ClassVar[list] = []
     surprise = 0.0
 
-    def check(self, deployed, int8):
+    def check(self, deployed, precision):
         pass
 
     def timed(self, deployed):

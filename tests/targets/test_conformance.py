@@ -1,5 +1,6 @@
 """The rules that hold for every target, over the registry and the toy."""
 
+import copy
 import json
 import os
 import subprocess
@@ -11,7 +12,9 @@ import torch
 from torch import nn
 
 import prunelab
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.targets.converting import FileTarget
+from prunelab.targets.deployed import Deployed
 from prunelab.targets.registry import TARGETS
 from prunelab.targets.target import TimedTarget
 from prunelab.targets.timing import LatencyOptions
@@ -58,6 +61,29 @@ def export_path(folder, name):
 def model():
     torch.manual_seed(0)
     return fitted(nn.Sequential(nn.Linear(12, 256), nn.ReLU(), nn.Linear(256, 4)), TRAIN)
+
+
+def test_a_target_refuses_a_number_format_that_it_does_not_list(model, monkeypatch):
+    monkeypatch.setattr(TARGETS["c"], "precisions", (NumberFormat.FLOAT32,))
+    with pytest.raises(prunelab.PrunelabError, match='c does not run int8. Use precision="float32"'):
+        prunelab.prune(model, TRAIN, test=TEST, target="c", precision="int8")
+
+
+@pytest.mark.parametrize("method", ["auto", "fresh"])
+def test_the_option_int8_is_refused_with_its_successor(method, model):
+    with pytest.raises(prunelab.PrunelabError, match='precision="int8"'):
+        prunelab.prune(model, TRAIN, method=method, keep="flash=4KB", steps=1, options={"int8": True})
+
+
+def test_a_model_is_copied_for_export_only_if_it_has_to_change(model):
+    preprocessing = prunelab.ArrayPreprocessing(shape=(12,))
+    assert Deployed(model.eval(), preprocessing).model is model
+    for other in (copy.deepcopy(model).train(), copy.deepcopy(model).double()):
+        before = other.training, other[0].weight.dtype
+        ready = Deployed(other, preprocessing).model
+        assert (ready.training, ready[0].weight.dtype) == (False, torch.float32)
+        assert (other.training, other[0].weight.dtype) == before
+    assert all(each.requires_grad for each in model.parameters())
 
 
 @pytest.mark.slow
@@ -152,3 +178,12 @@ def test_no_file_of_an_export_replaces_an_input(cli, tmp_path):
 def test_an_arena_is_not_measured_for_another_runtime(model):
     with pytest.raises(prunelab.PrunelabError, match="tflite-micro does not measure latency"):
         prunelab.prune(model, TRAIN, keep=["latency=50%", "ram=48KB"])
+
+
+@pytest.mark.slow
+def test_export_quantises_a_float_model_for_a_converter_too(model, tmp_path):
+    prunelab.export(model, tmp_path / "floats.xml", data=TRAIN, test=TEST)
+    written = prunelab.export(model, tmp_path / "int8.xml", int8=True, data=TRAIN, test=TEST)
+    assert (written.int8, written.checked, written.samples) == (True, True, len(TEST[1]))
+    assert (tmp_path / "int8.bin").stat().st_size < 0.6 * (tmp_path / "floats.bin").stat().st_size
+    assert abs(written.accuracy_lost_pp) < 3

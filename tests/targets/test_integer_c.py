@@ -96,9 +96,8 @@ def test_integers_add_next_to_nothing_to_the_weights_own_rounding(size):
 
 def test_a_tables_missing_infinite_and_far_off_values(tmp_path):
     rows = [f"{n % 7 - 3},{1.7e9 + 128 * n},{n * 1e-9},{'abc'[n % 3]}" for n in range(90)]
-    artifact = prunelab.train(
-        "mlp:8", write_lines(tmp_path / "t.csv", ["small,time,tiny,label", *rows]), epochs=2
-    ).artifact
+    table = prunelab.load_data(write_lines(tmp_path / "t.csv", ["small,time,tiny,label", *rows]), use="time")
+    artifact = prunelab.train("mlp:8", table, epochs=2).artifact
     code = written(tmp_path, artifact.model, artifact.preprocessing)
     inputs = torch.tensor([[np.nan, 1.7e9 + 1280, 0], [np.inf, -np.inf, 2e-8], [-3, 1.7e9, 9e-7], [3e38, 0, -3e38]])
     found, expected = sanitised_scores(tmp_path, inputs), artifact.model(artifact.preprocessing(inputs)).detach()

@@ -13,16 +13,17 @@ from torch import nn
 
 from prunelab.api.checks import require_class_list
 from prunelab.api.load_model import load_model
+from prunelab.api.options import Options
 from prunelab.api.preprocessing import PreprocessingLike
 from prunelab.api.prune import prune
-from prunelab.api.reading import ModelLike, gather, manifest_of
+from prunelab.api.reading import ModelLike, manifest_of
 from prunelab.api.robustness import accuracy_of
-from prunelab.api.session import require_at_least, runtime
+from prunelab.api.sessions import Session
 from prunelab.api.subject import Subject
 from prunelab.api.task_detection import require_one_pass
 from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.quantization import NumberFormat, Quantization
-from prunelab.data import ArrayPreprocessing, Data, DataLike, Feed, Preprocessing, TableOptions
+from prunelab.data import ArrayPreprocessing, Data, DataLike, Feed, Preprocessing
 from prunelab.data.batch import Batch, first_tensor
 from prunelab.data.signature import Signature
 from prunelab.evaluation.fidelity import nearness
@@ -157,19 +158,30 @@ def export(
     sources = [model, *(each.source if isinstance(each, Data) else each for each in (data, val, test))]
     kind = check_export(destination, format, int8, data is not None, force, scales, sources)
     _check_c_options(kind, scales, name, layout)
-    require_at_least(1, limit=limit)
     if data is None and (val is not None or test is not None):
         raise PrunelabError("`--val` and `--test` go with `--data`. Give that too.")
 
-    with runtime(seed, threads, "cpu", quiet) as cpu, scratch_folder() as scratch:
-        manifest, tested = manifest_of(model), None
+    options = Options(
+        task=task,
+        preprocessing=preprocessing,
+        val=val,
+        test=test,
+        limit=limit,
+        seed=seed,
+        threads=threads,
+        device="cpu",
+        quiet=quiet,
+    )
+    with Session.open(options) as session, scratch_folder() as scratch:
+        manifest = manifest_of(model)
+        tested = None
         if data is None:
             deployed = deployed_without_data(model, preprocessing, input_shape, seed, task)
         else:
-            dataset = gather([model], data, val, test, TableOptions(seed=seed), labels_optional=True)
-            subject = Subject.of(model, dataset, preprocessing, cpu, seed, use="export", task=task)
+            dataset = session.read([model], data)
+            subject = session.subject(model, dataset, use="export")
             if int8 and not scales:
-                artifact = _quantised(subject, dataset, kind, task, limit, seed, quiet)
+                artifact = _quantised(subject, dataset, kind, options)
                 manifest = artifact.manifest
                 deployed = deploy(artifact.model, manifest)
                 samples = subject.splits(seed)[0].test
@@ -344,23 +356,21 @@ def _scaling(own: Preprocessing, asked: PreprocessingLike | None, shape: Sequenc
     return cast(Preprocessing, scaling)
 
 
-def _quantised(
-    subject: Subject, data: Data, kind: str, task: str | Task | None, limit: int | None, seed: int, quiet: bool
-) -> Artifact:
+def _quantised(subject: Subject, data: Data, kind: str, options: Options) -> Artifact:
     """Return what `prune` makes of the model in int8, with no budget, for the runtime of that format."""
     # The export is compared with the given model, so an earlier original's figures have no part in it.
     given = replace(subject.given, manifest=subject.given.manifest.model_copy(update={"baseline": None}))
     return prune(
         given,
         data,
-        task=task,
+        task=options.task,
         target=target_for(kind).name,
         precision=NumberFormat.INT8,
         latency=False,
-        limit=limit,
-        seed=seed,
-        device="cpu",
-        quiet=quiet,
+        limit=options.limit,
+        seed=options.seed,
+        device=options.device,
+        quiet=options.quiet,
     ).artifact
 
 

@@ -11,13 +11,13 @@ from torch import nn
 
 from prunelab.api.export import copy_together, deployed_without_data
 from prunelab.api.load_model import load_model
+from prunelab.api.options import Options
 from prunelab.api.preprocessing import PreprocessingLike
-from prunelab.api.reading import ModelLike, gather
-from prunelab.api.session import runtime
-from prunelab.api.subject import Subject
+from prunelab.api.reading import ModelLike
+from prunelab.api.sessions import Session
 from prunelab.artifact import Artifact
 from prunelab.artifact.quantization import NumberFormat
-from prunelab.data import Data, DataLike, TableOptions
+from prunelab.data import Data, DataLike
 from prunelab.support.errors import PrunelabError, validated
 from prunelab.support.files import scratch_folder
 from prunelab.support.output_paths import already_there, require_apart, require_free_file
@@ -108,11 +108,12 @@ def probe(
         raise already_there(folder)
     for file in FILES:
         require_free_file(folder / file, force)
-    with runtime(seed, threads, "cpu", quiet) as cpu, torch.no_grad(), scratch_folder() as scratch:
+    options = Options(task=task, preprocessing=preprocessing, seed=seed, threads=threads, device="cpu", quiet=quiet)
+    with Session.open(options) as session, torch.no_grad(), scratch_folder() as scratch:
         if data is not None:
-            dataset = gather([model], data, options=TableOptions(seed=seed), labels_optional=True)
-            subject = Subject.of(model, dataset, preprocessing, cpu, seed, use="export", task=task)
-            deployed, name = subject.deployed(subject.model), subject.given.manifest.base.name
+            subject = session.subject(model, session.read([model], data), use="export")
+            deployed = subject.deployed(subject.model)
+            name = subject.given.manifest.base.name
         else:
             if not isinstance(model, Artifact | nn.Module):
                 model = load_model(model, input_shape=input_shape, pretrained=False, task=task, seed=seed)

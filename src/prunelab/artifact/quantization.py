@@ -1,14 +1,13 @@
 """The number formats that a model can ship in, and the scales of a quantised one."""
 
 from enum import StrEnum
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, TypeAlias
 
 from pydantic import BaseModel, Field
 
 from prunelab.data.stored import StoredSettings
 from prunelab.support.errors import unknown
 
-Precision: TypeAlias = Literal["float32", "int8"]
 Scale: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 

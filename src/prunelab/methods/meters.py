@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
 
-from prunelab.artifact.quantization import NumberFormat
 from prunelab.methods.budget import Limit
 from prunelab.methods.problem import Candidate, Problem
 from prunelab.quantization.integer_graph import dummy_scales
@@ -31,13 +30,12 @@ class Meters:
 
     def __init__(self, problem: Problem, rough: bool = False) -> None:
         self._problem, self.rough = problem, rough
-        precision = NumberFormat(problem.precision)
         kinds = sorted({limit.kind for limit in problem.budget.limits}, reverse=True)
         self.resources: dict[str, Resource] = {}
         for kind in kinds:
             target = provider_of(kind, problem.target)
             if target:
-                self.resources[kind] = target.resources[kind](target, problem.given.deployed(), precision)
+                self.resources[kind] = target.resources[kind](target, problem.given.deployed(), problem.precision)
         self.ceilings = {kind: self._ceiling(kind) for kind in self.resources}
         self._margins = {kind: MARGIN if each.noisy else 1.0 for kind, each in self.resources.items()}
         self.uncut_proxies: dict[str, float] = {}

@@ -11,7 +11,7 @@ from scipy.sparse import csgraph
 from torch import nn
 from torch.fx import Node
 
-from prunelab.artifact.quantization import NumberFormat, Quantization
+from prunelab.artifact.quantization import Quantization
 from prunelab.data.batch import Inputs, first_tensor
 from prunelab.methods.problem import Candidate, Problem
 from prunelab.quantization.integer_graph import Assignment, IntegerGraph, dummy_scales
@@ -43,7 +43,7 @@ QUICK_COLUMNS = 2048
 
 def at_precision(problem: Problem, candidate: Candidate) -> Candidate:
     """Quantise the candidate in place, if it should be int8 and is not yet."""
-    if NumberFormat(problem.precision).is_quantised and candidate.quantization is None:
+    if problem.precision.is_quantised and candidate.quantization is None:
         candidate.quantization = quantise(problem.at_size_of(candidate), candidate.model, candidate.assignment)
     return candidate
 

@@ -91,7 +91,7 @@ class FileTarget(Target):
         """Return a function that runs the files on a batch of any size, one sample at a time."""
         return FixedSize(deployed, self.session(files).run, self.runtime)
 
-    def check(self, deployed: Deployed, int8: NumberFormat) -> None:
+    def check(self, deployed: Deployed, precision: NumberFormat) -> None:
         self.session(self.files(deployed))
 
     def shipped(self, deployed: Deployed) -> nn.Module:

@@ -275,11 +275,8 @@ class Deployed(nn.Module):
         return {key: json.dumps(value) for key, value in entries.items() if value is not None}
 
 
-def deploy(model: nn.Module, manifest: Any, *loose: Any) -> Deployed:
+def deploy(model: nn.Module, manifest: Manifest) -> Deployed:
     """Return a plain module in the form that targets export, with the inputs, classes and scales of a manifest."""
-    if not isinstance(manifest, Manifest):  # while callers move
-        preprocessing, classes, quantization, familiar = (*loose, None, None, None)[:4]
-        return Deployed(model, preprocessing, classes, quantization, manifest, familiar)
     classes = list(manifest.classes) if manifest.classes else None
     quantization, signature = manifest.quantization, manifest.signature
     return Deployed(model, manifest.preprocessing, classes, quantization, signature, manifest.familiar)

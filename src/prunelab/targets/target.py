@@ -15,6 +15,7 @@ from prunelab.artifact.quantization import NumberFormat
 from prunelab.structure.channels.cost_model import CostModel, Remainder
 from prunelab.structure.cost import LayerShape
 from prunelab.support import distributed
+from prunelab.support.errors import PrunelabError
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.timing import LatencyOptions, Timed, TimingCache
 
@@ -42,15 +43,18 @@ class Target(ABC):
     def __init__(self, timing: LatencyOptions) -> None:
         self.timing = timing
 
-    def require_suited(self, manifest: Manifest, deployed: Callable[[], Deployed], precision: NumberFormat) -> None:  # noqa: B027
-        """Raise `PrunelabError` if this target is for another model or precision. By default it suits all."""
+    def require_suited(self, manifest: Manifest, deployed: Callable[[], Deployed], precision: NumberFormat) -> None:
+        """Raise `PrunelabError` if this target is for another model or precision. By default it suits every model."""
+        # A float model is scored in PyTorch, whatever the target.
+        if precision.is_quantised and precision not in self.precisions:
+            raise PrunelabError(f"{self.name} does not run {precision}. Use `--precision {self.precisions[0]}`.")
 
     def provenance(self) -> dict[str, str]:
         """Return what identifies this target in an artifact's record and in a checkpoint."""
         return {"target": self.name}
 
     @abstractmethod
-    def check(self, deployed: Deployed, int8: NumberFormat) -> None:
+    def check(self, deployed: Deployed, precision: NumberFormat) -> None:
         """Raise `PrunelabError`, naming the operation at fault, if the model cannot run at that precision."""
 
     @abstractmethod

@@ -51,7 +51,6 @@ class CModel:
     def of(
         cls, deployed: Deployed, precision: NumberFormat = NumberFormat.FLOAT32, layout: layouts.Layout = "auto"
     ) -> "CModel":
-        precision = NumberFormat.INT8 if precision in (True, "int8") else NumberFormat.FLOAT32  # while callers move
         deployed = deployed.as_vectors()
         if deployed.dtype != torch.float32:
             raise PrunelabError("The C takes floats, and this model takes whole numbers. `--format onnx` takes either.")

@@ -38,8 +38,8 @@ class C(Target):
     integer_kernels = False
     resources = {"flash": Flash}  # noqa: RUF012
 
-    def check(self, deployed: Deployed, int8: NumberFormat) -> None:
-        CModel.of(deployed, int8)
+    def check(self, deployed: Deployed, precision: NumberFormat) -> None:
+        CModel.of(deployed, precision)
 
     def shipped(self, deployed: Deployed) -> nn.Module:
         """Return the C's twin in PyTorch, against which an export checks the compiled C."""

@@ -34,7 +34,7 @@ class OnnxRuntime(ProbeableTarget):
         # The runtime pads a convolution's channels to the length of a vector of floats.
         self.channel_multiple = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 
-    def check(self, deployed: Deployed, int8: NumberFormat) -> None:
+    def check(self, deployed: Deployed, precision: NumberFormat) -> None:
         self.timed(deployed)
 
     def shipped(self, deployed: Deployed) -> nn.Module:

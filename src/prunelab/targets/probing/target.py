@@ -136,8 +136,8 @@ class Device(TimedTarget):
                 f"Probe with `--precision {precision}`."
             )
 
-    def check(self, deployed: Deployed, int8: NumberFormat) -> None:
-        self._local.check(deployed, int8)
+    def check(self, deployed: Deployed, precision: NumberFormat) -> None:
+        self._local.check(deployed, precision)
 
     def shipped(self, deployed: Deployed) -> nn.Module:
         return self._local.shipped(deployed)
