@@ -65,7 +65,7 @@ def model():
 
 def test_a_target_refuses_a_number_format_that_it_does_not_list(model, monkeypatch):
     monkeypatch.setattr(TARGETS["c"], "precisions", (NumberFormat.FLOAT32,))
-    with pytest.raises(prunelab.PrunelabError, match='c does not run int8. Use precision="float32"'):
+    with pytest.raises(prunelab.PrunelabError, match=r'c does not run int8\. Use precision="float32"'):
         prunelab.prune(model, TRAIN, test=TEST, target="c", precision="int8")
 
 
