@@ -31,8 +31,9 @@ plugins:
         python:
           paths: [src]
           options:
-            # The source is read and never imported, so the build does not need torch.
+            # The source is read, and only the keywords are imported, so the build does not need torch.
             allow_inspection: false
+            extensions: [tools/api_page.py]
             docstring_style: google
             docstring_section_style: list
             heading_level: 3

@@ -226,6 +226,17 @@ def test_the_api_reference_has_every_public_name():
     assert sorted(listed) == sorted(prunelab.__all__)
 
 
+def test_the_map_of_the_code_names_files_that_exist():
+    """A bare file name is in the folder that was named last."""
+    text, folder = (ROOT / "docs/development.md").read_text(encoding="utf-8"), ROOT
+    for name in re.findall(r"`([\w/.]+(?:\.py|\.j2|/))`", text):
+        path = folder / name
+        if "/" in name:
+            path = ROOT / name if name.startswith(("src/", "tests/")) else ROOT / "src/prunelab" / name
+        assert path.exists(), name
+        folder = path if path.is_dir() else path.parent
+
+
 def command_lines(text):
     """Return the words after `prunelab` in each command of a page's code blocks and inline code."""
     fence = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
