@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from prunelab.repair.least_squares import precision_for
-from prunelab.repair.statistics import Moments, damped
+from prunelab.repair.statistics import damped
 from prunelab.structure.graph.linear_ops import LinearOp
+from prunelab.structure.graph.moments import Moments
 
 # A large group loses several units in a round.
 ROUNDS = 48

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import nn
 
-from prunelab.artifact.quantization import NumberFormat
 from prunelab.methods import Candidate, Problem
 from prunelab.methods.auto.analysis import Analysis, AutoOptions
 from prunelab.methods.auto.cuts import Cuts
@@ -59,7 +58,7 @@ def depth_variants(problem: Problem, options: AutoOptions, meters: Meters) -> li
         model = candidate.model
         cuts = Cuts(Analysis(model, problem, options), calibration)
         assignment = None
-        if "latency" in meters.resources and NumberFormat(problem.precision).is_quantised:
+        if "latency" in meters.resources and problem.precision.is_quantised:
             assignment = Assignment(frozenset(), frozenset()) if meters.rough else planned_assignment(problem, model)
         return DepthVariant(replace(candidate, assignment=assignment), cuts)
 
