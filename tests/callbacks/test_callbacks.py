@@ -98,7 +98,10 @@ def hugging_face(folder, settings, checkpoint=None, **arguments):
     arguments |= {"lr_scheduler_type": "constant", "max_grad_norm": 0, "save_steps": 1, "use_cpu": True}
     model, callback = Network(), PercentilePruning("30%", **settings)
     arguments = TrainingArguments(folder, report_to="none", disable_tqdm=True, **arguments)
-    InOrder(model, arguments, callbacks=[callback], optimizers=(optimiser_of(model), None)).train(checkpoint)
+    trainer = InOrder(model, arguments, callbacks=[callback], optimizers=(optimiser_of(model), None))
+    # In transformers 5.2, the accelerator would divide the loss by the accumulated steps a second time.
+    trainer.accelerator.gradient_accumulation_steps = 1
+    trainer.train(checkpoint)
     return callback
 
 
