@@ -1,6 +1,7 @@
 """A Hugging Face model gets the pixels that its own processor gives."""
 
 import json
+import shutil
 import socket
 
 import numpy as np
@@ -113,13 +114,17 @@ def test_an_export_takes_rgb_in_0_to_1_and_says_how_to_resize(int8, photos, tmp_
 
     processor = transformers.MobileViTImageProcessor(**SIZES)
     opened = prunelab.load_model(published(tmp_path / "hub", processor), photos)
-    prunelab.export(opened, tmp_path / "a.onnx", data=photos, int8=int8)
+    red = Image.merge("RGB", [PHOTO.getchannel("R"), *[PHOTO.getchannel("G").point(lambda value: value // 4)] * 2])
+    # int8 clips what lies far outside the inputs that it was calibrated on, so some of those are red too.
+    data = shutil.copytree(photos, tmp_path / "photos")
+    for number in range(1, 5):
+        red.rotate(72 * number).save(data / "ab"[number % 2] / f"red{number}.png")
+    prunelab.export(opened, tmp_path / "a.onnx", data=data, int8=int8)
     session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
     stored = session.get_modelmeta().custom_metadata_map
     said = {key: json.loads(stored[key]) for key in ("input_shape", "crop", "crop_mode", "image_processor")}
     assert (said["input_shape"], said["crop"], said["crop_mode"]) == ([3, 32, 32], 0.8, "center")
     unscaled = transformers.MobileViTImageProcessor(**said["image_processor"], do_flip_channel_order=False)
-    red = Image.merge("RGB", [PHOTO.getchannel("R"), *[PHOTO.getchannel("G").point(lambda value: value // 4)] * 2])
     (found,) = session.run(["logits"], {"pixel_values": own_values(unscaled, red).numpy()})
     with torch.no_grad():
         wanted, swapped = (opened.model(own_values(each, red)).logits.numpy() for each in (processor, unscaled))
