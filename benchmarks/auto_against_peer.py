@@ -119,9 +119,9 @@ def run_peer(row: Row, subject: Subject, seed: int) -> tuple[torch.nn.Module, di
     trial = max(TUNING_STEPS, trainer.allowed // 30)
 
     def tuned(model: torch.nn.Module, setting: tuple[str, float], steps: int) -> torch.nn.Module:
-        return peer.tuned(model, original, train, trainer.recipe, setting[1], setting[0], steps)
+        return peer.tuned(model, original, train, trainer.settings, setting[1], setting[0], steps)
 
-    rates = PEER_RATES[trainer.recipe.optimizer]
+    rates = PEER_RATES[trainer.settings.optimizer]
     # A packet model this small predicts nothing until it has trained.
     name = min(
         models,
@@ -165,9 +165,9 @@ def time_against_steps() -> None:
     grads = [torch.zeros_like(parameter) for parameter in subject.model.parameters()]
     half = measure_cost(subject.model, train.example()).flops // 2
     cut = peer.cut(subject.model, peer.CHOICES[0], "flops", half, train.example(), grads)
-    recipe = Session(Options(steps=200), subject.device).trainer(subject, train, from_scratch=False).recipe
+    settings = Session(Options(steps=200), subject.device).trainer(subject, train, from_scratch=False).settings
     ours = prunelab.prune(subject.given, subject.data, keep="flops=50%", round_to=1, limit=10).seconds
-    theirs = race({"peer": lambda: peer.tuned(cut, subject.model, train, recipe, 0.003, "labels", 200)}, 1)["peer"]
+    theirs = race({"peer": lambda: peer.tuned(cut, subject.model, train, settings, 0.003, "labels", 200)}, 1)["peer"]
     print_table(
         ["auto, no step (s)", "The peer's 200 steps (s)", "Ratio"],
         [[f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"]],

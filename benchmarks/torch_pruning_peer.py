@@ -11,7 +11,7 @@ from prunelab.data import Feed
 from prunelab.libraries.builtin import BasicBlock, CifarResNet
 from prunelab.structure.cost import measure_cost
 from prunelab.structure.modules.running import channels_last, find_head
-from prunelab.training import Recipe, Trainer, distillation, label_loss
+from prunelab.training import Trainer, TrainingSettings, distillation, label_loss
 from prunelab.training.batchnorm import reestimate_batchnorm
 
 
@@ -95,11 +95,11 @@ def with_new_statistics(model: nn.Module, calibration: Feed) -> nn.Module:
 
 
 def tuned(
-    model: nn.Module, original: nn.Module, feed: Feed, recipe: Recipe, lr: float, loss: str, steps: int
+    model: nn.Module, original: nn.Module, feed: Feed, settings: TrainingSettings, lr: float, loss: str, steps: int
 ) -> nn.Module:
     model = copy.deepcopy(model)
     with channels_last(original, feed.example()):
-        Trainer(feed, replace(recipe, lr=lr), steps).fit(
+        Trainer(feed, replace(settings, lr=lr), steps).fit(
             model, steps, label_loss if loss == "labels" else distillation(original)
         )
     return model

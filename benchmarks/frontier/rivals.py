@@ -25,7 +25,7 @@ from prunelab.structure.modules.running import channels_last, infer
 from prunelab.support.console import quietly
 from prunelab.targets.deployed import Deployed, Unscaled
 from prunelab.targets.onnx_runtime.layered import write_onnx
-from prunelab.training import Recipe, Trainer
+from prunelab.training import Trainer, TrainingSettings
 from prunelab.training.keep_best import Validation
 
 RATES, TRIAL_STEPS, SECONDS_TIMED = (1e-4, 3e-4, 1e-3, 3e-3), 50, 2.5
@@ -56,10 +56,15 @@ class Sized:
         return float(nn.functional.cross_entropy(logits, self.val.samples.labels).nan_to_num(torch.inf))
 
     def trained(self, model: nn.Module, rate: float, steps: int, keep_best: bool = False) -> nn.Module:
-        recipe, model = Recipe(BATCH, rate, "adamw", "cosine", 0.01, "crop,flip", False), copy.deepcopy(model)
+        settings, model = (
+            TrainingSettings(BATCH, rate, "adamw", "cosine", 0.01, "crop,flip", False),
+            copy.deepcopy(model),
+        )
         torch.manual_seed(0)
         with quietly():
-            Trainer(self.train, recipe, steps).fit(model, steps, validation=Validation(self.val) if keep_best else None)
+            Trainer(self.train, settings, steps).fit(
+                model, steps, validation=Validation(self.val) if keep_best else None
+            )
         return model.eval()
 
     def best_rate(self, model: nn.Module) -> float:

@@ -7,15 +7,15 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from prunelab.data import ArrayPreprocessing, Feed, as_data
-from prunelab.training import Hook, Recipe, Trainer, distillation
+from prunelab.training import Hook, Trainer, TrainingSettings, distillation
 from tests.networks import LeNet, conv, noise_data, pooled_head
 
-RECIPE = Recipe(40, 0.1, "sgd", "constant", 0.01, "none", mixed_precision=False)
+SETTINGS = TrainingSettings(40, 0.1, "sgd", "constant", 0.01, "none", mixed_precision=False)
 
 
 def trainer(data, steps, **changes):
     return Trainer(
-        Feed(as_data(data).main, ArrayPreprocessing(), torch.device("cpu")), replace(RECIPE, **changes), steps
+        Feed(as_data(data).main, ArrayPreprocessing(), torch.device("cpu")), replace(SETTINGS, **changes), steps
     )
 
 
@@ -41,7 +41,7 @@ def test_it_is_the_loop_one_would_write(name, make):
 
 def test_schedules():
     def rates(name):
-        return [replace(RECIPE, schedule=name).rate(step, 100) for step in range(100)]
+        return [replace(SETTINGS, schedule=name).rate(step, 100) for step in range(100)]
 
     assert rates("step")[::25] == pytest.approx([0.1, 0.1, 0.01, 0.001])
     assert [rates(name).index(0.1) for name in ("cosine", "onecycle")] == [5, 30]

@@ -79,7 +79,7 @@ class ResultBuilder:
         summary |= outcome | {"details": _abridged(final.details)}
         record = self._provenance() | {"keep": [limit.text for limit in budget.limits]}
         record["precision"] = final.precision.value
-        record |= {"steps": final.steps, "training": asdict(final.recipe or problem.trainer.recipe)}
+        record |= {"steps": final.steps, "training": asdict(final.training or problem.trainer.settings)}
         artifact = finished(subject, final.model, manifest, summary, record, final.quantization)
         return PruneResult(**vars(comparison), artifact=artifact, **outcome)
 

@@ -64,7 +64,7 @@ class Session:
         shape = subject.given.preprocessing.shape or ()
         if chosen.augment not in (None, "none") and len(shape) != 3:
             raise PrunelabError(f"`--augment {chosen.augment}` needs images. Use `--augment none`.")
-        recipe = chosen.recipe(
+        settings = chosen.filled_in(
             subject.model,
             fresh=from_scratch,
             # Mirrored digits and letters are other symbols, and grey images are mostly those.
@@ -75,12 +75,12 @@ class Session:
         )
         if options.per_phase and chosen.keep_best is None:
             # As in the papers.
-            recipe = replace(recipe, keep_best=False)
-        steps_per_epoch = feed.steps_per_epoch(recipe.batch_size)
+            settings = replace(settings, keep_best=False)
+        steps_per_epoch = feed.steps_per_epoch(settings.batch_size)
         steps = options.steps or (options.epochs or 0) * steps_per_epoch
         decay_steps = (chosen.decay_epochs or 0) * steps_per_epoch
-        recipe = replace(recipe, decay_steps=decay_steps, period=steps if options.per_phase else 0)
-        return Trainer(feed, recipe, steps, chosen=options.training_chosen)
+        settings = replace(settings, decay_steps=decay_steps, period=steps if options.per_phase else 0)
+        return Trainer(feed, settings, steps, chosen=options.training_chosen)
 
     @contextmanager
     def resumable(self, subject: Subject, trainer: Trainer, val: Feed, *settings: object) -> Iterator[None]:
@@ -94,7 +94,7 @@ class Session:
         weights = weights_digest(subject.model)
         preprocessing = subject.given.preprocessing.model_dump()
         software = [version("prunelab"), version("torch"), subject.device.type]
-        rest = [trainer.recipe, trainer.allowed, settings, software]
+        rest = [trainer.settings, trainer.allowed, settings, software]
         # A Dataset's transforms may have a generator of their own, so only the labels must agree.
         _require_alike([weights, [preprocessing, [fingerprint for fingerprint, _ in samples]], *rest])
         run = [weights, [preprocessing, samples], *rest]

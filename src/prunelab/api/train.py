@@ -89,7 +89,7 @@ def train(model: ModelLike, data: DataLike, options: Options) -> TrainResult:
         summary = measurement.to_dict() | {"steps": trainer.spent, "seconds": seconds, "collapsed": collapsed}
         if history:
             summary["history"] = history.epochs
-        step = {"command": "train", "seed": seed, "steps": trainer.spent, "training": asdict(trainer.recipe)}
+        step = {"command": "train", "seed": seed, "steps": trainer.spent, "training": asdict(trainer.settings)}
         artifact = finished(subject, trained, manifest, summary, step)
     return TrainResult(artifact, trainer.spent, seconds, collapsed, measurement)
 

@@ -27,7 +27,7 @@ from prunelab.targets.deployed import Deployed, deploy
 from prunelab.targets.registry import as_shipped
 from prunelab.targets.target import Target
 from prunelab.tasks import Task
-from prunelab.training import Loss, Recipe, Trainer, distillation, label_loss
+from prunelab.training import Loss, Trainer, TrainingSettings, distillation, label_loss
 from prunelab.training.keep_best import Validation
 
 
@@ -78,7 +78,7 @@ class Candidate:
     assignment: Assignment | None = None
     quantization: Quantization | None = None
     # How it was trained.
-    recipe: Recipe | None = None
+    training: TrainingSettings | None = None
     steps: int = 0
     diverged: bool = False
     _export: tuple[object, Deployed] | None = field(default=None, repr=False)

@@ -3,15 +3,15 @@
 from prunelab.training.journal import Journal
 from prunelab.training.loop import Trainer, Turn
 from prunelab.training.losses import Hook, Loss, distillation, label_loss
-from prunelab.training.settings import Recipe, TrainingOptions
+from prunelab.training.settings import TrainingOptions, TrainingSettings
 
 __all__ = [
     "Hook",
     "Journal",
     "Loss",
-    "Recipe",
     "Trainer",
     "TrainingOptions",
+    "TrainingSettings",
     "Turn",
     "distillation",
     "label_loss",

@@ -20,7 +20,7 @@ from prunelab.training.batchnorm import running_statistics
 from prunelab.training.journal import Journal, Stage, State
 from prunelab.training.keep_best import KeepBest, Validation
 from prunelab.training.losses import Hook, KeepZeros, Loss, label_loss
-from prunelab.training.settings import Recipe
+from prunelab.training.settings import TrainingSettings
 
 # Reading the loss makes a GPU wait, so it is looked at only this often.
 STEPS_BETWEEN_CHECKS = 20
@@ -31,11 +31,11 @@ HALVES = (torch.float16, torch.bfloat16)
 class Turn:
     """One optimiser with its own data. It moves the model's `weights`, a method's `aux`, or both.
 
-    Aids, such as gates or auxiliary heads, have no weight decay, and learn at `aux_rate` times the recipe's rate.
+    Aids, such as gates or auxiliary heads, have no weight decay, and learn at `aux_rate` times the weights' rate.
     """
 
     feed: Feed
-    recipe: Recipe
+    settings: TrainingSettings
     weights: bool = True
     aux: Sequence[nn.Parameter] = ()
     aux_rate: float = 1.0
@@ -50,21 +50,21 @@ class Trainer:
     """
 
     feed: Feed
-    recipe: Recipe
+    settings: TrainingSettings
     allowed: int
     spent: int = 0
     diverged: bool = False
     journal: Journal = field(default_factory=Journal)
-    # The settings of `recipe` that the user chose.
+    # The names of the `settings` that the user chose.
     chosen: frozenset[str] = frozenset()
 
     def another(self, allowed: int) -> "Trainer":
         """Return a trainer like this one, with its own count of steps."""
         return replace(self, allowed=allowed, spent=0, diverged=False)
 
-    def recipe_with(self, defaults: Mapping[str, Any]) -> Recipe:
-        """Return the recipe with a method's own defaults for the settings that the user did not choose."""
-        return replace(self.recipe, **{name: value for name, value in defaults.items() if name not in self.chosen})
+    def settings_with(self, defaults: Mapping[str, Any]) -> TrainingSettings:
+        """Return the settings with a method's own defaults for those that the user did not choose."""
+        return replace(self.settings, **{name: value for name, value in defaults.items() if name not in self.chosen})
 
     @property
     def remaining(self) -> int:
@@ -72,13 +72,13 @@ class Trainer:
 
     def expect(self, phases: int) -> None:
         """Allow this many more phases, if steps were given for each phase and not in total."""
-        if self.recipe.period:
-            self.allowed = self.spent + phases * self.recipe.period
+        if self.settings.period:
+            self.allowed = self.spent + phases * self.settings.period
 
     def before_last_phase(self, share: float, phases: int = 1) -> int:
         """Return the steps for `phases` that a last one follows: `share` of what is left, or each phase's own."""
         self.expect(phases + 1)
-        return phases * self.recipe.period if self.recipe.period else math.ceil(share * self.remaining)
+        return phases * self.settings.period if self.settings.period else math.ceil(share * self.remaining)
 
     def fit(
         self,
@@ -92,7 +92,7 @@ class Trainer:
         validation: Validation | None = None,
     ) -> None:
         """Train for one phase, with its own optimiser and schedule."""
-        turn = Turn(self.feed, self.recipe, hooks=hooks)
+        turn = Turn(self.feed, self.settings, hooks=hooks)
         self.take_turns(model, steps, loss, [turn], keep_zeros=keep_zeros, label=label, validation=validation)
 
     def take_turns(
@@ -109,7 +109,7 @@ class Trainer:
         """Train for one phase in which the turns alternate, a step each.
 
         If none moves the weights, the model is in eval mode. With `validation`, the phase ends with the best weights
-        that it passed through, unless the recipe wants the last.
+        that it passed through, unless the settings want the last.
         """
         if steps > self.remaining:
             raise RuntimeError(f"A phase asks for {steps} steps, and {self.remaining} are left.")
@@ -120,7 +120,9 @@ class Trainer:
         before = {key: value.clone() for key, value in model.state_dict().items()}
         keeper = None
         if validation and len(validation.feed):
-            keeper = KeepBest(model, validation.sized_for(steps * self.recipe.batch_size), steps, self.recipe.keep_best)
+            keeper = KeepBest(
+                model, validation.sized_for(steps * self.settings.batch_size), steps, self.settings.keep_best
+            )
         with (
             modes_kept(model),
             reusing_freed_memory(),
@@ -182,29 +184,29 @@ class Descent:
     def __init__(
         self, model: nn.Module, weights: list[nn.Parameter], loss: Loss, turn: Turn, hooks: list[Hook], steps: int
     ) -> None:
-        self._model, self._loss, self._recipe, self._hooks, self._steps = model, loss, turn.recipe, hooks, steps
+        self._model, self._loss, self._settings, self._hooks, self._steps = model, loss, turn.settings, hooks, steps
         self._aids = list(turn.aux)
         groups = [
             {"params": weights if turn.weights else [], "factor": 1.0},
             {"params": self._aids, "factor": turn.aux_rate, "weight_decay": 0.0},
         ]
-        self._optimizer = turn.recipe.make_optimizer([group for group in groups if group["params"]])
+        self._optimizer = turn.settings.make_optimizer([group for group in groups if group["params"]])
         self._moved = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
-        self._batches = turn.feed.shuffled(turn.recipe.batch_size, turn.recipe.augment)
-        self._epoch_length = turn.feed.steps_per_epoch(turn.recipe.batch_size)
+        self._batches = turn.feed.shuffled(turn.settings.batch_size, turn.settings.augment)
+        self._epoch_length = turn.feed.steps_per_epoch(turn.settings.batch_size)
         self._taken = 0
         self._device = turn.feed.device.type
         old_gpu = self._device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
         self._half = torch.float16 if old_gpu else torch.bfloat16
-        self._scaler = torch.GradScaler(self._device, enabled=turn.recipe.mixed_precision and old_gpu)
+        self._scaler = torch.GradScaler(self._device, enabled=turn.settings.mixed_precision and old_gpu)
 
     def take(self, step: int) -> Tensor:
         """Take one optimiser step, and return its loss."""
         for group in self._optimizer.param_groups:
-            group["lr"] = group["factor"] * self._recipe.rate(step, self._steps)
+            group["lr"] = group["factor"] * self._settings.rate(step, self._steps)
         for hook in self._hooks:
             hook.before_step(step)
-        with torch.autocast(self._device, self._half, enabled=self._recipe.mixed_precision):
+        with torch.autocast(self._device, self._half, enabled=self._settings.mixed_precision):
             inputs, labels = next(self._batches)
             value = self._loss(self._model, inputs, labels)
         for hook in self._hooks:
@@ -213,8 +215,8 @@ class Descent:
         if distributed.world_size() > 1:
             self._average_over_ranks(value, len(labels))
         self._scaler.unscale_(self._optimizer)
-        if self._recipe.clip:
-            nn.utils.clip_grad_norm_(self._moved, self._recipe.clip)
+        if self._settings.clip:
+            nn.utils.clip_grad_norm_(self._moved, self._settings.clip)
         for hook in self._hooks:
             hook.after_backward()
         self._scaler.step(self._optimizer)

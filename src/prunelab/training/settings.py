@@ -58,9 +58,9 @@ class TrainingOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
         words = value.lower().replace("one-cycle", "onecycle").replace("-", ",").replace("+", ",").split(",")
         return ",".join(sorted(word.strip() for word in words))
 
-    def recipe(
+    def filled_in(
         self, model: nn.Module, *, fresh: bool, photos: bool, rows: bool, device: torch.device, published: bool = False
-    ) -> "Recipe":
+    ) -> "TrainingSettings":
         """Fill in the rest. `fresh` is for untrained weights, `photos` for colour images, `rows` for tables.
 
         `published` is for weights that began as a library's. A rate that is given without an optimiser is SGD's
@@ -81,7 +81,7 @@ class TrainingOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
         if self.decay_epochs:
             schedule = "step"
         clip = 1.0 if rows and not fresh else 0.0
-        return Recipe(
+        return TrainingSettings(
             batch_size=self.batch_size or (100 if rows else 64),
             lr=self.lr or lr,
             optimizer=optimizer,
@@ -95,7 +95,7 @@ class TrainingOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingSettings:
     """The settings of a training, with every default filled in."""
 
     batch_size: int

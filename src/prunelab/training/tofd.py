@@ -107,9 +107,9 @@ def fit_with_tofd(
 
     first = int(TEACHER_SHARE * steps) if names else 0
     with teacher_heads.attached(), student_heads.attached():
-        heads_only = Turn(trainer.feed, trainer.recipe, weights=False, aux=[*teacher_heads.parameters()], aux_rate=5)
+        heads_only = Turn(trainer.feed, trainer.settings, weights=False, aux=[*teacher_heads.parameters()], aux_rate=5)
         trainer.take_turns(teacher, first, teacher_loss, [heads_only], label="Teacher's heads")
-        turn = Turn(trainer.feed, trainer.recipe, aux=[*student_heads.parameters(), *maps], hooks=hooks)
+        turn = Turn(trainer.feed, trainer.settings, aux=[*student_heads.parameters(), *maps], hooks=hooks)
         rest = steps - first
         trainer.take_turns(
             student, rest, student_loss, [turn], keep_zeros=keep_zeros, label="Fine-tuning", validation=validation

@@ -15,7 +15,7 @@ from prunelab.structure.graph.capturing import capture
 from prunelab.structure.modules.running import clone
 from prunelab.structure.modules.tensors import prunable_weights, pruned_zeros
 from prunelab.support.console import note
-from prunelab.training import Recipe, Turn
+from prunelab.training import TrainingSettings, Turn
 from prunelab.training.settings import is_convolutional, suits_sgd
 from prunelab.training.soap import typical_size
 
@@ -43,14 +43,14 @@ def distil(problem: Problem, candidate: Candidate) -> Candidate:
     before = clone(model) if scales else None
     with _lesson(problem, candidate) as lesson:
         loss = lesson.loss
-        recipe = _recipe(problem, model, steps)
+        settings = _settings(problem, model, steps)
         if lesson.is_stored and "augment" not in problem.trainer.chosen:
             # A shifted image is no longer the one that the teacher saw.
-            recipe = replace(recipe, augment="flip" if "flip" in recipe.augment else "none")
+            settings = replace(settings, augment="flip" if "flip" in settings.augment else "none")
         # SOAP scales its steps to each weight's size by itself.
-        aux_rate = 1.0 if recipe.optimizer == "soap" else MAP_RATE * typical_size([*lesson.aux]) / recipe.lr
-        turn = Turn(lesson.feed, recipe, aux=lesson.aux, aux_rate=aux_rate, hooks=[Deterministic(model)])
-        candidate.recipe = recipe
+        aux_rate = 1.0 if settings.optimizer == "soap" else MAP_RATE * typical_size([*lesson.aux]) / settings.lr
+        turn = Turn(lesson.feed, settings, aux=lesson.aux, aux_rate=aux_rate, hooks=[Deterministic(model)])
+        candidate.training = settings
         problem.trainer.take_turns(
             model,
             steps,
@@ -76,7 +76,9 @@ def distil(problem: Problem, candidate: Candidate) -> Candidate:
 def _lesson(problem: Problem, candidate: Candidate) -> Iterator[Lesson]:
     """Yield what to train on. Feature maps can be matched only with the model from which the candidate was cut."""
     if problem.uses_teacher:
-        with problem.teacher.lesson(problem.train, candidate.model, problem.trainer.recipe.augment != "none") as lesson:
+        with problem.teacher.lesson(
+            problem.train, candidate.model, problem.trainer.settings.augment != "none"
+        ) as lesson:
             yield lesson
         return
     teacher, student = problem.original, candidate.model
@@ -88,13 +90,13 @@ def _has_pruned_weights(model: nn.Module) -> bool:
     return any(mask is not None for mask in pruned_zeros(list(prunable_weights(model).values())))
 
 
-def _recipe(problem: Problem, model: nn.Module, steps: int) -> Recipe:
+def _settings(problem: Problem, model: nn.Module, steps: int) -> TrainingSettings:
     """Choose SOAP for a convolutional network (for a plain classifier, one with BatchNorm), unless the user chose."""
-    recipe, chosen = problem.trainer.recipe, problem.trainer.chosen
+    settings, chosen = problem.trainer.settings, problem.trainer.chosen
     suits_soap = is_convolutional if problem.train.signature else suits_sgd
     if chosen & {"optimizer", "lr"} or not suits_soap(problem.original):
         # Without batch statistics, nothing else keeps a step of SGD in bounds.
-        return problem.trainer.recipe_with({"clip": 1.0}) if recipe.optimizer == "sgd" else recipe
-    share = ROUND_RATE if recipe.optimizer == "adamw" and problem.uses_teacher else RELATIVE_RATE
+        return problem.trainer.settings_with({"clip": 1.0}) if settings.optimizer == "sgd" else settings
+    share = ROUND_RATE if settings.optimizer == "adamw" and problem.uses_teacher else RELATIVE_RATE
     rate = share * (steps / 100) ** 0.25 * typical_size([*model.parameters()])
-    return problem.trainer.recipe_with({"optimizer": "soap", "lr": rate, "schedule": "onecycle", "weight_decay": 0.0})
+    return problem.trainer.settings_with({"optimizer": "soap", "lr": rate, "schedule": "onecycle", "weight_decay": 0.0})

@@ -69,7 +69,7 @@ def bert_theseus(problem: Problem, options: BertTheseusOptions) -> Candidate:
         steps = problem.trainer.before_last_phase(options.replacing)
         replacement = Replacement(successors, options, steps)
         learning = [*successors.parameters()]
-        turn = Turn(problem.train, problem.trainer.recipe, weights=False, aux=learning, hooks=[replacement])
+        turn = Turn(problem.train, problem.trainer.settings, weights=False, aux=learning, hooks=[replacement])
         with replacing(runs, list(successors), replacement.draw):
             problem.trainer.take_turns(cut.model, steps, problem.loss, [turn], label="Replacing")
         if problem.trainer.diverged:

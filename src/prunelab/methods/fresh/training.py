@@ -21,7 +21,7 @@ from prunelab.methods.search.bracket import Bracket, Outcome, halving, search
 from prunelab.structure.edits.kinds import ReplaceModel, Selection
 from prunelab.structure.modules.running import infer, logits_of
 from prunelab.support import distributed
-from prunelab.training import Hook, Loss, Recipe, Turn
+from prunelab.training import Hook, Loss, TrainingSettings, Turn
 
 
 @dataclass(frozen=True)
@@ -119,29 +119,29 @@ class Selector(Hook):
 
 def fresh_for_arrays(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
     size, classes, trainer = input_size(problem), shape.widths[-1], problem.trainer
-    recipe = fresh_recipe(problem, "adamw", weight_decay=0.01)
+    settings = fresh_settings(problem, "adamw", weight_decay=0.01)
     kept, selecting = np.ones(size, bool), int(SELECTING * steps) * (shape.inputs < size)
     if shape.inputs < size:
         width = max(SELECTOR_WIDTH, shape.widths[0])
         wide = MlpShape(size, (width, width, classes)).untrained(problem).model
         selector = Selector(size, shape.inputs, selecting, problem.example.device)
-        slower, loss = replace(recipe, lr=recipe.lr / 3), _loss(problem, classes, selector.masked)
+        slower, loss = replace(settings, lr=settings.lr / 3), _loss(problem, classes, selector.masked)
         turn = Turn(problem.train, slower, hooks=[selector], aux=[selector.probe], aux_rate=0)
         trainer.take_turns(wide, selecting, loss, [turn], keep_zeros=False, label="Choosing inputs")
         selector.keep(shape.inputs)
         kept = selector.open.bool().cpu().numpy()
     network = shape.untrained(problem, kept)
-    loss, turn = _loss(problem, classes, lambda x: x), Turn(problem.train, recipe)
+    loss, turn = _loss(problem, classes, lambda x: x), Turn(problem.train, settings)
     trainer.take_turns(network.model, steps - selecting, loss, [turn], keep_zeros=False, label="A fresh network")
-    return replace(network, recipe=recipe)
+    return replace(network, training=settings)
 
 
-def fresh_recipe(problem: Problem, optimizer: str, weight_decay: float) -> Recipe:
+def fresh_settings(problem: Problem, optimizer: str, weight_decay: float) -> TrainingSettings:
     # Without a period, each phase has a whole cycle.
     own: dict[str, Any] = {"schedule": "onecycle", "weight_decay": weight_decay, "clip": 1.0, "period": 0}
     # The rate suits only this optimiser.
     own |= {} if "optimizer" in problem.trainer.chosen else {"optimizer": optimizer, "lr": RATE}
-    return problem.trainer.recipe_with(own)
+    return problem.trainer.settings_with(own)
 
 
 def _loss(problem: Problem, classes: int, prepared: Callable[[Tensor], Tensor]) -> Loss:
@@ -164,7 +164,7 @@ SWAPPED = 0.01
 def fresh_for_rows(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
     kept, labels = _chosen_by_trees(problem, shape.inputs), problem.train.samples.labels
     candidate = shape.untrained(problem, kept)
-    candidate.recipe = recipe = fresh_recipe(problem, "soap", weight_decay=0.1)
+    candidate.training = settings = fresh_settings(problem, "soap", weight_decay=0.1)
     # A rare class's rows are repeated. Weighting them instead would make a few batches count for too much.
     sizes = labels.bincount().clamp(min=RAREST)
     rows = torch.arange(len(labels)).repeat_interleave((sizes.max() / sizes).sqrt().round().long()[labels])
@@ -175,7 +175,7 @@ def fresh_for_rows(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
     def loss(_: object, x: Tensor, classes: Tensor) -> Tensor:
         return cross_entropy(layers(x.where(torch.rand_like(x) > SWAPPED, x.roll(1, 0))).float(), classes)
 
-    turn = Turn(feed, recipe)
+    turn = Turn(feed, settings)
     problem.trainer.take_turns(candidate.model, steps, loss, [turn], keep_zeros=False, label="A fresh network")
     return candidate
 

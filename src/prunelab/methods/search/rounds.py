@@ -137,7 +137,7 @@ class Search:
             cut,
             edits=last.edits + cut.edits,
             steps=last.steps + trainer.spent,
-            recipe=cut.recipe or trainer.recipe,
+            training=cut.training or trainer.settings,
             diverged=trainer.diverged,
         )
 

@@ -54,7 +54,7 @@ class IterativePruning(Hook):
         start = int(self._kept.sum())
         first = options.first_cut(problem)
         span = LAST_CUT * (problem.trainer.remaining - first)
-        period = problem.trainer.recipe.period
+        period = problem.trainer.settings.period
         if period:
             problem.trainer.expect(rounds + bool(first))
             first = period if first else 0

@@ -66,7 +66,7 @@ def admm_joint(problem: Problem, options: AdmmOptions) -> Candidate:
     ]
     steps = problem.trainer.before_last_phase(options.search)
     admm = Admm(constraints, options, steps)
-    turn = Turn(problem.train, problem.trainer.recipe, aux=[v], aux_rate=options.gate_rate, hooks=[admm])
+    turn = Turn(problem.train, problem.trainer.settings, aux=[v], aux_rate=options.gate_rate, hooks=[admm])
     with gates.applied(lambda: v):
         problem.trainer.take_turns(model, steps, problem.loss, [turn], label="ADMM")
     if problem.trainer.diverged:

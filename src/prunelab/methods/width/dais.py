@@ -41,12 +41,12 @@ def dais(problem: Problem, options: DaisOptions) -> Candidate:
     indicators = Indicators(problem, narrowing, options, steps)
     order = torch.randperm(len(problem.train))
     border = min(max(round(WEIGHT_SHARE * len(order)), 1), len(order) - 1)
-    train, recipe = problem.train, problem.trainer.recipe
+    train, settings = problem.train, problem.trainer.settings
     for_weights, for_gates = (train.over(train.samples.subset(part)) for part in order.tensor_split([border]))
-    gate_recipe = replace(recipe, optimizer="adam", lr=2 * options.travel / max(steps, 40), schedule="constant")
+    gate_settings = replace(settings, optimizer="adam", lr=2 * options.travel / max(steps, 40), schedule="constant")
     turns = [
-        Turn(for_weights, recipe),
-        Turn(for_gates, gate_recipe, weights=False, aux=[indicators.logits], hooks=[indicators]),
+        Turn(for_weights, settings),
+        Turn(for_gates, gate_settings, weights=False, aux=[indicators.logits], hooks=[indicators]),
     ]
     with indicators.gates.applied(indicators.relative):
         problem.trainer.take_turns(narrowing.candidate.model, steps, problem.loss, turns, label="Searching")
