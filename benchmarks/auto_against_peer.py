@@ -22,7 +22,7 @@ import prunelab
 from benchmarks import torch_pruning_peer as peer
 from benchmarks.harness import cifar_resnet, data_folder, print_table, race
 from prunelab.api.options import Options
-from prunelab.api.sessions import Session
+from prunelab.api.session import Session
 from prunelab.api.subject import Subject
 from prunelab.evaluation import measure
 from prunelab.methods import Budget

@@ -13,7 +13,7 @@ from prunelab.api.keywords import EvaluateKeywords
 from prunelab.api.options import Options, takes
 from prunelab.api.reading import ModelLike
 from prunelab.api.robustness import Benchmarks
-from prunelab.api.sessions import Session
+from prunelab.api.session import Session
 from prunelab.api.subject import Subject
 from prunelab.api.user_metric import bound_metric
 from prunelab.artifact.quantization import NumberFormat

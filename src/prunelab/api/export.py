@@ -18,7 +18,7 @@ from prunelab.api.preprocessing import PreprocessingLike
 from prunelab.api.prune import prune
 from prunelab.api.reading import ModelLike, manifest_of
 from prunelab.api.robustness import accuracy_of
-from prunelab.api.sessions import Session
+from prunelab.api.session import Session
 from prunelab.api.subject import Subject
 from prunelab.api.task_detection import require_one_pass
 from prunelab.artifact import Artifact, Manifest

@@ -17,7 +17,7 @@ from prunelab.api.options import Options, takes
 from prunelab.api.outcome import ResultBuilder
 from prunelab.api.problems import check_task, check_validation_data, set_up
 from prunelab.api.reading import ModelLike
-from prunelab.api.sessions import Session
+from prunelab.api.session import Session
 from prunelab.api.subject import Subject
 from prunelab.artifact.folder import claimed
 from prunelab.data import DataLike, Samples, Splits

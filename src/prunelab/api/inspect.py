@@ -10,7 +10,7 @@ from prunelab.api.load_model import load_model
 from prunelab.api.options import Options
 from prunelab.api.preprocessing import PreprocessingLike
 from prunelab.api.reading import ModelLike, manifest_of
-from prunelab.api.sessions import Session
+from prunelab.api.session import Session
 from prunelab.api.task_detection import names_classes, require_one_pass
 from prunelab.artifact import Artifact
 from prunelab.data import DataLike

@@ -11,7 +11,7 @@ from torch import nn
 
 from prunelab.api.checks import require_several_classes
 from prunelab.api.preprocessing import fit_preprocessing, with_manifest
-from prunelab.api.session import runtime
+from prunelab.api.seeding import seeded
 from prunelab.artifact import Artifact, Manifest, is_artifact, load
 from prunelab.artifact.artifact import RandomWeights
 from prunelab.data import ArrayPreprocessing, Data, DataLike, Preprocessing, TableOptions, as_data
@@ -109,7 +109,7 @@ def load_model(
         data_shape = (3, *data_shape[1:])
 
     opening = Opening(checkpoint, asked_shape or data_shape, classes, pretrained, new_head, find_task(task))
-    with runtime(seed):
+    with seeded(seed):
         opened = library.open(name, opening)
     if opened.tokeniser:
         manifest = _text_manifest(opened, opened.tokeniser, input_shape, bool(mean_std))

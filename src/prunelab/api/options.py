@@ -14,12 +14,11 @@ from prunelab.api.keywords import (
     documented,
     parameters,
 )
-from prunelab.api.session import require_at_least
+from prunelab.api.seeding import require_at_least
 from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import DataLike
 from prunelab.intrusion.calibration import Rates
-from prunelab.methods import Budget, Limit, Method, find_method
-from prunelab.methods import Options as MethodOptions
+from prunelab.methods import Budget, Limit, Method, MethodOptions, find_method
 from prunelab.methods.problem import Recovery
 from prunelab.support.errors import PrunelabError, unknown, validated
 from prunelab.targets.registry import TARGETS, find_target

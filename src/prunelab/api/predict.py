@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.api.checks import require_class_list, require_kind, require_shape
-from prunelab.api.session import choose_device
+from prunelab.api.seeding import choose_device
 from prunelab.artifact import Artifact, Manifest, load
 from prunelab.data import ArrayPreprocessing, Feed, Samples, TableOptions
 from prunelab.data.dataset import Store, TensorStore

@@ -14,7 +14,7 @@ from prunelab.api.load_model import load_model
 from prunelab.api.options import Options
 from prunelab.api.preprocessing import PreprocessingLike
 from prunelab.api.reading import ModelLike
-from prunelab.api.sessions import Session
+from prunelab.api.session import Session
 from prunelab.artifact import Artifact
 from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import Data, DataLike

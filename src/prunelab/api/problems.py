@@ -6,7 +6,7 @@ from prunelab.api.checks import require_class_labels
 from prunelab.api.comparing import Comparer
 from prunelab.api.options import Options
 from prunelab.api.outcome import ResultBuilder
-from prunelab.api.sessions import Session
+from prunelab.api.session import Session
 from prunelab.api.subject import Subject
 from prunelab.api.user_metric import bound_metric
 from prunelab.artifact import Manifest

@@ -10,7 +10,7 @@ from prunelab.api.options import Options, takes
 from prunelab.api.problems import check_task, set_up
 from prunelab.api.reading import ModelLike
 from prunelab.api.results import PruneResult
-from prunelab.api.sessions import Session
+from prunelab.api.session import Session
 from prunelab.data import DataLike
 from prunelab.evaluation.history import History
 from prunelab.intrusion.calibration import DetectorPlan

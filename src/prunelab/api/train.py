@@ -15,7 +15,7 @@ from prunelab.api.options import Options, takes
 from prunelab.api.reading import ModelLike
 from prunelab.api.results import TrainResult, finished, has_collapsed
 from prunelab.api.robustness import Benchmarks
-from prunelab.api.sessions import Session
+from prunelab.api.session import Session
 from prunelab.api.subject import Subject
 from prunelab.data import DataLike, Feed, Splits
 from prunelab.evaluation.history import History

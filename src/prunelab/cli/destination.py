@@ -47,7 +47,7 @@ class Destination:
 
     @contextmanager
     def _locked(self, inputs: tuple[object, ...]) -> Iterator[None]:
-        from prunelab.api.sessions import discard_checkpoints
+        from prunelab.api.session import discard_checkpoints
         from prunelab.artifact.folder import claimed
 
         with claimed(self.out.expanduser(), self.force, inputs):
@@ -70,7 +70,7 @@ class Destination:
 
     def save(self, result: "Result | FrontierResult") -> None:
         """Save the result and discard the checkpoints. Any rank but 0 has nothing to write or print, and exits."""
-        from prunelab.api.sessions import discard_checkpoints
+        from prunelab.api.session import discard_checkpoints
         from prunelab.support.distributed import rank
 
         if rank():

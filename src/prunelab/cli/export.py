@@ -64,7 +64,8 @@ def _describe(found: dict[str, Any]) -> None:
         typer.echo(f"Needs about {found['flash_bytes']:,} bytes of flash, and {found['ram_bytes']:,} of RAM, {place}")
     if "operations" in found:
         typer.echo(f"Operations to register: {', '.join(found['operations'])}")
-    if slow := found.get("slow_operations"):
+    slow = found.get("slow_operations")
+    if slow:
         typer.echo(f"Off the runtime's fast path: {', '.join(slow)}")
     if "layers" in found:
         counts = ", ".join(f"{found['layers'].count(kind)} {kind}" for kind in dict.fromkeys(found["layers"]))

@@ -33,7 +33,7 @@ def predict(
 ) -> None:
     """Classify each row, packet, image or text, as CSV with the columns row, label and confidence."""
     import prunelab
-    from prunelab.api.session import runtime
+    from prunelab.api.seeding import seeded
     from prunelab.artifact import load
     from prunelab.data.tables.pipe import is_pipe
 
@@ -49,7 +49,7 @@ def predict(
         nonlocal bad_rows
         bad_rows += 1
 
-    with runtime(common.seed, common.threads, common.device) as device:
+    with seeded(common.seed, common.threads, common.device) as device:
         artifact = load(model, base)
         found = prunelab.predict(artifact, inputs, device=device, on_bad_row=count_bad_row, **table_format.given())
         # Nothing is printed, and no file is touched, until there is an answer.

@@ -205,7 +205,9 @@ class Shuffled(Iterator[tuple[Any, Tensor]]):
     """
 
     def __init__(self, feed: Feed, size: int, augmentation: Augmentation) -> None:
-        self._feed, self._per_epoch, self._augmentation = feed, feed.steps_per_epoch(size), augmentation
+        self._feed = feed
+        self._per_epoch = feed.steps_per_epoch(size)
+        self._augmentation = augmentation
         self._own = feed.training_parts(size)
         # What is left of this epoch: the positions, or the numbers of the store's own batches.
         self._positions, self._batches = torch.arange(0), 0
@@ -227,7 +229,9 @@ class Shuffled(Iterator[tuple[Any, Tensor]]):
         return {"positions": self._positions.clone(), "batches": self._batches}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._positions, self._batches, self._stream = state["positions"].cpu(), state["batches"], None
+        self._positions = state["positions"].cpu()
+        self._batches = state["batches"]
+        self._stream = None
 
 
 def raw_features(feed: Feed, places: np.ndarray | tuple[int, ...]) -> np.ndarray:

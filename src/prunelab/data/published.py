@@ -135,7 +135,8 @@ def _cifar_samples(files: list[Path], label_bytes: int) -> Samples:
                 images, numbers = records[:, label_bytes:], records[:, label_bytes - 1]
             else:
                 batch = unpickle(file)
-                images, numbers = batch["data"].array, batch["labels" if label_bytes == 1 else "fine_labels"]
+                images = batch["data"].array
+                numbers = batch["labels" if label_bytes == 1 else "fine_labels"]
             pixels.append(images.reshape(-1, 3, 32, 32))
             labels.append(np.fromiter(numbers, np.int64))
     return image_samples(np.concatenate(pixels), np.concatenate(labels), str(files[0]))

@@ -5,7 +5,7 @@ from importlib import import_module
 from prunelab.methods.budget import Budget, Limit
 from prunelab.methods.problem import Candidate, Problem
 from prunelab.methods.recovery import fine_tune
-from prunelab.methods.registry import METHODS, Method, Options, find_method, register
+from prunelab.methods.registry import METHODS, Method, MethodOptions, find_method, register
 from prunelab.methods.weights.pruner import PercentilePruner
 
 __all__ = [
@@ -14,7 +14,7 @@ __all__ = [
     "Candidate",
     "Limit",
     "Method",
-    "Options",
+    "MethodOptions",
     "PercentilePruner",
     "Problem",
     "find_method",

@@ -37,7 +37,8 @@ class Limit:
         if kind not in KINDS:
             raise unknown("kind of budget", kind, KINDS)
         if kind == "latency" and (time := TIME.fullmatch(value)):
-            if not (milliseconds := float(time[1]) * MILLISECONDS[time[2]]):
+            milliseconds = float(time[1]) * MILLISECONDS[time[2]]
+            if not milliseconds:
                 raise PrunelabError(f"`--keep {text}` says how long the model may take, so it must be above 0.")
             return cls(kind, f"{kind}={value}", count=milliseconds)
         plain = value.replace("_", "") if kind == "width" else re.sub(r"_|,(?=\d{3}(\D|$))", "", value)
@@ -111,7 +112,8 @@ class Budget:
 
     def require_reachable(self, smallest: Cost, reason: str) -> None:
         for kind, ceiling in self.ceilings.items():
-            if (least := getattr(smallest, kind)) > ceiling:
+            least = getattr(smallest, kind)
+            if least > ceiling:
                 # Rounded up, so that asking for the figure shown succeeds.
                 percent = math.ceil(Fraction(10_000 * least, getattr(self.start, kind))) / 100
                 raise self.refusal(kind, f"{least:,} {NOUNS[kind]} ({kind}={percent:g}%): {reason}")
@@ -124,7 +126,9 @@ class Budget:
         self, cost: Cost, nonzero_weights: int, measured: Mapping[str, tuple[float, float, float]] | None = None
     ) -> dict[str, Any]:
         """Set what was achieved beside what was requested. `measured` has further kinds' (size, ceiling, start)."""
-        ceilings, achieved, start = dict[str, float](self.ceilings), asdict(cost), asdict(self.start)
+        ceilings = dict[str, float](self.ceilings)
+        achieved = asdict(cost)
+        start = asdict(self.start)
         for kind, sizes in (measured or {}).items():
             achieved[kind], ceilings[kind], start[kind] = sizes
         if self.of_kind("weights"):

@@ -124,7 +124,8 @@ class _PrecisionGraph:
     """The choice of precisions as a graph, whose vertices are the layers' calls and the sums and joins between them."""
 
     def __init__(self, quantizer: Quantizer, target: TimedTarget, floats: set[str]) -> None:
-        self._quantizer, self._conversion = quantizer, target.conversion_seconds() * target.timing.batch
+        self._quantizer = quantizer
+        self._conversion = target.conversion_seconds() * target.timing.batch
         self._ops = {op.node: op for op in quantizer.ops.values() if op.name not in floats}
         self._graph = IntegerGraph(quantizer.graph, [op.name for op in self._ops.values()])
         shapes = {node: LayerShape.of(op) for node, op in self._ops.items()}

@@ -11,7 +11,7 @@ from prunelab.methods.problem import Candidate, Problem, Recovery
 from prunelab.support.errors import PrunelabError, unknown, validated
 
 
-class Options(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+class MethodOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """A method's options. Each field's description is shown by `prunelab methods NAME`."""
 
     @property
@@ -29,7 +29,7 @@ class Method:
     applies_to: str
     # The kinds of budget that it can meet.
     budgets: tuple[str, ...]
-    options: type[Options]
+    options: type[MethodOptions]
     # Its default.
     recovery: Recovery = "labels"
     must_train: bool = False
@@ -54,7 +54,7 @@ class Method:
         if name not in self.options.model_fields:
             raise unknown(f"{self.name} option", name, self.options.model_fields)
 
-    def parsed(self, options: Mapping[str, Any]) -> Options:
+    def parsed(self, options: Mapping[str, Any]) -> MethodOptions:
         for name in options:
             self.require_option(name)
         return validated(self.options, options, f"{self.name} option")

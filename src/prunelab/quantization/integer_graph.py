@@ -37,7 +37,8 @@ class IntegerGraph:
     """
 
     def __init__(self, graph: Graph, integer: Collection[str], fold_every_norm: bool = False) -> None:
-        self.graph, self.ops = graph, {op.node: op for op in quantizable_ops(graph, fold_every_norm)}
+        self.graph = graph
+        self.ops = {op.node: op for op in quantizable_ops(graph, fold_every_norm)}
         self.outputs: dict[Node, str] = {}
         self.inputs: dict[Node, dict[Node, str]] = {}
         self.links: list[tuple[Node, Node, Node]] = []
@@ -48,7 +49,8 @@ class IntegerGraph:
         floats: set[Node] = set()
         seen: Counter[str] = Counter()
         for node in graph.nodes:
-            kind, sources = operation(node), [each for each in node.all_input_nodes if each in graph.fed]
+            kind = operation(node)
+            sources = [each for each in node.all_input_nodes if each in graph.fed]
             in_bytes = [each for each in sources if each in self.outputs]
             op = self.ops.get(node)
             if op:
@@ -136,7 +138,8 @@ class FullyIntegerGraph(IntegerGraph):
         for node in graph.nodes:
             if node in fused or node not in graph.fed or not _is_float(node):
                 continue
-            kind, source = operation(node), next((each for each in node.all_input_nodes if each in self.outputs), None)
+            kind = operation(node)
+            source = next((each for each in node.all_input_nodes if each in self.outputs), None)
             op = self.ops.get(node)
             if op:
                 self.inputs[node] = {}
@@ -176,7 +179,8 @@ class Assignment:
 
     def split(self, layer: nn.Module, factors: nn.Module) -> "Assignment":
         """Return the assignment in which a layer's factors have its precision."""
-        new, both = {(each, "weight") for each in factors.children()}, (self.floats, self.weights_only)
+        new = {(each, "weight") for each in factors.children()}
+        both = (self.floats, self.weights_only)
         return Assignment(*(owners | new if (layer, "weight") in owners else owners for owners in both))
 
     def integer_names(self, graph: Graph) -> list[str]:

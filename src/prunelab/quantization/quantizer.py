@@ -153,7 +153,8 @@ class Quantizer:
         return found
 
     def _outputs(self, steps: list[Step]) -> list[Outputs]:
-        graph, batches = self.graph, self._batches[: math.ceil(COMPARED_SAMPLES / len(self._batches[0]))]
+        graph = self.graph
+        batches = self._batches[: math.ceil(COMPARED_SAMPLES / len(self._batches[0]))]
         program, state = Program(steps, graph.outputs), graph.state()
         return [graph.outputs_in(program.run(graph.bound(batch), state)) for batch in batches]
 

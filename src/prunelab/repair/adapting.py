@@ -48,7 +48,8 @@ def rescale_head(model: nn.Module, feed: Feed, teacher: Teacher, task: Task) -> 
     head = None if others else linear_head(model, few.example())
     if head is None:
         return
-    outputs, batch = head(features_of(model, head, few).to(head.weight)).detach(), Batch.of(few.example())
+    outputs = head(features_of(model, head, few).to(head.weight)).detach()
+    batch = Batch.of(few.example())
     if outputs.shape == targets.shape:
         factor = min(FACTORS, key=lambda each: float(task.divergence({name: each * outputs}, {name: targets}, batch)))
         for parameter in head.parameters():

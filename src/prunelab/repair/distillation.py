@@ -38,7 +38,8 @@ class Hint:
     def see_student(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
         if self._target is not None:
             target, self._target = self._target.float(), None
-            self.error, self.power = (output.float() - target).square().mean(), target.square().mean()
+            self.error = (output.float() - target).square().mean()
+            self.power = target.square().mean()
 
 
 @contextmanager
@@ -55,7 +56,8 @@ def hints_between(
 
 def _hints(original: nn.Module, model: nn.Module, origins: Mapping[Owner, Origin], example: Inputs) -> list[Hint]:
     """Match the outputs of blocks, the smallest modules with several convolutions, and each size's last map."""
-    teacher, calls = {call.name: call for call in record_calls(original, example)}, record_calls(model, example)
+    teacher = {call.name: call for call in record_calls(original, example)}
+    calls = record_calls(model, example)
     names = {module: name for name, module in original.named_modules()}
     matched: dict[str, Hint] = {}
     several, last = [], dict[tuple[int, ...], str]()

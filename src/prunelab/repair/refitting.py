@@ -94,7 +94,8 @@ def repair(
             if number == fitted:
                 every = list(_sample_positions(pair.teacher, importance.get(pair.teacher.owner, ()), masks, generator))
                 held_out = max(len(every) // HELD_OUT, len(every) > 1)
-                chosen, split = distributed.share_of(every), len(distributed.share_of(range(len(every) - held_out)))
+                chosen = distributed.share_of(every)
+                split = len(distributed.share_of(range(len(every) - held_out)))
                 return_freed_memory()
                 count = sum(len(positions) for positions, _ in every)
                 if count:

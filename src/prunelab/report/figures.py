@@ -183,7 +183,8 @@ class Charts:
             colour, marker = COLOURS[number % len(COLOURS)], MARKERS[number % len(MARKERS)]
         else:
             colour, marker = ("#222222", "*") if label == NEUTRAL[0] else ("#a8a8a8", "h")
-        means, margins = [each.mean for each in estimates], [each.margin or np.nan for each in estimates]
+        means = [each.mean for each in estimates]
+        margins = [each.margin or np.nan for each in estimates]
         axes.errorbar(places, means, margins, fmt="none", ecolor=colour, alpha=0.4, capsize=2, elinewidth=1)
         size = (8 if marker == "*" else 5) if len(places) < 15 else 0
         # A wide control stays visible under a method that follows it exactly.

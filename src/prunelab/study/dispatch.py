@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from torch import nn
 
-from prunelab.api.sessions import discard_checkpoints
+from prunelab.api.session import discard_checkpoints
 from prunelab.artifact import load
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.study.executors import Executor

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import loky
 import torch
 
-from prunelab.api.session import choose_device
+from prunelab.api.seeding import choose_device
 from prunelab.study.work import CellRequest, Outcome, run_cell
 from prunelab.support.console import warn
 from prunelab.support.errors import explained, from_extra

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from prunelab.api.sessions import discard_checkpoints
+from prunelab.api.session import discard_checkpoints
 from prunelab.artifact.folder import MANIFEST, WEIGHTS, write_folder
 from prunelab.data.tables.options import Rules
 from prunelab.evaluation.fidelity import Fidelity

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from prunelab.api.options import Options
-from prunelab.api.session import require_at_least
+from prunelab.api.seeding import require_at_least
 from prunelab.data.tables.options import LATEST_RULES, Rules
 from prunelab.evaluation.robustness.options import RobustnessOptions
 from prunelab.study.arms import all_arms, check, format_options

@@ -11,8 +11,8 @@ import torch
 from prunelab.api.checks import require_class_labels
 from prunelab.api.options import Options
 from prunelab.api.robustness import Benchmarks
-from prunelab.api.session import runtime
-from prunelab.api.sessions import Session
+from prunelab.api.seeding import seeded
+from prunelab.api.session import Session
 from prunelab.api.subject import Subject
 from prunelab.artifact.folder import MANIFEST, WEIGHTS
 from prunelab.data import Data, TableOptions, as_data
@@ -196,7 +196,7 @@ class Sources:
         for model in setting.models.values():
             with self._at("data", place), quietly():
                 data = source.read(model, seed)
-            with self._at("models", number), runtime(seed, quiet=True):
+            with self._at("models", number), seeded(seed, quiet=True):
                 opened = model.open(data, seed, new_head=any(spec.baseline.length().values()))
                 subject = Subject.of(opened, data, None, torch.device("cpu"), seed, task=model.named_task)
                 # Whether `train` takes this model with this data.
@@ -250,7 +250,7 @@ def _data_fingerprints(source: DataSource, model: ModelSource) -> list[object]:
 
     # A table's fingerprint may be of a sample of its rows, and a folder's is of its images' names.
     held = [(role, digest(path)) for role, path in (("val", source.val), ("test", source.test)) if path]
-    with runtime(0):
+    with seeded(0):
         parts = [part.fingerprint() + part.sample_digest() for part in data.parts()]
     return [[digest(source.path), *held], parts, data.classes]
 

@@ -10,7 +10,7 @@ from prunelab.api.evaluate import evaluate
 from prunelab.api.prune import prune
 from prunelab.api.results import Result, TrainResult, finished
 from prunelab.api.robustness import Benchmarks
-from prunelab.api.session import choose_device, runtime
+from prunelab.api.seeding import choose_device, seeded
 from prunelab.api.subject import Subject
 from prunelab.api.train import train
 from prunelab.artifact import Artifact, load
@@ -53,7 +53,7 @@ def run_cell(request: CellRequest, threads: int, device: str | None) -> Outcome:
     described = task.model_dump(mode="json", exclude_defaults=True)
     with command_line(request.on_command_line), collected_warnings() as warnings, scratch_folder() as scratch:
         try:
-            with runtime(task.seed, threads, device, quiet=True):
+            with seeded(task.seed, threads, device, quiet=True):
                 if request.twin:
                     record = _with_benchmarks(request.twin, task, device, scratch)
                     return Outcome(record.model_copy(update={"task": described}), request.twin.files)

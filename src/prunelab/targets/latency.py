@@ -33,7 +33,8 @@ class LatencyTable:
         self._widths, self._terms = space.costs.widths_of(self._ops), space.costs.terms_of(self._ops)
         reach, most = space.reach(), min(space.most_widths, target.most_widths)
         axes, grids = layer_grids(replace(space, reach=lambda: reach, most_widths=most))
-        in_int8, shapes = [op.name in space.integer for op in self._ops], [LayerShape.of(op) for op in self._ops]
+        in_int8 = [op.name in space.integer for op in self._ops]
+        shapes = [LayerShape.of(op) for op in self._ops]
         # A layer that a plan may shrink or split is also timed on a quarter of its positions, or as two factors.
         shrinks, splits = (np.atleast_2d(each)[:, self._terms].min(0) < 1 for each in (reach.positions, reach.factored))
         quarters = [shape.quartered() if may else shape for shape, may in zip(shapes, shrinks, strict=True)]

@@ -139,11 +139,13 @@ class ColumnStore:
                 centre, spread = 0.0, 1.0 if column.width > 1 else IGNORED
             else:
                 finite = values[np.isfinite(values)].astype(float) if np.isfinite(values).any() else np.zeros(1)
-                knee, spellings = knee_of(finite) if tails else None, () if spelt_name == name else (spelt_name,)
+                knee = knee_of(finite) if tails else None
+                spellings = () if spelt_name == name else (spelt_name,)
                 column = Column(name=name, low=finite.min(), high=finite.max(), knee=knee, spellings=spellings)
                 if column.knee is not None:
                     finite = compressed(torch.from_numpy(finite), torch.tensor(2.0**column.knee).double()).numpy()
-                centre, spread = finite.mean(), finite.std() if column.low < column.high else IGNORED
+                centre = finite.mean()
+                spread = finite.std() if column.low < column.high else IGNORED
             columns.append(column)
             mean += [centre] * column.width
             std += [spread] * column.width

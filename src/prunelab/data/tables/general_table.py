@@ -79,7 +79,8 @@ class GeneralTable:
         for first, batch in self._table.chunks([first_word, self._listed(numeric)]):
             for row, place in enumerate(batch[0].to_pylist()):
                 if place:
-                    name, text = self._table.names[numeric[place - 1]], batch[1][row][place - 1].as_py()
+                    name = self._table.names[numeric[place - 1]]
+                    text = batch[1][row][place - 1].as_py()
                     fault = f"{name} is {text[:40]!r}, not a number. {self._readings_of(text.strip())}"
                     found[first + row] = fault.rstrip(". ")
         return found

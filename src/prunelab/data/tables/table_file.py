@@ -201,7 +201,8 @@ class TableFile:
         for number, cells in enumerate(self._no_data):
             # One cell tells for most rows, and is quick.
             place = next(place for place, cell in enumerate(cells) if cell.strip())
-            own, given = _normalised(f"c{place}", is_row=False), _normalised(f"$probe{number}", is_row=False)
+            own = _normalised(f"c{place}", is_row=False)
+            given = _normalised(f"$probe{number}", is_row=False)
             whole = f"{_normalised(self._joined(','))} <> {_normalised(f'$row{number}')}"
             conditions.append(f"CASE WHEN {own} = {given} THEN {whole} ELSE true END")
         return f"SELECT {', '.join(expressions)} FROM {self._source} WHERE {' AND '.join(conditions)}"

@@ -78,7 +78,8 @@ class _Surgeon:
 
     def __init__(self, reader: Reader, columns: Tensor) -> None:
         self._unit_width, flat = columns.shape[1], columns.ravel()
-        self._inverse, self._matrix = reader.inverse[flat][:, flat], reader.matrix[:, flat].T.contiguous()
+        self._inverse = reader.inverse[flat][:, flat]
+        self._matrix = reader.matrix[:, flat].T.contiguous()
 
     def losses(self) -> Tensor:
         """Return the loss of removing each unit alone."""

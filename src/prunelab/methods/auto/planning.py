@@ -111,7 +111,9 @@ class Planner:
 
     def _starting_size(self, planned: Planned, kind: str) -> float:
         """Return the size of the plan that a search starts from. It is measured only if nothing else tells."""
-        resource, aim, readings = self._meters.resources[kind], self._meters.aim(kind), self._meters.readings[kind]
+        resource = self._meters.resources[kind]
+        aim = self._meters.aim(kind)
+        readings = self._meters.readings[kind]
         if resource.noisy and readings:
             proxy, size = min(readings, key=lambda reading: abs(reading[1] - aim))
             expected = planned.proxies[kind] * size / proxy

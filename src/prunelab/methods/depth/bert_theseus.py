@@ -14,7 +14,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from prunelab.methods import Candidate, Options, Problem, fine_tune, register
+from prunelab.methods import Candidate, MethodOptions, Problem, fine_tune, register
 from prunelab.structure.blocks.chains import Link, find_chains
 from prunelab.structure.blocks.finding import Block, BlockMap, find_blocks
 from prunelab.structure.channels.absorbing import ridge_fit
@@ -28,7 +28,7 @@ from prunelab.training import Hook, Turn
 from prunelab.training.journal import State
 
 
-class BertTheseusOptions(Options):
+class BertTheseusOptions(MethodOptions):
     group: int | None = Field(None, ge=1, description="Layers in a run. By default, the fewest that meet the budget.")
     draw: Literal["batch", "sample"] = Field("batch", description="Whether to replace for a batch or for each sample.")
     start: float = Field(0.3, ge=0, le=1, description="The probability of replacement at the first step.")

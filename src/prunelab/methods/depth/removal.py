@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from pydantic import Field
 
-from prunelab.methods import Candidate, Options, Problem, fine_tune
+from prunelab.methods import Candidate, MethodOptions, Problem, fine_tune
 from prunelab.structure.blocks.finding import Block, BlockMap, find_blocks
 from prunelab.structure.cost import Cost
 from prunelab.structure.modules.tensors import protected_modules
@@ -19,7 +19,7 @@ APPLIES_TO = "models with residual blocks"
 Choose: TypeAlias = Callable[[list[Block], list[Block]], tuple[Block, dict[str, Any]]]
 
 
-class RemovalOptions(Options):
+class RemovalOptions(MethodOptions):
     min_blocks: int = Field(1, ge=0, description="Blocks that each stage keeps. At 0 its first may go too.")
     batchnorm_samples: int = Field(
         1024, ge=0, description="Training samples for new BatchNorm statistics after each removal; 0 keeps the old."

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from prunelab.data.batch import called
-from prunelab.methods import Candidate, Options, Problem, register
+from prunelab.methods import Candidate, MethodOptions, Problem, register
 from prunelab.methods.fresh.training import MlpShape, fresh_for_arrays, fresh_for_rows, largest_shape
 from prunelab.methods.meters import MOST_TRIES, Meters
 from prunelab.methods.precision import at_precision
@@ -20,7 +20,7 @@ from prunelab.support.errors import OutOfReachError
 NARROWEST_DEEP = 16
 
 
-class FreshOptions(Options):
+class FreshOptions(MethodOptions):
     inputs: bool = Field(True, description="Let the network read only some of the inputs.")
 
 

@@ -125,7 +125,8 @@ def fresh_for_arrays(problem: Problem, shape: MlpShape, steps: int) -> Candidate
         width = max(SELECTOR_WIDTH, shape.widths[0])
         wide = MlpShape(size, (width, width, classes)).untrained(problem).model
         selector = Selector(size, shape.inputs, selecting, problem.example.device)
-        slower, loss = replace(settings, lr=settings.lr / 3), _loss(problem, classes, selector.masked)
+        slower = replace(settings, lr=settings.lr / 3)
+        loss = _loss(problem, classes, selector.masked)
         turn = Turn(problem.train, slower, hooks=[selector], aux=[selector.probe], aux_rate=0)
         trainer.take_turns(wide, selecting, loss, [turn], keep_zeros=False, label="Choosing inputs")
         selector.keep(shape.inputs)

@@ -10,7 +10,7 @@ from prunelab.methods.auto.method import Auto
 from prunelab.methods.budget import Budget, Limit
 from prunelab.methods.problem import Candidate, Problem
 from prunelab.methods.recovery import solve
-from prunelab.methods.registry import Method, Options
+from prunelab.methods.registry import Method, MethodOptions
 from prunelab.methods.search.bracket import Bracket, Outcome, geometric, search
 from prunelab.methods.search.drops import ONE_SIDED_95
 from prunelab.methods.search.rounds import Search, Trial
@@ -29,7 +29,9 @@ DEEPEST_ROUND = 0.25
 ROUND_STEPS, SECOND_CHANCE = 1 / 18, 1 / 6
 
 
-def prune_within_drop(problem: Problem, method: Method, options: Options, points: float, by_time: bool) -> Candidate:
+def prune_within_drop(
+    problem: Problem, method: Method, options: MethodOptions, points: float, by_time: bool
+) -> Candidate:
     """Bisect on the size, which is the measured time if `by_time` and the method can aim at that."""
     _require_enough_samples(problem, points)
     kinds = ("weights", "latency", "flops") if by_time else ("weights", "flops")

@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from prunelab.methods.budget import Limit
-from prunelab.methods.registry import Options
+from prunelab.methods.registry import MethodOptions
 from prunelab.methods.weights.selection import WeightTarget, highest
 from prunelab.support.errors import PrunelabError, validated
 
@@ -22,7 +22,7 @@ class NonFiniteError(PrunelabError):
     pass
 
 
-class PercentileOptions(Options):
+class PercentileOptions(MethodOptions):
     timing: Literal["step", "epoch", "end"] | int = Field(
         "epoch", description="When to prune: step, epoch, end, or a number of steps."
     )
@@ -173,7 +173,9 @@ class PercentilePruner:
         if state["values"].shape != self._all_values.shape:
             raise PrunelabError(f"The state is of {len(state['values']):,} weights, not {len(self._all_values):,}.")
         device = self._all_values.device
-        self._eligible, self._steps, self._epochs = state["eligible"].to(device), state["steps"], state["epochs"]
+        self._eligible = state["eligible"].to(device)
+        self._steps = state["steps"]
+        self._epochs = state["epochs"]
         # The model may have been cut already when this pruner was made, and so have seemed to allow fewer.
         self._target.count = state.get("count", self._target.count)
         self._log = [(step, epoch, figures.to(device)) for step, epoch, figures in state["log"]]

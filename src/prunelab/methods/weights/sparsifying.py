@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from prunelab.evaluation.history import History
-from prunelab.methods import Candidate, Options, Problem, fine_tune
+from prunelab.methods import Candidate, MethodOptions, Problem, fine_tune
 from prunelab.methods.weights.selection import WeightTarget, highest
 from prunelab.training import Hook
 
@@ -18,7 +18,7 @@ APPLIES_TO = "Linear and convolutional weights"
 LAST_CUT = 0.6
 
 
-class RetrainingOptions(Options):
+class RetrainingOptions(MethodOptions):
     dense: float = Field(0.3, ge=0, lt=1, description="For an untrained model: the share of the steps before any cut.")
 
     def first_cut(self, problem: Problem) -> int:

@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from prunelab.data.batch import Inputs
-from prunelab.methods import Candidate, Options, Problem
+from prunelab.methods import Candidate, MethodOptions, Problem
 from prunelab.methods.width.allocation import Allocation
 from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.channels.groups import FrozenChannels
@@ -28,7 +28,7 @@ APPLIES_TO = "any model that torch.export captures"
 BUDGETS = ("flops", "params", "width")
 
 
-class WidthOptions(Options):
+class WidthOptions(MethodOptions):
     min_width: float = Field(0.1, ge=0, le=1, description="The share of its units that a group keeps at least.")
 
 

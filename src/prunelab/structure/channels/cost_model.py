@@ -36,7 +36,9 @@ class CostModel:
         return Remainder(self.map.sizes, *np.ones((3, len(self._terms.places))))
 
     def sizes(self, remainder: Remainder) -> dict[str, np.ndarray]:
-        saved, is_flops, full = self._full - self._left(remainder), self._terms.is_flops, self.map.full_cost
+        saved = self._full - self._left(remainder)
+        is_flops = self._terms.is_flops
+        full = self.map.full_cost
         flops, params = saved[..., is_flops].sum(-1), saved[..., ~is_flops].sum(-1)
         return {"flops": full.flops - flops, "params": full.params - params}
 

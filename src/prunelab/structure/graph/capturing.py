@@ -216,7 +216,8 @@ def _is_frozen_norm(module: nn.Module) -> bool:
     size = module.get_buffer("weight").numel()
     mean, variance, weight, bias = torch.linspace(0.1, 2, 4 * size).view(4, size)
     # Small enough for another epsilon to show.
-    tensors, x = (mean, variance * 1e-4, weight, bias), torch.linspace(-3, 3, 8 * size).view(2, size, 2, 2)
+    tensors = (mean, variance * 1e-4, weight, bias)
+    x = torch.linspace(-3, 3, 8 * size).view(2, size, 2, 2)
     try:
         found = torch.func.functional_call(module, dict(zip(NORM_TENSORS, tensors, strict=True)), x.clone())
     except Exception:  # the model's own code rejects a shape in any way it likes

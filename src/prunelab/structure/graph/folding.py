@@ -190,13 +190,15 @@ class WinogradConvolution:
         self._kernel = torch.einsum("pi,qj,ocij->pqco", transform, transform, weight).flatten(0, 1).contiguous()
         # All tiles along one side at once, with the zero padding built in: (tile, point, pixel).
         tiles = math.ceil(side / 4)
-        into, back = weight.new_zeros(tiles, 6, 4 * tiles + 2), weight.new_zeros(tiles, 6, 4 * tiles)
+        into = weight.new_zeros(tiles, 6, 4 * tiles + 2)
+        back = weight.new_zeros(tiles, 6, 4 * tiles)
         for tile in range(tiles):
             into[tile, :, 4 * tile : 4 * tile + 6] = torch.tensor(INPUT)
             back[tile, :, 4 * tile : 4 * tile + 4] = torch.tensor(OUTPUT).T
         into, back = into[..., 1 : side + 1], back[..., :side]
         self._tiles = tiles
-        self._rows_in, self._rows_out = into.flatten(0, 1).contiguous(), back.flatten(0, 1).T.contiguous()
+        self._rows_in = into.flatten(0, 1).contiguous()
+        self._rows_out = back.flatten(0, 1).T.contiguous()
         self._columns_in = into.transpose(0, 1).flatten(0, 1).repeat(6, 1, 1)
         self._columns_out = back.transpose(0, 1).flatten(0, 1).T.repeat(6, 1, 1)
 

@@ -156,10 +156,13 @@ class LinearOp:
     @cached_property
     def _taps(self) -> Tensor:
         """The input pixel that each tap reads, or -1 for padding, as (one sample's output positions, taps)."""
-        kernel, size, out = self.weight.shape[2:], shape_of(self.source)[2:], shape_of(self.node)[2:]
+        kernel = self.weight.shape[2:]
+        size = shape_of(self.source)[2:]
+        out = shape_of(self.node)[2:]
         windows, by_axis = window_of(self.node, kernel), []
         for (stride, gap, padding), taps, inputs, outputs in zip(windows, kernel, size, out, strict=True):
-            position, reach = torch.arange(outputs)[:, None], torch.arange(taps) * gap - padding // 2
+            position = torch.arange(outputs)[:, None]
+            reach = torch.arange(taps) * gap - padding // 2
             pixel = (position - reach) // stride if self.transposed else position * stride + reach
             missed = (pixel < 0) | (pixel >= inputs) | (self.transposed & ((position - reach) % stride != 0))
             by_axis.append(pixel.masked_fill(missed, -1))

@@ -70,7 +70,8 @@ def forked(values: Values) -> Values:
 def gram_of(rows: Tensor) -> Tensor:
     """Return rowsᵀ rows, with each block below the diagonal copied from above it."""
     width = rows.shape[-1]
-    gram, step = rows.new_empty(*rows.shape[:-2], width, width), max(GRAM_BLOCK, math.ceil(width / 10))
+    gram = rows.new_empty(*rows.shape[:-2], width, width)
+    step = max(GRAM_BLOCK, math.ceil(width / 10))
     for start in range(0, width, step):
         gram[..., start : start + step, start:] = part = product(rows[..., start : start + step].mT, rows[..., start:])
         gram[..., start:, start : start + step] = part.mT

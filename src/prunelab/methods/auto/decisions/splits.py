@@ -76,7 +76,8 @@ class SplitLayers(Decision):
     def _is_offered(self, op: LinearOp) -> bool:
         analysis, (layer, key) = self.analysis, op.owner
         is_called = key == "weight" and module_of(op.node) == analysis.names[layer] != ""
-        cost, flops = analysis.map.full_cost, op.positions * op.weight.numel() / len(analysis.problem.example)
+        cost = analysis.map.full_cost
+        flops = op.positions * op.weight.numel() / len(analysis.problem.example)
         matters = max(flops / cost.flops, op.weight.numel() / cost.params) >= LEAST_SHARE
         return is_called and matters and can_split(layer) and layer not in analysis.protected
 

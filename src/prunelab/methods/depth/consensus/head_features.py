@@ -34,7 +34,8 @@ class HeadFeatures:
         if self._graph and self._node:
             sweep = _BranchingPass(self._graph, self._node, candidates, removed)
             # Rewriting moves reads past in-place operations, which an unusual model may depend on.
-            swept, plain = sweep.trunk(batches[0])[:2], self._by_separate_passes(batches[0][:2], [])[None]
+            swept = sweep.trunk(batches[0])[:2]
+            plain = self._by_separate_passes(batches[0][:2], [])[None]
             if not close(swept, plain):
                 sweep = None
         found: dict[Block | None, list[Tensor]] = defaultdict(list)
