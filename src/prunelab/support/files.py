@@ -85,7 +85,7 @@ def locked(file: Path, guarded: Path, wait: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
-        # From 3.21, filelock also refuses a lock on a file that was deleted between its opening and its locking.
+        # filelock does not count a lock on a file that has been deleted, so this cannot let two in.
         if lock.lock_counter == 1:
             with suppress(OSError):
                 file.unlink()
