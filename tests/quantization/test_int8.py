@@ -209,7 +209,7 @@ def test_the_commands_need_no_budget_no_flag_and_no_data(cli, tmp_path):
     assert (small["int8"], large["int8"], small["bytes"] < 0.35 * large["bytes"]) == (True, False, True)
     assert cli.json("export", tmp_path / "a", "--int8", "--out", tmp_path / "b.onnx")["bytes"] == small["bytes"]
     assert "in floats" in cli("export", tmp_path / "a", "--out", tmp_path / "a.pt2").stderr
-    assert "quantization" not in (base / "prunelab.json").read_text()
+    assert json.loads((base / "prunelab.json").read_text())["quantization"] is None
     again = cli("prune", tmp_path / "a", "--data", "digits", "--keep", "flops=50%", "--out", tmp_path / "c")
     assert "the result is float32" in again.stderr
     assert prunelab.load(tmp_path / "c").precision == "float32"
