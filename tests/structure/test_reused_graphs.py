@@ -145,3 +145,21 @@ def test_a_stored_trace_does_not_keep_the_weights_alive():
         del model
         gc.collect()
         assert weight() is None
+
+
+class Aliased(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+        self.register_buffer("gain", torch.full((3,), gain))
+        self.listed = [self.gain]
+
+    def forward(self, x):
+        return self.layer(x) * self.listed[0]
+
+
+def test_a_tensor_that_is_read_through_an_alias_is_each_models_own():
+    x = torch.randn(2, 3)
+    with reusing_graphs():
+        for gain in (1.0, 7.0):
+            assert_runs_as_its_model(capture(Aliased(gain), x), x)

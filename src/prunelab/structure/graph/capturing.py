@@ -22,7 +22,7 @@ from prunelab.data.batch import Batch, Inputs
 from prunelab.structure.graph.fingerprint import fingerprint
 from prunelab.structure.modules.outputs import named_outputs
 from prunelab.structure.modules.running import close, evaluating, exportable
-from prunelab.structure.modules.tensors import owner_of
+from prunelab.structure.modules.tensors import named_tensors, owner_of
 from prunelab.support.console import silenced
 from prunelab.support.errors import PrunelabError, first_line
 
@@ -147,11 +147,20 @@ def capture(model: nn.Module, example: Inputs, free: FreeAxes = ()) -> Graph:
             return _trace(model, example, free)(model)
         key = identity, tuple(map(tuple, free))
         trace = traces.pop(key, None) or _trace(model, example, free)
-    # The most recently used comes last.
-    traces[key] = trace
+    graph = trace(model)
+    if not _has_weights_as_constants(graph):
+        # The most recently used comes last.
+        traces[key] = trace
     if len(traces) > MOST_TRACES:
         del traces[next(iter(traces))]
-    return trace(model)
+    return graph
+
+
+def _has_weights_as_constants(graph: Graph) -> bool:
+    """Return whether the model reads a tensor of its own through a list or an alias. No other model has that one."""
+    constants = [each for each in graph.constants.values() if isinstance(each, Tensor) and each.numel()]
+    own = {each.untyped_storage().data_ptr() for each in named_tensors(graph.model).values()} if constants else ()
+    return any(each.untyped_storage().data_ptr() in own for each in constants)
 
 
 def _trace(model: nn.Module, example: Inputs, free: FreeAxes) -> Trace:
