@@ -75,9 +75,9 @@ def test_the_option_int8_is_refused_with_its_successor(method, model):
         prunelab.prune(model, TRAIN, method=method, keep="flash=4KB", steps=1, options={"int8": True})
 
 
-def test_a_model_is_copied_for_export_only_if_it_has_to_change(model):
+def test_weights_are_copied_for_export_only_if_they_have_to_change(model):
     preprocessing = prunelab.ArrayPreprocessing(shape=(12,))
-    assert Deployed(model.eval(), preprocessing).model is model
+    assert Deployed(model.eval(), preprocessing).model[0].weight is model[0].weight
     for other in (copy.deepcopy(model).train(), copy.deepcopy(model).double()):
         before = other.training, other[0].weight.dtype
         ready = Deployed(other, preprocessing).model

@@ -159,3 +159,22 @@ def test_onnx_runtime_keeps_no_usage_data_to_send(tmp_path):
     script = "import os, prunelab; assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'; import onnxruntime"
     subprocess.run([sys.executable, "-c", script], env=environment | {"HOME": str(tmp_path)}, check=True)
     assert not list(tmp_path.rglob("*onnxruntime*"))
+
+
+class GrowingPositions(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = torch.nn.Linear(4, 24), torch.nn.Linear(24, 2)
+        self.register_buffer("positions", torch.arange(8.0)[:, None])
+
+    def forward(self, x):
+        if x.shape[1] > len(self.positions):
+            self.positions = torch.arange(float(x.shape[1]))[:, None]
+        return self.last(self.first(x + self.positions[: x.shape[1]]).relu())
+
+
+@pytest.mark.slow
+def test_timing_at_other_lengths_leaves_the_results_buffers_as_they_were(tmp_path):
+    settings = {"keep": "params=70%", "round_to": 1, "latency": True, "latency_options": {"seconds": 0.01}}
+    result = prunelab.prune(GrowingPositions().eval(), torch.randn(100, 8, 4), **settings)
+    assert prunelab.load(result.save(tmp_path / "a"), GrowingPositions()).model.positions.shape == (8, 1)

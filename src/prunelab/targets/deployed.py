@@ -28,6 +28,7 @@ from prunelab.structure.graph.capturing import FreeAxes
 from prunelab.structure.modules.outputs import map_outputs, named_outputs
 from prunelab.structure.modules.running import logits_of, runs
 from prunelab.structure.modules.scores import OneScore, attached_score, detach_class_scores
+from prunelab.structure.modules.tensors import sharing_copy
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.errors import PrunelabError
 
@@ -283,7 +284,7 @@ def deploy(model: nn.Module, manifest: Manifest) -> Deployed:
 
 
 def _ready_for_export(model: nn.Module) -> nn.Module:
-    """Return the model on the CPU, in float32 and eval mode, with its own outputs. It is copied only to make it so."""
+    """Return the model on the CPU, in float32 and eval mode, with its own outputs. If it is so, tensors are shared."""
 
     def nesting_encoders(module: nn.Module) -> list[nn.TransformerEncoder]:
         # Their nested fast path gives zeros at padding, which no export does.
@@ -293,7 +294,8 @@ def _ready_for_export(model: nn.Module) -> nn.Module:
     is_placed = all(each.is_cpu and (each.dtype == torch.float32 or not each.is_floating_point()) for each in tensors)
     is_training = any(each.training for each in model.modules())
     if is_placed and not (is_training or attached_score(model) or nesting_encoders(model)):
-        return model
+        # Exports try inputs of other sizes, on which a model may replace a buffer, as it does to grow a table.
+        return sharing_copy(model)
     model = plain_copy(model).cpu().float().eval()
     detach_class_scores(model)
     for encoder in nesting_encoders(model):
