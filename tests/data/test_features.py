@@ -293,3 +293,20 @@ def test_a_stored_study_keeps_its_cells_and_its_columns(tmp_path):
     assert widths(folder, prunelab.run_study(study, folder, workers=0)) == [11, 1515]
     for _ in range(2):
         assert widths(tmp_path / "new", prunelab.run_study(study, tmp_path / "new", workers=0)) == [4, 1507]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_feature"),
+    [
+        ("ImageBase", lambda draw: np.where(draw.rand(3000) < 0.93, 2**30, draw.randint(1, 2**31, 3000)), True),
+        ("time", lambda draw: np.where(draw.rand(3000) < 0.92, 1, draw.randint(2, 500, 3000)), True),
+        ("NO", lambda draw: draw.randint(0, 400, 3000), True),
+        ("CAN ID", lambda draw: np.where(draw.rand(3000) < 0.8, 64, draw.randint(0, 2048, 3000)), True),
+        ("flow_id", lambda draw: draw.randint(0, 400, 3000), False),
+    ],
+)
+def test_a_column_that_mostly_repeats_a_few_values_is_no_time_and_no_id(tmp_path, name, values, is_feature):
+    draw = np.random.RandomState(0)
+    rows = [f"{value},{draw.rand():.3f},{'ab'[number % 2]}" for number, value in enumerate(values(draw))]
+    (tmp_path / "t.csv").write_text("\n".join([f"{name},rate,label", *rows]))
+    assert (name in prunelab.load_model("mlp:4", tmp_path / "t.csv").preprocessing.feature_names()) == is_feature

@@ -7,6 +7,7 @@ only settles numbers that could as well be measurements.
 
 import ipaddress
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,8 @@ FEWEST_VALUES = 20
 EXPECTED_PAIRS = 15
 # A column that is named as an id, and has more values than this, is no list of categories.
 MANY_VALUES = 256
+# But it is one if this many of its values make up most of its rows.
+USUAL_VALUES = 64
 # The years 2000 and 2040 in Unix time, and the units in a second that such a time may be given in.
 EARLIEST, LATEST, UNITS = 946_684_800, 2_208_988_800, (1, 1e3, 1e6, 1e9)
 YEAR = 365 * 86_400
@@ -140,8 +143,12 @@ def _is_named_id(name: str, values: np.ndarray) -> bool:
     """Return whether a column is named as an id, and has too many values to be a category such as a protocol's id."""
     if not ID_NAME.fullmatch(name):
         return False
-    distinct = len(set(values.tolist()))
-    return distinct > MANY_VALUES or distinct >= max(FEWEST_VALUES, len(values) / 2)
+    counts = sorted(Counter(values.tolist()).values(), reverse=True)
+    if len(counts) >= max(FEWEST_VALUES, len(values) / 2):
+        return True
+    # A flow's id repeats, once for each packet. A CAN message's is a category, with a tail of forged values.
+    has_usual_values = sum(counts[:USUAL_VALUES]) > len(values) / 2
+    return name.endswith("id") and len(counts) > MANY_VALUES and not has_usual_values
 
 
 def _kind_of_numbers(sample: Sample) -> NonFeature | None:
@@ -164,7 +171,8 @@ def _are_times(name: str, values: np.ndarray) -> bool:
     if not len(values):
         return False
     is_varied = len(np.unique(values)) >= FEWEST_VALUES
-    ascend = is_varied and (np.diff(values) >= 0).mean() >= MOST
+    steps = np.diff(values)
+    ascend = is_varied and (steps[steps != 0] > 0).mean() >= MOST
     for unit in UNITS:
         seconds = values / unit
         within = seconds[(seconds >= EARLIEST) & (seconds <= LATEST)]
