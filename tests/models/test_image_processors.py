@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+import tempfile
 
 import numpy as np
 import pytest
@@ -48,6 +49,13 @@ def fed(preprocessing, photos, file="a/0.png"):
     return Feed(samples, preprocessing, torch.device("cpu"))
 
 
+def as_opened(processor):
+    """Return what transformers opens in its place, which in 5.2 is the twin that resizes with torchvision."""
+    with tempfile.TemporaryDirectory() as folder:
+        processor.save_pretrained(folder)
+        return transformers.AutoImageProcessor.from_pretrained(folder)
+
+
 def own_values(processor, image=PHOTO):
     return processor(image, return_tensors="pt")["pixel_values"]
 
@@ -84,7 +92,7 @@ def test_every_processor_gives_its_own_pixels_or_is_refused_by_name(photos, monk
 
 @pytest.mark.parametrize("family", ["CLIP", "MobileViT"])
 def test_files_and_arrays_get_the_processors_pixels_after_saving(family, photos, tmp_path):
-    processor = getattr(transformers, f"{family}ImageProcessor")(**SIZES)
+    processor = as_opened(getattr(transformers, f"{family}ImageProcessor")(**SIZES))
     folder = prunelab.load_model(published(tmp_path / "hub", processor), photos).save(tmp_path / "a")
     preprocessing = prunelab.load(folder).preprocessing
     assert_same(fed(preprocessing, photos).cached().example(1), own_values(processor))
@@ -96,7 +104,7 @@ def test_settings_that_are_nested_or_left_at_their_defaults_count(photos, tmp_pa
     nested = {"image_processor": {"image_processor_type": "CLIPImageProcessor", **SIZES}}
     (tmp_path / "processor_config.json").write_text(json.dumps(nested))
     found = fed(prunelab.load_model(name).preprocessing, photos).example(1)
-    assert_same(found, own_values(transformers.CLIPImageProcessor(**SIZES)))
+    assert_same(found, own_values(as_opened(transformers.CLIPImageProcessor(**SIZES))))
 
 
 def test_a_processor_can_be_given_with_a_bare_model(photos, tmp_path):
@@ -150,6 +158,7 @@ def test_the_crop_that_an_export_names_is_the_processors(family, settings, crop,
 def test_at_another_size_the_processor_is_called_for_that_size(photos, tmp_path):
     name = published(tmp_path, transformers.CLIPImageProcessor(**SIZES))
     halved = transformers.CLIPImageProcessor(size={"shortest_edge": 20}, crop_size={"height": 16, "width": 16})
+    halved = as_opened(halved)
     asked = fed(prunelab.load_model(name, input_shape=[16]).preprocessing, photos)
     cut = fed(prunelab.load_model(name).preprocessing, photos).at_shape((3, 16, 16))
     for feed in (asked, cut):
@@ -163,7 +172,7 @@ def test_a_processor_without_one_size_needs_one_named(photos, tmp_path):
     with pytest.raises(PrunelabError, match=r"DetrImageProcessor\w* gives each image a size of its own.*input_shape"):
         prunelab.load_model(name, photos)
     found = fed(prunelab.load_model(name, photos, input_shape=[32]).preprocessing, photos).example(1)
-    wanted = own_values(transformers.DetrImageProcessor(size={"shortest_edge": 32, "longest_edge": 100}))
+    wanted = own_values(as_opened(transformers.DetrImageProcessor(size={"shortest_edge": 32, "longest_edge": 100})))
     assert_same(found, wanted[..., 8:40])
 
 

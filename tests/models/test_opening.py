@@ -1,4 +1,5 @@
 import argparse
+import collections
 import shutil
 from pathlib import PurePosixPath
 
@@ -28,6 +29,7 @@ SETTINGS = argparse.Namespace(rate=0.1, folder=PurePosixPath("runs"))
         lambda state: state,
         lambda state: {"epoch": 3, "state_dict": prefixed("module.", state)},
         lambda state: {"hyper_parameters": {"args": SETTINGS}, "state_dict": prefixed("model.", state)},
+        lambda state: {"hyper_parameters": collections.defaultdict(list, rate=0.1), "state_dict": state},
         lambda state: {"args": SETTINGS, "model": prefixed("net._orig_mod.module.", state)},
     ],
 )

@@ -4,6 +4,7 @@ import json
 import math
 import pickle
 import zipfile
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -48,6 +49,13 @@ class _Skipped:
         pass
 
 
+class _SkippedDict:
+    """Stands in for a subclass of dict, which is filled item by item."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
     if not path.is_file():
         raise PrunelabError(f"There is no weights file at {path}.")
@@ -73,8 +81,12 @@ def _artifacts_preprocessing(weights: Path) -> dict[str, Any]:
     manifest = weights.with_name(MANIFEST)
     if weights.name != WEIGHTS or not manifest.is_file():
         return {}
-    stored = read_json(manifest, manifest.parent, "Copy or make the artifact again.")["preprocessing"]
-    return dict(stored) if stored["kind"] == "array" and stored.get("mean") else {}
+    content = read_json(manifest, manifest.parent, "Copy or make the artifact again.")
+    stored = content["preprocessing"]
+    if stored["kind"] != "array" or not stored.get("mean"):
+        return {}
+    # Before format 3, models were trained on images without their transparency.
+    return {"legacy_decoding": content["format_version"] < 3, **stored}
 
 
 def read_torch_file(path: Path, device: torch.device | str = "cpu") -> Any:
@@ -92,8 +104,9 @@ def _state_dict(path: Path) -> dict[str, Tensor]:
     if zipfile.is_zipfile(path):
         require_plausible_zip(path)
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    stand_ins: list[Any] = [(_SkippedDict if name.lower().endswith("dict") else _Skipped, name) for name in foreign]
     try:
-        with torch.serialization.safe_globals([(_Skipped, name) for name in foreign]):
+        with torch.serialization.safe_globals(stand_ins):
             saved = read_torch_file(path)
     except pickle.UnpicklingError as error:
         raise needs_code from error

@@ -335,8 +335,7 @@ def _with_preprocessing(
         texts = TextPreprocessing.of(tokenizer, model.config)
         return OpenedModel(model, _spec_of(model, _tokenizer_files(tokenizer)), trained, tokeniser=texts)
 
-    # This also finds the settings of sound, and those that a processor of texts and images nests in its own file.
-    settings = transformers.models.auto.image_processing_auto.get_image_processor_config(source)
+    settings = _processor_settings(find)
     if model.main_input_name != "pixel_values" or not (settings or model.config.model_type == "timm_wrapper"):
         files = {PREPROCESSOR_CONFIG: _self_contained(settings)} if settings else {}
         return OpenedModel(model, _spec_of(model, files), trained)
@@ -350,6 +349,13 @@ def _with_preprocessing(
         return OpenedModel(model, _spec_of(model, {PREPROCESSOR_CONFIG: settings}), trained, fields)
     fields = image_fields(processor, model.config)
     return OpenedModel(model, _spec_of(model, _processor_files(processor)), trained, fields)
+
+
+def _processor_settings(find: Callable[[str], str | None]) -> dict[str, Any]:
+    """Return the settings for images or sound. A processor of texts and images nests the images' in its own file."""
+    nested, plain = (find(name) for name in ("processor_config.json", PREPROCESSOR_CONFIG))
+    settings = json.loads(Path(nested).read_bytes()).get("image_processor") if nested else None
+    return settings or (json.loads(Path(plain).read_bytes()) if plain else {})
 
 
 def _processor_files(processor: Any) -> ProcessorFiles:
