@@ -46,6 +46,9 @@ MODELS = {
     "GRUCell": lambda: network(cell_by_cell, nn.GRUCell(12, 16)),
     "LSTMCell": lambda: network(cell_by_cell, nn.LSTMCell(12, 16)),
 }
+if torch.__version__ < "2.13":
+    # Its torch.export gives these states a wrong shape, so the model is refused.
+    del MODELS["final states"]
 
 
 @pytest.mark.parametrize("name", MODELS)

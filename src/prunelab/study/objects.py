@@ -12,7 +12,7 @@ from prunelab.api.preprocessing import PreprocessingLike
 from prunelab.api.subject import Subject
 from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.artifact import RETURNED
-from prunelab.data import ArrayPreprocessing, Data
+from prunelab.data import ArrayPreprocessing, Data, Preprocessing
 from prunelab.structure.modules.tensors import weights_digest
 from prunelab.support.errors import PrunelabError
 from prunelab.tasks import Task
@@ -58,13 +58,23 @@ def _keyed_fields(manifest: Manifest) -> str:
     unused: dict[str, Any] = {
         "checksums": True,
         "detector": {"site"} if manifest.detector else True,
-        "preprocessing": {"legacy_decoding": True, "columns": {"__all__": {"spellings"}}},
         "readings": {"__all__": {"ipv4_only", "rules", "use"}},
         "splits": {"__all__": {"copies_together", "moves"}},
     }
     # A manifest that was made in memory had format 1 in those keys.
     version = 2 if manifest.format_version == 2 else 1
-    return manifest.model_copy(update={"format_version": version}).model_dump_json(exclude=unused)
+    released = {"format_version": version, "preprocessing": _without_later_fields(manifest.preprocessing)}
+    return manifest.model_copy(update=released).model_dump_json(exclude=unused)
+
+
+def _without_later_fields(preprocessing: Preprocessing) -> Preprocessing:
+    """Set two fields to their defaults, at which they are not written. pydantic 2.7 cannot exclude them in a union."""
+    if preprocessing.kind == "array":
+        return preprocessing.model_copy(update={"legacy_decoding": False})
+    if preprocessing.kind == "table":
+        columns = tuple(column.model_copy(update={"spellings": ()}) for column in preprocessing.columns)
+        return preprocessing.model_copy(update={"columns": columns})
+    return preprocessing
 
 
 @dataclass
