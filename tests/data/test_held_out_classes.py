@@ -74,12 +74,14 @@ def test_an_archive_may_spell_its_validation_split_out(tmp_path, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--undersample", "40"]])
 def test_rows_of_a_new_class_count_as_errors(tmp_path, cli, flags):
-    def table(name, labels):
-        rows = (f"{'abz'.index(label) + number / 1000},{label}\n" for label in labels for number in range(60))
+    def table(name, labels, first=0):
+        rows = (
+            f"{'abz'.index(label) + number / 2000},{label}\n" for label in labels for number in range(first, 120, 2)
+        )
         (tmp_path / name).write_text("x,label\n" + "".join(rows))
         return tmp_path / name
 
-    known, held = ["--data", table("train.csv", "ab"), *flags], table("held.csv", "abz")
+    known, held = ["--data", table("train.csv", "ab"), *flags], table("held.csv", "abz", first=1)
     cli.json("train", "mlp:16", *known, "--epochs", 60, "--lr", 0.05, "--out", tmp_path / "a")
     request = ["--method", "magnitude", "--keep", "params=80%", "--steps", 5, "--out", tmp_path / "b"]
     found = cli.json("prune", tmp_path / "a", *known, "--val", held, "--test", held, *request)

@@ -113,7 +113,9 @@ def test_a_float_export_agrees_with_pytorch(name, model, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", targets())
-def test_every_budget_in_bytes_is_met_by_the_export_and_one_under_the_floor_is_refused(name, model, tmp_path):
+def test_every_budget_in_bytes_is_met_by_the_export_and_one_under_the_floor_is_refused(name, tmp_path):
+    # Wide enough for its activations to count beside the interpreter's own 1.5 KB.
+    model = fitted(nn.Sequential(nn.Linear(12, 1024), nn.ReLU(), nn.Linear(1024, 4)), TRAIN)
     target = TARGETS[name]
     kinds = target.resources.keys() - {"latency"}
     request = {"target": name, "precision": "int8", "options": {"fresh": False, "inputs": False}}
