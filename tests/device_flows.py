@@ -42,6 +42,7 @@ def originals():
         "unet": (networks.fitted(any_models.UNet(width=8), (images, masks)), images, masks),
         "vit": (networks.fitted(networks.small_vit(depth=2), tints, steps=30), tints),
         "tints": (networks.fitted(networks.two_convolutions(16), tints, steps=20), tints),
+        "texts": f"hf:{any_models.review_model(new_path('reviews'))}",
         "detector": (prunelab.train("mlp:32,16", table, steps=200, **on_cpu).artifact, table),
     }
 
@@ -75,10 +76,8 @@ def images(name, device, steps, **settings):
 
 
 def texts(device, steps, **settings):
-    torch.manual_seed(0)
-    model = any_models.encoder("BertForSequenceClassification", num_hidden_layers=2)
-    settings |= {"preprocessing": any_models.tokenizer(), "keep": "flops=70%", "task": "embed", "steps": steps}
-    return figure(prunelab.prune(model.bert, any_models.reviews(120)[0], device=device, **settings, **QUIET))
+    settings |= {"keep": "flops=70%", "task": "embed", "steps": steps}
+    return figure(prunelab.prune(originals()["texts"], any_models.reviews(120)[0], device=device, **settings, **QUIET))
 
 
 def two_inputs(device, steps):
