@@ -13,7 +13,7 @@ from filelock import FileLock
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import prunelab
-from prunelab.training import Recipe
+from prunelab.training import TrainingSettings
 from tests.networks import digit_tensors
 
 STUDY = {
@@ -142,7 +142,7 @@ def test_published_compute_gives_each_phase_its_steps_and_is_marked(tmp_path, di
 
 
 def test_a_schedule_for_each_phase_starts_again():
-    recipe = Recipe(100, 9e-4, "adam", "step", 0.0, "none", False, decay_steps=30, period=50)
+    recipe = TrainingSettings(100, 9e-4, "adam", "step", 0.0, "none", False, decay_steps=30, period=50)
     optimizer = torch.optim.SGD([torch.zeros(1)], 9e-4)
     scheduler, expected = torch.optim.lr_scheduler.StepLR(optimizer, 30, 0.1), []
     for _ in range(50):
