@@ -58,9 +58,11 @@ def _set_versions(model: Any) -> None:
     ir = from_extra("litert_converter.mlir.ir", "litert")
     reader = from_extra("litert_converter.model_utils_ext", "litert")
     writer = from_extra("litert_converter.converter_api_ext", "litert")
+    # The module may point into these bytes, so they must outlive it.
+    content = _serialised(model)
     with ir.Context() as context, native_output():
         writer.prepare_mlir_context(context)
-        module = reader.flatbuffer_to_mlir(_serialised(model), context)
+        module = reader.flatbuffer_to_mlir(content, context)
         written = unpacked(writer.export_flatbuffer_to_bytes(module.operation))
     for code in model.operatorCodes:
         needed = (each.version for each in written.operatorCodes if each.builtinCode == code.builtinCode)
