@@ -37,10 +37,6 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_]+", "_", folded(name)).casefold()
 
 
-# Those that an artifact of format 1 can name.
-FIRST_ENCODINGS = ("utf-8", "utf-16", "latin-1")
-
-
 class TableOptions(StoredSettings):
     """The keyword arguments of `load_data`. Those left unset are taken from an artifact, if there is one."""
 
