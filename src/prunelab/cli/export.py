@@ -29,7 +29,7 @@ def export(
 ) -> None:
     """Write a model for a runtime, or as C, and check it against PyTorch."""
     import prunelab
-    from prunelab.api.export import check_export, scales_of
+    from prunelab.api.export_checks import check_export, scales_of
 
     given = [model, data, *source.files, *splits.files]
     check_export(out.expanduser(), format, int8, data is not None, force, scales_of(model), given)
