@@ -27,6 +27,7 @@ from prunelab.support.errors import PrunelabError
 from prunelab.training import Hook, Trainer
 from prunelab.training.batchnorm import FrozenStatistics
 from prunelab.training.keep_best import Validation
+from prunelab.training.settings import suits_mixed_precision
 
 DEFAULT_EPOCHS = 10
 # A new head is fitted to the features that the published BatchNorm statistics give. A batch's own statistics change
@@ -99,6 +100,7 @@ def _fit(session: Session, subject: Subject, feed: Feed, val: Feed, history: His
     options, model = session.options, subject.model
     from_scratch = subject.is_untrained(feed)
     trainer = session.trainer(subject, feed, from_scratch)
+    trainer.settings = trainer.settings_with({"mixed_precision": suits_mixed_precision(model, feed)})
     if not from_scratch:
         subject.warn_if_test_samples_may_be_known()
     with session.resumable(subject, trainer, val, "train", options.seed, options.history, from_scratch):

@@ -8,7 +8,8 @@ import torch
 from pydantic import BaseModel, Field, field_validator
 from torch import nn
 
-from prunelab.data.feed import Augmentation
+from prunelab.data.feed import Augmentation, Feed
+from prunelab.structure.cost import measure_cost
 from prunelab.structure.modules.running import CONVOLUTIONS
 from prunelab.training.batchnorm import batch_norms
 from prunelab.training.soap import Soap
@@ -19,6 +20,21 @@ Schedule: TypeAlias = Literal["cosine", "onecycle", "step", "constant"]
 # For timm's and torchvision's weights. Many were trained at scales that SGD's usual rate wrecks.
 PUBLISHED_RATE = 3e-4
 WEIGHT_DECAYS = {"sgd": 5e-4, "adamw": 0.01}
+# In a smaller model, converting to bfloat16 and back takes as long as it saves.
+FEWEST_BFLOAT16_FLOPS = 10**6
+
+
+def suits_mixed_precision(model: nn.Module, feed: Feed) -> bool:
+    """Return whether steps are faster in 16 bits: on CUDA always, and on a CPU if it has bfloat16 instructions."""
+    if feed.device.type != "cpu":
+        return feed.device.type == "cuda"
+    # Eight bits of precision would merge a column's nearby values, such as two ports.
+    if feed.preprocessing.kind in ("packets", "table") or not torch.cpu.get_capabilities().get("avx512_bf16"):
+        return False
+    # Depthwise convolutions are slower in bfloat16: a step of MobileNetV3 takes twice as long.
+    if any(isinstance(module, CONVOLUTIONS) and module.groups > 1 for module in model.modules()):
+        return False
+    return measure_cost(model, feed.example()).flops >= FEWEST_BFLOAT16_FLOPS
 
 
 def suits_sgd(model: nn.Module) -> bool:
