@@ -288,6 +288,7 @@ def _quantised(subject: Subject, data: Data, kind: str, options: Options) -> Art
         task=options.task,
         target=target_for(kind).name,
         precision=NumberFormat.INT8,
+        steps=0,
         latency=False,
         limit=options.limit,
         seed=options.seed,

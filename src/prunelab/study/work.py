@@ -96,7 +96,8 @@ def _run(request: CellRequest, device: str | None, scratch: Path) -> Result:
     # A node of a cluster may not see the study's folder.
     keywords["checkpoint"] = request.checkpoints if is_study(request.checkpoints.parents[1]) else None
     # Methods are compared at equal training, and the papers report the last epoch.
-    keywords["training"] = {"keep_best": False} | task.training
+    # Nor may a cell's result depend on which processor ran it.
+    keywords["training"] = {"keep_best": False, "mixed_precision": choose_device(device).type == "cuda"} | task.training
     if baseline is None or task.from_scratch:
         model = task.model.open(data, task.seed, new_head=bool(task.steps or task.epochs))
     else:
@@ -105,6 +106,10 @@ def _run(request: CellRequest, device: str | None, scratch: Path) -> Result:
         # Methods are compared at equal size, which fast widths would miss by more.
         original = Measurement.from_dict(baseline.record.measurement)
         keywords |= {"task": task.model.named_task, "target": task.target and task.target.name}
+        # A cell has only the steps and the precision that its study gives it, whatever `prune` chooses by default.
+        keywords["precision"] = task.precision
+        if task.steps is None and task.epochs is None:
+            keywords["steps"] = 0
         return prune(model, data, original=original, round_to=1, **keywords)
     if task.as_given:
         return _measure_unchanged(model, data, task, device)
