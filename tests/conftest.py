@@ -15,6 +15,7 @@ import prunelab
 from prunelab.cli import app
 from prunelab.methods.precision import NOTICEABLE
 from prunelab.targets.registry import TARGETS
+from prunelab.training.allowance import DEFAULT_SECONDS
 from tests.simulated_runtime import SimulatedRuntime
 
 settings.register_profile(
@@ -42,6 +43,19 @@ def integer_layers_stay():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("prunelab.methods.precision.NOTICEABLE", math.inf)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_default_steps():
+    """`auto` trains only when a test says for how long, or uses `default_steps`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("prunelab.training.allowance.DEFAULT_SECONDS", 0)
+        yield
+
+
+@pytest.fixture
+def default_steps(monkeypatch):
+    monkeypatch.setattr("prunelab.training.allowance.DEFAULT_SECONDS", DEFAULT_SECONDS)
 
 
 @pytest.fixture

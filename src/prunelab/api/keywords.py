@@ -10,6 +10,7 @@ import inspect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -87,7 +88,11 @@ class CommonKeywords:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingKeywords:
-    steps: int | None = option(None, "Gradient steps, in all.", Flag(MAIN, int))
+    steps: int | None = option(
+        None,
+        "Gradient steps, in all. By default auto takes about two minutes' worth, and other methods none.",
+        Flag(MAIN, int),
+    )
     epochs: int | None = option(None, "The same, in passes over the training split.", Flag(TRAINING, int))
     train_limit: int | None = option(None, "Train and calibrate on a seeded sample of this size.", Flag(TRAINING, int))
     training: Mapping[str, Any] | None = settings(
@@ -103,7 +108,10 @@ class TrainingKeywords:
         ),
         clip=Declaration("The largest gradient norm."),
         decay_epochs=Declaration("The epochs after which the step schedule divides by 10."),
-        mixed_precision=Declaration("On by default for CUDA."),
+        mixed_precision=Declaration(
+            "Take steps in 16 bits. By default on CUDA, and in train and auto on a CPU where that is faster.",
+            Flag(TRAINING, bool, name="--mixed-precision/--no-mixed-precision"),
+        ),
     )
     checkpoint: str | PathLike[str] | None = option(
         None, "A folder in which the same call goes on from where an earlier one was stopped."
@@ -148,9 +156,15 @@ class TaskKeywords:
 
 @dataclass(frozen=True, kw_only=True)
 class CuttingKeywords:
+    time: str | float | timedelta | None = option(
+        None,
+        "In the place of steps: the wall time of the whole run, as in 90s, 10m or 1h30m.",
+        Flag(TRAINING, str, "SPAN"),
+    )
     precision: str | None = option(
         None,
-        "float32 or int8. prune keeps float32 by default, and needs no budget for int8; frontier tries both.",
+        "float32 or int8. A budget keeps float32 by default, and int8 with no budget only quantises. With neither, "
+        "and in frontier, both are tried.",
         Flag(MAIN, str, "NAME"),
     )
     options: Mapping[str, Any] | None = option(
@@ -220,7 +234,10 @@ class PruneKeywords(
     CuttingKeywords, TrainingKeywords, TaskKeywords, LatencyKeyword, BenchmarkKeywords, DetectorKeywords, CommonKeywords
 ):
     keep: str | Sequence[str] = option(
-        (), "What may remain, as in flops=50% or latency=5ms. Of several, all hold.", Flag(MAIN, list, "KIND=VALUE")
+        (),
+        "What may remain, as in flops=50% or latency=5ms. Of several, all hold. With no budget, the result is the "
+        "fastest model within one point.",
+        Flag(MAIN, list, "KIND=VALUE"),
     )
     max_drop: float | None = option(
         None,

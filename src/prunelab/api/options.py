@@ -1,8 +1,11 @@
 """What the user asked for: the keywords, parsed and checked before any model or data is read."""
 
 import inspect
+import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar, get_args
 
@@ -24,11 +27,13 @@ from prunelab.support.errors import PrunelabError, unknown, validated
 from prunelab.targets.registry import TARGETS, find_target
 from prunelab.targets.target import Target
 from prunelab.targets.timing import LatencyOptions
-from prunelab.training import TrainingOptions
+from prunelab.training import TrainingOptions, allowance
 
 Keywords = ParamSpec("Keywords")
 Models = TypeVar("Models", contravariant=True)
 Returned = TypeVar("Returned", covariant=True)
+
+UNITS = {"h": 3600, "m": 60, "s": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,16 +43,33 @@ class Options(PruneKeywords, FrontierKeywords, TrainKeywords, EvaluateKeywords):
     def __post_init__(self) -> None:
         if self.steps is not None and self.epochs is not None:
             raise PrunelabError("Give `--steps` or `--epochs`, not both.")
+        if self.time is not None and self.counts_steps:
+            raise PrunelabError("`--time` decides the number of steps. Leave out `--steps` and `--epochs`, or it.")
         require_at_least(0, steps=self.steps, epochs=self.epochs)
         require_at_least(1, limit=self.limit, train_limit=self.train_limit, round_to=self.round_to, points=self.points)
         if self.checkpoint_every is not None and not self.checkpoint_every >= 0:
             raise PrunelabError(f"`--checkpoint-every` takes seconds, from 0, not {self.checkpoint_every}.")
         # Parsing these refuses their mistakes.
-        _ = self.training_options, self.timing, self.rates
+        _ = self.training_options, self.timing, self.rates, self.seconds
+
+    @property
+    def counts_steps(self) -> bool:
+        return self.steps is not None or self.epochs is not None
+
+    @cached_property
+    def seconds(self) -> float | None:
+        """The wall time that the whole run is given."""
+        return None if self.time is None else seconds_in(self.time)
+
+    @property
+    def default_seconds(self) -> float:
+        """The nominal seconds of training that the method takes, where the user said nothing about it."""
+        is_default = not self.counts_steps and self.time is None and self.chosen_method.paces_itself
+        return allowance.DEFAULT_SECONDS if is_default else 0.0
 
     @property
     def trains(self) -> bool:
-        return bool(self.steps or self.epochs)
+        return bool(self.steps or self.epochs or self.seconds or self.default_seconds)
 
     @cached_property
     def training_options(self) -> TrainingOptions:
@@ -114,6 +136,12 @@ class Options(PruneKeywords, FrontierKeywords, TrainKeywords, EvaluateKeywords):
         """Whether `max_drop` asks for the fastest model, and not the smallest."""
         return self.max_drop is not None and self.target is not None and "latency" in self.chosen_target.resources
 
+    @property
+    def sets_no_size(self) -> bool:
+        """Whether nothing says how large the result is to be, so that `prune` finds the fastest within one point."""
+        only_quantises = self.chosen_precision.is_quantised and self.chosen_method.quantises_alone
+        return not (self.keep or self.max_drop is not None or self.method_options.sets_size or only_quantises)
+
     def check_budget(self) -> None:
         """Refuse a budget that is missing, or that the method or the target does not take."""
         method, has_size = self.chosen_method, self.method_options.sets_size
@@ -122,8 +150,7 @@ class Options(PruneKeywords, FrontierKeywords, TrainKeywords, EvaluateKeywords):
         if self.max_drop is not None and not 0 < self.max_drop < 100:
             raise PrunelabError(f"`--max-drop` is in points of accuracy, above 0 and below 100, not {self.max_drop:g}.")
         method.check(self.limits)
-        only_quantises = self.chosen_precision.is_quantised and method.quantises_alone
-        if not (self.keep or self.max_drop or has_size or only_quantises):
+        if self.sets_no_size:
             raise PrunelabError("Say what should remain, as in `--keep flops=50%`.")
         target, kinds = self.chosen_target, {limit.kind for limit in self.limits}
         if self.target is None and "ram" not in kinds:
@@ -142,10 +169,33 @@ class Options(PruneKeywords, FrontierKeywords, TrainKeywords, EvaluateKeywords):
         method.check_recovery(self.chosen_recovery, self.patterns)
         if self.repair:
             method.check_repair()
+        if self.time is not None and not method.paces_itself:
+            raise PrunelabError(f"Only auto takes `--time`. Say how long {method.name} trains with `--steps`.")
         if method.must_train and not self.trains:
             raise PrunelabError(f"{method.name} has to train. Say for how long with `--steps` or `--epochs`.")
         if (self.round_to or 1) > 1 and "width" not in method.budgets:
             raise PrunelabError(f"`--round-to` rounds widths, which {method.name} does not change. Leave it out.")
+
+
+def seconds_in(span: str | float | timedelta) -> float:
+    """Read a span of time. A text must name its units.
+
+    >>> seconds_in("1h30m"), seconds_in("1.5m"), seconds_in(45)
+    (5400.0, 90.0, 45.0)
+    """
+    seconds = math.nan
+    if isinstance(span, timedelta):
+        seconds = span.total_seconds()
+    elif isinstance(span, str):
+        pattern = "".join(rf"(?:(\d*\.?\d+){unit})?" for unit in UNITS)
+        found = re.fullmatch(pattern, span.lower().replace(" ", ""))
+        if found:
+            seconds = sum(float(number) * size for number, size in zip(found.groups("0"), UNITS.values(), strict=True))
+    elif isinstance(span, int | float) and not isinstance(span, bool):
+        seconds = float(span)
+    if not 0 < seconds < math.inf:
+        raise PrunelabError(f"`--time` takes a span above zero, as in 90s, 10m or 1h30m, not {span!r}.")
+    return seconds
 
 
 class PublicFunction(Protocol[Models, Keywords, Returned]):

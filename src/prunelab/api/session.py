@@ -2,9 +2,10 @@
 
 import hashlib
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from prunelab.support.errors import PrunelabError
 from prunelab.support.files import locked
 from prunelab.tasks import Task
 from prunelab.training import Journal, Trainer
+from prunelab.training.allowance import Allowance, Clock, Nominal
 
 RUNS = "run-" + "[0-9a-f]" * 16
 PARTS_OF_A_RUN = ("weights", "data", "training settings", "steps", "settings", "versions or kind of device")
@@ -34,6 +36,7 @@ class Session:
 
     options: Options
     device: torch.device
+    started: float = field(default_factory=time.monotonic)
 
     @classmethod
     @contextmanager
@@ -80,7 +83,13 @@ class Session:
         steps = options.steps or (options.epochs or 0) * steps_per_epoch
         decay_steps = (chosen.decay_epochs or 0) * steps_per_epoch
         settings = replace(settings, decay_steps=decay_steps, period=steps if options.per_phase else 0)
-        return Trainer(feed, settings, steps, chosen=options.training_chosen)
+        return Trainer(feed, settings, steps, chosen=options.training_chosen, allowance=self._allowance())
+
+    def _allowance(self) -> Allowance | None:
+        options = self.options
+        if options.seconds:
+            return Clock(self.started, self.started + options.seconds)
+        return Nominal(options.default_seconds) if options.default_seconds else None
 
     @contextmanager
     def resumable(self, subject: Subject, trainer: Trainer, val: Feed, *settings: object) -> Iterator[None]:
@@ -94,7 +103,8 @@ class Session:
         weights = weights_digest(subject.model)
         preprocessing = subject.given.preprocessing.model_dump()
         software = [version("prunelab"), version("torch"), subject.device.type]
-        rest = [trainer.settings, trainer.allowed, settings, software]
+        length = trainer.allowed, self.options.seconds, self.options.default_seconds
+        rest = [trainer.settings, length, settings, software]
         # A Dataset's transforms may have a generator of their own, so only the labels must agree.
         _require_alike([weights, [preprocessing, [fingerprint for fingerprint, _ in samples]], *rest])
         run = [weights, [preprocessing, samples], *rest]

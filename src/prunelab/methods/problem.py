@@ -221,7 +221,8 @@ class Problem:
             return self
         given = self.given.copy(sharing_copy)
         given.resize(candidate.data.train.preprocessing.shape or ())
-        return replace(self, given=given, trainer=replace(self.trainer, feed=given.data.train), uses_teacher=True)
+        trainer = replace(self.trainer.part(1), feed=given.data.train)
+        return replace(self, given=given, trainer=trainer, uses_teacher=True)
 
     def continuing_from(self, last: Candidate, steps: int = 0, limits: tuple[Limit, ...] = ()) -> "Problem":
         """Return the problem of cutting a candidate further, in float32, with steps and a budget of its own."""

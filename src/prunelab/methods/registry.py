@@ -42,6 +42,8 @@ class Method:
     repairs_itself: bool = False
     picks_widths: bool = False
     quantises_alone: bool = False
+    # Whether it works out its own steps: from `--time`, and by default. The papers' methods take a count.
+    paces_itself: bool = False
 
     @property
     def takes_repair(self) -> bool:

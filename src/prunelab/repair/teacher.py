@@ -94,8 +94,8 @@ class Lesson:
     feed: Feed
     loss: Loss
     aux: Sequence[nn.Parameter] = ()
-    # Whether the targets are the teacher's for the inputs as they are stored, without augmentation.
-    is_stored: bool = False
+    # Set if the targets are the teacher's for the inputs as they are stored, without augmentation.
+    stored: "StoredOutputs | None" = None
 
 
 class StoredOutputs:
@@ -104,6 +104,9 @@ class StoredOutputs:
     def __init__(self, run: Callable[[Inputs], Outputs], feed: Feed) -> None:
         self._run, self._feed = run, feed
         self._found: dict[int, Outputs] = {}
+
+    def __len__(self) -> int:
+        return len(self._found)
 
     def __call__(self, rows: Tensor) -> Outputs:
         wanted = rows.tolist()
@@ -130,7 +133,7 @@ class Teacher:
     """
 
     def __init__(self, model: nn.Module, train: Feed, val: Feed, task: Task) -> None:
-        self.model, self._feed, self._task = model, train, task
+        self.model, self.feed, self._task = model, train, task
         self._train, self._val = (StoredOutputs(self._targets, feed) for feed in (train, val))
 
     @cached_property
@@ -139,11 +142,11 @@ class Teacher:
         outputs = outputs_of(self.model, self._example)
         are_vectors = self._task.invariant and all(outputs[name].ndim == 2 for name in self._task.counted(outputs))
         # A loader's collate function may move the samples within a batch.
-        return are_vectors and not isinstance(self._feed.samples.store, LoaderStore)
+        return are_vectors and not isinstance(self.feed.samples.store, LoaderStore)
 
     @cached_property
     def _example(self) -> Inputs:
-        example: Inputs = self._feed.example()
+        example: Inputs = self.feed.example()
         return example
 
     @cached_property
@@ -159,7 +162,7 @@ class Teacher:
                 return
             flops = measure_cost(self.model, self._example).flops
             is_cheap = flops <= MOST_RELATIVE_FLOPS * measure_cost(student, feed.example()).flops
-            is_alike = feed.preprocessing == self._feed.preprocessing
+            is_alike = feed.preprocessing == self.feed.preprocessing
             is_live = is_augmented and is_cheap and is_alike and len(feed) >= MANY_INPUTS
             head = linear_head(student, feed.example()) if self._head else None
             error, weight = self._feature_error(feed, student, head) if head else (None, 0.0)
@@ -171,7 +174,7 @@ class Teacher:
                     divergence = self._task.divergence(outputs, _without_features(targets), Batch.of(inputs))
                     return divergence + weight * error(seen.pop(), targets[FEATURES]) if error and seen else divergence
 
-                yield Lesson(_numbered(feed), loss, [error.map] if error else [], not is_live)
+                yield Lesson(_numbered(feed), loss, [error.map] if error else [], None if is_live else self._train)
 
     def outputs_for(self, feed: Feed) -> Outputs:
         """Return the teacher's outputs for a feed of training rows, in the order of its batches."""

@@ -46,15 +46,20 @@ class Validation:
     _teacher_outputs: list[Outputs] = field(default_factory=list)
     # The teacher's outputs for rows of the store, where it takes other inputs than the feed's.
     stored: Callable[[Tensor], Outputs] | None = field(default=None, kw_only=True)
+    # At least this share of a phase's steps lies between two validations.
+    spacing: float = field(default=0.0, kw_only=True)
+    # What runs in the model's place, on its weights: the model with int8's rounding.
+    run_as: nn.Module | None = field(default=None, kw_only=True)
 
     def sized_for(self, trained_samples: int) -> "Validation":
-        return self.limited(min(MOST_SAMPLES, max(FEWEST_SAMPLES, trained_samples // 2)), seed=0)
+        count = min(MOST_SAMPLES, max(FEWEST_SAMPLES, trained_samples // 2))
+        return self if len(self.feed) <= count else self.limited(count, seed=0)
 
     def limited(self, count: int, seed: int) -> "Validation":
         return replace(self, feed=self.feed.over(self.feed.samples.limited(count, seed)), _teacher_outputs=[])
 
     def __call__(self, model: nn.Module) -> Score:
-        return distributed.on_rank_zero(lambda: self._verdict(model))
+        return distributed.on_rank_zero(lambda: self._verdict(self.run_as or model))
 
     def _verdict(self, model: nn.Module) -> Score:
         # A Dataset's random transforms are the same each time, and leave training's random numbers alone.
@@ -102,8 +107,11 @@ class KeepBest(Hook):
 
     remembered = ("_verdicts", "_weights", "_done")
 
-    def __init__(self, model: nn.Module, judge: Callable[[nn.Module], Score], steps: int, restores: bool) -> None:
+    def __init__(
+        self, model: nn.Module, judge: Callable[[nn.Module], Score], steps: int, restores: bool, spacing: float = 0.0
+    ) -> None:
         self._model, self._judge, self._steps, self._restores = model, judge, steps, restores
+        self._steps_between = spacing * steps
         # By the number of steps done. They are plain tuples, for the checkpoint.
         self._verdicts: dict[int, tuple[float, float]] = {}
         self._weights: dict[str, Tensor] = {}
@@ -119,10 +127,11 @@ class KeepBest(Hook):
             self._validate()
 
     def after_epoch(self, epoch: int) -> None:
-        if self._restores and self._done < self._steps:
+        is_due = self._done - max(self._verdicts) >= self._steps_between
+        if self._restores and is_due and self._done < self._steps:
             self._validate()
 
-    def finish(self) -> None:
+    def finish(self, advises: bool = True) -> None:
         best = self._best if self._restores else 0
         before, last = self._verdicts[best][1], self._verdicts[self._done][1]
         figures = f"{before:.1%} on validation data, against {last:.1%} at the end"
@@ -136,6 +145,8 @@ class KeepBest(Hook):
             self._model.load_state_dict(self._weights)
             if best:
                 note(f"The weights of step {best:,} of {self._done:,} were the best, and are kept: {figures}.")
+            elif not advises:
+                note(f"Training did not help, and is undone: {figures}.")
             else:
                 say = warn if before - last > NOTABLE_FALL else note
                 say(f"The steps did not help, and are undone: {figures}. Try a lower `--lr`, or `--no-keep-best`.")

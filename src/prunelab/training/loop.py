@@ -1,7 +1,8 @@
 """The training loop, which also keeps the count of gradient steps."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,8 +15,9 @@ from prunelab.data import Feed
 from prunelab.structure.modules.running import channels_last, modes_kept
 from prunelab.structure.modules.tensors import named_tensors
 from prunelab.support import distributed
-from prunelab.support.console import note, progress
+from prunelab.support.console import note, progress, quietly
 from prunelab.support.memory import reusing_freed_memory
+from prunelab.training.allowance import Allowance, Nominal, Price
 from prunelab.training.batchnorm import running_statistics
 from prunelab.training.journal import Journal, Stage, State
 from prunelab.training.keep_best import KeepBest, Validation
@@ -46,6 +48,7 @@ class Turn:
 class Trainer:
     """Spends `allowed` steps over any number of phases, and refuses to spend more.
 
+    The steps are a count that the user gave, or else come out of an `allowance` of seconds, through `steps_for`.
     A phase whose loss stops being finite is undone, sets `diverged`, and ends all training.
     """
 
@@ -57,10 +60,58 @@ class Trainer:
     journal: Journal = field(default_factory=Journal)
     # The names of the `settings` that the user chose.
     chosen: frozenset[str] = frozenset()
+    allowance: Allowance | None = None
+    # The trainer of which this is a `part`.
+    whole: "Trainer | None" = None
 
     def another(self, allowed: int) -> "Trainer":
         """Return a trainer like this one, with its own count of steps."""
-        return replace(self, allowed=allowed, spent=0, diverged=False)
+        return replace(self, allowed=allowed, spent=0, diverged=False, allowance=None, whole=None)
+
+    def part(self, share: float) -> "Trainer":
+        """Return a trainer with this share of what is left. The steps that it spends count here too."""
+        if self.allowance is None:
+            return replace(self.another(int(share * self.remaining + 1e-9)), whole=self)
+        return replace(self.another(0), allowance=self.allowance.part(share, self.journal), whole=self)
+
+    def stretch(self, times: float) -> None:
+        """Make the default allowance so many times as long. A count or a clock is the user's, and stays."""
+        if isinstance(self.allowance, Nominal):
+            self.allowance.seconds *= times
+
+    @property
+    def trains(self) -> bool:
+        """Whether any more steps may be spent. Under a clock, there may yet be no time for them."""
+        return self.remaining > 0 if self.allowance is None else not self.allowance.is_empty
+
+    @property
+    def share_left(self) -> float:
+        """The share of all its training that is left. Under a clock, reading it is a stage of the journal."""
+        if self.allowance is None:
+            return self.remaining / max(self.allowed, 1)
+        return self.allowance.share_left(self.journal)
+
+    def steps_for(self, model: nn.Module, loss: Loss, turn: Turn, price: Callable[[], Price]) -> int:
+        """Return the steps of a phase that takes all that is left, and allow them."""
+        if self.allowance is not None:
+            pace = partial(self._pace, model, loss, turn)
+            self.allowed = self.spent + self.allowance.spend(price(), pace, self.journal)
+        return self.remaining
+
+    def _pace(self, model: nn.Module, loss: Loss, turn: Turn, steps: int) -> float:
+        """Return the seconds of a step, from a trial that leaves the weights and the random generators as they were."""
+        tensors = [*named_tensors(model).values(), *turn.aux]
+        before = [tensor.detach().clone() for tensor in tensors]
+        generators, watch = distributed.generator_states(), _Stopwatch(model, steps)
+        try:
+            with quietly():
+                timed = replace(turn, hooks=[*turn.hooks, watch])
+                Trainer(self.feed, self.settings, steps).take_turns(model, steps, loss, [timed], label="Timing")
+        finally:
+            distributed.set_generator_states(generators)
+            for tensor, values in zip(tensors, before, strict=True):
+                tensor.detach().copy_(values)
+        return watch.seconds_per_step
 
     def settings_with(self, defaults: Mapping[str, Any]) -> TrainingSettings:
         """Return the settings with a method's own defaults for those that the user did not choose."""
@@ -120,9 +171,8 @@ class Trainer:
         before = {key: value.clone() for key, value in model.state_dict().items()}
         keeper = None
         if validation and len(validation.feed):
-            keeper = KeepBest(
-                model, validation.sized_for(steps * self.settings.batch_size), steps, self.settings.keep_best
-            )
+            judge = validation.sized_for(steps * self.settings.batch_size)
+            keeper = KeepBest(model, judge, steps, self.settings.keep_best, validation.spacing)
         with (
             modes_kept(model),
             reusing_freed_memory(),
@@ -137,12 +187,37 @@ class Trainer:
             descents = [Descent(model, weights, loss, turn, [*turn.hooks, *last], steps) for turn in turns]
             phase = _Phase(model, descents, self.feed.device)
             phase.run(self.journal.stage(f"{label}, {steps} steps", model), steps, label)
-        self.spent += phase.done
+        self._count(phase.done)
         if not phase.total.isfinite() or not all(weight.isfinite().all() for weight in weights):
             self.diverged = True
             model.load_state_dict(before)
         elif keeper:
-            keeper.finish()
+            # Who asked for no steps and no rate has no use for advice on them.
+            keeper.finish(advises=self.allowance is None or "lr" in self.chosen)
+
+    def _count(self, steps: int) -> None:
+        self.spent += steps
+        # An allowance allows steps only as they are needed.
+        self.allowed = max(self.allowed, self.spent)
+        if self.whole:
+            self.whole._count(steps)
+
+
+class _Stopwatch(Hook):
+    """A hook that times a phase's steps, but for the first third, in which kernels are chosen and memory is taken."""
+
+    def __init__(self, model: nn.Module, steps: int) -> None:
+        self._weight, self._first = next(model.parameters()), steps // 3
+        self._started = time.monotonic()
+        self.seconds_per_step = math.inf
+
+    def after_step(self, step: int) -> None:
+        # Reading a value waits for a GPU.
+        self._weight.detach().flatten()[0].item()
+        if step < self._first:
+            self._started = time.monotonic()
+        else:
+            self.seconds_per_step = (time.monotonic() - self._started) / (step + 1 - self._first)
 
 
 class _Phase:

@@ -25,6 +25,19 @@ def typical_size(weights: list[Tensor]) -> float:
     return float(torch.cat(values).square().mean().sqrt()) if values else 1.0
 
 
+def step_flops(weight: Tensor) -> float:
+    """Return the multiply-accumulates of a step for one weight, with its share of the new bases."""
+    if weight.ndim < 2:
+        return 0.0
+    sides = [size for size in (len(weight), weight[0].numel()) if size <= LONGEST_SIDE]
+    # One product for the covariance, and three rotations. Eigenvectors take as long as about 25 products.
+    return sum(4 * size * weight.numel() + 25 * size**3 / _period(size) for size in sides)
+
+
+def _period(side: int) -> int:
+    return STEPS_BETWEEN_BASES * (LONG_SIDE_DELAY if side > LONG_SIDE else 1)
+
+
 class Soap(torch.optim.Optimizer):
     def __init__(self, parameters: list[dict[str, Any]], lr: float, weight_decay: float) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
@@ -66,8 +79,7 @@ def _direction(state: dict[str, Any], gradient: Tensor) -> Tensor:
     bases: dict[int, Tensor] = state["bases"]
     for side, covariance in state["covariances"].items():
         covariance.lerp_(gradient.T @ gradient if side else gradient @ gradient.T, 1 - BETA2)
-        period = STEPS_BETWEEN_BASES * (LONG_SIDE_DELAY if len(covariance) > LONG_SIDE else 1)
-        if count in (1, 2, 5) or count % period == 0:
+        if count in (1, 2, 5) or count % _period(len(covariance)) == 0:
             basis = _eigenvectors(covariance)
             state["square"] = _rotated(state["square"], {side: (bases[side].T @ basis).square()})
             bases[side] = basis

@@ -1,22 +1,26 @@
-"""`auto`'s gradient steps after the repair. Under int8 they see the quantisation."""
+"""`auto`'s gradient steps after the repair: how many the allowance pays for, and taking them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from torch import nn
 
 from prunelab.methods import Candidate, Problem, fine_tune
-from prunelab.methods.auto.cutting import divergences
 from prunelab.quantization.simulation import SimulatedInt8
 from prunelab.repair.distillation import Deterministic, distillation_with_hints
 from prunelab.repair.teacher import Lesson
 from prunelab.structure.graph.capturing import capture
-from prunelab.structure.modules.running import clone
 from prunelab.structure.modules.tensors import prunable_weights, pruned_zeros
 from prunelab.support.console import note
-from prunelab.training import TrainingSettings, Turn
-from prunelab.training.settings import is_convolutional, suits_sgd
+from prunelab.support.errors import first_line
+from prunelab.training import Turn
+from prunelab.training.allowance import Price
+from prunelab.training.keep_best import MOST_SAMPLES, Validation
+from prunelab.training.pricing import Pass, price_of_steps
+from prunelab.training.settings import is_convolutional, suits_mixed_precision, suits_sgd
 from prunelab.training.soap import typical_size
 
 # The repaired model is near an optimum, and a usual rate would throw it out. So the peak rate is this share of
@@ -26,50 +30,102 @@ RELATIVE_RATE = 0.03
 ROUND_RATE = 0.012
 # A step moves the map between two models' features by up to this share of its typical size.
 MAP_RATE = 0.01
-COMPARED_SAMPLES = 512
+# Steps are judged on the validation inputs that so many FLOPs pay for, after each third of them at the most.
+JUDGED_FLOPS, FEWEST_JUDGED, SPACING = 4e10, 64, 1 / 3
+# A cut within this share of the task's tolerance takes only the steps that the user counted out.
+NEAR_ENOUGH = 0.25
 
 
 def distil(problem: Problem, candidate: Candidate) -> Candidate:
-    """Spend the steps that are left on the candidate, in place."""
-    steps = problem.trainer.remaining
-    if not steps:
+    """Spend the training that is left on the candidate, in place. An int8 one trains with its rounding."""
+    trainer = problem.trainer
+    if not trainer.trains:
         return candidate
-    if problem.recovery != "distill":
+    train = _distil if problem.recovery == "distill" else _fine_tune
+    if trainer.allowance is None:
+        train(problem, candidate)
+        return candidate
+    # Steps that nobody asked for must not spoil a run that would have ended well without them.
+    if not len(problem.val):
+        note("There is no validation data to judge training by, so there is none. `--steps` trains all the same.")
+        return candidate
+    before, scales = _weights(candidate.model), candidate.quantization
+    try:
+        train(problem, candidate)
+        fault = "its loss did not stay finite" if trainer.diverged else None
+    except (RuntimeError, TypeError, ValueError) as error:
+        fault = first_line(error)
+    if fault:
+        note(f"The model cannot be trained, and stays as it was: {fault}.")
+        candidate.model.load_state_dict(before)
+        candidate.model.zero_grad()
+        candidate.quantization, trainer.diverged = scales, False
+    return candidate
+
+
+def _fine_tune(problem: Problem, candidate: Candidate) -> None:
+    trainer, model = problem.trainer, candidate.model
+    turn = Turn(problem.train, trainer.settings)
+    teacher = None if problem.recovery == "labels" else problem.original
+    steps = trainer.steps_for(model, problem.loss, turn, partial(price_of_steps, model, turn, teacher))
+    if steps:
         # These steps do not see the quantisation, which has to be made again.
         candidate.quantization = None
-        return fine_tune(problem, candidate)
-    model, scales = candidate.model, candidate.quantization
+        fine_tune(problem, candidate, steps)
+
+
+def _distil(problem: Problem, candidate: Candidate) -> None:
+    trainer, model, scales = problem.trainer, candidate.model, candidate.quantization
     simulated = SimulatedInt8(capture(model, problem.example), scales) if scales else None
-    before = clone(model) if scales else None
+    judge = _judge(problem, simulated)
+    # A detector's rare classes hardly show in a mean divergence.
+    near_enough = 0.0 if problem.criterion else NEAR_ENOUGH * problem.task.tolerance
+    if trainer.allowance and -judge(model).score <= near_enough:
+        return
     with _lesson(problem, candidate) as lesson:
-        loss = lesson.loss
-        settings = _settings(problem, model, steps)
-        if lesson.is_stored and "augment" not in problem.trainer.chosen:
-            # A shifted image is no longer the one that the teacher saw.
-            settings = replace(settings, augment="flip" if "flip" in settings.augment else "none")
-        # SOAP scales its steps to each weight's size by itself.
-        aux_rate = 1.0 if settings.optimizer == "soap" else MAP_RATE * typical_size([*lesson.aux]) / settings.lr
-        turn = Turn(lesson.feed, settings, aux=lesson.aux, aux_rate=aux_rate, hooks=[Deterministic(model)])
-        candidate.training = settings
-        problem.trainer.take_turns(
-            model,
-            steps,
-            (lambda _, inputs, labels: loss(simulated, inputs, labels)) if simulated else loss,
-            [turn],
-            # Rounding makes zeros of its own, which are free to change.
-            keep_zeros=not simulated or _has_pruned_weights(problem.original),
-            label="Distilling",
-            # An int8 model is judged below, with its rounding.
-            validation=None if simulated else problem.validation,
-        )
-    if scales and simulated and before:
+        loss = lesson.loss if simulated is None else (lambda _, inputs, labels: lesson.loss(simulated, inputs, labels))
+        trial = _turn(problem, model, lesson, steps=1)
+        steps = trainer.steps_for(model, loss, trial, partial(_price, problem, candidate, lesson, trial, judge))
+        if not steps:
+            note("The time is too short for enough steps to help, so none is taken. `--time` gives more.")
+            return
+        turn = _turn(problem, model, lesson, steps)
+        candidate.training = turn.settings
+        # Rounding makes zeros of its own, which are free to change.
+        keep_zeros = not simulated or _has_pruned_weights(problem.original)
+        trainer.take_turns(model, steps, loss, [turn], keep_zeros=keep_zeros, label="Distilling", validation=judge)
+    if simulated:
         simulated.round_weights()
-        untrained = SimulatedInt8(capture(before, problem.example), scales)
-        first, last = divergences(problem, [untrained, simulated], COMPARED_SAMPLES)
-        if first < last:
-            note("On validation inputs the steps did not help the int8 model, so they were undone.")
-            model.load_state_dict(before.state_dict())
-    return candidate
+
+
+def _judge(problem: Problem, simulated: SimulatedInt8 | None) -> Validation:
+    count = min(max(JUDGED_FLOPS // max(problem.budget.start.flops, 1), FEWEST_JUDGED), MOST_SAMPLES)
+    return replace(problem.validation.limited(int(count), problem.seed), spacing=SPACING, run_as=simulated)
+
+
+def _price(problem: Problem, candidate: Candidate, lesson: Lesson, turn: Turn, judge: Validation) -> Price:
+    teacher = problem.teacher.model if problem.uses_teacher else problem.original
+    live = teacher if lesson.stored is None else None
+    price = price_of_steps(candidate.model, turn, live, rounds=candidate.quantization is not None)
+    size = turn.settings.batch_size
+    # The student is judged before the steps, twice among them and after them.
+    price = replace(price, fixed=4 * Pass.of(candidate.model, turn.feed, size).over(len(judge.feed)))
+    if lesson.stored is None:
+        return price
+    missing = max(1 - len(lesson.stored) / len(turn.feed), 0)
+    storing = Pass.of(teacher, problem.teacher.feed, size).over(len(turn.feed) / price.steps_per_epoch)
+    return replace(price, storing=missing * storing, storing_steps=price.steps_per_epoch)
+
+
+def _turn(problem: Problem, model: nn.Module, lesson: Lesson, steps: int) -> Turn:
+    settings = problem.trainer.settings_with(_defaults(problem, model, lesson, steps))
+    # SOAP scales its steps to each weight's size by itself.
+    aux_rate = 1.0 if settings.optimizer == "soap" else MAP_RATE * typical_size([*lesson.aux]) / settings.lr
+    return Turn(lesson.feed, settings, aux=lesson.aux, aux_rate=aux_rate, hooks=[Deterministic(model)])
+
+
+def _weights(model: nn.Module) -> dict[str, Any]:
+    return {key: value.clone() for key, value in model.state_dict().items()}
 
 
 @contextmanager
@@ -90,13 +146,17 @@ def _has_pruned_weights(model: nn.Module) -> bool:
     return any(mask is not None for mask in pruned_zeros(list(prunable_weights(model).values())))
 
 
-def _settings(problem: Problem, model: nn.Module, steps: int) -> TrainingSettings:
+def _defaults(problem: Problem, model: nn.Module, lesson: Lesson, steps: int) -> dict[str, Any]:
     """Choose SOAP for a convolutional network (for a plain classifier, one with BatchNorm), unless the user chose."""
-    settings, chosen = problem.trainer.settings, problem.trainer.chosen
+    settings = problem.trainer.settings
+    defaults: dict[str, Any] = {"mixed_precision": suits_mixed_precision(model, problem.train)}
+    if lesson.stored is not None:
+        # A shifted image is no longer the one that the teacher saw.
+        defaults["augment"] = "flip" if "flip" in settings.augment else "none"
     suits_soap = is_convolutional if problem.train.signature else suits_sgd
-    if chosen & {"optimizer", "lr"} or not suits_soap(problem.original):
+    if problem.trainer.chosen & {"optimizer", "lr"} or not suits_soap(problem.original):
         # Without batch statistics, nothing else keeps a step of SGD in bounds.
-        return problem.trainer.settings_with({"clip": 1.0}) if settings.optimizer == "sgd" else settings
+        return defaults | {"clip": 1.0} if settings.optimizer == "sgd" else defaults
     share = ROUND_RATE if settings.optimizer == "adamw" and problem.uses_teacher else RELATIVE_RATE
     rate = share * (steps / 100) ** 0.25 * typical_size([*model.parameters()])
-    return problem.trainer.settings_with({"optimizer": "soap", "lr": rate, "schedule": "onecycle", "weight_decay": 0.0})
+    return defaults | {"optimizer": "soap", "lr": rate, "schedule": "onecycle", "weight_decay": 0.0}

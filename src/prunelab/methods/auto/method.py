@@ -1,6 +1,8 @@
 """Price every kind of cut in loss for each unit of cost, make the cheapest, repair in closed form, then distil."""
 
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
 from sklearn.metrics import f1_score
 
@@ -10,12 +12,14 @@ from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.methods.auto.cutting import DepthVariant, best_cut, depth_variants, nearness_scores
 from prunelab.methods.auto.distilling import distil
 from prunelab.methods.fresh.method import is_plain_mlp, largest_fresh, train_fresh
-from prunelab.methods.fresh.training import MlpShape
+from prunelab.methods.fresh.training import MlpShape, fresh_settings
 from prunelab.methods.meters import MOST_TRIES, Meters
 from prunelab.methods.precision import at_precision
 from prunelab.methods.width.narrowing import APPLIES_TO
 from prunelab.support.console import note
 from prunelab.support.errors import OutOfReachError
+from prunelab.training import Turn, label_loss
+from prunelab.training.pricing import price_of_steps
 
 # A repaired model that agrees with the original this often leaves a fresh one nothing to win.
 FAITHFUL = 0.99
@@ -32,6 +36,7 @@ FRESH_SHARE, FEWEST_FRESH_STEPS = 0.8, 200
     repairs_itself=True,
     picks_widths=True,
     quantises_alone=True,
+    paces_itself=True,
 )
 def auto(problem: Problem, options: AutoOptions) -> Candidate:
     """Cut blocks, channels and inputs by one measure of loss, repair in closed form, then distil. The default."""
@@ -50,13 +55,14 @@ class Auto:
             return distil(problem, at_precision(problem, problem.given.copy()))
         meters = Meters(problem)
         self._variants = self._variants or depth_variants(problem, self._options, meters)
+        best: Candidate | None
         try:
             cut = self._confirmed(problem, meters)
         except OutOfReachError:
             shape = self._fresh_shape(problem, meters, None)
-            if shape is None:
+            best = _fresh(problem, shape) if shape else None
+            if best is None:
                 raise
-            best = train_fresh(problem, shape, problem.trainer.remaining)
         else:
             shape = self._fresh_shape(problem, meters, cut)
             best = _better_of_cut_and_fresh(problem, cut, shape) if shape else _distilled(problem, cut)
@@ -82,7 +88,9 @@ class Auto:
         """Return the shape of a fresh network that is worth trying beside the cut, if there is one."""
         options = self._options
         is_allowed = options.fresh and options.depth and not problem.protect and not problem.budget.width
-        if not is_allowed or problem.trainer.remaining < FEWEST_FRESH_STEPS:
+        trainer = problem.trainer
+        has_steps = trainer.trains if trainer.allowance else trainer.remaining >= FEWEST_FRESH_STEPS
+        if not (is_allowed and has_steps and problem.given.data.has_classes):
             return None
         if not is_plain_mlp(problem, self._variants[0].cuts.analysis.graph):
             return None
@@ -92,18 +100,28 @@ class Auto:
 
 
 def _distilled(problem: Problem, cut: Candidate) -> Candidate:
-    """Distil the cut at its own input size, and count the steps as the problem's."""
+    """Distil the cut at its own input size."""
     own = problem.at_size_of(cut)
     distil(own, cut)
-    problem.trainer.spent, problem.trainer.diverged = own.trainer.spent, own.trainer.diverged
+    problem.trainer.diverged = own.trainer.diverged
     if own is not problem:
         note(f"The input shrinks to {' x '.join(map(str, own.train.preprocessing.shape or ()))}.")
     return cut
 
 
+def _fresh(problem: Problem, shape: MlpShape) -> Candidate | None:
+    """Train a fresh network with all that is left, unless that is too little."""
+    trainer, model = problem.trainer, shape.untrained(problem).model
+    turn = Turn(problem.train, fresh_settings(problem, "soap", weight_decay=0.0))
+    steps = trainer.steps_for(model, label_loss, turn, partial(price_of_steps, model, turn))
+    return train_fresh(problem, shape, steps) if steps else None
+
+
 def _better_of_cut_and_fresh(problem: Problem, cut: Candidate, shape: MlpShape) -> Candidate:
     """Train both out of the same steps, and let the validation data decide."""
-    fresh = train_fresh(problem, shape, int(problem.trainer.remaining * FRESH_SHARE))
+    fresh = _fresh(replace(problem, trainer=problem.trainer.part(FRESH_SHARE)), shape)
+    if fresh is None:
+        return distil(problem, cut)
     pair = {"repaired": distil(problem, cut).model, "fresh": fresh.model}
     criterion = problem.criterion
     if criterion:

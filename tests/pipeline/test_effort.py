@@ -1,0 +1,96 @@
+"""How long `auto` trains: by default, and under `--time`."""
+
+from datetime import timedelta
+from functools import cache
+
+import pytest
+import torch
+from torch import nn
+
+import prunelab
+from prunelab import PrunelabError
+from prunelab.api.options import Options
+from prunelab.tasks.classify import softened_divergence
+from tests.networks import digit_tensors, fitted
+from tests.pipeline.test_resuming import same_weights, steps_of, stopped  # noqa: F401
+
+TRAIN, TEST = digit_tensors()
+
+pytestmark = pytest.mark.usefixtures("default_steps")
+
+
+@cache
+def trained():
+    torch.manual_seed(0)
+    return fitted(nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10)), TRAIN, 200)
+
+
+@pytest.fixture(autouse=True)
+def few_passes(monkeypatch):
+    monkeypatch.setattr("prunelab.training.allowance.MOST_PASSES", 5)
+    monkeypatch.setattr("prunelab.training.allowance.ALWAYS_WORTH", 0)
+
+
+def pruned(model=None, data=TRAIN, **settings):
+    settings = {"keep": "flops=20%", "options": {"fresh": False}} | settings
+    return prunelab.prune(model or trained(), data, test=TEST, **settings)
+
+
+def test_auto_distils_by_default_and_comes_nearer_than_without_steps():
+    default, (without, taken) = pruned(), steps_of(pruned, steps=0)
+    assert (without.steps, taken) == (0, 0)
+    assert default.steps > 0
+    with torch.no_grad():
+        nearer, farther = (softened_divergence(each.model(TEST[0]), trained()(TEST[0])) for each in (default, without))
+    assert nearer < 0.9 * farther
+
+
+def test_a_papers_method_and_a_model_that_lost_nothing_take_no_steps():
+    assert pruned(method="magnitude", options=None).steps == 0
+    assert pruned(keep="flops=100%").steps == 0
+
+
+def test_default_steps_go_on_after_a_stop(stopped, tmp_path):  # noqa: F811
+    stopped(pruned, 40)
+    (resumed, steps), whole = steps_of(pruned, checkpoint=tmp_path), pruned()
+    assert same_weights(resumed, whole)
+    assert 0 < steps < resumed.steps == whole.steps
+
+
+@pytest.mark.parametrize("rate", [30.0, 1e30], ids=["harmful", "diverging"])
+def test_default_steps_that_go_wrong_are_undone_without_advice(monkeypatch, capsys, rate):
+    monkeypatch.setattr("prunelab.training.TrainingSettings.rate", lambda *_: rate)
+    result = pruned()
+    assert same_weights(result, pruned(steps=0))
+    assert not result.collapsed
+    assert "lr" not in capsys.readouterr().err
+
+
+def test_a_model_that_cannot_be_trained_is_pruned_all_the_same(monkeypatch, capsys):
+    def refuse(*_, **__):
+        raise NotImplementedError("the derivative for 'this' is not implemented")
+
+    without = pruned(steps=0)
+    monkeypatch.setattr(torch.Tensor, "backward", refuse)
+    assert same_weights(pruned(), without)
+    assert "cannot be trained, and stays as it was: the derivative" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("span", "seconds"),
+    [("90s", 90), ("10m", 600), ("1.5h", 5400), ("1h30m", 5400), ("1m 5s", 65), (2.5, 2.5), (timedelta(hours=2), 7200)],
+)
+def test_spans_of_time(span, seconds):
+    assert Options(time=span).seconds == seconds
+
+
+@pytest.mark.parametrize("span", ["10", "", "m", "5s10m", "-3m", "0s", "10min", 0, -1, float("nan"), True, [3]])
+def test_what_is_no_span_is_refused(span):
+    with pytest.raises(PrunelabError, match="takes a span above zero"):
+        Options(time=span)
+
+
+def test_time_goes_neither_with_steps_nor_with_a_papers_method(cli, tmp_path):
+    command = "prune", "mlp:8", "--data", "digits", "--keep", "flops=50%", "--out", tmp_path / "out", "--time", "1m"
+    assert "Leave out --steps" in cli.refusal(*command, "--steps", 0)
+    assert "how long magnitude trains with --steps" in cli.refusal(*command, "--method", "magnitude")
