@@ -25,11 +25,11 @@ from prunelab.api.task_detection import require_one_pass
 from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import ArrayPreprocessing, Data, DataLike, Feed, Preprocessing
-from prunelab.data.batch import Batch, first_tensor
-from prunelab.data.signature import Signature
+from prunelab.data.batch import first_tensor
 from prunelab.evaluation.fidelity import nearness
 from prunelab.intrusion.c_check import check_detector
 from prunelab.libraries.checkpoints import require_finite
+from prunelab.libraries.registry import library_of_spec
 from prunelab.structure.modules.outputs import named_outputs
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.console import warn
@@ -235,7 +235,7 @@ def deployed_without_data(
         classes = list(known.classes) if known and known.classes else None
         signature = known.signature if known and not shape else None
         deployed = Deployed(module, scaling, classes, signature=signature)
-        is_from_hub = False
+        keeps_names = False
     else:
         artifact = model if isinstance(model, Artifact) else load_model(model, input_shape=shape, task=task, seed=seed)
         base = artifact.manifest.base
@@ -244,20 +244,18 @@ def deployed_without_data(
         module = plain_copy(artifact.model)
         scaling = _scaling(artifact.preprocessing, preprocessing, None)
         deployed = deploy(module, artifact.manifest.model_copy(update={"preprocessing": scaling}))
-        is_from_hub = base.config is not None
+        keeps_names = library_of_spec(base).names_ports
 
     require_finite(deployed.model)
     require_one_pass(deployed.model)
     with explained(f"The model cannot run on inputs of shape {scaling.shape}", "Give `--data`."):
         first, *others = named_outputs(deployed.sample_output).values()
-    if deployed.signature:
+    if not deployed.only_scores:
         return deployed
-    inputs = deployed.example_inputs(2)
     is_map = first.shape[2:].numel() > 1
-    if others or is_map or is_from_hub:
-        signature = Signature.of(module, Batch.of(deployed.scaled(inputs)))
-        return Deployed(module, scaling, deployed.classes, deployed.quantization, signature)
-    require_class_list(deployed.classes, deployed.class_scores(deployed(inputs)).shape[1])
+    if others or is_map or keeps_names:
+        return Deployed(module, scaling, deployed.classes, deployed.quantization, deployed.signature)
+    require_class_list(deployed.classes, deployed.class_count)
     return deployed
 
 

@@ -24,6 +24,7 @@ from prunelab.structure.edits.kept_channels import kept_channels
 from prunelab.structure.modules.running import outputs_of
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.errors import PrunelabError, explained
+from prunelab.targets.deployed import simplest_signature
 from prunelab.tasks import Task
 from prunelab.tasks.registry import find_task
 
@@ -98,11 +99,10 @@ def _without_data(model: Artifact | nn.Module, device: torch.device) -> tuple[nn
     if not isinstance(model, Artifact) or model.preprocessing.shape is None:
         raise PrunelabError("The model's input shape is not known. Give `--data`, or `--input-shape 3,32,32`.")
     module = plain_copy(model.model).to(device)
-    signature = model.manifest.signature
-    shape = model.preprocessing.shape
-    example = signature.random_inputs(2).to(device) if signature else torch.randn(2, *shape, device=device)
+    signature = model.manifest.signature or simplest_signature(module, model.preprocessing)
+    example = signature.random_inputs(2).to(device)
     require_one_pass(module)
-    with explained(f"The model cannot run on inputs of shape {shape}", "Give `--data`."):
+    with explained(f"The model cannot run on inputs of shape {signature.shape}", "Give `--data`."):
         outputs_of(module, example)
     return module, example
 

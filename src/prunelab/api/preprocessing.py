@@ -17,7 +17,7 @@ from prunelab.data.tables.chunks import RowStore
 from prunelab.data.texts import TextStore
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.libraries.library import ModelSpec
-from prunelab.libraries.registry import LIBRARIES, library_of
+from prunelab.libraries.registry import LIBRARIES, library_of, library_of_spec
 from prunelab.structure.modules.scores import attached_score
 from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError, listing, unknown, validated
@@ -86,7 +86,8 @@ def align_classes(
         _require_labels_are_classes(data)
     if attached_score(model):
         require_binary(data, known)
-    if artifact.manifest.base.config and not artifact.manifest.provenance and data.classes:
+    has_published_classes = library_of_spec(artifact.manifest.base).lists_classes and not artifact.manifest.provenance
+    if has_published_classes and data.classes:
         if all(NUMBERING.fullmatch(name) for name in data.classes):
             known = known if set(data.classes) & set(known or ()) else None
         elif not known and data.kind == "text":

@@ -17,7 +17,6 @@ from prunelab.api.task_detection import detect_interface
 from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.detector import Detector
 from prunelab.data import Data, Feed, Preprocessing, Samples, SplitRecord, Splits, split
-from prunelab.data.batch import Batch
 from prunelab.data.batch_stores import BatchStore
 from prunelab.data.image_files import FolderStore
 from prunelab.data.signature import Signature
@@ -30,7 +29,7 @@ from prunelab.evaluation import Measurement, measure
 from prunelab.evaluation.measurement import predictions
 from prunelab.intrusion.figures import detector_figures
 from prunelab.libraries.checkpoints import require_finite
-from prunelab.libraries.registry import library_of, needs_gentle_training
+from prunelab.libraries.registry import library_of, library_of_spec, needs_gentle_training
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.console import note, warn
 from prunelab.support.errors import PrunelabError, listing
@@ -54,7 +53,7 @@ class Subject:
     task: Task
     # None unless the model scores each input's classes.
     class_count: int | None
-    # Whether the model takes one tensor, and its class scores are all that count.
+    # Whether the model takes one tensor, and its class scores are all that count. Some methods and figures need that.
     is_plain: bool
     # Whether the main part of the data is labelled by the model's predictions.
     has_pseudo_labels: bool = False
@@ -84,8 +83,9 @@ class Subject:
         require_fit(artifact, replace(data, val=None, test=None), has_one_shape=not artifact.manifest.signature)
         require_finite(module.to(device).eval())
         feed = Feed(data.main, artifact.preprocessing, device)
-        found = detect_interface(module, artifact.manifest, data, feed, asked, changes=use in ("change", "export"))
-        is_plain = found.signature is None
+        keeps_names = not bare and library_of_spec(artifact.manifest.base).names_ports
+        found = detect_interface(module, artifact.manifest, data, feed, asked, use in ("change", "export"), keeps_names)
+        is_plain = found.is_plain
         if is_plain:
             require_fit(artifact, data, has_one_shape=True)
         if found.ignored and use == "change":
@@ -94,15 +94,9 @@ class Subject:
         texts = artifact.preprocessing
         if isinstance(texts, TextPreprocessing):
             data = texts_for(data, texts, apart=isinstance(found.task, Embed))
-        fields: dict[str, Any] = {"task": None}
+        fields: dict[str, Any] = {"task": None if is_plain else found.task.name, "signature": found.signature}
         if found.classes:
             data, fields["classes"] = align_classes(artifact, module, data, found.task, found.classes)
-        if found.signature:
-            fields |= {"task": found.task.name, "signature": found.signature}
-        elif artifact.manifest.signature or (artifact.manifest.base.config and not bare):
-            # Its exports keep the names that Hugging Face gave its input and its output.
-            example = Batch.of(Feed(data.main, artifact.preprocessing, device).example())
-            fields["signature"] = artifact.manifest.signature or Signature.of(module, example)
         artifact = with_manifest(artifact, fields)
         subject = cls(artifact, module, data, device, bare, modes, found.task, found.classes, is_plain)
         return subject._with_pseudo_labels() if is_plain and not data.labelled and use == "change" else subject
@@ -127,8 +121,7 @@ class Subject:
         return replace(samples, labels=predictions(self.model, self.feed(samples)).clamp(min=0))
 
     def feed(self, samples: Samples) -> Feed:
-        signature = None if self.is_plain else self.given.manifest.signature
-        return Feed(samples, self.given.preprocessing, self.device, signature)
+        return Feed(samples, self.given.preprocessing, self.device, self.given.manifest.signature)
 
     def measure(
         self, model: nn.Module, samples: Samples, shipped: nn.Module | None = None, by_class: bool = True
@@ -158,7 +151,7 @@ class Subject:
     def with_sizes_of(self, other: "Subject") -> "Subject":
         """Take over the input sizes at which the other's FLOPs and time are measured, if the two are called alike."""
         own, its = self.given.manifest.signature, other.given.manifest.signature
-        same_inputs = own and its and not self.is_plain and list(own.tensors) == list(its.tensors)
+        same_inputs = own and its and list(own.tensors) == list(its.tensors)
         is_alike = same_inputs and self._takes_any_size and other._takes_any_size
         return replace(self, given=with_manifest(self.given, {"signature": its})) if is_alike else self
 

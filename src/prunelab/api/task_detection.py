@@ -11,11 +11,11 @@ from torch.utils import _pytree as pytree
 
 from prunelab.artifact import Manifest
 from prunelab.data import Batch, Data, Feed
-from prunelab.data.batch import FORMS, Inputs, called, describe
+from prunelab.data.batch import FORMS, Inputs, called, describe, first_tensor
 from prunelab.data.batch_stores import BatchStore
 from prunelab.data.signature import Signature
 from prunelab.data.texts import TextStore
-from prunelab.libraries.registry import library_of, usual_task
+from prunelab.libraries.registry import library_of, library_of_spec, usual_task
 from prunelab.structure.modules.outputs import Outputs, map_outputs, named_outputs
 from prunelab.structure.modules.running import WEIGHT_LAYERS, evaluating, outputs_of, record_calls
 from prunelab.structure.modules.scores import OneScore, attach_class_scores
@@ -36,7 +36,9 @@ class ModelInterface:
     """How a model is called, and what its outputs mean."""
 
     task: Task
-    # None for a classifier of one tensor.
+    # Whether the model takes one tensor, and its class scores are all that count.
+    is_plain: bool
+    # None where `simplest_signature` says all.
     signature: Signature | None
     # The number of classes, if the model scores each input.
     classes: int | None
@@ -45,11 +47,12 @@ class ModelInterface:
 
 
 def detect_interface(
-    model: nn.Module, manifest: Manifest, data: Data, feed: Feed, asked: Task | None, changes: bool
+    model: nn.Module, manifest: Manifest, data: Data, feed: Feed, asked: Task | None, changes: bool, keeps_names: bool
 ) -> ModelInterface:
     """Run the model on a few inputs to find its task and signature. A classifier with one score is given two.
 
-    `changes` says that the model will be pruned, trained or exported, so that all its outputs matter.
+    `changes` says that the model will be pruned, trained or exported, so that all its outputs matter. `keeps_names`
+    says that even a classifier's exports name their input and output as the model does.
     """
     require_one_pass(model)
     is_tensor = not isinstance(feed.samples.store, BatchStore)
@@ -70,10 +73,13 @@ def detect_interface(
     is_plain = isinstance(task, Classify) and is_tensor and outputs[task.counted(outputs)[0]].ndim <= 2
     is_plain = is_plain and (len(outputs) == 1 or not (changes or manifest.signature))
     signature = None
-    if not is_plain:
+    if keeps_names or manifest.signature or not is_plain:
         if is_tensor:
             sample = _sample_batch(feed)
         signature = _signature(model, manifest, sample)
+        if is_plain:
+            # It has the one size of its preprocessing, which may be new.
+            signature = signature.with_shape(tuple(first_tensor(example).shape[1:]))
         if not isinstance(task, Classify):
             example, outputs = _sample_outputs(model, sample, outputs)
     batch = Batch.of(example)
@@ -89,7 +95,7 @@ def detect_interface(
             _check_first_batch(model, feed.over(part), name)
     scores = task.scores(outputs, batch)
     classes = scores.shape[1] if scores is not None and scores.ndim == 2 else None
-    return ModelInterface(task, signature, classes, [name for name in outputs if name not in counted])
+    return ModelInterface(task, is_plain, signature, classes, [name for name in outputs if name not in counted])
 
 
 def _sample_outputs(model: nn.Module, sample: Batch, of_two: Outputs) -> tuple[Batch, dict[str, Tensor]]:
@@ -193,7 +199,7 @@ def _sample_batch(feed: Feed) -> Batch:
 
 def names_classes(manifest: Manifest) -> bool:
     """Tell whether a manifest is a classifier's. A trained or pruned classifier of one tensor stores no task."""
-    return bool(manifest.classes or manifest.provenance) or not (manifest.base.custom or manifest.base.config)
+    return bool(manifest.classes or manifest.provenance) or library_of_spec(manifest.base).only_classifiers
 
 
 def _default_task(

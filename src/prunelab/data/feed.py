@@ -57,7 +57,8 @@ class Feed:
     samples: Samples
     preprocessing: Preprocessing
     device: torch.device
-    signature: Signature | None = None  # None for a classifier of one tensor
+    # The call at which the model's cost is measured, if its manifest stores one.
+    signature: Signature | None = None
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -123,16 +124,25 @@ class Feed:
         first, *others = stored.tensors
         return stored.with_tensors([self.preprocessing(augment(first, augmentation, within)), *others]), labels
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one input's first tensor, at the size at which the model's cost is measured."""
+        return self.signature.shape if self.signature else self.preprocessing.shape or self.samples.store.shape()
+
     def example(self, count: int = 2) -> Any:
-        """Return inputs of the size at which the model's cost is measured."""
-        if self.signature:
-            return self.signature.random_inputs(count).to(self.device)
-        return self.take(torch.arange(count) % len(self))[0]
+        """Return inputs at that size: the first ones, or made-up ones if the data has other sizes or padding."""
+        first = torch.arange(count) % len(self)
+        if self.signature is None:
+            return self.take(first)[0]
+        if not isinstance(self.samples.store, BatchStore):
+            inputs, _ = self.take(first)
+            if inputs.shape[1:] == self.shape:
+                return inputs
+        return self.signature.random_inputs(count).to(self.device)
 
     def inference_batch(self) -> int:
         """Return the batch size for passes without gradients."""
-        scale = 1 if self.device.type == "cpu" else 16
-        shape = self.signature.shape if self.signature else self.preprocessing.shape or self.samples.store.shape()
+        scale, shape = 1 if self.device.type == "cpu" else 16, self.shape
         # Rows of features do not grow into large activations as images do.
         values = math.prod(shape) if len(shape) != 1 else shape[0] // 8 + 1
         if self.preprocessing.kind == "text" or (self.signature and self.signature.random_inputs(1).mask is not None):

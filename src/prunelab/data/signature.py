@@ -133,6 +133,10 @@ class Signature(BaseModel, frozen=True, extra="forbid"):
         """The shape of one sample of the first tensor."""
         return next(iter(self.tensors.values())).shape
 
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        return [getattr(torch, each.dtype) for each in self.tensors.values()]
+
     def describe(self) -> str:
         return ", ".join(f"{name} {' x '.join(map(str, each.shape))}".strip() for name, each in self.tensors.items())
 

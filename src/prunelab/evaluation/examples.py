@@ -19,7 +19,7 @@ LONGEST_SIDE = 160
 
 def picture_examples(model: nn.Module, original: nn.Module, feed: Feed, task: Task) -> tuple[dict[str, str], ...]:
     """Return each example's `input`, `original` and `pruned` PNG in base64, or nothing unless outputs are images."""
-    if not feed.signature or len(feed.signature.shape) != 3:
+    if len(feed.shape) != 3:
         return ()
     examples = []
     positions = torch.linspace(0, len(feed) - 1, min(COUNT, len(feed))).long()

@@ -19,6 +19,7 @@ from prunelab.support.errors import PrunelabError, explained, unknown
 
 class Factory(Library):
     runs_code = True
+    only_classifiers = False
 
     @property
     def forms(self) -> list[str]:

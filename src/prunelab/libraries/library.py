@@ -109,6 +109,12 @@ class Library(ABC):
     reads_colour: ClassVar[bool] = False
     # Its models take arrays other than images as they are, with no scaling.
     reads_raw_arrays: ClassVar[bool] = False
+    # Each of its models that gives one vector is a classifier.
+    only_classifiers: ClassVar[bool] = True
+    # Its classifiers come with classes in an order of their own, which the data's names have to be matched to.
+    lists_classes: ClassVar[bool] = False
+    # Its classifiers' exports keep its names for the input and the output, in the place of `input` and `scores`.
+    names_ports: ClassVar[bool] = False
 
     # Names
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from prunelab.libraries.builtin import Builtin
 from prunelab.libraries.factory import Factory
-from prunelab.libraries.library import Library
+from prunelab.libraries.library import Library, ModelSpec
 from prunelab.libraries.timm import Timm
 from prunelab.libraries.torchvision import Torchvision
 from prunelab.libraries.transformers import Transformers
@@ -52,6 +52,11 @@ def require_model_name(name: str) -> None:
 def library_of(model: nn.Module) -> Library:
     """Return the library that made the module. Any other module is the user's own."""
     return next((library for library in LIBRARIES.values() if library.made(model)), LIBRARIES["factory"])
+
+
+def library_of_spec(spec: ModelSpec) -> Library:
+    """Return the library that builds a stored architecture. A custom one is the user's own."""
+    return (None if spec.custom else library_named(spec.name)) or LIBRARIES["factory"]
 
 
 def needs_gentle_training(model: nn.Module) -> bool:

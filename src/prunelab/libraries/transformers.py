@@ -63,6 +63,9 @@ class Transformers(Library):
     reads_texts = True
     reads_colour = True
     reads_raw_arrays = True
+    only_classifiers = False
+    lists_classes = True
+    names_ports = True
 
     def refuse_if_misnamed(self, name: str) -> None:
         if Path(name, "config.json").expanduser().is_file():

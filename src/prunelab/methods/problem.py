@@ -213,7 +213,7 @@ class Problem:
 
     def calibration(self, samples: int | None) -> Calibration:
         """Return the inputs to repair or quantise on: so many, or by default as many as the original's FLOPs afford."""
-        return Calibration.of(self.original, self.train, self.budget.start.flops, self.seed, samples)
+        return Calibration.of(self.original, self.train, self.budget.start.flops, self.task, self.seed, samples)
 
     def at_size_of(self, candidate: Candidate) -> "Problem":
         """Return this problem, or a copy whose data and original take the candidate's smaller input."""

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from prunelab.data import Feed, Samples
 from prunelab.data.batch import Batch, Inputs
 from prunelab.evaluation.measurement import predictions
 from prunelab.support.errors import PrunelabError
+from prunelab.tasks import Classify, Task
 
 FEWEST_SAMPLES, USUAL_SAMPLES, MOST_SAMPLES = 384, 1024, 8192
 # A cheap model gets more than the usual samples, and a costly one fewer, so that a pass takes between these FLOPs.
@@ -45,23 +46,23 @@ class Calibration:
     flops: int = 1
 
     @classmethod
-    def of(cls, model: nn.Module, train: Feed, flops: int, seed: int, samples: int | None) -> "Calibration":
+    def of(cls, model: nn.Module, train: Feed, flops: int, task: Task, seed: int, samples: int | None) -> "Calibration":
         """Choose distinct training inputs: so many `samples`, or as many as the model's `flops` afford."""
         count = samples or _affordable(max(flops, 1), fewest(train, FEWEST_SAMPLES))
-        share = 1.0
-        is_table = not train.signature and len(train.preprocessing.shape or train.samples.store.shape()) == 1
-        if train.signature:
-            count = min(count, max(2, MOST_VALUES // math.prod(train.signature.shape)))
-            pool = train.over(train.samples.limited(POOL * count, seed))
-            lengths = None if train.example().mask is None else pool.lengths()
-            if lengths is not None:
-                # Each token has the same chance, which favours long sequences and so leaves less padding.
-                share = float(lengths.square().sum() / lengths.sum()) / train.signature.shape[0]
-                count = samples or _affordable(max(flops * share, 1), FEW_SAMPLES)
-                drawn = torch.multinomial(lengths + 1e-6, min(count, len(pool)))
-                train = pool.over(pool.samples.subset(torch.cat(pool.parts())[drawn]))
-            train = train.over(train.samples.limited(count, seed)).at_one_size()
-        chosen = _distinct(train.over(train.samples.limited(count * (POOL if is_table else 1), seed)))
+        count = min(count, max(2, MOST_VALUES // math.prod(train.shape)))
+        example, share = train.example(), 1.0
+        pool = train.over(train.samples.limited(POOL * count, seed))
+        lengths = None if Batch.of(example).mask is None else pool.lengths()
+        if lengths is not None:
+            # Each token has the same chance, which favours long sequences and so leaves less padding.
+            share = float(lengths.square().sum() / lengths.sum()) / train.shape[0]
+            count = samples or _affordable(max(flops * share, 1), FEW_SAMPLES)
+            drawn = torch.multinomial(lengths + 1e-6, min(count, len(pool)))
+            train = pool.over(pool.samples.subset(torch.cat(pool.parts())[drawn]))
+        is_table = isinstance(example, Tensor) and example.ndim == 2
+        has_class_per_row = is_table and isinstance(task, Classify) and not task.axis
+        train = pool if has_class_per_row else train.over(train.samples.limited(count, seed)).at_one_size()
+        chosen = _distinct(train)
         if len(chosen) < 2:
             raise PrunelabError("Calibration needs at least two different training inputs. Give more data.")
         if len(chosen) > count:
@@ -70,7 +71,7 @@ class Calibration:
         feed = train.over(chosen.subset(torch.randperm(len(chosen))))
         size = max(2, min(max(feed.inference_batch(), fewest(feed, FEWEST_IN_BATCH)), len(feed) // FEWEST_BATCHES))
         # With as many inputs as tokens, an activation would not show which of the two comes first.
-        is_square = train.signature is not None and size > 2 and feed.samples.store.shape()[:1] == (size,)
+        is_square = size > 2 and feed.samples.store.shape()[:1] == (size,)
         return cls(feed, size - is_square, share, flops)
 
     def for_gradients(self, flops: int | None = None) -> "Calibration":
@@ -95,8 +96,7 @@ class Calibration:
 
 def fewest(feed: Feed, usual: int) -> int:
     """Scale down the `usual` least number of inputs, where an image is large enough to stand for several."""
-    values = math.prod(feed.signature.shape) if feed.signature else 1
-    return round(usual * min(max(USUAL_VALUES / values, 1 / 8), 1))
+    return round(usual * min(max(USUAL_VALUES / math.prod(feed.shape), 1 / 8), 1))
 
 
 def _affordable(flops: float, least: int) -> int:

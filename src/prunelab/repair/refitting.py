@@ -206,7 +206,7 @@ class Repairer:
             repair(model, graph, origins, importance, calibration, journal)
 
     def _measure(self, journal: Journal) -> tuple[Calibration, Graph, dict[Owner, list[Tensor]]]:
-        calibration = Calibration.of(self.original, self.train, self.flops, self.seed, None)
+        calibration = Calibration.of(self.original, self.train, self.flops, self.task, self.seed, None)
         graph = capture(self.original, next(iter(calibration)))
         names = {module: name for name, module in self.original.named_modules()}
 

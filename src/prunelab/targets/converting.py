@@ -11,7 +11,6 @@ import numpy as np
 from torch import nn
 
 from prunelab.artifact.quantization import NumberFormat
-from prunelab.data.batch import Batch
 from prunelab.support.console import native_output
 from prunelab.support.errors import explained
 from prunelab.targets.deployed import Deployed, Runner
@@ -106,7 +105,7 @@ class TimedFileTarget(FileTarget, TimedTarget):
     channel_multiple, most_widths = 8, 6
 
     def timed(self, deployed: Deployed) -> Timed:
-        inputs = Batch.of(deployed.example_inputs(self.timing.batch)).tensors
+        inputs = deployed.example_inputs(self.timing.batch).tensors
         session = self.session(self.files(deployed, self.timing.batch))
         return Stopwatch(partial(session.run, [each.numpy() for each in inputs]))
 

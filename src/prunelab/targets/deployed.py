@@ -14,7 +14,8 @@ from prunelab.artifact import Manifest
 from prunelab.artifact.detector import Familiar
 from prunelab.artifact.quantization import NumberFormat, Quantization
 from prunelab.data import ArrayPreprocessing, Batch, Feed, Preprocessing
-from prunelab.data.batch import Inputs, called, first_tensor
+from prunelab.data.batch import Inputs, called
+from prunelab.data.batch_stores import BatchStore
 from prunelab.data.signature import Signature
 from prunelab.data.tables.scaling import (
     PACKET_FEATURES,
@@ -26,7 +27,7 @@ from prunelab.data.tables.scaling import (
 )
 from prunelab.structure.graph.capturing import FreeAxes
 from prunelab.structure.modules.outputs import map_outputs, named_outputs
-from prunelab.structure.modules.running import logits_of, runs
+from prunelab.structure.modules.running import device_of, logits_of, runs
 from prunelab.structure.modules.scores import OneScore, attached_score, detach_class_scores
 from prunelab.structure.modules.tensors import sharing_copy
 from prunelab.structure.modules.unwrapping import plain_copy
@@ -40,8 +41,8 @@ INPUT, OUTPUT = "input", "scores"
 class Deployed(nn.Module):
     """A model on the CPU with the scaling of its inputs, which every export starts from.
 
-    With a `signature` it takes the model's own arguments, of which the first is scaled, and gives plain dicts and
-    tuples. Without one it is a classifier, from one tensor to a row of scores for each input.
+    It takes the arguments of its `signature`, of which the first is scaled, and gives plain dicts and tuples. A model
+    that comes without one gets `simplest_signature`, and gives `only_scores`: a row for each input, at one input size.
 
     `model` must be a plain module, as `plain_copy` makes. It is shared unless it has to change, so a model that is cut
     or trained afterwards needs a new `Deployed`.
@@ -67,33 +68,32 @@ class Deployed(nn.Module):
         familiar: Familiar | None = None,
     ) -> None:
         super().__init__()
-        if signature and preprocessing.kind == "array":
-            preprocessing = preprocessing.model_copy(update={"shape": signature.shape})
-        assert preprocessing.shape is not None
         self.model = _ready_for_export(model)
+        self.only_scores = signature is None
+        self.signature = (signature or simplest_signature(self.model, preprocessing)).in_float32()
+        if preprocessing.kind == "array":
+            preprocessing = preprocessing.model_copy(update={"shape": self.signature.shape})
+        assert preprocessing.shape is not None
         self.preprocessing = preprocessing
         self.classes = classes
         self.quantization = quantization
-        self.signature = signature.in_float32() if signature else None
         self.familiar = familiar
         self.bgr = isinstance(preprocessing, ArrayPreprocessing) and preprocessing.bgr
         # The shape of one input of the export. A packet's has all features, also those that were dropped.
         self.shape = (PACKET_FEATURES,) if isinstance(preprocessing, PacketPreprocessing) else preprocessing.shape
         for name, tensor in _scaling_buffers(preprocessing).items():
             self.register_buffer(name, tensor)
-        if signature:
+        if not self.only_scores:
             # The task has decided whether a lone output is a score.
             self.one_score = attached_score(model)
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.signature is None:
-            return self.scores(*args)
-        return map_outputs(called(self.model, self.scaled(Batch(args, kwargs))), lambda _, tensor: tensor)
-
-    def scores(self, x: Tensor) -> Tensor:
-        """Return a classifier's outputs, as a row for each input."""
-        return logits_of(self.model(self.scaled(x))).reshape(x.shape[0], -1)
+        batch = Batch(args, kwargs)
+        output = called(self.model, self.scaled(batch))
+        if self.only_scores:
+            return logits_of(output).reshape(batch.tensors[0].shape[0], -1)
+        return map_outputs(output, lambda _, tensor: tensor)
 
     @property
     def precision(self) -> NumberFormat:
@@ -101,7 +101,7 @@ class Deployed(nn.Module):
 
     def with_model(self, model: nn.Module, quantization: Quantization | None = None) -> "Deployed":
         """Return a copy that holds another model of the same inputs and outputs, and keeps the names of its ports."""
-        _ = self.ports, self.dtype  # cached while the old model is still there
+        _ = self.ports  # cached while the old model is still there
         other = copy.copy(self)
         other._modules = {"model": model}
         other.quantization = quantization
@@ -109,7 +109,7 @@ class Deployed(nn.Module):
 
     def as_vectors(self) -> "Deployed":
         """Return the form that takes one tensor and gives one vector for each input. Any other model is refused."""
-        if self.signature is None:
+        if self.only_scores:
             return self
         output_axes = [each.ndim for each in named_outputs(self.sample_output).values()]
         takes_more = len(self.signature.arguments) > 1 or not self.signature.positional
@@ -124,20 +124,14 @@ class Deployed(nn.Module):
 
     # Inputs
 
-    @cached_property
+    @property
     def dtype(self) -> torch.dtype:
-        """The type of the first input: int64 for a model that takes only whole numbers, such as token ids."""
-        if self.signature:
-            return first_tensor(self.signature.random_inputs(1)).dtype
-        inputs = torch.zeros(2, *self.shape)
-        if self.mean is not None or runs(self.model, inputs):
-            return torch.float32
-        return torch.int64 if runs(self.model, inputs.long()) else torch.float32
+        """The type of the first input."""
+        return self.signature.dtypes[0]
 
-    def arranged(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
-        """Return the export's inputs, in its order, from the arguments of a call of the model."""
-        batch = Batch(args, kwargs)
-        return self.signature.arranged_for(self.model, batch) if self.signature else batch.tensors[0]
+    def arranged(self, batch: Batch) -> Batch:
+        """Return the arguments of a call of the model in the export's order."""
+        return self.signature.arranged_for(self.model, batch)
 
     def scaled(self, inputs: Inputs) -> Any:
         """Turn the export's inputs into the model's."""
@@ -146,14 +140,10 @@ class Deployed(nn.Module):
         first, *others = inputs.tensors
         return inputs.with_tensors([self._scaled(first), *others])
 
-    def unscaled(self, inputs: Inputs) -> Any:
+    def unscaled(self, batch: Batch) -> Batch:
         """Turn the model's inputs into the export's."""
-        if self.signature is None:
-            return self._unscaled(first_tensor(inputs))
-        batch = Batch.of(inputs)
         first, *others = batch.tensors
-        dtypes = [getattr(torch, each.dtype) for each in self.signature.tensors.values()]
-        return batch.with_tensors(list(map(Tensor.to, [self._unscaled(first), *others], dtypes)))
+        return batch.with_tensors(list(map(Tensor.to, [self._unscaled(first), *others], self.signature.dtypes)))
 
     def _scaled(self, x: Tensor) -> Tensor:
         if self.kept is not None:
@@ -169,37 +159,24 @@ class Deployed(nn.Module):
     def _unscaled(self, x: Tensor) -> Tensor:
         """Undo `_scaled`. Features that the model does not read are 0."""
         if self.mean is not None and self.std is not None:
-            x = self._expanded(x.detach().double() * self.std + self.mean)
-        x = (x.flip(1) if self.bgr else x).detach().to(self.dtype)
+            x = x.double() * self.std + self.mean
+            x = x if self.knees is None else expanded(x, self.knees)
+        x = (x.flip(1) if self.bgr else x).detach()
         return x if self.kept is None else x.new_zeros(len(x), *self.shape).index_copy_(1, self.kept, x)
 
-    def _expanded(self, x: Tensor) -> Tensor:
-        return x if self.knees is None else expanded(x, self.knees)
-
-    def example_inputs(self, count: int) -> Any:
+    def example_inputs(self, count: int) -> Batch:
         """Return seeded inputs near those that the model is used to. A table's include a NaN and an infinity."""
-        if self.signature:
-            return self.unscaled(self.signature.random_inputs(count))
-        generator = torch.Generator().manual_seed(0)
-        if self.dtype == torch.int64:
-            # Every vocabulary has a first entry, and not all have a second.
-            return torch.zeros(count, *self.shape, dtype=self.dtype)
-        if self.mean is None or self.std is None or len(self.shape) > 1:
-            return torch.rand(count, *self.shape, generator=generator)
-        inputs = torch.zeros(count, *self.shape)
-        values = self.mean + self.std * torch.randn(count, *self.preprocessing.shape or (), generator=generator) / 4
-        inputs[:, slice(None) if self.kept is None else self.kept] = self._expanded(values)
+        batch = self.unscaled(self.signature.random_inputs(count))
         if self.low is not None:
-            inputs[0, 0], inputs[-1, -1] = torch.nan, torch.inf
-        return inputs
+            rows = batch.tensors[0]
+            rows[0, 0], rows[-1, -1] = torch.nan, torch.inf
+        return batch
 
     # Sizes that may vary
 
     @cached_property
     def free_axes(self) -> FreeAxes:
         """For each input, the axes whose size the export leaves open."""
-        if self.signature is None:
-            return [[0]]
         axes = [[] if each.shared else [0] for each in self.signature.tensors.values()]
         for resized in self.other_sizes:
             for own, before, after in zip(axes, self.example_inputs(2).tensors, resized.tensors, strict=True):
@@ -209,7 +186,7 @@ class Deployed(nn.Module):
     @cached_property
     def other_sizes(self) -> list[Batch]:
         """For each length or image side that the model lets vary, a batch in which it differs."""
-        if self.signature is None:
+        if self.only_scores:
             return []
         found = []
         free: set[tuple[str, int]] = set()
@@ -252,17 +229,20 @@ class Deployed(nn.Module):
     @cached_property
     def ports(self) -> tuple[list[str], list[str]]:
         """The names of the export's inputs, and of its outputs."""
-        if self.signature is None:
+        if self.only_scores:
             return [INPUT], [OUTPUT]
         outputs = list(named_outputs(self.sample_output))
         return [f"{name}_input" if name in outputs else name for name in self.signature.tensors], outputs
 
     @property
+    def class_count(self) -> int:
+        with torch.no_grad():
+            return self.class_scores(called(self, self.example_inputs(2))).shape[1]
+
+    @property
     def class_names(self) -> list[str]:
         """The names of the classes, or their numbers if they have no names."""
-        with torch.no_grad():
-            count = self.class_scores(self(self.example_inputs(2))).shape[1]
-        return self.classes or list(map(str, range(count)))
+        return self.classes or list(map(str, range(self.class_count)))
 
     def input_names(self) -> list[str] | None:
         """Return the names of a table's features. Those of a packet's are in the manual."""
@@ -281,6 +261,25 @@ def deploy(model: nn.Module, manifest: Manifest) -> Deployed:
     classes = list(manifest.classes) if manifest.classes else None
     quantization, signature = manifest.quantization, manifest.signature
     return Deployed(model, manifest.preprocessing, classes, quantization, signature, manifest.familiar)
+
+
+def simplest_signature(model: nn.Module, preprocessing: Preprocessing) -> Signature:
+    """Return the call of a model whose manifest stores none: one tensor, of the preprocessing's shape.
+
+    That is a classifier's, and all that formats 1 and 2 knew. Only a call shows whether it takes whole numbers.
+    """
+    assert preprocessing.shape is not None
+    zeros = torch.zeros(1, *preprocessing.shape, device=device_of(model))
+    # The least and the largest input.
+    ends = torch.cat([zeros, zeros + 1])
+    if preprocessing.mean is not None:
+        # Standard scores near their mean, or else pixels.
+        ends = ends - 0.5 if ends.ndim == 2 else preprocessing(ends)
+    else:
+        # Every vocabulary has a first entry, and not all have a second.
+        ids = torch.zeros_like(ends, dtype=torch.int64)
+        ends = ids if not runs(model, ends) and runs(model, ids) else ends
+    return Signature.of(model, Batch.of(ends))
 
 
 def _ready_for_export(model: nn.Module) -> nn.Module:
@@ -335,16 +334,13 @@ class Unscaled:
     deployed: Deployed | None = None
 
     def take(self, positions: Tensor) -> Any:
-        if self.feed.signature and self.deployed:
-            batch = Batch.of(self.feed.take(positions)[0]).to("cpu")
-            return self.deployed.unscaled(self.deployed.arranged(batch.args, dict(batch.kwargs)))
-        preprocessing, samples = self.feed.preprocessing, self.feed.samples
+        deployed, preprocessing, samples = self.deployed, self.feed.preprocessing, self.feed.samples
+        if deployed and isinstance(samples.store, BatchStore):
+            return deployed.unscaled(deployed.arranged(self.feed.take(positions)[0].to("cpu")))
         stored = samples.store.read(samples.rows[positions], preprocessing).cpu()
         if isinstance(preprocessing, ArrayPreprocessing):
-            if preprocessing.mean is not None:
-                return preprocessing.unnormalised(stored)
-            stored = preprocessing.resized(stored)
-        return stored.to(self.deployed.dtype if self.deployed else torch.float32)
+            stored = preprocessing.unnormalised(stored)
+        return deployed.arranged(Batch.of(stored.to(deployed.dtype))) if deployed else stored.float()
 
     def spread(self, count: int) -> Any:
         """Return inputs from all over the feed, which may be sorted by class, or from its store's largest batch."""

@@ -1,6 +1,5 @@
 """A torch.export program with free sizes, which the ONNX export starts from too."""
 
-import copy
 import io
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +19,7 @@ from prunelab.targets.deployed import Deployed, Runner
 Exported = TypeVar("Exported")
 
 
-class _OfTensors(nn.Module):
+class OfTensors(nn.Module):
     """A model that takes only its tensors. Its other arguments are those of `example`."""
 
     def __init__(self, deployed: Deployed, example: Batch) -> None:
@@ -35,12 +34,8 @@ def program_of(deployed: Deployed, batch: int | None = None, only_tensors: bool 
     """Export the model for one `batch` size, or for any. With `only_tensors`, other arguments become constants."""
     inputs = deployed.example_inputs(batch or 2)
     model: nn.Module = deployed
-    if deployed.signature is None:
-        # A program's inputs are named after the parameters of `forward`.
-        model = copy.copy(deployed)
-        model.forward = model.scores  # type: ignore[method-assign]
-    elif only_tensors:
-        model = _OfTensors(deployed, inputs)
+    if only_tensors:
+        model = OfTensors(deployed, inputs)
         inputs = Batch(tuple(inputs.tensors))
     try:
         with torch.no_grad():

@@ -10,7 +10,7 @@ import torch.ao.quantization.fx._decomposed
 from torch import Tensor, nn
 
 from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
-from prunelab.data.batch import Batch, Inputs, called
+from prunelab.data.batch import Batch
 from prunelab.quantization.calls import Call
 from prunelab.quantization.integer_graph import IntegerGraph, Rounding
 from prunelab.quantization.rounding import nearest, steps_of
@@ -19,6 +19,7 @@ from prunelab.structure.graph.program import Program, Step, Values
 from prunelab.structure.modules.outputs import named_outputs
 from prunelab.support.errors import PrunelabError, listing
 from prunelab.targets.deployed import OUTPUT, Deployed
+from prunelab.targets.pt2_file import OfTensors
 
 MOST_BIAS = 2**30
 UNQUANTISED = Quantization(target="onnxruntime", weights={}, activations={})
@@ -51,8 +52,7 @@ class Rewritten(nn.Module):
     ) -> None:
         super().__init__()
         graph = integer.graph
-        # A classifier's export has only its scores.
-        self._outputs = {OUTPUT: graph.logits} if deployed.ports[1] == [OUTPUT] else graph.named_outputs
+        self._outputs = {OUTPUT: graph.logits} if deployed.only_scores else graph.named_outputs
         self._inputs, self._layers = graph.inputs, nn.ModuleList()
         steps, state = {node: Step.of(node) for node in graph.nodes}, graph.state()
         if fixed_sizes:
@@ -193,15 +193,11 @@ def integer_matrices(model: nn.Module) -> list[np.ndarray]:
     return [(each.weight / each.scales[:, None]).round().to(torch.int8).numpy() for each in layers]
 
 
-class _Flat(nn.Module):
+class _Flat(OfTensors):
     """A model that takes only its tensors, and gives its outputs as a flat tuple."""
 
-    def __init__(self, deployed: Deployed, example: Inputs) -> None:
-        super().__init__()
-        self.deployed, self._fill = deployed, Batch.of(example).with_tensors
-
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(each.contiguous() for each in named_outputs(called(self.deployed, self._fill(tensors))).values())
+        return tuple(each.contiguous() for each in named_outputs(super().forward(*tensors)).values())
 
 
 def flat_qdq(
@@ -211,7 +207,7 @@ def flat_qdq(
     example, quantization = deployed.example_inputs(batch), deployed.quantization or UNQUANTISED
     integer = IntegerGraph(capture(deployed.model, deployed.scaled(example)), quantization.integer_layers)
     model = with_qdq(deployed, integer, quantization, before_linear, whole_numbers)
-    return _Flat(deployed.with_model(model), example).eval(), tuple(Batch.of(example).tensors)
+    return _Flat(deployed.with_model(model), example).eval(), tuple(example.tensors)
 
 
 def rounded(x: Tensor, scale: ActivationScale) -> Tensor:

@@ -41,7 +41,7 @@ class Shipped(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         (deployed,) = self._deployed
-        inputs = deployed.arranged(args, kwargs)
+        inputs = deployed.arranged(Batch(args, kwargs))
         x, names = first_tensor(inputs), named_outputs(deployed.sample_output)
         found = named_outputs(self._run(deployed.unscaled(inputs.to("cpu")))).values()
         values = dict(zip(names, found, strict=False))
@@ -65,7 +65,7 @@ class FixedSize:
         self, deployed: Deployed, run: Callable[[Sequence[np.ndarray]], list[np.ndarray]], runtime: str
     ) -> None:
         self._deployed, self._run, self._runtime = deployed, run, runtime
-        self._shapes = [each.shape for each in Batch.of(deployed.example_inputs(1)).tensors]
+        self._shapes = [each.shape for each in deployed.example_inputs(1).tensors]
         self._has_warned = False
 
     def __call__(self, inputs: Inputs) -> Any:

@@ -168,12 +168,12 @@ def write_c(
     compiler = host_compiler()
     if compiler is None:
         warn("There is no C compiler here, so the C is unchecked. Install one, or name it in CC.")
-        return Written(model.twin, None, 0, facts)
+        return Written(model.run, None, 0, facts)
     program = Program(compiler, folder, model.ram)
     found = program.scores(inputs)
     require_same(found, model.twin(inputs))
     check(program, model, inputs)
-    return Written(model.twin, _largest_difference(found, deployed(inputs)), len(inputs), facts)
+    return Written(model.run, _largest_difference(found, deployed(inputs)), len(inputs), facts)
 
 
 def require_same(found: Tensor, expected: Tensor, tolerance: float = 1e-3) -> None:

@@ -15,6 +15,7 @@ from prunelab.structure.cost import measure_cost
 from prunelab.structure.graph.capturing import Graph, capture
 from prunelab.structure.graph.plain_chain import plain_chain
 from prunelab.support.errors import OutOfReachError
+from prunelab.tasks import Classify
 
 # For packets and tables, a third hidden layer pays from this width on.
 NARROWEST_DEEP = 16
@@ -54,11 +55,13 @@ def fresh(problem: Problem, options: FreshOptions) -> Candidate:
 
 @torch.no_grad()
 def is_plain_mlp(problem: Problem, graph: Graph) -> bool:
-    """Say whether the original is Linear layers and activations that end in one tensor of raw scores."""
-    chain = None if problem.train.signature else plain_chain(graph)
+    """Say whether the original is Linear layers and activations, from one tensor to raw scores for each class."""
+    example = problem.example
+    chain = plain_chain(graph) if isinstance(problem.task, Classify) and isinstance(example, Tensor) else None
     if chain is None or chain.layers[-1].activations:
         return False
-    return isinstance(called(problem.original, problem.example.clone()), Tensor)
+    scores = called(problem.original, example.clone())
+    return isinstance(scores, Tensor) and scores.ndim == 2
 
 
 def largest_fresh(problem: Problem, meters: Meters, cuts_inputs: bool) -> MlpShape | None:

@@ -84,7 +84,7 @@ class Narrowing:
         if isinstance(self._options, OneShotOptions):
             reestimate_batchnorm(candidate.model, problem.balanced_sample(self._options.batchnorm_samples))
             # BatchNorm does the same by itself as soon as training starts.
-            if problem.trainer.remaining and not batch_norms(candidate.model) and not problem.train.signature:
+            if problem.trainer.remaining and not batch_norms(candidate.model):
                 inputs, _ = next(problem.balanced_sample(problem.train.inference_batch()).batches())
                 candidate.details["revived"] = revive_signal(candidate.model, problem.original, edit, inputs)
         return candidate
@@ -118,7 +118,8 @@ def revive_signal(model: nn.Module, original: nn.Module, edit: KeepChannels, inp
     Without normalisation, each cut layer passes on only a share of what it did. Over dozens of layers that leaves
     no gradient to follow, and the model would predict one class however long it trained.
     """
-    if not infer(model, inputs).std(0).mean() < DEAD * infer(original, inputs).std(0).mean():
+    before, after = (infer(each, inputs).float().std(0).mean() for each in (original, model))
+    if not after < DEAD * before:
         return False
     kept = {name: selection.positions() for selection in edit.selections for name, axis in selection.axes if axis == 0}
     targets: dict[nn.Module, tuple[Tensor, Tensor]] = {}

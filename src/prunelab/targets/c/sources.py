@@ -4,12 +4,14 @@ import math
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 
 from prunelab.artifact.detector import BIN_BITS, HASH
 from prunelab.artifact.quantization import NumberFormat
+from prunelab.data.batch import Inputs, first_tensor
 from prunelab.data.tables.scaling import HEADER_FEATURES, PACKET_FEATURES, PacketPreprocessing
 from prunelab.support.errors import PrunelabError
 from prunelab.targets.c import layouts
@@ -64,6 +66,9 @@ class CModel:
             return cls(deployed, graph_code(deployed), precision, deployed)
         code = chain_code(deployed, chain, precision, layout)
         return cls(deployed, code, precision, code.integers or deployed)
+
+    def run(self, inputs: Inputs) -> Any:
+        return self.twin(first_tensor(inputs))
 
     @property
     def reads_packets(self) -> bool:

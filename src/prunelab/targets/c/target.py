@@ -44,8 +44,12 @@ class C(Target):
     def shipped(self, deployed: Deployed) -> nn.Module:
         """Return the C's twin in PyTorch, against which an export checks the compiled C."""
         model = CModel.of(deployed, deployed.precision)
+        if not model.reads_packets:
+            return Shipped(model.deployed, model.run)
         # A packet's features are whole numbers, which their scaling and its undoing have moved a little.
-        return Shipped(model.deployed, (lambda x: model.twin(x.round())) if model.reads_packets else model.twin)
+        return Shipped(
+            model.deployed, lambda batch: model.run(batch.mapped(torch.round))
+        )
 
 
 def host_compiler() -> list[str] | None:

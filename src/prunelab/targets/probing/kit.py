@@ -14,7 +14,6 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from torch import nn
 
 from prunelab.artifact.quantization import NumberFormat
-from prunelab.data.batch import Batch
 from prunelab.quantization.calls import quantizable_ops
 from prunelab.quantization.integer_graph import NO_EFFECT, dummy_scales
 from prunelab.structure.channels.cost_model import CostModel
@@ -150,7 +149,7 @@ def write_kit(
         for number, whole in enumerate(progress(wholes, "Exporting", len(wholes))):
             for ending, content in target.files(whole, batch).items():
                 archive.writestr(f"model-{number}{ending}", content)
-    sizes = tuple(tuple(each.shape) for each in Batch.of(deployed.example_inputs(batch)).tensors)
+    sizes = tuple(tuple(each.shape) for each in deployed.example_inputs(batch).tensors)
     description = Description(
         target=target.name, model=name, precision=precision, batch=batch, input_shapes=sizes, layers=layers, models=work
     )
