@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest import mock
 
 import onnxruntime
 import pytest
@@ -227,3 +228,15 @@ def test_an_edited_class_list_is_blamed(classes, tmp_path, cli):
         ["export", folder, "--out", tmp_path / "c"],
     ):
         assert "In prunelab.json, `classes`" in cli.refusal(*command)
+
+
+@pytest.mark.usefixtures("default_steps")
+def test_an_int8_export_and_a_studys_cell_neither_train_nor_search(tmp_path, monkeypatch):
+    model = fitted(mlp(), ROWS)
+    monkeypatch.setattr("torch.optim.Optimizer.__init__", mock.Mock(side_effect=AssertionError("It trained.")))
+    written = prunelab.export(model, tmp_path / "c", int8=True, data=ROWS)
+    assert written.layers == ["dense"] * 3
+    assert written.flash_bytes > sum(each.numel() for each in model.parameters())
+
+    study = {"models": model, "data": ROWS, "methods": "auto", "budgets": "params=50%", "seeds": [0]}
+    assert prunelab.run_study(study, tmp_path / "study", workers=0).to_dict()["counts"] == {"done": 2}

@@ -16,7 +16,7 @@ from prunelab.api.export_checks import check_c_options, check_export, scales_of
 from prunelab.api.load_model import load_model
 from prunelab.api.options import Options
 from prunelab.api.preprocessing import PreprocessingLike
-from prunelab.api.prune import prune
+from prunelab.api.problems import problem_of
 from prunelab.api.reading import ModelLike, manifest_of
 from prunelab.api.robustness import accuracy_of
 from prunelab.api.session import Session
@@ -24,12 +24,14 @@ from prunelab.api.subject import Subject
 from prunelab.api.task_detection import require_one_pass
 from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.quantization import NumberFormat
-from prunelab.data import ArrayPreprocessing, Data, DataLike, Feed, Preprocessing
+from prunelab.data import ArrayPreprocessing, Data, DataLike, Feed, Preprocessing, Samples
 from prunelab.data.batch import first_tensor
 from prunelab.evaluation.fidelity import nearness
 from prunelab.intrusion.c_check import check_detector
+from prunelab.intrusion.calibration import DetectorPlan
 from prunelab.libraries.checkpoints import require_finite
 from prunelab.libraries.registry import library_of_spec
+from prunelab.methods.precision import at_precision
 from prunelab.structure.modules.outputs import named_outputs
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.console import warn
@@ -177,13 +179,9 @@ def export(
         if data is None:
             deployed = deployed_without_data(model, preprocessing, input_shape, seed, task)
         else:
-            dataset = session.read([model], data)
-            subject = session.subject(model, dataset, use="export")
+            subject = session.subject(model, session.read([model], data), use="export")
             if int8 and not scales:
-                artifact = _quantised(subject, dataset, kind, options)
-                manifest = artifact.manifest
-                deployed = deploy(artifact.model, manifest)
-                samples = subject.splits(seed)[0].test
+                deployed, manifest, samples = _quantised(session, subject, kind)
             else:
                 deployed = subject.deployed(subject.model)
                 samples = subject.test_samples()
@@ -276,23 +274,20 @@ def _scaling(own: Preprocessing, asked: PreprocessingLike | None, shape: Sequenc
     return cast(Preprocessing, scaling)
 
 
-def _quantised(subject: Subject, data: Data, kind: str, options: Options) -> Artifact:
-    """Return what `prune` makes of the model in int8, with no budget, for the runtime of that format."""
-    # The export is compared with the given model, so an earlier original's figures have no part in it.
-    given = replace(subject.given, manifest=subject.given.manifest.model_copy(update={"baseline": None}))
-    return prune(
-        given,
-        data,
-        task=options.task,
-        target=target_for(kind).name,
-        precision=NumberFormat.INT8,
-        steps=0,
-        latency=False,
-        limit=options.limit,
-        seed=options.seed,
-        device=options.device,
-        quiet=options.quiet,
-    ).artifact
+def _quantised(session: Session, subject: Subject, kind: str) -> tuple[Deployed, Manifest, Samples]:
+    """Quantise a copy as `prune` does, for the runtime of that format. Also return its manifest and test samples."""
+    options = replace(session.options, target=target_for(kind).name, precision=NumberFormat.INT8, steps=0)
+    splits, manifest = subject.splits(options.seed)
+    detection = DetectorPlan.of(subject, splits, options.rates)
+    detection.require_same_site(subject, splits)
+    has_classes = subject.has_classes(splits.val)
+    problem = problem_of(replace(session, options=options), subject, splits, manifest, detection, has_classes)
+    problem.target.check(problem.given.deployed(), problem.precision)
+
+    rounded = at_precision(problem, problem.given.copy())
+    detector = detection.calibrate(rounded.model, rounded.shipped, problem.train, problem.val)
+    manifest = manifest.model_copy(update={"quantization": rounded.quantization, "detector": detector})
+    return deploy(rounded.model, manifest), manifest, splits.test
 
 
 def _precision_in(kind: str, deployed: Deployed) -> NumberFormat:

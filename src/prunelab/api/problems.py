@@ -36,15 +36,30 @@ def set_up(
     has_classes: bool,
     caches_images: bool = False,
 ) -> ResultBuilder:
-    """Return the problem of pruning a subject, inside the builder of its results.
+    """Return the problem of pruning a subject, inside the builder of its results."""
+    options = session.options
+    baselines = wanted_baselines(options.baselines, subject, lambda: splits)
+    comparer = Comparer(subject, splits, detection, options)
+    problem = problem_of(session, subject, splits, manifest, detection, has_classes, caches_images)
+    timer, used = _checked_timer(problem, options), replace(splits, train=problem.train.samples)
+    return ResultBuilder(options, problem, manifest, comparer, detection, timer, baselines, used)
+
+
+def problem_of(
+    session: Session,
+    subject: Subject,
+    splits: Splits,
+    manifest: Manifest,
+    detection: DetectorPlan,
+    has_classes: bool,
+    caches_images: bool = False,
+) -> Problem:
+    """Return what a method is given.
 
     `has_classes` says whether the validation labels are the model's classes. `caches_images` is for many passes.
     """
     options = session.options
     method, seed = options.chosen_method, options.seed
-    baselines = wanted_baselines(options.baselines, subject, lambda: splits)
-    comparer = Comparer(subject, splits, detection, options)
-
     subject = without_threshold(subject)
     model, task = subject.model, subject.task
     train = subject.feed(splits.train.limited(options.train_limit, seed)).on_device()
@@ -59,7 +74,7 @@ def set_up(
     target.require_suited(manifest, lambda: subject.deployed(model), options.chosen_precision)
     cost = measure_cost(model, example)
     data = Feeds(train, val, example, manifest.model_copy(update={"detector": detection.detector}), has_classes)
-    problem = Problem(
+    return Problem(
         given=Candidate.of(model, data, manifest.quantization),
         task=task,
         seed=seed,
@@ -76,8 +91,6 @@ def set_up(
         criterion=detection.criterion,
         untrained=untrained,
     )
-    timer, used = _checked_timer(problem, options), replace(splits, train=train.samples)
-    return ResultBuilder(options, problem, manifest, comparer, detection, timer, baselines, used)
 
 
 def check_task(subject: Subject, options: Options) -> None:
