@@ -1,10 +1,16 @@
 """What holds for every library, over the registry and the toy."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from PIL import Image
 
 import prunelab
 from prunelab import PrunelabError
+from prunelab.api.export import deployed_without_data
+from prunelab.api.subject import Subject
+from prunelab.data import as_data
 from prunelab.libraries.registry import LIBRARIES, library_named, library_of, usual_task
 from prunelab.structure.modules.running import outputs_of
 from tests import toys
@@ -18,6 +24,7 @@ class Net(nn.Sequential):
 def make():
     return Net(nn.Flatten(), nn.Linear(192, 16), nn.ReLU(), nn.Linear(16, 3))
 """
+PORTS = (["input"], ["scores"])
 SLOW = ("timm", "torchvision", "transformers")
 every_library = pytest.mark.parametrize(
     "key", [pytest.param(key, marks=[pytest.mark.slow] if key in SLOW else []) for key in LIBRARIES | toys.LIBRARIES]
@@ -86,6 +93,29 @@ def test_a_file_of_weights_is_loaded(key, tmp_path):
     opened = prunelab.load_model(name, data, weights=tmp_path / "weights.pt")
     assert opened.trained
     torch.testing.assert_close(opened.model.state_dict(), state)
+
+
+@every_library
+def test_the_size_of_grey_files_is_set_without_changing_their_channels(key, tmp_path):
+    for number in range(12):
+        (tmp_path / "grey" / "abc"[number % 3]).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (40, 40), 20 * number).save(tmp_path / "grey" / "abc"[number % 3] / f"{number}.png")
+    name, settings = small_model(key, tmp_path), {"mean": [0.5], "std": [0.5]}
+    # With weights, a model has the channels that it was made with.
+    state = prunelab.load_model(name, images(key), pretrained=False).model.state_dict()
+    torch.save(state, tmp_path / "weights.pt")
+    weights = tmp_path / "weights.pt" if key in SLOW else None
+    opened = prunelab.load_model(name, tmp_path / "grey", weights=weights, input_shape=[32], **settings)
+    assert opened.preprocessing.shape == (3 if key in SLOW else 1, 32, 32)
+
+
+def test_a_stored_configuration_does_not_make_a_model_hugging_faces(tmp_path):
+    opened = prunelab.load_model("gated:16", images("gated"))
+    base = opened.manifest.base.model_copy(update={"config": {"width": 16}})
+    configured = replace(opened, manifest=opened.manifest.model_copy(update={"base": base}))
+    subject = Subject.of(configured, as_data(images("gated")), None, torch.device("cpu"), seed=0)
+    assert subject.deployed(subject.model).ports == PORTS
+    assert deployed_without_data(configured, None, None, 0, None).ports == PORTS
 
 
 def test_the_toy_is_offered_for_an_unknown_name_and_refuses_its_own_bad_ones():

@@ -1,5 +1,6 @@
 """Trained weights never get a scaling that was fitted to the data."""
 
+import json
 import re
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image
 import prunelab
 from prunelab import PrunelabError
 from prunelab.data import Feed
+from tests.networks import Net
 
 NET = """
 import torch
@@ -91,6 +93,37 @@ def test_a_given_preprocessing_says_the_scaling():
 def test_a_model_without_a_scaling_predicts_no_image_files():
     with pytest.raises(PrunelabError, match="no stored normalisation"):
         list(prunelab.predict(prunelab.load_model("net.py:trained", input_shape=[4]), "photos"))
+
+
+def stored_as_format_2(artifact, folder):
+    file = artifact.save(folder) / "prunelab.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
+    return file.parent
+
+
+def test_only_the_first_releases_models_predict_raw_pixels():
+    tensors = torch.rand(40, 3, 4, 4), torch.arange(40) % 2
+    model = Net(lambda m, x: m.head(x.flatten(1).float()), head=torch.nn.Linear(48, 2))
+
+    def trained_by(version, **settings):
+        artifact = prunelab.train(model, tensors, steps=0, **settings).artifact
+        artifact.manifest.provenance[0]["versions"]["prunelab"] = version
+        return artifact
+
+    with pytest.raises(PrunelabError, match="no stored normalisation"):
+        list(prunelab.predict(trained_by("0.2.0", preprocessing={"legacy_decoding": True}), "photos"))
+
+    old = prunelab.load(stored_as_format_2(trained_by("0.1.0"), "old"), model)
+    expected = model(torch.full((1, 3, 4, 4), 51)).softmax(1).max().item()
+    for artifact in (old, prunelab.load(old.save("again"), model)):
+        assert next(prunelab.predict(artifact, "photos")).confidence == pytest.approx(expected)
+
+
+def test_an_old_artifacts_weights_ignore_transparency_as_the_artifact_does():
+    artifact = prunelab.load_model("mlp:8", "photos")
+    for folder, is_old in ((artifact.save("new"), False), (stored_as_format_2(artifact, "old"), True)):
+        by_weights = prunelab.load_model("mlp:8", "photos", weights=folder / "model.safetensors")
+        assert [each.preprocessing.legacy_decoding for each in (prunelab.load(folder), by_weights)] == [is_old] * 2
 
 
 @pytest.mark.slow

@@ -104,9 +104,10 @@ def load_model(
         # Weights that come without an artifact were trained on plain standard scores.
         table_scaling = fit_preprocessing(dataset, seed, tails=not may_have_own_weights)
         data_shape = table_scaling["preprocessing"].shape
-    asked_shape = _full_shape(input_shape, data_shape) if input_shape else None
-    if dataset and data_shape and library.reads_colour and isinstance(dataset.main.store, FolderStore):
+    has_image_files = dataset is not None and isinstance(dataset.main.store, FolderStore)
+    if data_shape and has_image_files and library.reads_colour:
         data_shape = (3, *data_shape[1:])
+    asked_shape = _full_shape(input_shape, data_shape) if input_shape else None
 
     opening = Opening(checkpoint, asked_shape or data_shape, classes, pretrained, new_head, find_task(task))
     with seeded(seed):
@@ -117,6 +118,9 @@ def load_model(
 
     # The scaling comes from the options, or else from the weights, or else from the training split.
     fields = _scaling_fields(opened, mean_std, normalise)
+    if input_shape and has_image_files:
+        # Files are decoded to as many channels as the weights take.
+        asked_shape = _full_shape(input_shape, fields.get("shape", data_shape))
     if asked_shape:
         fields |= {"shape": asked_shape, "resize": len(asked_shape) == 3}
     elif dataset and dataset.kind == "tensors":

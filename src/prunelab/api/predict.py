@@ -236,10 +236,11 @@ def _row_chunks(path: Path, manifest: Manifest, options: TableOptions, bad: BadR
         yield rows, chunk.numbers, [file] * len(chunk.numbers)
 
 
-def _require_pixel_scaling(preprocessing: Preprocessing) -> None:
-    """Refuse image files for a model that was made from tensors. Models of earlier releases took their raw pixels."""
+def _require_pixel_scaling(manifest: Manifest) -> None:
+    """Refuse image files for a model that was made from tensors. Those of the first release took their raw pixels."""
+    preprocessing = manifest.preprocessing
     assert isinstance(preprocessing, ArrayPreprocessing)
-    if preprocessing.mean is None and not preprocessing.processor and not preprocessing.legacy_decoding:
+    if preprocessing.mean is None and not preprocessing.processor and not manifest.is_from_first_release:
         raise PrunelabError(
             "The model has no stored normalisation for image files. Pass tensors that are scaled as it takes them, "
             "or prune it with `--mean` and `--std`."
@@ -275,5 +276,5 @@ def _chunks(
         require_kind("arrays", str(path), preprocessing)
         for store, first, files in unlabelled_images(path):
             if isinstance(store, FolderStore):
-                _require_pixel_scaling(preprocessing)
+                _require_pixel_scaling(artifact.manifest)
             yield store, np.arange(len(files)) + first, files

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, model_validator
 from prunelab.artifact.detector import Detector, Familiar
 from prunelab.artifact.quantization import Quantization
 from prunelab.data import ArrayPreprocessing, Preprocessing, SplitRecord, TableOptions
+from prunelab.data.preprocessing import stored_in_format
 from prunelab.data.signature import Signature
 from prunelab.data.tables.scaling import PACKET_FEATURES, PacketPreprocessing
 from prunelab.data.tokenising import TextPreprocessing
@@ -81,6 +82,12 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
     def familiar(self) -> Familiar | None:
         return self.detector.familiar if self.detector else None
 
+    @property
+    def is_from_first_release(self) -> bool:
+        """Whether prunelab 0.1 stored or trained the model, even if it was saved again since."""
+        versions = (step.get("versions", {}).get("prunelab", "") for step in self.provenance)
+        return self.format_version < 3 or any(each.startswith("0.1.") for each in versions)
+
     def with_quantization(self, quantization: Quantization | None) -> Self:
         return self.model_copy(update={"quantization": quantization})
 
@@ -102,8 +109,6 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
 
 def read_manifest(path: Path) -> Manifest:
     content = read_versioned(path, FORMAT_VERSION, "artifact", "The file is damaged; copy or make the artifact again.")
-    preprocessing = content.get("preprocessing")
-    if int(content["format_version"]) < 3 and isinstance(preprocessing, dict) and preprocessing.get("kind") == "array":
-        # These models were trained on images without their transparency.
-        preprocessing["legacy_decoding"] = True
+    if isinstance(content.get("preprocessing"), dict):
+        content["preprocessing"] = stored_in_format(int(content["format_version"]), content["preprocessing"])
     return validated(Manifest, content, f"entry in {path}:")

@@ -146,4 +146,10 @@ class ArrayPreprocessing(StoredSettings):
         return f"mean {mean}, std {std}{order}"
 
 
+def stored_in_format(version: int, fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a preprocessing that an artifact of this format stores, with those that it implies."""
+    # These models were trained on images without their transparency.
+    return fields | {"legacy_decoding": True} if version < 3 and fields.get("kind") == "array" else fields
+
+
 Preprocessing: TypeAlias = ArrayPreprocessing | PacketPreprocessing | TablePreprocessing | TextPreprocessing

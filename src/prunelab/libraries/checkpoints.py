@@ -14,6 +14,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from prunelab.data.preprocessing import stored_in_format
 from prunelab.support.errors import PrunelabError, explained, listing
 from prunelab.support.files import read_json, require_plausible, require_plausible_zip
 from prunelab.support.output_paths import MANIFEST, WEIGHTS
@@ -85,8 +86,7 @@ def _artifacts_preprocessing(weights: Path) -> dict[str, Any]:
     stored = content["preprocessing"]
     if stored["kind"] != "array" or not stored.get("mean"):
         return {}
-    # Before format 3, models were trained on images without their transparency.
-    return {"legacy_decoding": content["format_version"] < 3, **stored}
+    return stored_in_format(content["format_version"], stored)
 
 
 def read_torch_file(path: Path, device: torch.device | str = "cpu") -> Any:

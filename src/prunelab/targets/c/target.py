@@ -47,9 +47,7 @@ class C(Target):
         if not model.reads_packets:
             return Shipped(model.deployed, model.run)
         # A packet's features are whole numbers, which their scaling and its undoing have moved a little.
-        return Shipped(
-            model.deployed, lambda batch: model.run(batch.mapped(torch.round))
-        )
+        return Shipped(model.deployed, lambda batch: model.run(batch.mapped(torch.round)))
 
 
 def host_compiler() -> list[str] | None:

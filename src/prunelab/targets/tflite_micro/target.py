@@ -69,6 +69,8 @@ class Ram(Bytes):
     """The arena that the interpreter reports: the tensors that live at once at the worst moment, and its records."""
 
     kind = "ram"
+    # The weights are not in the arena, so their final values cannot change it.
+    room = 0
     target: FileTarget
 
     def estimator(self, space: PlanSpace) -> Callable[[Remainder], np.ndarray]:
