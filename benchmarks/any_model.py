@@ -1,4 +1,4 @@
-"""Text encoders, a vision transformer, a denoiser and a detector, pruned to a latency budget with no labels.
+"""Text encoders, a denoiser and a detector, pruned to a latency budget with no labels.
 
     python -m benchmarks.any_model FOLDER [ROW...]
 
@@ -22,8 +22,7 @@ from torch import nn
 from torchvision.ops import box_convert, box_iou
 
 import prunelab
-from benchmarks import transformer_peer
-from benchmarks.harness import data_folder, named_model, print_table
+from benchmarks.harness import data_folder, print_table
 
 DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
@@ -62,13 +61,6 @@ def minilm() -> dict:
         rivals.append(f"{depth} layers: {100 * found.pruned.figures['spearman']:.1f} at {found.speedup:.2f}x")
     scores = (100 * each.figures["spearman"] for each in (result.original, result.pruned))
     return figures(result, *scores) | {"rival": "; ".join(rivals)}
-
-
-def deit() -> dict:
-    original, data = named_model("deit")
-    result = prunelab.prune(original, data, keep="latency=75%")
-    rival = transformer_peer.at_speedup(original, data, result.speedup, result.pruned.flops)
-    return figures(result, 100 * result.original.accuracy, 100 * result.pruned.accuracy) | {"rival": rival}
 
 
 class Denoiser(nn.Module):
@@ -140,7 +132,6 @@ ROWS = {
     "distilbert": partial(distilbert, keep="latency=50%"),
     "distilbert-int8": partial(distilbert, keep="latency=12.5%", precision="int8", steps=500),
     "minilm": minilm,
-    "deit": deit,
     "denoiser": partial(denoiser, keep="latency=50%"),
     "denoiser-500": partial(denoiser, keep="latency=25%", steps=500),
     "detr": detr,

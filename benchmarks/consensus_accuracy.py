@@ -7,7 +7,7 @@ import sys
 from statistics import mean
 
 import prunelab
-from benchmarks.harness import cifar_resnet, print_table
+from benchmarks.harness import named_model, print_table
 
 REPAIRED = {"consensus": "flops=74%", **dict.fromkeys(("magnitude", "thinet", "random"), "flops=50%")}
 
@@ -45,4 +45,4 @@ def repair(model: prunelab.Artifact, data: prunelab.Data) -> None:
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or ["controls", "repair"]:
-        {"controls": controls, "repair": repair}[name](*cifar_resnet("resnet56"))
+        {"controls": controls, "repair": repair}[name](*named_model("resnet56"))

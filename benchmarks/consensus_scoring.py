@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from benchmarks.harness import cifar_resnet, print_table, race
+from benchmarks.harness import named_model, print_table, race
 from prunelab.data import Feed
 from prunelab.methods.depth.consensus.distances import Reference
 from prunelab.methods.depth.consensus.head_features import HeadFeatures
@@ -13,7 +13,7 @@ from prunelab.structure.blocks.finding import find_blocks
 
 
 def main() -> None:
-    (artifact, data), options = cifar_resnet("resnet56"), ConsensusOptions()
+    (artifact, data), options = named_model("resnet56"), ConsensusOptions()
     model = artifact.model
     feed = Feed(data.main.balanced(options.samples, seed=0), artifact.preprocessing, torch.device("cpu"))
     size = scoring_batch(len(feed), feed.inference_batch())

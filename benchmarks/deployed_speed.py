@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import prunelab
-from benchmarks.harness import cifar_resnet, data_folder, print_table, race
+from benchmarks.harness import data_folder, named_model, print_table, race
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.onnx_runtime.onnx_file import onnxruntime, session_of
 
@@ -98,7 +98,7 @@ def crossover() -> None:
 
 
 def depth() -> None:
-    model, data = cifar_resnet("resnet56")
+    model, data = named_model("resnet56")
     rows = []
     for method in ("consensus", "magnitude"):
         found = prunelab.prune(model, data, method=method, keep="flops=50%", limit=100, latency=True, quiet=True)

@@ -1,24 +1,28 @@
-"""What the benchmarks share: the data folder, timing and tables."""
+"""What the benchmarks share: the data folder, models, timing and tables."""
 
 import os
+import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
 import numpy as np
+import torch
 
 import prunelab
 from prunelab.targets.onnx_runtime.onnx_file import onnxruntime
 from prunelab.targets.timing import Timing, interleaved
 
+ROOT = Path(__file__).parent.parent
 TIMM = {
     "resnet18": "resnet18.a1_in1k",
     "resnet50": "resnet50.a1_in1k",
     "mobilenetv2": "mobilenetv2_100.ra_in1k",
     "mobilenetv3": "mobilenetv3_small_100.lamb_in1k",
     "efficientnet": "efficientnet_b0.ra_in1k",
+    "convnext": "convnext_atto.d2_in1k",
     "deit": "deit_tiny_patch16_224.fb_in1k",
 }
 
@@ -29,17 +33,25 @@ def data_folder() -> Path:
     return Path(os.environ["PRUNELAB_DATA"])
 
 
-def cifar_resnet(name: str) -> "tuple[prunelab.Artifact, prunelab.Data]":
-    data = prunelab.load_data(data_folder() / "cifar-10-batches-bin")
-    return prunelab.load_model(name, data, weights=data_folder() / f"resnets/{name}.safetensors"), data
+def open_model(name: str, data: prunelab.Data, **settings: object) -> prunelab.Artifact:
+    """One of `TIMM`, or a CIFAR ResNet, with its published weights."""
+    if name in TIMM:
+        return prunelab.load_model(f"timm:{TIMM[name]}", data, **settings)
+    return prunelab.load_model(name, data, weights=data_folder() / f"resnets/{name}.safetensors", **settings)
 
 
-def named_model(name: str) -> "tuple[prunelab.Artifact, prunelab.Data]":
-    """One of `TIMM` with the ImageNet sample, or a CIFAR ResNet."""
-    if name not in TIMM:
-        return cifar_resnet(name)
-    data = prunelab.load_data(data_folder() / "imagenet-sample")
-    return prunelab.load_model(f"timm:{TIMM[name]}", data), data
+def named_model(name: str) -> tuple[prunelab.Artifact, prunelab.Data]:
+    """The model with the data that it was trained for: the ImageNet sample, or CIFAR-10."""
+    data = prunelab.load_data(data_folder() / ("imagenet-sample" if name in TIMM else "cifar-10-batches-bin"))
+    return open_model(name, data), data
+
+
+def machine() -> str:
+    """The processor, with those of its instructions that decide how fast int8 and training are, and the threads."""
+    facts = torch.cpu.get_capabilities()
+    names = {"avx2": "AVX2", "avx512_f": "AVX-512", "avx512_vnni": "VNNI", "avx512_bf16": "bfloat16", "amx_tile": "AMX"}
+    instructions = ", ".join(title for name, title in names.items() if facts.get(name))
+    return f"{facts['cpu_name']} ({instructions or facts['architecture']}), {torch.get_num_threads()} threads"
 
 
 class OnnxFile:
@@ -73,8 +85,26 @@ def race(contenders: Mapping[str, Callable[[], object]], repeats: int = 3) -> di
     return {name: median(times) for name, times in seconds.items()}
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print("| " + " | ".join(headers) + " |")
-    print("|" + "---|" * len(headers))
+def table_lines(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    yield "| " + " | ".join(headers) + " |"
+    yield "|" + "---|" * len(headers)
     for row in rows:
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+        yield "| " + " | ".join(map(str, row)) + " |"
+
+
+def table_of(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join(table_lines(headers, rows))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for line in table_lines(headers, rows):
+        print(line, flush=True)
+
+
+def write_between(page: Path, marker: str, text: str) -> None:
+    """Put the text between a page's `<!-- marker -->` and `<!-- /marker -->`."""
+    between = re.compile(f"(?<=<!-- {marker} -->).*?(?=<!-- /{marker} -->)", re.DOTALL)
+    content, count = between.subn(lambda _: text, page.read_text(encoding="utf-8"))
+    if count != 1:
+        raise ValueError(f"{page} must have one pair of <!-- {marker} --> and <!-- /{marker} -->.")
+    page.write_text(content, encoding="utf-8")

@@ -1,6 +1,8 @@
-"""ONNX Runtime's own static quantisation at its best, as the rival of `--precision int8`."""
+"""ONNX Runtime's own quantisation at its best, as the rival of `--precision int8`."""
 
 import tempfile
+from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 
 import onnx
@@ -29,11 +31,18 @@ class Reader(quantization.CalibrationDataReader):
         return next(self._batches, None)
 
 
-def scores(file: Path, inputs: torch.Tensor) -> torch.Tensor:
+def scores(file: Path, inputs: Iterable[torch.Tensor]) -> torch.Tensor:
+    """The file's outputs, for one input at a time."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(file, options)
-    return torch.cat([torch.from_numpy(session.run(None, {"input": x.numpy()})[0]) for x in inputs.split(1)])
+    return torch.cat([torch.from_numpy(session.run(None, {"input": x[None].numpy()})[0]) for x in inputs])
+
+
+def divergence(expected: torch.Tensor, found: torch.Tensor) -> float:
+    """The summed Kullback-Leibler divergence between two models' scores."""
+    theirs = expected.log_softmax(1)
+    return float((theirs.exp() * (theirs - found.log_softmax(1))).sum().nan_to_num(torch.inf))
 
 
 def quantise_plainly(
@@ -65,7 +74,7 @@ def quantise(source: Path, out: Path, calibration: torch.Tensor, validation: tor
 
     Weights of 7 and 8 bits are compared with the first calibrator, and the other calibrators get the better.
     """
-    expected, found = scores(source, validation).log_softmax(1), {}
+    expected, found = scores(source, validation), {}
     with tempfile.TemporaryDirectory() as folder:
         prepared = Path(folder, "prepared.onnx")
         quantization.quant_pre_process(source, prepared, skip_symbolic_shape=True)
@@ -73,8 +82,7 @@ def quantise(source: Path, out: Path, calibration: torch.Tensor, validation: tor
         def attempt(calibrator: CalibrationMethod, seven_bits: bool) -> None:
             file = Path(folder, f"{len(found)}.onnx")
             quantise_plainly(prepared, file, calibration, calibrator, seven_bits)
-            divergence = (expected.exp() * (expected - scores(file, validation).log_softmax(1))).sum()
-            found[calibrator, seven_bits] = float(divergence.nan_to_num(torch.inf)), file
+            found[calibrator, seven_bits] = divergence(expected, scores(file, validation)), file
 
         for seven_bits in (True, False):
             attempt(CALIBRATORS[0], seven_bits)
@@ -84,3 +92,19 @@ def quantise(source: Path, out: Path, calibration: torch.Tensor, validation: tor
         best = min(found, key=found.get)
         out.write_bytes(found[best][1].read_bytes())
     return f"{best[0].name}, {7 if best[1] else 8}-bit weights"
+
+
+def quantise_dynamically(source: Path, out: Path, validation: torch.Tensor) -> str:
+    """The same for `quantize_dynamic`, which is the usual choice for a transformer."""
+    expected, found = scores(source, validation), {}
+    with tempfile.TemporaryDirectory() as folder:
+        prepared = Path(folder, "prepared.onnx")
+        quantization.quant_pre_process(source, prepared, skip_symbolic_shape=True)
+        for per_channel, seven_bits in product((True, False), repeat=2):
+            file = Path(folder, f"{len(found)}.onnx")
+            # The runtime's dynamic convolution is slower than its float one.
+            quantization.quantize_dynamic(prepared, file, ["MatMul", "Gemm"], per_channel, seven_bits)
+            found[per_channel, seven_bits] = divergence(expected, scores(file, validation)), file
+        best = min(found, key=found.get)
+        out.write_bytes(found[best][1].read_bytes())
+    return f"{'per channel' if best[0] else 'per tensor'}, {7 if best[1] else 8}-bit weights"

@@ -1,17 +1,17 @@
 """Torch-Pruning at its best, as the peer of `auto`."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch_pruning as tp
 from torch import nn
 
+from benchmarks.plain_int8 import divergence
 from prunelab.data import Feed
 from prunelab.libraries.builtin import BasicBlock, CifarResNet
 from prunelab.structure.cost import measure_cost
-from prunelab.structure.modules.running import channels_last, find_head
-from prunelab.training import Trainer, TrainingSettings, distillation, label_loss
+from prunelab.structure.modules.running import channels_last, find_head, infer
 from prunelab.training.batchnorm import reestimate_batchnorm
 
 
@@ -23,7 +23,6 @@ class Choice:
     is_global: bool
     normalizer: str = "mean"
     norms: bool = True
-    round_to: int | None = None
 
     def __str__(self) -> str:
         scope = f"global by {self.normalizer}" if self.is_global else "uniform"
@@ -50,8 +49,8 @@ def gradients(model: nn.Module, calibration: Feed) -> list[torch.Tensor]:
     return [parameter.grad.contiguous() for parameter in trained.parameters()]
 
 
-def cut(model: nn.Module, choice: Choice, kind: str, ceiling: int, example: torch.Tensor, grads: list) -> nn.Module:
-    """The least pruning ratio that meets the ceiling, by bisection. Its steps are coarse, so it may go 2% over."""
+def cut(model: nn.Module, choice: Choice, ceiling: float, example: torch.Tensor, grads: list) -> nn.Module | None:
+    """The least pruning ratio that meets the FLOPs, by bisection. Its steps are coarse, so it may go 2% over."""
 
     def at(ratio: float) -> nn.Module:
         pruned = copy.deepcopy(model).eval()
@@ -69,37 +68,33 @@ def cut(model: nn.Module, choice: Choice, kind: str, ceiling: int, example: torc
             pruning_ratio=ratio,
             max_pruning_ratio=0.98,
             ignored_layers=ignored,
-            round_to=choice.round_to,
         ).step()
         pruned.zero_grad()
         return pruned
 
-    if choice.round_to:
-        # A group that would round to nothing stays whole, so the cost does not always fall with the ratio.
-        tried = (at(step / 40) for step in range(1, 40))
-        return next((each for each in tried if getattr(measure_cost(each, example), kind) <= 1.02 * ceiling), None)
     low, high, best = 0.0, 1.0, None
     for _ in range(9):
         pruned = at(ratio := (low + high) / 2)
-        if getattr(measure_cost(pruned, example), kind) <= 1.02 * ceiling:
+        if measure_cost(pruned, example).flops <= 1.02 * ceiling:
             high, best = ratio, pruned
         else:
             low = ratio
     return best
 
 
-def with_new_statistics(model: nn.Module, calibration: Feed) -> nn.Module:
-    model = copy.deepcopy(model)
-    reestimate_batchnorm(model, calibration)
-    return model
+def best_cut(model: nn.Module, ceiling: float, calibration: Feed, validation: Feed) -> tuple[nn.Module, Choice]:
+    """Of all the setups, with BatchNorm's statistics estimated again, the one that is nearest to the model."""
+    example = calibration.example()
 
+    def scores(module: nn.Module) -> torch.Tensor:
+        with channels_last(module, example):
+            return torch.cat([infer(module, inputs) for inputs, _ in validation.batches()])
 
-def tuned(
-    model: nn.Module, original: nn.Module, feed: Feed, settings: TrainingSettings, lr: float, loss: str, steps: int
-) -> nn.Module:
-    model = copy.deepcopy(model)
-    with channels_last(original, feed.example()):
-        Trainer(feed, replace(settings, lr=lr), steps).fit(
-            model, steps, label_loss if loss == "labels" else distillation(original)
-        )
-    return model
+    grads, expected, cuts = gradients(model, calibration), scores(model), {}
+    for choice in CHOICES:
+        pruned = cut(model, choice, ceiling, example, grads)
+        if pruned is not None:
+            reestimate_batchnorm(pruned, calibration)
+            cuts[choice] = pruned
+    best = min(cuts, key=lambda choice: divergence(expected, scores(cuts[choice])))
+    return cuts[best], best

@@ -1,1 +1,0 @@
-"""`frontier` beside smaller inputs, Torch-Pruning and smaller networks."""

@@ -1,0 +1,5 @@
+import sys
+
+from benchmarks.scoreboard.running import main
+
+sys.exit(main())

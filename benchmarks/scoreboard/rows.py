@@ -1,0 +1,151 @@
+"""The scoreboard's rows. A row is a function from a `Bench` to a `Contest`, and an entry in `ROWS`."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import prunelab
+from benchmarks.harness import open_model
+from benchmarks.scoreboard import rivals
+from benchmarks.scoreboard.bench import Bench, contest, speedups
+from benchmarks.scoreboard.board import Contest, Row
+
+CIFAR, IMAGENET, FLOWERS = "cifar-10-batches-bin", "imagenet-sample", "flowers"
+# This side leaves about 73% of the work at 224 pixels, which is near each ImageNet row's budget.
+SMALLER_SIDE = 192
+GAIN_OVER_INT8 = 1.35
+# The photos guide's settings, on a small set.
+FEW_PHOTOS, FEW_PHOTOS_SIDE, FEW_PHOTOS_EPOCHS = 1000, 128, 5
+FLOWERS_SIDE, FLOWERS_EPOCHS, FLOWERS_TIME = 192, 3, "15m"
+MOBILE_SIDE, MOBILE_EPOCHS = 128, 5
+
+
+def cifar_untrained(bench: Bench) -> Contest:
+    work = bench.published("resnet32", bench.data(CIFAR))
+    original = work.original()
+    ours = work.ours(keep="flops=50%", steps=0)
+    return contest(original, ours, rivals.static_int8(work, original), rivals.torch_pruning(work, 0.5))
+
+
+def cifar(bench: Bench, depth: int, smaller_depth: int) -> Contest:
+    data = bench.data(CIFAR)
+    work = bench.published(f"resnet{depth}", data)
+    original = work.original()
+    ours = work.ours(keep="flops=50%")
+    smaller = bench.published(f"resnet{smaller_depth}", data).original().called(f"ResNet-{smaller_depth}")
+    return contest(original, ours, rivals.static_int8(work, original), smaller)
+
+
+def deit(bench: Bench) -> Contest:
+    work = bench.published("deit", bench.data(IMAGENET))
+    original = work.original()
+    ours = work.ours(keep="latency=70%")
+    smaller = rivals.at_side(work, SMALLER_SIDE).original().called(f"{SMALLER_SIDE} pixels")
+    return contest(original, ours, rivals.dynamic_int8(work, original), smaller)
+
+
+def resnet50_int8(bench: Bench) -> Contest:
+    """The budget follows from plain int8's time on this processor."""
+    work = bench.published("resnet50", bench.data(IMAGENET))
+    original = work.original()
+    plain = rivals.static_int8(work, original)
+    (timed,), _ = speedups(original, plain)
+    percent = math.floor(1000 / (GAIN_OVER_INT8 * timed.speedup)) / 10
+    ours = work.ours(keep=f"latency={percent}%", precision="int8")
+    small = rivals.at_side(work, SMALLER_SIDE)
+    smaller = rivals.static_int8(small, small.original()).called(f"The same at {SMALLER_SIDE} pixels")
+    return contest(original, ours, plain, smaller)
+
+
+def resnet18_untrained(bench: Bench) -> Contest:
+    work = bench.published("resnet18", bench.data(IMAGENET))
+    original = work.original()
+    ours = work.ours(keep="flops=70%", round_to=1, steps=0)
+    smaller = rivals.at_side(work, SMALLER_SIDE).original().called(f"{SMALLER_SIDE} pixels")
+    return contest(original, ours, rivals.static_int8(work, original), smaller)
+
+
+def tuning(bench: Bench, name: str) -> Contest:
+    data = bench.data(FLOWERS)
+    data = replace(data, main=data.main.balanced(FEW_PHOTOS, seed=0))
+    model = open_model(name, data, input_shape=[FEW_PHOTOS_SIDE], new_head=True, seed=bench.seed)
+    work = bench.work(f"{name}-few-photos", model, data)
+    ours = work.ours(prunelab.train, epochs=FEW_PHOTOS_EPOCHS)
+    return Contest(ours=ours.entry, rivals=[rivals.tuned_plainly(work, FEW_PHOTOS_EPOCHS).entry])
+
+
+def flowers(bench: Bench) -> Contest:
+    data = bench.data(FLOWERS)
+    work = bench.tuned("resnet18", data, FLOWERS_SIDE, FLOWERS_EPOCHS)
+    original = work.original()
+    ours = work.ours(time=FLOWERS_TIME, options={"resize": True})
+    # On a small job of one's own, a smaller network is the strongest rival.
+    model = open_model("mobilenetv2", data, input_shape=[MOBILE_SIDE], new_head=True)
+    mobile = replace(bench, seed=0).work("mobilenetv2-flowers", model, data)
+    smaller = rivals.static_int8(mobile, rivals.tuned_plainly(mobile, MOBILE_EPOCHS))
+    label = f"MobileNetV2 at {MOBILE_SIDE} pixels, in plain int8"
+    return contest(original, ours, rivals.static_int8(work, original), smaller.called(label))
+
+
+def _reaches(found: Contest, score: float, speedup: float = 0, minutes: float = math.inf) -> bool:
+    return found.ours.score >= score and found.ours.speedup >= speedup and found.ours.minutes <= minutes
+
+
+def _tuning_row(title: str, name: str) -> Row:
+    return Row(
+        f"`train` {title} on {FEW_PHOTOS:,} flowers",
+        partial(tuning, name=name),
+        "No worse than the loop",
+        lambda found: found.ours.score >= found.rivals[0].score,
+    )
+
+
+# The quickest rows have three seeds, as far as the whole then takes under 90 minutes on two cores.
+ROWS = {
+    "resnet32-untrained": Row(
+        "ResNet-32, CIFAR-10, `flops=50%`, `--steps 0`",
+        cifar_untrained,
+        "87.5 at 1.8x",
+        partial(_reaches, score=87.5, speedup=1.8),
+        seeds=3,
+    ),
+    "resnet32": Row(
+        "ResNet-32, CIFAR-10, `flops=50%`",
+        partial(cifar, depth=32, smaller_depth=20),
+        "90.8 at 1.8x, in 3 minutes",
+        partial(_reaches, score=90.8, speedup=1.8, minutes=3),
+        seeds=3,
+    ),
+    "resnet56": Row(
+        "ResNet-56, CIFAR-10, `flops=50%`",
+        partial(cifar, depth=56, smaller_depth=32),
+        "92.6 at 1.8x, in 3 minutes",
+        partial(_reaches, score=92.6, speedup=1.8, minutes=3),
+    ),
+    "deit": Row(
+        "DeiT-Tiny, ImageNet sample, `latency=70%`", deit, "Within 1.5 points", lambda found: found.drop <= 1.5
+    ),
+    "resnet50-int8": Row(
+        "ResNet-50, ImageNet sample, int8 with a latency budget",
+        resnet50_int8,
+        f"{GAIN_OVER_INT8}x faster than plain int8, within 2 points",
+        lambda found: found.drop <= 2 and found.ours.speedup >= GAIN_OVER_INT8 * found.rivals[0].speedup,
+    ),
+    "resnet18-untrained": Row(
+        "ResNet-18, ImageNet sample, `flops=70%`, `--round-to 1`, `--steps 0`",
+        resnet18_untrained,
+        "77.1",
+        partial(_reaches, score=77.1),
+        seeds=3,
+    ),
+    "flowers": Row(
+        f"ResNet-18, flowers, no budget, `--time {FLOWERS_TIME}`, `--set resize=true`",
+        flowers,
+        "10x within 1 point, on each of three seeds",
+        lambda found: found.drop <= 1 and found.ours.speedup >= 10,
+    ),
+    "train-resnet18": _tuning_row("ResNet-18", "resnet18"),
+    "train-mobilenetv2": _tuning_row("MobileNetV2", "mobilenetv2"),
+    "train-mobilenetv3": _tuning_row("MobileNetV3-Small", "mobilenetv3"),
+    "train-convnext": _tuning_row("ConvNeXt-Atto", "convnext"),
+}

@@ -1,0 +1,197 @@
+"""The scoreboard: its records and tables with made-up rows, and its real rows on tiny models and a few images."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import timm
+
+import prunelab
+from benchmarks import consensus_headline, harness, plain_loop
+from benchmarks.scoreboard import bench, rivals, rows, running
+from benchmarks.scoreboard.board import Board, Contest, Entry, Record, Row, details, regressions, summary
+
+ROOT = Path(__file__).parent.parent
+WRITTEN = ("README.md", "docs/measurements.md", running.FIGURES)
+
+
+def between(page, marker):
+    return re.search(f"<!-- {marker} -->(.*)<!-- /{marker} -->", page.read_text(encoding="utf-8"), re.S)[1].strip()
+
+
+def made_up(score, speedup=2.0):
+    ours, rival = Entry(label="prunelab", score=score, speedup=speedup), Entry(label="Rival", score=70, speedup=1.5)
+    return Contest(original=Entry(label="The original", score=92), ours=ours, rivals=[rival])
+
+
+@pytest.fixture
+def scoreboard(tmp_path, monkeypatch):
+    """Run a board of two made-up rows in a copy of the pages. Return its exit status, and the runs that it made."""
+    for name in WRITTEN:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    (tmp_path / running.FIGURES).write_text("{}")
+    runs = []
+
+    def row(name, seeds):
+        def run(given):
+            runs.append((name, given.seed))
+            return made_up(80 if given.validation else 90 + given.seed)
+
+        return Row(name.title(), run, "91", lambda found: found.ours.score >= 91, seeds)
+
+    monkeypatch.setenv("PRUNELAB_DATA", str(tmp_path))
+    monkeypatch.setattr(running, "ROOT", tmp_path)
+    monkeypatch.setattr(running, "ROWS", {"quick": row("quick", 3), "long": row("long", 1)})
+    monkeypatch.setattr(running, "measure_apart", running.measure)
+
+    def run(*words):
+        runs.clear()
+        return running.main(words), list(runs)
+
+    return run
+
+
+def test_it_goes_seed_by_seed_and_resumes(scoreboard, tmp_path):
+    assert scoreboard("quick", "--seeds", "1") == (0, [("quick", 1)])
+    assert between(tmp_path / "README.md", "scoreboard").splitlines()[2:4] == [
+        "| Quick | 92.0 | 91.0 at 2.00x | Rival: 70.0 at 1.50x | 91 | 1 of 1 |",
+        "| Long |  | Not measured |  | 91 |  |",
+    ]
+    assert scoreboard() == (0, [("quick", 0), ("long", 0), ("quick", 2)])
+    assert "| Quick | 92.0 | 91.0 at 2.00x | Rival: 70.0 at 1.50x | 91 | 2 of 3 |" in between(
+        tmp_path / "README.md", "scoreboard"
+    )
+    assert scoreboard() == (0, [])
+
+
+def test_other_code_is_marked_and_another_processor_starts_afresh(scoreboard, tmp_path, monkeypatch, capsys):
+    scoreboard("--seeds", "0")
+    monkeypatch.setattr(running, "code_digest", lambda: "changed")
+    assert scoreboard("--seeds", "0") == (0, [])
+    assert "long, seed 0, is from other code" in capsys.readouterr().out
+    assert scoreboard("long", "--again") == (0, [("long", 0)])
+    quick, long = between(tmp_path / "README.md", "scoreboard").splitlines()[2:4]
+    assert ("†" in quick, "†" in long) == (True, False)
+
+    monkeypatch.setattr(running, "machine", lambda: "another")
+    assert scoreboard("long") == (0, [("long", 0)])
+    assert "| Quick |  | Not measured |" in between(tmp_path / "README.md", "scoreboard")
+
+
+def test_validation_writes_no_page_and_is_not_taken_for_the_test(scoreboard, tmp_path, capsys):
+    before = [(tmp_path / name).read_bytes() for name in WRITTEN]
+    assert scoreboard("long", "--validation") == (0, [("long", 0)])
+    assert "80.0 at 2.00x" in capsys.readouterr().out
+    assert [(tmp_path / name).read_bytes() for name in WRITTEN] == before
+    assert scoreboard("long") == (0, [("long", 0)])
+
+
+def test_validation_data_comes_from_the_training_part(tmp_path, monkeypatch):
+    digits = prunelab.load_data("digits")
+    monkeypatch.setenv("PRUNELAB_DATA", str(tmp_path))
+    monkeypatch.setattr(prunelab, "load_data", lambda path: digits)
+    data = bench.Bench(tmp_path, validation=True).data("digits")
+    assert data.test.store is digits.main.store
+    assert sorted([*data.main.rows.tolist(), *data.test.rows.tolist()]) == sorted(digits.main.rows.tolist())
+
+
+def test_a_row_that_fails_stops_no_other(scoreboard):
+    running.ROWS["quick"] = replace(running.ROWS["quick"], run=lambda given: 1 / 0)
+    assert scoreboard() == (1, [("long", 0)])
+
+
+@pytest.mark.parametrize(
+    ("score", "speedup", "machine", "is_worse"),
+    [(89.6, 1.9, "same", False), (89.4, 2, "other", True), (91, 1.7, "same", True), (91, 1.7, "other", False)],
+)
+def test_which_rows_got_worse(score, speedup, machine, is_worse):
+    def board(machine, *contests):
+        records = [Record(contest=each, minutes=1, commit="", code="", finished=0) for each in contests]
+        return Board(machine=machine, rows={"row": dict(enumerate(records))})
+
+    # The second seed has no committed figure, and so does not count.
+    now = board(machine, made_up(score, speedup), made_up(0))
+    assert bool(regressions(now, board("same", made_up(90)))) == is_worse
+
+
+def test_the_pages_show_the_committed_figures():
+    board = Board.model_validate_json((ROOT / running.FIGURES).read_text())
+    assert between(ROOT / "README.md", "scoreboard") == summary(rows.ROWS, board)
+    assert between(ROOT / "docs/measurements.md", "scoreboard") == summary(rows.ROWS, board)
+    assert between(ROOT / "docs/measurements.md", "seeds") == details(rows.ROWS, board)
+
+
+def test_the_headlines_verdict():
+    done = {"original": {"accuracy": 93.39}, "random-blocks": {"accuracy": 90.0}}
+    assert (
+        consensus_headline.claim(done, 25)
+        == "−3.39 for `random-blocks` with the repair | Not reached in 25 epochs in all"
+    )
+    assert "| Reached by `auto` in 9 " in consensus_headline.claim(done | {"auto": {"accuracy": 92.73}}, 9)
+
+
+@pytest.fixture
+def tiny(real, monkeypatch):
+    """Every model is a small one with random weights, on a few of the real images, and trains for a few steps."""
+    load_data, prune, create = prunelab.load_data, prunelab.prune, timm.create_model
+
+    def few(path):
+        data = load_data(path)
+        return replace(data, main=data.main.limited(80, 0), test=data.test.limited(20, 0))
+
+    def small(name, pretrained, **sizes):
+        if name.startswith("deit"):
+            return create(name, depth=4, embed_dim=48, **sizes)
+        return create("test_resnet", **sizes)
+
+    def open_small(name, data, **settings):
+        if name in harness.TIMM:
+            side = {} if name == "deit" else {"input_shape": [48]}
+            return prunelab.load_model(f"timm:{harness.TIMM[name]}", data, **settings | side)
+        return prunelab.load_model("resnet20", data, weights=real / "resnets/resnet20.safetensors")
+
+    def briefly(model, data, **request):
+        changes = {} if request.keys() & {"steps", "epochs", "time"} else {"steps": 2}
+        # So small a model's time is mostly the call's, which no cut shortens.
+        changes |= {"keep": "latency=99%"} if "precision" in request else {}
+        return prune(model, data, latency_options={"seconds": 0.02}, **request | changes)
+
+    monkeypatch.setattr(prunelab, "load_data", few)
+    monkeypatch.setattr(prunelab, "prune", briefly)
+    monkeypatch.setattr(timm, "create_model", small)
+    for module in (harness, bench, rows):
+        monkeypatch.setattr(module, "open_model", open_small)
+    for name, value in {"SMALLER_SIDE": 32, "FLOWERS_TIME": "30s", "MOBILE_EPOCHS": 1}.items():
+        monkeypatch.setattr(rows, name, value)
+    monkeypatch.setattr(bench, "SECONDS_TIMED", 0.05)
+    monkeypatch.setattr(rivals, "INT8_SAMPLES", 16)
+    monkeypatch.setattr(rivals.peer, "CHOICES", rivals.peer.CHOICES[-2:])
+    monkeypatch.setattr(plain_loop, "BATCH", 16)
+
+
+@pytest.mark.realdata
+@pytest.mark.parametrize("name", [name for name in rows.ROWS if not re.match("resnet56|train-[mc]", name)])
+def test_a_row_runs(tiny, tmp_path, name):
+    record = running.measure(name, bench.Bench(tmp_path))
+    board = Board(rows={name: {0: Record.model_validate_json(record.model_dump_json())}})
+    assert re.search(r"\| [01] of 1 \|", summary({name: rows.ROWS[name]}, board))
+    # Twenty test images allow only multiples of five percent.
+    assert all(each.score % 5 == 0 for each in (record.contest.ours, *record.contest.rivals))
+
+
+@pytest.mark.realdata
+def test_the_headline_runs_an_arm_at_a_time(tiny, tmp_path, monkeypatch):
+    page = Path(shutil.copy(consensus_headline.PAGE, tmp_path))
+    monkeypatch.setattr(consensus_headline, "PAGE", page)
+    monkeypatch.setattr(consensus_headline, "KEEP", "flops=80%")
+    monkeypatch.setitem(consensus_headline.ROBUSTNESS, "robustness_options", {"corruption_limit": 2})
+    consensus_headline.main(["consensus", "--epochs", "1", "--folder", str(tmp_path)])
+    assert between(page, "headline").count("Not run") == 2
+    consensus_headline.main(["--epochs", "1", "--folder", str(tmp_path)])
+    assert "Not run" not in between(page, "headline")
+    steps = [json.loads((tmp_path / f"1-epochs/{arm}.json").read_text())["steps"] for arm in consensus_headline.ARMS]
+    assert steps == [2, 2, 2]
