@@ -20,7 +20,7 @@ def seconds(environment: dict[str, str]) -> float:
     folder = data_folder()
     command = [sys.executable, "-m", "prunelab", "prune", "resnet20", "--data", folder / "cifar-10-batches-bin"]
     command += ["--weights", folder / "resnets/resnet20.safetensors", "--keep", "flops=50%", "--set", "samples=256"]
-    command += ["--threads", str(os.cpu_count()), "--limit", "10", "--no-latency", "--json", "--quiet"]
+    command += ["--threads", str(os.cpu_count()), "--steps", "0", "--limit", "10", "--no-latency", "--json", "--quiet"]
     with tempfile.TemporaryDirectory() as out:
         found = subprocess.check_output([*command, "--out", f"{out}/small"], env=os.environ | environment)
     return json.loads(found)["seconds"]

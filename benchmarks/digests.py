@@ -67,7 +67,9 @@ def main() -> None:
         )
     lines = list(map(int, sys.argv[1:])) or range(1, len(runs) + 2)
     for (model, data), settings in (runs[line - 1] for line in lines if line <= len(runs)):
-        result = prunelab.prune(model, data, quiet=True, latency_options=QUICK, **{"round_to": 1} | settings)
+        result = prunelab.prune(
+            model, data, quiet=True, latency_options=QUICK, **{"round_to": 1, "steps": 0} | settings
+        )
         print(digests(result), {key: value for key, value in settings.items() if key != "val"}, flush=True)
     if max(lines) <= len(runs):
         return

@@ -34,7 +34,7 @@ def run(folder: Path, number: int) -> None:
     model, data = named_model(name)
     if not (original := folder / f"{name}.onnx").exists():
         prunelab.export(model, original)
-    result = prunelab.prune(model, data, keep=keep, precision=precision, train_limit=SAMPLES, limit=8)
+    result = prunelab.prune(model, data, keep=keep, precision=precision, steps=0, train_limit=SAMPLES, limit=8)
     prunelab.export(result.artifact, folder / f"{number}.onnx", force=True)
     (folder / f"{number}.json").write_text(json.dumps(result.budget))
 

@@ -22,7 +22,7 @@ def mlp(norm: bool) -> nn.Module:
 
 
 def figures(artifact: "prunelab.Artifact") -> tuple[float, float, float, int]:
-    result = prunelab.prune(artifact, "digits", target="tflite-micro", quiet=True)
+    result = prunelab.prune(artifact, "digits", target="tflite-micro", steps=0, quiet=True)
     with tempfile.TemporaryDirectory() as folder:
         flash = prunelab.export(result.artifact, f"{folder}/model.tflite", quiet=True).flash_bytes
     return 100 * result.original.accuracy, 100 * result.pruned.accuracy, 100 * max(result.fidelity.values()), flash

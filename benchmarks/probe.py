@@ -32,7 +32,7 @@ def main(folder: Path) -> None:
     script, timings = [python, kit.script, "--threads", THREADS], folder / "kit/timings.json"
     subprocess.run(script, check=True)
     results = [
-        prunelab.prune(original, data, target=timings, latency=True, limit=8, train_limit=128, **each)
+        prunelab.prune(original, data, target=timings, latency=True, steps=0, limit=8, train_limit=128, **each)
         for each in REQUESTS
     ]
     files = [prunelab.export(each.artifact, folder / f"{n}.onnx", force=True).path for n, each in enumerate(results)]

@@ -28,7 +28,7 @@ def in_runtimes(name: str, rows: list[str], folder: Path):
         (original, data), test = named_model(name), None
     for runtime in (each for each in RUNTIMES if each in rows):
         result = prunelab.prune(
-            original, data, test=test, keep="latency=50%", target=runtime, options=QUICKLY, limit=32
+            original, data, test=test, keep="latency=50%", target=runtime, options=QUICKLY, steps=0, limit=32
         )
         written = prunelab.export(result.artifact, folder / f"{name}{TARGETS[runtime].endings[0]}")
         time = f"{result.original.latency_ms:.3g} to {result.pruned.latency_ms:.3g} ms ({100 / result.speedup:.1f}%)"
@@ -44,7 +44,7 @@ def in_runtimes(name: str, rows: list[str], folder: Path):
         ]
     if "int8" not in rows:
         return
-    twin = prunelab.prune(original, data, test=test, keep="flops=70%", precision="int8", options=QUICKLY)
+    twin = prunelab.prune(original, data, test=test, keep="flops=70%", precision="int8", options=QUICKLY, steps=0)
     found = {each: prunelab.evaluate(twin.artifact, test or data, target=each).accuracy for each in RUNTIMES}
     scores = ", ".join(
         f"{each} {100 * value:.1f}" for each, value in ({"onnxruntime": twin.pruned.accuracy} | found).items()

@@ -50,7 +50,7 @@ def instructions(folder: Path) -> None:
     table = prunelab.load_data(data_folder() / "packets/iot-devices.csv.gz", use="addresses")
     trained = prunelab.train("ids-small", table, epochs=20)
     pruned = prunelab.prune(trained.artifact, table, keep="params=5000", epochs=60)
-    results = {"float32": pruned, "int8": prunelab.prune(pruned.artifact, table, target="c", precision="int8")}
+    results = {"float32": pruned, "int8": prunelab.prune(pruned.artifact, table, target="c", precision="int8", steps=0)}
     for name, result in results.items():
         result.save(folder / name, force=True)
         prunelab.export(result.artifact, folder / "c" / name, force=True)
@@ -81,7 +81,7 @@ def flash(folder: Path) -> None:
     models = {
         "The packet model, int8": prunelab.load(folder / "int8"),
         "The packet model, float32": prunelab.load(folder / "float32"),
-        "`mlp:8` on the digits, int8": prunelab.prune(tiny, "digits", target="c", precision="int8").artifact,
+        "`mlp:8` on the digits, int8": prunelab.prune(tiny, "digits", target="c", precision="int8", steps=0).artifact,
         "`mlp:8` on the digits, float32": tiny,
         "ResNet-20 on the digits": prunelab.train("resnet20", "digits", epochs=1).artifact,
     }
