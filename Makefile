@@ -3,35 +3,38 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 RUNTIMES := .venv/.runtimes
 LOWEST := .venv-lowest/.installed
+# uv unpacks each package once for all the environments, and compiles none: Python does, for the modules that it imports.
+INSTALL := $(BIN)/uv pip install --quiet
 EXTRAS := dev,c,corruptions,hf,lightning,ray
 PARALLEL := --numprocesses 2 --dist worksteal
 # The quick tests that touch a dependency's edge: readers, stored files, other libraries' models, tracing and exports.
 AT_AN_EDGE := tests/artifact tests/callbacks tests/cli tests/data tests/models tests/released tests/report \
 	tests/structure tests/study tests/training tests/quantization tests/targets/test_files.py tests/test_devices.py
 
-.PHONY: install demo docs lint test test-full test-slow test-install test-lowest test-realdata
+.PHONY: install demo docs lint scoreboard test test-full test-slow test-install test-lowest test-realdata
 
 # Many tests start a process, and without cached bytecode each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
-test test-slow test-lowest test-realdata: export OMP_NUM_THREADS = 1
+test test-slow test-install test-lowest test-realdata: export OMP_NUM_THREADS = 1
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS),docs]"
+	$(BIN)/pip install --quiet uv
+	$(INSTALL) --python .venv --constraint constraints.txt --editable ".[$(EXTRAS),docs]"
 	touch $@
 
 # The runtimes of phones and boards, and their converters: over a GB.
 $(RUNTIMES): $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS),executorch,litert,openvino,tflite-micro]"
+	$(INSTALL) --python .venv --constraint constraints.txt --editable ".[$(EXTRAS),executorch,litert,openvino,tflite-micro]"
 	touch $@
 
 # The lowest version of each dependency that pyproject.toml allows.
 $(LOWEST): $(INSTALLED)
 	$(PYTHON) -m venv --without-pip .venv-lowest
 	grep -oE '"[a-z][a-z0-9-]*>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' > .venv-lowest/lowest.txt
-	$(BIN)/python -m uv pip install --quiet --python .venv-lowest --constraint .venv-lowest/lowest.txt --editable ".[$(EXTRAS)]"
+	$(INSTALL) --python .venv-lowest --constraint .venv-lowest/lowest.txt --editable ".[$(EXTRAS)]"
 	touch $@
 
 demo: $(INSTALLED)
@@ -46,18 +49,21 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# ROWS and SEEDS choose a part, and FLAGS may hold --validation or --again. See docs/measurements.md.
+scoreboard: $(INSTALLED)
+	$(BIN)/python -m benchmarks.scoreboard $(ROWS) $(if $(SEEDS),--seeds $(SEEDS)) $(FLAGS)
+
 test: $(INSTALLED)
 	$(BIN)/pytest $(PARALLEL)
 
-# Installing keeps only one core busy, so the three environments are made side by side.
+# The other two wait for downloads or keep only one core busy, so they run beside the slow tests.
 test-full: $(INSTALLED)
-	$(MAKE) --jobs 3 test-install $(RUNTIMES) $(LOWEST)
-	$(MAKE) test-slow test-lowest
+	$(MAKE) --jobs 2 test-slow test-install test-lowest
 
 test-slow: $(RUNTIMES)
 	$(BIN)/pytest $(PARALLEL) -m slow
 
-test-install:
+test-install: $(INSTALLED)
 	tests/install.sh
 
 test-lowest: $(LOWEST)

@@ -17,7 +17,10 @@ uses_its_files() {
 
 "${PYTHON:-python3}" -m venv env
 env/bin/pip wheel --quiet --no-deps "$root"
-env/bin/pip install --quiet --no-compile --constraint "$root/constraints.txt" ./prunelab-*.whl
+# uv links what the wheel depends on from its cache, where pip would unpack gigabytes again.
+"$root/.venv/bin/uv" pip install --quiet --python env --constraint "$root/constraints.txt" ./prunelab-*.whl
+env/bin/pip uninstall --quiet --yes prunelab
+env/bin/pip install --quiet ./prunelab-*.whl
 env/bin/prunelab demo
 test -s prunelab-demo/report.html
 uses_its_files from-wheel
