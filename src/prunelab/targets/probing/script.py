@@ -32,10 +32,12 @@ def median_seconds(runs: Sequence[Callable[[], object]], seconds: float) -> list
     durations: list[list[float]] = [[] for _ in runs]
     for turn in range(max(FEWEST_TURNS, round(seconds / TURN_SECONDS))):
         for run, own in zip(runs, durations, strict=True):
-            end = time.perf_counter() + TURN_SECONDS
-            while (started := time.perf_counter()) < end:
+            end, found = time.perf_counter() + min(TURN_SECONDS, seconds / 2), list[float]()
+            while (started := time.perf_counter()) < end or not found:
                 run()
-                own += [time.perf_counter() - started] if turn else []
+                found.append(time.perf_counter() - started)
+            # The first turn only warms up.
+            own += found if turn else []
         if turn >= FEWEST_TURNS and min(map(sum, durations)) >= seconds:
             break
     return list(map(statistics.median, durations))
