@@ -13,9 +13,11 @@ from typer.testing import CliRunner
 
 import prunelab
 from prunelab.cli import app
+from prunelab.libraries.builtin import RESNET_DEPTHS
 from prunelab.methods.precision import NOTICEABLE
 from prunelab.targets.registry import TARGETS
 from prunelab.training.allowance import DEFAULT_SECONDS
+from tests import savings
 from tests.simulated_runtime import SimulatedRuntime
 
 settings.register_profile(
@@ -30,10 +32,11 @@ def seeded():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def timing_cache(tmp_path_factory):
-    """Not the user's own."""
+def timing_cache(tmp_path_factory, worker_id):
+    """Not the user's own. The workers of one run share it."""
+    own = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PRUNELAB_CACHE", str(tmp_path_factory.mktemp("timings")))
+        patch.setenv("PRUNELAB_CACHE", str((own if worker_id == "master" else own.parent) / "timings"))
         yield
 
 
@@ -45,23 +48,22 @@ def integer_layers_stay():
         yield
 
 
-@pytest.fixture(autouse=True, scope="session")
-def no_default_steps():
-    """`auto` trains only when a test says for how long, or uses `default_steps`."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("prunelab.training.allowance.DEFAULT_SECONDS", 0)
-        yield
-
-
 @pytest.fixture
 def default_steps(monkeypatch):
     monkeypatch.setattr("prunelab.training.allowance.DEFAULT_SECONDS", DEFAULT_SECONDS)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def idle(monkeypatch):
     """Whatever else runs, the machine does not count as busy for want of a core."""
     monkeypatch.setattr("prunelab.targets.timing.LEAST_CPU_SHARE", 0)
+
+
+@pytest.fixture
+def resnet8(monkeypatch):
+    """The name of a built-in ResNet with one block in each stage. Only this process knows it."""
+    monkeypatch.setitem(RESNET_DEPTHS, "resnet8", 8)
+    return "resnet8"
 
 
 @pytest.fixture
@@ -121,6 +123,10 @@ def logits_in_new_process(tmp_path):
         return torch.load(tmp_path / "logits.pt")
 
     return run
+
+
+def pytest_configure():
+    savings.apply()
 
 
 def pytest_collection_finish():

@@ -10,6 +10,7 @@ from torch import nn
 
 import prunelab
 from prunelab.targets.registry import TARGETS
+from tests import savings
 from tests.any_models import batches_for, encoder
 from tests.networks import Residual, digit_tensors, fitted, small_resnet
 from tests.simulated_runtime import SimulatedRuntime
@@ -78,6 +79,7 @@ def collective(model):
 
 
 def main(folder):
+    savings.apply()
     TARGETS["onnxruntime"] = type("Runtime", (SimulatedRuntime,), {"asked": []})
     prunelab.data.feed.VALUES_PER_BATCH = VALUES_PER_BATCH
     found, rank, seen = {}, int(os.environ["RANK"]), []

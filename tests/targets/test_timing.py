@@ -34,7 +34,9 @@ def test_models_are_timed_in_turns():
     assert sum(first is not second for first, second in zip(calls, calls[1:], strict=False)) >= 3  # noqa: RUF007
 
 
-def test_a_machine_is_busy_if_its_times_spread_or_the_process_lacks_a_core():
+def test_a_machine_is_busy_if_its_times_spread_or_the_process_lacks_a_core(monkeypatch):
+    # The suite's fixture `idle` has set the share to 0.
+    monkeypatch.undo()
     assert not Timing(1, 1, 9, spread=0.05, cpu_share=0.99).busy
     assert Timing(1, 1, 9, spread=0.3, cpu_share=0.99).busy
     assert Timing(1, 1, 9, spread=0.05, cpu_share=0.5).busy

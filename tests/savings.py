@@ -1,0 +1,34 @@
+"""Work that the tests would repeat thousands of times, and that none of them is about."""
+
+import sys
+from functools import cache
+
+import torch._export.utils
+from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+from prunelab.support import memory
+from prunelab.targets import timing
+from prunelab.training import allowance
+
+LONGEST_TIMING = 0.05
+
+
+def apply():
+    """Change this process for good."""
+    # `auto` trains only when a test says for how long, or uses the fixture `default_steps`.
+    allowance.DEFAULT_SECONDS = 0
+    # No test asserts how long something really takes.
+    in_turns = timing._in_turns
+    timing._in_turns = lambda models, seconds: in_turns(models, min(seconds, LONGEST_TIMING))
+    # PyTorch lists its operations anew for each export, which is three quarters of a small one's time.
+    torch._export.utils._materialize_cpp_cia_ops = once_per_import(torch._export.utils._materialize_cpp_cia_ops)
+    ONNXRegistry.from_torchlib = staticmethod(once_per_import(ONNXRegistry.from_torchlib))
+    # Pages that went back to the system would have to be cleared for the next test.
+    memory._tune({memory.M_TRIM_THRESHOLD: 2**30, memory.M_MMAP_THRESHOLD: 2**25})
+    memory._TRIM = None
+
+
+def once_per_import(function):
+    """Keep a function's result until another module is imported, which may define operations."""
+    kept = cache(lambda module_count, **settings: function(**settings))
+    return lambda **settings: kept(len(sys.modules), **settings)
