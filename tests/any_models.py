@@ -81,11 +81,11 @@ def reviews(count=400):
     return texts, labels
 
 
-def review_model(folder):
+def review_model(folder, layers=3):
     """A trained BERT with its tokeniser, as `save_pretrained` leaves them."""
     torch.manual_seed(0)
     model, (texts, labels) = (
-        encoder("BertForSequenceClassification", id2label={0: "NEGATIVE", 1: "POSITIVE"}),
+        encoder("BertForSequenceClassification", num_hidden_layers=layers, id2label={0: "NEGATIVE", 1: "POSITIVE"}),
         reviews(),
     )
     inputs, optimizer = (

@@ -42,7 +42,7 @@ def originals():
         "unet": (networks.fitted(any_models.UNet(width=8), (images, masks)), images, masks),
         "vit": (networks.fitted(networks.small_vit(depth=2), tints, steps=30), tints),
         "tints": (networks.fitted(networks.two_convolutions(16), tints, steps=20), tints),
-        "texts": f"hf:{any_models.review_model(new_path('reviews'))}",
+        "texts": f"hf:{any_models.review_model(new_path('reviews'), layers=2)}",
         "detector": (prunelab.train("mlp:32,16", table, steps=200, **on_cpu).artifact, table),
     }
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 DEVICE = torch.device("cpu", 1)
 PROPERTIES = {Tensor.device.__get__: DEVICE, Tensor.is_cpu.__get__: False}
@@ -22,6 +22,15 @@ INDEXING = {"__getitem__", "__setitem__"}
 
 class DeviceError(BaseException):
     """No `Exception`, so that no fallback in the product can hide it."""
+
+
+def tensors_in(value):
+    """Several times as fast as `tree_leaves`, and every operation comes through here."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, dict):
+        return tensors_in(list(value.values()))
+    return [each for item in value for each in tensors_in(item)] if isinstance(value, tuple | list) else []
 
 
 def has_storage(value):
@@ -35,7 +44,7 @@ def is_marked(value):
 
 def mark(result, marked=True):
     with torch._C.DisableTorchFunction():
-        for each in filter(has_storage, tree_leaves(result)):
+        for each in filter(has_storage, tensors_in(result)):
             each.untyped_storage().pretends = marked
     return result
 
@@ -81,7 +90,7 @@ class Checking(TorchFunctionMode):
             return DEVICE, *function(*args, **kwargs)[1:]
         if name in ("to", "cpu", "type_as"):
             return self.moved(function, args, kwargs)
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        tensors = tensors_in((args, kwargs))
         on_device = any(map(is_marked, tensors))
         if kwargs.get("device") is not None:
             on_device = torch.device(kwargs["device"]) == DEVICE
@@ -109,9 +118,9 @@ class Checking(TorchFunctionMode):
             raise DeviceError("a tensor of the accelerator goes to NumPy")
         if name in INDEXING and is_marked(args[0]):
             # Indices may be the CPU's, and so may the value of a slice.
-            is_slice = not any(isinstance(each, Tensor) for each in tree_leaves(args[1]))
+            is_slice = not tensors_in(args[1])
             tensors = [] if is_slice else [each for each in args[2:] if isinstance(each, Tensor)]
-        elif name == "__setitem__" and not any(isinstance(each, Tensor) for each in tree_leaves(args[1])):
+        elif name == "__setitem__" and not tensors_in(args[1]):
             tensors = []
         is_in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
         for each in tensors:
@@ -140,7 +149,7 @@ def pretend_accelerator():
 
     def exported(model, args=(), kwargs=None, **settings):
         """A traced graph names the device on which it makes its own tensors."""
-        tensors = [*model.parameters(), *(each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))]
+        tensors = [*model.parameters(), *tensors_in((args, kwargs))]
         places = set(map(is_marked, tensors))
         if len(places) > 1:
             raise DeviceError("a model is traced with inputs on another device")

@@ -161,23 +161,19 @@ def test_own_model(follow):
 
 
 @pytest.mark.slow
-def test_packets(follow):
-    write_captures()
+def test_packets_here_and_on_a_cortex_m4(follow, capfd):
+    first_frames = write_captures()
     follow("docs/guides/packets.md", sections=[CAPTURES_TO_C])
     assert prunelab.evaluate("small", "captures").accuracy == 1
     assert Path("detector").exists()
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("arm-none-eabi-gcc"), reason="Needs gcc-arm-none-eabi.")
-def test_packets_on_a_cortex_m4(follow, capfd):
-    first_frames = write_captures()
+    if not shutil.which("arm-none-eabi-gcc"):
+        pytest.skip("The detector is built, and needs gcc-arm-none-eabi for its firmware.")
     Path("benchmarks").symlink_to(ROOT / "benchmarks")
     Path("frames.h").write_text(
         f"static const unsigned char frames[] = {{{','.join(map(str, b''.join(first_frames.values())))}}};\n"
         f"static const unsigned short lengths[] = {{{','.join(str(len(each)) for each in first_frames.values())}}};\n"
     )
-    follow("docs/guides/packets.md", sections=[CAPTURES_TO_C, "On a Cortex-M4"])
+    follow("docs/guides/packets.md", sections=["On a Cortex-M4"])
     assert Path("firmware.elf").exists()
     if not shutil.which("qemu-system-arm"):
         pytest.skip("The firmware is built, and needs qemu-system-arm to run.")
@@ -188,8 +184,8 @@ def test_packets_on_a_cortex_m4(follow, capfd):
 
 
 @pytest.mark.slow
-def test_phone(follow):
-    assert follow("docs/guides/phone.md")["classes"] == list("0123456789")
+def test_phone(follow, resnet8):
+    assert follow("docs/guides/phone.md", [("resnet20", resnet8)])["classes"] == list("0123456789")
 
 
 @pytest.mark.slow
@@ -199,9 +195,9 @@ def test_raspberry_pi(follow):
 
 
 @pytest.mark.slow
-def test_microcontroller(follow):
-    follow("docs/guides/microcontroller.md")
-    assert Path("model.tflite").stat().st_size <= 100 * 1024
+def test_microcontroller(follow, resnet8):
+    follow("docs/guides/microcontroller.md", [("resnet20", resnet8), ("flash=100KB", "flash=60KB")])
+    assert Path("model.tflite").stat().st_size <= 60 * 1024
     assert prunelab.evaluate("tiny", "digits").accuracy > 0.9
 
 

@@ -15,7 +15,7 @@ import prunelab
 from prunelab import PrunelabError
 from prunelab.artifact.folder import claimed
 
-PRUNE = ["prune", "RESNET", "--steps", "40", "--train-limit", "128", "--batch-size", "16"]
+PRUNE = ["prune", "RESNET", "--steps", "40", "--train-limit", "128", "--batch-size", "16", "--no-latency"]
 COMMANDS = {
     "train": (["train", "resnet20", "--steps", "40", "--batch-size", "16"], signal.SIGINT),
     "depth": ([*PRUNE, "--method", "consensus", "--keep", "flops=80%"], signal.SIGKILL),

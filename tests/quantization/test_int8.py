@@ -21,7 +21,7 @@ from tests.c_models import Library
 from tests.masked_twin import randomised
 from tests.networks import conv, digit_tensors
 from tests.simulated_runtime import QUICK
-from tests.structure.test_architectures import ARCHITECTURES
+from tests.structure.test_architectures import SHALLOW
 
 TRAIN, TEST = digit_tensors()
 pytestmark = pytest.mark.usefixtures("simulated")
@@ -187,7 +187,7 @@ def test_steps_see_the_quantisation_and_leave_the_weights_on_their_grid(tmp_path
 def test_steps_that_harm_the_int8_model_are_undone(capsys):
     models = [int8(trained(), steps=steps, training={"optimizer": "adam", "lr": 0.1}).model for steps in (0, 3)]
     assert models[0](TEST[0]).equal(models[1](TEST[0]))
-    assert "they were undone" in capsys.readouterr().err
+    assert "did not help, and are undone" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -239,9 +239,9 @@ def test_scales_that_do_not_fit_the_model_are_refused(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name != "resnet18"])
+@pytest.mark.parametrize("name", SHALLOW)
 def test_every_architecture_is_cut_quantised_and_exported(name, tmp_path):
-    make, shape, _ = ARCHITECTURES[name]
+    make, shape = SHALLOW[name]
     data = networks.noise_data(shape, count=60)
     result = int8(randomised(make()).eval(), data, test=None, keep="latency=55%", steps=2, training={"batch_size": 4})
     assert result.budget["met"]

@@ -23,6 +23,14 @@ ARCHITECTURES = {
     "timm ConvNeXt": (lambda: timm.create_model("test_convnext"), (3, 32, 32), None),
     "timm EfficientNet": (lambda: timm.create_model("test_efficientnet"), (3, 32, 32), None),
 }
+# The same with fewer repeats of each block, since an export takes its time for every layer.
+SHALLOW = {name: (make, shape) for name, (make, shape, _) in ARCHITECTURES.items() if name != "resnet18"} | {
+    "CIFAR ResNet": (lambda: CifarResNet(14), (3, 16, 16)),
+    "TransformerEncoder": (lambda: networks.EncoderClassifier(layers=2), (16, 8)),
+    "shufflenet": (lambda: torchvision.models.ShuffleNetV2([2, 1, 1], [24, 48, 96, 192, 256], 10), (3, 32, 32)),
+    "timm ViT": (lambda: timm.create_model("test_vit", img_size=32, depth=2), (3, 32, 32)),
+    "timm ConvNeXt": (lambda: timm.create_model("test_convnext", depths=(1, 1, 2, 1)), (3, 32, 32)),
+}
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ def all_in_integers(monkeypatch):
 def small_resnet():
     """With a shortcut that slices and pads."""
     trained = prunelab.train("resnet20", "digits", epochs=4).artifact
-    return prunelab.prune(trained, "digits", method="first-blocks", keep="flops=40%", epochs=2).artifact
+    return prunelab.prune(trained, "digits", method="first-blocks", keep="flops=30%", epochs=2).artifact
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -92,7 +92,7 @@ def test_a_text_model_runs_on_batches_of_any_length(name, tmp_path, monkeypatch)
         "\n".join(json.dumps({"text": text, "label": label}) for text, label in zip(*reviews(), strict=True))
     )
     data = prunelab.load_data(table, text="text")
-    model = prunelab.load_model(f"hf:{review_model(tmp_path / 'model')}", data)
+    model = prunelab.load_model(f"hf:{review_model(tmp_path / 'model', layers=1)}", data)
     ending = TARGETS[name].endings[0]
     assert prunelab.export(model, tmp_path / f"a{ending}", data=data).max_difference < 1e-3
     result = prunelab.prune(model, data, precision="int8", target=name)

@@ -12,7 +12,7 @@ from torch import nn
 import prunelab
 from tests import networks
 from tests.masked_twin import randomised
-from tests.structure.test_architectures import ARCHITECTURES
+from tests.structure.test_architectures import SHALLOW
 
 
 def onnx_scores(path, inputs):
@@ -59,10 +59,10 @@ def test_int8_is_smaller_and_its_loss_is_that_of_the_file(cli, pruned, tmp_path)
     assert "classes" in {each.key for each in onnx.load(tmp_path / "m.onnx").metadata_props}
 
 
-@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if "resnet" not in name.lower()] + ["inline"])
+@pytest.mark.parametrize("name", [name for name in SHALLOW if "resnet" not in name.lower()] + ["inline"])
 @pytest.mark.slow
 def test_each_pruned_architecture_exports(name, tmp_path):
-    make, shape, _ = ARCHITECTURES.get(name, (networks.inline, (1, 8, 8), None))
+    make, shape = SHALLOW.get(name, (networks.inline, (1, 8, 8)))
     data, method = networks.noise_data(shape, count=12), "first-blocks" if name == "inline" else "magnitude"
     result = prunelab.prune(randomised(make()), data, method=method, keep="flops=70%")
     for kind in ("onnx", "pt2"):

@@ -11,7 +11,7 @@ from torch import nn
 
 import prunelab
 from tests.c_models import compiled
-from tests.networks import fitted, tinted
+from tests.networks import blobs, fitted, tinted
 
 pytestmark = pytest.mark.slow
 RESOLVER = """
@@ -22,11 +22,12 @@ int main() {{ Resolver resolver; digit_register_operations(resolver); }}
 """
 
 
-def test_a_resnet_is_fully_integer_and_its_c_array_scores_as_reported(cli, digits_resnet, tmp_path):
+def test_a_resnet_is_fully_integer_and_its_c_array_scores_as_reported(cli, resnet8, tmp_path):
     from ai_edge_litert import schema_py_generated as schema
     from tflite_micro.python.tflite_micro import runtime
 
-    found = cli.json("prune", digits_resnet, "--data", "digits", "--target", "tflite-micro", "--out", tmp_path / "a")
+    base = prunelab.train(resnet8, "digits", epochs=8).save(tmp_path / "base")
+    found = cli.json("prune", base, "--data", "digits", "--target", "tflite-micro", "--out", tmp_path / "a")
     written = cli.json("export", tmp_path / "a", "--out", tmp_path / "net.tflite", "--name", "digit")
     assert (found["precision"], found["speedup"]) == ("int8", None)
     library = ctypes.CDLL(compiled(tmp_path, "-shared", "-fPIC", files=["net_tflite.c"], out="net.so"))
@@ -85,6 +86,12 @@ def test_ram_is_won_where_it_peaks_and_both_budgets_hold(tmp_path):
     assert widths[2:] == [48, 48]
     assert result.budget["achieved_pct"]["ram"] > 55
     assert prunelab.export(result.artifact, tmp_path / "a.tflite").ram_bytes == result.budget["achieved"]["ram"]
+
+
+def test_a_model_meets_a_budget_of_all_its_ram():
+    model = fitted(nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 4)), data := blobs((6,)))
+    result = prunelab.prune(model, data, keep="ram=100%")
+    assert (result.budget["met"], result.pruned.params) == (True, result.original.params)
 
 
 def test_a_mobile_networks_gates_stay_in_integers():

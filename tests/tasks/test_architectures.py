@@ -3,6 +3,7 @@
 import onnxruntime
 import pytest
 import torch
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import prunelab
@@ -14,13 +15,27 @@ QUICK = ("UNet", "BertForSequenceClassification")
 NAMES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in [*VISION, *ENCODERS]]
 
 
-def case(name):
+def shallower(model):
+    """Keep one of a MobileNet's residual blocks for each activation. An export takes its time for every layer."""
+    kinds = set()
+    for name, block in list(model.named_modules()):
+        if getattr(block, "use_res_connect", False):
+            kind = type(block.block[0][-1])
+            if kind in kinds:
+                model.set_submodule(name, nn.Identity())
+            kinds.add(kind)
+    return model
+
+
+def case(name, shallow=False):
     """The model, its base if it needs one, and its batches."""
     if name in ENCODERS:
-        return (model := randomised(encoder(name))), None, batches_for(model)
+        model = randomised(encoder(name, **{"num_hidden_layers": 2} if shallow else {}))
+        return model, None, batches_for(model)
     make, channels, side = VISION[name]
     key = "image" if name == "UNet" else "input" if name == "LR-ASPP" else "images"
-    return randomised(make()), make(), [{key: torch.randn(12, channels, side, side + 32 * (n == 2))} for n in range(3)]
+    model, base = (shallower(make()) if shallow else make() for _ in range(2))
+    return randomised(model), base, [{key: torch.randn(12, channels, side, side + 32 * (n == 2))} for n in range(3)]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -35,7 +50,7 @@ def test_a_cut_matches_its_masked_twin_on_all_outputs(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_auto_meets_the_budget_reloads_and_exports_at_any_size(name, tmp_path):
-    model, base, batches = case(name)
+    model, base, batches = case(name, shallow=True)
     result = prunelab.prune(model, batches, keep="flops=60%", options={"samples": 32})
     assert result.pruned.flops <= 0.6 * result.original.flops
     loaded = prunelab.load(result.save(tmp_path / "a"), base=base)
