@@ -6,6 +6,7 @@ from functools import cache
 import torch._export.utils
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
+from prunelab.methods.auto import cutting
 from prunelab.support import memory
 from prunelab.targets import timing
 from prunelab.training import allowance
@@ -17,6 +18,8 @@ def apply():
     """Change this process for good."""
     # `auto` trains only when a test says for how long, or uses the fixture `default_steps`.
     allowance.DEFAULT_SECONDS = 0
+    # It takes the plan that its estimates give, unless a test sets the option `plans`.
+    cutting.MOST_PLANS = 1
     # No test asserts how long something really takes.
     in_turns = timing._in_turns
     timing._in_turns = lambda models, seconds: in_turns(models, min(seconds, LONGEST_TIMING))

@@ -224,20 +224,6 @@ def test_a_fresh_network_takes_over_where_it_wins_on_validation_data(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_depth_discount_moves_cuts_to_earlier_layers(monkeypatch):
-    def widths(discount):
-        monkeypatch.setattr("prunelab.methods.auto.cutting.MOST_DISCOUNT_PER_LAYER", discount)
-        monkeypatch.setattr("prunelab.methods.auto.cutting.DEPTH_DISCOUNT", 100)
-        options = {"samples": 64, "depth": False}
-        result = prunelab.prune(trained("resnet"), TRAIN, test=TEST, keep="flops=60%", options=options)
-        return [block.branch[0].out_channels for block in result.model[3:7]]
-
-    plain, discounted = widths(0), widths(0.6)
-    assert discounted[0] < plain[0]
-    assert discounted[-1] > plain[-1]
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keep", "round_to", "multiple"),
     [

@@ -19,6 +19,8 @@ FEWEST_SAMPLES, USUAL_SAMPLES, MOST_SAMPLES = 384, 1024, 8192
 LEAST_FLOPS, MOST_FLOPS = 5e10, 7e11
 # A pass with gradients takes the inputs that so many FLOPs pay for.
 GRADIENT_FLOPS, FEWEST_WITH_GRADIENTS = 2e11, 128
+# A rough repair takes those that so many FLOPs pay for, and at most one in so many.
+ROUGH_FLOPS, ROUGH_SHARE, FEWEST_ROUGH = 1e11, 6, 64
 # Enough batches for some to be held out of each fit.
 FEWEST_BATCHES = 8
 # In a smaller batch, the late layers of a large network spend their time reading weights.
@@ -44,6 +46,8 @@ class Calibration:
     length_share: float = 1.0
     # The model's, for one input.
     flops: int = 1
+    # Whether the repair may cut corners, as it does to compare plans.
+    is_rough: bool = False
 
     @classmethod
     def of(cls, model: nn.Module, train: Feed, flops: int, task: Task, seed: int, samples: int | None) -> "Calibration":
@@ -78,6 +82,12 @@ class Calibration:
         """Return the batches for a costlier pass, with gradients. `flops` are those of a model that is cut already."""
         affordable = int(GRADIENT_FLOPS / max((flops or self.flops) * self.length_share, 1))
         return self.first(max(fewest(self.feed, FEWEST_WITH_GRADIENTS), affordable))
+
+    def rough(self) -> "Calibration":
+        """Return the batches for a repair that only has to tell a good plan from a bad one."""
+        affordable = int(ROUGH_FLOPS / max(self.flops * self.length_share, 1))
+        samples = max(min(affordable, len(self.feed) // ROUGH_SHARE), fewest(self.feed, FEWEST_ROUGH), 2 * self.size)
+        return replace(self.first(samples), is_rough=True)
 
     def first(self, samples: int) -> "Calibration":
         """Return the first batches, with about so many samples."""

@@ -48,6 +48,8 @@ class Regression:
     slack: Tensor | None = None
     # The rows of all ranks together, if these are one's share.
     count: int | None = None
+    # Whether to save time at some cost in the fit.
+    is_rough: bool = False
 
 
 def precision_for(columns: int) -> torch.dtype:
@@ -83,7 +85,7 @@ def _solve_block(problem: Regression, roots: Tensor, shares: Tensor, last: bool)
     count, columns = problem.count or rows.shape[1], rows.shape[2]
     # With long rows the search for a ridge, and the rounds for a ReLU, take most of the time. They gain nothing
     # there unless the rows are very few, or very many.
-    is_long = columns > MOST_COLUMNS_IN_DOUBLE and count > FEW_ROWS_PER_COLUMN * columns
+    is_long = columns > MOST_COLUMNS_IN_DOUBLE and (problem.is_rough or count > FEW_ROWS_PER_COLUMN * columns)
     parts = [slice(None)] if is_long else [slice(problem.split), slice(problem.split, None)]
 
     def precise(values: Tensor) -> Tensor:

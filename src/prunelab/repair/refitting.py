@@ -5,7 +5,7 @@ stream, the target is the original's sum. Where a ReLU follows, values that shou
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 
 import torch
@@ -31,6 +31,8 @@ from prunelab.training.journal import Journal, State
 # One batch in so many is held out of each fit, to choose its ridge.
 HELD_OUT = 5
 ROWS_PER_COLUMN = 32
+# A rough repair fits on this share of the usual rows.
+ROUGH_ROWS = 0.2
 # Early layers have large activations and many positions in each, so they are fitted on as many batches as fit in this.
 MOST_BYTES = 3 * 2**29
 FEWEST_BATCHES = 4
@@ -92,14 +94,16 @@ def repair(
                 masks.append(Batch.of(batch) if Batch.of(batch).padding else None)
             # After an interruption, the batches still take the same way through the layers that are fitted already.
             if number == fitted:
-                every = list(_sample_positions(pair.teacher, importance.get(pair.teacher.owner, ()), masks, generator))
+                wanted = rows_wanted(pair.teacher, ROWS_PER_COLUMN) * (ROUGH_ROWS if calibration.is_rough else 1)
+                known = importance.get(pair.teacher.owner, ())
+                every = list(_sample_positions(pair.teacher, wanted, known, masks, generator))
                 held_out = max(len(every) // HELD_OUT, len(every) > 1)
                 chosen = distributed.share_of(every)
                 split = len(distributed.share_of(range(len(every) - held_out)))
                 return_freed_memory()
                 count = sum(len(positions) for positions, _ in every)
                 if count:
-                    _fit(pair, student, teacher, chosen, split, count)
+                    _fit(pair, student, teacher, chosen, split, count, calibration.is_rough)
                 low_rank = low_ranks.get(pair.student.owner) if low_ranks else None
                 if low_rank:
                     low_rank.impose(pair.student, [values[pair.student.source] for values in student.batches], chosen)
@@ -118,21 +122,27 @@ def _batch_counts(pairs: list[Pair], student: Lockstep, teacher: Lockstep, most:
 
 
 def _sample_positions(
-    op: LinearOp, importance: Sequence[Tensor], masks: Sequence[Batch | None], generator: torch.Generator
+    op: LinearOp, wanted: float, importance: Sequence[Tensor], masks: Sequence[Batch | None], generator: torch.Generator
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield, for each batch, the positions to fit on and their weights. `masks` has each batch that has padding."""
+    """Yield, for each batch, its share of the `wanted` positions and their weights. `masks` has those with padding."""
     even = op.weight.new_ones(op.positions, dtype=torch.float32)
     for number, mask in enumerate(masks):
         known = importance[number].to(even) if number < len(importance) else even
         real = None if mask is None else op.unpadded(mask)
         if real is not None:
             known = known * real
-        positions, chance = sampled(known, rows_wanted(op, ROWS_PER_COLUMN) / len(masks), generator)
+        positions, chance = sampled(known, wanted / len(masks), generator)
         yield positions, known[positions] / chance
 
 
 def _fit(
-    pair: Pair, student: Lockstep, teacher: Lockstep, chosen: Sequence[tuple[Tensor, Tensor]], held_out: int, count: int
+    pair: Pair,
+    student: Lockstep,
+    teacher: Lockstep,
+    chosen: Sequence[tuple[Tensor, Tensor]],
+    held_out: int,
+    count: int,
+    is_rough: bool,
 ) -> None:
     """Refit one operation by ridge regression.
 
@@ -182,7 +192,7 @@ def _fit(
     weights = torch.cat([weights for _, weights in chosen])
     del targets, drifts, skips
     problem = Regression(rows, weights, split, errors.mul_(inverse), by_group(scale[None]), has_offset, slack, count)
-    change, constant = solve(problem, pruned_zeros([op.matrix])[0])
+    change, constant = solve(replace(problem, is_rough=is_rough), pruned_zeros([op.matrix])[0])
     if change.isfinite().all() and constant.isfinite().all():
         op.add(change)
         op.shift(constant)

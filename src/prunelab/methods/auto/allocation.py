@@ -9,7 +9,7 @@ keeps. A plan is an array with each place's level. A place at level 0 is gone, a
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -28,6 +28,7 @@ class Choices:
 
     `losses[p][n]` is the loss with n units left at place p, which may have any of `levels[p]`, largest first.
     `within[p, q]` says that place q goes with place p. Of the places in each of `limits`, so many may go.
+    A `surcharge` is a further loss of whole plans.
     """
 
     losses: list[np.ndarray]
@@ -35,9 +36,14 @@ class Choices:
     within: np.ndarray
     limits: list[tuple[np.ndarray, int]]
     sizes: Sizes
+    surcharge: Callable[[np.ndarray], np.ndarray] | None = None
 
     def uncut(self) -> np.ndarray:
         return np.array([levels[0] for levels in self.levels], int)
+
+    def weighted(self, factors: np.ndarray) -> "Choices":
+        """Return the choices with each place's losses multiplied by its factor."""
+        return replace(self, losses=[losses * factor for losses, factor in zip(self.losses, factors, strict=True)])
 
 
 class Allocator:
@@ -71,14 +77,19 @@ class Allocator:
         return not self._exceeded(plan)
 
     def loss(self, plans: np.ndarray) -> np.ndarray:
+        surcharge = self._choices.surcharge
+        total: np.ndarray = self.losses_by_place(plans).sum(-1)
+        return total + surcharge(plans) if surcharge else total
+
+    def losses_by_place(self, plans: np.ndarray) -> np.ndarray:
         within = self._choices.within[self._containers]
         gone_with_another = (plans[..., self._containers] == 0).astype(float) @ within > 0
         own = self._losses[self._starts + plans]
         # A block loses at least what the cuts within it had lost.
         inner = (own * gone_with_another) @ within.T
         own[..., self._containers] = np.maximum(own[..., self._containers], inner)
-        total: np.ndarray = (own * ~gone_with_another).sum(-1)
-        return total
+        losses: np.ndarray = own * ~gone_with_another
+        return losses
 
     def _exceeded(self, plan: np.ndarray) -> dict[str, float]:
         sizes = self._choices.sizes(plan)

@@ -21,6 +21,8 @@ from prunelab.structure.modules.tensors import protected_modules, sharing_copy
 # Runtimes pad a convolution's channels to a vector of floats: 16 with AVX-512, and 8 or 4 elsewhere. An odd width can
 # also cost it its fast memory layout.
 FAST_MULTIPLE = 16
+# For a convolution of at most so many channels, a whole vector is a large step, and half of one may be worth it.
+NARROW_CONVOLUTION = 128
 # A Linear layer narrower than this takes too little time for padding to matter.
 NARROW_LINEAR = 64
 # Where each width has to be timed, a place gets the levels nearest to these shares of its units.
@@ -40,24 +42,38 @@ class AutoOptions(WidthOptions):
         True, description="For a plain MLP, try a fresh shallow network too. It learns from the labels."
     )
     resize: bool = Field(False, description="Let the input image shrink. The result then takes the smaller size.")
-    low_rank: bool = Field(False, description="Let a Linear layer or convolution become two thinner ones.")
-    merge_tokens: bool = Field(False, description="Let a vision transformer of timm's merge its most similar tokens.")
+    # These two default to None and not to True, since a study's cells are found by the options that differ from theirs.
+    low_rank: bool | None = Field(
+        None, description="Let a Linear layer or convolution become two thinner ones. On unless it is false."
+    )
+    merge_tokens: bool | None = Field(
+        None, description="Let a vision transformer of timm's merge its most similar tokens. On unless it is false."
+    )
+    plans: int | None = Field(
+        None, ge=1, description="The most plans to try on validation inputs. By default up to 6, by the model's cost."
+    )
 
 
 @dataclass(frozen=True)
 class Widths:
-    """The widths allowed: multiples of `exact`, and of `fast` where that makes a layer faster. Few, if `timed`."""
+    """The widths allowed: multiples of `exact`, and of `fast` where that makes a layer faster. Few, if `timed`.
+
+    With `halves`, a narrow convolution may also keep a multiple of half of `fast`.
+    """
 
     exact: int = 1
     fast: int = 1
     timed: bool = False
+    halves: bool = False
 
     def among(self, levels: np.ndarray, channels_per_unit: int = 1, convolves: bool = False) -> np.ndarray:
         """Return the allowed ones among `levels`, which are counts of units from the largest."""
         widths = levels * channels_per_unit
         # A convolution narrower than one vector is padded whatever it keeps.
         is_narrow = widths[0] < self.fast if convolves else widths < NARROW_LINEAR
-        allowed: np.ndarray = levels[(widths % self.fast == 0) | is_narrow | (levels == levels[0])]
+        is_halved = self.halves and convolves and widths[0] <= NARROW_CONVOLUTION
+        step = self.fast // 2 if is_halved else self.fast
+        allowed: np.ndarray = levels[(widths % step == 0) | is_narrow | (levels == levels[0])]
         if self.timed and len(allowed) > len(TIMED_SHARES):
             allowed = allowed[np.unique(np.abs(allowed - allowed[0] * TIMED_SHARES[:, None]).argmin(1))]
         return allowed

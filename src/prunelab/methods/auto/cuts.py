@@ -25,7 +25,7 @@ from prunelab.structure.edits.resizing import Shape
 from prunelab.structure.graph.capturing import capture, counterparts
 from prunelab.structure.modules.running import inside
 from prunelab.support.memory import return_freed_memory
-from prunelab.training.journal import State
+from prunelab.training.journal import Journal, State
 
 Estimators: TypeAlias = Mapping[str, Callable[[Remainder], np.ndarray]]
 
@@ -64,12 +64,9 @@ class Cuts:
         self._curves = [LossCurve(np.arange(size), np.zeros(size + 1)) for size in (levels[0] for levels in whole)]
         self.is_measured = False
 
-    def choices(self, widths: Widths, estimators: Estimators, depth_discount: float = 0.0) -> Choices:
-        """Return the choices. Each layer after a cut makes up for the share `depth_discount` of its loss."""
-        analysis, losses = self.analysis, []
-        for curve, layers in zip(self._curves, self._layers, strict=True):
-            later = analysis.layers_after(_among(layer, layers) for layer in analysis.layers)
-            losses.append(curve.losses[::-1] * (1 - depth_discount) ** later)
+    def choices(self, widths: Widths, estimators: Estimators) -> Choices:
+        analysis = self.analysis
+        losses = [curve.losses[::-1] for curve in self._curves]
 
         def sizes(plans: np.ndarray) -> dict[str, np.ndarray]:
             remainder = self.remainder(plans)
@@ -77,6 +74,19 @@ class Cuts:
 
         limits = [(places + part.start, most) for each, part in self._each() for places, most in each.limits()]
         return Choices(losses, self._levels(widths), self._within, limits, sizes)
+
+    def traits(self) -> np.ndarray:
+        """Return, as (places, traits), what may make an estimate wrong: how early the cut is, and each kind of cut."""
+        analysis = self.analysis
+        earliness = np.zeros(len(self._layers))
+        for place, layers in enumerate(self._layers):
+            if layers:
+                later = analysis.layers_after(_among(layer, layers) for layer in analysis.layers)
+                # From -1 at the outputs to 1 at the inputs.
+                earliness[place] = 2 * later / max(len(analysis.layers), 1) - 1
+        places = np.arange(len(self._layers))
+        kinds = [(part.start <= places) & (places < part.stop) for part in self._parts]
+        return np.column_stack([earliness, *filter(np.any, kinds)])
 
     def reach(self, widths: Widths) -> Remainder:
         """Return what is left by each plan that cuts one place, and by the one that narrows them all most."""
@@ -107,8 +117,11 @@ class Cuts:
             for kind in ("importance", "sensitivity")
         )
 
-    def refit(self, cut: Candidate, splits: Sequence[SplitLayer] = ()) -> None:
-        """Repair a cut version of the model in place. The layers of `splits` end with those ranks, not yet split."""
+    def refit(self, cut: Candidate, splits: Sequence[SplitLayer] = (), rough: bool = False) -> None:
+        """Repair a cut version of the model in place. The layers of `splits` end with those ranks, not yet split.
+
+        A `rough` repair is only good enough to compare plans, and keeps no checkpoint.
+        """
         self.measure()
         low_ranks = {}
         for split in splits:
@@ -116,8 +129,9 @@ class Cuts:
             origin = cut.origins[owner]
             sensitivity = self._sensitivity[origin.owner][origin.outputs][:, origin.outputs]
             low_ranks[owner] = LowRank(split.rank, sensitivity)
+        calibration, journal = (self.calibration.rough(), Journal()) if rough else (self.calibration, self._journal)
         with torch.no_grad():
-            repair(cut.model, self._graph, cut.origins, self._importance, self.calibration, self._journal, low_ranks)
+            repair(cut.model, self._graph, cut.origins, self._importance, calibration, journal, low_ranks)
 
     def cut(self, plan: np.ndarray) -> Cut | None:
         """Return what makes the plan, or None if a place failed its check and the plan must be made again."""
@@ -168,7 +182,7 @@ class Cuts:
         by_owner = {op.owner: op for op in found.moments}
         ops = {node: by_owner[op.owner] for node, op in analysis.ops.items() if op.owner in by_owner}
         importance = {(analysis.names[op.owner[0]], op.owner[1]): each for op, each in found.importance.items()}
-        splittable = found.moments.items() if analysis.options.low_rank else ()
+        splittable = found.moments.items() if analysis.options.low_rank is not False else ()
         sensitivity = {(analysis.names[op.owner[0]], op.owner[1]): each.sensitivity for op, each in splittable}
 
         @cache

@@ -1,6 +1,5 @@
 """Finding a problem's best cut: analysed, planned and repaired, before any training."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,9 +9,10 @@ from torch import nn
 
 from prunelab.methods import Candidate, Problem
 from prunelab.methods.auto.analysis import Analysis, AutoOptions
-from prunelab.methods.auto.cuts import Cuts
+from prunelab.methods.auto.cuts import Cut, Cuts
 from prunelab.methods.auto.planning import Planned, Planner
 from prunelab.methods.auto.resizing import nearer_of_cut_and_resized, shrink
+from prunelab.methods.auto.trials import Trials
 from prunelab.methods.meters import Meters
 from prunelab.methods.precision import planned_assignment
 from prunelab.quantization.integer_graph import Assignment
@@ -31,9 +31,9 @@ DEPTH_SHARE = 0.4
 
 # The repair is checked on the validation inputs that so many FLOPs pay for.
 CHECK_FLOPS, FEWEST_CHECKED, MOST_CHECKED = 3e10, 16, 48
-# The layers after a cut are refitted, and make up for much of it: a cut at the input keeps about e to the minus this
-# of its loss, but no one layer makes up for more than the given share.
-DEPTH_DISCOUNT, MOST_DISCOUNT_PER_LAYER = 3.0, 0.2
+# Plans are tried while their rough repairs stay within so many FLOPs, and judged on the inputs that so many pay for.
+MOST_PLANS, TRIAL_FLOPS = 6, 1e12
+JUDGING_FLOPS, FEWEST_JUDGED, MOST_JUDGED = 1e11, 48, 384
 # Where the scores are saturated, divergences this small are noise.
 ROUNDING = 2e-6
 
@@ -44,6 +44,7 @@ class DepthVariant:
 
     candidate: Candidate
     cuts: Cuts
+    trials: Trials
 
 
 def depth_variants(problem: Problem, options: AutoOptions, meters: Meters) -> list[DepthVariant]:
@@ -60,7 +61,8 @@ def depth_variants(problem: Problem, options: AutoOptions, meters: Meters) -> li
         assignment = None
         if "latency" in meters.resources and problem.precision.is_quantised:
             assignment = Assignment(frozenset(), frozenset()) if meters.rough else planned_assignment(problem, model)
-        return DepthVariant(replace(candidate, assignment=assignment), cuts)
+        trials = Trials(cuts, _RoughLoss(problem, candidate, cuts), _most_plans(cuts, meters))
+        return DepthVariant(replace(candidate, assignment=assignment), cuts, trials)
 
     root = variant(problem.given)
     others = shallower(root.cuts, problem) if options.depth and not problem.budget.width else ()
@@ -114,9 +116,7 @@ def best_cut(problem: Problem, variants: list[DepthVariant], options: AutoOption
     candidates, refusal = [], None
     for variant in variants:
         try:
-            planner = Planner(
-                variant.cuts, problem, meters, _depth_discount(variant.cuts), variant.candidate.assignment
-            )
+            planner = Planner(variant.cuts, problem, meters, variant.trials, variant.candidate.assignment)
             planned = planner.within_budget()
         except OutOfReachError as error:
             refusal = error
@@ -132,11 +132,42 @@ def best_cut(problem: Problem, variants: list[DepthVariant], options: AutoOption
     return candidates[found.index(min(found))]
 
 
-def _depth_discount(cuts: Cuts) -> float:
-    """Return the share of a cut's loss that each later layer makes up for. That needs residual paths, or depth."""
-    if plain_chain(cuts.analysis.graph) is not None:
-        return 0.0
-    return min(MOST_DISCOUNT_PER_LAYER, 1 - math.exp(-DEPTH_DISCOUNT / max(len(cuts.analysis.layers), 1)))
+def _most_plans(cuts: Cuts, meters: Meters) -> int:
+    """Return how many plans are worth trying."""
+    analysis, calibration = cuts.analysis, cuts.calibration
+    # The estimates hold for a plain chain, whose depths are compared instead.
+    if plain_chain(analysis.graph) is not None:
+        return 1
+    if analysis.options.plans:
+        return analysis.options.plans
+    # A search's rounds each cut a little, on fresh statistics.
+    if meters.rough:
+        return 1
+    flops = len(calibration.rough().feed) * calibration.flops * calibration.length_share
+    return int(np.clip(TRIAL_FLOPS / flops, 1, MOST_PLANS))
+
+
+class _RoughLoss:
+    """Makes a cut with a rough repair, and measures its divergence on validation inputs."""
+
+    def __init__(self, problem: Problem, whole: Candidate, cuts: Cuts) -> None:
+        self._problem, self._whole, self._cuts = problem, whole, cuts
+        self._count = int(np.clip(JUDGING_FLOPS / max(problem.budget.start.flops, 1), FEWEST_JUDGED, MOST_JUDGED))
+        # One judge for all the cuts runs the original only once.
+        self._judge = problem.nearness.limited(self._count, problem.seed)
+
+    def __call__(self, cut: Cut) -> float:
+        problem, judge = self._problem, self._judge
+        candidate = self._whole.copy()
+        candidate.apply(*cut.edits)
+        if cut.edits or cut.splits:
+            self._cuts.refit(candidate, cut.splits, rough=True)
+        candidate.apply(*cut.splits, *cut.after_repair)
+        if cut.input_shape:
+            shrink(problem, candidate, cut.input_shape, len(self._cuts.calibration.rough().feed))
+            judge = problem.at_size_of(candidate).nearness.limited(self._count, problem.seed)
+        with channels_last(problem.original, problem.example), channels_last(candidate.model, candidate.data.example):
+            return max(-judge(candidate.model).score, ROUNDING)
 
 
 def _cut_to(problem: Problem, variant: DepthVariant, planned: Planned, root: Cuts) -> Candidate:
@@ -145,6 +176,8 @@ def _cut_to(problem: Problem, variant: DepthVariant, planned: Planned, root: Cut
     candidate.measured = planned.measured
     candidate.apply(*cut.edits)
     candidate.details |= variant.cuts.record(planned.plan)
+    if variant.trials.record:
+        candidate.details["plans"] = variant.trials.record
     if cut.splits:
         candidate.details["ranks"] = {split.layer: split.rank for split in cut.splits}
     if cut.edits or cut.splits:

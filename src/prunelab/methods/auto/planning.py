@@ -9,6 +9,8 @@ from prunelab.methods import Candidate, Problem
 from prunelab.methods.auto.allocation import Allocator
 from prunelab.methods.auto.analysis import FAST_MULTIPLE, Widths
 from prunelab.methods.auto.cuts import Cut, Cuts
+from prunelab.methods.auto.overhead import Overhead
+from prunelab.methods.auto.trials import Proposal, Trials
 from prunelab.methods.meters import Meters
 from prunelab.methods.search.bracket import Bracket, Outcome, interpolating, search
 from prunelab.quantization.integer_graph import Assignment
@@ -40,13 +42,14 @@ class Planner:
     """The search for the plan that loses least within a budget. Plans are timed at the precisions of `assignment`."""
 
     def __init__(
-        self, cuts: Cuts, problem: Problem, meters: Meters, depth_discount: float, assignment: Assignment | None
+        self, cuts: Cuts, problem: Problem, meters: Meters, trials: Trials, assignment: Assignment | None
     ) -> None:
         self._cuts, self._problem, self._meters = cuts, problem, meters
-        self._discount, self._assignment = depth_discount, assignment
+        self._trials, self._assignment = trials, assignment
         self._ceilings: dict[str, float] = dict(problem.budget.ceilings)
         self._widths = self._chosen_widths()
         self._require_reachable()
+        self._overhead = Overhead(cuts, self._ceilings) if self._widths.halves else None
         integer = assignment.integer_names(cuts.analysis.graph) if assignment else ()
         space = PlanSpace(cuts.analysis.costs, partial(cuts.reach, self._widths), integer)
         space = replace(space, most_widths=ROUGH_WIDTHS) if meters.rough else space
@@ -130,10 +133,11 @@ class Planner:
         if latency and isinstance(latency.target, TimedTarget):
             return Widths(round_to, latency.target.channel_multiple if round_to == 1 else 1, timed=True)
         if problem.round_to is None and not self._meters.resources and not problem.budget.width:
+            if problem.budget.allows(self._smallest(Widths(fast=FAST_MULTIPLE))):
+                return Widths(fast=FAST_MULTIPLE, halves=True)
             # A budget that needs narrower layers than the rule allows gets them.
-            for multiple in (FAST_MULTIPLE, FAST_MULTIPLE // 2):
-                if problem.budget.allows(self._smallest(Widths(fast=multiple))):
-                    return Widths(fast=multiple)
+            if problem.budget.allows(self._smallest(Widths(fast=FAST_MULTIPLE // 2))):
+                return Widths(fast=FAST_MULTIPLE // 2)
         return Widths(round_to)
 
     def _attempt(self, kind: str, most: float) -> Outcome[Planned]:
@@ -183,12 +187,21 @@ class Planner:
             # The losses take long to measure, and a model that meets its budget needs none.
             if self._problem.budget.width or not Allocator(plain, ceilings).fits(plan):
                 self._cuts.measure()
-                plan = Allocator(self._cuts.choices(self._widths, self._estimators, self._discount), ceilings).solve()
-                plan = distributed.from_rank_zero(plan)
+                propose = partial(self._proposed, ceilings)
+                plan = propose(self._trials.factors(propose)).plan
             cut = self._cuts.cut(plan)
             if cut is not None and not self._is_over(cut):
                 sizes = plain.sizes(plan)
                 return Planned(plan, cut, {kind: float(sizes[kind]) for kind in self._estimators})
+
+    def _proposed(self, ceilings: dict[str, float], factors: np.ndarray) -> Proposal:
+        """Solve for the plan that is best with these factors on the places' estimates."""
+        choices, overhead = self._cuts.choices(self._widths, self._estimators), self._overhead
+        weighted = choices.weighted(factors)
+        plan = Allocator(overhead.charged(weighted) if overhead else weighted, ceilings).solve()
+        losses = Allocator(choices, ceilings).losses_by_place(plan)
+        slowness = float(overhead.slowness(plan)) if overhead else 1.0
+        return distributed.from_rank_zero(Proposal(plan, factors, losses, slowness))
 
     def _smallest(self, widths: Widths) -> Cost:
         choices = self._cuts.choices(widths, {})

@@ -138,7 +138,7 @@ class MergeSimilarTokens(FewerPositions):
 
     def variants(self) -> list[Variant]:
         analysis, problem = self.analysis, self.analysis.problem
-        wanted = analysis.options.merge_tokens and not problem.budget.width
+        wanted = analysis.options.merge_tokens is not False and not problem.budget.width
         rows = [name for module, name in analysis.names.items() if wanted and name and can_merge(module)]
         # An output for each token would lose its order.
         if len(rows) != 1 or not problem.teacher.storable:

@@ -27,7 +27,7 @@ LEAST_SHARE = 0.002
 class SplitLayers(Decision):
     def __init__(self, analysis: Analysis) -> None:
         super().__init__(analysis)
-        wanted = analysis.options.low_rank and not analysis.problem.budget.width
+        wanted = analysis.options.low_rank is not False and not analysis.problem.budget.width
         # Under a second name, the whole weight would stay beside its factors.
         uses = Counter(id(weight) for _, weight in analysis.model.named_parameters(remove_duplicate=False))
         single = [op for op in analysis.ops.values() if wanted and uses[id(getattr(*op.owner))] == 1]
