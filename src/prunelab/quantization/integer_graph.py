@@ -85,6 +85,11 @@ class IntegerGraph:
         rounded = [(name, node) for each in self.inputs.values() for node, name in each.items()]
         return dict(reversed([*((name, node) for node, name in self.outputs.items()), *rounded]))
 
+    def scales_by_place(self) -> dict[str, str]:
+        """Return the name of the scale at each of the places of `AnyChoice` at which this choice rounds."""
+        edges = {_place(source, node): name for node, each in self.inputs.items() for source, name in each.items()}
+        return edges | {node.name: name for node, name in self.outputs.items()}
+
     def with_rounding(self, step: Step, rounding: Rounding) -> Step:
         """Return the step with its arguments and its result rounded where they should be."""
         inputs = self.inputs.get(step.node, {})
@@ -109,6 +114,21 @@ class IntegerGraph:
 
     def _round_output(self, node: Node, last: Node, name: str) -> None:
         self.outputs[last], self.producers[last] = name, node
+
+
+class AnyChoice(IntegerGraph):
+    """A graph that rounds wherever some choice of integer layers does. It names places, and not scales."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph, [op.name for op in quantizable_ops(graph)])
+        self.outputs = {node: node.name for node in self.outputs}
+        for _, source, node in self.links:
+            self.inputs[node][source] = ""
+        self.inputs = {node: {each: _place(each, node) for each in sources} for node, sources in self.inputs.items()}
+
+
+def _place(source: Node, reader: Node) -> str:
+    return f"{source.name}>{reader.name}"
 
 
 def _joins(node: Node, sources: list[Node]) -> bool:

@@ -20,7 +20,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from prunelab.artifact.quantization import ActivationScale, Quantization
-from prunelab.quantization.integer_graph import IntegerGraph
+from prunelab.quantization.integer_graph import AnyChoice, IntegerGraph
 from prunelab.structure.cost import LayerShape
 from prunelab.structure.graph.capturing import capture, operation, shape_of
 from prunelab.targets.deployed import Deployed, Runner
@@ -114,25 +114,28 @@ def layered_onnx(
 ) -> onnx.ModelProto:
     """Convert the model at its own precision, for one `batch` size or for any.
 
-    With the cache `conversions`, models that differ only in their layers' widths share one conversion. The result is
-    then good only for timing, since the other operations have the first one's weights.
+    With the cache `conversions`, models that differ only in their layers' widths, or in which are integer, share one
+    conversion. The result is then good only for timing, since the other operations have the first one's weights.
     """
     quantization = deployed.quantization or UNQUANTISED
     example = deployed.scaled(deployed.example_inputs(batch or 2))
     graph = capture(deployed.model, example, () if batch else deployed.free_axes)
     integer = IntegerGraph(graph, quantization.integer_layers)
     require_matching_scales(integer, quantization)
+    is_shared = conversions is not None and deployed.quantization is not None
+    outline = AnyChoice(graph) if is_shared else integer
+    scales = integer.scales_by_place() if is_shared else {name: name for name in integer.tensors()}
     rounding = partial(_placeholder, "Rounded")
-    placeholders = Rewritten(deployed, integer, lambda op: partial(_layer, op.label, LayerShape.of(op)), rounding)
+    placeholders = Rewritten(deployed, outline, lambda op: partial(_layer, op.label, LayerShape.of(op)), rounding)
     if conversions is None:
         model = onnx_of(deployed.with_model(placeholders, deployed.quantization), batch)
     else:
-        key = _topology_key(integer, placeholders)
+        key = _topology_key(outline, placeholders)
         if key not in conversions:
             conversions[key] = onnx_of(deployed.with_model(placeholders, deployed.quantization), batch)
         model = copy.deepcopy(conversions[key])
         del model.graph.value_info[:]
-    _replace_placeholders(model, integer, quantization)
+    _replace_placeholders(model, integer, quantization, scales)
     return model
 
 
@@ -186,16 +189,20 @@ def _layer(name: str, layer: LayerShape, x: Tensor) -> Tensor:
     return _placeholder("Layer", x, name, (x.shape[0], layer.outputs, *replace(layer, size=x.shape[2:]).output_size))
 
 
-def _replace_placeholders(model: onnx.ModelProto, integer: IntegerGraph, quantization: Quantization) -> None:
-    """Write the real nodes of each layer and each rounding into the model."""
+def _replace_placeholders(
+    model: onnx.ModelProto, integer: IntegerGraph, quantization: Quantization, scales: dict[str, str]
+) -> None:
+    """Write the real nodes of each layer into the model, and of each rounding whose key `scales` has."""
     writer, ops, state = Writer(), {op.label: op for op in integer.ops.values()}, integer.graph.state()
     for node in model.graph.node:
         if node.domain != DOMAIN:
             writer.nodes.append(node)
             continue
         (x,), (y,), writer.prefix = node.input, node.output, node.attribute[0].s.decode()
-        if node.op_type == "Rounded":
-            writer.rounded(x, quantization.activations[writer.prefix], y)
+        if node.op_type == "Rounded" and writer.prefix in scales:
+            writer.rounded(x, quantization.activations[scales[writer.prefix]], y)
+        elif node.op_type == "Rounded":
+            writer.node("Identity", [x], y)
         else:
             op = ops[writer.prefix]
             writer.prefix = op.name
