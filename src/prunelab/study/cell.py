@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, InstanceOf
 from torch import nn
 
 from prunelab import tasks
+from prunelab.api.keywords import PruneKeywords, TrainKeywords, declarations
 from prunelab.api.load_model import load_model
 from prunelab.api.reading import gather
 from prunelab.artifact import Artifact
@@ -95,7 +96,10 @@ def read_cached(source: str, model: str, seed: int) -> Data:
 
 
 class CellTask(BaseModel, frozen=True, extra="forbid"):
-    """One cell's settings. Those from `steps` on are keywords of `train` or `prune`."""
+    """One cell's settings. Those from `steps` on are keywords of `train` or `prune`.
+
+    Keys leave out the defaults, so those must never change.
+    """
 
     kind: Kind
     model: ModelSource
@@ -135,5 +139,6 @@ class CellTask(BaseModel, frozen=True, extra="forbid"):
         return hashlib.sha256(content.encode()).hexdigest()[:20]
 
     def keywords(self) -> dict[str, Any]:
-        own = {"kind", "model", "data", "parent", "from_scratch", "as_given", "target"}
-        return self.model_dump(exclude=own, exclude_defaults=True) | {"robustness": self.data.robustness}
+        """Return the settings that `prune` or `train` declares. Defaults are given too, since theirs may change."""
+        declared = declarations(PruneKeywords if self.kind == "prune" else TrainKeywords)
+        return self.model_dump(include=set(declared)) | {"robustness": self.data.robustness}

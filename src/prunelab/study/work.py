@@ -106,8 +106,7 @@ def _run(request: CellRequest, device: str | None, scratch: Path) -> Result:
         # Methods are compared at equal size, which fast widths would miss by more.
         original = Measurement.from_dict(baseline.record.measurement)
         keywords |= {"task": task.model.named_task, "target": task.target and task.target.name}
-        # A cell has only the steps and the precision that its study gives it, whatever `prune` chooses by default.
-        keywords["precision"] = task.precision
+        # A cell has only the steps that its study gives it, where `auto` would take some by default.
         if task.steps is None and task.epochs is None:
             keywords["steps"] = 0
         return prune(model, data, original=original, round_to=1, **keywords)
