@@ -34,7 +34,7 @@ def test_every_choice_shares_one_conversion_and_runs_as_its_own_would(tmp_path):
     graph = capture(model, inputs)
     for integer in (["a.weight", "b.weight", "head.weight"], ["b.weight"], []):
         scales = dummy_scales(graph, integer, "onnxruntime")
-        deployed = Deployed(model, ArrayPreprocessing(shape=(1, 6, 6)), quantization=scales)
+        deployed = Deployed(model, ArrayPreprocessing(shape=(1, 6, 6))).with_model(model, scales)
         shared, own = layered_onnx(deployed, 1, conversions), layered_onnx(deployed, 1)
         assert runner_of(shared)(inputs).equal(runner_of(own)(inputs))
         assert kernels(shared, tmp_path / "shared.onnx") == kernels(own, tmp_path / "own.onnx")

@@ -30,6 +30,7 @@ from prunelab.evaluation.fidelity import nearness
 from prunelab.intrusion.c_check import check_detector
 from prunelab.intrusion.calibration import DetectorPlan
 from prunelab.libraries.checkpoints import require_finite
+from prunelab.libraries.library import ModelSpec
 from prunelab.libraries.registry import library_of_spec
 from prunelab.methods.precision import at_precision
 from prunelab.structure.modules.outputs import named_outputs
@@ -41,7 +42,7 @@ from prunelab.support.output_paths import writing
 from prunelab.targets.c.chain import chain_of
 from prunelab.targets.c.layouts import Layout
 from prunelab.targets.c.sources import FILES
-from prunelab.targets.deployed import Deployed, Unscaled, deploy
+from prunelab.targets.deployed import Deployed, Unscaled
 from prunelab.targets.registry import converter_for, target_for, target_of
 from prunelab.targets.shipped import Shipped
 from prunelab.targets.timing import LatencyOptions
@@ -226,34 +227,33 @@ def deployed_without_data(
 ) -> Deployed:
     """Wrap a copy of the model for export, with the input shape from `shape`, the preprocessing or the manifest."""
     if isinstance(model, nn.Module):
-        known = manifest_of(model)
-        module = plain_copy(model)
+        known, module = manifest_of(model), plain_copy(model)
         own = ArrayPreprocessing(shape=known.preprocessing.shape if known else None)
-        scaling = _scaling(own, preprocessing, shape)
-        classes = list(known.classes) if known and known.classes else None
-        signature = known.signature if known and not shape else None
-        deployed = Deployed(module, scaling, classes, signature=signature)
-        keeps_names = False
+        manifest = Manifest(
+            base=ModelSpec.of_own_class(model),
+            preprocessing=_scaling(own, preprocessing, shape),
+            classes=known.classes if known else None,
+            signature=known.signature if known and not shape else None,
+        )
     else:
         artifact = model if isinstance(model, Artifact) else load_model(model, input_shape=shape, task=task, seed=seed)
-        base = artifact.manifest.base
+        base, module = artifact.manifest.base, plain_copy(artifact.model)
         if needs_weights and not artifact.trained and not base.custom:
             warn(f"{base.name} has no weights, so a random model is exported. Give `--weights`.")
-        module = plain_copy(artifact.model)
         scaling = _scaling(artifact.preprocessing, preprocessing, None)
-        deployed = deploy(module, artifact.manifest.model_copy(update={"preprocessing": scaling}))
-        keeps_names = library_of_spec(base).names_ports
+        manifest = artifact.manifest.model_copy(update={"preprocessing": scaling})
 
+    deployed = Deployed(module, manifest)
     require_finite(deployed.model)
     require_one_pass(deployed.model)
-    with explained(f"The model cannot run on inputs of shape {scaling.shape}", "Give `--data`."):
+    with explained(f"The model cannot run on inputs of shape {deployed.signature.shape}", "Give `--data`."):
         first, *others = named_outputs(deployed.sample_output).values()
     if not deployed.only_scores:
         return deployed
     is_map = first.shape[2:].numel() > 1
-    if others or is_map or keeps_names:
-        return Deployed(module, scaling, deployed.classes, deployed.quantization, deployed.signature)
-    require_class_list(deployed.classes, deployed.class_count)
+    if others or is_map or library_of_spec(manifest.base).names_ports:
+        return Deployed(module, manifest.model_copy(update={"signature": deployed.signature}))
+    require_class_list(manifest.classes, deployed.class_count)
     return deployed
 
 
@@ -287,7 +287,7 @@ def _quantised(session: Session, subject: Subject, kind: str) -> tuple[Deployed,
     rounded = at_precision(problem, problem.given.copy())
     detector = detection.calibrate(rounded.model, rounded.shipped, problem.train, problem.val)
     manifest = manifest.model_copy(update={"quantization": rounded.quantization, "detector": detector})
-    return deploy(rounded.model, manifest), manifest, splits.test
+    return Deployed(rounded.model, manifest), manifest, splits.test
 
 
 def _precision_in(kind: str, deployed: Deployed) -> NumberFormat:

@@ -42,7 +42,7 @@ from prunelab.structure.modules.scores import attach_class_scores, require_one_o
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.errors import PrunelabError, explained, listing, validated
 from prunelab.support.files import as_unicode
-from prunelab.targets.deployed import deploy
+from prunelab.targets.deployed import Deployed
 from prunelab.targets.registry import as_shipped
 
 TEXTS_PER_CHUNK = 4096
@@ -120,7 +120,9 @@ def predict(
         with explained(f"The model cannot run on these inputs, of shape {store.shape()}"):
             if shipped is None:
                 _prepare_classifier(module, manifest, feed.example())
-                shipped = as_shipped(module, deploy(module, manifest)) if manifest and manifest.quantization else module
+                shipped = module
+                if manifest and manifest.quantization:
+                    shipped = as_shipped(module, Deployed(module, manifest))
             scores = torch.cat([infer(shipped, x).reshape(len(x), -1).float() for x, _ in feed.batches()])
             # The batches may come in another order than the rows.
             scores = scores[torch.cat(feed.parts()).argsort()]

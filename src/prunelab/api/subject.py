@@ -33,7 +33,7 @@ from prunelab.libraries.registry import library_of, library_of_spec, needs_gentl
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.console import note, warn
 from prunelab.support.errors import PrunelabError, listing
-from prunelab.targets.deployed import Deployed, deploy
+from prunelab.targets.deployed import Deployed
 from prunelab.tasks import Embed, Task
 from prunelab.tasks.registry import find_task
 
@@ -176,7 +176,7 @@ class Subject:
         manifest = self.given.manifest
         if model is not self.model:
             manifest = manifest.model_copy(update={"quantization": None, "detector": None})
-        return deploy(model, manifest)
+        return Deployed(model, manifest)
 
     @property
     def example(self) -> Any:

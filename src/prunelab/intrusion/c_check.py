@@ -16,8 +16,9 @@ from prunelab.targets.writing import require_same
 
 
 def check_detector(program: Program, model: CModel, inputs: Tensor) -> None:
-    if model.deployed.familiar:
-        _check_signal(program, model.deployed.familiar, inputs)
+    familiar = model.deployed.manifest.familiar
+    if familiar:
+        _check_signal(program, familiar, inputs)
     if model.reads_packets:
         _check_frames(program, model)
 

@@ -23,7 +23,7 @@ from prunelab.structure.edits.resizing import Shape, resizing_edits
 from prunelab.structure.graph.linear_ops import Owner
 from prunelab.structure.modules.running import clone
 from prunelab.structure.modules.tensors import sharing_copy, weights_digest
-from prunelab.targets.deployed import Deployed, deploy
+from prunelab.targets.deployed import Deployed
 from prunelab.targets.registry import as_shipped
 from prunelab.targets.target import Target
 from prunelab.tasks import Task
@@ -56,7 +56,7 @@ class Feeds:
 
     def deployed(self, model: nn.Module, quantization: Quantization | None) -> Deployed:
         """Return a model that takes these inputs, in the form that a target exports."""
-        return deploy(model, self.manifest.with_quantization(quantization))
+        return Deployed(model, self.manifest.with_quantization(quantization))
 
 
 @dataclass

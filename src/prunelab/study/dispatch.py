@@ -16,7 +16,7 @@ from prunelab.study.results import Cell, Record, StudyFolder, artifact_files
 from prunelab.study.work import CellRequest, Outcome
 from prunelab.support.console import note, progress, warn
 from prunelab.support.errors import PrunelabError, first_line
-from prunelab.targets.deployed import deploy
+from prunelab.targets.deployed import Deployed
 from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.registry import find_target, timer_for
 from prunelab.targets.timing import LatencyOptions, Timed, interleaved
@@ -129,7 +129,7 @@ def time_cells(
     @lru_cache(maxsize=2)
     def timed(key: str, base: nn.Module | str | None) -> Timed:
         artifact = load(folder.model(key), base)
-        return target.timed(deploy(plain_copy(artifact.model), artifact.manifest))
+        return target.timed(Deployed(plain_copy(artifact.model), artifact.manifest))
 
     wanted, missing = options.model_dump(exclude={"seconds"}), []
     for cell, task in {cell.key: (cell, task) for cell, task in planned if cell.kind == "prune"}.values():

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.artifact import Manifest
-from prunelab.artifact.detector import Familiar
 from prunelab.artifact.quantization import NumberFormat, Quantization
 from prunelab.data import ArrayPreprocessing, Batch, Feed, Preprocessing
 from prunelab.data.batch import Inputs, called
@@ -25,6 +24,7 @@ from prunelab.data.tables.scaling import (
     expanded,
     kept_features,
 )
+from prunelab.libraries.library import ModelSpec
 from prunelab.structure.graph.capturing import FreeAxes
 from prunelab.structure.modules.outputs import map_outputs, named_outputs
 from prunelab.structure.modules.running import device_of, logits_of, runs
@@ -40,6 +40,8 @@ INPUT, OUTPUT = "input", "scores"
 
 class Deployed(nn.Module):
     """A model on the CPU with the scaling of its inputs, which every export starts from.
+
+    Like an `Artifact`, it is a module with its `manifest`. A bare module needs only its preprocessing in that place.
 
     It takes the arguments of its `signature`, of which the first is scaled, and gives plain dicts and tuples. A model
     that comes without one gets `simplest_signature`, and gives `only_scores`: a row for each input, at one input size.
@@ -58,26 +60,18 @@ class Deployed(nn.Module):
     high: Tensor | None
     knees: Tensor | None
 
-    def __init__(
-        self,
-        model: nn.Module,
-        preprocessing: Preprocessing,
-        classes: list[str] | None = None,
-        quantization: Quantization | None = None,
-        signature: Signature | None = None,
-        familiar: Familiar | None = None,
-    ) -> None:
+    def __init__(self, model: nn.Module, manifest: Manifest | Preprocessing) -> None:
         super().__init__()
-        self.model = _ready_for_export(model)
-        self.only_scores = signature is None
-        self.signature = (signature or simplest_signature(self.model, preprocessing)).in_float32()
+        if not isinstance(manifest, Manifest):
+            manifest = Manifest(base=ModelSpec.of_own_class(model), preprocessing=manifest)
+        self.model, self.manifest = _ready_for_export(model), manifest
+        preprocessing = manifest.preprocessing
+        self.only_scores = manifest.signature is None
+        self.signature = (manifest.signature or simplest_signature(self.model, preprocessing)).in_float32()
         if preprocessing.kind == "array":
             preprocessing = preprocessing.model_copy(update={"shape": self.signature.shape})
         assert preprocessing.shape is not None
         self.preprocessing = preprocessing
-        self.classes = classes
-        self.quantization = quantization
-        self.familiar = familiar
         self.bgr = isinstance(preprocessing, ArrayPreprocessing) and preprocessing.bgr
         # The shape of one input of the export. A packet's has all features, also those that were dropped.
         self.shape = (PACKET_FEATURES,) if isinstance(preprocessing, PacketPreprocessing) else preprocessing.shape
@@ -96,6 +90,10 @@ class Deployed(nn.Module):
         return map_outputs(output, lambda _, tensor: tensor)
 
     @property
+    def quantization(self) -> Quantization | None:
+        return self.manifest.quantization
+
+    @property
     def precision(self) -> NumberFormat:
         return NumberFormat.of(self.quantization)
 
@@ -104,7 +102,7 @@ class Deployed(nn.Module):
         _ = self.ports  # cached while the old model is still there
         other = copy.copy(self)
         other._modules = {"model": model}
-        other.quantization = quantization
+        other.manifest = self.manifest.with_quantization(quantization)
         return other
 
     def as_vectors(self) -> "Deployed":
@@ -118,7 +116,8 @@ class Deployed(nn.Module):
                 f"The C takes one tensor and gives one vector. This model takes {self.signature.describe()}, and gives "
                 f"{', '.join(self.ports[1])}. `--format onnx` keeps them all."
             )
-        flat = Deployed(self.model, self.preprocessing, self.classes, self.quantization, None, self.familiar)
+        manifest = self.manifest.model_copy(update={"preprocessing": self.preprocessing, "signature": None})
+        flat = Deployed(self.model, manifest)
         flat.one_score = self.one_score
         return flat
 
@@ -242,7 +241,7 @@ class Deployed(nn.Module):
     @property
     def class_names(self) -> list[str]:
         """The names of the classes, or their numbers if they have no names."""
-        return self.classes or list(map(str, range(self.class_count)))
+        return list(self.manifest.classes or map(str, range(self.class_count)))
 
     def input_names(self) -> list[str] | None:
         """Return the names of a table's features. Those of a packet's are in the manual."""
@@ -250,17 +249,11 @@ class Deployed(nn.Module):
 
     def metadata(self) -> dict[str, str]:
         """Return the entries that an export stores about its classes and inputs. Each value is JSON."""
-        entries: dict[str, Any] = {"classes": self.classes, "input_shape": self.shape, "inputs": self.input_names()}
+        classes = self.manifest.classes or None
+        entries: dict[str, Any] = {"classes": classes, "input_shape": self.shape, "inputs": self.input_names()}
         if isinstance(self.preprocessing, ArrayPreprocessing) and len(self.shape) == 3:
             entries |= self.preprocessing.resizing()
         return {key: json.dumps(value) for key, value in entries.items() if value is not None}
-
-
-def deploy(model: nn.Module, manifest: Manifest) -> Deployed:
-    """Return a plain module in the form that targets export, with the inputs, classes and scales of a manifest."""
-    classes = list(manifest.classes) if manifest.classes else None
-    quantization, signature = manifest.quantization, manifest.signature
-    return Deployed(model, manifest.preprocessing, classes, quantization, signature, manifest.familiar)
 
 
 def simplest_signature(model: nn.Module, preprocessing: Preprocessing) -> Signature:

@@ -83,7 +83,8 @@ class ExecuTorch(TimedFileTarget):
         graph = capture(model, torch.zeros(1, *shape))
         ops = quantizable_ops(graph)
         scales = dummy_scales(graph, [op.name for op in ops], self.name) if integer else None
-        (timing,) = interleaved([self.timed(Deployed(model, ArrayPreprocessing(shape=shape), None, scales))], SECONDS)
+        deployed = Deployed(model, ArrayPreprocessing(shape=shape)).with_model(model, scales)
+        (timing,) = interleaved([self.timed(deployed)], SECONDS)
         return timing.median / 1000 / sum(LayerShape.of(op).flops for op in ops)
 
 

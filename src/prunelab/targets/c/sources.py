@@ -84,7 +84,7 @@ class CModel:
         sources = self.sources("model", abridged=True)
         names = sum(len(name.encode(errors="replace")) + 4 + POINTER_BYTES for name in self.deployed.class_names)
         signal = sum(array.values.nbytes for array in self._familiar_arrays)
-        signal += UNFAMILIAR_CODE_BYTES if self.deployed.familiar else 0
+        signal += UNFAMILIAR_CODE_BYTES if self.deployed.manifest.familiar else 0
         return linked_bytes(sources["model.h"], sources["model.c"], self.precision) or self.code.flash + names + signal
 
     @property
@@ -95,7 +95,7 @@ class CModel:
 
     @property
     def _familiar_arrays(self) -> list[Array]:
-        familiar = self.deployed.familiar
+        familiar = self.deployed.manifest.familiar
         if not familiar:
             return []
         places = np.array(familiar.places, np.min_scalar_type(math.prod(self.deployed.shape)))
@@ -126,7 +126,7 @@ class CModel:
             "one_score": self.deployed.one_score,
             "input_names": self.deployed.input_names(),
             "ipv4_only": self.ipv4_only,
-            "familiar": self.deployed.familiar,
+            "familiar": self.deployed.manifest.familiar,
             "familiar_arrays": self._familiar_arrays,
             "ram": self.ram,
             "chain": chain,
