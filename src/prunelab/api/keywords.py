@@ -275,6 +275,11 @@ class FrontierKeywords(CuttingKeywords, TrainingKeywords, TaskKeywords, CommonKe
 @dataclass(frozen=True, kw_only=True)
 class TrainKeywords(TrainingKeywords, BenchmarkKeywords, DetectorKeywords, CommonKeywords):
     history: bool = option(False, "Record each epoch's loss and accuracy on training and validation data.")
+    autotune: bool = option(
+        True,
+        "Without a rate, fine-tune with settings that suit the weights, and in a long run try other rates first.",
+        Flag(TRAINING, bool, name="--autotune/--no-autotune"),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

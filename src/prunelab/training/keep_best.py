@@ -48,6 +48,8 @@ class Validation:
     stored: Callable[[Tensor], Outputs] | None = field(default=None, kw_only=True)
     # At least this share of a phase's steps lies between two validations.
     spacing: float = field(default=0.0, kw_only=True)
+    # Earlier weights are kept only if their score beats the last ones' by more than this.
+    margin: float = field(default=0.0, kw_only=True)
     # What runs in the model's place, on its weights: the model with int8's rounding.
     run_as: nn.Module | None = field(default=None, kw_only=True)
 
@@ -131,7 +133,7 @@ class KeepBest(Hook):
         if self._restores and is_due and self._done < self._steps:
             self._validate()
 
-    def finish(self, advises: bool = True) -> None:
+    def finish(self, advises: bool = True, margin: float = 0.0) -> None:
         best = self._best if self._restores else 0
         before, last = self._verdicts[best][1], self._verdicts[self._done][1]
         figures = f"{before:.1%} on validation data, against {last:.1%} at the end"
@@ -141,7 +143,7 @@ class KeepBest(Hook):
         if not self._restores:
             if before - last > NOTABLE_FALL:
                 warn(f"Training made the model worse: it started with {figures}. Try a lower rate in `--lr`.")
-        elif best < self._done:
+        elif self._verdicts[best][0] > self._verdicts[self._done][0] + margin:
             self._model.load_state_dict(self._weights)
             if best:
                 note(f"The weights of step {best:,} of {self._done:,} were the best, and are kept: {figures}.")

@@ -191,9 +191,9 @@ class Trainer:
         if not phase.total.isfinite() or not all(weight.isfinite().all() for weight in weights):
             self.diverged = True
             model.load_state_dict(before)
-        elif keeper:
+        elif keeper and validation:
             # Who asked for no steps and no rate has no use for advice on them.
-            keeper.finish(advises=self.allowance is None or "lr" in self.chosen)
+            keeper.finish(advises=self.allowance is None or "lr" in self.chosen, margin=validation.margin)
 
     def _count(self, steps: int) -> None:
         self.spent += steps
