@@ -64,7 +64,7 @@ def problem_of(
     model, task = subject.model, subject.task
     train = subject.feed(splits.train.limited(options.train_limit, seed)).on_device()
     val = subject.feed(splits.val)
-    if caches_images:
+    if caches_images or options.trains:
         train, val = train.cached(), val.cached()
     untrained = "weights" in method.budgets and options.trains and subject.is_untrained(train)
     _check_start(subject, options, untrained)

@@ -73,8 +73,8 @@ def train(model: ModelLike, data: DataLike, options: Options) -> TrainResult:
         benchmarks = Benchmarks(options.robustness, options.robustness_options, subject, tested, options.limit, seed)
 
         started = time.perf_counter()
-        feed = subject.feed(splits.train.limited(options.train_limit, seed)).on_device()
-        val = subject.feed(splits.val)
+        feed = subject.feed(splits.train.limited(options.train_limit, seed)).on_device().cached()
+        val = subject.feed(splits.val).cached()
         history = History(trained, feed, val) if options.history else None
         trainer = _fit(session, subject, feed, val, history)
         seconds = time.perf_counter() - started + trainer.journal.earlier_seconds

@@ -98,7 +98,7 @@ class Feed:
         return self._prepared(stored, positions, None, augmentation)
 
     def stream(self, parts: Sequence[Tensor], augmentation: Augmentation = "none") -> Iterator[tuple[Any, Tensor]]:
-        """Yield what `take` gives for each part, with a DataLoader's workers reading ahead."""
+        """Yield what `take` gives for each part, with image files and a DataLoader's batches read ahead."""
         return self._read(parts, augmentation, [None] * len(parts))
 
     def rank_stream(self, parts: Sequence[Tensor], augmentation: Augmentation) -> Iterator[tuple[Any, Tensor]]:
@@ -111,7 +111,7 @@ class Feed:
     ) -> Iterator[tuple[Any, Tensor]]:
         store, rows = self.samples.store, (self.samples.rows[positions] for positions in parts)
         batches: Iterator[Any] = (store.read(each, self.preprocessing) for each in rows)
-        if isinstance(store, BatchStore | DatasetStore):
+        if isinstance(store, BatchStore | DatasetStore | FolderStore):
             batches = store.read_all(list(rows), self.preprocessing)
         return (self._prepared(*each, augmentation) for each in zip(batches, parts, slices, strict=True))
 

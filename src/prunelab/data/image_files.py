@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -43,12 +43,28 @@ class FolderStore:
     cached_decode: Callable[..., Tensor] | None = field(default=None, compare=False, repr=False)
 
     def read(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
+        return torch.stack(list(self._start_decoding(rows, preprocessing)))
+
+    def read_all(self, parts: Iterable[Tensor], preprocessing: Preprocessing) -> Iterator[Tensor]:
+        """Yield what `read` gives for each part, while the next part is decoded in the background."""
+        started = (self._start_decoding(rows, preprocessing) for rows in parts)
+        upcoming = next(started, None)
+        while upcoming is not None:
+            images = torch.stack(list(upcoming))
+            upcoming = next(started, None)
+            yield images
+
+    def _start_decoding(self, rows: Tensor, preprocessing: Preprocessing) -> Iterator[Tensor]:
+        """Return the images as they are done. Decoding draws no random numbers, so its timing changes no result."""
         assert isinstance(preprocessing, ArrayPreprocessing)
         shape = preprocessing.shape or self.shape()
         decode = self.cached_decode or _decode
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            paths = [self.root / self.files[row] for row in rows.tolist()]
-            return torch.stack(list(pool.map(lambda path: decode(path, shape, preprocessing), paths)))
+        paths = [self.root / self.files[row] for row in rows.tolist()]
+        pool = ThreadPoolExecutor(torch.get_num_threads())
+        images = pool.map(lambda path: decode(path, shape, preprocessing), paths)
+        # The threads end by themselves, even if nobody asks for the images.
+        pool.shutdown(wait=False)
+        return images
 
     def cached(self, preprocessing: ArrayPreprocessing) -> "FolderStore":
         """Return the store with an LRU cache of decoded images, none of which is larger than the preprocessing's."""
