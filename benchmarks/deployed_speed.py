@@ -32,7 +32,7 @@ SCRATCH = tempfile.TemporaryDirectory()
 
 
 def inputs_for(artifact: prunelab.Artifact) -> np.ndarray:
-    return Deployed(artifact.model, artifact.preprocessing).example_inputs(8).numpy()
+    return Deployed(artifact.model, artifact.preprocessing).example_inputs(8).tensors[0].numpy()
 
 
 def in_c(artifact: prunelab.Artifact, **options: object) -> Callable[[], object]:
