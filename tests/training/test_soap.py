@@ -52,3 +52,13 @@ def test_a_later_group_does_not_change_the_first_ones_rate():
         return weight.detach()
 
     assert moved(torch.nn.Parameter(torch.zeros(30, 30))).equal(moved())
+
+
+def test_in_bfloat16_it_comes_as_near():
+    rotation = torch.linalg.qr(torch.randn(12, 12))[0]
+    inputs, (start, aim) = torch.randn(200, 12) * torch.logspace(0, -1, 12) @ rotation, torch.randn(2, 5, 12)
+    full, half = (
+        float((descend(each, start, lambda weight: (inputs @ (weight - aim).T).square().mean(), 100) - aim).norm())
+        for each in (lambda p: Soap(p, 0.03, 0), lambda p: Soap(p, 0.03, 0, mixed_precision=True))
+    )
+    assert half < 1.2 * full < (start - aim).norm() / 2

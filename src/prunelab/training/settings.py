@@ -134,7 +134,7 @@ class TrainingSettings:
         if self.optimizer == "sgd":
             return torch.optim.SGD(parameters, self.lr, 0.9, weight_decay=self.weight_decay, nesterov=True)
         if self.optimizer == "soap":
-            return Soap(parameters, self.lr, self.weight_decay)
+            return Soap(parameters, self.lr, self.weight_decay, self.mixed_precision)
         adam = torch.optim.AdamW if self.optimizer == "adamw" else torch.optim.Adam
         return adam(parameters, self.lr, weight_decay=self.weight_decay, fused=True)
 

@@ -4,15 +4,15 @@ Two departures, for fine-tuning. A weight moves in proportion to its own size, a
 each new basis.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 BETA1, BETA2 = 0.9, 0.99
-STEPS_BETWEEN_BASES = 10
-# A side that is longer than this gets a new basis so many times less often.
-LONG_SIDE, LONG_SIDE_DELAY = 600, 4
+# A side gets a new basis after so many steps for each `SIDE_UNIT` of its length, since eigenvectors take its cube.
+STEPS_BETWEEN_BASES, SIDE_UNIT = 10, 128
 # A longer side keeps the standard basis, since its eigenvectors would take longer than the steps.
 LONGEST_SIDE = 1200
 # Biases and normalisations' scales learn at this share of the rate.
@@ -30,17 +30,22 @@ def step_flops(weight: Tensor) -> float:
     if weight.ndim < 2:
         return 0.0
     sides = [size for size in (len(weight), weight[0].numel()) if size <= LONGEST_SIDE]
-    # One product for the covariance, and three rotations. Eigenvectors take as long as about 25 products.
-    return sum(4 * size * weight.numel() + 25 * size**3 / _period(size) for size in sides)
+    # One product for the covariance, and two rotations. Eigenvectors take as long as about 25 products.
+    return sum(3 * size * weight.numel() + 25 * size**3 / _period(size) for size in sides)
 
 
 def _period(side: int) -> int:
-    return STEPS_BETWEEN_BASES * (LONG_SIDE_DELAY if side > LONG_SIDE else 1)
+    return STEPS_BETWEEN_BASES * math.ceil(side / SIDE_UNIT)
 
 
 class Soap(torch.optim.Optimizer):
-    def __init__(self, parameters: list[dict[str, Any]], lr: float, weight_decay: float) -> None:
+    """With `mixed_precision`, a CPU multiplies the matrices in bfloat16, in a quarter of the time."""
+
+    def __init__(
+        self, parameters: list[dict[str, Any]], lr: float, weight_decay: float, mixed_precision: bool = False
+    ) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+        self._mixed_precision = mixed_precision
         # The rate is for the first group's typical size. Later groups hold a method's aids.
         self._typical = typical_size(self.param_groups[0]["params"]) or 1.0
 
@@ -50,9 +55,11 @@ class Soap(torch.optim.Optimizer):
             for weight in group["params"]:
                 if weight.grad is not None:
                     state = self.state[weight] = self.state[weight] or self._first_state(weight)
-                    direction = _direction(state, weight.grad.reshape(state["mean"].shape).float())
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.sub_(direction.view(weight.shape) * (group["lr"] * state["rate"]))
+                    direction = _direction(state, _as_stored(weight.grad).reshape(state["mean"].shape).float())
+                    if group["weight_decay"]:
+                        weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    stored = _as_stored(weight)
+                    stored.sub_(direction.view(stored.shape), alpha=group["lr"] * state["rate"])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the state as it is. The base class would round it to each weight's own precision."""
@@ -63,14 +70,20 @@ class Soap(torch.optim.Optimizer):
     def _first_state(self, weight: Tensor) -> dict[str, Any]:
         matrix = torch.zeros(weight.shape, device=weight.device).view(len(weight) if weight.ndim > 1 else 1, -1)
         sides = [side for side, size in enumerate(matrix.shape) if weight.ndim > 1 and size <= LONGEST_SIDE]
+        dtype = torch.bfloat16 if self._mixed_precision and weight.is_cpu else torch.float32
         return {
             "count": 0,
             "rate": min(max(typical_size([weight]) / self._typical, 0.1), 10) if weight.ndim > 1 else VECTOR_RATE,
             "mean": matrix,
             "square": matrix.clone(),
             "covariances": {side: matrix.new_zeros(matrix.shape[side], matrix.shape[side]) for side in sides},
-            "bases": {side: torch.eye(matrix.shape[side], device=weight.device) for side in sides},
+            "bases": {side: torch.eye(matrix.shape[side], dtype=dtype, device=weight.device) for side in sides},
         }
+
+
+def _as_stored(weight: Tensor) -> Tensor:
+    """Return a view with a kernel's input channels last, as training holds them, so that flattening copies nothing."""
+    return weight.movedim(1, -1) if weight.ndim > 2 else weight
 
 
 def _direction(state: dict[str, Any], gradient: Tensor) -> Tensor:
@@ -78,18 +91,27 @@ def _direction(state: dict[str, Any], gradient: Tensor) -> Tensor:
     count = state["count"] = state["count"] + 1
     bases: dict[int, Tensor] = state["bases"]
     for side, covariance in state["covariances"].items():
-        covariance.lerp_(gradient.T @ gradient if side else gradient @ gradient.T, 1 - BETA2)
+        gradient = gradient.to(bases[side].dtype)
+        covariance.mul_(BETA2).add_(gradient.T @ gradient if side else gradient @ gradient.T, alpha=1 - BETA2)
         if count in (1, 2, 5) or count % _period(len(covariance)) == 0:
-            basis = _eigenvectors(covariance)
-            state["square"] = _rotated(state["square"], {side: (bases[side].T @ basis).square()})
+            basis = _eigenvectors(covariance).to(gradient.dtype)
+            change = bases[side].T @ basis
+            state["mean"] = _rotated(state["mean"], {side: change}).float()
+            state["square"] = _rotated(state["square"], {side: change.square()}).float()
             bases[side] = basis
-    mean = _rotated(state["mean"].lerp_(gradient, 1 - BETA1), bases) / (1 - BETA1**count)
-    square = state["square"].lerp_(_rotated(gradient, bases).square(), 1 - BETA2) / (1 - BETA2**count)
-    return _rotated(mean / (square.sqrt() + 1e-8), {side: basis.T for side, basis in bases.items()})
+    # Both moments are held in the eigenbases.
+    rotated = _rotated(gradient, bases).float()
+    mean = state["mean"].lerp_(rotated, 1 - BETA1)
+    square = state["square"].mul_(BETA2).addcmul_(rotated, rotated, value=1 - BETA2)
+    # Adam's corrections for the moments' start at zero, applied to one tensor.
+    first, second = 1 - BETA1**count, math.sqrt(1 - BETA2**count)
+    deviation = square.sqrt().add_(1e-8 * second).mul_(first / second)
+    return _rotated(mean / deviation, {side: basis.T for side, basis in bases.items()})
 
 
 def _rotated(matrix: Tensor, bases: dict[int, Tensor]) -> Tensor:
     for side, basis in bases.items():
+        matrix = matrix.to(basis.dtype)
         matrix = matrix @ basis if side else basis.T @ matrix
     return matrix
 
