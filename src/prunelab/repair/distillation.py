@@ -1,5 +1,6 @@
-"""A loss for a repaired model: the original's outputs, and its feature maps where they can be matched."""
+"""A loss for a repaired model: the original's outputs, and its feature maps or residual streams where they match."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -8,88 +9,203 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunelab.data.batch import Inputs
+from prunelab.data.batch import Batch, Inputs
 from prunelab.repair.origins import Origin
+from prunelab.structure.edits.layers import MergingBlocks
 from prunelab.structure.graph.linear_ops import Owner
-from prunelab.structure.modules.running import CONVOLUTIONS, channels_last, inside, record_calls
+from prunelab.structure.modules.running import CONVOLUTIONS, Call, channels_last, inside, record_calls
 from prunelab.support import distributed
 from prunelab.tasks import Task
 from prunelab.training import Hook, Loss
 from prunelab.training.losses import Forward, distillation
 
+POWER_SAMPLES = 8
+
 
 @dataclass
-class Hint:
-    """A module of the pruned model, and the original's whose feature map it should give.
+class Hint(ABC):
+    """A module of the pruned model, and the original's whose `kept` channels it should give.
 
-    Once the original has run and then the pruned model, `error` and `power` are the mean squares of error and target.
+    Once the original has run on `batch` and then the pruned model, `error` over `power` is their relative error.
     """
 
     student: nn.Module
     teacher: nn.Module
     kept: Tensor
+    batch: Batch | None = None
     error: Tensor | None = None
     power: Tensor | None = None
     _target: Tensor | None = None
 
-    def see_teacher(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
-        self._target = output.clone() if len(self.kept) == output.shape[1] else output[:, self.kept]
+    def see_teacher(self, module: nn.Module, args: Any, output: Tensor) -> None:
+        # Both make a copy, which an activation in place cannot change.
+        vectors = self._channels_last(output)
+        self._target = vectors.clone() if len(self.kept) == vectors.shape[-1] else vectors[..., self.kept]
 
-    def see_student(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
+    def see_student(self, module: nn.Module, args: Any, kwargs: Mapping[str, Any], output: Tensor) -> None:
         if self._target is not None:
-            target, self._target = self._target.float(), None
-            self.error = (output.float() - target).square().mean()
-            self.power = target.square().mean()
+            target, self._target = self._target, None
+            self.error, self.power = self._compared(self._channels_last(output), target, kwargs)
+
+    @abstractmethod
+    def _channels_last(self, output: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _compared(self, vectors: Tensor, target: Tensor, kwargs: Mapping[str, Any]) -> tuple[Tensor, Tensor]: ...
+
+
+class MapHint(Hint):
+    """A convolutional network's feature map. Its error and power are mean squares."""
+
+    def _channels_last(self, output: Tensor) -> Tensor:
+        return output.movedim(1, -1)
+
+    def _compared(self, vectors: Tensor, target: Tensor, kwargs: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        # A few inputs show the power well enough.
+        return _MeanSquare.apply(vectors - target), target[:POWER_SAMPLES].float().square().mean()
+
+
+class _MeanSquare(torch.autograd.Function):
+    """The mean square, in a third of the passes over memory that autograd would make."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        ctx.save_for_backward(values)
+        return values.square().mean(dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        values: Tensor = ctx.saved_tensors[0]
+        return values * (2 * gradient / values.numel())
+
+
+@dataclass
+class StreamHint(Hint):
+    """A transformer block's output. Each token's error is relative to its own size, since a few tokens are huge.
+
+    Where the pruned model has merged tokens, only the first `prefix` and the mean of all still have a counterpart.
+    """
+
+    prefix: int = 0
+
+    def _channels_last(self, output: Tensor) -> Tensor:
+        return output
+
+    def _compared(self, vectors: Tensor, target: Tensor, kwargs: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        vectors, target = vectors.float(), target.float()
+        real = self.batch.mask_for(vectors.shape[:-1]) if self.batch else None
+        if vectors.shape != target.shape:
+            # (inputs, tokens, 1). The mask is the logarithm of each token's number of patches.
+            shares = kwargs["attn_mask"][:, 0].float().softmax(-1).mT
+            vectors = torch.cat([vectors[:, : self.prefix], (shares * vectors).sum(1, keepdim=True)], 1)
+            target = torch.cat([target[:, : self.prefix], target.mean(1, keepdim=True)], 1)
+            real = None
+        errors = (vectors - target).square().sum(-1) / target.square().sum(-1).clamp(min=1e-12)
+        error = errors.mean() if real is None else errors.where(real, 0).sum() / real.sum().clamp(min=1)
+        return error, torch.ones_like(error)
 
 
 @contextmanager
 def hints_between(
     original: nn.Module, model: nn.Module, origins: Mapping[Owner, Origin], example: Inputs
 ) -> Iterator[list[Hint]]:
-    hints = _hints(original, model, origins, example)
+    matching = _Matching(original, model, origins, example)
+    hints: list[Hint] = [*matching.maps(), *matching.streams()]
     with ExitStack() as hooks:
         for hint in hints:
             hooks.enter_context(hint.teacher.register_forward_hook(hint.see_teacher))
-            hooks.enter_context(hint.student.register_forward_hook(hint.see_student))
+            hooks.enter_context(hint.student.register_forward_hook(hint.see_student, with_kwargs=True))
         yield hints
 
 
-def _hints(original: nn.Module, model: nn.Module, origins: Mapping[Owner, Origin], example: Inputs) -> list[Hint]:
-    """Match the outputs of blocks, the smallest modules with several convolutions, and each size's last map."""
-    teacher = {call.name: call for call in record_calls(original, example)}
-    calls = record_calls(model, example)
-    names = {module: name for name, module in original.named_modules()}
-    matched: dict[str, Hint] = {}
-    several, last = [], dict[tuple[int, ...], str]()
-    # A split layer counts as one.
-    splits: dict[nn.Module, nn.Module] = {each: each[0] for each, _ in origins if isinstance(each, nn.Sequential)}
-    factors = {factor for split in splits for factor in split.children()}
-    layers = [call for call in calls if call.module not in factors]
-    convolutions = [call for call in layers if isinstance(splits.get(call.module, call.module), CONVOLUTIONS)]
-    for call in calls:
-        inner = [c for c in convolutions if c.name.startswith(f"{call.name}.")]
-        origin = origins.get((inner[-1].module, "weight")) if inner else None
-        if origin is None or call.output is None or call.output.ndim < 3:
-            continue
-        # Deleting a block renumbers the others, so the original's module is found through its last convolution.
-        depth = inner[-1].name.count(".") - call.name.count(".")
-        counterpart = teacher.get(names[origin.owner[0]].rsplit(".", depth)[0])
-        _, channels, *size = call.output.shape
-        if counterpart is None or counterpart.output is None or sum(other.module is call.module for other in calls) > 1:
-            continue
-        if counterpart.output.shape[1:] == (origin.width, *size) and channels == len(origin.outputs):
-            matched[call.name] = Hint(call.module, counterpart.module, origin.outputs.to(example.device))
-            several += [call.name] * (len(inner) > 1)
-            if tuple(size) not in last or not inside(call.name, last[tuple(size)]):
-                last[tuple(size)] = call.name
-    blocks = [name for name in several if not any(other != name and inside(other, name) for other in several)]
-    ends = [name for name in last.values() if not any(inside(block, name) for block in blocks)]
-    return [matched[name] for name in blocks + ends]
+@dataclass(frozen=True)
+class _Pair:
+    """A module of the pruned model with so many `layers` inside, and its counterpart, with their outputs' shapes."""
+
+    name: str
+    student: nn.Module
+    teacher: nn.Module
+    shape: torch.Size
+    teacher_shape: torch.Size
+    # That of its last layer.
+    origin: Origin
+    layers: int
+
+
+class _Matching:
+    """Finds the modules of a pruned model whose outputs are still those of one of the original's."""
+
+    def __init__(self, original: nn.Module, model: nn.Module, origins: Mapping[Owner, Origin], example: Inputs) -> None:
+        self._model, self._origins, self._device = model, origins, example.device
+        self._calls = record_calls(model, example)
+        self._teacher_calls = {call.name: call for call in record_calls(original, example)}
+        self._teacher_names = {module: name for name, module in original.named_modules()}
+
+    def maps(self) -> list[MapHint]:
+        """Match the outputs of blocks, the smallest modules with several convolutions, and each size's last map."""
+        matched, last = [], dict[torch.Size, _Pair]()
+        for pair in self._pairs(CONVOLUTIONS):
+            channels, size = pair.shape[1], pair.shape[2:]
+            if pair.teacher_shape[1:] == (pair.origin.width, *size) and channels == len(pair.origin.outputs):
+                matched.append(pair)
+                if size not in last or not inside(pair.name, last[size].name):
+                    last[size] = pair
+        blocks = _innermost([pair for pair in matched if pair.layers > 1])
+        ends = [pair for pair in last.values() if not any(inside(block.name, pair.name) for block in blocks)]
+        return [MapHint(pair.student, pair.teacher, self._kept(pair)) for pair in blocks + ends]
+
+    def streams(self) -> list[StreamHint]:
+        """Match the outputs of a transformer's blocks: the members of a list that have several Linear layers."""
+        lists = [each for each in self._model.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
+        holders = {member: each for each in lists for member in each.children()}
+        matched = []
+        for pair in self._pairs(nn.Linear):
+            is_block = pair.layers > 1 and pair.student in holders and not isinstance(pair.student, nn.Sequential)
+            if not is_block or any(isinstance(each, CONVOLUTIONS) for each in pair.student.modules()):
+                continue
+            has_channels = (pair.shape[-1], pair.teacher_shape[-1]) == (len(pair.origin.outputs), pair.origin.width)
+            has_tokens = pair.shape[:-1] == pair.teacher_shape[:-1] or isinstance(holders[pair.student], MergingBlocks)
+            if has_channels and has_tokens and pair.shape[-2] <= pair.teacher_shape[-2]:
+                matched.append(pair)
+        return [
+            StreamHint(pair.student, pair.teacher, self._kept(pair), prefix=getattr(holders[pair.student], "prefix", 0))
+            for pair in _innermost(matched)
+        ]
+
+    def _pairs(self, kind: type[nn.Module]) -> Iterator[_Pair]:
+        """Yield the modules that run once, hold layers of this kind, and give a vector at each of several positions."""
+        layers = self._layers(kind)
+        for call in self._calls:
+            inner = [layer for layer in layers if layer.name.startswith(f"{call.name}.")]
+            origin = self._origins.get((inner[-1].module, "weight")) if inner else None
+            if origin is None or call.output is None or call.output.ndim < 3:
+                continue
+            # Deleting a block renumbers the others, so the original's module is found through its last layer.
+            depth = inner[-1].name.count(".") - call.name.count(".")
+            twin = self._teacher_calls.get(self._teacher_names[origin.owner[0]].rsplit(".", depth)[0])
+            if twin and twin.output is not None and sum(other.module is call.module for other in self._calls) == 1:
+                yield _Pair(
+                    call.name, call.module, twin.module, call.output.shape, twin.output.shape, origin, len(inner)
+                )
+
+    def _layers(self, kind: type[nn.Module]) -> list[Call]:
+        """Return the calls of this kind of layer. A split layer counts as one."""
+        splits: dict[nn.Module, nn.Module] = {each: each[0] for each, _ in self._origins if type(each) is nn.Sequential}
+        factors = {factor for split in splits for factor in split.children()}
+        whole = [call for call in self._calls if call.module not in factors]
+        return [call for call in whole if isinstance(splits.get(call.module, call.module), kind)]
+
+    def _kept(self, pair: _Pair) -> Tensor:
+        return pair.origin.outputs.to(self._device)
+
+
+def _innermost(pairs: list[_Pair]) -> list[_Pair]:
+    return [pair for pair in pairs if not any(other is not pair and inside(other.name, pair.name) for other in pairs)]
 
 
 # The weight of the feature maps' relative squared error, beside the divergence; but the task limits their ratio, or
 # a head that needs little of the maps would be pulled away from its outputs.
-HINT_WEIGHT = 1000.0
+HINT_WEIGHT = 3000.0
 
 
 class Deterministic(Hook):
@@ -111,6 +227,9 @@ def distillation_with_hints(
     with hints_between(teacher, student, origins, example) as hints, channels_last(teacher, example):
 
         def loss(model: Forward, inputs: Inputs, labels: Tensor) -> Tensor:
+            batch = Batch.of(inputs)
+            for hint in hints:
+                hint.batch = batch
             divergence = distillation(teacher, task)(model, inputs, labels)
             if not hints:
                 return divergence

@@ -48,7 +48,7 @@ class Classify(Task):
 
     name = "classify"
     tolerance = 0.02
-    hint_ratio = 100.0
+    hint_ratio = 300.0
     invariant = True
     metrics = (PositionAccuracy, Agreement)
 
