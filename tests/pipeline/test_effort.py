@@ -2,14 +2,17 @@
 
 from datetime import timedelta
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import prunelab
 from prunelab import PrunelabError
 from prunelab.api.options import Options
+from prunelab.api.subject import Subject
 from prunelab.tasks.classify import softened_divergence
 from tests.networks import digit_tensors, fitted
 from tests.pipeline.test_resuming import same_weights, steps_of, stopped  # noqa: F401
@@ -94,3 +97,36 @@ def test_time_goes_neither_with_steps_nor_with_a_papers_method(cli, tmp_path):
     command = "prune", "mlp:8", "--data", "digits", "--keep", "flops=50%", "--out", tmp_path / "out", "--time", "1m"
     assert "Leave out --steps" in cli.refusal(*command, "--steps", 0)
     assert "how long magnitude trains with --steps" in cli.refusal(*command, "--method", "magnitude")
+
+
+def test_too_short_a_time_is_refused_with_an_estimate_before_any_cut(monkeypatch):
+    monkeypatch.delattr("prunelab.methods.auto.method.Auto.__call__")
+    with pytest.raises(PrunelabError, match=r"too short: .* take about \d+s here.* Try time=\"\d+s\""):
+        pruned(time="1s")
+
+
+def test_a_run_uses_its_time_and_leaves_enough_to_measure_the_result(monkeypatch):
+    """The time passes only in steps, and in the measurements on the test split."""
+    clock, measure = SimpleNamespace(now=1.0), Subject.measure
+
+    def wait(seconds):
+        clock.now += seconds
+
+    for module in (
+        "training.allowance",
+        "training.loop",
+        "api.deadline",
+        "api.problems",
+        "api.session",
+        "support.clock",
+    ):
+        monkeypatch.setattr(f"prunelab.{module}.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(Subject, "measure", lambda *arguments: wait(10) or measure(*arguments))
+    with register_optimizer_step_post_hook(lambda *_: wait(0.1)):
+        result = pruned(time="1m30s")
+    assert 85 < clock.now - 1 <= 90
+    assert same_weights(result, pruned(steps=result.steps, training={"batch_size": batch_size_of(result)}))
+
+
+def batch_size_of(result):
+    return result.artifact.manifest.provenance[-1]["training"]["batch_size"]

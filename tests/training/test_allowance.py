@@ -21,7 +21,7 @@ def given(allowance):
 def spend(own, step=1.0, loss=label_loss, model=None):
     """Train with all that is left, at so many nominal seconds a step."""
     model = model or nn.Linear(6, 4)
-    steps = own.steps_for(model, loss, Turn(own.feed, own.settings), lambda: Price(step, steps_per_epoch=100))
+    steps = own.steps_for(model, loss, Turn(own.feed, own.settings), Price(step, steps_per_epoch=100))
     own.fit(model, steps, loss)
     return steps
 

@@ -137,6 +137,8 @@ class Comparer:
         detection.require_same_site(subject, splits)
         self.subject = detection.original(subject, splits)
         self._given_metric = finite(self._metric(self._given_as_shipped())) if self._metric else None
+        # The last measurement of the given model, with the subject that it was of.
+        self._known: tuple[Subject, Measurement] | None = None
 
     def compare(
         self, model: nn.Module, shipped: nn.Module, manifest: Manifest, known: Measurement | None
@@ -185,8 +187,14 @@ class Comparer:
         return as_shipped(subject.model, subject.deployed(subject.model))
 
     def _measured(self) -> Measurement:
-        shipped = self._given_as_shipped()
-        return self._benchmarks.added_to(self.subject.measure(self.subject.model, self._tested, shipped), shipped)
+        subject = self.subject
+        if self._known is None or self._known[0] is not subject:
+            shipped = self._given_as_shipped()
+            self._known = (
+                subject,
+                self._benchmarks.added_to(subject.measure(subject.model, self._tested, shipped), shipped),
+            )
+        return self._known[1]
 
     def _original(self, manifest: Manifest, known: Measurement | None) -> tuple[Measurement, Manifest, str]:
         """Return the unpruned model's measurement, which a pruned artifact carries with it."""

@@ -1,11 +1,8 @@
 """What the user asked for: the keywords, parsed and checked before any model or data is read."""
 
 import inspect
-import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import cached_property, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar, get_args
 
@@ -23,6 +20,7 @@ from prunelab.data import DataLike
 from prunelab.intrusion.calibration import Rates
 from prunelab.methods import Budget, Limit, Method, MethodOptions, find_method
 from prunelab.methods.problem import Recovery
+from prunelab.support.clock import seconds_in
 from prunelab.support.errors import PrunelabError, unknown, validated
 from prunelab.targets.registry import TARGETS, find_target
 from prunelab.targets.target import Target
@@ -32,8 +30,6 @@ from prunelab.training import TrainingOptions, allowance
 Keywords = ParamSpec("Keywords")
 Models = TypeVar("Models", contravariant=True)
 Returned = TypeVar("Returned", covariant=True)
-
-UNITS = {"h": 3600, "m": 60, "s": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,27 +171,6 @@ class Options(PruneKeywords, FrontierKeywords, TrainKeywords, EvaluateKeywords):
             raise PrunelabError(f"{method.name} has to train. Say for how long with `--steps` or `--epochs`.")
         if (self.round_to or 1) > 1 and "width" not in method.budgets:
             raise PrunelabError(f"`--round-to` rounds widths, which {method.name} does not change. Leave it out.")
-
-
-def seconds_in(span: str | float | timedelta) -> float:
-    """Read a span of time. A text must name its units.
-
-    >>> seconds_in("1h30m"), seconds_in("1.5m"), seconds_in(45)
-    (5400.0, 90.0, 45.0)
-    """
-    seconds = math.nan
-    if isinstance(span, timedelta):
-        seconds = span.total_seconds()
-    elif isinstance(span, str):
-        pattern = "".join(rf"(?:(\d*\.?\d+){unit})?" for unit in UNITS)
-        found = re.fullmatch(pattern, span.lower().replace(" ", ""))
-        if found:
-            seconds = sum(float(number) * size for number, size in zip(found.groups("0"), UNITS.values(), strict=True))
-    elif isinstance(span, int | float) and not isinstance(span, bool):
-        seconds = float(span)
-    if not 0 < seconds < math.inf:
-        raise PrunelabError(f"`--time` takes a span above zero, as in 90s, 10m or 1h30m, not {span!r}.")
-    return seconds
 
 
 class PublicFunction(Protocol[Models, Keywords, Returned]):

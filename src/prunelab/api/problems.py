@@ -1,9 +1,11 @@
 """From a model with its data to the problem that a method is given, with all that is refused before any work."""
 
+import time
 from dataclasses import replace
 
 from prunelab.api.checks import require_class_labels
 from prunelab.api.comparing import Comparer
+from prunelab.api.deadline import keep_to_time
 from prunelab.api.options import Options
 from prunelab.api.outcome import ResultBuilder
 from prunelab.api.session import Session
@@ -35,14 +37,18 @@ def set_up(
     detection: DetectorPlan,
     has_classes: bool,
     caches_images: bool = False,
+    results: int = 1,
 ) -> ResultBuilder:
-    """Return the problem of pruning a subject, inside the builder of its results."""
+    """Return the problem of pruning a subject, inside the builder of its `results`, of which there will be so many."""
     options = session.options
     baselines = wanted_baselines(options.baselines, subject, lambda: splits)
     comparer = Comparer(subject, splits, detection, options)
     problem = problem_of(session, subject, splits, manifest, detection, has_classes, caches_images)
+    started = time.monotonic()
     timer, used = _checked_timer(problem, options), replace(splits, train=problem.train.samples)
-    return ResultBuilder(options, problem, manifest, comparer, detection, timer, baselines, used)
+    builder = ResultBuilder(options, problem, manifest, comparer, detection, timer, baselines, used)
+    keep_to_time(builder, results, export_seconds=time.monotonic() - started)
+    return builder
 
 
 def problem_of(

@@ -19,6 +19,7 @@ from prunelab.api.subject import Subject
 from prunelab.data import Data, DataLike, Feed, TableOptions
 from prunelab.structure.modules.tensors import weights_digest
 from prunelab.support import distributed
+from prunelab.support.clock import as_span, run_start
 from prunelab.support.console import note
 from prunelab.support.errors import PrunelabError
 from prunelab.support.files import locked
@@ -28,6 +29,7 @@ from prunelab.training.allowance import Allowance, Clock, Nominal
 
 RUNS = "run-" + "[0-9a-f]" * 16
 PARTS_OF_A_RUN = ("weights", "data", "training settings", "steps", "settings", "versions or kind of device")
+NOTABLY_LATE = 1.1
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Session:
 
     options: Options
     device: torch.device
-    started: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=run_start)
 
     @classmethod
     @contextmanager
@@ -46,7 +48,13 @@ class Session:
             distributed.joined(options.distributed),
             seeded(options.seed, options.threads, options.device, options.quiet) as device,
         ):
-            yield cls(options, device)
+            session = cls(options, device)
+            yield session
+            taken = time.monotonic() - session.started
+            if options.seconds and taken > NOTABLY_LATE * options.seconds:
+                note(
+                    f"The run took {as_span(taken)}, which is more than `--time` gave: its work was slower than timed."
+                )
 
     def read(self, models: Sequence[ModelLike], data: DataLike, needs_labels: bool = False) -> Data:
         """Read the data, with any separate parts, as these models must have it."""

@@ -15,6 +15,7 @@ from typer.core import TyperCommand
 from typer.models import OptionInfo
 
 from prunelab.api.keywords import HEADINGS, MAIN, RUNNING, Declaration, Flag, declarations
+from prunelab.support.clock import starting_now
 from prunelab.support.console import quietly
 from prunelab.support.errors import PrunelabError, command_line, listing
 from prunelab.support.output_paths import one_name
@@ -63,7 +64,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
     def run(**values: Any) -> None:
         try:
-            with command_line():
+            with command_line(), starting_now():
                 return call(values)
         except PrunelabError as error:
             message = str(error)

@@ -97,6 +97,10 @@ class Lesson:
     # Set if the targets are the teacher's for the inputs as they are stored, without augmentation.
     stored: "StoredOutputs | None" = None
 
+    def run_as(self, forward: Forward) -> "Lesson":
+        """Return the lesson with something else in the student's place, which runs on the student's weights."""
+        return replace(self, loss=lambda _, inputs, labels: self.loss(forward, inputs, labels))
+
 
 class StoredOutputs:
     """A cache of what `run` returns for the rows of a feed's store, without augmentation."""

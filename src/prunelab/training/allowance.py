@@ -12,13 +12,15 @@ from prunelab.support import distributed
 from prunelab.training.journal import Journal
 
 # What `auto` trains for unless it is told, in the nominal seconds of `pricing.py`.
-DEFAULT_SECONDS = 120.0
+DEFAULT_SECONDS = 110.0
 # By default a small data set is passed over at most so many times, or for so many steps if those are more.
 MOST_PASSES, ALWAYS_WORTH = 30, 300
 # Fewer steps than this only disturb a repaired model.
 FEWEST_STEPS = 25
 # A clock's pace is measured in this share of its time, on a number of steps between these.
 TRIAL_SHARE, FEWEST_TRIED, MOST_TRIED = 0.04, 3, 300
+# A clock that has run out still has so many seconds, since whether it is empty must be the same on every rank.
+INSTANT = 1e-3
 
 # Takes so many steps, undoes them, and returns the seconds of one.
 Pace = Callable[[int], float]
@@ -123,16 +125,19 @@ class Clock(Allowance):
     def is_empty(self) -> bool:
         return self.end <= self.start
 
+    def hold_back(self, seconds: float) -> None:
+        """End so much earlier, for work that follows all training."""
+        self.end = max(self.end - seconds, self.start + INSTANT)
+
     def seconds_left(self, journal: Journal) -> float:
         return max(self.end - self.now(journal), 0.0)
 
     def share_left(self, journal: Journal) -> float:
-        return journal.once("Clock", lambda: self.seconds_left(journal) / max(self.end - self.start, 1e-9))
+        return journal.once("Clock", lambda: self.seconds_left(journal) / max(self.end - self.start, INSTANT))
 
     def part(self, share: float, journal: Journal) -> "Clock":
         now = self.now(journal)
-        # Whether a part is empty must be the same on every rank, however late each is.
-        return Clock(now, now + share * max(self.end - now, 1e-3))
+        return Clock(now, now + share * max(self.end - now, INSTANT))
 
     def spend(self, price: Price, pace: Pace, journal: Journal) -> int:
         def afforded() -> int:

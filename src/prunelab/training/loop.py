@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -91,11 +91,11 @@ class Trainer:
             return self.remaining / max(self.allowed, 1)
         return self.allowance.share_left(self.journal)
 
-    def steps_for(self, model: nn.Module, loss: Loss, turn: Turn, price: Callable[[], Price]) -> int:
+    def steps_for(self, model: nn.Module, loss: Loss, turn: Turn, price: Price) -> int:
         """Return the steps of a phase that takes all that is left, and allow them."""
         if self.allowance is not None:
             pace = partial(self._pace, model, loss, turn)
-            self.allowed = self.spent + self.allowance.spend(price(), pace, self.journal)
+            self.allowed = self.spent + self.allowance.spend(price, pace, self.journal)
         return self.remaining
 
     def _pace(self, model: nn.Module, loss: Loss, turn: Turn, steps: int) -> float:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -17,21 +16,23 @@ from prunelab.structure.modules.tensors import prunable_weights, pruned_zeros
 from prunelab.support.console import note
 from prunelab.support.errors import first_line
 from prunelab.training import Turn
-from prunelab.training.allowance import Price
 from prunelab.training.keep_best import MOST_SAMPLES, Validation
-from prunelab.training.pricing import Pass, price_of_steps
-from prunelab.training.settings import is_convolutional, suits_mixed_precision, suits_sgd
+from prunelab.training.pricing import IN_FLOAT32, WITH_ROUNDING, pass_work, price_of_steps, step_work
+from prunelab.training.settings import is_convolutional, suits_mixed_precision
 from prunelab.training.soap import typical_size
 
 # The repaired model is near an optimum, and a usual rate would throw it out. So the peak rate is this share of
 # the weights' typical size for a hundred steps, and grows with the fourth root of their number.
-RELATIVE_RATE = 0.03
-# The same, for a published network after several cuts or at a smaller input. Three times as much wrecks a ResNet-18.
-ROUND_RATE = 0.012
+RELATIVE_RATE = 0.045
+# A network that SGD's usual rate would wreck, as many published ones, takes this share of that.
+DELICATE = 2 / 3
+# So does any after several cuts or at a smaller input, where no feature maps steady it; and a delicate one this share.
+DELICATE_IN_ROUNDS = 0.27
 # A step moves the map between two models' features by up to this share of its typical size.
 MAP_RATE = 0.01
-# Steps are judged on the validation inputs that so many FLOPs pay for, after each third of them at the most.
-JUDGED_FLOPS, FEWEST_JUDGED, SPACING = 4e10, 64, 1 / 3
+# Steps are judged on the validation inputs that so many FLOPs pay for, and at most so many times: at the start, at the
+# end, and after epochs between them.
+JUDGED_FLOPS, FEWEST_JUDGED, JUDGEMENTS = 3e10, 64, 4
 # A cut within this share of the task's tolerance takes only the steps that the user counted out.
 NEAR_ENOUGH = 0.25
 
@@ -65,9 +66,11 @@ def distil(problem: Problem, candidate: Candidate) -> Candidate:
 
 def _fine_tune(problem: Problem, candidate: Candidate) -> None:
     trainer, model = problem.trainer, candidate.model
-    turn = Turn(problem.train, trainer.settings)
-    teacher = None if problem.recovery == "labels" else problem.original
-    steps = trainer.steps_for(model, problem.loss, turn, partial(price_of_steps, model, turn, teacher))
+    steps = trainer.remaining
+    if trainer.allowance:
+        turn = Turn(problem.train, trainer.settings)
+        teacher = None if problem.recovery == "labels" else problem.original
+        steps = trainer.steps_for(model, problem.loss, turn, price_of_steps(model, turn, teacher))
     if steps:
         # These steps do not see the quantisation, which has to be made again.
         candidate.quantization = None
@@ -82,43 +85,52 @@ def _distil(problem: Problem, candidate: Candidate) -> None:
     near_enough = 0.0 if problem.criterion else NEAR_ENOUGH * problem.task.tolerance
     if trainer.allowance and -judge(model).score <= near_enough:
         return
-    with _lesson(problem, candidate) as lesson:
-        loss = lesson.loss if simulated is None else (lambda _, inputs, labels: lesson.loss(simulated, inputs, labels))
-        trial = _turn(problem, model, lesson, steps=1)
-        steps = trainer.steps_for(model, loss, trial, partial(_price, problem, candidate, lesson, trial, judge))
+    with _lesson(problem, candidate) as taught:
+        lesson = taught.run_as(simulated) if simulated else taught
+        steps, batch_size = _afforded(problem, candidate, lesson, judge)
         if not steps:
             note("The time is too short for enough steps to help, so none is taken. `--time` gives more.")
             return
-        turn = _turn(problem, model, lesson, steps)
+        turn = _turn(problem, model, lesson, steps, batch_size)
         candidate.training = turn.settings
         # Rounding makes zeros of its own, which are free to change.
         keep_zeros = not simulated or _has_pruned_weights(problem.original)
-        trainer.take_turns(model, steps, loss, [turn], keep_zeros=keep_zeros, label="Distilling", validation=judge)
+        trainer.take_turns(
+            model, steps, lesson.loss, [turn], keep_zeros=keep_zeros, label="Distilling", validation=judge
+        )
     if simulated:
         simulated.round_weights()
 
 
 def _judge(problem: Problem, simulated: SimulatedInt8 | None) -> Validation:
     count = min(max(JUDGED_FLOPS // max(problem.budget.start.flops, 1), FEWEST_JUDGED), MOST_SAMPLES)
-    return replace(problem.validation.limited(int(count), problem.seed), spacing=SPACING, run_as=simulated)
+    return replace(problem.validation.limited(int(count), problem.seed), spacing=1 / (JUDGEMENTS - 1), run_as=simulated)
 
 
-def _price(problem: Problem, candidate: Candidate, lesson: Lesson, turn: Turn, judge: Validation) -> Price:
+def _afforded(problem: Problem, candidate: Candidate, lesson: Lesson, judge: Validation) -> tuple[int, int]:
+    """Return the steps that the trainer has left for this lesson, and their batch size."""
+    trainer, model, size = problem.trainer, candidate.model, problem.trainer.settings.batch_size
+    if trainer.allowance is None:
+        return trainer.remaining, size
     teacher = problem.teacher.model if problem.uses_teacher else problem.original
-    live = teacher if lesson.stored is None else None
-    price = price_of_steps(candidate.model, turn, live, rounds=candidate.quantization is not None)
-    size = turn.settings.batch_size
-    # The student is judged before the steps, twice among them and after them.
-    price = replace(price, fixed=4 * Pass.of(candidate.model, turn.feed, size).over(len(judge.feed)))
+    teaching = pass_work(teacher, lesson.feed if lesson.stored is None else problem.teacher.feed, size)
+    forward = pass_work(model, lesson.feed, size) * (WITH_ROUNDING if candidate.quantization else 1)
+    work = step_work(model, _turn(problem, model, lesson, 1, size), forward)
     if lesson.stored is None:
-        return price
-    missing = max(1 - len(lesson.stored) / len(turn.feed), 0)
-    storing = Pass.of(teacher, problem.teacher.feed, size).over(len(turn.feed) / price.steps_per_epoch)
-    return replace(price, storing=missing * storing, storing_steps=price.steps_per_epoch)
+        work += teaching
+    if "batch_size" not in trainer.chosen:
+        size = work.economical_batch(size)
+    turn = _turn(problem, model, lesson, 1, size)
+    price = replace(work.price(turn), fixed=JUDGEMENTS * IN_FLOAT32 * forward.over(len(judge.feed)))
+    if lesson.stored is not None:
+        missing = max(1 - len(lesson.stored) / len(lesson.feed), 0)
+        storing = missing * IN_FLOAT32 * teaching.price(turn).step
+        price = replace(price, storing=storing, storing_steps=price.steps_per_epoch)
+    return trainer.steps_for(model, lesson.loss, turn, price), size
 
 
-def _turn(problem: Problem, model: nn.Module, lesson: Lesson, steps: int) -> Turn:
-    settings = problem.trainer.settings_with(_defaults(problem, model, lesson, steps))
+def _turn(problem: Problem, model: nn.Module, lesson: Lesson, steps: int, batch_size: int) -> Turn:
+    settings = problem.trainer.settings_with(_defaults(problem, model, lesson, steps) | {"batch_size": batch_size})
     # SOAP scales its steps to each weight's size by itself.
     aux_rate = 1.0 if settings.optimizer == "soap" else MAP_RATE * typical_size([*lesson.aux]) / settings.lr
     return Turn(lesson.feed, settings, aux=lesson.aux, aux_rate=aux_rate, hooks=[Deterministic(model)])
@@ -147,16 +159,18 @@ def _has_pruned_weights(model: nn.Module) -> bool:
 
 
 def _defaults(problem: Problem, model: nn.Module, lesson: Lesson, steps: int) -> dict[str, Any]:
-    """Choose SOAP for a convolutional network (for a plain classifier, one with BatchNorm), unless the user chose."""
+    """Choose SOAP for a convolutional network, unless the user chose."""
     settings = problem.trainer.settings
     defaults: dict[str, Any] = {"mixed_precision": suits_mixed_precision(model, problem.train)}
     if lesson.stored is not None:
         # A shifted image is no longer the one that the teacher saw.
         defaults["augment"] = "flip" if "flip" in settings.augment else "none"
-    suits_soap = is_convolutional if problem.train.signature else suits_sgd
-    if problem.trainer.chosen & {"optimizer", "lr"} or not suits_soap(problem.original):
+    if problem.trainer.chosen & {"optimizer", "lr"} or not is_convolutional(problem.original):
         # Without batch statistics, nothing else keeps a step of SGD in bounds.
         return defaults | {"clip": 1.0} if settings.optimizer == "sgd" else defaults
-    share = ROUND_RATE if settings.optimizer == "adamw" and problem.uses_teacher else RELATIVE_RATE
-    rate = share * (steps / 100) ** 0.25 * typical_size([*model.parameters()])
+    if settings.optimizer == "sgd":
+        share = DELICATE if problem.uses_teacher else 1.0
+    else:
+        share = DELICATE_IN_ROUNDS if problem.uses_teacher else DELICATE
+    rate = share * RELATIVE_RATE * (steps / 100) ** 0.25 * typical_size([*model.parameters()])
     return defaults | {"optimizer": "soap", "lr": rate, "schedule": "onecycle", "weight_decay": 0.0}

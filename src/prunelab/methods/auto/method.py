@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from sklearn.metrics import f1_score
 
@@ -111,9 +110,11 @@ def _distilled(problem: Problem, cut: Candidate) -> Candidate:
 
 def _fresh(problem: Problem, shape: MlpShape) -> Candidate | None:
     """Train a fresh network with all that is left, unless that is too little."""
-    trainer, model = problem.trainer, shape.untrained(problem).model
-    turn = Turn(problem.train, fresh_settings(problem, "soap", weight_decay=0.0))
-    steps = trainer.steps_for(model, label_loss, turn, partial(price_of_steps, model, turn))
+    trainer, steps = problem.trainer, problem.trainer.remaining
+    if trainer.allowance:
+        model = shape.untrained(problem).model
+        turn = Turn(problem.train, fresh_settings(problem, "soap", weight_decay=0.0))
+        steps = trainer.steps_for(model, label_loss, turn, price_of_steps(model, turn))
     return train_fresh(problem, shape, steps) if steps else None
 
 
