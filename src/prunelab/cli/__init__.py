@@ -1,5 +1,7 @@
 """The command line. Each command parses, calls the API and prints; torch is imported only then."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
@@ -53,6 +55,10 @@ def _before_any_command(
 
 
 def main() -> None:
+    # Importing and tracing make millions of objects. Collecting as often as Python does, and again at the exit, takes a
+    # quarter of a short command's time.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     # On Windows, redirected output would be in a code page that lacks Δ and most users' labels.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
