@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -133,6 +134,11 @@ def pytest_collection_finish():
     """Tracing makes many short-lived objects, and each full collection would walk all of PyTorch's."""
     gc.freeze()
     gc.set_threshold(100_000)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    item.runtest = partial(savings.with_stack_room, item.runtest)
 
 
 def pytest_runtest_logfinish():

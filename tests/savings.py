@@ -35,3 +35,15 @@ def once_per_import(function):
     """Keep a function's result until another module is imported, which may define operations."""
     kept = cache(lambda module_count, **settings: function(**settings))
     return lambda **settings: kept(len(sys.modules), **settings)
+
+
+def with_stack_room(function):
+    """Call a function with a megabyte of the interpreter's stack to spare.
+
+    CPython maps its stack in pieces of 16 KB, and unmaps each on the way back. Tracing recurses deeply, and spends a
+    tenth of its time on those page faults. A frame of over 1 MB gets a piece of 2 MB, whose rest the callees use.
+    """
+    return function()
+
+
+with_stack_room.__code__ = with_stack_room.__code__.replace(co_stacksize=2**17)

@@ -25,9 +25,8 @@ def test_published_accuracies(cli, real, depth, accuracy):
 
 
 def test_consensus_on_resnet56(cli, real, tmp_path):
-    result = cli.json(
-        "prune", *resnet(real, 56), "--method", "consensus", "--keep", "flops=74%", "--out", tmp_path / "a"
-    )
+    flags = "--method", "consensus", "--keep", "flops=74%", "--no-latency"
+    result = cli.json("prune", *resnet(real, 56), *flags, "--out", tmp_path / "a")
     assert (result["original"]["flops"], len(result["details"]["rounds"])) == (125_485_696, 7)
     assert round(result["flops_reduction_pct"], 2) == 26.32
     assert result["pruned"]["accuracy"] >= 0.865
@@ -82,9 +81,8 @@ def test_no_measurement_of_a_flow_is_left_out(real, name, left_out):
 def test_a_detector_is_trained_and_pruned(cli, real, tmp_path):
     usual = "--data", real / "packets/iot-devices.csv.gz", "--use", "addresses", "--epochs", 15, "--out"
     trained = cli.json("train", "ids-small", *usual, tmp_path / "base")
-    pruned = cli.json(
-        "prune", tmp_path / "base", "--method", "thinet", "--keep", "params=50%", *usual, tmp_path / "small"
-    )
+    flags = "--method", "thinet", "--keep", "params=50%", "--no-latency"
+    pruned = cli.json("prune", tmp_path / "base", *flags, *usual, tmp_path / "small")
     assert min(trained["accuracy"], pruned["pruned"]["accuracy"]) > 0.85
     # Two of the 27 classes have one test row, so each moves macro-F1 by up to 0.037 with the processor's rounding.
     assert min(trained["macro_f1"], pruned["pruned"]["macro_f1"]) > 0.73
