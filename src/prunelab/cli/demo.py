@@ -50,7 +50,9 @@ def _frontier(folder: Path, force: bool, common: Common) -> dict[str, Any]:
     data, settings = load_data("digits"), common.settings()
     model = load_model("resnet20", data, input_shape=[SIDE], seed=common.seed)
     original = train(model, data, epochs=EPOCHS, training={"batch_size": 32}, **settings).artifact
-    found = frontier(original, data, points=POINTS, steps=STEPS, options={"samples": CALIBRATION_SAMPLES}, **settings)
+    # A smaller input would only undo the enlargement, which no user's model has to give.
+    options = {"samples": CALIBRATION_SAMPLES, "resize": False}
+    found = frontier(original, data, points=POINTS, steps=STEPS, options=options, **settings)
     if not found.points:
         raise PrunelabError("The demo found no model that is faster than its original.")
     kept = ([each for each in found.points if each.validation_drop <= 1] or found.points[:1])[-1]
