@@ -10,14 +10,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import stats
 from torch import nn
 
 import prunelab
 from prunelab.cli import printing
 from prunelab.methods.auto.allocation import Allocator, Choices
 from prunelab.methods.auto.curves import Reader, curve_of
-from prunelab.methods.search.drops import drop_with_margin
 from tests import networks
 from tests.c_models import Library, compiled
 from tests.masked_twin import randomised
@@ -240,14 +238,6 @@ def test_widths_are_those_that_runtimes_are_fast_at_unless_told_otherwise(keep, 
     widths = [layer.out_channels for layer in result.model.modules() if isinstance(layer, nn.Conv2d)]
     assert np.gcd.reduce(widths) % multiple == 0
     assert (np.gcd.reduce(widths) % 16 == 0) == (multiple == 16)
-
-
-def test_the_margin_is_near_a_paired_tests_and_never_zero():
-    before, after = torch.rand(2, 4000) < 0.9
-    drop, margin = drop_with_margin(before, after)
-    bound = stats.ttest_rel(before.double(), after.double(), alternative="less").confidence_interval().high
-    assert drop + margin == pytest.approx(100 * bound, abs=0.005)
-    assert drop_with_margin(before[:100], before[:100]) == (0, pytest.approx(1.645))
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import prunelab
 from prunelab.methods.search import rounds
+from prunelab.methods.search.frontier import WIDEST_STEP
 from prunelab.report.frontier import describe_changes
 from tests import simulated_runtime
 from tests.any_models import UNet, smooth_images
@@ -110,8 +111,10 @@ def test_a_split_layer_counts_as_one():
 
 @pytest.mark.slow
 def test_a_small_given_model_gets_as_many_steps_in_its_first_round_as_in_its_last(monkeypatch):
-    steps, after = [], rounds.Search.cut_further
-    monkeypatch.setattr(rounds.Search, "cut_further", lambda *a: steps.append(a[5]) or after(*a))
+    steps, distil = [], rounds.distil
+    monkeypatch.setattr(
+        rounds, "distil", lambda problem, cut: steps.append(problem.trainer.allowed) or distil(problem, cut)
+    )
     prunelab.frontier([mlp(512), mlp(32)], ROWS, points=2, steps=30, **FLOAT)
     assert steps == [15, 15]
     prunelab.frontier(mlp(512), ROWS, points=3, steps=70, **FLOAT)
@@ -119,9 +122,9 @@ def test_a_small_given_model_gets_as_many_steps_in_its_first_round_as_in_its_las
 
 
 def test_the_steps_go_to_the_model_that_leads(monkeypatch):
-    widths, after = [], rounds.Search.cut_further
+    widths, best_cut = [], rounds.best_cut
     monkeypatch.setattr(
-        rounds.Search, "cut_further", lambda *a: widths.append(len(next(a[3].model.parameters()))) or after(*a)
+        rounds, "best_cut", lambda *a: widths.append(len(next(a[0].original.parameters()))) or best_cut(*a)
     )
     found = prunelab.frontier([mlp(512), mlp(32)], ROWS, points=2, steps=30, **FLOAT)
     assert max(widths) == 32
@@ -131,7 +134,7 @@ def test_the_steps_go_to_the_model_that_leads(monkeypatch):
 
 @pytest.mark.slow
 def test_a_point_that_collapses_is_dropped_and_the_others_stand(monkeypatch, capsys):
-    after, calls = rounds.Search.cut_further, []
+    after, calls = rounds.Cutter.cut, []
 
     def second_collapses(*arguments):
         calls.append(cut := after(*arguments))
@@ -139,11 +142,39 @@ def test_a_point_that_collapses_is_dropped_and_the_others_stand(monkeypatch, cap
             next(cut.model.parameters()).data.zero_()
         return cut
 
-    monkeypatch.setattr(rounds.Search, "cut_further", second_collapses)
+    monkeypatch.setattr(rounds.Cutter, "cut", second_collapses)
     found = prunelab.frontier(mlp(), ROWS, points=3, **FLOAT)
     assert "Round 2 of 3: the model collapsed, and is dropped. About" in capsys.readouterr().err
     assert len(calls) == 3
     assert min(each.measurement.accuracy for each in found.points) > 0.9
+
+
+@pytest.mark.slow
+def test_rounds_go_to_the_step_in_which_the_first_and_third_point_are_lost(monkeypatch):
+    def cliff(search, candidate):
+        size = search.size_of(candidate)
+        return (0.0 if size > 0.2 else 8.0) + 1 - size, 0.0
+
+    monkeypatch.setattr(rounds.Search, "drop_of", cliff)
+    monkeypatch.setattr("prunelab.methods.search.frontier.UNTRAINED_SHARE", 0.1)
+    found = prunelab.frontier(mlp(512), ROWS, points=4, **FLOAT)
+    within = max(each.speedup for each in found.points if each.validation_drop <= 1)
+    beyond = min(each.speedup for each in found.points if each.validation_drop > 3)
+    assert 5 / WIDEST_STEP < within < 5 < beyond < WIDEST_STEP * within
+
+
+@pytest.mark.slow
+def test_an_int8_points_last_steps_see_the_rounding(monkeypatch):
+    phases, distil = [], rounds.distil
+
+    def recorded(problem, cut):
+        phases.append((cut.precision.value, problem.trainer.allowed))
+        return distil(problem, cut)
+
+    monkeypatch.setattr(rounds, "distil", recorded)
+    found = prunelab.frontier(mlp(512), ROWS, points=1, steps=50, **FLOAT | {"precision": "int8"})
+    assert phases == [("float32", 40), ("int8", 10)]
+    assert (found.points[-1].artifact.precision, found.points[-1].result.steps) == ("int8", 50)
 
 
 @pytest.mark.slow

@@ -24,8 +24,8 @@ from prunelab.data import DataLike, Samples, Splits
 from prunelab.intrusion.calibration import DetectorPlan
 from prunelab.methods import Problem
 from prunelab.methods.auto.analysis import AutoOptions
-from prunelab.methods.search.drops import ONE_SIDED_95
-from prunelab.methods.search.frontier import Sweep, Swept
+from prunelab.methods.search.accuracy import ONE_SIDED_95
+from prunelab.methods.search.frontier import SMALLER_SIDES, Sweep, Swept
 from prunelab.methods.search.rounds import Trial
 from prunelab.structure.edits.layers import DEPTHS, is_pair, merges_tokens
 from prunelab.structure.modules.running import WEIGHT_LAYERS, clone
@@ -38,15 +38,14 @@ from prunelab.targets.timing import interleaved
 
 # Neighbouring points are about so many points of accuracy apart, and answer about this share of the inputs otherwise.
 USUAL_GAP, USUAL_DISAGREEMENT = 2.0, 0.1
-ALL_CUTS = {"resize": True, "low_rank": True, "merge_tokens": True}
 
 
 @takes(FrontierKeywords)
 def frontier(models: ModelLike | Sequence[ModelLike], data: DataLike, options: Options) -> FrontierResult:
     """Find the fastest model for each accuracy, from the original down to collapse.
 
-    The method is `auto`. Its options `resize`, `low_rank` and `merge_tokens` are on, unless `options` says otherwise.
-    The steps are for all points together, and by default there are none.
+    The method is `auto`. Its option `resize` is on, unless `options` says otherwise.
+    The steps or the time are for all points together.
 
     Args:
         models: One model as for `prune`, or several for one task. The first is the original.
@@ -64,7 +63,9 @@ def frontier(models: ModelLike | Sequence[ModelLike], data: DataLike, options: O
     if not listed:
         raise PrunelabError("Give at least one model.")
     precisions = [options.chosen_precision] if options.precision else list(options.chosen_target.precisions)
-    options = replace(options, options={**ALL_CUTS, **(options.options or {})}, precision=precisions[0], latency=True)
+    options = replace(
+        options, options={"resize": True, **(options.options or {})}, precision=precisions[0], latency=True
+    )
     auto_options, out = cast(AutoOptions, options.method_options), options.out
 
     def claim() -> AbstractContextManager[None]:
@@ -85,11 +86,11 @@ def frontier(models: ModelLike | Sequence[ModelLike], data: DataLike, options: O
             for problem in problems:
                 problem.trainer.journal = first.trainer.journal
             swept = Sweep(problems, auto_options, precisions).run(options.points)
-        if not swept.points:
-            cautions.append("No model was faster than the original without collapsing. Try more steps.")
-            warn(cautions[-1])
 
         points, baselines = _measured(swept, builders, _names(subjects))
+        if not points:
+            cautions.append("No model was faster than the original without collapsing. Try more steps.")
+            warn(cautions[-1])
         seconds = time.perf_counter() - started + first.trainer.journal.earlier_seconds
         steps = first.trainer.spent
         result = FrontierResult(points, baselines, swept.metric, first.target.name, steps, seconds, cautions)
@@ -109,12 +110,15 @@ def _set_up_all(session: Session, subjects: Sequence[Subject]) -> list[ResultBui
         check_validation_data(first, untrained=False)
     val = first.labelled(splits.val)
     test = first.labelled(splits.test.limited(options.limit, options.seed))
+    # The baselines are int8 and the smaller inputs.
+    results = options.points + 1 + len(SMALLER_SIDES)
     builders = []
     for subject, (own, manifest) in zip(subjects, planned, strict=True):
         own = Splits(own.train, _like(val, own.val), _like(test, own.test))
         detection = DetectorPlan.of(subject.with_detector(first.given.manifest.detector), own, options.rates)
         has_classes = subject.class_count is not None
-        builders.append(set_up(session, subject, own, manifest, detection, has_classes, caches_images=True))
+        builder = set_up(session, subject, own, manifest, detection, has_classes, caches_images=True, results=results)
+        builders.append(builder)
     return builders
 
 
@@ -178,8 +182,12 @@ def _measured(
     starts = dict(zip(sources, timings, strict=False))
     times = [timings[0], *timings[len(sources) :]]
     known = {source: builders[source].comparer.given() for source in sources}
+    sizes = {point: timing.median / times[0].median for point, timing in zip(wanted, times, strict=True)}
+    kept_points = swept.without_repeats(sizes)
     found = dict[Trial, FrontierPoint]()
     for point, timing in zip(wanted, times, strict=True):
+        if point not in kept_points and point not in swept.baselines.values():
+            continue
         builder = builders[point.source]
         final = replace(point.candidate, model=clone(point.candidate.model), details={})
         result = builder.build(final, known[point.source], 0.0, PairedTiming(starts[point.source], timing))
@@ -188,7 +196,7 @@ def _measured(
         kept |= {"merges": (len(DEPTHS), 0)} if merges_tokens(final.model) else {}
         speedup = timings[0].median / timing.median
         found[point] = FrontierPoint("", names[point.source], result, speedup, point.drop, kept)
-    ranked = sorted((found[point] for point in swept.points), key=lambda each: each.speedup)
+    ranked = sorted((found[point] for point in kept_points), key=lambda each: each.speedup)
     points = [replace(each, name=f"point-{number}") for number, each in enumerate(ranked, 1)]
     return points, [replace(found[point], name=name) for name, point in swept.baselines.items()]
 

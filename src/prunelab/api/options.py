@@ -139,15 +139,13 @@ class Options(PruneKeywords, FrontierKeywords, TrainKeywords, EvaluateKeywords):
         return not (self.keep or self.max_drop is not None or self.method_options.sets_size or only_quantises)
 
     def check_budget(self) -> None:
-        """Refuse a budget that is missing, or that the method or the target does not take."""
+        """Refuse a budget that the method or the target does not take."""
         method, has_size = self.chosen_method, self.method_options.sets_size
         if self.max_drop is not None and (self.keep or has_size):
             raise PrunelabError("`--max-drop` finds the size by itself. Give it or a size, not both.")
         if self.max_drop is not None and not 0 < self.max_drop < 100:
             raise PrunelabError(f"`--max-drop` is in points of accuracy, above 0 and below 100, not {self.max_drop:g}.")
         method.check(self.limits)
-        if self.sets_no_size:
-            raise PrunelabError("Say what should remain, as in `--keep flops=50%`.")
         target, kinds = self.chosen_target, {limit.kind for limit in self.limits}
         if self.target is None and "ram" not in kinds:
             return

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-from prunelab.api.comparing import Comparer, PairedTiming, warn_of_speed
+from prunelab.api.comparing import Comparer, PairedTiming, warn_if_busy, warn_of_speed
 from prunelab.api.options import Options
 from prunelab.api.results import PruneResult, finished, has_collapsed
 from prunelab.artifact import Manifest
@@ -52,7 +52,11 @@ class ResultBuilder:
             if timing is None:
                 limits = problem.budget.of_kind("latency")
                 timing = PairedTiming.run(self.timer, problem.given.deployed(), final.deployed(), limits)
-                warn_of_speed(timing, budget, final.precision)
+                if self.options.max_drop is not None and not budget.limits:
+                    # The search has said that it changed nothing.
+                    warn_if_busy(timing.given, timing.pruned)
+                else:
+                    warn_of_speed(timing, budget, final.precision)
             comparison = self.comparer.with_times(comparison, compared_with, timing, self.timer)
             if comparison.speedup is None:
                 final.details["speedup_over_given"] = timing.speedup

@@ -1,12 +1,15 @@
-"""Pruning a model to a budget: `prune`."""
+"""Pruning a model to a budget, or as far as it goes within a drop: `prune`."""
 
 import time
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from prunelab.api.keywords import PruneKeywords
 from prunelab.api.options import Options, takes
+from prunelab.api.outcome import ResultBuilder
 from prunelab.api.problems import check_task, set_up
 from prunelab.api.reading import ModelLike
 from prunelab.api.results import PruneResult
@@ -15,17 +18,25 @@ from prunelab.data import DataLike
 from prunelab.evaluation.history import History
 from prunelab.intrusion.calibration import DetectorPlan
 from prunelab.methods import Candidate
+from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.methods.problem import Problem
 from prunelab.methods.recovery import solve
-from prunelab.methods.search.max_drop import prune_within_drop
+from prunelab.methods.search.alternatives import advice_on
+from prunelab.methods.search.max_drop import Goal, prune_within_drop
 from prunelab.structure.modules.tensors import named_tensors
 from prunelab.support.console import note
 from prunelab.support.distributed import broadcast
+from prunelab.support.errors import PrunelabError
+
+# The points that may go when there is no budget.
+DEFAULT_DROP = 1.0
 
 
 @takes(PruneKeywords)
 def prune(model: ModelLike, data: DataLike, options: Options) -> PruneResult:
-    """Prune a copy of a model to a budget, and measure it beside the original. By default it does not train.
+    """Prune a copy of a model, and measure it beside the original.
+
+    With no budget, the result is the fastest model that loses at most one point on validation data.
 
     Args:
         model: An `nn.Module`, an `Artifact`, or a name or folder as for `load_model`.
@@ -38,6 +49,9 @@ def prune(model: ModelLike, data: DataLike, options: Options) -> PruneResult:
         23
     """
     options.check_pruning()
+    asked = options
+    if options.sets_no_size:
+        options = _within_one_point(options)
     with Session.open(options) as session:
         subject = session.subject(model, session.read([model], data))
         check_task(subject, options)
@@ -53,11 +67,13 @@ def prune(model: ModelLike, data: DataLike, options: Options) -> PruneResult:
             has_classes = subject.class_count is not None
         results = set_up(session, subject, splits, manifest, detection, has_classes)
         problem = results.problem
+        goal = _default_goal(results) if asked.sets_no_size else _asked_goal(options)
 
-        with session.resumable(subject, problem.trainer, problem.val, *results.run_key(), detection.detector):
+        with session.resumable(subject, problem.trainer, problem.val, *results.run_key(), detection.detector, goal):
             started = time.perf_counter()
-            candidate = _solved(problem, options)
+            candidate = _solved(problem, options, goal)
             seconds = time.perf_counter() - started + problem.trainer.journal.earlier_seconds
+            candidate.details |= _advice(results, candidate)
             if problem.untrained and options.original is None:
                 candidate.details["control_history"] = _train_control(problem)
                 control = replace(subject, model=problem.original).with_detector(None)
@@ -65,12 +81,52 @@ def prune(model: ModelLike, data: DataLike, options: Options) -> PruneResult:
         return results.build(candidate, options.original, seconds)
 
 
-def _solved(problem: Problem, options: Options) -> Candidate:
+def _within_one_point(options: Options) -> Options:
+    """Return what a call with no budget stands for."""
+    if options.val_metric is not None:
+        raise PrunelabError("A val_metric has units of its own. Say how much of it may go with `--max-drop`.")
+    return replace(options, max_drop=DEFAULT_DROP, latency=options.latency or "auto")
+
+
+def _asked_goal(options: Options) -> Goal | None:
+    return None if options.max_drop is None else Goal(options.max_drop, options.searches_by_time)
+
+
+def _default_goal(results: ResultBuilder) -> Goal:
+    """Return the goal of a call with no budget, and say what it is."""
+    options, target = results.options, results.problem.target
+    method, is_timed = options.chosen_method, results.timer is not None and "latency" in target.resources
+    if is_timed and "latency" in method.budgets:
+        note(f"There is no budget, so this finds the fastest model within one point, as timed in {target.name}.")
+        return Goal(DEFAULT_DROP, True, is_default=True, tries_int8=options.precision is None)
+    cause = f"{method.name} cannot aim at a time" if is_timed else f"{target.name} does not time this model here"
+    size = "weights" if "weights" in method.budgets else "FLOPs"
+    note(f"There is no budget, and {cause}, so this finds the model with the fewest {size} within one point.")
+    return Goal(DEFAULT_DROP, False, is_default=True)
+
+
+def _advice(results: ResultBuilder, candidate: Candidate) -> dict[str, Any]:
+    """Measure the alternatives to `auto`'s result, if that is timed and was cut for speed. A study has its rivals."""
+    options, problem = results.options, results.problem
+    own, kinds = options.method_options, {limit.kind for limit in options.limits}
+    is_for_speed = bool(kinds) and kinds <= {"flops", "latency"} and "latency" in problem.target.resources
+    if not (isinstance(own, AutoOptions) and is_for_speed and results.timer) or options.original is not None:
+        return {}
+    with _generators_kept(problem):
+        return advice_on(problem, own, candidate)
+
+
+def _generators_kept(problem: Problem) -> AbstractContextManager[None]:
+    device = problem.example.device
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
+def _solved(problem: Problem, options: Options, goal: Goal | None) -> Candidate:
     """Run the method or the search. The random generators are put back, so that a control gets the same batches."""
-    method, own, device = options.chosen_method, options.method_options, problem.example.device
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        if options.max_drop is not None:
-            candidate = prune_within_drop(problem, method, own, options.max_drop, options.searches_by_time)
+    method, own = options.chosen_method, options.method_options
+    with _generators_kept(problem):
+        if goal:
+            candidate = prune_within_drop(problem, method, own, goal)
         else:
             candidate = solve(problem, lambda each: method.run(each, own))
             is_whole = not candidate.edits and candidate.data is problem.given.data

@@ -163,10 +163,12 @@ def comparison(result: dict[str, Any]) -> None:
 
 
 def pruning(result: dict[str, Any]) -> None:
+    from prunelab.api.summary import counted_points, search_summary
+
     comparison(result)
     budget = result["budget"]
     search = result["details"].get("max_drop")
-    asked = f"a drop of at most {search['points']:g} points" if search else ", ".join(budget["requested"])
+    asked = f"a drop of at most {counted_points(search['points'])}" if search else ", ".join(budget["requested"])
     shares = {kind: percent for kind, percent in budget["achieved_pct"].items() if kind != "latency_ms"}
     achieved = ", ".join(f"{kind}={percent:.2f}%" for kind, percent in shares.items())
     for kind, noun in (("flash", "flash"), ("ram", "RAM")):
@@ -190,3 +192,5 @@ def pruning(result: dict[str, Any]) -> None:
             f"only store them, and {layers['float32']} stay in float32"
         )
     typer.echo(f"{result['method']} took {result['steps']:,} steps and {result['seconds']:.1f} s")
+    for paragraph in search_summary(result["details"]):
+        typer.echo(f"\n{paragraph}")

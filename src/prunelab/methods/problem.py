@@ -224,13 +224,13 @@ class Problem:
         trainer = replace(self.trainer.part(1), feed=given.data.train)
         return replace(self, given=given, trainer=trainer, uses_teacher=True)
 
-    def continuing_from(self, last: Candidate, steps: int = 0, limits: tuple[Limit, ...] = ()) -> "Problem":
-        """Return the problem of cutting a candidate further, in float32, with steps and a budget of its own."""
+    def continuing_from(self, last: Candidate, share: float = 0, limits: tuple[Limit, ...] = ()) -> "Problem":
+        """Return the problem of cutting a candidate further, in float32, with a share of the training that is left."""
         return replace(
             self,
             given=Candidate.of(last.model, last.data),
             budget=Budget(limits, measure_cost(last.model, last.data.example)),
-            trainer=replace(self.trainer.another(steps), feed=last.data.train),
+            trainer=replace(self.trainer.part(share), feed=last.data.train),
             precision=NumberFormat.FLOAT32,
             uses_teacher=True,
         )

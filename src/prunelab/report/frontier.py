@@ -4,15 +4,15 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from prunelab.api.summary import counted_points
 from prunelab.evaluation.figures import title_of
+from prunelab.methods.search.frontier import DROPS
 from prunelab.report.figures import Charts, Figure, Mark
 from prunelab.report.section import Section
 from prunelab.report.tables import Column, Table, Value
 from prunelab.targets.converting import FileTarget
 from prunelab.targets.registry import TARGETS
 
-# The drops in accuracy, in points, for which the answer names the fastest point.
-DROPS = (1, 3)
 WORST_CLASSES = 3
 ADDED = {"splits": "{:,} split in two", "merges": "tokens merged at up to {} depths"}
 FILES = {"onnx": "model.onnx", "c": "model-c"}
@@ -37,10 +37,9 @@ def frontier_answers(content: dict[str, Any]) -> list[str]:
         within = [each for each in content["points"] if each["validation_drop"] <= most]
         if within:
             best = within[-1]
-            unit = "points" if most > 1 else "point"
             found.setdefault(
                 best["name"],
-                f"Within {most} {unit} on validation data, the fastest is {best['name']}: "
+                f"Within {counted_points(most)} on validation data, the fastest is {best['name']}: "
                 f"{best['speedup']:.3g}x faster, with a test {key.replace('_', ' ')} of "
                 f"{best[key] or 0:.1%} against {original[key] or 0:.1%}.",
             )

@@ -10,6 +10,7 @@ from typing import Any, get_args
 import jinja2
 
 from prunelab.api.frontier_folder import is_frontier, read_frontier
+from prunelab.api.summary import search_summary
 from prunelab.artifact import Manifest, is_artifact
 from prunelab.artifact.folder import MANIFEST
 from prunelab.artifact.manifest import read_manifest
@@ -133,6 +134,8 @@ def _of_results(source: Path, interval: str | None) -> Content:
             answers = [text for setting in settings for text in answer.answers(setting)]
         else:
             answers = [outputs.answer(manifest)]
+        if manifest:
+            answers += search_summary(manifest.measurements.get("details", {}))
         chapters = _chapters(results, settings, manifest)
     index = results.index
     seeds = len({cell.seed for cell in index.cells if cell.kind != "search"})

@@ -1,22 +1,24 @@
 """What a candidate has lost on validation data, by the first metric that applies."""
 
-import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import TypeAlias
 
-from torch import Tensor, nn
+from torch import nn
 
 from prunelab.data import ArrayPreprocessing, Feed
 from prunelab.evaluation.fidelity import nearness
 from prunelab.evaluation.figures import labelled_metrics
-from prunelab.evaluation.measurement import predictions
+from prunelab.evaluation.measurement import class_logits
 from prunelab.methods.problem import Candidate, Problem
+from prunelab.methods.search.accuracy import counted_drop, estimated_drop
 from prunelab.structure.edits.resizing import resizing_inputs
 from prunelab.support.console import note
 from prunelab.tasks.metrics import Metric, finite
 
-ONE_SIDED_95 = 1.645
+# The validation samples that a judge reads, at a candidate's input size.
+ValidationOf: TypeAlias = Callable[[Candidate], Feed]
 
 
 @dataclass(frozen=True)
@@ -28,22 +30,20 @@ class Judge:
     drop_of: Callable[[Candidate], tuple[float, float]]
 
 
-def judge_of(problem: Problem) -> Judge:
-    """Return the first judge that applies."""
-    return _by_val_metric(problem) or _by_samples(problem) or _by_labels(problem) or _by_likeness(problem)
+def judge_of(problem: Problem, most: int | None = None) -> Judge:
+    """Return the first judge that applies. One that reads the validation samples itself takes at `most` so many."""
 
+    def val_of(candidate: Candidate) -> Feed:
+        val = candidate.data.val
+        return val.over(val.samples.limited(most, problem.seed))
 
-def drop_with_margin(before: Tensor, after: Tensor) -> tuple[float, float]:
-    """Return the drop in points and its margin, given which samples each model gets right.
-
-    The margin is for a paired difference. Only the samples on which the two differ add to it, and one more is
-    assumed, so that a small set on which they happen to agree does not pass for certainty.
-    """
-    count = len(before)
-    lost = int((before & ~after).sum())
-    gained = int((after & ~before).sum())
-    deviation = math.sqrt(lost + gained + 1 - (lost - gained) ** 2 / count)
-    return 100 * (lost - gained) / count, 100 * ONE_SIDED_95 * deviation / count
+    return (
+        _by_val_metric(problem)
+        or _by_criterion(problem)
+        or _by_classes(problem, val_of)
+        or _by_labels(problem, val_of)
+        or _by_likeness(problem, val_of)
+    )
 
 
 def _by_val_metric(problem: Problem) -> Judge | None:
@@ -59,31 +59,40 @@ def _by_val_metric(problem: Problem) -> Judge | None:
     return Judge("val_metric", baseline, drop_of)
 
 
-def _by_samples(problem: Problem) -> Judge | None:
-    """Judge by the share of samples that pass the problem's criterion, or else that get their class."""
+def _by_criterion(problem: Problem) -> Judge | None:
+    """Judge by the share of samples that pass the problem's criterion."""
     criterion = problem.criterion
-    if criterion is None and not problem.given.data.has_classes:
+    if criterion is None:
         return None
-
-    def passes(model: nn.Module, val: Feed) -> Tensor:
-        return criterion.passes(model, val) if criterion else predictions(model, val) == problem.val.samples.labels
-
-    before = passes(problem.original, problem.val)
+    before = criterion.passes(problem.original, problem.val)
 
     def drop_of(candidate: Candidate) -> tuple[float, float]:
-        return drop_with_margin(before, passes(candidate.shipped(problem.target), candidate.data.val))
+        return counted_drop(before, criterion.passes(candidate.shipped(problem.target), candidate.data.val))
 
-    return Judge(criterion.name if criterion else "accuracy", 100 * float(before.float().mean()), drop_of)
+    return Judge(criterion.name, 100 * float(before.float().mean()), drop_of)
 
 
-def _by_labels(problem: Problem) -> Judge | None:
+def _by_classes(problem: Problem, val_of: ValidationOf) -> Judge | None:
+    """Judge by the share of samples that get their class."""
+    if not problem.given.data.has_classes:
+        return None
+    val = val_of(problem.given)
+    before, labels = class_logits(problem.original, val), val.samples.labels
+
+    def drop_of(candidate: Candidate) -> tuple[float, float]:
+        return estimated_drop(before, class_logits(candidate.shipped(problem.target), val_of(candidate)), labels)
+
+    return Judge("accuracy", 100 * float((before.argmax(1) == labels).float().mean()), drop_of)
+
+
+def _by_labels(problem: Problem, val_of: ValidationOf) -> Judge | None:
     """Judge by the first of the task's metrics that the labels give."""
 
     def deciding(model: nn.Module, val: Feed) -> dict[str, tuple[Metric, float]]:
         values = ((metric, finite(metric.value())) for metric in labelled_metrics(model, val, problem.task))
         return {each.name: (each, each.points(value)) for each, value in values if each.decides and value is not None}
 
-    found = deciding(problem.original, problem.val)
+    found = deciding(problem.original, val_of(problem.given))
     if not found:
         return None
     original, baseline = next(iter(found.values()))
@@ -93,7 +102,7 @@ def _by_labels(problem: Problem) -> Judge | None:
         return None
 
     def drop_of(candidate: Candidate) -> tuple[float, float]:
-        own = deciding(candidate.shipped(problem.target), candidate.data.val)
+        own = deciding(candidate.shipped(problem.target), val_of(candidate))
         if original.name not in own:
             return baseline, 0.0
         metric, points = own[original.name]
@@ -102,9 +111,9 @@ def _by_labels(problem: Problem) -> Judge | None:
     return Judge(original.name, baseline, drop_of)
 
 
-def _by_likeness(problem: Problem) -> Judge:
+def _by_likeness(problem: Problem, val_of: ValidationOf) -> Judge:
     """Judge by the task's first likeness to the original, or else by the outputs' largest relative error."""
-    original, val, task = problem.original, problem.val, problem.task
+    original, val, task = problem.original, val_of(problem.given), problem.task
 
     def drop_of(candidate: Candidate) -> tuple[float, float]:
         model = candidate.shipped(problem.target)

@@ -1,0 +1,43 @@
+"""What a result says of its validation data, in words: a search's drop, and what to do if there was little to spare."""
+
+from typing import Any
+
+
+def counted_points(points: float) -> str:
+    return f"{points:g} point{'s' * (points != 1)}"
+
+
+def search_summary(details: dict[str, Any]) -> list[str]:
+    """Return the paragraphs that end the printed summary, and that follow the report's answer."""
+    search, spare = details.get("max_drop", {}), details.get("little_to_spare")
+    paragraphs = [_drop(search)] if search.get("drop_pp") or search.get("margin_pp") else []
+    return [*paragraphs, _little_to_spare(spare)] if spare else paragraphs
+
+
+def _drop(search: dict[str, Any]) -> str:
+    drop, margin, samples = search["drop_pp"], search["margin_pp"], search["validation_samples"]
+    if search["of"] == "val_metric":
+        return f"The val_metric changes by {-drop:+z.3g}."
+    text = f"On {samples:,} validation samples, the result {_loses(drop, search['of'])}."
+    if drop + margin > search["points"]:
+        text += f" So few cannot rule out a loss of {drop + margin:.1f}. More of them, with --val, narrow that."
+    return text
+
+
+def _little_to_spare(found: dict[str, Any]) -> str:
+    cut = found["cut"]
+    text = (
+        f"This model has little to spare: cut to run {cut['speedup']:.2f}x faster, it "
+        f"{_loses(cut['drop_pp'], found['of'])} on validation data."
+    )
+    for each in found["better"]:
+        text += (
+            f" With {each['name']}, it runs {each['speedup']:.2f}x faster and {_loses(each['drop_pp'])}: use "
+            f"{each['flags']}{'' if '--keep' in each['flags'] else ', with no budget'}."
+        )
+    return text
+
+
+def _loses(drop: float, metric: str = "") -> str:
+    of = f" of {metric.replace('_', ' ')}" if metric else ""
+    return f"{'gains' if round(drop, 2) < 0 else 'loses'} {abs(drop):.2f} points{of}"
