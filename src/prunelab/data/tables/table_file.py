@@ -4,12 +4,13 @@ import codecs
 import csv
 import glob
 import gzip
+import os
 import re
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -115,6 +116,14 @@ ROWS_PER_CHUNK = 2**14
 SUFFIXES = {".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq", ".log", ".labeled", ".arff", ".jsonl", ".ndjson", ".json"}
 MOST_COLUMNS, MOST_BLANK_LINES = 50_000, 2**20
 NO_DOWNLOADS = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+
+
+@cache
+def _database(threads: int, process: int) -> duckdb.DuckDBPyConnection:
+    """Open an empty database, which takes longer than most queries. A forked `process` lacks its parent's threads."""
+    settings = {"threads": threads, "temp_directory": "", "enable_external_file_cache": False}
+    config: dict[str, Any] = NO_DOWNLOADS | settings
+    return duckdb.connect(config=config)
 
 
 class TableFile:
@@ -287,13 +296,14 @@ class TableFile:
 
     @contextmanager
     def _query(self, sql: str) -> Iterator[Any]:
-        config: dict[str, Any] = NO_DOWNLOADS | {"threads": torch.get_num_threads(), "temp_directory": ""}
         try:
-            with closing(duckdb.connect(config=config)) as connection:
+            with closing(_database(torch.get_num_threads(), os.getpid()).cursor()) as connection:
                 yield self._run(connection, sql)
                 if self._has_rejects:
                     self._require_only_blanks_skipped(connection)
         except (duckdb.Error, OSError) as error:
+            # An internal error leaves a database unusable.
+            _database.cache_clear()
             raise PrunelabError(self._explain(error)) from error
 
     def _run(self, connection: Any, sql: str) -> Any:
