@@ -14,6 +14,8 @@ from prunelab import PrunelabError
 from prunelab.api.options import Options
 from prunelab.api.subject import Subject
 from prunelab.tasks.classify import softened_divergence
+from tests.any_models import batches_for, encoder
+from tests.masked_twin import randomised
 from tests.networks import digit_tensors, fitted
 from tests.pipeline.test_resuming import same_weights, steps_of, stopped  # noqa: F401
 
@@ -77,6 +79,13 @@ def test_a_model_that_cannot_be_trained_is_pruned_all_the_same(monkeypatch, caps
     monkeypatch.setattr(torch.Tensor, "backward", refuse)
     assert same_weights(pruned(), without)
     assert "cannot be trained, and stays as it was: the derivative" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_an_encoder_takes_its_steps_on_batches_of_several_lengths(monkeypatch):
+    monkeypatch.setattr("prunelab.methods.auto.distilling.NEAR_ENOUGH", 0)
+    model = randomised(encoder("RobertaModel", num_hidden_layers=2))
+    assert prunelab.prune(model, batches_for(model), keep="flops=50%", options={"samples": 32}).steps > 0
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ class Hint(ABC):
     """A module of the pruned model, and the original's whose `kept` channels it should give.
 
     Once the original has run on `batch` and then the pruned model, `error` over `power` is their relative error.
+    Without a `batch`, as in validation, it does nothing.
     """
 
     student: nn.Module
@@ -38,14 +39,16 @@ class Hint(ABC):
     _target: Tensor | None = None
 
     def see_teacher(self, module: nn.Module, args: Any, output: Tensor) -> None:
+        if self.batch is None:
+            return
         # Both make a copy, which an activation in place cannot change.
         vectors = self._channels_last(output)
         self._target = vectors.clone() if len(self.kept) == vectors.shape[-1] else vectors[..., self.kept]
 
     def see_student(self, module: nn.Module, args: Any, kwargs: Mapping[str, Any], output: Tensor) -> None:
         if self._target is not None:
-            target, self._target = self._target, None
-            self.error, self.power = self._compared(self._channels_last(output), target, kwargs)
+            self.error, self.power = self._compared(self._channels_last(output), self._target, kwargs)
+            self.batch = self._target = None
 
     @abstractmethod
     def _channels_last(self, output: Tensor) -> Tensor: ...

@@ -54,7 +54,7 @@ def distil(problem: Problem, candidate: Candidate) -> Candidate:
     try:
         train(problem, candidate)
         fault = "its loss did not stay finite" if trainer.diverged else None
-    except (RuntimeError, TypeError, ValueError) as error:
+    except Exception as error:  # a model, a task or a Dataset fails in any way it likes
         fault = first_line(error)
     if fault:
         note(f"The model cannot be trained, and stays as it was: {fault}.")
