@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from prunelab.data import Feed, Samples
 from prunelab.data.batch import Batch, Inputs
 from prunelab.evaluation.measurement import predictions
+from prunelab.structure.modules.running import CONVOLUTIONS, record_calls
 from prunelab.support.errors import PrunelabError
 from prunelab.tasks import Classify, Task
 
@@ -19,6 +20,9 @@ FEWEST_SAMPLES, USUAL_SAMPLES, MOST_SAMPLES = 384, 1024, 8192
 LEAST_FLOPS, MOST_FLOPS = 5e10, 7e11
 # A pass with gradients takes the inputs that so many FLOPs pay for.
 GRADIENT_FLOPS, FEWEST_WITH_GRADIENTS = 2e11, 128
+# A late convolution has long rows and few positions. With fewer rows for each column than this, its channels seem to
+# follow from each other, and go too readily: ResNet-18 loses a fifth more on 128 images than on 640.
+NEEDED_ROWS_PER_COLUMN, NEEDED_FLOPS = 7, 1.2e12
 # A rough repair takes those that so many FLOPs pay for, and at most one in so many.
 ROUGH_FLOPS, ROUGH_SHARE, FEWEST_ROUGH = 1e11, 6, 64
 # Enough batches for some to be held out of each fit.
@@ -46,15 +50,18 @@ class Calibration:
     length_share: float = 1.0
     # The model's, for one input.
     flops: int = 1
+    # The inputs that the covariances of its convolutions need, as far as they can be afforded.
+    needed: int = 0
     # Whether the repair may cut corners, as it does to compare plans.
     is_rough: bool = False
 
     @classmethod
     def of(cls, model: nn.Module, train: Feed, flops: int, task: Task, seed: int, samples: int | None) -> "Calibration":
         """Choose distinct training inputs: so many `samples`, or as many as the model's `flops` afford."""
-        count = samples or _affordable(max(flops, 1), fewest(train, FEWEST_SAMPLES))
-        count = min(count, max(2, MOST_VALUES // math.prod(train.shape)))
         example, share = train.example(), 1.0
+        needed = int(min(_needed(model, example), NEEDED_FLOPS / max(flops, 1), USUAL_SAMPLES))
+        count = samples or max(_affordable(max(flops, 1), fewest(train, FEWEST_SAMPLES)), needed)
+        count = min(count, max(2, MOST_VALUES // math.prod(train.shape)))
         pool = train.over(train.samples.limited(POOL * count, seed))
         lengths = None if Batch.of(example).mask is None else pool.lengths()
         if lengths is not None:
@@ -76,12 +83,12 @@ class Calibration:
         size = max(2, min(max(feed.inference_batch(), fewest(feed, FEWEST_IN_BATCH)), len(feed) // FEWEST_BATCHES))
         # With as many inputs as tokens, an activation would not show which of the two comes first.
         is_square = size > 2 and feed.samples.store.shape()[:1] == (size,)
-        return cls(feed, size - is_square, share, flops)
+        return cls(feed, size - is_square, share, flops, needed)
 
-    def for_gradients(self, flops: int | None = None) -> "Calibration":
+    def for_gradients(self, flops: int | None = None, least: int = 0) -> "Calibration":
         """Return the batches for a costlier pass, with gradients. `flops` are those of a model that is cut already."""
         affordable = int(GRADIENT_FLOPS / max((flops or self.flops) * self.length_share, 1))
-        return self.first(max(fewest(self.feed, FEWEST_WITH_GRADIENTS), affordable))
+        return self.first(max(fewest(self.feed, FEWEST_WITH_GRADIENTS), affordable, least))
 
     def rough(self) -> "Calibration":
         """Return the batches for a repair that only has to tell a good plan from a bad one."""
@@ -107,6 +114,17 @@ class Calibration:
 def fewest(feed: Feed, usual: int) -> int:
     """Scale down the `usual` least number of inputs, where an image is large enough to stand for several."""
     return round(usual * min(max(USUAL_VALUES / math.prod(feed.shape), 1 / 8), 1))
+
+
+def _needed(model: nn.Module, example: Inputs) -> float:
+    """Count the inputs that give each convolution enough rows. One that sees a single position is a Linear layer."""
+    counts = [0.0]
+    for call in record_calls(model, example):
+        if isinstance(call.module, CONVOLUTIONS) and call.output is not None:
+            columns, positions = call.module.weight[0].numel(), math.prod(call.output.shape[2:])
+            if positions > 1:
+                counts.append(NEEDED_ROWS_PER_COLUMN * columns / positions)
+    return max(counts)
 
 
 def _affordable(flops: float, least: int) -> int:

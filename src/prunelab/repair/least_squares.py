@@ -68,7 +68,9 @@ def solve(problem: Regression, mask: Tensor | None = None) -> tuple[Tensor, Tens
     constant = distributed.all_reduce(shares @ problem.errors)[:, None]
     problem.errors.sub_(constant)
     changes = []
-    blocks = rows.split(BLOCK_COLUMNS, 2) if rows.shape[2] > MOST_COLUMNS else [rows]
+    most = BLOCK_COLUMNS if problem.is_rough else MOST_COLUMNS
+    # Blocks of equal size, so that none is so short that it is fitted in another way.
+    blocks = rows.chunk(math.ceil(rows.shape[2] / BLOCK_COLUMNS), 2) if rows.shape[2] > most else [rows]
     for block in blocks:
         change, further = _solve_block(replace(problem, rows=block), roots, shares, last=block is blocks[-1])
         changes.append(change)

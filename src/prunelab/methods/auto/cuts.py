@@ -23,11 +23,16 @@ from prunelab.structure.channels.cost_model import Remainder
 from prunelab.structure.edits.kinds import Edit, SplitLayer
 from prunelab.structure.edits.resizing import Shape
 from prunelab.structure.graph.capturing import capture, counterparts
+from prunelab.structure.graph.plain_chain import plain_chain
 from prunelab.structure.modules.running import inside
 from prunelab.support.memory import return_freed_memory
 from prunelab.training.journal import Journal, State
 
 Estimators: TypeAlias = Mapping[str, Callable[[Remainder], np.ndarray]]
+
+# Where the trials start, and what holds without them: the logarithm of the factor on the earliest cut's estimate. The
+# layers after a cut are refitted, and make up for some of it.
+EARLY_PRIOR = -1.0
 
 
 @dataclass(frozen=True)
@@ -60,13 +65,17 @@ class Cuts:
             holds = partial(_among, modules=self._layers[place])
             self._within[place] = [bool(layers) and all(map(holds, layers)) for layers in self._layers]
             self._within[place, place] = False
+        self._earliness = np.array([_earliness(layers, analysis) for layers in self._layers])
+        # The estimates hold for a plain chain.
+        self.is_chain = plain_chain(analysis.graph) is not None
+        self._priors = np.exp(self._earliness * (0 if self.is_chain else EARLY_PRIOR))
         # Until they are measured, units go in their own order and lose nothing.
         self._curves = [LossCurve(np.arange(size), np.zeros(size + 1)) for size in (levels[0] for levels in whole)]
         self.is_measured = False
 
     def choices(self, widths: Widths, estimators: Estimators) -> Choices:
         analysis = self.analysis
-        losses = [curve.losses[::-1] for curve in self._curves]
+        losses = [curve.losses[::-1] * factor for curve, factor in zip(self._curves, self._priors, strict=True)]
 
         def sizes(plans: np.ndarray) -> dict[str, np.ndarray]:
             remainder = self.remainder(plans)
@@ -77,16 +86,9 @@ class Cuts:
 
     def traits(self) -> np.ndarray:
         """Return, as (places, traits), what may make an estimate wrong: how early the cut is, and each kind of cut."""
-        analysis = self.analysis
-        earliness = np.zeros(len(self._layers))
-        for place, layers in enumerate(self._layers):
-            if layers:
-                later = analysis.layers_after(_among(layer, layers) for layer in analysis.layers)
-                # From -1 at the outputs to 1 at the inputs.
-                earliness[place] = 2 * later / max(len(analysis.layers), 1) - 1
         places = np.arange(len(self._layers))
         kinds = [(part.start <= places) & (places < part.stop) for part in self._parts]
-        return np.column_stack([earliness, *filter(np.any, kinds)])
+        return np.column_stack([self._earliness, *filter(np.any, kinds)])
 
     def reach(self, widths: Widths) -> Remainder:
         """Return what is left by each plan that cuts one place, and by the one that narrows them all most."""
@@ -173,7 +175,7 @@ class Cuts:
         priced = {op.owner for op in analysis.ops.values()}
         # The readers of channels that cannot be refitted.
         others = [consumer for consumer in analysis.map.consumers() if consumer.node not in analysis.ops]
-        calibration = self.calibration.for_gradients(analysis.map.full_cost.flops)
+        calibration = self.calibration.for_gradients(analysis.map.full_cost.flops, self.calibration.needed)
         watchers = [watcher for decision in self._decisions for watcher in decision.watchers(batched)]
         unfitted = {(batched[each.source], each.axis) for each in others}
         return_freed_memory(cycles=True)
@@ -198,6 +200,14 @@ class Cuts:
         curves = [curve for decision in self._decisions for curve in decision.curves(evidence)]
         tensors = [(torch.from_numpy(curve.order), torch.from_numpy(curve.losses)) for curve in curves]
         return {"curves": tensors, "importance": importance, "sensitivity": sensitivity}
+
+
+def _earliness(layers: Sequence[str], analysis: Analysis) -> float:
+    """Return where a cut in these layers is, from -1 at the outputs to 1 at the inputs. One of no layers is at 0."""
+    if not layers:
+        return 0.0
+    later = analysis.layers_after(_among(layer, layers) for layer in analysis.layers)
+    return 2 * later / max(len(analysis.layers), 1) - 1
 
 
 def _among(name: str, modules: Sequence[str]) -> bool:

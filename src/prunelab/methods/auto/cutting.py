@@ -20,7 +20,6 @@ from prunelab.repair.calibration import FEW_SAMPLES
 from prunelab.structure.blocks.chains import find_chains
 from prunelab.structure.edits.kinds import LinearLayer, ReplaceLayers, SplitLayer
 from prunelab.structure.edits.layers import merges_tokens
-from prunelab.structure.graph.plain_chain import plain_chain
 from prunelab.structure.modules.running import channels_last, runs
 from prunelab.support.console import note, warn
 from prunelab.support.errors import OutOfReachError
@@ -32,7 +31,7 @@ DEPTH_SHARE = 0.4
 # The repair is checked on the validation inputs that so many FLOPs pay for.
 CHECK_FLOPS, FEWEST_CHECKED, MOST_CHECKED = 3e10, 16, 48
 # Plans are tried while their rough repairs stay within so many FLOPs, and judged on the inputs that so many pay for.
-MOST_PLANS, TRIAL_FLOPS = 6, 1e12
+MOST_PLANS, TRIAL_FLOPS = 6, 5e11
 JUDGING_FLOPS, FEWEST_JUDGED, MOST_JUDGED = 1e11, 48, 384
 # Where the scores are saturated, divergences this small are noise.
 ROUNDING = 2e-6
@@ -73,7 +72,7 @@ def shallower(cuts: Cuts, problem: Problem) -> Iterator[Candidate]:
     """Yield versions with evenly spaced hidden layers, each refitted to take over the run of layers before it."""
     graph = cuts.analysis.graph
     chains = find_chains(graph)
-    if plain_chain(graph) is None or len(chains) != 1:
+    if not cuts.is_chain or len(chains) != 1:
         return
     *hidden, head = chains[0]
     depth, last = len(hidden), len(hidden) - 1
@@ -135,8 +134,8 @@ def best_cut(problem: Problem, variants: list[DepthVariant], options: AutoOption
 def _most_plans(cuts: Cuts, meters: Meters) -> int:
     """Return how many plans are worth trying."""
     analysis, calibration = cuts.analysis, cuts.calibration
-    # The estimates hold for a plain chain, whose depths are compared instead.
-    if plain_chain(analysis.graph) is not None:
+    # A plain chain's depths are compared instead.
+    if cuts.is_chain:
         return 1
     if analysis.options.plans:
         return analysis.options.plans

@@ -8,6 +8,7 @@ given how uncertain θ still is. This is Bayesian optimisation with a lower conf
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from prunelab.methods.auto.cuts import Cut, Cuts
 SHARED_ERROR, TRAIT_ERROR, NOISE = 10.0, 1.0, 0.1
 # How many standard deviations a plan gets the benefit of.
 OPTIMISM = 1.5
+# Two plans are one if no more than this share of their estimated loss lies at other places.
+ALIKE = 0.1
 # A plan that loses less than this is as good as the original.
 NO_LOSS = 1e-5
 
@@ -65,22 +68,20 @@ class Trials:
 
     def factors(self, propose: Callable[[np.ndarray], Proposal]) -> np.ndarray:
         """Return the factors on the places' estimates that gave the best plan."""
-        traits = self._cuts.traits()
         if self._most == 1:
-            return np.ones(len(traits))
+            return np.ones(len(self._cuts.traits()))
         if self._factors is None:
             journal = self._cuts.analysis.problem.trainer.journal
-            factors, self.record = journal.once("Trying plans", lambda: self._run(traits, propose), shared=True)
+            factors, self.record = journal.once("Trying plans", partial(self._run, propose), shared=True)
             self._factors = np.array(factors)
         return self._factors
 
-    def _run(
-        self, traits: np.ndarray, propose: Callable[[np.ndarray], Proposal]
-    ) -> tuple[list[float], list[dict[str, Any]]]:
+    def _run(self, propose: Callable[[np.ndarray], Proposal]) -> tuple[list[float], list[dict[str, Any]]]:
+        traits = self._cuts.traits()
         try:
             tried = try_plans(traits, propose, self._measure, self._most)
         except _FailedCheckError:
-            return self._run(traits, propose)
+            return self._run(propose)
         if not tried:
             return [1.0] * len(traits), []
         best = min(tried, key=lambda each: each.score)
@@ -122,11 +123,13 @@ def try_plans(
 
 
 def _distinct(proposals: list[Proposal]) -> list[Proposal]:
-    """Keep the first proposal of each plan."""
-    found: dict[bytes, Proposal] = {}
+    """Keep each proposal whose losses lie elsewhere than those of the ones before it."""
+    kept: list[Proposal] = []
     for proposal in proposals:
-        found.setdefault(proposal.plan.tobytes(), proposal)
-    return list(found.values())
+        own = proposal.losses
+        if all(np.abs(own - each.losses).sum() > ALIKE * (own + each.losses).sum() for each in kept):
+            kept.append(proposal)
+    return kept
 
 
 class Corrections:

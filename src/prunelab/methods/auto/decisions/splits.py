@@ -22,6 +22,8 @@ from prunelab.structure.modules.tensors import sharing_copy
 SHARES = np.array([0.85, 0.75, 0.65, 0.55, 0.45, 0.36, 0.28, 0.21, 0.15, 0.1])
 # A layer with less than this share of the FLOPs, and of the parameters, is not worth a second one.
 LEAST_SHARE = 0.002
+# No cut leaves a layer with a single channel.
+LEAST_RANK = 2
 
 
 class SplitLayers(Decision):
@@ -47,7 +49,7 @@ class SplitLayers(Decision):
         for op, full in zip(self._ops, self._full, strict=True):
             even = op.width * op.columns / (op.width + op.columns)
             ranks = np.unique((SHARES * even / step).round().astype(int) * step)[::-1]
-            found.append(np.array([full, *ranks[(ranks > 0) & (ranks < even)]]))
+            found.append(np.array([full, *ranks[(ranks >= LEAST_RANK) & (ranks < even)]]))
         return found
 
     def curves(self, evidence: Evidence) -> list[LossCurve]:
