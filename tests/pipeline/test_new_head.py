@@ -52,3 +52,23 @@ def test_a_short_run_keeps_the_statistics_that_the_head_was_fitted_to(training, 
     tuned = prunelab.train(artifact, data, test=colours(3, 1), steps=3, training=training | {"keep_best": False}).model
     assert tuned.bn1.running_mean.equal(artifact.model.bn1.running_mean) == stay
     assert not tuned.bn1.weight.equal(artifact.model.bn1.weight)
+
+
+def test_the_rate_follows_the_size_of_the_weights(monkeypatch):
+    create = timm.create_model
+
+    def of_size(size):
+        model = create("test_resnet", num_classes=3)
+        for weight in model.parameters():
+            weight.data = size * weight.data.sign() if weight.ndim > 1 else weight.data
+        return model
+
+    def used(size, **settings):
+        monkeypatch.setattr(timm, "create_model", lambda *_, **__: of_size(size))
+        result = prunelab.train(MODEL, colours(3), test=colours(3, 1), steps=1, **settings)
+        return result.artifact.manifest.provenance[-1]["training"]
+
+    small, large, fixed = used(0.1), used(0.4), used(0.4, autotune=False)
+    assert large["lr"] == pytest.approx(4 * small["lr"], rel=0.1)
+    assert (large["optimizer"], large["batch_size"], large["schedule"]) == ("adamw", 32, "onecycle")
+    assert (fixed["lr"], fixed["batch_size"], fixed["schedule"]) == (3e-4, 64, "cosine")

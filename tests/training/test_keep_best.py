@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import prunelab
+from prunelab.training.keep_best import KeepBest, Score
 from tests.networks import blobs, fitted, small_resnet
 
 TRAIN, VAL = (
@@ -34,6 +35,19 @@ def test_the_best_epoch_is_returned_unless_the_last_is_asked_for(capsys):
     assert accuracy(last.model, VAL) == pytest.approx(history[-1])
     assert history[-1] < accuracy(best.model, VAL) == pytest.approx(max(history))
     assert "were the best, and are kept" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("margin", "kept"), [(0.01, 1), (0.03, 2)])
+def test_earlier_weights_have_to_win_by_the_margin(margin, kept):
+    model, scores = nn.Linear(1, 1), iter([0.5, 0.9, 0.88])
+    keeper = KeepBest(model, lambda _: Score(*[next(scores)] * 2), steps=2, restores=True)
+    for step in range(2):
+        keeper.before_step(step)
+        model.weight.data.fill_(step + 1)
+        keeper.after_step(step)
+        keeper.after_epoch(step)
+    keeper.finish(margin=margin)
+    assert model.weight.item() == kept
 
 
 @pytest.mark.parametrize("keep_best", [True, False])
@@ -96,7 +110,8 @@ def test_a_half_model_is_pruned_with_steps(half_resnet, settings, simulated):
 def test_published_weights_get_a_gentle_optimiser_and_their_new_head_is_said(training, expected, monkeypatch, capsys):
     create = timm.create_model
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **sizes: create(name, **sizes))
-    result = prunelab.train("timm:test_resnet", blobs((3, 32, 32), count=40), steps=1, training=training)
+    data = blobs((3, 32, 32), count=40)
+    result = prunelab.train("timm:test_resnet", data, steps=1, training=training, autotune=False)
     recipe = result.artifact.manifest.provenance[-1]["training"]
     assert (recipe["optimizer"], recipe["lr"]) == expected
     assert "its head is replaced by one for these 4" in capsys.readouterr().err

@@ -116,7 +116,8 @@ def _run(request: CellRequest, device: str | None, scratch: Path) -> Result:
         model, data = _without_test_data(model, data, task)
     elif task.steps is None and task.epochs is None and not _is_untrained(model, data, task.seed, device):
         keywords["steps"] = 0
-    return train(model, data, history=task.from_scratch, **keywords)
+    # A study searches for its rate itself, if it is asked to.
+    return train(model, data, history=task.from_scratch, autotune=False, **keywords)
 
 
 def _measure_unchanged(model: Artifact, data: Data, task: CellTask, device: str | None) -> TrainResult:
