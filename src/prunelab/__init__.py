@@ -4,6 +4,8 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from prunelab.support.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from prunelab.api.evaluate import evaluate as evaluate
     from prunelab.api.export import ExportResult as ExportResult
@@ -41,8 +43,6 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("KMP_BLOCKTIME", "1")
-
-__version__ = "0.2.0"
 
 # Each public name, and the module that defines it.
 _MODULES = {

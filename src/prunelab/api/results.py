@@ -19,6 +19,7 @@ from prunelab.structure.modules.feature_info import refresh_feature_info
 from prunelab.structure.modules.running import device_of
 from prunelab.structure.modules.scores import detach_class_scores
 from prunelab.support.console import note, warn
+from prunelab.support.version import __version__
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ def finished(
         refresh_feature_info(model, subject.example)
     for name, module in model.named_modules():
         module.training = subject.modes.get(name, subject.modes[""])
-    versions = {package: version(package) for package in ("prunelab", "torch", "torchvision", "timm")}
+    versions = {"prunelab": __version__} | {package: version(package) for package in ("torch", "torchvision", "timm")}
     step = step | {"data_fingerprint": subject.data.main.fingerprint(), "versions": versions}
     update = {"measurements": measurements, "provenance": (*manifest.provenance, step)}
     if subject.given.manifest.quantization and quantization is None:

@@ -23,6 +23,7 @@ from prunelab.support.clock import as_span, run_start
 from prunelab.support.console import note
 from prunelab.support.errors import PrunelabError
 from prunelab.support.files import locked
+from prunelab.support.version import __version__
 from prunelab.tasks import Task
 from prunelab.training import Journal, Trainer
 from prunelab.training.allowance import Allowance, Clock, Nominal
@@ -110,7 +111,7 @@ class Session:
             samples = [(feed.samples.fingerprint(), feed.sample_digest()) for feed in (trainer.feed, val)]
         weights = weights_digest(subject.model)
         preprocessing = subject.given.preprocessing.model_dump()
-        software = [version("prunelab"), version("torch"), subject.device.type]
+        software = [__version__, version("torch"), subject.device.type]
         length = trainer.allowed, self.options.seconds, self.options.default_seconds
         rest = [trainer.settings, length, settings, software]
         # A Dataset's transforms may have a generator of their own, so only the labels must agree.
