@@ -50,7 +50,7 @@ class AutoOptions(WidthOptions):
         None, description="Let a vision transformer of timm's merge its most similar tokens. On unless it is false."
     )
     plans: int | None = Field(
-        None, ge=1, description="The most plans to try on validation inputs. By default up to 6, by the model's cost."
+        None, ge=1, description="The most plans to try on validation inputs. By default 3 to 6, by the model's cost."
     )
 
 
