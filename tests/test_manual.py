@@ -24,11 +24,7 @@ from tests.packets import ethernet, udp, write_capture
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLE = re.compile(r"^```(sh|python)\n(.*?)^```", re.M | re.S)
-README_SECTIONS = QUICK_START, INT8, FRONTIER = (
-    "Quick start",
-    "Faster with no training",
-    "The fastest model for each accuracy",
-)
+README_SECTIONS = QUICK_START, BUDGET, FRONTIER = "Quick start", "To a budget", "The fastest model for each accuracy"
 CAPTURES_TO_C = "Train, prune and export"
 
 for_each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
@@ -86,15 +82,15 @@ def write_captures():
     return first_frames
 
 
-def test_the_quick_start(follow):
-    names = follow("README.md", sections=[QUICK_START])
+def test_the_readme_prunes_to_a_budget(follow):
+    names = follow("README.md", [('"flops=25%"', '"flops=25%", steps=100')], [BUDGET])
     assert prunelab.evaluate("small", "digits", against="base").flops_reduction_pct >= 75
     assert onnxruntime.InferenceSession("small.onnx").get_outputs()[0].shape[1] == 10
     assert names["result"].pruned.accuracy > 0.9
 
 
 @pytest.mark.slow
-def test_the_readme_quantises_with_unlabelled_photos(follow, simulated, monkeypatch):
+def test_the_quick_start_with_unlabelled_photos(follow, simulated, monkeypatch):
     write_noisy_photos("photos", (0, 0, 0), count=40, side=32)
     create = timm.create_model
 
@@ -105,8 +101,9 @@ def test_the_readme_quantises_with_unlabelled_photos(follow, simulated, monkeypa
         return model
 
     monkeypatch.setattr(timm, "create_model", without_download)
-    follow("README.md", [("mobilenetv2_100.ra_in1k", "test_resnet --input-shape 32")], [INT8])
+    follow("README.md", [("resnet18.a1_in1k", "test_resnet --input-shape 32")], [QUICK_START])
     assert prunelab.load("fast").precision == "int8"
+    assert onnxruntime.InferenceSession("fast.onnx").get_outputs()[0].shape[1] == 1000
 
 
 @pytest.mark.slow
@@ -115,7 +112,7 @@ def test_the_readme_finds_the_frontier_of_two_models(follow, simulated):
     write_noisy_photos("photos/green", (0, 150, 0), count=50, side=8)
     prunelab.train("mlp:256", "photos", steps=50).save("resnet")
     prunelab.train("mlp:32", "photos", steps=50).save("mobilenet")
-    follow("README.md", [("--steps 2000", "--steps 30 --points 2 --precision float32")], [FRONTIER])
+    follow("README.md", [("--time 20m", "--steps 30 --points 2 --precision float32")], [FRONTIER])
     assert json.loads(Path("front/frontier.json").read_text())["points"][-1]["speedup"] > 1
     assert Path("front/report.html").exists()
 
@@ -128,9 +125,9 @@ def test_photos(follow, monkeypatch):
     # Nothing is downloaded, and the smallest ResNet that timm has stands in.
     create = timm.create_model
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **sizes: create(name, **sizes))
-    follow(
-        "docs/guides/photos.md", [("resnet18.a1_in1k", "test_resnet"), ("shape 128 --epochs 5", "shape 32 --epochs 60")]
-    )
+    smaller = [("resnet18.a1_in1k", "test_resnet"), ("shape 128 --epochs 5", "shape 32 --epochs 60")]
+    # The quick start's test runs the search, which takes longer than one cut.
+    follow("docs/guides/photos.md", [*smaller, ("--out small\n", "--keep flops=50% --epochs 2 --out small\n")])
     rows = [line.split(",") for line in Path("classes.csv").read_text().splitlines()[1:]]
     assert [label for _, label, _, _ in rows] == ["green"] * 20 + ["red"] * 20
     assert Path("small.onnx").exists()
@@ -228,7 +225,7 @@ def test_the_map_of_the_code_names_files_that_exist():
     for name in re.findall(r"`([\w/.]+(?:\.py|\.j2|/))`", text):
         path = folder / name
         if "/" in name:
-            path = ROOT / name if name.startswith(("src/", "tests/")) else ROOT / "src/prunelab" / name
+            path = ROOT / name if name.startswith(("src/", "tests/", "benchmarks/")) else ROOT / "src/prunelab" / name
         assert path.exists(), name
         folder = path if path.is_dir() else path.parent
 
