@@ -10,7 +10,8 @@ from torchvision.transforms import v2
 import prunelab
 from prunelab.data import Feed
 
-RATES = (3e-4, 1e-3, 3e-3)
+# A network without BatchNorm bears only the lower ones.
+RATES, LOWER_RATES = (3e-4, 1e-3, 3e-3), (1e-4, 3e-4, 1e-3)
 BATCH = 32
 # torchvision's default goes down to 0.08 of the area, which suits a hundred epochs and not a few.
 CROPPED_AREA = (0.35, 1.0)
@@ -21,14 +22,15 @@ def best_of_rates(start: prunelab.Artifact, train: Feed, val: Feed, epochs: int,
     store = train.samples.store
     files = [store.root / store.files[row] for row in train.samples.rows.tolist()]
     photos = [v2.functional.pil_to_tensor(Image.open(file).convert("RGB")) for file in files]
-    models = {rate: trained(start, photos, train.samples.labels, rate, epochs, seed) for rate in RATES}
+    rates = RATES if any(isinstance(each, nn.BatchNorm2d) for each in start.model.modules()) else LOWER_RATES
+    models = {rate: trained(start, photos, train.samples.labels, rate, epochs, seed) for rate in rates}
 
     @torch.no_grad()
     def loss(rate: float) -> float:
         scores = torch.cat([models[rate](inputs) for inputs, _ in val.batches()])
         return float(nn.functional.cross_entropy(scores, val.samples.labels).nan_to_num(torch.inf))
 
-    best = min(RATES, key=loss)
+    best = min(rates, key=loss)
     return models[best], best
 
 
