@@ -30,9 +30,10 @@ DEPTH_SHARE = 0.4
 
 # The repair is checked on the validation inputs that so many FLOPs pay for.
 CHECK_FLOPS, FEWEST_CHECKED, MOST_CHECKED = 3e10, 16, 48
-# A rough repair takes about a tenth of the time of the statistics and the full one, so any model affords a few. More
-# plans are tried while they stay within so many FLOPs. They are judged on the inputs that so many pay for.
-FEWEST_PLANS, MOST_PLANS, TRIAL_FLOPS = 3, 6, 4e11
+# A rough repair takes a small part of the time of the statistics and the full one, so any model affords a few. More
+# plans are tried while their repairs stay within so many FLOPs and layers.
+FEWEST_PLANS, MOST_PLANS, TRIAL_FLOPS, TRIAL_LAYERS = 3, 6, 4e11, 240
+# A plan is judged on the validation inputs that so many FLOPs pay for.
 JUDGING_FLOPS, FEWEST_JUDGED, MOST_JUDGED = 1e11, 48, 384
 # Where the scores are saturated, divergences this small are noise.
 ROUNDING = 2e-6
@@ -144,7 +145,8 @@ def _most_plans(cuts: Cuts, meters: Meters) -> int:
     if meters.rough:
         return 1
     flops = len(calibration.rough().feed) * calibration.flops * calibration.length_share
-    return min(max(int(TRIAL_FLOPS / max(flops, 1)), FEWEST_PLANS), MOST_PLANS)
+    affordable = min(TRIAL_FLOPS / max(flops, 1), TRIAL_LAYERS / max(len(analysis.layers), 1))
+    return min(max(int(affordable), FEWEST_PLANS), MOST_PLANS)
 
 
 class _RoughLoss:
