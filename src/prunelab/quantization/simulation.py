@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
+from torch.nn.functional import hardtanh
 
 from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
 from prunelab.quantization.calls import Call
@@ -21,7 +22,10 @@ from prunelab.structure.modules.running import WEIGHT_LAYERS
 
 def rounded(x: Tensor, scale: ActivationScale) -> Tensor:
     """Fake-quantise an activation. The gradient passes straight through, and stops where the value is clipped."""
-    return torch.fake_quantize_per_tensor_affine(x.float(), scale.scale, scale.zero_point, 0, LEVELS).to(x.dtype)
+    clipped = hardtanh(x, -scale.zero_point * scale.scale, (LEVELS - scale.zero_point) * scale.scale)
+    # In place and unseen by autograd, this is several times as fast on a CPU as PyTorch's own fake quantisation.
+    clipped.detach().div_(scale.scale).round_().mul_(scale.scale)
+    return clipped
 
 
 def rounded_weight(op: Call, scales: WeightScales) -> Tensor:

@@ -18,7 +18,7 @@ FLOP, VALUE, CALL = 4.5e-12, 4.5e-10, 5e-5
 # A pass with gradients takes so many times as long as one without.
 WITH_GRADIENTS = 3.6
 # Simulating int8, and computing in float32, each make a pass so many times as long.
-WITH_ROUNDING, IN_FLOAT32 = 1.5, 2.0
+WITH_ROUNDING, IN_FLOAT32 = 1.25, 2.0
 # The seconds of a step's own work, and of the optimiser's for each tensor, each weight, and each of SOAP's FLOPs.
 STEP, TENSOR, WEIGHT, SOAP_FLOP = 5e-4, 1.5e-5, 2e-9, 1e-11
 # SOAP makes so many times as many calls for each tensor as the other optimisers.
