@@ -60,7 +60,7 @@ def test_by_default_a_cheaper_step_is_taken_more_often_but_not_too_often_nor_too
 
 
 def test_only_the_default_is_stretched(clock):
-    trainers = [trainer(DATA, 50), given(Nominal(50)), given(Clock(0, 53))]
+    trainers = [trainer(DATA, 50), given(Nominal(50)), given(Clock(0, 54))]
     for each in trainers:
         each.stretch(2)
     assert [spend(each, loss=clock.loss) for each in reversed(trainers)] == [50, 100, 50]
@@ -95,4 +95,4 @@ def test_a_resumed_run_reads_the_clock_as_it_did(clock, tmp_path):
     clock.now = 20
     first = run()
     clock.now = 70
-    assert run() == first == (0.8, 77)
+    assert run() == first == (0.8, 76)

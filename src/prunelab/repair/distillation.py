@@ -19,6 +19,7 @@ from prunelab.tasks import Task
 from prunelab.training import Hook, Loss
 from prunelab.training.losses import Forward, distillation
 
+# So many inputs of a batch show a feature map's power well enough.
 POWER_SAMPLES = 8
 
 
@@ -64,7 +65,6 @@ class MapHint(Hint):
         return output.movedim(1, -1)
 
     def _compared(self, vectors: Tensor, target: Tensor, kwargs: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
-        # A few inputs show the power well enough.
         return _MeanSquare.apply(vectors - target), target[:POWER_SAMPLES].float().square().mean()
 
 
@@ -209,6 +209,8 @@ def _innermost(pairs: list[_Pair]) -> list[_Pair]:
 # The weight of the feature maps' relative squared error, beside the divergence; but the task limits their ratio, or
 # a head that needs little of the maps would be pulled away from its outputs.
 HINT_WEIGHT = 3000.0
+# Residual streams alone count at most so many times as much as the outputs. Any more, and they do harm.
+STREAM_RATIO = 3.0
 
 
 class Deterministic(Hook):
@@ -228,6 +230,8 @@ def distillation_with_hints(
     teacher: nn.Module, student: nn.Module, origins: Mapping[Owner, Origin], example: Inputs, task: Task
 ) -> Iterator[Loss]:
     with hints_between(teacher, student, origins, example) as hints, channels_last(teacher, example):
+        has_maps = any(isinstance(hint, MapHint) for hint in hints)
+        ratio = task.hint_ratio if has_maps else min(task.hint_ratio, STREAM_RATIO)
 
         def loss(model: Forward, inputs: Inputs, labels: Tensor) -> Tensor:
             batch = Batch.of(inputs)
@@ -242,7 +246,7 @@ def distillation_with_hints(
             all_errors, overall = errors.detach().clone(), divergence.detach().clone()
             distributed.average([powers, all_errors, overall], len(labels))
             relative, all_relative = ((each / powers.clamp(min=1e-12)).mean() for each in (errors, all_errors))
-            weight = (task.hint_ratio * overall / all_relative.clamp(min=1e-12)).clamp(max=HINT_WEIGHT)
+            weight = (ratio * overall / all_relative.clamp(min=1e-12)).clamp(max=HINT_WEIGHT)
             return divergence + weight * relative
 
         yield loss

@@ -18,7 +18,7 @@ MOST_PASSES, ALWAYS_WORTH = 30, 300
 # Fewer steps than this only disturb a repaired model.
 FEWEST_STEPS = 25
 # A clock's pace is measured in this share of its time, on a number of steps between these.
-TRIAL_SHARE, FEWEST_TRIED, MOST_TRIED = 0.04, 3, 300
+TRIAL_SHARE, FEWEST_TRIED, MOST_TRIED = 0.04, 4, 300
 # A clock that has run out still has so many seconds, since whether it is empty must be the same on every rank.
 INSTANT = 1e-3
 

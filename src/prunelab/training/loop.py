@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -26,6 +28,8 @@ from prunelab.training.settings import TrainingSettings
 
 # Reading the loss makes a GPU wait, so it is looked at only this often.
 STEPS_BETWEEN_CHECKS = 20
+# SOAP finds new bases far more often in a trial's few steps than later, so their mean is held to this.
+MOST_OVER_MEDIAN = 1.25
 HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -102,7 +106,7 @@ class Trainer:
         """Return the seconds of a step, from a trial that leaves the weights and the random generators as they were."""
         tensors = [*named_tensors(model).values(), *turn.aux]
         before = [tensor.detach().clone() for tensor in tensors]
-        generators, watch = distributed.generator_states(), _Stopwatch(model, steps)
+        generators, watch = distributed.generator_states(), _Stopwatch(model)
         try:
             with quietly():
                 timed = replace(turn, hooks=[*turn.hooks, watch])
@@ -204,20 +208,22 @@ class Trainer:
 
 
 class _Stopwatch(Hook):
-    """A hook that times a phase's steps, but for the first third, in which kernels are chosen and memory is taken."""
+    """A hook that times a phase's steps."""
 
-    def __init__(self, model: nn.Module, steps: int) -> None:
-        self._weight, self._first = next(model.parameters()), steps // 3
-        self._started = time.monotonic()
-        self.seconds_per_step = math.inf
+    def __init__(self, model: nn.Module) -> None:
+        self._weight = next(model.parameters())
+        self._ends: list[float] = []
 
     def after_step(self, step: int) -> None:
         # Reading a value waits for a GPU.
         self._weight.detach().flatten()[0].item()
-        if step < self._first:
-            self._started = time.monotonic()
-        else:
-            self.seconds_per_step = (time.monotonic() - self._started) / (step + 1 - self._first)
+        self._ends.append(time.monotonic())
+
+    @property
+    def seconds_per_step(self) -> float:
+        # In the first steps, kernels are chosen and memory is taken.
+        seconds = [end - start for start, end in pairwise(self._ends[len(self._ends) // 4 :])]
+        return min(fmean(seconds), MOST_OVER_MEDIAN * median(seconds)) if seconds else math.inf
 
 
 class _Phase:

@@ -89,7 +89,7 @@ def _distil(problem: Problem, candidate: Candidate) -> None:
         lesson = taught.run_as(simulated) if simulated else taught
         steps, batch_size = _afforded(problem, candidate, lesson, judge)
         if not steps:
-            note("The time is too short for enough steps to help, so none is taken. `--time` gives more.")
+            note("There is time for too few steps to help, so none is taken. Give more with `--time`.")
             return
         turn = _turn(problem, model, lesson, steps, batch_size)
         candidate.training = turn.settings
