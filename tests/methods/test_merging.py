@@ -60,3 +60,23 @@ def test_other_models_keep_their_positions():
     assert "tokens_kept" not in result.details
     with pytest.raises(prunelab.PrunelabError, match="not a Sequential of blocks"):
         MergeTokens(blocks="head", kept=0.5, prefix=1).apply(clone(small_vit(4).eval()))
+
+
+class WithTokens(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.vit = small_vit(4)
+
+    def forward(self, x):
+        tokens = self.vit.forward_features(x)
+        return {"logits": self.vit.forward_head(tokens), "tokens": tokens}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"resize": True}])
+def test_a_model_that_also_returns_its_tokens_keeps_them_all(options):
+    model = WithTokens().eval()
+    fitted(model.vit, TRAIN, steps=20)
+    result = prunelab.prune(model, TRAIN, test=TEST, keep="flops=50%", options={"samples": 64} | options)
+    assert result.pruned.flops <= 0.5 * result.original.flops
+    assert result.model(TEST[0])["tokens"].shape == model(TEST[0])["tokens"].shape

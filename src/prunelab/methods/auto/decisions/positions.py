@@ -140,7 +140,6 @@ class MergeSimilarTokens(FewerPositions):
         analysis, problem = self.analysis, self.analysis.problem
         wanted = analysis.options.merge_tokens is not False and not problem.budget.width
         rows = [name for module, name in analysis.names.items() if wanted and name and can_merge(module)]
-        # An output for each token would lose its order.
         if len(rows) != 1 or not problem.teacher.storable:
             return []
         if any(inside(analysis.names[module], rows[0]) for module in analysis.protected):
@@ -148,7 +147,11 @@ class MergeSimilarTokens(FewerPositions):
         prefix = getattr(analysis.model.get_submodule(rows[0].rpartition(".")[0]), "num_prefix_tokens", 1)
         self._edits = [MergeTokens(blocks=rows[0], kept=share, prefix=prefix) for share in TOKEN_SHARES]
         found = [Variant(analysis.shaped([edit])) for edit in self._edits]
-        return found if runs(found[0].model, problem.example) else []
+        if not runs(found[0].model, problem.example):
+            return []
+        # An output for each token would lose some of them, and the order of the rest, even if no task counts it.
+        before, after = (outputs_of(each, problem.example) for each in (analysis.model, found[0].model))
+        return found if all(before[name].shape == after[name].shape for name in before) else []
 
     def edits_after_repair(self, levels: np.ndarray) -> list[Edit]:
         number = self.chosen(levels)
