@@ -44,6 +44,8 @@ class Method:
     quantises_alone: bool = False
     # Whether it works out its own steps: from `--time`, and by default. The papers' methods take a count.
     paces_itself: bool = False
+    # It rises when a release changes what the method does, since a study must not average the two.
+    edition: int = 1
 
     @property
     def takes_repair(self) -> bool:

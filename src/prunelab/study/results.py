@@ -58,6 +58,8 @@ class Record(Stored):
     task: dict[str, Any] = {}
     # The baseline's median, timed in turns with this cell's model.
     baseline_latency_ms: float | None = None
+    # That of the cell's method.
+    edition: int = 1
 
     @property
     def measured(self) -> bool:

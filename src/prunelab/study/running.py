@@ -11,6 +11,7 @@ from prunelab.api.options import Options
 from prunelab.api.seeding import require_at_least
 from prunelab.data.tables.options import LATEST_RULES, Rules
 from prunelab.evaluation.robustness.options import RobustnessOptions
+from prunelab.methods import find_method
 from prunelab.study.arms import all_arms, check, format_options
 from prunelab.study.cell import read_cached
 from prunelab.study.dispatch import Dispatcher, time_cells
@@ -98,6 +99,18 @@ def _table_rules(folder: StudyFolder | None) -> Rules:
     return folder.index().table_rules if folder and is_study(folder.path) else LATEST_RULES
 
 
+def _require_one_edition(folder: StudyFolder, planned: list[Planned]) -> None:
+    """Refuse to add cells of a method that has changed since the folder's other cells of it were made."""
+    cells = [(find_method(task.method), folder.record(cell.key)) for cell, task in planned if task.kind == "prune"]
+    unfinished = {method.name for method, record in cells if record is None}
+    for method, record in cells:
+        if method.name in unfinished and record and record.measured and record.edition != method.edition:
+            raise PrunelabError(
+                f"The cells of {method.name} in {folder.path} are from a release in which it gave other results, so "
+                "new ones could not be compared with them. Run the study in a new folder with `--out`."
+            )
+
+
 class _Plan:
     """A study's cells. Making it checks the whole file, with every profile, and the chosen profile's inputs."""
 
@@ -139,6 +152,7 @@ class _Plan:
         choices = [search_winner(self._spec, cells, dispatcher.records) if cells else {} for cells in self._searches]
         by_setting = self._main(choices)
         planned, index = list(chain(*by_setting)), self._index(by_setting, choices)
+        _require_one_edition(folder, planned)
         for setting, choice in index.winners.items():
             note(f"The search for {setting} chose {choice}")
         folder.write_index(index)

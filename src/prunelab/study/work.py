@@ -16,6 +16,7 @@ from prunelab.api.train import train
 from prunelab.artifact import Artifact, load
 from prunelab.data import Data
 from prunelab.evaluation import Measurement
+from prunelab.methods import find_method
 from prunelab.study.cell import CellTask
 from prunelab.study.results import Record, artifact_files, is_study, record_of
 from prunelab.support.console import collected_warnings
@@ -64,7 +65,8 @@ def run_cell(request: CellRequest, threads: int, device: str | None) -> Outcome:
             status = "out_of_reach" if isinstance(error, OutOfReachError) else "failed"
             return Outcome(Record.model_validate({"status": status, "message": cause, "task": described}))
     record = record_of(result.artifact.manifest.model_dump(mode="json")["measurements"], warnings)
-    return Outcome(record.model_copy(update={"task": described}), files)
+    edition = find_method(task.method).edition if task.kind == "prune" else 1
+    return Outcome(record.model_copy(update={"task": described, "edition": edition}), files)
 
 
 def _load_artifact(files: dict[str, bytes], base: nn.Module | str | None, folder: Path) -> Artifact:

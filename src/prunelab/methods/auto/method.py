@@ -36,6 +36,7 @@ FRESH_SHARE, FEWEST_FRESH_STEPS = 0.8, 200
     picks_widths=True,
     quantises_alone=True,
     paces_itself=True,
+    edition=2,
 )
 def auto(problem: Problem, options: AutoOptions) -> Candidate:
     """Cut blocks, channels and inputs by one measure of loss, repair in closed form, then distil. The default."""
