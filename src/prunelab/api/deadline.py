@@ -15,7 +15,7 @@ from prunelab.training.allowance import Clock
 
 # Pricing, planning and repairing take about as long as so many passes over the calibration inputs, and quantising
 # as so many more. Capturing and checking graphs takes the seconds besides.
-CUTTING_PASSES, QUANTISING_PASSES, GRAPH_SECONDS = 20, 10, 1.0
+CUTTING_PASSES, QUANTISING_PASSES, GRAPH_SECONDS = 30, 10, 1.0
 TIMED_BATCHES = 3
 # For comparing a result's outputs with the original's, and writing it.
 SAVING_SECONDS = 1.0
