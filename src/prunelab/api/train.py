@@ -45,7 +45,7 @@ STRENGTH = 30.0
 TRAINED_CONFIDENCE = 0.5
 # AdamW moves each weight by about the rate, and published networks differ fivefold in their weights' typical size.
 # So the rate is this share of that size, and less in a run of fewer steps than it takes to settle again.
-RELATIVE_RATE, SETTLING_STEPS = 0.0035, 100
+RELATIVE_RATE, SETTLING_STEPS = 0.002, 100
 # A small set gains more from twice the steps than from steadier ones.
 MOST_IN_SMALL_SET, SMALL_BATCH = 10_000, 32
 # Two standard errors of an accuracy near 90%, times the root of the number of samples.
