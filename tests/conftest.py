@@ -131,9 +131,8 @@ def pytest_configure():
 
 
 def pytest_collection_finish():
-    """Tracing makes many short-lived objects, and each full collection would walk all of PyTorch's."""
+    """Each full collection would walk all of PyTorch's objects."""
     gc.freeze()
-    gc.set_threshold(100_000)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -18,7 +18,7 @@ uses_its_files() {
 "${PYTHON:-python3}" -m venv env
 env/bin/pip wheel --quiet --no-deps "$root"
 # uv links what the wheel depends on from its cache, where pip would unpack gigabytes again.
-"$root/.venv/bin/uv" pip install --quiet --python env --constraint "$root/constraints.txt" ./prunelab-*.whl
+"$root/.venv/bin/uv" pip install --quiet --python env/bin/python --constraint "$root/constraints.txt" ./prunelab-*.whl
 env/bin/pip uninstall --quiet --yes prunelab
 env/bin/pip install --quiet ./prunelab-*.whl
 env/bin/prunelab demo

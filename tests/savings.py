@@ -1,5 +1,6 @@
 """Work that the tests would repeat thousands of times, and that none of them is about."""
 
+import gc
 import sys
 from functools import cache
 
@@ -26,6 +27,8 @@ def apply():
     # PyTorch lists its operations anew for each export, which is three quarters of a small one's time.
     torch._export.utils._materialize_cpp_cia_ops = once_per_import(torch._export.utils._materialize_cpp_cia_ops)
     ONNXRegistry.from_torchlib = staticmethod(once_per_import(ONNXRegistry.from_torchlib))
+    # Tracing makes many short-lived objects.
+    gc.set_threshold(100_000)
     # Pages that went back to the system would have to be cleared for the next test.
     memory._tune({memory.M_TRIM_THRESHOLD: 2**30, memory.M_MMAP_THRESHOLD: 2**25})
     memory._TRIM = None

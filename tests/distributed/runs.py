@@ -2,7 +2,7 @@
 
 import os
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -79,7 +79,6 @@ def collective(model):
 
 
 def main(folder):
-    savings.apply()
     TARGETS["onnxruntime"] = type("Runtime", (SimulatedRuntime,), {"asked": []})
     prunelab.data.feed.VALUES_PER_BATCH = VALUES_PER_BATCH
     found, rank, seen = {}, int(os.environ["RANK"]), []
@@ -113,4 +112,5 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    savings.apply()
+    savings.with_stack_room(partial(main, Path(sys.argv[1])))
