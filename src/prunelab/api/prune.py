@@ -106,11 +106,14 @@ def _default_goal(results: ResultBuilder) -> Goal:
 
 
 def _advice(results: ResultBuilder, candidate: Candidate) -> dict[str, Any]:
-    """Measure the alternatives to `auto`'s result, if that is timed and was cut for speed. A study has its rivals."""
+    """Measure the alternatives to `auto`'s result, if that is timed and was cut for speed."""
     options, problem = results.options, results.problem
     own, kinds = options.method_options, {limit.kind for limit in options.limits}
     is_for_speed = bool(kinds) and kinds <= {"flops", "latency"} and "latency" in problem.target.resources
-    if not (isinstance(own, AutoOptions) and is_for_speed and results.timer) or options.original is not None:
+    if not (isinstance(own, AutoOptions) and is_for_speed and results.timer):
+        return {}
+    # A study, which gives the original's figures, has rivals of its own. And a span of time is spent by now.
+    if options.original is not None or options.seconds:
         return {}
     with _generators_kept(problem):
         return advice_on(problem, own, candidate)

@@ -33,7 +33,7 @@ def _little_to_spare(found: dict[str, Any]) -> str:
     for each in found["better"]:
         text += (
             f" With {each['name']}, it runs {each['speedup']:.2f}x faster and {_loses(each['drop_pp'])}: use "
-            f"{each['flags']}{'' if '--keep' in each['flags'] else ', with no budget'}."
+            f"{each['flags']}{'' if '--keep' in each['flags'] else ' without --keep'}."
         )
     return text
 

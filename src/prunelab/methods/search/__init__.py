@@ -1,1 +1,1 @@
-"""The search for a size, which measured budgets, `--max-drop` and `frontier` share."""
+"""The search for a size, which measured budgets, `--max-drop`, `prune` with no budget and `frontier` share."""

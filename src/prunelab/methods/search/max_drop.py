@@ -68,7 +68,9 @@ def prune_within_drop(problem: Problem, method: Method, options: MethodOptions, 
         within = f"within {goal.points:g} point{'s' * (goal.points != 1)}"
         message = f"No {'faster' if kind == 'latency' else 'smaller'} model stayed {within}, so nothing was changed."
         warn(f"{message} Allow more with `--max-drop`, or train longer.")
-        best = replace(problem.given.copy(), quantization=problem.given.quantization)
+        best = problem.given.copy()
+        if goal.tries_int8 or problem.precision.is_quantised:
+            best.quantization = problem.given.quantization
     return replace(best, details=best.details | finder.details(), steps=problem.trainer.spent)
 
 
@@ -164,8 +166,7 @@ class _InRounds(_Finder):
         super().__init__(problem, goal, kind)
         self._options, self._trainer = options, problem.trainer
         self._rounds, self._near = (QUICK_TRIALS, QUICK_NEAR_ENOUGH) if goal.is_default else (TRIALS, NEAR_ENOUGH)
-        is_int8 = goal.tries_int8 and problem.given.quantization
-        self._precision = problem.given.precision if is_int8 else problem.precision
+        self._precision = problem.given.precision if goal.tries_int8 else problem.precision
         self._given = Trial(problem.given, replace(problem.given, quantization=None), 1.0, 0.0, 0.0)
         # The fastest uncut model that passed, the fastest of all, and a faster one that may pass with more training.
         self._uncut = self._best = self._given
@@ -183,7 +184,10 @@ class _InRounds(_Finder):
         # Without training, a round is cheaper, and the quick search makes one more.
         for _ in range(self._rounds + (self._goal.is_default and not self._trainer.trains)):
             share = self._next_share()
-            if share is None or (self._trainer.trains and self._trainer.share_left < LEFT_FOR_CUTS):
+            if share is None:
+                break
+            if self._trainer.trains and self._trainer.share_left < LEFT_FOR_CUTS:
+                note("Too little of the time or the steps is left for another cut.")
                 break
             self._round(share)
         self._cutter = None

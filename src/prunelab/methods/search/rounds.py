@@ -21,6 +21,7 @@ from prunelab.structure.edits.kinds import Edit, MergeTokens
 from prunelab.structure.edits.layers import stop_merging
 from prunelab.structure.modules.running import clone
 from prunelab.structure.modules.tensors import sharing_copy
+from prunelab.support.console import quietly
 from prunelab.support.errors import OutOfReachError
 from prunelab.targets.registry import timer_for
 from prunelab.targets.target import TimedTarget
@@ -93,7 +94,11 @@ class Search:
         in_floats = training * (1 - WITH_ROUNDING) if is_cut else 0.0
         cut = self.trained(problem, cut, in_floats)
         with_rounding = (training - in_floats) / (1 - in_floats)
-        return self.measured(self.trained(problem, cut, with_rounding, quantised_copy(problem, cut)), cut)
+        quantised = quantised_copy(problem, cut)
+        # After steps in floats, it is no news if these few are too few, or do not help.
+        with quietly(is_cut):
+            quantised = self.trained(problem, cut, with_rounding, quantised)
+        return self.measured(quantised, cut)
 
     def measured(self, candidate: Candidate, unrounded: Candidate) -> Trial:
         return Trial(candidate, unrounded, self.size_of(candidate), *self.drop_of(candidate))
