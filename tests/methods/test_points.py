@@ -45,6 +45,11 @@ def test_no_point_is_behind_a_baseline_even_by_chance():
     assert chosen(points, 3, [baseline]) == [baseline, faster]
 
 
+def test_a_baseline_fills_no_gap():
+    baseline, faster = points = points_at((0.5, 0), (0.3, 0), margin=1)
+    assert chosen(points, 2, [baseline]) == [faster]
+
+
 def test_points_that_the_last_timing_puts_at_one_place_or_behind_a_baseline_go():
     original, baseline, *points = points_at((1, 0), (0.5, 0.5), (0.4, 1), (0.2, 2), (0.15, 3))
     swept = Swept(points, {"original": original, "int8": baseline}, "accuracy", (1, 3))

@@ -263,6 +263,8 @@ def chosen(
         return min(abs(math.log(point.size / each.size)) for each in leading)
 
     near = [p for p in candidates if not any(q.size < p.size and q.drop + p.margin <= p.drop for q in candidates)]
+    # A baseline is shown anyway.
+    near = [each for each in near if each not in baselines]
     while near and len(leading) < count:
         farthest = max(near, key=gap)
         if gap(farthest) < math.log(LEAST_GAP):

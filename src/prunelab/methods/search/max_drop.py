@@ -29,7 +29,7 @@ LONGER = 1.5
 # The rounds' share of the training. The rest goes to the candidate that they find.
 IN_ROUNDS = 0.35
 # The share that the first round leaves, and the least and the most that one does while none has missed.
-FIRST_SHARE, LEAST_SHARE, MOST_SHARE = 0.3, 0.3, 0.8
+FIRST_SHARE, LEAST_SHARE, MOST_SHARE = 1 / 3, 0.3, 0.8
 # After a round's short training, a candidate may lose so many times the limit, and yet pass after a long one.
 REACH = 2.5
 # Such a candidate gets this share of the training that is left, so that some remains if it misses after all.
