@@ -148,7 +148,7 @@ def test_a_stopped_run_goes_on_and_ends_the_same(tmp_path):
 def test_where_no_time_can_be_aimed_at_the_smallest_is_found_and_that_is_said(keywords, said, kind, capsys):
     result = prunelab.prune(mlp(), ROWS, latency_options=QUICK, **keywords)
     assert said in capsys.readouterr().err
-    assert (result.details["max_drop"]["by"], result.precision) == (kind, "float32")
+    assert (result.details["max_drop"]["by"], result.precision) == (kind, "int8" if "target" in keywords else "float32")
     assert result.pruned.nonzero_params < 0.8 * result.original.nonzero_params
 
 
@@ -161,6 +161,24 @@ def test_a_model_that_the_target_cannot_run_is_searched_by_flops(simulated, monk
     assert "It has no such operator" in capsys.readouterr().err
     assert (result.details["max_drop"]["by"], result.speedup) == ("flops", None)
     assert result.flops_reduction_pct > 50
+
+
+def test_a_clock_that_has_run_out_still_allows_one_cut_and_is_named(monkeypatch, capsys):
+    monkeypatch.setattr("prunelab.training.allowance.Clock.seconds_left", lambda *_: 0.0)
+    result = prune(mlp(), ROWS, time="1h", precision="float32")
+    assert (len(result.details["max_drop"]["trials"]), result.speedup > 2) == (1, True)
+    assert "The time ended the search after 1 of 3 cuts" in capsys.readouterr().err
+
+
+def test_no_alternative_is_measured_after_a_span_of_time(monkeypatch):
+    monkeypatch.setattr("prunelab.training.allowance.Clock.seconds_left", lambda *_: 0.0)
+    ruin_cuts(monkeypatch, prunelab.methods.auto.method)
+    result = prune(mlp(), ROWS, keep="flops=70%", time="1h", latency=True)
+    assert (result.delta_accuracy_pp < -50, "little_to_spare" in result.details) == (True, False)
+
+
+def test_no_timing_and_no_budget_do_not_go_together(cli, tmp_path):
+    assert "--max-drop 1" in cli.refusal("prune", "mlp:8", "--data", "digits", "--out", tmp_path / "a", "--no-latency")
 
 
 def test_a_users_metric_has_no_points():

@@ -102,7 +102,9 @@ def _default_goal(results: ResultBuilder) -> Goal:
     cause = f"{method.name} cannot aim at a time" if is_timed else f"{target.name} does not time this model here"
     size = "weights" if "weights" in method.budgets else "FLOPs"
     note(f"There is no budget, and {cause}, so this finds the model with the fewest {size} within one point.")
-    return Goal(DEFAULT_DROP, False, is_default=True)
+    # A target without timings is one for small devices, where int8 saves flash.
+    tries_int8 = options.precision is None and "latency" not in target.resources
+    return Goal(DEFAULT_DROP, False, is_default=True, tries_int8=tries_int8)
 
 
 def _advice(results: ResultBuilder, candidate: Candidate) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import prunelab
 from prunelab.api.keywords import PruneKeywords
 from prunelab.cli import flags, printing
 from prunelab.cli.destination import Destination
+from prunelab.support.errors import PrunelabError
 
 
 def prune(
@@ -15,12 +16,15 @@ def prune(
     splits: flags.DataFlags,
     common: flags.Common,
 ) -> None:
-    """Prune a model to a budget, and write it as an artifact."""
+    """Make a model as fast as one point allows, or prune it to a budget, and write it as an artifact."""
     from prunelab.api.options import Options
 
     keywords = {"latency": "auto", "limit": splits.limit} | keywords | common.settings()
     # A mistake in these is refused before the data is read.
-    Options(**keywords).check_pruning()
+    options = Options(**keywords)
+    options.check_pruning()
+    if options.sets_no_size and not options.latency:
+        raise PrunelabError("With no budget, models are timed. Leave out `--no-latency`, or give `--max-drop 1`.")
     with destination.claimed(model, data, *source.files, *splits.files, *keywords.get("robustness", ())):
         dataset = splits.read(data, common.seed, model, labels_optional=True)
         opened = destination.with_room_for(source.open(model, dataset, common.seed, task=keywords.get("task")))

@@ -181,13 +181,14 @@ class _InRounds(_Finder):
     def best(self) -> Candidate | None:
         self._trainer.stretch(LONGER)
         self._quantise_alone()
+        left = self._trainer.share_left
         # Without training, a round is cheaper, and the quick search makes one more.
-        for _ in range(self._rounds + (self._goal.is_default and not self._trainer.trains)):
+        for number in range(self._rounds + (self._goal.is_default and not self._trainer.trains)):
             share = self._next_share()
             if share is None:
                 break
-            if self._trainer.trains and self._trainer.share_left < LEFT_FOR_CUTS:
-                note("Too little of the time or the steps is left for another cut.")
+            if number and self._trainer.trains and self._trainer.share_left <= LEFT_FOR_CUTS * left:
+                warn(f"The time ended the search after {number} of {self._rounds} cuts. `--time` gives more.")
                 break
             self._round(share)
         self._cutter = None
@@ -213,16 +214,18 @@ class _InRounds(_Finder):
         return super().details() | {"little_to_spare": found}
 
     def _quantise_alone(self) -> None:
-        """Try int8 with no cut. If that is faster and passes, the cuts are int8 too."""
+        """Try int8 with no cut. If that passes and is no slower, the cuts are int8 too."""
         problem, is_asked = self._problem, self._problem.precision.is_quantised
-        if problem.given.quantization or not self._search.by_time or not (is_asked or self._goal.tries_int8):
+        by_time = self._search.by_time
+        if problem.given.quantization or not (self._goal.tries_int8 or (is_asked and by_time)):
             return
         self._int8 = trial = int8_alone(self._search, may_fail=not is_asked)
         if trial is None:
             return
         self._consider(trial)
-        if self._best is trial:
-            self._precision, self._uncut = NumberFormat.INT8, trial
+        # Where no time tells, int8 wins by its bytes.
+        if self._best is trial or (not by_time and self._loss(trial) <= self._goal.points):
+            self._precision, self._uncut, self._best = NumberFormat.INT8, trial, trial
 
     def _next_share(self) -> float | None:
         """Return the share of the best's size to try next, or None if no cut is worth its time.
