@@ -227,7 +227,12 @@ class Deterministic(Hook):
 
 @contextmanager
 def distillation_with_hints(
-    teacher: nn.Module, student: nn.Module, origins: Mapping[Owner, Origin], example: Inputs, task: Task
+    teacher: nn.Module,
+    student: nn.Module,
+    origins: Mapping[Owner, Origin],
+    example: Inputs,
+    task: Task,
+    strength: float = 1.0,
 ) -> Iterator[Loss]:
     with hints_between(teacher, student, origins, example) as hints, channels_last(teacher, example):
         has_maps = any(isinstance(hint, MapHint) for hint in hints)
@@ -247,6 +252,6 @@ def distillation_with_hints(
             distributed.average([powers, all_errors, overall], len(labels))
             relative, all_relative = ((each / powers.clamp(min=1e-12)).mean() for each in (errors, all_errors))
             weight = (ratio * overall / all_relative.clamp(min=1e-12)).clamp(max=HINT_WEIGHT)
-            return divergence + weight * relative
+            return divergence + strength * weight * relative
 
         yield loss

@@ -26,8 +26,11 @@ from prunelab.training.soap import typical_size
 RELATIVE_RATE = 0.045
 # A network that SGD's usual rate would wreck, as many published ones, takes this share of that.
 DELICATE = 2 / 3
-# So does any after several cuts or at a smaller input, where no feature maps steady it; and a delicate one this share.
+# So does any in int8, and any after several cuts or at a smaller input, where no feature maps steady it. A delicate one
+# takes this share there.
 DELICATE_IN_ROUNDS = 0.27
+# In int8, much of a feature map's error is rounding that no step removes, so hints count this share as much.
+ROUNDED_HINTS = 1 / 3
 # A step moves the map between two models' features by up to this share of its typical size.
 MAP_RATE = 0.01
 # Steps are judged on the validation inputs that so many FLOPs pay for, and at most so many times: at the start, at the
@@ -91,7 +94,7 @@ def _distil(problem: Problem, candidate: Candidate) -> None:
         if not steps:
             note("There is time for too few steps to help, so none is taken. Give more with `--time`.")
             return
-        turn = _turn(problem, model, lesson, steps, batch_size)
+        turn = _turn(problem, candidate, lesson, steps, batch_size)
         candidate.training = turn.settings
         # Rounding makes zeros of its own, which are free to change.
         keep_zeros = not simulated or _has_pruned_weights(problem.original)
@@ -115,12 +118,12 @@ def _afforded(problem: Problem, candidate: Candidate, lesson: Lesson, judge: Val
     teacher = problem.teacher.model if problem.uses_teacher else problem.original
     teaching = pass_work(teacher, lesson.feed if lesson.stored is None else problem.teacher.feed, size)
     forward = pass_work(model, lesson.feed, size) * (WITH_ROUNDING if candidate.quantization else 1)
-    work = step_work(model, _turn(problem, model, lesson, 1, size), forward)
+    work = step_work(model, _turn(problem, candidate, lesson, 1, size), forward)
     if lesson.stored is None:
         work += teaching
     if "batch_size" not in trainer.chosen:
         size = work.economical_batch(size)
-    turn = _turn(problem, model, lesson, 1, size)
+    turn = _turn(problem, candidate, lesson, 1, size)
     price = replace(work.price(turn), fixed=JUDGEMENTS * IN_FLOAT32 * forward.over(len(judge.feed)))
     if lesson.stored is not None:
         missing = max(1 - len(lesson.stored) / len(lesson.feed), 0)
@@ -129,11 +132,11 @@ def _afforded(problem: Problem, candidate: Candidate, lesson: Lesson, judge: Val
     return trainer.steps_for(model, lesson.loss, turn, price), size
 
 
-def _turn(problem: Problem, model: nn.Module, lesson: Lesson, steps: int, batch_size: int) -> Turn:
-    settings = problem.trainer.settings_with(_defaults(problem, model, lesson, steps) | {"batch_size": batch_size})
+def _turn(problem: Problem, candidate: Candidate, lesson: Lesson, steps: int, batch_size: int) -> Turn:
+    settings = problem.trainer.settings_with(_defaults(problem, candidate, lesson, steps) | {"batch_size": batch_size})
     # SOAP scales its steps to each weight's size by itself.
     aux_rate = 1.0 if settings.optimizer == "soap" else MAP_RATE * typical_size([*lesson.aux]) / settings.lr
-    return Turn(lesson.feed, settings, aux=lesson.aux, aux_rate=aux_rate, hooks=[Deterministic(model)])
+    return Turn(lesson.feed, settings, aux=lesson.aux, aux_rate=aux_rate, hooks=[Deterministic(candidate.model)])
 
 
 def _weights(model: nn.Module) -> dict[str, Any]:
@@ -150,7 +153,8 @@ def _lesson(problem: Problem, candidate: Candidate) -> Iterator[Lesson]:
             yield lesson
         return
     teacher, student = problem.original, candidate.model
-    with distillation_with_hints(teacher, student, candidate.origins, problem.example, problem.task) as loss:
+    strength = ROUNDED_HINTS if candidate.quantization else 1.0
+    with distillation_with_hints(teacher, student, candidate.origins, problem.example, problem.task, strength) as loss:
         yield Lesson(problem.train, loss)
 
 
@@ -158,9 +162,9 @@ def _has_pruned_weights(model: nn.Module) -> bool:
     return any(mask is not None for mask in pruned_zeros(list(prunable_weights(model).values())))
 
 
-def _defaults(problem: Problem, model: nn.Module, lesson: Lesson, steps: int) -> dict[str, Any]:
+def _defaults(problem: Problem, candidate: Candidate, lesson: Lesson, steps: int) -> dict[str, Any]:
     """Choose SOAP for a convolutional network, unless the user chose."""
-    settings = problem.trainer.settings
+    settings, model = problem.trainer.settings, candidate.model
     defaults: dict[str, Any] = {"mixed_precision": suits_mixed_precision(model, problem.train)}
     if lesson.stored is not None:
         # A shifted image is no longer the one that the teacher saw.
@@ -169,7 +173,7 @@ def _defaults(problem: Problem, model: nn.Module, lesson: Lesson, steps: int) ->
         # Without batch statistics, nothing else keeps a step of SGD in bounds.
         return defaults | {"clip": 1.0} if settings.optimizer == "sgd" else defaults
     if settings.optimizer == "sgd":
-        share = DELICATE if problem.uses_teacher else 1.0
+        share = DELICATE if problem.uses_teacher or candidate.quantization else 1.0
     else:
         share = DELICATE_IN_ROUNDS if problem.uses_teacher else DELICATE
     rate = share * RELATIVE_RATE * (steps / 100) ** 0.25 * typical_size([*model.parameters()])
