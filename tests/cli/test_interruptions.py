@@ -21,7 +21,8 @@ COMMANDS = {
     "depth": ([*PRUNE, "--method", "consensus", "--keep", "flops=80%"], signal.SIGKILL),
     "width": ([*PRUNE, "--method", "dais", "--keep", "flops=60%"], signal.SIGKILL),
     "weights": ([*PRUNE, "--method", "percentile", "--keep", "weights=30%"], signal.SIGKILL),
-    "auto": ([*PRUNE, "--keep", "flops=60%"], signal.SIGKILL),
+    # Without the option, only this process would be held to one plan.
+    "auto": ([*PRUNE, "--keep", "flops=60%", "--set", "plans=2"], signal.SIGKILL),
 }
 # Writes a line for each step, so that the signal comes in the middle of training however fast the machine is.
 COUNTING = """
