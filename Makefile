@@ -8,7 +8,7 @@ INSTALL := $(BIN)/uv pip install --quiet
 EXTRAS := dev,c,corruptions,hf,lightning,ray
 PARALLEL := --numprocesses 2 --dist worksteal
 # The quick tests that touch a dependency's edge: readers, stored files, other libraries' models, tracing and exports.
-AT_AN_EDGE := tests/artifact tests/callbacks tests/cli tests/data tests/models tests/released tests/report \
+AT_AN_EDGE := tests/artifact tests/callbacks tests/cli tests/data tests/libraries tests/released tests/report \
 	tests/structure tests/study tests/training tests/quantization tests/targets/test_files.py tests/test_devices.py
 
 .PHONY: install demo docs lint scoreboard test test-full test-slow test-install test-lowest test-realdata

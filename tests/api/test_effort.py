@@ -15,9 +15,9 @@ from prunelab.api.options import Options
 from prunelab.api.subject import Subject
 from prunelab.tasks.classify import softened_divergence
 from tests.any_models import batches_for, encoder
+from tests.api.test_resuming import same_weights, steps_of, stopped  # noqa: F401
 from tests.masked_twin import randomised
 from tests.networks import digit_tensors, fitted
-from tests.pipeline.test_resuming import same_weights, steps_of, stopped  # noqa: F401
 
 TRAIN, TEST = digit_tensors()
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import prunelab
 from prunelab import PrunelabError
-from tests.models.test_huggingface import STORED
+from tests.libraries.test_huggingface import STORED
 
 
 def test_image_files_are_refused_for_a_model_that_was_made_from_tensors(tmp_path):
