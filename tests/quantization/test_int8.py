@@ -170,7 +170,7 @@ def test_steps_see_the_quantisation_and_leave_the_weights_on_their_grid(tmp_path
             seen[module] = module.weight.detach()
 
     divergences = []
-    for steps in (0, 100):
+    for steps in (0, 300):
         with nn.modules.module.register_module_forward_pre_hook(see):
             result = int8(trained(), keep="flops=50%", steps=steps)
         prunelab.export(result.artifact, file := tmp_path / f"{steps}.onnx")

@@ -52,8 +52,6 @@ class Calibration:
     flops: int = 1
     # The inputs that the covariances of its convolutions need, as far as they can be afforded.
     needed: int = 0
-    # Whether the repair may cut corners, as it does to compare plans.
-    is_rough: bool = False
 
     @classmethod
     def of(cls, model: nn.Module, train: Feed, flops: int, task: Task, seed: int, samples: int | None) -> "Calibration":
@@ -94,7 +92,7 @@ class Calibration:
         """Return the batches for a repair that only has to tell a good plan from a bad one."""
         affordable = int(ROUGH_FLOPS / max(self.flops * self.length_share, 1))
         samples = max(min(affordable, len(self.feed) // ROUGH_SHARE), fewest(self.feed, FEWEST_ROUGH), 2 * self.size)
-        return replace(self.first(samples), is_rough=True)
+        return self.first(samples)
 
     def first(self, samples: int) -> "Calibration":
         """Return the first batches, with about so many samples."""

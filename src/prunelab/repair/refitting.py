@@ -55,11 +55,13 @@ def repair(
     calibration: Calibration,
     journal: Journal,
     low_ranks: Mapping[Owner, LowRank] | None = None,
+    is_rough: bool = False,
 ) -> None:
     """Refit `model` in place.
 
     `importance` has, by operation of the original, how much each position of each early batch counts. The weights in
-    `low_ranks` end with that rank, and the later layers make up for it.
+    `low_ranks` end with that rank, and the later layers make up for it. A rough repair saves time at some cost in the
+    fit.
     """
     with distributed.alone(len(calibration) < distributed.world_size()):
         graph = capture(model, next(iter(calibration)))
@@ -94,7 +96,7 @@ def repair(
                 masks.append(Batch.of(batch) if Batch.of(batch).padding else None)
             # After an interruption, the batches still take the same way through the layers that are fitted already.
             if number == fitted:
-                wanted = rows_wanted(pair.teacher, ROWS_PER_COLUMN) * (ROUGH_ROWS if calibration.is_rough else 1)
+                wanted = rows_wanted(pair.teacher, ROWS_PER_COLUMN) * (ROUGH_ROWS if is_rough else 1)
                 known = importance.get(pair.teacher.owner, ())
                 every = list(_sample_positions(pair.teacher, wanted, known, masks, generator))
                 held_out = max(len(every) // HELD_OUT, len(every) > 1)
@@ -103,7 +105,7 @@ def repair(
                 return_freed_memory()
                 count = sum(len(positions) for positions, _ in every)
                 if count:
-                    _fit(pair, student, teacher, chosen, split, count, calibration.is_rough)
+                    _fit(pair, student, teacher, chosen, split, count, is_rough)
                 low_rank = low_ranks.get(pair.student.owner) if low_ranks else None
                 if low_rank:
                     low_rank.impose(pair.student, [values[pair.student.source] for values in student.batches], chosen)

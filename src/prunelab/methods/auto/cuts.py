@@ -133,7 +133,7 @@ class Cuts:
             low_ranks[owner] = LowRank(split.rank, sensitivity)
         calibration, journal = (self.calibration.rough(), Journal()) if rough else (self.calibration, self._journal)
         with torch.no_grad():
-            repair(cut.model, self._graph, cut.origins, self._importance, calibration, journal, low_ranks)
+            repair(cut.model, self._graph, cut.origins, self._importance, calibration, journal, low_ranks, rough)
 
     def cut(self, plan: np.ndarray) -> Cut | None:
         """Return what makes the plan, or None if a place failed its check and the plan must be made again."""
