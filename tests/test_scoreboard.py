@@ -45,6 +45,8 @@ def scoreboard(tmp_path, monkeypatch):
     monkeypatch.setattr(running, "ROOT", tmp_path)
     monkeypatch.setattr(running, "ROWS", {"quick": row("quick", 3), "long": row("long", 1)})
     monkeypatch.setattr(running, "measure_apart", running.measure)
+    # The copy is no repository.
+    monkeypatch.setattr(running, "git", lambda *words: "")
 
     def run(*words):
         runs.clear()

@@ -20,7 +20,7 @@ def _drop(search: dict[str, Any]) -> str:
         return f"The val_metric changes by {-drop:+z.3g}."
     text = f"On {samples:,} validation samples, the result {_loses(drop, search['of'])}."
     if drop + margin > search["points"]:
-        text += f" So few cannot rule out a loss of {drop + margin:.1f}. More of them, with --val, narrow that."
+        text += f" So few cannot rule out a loss of {drop + margin:.1f}. More validation data narrows that."
     return text
 
 
