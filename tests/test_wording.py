@@ -17,6 +17,8 @@ SOURCE = Path(prunelab.__file__).parent
 # These write command lines, or are run as one.
 OF_COMMANDS = (
     "cli/",
+    "api/summary.py",
+    "methods/search/alternatives.py",
     "report/frontier.py",
     "targets/probing/script.py",
     "targets/c/target.py",

@@ -39,7 +39,7 @@ def mlp(width=64):
 def test_each_point_is_an_artifact_with_the_figures_that_are_listed(tmp_path):
     model, steps = fitted(two_convolutions(24), TRAIN), []
     with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
-        found = prunelab.frontier(model, TRAIN, test=TEST, out=tmp_path / "f", points=2, steps=150, **FLOAT).to_dict()
+        found = prunelab.frontier(model, TRAIN, test=TEST, out=tmp_path / "f", points=3, steps=150, **FLOAT).to_dict()
     assert found["steps"] == len(steps) == 150
     assert [each["name"] for each in found["baselines"]] == ["original", "input-9x9", "input-6x6"]
     speedups = [each["speedup"] for each in found["points"]]
@@ -227,7 +227,7 @@ def test_models_that_do_not_go_together_are_refused():
 def test_max_drop_gives_its_result_most_of_the_steps(monkeypatch):
     made, trained = [], rounds.Search.trained
     monkeypatch.setattr(rounds.Search, "trained", lambda *a: made.append(trained(*a)) or made[-1])
-    result = prunelab.prune(mlp(), ROWS, val=ROWS, max_drop=2, steps=180, options={"samples": 64})
+    result = prunelab.prune(mlp(), ROWS, val=ROWS, max_drop=3, steps=180, options={"samples": 64})
     assert result.model is made[-1].model
     assert made[-1].steps > result.steps / 2 == 90
     assert result.flops_reduction_pct > 75

@@ -34,6 +34,8 @@ FIRST_SHARE, LEAST_SHARE, MOST_SHARE = 1 / 3, 0.3, 0.8
 REACH = 2.5
 # Such a candidate gets this share of the training that is left, so that some remains if it misses after all.
 LONG_SHARE = 0.65
+# After the many rounds of a full search it gets less, so that the result has had most of the training in any case.
+SECOND_CHANCE = 0.25
 # With less of the training left than this, as under a clock, no further cut is made, and no further step taken.
 LEFT_FOR_CUTS, LEFT_FOR_STEPS = 0.55, 0.05
 # A model whose cuts gain less than this factor has little to spare.
@@ -193,7 +195,7 @@ class _InRounds(_Finder):
             self._round(share)
         self._cutter = None
         if self._hope:
-            self._train(self._hope, LONG_SHARE)
+            self._train(self._hope, LONG_SHARE if self._goal.is_default else SECOND_CHANCE)
         if self._best is not self._uncut:
             self._train(self._best, 1.0)
         best = self._best
