@@ -56,6 +56,10 @@ class Allocator:
 
     def smallest(self) -> np.ndarray:
         plan = np.array([levels[levels > 0][-1] for levels in self._choices.levels], int)
+        # A cut can add to a size, as the split of a layer that is narrow already does.
+        undone = np.vstack([plan, self._moved(plan, list(enumerate(self._choices.uncut())))])
+        usage = self._usage(undone, self._ceilings).sum(-1)
+        plan = np.where(usage[1:] < usage[0], self._choices.uncut(), plan)
         while True:
             removals = [(place, 0) for place in np.flatnonzero(plan).tolist() if self._choices.levels[place][-1] == 0]
             plans = self._allowed(self._moved(plan, removals))

@@ -46,6 +46,12 @@ class CostModel:
         """Return the FLOPs of each operation that multiplies."""
         return self._left(remainder)[..., self._terms.is_flops]
 
+    def splits(self, remainder: Remainder) -> np.ndarray:
+        """Count the layers that are split, and so have become two."""
+        is_split = (remainder.factored < 1) & (remainder.shares > 0)
+        count: np.ndarray = is_split[..., self._terms.is_flops].sum(-1)
+        return count
+
     def terms_of(self, ops: Sequence[LinearOp]) -> list[int]:
         """Return the numbers of the cost terms that are the operations' FLOPs."""
         term_of = {node: number for number, (node, _, _) in enumerate(self.map.deps.products)}

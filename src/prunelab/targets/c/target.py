@@ -20,6 +20,9 @@ from prunelab.targets.deployed import Deployed
 from prunelab.targets.shipped import Shipped
 from prunelab.targets.target import Bytes, PlanSpace, Target
 
+# A further layer's code and scales take about the flash of so many parameters.
+PARAMS_PER_LAYER = 100
+
 
 class Flash(Bytes):
     """The bytes that the C export states."""
@@ -27,7 +30,7 @@ class Flash(Bytes):
     kind = "flash"
 
     def estimator(self, space: PlanSpace) -> Callable[[Remainder], np.ndarray]:
-        return lambda left: space.costs.sizes(left)["params"]
+        return lambda left: space.costs.sizes(left)["params"] + PARAMS_PER_LAYER * space.costs.splits(left)
 
     def measure(self, deployed: Deployed) -> float:
         return CModel.of(deployed, self.precision).flash

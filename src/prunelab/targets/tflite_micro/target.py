@@ -45,7 +45,8 @@ def _per_layer(space: PlanSpace, for_channel: int, for_unit: int, for_layer: int
 
     def total(left: Remainder) -> np.ndarray:
         inputs, outputs = widths(left)
-        found: np.ndarray = ((for_output * outputs + for_layer) * (inputs > 0)).sum(-1)
+        whole = ((for_output * outputs + for_layer) * (inputs > 0)).sum(-1)
+        found: np.ndarray = whole + for_layer * space.costs.splits(left)
         return found
 
     return total
