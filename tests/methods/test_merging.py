@@ -1,4 +1,5 @@
 import pytest
+import timm
 import torch
 
 import prunelab
@@ -80,3 +81,15 @@ def test_a_model_that_also_returns_its_tokens_keeps_them_all(options):
     result = prunelab.prune(model, TRAIN, test=TEST, keep="flops=50%", options={"samples": 64} | options)
     assert result.pruned.flops <= 0.5 * result.original.flops
     assert result.model(TEST[0])["tokens"].shape == model(TEST[0])["tokens"].shape
+
+
+@pytest.mark.slow
+def test_a_merged_model_of_a_real_size_converts_to_onnx():
+    model = timm.create_model("vit_tiny_patch16_224", depth=4).eval()
+    model = MergeTokens(blocks="blocks", kept=0.66, prefix=1).apply(model)
+    images = torch.randn(2, 3, 224, 224)
+    with torch.no_grad():
+        program = torch.export.export(model, (images,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+        expected = model(images)
+    (found,) = torch.onnx.export(program, verbose=False)(images)
+    torch.testing.assert_close(found, expected, atol=0.02, rtol=0)

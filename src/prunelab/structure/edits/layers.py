@@ -131,7 +131,9 @@ def merged(x: Tensor, sizes: Tensor, count: int, prefix: int) -> tuple[Tensor, T
     new_places = (~goes).to(torch.float32).cumsum(-1) - 1
     stays = (new_places[:, None] == places[: len(places) - count, None]) & ~goes[:, None]
     totals = torch.cat([totals[:, :prefix], stays.to(x.dtype) @ sources, targets + joins.to(x.dtype) @ sources], 1)
-    return totals[..., :-1] / totals[..., -1:], totals[..., -1:]
+    # The sizes become attention's mask. One with a gradient rules out the fused kernel, and breaks the ONNX export.
+    sizes = totals[..., -1:].detach()
+    return totals[..., :-1] / sizes, sizes
 
 
 def merges_tokens(model: nn.Module) -> bool:
