@@ -32,7 +32,7 @@ def smaller_sizes(model: nn.Module, example: Inputs) -> dict[Shape, nn.Module]:
         return {}
     channels, height, width = image.shape[1:]
     side, found = min(height, width), dict[Shape, nn.Module]()
-    patches, expected = _patch_layer(model, example), _output_shapes(model, example)
+    patches, expected = _patch_layer(model, example), output_shapes(model, example)
     step = next((each for each in STEPS if side >= FEWEST_STEPS * each), 1)
     step = math.lcm(step, *patches.stride) if patches else step
     for smaller in range((side - 1) // step * step, SMALLEST_SIDE - 1, -step):
@@ -40,7 +40,7 @@ def smaller_sizes(model: nn.Module, example: Inputs) -> dict[Shape, nn.Module]:
         edited, inputs = sharing_copy(model), resized(example, shape)
         if patches:
             edited = _position_edit(model, patches, (height, width), shape[1:]).apply(edited)
-        if runs(edited, inputs) and _output_shapes(edited, inputs) == expected:
+        if runs(edited, inputs) and output_shapes(edited, inputs) == expected:
             found[shape] = edited
     return found
 
@@ -72,7 +72,7 @@ def _resized(inputs: Inputs, preprocessing: ArrayPreprocessing) -> Inputs:
     return inputs.with_tensors([images, *inputs.tensors[1:]]) if isinstance(inputs, Batch) else images
 
 
-def _output_shapes(model: nn.Module, inputs: Inputs) -> dict[str, Shape]:
+def output_shapes(model: nn.Module, inputs: Inputs) -> dict[str, Shape]:
     return {name: tuple(each.shape) for name, each in outputs_of(model, inputs).items()}
 
 

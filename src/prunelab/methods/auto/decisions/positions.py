@@ -24,7 +24,7 @@ from prunelab.structure.channels.cost_model import Remainder
 from prunelab.structure.cost import flops_by_module
 from prunelab.structure.edits.kinds import Edit, MergeTokens
 from prunelab.structure.edits.layers import can_merge
-from prunelab.structure.edits.resizing import Shape, resized
+from prunelab.structure.edits.resizing import Shape, output_shapes, resized
 from prunelab.structure.modules.outputs import Outputs
 from prunelab.structure.modules.running import channels_last, inside, outputs_of, runs
 from prunelab.support.console import note, progress
@@ -150,8 +150,8 @@ class MergeSimilarTokens(FewerPositions):
         if not runs(found[0].model, problem.example):
             return []
         # An output for each token would lose some of them, and the order of the rest, even if no task counts it.
-        before, after = (outputs_of(each, problem.example) for each in (analysis.model, found[0].model))
-        return found if all(before[name].shape == after[name].shape for name in before) else []
+        expected = output_shapes(analysis.model, problem.example)
+        return found if output_shapes(found[0].model, problem.example) == expected else []
 
     def edits_after_repair(self, levels: np.ndarray) -> list[Edit]:
         number = self.chosen(levels)
