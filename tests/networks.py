@@ -4,6 +4,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from prunelab import ArrayPreprocessing
+from prunelab.artifact import Manifest
+from prunelab.libraries.library import ModelSpec
+from prunelab.methods import Candidate
+
 
 class Net(nn.Module):
     """Layers by name, and the forward pass as a function of (self, x)."""
@@ -162,3 +167,9 @@ def small_vit(depth=1):
 
     settings = {"img_size": 24, "patch_size": 4, "embed_dim": 16, "depth": depth, "num_heads": 1, "num_classes": 4}
     return timm.create_model("vit_tiny_patch16_224", **settings)
+
+
+def candidate_of(model):
+    """A copy of the model to edit, without any data."""
+    manifest = Manifest(base=ModelSpec.of_own_class(model), preprocessing=ArrayPreprocessing())
+    return Candidate.of(model, manifest, data=None).copy()

@@ -168,7 +168,7 @@ def test_an_int8_points_last_steps_see_the_rounding(monkeypatch):
     phases, distil = [], rounds.distil
 
     def recorded(problem, cut):
-        phases.append((cut.precision.value, problem.trainer.allowed))
+        phases.append((cut.number_format.value, problem.trainer.allowed))
         return distil(problem, cut)
 
     monkeypatch.setattr(rounds, "distil", recorded)

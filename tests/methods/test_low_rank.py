@@ -9,14 +9,13 @@ from torch.nn import functional as F
 
 import prunelab
 from prunelab.methods.auto import cuts
-from prunelab.methods.problem import Candidate
 from prunelab.repair.distillation import hints_between
 from prunelab.repair.least_squares import LowRank
 from prunelab.structure.edits.kinds import SplitLayer
 from prunelab.structure.graph.capturing import capture
 from prunelab.structure.graph.linear_ops import find_linear_ops
 from tests import simulated_runtime
-from tests.networks import Net, blobs, fitted, small_resnet, small_vit, tinted, two_convolutions
+from tests.networks import Net, blobs, candidate_of, fitted, small_resnet, small_vit, tinted, two_convolutions
 from tests.simulated_runtime import QUICK, model_time
 
 LOW_RANK = {"low_rank": True, "samples": 256}
@@ -148,7 +147,7 @@ def test_split_layers_meet_a_latency_budget_and_ship_in_int8(simulated, monkeypa
 
 def test_blocks_that_end_in_a_split_layer_still_give_hints():
     model, x = small_resnet().eval(), torch.randn(2, 1, 8, 8)
-    whole, split = (Candidate.of(model, data=None).copy() for _ in range(2))
+    whole, split = (candidate_of(model) for _ in range(2))
     for name, module in model.named_modules():
         if isinstance(module, nn.Conv2d):
             split.apply(SplitLayer(layer=name, rank=4))

@@ -4,15 +4,14 @@ import torch
 from torch import nn
 
 from prunelab.data.batch import Batch, called
-from prunelab.methods import Candidate
 from prunelab.repair.distillation import hints_between
 from prunelab.structure.edits.layers import MergingBlocks
 from prunelab.structure.modules.running import outputs_of
-from tests.networks import small_resnet, small_vit
+from tests.networks import candidate_of, small_resnet, small_vit
 
 
 def disturbed(original):
-    student = Candidate.of(original, data=None).copy()
+    student = candidate_of(original)
     for weight in student.model.parameters():
         weight.detach().add_(0.05 * torch.randn_like(weight))
     return student
@@ -53,7 +52,7 @@ def test_each_block_of_an_encoder_gives_a_hint_in_which_padding_does_not_count()
 def test_merging_equal_tokens_is_no_error():
     original = small_vit(depth=4).eval()
     original.pos_embed.detach().zero_()
-    student = Candidate.of(original, data=None).copy()
+    student = candidate_of(original)
     student.model.blocks = MergingBlocks.of(student.model.blocks, kept=0.6, prefix=1)
     even, uneven = (hints_on(original, student, x) for x in (torch.ones(2, 3, 24, 24), torch.randn(2, 3, 24, 24)))
     assert [hint.teacher for hint in even] == list(original.blocks)

@@ -46,7 +46,7 @@ def ruin_cuts(monkeypatch, module):
     def ruined(*arguments):
         cut = best_cut(*arguments)
         # The head's weight and bias then give each input another class.
-        for parameter in [*cut.model.parameters()][-2:] if cut.edits else ():
+        for parameter in [*cut.model.parameters()][-2:] if cut.new_edits else ():
             parameter.data = parameter.data.roll(1, 0)
         return cut
 

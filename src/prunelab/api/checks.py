@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 from torch import nn
 
-from prunelab.artifact import Artifact
+from prunelab.artifact import Model
 from prunelab.data import ArrayPreprocessing, Data, Preprocessing
 from prunelab.data.batch_stores import BatchStore
 from prunelab.data.dataset import Store
@@ -19,7 +19,7 @@ from prunelab.support.errors import PrunelabError, explained, listing
 Use: TypeAlias = Literal["change", "export", "measure", "inspect"]
 
 
-def require_fit(artifact: Artifact, data: Data, has_one_shape: bool) -> None:
+def require_fit(artifact: Model, data: Data, has_one_shape: bool) -> None:
     """Check that the artifact's preprocessing is for data of this kind, and with `has_one_shape` of this shape."""
     preprocessing = artifact.preprocessing
     require_kind(data.kind, data.source, preprocessing)
@@ -102,7 +102,7 @@ def _require_dropped(drop: tuple[str, ...], preprocessing: PacketPreprocessing |
 
 
 def _require_not_left_out(
-    artifact: Artifact, left_out: Mapping[str, str], preprocessing: PacketPreprocessing | TablePreprocessing
+    artifact: Model, left_out: Mapping[str, str], preprocessing: PacketPreprocessing | TablePreprocessing
 ) -> None:
     """Refuse a model from elsewhere that was made for columns which are left out by default."""
     if not left_out or artifact.manifest.provenance:

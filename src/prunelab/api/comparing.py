@@ -148,12 +148,12 @@ class Comparer:
         Also returns the manifest with its baseline, and which model the original is: "unpruned" or "given".
         """
         original, manifest, compared_with = self._original(manifest, known)
-        subject, resizing = self.subject.with_detector(manifest.detector), None
-        if manifest.preprocessing == subject.given.preprocessing:
+        subject, resizing = self.subject.with_fields(detector=manifest.detector), None
+        if manifest.preprocessing == subject.preprocessing:
             pruned = self._benchmarks.added_to(subject.measure(model, self._tested, shipped), shipped)
         else:
             resizing = cast(ArrayPreprocessing, manifest.preprocessing)
-            smaller = subject.with_inputs(resizing, manifest.signature)
+            smaller = subject.with_fields(preprocessing=resizing, signature=manifest.signature)
             pruned = self._benchmarks.of(smaller).added_to(smaller.measure(model, self._tested, shipped), shipped)
         if pruned.robustness and not original.robustness:
             warn(NOT_AT_HAND)
@@ -163,7 +163,7 @@ class Comparer:
         with resizing_inputs(shipped, resizing) if resizing else nullcontext():
             examples = picture_examples(shipped, subject.model, subject.feed(self._tested), subject.task)
             comparison = with_nearness(Comparison(original, pruned), subject, shipped, subject.model, self._tested)
-        return comparison, manifest.model_copy(update={"examples": examples}), compared_with
+        return comparison, manifest.with_fields(examples=examples), compared_with
 
     def given(self) -> Measurement:
         """Measure the model as it was given."""
@@ -175,14 +175,14 @@ class Comparer:
         """Add the times. The original gets one only if it is the model that was given, which is what was timed."""
         given, pruned = (each.to_fields(target.timing, target.runtime) for each in (timing.given, timing.pruned))
         original, subject = comparison.original, self.subject
-        is_float = subject.given.manifest.quantization is None
+        is_float = subject.quantization is None
         if original.params == count_params(subject.model) and (is_float or compared_with == "given"):
             original = replace(original, **given)
         return replace(comparison, original=original, pruned=replace(comparison.pruned, **pruned))
 
     def _given_as_shipped(self) -> nn.Module:
         subject = self.subject
-        if subject.given.manifest.quantization is None:
+        if subject.quantization is None:
             return subject.model
         return as_shipped(subject.model, subject.deployed(subject.model))
 
@@ -206,7 +206,7 @@ class Comparer:
         if baseline is None:
             original = known or self._measured()
             baseline = Baseline(test_fingerprint=fingerprint, measurement=original.to_dict())
-            return original, manifest.model_copy(update={"baseline": baseline}), "unpruned"
+            return original, manifest.with_fields(baseline=baseline), "unpruned"
         if known:
             return known, manifest, "given"
         # A loader's fingerprint rests on its classes, so without any it cannot tell two sets apart.

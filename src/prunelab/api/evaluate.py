@@ -16,7 +16,6 @@ from prunelab.api.robustness import Benchmarks
 from prunelab.api.session import Session
 from prunelab.api.subject import Subject
 from prunelab.api.user_metric import bound_metric
-from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import DataLike, Samples, Splits
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.evaluation.robustness.options import parse_requests
@@ -73,8 +72,8 @@ def evaluate(model: ModelLike, data: DataLike, options: Options) -> Measurement 
             measurement = benchmark.added_to(subject.measure(subject.model, tested, run, by_class), run)
             found.append(replace(measurement, metric=finite(metric(run)) if metric else None, **timed))
         if baselines:
-            budget = last.given.manifest.measurements.get("budget", {})
-            precision = NumberFormat.of(last.given.manifest.quantization)
+            budget = last.manifest.measurements.get("budget", {})
+            precision = last.number_format
             flash = partial(flash_of, partial(last.deployed, last.model), budget, precision)
             found[-1] = with_baselines(found[-1], baselines, last, replace(splits(), test=tests[-1]), flash, seed)
 
@@ -102,17 +101,17 @@ def _shipped_and_timed(
     subjects: list[Subject], target: Target | None, options: Options
 ) -> tuple[list[nn.Module], list[dict[str, Any]]]:
     """Return each model as it ships, and the fields of its time, which are empty unless that was asked for."""
-    last = subjects[-1].given
-    precision = NumberFormat.of(last.manifest.quantization)
+    last = subjects[-1]
+    precision = last.number_format
     exports: list[Deployed | None] = []
     for subject in subjects:
         if target:
-            target.require_suited(subject.given.manifest, partial(subject.deployed, subject.model), precision)
-        needs_export = options.latency or subject.given.manifest.quantization
+            target.require_suited(subject.manifest, partial(subject.deployed, subject.model), precision)
+        needs_export = options.latency or subject.quantization
         exports.append(subject.deployed(subject.model) if needs_export else None)
     times: list[dict[str, Any]] = [{} for _ in subjects]
     if options.latency:
-        timer = timer_for(target or target_of(last.manifest.quantization)(options.timing))
+        timer = timer_for(target or target_of(last.quantization)(options.timing))
         timings = interleaved([timer.timed(export) for export in exports if export], options.timing.seconds)
         warn_if_busy(*timings)
         times = [timing.to_fields(timer.timing, timer.runtime) for timing in timings]

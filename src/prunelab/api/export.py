@@ -193,7 +193,7 @@ def export(
         inputs = _checked_inputs(deployed, tested)
         if kind == "c":
             deployed, inputs = deployed.as_vectors(), first_tensor(inputs)
-        precision = deployed.precision if int8 else _precision_in(kind, deployed)
+        precision = deployed.number_format if int8 else _precision_in(kind, deployed)
         _warn_of_detector(manifest, kind, precision)
 
         written, moves = _write(deployed, inputs, kind, precision, name, cast(Layout, layout), scratch, destination)
@@ -241,7 +241,7 @@ def deployed_without_data(
         if needs_weights and not artifact.trained and not base.custom:
             warn(f"{base.name} has no weights, so a random model is exported. Give `--weights`.")
         scaling = _scaling(artifact.preprocessing, preprocessing, None)
-        manifest = artifact.manifest.model_copy(update={"preprocessing": scaling})
+        manifest = artifact.manifest.with_fields(preprocessing=scaling)
 
     deployed = Deployed(module, manifest)
     require_finite(deployed.model)
@@ -252,7 +252,7 @@ def deployed_without_data(
         return deployed
     is_map = first.shape[2:].numel() > 1
     if others or is_map or library_of_spec(manifest.base).names_ports:
-        return Deployed(module, manifest.model_copy(update={"signature": deployed.signature}))
+        return Deployed(module, manifest.with_fields(signature=deployed.signature))
     require_class_list(manifest.classes, deployed.class_count)
     return deployed
 
@@ -286,13 +286,13 @@ def _quantised(session: Session, subject: Subject, kind: str) -> tuple[Deployed,
 
     rounded = at_precision(problem, problem.given.copy())
     detector = detection.calibrate(rounded.model, rounded.shipped, problem.train, problem.val)
-    manifest = manifest.model_copy(update={"quantization": rounded.quantization, "detector": detector})
-    return Deployed(rounded.model, manifest), manifest, splits.test
+    rounded.set_fields(detector=detector)
+    return Deployed(rounded.model, rounded.manifest), rounded.manifest, splits.test
 
 
 def _precision_in(kind: str, deployed: Deployed) -> NumberFormat:
     """Return the model's own precision, or float32 where that format of file cannot hold it."""
-    precision = deployed.precision
+    precision = deployed.number_format
     if precision.is_quantised and (kind == "pt2" or (kind == "c" and chain_of(deployed) is None)):
         lack = f"`--format {kind}` has no {precision} form of it"
         warn(f"The artifact is {precision}, and {lack}, so this export is in floats.")
@@ -363,7 +363,7 @@ def _with_loss(result: ExportResult, subject: Subject, shipped: nn.Module, teste
     before = accuracy_of(subject.model, tested)
     after = accuracy_of(shipped, tested)
     lost = 100 * (before - after)
-    if lost > NOTABLE_LOSS and not subject.given.manifest.quantization:
+    if lost > NOTABLE_LOSS and not subject.quantization:
         remedy = "`prune --precision int8` with `--steps` trains with the rounding, and may lose less."
         warn(f"int8 loses {lost:.2f} points of accuracy on this model. {remedy}")
     return replace(result, accuracy=before, int8_accuracy=after, accuracy_lost_pp=lost, samples=len(tested))

@@ -115,7 +115,7 @@ def _set_up_all(session: Session, subjects: Sequence[Subject]) -> list[ResultBui
     builders = []
     for subject, (own, manifest) in zip(subjects, planned, strict=True):
         own = Splits(own.train, _like(val, own.val), _like(test, own.test))
-        detection = DetectorPlan.of(subject.with_detector(first.given.manifest.detector), own, options.rates)
+        detection = DetectorPlan.of(subject.with_fields(detector=first.detector), own, options.rates)
         has_classes = subject.class_count is not None
         builder = set_up(session, subject, own, manifest, detection, has_classes, caches_images=True, results=results)
         builders.append(builder)
@@ -150,7 +150,7 @@ def _like(chosen: Samples, own: Samples) -> Samples:
 
 
 def _names(subjects: Sequence[Subject]) -> list[str]:
-    names = [subject.given.manifest.base.name for subject in subjects]
+    names = [subject.manifest.base.name for subject in subjects]
     return [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
 
 

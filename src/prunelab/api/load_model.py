@@ -10,7 +10,7 @@ from PIL import Image
 from torch import nn
 
 from prunelab.api.checks import require_several_classes
-from prunelab.api.preprocessing import fit_preprocessing, with_manifest
+from prunelab.api.preprocessing import fit_preprocessing
 from prunelab.api.seeding import seeded
 from prunelab.artifact import Artifact, Manifest, is_artifact, load
 from prunelab.artifact.artifact import RandomWeights
@@ -165,7 +165,7 @@ def _open_artifact(name: str, base: nn.Module | str | None, mean_std: dict[str, 
         return artifact
     preprocessing: Any = validated(type(own), own.model_dump() | mean_std, "normalisation")
     _announce(preprocessing, "the options" if mean_std else "the artifact")
-    return with_manifest(artifact, {"preprocessing": preprocessing})
+    return artifact.with_fields(preprocessing=preprocessing)
 
 
 def _full_shape(given: Sequence[int], data_shape: tuple[int, ...] | None) -> tuple[int, ...]:

@@ -9,8 +9,6 @@ from typing import Any
 from prunelab.api.comparing import Comparer, PairedTiming, warn_if_busy, warn_of_speed
 from prunelab.api.options import Options
 from prunelab.api.results import PruneResult, finished, has_collapsed
-from prunelab.artifact import Manifest
-from prunelab.artifact.detector import Detector
 from prunelab.data import Splits
 from prunelab.evaluation import Measurement
 from prunelab.intrusion.baselines import flash_of, with_baselines
@@ -31,8 +29,6 @@ class ResultBuilder:
 
     options: Options
     problem: Problem
-    # The manifest that a result starts from.
-    manifest: Manifest
     comparer: Comparer
     detection: DetectorPlan
     timer: TimedTarget | None
@@ -44,10 +40,9 @@ class ResultBuilder:
         self, final: Candidate, known: Measurement | None, seconds: float, timing: PairedTiming | None = None
     ) -> PruneResult:
         """Calibrate, measure and record a candidate. `known` and `timing` are the original's, if they were made."""
-        problem, budget, data = self.problem, final.budget or self.problem.budget, final.data
-        inputs = {"preprocessing": data.manifest.preprocessing, "signature": data.manifest.signature}
-        manifest = self.manifest.model_copy(update={"detector": self._calibrated(final, budget), **inputs})
-        comparison, manifest, compared_with = self.comparer.compare(final.model, final.shipped(), manifest, known)
+        problem, budget = self.problem, final.budget or self.problem.budget
+        self._calibrate(final, budget)
+        comparison, manifest, compared_with = self.comparer.compare(final.model, final.shipped(), final.manifest, known)
         if self.timer:
             if timing is None:
                 limits = problem.budget.of_kind("latency")
@@ -56,35 +51,33 @@ class ResultBuilder:
                     # The search has said that it changed nothing.
                     warn_if_busy(timing.given, timing.pruned)
                 else:
-                    warn_of_speed(timing, budget, final.precision)
+                    warn_of_speed(timing, budget, final.number_format)
             comparison = self.comparer.with_times(comparison, compared_with, timing, self.timer)
             if comparison.speedup is None:
                 final.details["speedup_over_given"] = timing.speedup
-        manifest = manifest.model_copy(update={"edits": (*manifest.edits, *final.edits)})
-        final.details |= self._described(final, manifest)
+        final.details |= self._described(final)
         outcome: dict[str, Any] = {
             "method": self.options.chosen_method.name,
             "task": problem.task.name,
             "target": problem.target.name,
-            "precision": final.precision.value,
+            "precision": final.number_format.value,
             "budget": self._budget_report(final, budget, comparison.pruned, timing),
             "steps": final.steps,
             "seconds": seconds,
             "collapsed": has_collapsed(final.diverged, comparison.pruned),
             "details": final.details,
         }
-        subject = self.comparer.subject.with_inputs(manifest.preprocessing, manifest.signature)
-        subject = subject.with_detector(manifest.detector)
-        flash = partial(flash_of, final.deployed, outcome["budget"], final.precision)
+        subject = replace(self.comparer.subject, manifest=manifest)
+        flash = partial(flash_of, final.deployed, outcome["budget"], final.number_format)
         pruned = with_baselines(comparison.pruned, self.baselines, subject, self.splits, flash, problem.seed)
         comparison = replace(comparison, pruned=pruned)
         summary = {"speedup": None} | comparison.to_dict()
         summary |= {"compared_with": "control" if problem.untrained else compared_with}
         summary |= outcome | {"details": _abridged(final.details)}
         record = self._provenance() | {"keep": [limit.text for limit in budget.limits]}
-        record["precision"] = final.precision.value
+        record["precision"] = final.number_format.value
         record |= {"steps": final.steps, "training": asdict(final.training or problem.trainer.settings)}
-        artifact = finished(subject, final.model, manifest, summary, record, final.quantization)
+        artifact = finished(self.comparer.subject, replace(final, manifest=manifest), summary, record)
         return PruneResult(**vars(comparison), artifact=artifact, **outcome)
 
     def run_key(self) -> tuple[object, ...]:
@@ -109,19 +102,16 @@ class ResultBuilder:
             "seed": problem.seed,
         } | ({"repair": True} if options.adds_repair else {})
 
-    def _calibrated(self, final: Candidate, budget: Budget) -> Detector | None:
+    def _calibrate(self, final: Candidate, budget: Budget) -> None:
         """Set a detector's threshold, and measure its flash again."""
         detector = self.detection.calibrate(final.model, final.shipped, final.data.train, final.data.val)
-        if detector is None:
-            return None
-        final.data = replace(final.data, manifest=final.data.manifest.model_copy(update={"detector": detector}))
-        target = provider_of("flash", self.problem.target) if "flash" in budget.bounds else None
+        final.set_fields(detector=detector)
+        target = provider_of("flash", self.problem.target) if detector and "flash" in budget.bounds else None
         if target:
-            flash = target.resources["flash"](target, self.problem.given.deployed(), final.precision)
+            flash = target.resources["flash"](target, self.problem.given.deployed(), final.number_format)
             final.measured["flash"] = flash.measure(final.deployed())
-        return detector
 
-    def _described(self, final: Candidate, manifest: Manifest) -> dict[str, Any]:
+    def _described(self, final: Candidate) -> dict[str, Any]:
         """Return the details that any method's result may have."""
         details: dict[str, Any] = {}
         scales = final.quantization
@@ -130,11 +120,11 @@ class ResultBuilder:
             # The C finds its activations' scales as it runs.
             integer = len(scales.integer_layers) if self.problem.target.integer_kernels else stored
             details["int8"] = {"integer": integer, "weights_only": stored - integer, "float32": max(layers - stored, 0)}
-        read = manifest.inputs_read()
+        read = final.manifest.inputs_read()
         if read:
             details["inputs_read"] = read
-        if manifest.preprocessing != self.comparer.subject.given.preprocessing:
-            details["input_shape"] = list(manifest.preprocessing.shape or ())
+        if final.preprocessing != self.comparer.subject.preprocessing:
+            details["input_shape"] = list(final.preprocessing.shape or ())
         return details
 
     def _budget_report(

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Literal, TypeAlias, cast
 
 import torch
@@ -51,7 +50,7 @@ def with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) ->
         if given not in FITS:
             raise unknown("preprocessing", given, FITS)
         fields = fit_preprocessing(data.labelled_as(artifact.manifest.classes), seed, tails=given == "fit-tails")
-        artifact = with_manifest(artifact, fields)
+        artifact = artifact.with_fields(**fields)
         given = artifact.preprocessing
     elif isinstance(given, Mapping):
         given = validated(ArrayPreprocessing, given, "preprocessing")
@@ -63,7 +62,7 @@ def with_preprocessing(artifact: Artifact, data: Data, given: Any, seed: int) ->
         chosen = chosen.model_copy(update={"shape": store.shape()})
     if isinstance(store, TextStore) and isinstance(chosen, TextPreprocessing):
         chosen = chosen.model_copy(update={"columns": store.columns or chosen.columns})
-    return with_manifest(artifact, {"preprocessing": chosen})
+    return artifact.with_fields(preprocessing=chosen)
 
 
 def _with_processor(artifact: Artifact, given: Any) -> tuple[Artifact, Preprocessing]:
@@ -73,7 +72,7 @@ def _with_processor(artifact: Artifact, given: Any) -> tuple[Artifact, Preproces
         if wrapped is not None:
             preprocessing, files = wrapped
             base = artifact.manifest.base.model_copy(update={"processors": files})
-            return with_manifest(artifact, {"base": base}), preprocessing
+            return artifact.with_fields(base=base), preprocessing
     return artifact, given
 
 
@@ -115,10 +114,6 @@ def _require_labels_are_classes(data: Data) -> None:
             )
 
 
-def with_manifest(artifact: Artifact, fields: dict[str, Any]) -> Artifact:
-    return replace(artifact, manifest=artifact.manifest.model_copy(update=fields))
-
-
 def as_artifact(model: nn.Module, data: Data, preprocessing: PreprocessingLike | None) -> Artifact:
     """Wrap a bare module. One that prunelab returned gets its manifest back, but not its scaling or int8 scales."""
     if preprocessing is None and data.kind not in ("tensors", "text"):
@@ -129,12 +124,12 @@ def as_artifact(model: nn.Module, data: Data, preprocessing: PreprocessingLike |
         )
     unscaled = ArrayPreprocessing()
     if model in RETURNED:
-        manifest = RETURNED[model].with_quantization(None)
+        manifest = RETURNED[model].with_fields(quantization=None)
         if manifest.detector:
             # The familiar values are stored unscaled, and a bare module's scaling is not known.
-            manifest = manifest.model_copy(update={"detector": manifest.detector.model_copy(update={"familiar": None})})
+            manifest = manifest.with_fields(detector=manifest.detector.model_copy(update={"familiar": None}))
         is_text = manifest.preprocessing.kind == "text"
-        return Artifact(model, manifest if is_text else manifest.model_copy(update={"preprocessing": unscaled}))
+        return Artifact(model, manifest if is_text else manifest.with_fields(preprocessing=unscaled))
     base = ModelSpec.of_own_class(model)
     classes = library_of(model).class_names(model) if data.kind == "text" else None
     return Artifact(model, Manifest(base=base, preprocessing=unscaled, classes=classes), trained=False)

@@ -113,7 +113,7 @@ def probe(
         if data is not None:
             subject = session.subject(model, session.read([model], data), use="export")
             deployed = subject.deployed(subject.model)
-            name = subject.given.manifest.base.name
+            name = subject.manifest.base.name
         else:
             if not isinstance(model, Artifact | nn.Module):
                 model = load_model(model, input_shape=input_shape, pretrained=False, task=task, seed=seed)

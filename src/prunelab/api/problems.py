@@ -46,7 +46,7 @@ def set_up(
     problem = problem_of(session, subject, splits, manifest, detection, has_classes, caches_images)
     started = time.monotonic()
     timer, used = _checked_timer(problem, options), replace(splits, train=problem.train.samples)
-    builder = ResultBuilder(options, problem, manifest, comparer, detection, timer, baselines, used)
+    builder = ResultBuilder(options, problem, comparer, detection, timer, baselines, used)
     keep_to_time(builder, results, export_seconds=time.monotonic() - started)
     return builder
 
@@ -79,9 +79,9 @@ def problem_of(
     target = options.chosen_target(options.timing)
     target.require_suited(manifest, lambda: subject.deployed(model), options.chosen_precision)
     cost = measure_cost(model, example)
-    data = Feeds(train, val, example, manifest.model_copy(update={"detector": detection.detector}), has_classes)
+    data = Feeds(train, val, example, has_classes)
     return Problem(
-        given=Candidate.of(model, data, manifest.quantization),
+        given=Candidate.of(model, manifest.with_fields(detector=detection.detector), data),
         task=task,
         seed=seed,
         budget=Budget(options.limits, cost, count_weights(model)),
@@ -102,7 +102,7 @@ def problem_of(
 def check_task(subject: Subject, options: Options) -> None:
     """Say what the task is, and refuse a method or a recovery that needs more than it has."""
     method, recovery = options.chosen_method, options.chosen_recovery
-    signature = subject.given.manifest.signature
+    signature = subject.manifest.signature
     note(f"Task: {subject.task.name}" + (f", measured at {signature.describe()}" if signature else ""))
     others = ", ".join(each.name for each in METHODS.values() if each.any_task)
     if not method.any_task:
@@ -119,7 +119,7 @@ def check_task(subject: Subject, options: Options) -> None:
 
 def _check_start(subject: Subject, options: Options, untrained: bool) -> None:
     """Refuse what these weights cannot be pruned with, and warn of what may make the figures mislead."""
-    base = subject.given.manifest.base
+    base = subject.manifest.base
     if subject.has_new_head and not untrained:
         raise PrunelabError(f"The head of {base.name} is new, and its weights are random. Train the model first.")
     recovery = options.chosen_recovery
@@ -128,7 +128,7 @@ def _check_start(subject: Subject, options: Options, untrained: bool) -> None:
     if options.adds_repair:
         # Some methods do without the graph, and would only find it missing after all their work.
         capture(subject.model, subject.example)
-    if not (untrained or subject.given.trained or subject.bare or base.custom):
+    if not (untrained or subject.trained or subject.bare or base.custom):
         warn(f"{base.name} has no weights, so a random model is pruned. Give `--weights`, or train it.")
     if not untrained:
         subject.warn_if_test_samples_may_be_known()
@@ -158,7 +158,7 @@ def _checked_timer(problem: Problem, options: Options) -> TimedTarget | None:
 def check_validation_data(subject: Subject, untrained: bool) -> None:
     if untrained:
         raise PrunelabError("`--max-drop` measures from the accuracy of a trained model. Train this one first.")
-    first = next(iter(subject.given.manifest.provenance), {})
+    first = next(iter(subject.manifest.provenance), {})
     was_trained = first.get("command") == "train" and first.get("steps")
     held_out = was_trained and first.get("data_fingerprint") == subject.data.main.fingerprint()
     if not subject.data.val and not held_out:

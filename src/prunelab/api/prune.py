@@ -76,7 +76,7 @@ def prune(model: ModelLike, data: DataLike, options: Options) -> PruneResult:
             candidate.details |= _advice(results, candidate)
             if problem.untrained and options.original is None:
                 candidate.details["control_history"] = _train_control(problem)
-                control = replace(subject, model=problem.original).with_detector(None)
+                control = replace(subject, model=problem.original).with_fields(detector=None)
                 results.comparer.subject = detection.original(control, splits)
         return results.build(candidate, options.original, seconds)
 
@@ -134,7 +134,7 @@ def _solved(problem: Problem, options: Options, goal: Goal | None) -> Candidate:
             candidate = prune_within_drop(problem, method, own, goal)
         else:
             candidate = solve(problem, lambda each: method.run(each, own))
-            is_whole = not candidate.edits and candidate.data is problem.given.data
+            is_whole = not candidate.new_edits and candidate.data is problem.given.data
             if options.limits and is_whole and "weights" not in method.budgets:
                 note("The model already meets the budget, so nothing was removed.")
     broadcast(named_tensors(candidate.model).values())

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from torch import nn
 
 from prunelab.api.checks import require_class_labels
-from prunelab.artifact import Artifact, Manifest, is_artifact
+from prunelab.artifact import Artifact, Manifest, Model, is_artifact
 from prunelab.artifact.artifact import RETURNED
 from prunelab.artifact.folder import MANIFEST
 from prunelab.artifact.manifest import read_manifest
@@ -22,7 +22,7 @@ ModelLike: TypeAlias = Artifact | nn.Module | str | PathLike[str]
 
 
 def gather(
-    models: Sequence[ModelLike],
+    models: Sequence[ModelLike | Model],
     data: DataLike,
     val: DataLike | None = None,
     test: DataLike | None = None,
@@ -58,7 +58,7 @@ def gather(
 
 
 def _text_columns(
-    models: Sequence[ModelLike], manifests: list[Manifest], preprocessing: object
+    models: Sequence[ModelLike | Model], manifests: list[Manifest], preprocessing: object
 ) -> tuple[str, ...] | None:
     """Return the columns in which a model last found its texts, () to look for them, or None if it takes none."""
     stored = [manifest.preprocessing for manifest in manifests]
@@ -78,8 +78,8 @@ def _choice_of_rows(options: TableOptions) -> str:
     return options.model_dump_json(exclude=unrelated)
 
 
-def manifest_of(model: ModelLike) -> Manifest | None:
-    if isinstance(model, Artifact):
+def manifest_of(model: ModelLike | Model) -> Manifest | None:
+    if isinstance(model, Model):
         return model.manifest
     if isinstance(model, nn.Module):
         return RETURNED.get(model)

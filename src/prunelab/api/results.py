@@ -1,7 +1,7 @@
 """What `train` and `prune` return."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
@@ -10,9 +10,8 @@ from typing import Any
 from torch import nn
 
 from prunelab.api.subject import Subject
-from prunelab.artifact import Artifact, Manifest
+from prunelab.artifact import Artifact, Model
 from prunelab.artifact.artifact import RETURNED
-from prunelab.artifact.quantization import Quantization
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.structure.edits.kept_channels import KeptChannels
 from prunelab.structure.modules.feature_info import refresh_feature_info
@@ -108,24 +107,18 @@ def has_collapsed(diverged: bool, measurement: Measurement) -> bool:
     return diverged or measurement.collapsed
 
 
-def finished(
-    subject: Subject,
-    model: nn.Module,
-    manifest: Manifest,
-    measurements: dict[str, Any],
-    step: dict[str, Any],
-    quantization: Quantization | None = None,
-) -> Artifact:
+def finished(subject: Subject, result: Model, measurements: dict[str, Any], step: dict[str, Any]) -> Artifact:
     """Return the result's artifact: on the caller's device, in the caller's modes, with `step` added to its history."""
+    model, manifest = result.model, result.manifest
     detach_class_scores(model)
-    if manifest.edits:
-        refresh_feature_info(model, subject.example)
+    if result.edits:
+        refresh_feature_info(model, replace(subject, manifest=manifest).example)
     for name, module in model.named_modules():
         module.training = subject.modes.get(name, subject.modes[""])
     versions = {"prunelab": __version__} | {package: version(package) for package in ("torch", "torchvision", "timm")}
     step = step | {"data_fingerprint": subject.data.main.fingerprint(), "versions": versions}
-    update = {"measurements": measurements, "provenance": (*manifest.provenance, step)}
-    if subject.given.manifest.quantization and quantization is None:
+    if subject.quantization and not result.quantization:
         note("The model given was int8, and the result is float32. `prune --precision int8` quantises it again.")
-    RETURNED[model] = manifest = manifest.with_quantization(quantization).model_copy(update=update)
-    return Artifact(model.to(device_of(subject.given.model)), manifest)
+    manifest = manifest.with_fields(measurements=measurements, provenance=(*manifest.provenance, step))
+    RETURNED[model] = manifest
+    return Artifact(model.to(device_of(subject.given)), manifest)

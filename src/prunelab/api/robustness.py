@@ -72,23 +72,23 @@ class Benchmarks:
             attack = Attack(valid, options.epsilon, options.pgd_steps if kind == "pgd" else None, self._seed)
             return partial(attack.accuracy, feed=subject.feed(self._tested))
         if kind == "shift":
-            shifted = self._feed(gather([subject.given], request.source, options=subject.data.spelling()))
+            shifted = self._feed(gather([subject], request.source, options=subject.data.spelling()))
             return partial(accuracy_of, feed=shifted)
         feeds = self._generated() if kind == "corruptions" else self._published(kind, Path(request.source))
         return lambda model: {name: accuracy_of(model, feed) for name, feed in feeds.items()}
 
     def _feed(self, data: Data) -> Feed:
-        given = self._subject.given
-        data = data.labelled_as(given.manifest.classes)
-        require_fit(given, data, has_one_shape=True)
-        require_classes(data, self._subject.class_count or 0, are_named=given.manifest.classes is not None)
-        return self._subject.feed((data.test or data.main).limited(self._limit, self._seed))
+        subject = self._subject
+        data = data.labelled_as(subject.manifest.classes)
+        require_fit(subject, data, has_one_shape=True)
+        require_classes(data, subject.class_count or 0, are_named=subject.classes is not None)
+        return subject.feed((data.test or data.main).limited(self._limit, self._seed))
 
     def _published(self, kind: str, folder: Path) -> dict[str, Feed]:
         read = read_cifar_c if kind == "cifar-c" else read_imagenet_c
         sets = read(folder.expanduser(), self._options.severity_of(kind))
         feeds = {name: self._feed(data) for name, data in sets.items()}
-        preprocessing = self._subject.given.preprocessing
+        preprocessing = self._subject.preprocessing
         assert isinstance(preprocessing, ArrayPreprocessing)
         # These images were cropped before they were corrupted.
         whole = preprocessing.model_copy(update={"crop": 1.0, "processor": None})

@@ -73,7 +73,7 @@ class Session:
     def trainer(self, subject: Subject, feed: Feed, from_scratch: bool) -> Trainer:
         """Return a trainer with the user's settings and steps, and defaults that suit the model and the data."""
         options, chosen = self.options, self.options.training_options
-        shape = subject.given.preprocessing.shape or ()
+        shape = subject.preprocessing.shape or ()
         if chosen.augment not in (None, "none") and len(shape) != 3:
             raise PrunelabError(f"`--augment {chosen.augment}` needs images. Use `--augment none`.")
         settings = chosen.filled_in(
@@ -110,7 +110,7 @@ class Session:
         with seeded(0):
             samples = [(feed.samples.fingerprint(), feed.sample_digest()) for feed in (trainer.feed, val)]
         weights = weights_digest(subject.model)
-        preprocessing = subject.given.preprocessing.model_dump()
+        preprocessing = subject.preprocessing.model_dump()
         software = [__version__, version("torch"), subject.device.type]
         length = trainer.allowed, self.options.seconds, self.options.default_seconds
         rest = [trainer.settings, length, settings, software]

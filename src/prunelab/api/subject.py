@@ -11,15 +11,14 @@ from torch import nn
 from prunelab.api.checks import Use, require_fit
 from prunelab.api.leaks import check_validation, unseen_test, warn_of_leaks, warn_of_small_classes
 from prunelab.api.load_model import load_for
-from prunelab.api.preprocessing import PreprocessingLike, align_classes, as_artifact, with_manifest, with_preprocessing
+from prunelab.api.preprocessing import PreprocessingLike, align_classes, as_artifact, with_preprocessing
 from prunelab.api.reading import ModelLike
 from prunelab.api.task_detection import detect_interface
-from prunelab.artifact import Artifact, Manifest
-from prunelab.artifact.detector import Detector
-from prunelab.data import Data, Feed, Preprocessing, Samples, SplitRecord, Splits, split
+from prunelab.artifact import Artifact, Manifest, Model
+from prunelab.artifact.artifact import RandomWeights
+from prunelab.data import Data, Feed, Samples, SplitRecord, Splits, split
 from prunelab.data.batch_stores import BatchStore
 from prunelab.data.image_files import FolderStore
-from prunelab.data.signature import Signature
 from prunelab.data.splitting import MOST_VAL_SAMPLES, VAL_SHARE
 from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
 from prunelab.data.tables.scaling import TablePreprocessing
@@ -39,12 +38,16 @@ from prunelab.tasks.registry import find_task
 
 
 @dataclass(frozen=True)
-class Subject:
+class Subject(Model):
     """The model that a command works on, with its data and task, checked against each other."""
 
-    # The caller's model, which is never run or changed; and a copy without wrappers, in eval mode on `device`.
-    given: Artifact
+    # A copy of the caller's module without wrappers, in eval mode on `device`.
     model: nn.Module
+    manifest: Manifest
+    # The caller's module, which is never run or changed, and what its artifact said about its weights.
+    given: nn.Module
+    trained: bool
+    random_weights: RandomWeights | None
     data: Data
     device: torch.device
     # Whether the caller gave an nn.Module; and by name, whether each module was in training mode.
@@ -97,8 +100,20 @@ class Subject:
         fields: dict[str, Any] = {"task": None if is_plain else found.task.name, "signature": found.signature}
         if found.classes:
             data, fields["classes"] = align_classes(artifact, module, data, found.task, found.classes)
-        artifact = with_manifest(artifact, fields)
-        subject = cls(artifact, module, data, device, bare, modes, found.task, found.classes, is_plain)
+        subject = cls(
+            model=module,
+            manifest=artifact.manifest.with_fields(**fields),
+            given=artifact.model,
+            trained=artifact.trained,
+            random_weights=artifact.random_weights,
+            data=data,
+            device=device,
+            bare=bare,
+            modes=modes,
+            task=found.task,
+            class_count=found.classes,
+            is_plain=is_plain,
+        )
         return subject._with_pseudo_labels() if is_plain and not data.labelled and use == "change" else subject
 
     def _with_pseudo_labels(self) -> "Subject":
@@ -121,13 +136,13 @@ class Subject:
         return replace(samples, labels=predictions(self.model, self.feed(samples)).clamp(min=0))
 
     def feed(self, samples: Samples) -> Feed:
-        return Feed(samples, self.given.preprocessing, self.device, self.given.manifest.signature)
+        return Feed(samples, self.preprocessing, self.device, self.manifest.signature)
 
     def measure(
         self, model: nn.Module, samples: Samples, shipped: nn.Module | None = None, by_class: bool = True
     ) -> Measurement:
         """Measure a model, as `shipped` runs it if that is given. Unless `by_class`, labels are not classes."""
-        preprocessing = self.given.preprocessing
+        preprocessing = self.preprocessing
         if isinstance(preprocessing, TablePreprocessing) and isinstance(samples.store, ColumnStore):
             warn_of_unseen(samples.store.select(samples.rows.numpy()).unseen_counts(preprocessing))
         if self.class_count is None or not by_class:
@@ -137,45 +152,38 @@ class Subject:
         count = int((samples.labels >= len(known)).sum())
         if count:
             warn(f"{count:,} test rows count as errors: the model has no class {listing(classes[len(known) :])}.")
-        added = detector_figures(classes, self.given.manifest.detector)
+        added = detector_figures(classes, self.manifest.detector)
         return measure(model, self.feed(samples), classes, shipped, added=added)
 
     @property
     def class_names(self) -> list[str]:
         """The names of the model's classes, or else their numbers."""
-        return self.given.classes or list(map(str, range(self.class_count or 0)))
-
-    def with_detector(self, detector: Detector | None) -> "Subject":
-        return replace(self, given=with_manifest(self.given, {"detector": detector}))
+        return self.classes or list(map(str, range(self.class_count or 0)))
 
     def with_sizes_of(self, other: "Subject") -> "Subject":
         """Take over the input sizes at which the other's FLOPs and time are measured, if the two are called alike."""
-        own, its = self.given.manifest.signature, other.given.manifest.signature
+        own, its = self.manifest.signature, other.manifest.signature
         same_inputs = own and its and list(own.tensors) == list(its.tensors)
         is_alike = same_inputs and self._takes_any_size and other._takes_any_size
-        return replace(self, given=with_manifest(self.given, {"signature": its})) if is_alike else self
-
-    def with_inputs(self, preprocessing: Preprocessing, signature: Signature | None) -> "Subject":
-        """Return a subject that feeds inputs of another size. Its own `model` may not run at that size."""
-        return replace(self, given=with_manifest(self.given, {"preprocessing": preprocessing, "signature": signature}))
+        return self.with_fields(signature=its) if is_alike else self
 
     def takes_inputs_like(self, other: "Subject") -> bool:
         # These differ between an artifact of an older format and its original, opened anew.
         apart = {"legacy_decoding", "processor", "max_length"}
         apart |= {"columns", "shape"} if self._takes_any_size else set()
-        own, its = (each.given.preprocessing.model_dump(exclude=apart) for each in (self, other))
-        return own == its and (self.given.classes, self.class_count) == (other.given.classes, other.class_count)
+        own, its = (each.preprocessing.model_dump(exclude=apart) for each in (self, other))
+        return own == its and (self.classes, self.class_count) == (other.classes, other.class_count)
 
     @property
     def _takes_any_size(self) -> bool:
         """Whether inputs reach the model at the size that they have in the data."""
-        return self.data.kind in ("tensors", "text") and not getattr(self.given.preprocessing, "resize", False)
+        return self.data.kind in ("tensors", "text") and not getattr(self.preprocessing, "resize", False)
 
     def deployed(self, model: nn.Module) -> Deployed:
         """Wrap a model for export. Only the subject's own keeps its int8 scales and its familiar values."""
-        manifest = self.given.manifest
+        manifest = self.manifest
         if model is not self.model:
-            manifest = manifest.model_copy(update={"quantization": None, "detector": None})
+            manifest = manifest.with_fields(quantization=None, detector=None)
         return Deployed(model, manifest)
 
     @property
@@ -189,30 +197,30 @@ class Subject:
 
     @property
     def has_new_head(self) -> bool:
-        random = self.given.random_weights
-        return random is not None and random.is_still_random(self.given.model, "head")
+        random = self.random_weights
+        return random is not None and random.is_still_random(self.given, "head")
 
     def is_untrained(self, feed: Feed) -> bool:
         """Return whether the weights are random. Where that is not known, accuracy near chance counts as such."""
-        if self.given.trained or not self.has_classes(feed.samples):
+        if self.trained or not self.has_classes(feed.samples):
             return False
-        random = self.given.random_weights
-        if random and random.is_still_random(self.given.model, "all"):
+        random = self.random_weights
+        if random and random.is_still_random(self.given, "all"):
             return True
         sample = feed.over(feed.samples.balanced(128, seed=0))
         labels = sample.samples.labels
         chance = 1 / len(labels.unique())
         accuracy = float((predictions(self.model, sample) == labels).float().mean())
         untrained = accuracy <= chance + 4 * math.sqrt(chance * (1 - chance) / len(labels))
-        if untrained and self.given.manifest.base.custom:
+        if untrained and self.manifest.base.custom:
             note(f"The model scores {accuracy:.0%} on training samples, so it is taken to be untrained.")
         return untrained
 
     def warn_if_test_samples_may_be_known(self) -> None:
         """Warn if the weights were trained elsewhere, on what may be the labelled samples that are held out here."""
-        manifest, store = self.given.manifest, self.data.main.store
+        manifest, store = self.manifest, self.data.main.store
         is_trained_here = any(step.get("steps") for step in manifest.provenance)
-        is_trained_elsewhere = (self.given.trained or manifest.base.custom) and not is_trained_here
+        is_trained_elsewhere = (self.trained or manifest.base.custom) and not is_trained_here
         has_labels = self.data.labelled or (isinstance(store, BatchStore) and store.has_labels)
         if is_trained_elsewhere and has_labels and not self.data.test:
             warn(
@@ -221,18 +229,18 @@ class Subject:
             )
 
     def remembered_split(self, fingerprint: str) -> SplitRecord | None:
-        return next((record for record in self.given.manifest.splits if record.fingerprint == fingerprint), None)
+        return next((record for record in self.manifest.splits if record.fingerprint == fingerprint), None)
 
     @property
     def validates_on_training_rows(self) -> bool:
         """Whether the model was trained with separate validation or test data that this call lacks."""
         data, record = self.data, self.remembered_split(self.data.main.fingerprint())
-        is_trained = record and self.given.manifest.provenance and not data.val
+        is_trained = record and self.manifest.provenance and not data.val
         return bool(record and is_trained and not (record.val and (record.test or data.test)))
 
     def _planned_split(self, seed: int, calibrates: bool) -> SplitRecord:
         """Return the model's own record for this data, or else a new one."""
-        data, manifest, fingerprint = self.data, self.given.manifest, self.data.main.fingerprint()
+        data, manifest, fingerprint = self.data, self.manifest, self.data.main.fingerprint()
         record = self.remembered_split(fingerprint)
         if record is None:
             record = SplitRecord.plan(data, fingerprint, seed, calibrates)
@@ -251,17 +259,17 @@ class Subject:
 
         `calibrates` says that the run sets a detector's rate, and `learns` that it trains on the labels.
         """
-        manifest, own = self.given.manifest, self.given.manifest.detector
+        manifest, own = self.manifest, self.manifest.detector
         record = self._planned_split(seed, calibrates or bool(own and own.has_rate))
         splits = split(self.data, record)
         splits = replace(splits, test=unseen_test(self.data, splits, record, learns))
         check_validation(self.data, splits, learns)
         records = {each.fingerprint: each for each in (*manifest.splits, record)}
-        manifest = manifest.model_copy(update={"splits": tuple(records.values())})
+        manifest = manifest.with_fields(splits=tuple(records.values()))
         if self.bare and manifest.base.custom and not manifest.edits:
             example = self.example
             base = library_of(self.model).recognise(self.model, manifest.base, example if self.is_plain else None)
-            manifest = manifest.model_copy(update={"base": base})
+            manifest = manifest.with_fields(base=base)
         for part in self.data.parts():
             if isinstance(part.store, FolderStore):
                 part.store.require_readable()
@@ -281,9 +289,9 @@ class Subject:
 
     def test_samples(self) -> Samples:
         """Return the data's test part; else what the model's training held out; else all of the data."""
-        data, records = self.data, self.given.manifest.splits
+        data, records = self.data, self.manifest.splits
         record = self.remembered_split(data.main.fingerprint())
-        if record and (self.given.manifest.provenance or not data.test):
+        if record and (self.manifest.provenance or not data.test):
             self.warn_if_test_samples_may_be_known()
             return unseen_test(data, split(data, record), record)
         if not data.test:

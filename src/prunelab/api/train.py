@@ -19,6 +19,7 @@ from prunelab.api.results import TrainResult, finished, has_collapsed
 from prunelab.api.robustness import Benchmarks
 from prunelab.api.session import Session
 from prunelab.api.subject import Subject
+from prunelab.artifact import Artifact
 from prunelab.data import DataLike, Feed, Splits
 from prunelab.evaluation.history import History
 from prunelab.intrusion.baselines import flash_of, wanted_baselines, with_baselines
@@ -94,7 +95,7 @@ def train(model: ModelLike, data: DataLike, options: Options) -> TrainResult:
         seconds = time.perf_counter() - started + trainer.journal.earlier_seconds
 
         detector = detection.calibrate(trained, lambda: trained, feed, val)
-        subject, manifest = subject.with_detector(detector), manifest.model_copy(update={"detector": detector})
+        subject = subject.with_fields(detector=detector)
         measurement = benchmarks.added_to(subject.measure(trained, tested), trained)
         flash = partial(flash_of, lambda: subject.deployed(trained), {})
         used = Splits(feed.samples, splits.val, tested)
@@ -108,7 +109,8 @@ def train(model: ModelLike, data: DataLike, options: Options) -> TrainResult:
             summary["trials"] = trials
         training = asdict(trainer.settings) | asdict(choice)
         step = {"command": "train", "seed": seed, "steps": trainer.spent, "training": training}
-        artifact = finished(subject, trained, manifest, summary, step)
+        result = Artifact(trained, manifest.with_fields(detector=detector, quantization=None))
+        artifact = finished(subject, result, summary, step)
     return TrainResult(artifact, trainer.spent, seconds, collapsed, measurement)
 
 

@@ -29,7 +29,7 @@ def bound_metric(metric: Metric | None, subject: Subject, name: str) -> BoundMet
         raise PrunelabError(f"{name}= is a function from a model to a number, not {metric!r}.")
 
     def measured(model: nn.Module, resizing: ArrayPreprocessing | None = None) -> float:
-        given = model.as_raw() if isinstance(model, Shipped) else clone(model).to(device_of(subject.given.model))
+        given = model.as_raw() if isinstance(model, Shipped) else clone(model).to(device_of(subject.given))
         detach_class_scores(given)
         with (
             resizing_inputs(given, resizing) if resizing else nullcontext(),

@@ -3,5 +3,6 @@
 from prunelab.artifact.artifact import Artifact, load
 from prunelab.artifact.folder import is_artifact
 from prunelab.artifact.manifest import Baseline, Manifest
+from prunelab.artifact.model import Model
 
-__all__ = ["Artifact", "Baseline", "Manifest", "is_artifact", "load"]
+__all__ = ["Artifact", "Baseline", "Manifest", "Model", "is_artifact", "load"]

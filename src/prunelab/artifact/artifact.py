@@ -24,8 +24,7 @@ from prunelab.artifact.folder import (
     write_tensors,
 )
 from prunelab.artifact.manifest import Manifest, read_manifest
-from prunelab.artifact.quantization import NumberFormat
-from prunelab.data import Preprocessing
+from prunelab.artifact.model import Model
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.libraries.checkpoints import mismatches, require_finite
 from prunelab.libraries.factory import from_factory
@@ -64,7 +63,7 @@ class RandomWeights:
 
 
 @dataclass(frozen=True)
-class Artifact:
+class Artifact(Model):
     """A model, with how its inputs are prepared, what its outputs mean and how it came about.
 
     Attributes:
@@ -87,23 +86,13 @@ class Artifact:
     random_weights: RandomWeights | None = None
 
     @property
-    def preprocessing(self) -> Preprocessing:
-        """How raw inputs are resized, scaled or tokenised for the model."""
-        return self.manifest.preprocessing
-
-    @property
-    def classes(self) -> list[str] | None:
-        """The names of the classes in the order of the model's scores, if they are known."""
-        return None if self.manifest.classes is None else list(self.manifest.classes)
-
-    @property
     def precision(self) -> str:
         """The precision of the exports, "float32" or "int8". `model` is a float module either way."""
-        return NumberFormat.of(self.manifest.quantization).value
+        return self.number_format.value
 
     def kept_channels(self) -> dict[str, KeptChannels]:
         """Return, by layer, its `original` name and the unpruned model's `inputs` and `outputs` that it still has."""
-        return kept_channels(self.model, self.manifest.edits)
+        return kept_channels(self.model, self.edits)
 
     def save(self, path: str | PathLike[str], *, force: bool = False) -> Path:
         """Write the artifact atomically, and return its folder.

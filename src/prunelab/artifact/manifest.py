@@ -88,12 +88,12 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
         versions = (step.get("versions", {}).get("prunelab", "") for step in self.provenance)
         return self.format_version < 3 or any(each.startswith("0.1.") for each in versions)
 
-    def with_quantization(self, quantization: Quantization | None) -> Self:
-        return self.model_copy(update={"quantization": quantization})
+    def with_fields(self, **fields: Any) -> Self:
+        return self.model_copy(update=fields)
 
     def to_json(self, checksums: dict[str, str]) -> str:
         """Return the text of prunelab.json, in the current format whichever the manifest was read from."""
-        stored = self.model_copy(update={"format_version": FORMAT_VERSION, "checksums": checksums})
+        stored = self.with_fields(format_version=FORMAT_VERSION, checksums=checksums)
         return stored.model_dump_json(indent=1, exclude={"readings": {"__all__": {"ipv4_only"}}})
 
     def inputs_read(self) -> list[str] | None:

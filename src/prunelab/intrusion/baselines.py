@@ -173,7 +173,7 @@ def wanted_baselines(asked: BaselinesLike, subject: Subject, splits: Callable[[]
         raise unknown("baseline", name, NAMES)
     if not names:
         return ()
-    if not subject.is_plain or len(subject.given.preprocessing.shape or ()) != 1:
+    if not subject.is_plain or len(subject.manifest.preprocessing.shape or ()) != 1:
         raise PrunelabError("`--baselines` is for classifiers of packets, tables and other rows of features.")
     parts = splits()
     if not (subject.data.has_classes(parts.train) and subject.data.has_classes(parts.val)):
@@ -204,7 +204,7 @@ def with_baselines(
     """Fit and measure the baselines, with the benign classes and the false-alarm rate of the subject's detector."""
     if not names:
         return measurement
-    detector = subject.given.manifest.detector
+    detector = subject.manifest.detector
     known = subject.class_names
     classes = subject.data.classes or known
     benign = benign_among(known, detector.benign if detector else ())

@@ -80,7 +80,7 @@ class DetectorPlan:
     @classmethod
     def of(cls, subject: Subject, splits: Splits, asked: Rates) -> "DetectorPlan":
         """Make the plan, and refuse before any training what cannot be calibrated."""
-        own = subject.given.manifest.detector or Detector()
+        own = subject.manifest.detector or Detector()
         rate = own.false_alarms if asked.false_alarms is None else asked.false_alarms
         unfamiliar = (own.familiar and own.familiar.rate) if asked.unfamiliar is None else asked.unfamiliar
         if not (asked.benign or own.benign or rate or unfamiliar):
@@ -98,7 +98,7 @@ class DetectorPlan:
         alarms = _checked_alarms(subject, splits.val, benign, rate) if rate else None
         familiar, most_unfamiliar = None, 0
         if unfamiliar:
-            if subject.given.preprocessing.kind not in ("packets", "table"):
+            if subject.manifest.preprocessing.kind not in ("packets", "table"):
                 raise PrunelabError("`--unfamiliar` is for models of packets and tables. Leave it out.")
             most_unfamiliar = allowed_alarms(splits.val, unfamiliar, "--unfamiliar", "rows")
             familiar = largest_familiar(subject.feed(splits.val), len(names), unfamiliar)
@@ -114,7 +114,7 @@ class DetectorPlan:
 
     def require_same_site(self, subject: Subject, splits: Splits) -> None:
         """Refuse to move rates that were set for a site back to the training data, and say if they move elsewhere."""
-        own, wanted = subject.given.manifest.detector, self.detector
+        own, wanted = subject.manifest.detector, self.detector
         if not (own and own.has_rate and wanted and wanted.has_rate):
             return
         require_site(subject, splits)
@@ -135,7 +135,7 @@ class DetectorPlan:
 
     def original(self, subject: AnySubject, splits: Splits) -> AnySubject:
         """Return the subject with its threshold set as the result's will be: for that rate, on those rows."""
-        own, wanted = subject.given.manifest.detector or Detector(), self.detector or Detector()
+        own, wanted = subject.manifest.detector or Detector(), self.detector or Detector()
         has_same_rate = (own.benign, own.false_alarms) == (wanted.benign, wanted.false_alarms)
         if has_same_rate and not (own.false_alarms and _is_other_traffic(subject, wanted)):
             return subject
@@ -146,12 +146,12 @@ class DetectorPlan:
             model = other.model
             val = other.feed(splits.val)
             threshold = set_threshold(model, lambda: as_shipped(model, other.deployed(model)), val, self.alarms)
-        return other.with_detector(wanted.model_copy(update={"threshold": threshold, "familiar": None}))
+        return other.with_fields(detector=wanted.model_copy(update={"threshold": threshold, "familiar": None}))
 
 
 def require_site(subject: Subject, splits: Splits) -> None:
     """Refuse a call without validation data, if the model's rates were set on other traffic than its training data."""
-    own = subject.given.manifest.detector
+    own = subject.manifest.detector
     if own and own.has_rate and not subject.data.val and _was_set_elsewhere(subject, own, splits):
         raise PrunelabError(
             f"The detector's rates were set on other traffic than {subject.data.source}, and would not hold there if "
@@ -163,14 +163,14 @@ def _was_set_elsewhere(subject: Subject, own: Detector, splits: Splits) -> bool:
     fingerprint = subject.data.main.fingerprint()
     if own.site:
         return own.site != fingerprint
-    trained_on = [step.get("data_fingerprint") for step in subject.given.manifest.provenance]
+    trained_on = [step.get("data_fingerprint") for step in subject.manifest.provenance]
     if fingerprint not in trained_on:
         return own.site is None and _has_step_for_a_site(subject)
     if trained_on[-1] != fingerprint:
         return True
     if own.site is not None:
         return False
-    if not own.false_alarms or subject.given.manifest.quantization:
+    if not own.false_alarms or subject.manifest.quantization:
         return _has_step_for_a_site(subject)
     # No site was recorded, but a threshold that was set on these rows would be set there again.
     alarms = Alarms.of(splits.val, benign_among(subject.class_names, own.benign), own.false_alarms)
@@ -180,13 +180,13 @@ def _was_set_elsewhere(subject: Subject, own: Detector, splits: Splits) -> bool:
 
 def _has_step_for_a_site(subject: Subject) -> bool:
     """Return whether the model went through `train --steps 0`, whose use is to set its rates on other traffic."""
-    later = subject.given.manifest.provenance[1:]
+    later = subject.manifest.provenance[1:]
     return any(step.get("command") == "train" and not step.get("steps") for step in later)
 
 
 def _is_other_traffic(subject: Subject, wanted: Detector) -> bool:
     """Return whether the model's own rates may have been set on other rows than the `wanted` detector's will be."""
-    manifest = subject.given.manifest
+    manifest = subject.manifest
     site = manifest.detector.site if manifest.detector else None
     if wanted.site or site:
         return wanted.site != site
@@ -195,13 +195,13 @@ def _is_other_traffic(subject: Subject, wanted: Detector) -> bool:
 
 def without_threshold(subject: AnySubject) -> AnySubject:
     """Take the threshold out of the last bias. The model as it was trained is the one to prune and to learn from."""
-    own = subject.given.manifest.detector
+    own = subject.manifest.detector
     if not own or not own.threshold:
         return subject
     model = clone(subject.model)
     LastBias(model, subject.example, benign_among(subject.class_names, own.benign)).add(-own.threshold)
     changed = replace(subject, model=model)  # type: ignore[type-var]
-    return changed.with_detector(own.model_copy(update={"threshold": 0.0}))
+    return changed.with_fields(detector=own.model_copy(update={"threshold": 0.0}))
 
 
 def _benign_classes(classes: Sequence[str], names: Sequence[str]) -> list[int]:

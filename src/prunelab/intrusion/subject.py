@@ -4,8 +4,7 @@ from typing import Any, Protocol, Self
 
 from torch import nn
 
-from prunelab.artifact import Artifact
-from prunelab.artifact.detector import Detector
+from prunelab.artifact import Manifest
 from prunelab.data import Data, Feed, Samples
 from prunelab.targets.deployed import Deployed
 
@@ -14,7 +13,7 @@ class Subject(Protocol):
     """A model with its data: a frozen dataclass of `api`, which cannot be imported from here."""
 
     @property
-    def given(self) -> Artifact: ...
+    def manifest(self) -> Manifest: ...
 
     @property
     def model(self) -> nn.Module: ...
@@ -38,4 +37,4 @@ class Subject(Protocol):
 
     def deployed(self, model: nn.Module) -> Deployed: ...
 
-    def with_detector(self, detector: Detector | None) -> Self: ...
+    def with_fields(self, **fields: Any) -> Self: ...

@@ -54,7 +54,8 @@ class Meters:
             if assignment:
                 graph = capture(candidate.model, candidate.data.example)
                 scales = dummy_scales(graph, assignment.integer_names(graph), self._problem.target.name)
-            return self.resources[kind].measure(candidate.data.deployed(candidate.model, scales))
+            manifest = candidate.manifest.with_fields(quantization=scales)
+            return self.resources[kind].measure(Deployed(candidate.model, manifest))
 
         return self._once(kind, measured)
 

@@ -20,6 +20,7 @@ from prunelab.repair.calibration import fewest
 from prunelab.structure.cost import LayerShape
 from prunelab.structure.graph.capturing import shape_of
 from prunelab.structure.modules.running import clone, evaluating
+from prunelab.targets.deployed import Deployed
 from prunelab.targets.target import TimedTarget
 from prunelab.targets.timing import interleaved
 from prunelab.training.journal import State
@@ -44,14 +45,16 @@ QUICK_COLUMNS = 2048
 def at_precision(problem: Problem, candidate: Candidate) -> Candidate:
     """Quantise the candidate in place, if it should be int8 and is not yet."""
     if problem.precision.is_quantised and candidate.quantization is None:
-        candidate.quantization = quantise(problem.at_size_of(candidate), candidate.model, candidate.assignment)
+        scales = quantise(problem.at_size_of(candidate), candidate.model, candidate.assignment)
+        candidate.set_fields(quantization=scales)
     return candidate
 
 
 def quantised_copy(problem: Problem, candidate: Candidate) -> Candidate:
     """Return a quantised copy of a finished candidate. A search makes many, so each is made quickly."""
     model = clone(candidate.model)
-    return replace(candidate, model=model, quantization=quantise(problem.continuing_from(candidate), model, quick=True))
+    scales = quantise(problem.continuing_from(candidate), model, quick=True)
+    return replace(candidate, model=model).with_fields(quantization=scales)
 
 
 def quantise(
@@ -218,7 +221,8 @@ def _fastest(
 
     def timed() -> list[float]:
         scales = (dummy_scales(graph, each, target.name) for each in choices)
-        drafts = [target.draft(problem.given.data.deployed(graph.model, each)) for each in scales]
+        manifests = (problem.given.manifest.with_fields(quantization=each) for each in scales)
+        drafts = [target.draft(Deployed(graph.model, each)) for each in manifests]
         return [timing.median / 1000 for timing in interleaved(drafts, min(SECONDS_TIMED, target.timing.seconds))]
 
     target.cache.fill(keys, timed)

@@ -6,8 +6,8 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from torch import nn
 
-from prunelab.artifact import Manifest
-from prunelab.artifact.quantization import NumberFormat, Quantization
+from prunelab.artifact import Manifest, Model
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import ArrayPreprocessing, Feed
 from prunelab.data.batch import Inputs
 from prunelab.evaluation.criterion import Criterion
@@ -33,50 +33,39 @@ from prunelab.training.keep_best import Validation
 
 @dataclass(frozen=True)
 class Feeds:
-    """Training and validation data at one input size, with what an export needs to know about it.
-
-    There is no test data here, so the test split can decide nothing.
-    """
+    """Training and validation data at one input size. There is no test data here, so that can decide nothing."""
 
     train: Feed
     val: Feed
     # The inputs on which graphs are captured and FLOPs are counted.
     example: Inputs
-    # How the inputs are prepared, and what the outputs mean.
-    manifest: Manifest
     # Whether the labels are the classes of the model's inputs.
     has_classes: bool
 
     def at_shape(self, shape: Shape) -> "Feeds":
         """Return the same images at another size."""
         train, val = self.train.at_shape(shape), self.val.at_shape(shape)
-        signature = self.manifest.signature and self.manifest.signature.with_shape(shape)
-        manifest = self.manifest.model_copy(update={"preprocessing": train.preprocessing, "signature": signature})
-        return Feeds(train, val, train.example(), manifest, self.has_classes)
-
-    def deployed(self, model: nn.Module, quantization: Quantization | None) -> Deployed:
-        """Return a model that takes these inputs, in the form that a target exports."""
-        return Deployed(model, self.manifest.with_quantization(quantization))
+        return Feeds(train, val, train.example(), self.has_classes)
 
 
 @dataclass
-class Candidate:
-    """A model, with the data at its input size and the edits that made it from the original."""
+class Candidate(Model):
+    """A model that a method changes, with the data at its input size. Its manifest follows every change."""
 
     model: nn.Module
+    manifest: Manifest
     data: Feeds
-    # Where each weight was in the original.
+    # Where each weight was in the problem's original, and how many edits that had.
     origins: dict[Owner, Origin] = field(default_factory=dict)
-    edits: list[Edit] = field(default_factory=list)
+    earlier_edits: int = 0
     # The method's own record, which the result shows.
     details: dict[str, Any] = field(default_factory=dict)
     # Its size in each kind of budget that has to be measured.
     measured: dict[str, float] = field(default_factory=dict)
     # The budget that it meets, if that says more than the problem's.
     budget: Budget | None = None
-    # The layers that are to be int8, and its scales once it is.
+    # The layers that are to be int8.
     assignment: Assignment | None = None
-    quantization: Quantization | None = None
     # How it was trained.
     training: TrainingSettings | None = None
     steps: int = 0
@@ -84,20 +73,27 @@ class Candidate:
     _export: tuple[object, Deployed] | None = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, original: nn.Module, data: Feeds, quantization: Quantization | None = None) -> "Candidate":
-        """Wrap an uncut model, without copying it."""
-        return cls(original, data, origins_in(original), quantization=quantization)
+    def of(cls, original: nn.Module, manifest: Manifest, data: Feeds) -> "Candidate":
+        """Wrap a problem's original, without copying it."""
+        return cls(original, manifest, data, origins_in(original), len(manifest.edits))
 
     @property
-    def precision(self) -> NumberFormat:
-        return NumberFormat.of(self.quantization)
+    def new_edits(self) -> tuple[Edit, ...]:
+        """The edits that made it from the original."""
+        return self.edits[self.earlier_edits :]
+
+    def set_fields(self, **fields: Any) -> None:
+        """Change these fields of the manifest."""
+        self.manifest = self.manifest.with_fields(**fields)
 
     def copy(self, copy_model: Callable[[nn.Module], nn.Module] = clone) -> "Candidate":
         """Return a copy to cut further. It has no scales, and no record of training."""
         model = copy_model(self.model)
         twins = dict(zip(self.model.modules(), model.modules(), strict=True))
         origins = {(twins[module], key): origin for (module, key), origin in self.origins.items() if module in twins}
-        copy = Candidate(model, self.data, origins, list(self.edits), dict(self.details), dict(self.measured))
+        manifest = self.manifest.with_fields(quantization=None)
+        copy = Candidate(model, manifest, self.data, origins, self.earlier_edits)
+        copy.details, copy.measured = dict(self.details), dict(self.measured)
         copy.assignment = self.assignment and self.assignment.moved(twins)
         return copy
 
@@ -106,7 +102,7 @@ class Candidate:
         for edit in edits:
             whole = self.model.get_submodule(edit.layer) if isinstance(edit, SplitLayer) else None
             self.model = follow(edit, self.model, self.origins)
-            self.edits.append(edit)
+            self.set_fields(edits=(*self.edits, edit))
             if self.assignment and whole and isinstance(edit, SplitLayer):
                 self.assignment = self.assignment.split(whole, self.model.get_submodule(edit.layer))
 
@@ -114,6 +110,8 @@ class Candidate:
         """Make the model take a smaller input."""
         self.apply(*resizing_edits(self.model, self.data.example, shape))
         self.data = self.data.at_shape(shape)
+        signature = self.manifest.signature and self.manifest.signature.with_shape(shape)
+        self.set_fields(preprocessing=self.data.train.preprocessing, signature=signature)
 
     def shipped(self, target: Target | None = None) -> nn.Module:
         """Return what gives its scores: the model, or if that is int8, its export."""
@@ -121,10 +119,9 @@ class Candidate:
 
     def deployed(self) -> Deployed:
         """Return the model in the form that a target exports. While nothing changes, it is exported only once."""
-        data, manifest = self.data, self.data.manifest
-        key = weights_digest(self.model), len(self.edits), self.quantization, manifest.preprocessing, manifest.familiar
+        key = weights_digest(self.model), len(self.edits), self.quantization, self.preprocessing, self.manifest.familiar
         if self._export is None or self._export[0] != key:
-            self._export = key, data.deployed(self.model, self.quantization)
+            self._export = key, Deployed(self.model, self.manifest)
         return self._export[1]
 
 
@@ -228,7 +225,7 @@ class Problem:
         """Return the problem of cutting a candidate further, in float32, with a share of the training that is left."""
         return replace(
             self,
-            given=Candidate.of(last.model, last.data),
+            given=Candidate.of(last.model, last.manifest.with_fields(quantization=None), last.data),
             budget=Budget(limits, measure_cost(last.model, last.data.example)),
             trainer=replace(self.trainer.part(share), feed=last.data.train),
             precision=NumberFormat.FLOAT32,

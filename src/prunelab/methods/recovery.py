@@ -31,7 +31,7 @@ def fine_tune(
 
 def repair_cut(problem: Problem, cut: Candidate) -> None:
     """Refit the cut model to the original in closed form, if that was asked for and is not done yet."""
-    if not problem.repairer or not cut.edits or "repaired" in cut.details:
+    if not problem.repairer or not cut.new_edits or "repaired" in cut.details:
         return
     repaired = cut.copy()
     problem.repairer.refit(repaired.model, repaired.origins, problem.trainer.journal)

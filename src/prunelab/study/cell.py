@@ -19,8 +19,8 @@ from prunelab.data import Data, TableOptions
 from prunelab.data.tables.options import LATEST_RULES, Rules
 from prunelab.libraries.factory import is_factory
 from prunelab.libraries.registry import library_named
-from prunelab.methods.problem import Recovery
 from prunelab.study.objects import GivenModel
+from prunelab.study.study_file import Length, PassedOn
 
 Kind: TypeAlias = Literal["search", "baseline", "control", "prune"]
 
@@ -95,8 +95,8 @@ def read_cached(source: str, model: str, seed: int) -> Data:
     return gather([model] if model else [], data.path, data.val, data.test, options, labels_optional=True)
 
 
-class CellTask(BaseModel, frozen=True, extra="forbid"):
-    """One cell's settings. Those from `steps` on are keywords of `train` or `prune`.
+class CellTask(Length, PassedOn):
+    """One cell's settings. The inherited ones, and those from `training` on, are keywords of `train` or `prune`.
 
     Keys leave out the defaults, so those must never change.
     """
@@ -111,23 +111,15 @@ class CellTask(BaseModel, frozen=True, extra="forbid"):
     # For a baseline that cannot be trained on labels, and is only measured.
     as_given: bool = False
     target: TargetSource | None = None
-    steps: int | None = None
-    epochs: int | None = None
     training: dict[str, Any] = {}
-    limit: int | None = None
-    train_limit: int | None = None
     robustness_options: dict[str, Any] = {}
     method: str | None = None
     keep: tuple[str, ...] = ()
     options: dict[str, Any] = {}
-    recovery: Recovery | None = None
     repair: bool = False
     precision: NumberFormat = NumberFormat.FLOAT32
-    protect: tuple[str, ...] = ()
     latency_options: dict[str, Any] = {}
     per_phase: bool = False
-    benign: tuple[str, ...] = ()
-    false_alarms: str | float | None = None
     baselines: tuple[str, ...] = ()
 
     @property

@@ -26,7 +26,8 @@ class GivenModel:
     task: Task | None = None
 
     def open(self, data: Data, seed: int, task: Task | str | None) -> Artifact:
-        return Subject.of(self.model, data, self.preprocessing, torch.device("cpu"), seed, task=task).given
+        subject = Subject.of(self.model, data, self.preprocessing, torch.device("cpu"), seed, task=task)
+        return Artifact(subject.given, subject.manifest, subject.trained, subject.random_weights)
 
     @property
     def module(self) -> nn.Module:

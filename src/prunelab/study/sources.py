@@ -225,7 +225,7 @@ class Sources:
 
 def _require_no_labels_needed(spec: Spec, subject: Subject) -> None:
     """Refuse a study that needs labels, for a model of another task or a classifier without labelled data."""
-    untrained = not (subject.given.trained or subject.given.manifest.base.custom)
+    untrained = not (subject.trained or subject.manifest.base.custom)
     trains_baseline = untrained or spec.baseline.from_scratch or any(spec.baseline.length().values())
     needs = ["the baseline's training"] * trains_baseline + ["the search"] * bool(spec.search)
     needs += [entry.name for entry in spec.methods if not find_method(entry.name).any_task]

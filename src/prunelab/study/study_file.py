@@ -112,7 +112,18 @@ class SearchSection(Length):
     seeds: Annotated[tuple[Seed, ...], Field(min_length=1)] | None = None
 
 
-class Spec(Length):
+class PassedOn(Section):
+    """The keys that a cell hands to `prune` or `train` as they are. `api/keywords.py` says what each means."""
+
+    limit: Positive | None = None
+    train_limit: Positive | None = None
+    benign: Several[str] = ()
+    false_alarms: str | float | None = None
+    protect: Several[str] = ()
+    recovery: Recovery | None = None
+
+
+class Spec(Length, PassedOn):
     title: str | None = None
     description: str = ""
     models: Several[ModelEntry] = Field(min_length=1)
@@ -122,22 +133,16 @@ class Spec(Length):
     seeds: tuple[Seed, ...] = Field((0, 1, 2), min_length=1)
     compute: Literal["equal", "published"] = "equal"
     training: TrainingOptions = TrainingOptions()
-    recovery: Recovery | None = None
     repair: Several[bool] = Field((False,), min_length=1)
     task: str | None = None
     target: str | None = None
     precision: Several[NumberFormat] = Field((NumberFormat.FLOAT32,), min_length=1)
-    protect: Several[str] = ()
     baseline: BaselineSection = BaselineSection()
     search: SearchSection | None = None
-    limit: Positive | None = None
-    train_limit: Positive | None = None
     robustness: Several[str] = ()
     robustness_options: RobustnessOptions = RobustnessOptions()
     latency: bool = False
     latency_options: LatencyOptions = LatencyOptions()
-    benign: Several[str] = ()
-    false_alarms: str | float | None = None
     baselines: bool = False
     metric: Metric = "accuracy"
     interval: IntervalKind = "t"

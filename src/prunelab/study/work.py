@@ -130,7 +130,8 @@ def _measure_unchanged(model: Artifact, data: Data, task: CellTask, device: str 
     benchmarks = Benchmarks(task.data.robustness, task.robustness_options, subject, tested, task.limit, task.seed)
     measurement = benchmarks.added_to(subject.measure(subject.model, tested), subject.model)
     summary = measurement.to_dict() | {"steps": 0, "seconds": 0.0, "collapsed": measurement.collapsed}
-    artifact = finished(subject, subject.model, manifest, summary, {"command": "study", "seed": task.seed, "steps": 0})
+    result = Artifact(subject.model, manifest.with_fields(quantization=None))
+    artifact = finished(subject, result, summary, {"command": "study", "seed": task.seed, "steps": 0})
     return TrainResult(artifact, 0, 0.0, measurement.collapsed, measurement)
 
 

@@ -1,6 +1,5 @@
 """The model as every export has it: from pixels in 0..1, or from unscaled features, to its outputs."""
 
-import copy
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunelab.artifact import Manifest
-from prunelab.artifact.quantization import NumberFormat, Quantization
+from prunelab.artifact import Manifest, Model
+from prunelab.artifact.quantization import Quantization
 from prunelab.data import ArrayPreprocessing, Batch, Feed, Preprocessing
 from prunelab.data.batch import Inputs, called
 from prunelab.data.batch_stores import BatchStore
@@ -38,10 +37,10 @@ Runner = Callable[[Any], Any]
 INPUT, OUTPUT = "input", "scores"
 
 
-class Deployed(nn.Module):
+class Deployed(Model, nn.Module):
     """A model on the CPU with the scaling of its inputs, which every export starts from.
 
-    Like an `Artifact`, it is a module with its `manifest`. A bare module needs only its preprocessing in that place.
+    A bare module needs only its preprocessing in the place of a `manifest`.
 
     It takes the arguments of its `signature`, of which the first is scaled, and gives plain dicts and tuples. A model
     that comes without one gets `simplest_signature`, and gives `only_scores`: a row for each input, at one input size.
@@ -64,14 +63,14 @@ class Deployed(nn.Module):
         super().__init__()
         if not isinstance(manifest, Manifest):
             manifest = Manifest(base=ModelSpec.of_own_class(model), preprocessing=manifest)
-        self.model, self.manifest = _ready_for_export(model), manifest
+        self.model = _ready_for_export(model)
         preprocessing = manifest.preprocessing
         self.only_scores = manifest.signature is None
         self.signature = (manifest.signature or simplest_signature(self.model, preprocessing)).in_float32()
         if preprocessing.kind == "array":
             preprocessing = preprocessing.model_copy(update={"shape": self.signature.shape})
         assert preprocessing.shape is not None
-        self.preprocessing = preprocessing
+        self.manifest = manifest.with_fields(preprocessing=preprocessing)
         self.bgr = isinstance(preprocessing, ArrayPreprocessing) and preprocessing.bgr
         # The shape of one input of the export. A packet's has all features, also those that were dropped.
         self.shape = (PACKET_FEATURES,) if isinstance(preprocessing, PacketPreprocessing) else preprocessing.shape
@@ -89,20 +88,11 @@ class Deployed(nn.Module):
             return logits_of(output).reshape(batch.tensors[0].shape[0], -1)
         return map_outputs(output, lambda _, tensor: tensor)
 
-    @property
-    def quantization(self) -> Quantization | None:
-        return self.manifest.quantization
-
-    @property
-    def precision(self) -> NumberFormat:
-        return NumberFormat.of(self.quantization)
-
     def with_model(self, model: nn.Module, quantization: Quantization | None = None) -> "Deployed":
         """Return a copy that holds another model of the same inputs and outputs, and keeps the names of its ports."""
         _ = self.ports  # cached while the old model is still there
-        other = copy.copy(self)
+        other = self.with_fields(quantization=quantization)
         other._modules = {"model": model}
-        other.manifest = self.manifest.with_quantization(quantization)
         return other
 
     def as_vectors(self) -> "Deployed":
@@ -116,8 +106,7 @@ class Deployed(nn.Module):
                 f"The C takes one tensor and gives one vector. This model takes {self.signature.describe()}, and gives "
                 f"{', '.join(self.ports[1])}. `--format onnx` keeps them all."
             )
-        manifest = self.manifest.model_copy(update={"preprocessing": self.preprocessing, "signature": None})
-        flat = Deployed(self.model, manifest)
+        flat = Deployed(self.model, self.manifest.with_fields(signature=None))
         flat.one_score = self.one_score
         return flat
 

@@ -123,7 +123,7 @@ def best_cut(problem: Problem, variants: list[DepthVariant], options: AutoOption
             refusal = error
             continue
         candidates.append(_cut_to(problem, variant, planned, variants[0].cuts))
-        if not candidates[-1].edits:
+        if not candidates[-1].new_edits:
             break
     if refusal and not candidates:
         raise refusal

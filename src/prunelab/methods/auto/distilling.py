@@ -63,7 +63,8 @@ def distil(problem: Problem, candidate: Candidate) -> Candidate:
         note(f"The model cannot be trained, and stays as it was: {fault}.")
         candidate.model.load_state_dict(before)
         candidate.model.zero_grad()
-        candidate.quantization, trainer.diverged = scales, False
+        candidate.set_fields(quantization=scales)
+        trainer.diverged = False
     return candidate
 
 
@@ -76,7 +77,7 @@ def _fine_tune(problem: Problem, candidate: Candidate) -> None:
         steps = trainer.steps_for(model, problem.loss, turn, price_of_steps(model, turn, teacher))
     if steps:
         # These steps do not see the quantisation, which has to be made again.
-        candidate.quantization = None
+        candidate.set_fields(quantization=None)
         fine_tune(problem, candidate, steps)
 
 

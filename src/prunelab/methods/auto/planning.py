@@ -157,7 +157,7 @@ class Planner:
 
     def _shaped(self, cut: Cut) -> Candidate:
         """Return the model after the cut, without repair. It shares tensors with the analysis's."""
-        whole = Candidate(self._cuts.analysis.model, self._problem.given.data, assignment=self._assignment)
+        whole = replace(self._problem.given, model=self._cuts.analysis.model, origins={}, assignment=self._assignment)
         shaped = whole.copy(sharing_copy)
         shaped.apply(*cut.edits, *cut.splits, *cut.after_repair)
         if cut.input_shape:

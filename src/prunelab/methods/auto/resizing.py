@@ -51,7 +51,7 @@ def nearer_of_cut_and_resized(
 
     The allocation adds up estimated losses, and can prefer a few channels to a few pixels where that is worse.
     """
-    is_cut = not all(isinstance(edit, ResizePositions) for edit in cut.edits)
+    is_cut = not all(isinstance(edit, ResizePositions) for edit in cut.new_edits)
     if not (options.resize and is_cut and len(problem.val)) or meters.rough or problem.budget.width:
         return cut
     resized = _largest_within_budget(problem, whole, meters, options)

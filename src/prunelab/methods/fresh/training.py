@@ -45,7 +45,8 @@ class MlpShape:
             # Spread out, so that the C export's list of their places is as long as it can get.
             size = input_size(problem)
             kept = np.isin(np.arange(size), np.linspace(size - 1, 0, self.inputs).round())
-        network = Candidate(problem.original, problem.given.data, details={"fresh": True}, measured=dict(self.measured))
+        given = problem.given.with_fields(quantization=None)
+        network = replace(given, origins={}, details={"fresh": True}, measured=dict(self.measured))
         network.apply(ReplaceModel(inputs=Selection.of(kept, []), widths=self.widths))
         return network
 

@@ -43,7 +43,7 @@ class Figures:
 def advice_on(problem: Problem, options: AutoOptions, result: Candidate) -> dict[str, Any]:
     """Return the details to add to a budget's result: `little_to_spare`, if it lost much and something did better."""
     # A user's metric has no points, and a detector is cut for its size.
-    if not (result.edits and len(problem.val)) or problem.val_metric or problem.criterion:
+    if not (result.new_edits and len(problem.val)) or problem.val_metric or problem.criterion:
         return {}
     with quietly():
         search = Search(problem, most_judged=JUDGED_SAMPLES)

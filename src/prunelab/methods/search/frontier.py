@@ -114,7 +114,7 @@ class Sweep:
             left = timedelta(seconds=round((time.monotonic() - started) * (total - done) / done))
             outlook = f" About {left} left." if done < total else ""
             note(f"Round {done} of {total}: {news}.{outlook}")
-        wanted = (each for each in self._trials if each.candidate.precision in self._precisions)
+        wanted = (each for each in self._trials if each.candidate.number_format in self._precisions)
         usable = [each for each in wanted if each.drop <= self._limit and each.size * SAME_TIME < 1]
         points = chosen(usable, count, list(self._baselines.values()), self._drops)
         return Swept(points, self._baselines, self._search.judge.metric, self._drops)
@@ -141,7 +141,7 @@ class Sweep:
         """Measure the given models, also in int8. The most accurate teaches, if its outputs hold for all inputs."""
         search = self._search
         floats = [
-            self._kept(search.measured(problem.given, replace(problem.given, quantization=None)), source)
+            self._kept(search.measured(problem.given, problem.given.with_fields(quantization=None)), source)
             for source, problem in enumerate(self._problems)
         ]
         best = self._problems[min(floats, key=lambda point: point.drop).source].teacher
@@ -151,7 +151,8 @@ class Sweep:
         for given, problem in zip(floats, self._problems, strict=True):
             first = max(share, SMALL_SHARE) if self._share_of_flops(given.source) <= SMALL else share
             taught = replace(problem, teacher=best) if best.storable else problem
-            precision = problem.given.precision if problem.given.precision in self._precisions else self._precisions[0]
+            own = problem.given.number_format
+            precision = own if own in self._precisions else self._precisions[0]
             branch = Branch(taught, [given], precision, first)
             if NumberFormat.INT8 in self._precisions and not problem.given.quantization:
                 plain = self._kept(search.tried(problem, problem.given, NumberFormat.INT8), given.source)

@@ -72,7 +72,7 @@ def prune_within_drop(problem: Problem, method: Method, options: MethodOptions, 
         warn(f"{message} Allow more with `--max-drop`, or train longer.")
         best = problem.given.copy()
         if goal.tries_int8 or problem.precision.is_quantised:
-            best.quantization = problem.given.quantization
+            best.set_fields(quantization=problem.given.quantization)
     return replace(best, details=best.details | finder.details(), steps=problem.trainer.spent)
 
 
@@ -113,7 +113,7 @@ class _Finder(ABC):
 
     def _passes(self, trial: Trial) -> bool:
         """Record a trial, and say how it did."""
-        within, precision = self._loss(trial) <= self._goal.points, trial.candidate.precision
+        within, precision = self._loss(trial) <= self._goal.points, trial.candidate.number_format
         figures = {"drop_pp": trial.drop, "margin_pp": trial.margin, "within": within}
         self._trials.append({"keep": self._keep(trial.size), "precision": precision.value} | figures)
         with_margin = f", with a margin of {trial.margin:.2f}" if trial.margin else ""
@@ -168,8 +168,8 @@ class _InRounds(_Finder):
         super().__init__(problem, goal, kind)
         self._options, self._trainer = options, problem.trainer
         self._rounds, self._near = (QUICK_TRIALS, QUICK_NEAR_ENOUGH) if goal.is_default else (TRIALS, NEAR_ENOUGH)
-        self._precision = problem.given.precision if goal.tries_int8 else problem.precision
-        self._given = Trial(problem.given, replace(problem.given, quantization=None), 1.0, 0.0, 0.0)
+        self._precision = problem.given.number_format if goal.tries_int8 else problem.precision
+        self._given = Trial(problem.given, problem.given.with_fields(quantization=None), 1.0, 0.0, 0.0)
         # The fastest uncut model that passed, the fastest of all, and a faster one that may pass with more training.
         self._uncut = self._best = self._given
         self._hope: Trial | None = None

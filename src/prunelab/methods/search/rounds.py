@@ -17,7 +17,7 @@ from prunelab.methods.meters import Meters
 from prunelab.methods.precision import quantised_copy
 from prunelab.methods.search.drops import judge_of
 from prunelab.structure.cost import measure_cost
-from prunelab.structure.edits.kinds import Edit, MergeTokens
+from prunelab.structure.edits.kinds import MergeTokens
 from prunelab.structure.edits.layers import stop_merging
 from prunelab.structure.modules.running import clone
 from prunelab.structure.modules.tensors import sharing_copy
@@ -90,7 +90,7 @@ class Search:
             cut = self.trained(problem, cut, training)
             return self.measured(cut, cut)
         # An uncut model has nothing to learn in floats.
-        is_cut = bool(cut.edits) or cut.data is not problem.given.data
+        is_cut = bool(cut.new_edits) or cut.data is not problem.given.data
         in_floats = training * (1 - WITH_ROUNDING) if is_cut else 0.0
         cut = self.trained(problem, cut, in_floats)
         with_rounding = (training - in_floats) / (1 - in_floats)
@@ -151,8 +151,8 @@ class Cutter:
             with suppress(OutOfReachError):
                 cut = self._within(Limit.parse(f"{kind}={max(percent, 1e-4):.4f}%"))
                 # The record of a later cut would pass for that of the whole.
-                details = {} if last.edits else cut.details
-                return replace(cut, edits=last.edits + cut.edits, steps=last.steps, details=details)
+                details = {} if last.new_edits else cut.details
+                return replace(cut, earlier_edits=last.earlier_edits, steps=last.steps, details=details)
         return None
 
     def _within(self, limit: Limit) -> Candidate:
@@ -167,9 +167,9 @@ class Cutter:
 
 def _unmerged(last: Candidate) -> tuple[Candidate, float]:
     """Return the candidate with all its tokens, which the repair needs, and the share of that size which it had."""
-    if not any(isinstance(edit, MergeTokens) for edit in last.edits):
+    if not any(isinstance(edit, MergeTokens) for edit in last.new_edits):
         return last, 1.0
     model = stop_merging(sharing_copy(last.model))
     merged, whole = (measure_cost(each, last.data.example).flops for each in (last.model, model))
-    edits: list[Edit] = [edit for edit in last.edits if not isinstance(edit, MergeTokens)]
-    return replace(last, model=model, edits=edits), min(merged / whole, 1)
+    edits = tuple(edit for edit in last.edits if not isinstance(edit, MergeTokens))
+    return replace(last, model=model).with_fields(edits=edits), min(merged / whole, 1)

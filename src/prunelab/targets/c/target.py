@@ -46,7 +46,7 @@ class C(Target):
 
     def shipped(self, deployed: Deployed) -> nn.Module:
         """Return the C's twin in PyTorch, against which an export checks the compiled C."""
-        model = CModel.of(deployed, deployed.precision)
+        model = CModel.of(deployed, deployed.number_format)
         if not model.reads_packets:
             return Shipped(model.deployed, model.run)
         # A packet's features are whole numbers, which their scaling and its undoing have moved a little.

@@ -80,7 +80,7 @@ class LiteRT(TimedFileTarget, ProbeableTarget):
 
     def convert(self, deployed: Deployed, batch: int) -> Files:
         module, inputs = flat_qdq(deployed, batch, before_linear=lambda x: x, whole_numbers=False)
-        model = flatbuffer.converted(module, inputs, deployed.precision)
+        model = flatbuffer.converted(module, inputs, deployed.number_format)
         _multiply_in_integers(model, integer_matrices(module))
         _take_and_give_floats(model)
         (signature,) = model.signatureDefs
