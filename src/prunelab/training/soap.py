@@ -1,7 +1,7 @@
 """SOAP (Vyas et al. 2024, arXiv:2409.11321): Adam, in the eigenvectors of each weight's gradient covariances.
 
-Two departures, for fine-tuning. A weight moves in proportion to its own size, and the second moments are carried into
-each new basis.
+Two departures, for fine-tuning. Each row of a weight moves in proportion to its own size, and the second moments are
+carried into each new basis.
 """
 
 import math
@@ -55,7 +55,8 @@ class Soap(torch.optim.Optimizer):
             for weight in group["params"]:
                 if weight.grad is not None:
                     state = self.state[weight] = self.state[weight] or self._first_state(weight)
-                    direction = _direction(state, _as_stored(weight.grad).reshape(state["mean"].shape).float())
+                    gradient = _as_stored(weight.grad).reshape(state["mean"].shape) * state["rows"]
+                    direction = _direction(state, gradient) * state["rows"]
                     if group["weight_decay"]:
                         weight.mul_(1 - group["lr"] * group["weight_decay"])
                     stored = _as_stored(weight)
@@ -74,11 +75,22 @@ class Soap(torch.optim.Optimizer):
         return {
             "count": 0,
             "rate": min(max(typical_size([weight]) / self._typical, 0.1), 10) if weight.ndim > 1 else VECTOR_RATE,
+            "rows": _row_sizes(weight) if weight.ndim > 1 else 1.0,
             "mean": matrix,
             "square": matrix.clone(),
             "covariances": {side: matrix.new_zeros(matrix.shape[side], matrix.shape[side]) for side in sides},
             "bases": {side: torch.eye(matrix.shape[side], dtype=dtype, device=weight.device) for side in sides},
         }
+
+
+def _row_sizes(weight: Tensor) -> Tensor:
+    """Return each row's size as a share of the typical one, and at most 1: (outputs, 1).
+
+    Weight decay leaves some rows all but zero, and the BatchNorm after one then multiplies it by hundreds. A step of
+    the usual size in such a row wrecks the network.
+    """
+    squares = weight.detach().flatten(1).float().square().mean(1, keepdim=True)
+    return (squares / squares.mean()).sqrt().nan_to_num(1.0).clamp(max=1)
 
 
 def _as_stored(weight: Tensor) -> Tensor:
