@@ -126,6 +126,20 @@ def test_the_gain_from_int8_counts_toward_the_share(simulated, model):
     assert 0.24 < share <= 0.3
 
 
+@pytest.mark.slow
+def test_sensitive_layers_compute_in_integers_where_that_spares_a_worse_cut(simulated, model, monkeypatch):
+    def made(keep):
+        result = prune(model, keep, precision="int8")
+        return result.details["int8"]["weights_only"] + result.details["int8"]["float32"], result.pruned.flops
+
+    # This is less than the model loses with every layer in integers.
+    monkeypatch.setattr("prunelab.tasks.Classify.tolerance", 4e-6)
+    (careful, _), (floats, flops) = made("latency=100%"), made("latency=45%")
+    assert floats < careful
+    monkeypatch.setattr("prunelab.methods.precision.LOOSENESS", (1,))
+    assert made("latency=45%")[1] < flops
+
+
 def test_the_command_shows_the_speed_up_unasked_and_the_remedy_if_there_is_none(simulated, cli, tmp_path):
     flags = "prune", "mlp:64", "--data", "digits", "--method", "magnitude", "--out", tmp_path / "a", "--force"
     same, faster = cli(*flags, "--keep", "width=90%"), cli(*flags, "--keep", "width=25%")

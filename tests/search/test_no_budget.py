@@ -220,3 +220,15 @@ def test_a_budget_that_loses_much_names_flags_that_do_better(cli, monkeypatch, t
         followed = cli.json(*command, *shlex.split(each["flags"]))
         assert followed["speedup"] > 0.9 * each["speedup"] > 0.9 * ruined["speedup"]
         assert followed["pruned"]["accuracy"] > ruined["pruned"]["accuracy"] + 0.3
+
+
+def test_a_round_is_not_far_faster_than_it_aims_where_layer_times_mislead(simulated, monkeypatch):
+    def with_fixed_part(self, shapes, integer):
+        return [5e-4 + simulated_runtime.layer_time(shape, integer) for shape in shapes]
+
+    monkeypatch.setattr(simulated, "time_layers", with_fixed_part)
+    monkeypatch.setattr(simulated_runtime, "OVERHEAD", 0)
+    monkeypatch.setattr("prunelab.methods.search.max_drop.FIRST_SHARE", 0.5)
+    judged_by(monkeypatch, lambda *_: 0.0)
+    first, *_ = prune(mlp(), ROWS, precision="float32", latency=True).details["max_drop"]["trials"]
+    assert 42 < float(first["keep"].removeprefix("latency=").removesuffix("%")) <= 55

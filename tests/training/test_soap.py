@@ -62,3 +62,16 @@ def test_in_bfloat16_it_comes_as_near():
         for each in (lambda p: Soap(p, 0.03, 0), lambda p: Soap(p, 0.03, 0, mixed_precision=True))
     )
     assert half < 1.2 * full < (start - aim).norm() / 2
+
+
+def test_a_row_that_weight_decay_emptied_does_not_wreck_the_outputs():
+    """BatchNorm multiplies such a row by 316, as in timm's ResNets."""
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(16, 8, bias=False), nn.BatchNorm1d(8)).eval(), torch.randn(64, 16)
+    model[0].weight.data[0], model[1].running_var[0] = 1e-15, 0
+    before = model(x).detach()
+    optimizer = Soap([{"params": [*model.parameters()]}], lr=1e-3, weight_decay=0)
+    (model(x) - torch.randn(64, 8)).square().mean().backward()
+    optimizer.step()
+    moved = (model(x) - before).abs().amax(0)
+    assert 0 < moved[0] < 2 * moved[1:].max()

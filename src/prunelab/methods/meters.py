@@ -25,7 +25,7 @@ class Meters:
     """The measured kinds of size in a problem's budget.
 
     `readings` has, for each kind, the (proxy, size) of every plan that was measured. If the meters are `rough`, a
-    share of a size is only aimed at, by the resource's estimate, and no plan is measured.
+    share of a size is only aimed at, and a plan may miss it.
     """
 
     def __init__(self, problem: Problem, rough: bool = False) -> None:

@@ -19,6 +19,7 @@ from prunelab.quantization.quantizer import MOST_COLUMNS, Quantizer
 from prunelab.repair.calibration import fewest
 from prunelab.structure.cost import LayerShape
 from prunelab.structure.graph.capturing import shape_of
+from prunelab.structure.graph.linear_ops import Owner
 from prunelab.structure.modules.running import clone, evaluating
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.target import TimedTarget
@@ -27,6 +28,9 @@ from prunelab.training.journal import State
 
 # The integer layers together may lose the task's tolerance, and one layer's weights this share of it.
 WEIGHT_SHARE = 0.2
+# Under a latency budget, the time that a float layer takes has to be cut elsewhere, which may lose far more. So the
+# choices that lose so many times the tolerance compete there.
+LOOSENESS = (1, 4, 16)
 # A conversion may also change the tensor's layout, which costs several times the conversion itself.
 CONVERSION_FACTORS = (1.0, 4.0)
 # A choice with fewer integer layers must be faster by this share and this many seconds.
@@ -75,21 +79,25 @@ def quantise(
     return Quantization.model_validate(found["scales"])
 
 
-def planned_assignment(problem: Problem, model: nn.Module) -> Assignment:
-    """Return the layers that `quantise` would choose for a model, without changing it."""
+def planned_assignments(problem: Problem, model: nn.Module) -> list[Assignment]:
+    """Return the layers that `quantise` would choose for a model, and then any faster choices that lose more."""
 
-    def chosen() -> list[list[str]]:
+    def chosen() -> list[tuple[list[str], list[str], float]]:
         copy = clone(model)
         with evaluating(copy):
             quantizer = Quantizer(copy, _batches(problem, ASSIGNING_SAMPLES), problem.task)
-            found = assign_precisions(quantizer, problem)
-        kinds = found.floats, found.weights_only
-        return [[name for name, calls in quantizer.layers.items() if calls[0].owner in kind] for kind in kinds]
+            found = dict.fromkeys(assign_precisions(quantizer, problem, looseness) for looseness in LOOSENESS)
 
-    def owners(names: list[str]) -> frozenset[tuple[nn.Module, str]]:
+        def names(owners: frozenset[Owner]) -> list[str]:
+            return [name for name, calls in quantizer.layers.items() if calls[0].owner in owners]
+
+        return [(names(each.floats), names(each.weights_only), each.loss) for each in found]
+
+    def owners(names: list[str]) -> frozenset[Owner]:
         return frozenset((model.get_submodule(path), key) for path, _, key in (name.rpartition(".") for name in names))
 
-    return Assignment(*map(owners, problem.trainer.journal.once("Choosing precisions", chosen)))
+    found = problem.trainer.journal.once("Choosing precisions", chosen)
+    return [Assignment(owners(floats), owners(weights_only), loss) for floats, weights_only, loss in found]
 
 
 def _batches(problem: Problem, most: int) -> list[Inputs]:
@@ -107,8 +115,8 @@ def _batches(problem: Problem, most: int) -> list[Inputs]:
 # losses is small enough. The sum of layer times is rough, so a few such choices are timed as whole models.
 
 
-def assign_precisions(quantizer: Quantizer, problem: Problem) -> Assignment:
-    target, most = problem.target, problem.task.tolerance
+def assign_precisions(quantizer: Quantizer, problem: Problem, looseness: float = 1) -> Assignment:
+    target, most = problem.target, looseness * problem.task.tolerance
     owners = {op.name: op.owner for op in quantizer.ops.values()}
     if not (target.integer_kernels or target.fully_integer):
         return Assignment(floats=frozenset(), weights_only=frozenset(owners.values()))
@@ -120,7 +128,9 @@ def assign_precisions(quantizer: Quantizer, problem: Problem) -> Assignment:
     choices = [graph.within_loss(most, factor) for factor in (None, *CONVERSION_FACTORS)]
     integer = _fastest(quantizer, problem, target, list(dict.fromkeys([*choices, frozenset()])))
     weights_only = owners.keys() - floats - integer
-    return Assignment(frozenset(owners[name] for name in floats), frozenset(owners[name] for name in weights_only))
+    loss = graph.loss(integer) + sum(quantizer.weight_loss(name, False) for name in owners if name not in floats)
+    in_floats, stored = (frozenset(owners[name] for name in names) for names in (floats, weights_only))
+    return Assignment(in_floats, stored, loss)
 
 
 class _PrecisionGraph:
@@ -142,20 +152,21 @@ class _PrecisionGraph:
     def within_loss(self, most: float, conversion_factor: float | None) -> frozenset[str]:
         """Return the fastest choice that loses little enough, or without a factor that of the most integer FLOPs."""
         found = self._cheapest(conversion_factor, 0.0)
-        if self._loss(found) <= most:
+        if self.loss(found) <= most:
             return found
         # The price is in seconds for each unit of loss. It is bisected on a log scale.
         low, high, found = -9.0, 6.0, frozenset()
         for _ in range(12):
             middle = (low + high) / 2
             tried = self._cheapest(conversion_factor, 10**middle)
-            if self._loss(tried) <= most:
+            if self.loss(tried) <= most:
                 high, found = middle, tried
             else:
                 low = middle
         return found
 
-    def _loss(self, integer: frozenset[str]) -> float:
+    def loss(self, integer: frozenset[str]) -> float:
+        """Estimate what these layers lose by computing in integers, beyond what storing their weights so does."""
         tensors = set(IntegerGraph(self._quantizer.graph, integer).tensors().values())
         activations = sum(self._quantizer.tensor_losses[node] for node in tensors)
         return activations + sum(self._weight_losses[name] for name in sorted(integer))

@@ -191,17 +191,21 @@ class Assignment:
 
     floats: frozenset[Owner]
     weights_only: frozenset[Owner]
+    # An estimate of what the rounding adds to the task's divergence, where one was made.
+    loss: float = 0.0
 
     def moved(self, modules: Mapping[nn.Module, nn.Module]) -> "Assignment":
         """Return the assignment for a copy of the model, given the copy of each module that it still has."""
         both = self.floats, self.weights_only
-        return Assignment(*(frozenset((modules[m], key) for m, key in owners if m in modules) for owners in both))
+        floats, weights_only = (frozenset((modules[m], key) for m, key in owners if m in modules) for owners in both)
+        return Assignment(floats, weights_only, self.loss)
 
     def split(self, layer: nn.Module, factors: nn.Module) -> "Assignment":
         """Return the assignment in which a layer's factors have its precision."""
         new = {(each, "weight") for each in factors.children()}
         both = (self.floats, self.weights_only)
-        return Assignment(*(owners | new if (layer, "weight") in owners else owners for owners in both))
+        floats, weights_only = (owners | new if (layer, "weight") in owners else owners for owners in both)
+        return Assignment(floats, weights_only, self.loss)
 
     def integer_names(self, graph: Graph) -> list[str]:
         return [op.name for op in quantizable_ops(graph) if op.owner not in self.floats | self.weights_only]

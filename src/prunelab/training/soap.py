@@ -1,7 +1,7 @@
 """SOAP (Vyas et al. 2024, arXiv:2409.11321): Adam, in the eigenvectors of each weight's gradient covariances.
 
-Two departures, for fine-tuning. Each row of a weight moves in proportion to its own size, and the second moments are
-carried into each new basis.
+Two departures, for fine-tuning. A weight moves in proportion to its own size, as does any row that is far smaller
+than the others. And the second moments are carried into each new basis.
 """
 
 import math
@@ -17,6 +17,8 @@ STEPS_BETWEEN_BASES, SIDE_UNIT = 10, 128
 LONGEST_SIDE = 1200
 # Biases and normalisations' scales learn at this share of the rate.
 VECTOR_RATE = 0.3
+# A row is small below this share of its weight's typical size.
+SMALL_ROW = 0.5
 
 
 def typical_size(weights: list[Tensor]) -> float:
@@ -75,7 +77,7 @@ class Soap(torch.optim.Optimizer):
         return {
             "count": 0,
             "rate": min(max(typical_size([weight]) / self._typical, 0.1), 10) if weight.ndim > 1 else VECTOR_RATE,
-            "rows": _row_sizes(weight) if weight.ndim > 1 else 1.0,
+            "rows": _row_rates(weight) if weight.ndim > 1 else 1.0,
             "mean": matrix,
             "square": matrix.clone(),
             "covariances": {side: matrix.new_zeros(matrix.shape[side], matrix.shape[side]) for side in sides},
@@ -83,14 +85,14 @@ class Soap(torch.optim.Optimizer):
         }
 
 
-def _row_sizes(weight: Tensor) -> Tensor:
-    """Return each row's size as a share of the typical one, and at most 1: (outputs, 1).
+def _row_rates(weight: Tensor) -> Tensor:
+    """Return a factor on each row's steps, (outputs, 1). It is 1 but for the small rows.
 
     Weight decay leaves some rows all but zero, and the BatchNorm after one then multiplies it by hundreds. A step of
     the usual size in such a row wrecks the network.
     """
     squares = weight.detach().flatten(1).float().square().mean(1, keepdim=True)
-    return (squares / squares.mean()).sqrt().nan_to_num(1.0).clamp(max=1)
+    return ((squares / squares.mean()).sqrt() / SMALL_ROW).nan_to_num(1.0).clamp(max=1)
 
 
 def _as_stored(weight: Tensor) -> Tensor:

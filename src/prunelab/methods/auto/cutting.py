@@ -1,5 +1,6 @@
 """Finding a problem's best cut: analysed, planned and repaired, before any training."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from prunelab.methods.auto.planning import Planned, Planner
 from prunelab.methods.auto.resizing import nearer_of_cut_and_resized, shrink
 from prunelab.methods.auto.trials import Trials
 from prunelab.methods.meters import Meters
-from prunelab.methods.precision import planned_assignment
+from prunelab.methods.precision import planned_assignments
 from prunelab.quantization.integer_graph import Assignment
 from prunelab.repair.calibration import FEW_SAMPLES
 from prunelab.structure.blocks.chains import find_chains
@@ -46,6 +47,8 @@ class DepthVariant:
     candidate: Candidate
     cuts: Cuts
     trials: Trials
+    # The choices of int8 layers that a plan may be timed at. The candidate has the first.
+    assignments: list[Assignment]
 
 
 def depth_variants(problem: Problem, options: AutoOptions, meters: Meters) -> list[DepthVariant]:
@@ -59,11 +62,12 @@ def depth_variants(problem: Problem, options: AutoOptions, meters: Meters) -> li
     def variant(candidate: Candidate) -> DepthVariant:
         model = candidate.model
         cuts = Cuts(Analysis(model, problem, options), calibration)
-        assignment = None
+        assignments = []
         if "latency" in meters.resources and problem.precision.is_quantised:
-            assignment = Assignment(frozenset(), frozenset()) if meters.rough else planned_assignment(problem, model)
+            all_layers = Assignment(frozenset(), frozenset())
+            assignments = [all_layers] if meters.rough else planned_assignments(problem, model)
         trials = Trials(cuts, _RoughLoss(problem, candidate, cuts), _most_plans(cuts, meters))
-        return DepthVariant(replace(candidate, assignment=assignment), cuts, trials)
+        return DepthVariant(replace(candidate, assignment=next(iter(assignments), None)), cuts, trials, assignments)
 
     root = variant(problem.given)
     others = shallower(root.cuts, problem) if options.depth and not problem.budget.width else ()
@@ -115,6 +119,7 @@ def _fitted(cuts: Cuts, problem: Problem, layers: dict[str, LinearLayer | None])
 def best_cut(problem: Problem, variants: list[DepthVariant], options: AutoOptions, meters: Meters) -> Candidate:
     """Cut each depth to the budget and repair it, and return the one that is nearest to the original."""
     candidates, refusal = [], None
+    variants = [_at_best_assignment(problem, variant, meters) for variant in variants]
     for variant in variants:
         try:
             planner = Planner(variant.cuts, problem, meters, variant.trials, variant.candidate.assignment)
@@ -131,6 +136,22 @@ def best_cut(problem: Problem, variants: list[DepthVariant], options: AutoOption
         return nearer_of_cut_and_resized(problem, candidates[0], variants[0].candidate, meters, options)
     found = divergences(problem, [each.model for each in candidates])
     return candidates[found.index(min(found))]
+
+
+def _at_best_assignment(problem: Problem, variant: DepthVariant, meters: Meters) -> DepthVariant:
+    """Choose the int8 layers whose rounding, together with the cut that the budget then needs, loses least."""
+
+    def loss(assignment: Assignment) -> float:
+        try:
+            return assignment.loss + Planner(variant.cuts, problem, meters, variant.trials, assignment).estimated_loss()
+        except OutOfReachError:
+            return math.inf
+
+    if len(variant.assignments) < 2:
+        return variant
+    # Where every choice is out of reach, the fastest gives the right refusal.
+    best = min(reversed(variant.assignments), key=loss)
+    return replace(variant, candidate=replace(variant.candidate, assignment=best))
 
 
 def _most_plans(cuts: Cuts, meters: Meters) -> int:

@@ -1,5 +1,6 @@
 """From a budget to a plan. FLOPs and parameters are met on the cost model; latency and flash as measured."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -24,8 +25,10 @@ from prunelab.targets.target import PlanSpace, TimedTarget
 CLEARLY_OVER = 1.15
 # A time is checked against that of the smallest plan if it is within this factor of its estimate.
 NEAR_FLOOR = 2
-# Where no plan is measured, so many widths of a layer are enough to estimate from.
+# Where a size is only aimed at, so many widths of a layer are enough to estimate from.
 ROUGH_WIDTHS = 4
+# Such a plan is made milder, at most so many times, while it is this much faster than was asked.
+MOST_LOOSENINGS, CLEARLY_UNDER = 2, 1.1
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,23 @@ class Planner:
             measured[kind] = size
         return replace(planned, measured=measured)
 
+    def estimated_loss(self) -> float:
+        """Estimate the divergence of the plan that meets a latency budget, from one timing and with no trials."""
+        choices = self._cuts.choices(self._widths, self._estimators)
+        uncut = choices.uncut()
+        size = self._meters.size(self._shaped(Cut([], [], [], None)), "latency")
+        most = float(choices.sizes(uncut)["latency"]) * self._meters.aim("latency") / size
+        ceilings = self._ceilings | {"latency": most}
+        unpriced = Allocator(choices, ceilings)
+        if unpriced.fits(uncut):
+            return 0.0
+        if not unpriced.fits(unpriced.smallest()):
+            return math.inf
+        self._cuts.measure()
+        allocator = Allocator(self._cuts.choices(self._widths, self._estimators), ceilings)
+        # The losses are twice the divergence.
+        return float(allocator.loss(allocator.solve())) / 2
+
     def _require_above_floor(self, planned: Planned, kind: str) -> None:
         """Refuse a budget that not even the smallest plan meets, before any loss is measured."""
         resource, aim = self._meters.resources[kind], self._meters.aim(kind)
@@ -97,10 +117,12 @@ class Planner:
             raise self._meters.refusal(kind, size)
 
     def _by_estimate(self, whole: Planned) -> Planned:
-        """Cut each measured kind's proxy to its share, and measure no plan."""
+        """Cut each measured kind's proxy to its share. The plan may be slower than that, but not much faster."""
         # The original is planned first. A shallower version of it gets the same ceilings.
         start = self._meters.uncut_proxies = self._meters.uncut_proxies or whole.proxies
         ceilings = {kind: share * start[kind] for kind, share in self._meters.ceilings.items()}
+        if "latency" in ceilings and self._cuts.analysis.model is self._problem.original:
+            ceilings["latency"] = self._loosened(whole, ceilings["latency"])
         planned = self._solved(ceilings) if ceilings else whole
         # Layer times that were not cached differ when a run resumes, and it must make the same cut.
         plan, proxies = self._problem.trainer.journal.once("Planning", lambda: (planned.plan.tolist(), planned.proxies))
@@ -111,6 +133,22 @@ class Planner:
         if any(planned.proxies[kind] > most * (1 + 1e-9) for kind, most in ceilings.items()):
             raise OutOfReachError("No cut is estimated to meet the budget.")
         return planned
+
+    def _loosened(self, whole: Planned, most: float) -> float:
+        """Return a ceiling on the time's proxy at which a plan does not measure far faster than its share.
+
+        Layers that are timed alone find nothing in the cache, so a small input saves more than their times say.
+        """
+        asked, start = self._meters.ceilings["latency"], whole.proxies["latency"]
+        uncut = self._meters.size(self._shaped(whole.cut), "latency")
+        for _ in range(MOST_LOOSENINGS):
+            cut = self._solved({"latency": most}).cut
+            share = self._meters.size(self._shaped(cut), "latency") / uncut
+            if asked >= 1 or CLEARLY_UNDER * share >= asked:
+                break
+            # The time is taken to be a power of its proxy.
+            most = start * (most / start) ** (math.log(asked) / math.log(share))
+        return most
 
     def _starting_size(self, planned: Planned, kind: str) -> float:
         """Return the size of the plan that a search starts from. It is measured only if nothing else tells."""
