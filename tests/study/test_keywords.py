@@ -11,9 +11,10 @@ def keywords_of(kind):
 
 
 def test_every_setting_reaches_prune_even_at_its_default():
-    fields = list(CellTask.model_fields)
+    of_the_cell = {"kind", "model", "data", "seed", "parent", "from_scratch", "as_given", "target"}
+    settings = CellTask.model_fields.keys() - of_the_cell
     given = keywords_of("prune")
-    assert set(fields[fields.index("steps") :]) <= given.keys() <= inspect.signature(prunelab.prune).parameters.keys()
+    assert settings <= given.keys() <= inspect.signature(prunelab.prune).parameters.keys()
     assert given["precision"] == "float32"
 
 
