@@ -15,6 +15,7 @@ from prunelab.support.console import note, warn
 from prunelab.support.errors import PrunelabError, explained
 
 TEST_SHARE = 0.2
+# A stored split without validation samples takes this share when it is used, so a change would alter those.
 VAL_SHARE = 0.1
 MOST_VAL_SAMPLES = 5000
 # Models of texts, or of several tensors, are as a rule too large to test on a fifth of their data.

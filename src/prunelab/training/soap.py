@@ -57,7 +57,7 @@ class Soap(torch.optim.Optimizer):
             for weight in group["params"]:
                 if weight.grad is not None:
                     state = self.state[weight] = self.state[weight] or self._first_state(weight)
-                    gradient = _as_stored(weight.grad).reshape(state["mean"].shape) * state["rows"]
+                    gradient = _as_stored(weight.grad).reshape(state["mean"].shape).float() * state["rows"]
                     direction = _direction(state, gradient) * state["rows"]
                     if group["weight_decay"]:
                         weight.mul_(1 - group["lr"] * group["weight_decay"])

@@ -58,6 +58,7 @@ class Cuts:
         by_kind = [decision.layers() for decision in self._decisions]
         self._parts = [slice(*ends) for ends in pairwise(accumulate(map(len, by_kind), initial=0))]
         self._layers = [layers for places in by_kind for layers in places]
+        self.places = len(self._layers)
         whole = self._levels(Widths())
         self._removable = np.array([levels[-1] == 0 for levels in whole], bool)
         self._within = np.zeros((len(whole), len(whole)), bool)
@@ -86,7 +87,7 @@ class Cuts:
 
     def traits(self) -> np.ndarray:
         """Return, as (places, traits), what may make an estimate wrong: how early the cut is, and each kind of cut."""
-        places = np.arange(len(self._layers))
+        places = np.arange(self.places)
         kinds = [(part.start <= places) & (places < part.stop) for part in self._parts]
         return np.column_stack([self._earliness, *filter(np.any, kinds)])
 

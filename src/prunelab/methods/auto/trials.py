@@ -69,7 +69,7 @@ class Trials:
     def factors(self, propose: Callable[[np.ndarray], Proposal]) -> np.ndarray:
         """Return the factors on the places' estimates that gave the best plan."""
         if self._most == 1:
-            return np.ones(len(self._cuts.traits()))
+            return np.ones(self._cuts.places)
         if self._factors is None:
             journal = self._cuts.analysis.problem.trainer.journal
             factors, self.record = journal.once("Trying plans", partial(self._run, propose), shared=True)
