@@ -95,8 +95,20 @@ def test_a_near_miss_gets_the_long_training_and_a_cut_that_passed_stands_behind_
 
     judged_by(monkeypatch, drop)
     result = prune(mlp(), ROWS, steps=200, precision="float32")
-    assert [each["within"] for each in result.details["max_drop"]["trials"]] == [False, True, recovers, True]
+    assert [each["within"] for each in result.details["max_drop"]["trials"]] == [False, True, False, recovers, True]
     assert (result.steps, result.speedup > 2.5, result.speedup > 1.2) == (200, recovers, True)
+
+
+@pytest.mark.slow
+def test_a_round_is_spent_between_a_cut_that_passed_and_a_far_one_that_training_does_not_mend(monkeypatch):
+    judged_by(
+        monkeypatch, lambda search, candidate: 0.25 if (size := search.size_of(candidate)) > 0.2 else 0.02 / size**2
+    )
+    first, far, between, *_ = prune(mlp(), ROWS, steps=60, precision="float32").details["max_drop"]["trials"]
+    assert [each["within"] for each in (first, far, between)] == [True, False, True]
+    assert far["drop_pp"] < 2.5
+    sizes = [float(each["keep"].strip("latency=%")) for each in (far, between, first)]
+    assert sizes == sorted(sizes)
 
 
 @pytest.mark.slow

@@ -32,6 +32,8 @@ IN_ROUNDS = 0.35
 FIRST_SHARE, LEAST_SHARE, MOST_SHARE = 1 / 3, 0.3, 0.8
 # After a round's short training, a candidate may lose so many times the limit, and yet pass after a long one.
 REACH = 2.5
+# With such a candidate at hand, the quick search's last round aims at this share of the limit, in case that fails.
+SAFE_AIM = 0.7
 # Such a candidate gets this share of the training that is left, so that some remains if it misses after all.
 LONG_SHARE = 0.65
 # After the many rounds of a full search it gets less, so that the result has had most of the training in any case.
@@ -236,10 +238,11 @@ class _InRounds(_Finder):
         """
         best, points = self._best, self._goal.points
         has_hope = self._hope is not None and self._hope is not self._int8
-        if has_hope and self._goal.is_default and best is not self._uncut:
-            return None
-        loss = max(self._loss(best), 0.0)
-        aim = points * math.sqrt(REACH) if self._trainer.trains and not has_hope else points
+        loss, aim = max(self._loss(best), 0.0), points
+        if self._trainer.trains and not has_hope:
+            aim = points * math.sqrt(REACH)
+        elif has_hope and self._goal.is_default and best is not self._uncut:
+            aim = max(SAFE_AIM * points, loss)
         if self._miss is None:
             if best is self._uncut:
                 return FIRST_SHARE
@@ -312,8 +315,15 @@ class _InRounds(_Finder):
             self._hope = self._hope if self._hope and self._is_ahead(self._hope, trial) else None
         elif not is_within_reach:
             self._lost = self._lost if trial is self._int8 else trial
-        elif self._trainer.trains and (self._hope is None or self._is_ahead(trial, self._hope)):
+        elif self._trainer.trains and self._is_better_hope(trial):
             self._hope = trial
+
+    def _is_better_hope(self, trial: Trial) -> bool:
+        """The quick search has one long training to bet, so of two cuts that miss it takes the nearer."""
+        hope = self._hope
+        if hope is None or self._is_ahead(trial, hope):
+            return True
+        return self._goal.is_default and hope is not self._int8 and self._loss(trial) < self._loss(hope)
 
     def _is_ahead(self, trial: Trial, other: Trial) -> bool:
         return (SAME_TIME if self._search.by_time else 1.0) * trial.size < other.size
