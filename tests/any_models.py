@@ -81,6 +81,20 @@ def reviews(count=400):
     return texts, labels
 
 
+def embedder(folder, pooling="mean", dense=False, include_prompt=True, **settings):
+    """A SentenceTransformer of a small random BERT."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    encoder("BertModel", initializer_range=0.2).save_pretrained(folder / "encoder")
+    tokenizer().save_pretrained(folder / "encoder")
+    head = [modules.Pooling(32, pooling, include_prompt)]
+    if dense:
+        head += [modules.Dense(head[0].get_embedding_dimension(), 24), modules.LayerNorm(24), modules.Normalize()]
+    first = modules.Transformer(str(folder / "encoder"), max_seq_length=10)
+    return SentenceTransformer(modules=[first, *head], device="cpu", **settings)
+
+
 def review_model(folder, layers=3):
     """A trained BERT with its tokeniser, as `save_pretrained` leaves them."""
     torch.manual_seed(0)

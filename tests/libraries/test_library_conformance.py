@@ -26,8 +26,10 @@ def make():
 """
 PORTS = (["input"], ["scores"])
 SLOW = ("timm", "torchvision", "transformers")
+# sentence-transformers has no classifiers. See test_sentence_transformers.py.
+KEYS = [key for key in LIBRARIES | toys.LIBRARIES if key != "sentence-transformers"]
 every_library = pytest.mark.parametrize(
-    "key", [pytest.param(key, marks=[pytest.mark.slow] if key in SLOW else []) for key in LIBRARIES | toys.LIBRARIES]
+    "key", [pytest.param(key, marks=[pytest.mark.slow] if key in SLOW else []) for key in KEYS]
 )
 
 

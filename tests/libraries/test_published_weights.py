@@ -28,40 +28,6 @@ def saved(folder, kind="BertModel", named=None, without=None):
     return f"hf:{folder}"
 
 
-def add_modules(folder, pooling, last="Normalize", **files):
-    paths = {"Transformer": "", "Pooling": "1_Pooling", last: f"2_{last}"}
-    files["modules"] = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for kind, path in paths.items()]
-    (folder / "1_Pooling").mkdir()
-    for name, content in (files | {"1_Pooling/config": pooling}).items():
-        (folder / f"{name}.json").write_text(json.dumps(content))
-
-
-@pytest.mark.parametrize("pooling", [{"pooling_mode_mean_tokens": True}, {"pooling_mode": "mean"}])
-def test_an_embedder_is_its_encoder_whatever_head_its_configuration_names(pooling, tmp_path):
-    name = saved(tmp_path, named="BertForMaskedLM")
-    add_modules(tmp_path, pooling, sentence_bert_config={"max_seq_length": 12})
-    opened = prunelab.load_model(name)
-    torch.testing.assert_close(opened.model.state_dict(), load_file(tmp_path / "model.safetensors"))
-    assert (prunelab.inspect(name)["task"], opened.preprocessing.max_length) == ("embed", 12)
-
-
-@pytest.mark.parametrize(
-    ("pooling", "more", "named"),
-    [
-        ({}, {"last": "Dense"}, "Dense in 2_Dense"),
-        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, {}, "Pooling by cls_token"),
-        ({"pooling_mode": ["mean", "max"]}, {}, "Pooling by mean and max"),
-        ({}, {"sentence_bert_config": {"do_lower_case": True}}, "do_lower_case"),
-        ({}, {"config_sentence_transformers": {"prompts": {"q": "Q: "}, "default_prompt_name": "q"}}, "the prompt 'q'"),
-    ],
-)
-def test_a_module_that_would_be_left_out_is_refused_by_name(pooling, more, named, tmp_path):
-    name = saved(tmp_path)
-    add_modules(tmp_path, pooling, **more)
-    with pytest.raises(PrunelabError, match=f"would leave out {named}"):
-        prunelab.load_model(name, task="embed")
-
-
 @pytest.mark.parametrize("head", ["MaskedLM", "SequenceClassification"])
 def test_a_head_without_weights_is_refused(head, tmp_path):
     name = saved(tmp_path, named=f"BertFor{head}")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import cast
 
 from torch import nn
 
@@ -29,6 +28,7 @@ from prunelab.targets.registry import as_shipped
 from prunelab.targets.target import TimedTarget
 from prunelab.targets.timing import Timing, interleaved
 from prunelab.tasks.metrics import finite
+from prunelab.tasks.ranking import RankAgreement
 
 NOT_AT_HAND = "The unpruned model is not at hand, so only accuracy has a change. `evaluate --against` gives the rest."
 # Outputs are compared on the inputs that so many FLOPs pay for: the first beside an accuracy, the second without one.
@@ -111,15 +111,25 @@ def _remedy(budget: Budget, precision: NumberFormat) -> str:
 
 
 def with_nearness(
-    comparison: Comparison, subject: Subject, model: nn.Module, original: nn.Module, tested: Samples
+    comparison: Comparison,
+    subject: Subject,
+    model: nn.Module,
+    original: nn.Module,
+    tested: Samples,
+    own: Subject | None = None,
 ) -> Comparison:
-    """Add how near the model's outputs are to the original's, on a sample of the test inputs."""
+    """Add how near the model's outputs are to the original's, on a sample of the test inputs.
+
+    `subject` prepares the inputs, or if the model has a tokeniser of its `own`, only the original's.
+    """
     has_accuracy = comparison.pruned.accuracy is not None
     count = int(COMPARED_FLOPS[not has_accuracy] / max(comparison.original.flops, 1))
     feed = subject.feed(tested.limited(min(max(count, FEWEST_COMPARED), MOST_COMPARED), seed=0))
-    found = nearness(model, original, feed, subject.task)
+    found = nearness(model, original, feed, subject.task, own.feed(feed.samples) if own else None)
     if has_accuracy:
-        return replace(comparison, fidelity=found.fidelity, likeness=None)
+        # Accuracy says nothing of the order of a reranker's candidates.
+        order = {name: value for name, value in found.likeness.items() if name == RankAgreement.name}
+        return replace(comparison, fidelity=found.fidelity, likeness=order or None)
     pruned = replace(comparison.pruned, collapsed=comparison.pruned.collapsed or None in found.fidelity.values())
     return replace(comparison, pruned=pruned, fidelity=found.fidelity, likeness=found.likeness or None)
 
@@ -148,21 +158,27 @@ class Comparer:
         Also returns the manifest with its baseline, and which model the original is: "unpruned" or "given".
         """
         original, manifest, compared_with = self._original(manifest, known)
-        subject, resizing = self.subject.with_fields(detector=manifest.detector), None
+        subject, resizing, retokenised = self.subject.with_fields(detector=manifest.detector), None, None
         if manifest.preprocessing == subject.preprocessing:
             pruned = self._benchmarks.added_to(subject.measure(model, self._tested, shipped), shipped)
         else:
-            resizing = cast(ArrayPreprocessing, manifest.preprocessing)
-            smaller = subject.with_fields(preprocessing=resizing, signature=manifest.signature)
+            smaller = subject.with_fields(preprocessing=manifest.preprocessing, signature=manifest.signature)
             pruned = self._benchmarks.of(smaller).added_to(smaller.measure(model, self._tested, shipped), shipped)
+            if isinstance(manifest.preprocessing, ArrayPreprocessing):
+                resizing = manifest.preprocessing
+            else:
+                retokenised = smaller
         if pruned.robustness and not original.robustness:
             warn(NOT_AT_HAND)
         if self._metric:
             original = replace(original, metric=self._given_metric)
             pruned = replace(pruned, metric=finite(self._metric(shipped, resizing)))
         with resizing_inputs(shipped, resizing) if resizing else nullcontext():
-            examples = picture_examples(shipped, subject.model, subject.feed(self._tested), subject.task)
-            comparison = with_nearness(Comparison(original, pruned), subject, shipped, subject.model, self._tested)
+            tested, comparison = self._tested, Comparison(original, pruned)
+            examples = (
+                () if retokenised else picture_examples(shipped, subject.model, subject.feed(tested), subject.task)
+            )
+            comparison = with_nearness(comparison, subject, shipped, subject.model, tested, retokenised)
         return comparison, manifest.with_fields(examples=examples), compared_with
 
     def given(self) -> Measurement:

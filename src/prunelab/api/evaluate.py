@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from prunelab.api.checks import require_class_labels
 from prunelab.api.comparing import warn_if_busy, with_nearness
+from prunelab.api.exported_file import ExportedFile, FileComparison, runtime_of
 from prunelab.api.keywords import EvaluateKeywords
 from prunelab.api.options import Options, takes
 from prunelab.api.reading import ModelLike
@@ -35,7 +37,8 @@ def evaluate(model: ModelLike, data: DataLike, options: Options) -> Measurement 
     """Measure a model on the test split; with `against`, beside that original on the same samples.
 
     Args:
-        model: An `nn.Module`, an `Artifact`, or a name or folder as for `load_model`.
+        model: An `nn.Module`, an `Artifact`, or a name or folder as for `load_model`. With `against`, it may also be a
+            file that a target runs, whoever exported it.
         data: Its test part is used; else what the model's training held out; else all of it.
         options: KEYWORDS
 
@@ -47,6 +50,9 @@ def evaluate(model: ModelLike, data: DataLike, options: Options) -> Measurement 
         100
     """
     parse_requests(options.robustness)
+    runtime = runtime_of(model, None if options.target is None else options.chosen_target)
+    if runtime:
+        return _file_beside_original(Path(str(model)).expanduser(), runtime, data, options)
     target = None if options.target is None else options.chosen_target(options.timing)
     seed, limit = options.seed, options.limit
     with Session.open(options) as session:
@@ -82,7 +88,37 @@ def evaluate(model: ModelLike, data: DataLike, options: Options) -> Measurement 
         if not first.takes_inputs_like(last):
             # Outputs can be compared only on the same inputs.
             return Comparison(*found)
+        if last.preprocessing.kind == "text":
+            return with_nearness(Comparison(*found), first, shipped[1], shipped[0], tests[1], own=last)
         return with_nearness(Comparison(*found), last, shipped[1], shipped[0], tests[1])
+
+
+def _file_beside_original(path: Path, runtime: type[Target], data: DataLike, options: Options) -> Comparison:
+    if options.against is None:
+        raise PrunelabError(f"{path} does not say how its inputs are prepared. Name its original with `--against`.")
+    if options.baselines:
+        raise PrunelabError("`--baselines` needs the artifact, for its training data and its flash.")
+    target, seed, limit = runtime(options.timing), options.seed, options.limit
+    with Session.open(replace(options, device="cpu")) as session:
+        original = session.subject(options.against, session.read([options.against], data), use="measure")
+        tested = original.labelled(original.test_samples().limited(limit, seed))
+        file = ExportedFile(path, target, original, tested)
+        times: list[dict[str, Any]] = [{}, {}]
+        if options.latency:
+            timer = timer_for(target)
+            timings = interleaved([timer.timed(file.deployed), file.timed(timer.timing)], options.timing.seconds)
+            warn_if_busy(*timings)
+            times = [timing.to_fields(timer.timing, timer.runtime) for timing in timings]
+
+        benchmarks = Benchmarks(options.robustness, options.robustness_options, original, tested, limit, seed)
+        metric, shipped = bound_metric(options.metric, original, "metric"), as_shipped(original.model, file.deployed)
+        found = []
+        for run, timed in zip((shipped, file.model), times, strict=True):
+            measurement = benchmarks.added_to(original.measure(original.model, tested, run), run)
+            found.append(replace(measurement, metric=finite(metric(run)) if metric else None, **timed))
+        return with_nearness(
+            FileComparison(found[0], file.measurement(found[1])), original, file.model, shipped, tested
+        )
 
 
 def _opened(session: Session, model: ModelLike, data: DataLike) -> list[Subject]:

@@ -1,6 +1,7 @@
 """Exporting a model for a runtime, and checking the export against PyTorch."""
 
 import math
+import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -12,8 +13,9 @@ import torch
 from torch import nn
 
 from prunelab.api.checks import require_class_list
-from prunelab.api.export_checks import check_c_options, check_export, scales_of
-from prunelab.api.load_model import load_model
+from prunelab.api.export_checks import check_c_options, check_export, check_written, library_formats, scales_of
+from prunelab.api.library_folder import write_library_folder
+from prunelab.api.load_model import load_model, taken_apart
 from prunelab.api.options import Options
 from prunelab.api.preprocessing import PreprocessingLike
 from prunelab.api.problems import problem_of
@@ -43,6 +45,7 @@ from prunelab.targets.c.chain import chain_of
 from prunelab.targets.c.layouts import Layout
 from prunelab.targets.c.sources import FILES
 from prunelab.targets.deployed import Deployed, Unscaled
+from prunelab.targets.onnx_runtime.onnx_file import data_file
 from prunelab.targets.registry import converter_for, target_for, target_of
 from prunelab.targets.shipped import Shipped
 from prunelab.targets.timing import LatencyOptions
@@ -62,7 +65,7 @@ class ExportResult:
     """What `export` wrote, and how it compares with the PyTorch model. A figure that does not apply is None.
 
     Attributes:
-        path: The file, or for C the folder.
+        path: The file, or for C and transformers the folder.
         format: The format's name.
         int8: Whether the export computes in int8.
         bytes: The size of all its files.
@@ -78,7 +81,7 @@ class ExportResult:
         accuracy_lost_pp: The difference of the two, in percentage points.
         samples: On how many samples the accuracies or the `fidelity` were measured.
         fidelity: For int8 with data that has no classes, each output's relative error.
-        files: All the files that a converter wrote.
+        files: All the files of a converter, or of an ONNX model of over 2 GB.
         operations: The operations to register with the runtime.
         slow_operations: The operations that have no fast kernel.
     """
@@ -132,8 +135,9 @@ def export(
 
     Args:
         model: An artifact, a module, or a name that `load_model` takes. A module needs `data` or `input_shape`.
-        path: The file to write; for C, a folder.
-        format: onnx, pt2, c, executorch, openvino or tflite. By default that of the path's suffix, or c without one.
+        path: The file to write; for C and transformers, a folder.
+        format: onnx, pt2, c, executorch, openvino, tflite or transformers. By default that of the path's suffix, or c
+            without one.
         int8: Quantise a float model as `prune(precision="int8")` does, and measure the loss on `data`.
         data: Inputs for the check and for `int8`. Without it the check uses made-up ones.
         val: As for `prune`. With `int8`, a detector's threshold is set again on it.
@@ -209,6 +213,7 @@ def export(
         )
         if precision.is_quantised and tested is not None:
             result = _with_loss(result, subject, Shipped(deployed, written.run), tested)
+        check_written(kind, destination, moves.values(), force)
         copy_together(moves)
     return result
 
@@ -226,6 +231,7 @@ def deployed_without_data(
     needs_weights: bool = True,
 ) -> Deployed:
     """Wrap a copy of the model for export, with the input shape from `shape`, the preprocessing or the manifest."""
+    model = taken_apart(model)
     if isinstance(model, nn.Module):
         known, module = manifest_of(model), plain_copy(model)
         own = ArrayPreprocessing(shape=known.preprocessing.shape if known else None)
@@ -293,7 +299,7 @@ def _quantised(session: Session, subject: Subject, kind: str) -> tuple[Deployed,
 def _precision_in(kind: str, deployed: Deployed) -> NumberFormat:
     """Return the model's own precision, or float32 where that format of file cannot hold it."""
     precision = deployed.number_format
-    if precision.is_quantised and (kind == "pt2" or (kind == "c" and chain_of(deployed) is None)):
+    if precision.is_quantised and (kind in ("pt2", *library_formats()) or (kind == "c" and chain_of(deployed) is None)):
         lack = f"`--format {kind}` has no {precision} form of it"
         warn(f"The artifact is {precision}, and {lack}, so this export is in floats.")
         return NumberFormat.FLOAT32
@@ -341,14 +347,22 @@ def _write(
         if kind == "c":
             written = write_c(deployed, scratch, inputs, name, precision, layout, check_detector)
             return written, {scratch / file: destination / file for file in FILES}
+        if kind in library_formats():
+            written = write_library_folder(deployed, scratch, inputs)
+            files = sorted(file for file in scratch.rglob("*") if file.is_file())
+            return written, {file: destination / file.relative_to(scratch) for file in files}
         if converter:
             target = converter(LatencyOptions(threads=torch.get_num_threads()))
             paths = converter.paths(destination)
             written = write_converted(deployed, target, scratch, inputs, name)
             written.facts["files"] = list(map(str, paths.values()))
             return written, {scratch / f"model{ending}": each for ending, each in paths.items()}
-        file = scratch / f"model.{kind}"
-        return write_file(deployed, kind, file, inputs), {file: destination}
+        file = scratch / destination.name
+        written, moves = write_file(deployed, kind, file, inputs), {file: destination}
+        if data_file(file).exists():
+            moves[data_file(file)] = data_file(destination)
+            written.facts["files"] = list(map(str, moves.values()))
+        return written, moves
     except OSError as error:
         remedy = "Make room, or name another place in TMPDIR."
         raise PrunelabError(f"Cannot write the export for its check: {first_line(error)}. {remedy}") from error
@@ -373,4 +387,5 @@ def copy_together(destinations: dict[Path, Path]) -> None:
     """Copy each file to its destination. None is replaced until all have been written."""
     with ExitStack() as stack:
         for source, destination in destinations.items():
-            stack.enter_context(writing(destination)).write_bytes(source.read_bytes())
+            with source.open("rb") as content, stack.enter_context(writing(destination)).open("wb") as copy:
+                shutil.copyfileobj(content, copy)

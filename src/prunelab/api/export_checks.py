@@ -1,13 +1,15 @@
 """What `export` refuses before any work: a format, a destination or an option that cannot be used."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import get_args
 
 from torch import nn
 
 from prunelab.api.reading import ModelLike, manifest_of
+from prunelab.artifact import is_artifact
 from prunelab.artifact.quantization import Quantization
+from prunelab.libraries.registry import LIBRARIES
 from prunelab.support.errors import PrunelabError, listing, unknown
 from prunelab.support.output_paths import OTHER_PATH, already_there, require_apart, require_free_file
 from prunelab.targets.c.layouts import Layout
@@ -17,6 +19,7 @@ from prunelab.targets.registry import TARGETS, converter_for
 from prunelab.targets.timing import LatencyOptions
 
 C_MARK = b"made by prunelab"
+MODEL_FILE_ENDINGS = (".json", ".safetensors", ".bin", ".model", ".txt")
 
 
 def scales_of(model: ModelLike) -> Quantization | None:
@@ -40,12 +43,16 @@ def check_export(
     """
     require_apart(path, inputs)
     kind = _format(path, format)
-    if int8 and kind == "pt2":
-        raise PrunelabError("pt2 has no int8 form. Use `--format onnx` or `--format c`.")
+    if int8 and kind in ("pt2", *library_formats()):
+        raise PrunelabError(f"{kind} has no int8 form. Use `--format onnx` or `--format c`.")
     if int8 and not (has_data or scales):
         raise PrunelabError("`--int8` needs `--data`, to calibrate on and to measure the accuracy that it loses.")
-    if path.exists() and path.is_dir() != (kind == "c"):
-        raise PrunelabError(f"{path} is a {'file' if kind == 'c' else 'folder'}. Choose another `--out|path`.")
+    is_folder = kind in ("c", *library_formats())
+    if path.exists() and path.is_dir() != is_folder:
+        raise PrunelabError(f"{path} is a {'file' if is_folder else 'folder'}. Choose another `--out|path`.")
+    if kind in library_formats():
+        _require_free_folder(path, force)
+        return kind
 
     converter = converter_for(kind, scales)
     if converter:
@@ -66,16 +73,46 @@ def check_export(
     return kind
 
 
+def check_written(kind: str, path: Path, files: Collection[Path], force: bool) -> None:
+    """Refuse the `files` that an export turns out to have, if one is in the way or they would mix with others."""
+    for file in files:
+        require_free_file(file, force)
+    others = set(path.rglob("*")).difference(files) if kind in library_formats() else ()
+    read = sorted(str(each.relative_to(path)) for each in others if each.suffix in MODEL_FILE_ENDINGS)
+    if read:
+        raise PrunelabError(f"{path} has {listing(read)}, which could be read as part of the model. {OTHER_PATH}")
+
+
+def library_formats() -> list[str]:
+    """Return the formats that are a library's own folder."""
+    return list(dict.fromkeys(each.format for each in LIBRARIES.values() if each.format))
+
+
+def _require_free_folder(path: Path, force: bool) -> None:
+    if not any(path.glob("*")):
+        return
+    if is_artifact(path):
+        raise PrunelabError(f"{path} is an artifact, whose weights would be lost. {OTHER_PATH}")
+    if not force:
+        raise already_there(path)
+
+
 def _format(path: Path, format: str | None) -> str:
     # The ending of each format's file. C is a folder.
     endings = {"onnx": ".onnx", "pt2": ".pt2", "c": ".c"}
     endings |= {each.format: each.endings[0] for each in TARGETS.values() if issubclass(each, FileTarget)}
     by_suffix = next((name for name, ending in endings.items() if ending == path.suffix.lower()), None)
     if format is None and path.suffix and by_suffix in (None, "c"):
-        raise PrunelabError(f"The name {path} tells no format. Give `--format`, one of {listing(endings, 9)}.")
+        raise PrunelabError(
+            f"The name {path} tells no format. Give `--format`, one of {listing([*endings, *library_formats()], 9)}."
+        )
     kind = (by_suffix or "c") if format is None else format.strip().lower()
+    if kind in library_formats() and not by_suffix:
+        return kind
+    if kind in library_formats():
+        raise PrunelabError(f"`--format {kind}` writes a folder, and {path} is named like a file of another format.")
     if kind not in endings:
-        raise unknown("format", kind, endings)
+        raise unknown("format", kind, [*endings, *library_formats()])
     # OpenVINO finds its weights by the name of the .xml file.
     if (by_suffix and (by_suffix != kind or kind == "c")) or (kind == "openvino" and not by_suffix):
         wanted = "a folder for model.h and model.c" if kind == "c" else f"a {endings[kind]} file"

@@ -63,9 +63,11 @@ def frontier(models: ModelLike | Sequence[ModelLike], data: DataLike, options: O
     if not listed:
         raise PrunelabError("Give at least one model.")
     precisions = [options.chosen_precision] if options.precision else list(options.chosen_target.precisions)
-    options = replace(
-        options, options={"resize": True, **(options.options or {})}, precision=precisions[0], latency=True
-    )
+    if options.stock and not options.precision:
+        # A library's own folder holds floats.
+        precisions = precisions[:1]
+    own = {"resize": not options.stock, **(options.options or {})}
+    options = replace(options, options=own, precision=precisions[0], latency=True)
     auto_options, out = cast(AutoOptions, options.method_options), options.out
 
     def claim() -> AbstractContextManager[None]:

@@ -175,6 +175,11 @@ class CuttingKeywords:
     protect: str | Sequence[str] = option(
         (), "A pattern for the names of layers that stay as they are, as in layer4.*", Flag(METHOD, list, "PATTERN")
     )
+    stock: bool = option(
+        False,
+        "Keep to shapes that the model's own library can load, for export's format transformers.",
+        Flag(METHOD, bool),
+    )
     val_metric: Metric | None = option(None, "As `metric`, but on validation data. Models are chosen by it.")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from PIL import Image
@@ -23,11 +23,13 @@ from prunelab.data.tables.scaling import TablePreprocessing
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.libraries.checkpoints import read_checkpoint
 from prunelab.libraries.library import Library, OpenedModel, Opening
-from prunelab.libraries.registry import find_library, library_named
+from prunelab.libraries.registry import find_library, library_named, library_of, opener_of
 from prunelab.support.console import note, quietly
 from prunelab.support.errors import PrunelabError, validated
 from prunelab.tasks import Task
 from prunelab.tasks.registry import find_task
+
+Given = TypeVar("Given")
 
 
 def load_model(
@@ -111,7 +113,7 @@ def load_model(
 
     opening = Opening(checkpoint, asked_shape or data_shape, classes, pretrained, new_head, find_task(task))
     with seeded(seed):
-        opened = library.open(name, opening)
+        opened = opener_of(name).open(name, opening)
     if opened.tokeniser:
         manifest = _text_manifest(opened, opened.tokeniser, input_shape, bool(mean_std))
         return _as_artifact(name, opened, manifest, classes)
@@ -154,6 +156,15 @@ def load_for(name: str | PathLike[str], data: Data, preprocessing: Any, **option
     # The caller replaces this scaling, so it is not announced.
     with quietly():
         return load_model(name, data, mean=[0.0], std=[1.0], **options)
+
+
+def taken_apart(model: Given) -> Given | Artifact:
+    """Return an object that holds its own tokeniser, such as a `SentenceTransformer`, as an artifact of a copy."""
+    if not (isinstance(model, nn.Module) and library_of(model).takes_apart(model)):
+        return model
+    opened = library_of(model).open_object(model)
+    assert opened.tokeniser
+    return Artifact(opened.model, _text_manifest(opened, opened.tokeniser, None, has_mean=False))
 
 
 def _open_artifact(name: str, base: nn.Module | str | None, mean_std: dict[str, Any], normalise: bool) -> Artifact:

@@ -136,7 +136,8 @@ class Options(PruneKeywords, FrontierKeywords, TrainKeywords, EvaluateKeywords):
     def sets_no_size(self) -> bool:
         """Whether nothing says how large the result is to be, so that `prune` finds the fastest within one point."""
         only_quantises = self.chosen_precision.is_quantised and self.chosen_method.quantises_alone
-        return not (self.keep or self.max_drop is not None or self.method_options.sets_size or only_quantises)
+        is_asked = self.method_options.sets_size or self.method_options.trims_vocabulary or only_quantises
+        return not (self.keep or self.max_drop is not None or is_asked)
 
     def check_budget(self) -> None:
         """Refuse a budget that the method or the target does not take."""
@@ -165,6 +166,10 @@ class Options(PruneKeywords, FrontierKeywords, TrainKeywords, EvaluateKeywords):
             method.check_repair()
         if self.time is not None and not method.paces_itself:
             raise PrunelabError(f"Only auto takes `--time`. Say how long {method.name} trains with `--steps`.")
+        if self.stock and not method.keeps_stock:
+            raise PrunelabError(
+                f"Only auto takes `--stock`. Leave it out: {method.name}'s result may load all the same."
+            )
         if method.must_train and not self.trains:
             raise PrunelabError(f"{method.name} has to train. Say for how long with `--steps` or `--epochs`.")
         if (self.round_to or 1) > 1 and "width" not in method.budgets:

@@ -10,6 +10,7 @@ from prunelab.api.comparing import Comparer, PairedTiming, warn_if_busy, warn_of
 from prunelab.api.options import Options
 from prunelab.api.results import PruneResult, finished, has_collapsed
 from prunelab.data import Splits
+from prunelab.data.tokenising import TextPreprocessing
 from prunelab.evaluation import Measurement
 from prunelab.intrusion.baselines import flash_of, with_baselines
 from prunelab.intrusion.calibration import DetectorPlan
@@ -100,7 +101,7 @@ class ResultBuilder:
             "precision": problem.precision.value,
             "recovery": problem.recovery,
             "seed": problem.seed,
-        } | ({"repair": True} if options.adds_repair else {})
+        } | {key: True for key, is_on in (("repair", options.adds_repair), ("stock", problem.stock)) if is_on}
 
     def _calibrate(self, final: Candidate, budget: Budget) -> None:
         """Set a detector's threshold, and measure its flash again."""
@@ -123,8 +124,11 @@ class ResultBuilder:
         read = final.manifest.inputs_read()
         if read:
             details["inputs_read"] = read
-        if final.preprocessing != self.comparer.subject.preprocessing:
-            details["input_shape"] = list(final.preprocessing.shape or ())
+        own, given = final.preprocessing, self.comparer.subject.preprocessing
+        if isinstance(own, TextPreprocessing) and isinstance(given, TextPreprocessing) and own != given:
+            details["vocabulary"] = {"tokens": own.token_count, "of": given.token_count}
+        elif own != given:
+            details["input_shape"] = list(own.shape or ())
         return details
 
     def _budget_report(

@@ -11,16 +11,18 @@ from prunelab.api.outcome import ResultBuilder
 from prunelab.api.session import Session
 from prunelab.api.subject import Subject
 from prunelab.api.user_metric import bound_metric
+from prunelab.api.vocabulary import with_fewer_tokens
 from prunelab.artifact import Manifest
 from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import Splits
 from prunelab.intrusion.baselines import wanted_baselines
 from prunelab.intrusion.calibration import DetectorPlan, without_threshold
+from prunelab.libraries.registry import library_of
 from prunelab.methods import METHODS, Budget, Candidate, Problem
 from prunelab.methods.problem import Feeds
 from prunelab.repair.refitting import Repairer
 from prunelab.repair.teacher import Teacher
-from prunelab.structure.cost import measure_cost
+from prunelab.structure.cost import count_params, measure_cost
 from prunelab.structure.graph.capturing import capture
 from prunelab.structure.modules.tensors import count_weights
 from prunelab.support.console import note, warn
@@ -43,7 +45,14 @@ def set_up(
     options = session.options
     baselines = wanted_baselines(options.baselines, subject, lambda: splits)
     comparer = Comparer(subject, splits, detection, options)
-    problem = problem_of(session, subject, splits, manifest, detection, has_classes, caches_images)
+    if options.method_options.trims_vocabulary:
+        fewer = with_fewer_tokens(subject, splits, manifest, options)
+        problem = problem_of(session, fewer, splits, fewer.manifest, detection, has_classes, caches_images)
+        # A share of the parameters is one of the model's as it was given.
+        start = replace(problem.budget.start, params=count_params(subject.model))
+        problem = replace(problem, budget=replace(problem.budget, start=start))
+    else:
+        problem = problem_of(session, subject, splits, manifest, detection, has_classes, caches_images)
     started = time.monotonic()
     timer, used = _checked_timer(problem, options), replace(splits, train=problem.train.samples)
     builder = ResultBuilder(options, problem, comparer, detection, timer, baselines, used)
@@ -95,6 +104,7 @@ def problem_of(
         teacher=Teacher(model, train, val, task),
         val_metric=bound_metric(options.val_metric, subject, "val_metric"),
         criterion=detection.criterion,
+        stock=options.stock,
         untrained=untrained,
     )
 
@@ -125,6 +135,8 @@ def _check_start(subject: Subject, options: Options, untrained: bool) -> None:
     recovery = options.chosen_recovery
     if untrained and recovery != "labels":
         raise PrunelabError(f"`--recovery {recovery}` learns from an original that is untrained. Use labels.")
+    if options.stock:
+        _require_stock(subject)
     if options.adds_repair:
         # Some methods do without the graph, and would only find it missing after all their work.
         capture(subject.model, subject.example)
@@ -134,6 +146,18 @@ def _check_start(subject: Subject, options: Options, untrained: bool) -> None:
         subject.warn_if_test_samples_may_be_known()
     if options.max_drop is not None and (untrained or subject.has_classes(subject.data.main)):
         check_validation_data(subject, untrained)
+
+
+def _require_stock(subject: Subject) -> None:
+    name, library = subject.manifest.base.name, library_of(subject.model)
+    if library.format is None:
+        raise PrunelabError(
+            f"`--stock` is for Hugging Face models. {name} has no configuration to express a cut, so leave it out."
+        )
+    try:
+        library.stock(subject.model)
+    except PrunelabError as error:
+        raise PrunelabError(f"`--stock` starts from a model that its library can load. {error}") from error
 
 
 def _checked_timer(problem: Problem, options: Options) -> TimedTarget | None:

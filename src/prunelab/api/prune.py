@@ -96,14 +96,16 @@ def _default_goal(results: ResultBuilder) -> Goal:
     """Return the goal of a call with no budget, and say what it is."""
     options, target = results.options, results.problem.target
     method, is_timed = options.chosen_method, results.timer is not None and "latency" in target.resources
+    # A library's own folder holds floats.
+    may_quantise = options.precision is None and not options.stock
     if is_timed and "latency" in method.budgets:
         note(f"There is no budget, so this finds the fastest model within one point, as timed in {target.name}.")
-        return Goal(DEFAULT_DROP, True, is_default=True, tries_int8=options.precision is None)
+        return Goal(DEFAULT_DROP, True, is_default=True, tries_int8=may_quantise)
     cause = f"{method.name} cannot aim at a time" if is_timed else f"{target.name} does not time this model here"
     size = "weights" if "weights" in method.budgets else "FLOPs"
     note(f"There is no budget, and {cause}, so this finds the model with the fewest {size} within one point.")
     # A target without timings is one for small devices, where int8 saves flash.
-    tries_int8 = options.precision is None and "latency" not in target.resources
+    tries_int8 = may_quantise and "latency" not in target.resources
     return Goal(DEFAULT_DROP, False, is_default=True, tries_int8=tries_int8)
 
 

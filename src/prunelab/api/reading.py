@@ -15,7 +15,7 @@ from prunelab.artifact.manifest import read_manifest
 from prunelab.data import Data, DataLike, TableOptions, as_data
 from prunelab.data.loading import without_labels
 from prunelab.data.tokenising import TextPreprocessing, is_tokeniser
-from prunelab.libraries.registry import library_named, require_model_name
+from prunelab.libraries.registry import library_named, library_of, require_model_name
 from prunelab.support.errors import PrunelabError
 
 ModelLike: TypeAlias = Artifact | nn.Module | str | PathLike[str]
@@ -66,6 +66,9 @@ def _text_columns(
     if known:
         return max(known)
     libraries = [library_named(model) for model in models if isinstance(model, str)]
+    libraries += [
+        library_of(each) for each in models if isinstance(each, nn.Module) and library_of(each).takes_apart(each)
+    ]
     takes_texts = is_tokeniser(preprocessing) or any(library.reads_texts for library in libraries if library)
     return () if takes_texts else None
 

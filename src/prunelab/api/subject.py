@@ -10,7 +10,7 @@ from torch import nn
 
 from prunelab.api.checks import Use, require_fit
 from prunelab.api.leaks import check_validation, unseen_test, warn_of_leaks, warn_of_small_classes
-from prunelab.api.load_model import load_for
+from prunelab.api.load_model import load_for, taken_apart
 from prunelab.api.preprocessing import PreprocessingLike, align_classes, as_artifact, with_preprocessing
 from prunelab.api.reading import ModelLike
 from prunelab.api.task_detection import detect_interface
@@ -77,6 +77,7 @@ class Subject(Model):
         asked = find_task(task)
         if isinstance(model, str | PathLike):
             model = load_for(model, data, preprocessing, seed=seed, new_head=new_head, task=asked)
+        model = taken_apart(model)
         bare = isinstance(model, nn.Module)
         artifact = as_artifact(model, data, preprocessing) if isinstance(model, nn.Module) else model
         if not isinstance(artifact, Artifact):
@@ -165,14 +166,20 @@ class Subject(Model):
         own, its = self.manifest.signature, other.manifest.signature
         same_inputs = own and its and list(own.tensors) == list(its.tensors)
         is_alike = same_inputs and self._takes_any_size and other._takes_any_size
+        # A smaller vocabulary has fewer ids, which a signature's made-up inputs must keep to.
+        is_alike = is_alike and self._token_count >= other._token_count
         return self.with_fields(signature=its) if is_alike else self
 
     def takes_inputs_like(self, other: "Subject") -> bool:
         # These differ between an artifact of an older format and its original, opened anew.
-        apart = {"legacy_decoding", "processor", "max_length"}
+        apart = {"legacy_decoding", "processor", "max_length", "pad_id"}
         apart |= {"columns", "shape"} if self._takes_any_size else set()
         own, its = (each.preprocessing.model_dump(exclude=apart) for each in (self, other))
         return own == its and (self.classes, self.class_count) == (other.classes, other.class_count)
+
+    @property
+    def _token_count(self) -> int:
+        return self.preprocessing.token_count if self.preprocessing.kind == "text" else 0
 
     @property
     def _takes_any_size(self) -> bool:

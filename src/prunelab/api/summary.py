@@ -1,6 +1,9 @@
-"""What a result says of its validation data, in words: a search's drop, and what to do if there was little to spare."""
+"""What a result says in words: a search's drop, what to do if there was little to spare, and whether an index stays."""
 
 from typing import Any
+
+# An index is worth rebuilding if that finds so much more of the neighbours.
+WORTH_REBUILDING = 0.02
 
 
 def counted_points(points: float) -> str:
@@ -12,6 +15,18 @@ def search_summary(details: dict[str, Any]) -> list[str]:
     search, spare = details.get("max_drop", {}), details.get("little_to_spare")
     paragraphs = [_drop(search)] if search.get("drop_pp") or search.get("margin_pp") else []
     return [*paragraphs, _little_to_spare(spare)] if spare else paragraphs
+
+
+def index_advice(likeness: dict[str, float | None] | None) -> list[str]:
+    """For an embedder, return a paragraph on whether the result's vectors can search the original's."""
+    rebuilt, old = ((likeness or {}).get(key) for key in ("neighbours_kept", "neighbours_kept_in_old_index"))
+    if rebuilt is None or old is None:
+        return []
+    verdict = "Rebuild an index" if rebuilt - old > WORTH_REBUILDING else "There is no need to rebuild an index"
+    return [
+        f"{verdict} of the original's vectors: new queries find {old:.0%} of their ten nearest neighbours in it, and "
+        f"{rebuilt:.0%} in a rebuilt one."
+    ]
 
 
 def _drop(search: dict[str, Any]) -> str:

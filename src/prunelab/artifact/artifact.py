@@ -104,7 +104,7 @@ class Artifact(Model):
 
         def write(folder: Path) -> None:
             write_tensors(self.model.state_dict(), folder / WEIGHTS)
-            for name, settings in self._processor_files().items():
+            for name, settings in processor_files(self.manifest).items():
                 (folder / name).write_text(json.dumps(settings, indent=1), encoding="utf-8")
             if isinstance(self.preprocessing, TextPreprocessing):
                 (folder / TOKENIZER).write_text(self.preprocessing.tokenizer, encoding="utf-8")
@@ -116,14 +116,15 @@ class Artifact(Model):
         write_folder(destination, write, force)
         return destination
 
-    def _processor_files(self) -> dict[str, dict[str, Any]]:
-        """Return the settings of a Hugging Face tokeniser or processor, for the input size that the model now takes."""
-        files: dict[str, dict[str, Any]] = dict(self.manifest.base.processors.items())
-        images = self.preprocessing
-        processor = images.image_processor() if images.kind == "array" and images.mean else None
-        if processor:
-            files[PREPROCESSOR_CONFIG] = processor.settings
-        return files
+
+def processor_files(manifest: Manifest) -> dict[str, dict[str, Any]]:
+    """Return the settings of a Hugging Face tokeniser or processor, for the input size that the model now takes."""
+    files: dict[str, dict[str, Any]] = dict(manifest.base.processors.items())
+    images = manifest.preprocessing
+    processor = images.image_processor() if images.kind == "array" and images.mean else None
+    if processor:
+        files[PREPROCESSOR_CONFIG] = processor.settings
+    return files
 
 
 def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Artifact:

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated, TypeAlias
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from prunelab.data.stored import StoredSettings
 from prunelab.support.errors import unknown
@@ -36,11 +36,17 @@ class NumberFormat(StrEnum):
         return self is not NumberFormat.FLOAT32
 
 
-class ActivationScale(BaseModel, frozen=True, extra="forbid"):
-    """An activation's affine quantisation: the unsigned byte q stands for (q − zero_point) x scale."""
+class ActivationScale(StoredSettings, frozen=True):
+    """An activation's affine quantisation: the unsigned byte q stands for (q − zero_point) x scale.
+
+    If it is `dynamic`, a runtime that can do so takes both from the tensor's own range in each call.
+    """
+
+    newer_fields = ("dynamic",)
 
     scale: Scale
     zero_point: int = Field(ge=0, le=255)
+    dynamic: bool = False
 
 
 class WeightScales(StoredSettings, frozen=True):
@@ -57,12 +63,18 @@ class WeightScales(StoredSettings, frozen=True):
     per_tensor: bool = False
 
 
-class Quantization(BaseModel, frozen=True, extra="forbid"):
-    """A model's int8 scales for one target, by name in the model. A weight that is not listed stays in float32."""
+class Quantization(StoredSettings, frozen=True):
+    """A model's int8 scales for one target, by name in the model. A weight that is not listed stays in float32.
+
+    Each row of the embedding `tables` has the scale at which its largest value is 127 steps.
+    """
+
+    newer_fields = ("tables",)
 
     target: str
     weights: dict[str, WeightScales]
     activations: dict[str, ActivationScale]
+    tables: tuple[str, ...] = ()
 
     @property
     def integer_layers(self) -> set[str]:

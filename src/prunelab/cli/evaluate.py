@@ -7,6 +7,7 @@ from typer import Option
 import prunelab
 from prunelab.api.keywords import EvaluateKeywords
 from prunelab.cli import flags, printing
+from prunelab.support.errors import PrunelabError
 
 
 def evaluate(
@@ -21,18 +22,21 @@ def evaluate(
     splits: flags.DataFlags,
     common: flags.Common,
 ) -> None:
-    """Measure a model's accuracy and size on the test split."""
+    """Measure a model's accuracy and size on the test split, or an exported file's beside its original."""
+    from prunelab.api.exported_file import runtime_of
     from prunelab.artifact import is_artifact
 
-    task = keywords.get("task")
-    dataset = splits.read(data, common.seed, *filter(None, [against, model]), labels_optional=True)
-    if against is not None and is_artifact(Path(model)) and against_weights is None:
-        # An artifact has its own weights, so --weights can only mean the original's.
+    task, is_file = keywords.get("task"), runtime_of(model) is not None
+    if is_file and against is None:
+        raise PrunelabError(f"{model} does not say how its inputs are prepared. Name its original with `--against`.")
+    dataset = splits.read(data, common.seed, *filter(None, [against, None if is_file else model]), labels_optional=True)
+    if against is not None and (is_file or is_artifact(Path(model))) and against_weights is None:
+        # An artifact or a file has its own weights, so --weights can only mean the original's.
         against_weights, source = source.weights, replace(source, weights=None)
-    opened, original = source.open(model, dataset, common.seed, task=task), None
+    opened, original = model if is_file else source.open(model, dataset, common.seed, task=task), None
     if against is not None:
         # An embedder may have been made by leaving off the original's head.
-        alike = task or ("embed" if opened.manifest.task == "embed" else None)
+        alike = task or ("embed" if not isinstance(opened, str) and opened.manifest.task == "embed" else None)
         original = replace(source, weights=against_weights).open(against, dataset, common.seed, task=alike)
     result = prunelab.evaluate(opened, dataset, against=original, limit=splits.limit, **keywords, **common.settings())
     printing.show(result.to_dict(), common.json, printing.comparison if original else printing.measurement)

@@ -11,9 +11,9 @@ from prunelab.cli.flags import DATA_HELP, Common, DataFlags, Model, ModelFlags, 
 def export(
     model: Model,
     *,
-    out: Annotated[Path, Option(help="The file to write; for C, a folder.")],
+    out: Annotated[Path, Option(help="The file to write; for C and transformers, a folder.")],
     format: Annotated[
-        str | None, Option(help="onnx, pt2, c, executorch, openvino or tflite. Default: by the name of --out.")
+        str | None, Option(help="onnx, pt2, c, executorch, openvino, tflite or transformers. Default: by --out.")
     ] = None,
     int8: Annotated[
         bool, Option("--int8", help="Quantise a float model as prune does, and measure the loss on --data.")

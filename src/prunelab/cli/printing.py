@@ -147,13 +147,22 @@ def fidelity(result: dict[str, Any]) -> None:
 
 
 def comparison(result: dict[str, Any]) -> None:
+    from prunelab.api.summary import index_advice
+
     measurements(original=result["original"], pruned=result["pruned"])
     robustness(original=result["original"], pruned=result["pruned"])
     delta, reduction = result["delta_accuracy_pp"], result["flops_reduction_pct"]
-    speedup = f", speed-up {result['speedup']:.2f}x" if result.get("speedup") else ""
-    change = "" if delta is None else f"Δ accuracy {delta:+z.2f} points, "
-    typer.echo(f"\n{change}FLOPs reduction {reduction:.2f}%{speedup}")
+    changes = [] if delta is None else [f"Δ accuracy {delta:+z.2f} points"]
+    changes.append(
+        f"a file of {result['pruned']['bytes']:,} bytes" if reduction is None else f"FLOPs reduction {reduction:.2f}%"
+    )
+    if result.get("speedup"):
+        changes.append(f"speed-up {result['speedup']:.2f}x")
+    line = ", ".join(changes)
+    typer.echo(f"\n{line[0].upper()}{line[1:]}")
     fidelity(result)
+    for paragraph in index_advice(result.get("likeness")):
+        typer.echo(paragraph)
     saved = result.get("energy_estimate")
     if saved:
         typer.echo(
@@ -182,6 +191,11 @@ def pruning(result: dict[str, Any]) -> None:
     shape = result["details"].get("input_shape")
     if shape:
         typer.echo(f"The input is now {' x '.join(map(str, shape))}")
+    tokens = result["details"].get("vocabulary")
+    if tokens:
+        typer.echo(
+            f"The vocabulary has {tokens['tokens']:,} of {tokens['of']:,} tokens. Use the result's own tokeniser"
+        )
     speedup = result["details"].get("speedup_over_given")
     if speedup:
         typer.echo(f"Speed-up over the model given: {speedup:.2f}x")

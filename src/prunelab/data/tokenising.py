@@ -5,10 +5,11 @@ from functools import lru_cache
 from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from prunelab.data.batch import Batch
+from prunelab.data.stored import StoredSettings
 from prunelab.support.errors import PrunelabError, explained, from_extra
 
 MEASURED_TOKENS = 64
@@ -22,9 +23,10 @@ def is_tokeniser(given: object) -> bool:
     return hasattr(given, "model_input_names")
 
 
-class TextPreprocessing(BaseModel, frozen=True, extra="forbid"):
+class TextPreprocessing(StoredSettings, frozen=True):
     """A Hugging Face tokeniser, which truncates texts at `max_length` tokens."""
 
+    newer_fields = ("prompt",)
     kind: Literal["text"] = "text"
     shape: tuple[int]  # the length at which FLOPs and time are measured
     max_length: int = Field(ge=2, le=MOST_TOKENS)
@@ -32,6 +34,7 @@ class TextPreprocessing(BaseModel, frozen=True, extra="forbid"):
     pad_id: NonNegativeInt
     pads_left: bool = False
     columns: tuple[str, ...] = ()  # those that held the texts
+    prompt: str = Field("", repr=False)  # what is put before each single text
     tokenizer: str = Field("", exclude=True, repr=False)  # tokenizer.json, which an artifact keeps as a file
     mean: ClassVar[None] = None
     std: ClassVar[None] = None
@@ -59,30 +62,37 @@ class TextPreprocessing(BaseModel, frozen=True, extra="forbid"):
             tokenizer=tokenizer.backend_tokenizer.to_str(),
         )
 
+    @property
+    def token_count(self) -> int:
+        return int(load_tokenizer(self.tokenizer, self.max_length).get_vocab_size())
+
     def __call__(self, inputs: Tensor) -> Tensor:
         return inputs
 
     def encoded(self, texts: Sequence[str | tuple[str, ...]]) -> Batch:
         """Tokenise the texts, and pad them to the longest. A pair becomes one input."""
-        tokenizer = _load_tokenizer(self.tokenizer, self.max_length)
-        encodings = tokenizer.encode_batch(texts)
+        tokenizer = load_tokenizer(self.tokenizer, self.max_length)
+        encodings = tokenizer.encode_batch(self.prompted(texts))
         longest = max(1, *map(len, encodings))
         for each in encodings:
             each.pad(longest, direction="left" if self.pads_left else "right", pad_id=self.pad_id)
         return Batch(kwargs={k: torch.tensor([getattr(each, FIELDS[k]) for each in encodings]) for k in self.keywords})
 
+    def prompted(self, texts: Sequence[str | tuple[str, ...]]) -> list[str | tuple[str, ...]]:
+        return [self.prompt + each if isinstance(each, str) else each for each in texts]
+
     def too_long(self, texts: Sequence[str | tuple[str, ...]]) -> int:
         """Count the texts that are truncated."""
         # A token stands for at least one byte, and the special ones are few.
-        long = [each for each in texts if len("".join(each).encode()) + 8 > self.max_length]
-        return sum(len(each) > self.max_length for each in _load_tokenizer(self.tokenizer, None).encode_batch(long))
+        long = [each for each in self.prompted(texts) if len("".join(each).encode()) + 8 > self.max_length]
+        return sum(len(each) > self.max_length for each in load_tokenizer(self.tokenizer, None).encode_batch(long))
 
     def describe(self) -> str:
         return f"a tokeniser, with at most {self.max_length:,} tokens"
 
 
 @lru_cache(maxsize=4)
-def _load_tokenizer(content: str, max_length: int | None) -> Any:
+def load_tokenizer(content: str, max_length: int | None) -> Any:
     tokenizers = from_extra("tokenizers", "hf")
     with explained("Cannot read the tokeniser", "Its tokenizer.json is damaged; copy or make the artifact again."):
         tokenizer = tokenizers.Tokenizer.from_str(content)

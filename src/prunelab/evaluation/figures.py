@@ -39,7 +39,9 @@ def labelled_figures(model: nn.Module, feed: Feed, task: Task) -> dict[str, Any]
 
 def title_of(name: str) -> str:
     """Return the title of a figure. Results store only its name, so that of an unknown one is made from that."""
-    titles = {metric.name: metric.title for task in TASKS.values() for metric in task.metrics}
+    titles: dict[str, str] = {}
+    for metric in (each for task in TASKS.values() for each in task.metrics):
+        titles |= {metric.name: metric.title} | metric.other_titles
     return titles.get(name, name.replace("_", " ").capitalize())
 
 

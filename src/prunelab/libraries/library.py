@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, field_validator, model_serializer
@@ -11,11 +12,14 @@ from prunelab.data import Batch, Preprocessing
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.libraries.checkpoints import Checkpoint, fill
 from prunelab.structure.modules.outputs import Outputs
+from prunelab.support.errors import PrunelabError
 from prunelab.tasks import Task
 
 Argument: TypeAlias = Literal["num_classes", "in_chans", "in_features", "img_size", "aux_logits", "transform_input"]
 # The settings of a tokeniser or an image processor, by the name of their file.
 ProcessorFiles: TypeAlias = dict[Any, dict[str, Any]]
+# By tensor and axis, the positions that go with each step by which one width is lowered.
+Width: TypeAlias = dict[tuple[str, int], int]
 
 # These also size buffers, which are allocated before the weights' shapes are compared.
 LARGEST_ARGUMENTS: dict[Argument, int] = {"num_classes": 2**20, "in_chans": 2**16, "img_size": 2048}
@@ -115,6 +119,8 @@ class Library(ABC):
     lists_classes: ClassVar[bool] = False
     # Its classifiers' exports keep its names for the input and the output, in the place of `input` and `scores`.
     names_ports: ClassVar[bool] = False
+    # What `export` calls the folder that `save` writes. A library with one also has `stock` and `stock_widths`.
+    format: ClassVar[str | None] = None
 
     # Names
 
@@ -126,6 +132,10 @@ class Library(ABC):
     def has_name(self, name: str) -> bool:
         """Return whether the name has this library's form. `check_name` says whether the model exists."""
         return name.startswith(self.prefix)
+
+    def claims(self, name: str) -> bool:
+        """Return whether a model with another library's form of name is one of this one's. It may read its files."""
+        return False
 
     def check_name(self, name: str) -> None:
         """Refuse a name of its form that names no model, if that shows without opening anything."""
@@ -157,6 +167,14 @@ class Library(ABC):
     def made(self, model: nn.Module) -> bool:
         """Return whether the module is one of this library's. The methods below are asked only about those."""
 
+    def takes_apart(self, model: nn.Module) -> bool:
+        """Return whether this object holds its preprocessing too, and so has to go through `open_object`."""
+        return False
+
+    def open_object(self, model: nn.Module) -> OpenedModel:
+        """Return a copy of such an object as `open` returns a named one."""
+        raise NotImplementedError
+
     def recognise(self, model: nn.Module, known: ModelSpec, example: Tensor | None) -> ModelSpec:
         """Return a spec that builds a bare module again, so that its artifact opens without `base=`; else a custom one.
 
@@ -178,7 +196,15 @@ class Library(ABC):
         """Return the batch's keywords that the model would accept and not use."""
         return []
 
+    def usual_texts(self, model: nn.Module) -> list[str]:
+        """Return texts that the library itself adds to a model's inputs, such as prompts."""
+        return []
+
     # Outputs
+
+    def completed(self, model: nn.Module, outputs: dict[str, Tensor], mask: Tensor | None) -> dict[str, Tensor]:
+        """Return the model's outputs from those of a file, which the library's own export may have ended sooner."""
+        return outputs
 
     def task(self, model: nn.Module) -> Task | None:
         """Return the model's task, if the library says what it is."""
@@ -202,3 +228,17 @@ class Library(ABC):
     def require_one_pass(self, model: nn.Module) -> None:
         """Refuse a model that does not give its outputs in one call."""
         return
+
+    # Going back
+
+    def stock(self, model: nn.Module) -> nn.Module:
+        """Return a cut model as the library builds it, with the same tensors. Refuse shapes that it cannot express."""
+        raise PrunelabError("Its library cannot load a model of other sizes.")
+
+    def stock_widths(self, model: nn.Module) -> list[Width]:
+        """Return the widths that may be lowered for `stock`. All the axes of one must lose as many steps."""
+        return []
+
+    def save(self, opened: OpenedModel, folder: Path) -> str:
+        """Write a `stock` model with its preprocessing into an empty folder, and return the name that opens it."""
+        raise NotImplementedError

@@ -7,6 +7,7 @@ from torch import nn
 from prunelab.libraries.builtin import Builtin
 from prunelab.libraries.factory import Factory
 from prunelab.libraries.library import Library, ModelSpec
+from prunelab.libraries.sentence_transformers import SentenceTransformers
 from prunelab.libraries.timm import Timm
 from prunelab.libraries.torchvision import Torchvision
 from prunelab.libraries.transformers import Transformers
@@ -20,6 +21,7 @@ LIBRARIES: dict[str, Library] = {
     "timm": Timm(),
     "torchvision": Torchvision(),
     "transformers": Transformers(),
+    "sentence-transformers": SentenceTransformers(),
     "factory": Factory(),
 }
 EXPORT_ENDINGS = (".onnx", ".pt2", ".pte", ".tflite", ".xml", ".gguf", ".engine")
@@ -39,6 +41,12 @@ def find_library(name: str) -> Library:
         raise _unknown_model(name)
     library.check_name(name)
     return library
+
+
+def opener_of(name: str) -> Library:
+    """Return the library that opens this name. Its files may show that it is another's than its form says."""
+    library = find_library(name)
+    return next((other for other in LIBRARIES.values() if other.claims(name)), library)
 
 
 def require_model_name(name: str) -> None:

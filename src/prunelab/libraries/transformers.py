@@ -20,6 +20,14 @@ from torch.utils import _pytree as pytree
 from prunelab.data import ArrayPreprocessing, Batch, Preprocessing
 from prunelab.data.image_processors import CLASS_KEY, PROBE_SIDE, image_processor
 from prunelab.data.tokenising import TextPreprocessing, is_tokeniser
+from prunelab.libraries.configurations import (
+    POOLER,
+    build_from,
+    self_contained,
+    stock_model,
+    stock_widths,
+    storable_config,
+)
 from prunelab.libraries.library import (
     PREPROCESSOR_CONFIG,
     TOKENIZER,
@@ -29,12 +37,12 @@ from prunelab.libraries.library import (
     OpenedModel,
     Opening,
     ProcessorFiles,
+    Width,
 )
-from prunelab.libraries.sentence_transformers import read_embedder
 from prunelab.structure.modules.building import parameters_on_meta
 from prunelab.structure.modules.outputs import Outputs
 from prunelab.structure.modules.unwrapping import plain_copy
-from prunelab.support.console import note, silenced
+from prunelab.support.console import silenced
 from prunelab.support.errors import PrunelabError, explained, from_extra, listing
 from prunelab.support.files import scratch_folder
 from prunelab.tasks import Classify, Embed, Match, Task
@@ -49,16 +57,13 @@ TASK_BY_HEAD: dict[str, Task] = {
     **dict.fromkeys(("MaskedLM", "CTC", "SemanticSegmentation", "MultipleChoice"), Classify()),
 }
 WHOLE_INPUT_HEADS = ("SequenceClassification", "ImageClassification", "AudioClassification")
-# Settings by which a configuration can name code or weights to fetch. So can some that begin with an underscore.
-REMOTE_SETTINGS = {"auto_map", "custom_pipelines", "quantization_config", "use_pretrained_backbone"}
-MOST_LAYERS = 1024
-# An argument of an encoder's class, which is stored with its configuration.
-POOLER = "add_pooling_layer"
+TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id")
 PROBE_SAMPLES_OF_SOUND = 16_000
 
 
 class Transformers(Library):
     prefix = "hf:"
+    format = "transformers"
     has_published_weights = True
     reads_texts = True
     reads_colour = True
@@ -80,31 +85,22 @@ class Transformers(Library):
     def open(self, name: str, opening: Opening) -> OpenedModel:
         """Open a model from the hub or a folder. For the task `embed` it is the encoder alone, whatever its head."""
         transformers = from_extra("transformers", "hf")
-        source = name.removeprefix(self.prefix)
-        if Path(source).expanduser().exists():
-            source = str(Path(source).expanduser())
-        find = partial(transformers.utils.cached_file, source, _raise_exceptions_for_missing_entries=False)
+        source = source_of(name)
         remedy = "Give a model's name on the Hugging Face hub, or its folder."
         with explained(f"Cannot open {name}", remedy), silenced():
-            embedder = read_embedder(name, find)
             class_name = _stored_class_name(name, source)
             config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-            # An embedder's configuration may still name the head that its encoder was first trained with.
-            if isinstance(opening.task, Embed) or not class_name or (embedder and "For" in class_name):
+            kind = getattr(transformers, class_name) if class_name else None
+            if kind is None or (isinstance(opening.task, Embed) and not kind.__name__.endswith("EncoderModel")):
                 kind = transformers.MODEL_MAPPING[type(config)]
-            else:
-                kind = getattr(transformers, class_name)
             _require_no_generation(kind, f"{name}, a {kind.__name__},")
 
             if opening.wants_published_weights:
                 model, missing = _download(kind, source, config)
             else:
-                model, missing = _build(kind, _storable_config(config)), []
-            max_length = embedder.max_length if embedder else None
-            opened = _with_preprocessing(model, source, find, max_length, opening.pretrained)
+                model, missing = build_from(kind, storable_config(config)), []
+            opened = _with_preprocessing(model, source, file_finder(name), opening.pretrained)
             missing = _used(model, missing)
-        if embedder:
-            note(f"{name} gives a vector for each token. Its embedding is their mean, as in sentence-transformers.")
         if missing:
             _require_only_new_head(name, model, missing, opening.new_head)
         opened = replace(opened, classes=self.class_names(model), has_new_head=bool(missing))
@@ -173,6 +169,44 @@ class Transformers(Library):
 
     def require_one_pass(self, model: nn.Module) -> None:
         _require_no_generation(model, type(model).__name__)
+
+    def stock(self, model: nn.Module) -> nn.Module:
+        if _head_of(model) is None:
+            raise PrunelabError(f"{type(model).__name__} is a class of your own, which transformers does not have.")
+        return stock_model(model)
+
+    def stock_widths(self, model: nn.Module) -> list[Width]:
+        return [] if _head_of(model) is None else stock_widths(model)
+
+    def save(self, opened: OpenedModel, folder: Path) -> str:
+        model: Any = opened.model
+        for name, settings in opened.spec.processors.items():
+            (folder / name).write_text(json.dumps(settings, indent=1), encoding="utf-8")
+        if opened.tokeniser:
+            (folder / TOKENIZER).write_text(opened.tokeniser.tokenizer, encoding="utf-8")
+            tokenizer = from_extra("transformers", "hf").AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            for key in TOKEN_SETTINGS:
+                # A smaller vocabulary has other ids.
+                if getattr(model.config, key, None) is not None and getattr(tokenizer, key) is not None:
+                    setattr(model.config, key, getattr(tokenizer, key))
+        if opened.classes and len(opened.classes) == model.config.num_labels:
+            model.config.id2label = dict(enumerate(opened.classes))
+            model.config.label2id = {name: number for number, name in enumerate(opened.classes)}
+        with silenced():
+            model.save_pretrained(folder)
+        return f"{self.prefix}{folder}"
+
+
+def source_of(name: str) -> str:
+    """Return what `from_pretrained` takes for a name."""
+    source = name.removeprefix(Transformers.prefix)
+    return str(Path(source).expanduser()) if Path(source).expanduser().exists() else source
+
+
+def file_finder(name: str) -> Callable[[str], str | None]:
+    """Return a function from the name of one of a model's files to its path, or to None if it has no such file."""
+    cached_file = from_extra("transformers", "hf").utils.cached_file
+    return partial(cached_file, source_of(name), _raise_exceptions_for_missing_entries=False)
 
 
 def _head_of(model: nn.Module) -> str | None:
@@ -265,14 +299,9 @@ def _probe_input(model: Any) -> torch.Tensor:
 # Stored configurations
 
 
-def _storable_config(config: Any) -> dict[str, Any]:
-    stored: dict[str, Any] = _self_contained(json.loads(config.to_json_string(use_diff=False)))
-    return stored
-
-
 def _spec_of(model: nn.Module, processors: ProcessorFiles) -> ModelSpec:
     name = Transformers.prefix + type(model).__name__
-    return ModelSpec(name=name, config=_storable_config(model.config), processors=processors)
+    return ModelSpec(name=name, config=storable_config(model.config), processors=processors)
 
 
 def _rebuild(spec: ModelSpec) -> nn.Module:
@@ -285,30 +314,7 @@ def _rebuild(spec: ModelSpec) -> nn.Module:
     if not isinstance(kind, type) or not issubclass(kind, transformers.PreTrainedModel):
         raise PrunelabError(f"transformers {transformers.__version__} has no model {class_name}. Upgrade it.")
     with explained(f"Cannot build {spec.name} from its stored configuration"), silenced():
-        return _build(kind, _self_contained(spec.config))
-
-
-def _build(kind: Any, config: dict[str, Any]) -> nn.Module:
-    """Build a model with random weights, and without the network."""
-    arguments = {POOLER: False} if config.get(POOLER) is False and POOLER in inspect.signature(kind).parameters else {}
-    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
-        model: nn.Module = kind(kind.config_class.from_dict(config), **arguments)
-    return model
-
-
-def _self_contained(value: Any, key: str = "") -> Any:
-    """Return a configuration without the settings that name outside code or files. Refuse an absurd depth."""
-    if isinstance(value, dict) and key not in ("id2label", "label2id"):
-        remote = REMOTE_SETTINGS | {name for name in value if name.startswith("_") or name.endswith("_implementation")}
-        return {name: _self_contained(each, name) for name, each in value.items() if name not in remote}
-    if key in ("backbone", "architecture") and isinstance(value, str) and set(value) & set(":/\\"):
-        raise PrunelabError(
-            f"The configuration takes its {key} from {value}, and an artifact names nothing outside it."
-        )
-    depths = value if isinstance(value, list) else [value]
-    if key.endswith(("layers", "depths")) and any(type(depth) is int and depth > MOST_LAYERS for depth in depths):
-        raise PrunelabError(f"The configuration has {key}={value}, and the limit is {MOST_LAYERS:,}.")
-    return value
+        return build_from(kind, self_contained(spec.config))
 
 
 def _layers(model: nn.Module) -> list[tuple[str, str, list[torch.Size]]]:
@@ -325,29 +331,30 @@ def _layers(model: nn.Module) -> list[tuple[str, str, list[torch.Size]]]:
 # Tokenisers and image processors
 
 
-def _with_preprocessing(
-    model: Any, source: str, find: Callable[[str], str | None], max_length: int | None, trained: bool
-) -> OpenedModel:
+def with_tokenizer(model: Any, tokenizer: Any, trained: bool) -> OpenedModel:
+    texts = TextPreprocessing.of(tokenizer, model.config)
+    return OpenedModel(model, _spec_of(model, _tokenizer_files(tokenizer)), trained, tokeniser=texts)
+
+
+def _with_preprocessing(model: Any, source: str, find: Callable[[str], str | None], trained: bool) -> OpenedModel:
     """Return the model with the tokeniser or the processor that it was published with."""
     transformers = from_extra("transformers", "hf")
     if model.main_input_name == "input_ids":
         if not any(map(find, (TOKENIZER, TOKENIZER_CONFIG, "vocab.txt", "vocab.json"))):
             return OpenedModel(model, _spec_of(model, {}), trained)
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        tokenizer.model_max_length = max_length or tokenizer.model_max_length
-        texts = TextPreprocessing.of(tokenizer, model.config)
-        return OpenedModel(model, _spec_of(model, _tokenizer_files(tokenizer)), trained, tokeniser=texts)
+        return with_tokenizer(model, tokenizer, trained)
 
     settings = _processor_settings(find)
     if model.main_input_name != "pixel_values" or not (settings or model.config.model_type == "timm_wrapper"):
-        files = {PREPROCESSOR_CONFIG: _self_contained(settings)} if settings else {}
+        files = {PREPROCESSOR_CONFIG: self_contained(settings)} if settings else {}
         return OpenedModel(model, _spec_of(model, files), trained)
 
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
     except (ValueError, ImportError):
         # Tensors need no processor, so one that transformers lacks is refused only when an image needs it.
-        settings = _self_contained(settings)
+        settings = self_contained(settings)
         fields = {"processor": json.dumps(settings), "shape": _image_shape(model.config)}
         return OpenedModel(model, _spec_of(model, {PREPROCESSOR_CONFIG: settings}), trained, fields)
     fields = image_fields(processor, model.config)
@@ -362,13 +369,13 @@ def _processor_settings(find: Callable[[str], str | None]) -> dict[str, Any]:
 
 
 def _processor_files(processor: Any) -> ProcessorFiles:
-    return {PREPROCESSOR_CONFIG: _self_contained(json.loads(processor.to_json_string()))}
+    return {PREPROCESSOR_CONFIG: self_contained(json.loads(processor.to_json_string()))}
 
 
 def _tokenizer_files(tokenizer: Any) -> ProcessorFiles:
     with scratch_folder() as folder:
         tokenizer.save_pretrained(folder)
-        settings = _self_contained(json.loads((folder / TOKENIZER_CONFIG).read_bytes()))
+        settings = self_contained(json.loads((folder / TOKENIZER_CONFIG).read_bytes()))
     return {TOKENIZER_CONFIG: {key: value for key, value in settings.items() if not key.endswith(("_file", "_path"))}}
 
 

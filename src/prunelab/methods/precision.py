@@ -15,7 +15,7 @@ from prunelab.artifact.quantization import Quantization
 from prunelab.data.batch import Inputs, first_tensor
 from prunelab.methods.problem import Candidate, Problem
 from prunelab.quantization.integer_graph import Assignment, IntegerGraph, dummy_scales
-from prunelab.quantization.quantizer import MOST_COLUMNS, Quantizer
+from prunelab.quantization.quantizer import MOST_COLUMNS, WEIGHT_SHARE, Quantizer
 from prunelab.repair.calibration import fewest
 from prunelab.structure.cost import LayerShape
 from prunelab.structure.graph.capturing import shape_of
@@ -26,10 +26,8 @@ from prunelab.targets.target import TimedTarget
 from prunelab.targets.timing import interleaved
 from prunelab.training.journal import State
 
-# The integer layers together may lose the task's tolerance, and one layer's weights this share of it.
-WEIGHT_SHARE = 0.2
-# Under a latency budget, the time that a float layer takes has to be cut elsewhere, which may lose far more. So the
-# choices that lose so many times the tolerance compete there.
+# The integer layers together may lose the task's tolerance. Under a latency budget, the time that a float layer takes
+# has to be cut elsewhere, which may lose far more. So the choices that lose so many times as much compete there.
 LOOSENESS = (1, 4, 16)
 # A conversion may also change the tensor's layout, which costs several times the conversion itself.
 CONVERSION_FACTORS = (1.0, 4.0)
@@ -69,10 +67,11 @@ def quantise(
 
     def made() -> State:
         with evaluating(model):
-            batches = _batches(problem, samples)
-            quantizer = Quantizer(model, batches, problem.task, columns, problem.target.fully_integer)
+            batches, target = _batches(problem, samples), problem.target
+            quantizer = Quantizer(model, batches, problem.task, columns, target.fully_integer, target.dynamic_scales)
             chosen = assignment or assign_precisions(quantizer, problem)
-            return {"scales": quantizer.finish(chosen, problem.target.name).model_dump(), "model": model.state_dict()}
+            scales = quantizer.finish(chosen, target.name, target.integer_tables)
+            return {"scales": scales.model_dump(), "model": model.state_dict()}
 
     found = problem.trainer.journal.once("Quantising", made)
     model.load_state_dict(found["model"])
@@ -85,7 +84,8 @@ def planned_assignments(problem: Problem, model: nn.Module) -> list[Assignment]:
     def chosen() -> list[tuple[list[str], list[str], float]]:
         copy = clone(model)
         with evaluating(copy):
-            quantizer = Quantizer(copy, _batches(problem, ASSIGNING_SAMPLES), problem.task)
+            batches = _batches(problem, ASSIGNING_SAMPLES)
+            quantizer = Quantizer(copy, batches, problem.task, dynamic=problem.target.dynamic_scales)
             found = dict.fromkeys(assign_precisions(quantizer, problem, looseness) for looseness in LOOSENESS)
 
         def names(owners: frozenset[Owner]) -> list[str]:

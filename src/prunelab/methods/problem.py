@@ -160,6 +160,8 @@ class Problem:
     val_metric: BoundMetric | None
     criterion: Criterion | None
 
+    # Whether only such shapes are allowed as the model's own library can load.
+    stock: bool = False
     untrained: bool = False
     # Whether the original is itself cut or resized, so that `teacher` is the model to learn from.
     uses_teacher: bool = False

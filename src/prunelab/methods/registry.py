@@ -19,6 +19,11 @@ class MethodOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False)
         """Whether these options say by themselves how large the result is, so that no budget is needed."""
         return False
 
+    @property
+    def trims_vocabulary(self) -> bool:
+        """Whether the method is to be given the model without the tokens that its data does not need."""
+        return False
+
 
 @dataclass(frozen=True)
 class Method:
@@ -44,6 +49,8 @@ class Method:
     quantises_alone: bool = False
     # Whether it works out its own steps: from `--time`, and by default. The papers' methods take a count.
     paces_itself: bool = False
+    # Whether it can keep to the shapes that a model's own library loads.
+    keeps_stock: bool = False
     # It rises when a release changes what the method does, since a study must not average the two.
     edition: int = 1
 

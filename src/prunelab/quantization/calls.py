@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.fx import Node
 
-from prunelab.structure.graph.capturing import Graph, arguments
+from prunelab.structure.graph.capturing import Graph, arguments, operation
 from prunelab.structure.graph.linear_ops import LinearOp, find_linear_ops
 
 
@@ -67,6 +67,18 @@ def quantizable_ops(graph: Graph, fold_every_norm: bool = False) -> list[Call]:
         if len(own) == len(weight.users) and len({op.groups for op in own}) == 1:
             calls |= {call.node: call for call in _calls_of(own, fold_every_norm)}
     return [calls[op.node] for op in ops if op.node in calls]
+
+
+def embedding_tables(graph: Graph) -> dict[Node, str]:
+    """Return the calls of the embedding tables that can be int8, with each table's name. Nothing else may read one."""
+    readers: dict[int, list[tuple[Node, Node]]] = defaultdict(list)
+    for node, owner in graph.owners.items():
+        readers[id(getattr(*owner))] += [(user, node) for user in node.users]
+    found: dict[Node, str] = {}
+    for uses in readers.values():
+        if all(operation(user) == "embedding" and user.args[0] is node for user, node in uses):
+            found |= {user: graph.names[node] for user, node in uses if node in graph.parameters}
+    return found
 
 
 def by_layer(calls: Iterable[Call]) -> dict[str, list[Call]]:

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
 from prunelab.data.batch import Batch, Inputs
-from prunelab.quantization.calls import Call, by_layer, quantizable_ops
+from prunelab.quantization.calls import Call, by_layer, embedding_tables, quantizable_ops
 from prunelab.quantization.equalising import equalise
 from prunelab.quantization.integer_graph import Assignment, FullyIntegerGraph, IntegerGraph
 from prunelab.quantization.rounding import (
@@ -19,12 +19,13 @@ from prunelab.quantization.rounding import (
     compensated,
     largest_weight,
     nearest,
+    rounded_table,
     scales_of,
     steps_of,
     weight_scales,
 )
 from prunelab.quantization.simulation import rounded
-from prunelab.structure.graph.capturing import capture
+from prunelab.structure.graph.capturing import capture, shape_of
 from prunelab.structure.graph.folding import Lockstep
 from prunelab.structure.graph.gradients import Watcher, probing_passes
 from prunelab.structure.graph.linear_ops import LinearOp, is_relu6
@@ -43,6 +44,10 @@ MOST_BYTES = 2**29
 COMPENSATED_SHARE = 0.5
 # The two ways to correct the biases are compared on about so many inputs.
 COMPARED_SAMPLES = 32
+# One layer's or table's weights may lose this share of the task's tolerance.
+WEIGHT_SHARE = 0.2
+# A row of a narrower table saves too little beside its scale.
+NARROWEST_TABLE = 16
 
 
 class Quantizer:
@@ -50,7 +55,8 @@ class Quantizer:
 
     `layers` has the calls of each layer by its weight's name, and `ops` every call by its label. `tensor_losses`
     estimates, in the task's divergence, what rounding each activation costs. A layer with more inputs than
-    `most_columns` is rounded to the nearest. With `fully_integer`, every tensor gets a scale.
+    `most_columns` is rounded to the nearest. With `fully_integer`, every tensor gets a scale. With `dynamic`, the
+    tokens that a Linear layer reads may take theirs at run time.
     """
 
     def __init__(
@@ -60,6 +66,7 @@ class Quantizer:
         task: Task,
         most_columns: int = MOST_COLUMNS,
         fully_integer: bool = False,
+        dynamic: bool = False,
     ) -> None:
         self._task = task.softened(TEMPERATURE)
         self._fully_integer = fully_integer
@@ -81,6 +88,8 @@ class Quantizer:
         readers = {op.source: op for op in self.ops.values() if op.weight.ndim == 2}
         for node, sample in samples.items():
             watchers.append(Watcher(node, partial(self._observe_values, sample, readers.get(node))))
+            if dynamic and node not in whole.outputs and _has_only_token_readers(node, whole):
+                watchers.append(Watcher(node, partial(_observe_ranges, sample)))
         probing_passes(self.graph, watchers, progress(batches, "Calibrating", len(batches)), self._task.probe)
         self._per_input = 0.5 / sum(map(len, batches))
         found = {node: sample.best_scale(6.0 if is_relu6(node) else None) for node, sample in samples.items()}
@@ -103,16 +112,36 @@ class Quantizer:
         noise = COMPENSATED_SHARE * steps.square() / 12 * variance.repeat_interleave(op.width // op.groups)
         return float(noise @ moments.sensitivity) * self._per_input
 
-    def finish(self, assignment: Assignment, target: str) -> Quantization:
-        """Round the weights in place, correct the biases, and return the scales."""
+    def finish(self, assignment: Assignment, target: str, with_tables: bool = False) -> Quantization:
+        """Round the weights in place, and `with_tables` the embeddings, correct the biases, and return the scales."""
         names = [name for name, calls in self.layers.items() if calls[0].owner not in assignment.floats]
         integer = set(assignment.integer_names(self.graph)).intersection(names)
         graph = IntegerGraph(self.graph, integer)
         expected = self._outputs([Step.of(node) for node in self.graph.nodes])
+        tables = self._round_tables(expected) if with_tables else ()
         weights = {name: self._round(name, name in integer) for name in progress(names, "Rounding", len(names))}
         activations = {name: self._scales[node] for name, node in (self._extra_tensors | graph.tensors()).items()}
         self._correct_biases(graph, activations, expected)
-        return Quantization(target=target, weights=weights, activations=activations)
+        return Quantization(target=target, weights=weights, activations=activations, tables=tables)
+
+    def _round_tables(self, expected: list[Outputs]) -> tuple[str, ...]:
+        """Round each embedding table, and keep that while the outputs stay near the `expected`. Name those tables."""
+        steps, found = [Step.of(node) for node in self.graph.nodes], []
+        tables = {name: self.graph.model.get_parameter(name).detach() for name in embedding_tables(self.graph).values()}
+        for name, table in sorted(tables.items(), key=lambda item: -item[1].numel()):
+            if table.shape[1] < NARROWEST_TABLE:
+                continue
+            exact = table.clone()
+            table.copy_(torch.mul(*rounded_table(table)))
+            if self._divergence(steps, expected) <= WEIGHT_SHARE * self._task.tolerance:
+                found.append(name)
+            else:
+                table.copy_(exact)
+        return tuple(found)
+
+    def _divergence(self, steps: list[Step], expected: list[Outputs]) -> float:
+        by_batch = map(self._task.divergence, self._outputs(steps), expected, map(Batch.of, self._batches))
+        return sum(float(each.nan_to_num(math.inf)) for each in by_batch) / len(expected)
 
     def _observe_values(
         self, sample: ValueSample, reader: LinearOp | None, _: Tensor, value: Tensor, gradient: Tensor, batch: Batch
@@ -163,12 +192,7 @@ class Quantizer:
 
         The first usually wins. In timm's ResNet-50 its corrections feed each other, and grow from layer to layer.
         """
-
-        def divergence() -> float:
-            found = self._outputs(_with_rounding(graph, scales, self.graph.nodes))
-            by_batch = map(self._task.divergence, found, expected, map(Batch.of, self._batches))
-            return sum(float(each.nan_to_num(math.inf)) for each in by_batch)
-
+        divergence = partial(self._divergence, _with_rounding(graph, scales, self.graph.nodes), expected)
         offsets = [op.offset[0] for op in self.ops.values() if op.offset]
         before = [each.clone() for each in offsets]
         for name, error in self._bias_errors.items():
@@ -210,6 +234,17 @@ class Quantizer:
         # The layer is linear, so its mean output is that of its mean input.
         mean = sum(x.mean(0, keepdim=True) for x in inputs) / count
         return op.outputs(program.run({op.source: mean}, state)[op.node]).float().mean(0)
+
+
+def _has_only_token_readers(node: Node, graph: IntegerGraph) -> bool:
+    """Tell whether a tensor has several positions for each input, and is rounded only for Linear layers."""
+    readers = [graph.ops.get(reader) for reader, sources in graph.inputs.items() if node in sources]
+    is_by_input = len(shape_of(node)) > 2 and shape_of(node)[0] == shape_of(graph.graph.input)[0]
+    return is_by_input and all(op and op.weight.ndim == 2 for op in readers)
+
+
+def _observe_ranges(sample: ValueSample, _: Tensor, value: Tensor, gradient: Tensor, batch: Batch) -> None:
+    sample.observe_ranges(value, gradient, real_entries(value, batch))
 
 
 def _offset_key(op: LinearOp) -> int:

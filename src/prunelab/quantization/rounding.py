@@ -19,6 +19,10 @@ CLIPPING_WEIGHT = 4.0
 # A tensor of few values is likely to exceed the range that was seen, so it gets some room.
 FEW_VALUES, ROOM = 2**16, 1.15
 
+# With a scale that is found at run time, an output depends a little on the rest of its batch. So that must leave at
+# most this share of a fixed scale's error.
+DYNAMIC_SHARE = 0.8
+
 # GPTQ rounds so many columns between its large updates.
 BLOCK = 64
 LEAST_DAMPING = 0.01
@@ -33,6 +37,8 @@ class ValueSample:
     count: int = 0
     values: list[Tensor] = field(default_factory=list)
     weights: list[Tensor] = field(default_factory=list)
+    # Σ (gradient x error)² if each input has the scale of its own range. It is None where that is no choice.
+    dynamic_error: float | None = None
 
     def observe(self, x: Tensor, gradient: Tensor, batches: int) -> None:
         """Add one batch, of `batches` in all."""
@@ -44,6 +50,13 @@ class ValueSample:
         places = torch.randint(len(flat), (wanted,)) if len(flat) > wanted else torch.arange(len(flat))
         self.values.append(flat[places].float().cpu())
         self.weights.append(slopes[places].float().square().cpu() * (len(flat) / len(places)))
+
+    def observe_ranges(self, x: Tensor, gradient: Tensor, real: Tensor) -> None:
+        """Add one batch to `dynamic_error`. `real` is 0 at padding, and 1 elsewhere."""
+        low, high = (x * real).flatten(1).aminmax(dim=1)
+        steps = (high.clamp(min=0) - low.clamp(max=0)) / LEVELS
+        slopes = (gradient * real * (x != 0)).flatten(1).float().square().sum(1)
+        self.dynamic_error = (self.dynamic_error or 0.0) + float(steps.float().square() @ slopes) / 12
 
     def whole_range(self) -> ActivationScale:
         """Return the scale that clips nothing that was seen, and has some room."""
@@ -69,7 +82,10 @@ class ValueSample:
         room = ROOM if self.count < FEW_VALUES else 1.0
         least, most = room * float(lows[low]), min(room * float(highs[high]), bound or torch.inf)
         scale = float(torch.tensor((most - least) / LEVELS))
-        return ActivationScale(scale=scale, zero_point=round(-least / scale)), float(errors.min())
+        zero_point, error = round(-least / scale), float(errors.min())
+        if self.dynamic_error is not None and self.dynamic_error < DYNAMIC_SHARE * error:
+            return ActivationScale(scale=scale, zero_point=zero_point, dynamic=True), self.dynamic_error
+        return ActivationScale(scale=scale, zero_point=zero_point), error
 
 
 # Rounding weights so that their errors cancel (GPTQ: Frantar et al. 2023, arXiv:2210.17323).
@@ -114,6 +130,12 @@ def steps_of(op: Call, scales: WeightScales) -> Tensor:
 def nearest(matrix: Tensor, scales: Tensor, largest: int) -> Tensor:
     """Round each weight to the nearest whole number of steps, held as a float."""
     return (matrix / scales[..., None]).round().clamp(-largest, largest)
+
+
+def rounded_table(table: Tensor) -> tuple[Tensor, Tensor]:
+    """Return an embedding table in int8, and the scale of each row, as (rows, 1)."""
+    scales = scales_of(table.float(), 127)
+    return nearest(table, scales, 127).to(torch.int8), scales[:, None]
 
 
 def compensated(matrix: Tensor, scales: Tensor, covariance: Tensor, rows: float, largest: int) -> Tensor:

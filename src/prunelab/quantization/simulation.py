@@ -22,6 +22,12 @@ from prunelab.structure.modules.running import WEIGHT_LAYERS
 
 def rounded(x: Tensor, scale: ActivationScale) -> Tensor:
     """Fake-quantise an activation. The gradient passes straight through, and stops where the value is clipped."""
+    if scale.dynamic:
+        low, high = x.detach().aminmax()
+        step = ((high.clamp(min=0) - low.clamp(max=0)) / LEVELS).clamp(min=1e-20)
+        copy = x.clone()
+        copy.detach().div_(step).round_().mul_(step)
+        return copy
     clipped = hardtanh(x, -scale.zero_point * scale.scale, (LEVELS - scale.zero_point) * scale.scale)
     # In place and unseen by autograd, this is several times as fast on a CPU as PyTorch's own fake quantisation.
     clipped.detach().div_(scale.scale).round_().mul_(scale.scale)

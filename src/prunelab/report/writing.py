@@ -10,7 +10,7 @@ from typing import Any, get_args
 import jinja2
 
 from prunelab.api.frontier_folder import is_frontier, read_frontier
-from prunelab.api.summary import search_summary
+from prunelab.api.summary import index_advice, search_summary
 from prunelab.artifact import Manifest, is_artifact
 from prunelab.artifact.folder import MANIFEST
 from prunelab.artifact.manifest import read_manifest
@@ -135,6 +135,7 @@ def _of_results(source: Path, interval: str | None) -> Content:
         else:
             answers = [outputs.answer(manifest)]
         if manifest:
+            answers += index_advice(manifest.measurements.get("likeness"))
             answers += search_summary(manifest.measurements.get("details", {}))
         chapters = _chapters(results, settings, manifest)
     index = results.index

@@ -242,6 +242,8 @@ class Deployed(Model, nn.Module):
         entries: dict[str, Any] = {"classes": classes, "input_shape": self.shape, "inputs": self.input_names()}
         if isinstance(self.preprocessing, ArrayPreprocessing) and len(self.shape) == 3:
             entries |= self.preprocessing.resizing()
+        if self.preprocessing.kind == "text":
+            entries["tokens"] = self.preprocessing.token_count
         return {key: json.dumps(value) for key, value in entries.items() if value is not None}
 
 

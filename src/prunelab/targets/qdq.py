@@ -8,10 +8,11 @@ import numpy as np
 import torch
 import torch.ao.quantization.fx._decomposed
 from torch import Tensor, nn
+from torch.fx import Node
 
 from prunelab.artifact.quantization import ActivationScale, Quantization, WeightScales
 from prunelab.data.batch import Batch
-from prunelab.quantization.calls import Call
+from prunelab.quantization.calls import Call, embedding_tables
 from prunelab.quantization.integer_graph import IntegerGraph, Rounding
 from prunelab.quantization.rounding import nearest, steps_of
 from prunelab.structure.graph.capturing import capture, operation
@@ -38,7 +39,7 @@ class Rewritten(nn.Module):
     """The graph of `deployed`, in which `layer` supplies what computes each layer together with its normalisation.
 
     With `fixed_sizes`, all that does not depend on the inputs becomes a constant. `replaced` has other functions for
-    activations, by their names.
+    activations, by their names, and `lookups` for the calls of embedding tables.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Rewritten(nn.Module):
         rounding: Rounding,
         fixed_sizes: bool = False,
         replaced: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
+        lookups: Mapping[Node, Callable[[Tensor], Tensor]] | None = None,
     ) -> None:
         super().__init__()
         graph = integer.graph
@@ -62,6 +64,7 @@ class Rewritten(nn.Module):
             function = (replaced or {}).get(operation(node))
             if function:
                 steps[node] = Step(node, function, node.args[:1])
+        steps |= {node: Step(node, function, node.args[1:2]) for node, function in (lookups or {}).items()}
         for op in integer.ops.values():
             computes = layer(op)
             steps[op.node] = Step(op.node, computes, (op.source,))
@@ -86,6 +89,7 @@ def require_matching_scales(integer: IntegerGraph, quantization: Quantization) -
     widths = {op.name: op.width for op in integer.ops.values()}
     strangers = [name for name, each in quantization.weights.items() if widths.get(name) != len(each.scales)]
     misfits = strangers + [name for name in integer.tensors() if name not in quantization.activations]
+    misfits += set(quantization.tables) - set(embedding_tables(integer.graph).values())
     if misfits:
         raise PrunelabError(
             f"The int8 scales do not fit the model at {listing(misfits, 3)}. Its code or layers have changed since "

@@ -28,6 +28,8 @@ class Target(ABC):
         format: The format of its exports, as `export` names it.
         integer_kernels: Whether int8 layers compute in integers, so that activations need scales as weights do.
         fully_integer: Whether it has no floats at all, so that every tensor needs a scale.
+        dynamic_scales: Whether a Linear layer in int8 can take its input's scale as it runs, if that is asked for.
+        integer_tables: Whether its files hold embedding tables in int8.
         precisions: The number formats that it runs. The first is the default.
         resources: For each kind of budget that it measures, such as "latency" or "flash", the class that does so.
         timing: The batch size and threads to run with, and how long to time for.
@@ -37,6 +39,8 @@ class Target(ABC):
     format: ClassVar[str]
     integer_kernels: ClassVar[bool]
     fully_integer: ClassVar[bool] = False
+    dynamic_scales: ClassVar[bool] = False
+    integer_tables: ClassVar[bool] = False
     precisions: ClassVar[tuple[NumberFormat, ...]] = (NumberFormat.FLOAT32, NumberFormat.INT8)
     resources: ClassVar[Mapping[str, type["Resource"]]]
 

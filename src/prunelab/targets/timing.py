@@ -123,7 +123,7 @@ def _summary(turns: list[list[float]], cpu_share: float) -> Timing:
 
 
 # Changes whenever the way of timing a layer does.
-METHOD = 1
+METHOD = 2
 
 
 class _Content(BaseModel):

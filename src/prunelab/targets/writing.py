@@ -54,10 +54,10 @@ def write_file(deployed: Deployed, kind: str, path: Path, inputs: Inputs) -> Wri
     pairs = list(zip(_tensors(run(inputs.clone())), _tensors(called(deployed, inputs.clone())), strict=True))
     if not all(is_sound(found) and (found.isfinite() | ~expected.isfinite()).all() for found, expected in pairs):
         raise PrunelabError("The int8 model gives NaN or infinite outputs, so nothing was written.")
-    return Written(run, max(_largest_difference(*pair) for pair in pairs), len(inputs))
+    return Written(run, max(largest_difference(*pair) for pair in pairs), len(inputs))
 
 
-def _largest_difference(found: Tensor, expected: Tensor) -> float:
+def largest_difference(found: Tensor, expected: Tensor) -> float:
     return float(difference(found, expected).abs().max())
 
 
@@ -112,7 +112,7 @@ def write_converted(deployed: Deployed, target: FileTarget, folder: Path, inputs
                 )
     for ending, content in {**files, **target.sources(deployed, files, name)}.items():
         (folder / f"model{ending}").write_bytes(content)
-    largest = max(map(_largest_difference, found, expected))
+    largest = max(map(largest_difference, found, expected))
     return Written(run, largest, len(rows), target.facts(files))
 
 
@@ -173,7 +173,7 @@ def write_c(
     found = program.scores(inputs)
     require_same(found, model.twin(inputs))
     check(program, model, inputs)
-    return Written(model.run, _largest_difference(found, deployed(inputs)), len(inputs), facts)
+    return Written(model.run, largest_difference(found, deployed(inputs)), len(inputs), facts)
 
 
 def require_same(found: Tensor, expected: Tensor, tolerance: float = 1e-3) -> None:
@@ -181,7 +181,7 @@ def require_same(found: Tensor, expected: Tensor, tolerance: float = 1e-3) -> No
         raise PrunelabError("The PyTorch model gives NaN or infinite scores, so no export of it can be checked.")
     if not close(found, expected, tolerance):
         is_alike = found.shape == expected.shape
-        cause = f"by up to {_largest_difference(found, expected):.3g}" if is_alike else "in their shape"
+        cause = f"by up to {largest_difference(found, expected):.3g}" if is_alike else "in their shape"
         raise PrunelabError(
             f"The export's outputs differ from the PyTorch model's {cause}, so nothing was written. "
             "Switch off whatever is random or stateful in eval mode, or try another `--format`."

@@ -11,6 +11,7 @@ from prunelab.data.batch import Batch
 from prunelab.structure.modules.outputs import Outputs
 from prunelab.support.errors import PrunelabError, listing
 from prunelab.tasks.metrics import Mean, PositionAccuracy, scored_positions
+from prunelab.tasks.ranking import RankAgreement
 from prunelab.tasks.task import Task
 
 TEMPERATURE = 4.0
@@ -50,7 +51,7 @@ class Classify(Task):
     tolerance = 0.02
     hint_ratio = 300.0
     invariant = True
-    metrics = (PositionAccuracy, Agreement)
+    metrics = (PositionAccuracy, Agreement, RankAgreement)
 
     temperature: float = TEMPERATURE
     # The classes' axis, where the model's last layer shows it.

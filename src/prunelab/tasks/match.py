@@ -10,6 +10,7 @@ from prunelab.data.batch import Batch
 from prunelab.structure.modules.outputs import Outputs
 from prunelab.tasks.classify import LOWEST_SCORE, labelled_axis
 from prunelab.tasks.metrics import Mean, Metric, PositionAccuracy, mean_iou
+from prunelab.tasks.ranking import RankAgreement
 from prunelab.tasks.task import Task, free_entries
 from prunelab.tasks.variation import RelativeError, channel_variances, for_shape
 
@@ -201,7 +202,7 @@ class Match(Task):
     """
 
     name = "match"
-    metrics = (Psnr, SquaredError, LabelledAccuracy, MaskIou, TargetError, BoxesFound)
+    metrics = (Psnr, SquaredError, LabelledAccuracy, MaskIou, TargetError, BoxesFound, RankAgreement)
 
     only: tuple[str, ...] = ()
     # Whether an output named `logits` has the scores of classes that exclude each other.

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ class Metric(ABC):
     Attributes:
         name: Its key under `figures`, or under `likeness`.
         title: What the terminal and the report call it.
+        other_titles: The same, by name, for any further figures that it reports.
         is_likeness: Whether its target is the original's outputs, and not the labels. It is then 1 for equal outputs.
         higher_is_better: Its direction.
         decides: Whether `--max-drop` and `frontier` may go by it. They take the task's first that applies.
@@ -29,6 +30,7 @@ class Metric(ABC):
 
     name: str
     title: str
+    other_titles: ClassVar[dict[str, str]] = {}
     is_likeness = False
     higher_is_better = True
     decides = True

@@ -8,7 +8,7 @@ A place is anything that can be cut, such as a channel group or a block, and its
 keeps. A plan is an array with each place's level. A place at level 0 is gone, and so are the places within it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -28,7 +28,7 @@ class Choices:
 
     `losses[p][n]` is the loss with n units left at place p, which may have any of `levels[p]`, largest first.
     `within[p, q]` says that place q goes with place p. Of the places in each of `limits`, so many may go.
-    A `surcharge` is a further loss of whole plans.
+    A `surcharge` is a further loss of whole plans. The places of each of `ties` go down their levels together.
     """
 
     losses: list[np.ndarray]
@@ -37,6 +37,7 @@ class Choices:
     limits: list[tuple[np.ndarray, int]]
     sizes: Sizes
     surcharge: Callable[[np.ndarray], np.ndarray] | None = None
+    ties: Sequence[np.ndarray] = ()
 
     def uncut(self) -> np.ndarray:
         return np.array([levels[0] for levels in self.levels], int)
@@ -53,6 +54,8 @@ class Allocator:
         self._losses = np.concatenate([np.zeros(0), *choices.losses])
         self._starts = np.cumsum([0, *map(len, choices.losses)])[:-1]
         self._containers = np.flatnonzero(choices.within.any(1))
+        # The first place of a tie moves them all.
+        self._ties = {int(place): tie for tie in choices.ties for place in tie}
 
     def smallest(self) -> np.ndarray:
         plan = np.array([levels[levels > 0][-1] for levels in self._choices.levels], int)
@@ -105,13 +108,19 @@ class Allocator:
         shares = [np.broadcast_to(sizes[kind] / max(most, 1e-12), len(plans)) for kind, most in ceilings.items()]
         return np.array(shares).reshape(len(ceilings), len(plans)).T
 
-    @staticmethod
-    def _moved(plan: np.ndarray, moves: list[tuple[int, int]]) -> np.ndarray:
+    def _moved(self, plan: np.ndarray, moves: list[tuple[int, int]]) -> np.ndarray:
         """Return a copy of the plan for each (place, level), with that one change."""
         plans = np.tile(plan, (len(moves), 1))
         places, levels = np.array(moves, int).reshape(-1, 2).T
         plans[np.arange(len(moves)), places] = levels
+        for moved, (place, level) in zip(plans, moves, strict=True) if self._ties else ():
+            rank = int((self._choices.levels[place] > level).sum())
+            for other in self._ties.get(place, ()):
+                moved[other] = self._choices.levels[other][rank]
         return plans
+
+    def _follows(self, place: int) -> bool:
+        return place in self._ties and place != self._ties[place][0]
 
     def _allowed(self, plans: np.ndarray) -> np.ndarray:
         for places, most in self._choices.limits:
@@ -122,8 +131,13 @@ class Allocator:
         """Return the levels to try next: all of a few, or of many the next corner of the losses' convex hull."""
         levels, losses = self._choices.levels[place], self._choices.losses[place]
         lower = levels[levels < count]
+        if self._follows(place):
+            return []
         if len(levels) <= FEW_LEVELS or not len(lower):
             return list(lower)
+        for other in self._ties.get(place, [place])[1:]:
+            losses = losses.copy()
+            losses[levels] += self._choices.losses[other][self._choices.levels[other]]
         slopes = (losses[lower] - losses[count]) / (count - lower)
         # A wide group moves by a hundredth at least, which bounds the length of the walk.
         slopes[:-1][count - lower[:-1] < len(losses) // 100] = np.inf
@@ -149,6 +163,8 @@ class Allocator:
     def _neighbours(self, plan: np.ndarray) -> list[tuple[int, int]]:
         moves = []
         for place, levels in enumerate(self._choices.levels):
+            if self._follows(place):
+                continue
             at = int((levels > plan[place]).sum())
             near = range(len(levels)) if len(levels) <= FEW_LEVELS else (at - 8, at - 1, at + 1)
             moves += [(place, int(levels[other])) for other in near if other != at and 0 <= other < len(levels)]

@@ -9,6 +9,7 @@ from torch import nn
 from torch.fx import Node
 
 from prunelab.methods import Problem
+from prunelab.methods.auto.stock import Stock
 from prunelab.methods.width.narrowing import WidthOptions
 from prunelab.structure.blocks.finding import find_blocks
 from prunelab.structure.channels.cost_model import CostModel
@@ -49,9 +50,16 @@ class AutoOptions(WidthOptions):
     merge_tokens: bool | None = Field(
         None, description="Let a vision transformer of timm's merge its most similar tokens. On unless it is false."
     )
+    vocabulary: bool = Field(
+        False, description="Drop the tokens that texts like these do not need. The result has its own tokeniser."
+    )
     plans: int | None = Field(
         None, ge=1, description="The most plans to try on validation inputs. By default 3 to 6, by the model's cost."
     )
+
+    @property
+    def trims_vocabulary(self) -> bool:
+        return self.vocabulary
 
 
 @dataclass(frozen=True)
@@ -97,6 +105,7 @@ class Analysis:
             op.node: op for op in find_linear_ops(self.graph) if op.groups == 1 and op.columns <= MOST_COLUMNS
         }
         self.layers = [self.names[op.owner[0]] for op in self.ops.values()]
+        self.stock = Stock(self) if problem.stock else None
 
     def layers_after(self, is_cut: Iterable[bool]) -> int:
         """Count how many of `layers` follow the last that is marked."""

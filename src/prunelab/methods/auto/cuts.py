@@ -25,6 +25,7 @@ from prunelab.structure.edits.resizing import Shape
 from prunelab.structure.graph.capturing import capture, counterparts
 from prunelab.structure.graph.plain_chain import plain_chain
 from prunelab.structure.modules.running import inside
+from prunelab.support.errors import PrunelabError
 from prunelab.support.memory import return_freed_memory
 from prunelab.training.journal import Journal, State
 
@@ -54,12 +55,17 @@ class Cuts:
     def __init__(self, analysis: Analysis, calibration: Calibration) -> None:
         self.analysis, self.calibration = analysis, calibration
         self._journal = analysis.problem.trainer.journal
-        self._decisions = [kind(analysis) for kind in DECISIONS]
+        self._decisions = [kind(analysis) for kind in DECISIONS if kind.keeps_stock or not analysis.stock]
         by_kind = [decision.layers() for decision in self._decisions]
         self._parts = [slice(*ends) for ends in pairwise(accumulate(map(len, by_kind), initial=0))]
         self._layers = [layers for places in by_kind for layers in places]
         self.places = len(self._layers)
         whole = self._levels(Widths())
+        if analysis.stock and all(len(levels) == 1 for levels in whole):
+            raise PrunelabError(
+                f"The configuration of {type(analysis.model).__name__} can express no cut, so `--stock` allows none. "
+                "Leave that out, and ship the result as ONNX or as an artifact."
+            )
         self._removable = np.array([levels[-1] == 0 for levels in whole], bool)
         self._within = np.zeros((len(whole), len(whole)), bool)
         for place in self._removable.nonzero()[0]:
@@ -83,7 +89,8 @@ class Cuts:
             return analysis.costs.sizes(remainder) | {kind: each(remainder) for kind, each in estimators.items()}
 
         limits = [(places + part.start, most) for each, part in self._each() for places, most in each.limits()]
-        return Choices(losses, self._levels(widths), self._within, limits, sizes)
+        ties = [places + part.start for each, part in self._each() for places in each.ties()]
+        return Choices(losses, self._levels(widths), self._within, limits, sizes, ties=ties)
 
     def traits(self) -> np.ndarray:
         """Return, as (places, traits), what may make an estimate wrong: how early the cut is, and each kind of cut."""

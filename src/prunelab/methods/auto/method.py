@@ -36,6 +36,7 @@ FRESH_SHARE, FEWEST_FRESH_STEPS = 0.8, 200
     picks_widths=True,
     quantises_alone=True,
     paces_itself=True,
+    keeps_stock=True,
     edition=2,
 )
 def auto(problem: Problem, options: AutoOptions) -> Candidate:

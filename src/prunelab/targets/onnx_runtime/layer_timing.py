@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 from prunelab.artifact.quantization import ActivationScale
 from prunelab.structure.cost import LayerShape
 from prunelab.support.console import progress
-from prunelab.targets.onnx_runtime.layered import Writer
+from prunelab.targets.onnx_runtime.layered import RUNTIME_DOMAIN, Writer
 from prunelab.targets.onnx_runtime.on_device import node_seconds
 from prunelab.targets.qdq import Weights
 
@@ -87,5 +87,6 @@ def _model(writer: Writer, inputs: dict[str, tuple[int, ...]], outputs: list[str
     input_infos = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in inputs.items()]
     output_infos = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
     graph = helper.make_graph(writer.nodes, "layers", input_infos, output_infos, writer.constants)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
+    opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(RUNTIME_DOMAIN, 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
     return bytes(model.SerializeToString())

@@ -1,7 +1,7 @@
 """ONNX whose layers are written here, in int8 or in floats, and whose other operations PyTorch's exporter converts.
 
-The exporter gets the model with a placeholder for each layer and each rounding. That also spares it the weights and
-the normalisations, on which it spends most of its time.
+The exporter gets the model with a placeholder for each layer, embedding table and rounding. That also spares it the
+weights and the normalisations, on which it spends most of its time.
 """
 
 import copy
@@ -20,25 +20,33 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from prunelab.artifact.quantization import ActivationScale, Quantization
+from prunelab.quantization.calls import embedding_tables
 from prunelab.quantization.integer_graph import AnyChoice, IntegerGraph
+from prunelab.quantization.rounding import rounded_table
 from prunelab.structure.cost import LayerShape
 from prunelab.structure.graph.capturing import capture, operation, shape_of
 from prunelab.targets.deployed import Deployed, Runner
-from prunelab.targets.onnx_runtime.onnx_file import onnx_of, runner_of
+from prunelab.targets.onnx_runtime.onnx_file import onnx_of, runner_of, save_onnx
 from prunelab.targets.pt2_file import with_free_sizes
 from prunelab.targets.qdq import UNQUANTISED, Rewritten, Weights, fold_norm, least_input_scale, require_matching_scales
 
 # The domain of the placeholders' operators.
 DOMAIN = "prunelab"
+# That of ONNX Runtime's own.
+RUNTIME_DOMAIN = "com.microsoft"
 
 
 class Writer:
     """The nodes and constants of an ONNX graph. Each method adds some, named by `prefix`, and returns an output.
 
-    Equal constants under one prefix are stored once, so the calls of a layer share its weights.
+    Equal constants under one prefix are stored once, so the calls of a layer share its weights. With `only_qdq`,
+    int8 keeps to the form that other runtimes read.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, only_qdq: bool = False) -> None:
+        self._only_qdq = only_qdq
+        # The bytes, scale and zero point that each result of `rounded` comes from.
+        self._bytes: dict[str, list[str]] = {}
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[TensorProto] = []
         self.prefix, self._numbers = "", count()
@@ -61,7 +69,9 @@ class Writer:
         if scale not in self._ranges:
             self._ranges[scale] = [self.constant(np.float32(scale.scale)), self.constant(np.uint8(scale.zero_point))]
         whole = self.node("QuantizeLinear", [x, *self._ranges[scale]])
-        return self.node("DequantizeLinear", [whole, *self._ranges[scale]], output)
+        floats = self.node("DequantizeLinear", [whole, *self._ranges[scale]], output)
+        self._bytes[floats] = [whole, *self._ranges[scale]]
+        return floats
 
     def layer(
         self, shape: LayerShape, x: str, weights: Weights, input_scale: float | None = None, output: str | None = None
@@ -69,6 +79,13 @@ class Writer:
         """Add a layer. With `input_scale` it computes in integers, and `x` must come from `rounded`."""
         # Gemm takes only matrices. MatMul takes its weight with the outputs last, and no bias.
         matmul = not shape.kernel and bool(shape.size)
+        if matmul and weights.scales is not None and x in self._bytes and input_scale and not self._only_qdq:
+            # From the standard operators, the runtime would add the bias in a pass of its own. And where it knows the
+            # sizes, it makes a float Gemm of them before it looks for integers.
+            whole, scale, zero = self._bytes[x]
+            weight, scales, bias = map(self.constant, (weights.weight.T, weights.scales, weights.bias))
+            inputs = [whole, weight, scale, scales, zero, "", bias]
+            return self.node("MatMulIntegerToFloat", inputs, output, domain=RUNTIME_DOMAIN)
         weight = self._weight(weights, outputs_last=matmul, integer=input_scale is not None)
         if matmul:
             return self.node("Add", [self.node("MatMul", [x, weight]), self.constant(weights.bias)], output)
@@ -83,6 +100,24 @@ class Writer:
         window = {"kernel_shape": shape.kernel, "strides": shape.stride, "dilations": shape.dilation, "pads": pads}
         kind = "ConvTranspose" if shape.transposed else "Conv"
         return self.node(kind, [x, weight, bias], output, group=shape.groups, **window)
+
+    def dynamic_layer(self, x: str, weights: Weights, output: str) -> str:
+        """Add a Linear layer that rounds its input to that input's own range. The runtime fuses these nodes."""
+        assert weights.scales is not None
+        rounding = [self._name(part) for part in ("whole", "scale", "zero")]
+        self.nodes.append(helper.make_node("DynamicQuantizeLinear", [x], rounding, self._name("DynamicQuantizeLinear")))
+        whole, scale, zero = rounding
+        sums = self.node("MatMulInteger", [whole, self.constant(weights.weight.T), zero])
+        scales = self.node("Mul", [scale, self.constant(weights.scales)])
+        product = self.node("Mul", [self.node("Cast", [sums], to=TensorProto.FLOAT), scales])
+        return self.node("Add", [product, self.constant(weights.bias)], output)
+
+    def lookup(self, ids: str, table: Tensor, in_int8: bool, output: str) -> str:
+        """Add an embedding table. Of one in int8, only the rows that are looked up become floats."""
+        if not in_int8:
+            return self.node("Gather", [self.constant(table.numpy()), ids], output)
+        whole, scales = (self.node("Gather", [self.constant(each.numpy()), ids]) for each in rounded_table(table))
+        return self.node("Mul", [self.node("Cast", [whole], to=TensorProto.FLOAT), scales], output)
 
     def _weight(self, weights: Weights, outputs_last: bool, integer: bool) -> str:
         values = weights.weight.T if outputs_last else weights.weight
@@ -110,14 +145,21 @@ class Writer:
 
 
 def layered_onnx(
-    deployed: Deployed, batch: int | None = None, conversions: dict[str, onnx.ModelProto] | None = None
+    deployed: Deployed,
+    batch: int | None = None,
+    conversions: dict[str, onnx.ModelProto] | None = None,
+    only_qdq: bool = False,
 ) -> onnx.ModelProto:
     """Convert the model at its own precision, for one `batch` size or for any.
 
     With the cache `conversions`, models that differ only in their layers' widths, or in which are integer, share one
     conversion. The result is then good only for timing, since the other operations have the first one's weights.
+    With `only_qdq`, which other runtimes read best, every scale is fixed.
     """
     quantization = deployed.quantization or UNQUANTISED
+    if only_qdq:
+        fixed = {name: each.model_copy(update={"dynamic": False}) for name, each in quantization.activations.items()}
+        quantization = quantization.model_copy(update={"activations": fixed})
     example = deployed.scaled(deployed.example_inputs(batch or 2))
     graph = capture(deployed.model, example, () if batch else deployed.free_axes)
     integer = IntegerGraph(graph, quantization.integer_layers)
@@ -126,7 +168,10 @@ def layered_onnx(
     outline = AnyChoice(graph) if is_shared else integer
     scales = integer.scales_by_place() if is_shared else {name: name for name in integer.tensors()}
     rounding = partial(_placeholder, "Rounded")
-    placeholders = Rewritten(deployed, outline, lambda op: partial(_layer, op.label, LayerShape.of(op)), rounding)
+    lookups = {node: partial(_lookup, name, shape_of(node)[-1]) for node, name in embedding_tables(graph).items()}
+    placeholders = Rewritten(
+        deployed, outline, lambda op: partial(_layer, op.label, LayerShape.of(op)), rounding, lookups=lookups
+    )
     if conversions is None:
         model = onnx_of(deployed.with_model(placeholders, deployed.quantization), batch)
     else:
@@ -135,7 +180,7 @@ def layered_onnx(
             conversions[key] = onnx_of(deployed.with_model(placeholders, deployed.quantization), batch)
         model = copy.deepcopy(conversions[key])
         del model.graph.value_info[:]
-    _replace_placeholders(model, integer, quantization, scales)
+    _replace_placeholders(model, Writer(only_qdq), integer, quantization, scales)
     return model
 
 
@@ -143,11 +188,25 @@ def without_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
     """Change an int8 model in place so that its activations stay floats. Its weights keep their rounded values."""
     rounded = {node.output[0] for node in model.graph.node if node.op_type == "QuantizeLinear"}
     constants = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
-    floats = {}
+    floats, nodes = {}, []
     for node in model.graph.node:
+        nodes.append(node)
+        if node.op_type == "MatMulIntegerToFloat":
+            x, whole, _, scales, _, _, bias = node.input
+            floats[f"{whole}*{scales}"] = constants[whole] * constants[scales]
+            nodes[-1] = helper.make_node("MatMul", [x, f"{whole}*{scales}"], [f"{node.output[0]}:product"])
+            nodes.append(helper.make_node("Add", [*nodes[-1].output, bias], node.output))
+            continue
         if node.op_type == "Transpose" and node.input[0] in constants:
             constants[node.output[0]] = constants[node.input[0]].T
-        if node.op_type == "DequantizeLinear" and node.input[0] in constants:
+        if node.op_type == "DynamicQuantizeLinear":
+            floats[node.output[1]] = np.ones((), np.float32)
+            del node.output[1:]
+        elif node.op_type == "MatMulInteger":
+            floats[f"{node.input[1]}*1"] = constants[node.input[1]].astype(np.float32)
+            node.op_type, node.input[1:] = "MatMul", [f"{node.input[1]}*1"]
+            continue
+        elif node.op_type == "DequantizeLinear" and node.input[0] in constants:
             # Left as it is, the runtime could round the activations that meet this weight.
             whole, scales = (constants[name] for name in node.input[:2])
             values = np.moveaxis(np.moveaxis(whole, node.attribute[0].i, -1) * scales, -1, node.attribute[0].i)
@@ -157,6 +216,9 @@ def without_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
             continue
         node.op_type = "Identity"
         del node.input[1:], node.attribute[:]
+    nodes = copy.deepcopy(nodes)
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
     model.graph.initializer.extend(onnx.numpy_helper.from_array(values, name) for name, values in floats.items())
     return model
 
@@ -179,39 +241,56 @@ def _takes_any_width(node: torch.fx.Node) -> bool:
 
 def _placeholder(kind: str, x: Tensor, key: str, shape: tuple[int, ...] | None = None) -> Tensor:
     return torch.onnx.ops.symbolic(
-        f"{DOMAIN}::{kind}", [x], {"key": key}, dtype=x.dtype, shape=shape or x.shape, version=1
+        f"{DOMAIN}::{kind}", [x], {"key": key}, dtype=torch.float32, shape=shape or x.shape, version=1
     )
+
+
+def _lookup(name: str, width: int, ids: Tensor) -> Tensor:
+    return _placeholder("Table", ids, name, (*ids.shape, width))
 
 
 def _layer(name: str, layer: LayerShape, x: Tensor) -> Tensor:
     if not layer.kernel:
-        return _placeholder("Layer", x, name, (*x.shape[:-1], layer.outputs))
-    return _placeholder("Layer", x, name, (x.shape[0], layer.outputs, *replace(layer, size=x.shape[2:]).output_size))
+        return _placeholder("Linear", x, name, (*x.shape[:-1], layer.outputs))
+    return _placeholder("Conv", x, name, (x.shape[0], layer.outputs, *replace(layer, size=x.shape[2:]).output_size))
 
 
 def _replace_placeholders(
-    model: onnx.ModelProto, integer: IntegerGraph, quantization: Quantization, scales: dict[str, str]
+    model: onnx.ModelProto, writer: Writer, integer: IntegerGraph, quantization: Quantization, scales: dict[str, str]
 ) -> None:
     """Write the real nodes of each layer into the model, and of each rounding whose key `scales` has."""
-    writer, ops, state = Writer(), {op.label: op for op in integer.ops.values()}, integer.graph.state()
+    ops, state = {op.label: op for op in integer.ops.values()}, integer.graph.state()
     for node in model.graph.node:
         if node.domain != DOMAIN:
             writer.nodes.append(node)
             continue
         (x,), (y,), writer.prefix = node.input, node.output, node.attribute[0].s.decode()
-        if node.op_type == "Rounded" and writer.prefix in scales:
-            writer.rounded(x, quantization.activations[scales[writer.prefix]], y)
+        if node.op_type == "Table":
+            table = integer.graph.model.get_parameter(writer.prefix).detach()
+            writer.lookup(x, table, writer.prefix in quantization.tables, y)
         elif node.op_type == "Rounded":
-            writer.node("Identity", [x], y)
+            scale = quantization.activations[scales[writer.prefix]] if writer.prefix in scales else None
+            # A dynamic scale is its layer's to find.
+            if scale and not scale.dynamic:
+                writer.rounded(x, scale, y)
+            else:
+                writer.node("Identity", [x], y)
         else:
             op = ops[writer.prefix]
             writer.prefix = op.name
-            scale = quantization.activations[integer.scale_of_input(op)].scale if op.node in integer.inputs else None
+            scale = quantization.activations[integer.scale_of_input(op)] if op.node in integer.inputs else None
             weights = fold_norm(
                 op, state, quantization.weights.get(op.name), least_input_scale(op, integer, quantization)
             )
-            writer.layer(LayerShape.of(op), x, weights, scale, y)
-    nodes, imports = list(writer.nodes), [each for each in model.opset_import if each.domain != DOMAIN]
+            if scale and scale.dynamic:
+                writer.dynamic_layer(x, weights, y)
+            else:
+                writer.layer(LayerShape.of(op), x, weights, scale.scale if scale else None, y)
+    read = {name for node in writer.nodes for name in node.input} | {each.name for each in model.graph.output}
+    nodes = [node for node in writer.nodes if node.op_type != "DequantizeLinear" or node.output[0] in read]
+    imports = [each for each in model.opset_import if each.domain != DOMAIN]
+    if any(node.domain == RUNTIME_DOMAIN for node in nodes):
+        imports.append(helper.make_opsetid(RUNTIME_DOMAIN, 1))
     del model.graph.node[:], model.opset_import[:]
     model.graph.node.extend(nodes)
     model.graph.initializer.extend(writer.constants)
@@ -232,6 +311,6 @@ def exported(deployed: Deployed) -> onnx.ModelProto:
 
 
 def write_onnx(deployed: Deployed, path: Path) -> Runner:
-    """Write the ONNX file, and return a function that runs it."""
-    path.write_bytes(exported(deployed).SerializeToString())
+    """Write the ONNX file, with its external data if it needs that, and return a function that runs it."""
+    save_onnx(exported(deployed), path)
     return runner_of(path)

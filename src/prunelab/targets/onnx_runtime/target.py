@@ -16,7 +16,7 @@ from prunelab.targets.deployed import Deployed
 from prunelab.targets.latency import Latency
 from prunelab.targets.onnx_runtime import layer_timing, on_device
 from prunelab.targets.onnx_runtime.layered import exported, layered_onnx
-from prunelab.targets.onnx_runtime.onnx_file import feed_of, runner_of, session_of
+from prunelab.targets.onnx_runtime.onnx_file import feed_of, runner_of, serialised, session_of
 from prunelab.targets.shipped import Shipped
 from prunelab.targets.target import ProbeableTarget
 from prunelab.targets.timing import LatencyOptions, Stopwatch, Timed
@@ -24,7 +24,7 @@ from prunelab.targets.timing import LatencyOptions, Stopwatch, Timed
 
 class OnnxRuntime(ProbeableTarget):
     name, format, runtime = "onnxruntime", "onnx", "ONNX Runtime, CPU"
-    integer_kernels = True
+    integer_kernels = dynamic_scales = integer_tables = True
     device_code: ClassVar[ModuleType] = on_device
     resources = {"latency": Latency}  # noqa: RUF012
 
@@ -51,7 +51,7 @@ class OnnxRuntime(ProbeableTarget):
             return self.timed(deployed)
 
     def files(self, deployed: Deployed, batch: int = 1) -> dict[str, bytes]:
-        return {".onnx": exported(deployed).SerializeToString()}
+        return {".onnx": serialised(exported(deployed))}
 
     def layer_models(self, shapes: Sequence[LayerShape], integer: bool) -> Iterator[bytes]:
         return layer_timing.layer_models(shapes, integer, self.timing.batch)

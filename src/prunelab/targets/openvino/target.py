@@ -11,6 +11,7 @@ from prunelab.targets.converting import Files, TimedFileTarget
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.onnx_runtime.layer_timing import layer_models
 from prunelab.targets.onnx_runtime.layered import layered_onnx
+from prunelab.targets.onnx_runtime.onnx_file import serialised
 from prunelab.targets.openvino import on_device
 from prunelab.targets.target import ProbeableTarget
 
@@ -27,7 +28,7 @@ class OpenVino(TimedFileTarget, ProbeableTarget):
 
     def convert(self, deployed: Deployed, batch: int) -> Files:
         openvino = on_device.library()
-        model = openvino.Core().read_model(layered_onnx(deployed, batch).SerializeToString())
+        model = openvino.Core().read_model(serialised(layered_onnx(deployed, batch, only_qdq=True)))
         for key, value in deployed.metadata().items():
             model.set_rt_info(value, ["prunelab", key])
         with scratch_folder() as folder:

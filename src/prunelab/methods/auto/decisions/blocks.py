@@ -28,6 +28,8 @@ CONSTANT_LEFT = 0.5
 
 
 class RemoveBlocks(Decision):
+    keeps_stock = True
+
     def __init__(self, analysis: Analysis) -> None:
         super().__init__(analysis)
         self._blocks = [
@@ -36,6 +38,7 @@ class RemoveBlocks(Decision):
             if analysis.options.depth
             and not any(analysis.protected.intersection(module.modules()) for module in block.modules)
             and self._last_ops(block)
+            and (analysis.stock is None or analysis.stock.admits([block.removal(analysis.model)]))
         ]
         places = analysis.map.terms.places
         held = [[any(inside(place, name) for name in names) for place in places] for names in self.layers()]

@@ -21,6 +21,8 @@ from prunelab.support.console import progress
 
 
 class CutChannels(Decision):
+    keeps_stock = True
+
     def layers(self) -> list[Sequence[str]]:
         return [group.layers for group in self.analysis.map.groups]
 
@@ -29,10 +31,15 @@ class CutChannels(Decision):
         # Of the budget, only `width` bears on the counts that a group may have.
         budget = replace(budget, limits=tuple(budget.of_kind("width")))
         allowed = Allocation(analysis.map, budget, widths.exact, analysis.options.min_width, analysis.engine.frozen)
-        return [
-            widths.among(np.array(counts), group.channels_per_unit, self._convolves(group))
+        each_own = replace(widths, timed=False) if analysis.stock else widths
+        found = [
+            each_own.among(np.array(counts), group.channels_per_unit, self._convolves(group))
             for group, counts in zip(analysis.map.groups, allowed.levels(), strict=True)
         ]
+        return _in_step(found, analysis.stock.ties, widths) if analysis.stock else found
+
+    def ties(self) -> list[np.ndarray]:
+        return [np.array(sorted(tie)) for tie in self.analysis.stock.ties] if self.analysis.stock else []
 
     def curves(self, evidence: Evidence) -> list[LossCurve]:
         groups = self.analysis.map.groups
@@ -74,3 +81,20 @@ class CutChannels(Decision):
                 by_column = np.tile(units, len(reader.inverse) // len(units))
                 columns = np.argsort(by_column, kind="stable")[(by_column < 0).sum() :]
                 yield reader, torch.from_numpy(columns.reshape(len(group), -1))
+
+
+def _in_step(allowed: list[np.ndarray], ties: list[dict[int, int]], widths: Widths) -> list[np.ndarray]:
+    """Return the levels at which all the groups of a tie have lost as many steps. Any other group stays whole."""
+    found = [levels[:1] for levels in allowed]
+    for tie in ties:
+        first = next(iter(tie))
+        whole = allowed[first][0]
+        steps = np.arange(whole // tie[first] + 1)
+        for group, units in tie.items():
+            steps = steps[np.isin(allowed[group][0] - units * steps, allowed[group])]
+        if len(steps):
+            # Where each width has to be timed, only some of those that all allow.
+            steps = (whole - replace(widths, fast=1).among(whole - tie[first] * steps)) // tie[first]
+            for group, units in tie.items():
+                found[group] = allowed[group][0] - units * steps
+    return found

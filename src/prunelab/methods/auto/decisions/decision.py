@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch.fx import Node
@@ -34,8 +34,10 @@ class Decision(ABC):
     """One kind of cut, at each of the places in a model where it can be made.
 
     A place, such as a channel group or a block, has a number of units. Its level is how many of them stay, and at
-    level 0 it is gone.
+    level 0 it is gone. Under `--stock`, only a kind that `keeps_stock` is asked, and it has to heed `analysis.stock`.
     """
+
+    keeps_stock: ClassVar[bool] = False
 
     def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis
@@ -78,6 +80,10 @@ class Decision(ABC):
 
     def limits(self) -> list[tuple[np.ndarray, int]]:
         """Return sets of places, each with how many of them may go altogether."""
+        return []
+
+    def ties(self) -> list[np.ndarray]:
+        """Return sets of places that move together: each has as many levels, and all are at the same one of theirs."""
         return []
 
     def record(self, levels: np.ndarray) -> dict[str, Any]:
