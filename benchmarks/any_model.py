@@ -1,15 +1,13 @@
-"""Text encoders, a denoiser and a detector, pruned to a latency budget with no labels.
+"""A denoiser and a detector, pruned to a latency budget with no labels.
 
     python -m benchmarks.any_model FOLDER [ROW...]
 
 FOLDER keeps each row's figures, so rows can run one at a time, and none is repeated. Without rows, all run.
 """
 
-import copy
 import json
 import sys
 import time
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -24,43 +22,12 @@ from torchvision.ops import box_convert, box_iou
 import prunelab
 from benchmarks.harness import data_folder, print_table
 
-DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
 NOISE, CROP, CROPS = 25 / 255, 48, 2000
 DETECTOR_SIDE, DETECTOR_IMAGES = 384, 200
 
 
-def texts(name: str, columns: str) -> tuple[list[str], prunelab.Data]:
-    """The training texts without their labels, and the test set."""
-    train, test = (
-        prunelab.load_data(next(data_folder().glob(f"text/{name}-{part}.*")), text=columns)
-        for part in ("train", "test")
-    )
-    return [text for row in train.main.store.texts for text in row], test
-
-
 def figures(result: prunelab.PruneResult, before: float, after: float) -> dict:
     return {"original": before, "pruned": after, "speedup": result.speedup, "met": result.budget["met"]}
-
-
-def distilbert(**request: object) -> dict:
-    train, test = texts("sst2", "sentence")
-    result = prunelab.prune(DISTILBERT, train, test=test, **request)
-    return figures(result, 100 * result.original.accuracy, 100 * result.pruned.accuracy)
-
-
-def minilm() -> dict:
-    """The rival is the model without its last layers, at the depths on either side of the budget."""
-    train, test = texts("stsb", "sentence1,sentence2")
-    original = prunelab.load_model(MINILM)
-    result, rivals = prunelab.prune(original, train, test=test, keep="latency=60%"), []
-    for depth in (4, 3):
-        shallow = replace(original, model=copy.deepcopy(original.model))
-        del shallow.model.encoder.layer[depth:]
-        found = prunelab.evaluate(shallow, test, against=original, latency=True)
-        rivals.append(f"{depth} layers: {100 * found.pruned.figures['spearman']:.1f} at {found.speedup:.2f}x")
-    scores = (100 * each.figures["spearman"] for each in (result.original, result.pruned))
-    return figures(result, *scores) | {"rival": "; ".join(rivals)}
 
 
 class Denoiser(nn.Module):
@@ -129,9 +96,6 @@ def detr() -> dict:
 
 
 ROWS = {
-    "distilbert": partial(distilbert, keep="latency=50%"),
-    "distilbert-int8": partial(distilbert, keep="latency=12.5%", precision="int8", steps=500),
-    "minilm": minilm,
     "denoiser": partial(denoiser, keep="latency=50%"),
     "denoiser-500": partial(denoiser, keep="latency=25%", steps=500),
     "detr": detr,
@@ -153,11 +117,10 @@ def main(folder: Path, names: list[str]) -> None:
             f"{f['speedup']:.2f}x",
             f["met"],
             f"{f['seconds']:.0f}",
-            f.get("rival", ""),
         ]
         for name, f in kept.items()
     ]
-    print_table(["Row", "Original", "Pruned", "Speed-up", "Budget met", "Seconds in all", "Rival"], rows)
+    print_table(["Row", "Original", "Pruned", "Speed-up", "Budget met", "Seconds in all"], rows)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from prunelab.targets.onnx_runtime.onnx_file import onnxruntime
 from prunelab.targets.timing import Timing, interleaved
 
 ROOT = Path(__file__).parent.parent
+TOKENS_TIMED = 64
 TIMM = {
     "resnet18": "resnet18.a1_in1k",
     "resnet50": "resnet50.a1_in1k",
@@ -61,8 +62,13 @@ class OnnxFile:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         self._session = onnxruntime.InferenceSession(file, options)
-        shape = self._session.get_inputs()[0].shape[1:]
-        self._inputs = {"input": np.random.RandomState(0).rand(1, *shape).astype(np.float32)}
+        generator, self._inputs = np.random.RandomState(0), {}
+        for port in self._session.get_inputs():
+            if port.type == "tensor(float)":
+                self._inputs[port.name] = generator.rand(1, *port.shape[1:]).astype(np.float32)
+            else:
+                ranges = {"input_ids": (100, 1000), "attention_mask": (1, 2), "token_type_ids": (0, 1)}
+                self._inputs[port.name] = generator.randint(*ranges[port.name], (1, TOKENS_TIMED))
 
     def once(self) -> float:
         started = time.perf_counter()

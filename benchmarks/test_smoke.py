@@ -59,7 +59,11 @@ def tiny(monkeypatch):
     monkeypatch.setattr(plain_loop, "BATCH", 16)
 
 
-@pytest.mark.parametrize("name", [name for name in rows.ROWS if not re.match("resnet56|train-[mc]", name)])
+# The text rows have no tiny models.
+LEFT_OUT = "resnet56|train-[mc]|minilm|distilbert|vocabulary"
+
+
+@pytest.mark.parametrize("name", [name for name in rows.ROWS if not re.match(LEFT_OUT, name)])
 def test_a_row_runs(tiny, tmp_path, name):
     record = running.measure(name, bench.Bench(tmp_path))
     board = Board(rows={name: {0: Record.model_validate_json(record.model_dump_json())}})

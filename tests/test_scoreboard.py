@@ -68,7 +68,9 @@ def test_it_goes_seed_by_seed_and_resumes(scoreboard, tmp_path):
     assert scoreboard() == (0, [])
 
 
-def test_other_code_is_marked_and_another_processor_starts_afresh(scoreboard, tmp_path, monkeypatch, capsys):
+def test_other_code_is_marked_and_another_processor_replaces_only_its_own_rows(
+    scoreboard, tmp_path, monkeypatch, capsys
+):
     scoreboard("--seeds", "0")
     monkeypatch.setattr(running, "code_digest", lambda: "changed")
     assert scoreboard("--seeds", "0") == (0, [])
@@ -79,7 +81,10 @@ def test_other_code_is_marked_and_another_processor_starts_afresh(scoreboard, tm
 
     monkeypatch.setattr(running, "machine", lambda: "another")
     assert scoreboard("long") == (0, [("long", 0)])
-    assert "| Quick |  | Not measured |" in between(tmp_path / "README.md", "scoreboard")
+    table = between(tmp_path / "README.md", "scoreboard")
+    assert ("| Quick (A) | 92.0 |" in table, "| Long (B) | 92.0 |" in table, "; (B) another." in table) == (True,) * 3
+    assert scoreboard("quick", "--seeds", "1") == (0, [("quick", 1)])
+    assert "| Quick | 92.0 | 91.0 at 2.00x |" in between(tmp_path / "README.md", "scoreboard")
 
 
 def test_validation_writes_no_page_and_is_not_taken_for_the_test(scoreboard, tmp_path, capsys):
@@ -110,8 +115,10 @@ def test_a_row_that_fails_stops_no_other(scoreboard):
 )
 def test_which_rows_got_worse(score, speedup, machine, is_worse):
     def board(machine, *contests):
-        records = [Record(contest=each, minutes=1, commit="", code="", finished=0) for each in contests]
-        return Board(machine=machine, rows={"row": dict(enumerate(records))})
+        records = [
+            Record(contest=each, minutes=1, commit="", code="", machine=machine, finished=0) for each in contests
+        ]
+        return Board(rows={"row": dict(enumerate(records))})
 
     # The second seed has no committed figure, and so does not count.
     now = board(machine, made_up(score, speedup), made_up(0))

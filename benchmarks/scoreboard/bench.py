@@ -34,6 +34,9 @@ class Scored:
     def called(self, label: str) -> "Scored":
         return replace(self, entry=self.entry.model_copy(update={"label": label}))
 
+    def with_size(self) -> "Scored":
+        return replace(self, entry=self.entry.model_copy(update={"megabytes": self.file.stat().st_size / 1e6}))
+
 
 @dataclass(frozen=True)
 class Bench:
@@ -44,7 +47,13 @@ class Bench:
     validation: bool = False
 
     def data(self, name: str) -> prunelab.Data:
-        data = prunelab.load_data(data_folder() / name)
+        return self._with_test(prunelab.load_data(data_folder() / name))
+
+    def texts(self, name: str, columns: str) -> prunelab.Data:
+        train, test = (next(data_folder().glob(f"text/{name}-{part}.*")) for part in ("train", "test"))
+        return self._with_test(prunelab.load_data(train, test=test, text=columns))
+
+    def _with_test(self, data: prunelab.Data) -> prunelab.Data:
         if not self.validation:
             return data
         rest, held = hold_out(data.main, min(len(data.main) // 5, MOST_HELD_OUT), seed=0)
@@ -104,14 +113,15 @@ class Work:
         """It is exported afresh, so that it gains whatever the export has gained."""
         return self.exported("original", "The original", self.model)
 
-    def ours(self, command: Callable = prunelab.prune, **request: object) -> Scored:
+    def ours(self, command: Callable = prunelab.prune, then: Callable | None = None, **request: object) -> Scored:
+        """`then` makes the artifact that is scored from the command's."""
         started = time.perf_counter()
         result = command(self.model, self.data, seed=self.seed, limit=TESTED_BY_PRUNELAB, **request)
         minutes = (time.perf_counter() - started) / 60
         name = f"ours-{hashlib.sha256(repr(request).encode()).hexdigest()[:8]}-{self.seed}"
         # Its manifest says what was cut and why, for whoever looks into a row.
         result.save(self.folder / name, force=True)
-        return self.exported(name, "prunelab", result.artifact, minutes=minutes)
+        return self.exported(name, "prunelab", then(result.artifact) if then else result.artifact, minutes=minutes)
 
     def rival(self, name: str, make: Callable[[Path], Entry]) -> Scored:
         """The kept rival of this name. If there is none, `make` writes the file that it is given, and scores it."""
@@ -133,6 +143,8 @@ def speedups(original: Scored, *others: Scored) -> tuple[list[Entry], bool]:
     return entries, any(timing.busy for timing in timings)
 
 
-def contest(original: Scored, ours: Scored, *rivals: Scored) -> Contest:
+def contest(original: Scored, ours: Scored, *rivals: Scored, sized: bool = False) -> Contest:
+    if sized:
+        original, ours, *rivals = (each.with_size() for each in (original, ours, *rivals))
     (timed, *others), busy = speedups(original, ours, *rivals)
     return Contest(original=original.entry, ours=timed, rivals=others, busy=busy)

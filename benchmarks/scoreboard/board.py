@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from string import ascii_uppercase
 
 from pydantic import BaseModel
 
@@ -21,6 +22,7 @@ class Entry(BaseModel, frozen=True):
     minutes: float = 0.0
     speedup: float | None = None
     choice: str = ""
+    megabytes: float | None = None
 
 
 class Contest(BaseModel, frozen=True):
@@ -44,17 +46,18 @@ class Record(BaseModel, frozen=True):
     minutes: float
     commit: str
     code: str
+    machine: str
     finished: float
 
 
 class Board(BaseModel):
-    """The records of one machine, by row and seed."""
+    """The records by row and seed. All of one row's are from one machine."""
 
-    machine: str = ""
     rows: dict[str, dict[int, Record]] = {}
 
     def add(self, row: str, seed: int, record: Record) -> None:
-        self.rows[row] = dict(sorted((self.rows.get(row, {}) | {seed: record}).items()))
+        kept = {number: each for number, each in self.rows.get(row, {}).items() if each.machine == record.machine}
+        self.rows[row] = dict(sorted((kept | {seed: record}).items()))
 
     @property
     def records(self) -> list[Record]:
@@ -75,6 +78,8 @@ class Row:
 def summary(rows: Mapping[str, Row], board: Board) -> str:
     """Return the README's table: each row's means over its seeds, beside its target."""
     newest = max(board.records, key=lambda record: record.finished, default=None)
+    machines = list(dict.fromkeys(record.machine for name in rows for record in board.rows.get(name, {}).values()))
+    marks = dict(zip(machines, ascii_uppercase, strict=False)) if len(machines) > 1 else {}
     lines, has_older = [], False
     for name, row in rows.items():
         records = list(board.rows.get(name, {}).values())
@@ -84,15 +89,17 @@ def summary(rows: Mapping[str, Row], board: Board) -> str:
         is_older = any(record.code != newest.code for record in records)
         has_older |= is_older
         contests = [record.contest for record in records]
-        original = f"{fmean(each.original.score for each in contests):.1f}" if contests[0].original else ""
+        original = _mean([each.original for each in contests]) if contests[0].original else ""
         ours = _mean([each.ours for each in contests]) + " †" * is_older
         rivals = _by_label([rival for each in contests for rival in each.rivals])
         theirs = "<br>".join(f"{label}: {_mean(entries)}" for label, entries in rivals.items())
         met = f"{sum(map(row.meets, contests))} of {len(contests)}"
-        lines.append([row.title, original, ours, theirs, row.target, met])
+        title = row.title + (f" ({marks[records[0].machine]})" if marks else "")
+        lines.append([title, original, ours, theirs, row.target, met])
     parts = [table_of(["Work", "Original", "prunelab", "Rivals", "Target", "Seeds that meet it"], lines)]
     if newest:
-        parts.append(f"Measured on {board.machine}." + " † is from earlier code than the rest." * has_older)
+        places = "; ".join(f"({mark}) {machine}" for machine, mark in marks.items()) or machines[0]
+        parts.append(f"Measured on {places}." + " † is from earlier code than the rest." * has_older)
     return "\n\n".join(parts)
 
 
@@ -126,7 +133,7 @@ def regressions(board: Board, committed: Board) -> list[str]:
             continue
         before, now = ([records[seed].contest.ours for seed in shared] for records in (earlier, seeds))
         is_worse = _score(now) < _score(before) - POINTS_OF_NOISE
-        if board.machine == committed.machine and _speedup(now) and _speedup(before):
+        if seeds[shared[0]].machine == earlier[shared[0]].machine and _speedup(now) and _speedup(before):
             is_worse |= _speedup(now) < (1 - SHARE_OF_NOISE) * _speedup(before)
         if is_worse:
             found.append(f"{name} got worse: from {_mean(before)} to {_mean(now)}.")
@@ -147,4 +154,5 @@ def _speedup(entries: Sequence[Entry]) -> float | None:
 
 def _mean(entries: Sequence[Entry]) -> str:
     speedup = _speedup(entries)
-    return f"{_score(entries):.1f}" + (f" at {speedup:.2f}x" if speedup else "")
+    size = f", {fmean(each.megabytes for each in entries):.1f} MB" if entries[0].megabytes else ""
+    return f"{_score(entries):.1f}" + (f" at {speedup:.2f}x" if speedup else "") + size

@@ -1,17 +1,23 @@
 """What users do instead. Each rival makes its choices on validation data, and is made once."""
 
 import copy
+import shutil
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
+from huggingface_hub import hf_hub_download
 from torch import nn
+from torchvision.transforms import Normalize
 
 import prunelab
-from benchmarks import plain_int8, plain_loop
+from benchmarks import plain_int8, plain_loop, usual_export
 from benchmarks import torch_pruning_peer as peer
 from benchmarks.scoreboard.bench import Scored, Work
 from benchmarks.scoreboard.board import Entry
+from benchmarks.scoreboard.texts import TextWork, texts_of, unit, vectors
 from prunelab.structure.cost import measure_cost
 from prunelab.targets.deployed import Unscaled
 
@@ -41,6 +47,51 @@ def dynamic_int8(work: Work, floats: Scored) -> Scored:
         return Entry(label="Dynamic int8", score=work.accuracy(file), choice=choice)
 
     return work.rival(f"{floats.file.stem}-dynamic-int8", make)
+
+
+def usual_transformer(work: Work, floats: Scored, published: str | None = None) -> tuple[Scored, Scored]:
+    """The best that the usual tools make of a transformer, in dynamic int8 and in floats.
+
+    `published` is a repository with its ONNX file. `floats` is prunelab's export, which only judges the setups.
+    """
+    model, val = work.model.model, work.splits().val.limited(INT8_SAMPLES, seed=0)
+    if isinstance(work, TextWork):
+        model, texts = getattr(model, "encoder", model), [each[0] for each in texts_of(val)]
+        inputs = dict(work.model.preprocessing.encoded(texts[:2]).kwargs)
+        sizes = "bert", model.config.num_attention_heads, model.config.hidden_size
+    else:
+        images = Unscaled(work.feed(val)).spread(INT8_SAMPLES)
+        sizes, inputs = ("vit", model.blocks[0].attn.num_heads, model.embed_dim), {"input": images[:2]}
+        model = nn.Sequential(Normalize(work.model.preprocessing.mean, work.model.preprocessing.std), model)
+
+    def outputs(file: Path) -> np.ndarray:
+        if not isinstance(work, TextWork):
+            return plain_int8.scores(file, images).numpy()
+        found = vectors(file, work.model.preprocessing, texts)
+        return found if work.model.classes else unit(found)
+
+    @cache
+    def graphs() -> list[Path]:
+        files = [usual_export.traced(model, inputs, work.folder / "traced.onnx")]
+        if published:
+            files.append(
+                Path(shutil.copy(hf_hub_download(published, "onnx/model.onnx"), work.folder / "published.onnx"))
+            )
+        return usual_export.with_optimised(files, *sizes)
+
+    def in_int8(file: Path) -> Entry:
+        expected = outputs(floats.file)
+        choice = usual_export.best_dynamic(
+            graphs(), file, lambda each: float(np.square(outputs(each) - expected).sum())
+        )
+        return Entry(label="The usual dynamic int8", score=work.accuracy(file), choice=choice)
+
+    def in_floats(file: Path) -> Entry:
+        best = usual_export.fastest(graphs())
+        shutil.copy(best, file)
+        return Entry(label="The usual float file", score=work.accuracy(file), choice=best.stem.replace("-", " and "))
+
+    return work.rival("usual-int8", in_int8), work.rival("usual-float", in_floats)
 
 
 def at_side(work: Work, side: int) -> Work:

@@ -7,8 +7,9 @@ from functools import partial
 import prunelab
 from benchmarks.harness import open_model
 from benchmarks.scoreboard import rivals
-from benchmarks.scoreboard.bench import Bench, contest, speedups
+from benchmarks.scoreboard.bench import Bench, Scored, Work, contest, speedups
 from benchmarks.scoreboard.board import Contest, Row
+from benchmarks.scoreboard.texts import TextWork
 
 CIFAR, IMAGENET, FLOWERS = "cifar-10-batches-bin", "imagenet-sample", "flowers"
 # This side leaves about 73% of the work at 224 pixels, which is near each ImageNet row's budget.
@@ -18,6 +19,13 @@ GAIN_OVER_INT8 = 1.35
 FEW_PHOTOS, FEW_PHOTOS_SIDE, FEW_PHOTOS_EPOCHS = 1000, 128, 5
 FLOWERS_SIDE, FLOWERS_EPOCHS, FLOWERS_TIME = 192, 3, "15m"
 MOBILE_SIDE, MOBILE_EPOCHS = 128, 5
+STSB, SST2 = ("stsb", "sentence1,sentence2"), ("sst2", "sentence")
+# Each with its data, and the repository of its published ONNX file.
+ENCODERS = {
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", STSB, "Xenova/all-MiniLM-L6-v2"),
+    "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", SST2, None),
+    "multilingual": ("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", STSB, None),
+}
 
 
 def cifar_untrained(bench: Bench) -> Contest:
@@ -87,6 +95,76 @@ def flowers(bench: Bench) -> Contest:
     return contest(original, ours, rivals.static_int8(work, original), smaller.called(label))
 
 
+def _transformer(bench: Bench, name: str) -> Work:
+    if name not in ENCODERS:
+        return bench.published(name, bench.data(IMAGENET))
+    repository, data, _ = ENCODERS[name]
+    return TextWork(**vars(bench.work(name, prunelab.load_model(f"hf:{repository}"), bench.texts(*data))))
+
+
+def _with_rivals(bench: Bench, name: str) -> tuple[Work, Scored, Scored, Scored]:
+    work = _transformer(bench, name)
+    original = work.original()
+    return work, original, *rivals.usual_transformer(work, original, ENCODERS.get(name, [None])[-1])
+
+
+def int8_alone(bench: Bench, name: str) -> Contest:
+    work, original, dynamic, floats = _with_rivals(bench, name)
+    return contest(original, work.ours(precision="int8"), dynamic, floats, sized=True)
+
+
+def beyond_int8(bench: Bench, name: str, gain: float, time: str) -> Contest:
+    """The budget follows from the rival's time on this processor."""
+    work, original, dynamic, _ = _with_rivals(bench, name)
+    (timed,), _ = speedups(original, dynamic)
+    percent = math.floor(1000 / (gain * timed.speedup)) / 10
+    return contest(original, work.ours(keep=f"latency={percent}%", precision="int8", time=time), dynamic, sized=True)
+
+
+def stock(bench: Bench, name: str) -> Contest:
+    """What is scored and timed is an export of the folder that the model's own library has loaded."""
+    work = _transformer(bench, name)
+
+    def through_its_library(model: prunelab.Artifact) -> prunelab.Artifact:
+        prunelab.export(model, work.folder / "stock", format="transformers", force=True)
+        return prunelab.load_model(f"hf:{work.folder / 'stock'}")
+
+    original, ours = work.original(), work.ours(then=through_its_library, keep="flops=50%", stock=True)
+    return contest(original, ours, work.ours(keep="flops=50%").called("The free cut"))
+
+
+def vocabulary(bench: Bench) -> Contest:
+    work = _transformer(bench, "multilingual")
+    return contest(work.original(), work.ours(options={"vocabulary": True}), sized=True)
+
+
+def _int8_row(title: str, name: str) -> Row:
+    def meets(found: Contest) -> bool:
+        ours, rival = found.ours, found.rivals[0]
+        return ours.speedup >= rival.speedup and ours.megabytes <= 1.05 * rival.megabytes and ours.score >= rival.score
+
+    target = "No slower than the usual int8, at most 5% larger, and no less accurate"
+    return Row(f"{title}, `--precision int8`", partial(int8_alone, name=name), target, meets)
+
+
+def _beyond_int8_row(title: str, name: str, gain: float, points: float, time: str) -> Row:
+    return Row(
+        f"{title}, int8 with a latency budget, `--time {time}`",
+        partial(beyond_int8, name=name, gain=gain, time=time),
+        f"{gain:g}x faster than the usual int8, within {points:g} point{'s' * (points != 1)}",
+        lambda found: found.drop <= points and found.ours.speedup >= gain * found.rivals[0].speedup,
+    )
+
+
+def _stock_row(title: str, name: str) -> Row:
+    return Row(
+        f"{title}, `flops=50%`, `--stock`",
+        partial(stock, name=name),
+        "Within 0.5 points of the free cut",
+        lambda found: found.ours.score >= found.rivals[0].score - 0.5,
+    )
+
+
 def _reaches(found: Contest, score: float, speedup: float = 0, minutes: float = math.inf) -> bool:
     return found.ours.score >= score and found.ours.speedup >= speedup and found.ours.minutes <= minutes
 
@@ -100,7 +178,7 @@ def _tuning_row(title: str, name: str) -> Row:
     )
 
 
-# The quickest rows have three seeds, as far as the whole then takes under 90 minutes on two cores.
+# The quickest rows have three seeds.
 ROWS = {
     "resnet32-untrained": Row(
         "ResNet-32, CIFAR-10, `flops=50%`, `--steps 0`",
@@ -148,4 +226,17 @@ ROWS = {
     "train-mobilenetv2": _tuning_row("MobileNetV2", "mobilenetv2"),
     "train-mobilenetv3": _tuning_row("MobileNetV3-Small", "mobilenetv3"),
     "train-convnext": _tuning_row("ConvNeXt-Atto", "convnext"),
+    "minilm-int8": _int8_row("MiniLM-L6, STS-B", "minilm"),
+    "distilbert-int8": _int8_row("DistilBERT, SST-2", "distilbert"),
+    "deit-int8": _int8_row("DeiT-Tiny, ImageNet sample", "deit"),
+    "minilm": _beyond_int8_row("MiniLM-L6, STS-B", "minilm", gain=1.7, points=1, time="10m"),
+    "distilbert": _beyond_int8_row("DistilBERT, SST-2", "distilbert", gain=3, points=1.5, time="15m"),
+    "minilm-stock": _stock_row("MiniLM-L6, STS-B", "minilm"),
+    "distilbert-stock": _stock_row("DistilBERT, SST-2", "distilbert"),
+    "vocabulary": Row(
+        "Multilingual MiniLM-L12, STS-B, `--set vocabulary=true`",
+        vocabulary,
+        "A third of the size, within 0.3 points",
+        lambda found: found.drop <= 0.3 and 3 * found.ours.megabytes <= found.original.megabytes,
+    ),
 }

@@ -59,7 +59,7 @@ def measure(name: str, bench: Bench) -> Record:
     commit, code, started = git("rev-parse", "--short", "HEAD"), code_digest(), time.perf_counter()
     contest = ROWS[name].run(bench)
     minutes = (time.perf_counter() - started) / 60
-    return Record(contest=contest, minutes=minutes, commit=commit, code=code, finished=time.time())
+    return Record(contest=contest, minutes=minutes, commit=commit, code=code, machine=machine(), finished=time.time())
 
 
 def measure_apart(name: str, bench: Bench) -> Record:
@@ -77,18 +77,17 @@ def with_kept_records(board: Board, folder: Path) -> Board:
     for name in ROWS:
         for file in record_file(folder, name, 0).parent.glob("[0-9]*.json"):
             record, seed = Record.model_validate_json(file.read_text()), int(file.stem)
-            known = board.rows.get(name, {}).get(seed)
-            if known is None or known.finished < record.finished:
+            others = [
+                each for n, each in board.rows.get(name, {}).items() if n == seed or each.machine != record.machine
+            ]
+            if all(each.finished < record.finished for each in others):
                 board.add(name, seed, record)
     return board
 
 
 def publish(folder: Path) -> Board:
-    """Write the figures and the pages' tables. Rows that were not run keep their figures from the same machine."""
-    published = Board.model_validate_json((ROOT / FIGURES).read_text())
-    board = with_kept_records(published if published.machine == machine() else Board(machine=machine()), folder)
-    if not board.records:
-        board = published
+    """Write the figures and the pages' tables. Rows that were not run keep their figures."""
+    board = with_kept_records(Board.model_validate_json((ROOT / FIGURES).read_text()), folder)
     board.rows = {name: board.rows[name] for name in ROWS if name in board.rows}
     write_text(ROOT / FIGURES, board.model_dump_json(indent=1) + "\n")
     write_between(ROOT / "README.md", "scoreboard", f"\n\n{summary(ROWS, board)}\n\n")
@@ -129,11 +128,11 @@ def main(words: Sequence[str] | None = None) -> int:
             continue
         file.parent.mkdir(parents=True, exist_ok=True)
         write_text(file, record.model_dump_json())
-        print(summary({name: ROWS[name]}, Board(machine=machine(), rows={name: {seed: record}})), flush=True)
+        print(summary({name: ROWS[name]}, Board(rows={name: {seed: record}})), flush=True)
         if not asked.validation:
             publish(folder)
     if asked.validation:
-        report(with_kept_records(Board(machine=machine()), folder), committed=None)
+        report(with_kept_records(Board(), folder), committed=None)
     else:
         report(publish(folder), Board.model_validate_json(git("show", f"HEAD:{FIGURES}") or "{}"))
     print(*failed, sep="\n")
