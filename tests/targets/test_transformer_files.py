@@ -68,6 +68,17 @@ def test_the_last_layer_computes_the_tokens_that_are_read_and_no_norm_is_fused(n
     assert not {"SkipLayerNormalization", "IsNaN"} & executed(tmp_path / "a.onnx").keys()
 
 
+@pytest.mark.slow
+def test_a_latency_budget_times_the_last_layers_mlp_on_one_token(simulated, monkeypatch):
+    monkeypatch.setattr(simulated, "drops_unread_tokens", True)
+    timed, time_layers = [], simulated.time_layers
+    monkeypatch.setattr(simulated, "time_layers", lambda *given: timed.extend(given[1]) or time_layers(*given))
+    model = encoder("BertForSequenceClassification", intermediate_size=80)
+    prunelab.prune(model, batches_for(model), keep="latency=90%", options={"low_rank": False})
+    assert len({each.size for each in timed if (each.inputs, each.outputs) == (32, 80)} - {(1,)}) == 1
+    assert LayerShape(inputs=32, outputs=80, size=(1,), activation="gelu") in timed
+
+
 def test_a_linear_layer_on_tokens_of_a_known_count_is_timed_in_integers():
     (model,) = layer_models([LayerShape(inputs=32, outputs=32, size=(8,))], integer=True, batch=1)
     assert "MatMulIntegerToFloat" in {kind for _, kind in node_seconds(model, 1)[0]}

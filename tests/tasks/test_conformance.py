@@ -58,7 +58,8 @@ def test_auto_is_far_nearer_than_a_cut_by_magnitude_and_says_how_near(task):
     )
     before, after = model(images[160:]), result.model(images[160:])
     found = json.loads(json.dumps(result.to_dict(), allow_nan=False))
-    by_channel = (after - before).square().mean((0, 2, 3)) / before.var(0).mean((1, 2))
+    variances = before.var(0).mean((1, 2))
+    by_channel = (after - before).square().mean((0, 2, 3)) / (variances.mean() if task == "embed" else variances)
     assert found["fidelity"] == {"output": pytest.approx(by_channel.mean().sqrt().item(), rel=1e-3)}
     assert (found["task"], found["pruned"]["accuracy"], found["delta_accuracy_pp"]) == (task, None, None)
     metrics = [-each(images).abs().mean().item() for each in (model, result.model)]

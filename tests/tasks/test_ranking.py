@@ -1,10 +1,13 @@
 """The figures for search, against scikit-learn and SciPy."""
 
+import copy
+
 import pytest
 import torch
 from scipy.stats import kendalltau
 from sklearn.neighbors import NearestNeighbors
 
+import prunelab
 from prunelab import Batch
 from prunelab.api.summary import index_advice
 from prunelab.tasks import Embed, Match
@@ -74,3 +77,12 @@ def test_rank_agreement_is_kendalls_within_each_query():
     assert agreement(queries, new, old) == pytest.approx((1 + sum(taus) / 3) / 2)
     assert agreement(torch.arange(60), new, old) == pytest.approx((1 + kendalltau(new, old).statistic) / 2)
     assert agreement(queries, new, old, separator=8) is None
+
+
+def test_a_dead_channel_does_not_decide_an_embeddings_error():
+    inputs, original = torch.randn(200, 8), torch.nn.Linear(8, 16)
+    original.weight.data[0] = original.bias.data[0] = 1e-20
+    changed = copy.deepcopy(original)
+    changed.bias.data[0] = 0.01
+    error = prunelab.evaluate(changed, inputs, against=original, task="embed").fidelity["output"]
+    assert error == pytest.approx(0.01 / original(inputs).var(0).sum().sqrt().item(), rel=0.1)

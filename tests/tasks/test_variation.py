@@ -108,8 +108,9 @@ def test_a_model_that_masks_its_outputs_is_pruned_and_honestly_measured(task, fi
     result = prunelab.prune(model, inputs, test=inputs, keep="params=50%", task=task, steps=3)
     after, before = (each(inputs).detach() for each in (result.model, model))
     free = before > -1e8
-    errors = [(after - before)[free[:, c], c].square() / before[free[:, c], c].var() for c in range(4)]
-    assert result.fidelity["output"] == pytest.approx(torch.cat(errors).mean().sqrt().item(), rel=1e-3)
+    variances = torch.stack([before[free[:, c], c].var() for c in range(4)])
+    errors = (after - before).square() / (variances.mean() if task == "embed" else variances)
+    assert result.fidelity["output"] == pytest.approx(errors[free].mean().sqrt().item(), rel=1e-3)
     assert (result.fidelity["output"] < 0.3, result.collapsed) == (True, False)
 
 

@@ -95,7 +95,7 @@ def evaluate(model: ModelLike, data: DataLike, options: Options) -> Measurement 
 
 def _file_beside_original(path: Path, runtime: type[Target], data: DataLike, options: Options) -> Comparison:
     if options.against is None:
-        raise PrunelabError(f"{path} does not say how its inputs are prepared. Name its original with `--against`.")
+        raise PrunelabError(f"{path} is an exported file. Name its original with `--against`, for its inputs' form.")
     if options.baselines:
         raise PrunelabError("`--baselines` needs the artifact, for its training data and its flash.")
     target, seed, limit = runtime(options.timing), options.seed, options.limit

@@ -22,7 +22,7 @@ from prunelab.structure.modules.tensors import sharing_copy
 from prunelab.support.console import note
 from prunelab.support.errors import PrunelabError, explained
 
-OPTION = "`--set vocabulary=true`"
+OPTION = "The option vocabulary"
 CHECKED_TEXTS = 8
 
 

@@ -28,7 +28,7 @@ def evaluate(
 
     task, is_file = keywords.get("task"), runtime_of(model) is not None
     if is_file and against is None:
-        raise PrunelabError(f"{model} does not say how its inputs are prepared. Name its original with `--against`.")
+        raise PrunelabError(f"{model} is an exported file. Name its original with `--against`, for its inputs' form.")
     dataset = splits.read(data, common.seed, *filter(None, [against, None if is_file else model]), labels_optional=True)
     if against is not None and (is_file or is_artifact(Path(model))) and against_weights is None:
         # An artifact or a file has its own weights, so --weights can only mean the original's.

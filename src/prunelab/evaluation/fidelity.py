@@ -40,7 +40,7 @@ def nearness(model: nn.Module, original: nn.Module, feed: Feed, task: Task, own:
 
     `own` has the same texts for a model with another tokeniser.
     """
-    errors: dict[str, RelativeError] = defaultdict(RelativeError)
+    errors: dict[str, RelativeError] = defaultdict(lambda: RelativeError(by_channel=not isinstance(task, Embed)))
     changed: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
     likeness = Tally(task, of_likeness=True)
     own_batches = own.batches() if own else None

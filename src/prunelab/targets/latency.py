@@ -7,13 +7,16 @@ from functools import cached_property
 from itertools import chain
 
 import numpy as np
+import torch
+from torch.fx import Node
 
 from prunelab.structure.channels.cost_model import Remainder
 from prunelab.structure.channels.layer_rules import loses_whole_groups
 from prunelab.structure.cost import LayerShape
-from prunelab.structure.graph.linear_ops import find_linear_ops
+from prunelab.structure.graph.capturing import operation, shape_of
+from prunelab.structure.graph.linear_ops import LinearOp, find_linear_ops
 from prunelab.targets.deployed import Deployed
-from prunelab.targets.target import PlanSpace, Resource, TimedTarget
+from prunelab.targets.target import PlanSpace, Resource, Target, TimedTarget
 from prunelab.targets.timing import Timed, interleaved
 
 # A plan's time, as the sum of its layers' measured times.
@@ -24,6 +27,7 @@ from prunelab.targets.timing import Timed, interleaved
 
 # Two factors take at least this share of the layer's time more than their FLOPs say.
 LEAST_SPLIT_OVERHEAD = 0.03
+BY_TOKEN = {"linear", "layer_norm", "dropout"}
 
 
 class LatencyTable:
@@ -31,10 +35,11 @@ class LatencyTable:
         self._costs, deps = space.costs, space.costs.map.deps
         self._ops = find_linear_ops(deps.graph)
         self._widths, self._terms = space.costs.widths_of(self._ops), space.costs.terms_of(self._ops)
+        space = with_unread_tokens(space, target)
         reach, most = space.reach(), min(space.most_widths, target.most_widths)
         axes, grids = layer_grids(replace(space, reach=lambda: reach, most_widths=most))
         in_int8 = [op.name in space.integer for op in self._ops]
-        shapes = [LayerShape.of(op) for op in self._ops]
+        shapes = [_shape_as_run(op, space) for op in self._ops]
         # A layer that a plan may shrink or split is also timed on a quarter of its positions, or as two factors.
         shrinks, splits = (np.atleast_2d(each)[:, self._terms].min(0) < 1 for each in (reach.positions, reach.factored))
         quarters = [shape.quartered() if may else shape for shape, may in zip(shapes, shrinks, strict=True)]
@@ -95,7 +100,7 @@ def layer_grids(space: PlanSpace) -> tuple[list[tuple[list[int], list[int]]], li
     inputs, outputs = space.costs.widths_of(ops)(space.reach())
     axes, grids = [], []
     for number, op in enumerate(ops):
-        shape, seen = LayerShape.of(op), inputs[:, number] > 0
+        shape, seen = _shape_as_run(op, space), inputs[:, number] > 0
         whole = op.groups > 1 and loses_whole_groups(op.groups, deps.ids(op.source, 1))
         # The two widths of a depthwise layer, or of one that reads what it adds to, move together.
         tied = np.array_equal(inputs[seen, number] * shape.outputs, outputs[seen, number] * shape.inputs)
@@ -106,6 +111,21 @@ def layer_grids(space: PlanSpace) -> tuple[list[tuple[list[int], list[int]]], li
             [[shape.with_widths(i, i * o // shape.inputs if tied else o, whole) for o in columns] for i in rows]
         )
     return axes, grids
+
+
+def with_unread_tokens(space: PlanSpace, target: Target) -> PlanSpace:
+    """Add the operations that the target's export runs on the first token alone, as a head reads no other."""
+    found: set[Node] = set()
+    for node in reversed(space.costs.map.deps.graph.nodes) if target.drops_unread_tokens else ():
+        is_by_token = operation(node) in BY_TOKEN or torch.Tag.pointwise in getattr(node.target, "tags", ())
+        readers = [each for each in node.users if operation(each) != "select" or each.args[1:] != (1, 0)]
+        if is_by_token and len(shape_of(node)) == 3 and found.issuperset(readers):
+            found.add(node)
+    return replace(space, on_one_token=found)
+
+
+def _shape_as_run(op: LinearOp, space: PlanSpace) -> LayerShape:
+    return replace(LayerShape.of(op), size=(1,)) if op.node in space.on_one_token else LayerShape.of(op)
 
 
 def _half_flops_factors(shape: LayerShape) -> tuple[LayerShape, ...]:

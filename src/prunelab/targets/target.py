@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 from torch import nn
+from torch.fx import Node
 
 from prunelab.artifact import Manifest
 from prunelab.artifact.quantization import NumberFormat
@@ -30,6 +31,7 @@ class Target(ABC):
         fully_integer: Whether it has no floats at all, so that every tensor needs a scale.
         dynamic_scales: Whether a Linear layer in int8 can take its input's scale as it runs, if that is asked for.
         integer_tables: Whether its files hold embedding tables in int8.
+        drops_unread_tokens: Whether its export computes only the first token where no other is read.
         precisions: The number formats that it runs. The first is the default.
         resources: For each kind of budget that it measures, such as "latency" or "flash", the class that does so.
         timing: The batch size and threads to run with, and how long to time for.
@@ -41,6 +43,7 @@ class Target(ABC):
     fully_integer: ClassVar[bool] = False
     dynamic_scales: ClassVar[bool] = False
     integer_tables: ClassVar[bool] = False
+    drops_unread_tokens: ClassVar[bool] = False
     precisions: ClassVar[tuple[NumberFormat, ...]] = (NumberFormat.FLOAT32, NumberFormat.INT8)
     resources: ClassVar[Mapping[str, type["Resource"]]]
 
@@ -161,12 +164,14 @@ class PlanSpace:
         reach: Returns a batch of plans that between them give every layer each width that it can have.
         integer: The names of the weights whose layers compute in integers.
         most_widths: The most widths to measure along each axis of a layer.
+        on_one_token: The operations that the export runs on one token, and the model on all.
     """
 
     costs: CostModel
     reach: Callable[[], Remainder]
     integer: Collection[str]
     most_widths: int = 12
+    on_one_token: Collection[Node] = ()
 
 
 class Resource(ABC):

@@ -87,10 +87,12 @@ def for_shape(variances: Tensor, shape: torch.Size) -> Tensor:
 class RelativeError:
     """The root mean square of an error, with each entry's in units of its channel's deviation.
 
-    It takes one batch at a time. The first ones are held back, since the deviations are measured on them.
+    It takes one batch at a time. The first ones are held back, since the deviations are measured on them. An
+    embedding's channels all have one unit, and some hardly vary, so without `by_channel` they share one variance.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, by_channel: bool = True) -> None:
+        self._by_channel = by_channel
         self._waiting: list[tuple[Tensor, Tensor, Tensor]] = []
         self._variances: Tensor | None = None
         self._values = self._inputs = self._count = 0
@@ -112,6 +114,7 @@ class RelativeError:
         if self._variances is None:
             _, expected, real = zip(*self._waiting, strict=True)
             self._variances = channel_variances(_joined(expected), _joined(real))
+            self._variances = self._variances if self._by_channel else self._variances.mean()
         for found, aim, counted in self._waiting:
             errors = (found - aim).square() / for_shape(self._variances, aim.shape)
             self._total += float(errors[counted].sum())

@@ -24,7 +24,7 @@ from prunelab.targets.timing import LatencyOptions, Stopwatch, Timed
 
 class OnnxRuntime(ProbeableTarget):
     name, format, runtime = "onnxruntime", "onnx", "ONNX Runtime, CPU"
-    integer_kernels = dynamic_scales = integer_tables = True
+    integer_kernels = dynamic_scales = integer_tables = drops_unread_tokens = True
     device_code: ClassVar[ModuleType] = on_device
     resources = {"latency": Latency}  # noqa: RUF012
 

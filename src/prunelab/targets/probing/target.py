@@ -162,6 +162,7 @@ def device_of(file: Path, runtimes: dict[str, type[Target]]) -> type[Device]:
         raise PrunelabError(f"{file} is for another runtime, {timings.kit.target}, for which there is no probe.")
     own = {"name": local.name, "format": local.format, "runtime": f"{local.runtime}, as predicted for {timings.device}"}
     own |= {"precisions": (timings.kit.precision,), "local": local, "timings": timings, "file": file}  # type: ignore[dict-item]
+    own |= {key: getattr(local, key) for key in ("dynamic_scales", "integer_tables")}
     return type(Device.__name__, (Device,), own)
 
 
