@@ -54,6 +54,7 @@ nav:
       - Your own images: guides/photos.md
       - A text model: guides/text.md
       - A model of your own: guides/own-model.md
+      - Without prunelab: guides/without-prunelab.md
       - From captures to C: guides/packets.md
       - A phone: guides/phone.md
       - A Raspberry Pi: guides/raspberry-pi.md

@@ -51,8 +51,9 @@ def machine() -> str:
     """The processor, with those of its instructions that decide how fast int8 and training are, and the threads."""
     facts = torch.cpu.get_capabilities()
     names = {"avx2": "AVX2", "avx512_f": "AVX-512", "avx512_vnni": "VNNI", "avx512_bf16": "bfloat16", "amx_tile": "AMX"}
+    threads = torch.get_num_threads()
     instructions = ", ".join(title for name, title in names.items() if facts.get(name))
-    return f"{facts['cpu_name']} ({instructions or facts['architecture']}), {torch.get_num_threads()} threads"
+    return f"{facts['cpu_name']} ({instructions or facts['architecture']}), {threads} thread{'s' * (threads > 1)}"
 
 
 class OnnxFile:

@@ -134,6 +134,19 @@ def test_photos(follow, monkeypatch):
 
 
 @pytest.mark.slow
+def test_without_prunelab(follow):
+    Path("texts.txt").write_text("\n".join(reviews()[0]))
+    review_model(Path("bert"))
+    names = follow("docs/guides/without-prunelab.md", [("hf:NAME", "hf:bert")])
+    inputs = dict(names["tokenizer"](["good a b", "dull c d"], return_tensors="pt"))
+    assert (
+        names["model"](**inputs).logits.argmax(1).tolist()
+        == names["module"](**inputs)["logits"].argmax(1).tolist()
+        == [1, 0]
+    )
+
+
+@pytest.mark.slow
 def test_text(follow, simulated):
     texts, labels = reviews()
     Path("texts.txt").write_text("\n".join(texts[:300]))

@@ -12,7 +12,7 @@ import prunelab
 from benchmarks import plain_int8
 from benchmarks.harness import data_folder, open_model, time_files
 from benchmarks.scoreboard.board import Contest, Entry
-from prunelab.data import Feed, Preprocessing, Samples, SplitRecord, Splits, split
+from prunelab.data import Feed, Preprocessing, Samples, SplitRecord, Splits, TableOptions, as_data, split
 from prunelab.data.splitting import hold_out
 from prunelab.support.files import write_text
 from prunelab.targets.deployed import Unscaled
@@ -51,7 +51,7 @@ class Bench:
 
     def texts(self, name: str, columns: str) -> prunelab.Data:
         train, test = (next(data_folder().glob(f"text/{name}-{part}.*")) for part in ("train", "test"))
-        return self._with_test(prunelab.load_data(train, test=test, text=columns))
+        return self._with_test(as_data(train, test=test, options=TableOptions(text=columns)))
 
     def _with_test(self, data: prunelab.Data) -> prunelab.Data:
         if not self.validation:
