@@ -90,7 +90,18 @@ def test_unequal_layers_run_in_integers_at_fixed_or_dynamic_scales_with_their_ta
     monkeypatch.setattr("prunelab.quantization.rounding.DYNAMIC_SHARE", share)
     model = encoder("RobertaModel", vocab_size=4000, initializer_range=0.05)
     batch, *_ = batches = batches_for(model)
-    result = prunelab.prune(model, batches, keep="flops=70%", precision="int8", options={"depth": False})
+    result = prunelab.prune(
+        model,
+        batches,
+        keep="flops=70%",
+        precision="int8",
+        options={"depth": False},
+        steps=5,
+        training={"keep_best": False},
+    )
+    table = result.model.embeddings.word_embeddings.weight[5:]
+    steps = table / table.abs().amax(1, keepdim=True) * 127
+    torch.testing.assert_close(steps, steps.round(), atol=1e-3, rtol=0)
     small = prunelab.load(result.save(tmp_path / "small"))
     assert any(each.dynamic for each in small.quantization.activations.values()) == bool(share)
     written = prunelab.export(small, tmp_path / "a.onnx")

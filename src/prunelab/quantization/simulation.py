@@ -63,6 +63,8 @@ class SimulatedInt8(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         weights = {name: rounded_weight(op, self._quantization.weights[name]) for name, op in self._layers.items()}
+        # The int8 tables do not learn, and so keep their rounded values.
+        weights |= {name: self._model.get_parameter(name).detach() for name in self._quantization.tables}
         with self._activations_rounded():
             return torch.func.functional_call(self._model, weights, args, kwargs)
 
