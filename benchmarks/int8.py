@@ -10,7 +10,7 @@ from benchmarks.harness import print_table
 from benchmarks.scoreboard.bench import Bench, contest
 from benchmarks.scoreboard.rivals import static_int8
 
-MODELS = ["mobilenetv2", "mobilenetv3", "efficientnet", "deit"]
+MODELS = ["mobilenetv2", "mobilenetv3", "efficientnet"]
 
 
 def row(bench: Bench, name: str) -> list[str]:

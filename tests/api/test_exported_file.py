@@ -35,6 +35,11 @@ def test_a_plain_export_takes_normalised_inputs_one_at_a_time_and_that_is_said(b
     torch.onnx.export(prunelab.load(base).model, (torch.zeros(1, 1, 8, 8),), tmp_path / "plain.onnx", verbose=False)
     found = prunelab.evaluate(tmp_path / "plain.onnx", "digits", against=base)
     assert (found.delta_accuracy_pp, max(found.fidelity.values()) < 1e-4) == (0, True)
+    assert (
+        found.pruned.bytes
+        == sum(each.stat().st_size for each in tmp_path.iterdir())
+        > (tmp_path / "plain.onnx").stat().st_size
+    )
     assert "takes normalised inputs" in capsys.readouterr().err
 
 

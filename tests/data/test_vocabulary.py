@@ -1,5 +1,7 @@
 """A smaller vocabulary, against the tokeniser that it came from."""
 
+from itertools import product
+
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -44,7 +46,7 @@ def trained(kind):
 def test_seen_texts_split_as_before_and_any_other_into_smaller_pieces(kind):
     whole = trained(kind)
     vocabulary = Vocabulary(whole.to_str())
-    kept = vocabulary.needed_for(ENGLISH, pad_id=0)
+    kept = vocabulary.needed_for(ENGLISH, 0, torch.randn(whole.get_vocab_size(), 8).numpy())
     fewer = Tokenizer.from_str(vocabulary.with_only(kept))
     assert fewer.get_vocab_size() == len(kept) < whole.get_vocab_size()
     for text in ENGLISH:
@@ -52,6 +54,14 @@ def test_seen_texts_split_as_before_and_any_other_into_smaller_pieces(kind):
     for text in OTHERS:
         assert fewer.decode(fewer.encode(text).ids) == text
     assert len(fewer.encode(OTHERS[0])) > len(whole.encode(OTHERS[0]))
+
+
+def test_the_unused_words_that_stay_are_those_whose_embeddings_are_like_the_used():
+    words = ["[UNK]", "a", "b", *map("".join, product("ab", repeat=5))]
+    whole = Tokenizer(models.WordPiece({word: number for number, word in enumerate(words)}, unk_token="[UNK]"))
+    table = 0.1 * torch.randn(len(words), 4)
+    table[[*range(3, 11), *range(29, 35)], 0] += 1
+    assert Vocabulary(whole.to_str()).needed_for(words[3:11], 0, table.numpy()) == [*range(11), *range(29, 35)]
 
 
 def test_a_tokeniser_of_whole_words_is_refused():

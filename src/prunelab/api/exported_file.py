@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor, nn
 
 from prunelab.api.subject import Subject
-from prunelab.data import ArrayPreprocessing, Batch, Samples
+from prunelab.data import ArrayPreprocessing, Batch, Feed, Samples
 from prunelab.data.batch import Inputs
 from prunelab.evaluation import Comparison, Measurement
 from prunelab.libraries.registry import library_of
@@ -23,7 +24,7 @@ from prunelab.support.errors import PrunelabError, explained, listing
 from prunelab.targets.converting import FileTarget
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.onnx_runtime.on_device import TYPES
-from prunelab.targets.onnx_runtime.onnx_file import data_file, session_of
+from prunelab.targets.onnx_runtime.onnx_file import session_of
 from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.registry import TARGETS
 from prunelab.targets.shipped import Shipped
@@ -76,8 +77,8 @@ class ExportedFile:
             self.bytes = sum(map(len, self._files.values()))
             self._run = target.runner(self.deployed, self._files)
         else:
-            self.bytes = sum(each.stat().st_size for each in (path, data_file(path)) if each.is_file())
             self._session = _OnnxSession(path, self.deployed, torch.get_num_threads())
+            self.bytes = sum(each.stat().st_size for each in _files_of(path))
             self._run = self._session.run
             self._take_size_of(self._session.image_shape)
         self.model = self._nearest(original.feed(tested.limited(TRIED_SAMPLES, seed=0)))
@@ -88,13 +89,19 @@ class ExportedFile:
             return Stopwatch(partial(self._target.session(self._files).run, [each.numpy() for each in inputs.tensors]))
         return Stopwatch(_OnnxSession(self.path, self.deployed, timing.threads).prepared(self._sized(inputs)))
 
-    def measurement(self, of_original_size: Measurement) -> FileMeasurement:
+    def measurement(self, scored: Measurement) -> FileMeasurement:
         unknown: dict[str, Any] = dict.fromkeys(("flops", "params", "nonzero_params"))
-        return FileMeasurement(**vars(of_original_size) | unknown, bytes=self.bytes)
+        return FileMeasurement(**vars(scored) | unknown, bytes=self.bytes)
 
     def _take_size_of(self, shape: tuple[int, ...] | None) -> None:
         own = self._original.preprocessing
-        if shape and isinstance(own, ArrayPreprocessing) and shape != own.shape:
+        if (
+            shape
+            and isinstance(own, ArrayPreprocessing)
+            and own.shape
+            and shape[0] == own.shape[0]
+            and shape != own.shape
+        ):
             self._resizing = own.model_copy(update={"shape": shape, "resize": True})
             note(f"{self.path} takes {' x '.join(map(str, shape))}, so the original's inputs are resized to that.")
 
@@ -102,7 +109,7 @@ class ExportedFile:
         first, *others = inputs.tensors
         return inputs.with_tensors([self._resizing.resized(first), *others]) if self._resizing else inputs
 
-    def _nearest(self, feed: Any) -> nn.Module:
+    def _nearest(self, feed: Feed) -> nn.Module:
         """Return the file as a module. prunelab's exports scale their own inputs, and most others take them scaled."""
         own, scaled = (Shipped(self.deployed, partial(self._outputs, each)) for each in (False, True))
         batches = [Batch.of(inputs) for inputs, _ in feed.batches()]
@@ -131,6 +138,14 @@ class ExportedFile:
         if len(found) < len(names):
             raise PrunelabError(f"{self.path} gives {listing(found)}, and the original gives {listing(names)}.")
         return found
+
+
+def _files_of(path: Path) -> set[Path]:
+    """Return an ONNX file, and those that hold its external data."""
+    entries = (
+        each for tensor in onnx.load(path, load_external_data=False).graph.initializer for each in tensor.external_data
+    )
+    return {path, *(path.parent / each.value for each in entries if each.key == "location")}
 
 
 class _OnnxSession:

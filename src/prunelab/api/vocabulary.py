@@ -38,9 +38,11 @@ def with_fewer_tokens(subject: Subject, splits: Splits, manifest: Manifest, opti
         raise PrunelabError(f"{OPTION} changes the tokens' ids, which a metric of your own cannot know. Leave one out.")
     vocabulary = Vocabulary(texts.tokenizer)
     seen = texts.prompted([*_texts_of(splits.train), *_texts_of(splits.val)])
-    kept = vocabulary.needed_for([*seen, *library_of(subject.model).usual_texts(subject.model)], texts.pad_id)
+    tables = _token_tables(subject.model, max(vocabulary.tokens) + 1)
+    rows = next(iter(tables.values())).weight.detach().float().cpu().numpy()
+    kept = vocabulary.needed_for([*seen, *library_of(subject.model).usual_texts(subject.model)], texts.pad_id, rows)
 
-    edit = _keeping_rows(subject.model, kept)
+    edit = _keeping_rows(tables, kept)
     fewer = texts.model_copy(update={"tokenizer": vocabulary.with_only(kept), "pad_id": kept.index(texts.pad_id)})
     # The tokeniser's settings may list the special tokens by their old ids too.
     files: ProcessorFiles = {name: dict(settings) for name, settings in manifest.base.processors.items()}
@@ -66,22 +68,25 @@ def _texts_of(samples: Samples) -> list[str | tuple[str, ...]]:
     return replace(store, texts=[store.texts[row] for row in samples.rows.tolist()]).inputs()
 
 
-def _keeping_rows(model: nn.Module, kept: list[int]) -> KeepChannels:
-    """Return the edit that leaves these rows of the tokens' table."""
+def _token_tables(model: nn.Module, tokens: int) -> dict[str, nn.Embedding]:
+    """Return, by name, the table of the tokens' embeddings, and any others that share its weight."""
     tables = {name: each for name, each in model.named_modules() if isinstance(each, nn.Embedding)}
     # A Hugging Face model says which it is. Of any other, it is the longest.
     modules: list[Any] = list(model.modules())
     stated = [each.get_input_embeddings() for each in modules if hasattr(each, "get_input_embeddings")][:1]
-    name = max(tables, key=lambda each: (tables[each] in stated, tables[each].num_embeddings), default=None)
-    if name is None or tables[name].num_embeddings <= kept[-1]:
+    table = max(tables.values(), key=lambda each: (each in stated, each.num_embeddings), default=None)
+    if table is None or table.num_embeddings < tokens:
         raise PrunelabError(f"{OPTION} finds no nn.Embedding with a row for each token.")
-    table = tables[name]
+    return {name: each for name, each in tables.items() if each.weight is table.weight}
+
+
+def _keeping_rows(tables: dict[str, nn.Embedding], kept: list[int]) -> KeepChannels:
+    name, table = next(iter(tables.items()))
     sizes: dict[str, int | tuple[int, ...]] = {"num_embeddings": len(kept)}
     if table.padding_idx is not None:
         sizes["padding_idx"] = min(int(np.searchsorted(kept, table.padding_idx)), len(kept) - 1)
     rows = Selection.of(np.isin(np.arange(table.num_embeddings), kept), [(f"{name}.weight", 0)])
-    sharing = [key for key, each in tables.items() if each.weight is table.weight]
-    return KeepChannels(selections=(rows,), attributes=dict.fromkeys(sharing, sizes))
+    return KeepChannels(selections=(rows,), attributes=dict.fromkeys(tables, sizes))
 
 
 def _with_ids_below(signature: Signature, count: int) -> Signature:
