@@ -118,7 +118,9 @@ def test_onnx_runtime_runs_every_call_in_integers_on_one_copy(name, tmp_path):
     assert prunelab.export(artifact, file).bytes < 1.3 * weights_in(model)
     assert error(scores(file, INPUTS), model, INPUTS) < 0.05
     fused = kernels(file)
-    assert sum(fused[kind] for kind in ("QLinearConv", "QGemm", "MatMulIntegerToFloat")) == calls
+    assert (
+        sum(fused[kind] for kind in ("QLinearConv", "QGemm", "MatMulIntegerToFloat", "DynamicQuantizeMatMul")) == calls
+    )
     simulated = SimulatedInt8(capture(result.model, INPUTS), artifact.manifest.quantization)
     assert error(simulated(INPUTS).detach(), model, INPUTS) < 0.05
 

@@ -114,12 +114,14 @@ def test_unequal_layers_run_in_integers_at_fixed_or_dynamic_scales_with_their_ta
     assert torch.cosine_similarity(found, expected, -1)[batch["attention_mask"] > 0].min() > 0.995
 
 
-@pytest.mark.parametrize(("sizes", "dynamic"), [(torch.logspace(-2, 2, 16), True), (torch.ones(16), False)])
-def test_a_scale_is_dynamic_where_inputs_differ_in_size(sizes, dynamic):
-    x = (2 * torch.rand(16, 8, 512) - 1) * sizes[:, None, None]
-    sample, gradient = ValueSample(), torch.ones_like(x) / sizes[:, None, None]
-    sample.observe(x, gradient, 1)
-    sample.observe_ranges(x, gradient, torch.ones_like(x))
+@pytest.mark.parametrize(("decades", "padding", "dynamic"), [(2, 0, True), (0, 0, False), (2, 1000, False)])
+def test_a_scale_is_dynamic_where_inputs_differ_in_size_and_their_padding_is_quiet(decades, padding, dynamic):
+    sizes = torch.logspace(-decades, decades, 16)[:, None, None]
+    x, real = (2 * torch.rand(16, 8, 512) - 1) * sizes, torch.ones(16, 8, 512)
+    x[:, -1], real[:, -1] = padding, 0
+    sample, gradient = ValueSample(), torch.ones_like(x) / sizes
+    sample.observe(x[:, :-1], gradient[:, :-1], 1)
+    sample.observe_ranges(x, gradient, real)
     assert sample.best_scale()[0].dynamic == dynamic
 
 

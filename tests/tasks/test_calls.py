@@ -78,6 +78,8 @@ def tagged(padding_id):
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", pytest.param("int8", marks=pytest.mark.slow)])
 def test_what_the_padding_holds_changes_nothing(precision, simulated):
+    # A scale that is found at run time spans the padding too.
+    simulated.dynamic_scales = False
     model = Tagger().eval()
     with torch.no_grad():
         model.table.weight[1] *= 50

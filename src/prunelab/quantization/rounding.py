@@ -52,8 +52,8 @@ class ValueSample:
         self.weights.append(slopes[places].float().square().cpu() * (len(flat) / len(places)))
 
     def observe_ranges(self, x: Tensor, gradient: Tensor, real: Tensor) -> None:
-        """Add one batch to `dynamic_error`. `real` is 0 at padding, and 1 elsewhere."""
-        low, high = (x * real).flatten(1).aminmax(dim=1)
+        """Add one batch to `dynamic_error`. `real` is 0 at padding, whose values a runtime's range spans too."""
+        low, high = x.flatten(1).aminmax(dim=1)
         steps = (high.clamp(min=0) - low.clamp(max=0)) / LEVELS
         slopes = (gradient * real * (x != 0)).flatten(1).float().square().sum(1)
         self.dynamic_error = (self.dynamic_error or 0.0) + float(steps.float().square() @ slopes) / 12
