@@ -240,3 +240,12 @@ def test_a_tokeniser_makes_a_table_texts(published, tmp_path):
     (file := tmp_path / "texts.csv").write_text("text,label\ngood a,1\nbad b,0\n")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(published)
     assert prunelab.evaluate(model, file, preprocessing=tokenizer()).accuracy == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("training", "rate"), [({}, 1.25e-5), ({"lr": 3e-4}, 3e-4)])
+def test_a_classifier_that_can_afford_only_small_batches_gets_a_lower_rate(training, rate, monkeypatch):
+    monkeypatch.setattr("prunelab.methods.auto.distilling._afforded", lambda *_: (2, 8))
+    model = encoder("BertForSequenceClassification")
+    result = prunelab.prune(model, batches_for(model), keep="flops=70%", steps=2, training=training)
+    assert result.artifact.manifest.provenance[-1]["training"]["lr"] == pytest.approx(rate)

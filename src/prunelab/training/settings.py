@@ -43,10 +43,10 @@ def suits_sgd(model: nn.Module) -> bool:
 
 def is_convolutional(model: nn.Module) -> bool:
     """Return whether the model has convolutions, and no attention."""
-    return any(isinstance(module, CONVOLUTIONS) for module in model.modules()) and not _attends(model)
+    return any(isinstance(module, CONVOLUTIONS) for module in model.modules()) and not attends(model)
 
 
-def _attends(model: nn.Module) -> bool:
+def attends(model: nn.Module) -> bool:
     return any(isinstance(module, nn.LayerNorm | nn.MultiheadAttention) for module in model.modules())
 
 
@@ -88,7 +88,7 @@ class TrainingOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
             lr = 0.1 if fresh else 0.01
         elif rows:
             lr = 2e-3
-        elif _attends(model) and not fresh:
+        elif attends(model) and not fresh:
             lr = 1e-4
         else:
             lr = PUBLISHED_RATE if published else 1e-3
