@@ -9,7 +9,8 @@ from prunelab.structure.graph.capturing import capture
 from prunelab.structure.graph.linear_ops import find_linear_ops
 from prunelab.targets.onnx_runtime.target import OnnxRuntime
 
-QUICK = {"seconds": 1e-6}
+# So short that a turn is one run, on any processor.
+QUICK = {"seconds": 1e-12}
 # No layer's time shows this.
 OVERHEAD = 2e-4
 

@@ -1,7 +1,5 @@
 """Latency budgets, on a runtime whose times come from a formula."""
 
-import itertools
-
 import pytest
 import torch
 from torch import nn
@@ -104,10 +102,11 @@ def test_a_miss_writes_the_artifact_and_exits_with_4(simulated, cli, tmp_path, s
 @pytest.mark.slow
 def test_a_busy_machine_gives_its_spread_and_no_verdict(simulated, model, capsys, monkeypatch):
     class Jumpy(Clock):
-        turns = itertools.count()
+        runs = 0
 
         def once(self):
-            return self.seconds * (1 + next(self.turns) // 4 % 2)
+            self.runs += 1
+            return self.seconds * (1 + self.runs % 2)
 
     monkeypatch.setattr(simulated, "timed", lambda self, deployed: Jumpy(0.2 * deployed_time(deployed) ** 2))
     result = prune(model, "latency=50%")
