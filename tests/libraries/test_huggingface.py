@@ -249,3 +249,14 @@ def test_a_classifier_that_can_afford_only_small_batches_gets_a_lower_rate(train
     model = encoder("BertForSequenceClassification")
     result = prunelab.prune(model, batches_for(model), keep="flops=70%", steps=2, training=training)
     assert result.artifact.manifest.provenance[-1]["training"]["lr"] == pytest.approx(rate)
+
+
+@pytest.mark.slow
+def test_distillation_leaves_the_token_tables_as_they_are():
+    model = encoder("BertForSequenceClassification")
+    untrained, trained = (
+        prunelab.prune(model, batches_for(model), keep="flops=70%", steps=steps, training={"keep_best": False}).model
+        for steps in (0, 2)
+    )
+    assert torch.equal(*(each.get_input_embeddings().weight for each in (untrained, trained)))
+    assert not torch.equal(untrained.classifier.weight, trained.classifier.weight)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -46,6 +46,12 @@ class Turn:
     aux: Sequence[nn.Parameter] = ()
     aux_rate: float = 1.0
     hooks: Sequence[Hook] = ()
+    # These of the model's weights stay as they are.
+    frozen: Sequence[Tensor] = ()
+
+    def moved(self, weights: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+        """Return those of the model's weights that the turn moves."""
+        return [each for each in weights if self.weights and all(each is not other for other in self.frozen)]
 
 
 @dataclass
@@ -268,7 +274,7 @@ class Descent:
         self._model, self._loss, self._settings, self._hooks, self._steps = model, loss, turn.settings, hooks, steps
         self._aids = list(turn.aux)
         groups = [
-            {"params": weights if turn.weights else [], "factor": 1.0},
+            {"params": turn.moved(weights), "factor": 1.0},
             {"params": self._aids, "factor": turn.aux_rate, "weight_decay": 0.0},
         ]
         self._optimizer = turn.settings.make_optimizer([group for group in groups if group["params"]])

@@ -75,7 +75,7 @@ def pass_work(model: nn.Module, feed: Feed, batch_size: int) -> Work:
 
 def step_work(model: nn.Module, turn: Turn, forward: Work) -> Work:
     """Return the work of a step, whose pass would be `forward` without gradients."""
-    weights = [*model.parameters(), *turn.aux]
+    weights = [*turn.moved(model.parameters()), *turn.aux]
     calls, arithmetic = TENSOR * len(weights), WEIGHT * sum(weight.numel() for weight in weights)
     if turn.settings.optimizer == "soap":
         calls *= SOAP_CALLS

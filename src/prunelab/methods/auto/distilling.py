@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from prunelab.methods import Candidate, Problem, fine_tune
 from prunelab.quantization.simulation import SimulatedInt8
@@ -34,9 +34,10 @@ DELICATE_IN_ROUNDS = 0.27
 ROUNDED_HINTS = 1 / 3
 # A step moves the map between two models' features by up to this share of its typical size.
 MAP_RATE = 0.01
-# Steps are judged on the validation inputs that so many FLOPs pay for, and at most so many times: at the start, at the
-# end, and after epochs between them.
-JUDGED_FLOPS, FEWEST_JUDGED, JUDGEMENTS = 3e10, 64, 4
+# Steps are judged on the validation inputs that take the teacher so many nominal seconds, and at most so many times: at
+# the start, at the end, and after epochs between them. A few inputs near the classes' border make most of a mean
+# divergence, so a small sample undoes steps that helped.
+JUDGING_SECONDS, FEWEST_JUDGED, JUDGEMENTS = 1.5, 64, 4
 # A cut within this share of the task's tolerance takes only the steps that the user counted out.
 NEAR_ENOUGH = 0.25
 
@@ -108,7 +109,11 @@ def _distil(problem: Problem, candidate: Candidate) -> None:
 
 
 def _judge(problem: Problem, simulated: SimulatedInt8 | None) -> Validation:
-    count = min(max(JUDGED_FLOPS // max(problem.budget.start.flops, 1), FEWEST_JUDGED), MOST_SAMPLES)
+    teacher = (
+        (problem.teacher.model, problem.teacher.feed) if problem.uses_teacher else (problem.original, problem.train)
+    )
+    seconds = IN_FLOAT32 * pass_work(*teacher, problem.trainer.settings.batch_size).sample
+    count = min(max(JUDGING_SECONDS / max(seconds, 1e-9), FEWEST_JUDGED), MOST_SAMPLES)
     return replace(problem.validation.limited(int(count), problem.seed), spacing=1 / (JUDGEMENTS - 1), run_as=simulated)
 
 
@@ -135,15 +140,17 @@ def _afforded(problem: Problem, candidate: Candidate, lesson: Lesson, judge: Val
 
 
 def _turn(problem: Problem, candidate: Candidate, lesson: Lesson, steps: int, batch_size: int) -> Turn:
-    defaults, usual = _defaults(problem, candidate, lesson, steps), problem.trainer.settings
-    if isinstance(problem.task, Classify) and attends(problem.original):
-        # A few samples near the classes' border give most of the gradient, so a small batch needs a lower rate. With
-        # batches of 8, 1e-4 more than doubles a repaired DistilBERT's divergence, and 1e-5 lowers it by a sixth.
-        defaults["lr"] = usual.lr * batch_size / usual.batch_size
-    settings = problem.trainer.settings_with(defaults | {"batch_size": batch_size})
+    settings = problem.trainer.settings_with(_defaults(problem, candidate, lesson, steps, batch_size))
     # SOAP scales its steps to each weight's size by itself.
     aux_rate = 1.0 if settings.optimizer == "soap" else MAP_RATE * typical_size([*lesson.aux]) / settings.lr
-    return Turn(lesson.feed, settings, aux=lesson.aux, aux_rate=aux_rate, hooks=[Deterministic(candidate.model)])
+    hooks, frozen = [Deterministic(candidate.model)], _token_tables(candidate.model)
+    return Turn(lesson.feed, settings, aux=lesson.aux, aux_rate=aux_rate, hooks=hooks, frozen=frozen)
+
+
+def _token_tables(model: nn.Module) -> list[Tensor]:
+    """Return a transformer's embedding tables. A batch reaches few of their rows, yet they take half a step's time."""
+    tables = [each.weight for each in model.modules() if isinstance(each, nn.Embedding)]
+    return tables if attends(model) else []
 
 
 def _weights(model: nn.Module) -> dict[str, Any]:
@@ -169,10 +176,14 @@ def _has_pruned_weights(model: nn.Module) -> bool:
     return any(mask is not None for mask in pruned_zeros(list(prunable_weights(model).values())))
 
 
-def _defaults(problem: Problem, candidate: Candidate, lesson: Lesson, steps: int) -> dict[str, Any]:
-    """Choose SOAP for a convolutional network, unless the user chose."""
+def _defaults(problem: Problem, candidate: Candidate, lesson: Lesson, steps: int, batch: int) -> dict[str, Any]:
+    """Return the settings for those that the user did not choose: SOAP for a convolutional network, and a rate."""
     settings, model = problem.trainer.settings, candidate.model
-    defaults: dict[str, Any] = {"mixed_precision": suits_mixed_precision(model, problem.train)}
+    defaults: dict[str, Any] = {"batch_size": batch, "mixed_precision": suits_mixed_precision(model, problem.train)}
+    if isinstance(problem.task, Classify) and attends(problem.original):
+        # A few samples near the classes' border give most of the gradient, so a small batch needs a lower rate. With
+        # batches of 8, 1e-4 more than doubles a repaired DistilBERT's divergence, and 1e-5 lowers it by a sixth.
+        defaults["lr"] = settings.lr * batch / settings.batch_size
     if lesson.stored is not None:
         # A shifted image is no longer the one that the teacher saw.
         defaults["augment"] = "flip" if "flip" in settings.augment else "none"
