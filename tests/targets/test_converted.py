@@ -1,6 +1,8 @@
 """ExecuTorch, OpenVINO and LiteRT, each opened as a user's program would."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -150,3 +152,17 @@ def test_sums_without_a_rectifier_convert_in_int8(name, monkeypatch):
     assert prunelab.evaluate(twin.artifact, "digits", target=name).accuracy == pytest.approx(
         twin.pruned.accuracy, abs=0.01
     )
+
+
+def test_a_signal_is_handled_after_openvino_has_run_two_models(tmp_path):
+    prunelab.export(prunelab.train("mlp:8", "digits", steps=1).artifact, tmp_path / "a.xml")
+    script = """if True:
+        import pathlib, signal
+        from prunelab.targets.openvino.on_device import ENDINGS, Session
+        files = {ending: pathlib.Path("a" + ending).read_bytes() for ending in ENDINGS}
+        first, second = Session(files, 1), Session(files, 1)
+        del first, second
+        signal.signal(signal.SIGINT, lambda *_: print("handled"))
+        signal.raise_signal(signal.SIGINT)
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "handled\n"

@@ -5,6 +5,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -21,6 +22,16 @@ def library() -> Any:
     return import_module("openvino")
 
 
+@cache
+def core() -> Any:
+    """Return the process's one Core.
+
+    Each Core that runs on the CPU installs a stack for signal handlers, and puts the one before back when it goes. Two
+    that go in the order they came leave a freed stack, and the next signal, such as Ctrl-C, crashes the process.
+    """
+    return library().Core()
+
+
 def version() -> str:
     return str(library().__version__).partition("-")[0]
 
@@ -29,12 +40,12 @@ def compiled(model: Any, threads: int, profiled: bool = False) -> Any:
     """Compile a model in float32, which OpenVINO would round to bfloat16 on a processor that has it."""
     settings = {"INFERENCE_NUM_THREADS": threads, "NUM_STREAMS": 1, "INFERENCE_PRECISION_HINT": "f32"}
     settings |= {"ENABLE_CPU_PINNING": False, "PERF_COUNT": profiled}
-    return library().Core().compile_model(model, "CPU", settings)
+    return core().compile_model(model, "CPU", settings)
 
 
 class Session:
     def __init__(self, files: Mapping[str, bytes], threads: int) -> None:
-        self.model = compiled(library().Core().read_model(files[".xml"], files[".bin"]), threads)
+        self.model = compiled(core().read_model(files[".xml"], files[".bin"]), threads)
         self._request = self.model.create_infer_request()
         self.inputs = [(list(each.shape), each.element_type.to_dtype()) for each in self.model.inputs]
 
@@ -46,7 +57,7 @@ def layer_seconds(contents: Iterable[bytes], threads: int) -> list[float]:
     """Profile ONNX files of layers side by side, and return each layer's seconds without its ends' conversions."""
     found = []
     for content in contents:
-        model = compiled(library().Core().read_model(content), threads, profiled=True)
+        model = compiled(core().read_model(content), threads, profiled=True)
         request, started, durations = model.create_infer_request(), time.perf_counter(), defaultdict(list)
         for tensor in request.input_tensors:
             tensor.data[...] = np.random.RandomState(0).randn(tensor.shape[-1])

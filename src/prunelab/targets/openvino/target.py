@@ -27,12 +27,11 @@ class OpenVino(TimedFileTarget, ProbeableTarget):
         from_extra("openvino", "openvino")
 
     def convert(self, deployed: Deployed, batch: int) -> Files:
-        openvino = on_device.library()
-        model = openvino.Core().read_model(serialised(layered_onnx(deployed, batch, only_qdq=True)))
+        model = on_device.core().read_model(serialised(layered_onnx(deployed, batch, only_qdq=True)))
         for key, value in deployed.metadata().items():
             model.set_rt_info(value, ["prunelab", key])
         with scratch_folder() as folder:
-            openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
+            on_device.library().save_model(model, folder / "model.xml", compress_to_fp16=False)
             return {ending: (folder / f"model{ending}").read_bytes() for ending in self.endings}
 
     def open(self, files: Files) -> on_device.Session:
