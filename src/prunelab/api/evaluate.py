@@ -27,8 +27,8 @@ from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.registry import as_shipped, target_of, timer_for
-from prunelab.targets.target import Target
-from prunelab.targets.timing import interleaved
+from prunelab.targets.target import Target, TimedTarget
+from prunelab.targets.timing import Timed, interleaved
 from prunelab.tasks.metrics import finite
 
 
@@ -72,11 +72,8 @@ def evaluate(model: ModelLike, data: DataLike, options: Options) -> Measurement 
         baselines = wanted_baselines(options.baselines, last, splits)
         shipped, times = _shipped_and_timed(subjects, target, options)
 
-        found = []
-        for subject, tested, run, benchmark, timed in zip(subjects, tests, shipped, benchmarks, times, strict=True):
-            metric = bound_metric(options.metric, subject, "metric")
-            measurement = benchmark.added_to(subject.measure(subject.model, tested, run, by_class), run)
-            found.append(replace(measurement, metric=finite(metric(run)) if metric else None, **timed))
+        sides = zip(subjects, tests, shipped, benchmarks, times, strict=True)
+        found = [_measured(*side, options, by_class) for side in sides]
         if baselines:
             budget = last.manifest.measurements.get("budget", {})
             precision = last.number_format
@@ -106,19 +103,35 @@ def _file_beside_original(path: Path, runtime: type[Target], data: DataLike, opt
         times: list[dict[str, Any]] = [{}, {}]
         if options.latency:
             timer = timer_for(target)
-            timings = interleaved([timer.timed(file.deployed), file.timed(timer.timing)], options.timing.seconds)
-            warn_if_busy(*timings)
-            times = [timing.to_fields(timer.timing, timer.runtime) for timing in timings]
-
+            times = _times(timer, [timer.timed(file.deployed), file.timed(timer.timing)])
         benchmarks = Benchmarks(options.robustness, options.robustness_options, original, tested, limit, seed)
-        metric, shipped = bound_metric(options.metric, original, "metric"), as_shipped(original.model, file.deployed)
-        found = []
-        for run, timed in zip((shipped, file.model), times, strict=True):
-            measurement = benchmarks.added_to(original.measure(original.model, tested, run), run)
-            found.append(replace(measurement, metric=finite(metric(run)) if metric else None, **timed))
-        return with_nearness(
-            FileComparison(found[0], file.measurement(found[1])), original, file.model, shipped, tested
+        shipped = as_shipped(original.model, file.deployed)
+        before, after = (
+            _measured(original, tested, run, benchmarks, timed, options)
+            for run, timed in zip((shipped, file.model), times, strict=True)
         )
+        return with_nearness(FileComparison(before, file.measurement(after)), original, file.model, shipped, tested)
+
+
+def _measured(
+    subject: Subject,
+    tested: Samples,
+    shipped: nn.Module,
+    benchmarks: Benchmarks,
+    times: dict[str, Any],
+    options: Options,
+    by_class: bool = True,
+) -> Measurement:
+    metric = bound_metric(options.metric, subject, "metric")
+    measurement = benchmarks.added_to(subject.measure(subject.model, tested, shipped, by_class), shipped)
+    return replace(measurement, metric=finite(metric(shipped)) if metric else None, **times)
+
+
+def _times(timer: TimedTarget, models: list[Timed]) -> list[dict[str, Any]]:
+    """Time the models in turns, and return the fields of each one's `Measurement`."""
+    timings = interleaved(models, timer.timing.seconds)
+    warn_if_busy(*timings)
+    return [timing.to_fields(timer.timing, timer.runtime) for timing in timings]
 
 
 def _opened(session: Session, model: ModelLike, data: DataLike) -> list[Subject]:
@@ -148,9 +161,7 @@ def _shipped_and_timed(
     times: list[dict[str, Any]] = [{} for _ in subjects]
     if options.latency:
         timer = timer_for(target or target_of(last.quantization)(options.timing))
-        timings = interleaved([timer.timed(export) for export in exports if export], options.timing.seconds)
-        warn_if_busy(*timings)
-        times = [timing.to_fields(timer.timing, timer.runtime) for timing in timings]
+        times = _times(timer, [timer.timed(export) for export in exports if export])
     pairs = zip(subjects, exports, strict=True)
     return [as_shipped(each.model, export, target) if export else each.model for each, export in pairs], times
 
