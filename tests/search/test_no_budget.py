@@ -212,6 +212,17 @@ def test_with_little_to_spare_int8_alone_is_the_result_and_a_smaller_input_is_na
 
 
 @pytest.mark.slow
+def test_where_no_cut_passes_the_smallest_input_that_does_is_the_result(monkeypatch):
+    def drop(search, candidate):
+        return 10.0 if candidate.new_edits or candidate.data.example.shape[-1] < 8 else 0.0
+
+    judged_by(monkeypatch, drop)
+    result = prune(fitted(two_convolutions(16), IMAGES), IMAGES, options={"samples": 64, "resize": True})
+    assert (result.precision, result.details["input_shape"]) == ("int8", [*IMAGES[0].shape[1:2], 8, 8])
+    assert result.pruned.params == result.original.params
+
+
+@pytest.mark.slow
 def test_a_budget_that_loses_much_names_flags_that_do_better(cli, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("prunelab.targets.timing.TURN_SECONDS", 1.0)

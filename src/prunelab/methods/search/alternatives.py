@@ -93,11 +93,11 @@ def pixel_shares(problem: Problem) -> dict[Shape, float]:
     return {shape: math.prod(shape) / math.prod(problem.train.preprocessing.shape or ()) for shape in shapes}
 
 
-def at_smaller_input(search: Search, problem: Problem, shape: Shape, precision: NumberFormat) -> Trial:
-    """Try the whole original at a smaller input, repaired in closed form."""
+def shrunk(problem: Problem, shape: Shape) -> Candidate:
+    """Return the whole original at a smaller input, repaired in closed form."""
     candidate = problem.given.copy()
     shrink(problem, candidate, shape, ADAPTING_SAMPLES)
-    return search.tried(problem, candidate, precision)
+    return candidate
 
 
 def _smaller_input(search: Search, cut: Figures, int8: Trial | None) -> Trial | None:
@@ -107,8 +107,9 @@ def _smaller_input(search: Search, cut: Figures, int8: Trial | None) -> Trial | 
     shape = next((shape for shape, share in pixel_shares(search.root).items() if share <= most), None)
     if shape is None:
         return None
+    precision = NumberFormat.INT8 if int8 else NumberFormat.FLOAT32
     with quietly():
-        return at_smaller_input(search, search.root, shape, NumberFormat.INT8 if int8 else NumberFormat.FLOAT32)
+        return search.tried(search.root, shrunk(search.root, shape), precision)
 
 
 def _described(problem: Problem, smaller: Candidate) -> dict[str, Any]:

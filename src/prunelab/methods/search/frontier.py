@@ -10,7 +10,7 @@ from prunelab.artifact.quantization import NumberFormat
 from prunelab.methods import Problem
 from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.methods.auto.resizing import why_not_resized
-from prunelab.methods.search.alternatives import at_smaller_input, pixel_shares
+from prunelab.methods.search.alternatives import pixel_shares, shrunk
 from prunelab.methods.search.rounds import SAME_TIME, Cutter, Search, Trial
 from prunelab.support.console import note
 
@@ -170,7 +170,7 @@ class Sweep:
             return
         nearest = (min(shares, key=lambda shape: abs(math.log(shares[shape] / side**2))) for side in SMALLER_SIDES)
         for shape in dict.fromkeys(nearest):
-            trial = at_smaller_input(self._search, branch.problem, shape, branch.precision)
+            trial = self._search.tried(branch.problem, shrunk(branch.problem, shape), branch.precision)
             self._baselines[f"input-{shape[1]}x{shape[2]}"] = self._kept(trial, 0)
 
     def _wide_step(self, branch: Branch) -> int | None:

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,10 +14,11 @@ from prunelab.methods.problem import Candidate, Problem
 from prunelab.methods.recovery import solve
 from prunelab.methods.registry import Method, MethodOptions
 from prunelab.methods.search.accuracy import ONE_SIDED_95
-from prunelab.methods.search.alternatives import Figures, int8_alone, little_to_spare
+from prunelab.methods.search.alternatives import Figures, int8_alone, little_to_spare, pixel_shares, shrunk
 from prunelab.methods.search.bracket import Bracket, Outcome, geometric, search
 from prunelab.methods.search.rounds import SAME_TIME, Cutter, Search, Trial
 from prunelab.structure.cost import measure_cost
+from prunelab.structure.edits.resizing import Shape
 from prunelab.structure.modules.tensors import count_nonzero_weights
 from prunelab.support.console import note, quietly, warn
 from prunelab.support.errors import OutOfReachError, PrunelabError
@@ -198,6 +200,8 @@ class _InRounds(_Finder):
         self._cutter = None
         if self._hope:
             self._train(self._hope, LONG_SHARE if self._goal.is_default else SECOND_CHANCE)
+        if self._best is self._uncut and self._options.resize:
+            self._shrink_alone()
         if self._best is not self._uncut:
             self._train(self._best, 1.0)
         best = self._best
@@ -230,6 +234,22 @@ class _InRounds(_Finder):
         # Where no time tells, int8 wins by its bytes.
         if self._best is trial or (not by_time and self._loss(trial) <= self._goal.points):
             self._precision, self._uncut, self._best = NumberFormat.INT8, trial, trial
+
+    def _shrink_alone(self) -> None:
+        """Bisect for the smallest input at which the whole model passes. Such trials are far quicker than cuts."""
+        shares = pixel_shares(self._problem)
+
+        def misses(shape: Shape) -> bool:
+            if self._trainer.trains and self._trainer.share_left < LEFT_FOR_STEPS:
+                return True
+            with quietly():
+                trial = self._measured(shrunk(self._problem, shape), shares[shape] * self._uncut.size)
+            if not self._passes(trial):
+                return True
+            self._best = trial if self._is_ahead(trial, self._best) else self._best
+            return False
+
+        bisect_left(list(shares), True, key=misses)
 
     def _next_share(self) -> float | None:
         """Return the share of the best's size to try next, or None if no cut is worth its time.
