@@ -28,8 +28,9 @@ RELATIVE_RATE = 0.045
 # A network that SGD's usual rate would wreck, as many published ones, takes this share of that.
 DELICATE = 2 / 3
 # So does any in int8, and any after several cuts or at a smaller input, where no feature maps steady it. A delicate one
-# takes this share there.
-DELICATE_IN_ROUNDS = 0.27
+# takes this share there. In 200 steps, it takes timm's ResNet-18 at a fifth of its FLOPs from a divergence of 0.96 to
+# 0.53. Half as much gives 0.59, and 2.5 times as much 0.66; that also makes a milder cut worse than it was.
+DELICATE_IN_ROUNDS = 0.11
 # In int8, much of a feature map's error is rounding that no step removes, so hints count this share as much.
 ROUNDED_HINTS = 1 / 3
 # A step moves the map between two models' features by up to this share of its typical size.
