@@ -14,6 +14,7 @@ from prunelab.quantization.integer_graph import Assignment
 from prunelab.structure.cost import LayerShape
 from prunelab.structure.graph.capturing import capture
 from prunelab.structure.graph.linear_ops import find_linear_ops
+from prunelab.targets.openvino.on_device import core
 from prunelab.targets.registry import TARGETS
 from prunelab.targets.timing import LatencyOptions
 from tests.any_models import review_model, reviews
@@ -36,10 +37,9 @@ def opened(name, path):
             lambda key: program.load_method(key).execute([])[0],
         )
     if name == "openvino":
-        import openvino
-
-        model = openvino.Core().read_model(path)
-        compiled = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        # A second Core could leave this process a freed signal stack.
+        model = core().read_model(path)
+        compiled = core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
         return lambda *inputs: compiled(list(inputs)).to_tuple(), lambda key: model.get_rt_info(
             ["prunelab", key]
         ).astype(str)
