@@ -109,11 +109,13 @@ def _distil(problem: Problem, candidate: Candidate) -> None:
         simulated.round_weights()
 
 
+def _teacher(problem: Problem) -> nn.Module:
+    return problem.teacher.model if problem.uses_teacher else problem.original
+
+
 def _judge(problem: Problem, simulated: SimulatedInt8 | None) -> Validation:
-    teacher = (
-        (problem.teacher.model, problem.teacher.feed) if problem.uses_teacher else (problem.original, problem.train)
-    )
-    seconds = IN_FLOAT32 * pass_work(*teacher, problem.trainer.settings.batch_size).sample
+    feed = problem.teacher.feed if problem.uses_teacher else problem.train
+    seconds = IN_FLOAT32 * pass_work(_teacher(problem), feed, problem.trainer.settings.batch_size).sample
     count = min(max(JUDGING_SECONDS / max(seconds, 1e-9), FEWEST_JUDGED), MOST_SAMPLES)
     return replace(problem.validation.limited(int(count), problem.seed), spacing=1 / (JUDGEMENTS - 1), run_as=simulated)
 
@@ -123,8 +125,7 @@ def _afforded(problem: Problem, candidate: Candidate, lesson: Lesson, judge: Val
     trainer, model, size = problem.trainer, candidate.model, problem.trainer.settings.batch_size
     if trainer.allowance is None:
         return trainer.remaining, size
-    teacher = problem.teacher.model if problem.uses_teacher else problem.original
-    teaching = pass_work(teacher, lesson.feed if lesson.stored is None else problem.teacher.feed, size)
+    teaching = pass_work(_teacher(problem), lesson.feed if lesson.stored is None else problem.teacher.feed, size)
     forward = pass_work(model, lesson.feed, size) * (WITH_ROUNDING if candidate.quantization else 1)
     work = step_work(model, _turn(problem, candidate, lesson, 1, size), forward)
     if lesson.stored is None:
