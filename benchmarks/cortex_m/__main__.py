@@ -42,7 +42,7 @@ def on_the_board(folder: Path, captured: list[bytes]) -> list[str]:
 def main(folder: Path) -> bool:
     captures = data_folder() / "packets/pcaps"
     trained = prunelab.train("ids-small", prunelab.load_data(captures, use="addresses"), epochs=5, quiet=True)
-    pruned = prunelab.prune(trained.artifact, captures, keep="flash=32KB", epochs=10, quiet=True)
+    pruned = prunelab.prune(trained.artifact, captures, keep="flash=32KB", precision="float32", epochs=10, quiet=True)
     stated = prunelab.export(pruned.artifact, folder, quiet=True)
     subprocess.run(["cc", *STRICT, folder / "model.c", folder / "main.c", "-o", folder / "classify"], check=True)
     subprocess.run([*ARM, "-c", folder / "model.c", "-o", folder / "model.o"], check=True)

@@ -306,3 +306,24 @@ def test_logits_that_look_like_probabilities_take_a_threshold():
     nn.init.constant_(model.bias, 0.5)
     LastBias(model, torch.zeros(2, 3), [0]).add(2.0)
     assert model.bias.tolist() == [2.5, 0.5]
+
+
+@pytest.mark.slow
+def test_a_budget_of_flash_alone_gives_int8_c_with_a_smaller_signal(tmp_path, default_steps):
+    draw = np.random.RandomState(0)
+    labels = draw.randint(10, size=1500)
+    rows = draw.randn(10, 30)[labels] + draw.randn(len(labels), 30)
+    lines = [
+        ",".join([*(f"{value:.3f}" for value in row), f"k{label}"]) for row, label in zip(rows, labels, strict=True)
+    ]
+    table = write_lines(tmp_path / "t.csv", [",".join([*(f"f{n}" for n in range(30)), "label"]), *lines])
+    base = prunelab.train("mlp:64", table, benign="k0", unfamiliar="5%", **BRIEFLY)
+    result = prunelab.prune(base.artifact, table, keep="flash=4KB")
+    assert (result.target, result.precision, result.budget["met"]) == ("c", "int8", True)
+    assert result.steps > 1000
+    assert result.pruned.macro_f1 > base.pruned.macro_f1 - 0.1
+    assert len(result.artifact.manifest.familiar.places) < len(base.artifact.manifest.familiar.places)
+    assert prunelab.export(result.artifact, tmp_path / "c").flash_bytes <= 4096
+
+    for request in ({"keep": "flash=8KB", "precision": "float32"}, {"keep": "flash=100KB"}):
+        assert prunelab.prune(base.artifact, table, steps=0, **request).precision == "float32"

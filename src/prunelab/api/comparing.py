@@ -97,7 +97,7 @@ def warn_of_speed(timing: PairedTiming, budget: Budget, precision: NumberFormat)
             f"The budget {asked} is missed: the export measures {timing.pruned.median:.3g} ms, or "
             f"{1 / timing.speedup:.1%} of the time. Ask for a little less, on an idle machine."
         )
-    elif timing.speedup < LEAST_SPEEDUP and not timing.limits:
+    elif timing.speedup < LEAST_SPEEDUP and not timing.limits and not budget.of_kind("flash"):
         remedy = _remedy(budget, precision)
         warn(f"The result is not faster: it runs at {timing.speedup:.2f}x the speed of the model given. {remedy}")
 

@@ -163,8 +163,8 @@ class CuttingKeywords:
     )
     precision: str | None = option(
         None,
-        "float32 or int8. A budget keeps float32 by default, and int8 with no budget only quantises. With neither, "
-        "and in frontier, both are tried.",
+        "float32 or int8. A budget keeps float32 by default, unless it is the flash of a model of tables or packets. "
+        "int8 with no budget only quantises. With neither, and in frontier, both are tried.",
         Flag(MAIN, str, "NAME"),
     )
     options: Mapping[str, Any] | None = option(

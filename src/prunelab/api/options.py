@@ -1,8 +1,9 @@
 """What the user asked for: the keywords, parsed and checked before any model or data is read."""
 
 import inspect
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar, get_args
 
@@ -82,7 +83,12 @@ class Options(PruneKeywords, FrontierKeywords, TrainKeywords, EvaluateKeywords):
 
     @cached_property
     def rates(self) -> Rates:
-        return Rates.of(self.benign, self.false_alarms, self.unfamiliar)
+        return replace(Rates.of(self.benign, self.false_alarms, self.unfamiliar), flash=self.flash_bytes)
+
+    @property
+    def flash_bytes(self) -> float:
+        """The budget of flash if it is given in bytes, and otherwise infinity."""
+        return min((each.count for each in self.limits if each.kind == "flash" and not each.shares), default=math.inf)
 
     @property
     def patterns(self) -> tuple[str, ...]:

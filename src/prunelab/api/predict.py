@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from prunelab.data.image_files import FolderStore
 from prunelab.data.loading import unlabelled_images
 from prunelab.data.preprocessing import Preprocessing
 from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
+from prunelab.data.tables.options import column_key, comma_separated
 from prunelab.data.tables.pipe import BadRows, OnBadRow, is_pipe, piped_chunks
 from prunelab.data.tables.reading import holds_rows, open_source
 from prunelab.data.tables.scaling import Column, PacketPreprocessing, TablePreprocessing
@@ -46,8 +47,6 @@ from prunelab.targets.deployed import Deployed
 from prunelab.targets.registry import as_shipped
 
 TEXTS_PER_CHUNK = 4096
-# Some inputs, with each one's row number and file.
-Chunk: TypeAlias = tuple[Store, np.ndarray, list[str | None]]
 
 
 @dataclass(frozen=True)
@@ -61,6 +60,9 @@ class Prediction:
         file: For a folder, the file that the input is from.
         unfamiliar: For a model made with `unfamiliar=`, whether the row is unlike those of training.
         new_values: For such a model, how many of the row's values are new to it.
+        alarm: For a model with benign classes, whether the class is another one.
+        passed: The texts of the columns in `pass_columns`, and a packet's time and five-tuple, by their names. A name
+            that one of the attributes here has gets `input_` before it.
     """
 
     row: int
@@ -69,6 +71,18 @@ class Prediction:
     file: str | None = None
     unfamiliar: bool | None = None
     new_values: int | None = None
+    alarm: bool | None = None
+    passed: dict[str, str] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """Some inputs, with each one's row number, and with its file and its passed columns if it has those."""
+
+    store: Store
+    rows: np.ndarray
+    files: Sequence[str | None] = ()
+    passed: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 def predict(
@@ -77,6 +91,7 @@ def predict(
     *,
     device: str | torch.device | None = None,
     on_bad_row: OnBadRow | None = None,
+    pass_columns: str | Sequence[str] = (),
     **options: object,
 ) -> Iterator[Prediction]:
     """Classify a table, captures, images, texts or a tensor, a chunk at a time. Labels in the input are not needed.
@@ -87,6 +102,7 @@ def predict(
             through standard input.
         device: Where to run the model. By default, the best present.
         on_bad_row: Called with the number and the fault of each row of a pipe that cannot be read.
+        pass_columns: Columns of a table of features to copy to the predictions, such as a flow's id and time.
         **options: How a table is spelt, as for `load_data`: `decimal_comma`, `thousands_comma`, `encoding`,
             `header`, `columns`, `text`.
 
@@ -111,12 +127,15 @@ def predict(
     require_finite(module)
     path = Path(inputs).expanduser() if isinstance(inputs, str | PathLike) else None
     bad = BadRows(path, on_bad_row) if path and is_pipe(path) else None
-    chunks = _chunks(artifact, inputs, validated(TableOptions, options, "data option"), bad)
+    chunks = _chunks(
+        artifact, inputs, validated(TableOptions, options, "data option"), _passed_names(pass_columns), bad
+    )
 
     shipped: nn.Module | None = None
-    for store, rows, files in _warning_of_unseen(chunks, preprocessing, is_stream=bad is not None):
+    for chunk in _warning_of_unseen(chunks, preprocessing, is_stream=bad is not None):
+        store = chunk.store
         require_shape(store, "The input", preprocessing)
-        feed = Feed(Samples.of(store, torch.zeros(len(rows))), preprocessing, where)
+        feed = Feed(Samples.of(store, torch.zeros(len(chunk.rows))), preprocessing, where)
         with explained(f"The model cannot run on these inputs, of shape {store.shape()}"):
             if shipped is None:
                 _prepare_classifier(module, manifest, feed.example())
@@ -126,7 +145,7 @@ def predict(
             scores = torch.cat([infer(shipped, x).reshape(len(x), -1).float() for x, _ in feed.batches()])
             # The batches may come in another order than the rows.
             scores = scores[torch.cat(feed.parts()).argsort()]
-        found = _predictions(scores, feed, rows, files, manifest)
+        found = _predictions(scores, feed, chunk, manifest)
         broken = [each.row for each in found if math.isnan(each.confidence)]
         if broken and not bad:
             raise PrunelabError(f"The model's scores are NaN or infinite for row {listing(broken)}. Check that input.")
@@ -137,36 +156,49 @@ def predict(
                 yield each
 
 
-def _predictions(
-    scores: Tensor, feed: Feed, rows: np.ndarray, files: list[str | None], manifest: Manifest | None
-) -> list[Prediction]:
+def _passed_names(asked: str | Sequence[str]) -> dict[str, str]:
+    """Return the output's name for each column that is to be passed on, by its key."""
+    taken = {each.name for each in fields(Prediction)}
+    names = {column_key(name): name for name in comma_separated(asked) if name}
+    return {key: f"input_{name}" if key in taken else name for key, name in names.items()}
+
+
+def _predictions(scores: Tensor, feed: Feed, chunk: _Inputs, manifest: Manifest | None) -> list[Prediction]:
     """Turn a chunk's scores, which are (rows, classes), into its predictions."""
-    classes = manifest.classes if manifest else None
-    require_class_list(classes, scores.shape[1])
+    require_class_list(manifest.classes if manifest else None, scores.shape[1])
+    classes = (manifest and manifest.classes) or [str(number) for number in range(scores.shape[1])]
     confidences, numbers = scores.softmax(1).max(1)
-    labels = [classes[number] if classes else str(number) for number in numbers.tolist()]
-    signals: list[tuple[bool | None, int | None]] = [(None, None)] * len(rows)
+    found = numbers.tolist()
+    columns: dict[str, Sequence[Any]] = {"row": chunk.rows.tolist(), "confidence": confidences.tolist()}
+    columns["label"] = [classes[number] for number in found]
+    if chunk.files:
+        columns["file"] = [file and as_unicode(file) for file in chunk.files]
+    benign = manifest.benign(classes) if manifest else []
+    if benign:
+        columns["alarm"] = [number not in benign for number in found]
     familiar = manifest.familiar if manifest else None
     if familiar:
-        counts = familiar.new_values_in(feed, numbers.cpu().numpy()).tolist()
-        signals = [(count > familiar.most_new, count) for count in counts]
-    answers = zip(rows.tolist(), labels, confidences.tolist(), files, signals, strict=True)
-    return [
-        Prediction(row, label, confidence, file and as_unicode(file), *signal)
-        for row, label, confidence, file, signal in answers
-    ]
+        counts = familiar.new_values_in(feed, numbers.cpu().numpy())
+        columns |= {"unfamiliar": (counts > familiar.most_new).tolist(), "new_values": counts.tolist()}
+    if chunk.passed:
+        columns["passed"] = _by_row(chunk.passed)
+    return [Prediction(**row) for row in _by_row(columns)]
 
 
-def _warning_of_unseen(chunks: Iterator[Chunk], preprocessing: Preprocessing, is_stream: bool) -> Iterator[Chunk]:
+def _by_row(columns: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _warning_of_unseen(chunks: Iterator[_Inputs], preprocessing: Preprocessing, is_stream: bool) -> Iterator[_Inputs]:
     """Pass the chunks on, and warn of cells that training did not show: at once in a stream, which may never end."""
     total: Counter[tuple[str, str]] = Counter()
-    for store, rows, files in chunks:
-        if isinstance(store, ColumnStore) and isinstance(preprocessing, TablePreprocessing):
-            found = store.unseen_counts(preprocessing)
+    for chunk in chunks:
+        if isinstance(chunk.store, ColumnStore) and isinstance(preprocessing, TablePreprocessing):
+            found = chunk.store.unseen_counts(preprocessing)
             if is_stream:
                 warn_of_unseen(Counter({key: count for key, count in found.items() if key not in total}))
             total += found
-        yield store, rows, files
+        yield chunk
     if not is_stream:
         warn_of_unseen(total)
 
@@ -188,7 +220,7 @@ def _prepare_classifier(model: nn.Module, manifest: Manifest | None, example: An
     )
 
 
-def _text_chunks(inputs: Any, options: TableOptions, preprocessing: TextPreprocessing) -> Iterator[Chunk]:
+def _text_chunks(inputs: Any, options: TableOptions, preprocessing: TextPreprocessing) -> Iterator[_Inputs]:
     if not isinstance(inputs, str | PathLike):
         if not len(inputs):
             return
@@ -202,7 +234,7 @@ def _text_chunks(inputs: Any, options: TableOptions, preprocessing: TextPreproce
     warn_if_cut(store.inputs(), preprocessing)
     for start in range(0, len(store.texts), TEXTS_PER_CHUNK):
         texts, numbers = (each[start : start + TEXTS_PER_CHUNK] for each in (store.texts, store.numbers))
-        yield TextStore(texts, numbers), numbers, [None] * len(numbers)  # type: ignore[arg-type,misc]
+        yield _Inputs(TextStore(texts, numbers), numbers)  # type: ignore[arg-type]
 
 
 def _columns(manifest: Manifest) -> tuple[list[Column] | None, list[Column]]:
@@ -217,7 +249,9 @@ def _columns(manifest: Manifest) -> tuple[list[Column] | None, list[Column]]:
     return [each for each in columns if each.name in read], [each for each in columns if each.name not in read]
 
 
-def _row_chunks(path: Path, manifest: Manifest, options: TableOptions, bad: BadRows | None) -> Iterator[Chunk]:
+def _row_chunks(
+    path: Path, manifest: Manifest, options: TableOptions, passed: Mapping[str, str], bad: BadRows | None
+) -> Iterator[_Inputs]:
     """Yield rows of features, read as the model's last training data was."""
     preprocessing = manifest.preprocessing
     earlier = next(reversed(manifest.readings.values()), TableOptions())
@@ -225,17 +259,17 @@ def _row_chunks(path: Path, manifest: Manifest, options: TableOptions, bad: BadR
         earlier = earlier.model_copy(update={"ipv4_only": preprocessing.ipv4_only})
     read, unread = _columns(manifest)
     if bad:
-        chunks = piped_chunks(path, options, earlier, read, bad)
+        chunks = piped_chunks(path, options, earlier, read, list(passed), bad)
     else:
         only = None if read is None else {column.name for column in read}
-        chunks = open_source(path, options, earlier, labelled=False, only=only)[0].chunks()
+        chunks = open_source(path, options, earlier, labelled=False, only=only, passed=list(passed))[0].chunks()
     for chunk in chunks:
         require_kind(chunk.store.kind, str(path), preprocessing)
-        file = None
+        files: list[str] = []
         if not (bad or path.is_file()):
-            file = (chunk.file.relative_to(path) if path.is_dir() else chunk.file).as_posix()
+            files = [(chunk.file.relative_to(path) if path.is_dir() else chunk.file).as_posix()] * len(chunk.numbers)
         rows = chunk.store.filled(unread) if isinstance(chunk.store, ColumnStore) else chunk.store
-        yield rows, chunk.numbers, [file] * len(chunk.numbers)
+        yield _Inputs(rows, chunk.numbers, files, {passed.get(key, key): each for key, each in chunk.passed.items()})
 
 
 def _require_pixel_scaling(manifest: Manifest) -> None:
@@ -253,11 +287,15 @@ def _chunks(
     artifact: Artifact | nn.Module,
     inputs: str | PathLike[str] | Tensor | list[Any],
     options: TableOptions,
+    passed: Mapping[str, str],
     bad: BadRows | None,
-) -> Iterator[Chunk]:
+) -> Iterator[_Inputs]:
     """Yield the inputs. `bad` is given for a pipe."""
+    takes_rows = isinstance(artifact, Artifact) and artifact.preprocessing.kind in ("table", "packets")
+    if passed and (isinstance(inputs, Tensor) or not takes_rows):
+        raise PrunelabError("`--pass|pass_columns=` is for tables of features. Match other answers by their row.")
     if isinstance(inputs, Tensor):
-        yield TensorStore(inputs), np.arange(len(inputs)) + 1, [None] * len(inputs)
+        yield _Inputs(TensorStore(inputs), np.arange(len(inputs)) + 1)
         return
     assert isinstance(artifact, Artifact)
     if isinstance(artifact.preprocessing, TextPreprocessing):
@@ -273,10 +311,10 @@ def _chunks(
     if not bad and not holds_rows(path) and not path.exists():
         raise PrunelabError(f"There is no input at {path}.")
     if bad or holds_rows(path):
-        yield from _row_chunks(path, artifact.manifest, options, bad)
+        yield from _row_chunks(path, artifact.manifest, options, passed, bad)
     else:
         require_kind("arrays", str(path), preprocessing)
         for store, first, files in unlabelled_images(path):
             if isinstance(store, FolderStore):
                 _require_pixel_scaling(artifact.manifest)
-            yield store, np.arange(len(files)) + first, files
+            yield _Inputs(store, np.arange(len(files)) + first, files)

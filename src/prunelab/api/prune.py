@@ -1,5 +1,6 @@
 """Pruning a model to a budget, or as far as it goes within a drop: `prune`."""
 
+import math
 import time
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -14,6 +15,8 @@ from prunelab.api.problems import check_task, set_up
 from prunelab.api.reading import ModelLike
 from prunelab.api.results import PruneResult
 from prunelab.api.session import Session
+from prunelab.api.subject import Subject
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import DataLike
 from prunelab.evaluation.history import History
 from prunelab.intrusion.calibration import DetectorPlan
@@ -27,6 +30,9 @@ from prunelab.structure.modules.tensors import named_tensors
 from prunelab.support.console import note
 from prunelab.support.distributed import broadcast
 from prunelab.support.errors import PrunelabError
+from prunelab.targets.c.chain import chain_of
+from prunelab.targets.c.sources import CModel
+from prunelab.targets.c.target import C
 
 # The points that may go when there is no budget.
 DEFAULT_DROP = 1.0
@@ -55,6 +61,12 @@ def prune(model: ModelLike, data: DataLike, options: Options) -> PruneResult:
     with Session.open(options) as session:
         subject = session.subject(model, session.read([model], data))
         check_task(subject, options)
+        if _needs_int8(subject, options):
+            note(
+                "Four weights in int8 take the flash of one float, so this is int8. `--precision float32` keeps floats."
+            )
+            options = replace(options, precision=NumberFormat.INT8)
+            session = replace(session, options=options)
 
         learns_from_labels = options.trains and options.chosen_recovery != "distill"
         splits, manifest = subject.splits(options.seed, options.rates.calibrates, learns_from_labels)
@@ -86,6 +98,15 @@ def _within_one_point(options: Options) -> Options:
     if options.val_metric is not None:
         raise PrunelabError("A val_metric has units of its own. Say how much of it may go with `--max-drop`.")
     return replace(options, max_drop=DEFAULT_DROP, latency=options.latency or "auto")
+
+
+def _needs_int8(subject: Subject, options: Options) -> bool:
+    """Say whether the precision was left open for a model of rows whose C is over its budget of flash in floats."""
+    is_open = options.precision is None and options.chosen_method.quantises_alone and options.chosen_target is C
+    if not (is_open and math.isfinite(options.flash_bytes) and subject.preprocessing.kind in ("packets", "table")):
+        return False
+    deployed = subject.deployed(subject.model)
+    return deployed.only_scores and chain_of(deployed) is not None and CModel.of(deployed).flash > options.flash_bytes
 
 
 def _asked_goal(options: Options) -> Goal | None:

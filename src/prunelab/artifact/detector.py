@@ -1,5 +1,6 @@
 """What makes a classifier a detector: its benign classes, its threshold, and the traffic that it knows."""
 
+from collections.abc import Sequence
 from typing import Annotated, Self
 
 import numpy as np
@@ -9,9 +10,17 @@ from prunelab.data import Feed
 from prunelab.data.feed import raw_features
 
 Rate = Annotated[float, Field(gt=0, lt=1)]
+BENIGN = ("benign", "normal")
 # A value falls in one of 2^BIN_BITS bins, by Knuth's multiplicative hash.
 BIN_BITS, HASH = 6, 2654435761
 SIGN, INFINITY = 0x80000000, 0x7F800000
+
+
+def benign_among(classes: Sequence[str], names: Sequence[str] = ()) -> list[int]:
+    """Return the indices of the classes with these names, or by default with the usual names for benign traffic."""
+    if names:
+        return [number for number, name in enumerate(classes) if name in names]
+    return [number for number, name in enumerate(classes) if name.casefold() in BENIGN]
 
 
 def float_bits(values: np.ndarray) -> np.ndarray:

@@ -1,12 +1,13 @@
 """The content of prunelab.json."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from prunelab.artifact.detector import Detector, Familiar
+from prunelab.artifact.detector import Detector, Familiar, benign_among
 from prunelab.artifact.quantization import Quantization
 from prunelab.data import ArrayPreprocessing, Preprocessing, SplitRecord, TableOptions
 from prunelab.data.preprocessing import stored_in_format
@@ -81,6 +82,10 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
     @property
     def familiar(self) -> Familiar | None:
         return self.detector.familiar if self.detector else None
+
+    def benign(self, classes: Sequence[str]) -> list[int]:
+        """Return the indices of the benign ones among the model's `classes`. Any other answer raises an alarm."""
+        return benign_among(classes, self.detector.benign if self.detector else ())
 
     @property
     def is_from_first_release(self) -> bool:

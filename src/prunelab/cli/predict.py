@@ -3,10 +3,9 @@ import json
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 from typer import Argument, Exit, Option
 
@@ -28,10 +27,16 @@ def predict(
     out: Annotated[Path | None, Option(help="Write to this file instead of stdout.")] = None,
     force: Annotated[bool, Option("--force", help="Replace an existing file.")] = False,
     base: Annotated[str | None, Option(help="file.py:factory, for an artifact of your own class.")] = None,
+    pass_columns: Annotated[
+        list[str] | None, Option("--pass", metavar="COLUMN", help="Copy a column of a table, such as an id or a time.")
+    ] = None,
     table_format: TableFormatFlags,
     common: Common,
 ) -> None:
-    """Classify each row, packet, image or text, as CSV with the columns row, label and confidence."""
+    """Classify each row, packet, image or text, as CSV with the columns row, label and confidence.
+
+    A detector adds alarm, and a capture each packet's time and five-tuple.
+    """
     import prunelab
     from prunelab.api.seeding import seeded
     from prunelab.artifact import load
@@ -51,19 +56,20 @@ def predict(
 
     with seeded(common.seed, common.threads, common.device) as device:
         artifact = load(model, base)
-        found = prunelab.predict(artifact, inputs, device=device, on_bad_row=count_bad_row, **table_format.given())
+        reading = {"on_bad_row": count_bad_row, "pass_columns": pass_columns or (), **table_format.given()}
+        found = prunelab.predict(artifact, inputs, device=device, **reading)
         # Nothing is printed, and no file is touched, until there is an answer.
-        predictions: Iterator[Prediction] = chain(list(islice(found, 1)), found)
+        first = list(islice(found, 1))
+        predictions: Iterator[Prediction] = chain(first, found)
         with _destination(out, is_piped) as stream:
             if is_piped:
                 predictions = _flushed(predictions, stream)
-            if common.json and out is None:
-                _write_json(predictions, stream)
+            if not common.json or out is not None:
+                rows = _write_csv(predictions, stream, _columns(first, not (is_piped or inputs.is_file())))
+            elif is_piped:
+                stream.writelines(f"{_as_json(each)}\n" for each in predictions)
             else:
-                more = [] if is_piped or inputs.is_file() else ["file"]
-                if artifact.manifest.familiar:
-                    more.append("unfamiliar")
-                rows = _write_csv(predictions, stream, more)
+                _write_json(predictions, stream)
     if common.json and out is not None:
         print(json.dumps({"out": str(out), "rows": rows} | ({"bad_rows": bad_rows} if is_piped else {})))
     if bad_rows:
@@ -92,20 +98,43 @@ def _flushed(predictions: Iterable["Prediction"], stream: TextIO) -> Iterator["P
         stream.flush()
 
 
-def _write_csv(predictions: Iterable["Prediction"], stream: TextIO, more: list[str]) -> int:
+def _entries(prediction: "Prediction") -> dict[str, Any]:
+    own = {key: value for key, value in vars(prediction).items() if value is not None or key == "file"}
+    del own["passed"]
+    return own | prediction.passed
+
+
+def _columns(first: list["Prediction"], has_files: bool) -> list[str]:
+    """Return the names of the CSV's columns, from the first prediction if there is one."""
+    left_out = {"new_values"} if has_files else {"new_values", "file"}
+    names = _entries(first[0]) if first else ["row", "label", "confidence", "file"]
+    return [name for name in names if name not in left_out]
+
+
+def _write_csv(predictions: Iterable["Prediction"], stream: TextIO, columns: list[str]) -> int:
     writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow(["row", "label", "confidence", *more])
+    writer.writerow(map(as_text, columns))
     rows = 0
     for each in predictions:
-        cells = {"file": as_text(each.file or ""), "unfamiliar": int(bool(each.unfamiliar))}
-        writer.writerow([each.row, as_text(each.label), f"{each.confidence:.4f}", *map(cells.get, more)])
+        entries = _entries(each)
+        writer.writerow(_cell(entries[name]) for name in columns)
         rows += 1
     return rows
+
+
+def _cell(value: str | float | None) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    # A flag is 0 or 1.
+    return f"{value:d}" if isinstance(value, int) else as_text(value or "")
+
+
+def _as_json(prediction: "Prediction") -> str:
+    return json.dumps(_entries(prediction))
 
 
 def _write_json(predictions: Iterable["Prediction"], stream: TextIO) -> None:
     stream.write('{"predictions": [')
     for number, each in enumerate(predictions):
-        entry = {key: value for key, value in asdict(each).items() if value is not None or key == "file"}
-        stream.write(", " * bool(number) + json.dumps(entry))
+        stream.write(", " * bool(number) + _as_json(each))
     stream.write("]}\n")

@@ -1,6 +1,7 @@
 """What a security team would try first: a decision tree of the same flash, and gradient boosting of any size.
 
-Both learn from the network's training rows, unscaled, are tuned on its validation rows, and get its threshold rule.
+Both learn from the network's training rows, unscaled, are tuned on its validation rows, and get its threshold rule
+or its offsets for each class.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,14 +12,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.metrics import f1_score
 from sklearn.tree import DecisionTreeClassifier
 
 from prunelab.artifact.quantization import NumberFormat
 from prunelab.data import Feed, Splits
 from prunelab.data.feed import feature_places, raw_features
 from prunelab.evaluation import Measurement
-from prunelab.intrusion.figures import alarm_figures, benign_among
+from prunelab.evaluation.offsets import class_offsets, macro_f1
+from prunelab.intrusion.figures import alarm_figures
 from prunelab.intrusion.subject import Subject
 from prunelab.intrusion.thresholds import Alarms
 from prunelab.support.console import progress
@@ -64,10 +65,6 @@ def tree_logits(tree: DecisionTreeClassifier, splits: int, features: np.ndarray,
     return logits
 
 
-def _macro_f1(labels: np.ndarray, predicted: np.ndarray) -> float:
-    return float(f1_score(labels, predicted, labels=np.unique(labels), average="macro"))
-
-
 @dataclass(frozen=True)
 class FittedBaseline:
     """A fitted baseline: a function from features to `logits`, and `facts` about its size."""
@@ -91,10 +88,13 @@ class Baselines:
         candidates = []
         for tree in self._full_trees():
             most = max(min(int(flash - CODE_BYTES) // SPLIT_BYTES, tree.tree_.node_count // 2), 1)
+            by_size = []
             for splits in sorted({round(size) for size in np.geomspace(max(most / 32, 1), most, SIZES_TRIED)}):
                 sizes = {"flash_bytes": CODE_BYTES + SPLIT_BYTES * splits, "flash_allowed": int(flash)}
                 logits = partial(tree_logits, tree, splits, classes=self._classes)
-                candidates.append(FittedBaseline(logits, sizes | {"splits": splits}))
+                by_size.append(FittedBaseline(logits, sizes | {"splits": splits}))
+            best = max(by_size, key=self._validation_score)
+            candidates += [best, self._with_offsets(best), self._with_offsets(by_size[-1])]
         return max(candidates, key=self._validation_score)
 
     def boosting(self) -> FittedBaseline:
@@ -115,7 +115,8 @@ class Baselines:
 
             return FittedBaseline(logits, {"trees": model.n_iter_ * model.n_trees_per_iteration_})
 
-        return max(map(fitted, progress(CLASS_WEIGHT_POWERS[:2], "Gradient boosting", 2)), key=self._validation_score)
+        best = max(map(fitted, progress(CLASS_WEIGHT_POWERS[:2], "Gradient boosting", 2)), key=self._validation_score)
+        return max(best, self._with_offsets(best), key=self._validation_score)
 
     def measured(
         self, fitted: FittedBaseline, test: Feed, classes: Sequence[str], benign: Sequence[int]
@@ -124,10 +125,18 @@ class Baselines:
         if self._alarms:
             logits[:, self._alarms.benign] += self._alarms.threshold(self._pooled(fitted.logits(self._val)))
         labels, predicted = test.samples.labels.numpy(), logits.argmax(1)
-        scores = {"accuracy": float((labels == predicted).mean()), "macro_f1": _macro_f1(labels, predicted)}
+        scores = {"accuracy": float((labels == predicted).mean()), "macro_f1": macro_f1(labels, predicted)}
         alarms = alarm_figures(logits, predicted, test.samples, classes, benign)
         detection = alarms.pop("detection")
         return scores | alarms | fitted.facts | {"detection": detection}
+
+    def _with_offsets(self, fitted: FittedBaseline) -> FittedBaseline:
+        """Add the offsets that a network gets for macro-F1. They take no flash: a leaf only gets another class."""
+        if self._alarms:
+            return fitted
+        logits = np.concatenate([fitted.logits(self._x), fitted.logits(self._val)])
+        offsets = class_offsets(logits, np.concatenate([self._y, self._val_labels]))
+        return replace(fitted, logits=lambda features: fitted.logits(features) + offsets)
 
     def _pooled(self, logits: np.ndarray) -> np.ndarray:
         """Pool the classes on each side of a threshold: a leaf that is unsure which attack it has is sure of one."""
@@ -141,7 +150,7 @@ class Baselines:
         logits = self._pooled(fitted.logits(self._val))
         if self._alarms:
             return float(self._alarms.detected(logits).sum())
-        return _macro_f1(self._val_labels, logits.argmax(1))
+        return macro_f1(self._val_labels, logits.argmax(1))
 
     def _full_trees(self) -> list[DecisionTreeClassifier]:
         if self._key not in _FULL_TREES:
@@ -207,7 +216,7 @@ def with_baselines(
     detector = subject.manifest.detector
     known = subject.class_names
     classes = subject.data.classes or known
-    benign = benign_among(known, detector.benign if detector else ())
+    benign = subject.manifest.benign(known)
     alarms = Alarms.of(splits.val, benign, detector.false_alarms) if detector and detector.false_alarms else None
     rivals = Baselines(subject.feed(splits.train), subject.feed(splits.val), len(known), alarms, seed)
     fitted = {name: rivals.tree(flash()) if name == "tree" else rivals.boosting() for name in names}

@@ -1,16 +1,16 @@
 """Calibrating a detector on validation data, as it ships: `--benign`, `--false-alarms` and `--unfamiliar`."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
 
 from torch import nn
 
-from prunelab.artifact.detector import Detector, Familiar
+from prunelab.artifact.detector import Detector, Familiar, benign_among
 from prunelab.data import Feed, Samples, Splits
 from prunelab.data.dataset import class_key
 from prunelab.evaluation.measurement import class_logits
-from prunelab.intrusion.figures import benign_among
 from prunelab.intrusion.subject import Subject
 from prunelab.intrusion.thresholds import Alarms, allowed_alarms, set_threshold
 from prunelab.intrusion.unfamiliar import fit_familiar, largest_familiar
@@ -56,6 +56,8 @@ class Rates:
     benign: tuple[str, ...] = ()
     false_alarms: float | None = None
     unfamiliar: float | None = None
+    # The bytes that the model may take.
+    flash: float = math.inf
 
     @classmethod
     def of(cls, benign: str | Sequence[str], false_alarms: RateLike, unfamiliar: RateLike) -> "Rates":
@@ -101,7 +103,7 @@ class DetectorPlan:
             if subject.manifest.preprocessing.kind not in ("packets", "table"):
                 raise PrunelabError("`--unfamiliar` is for models of packets and tables. Leave it out.")
             most_unfamiliar = allowed_alarms(splits.val, unfamiliar, "--unfamiliar", "rows")
-            familiar = largest_familiar(subject.feed(splits.val), len(names), unfamiliar)
+            familiar = largest_familiar(subject.feed(splits.val), len(names), unfamiliar, asked.flash)
         chosen = tuple(names[number] for number in benign)
         site = subject.data.val.fingerprint() if subject.data.val and (rate or unfamiliar) else ""
         detector = Detector(benign=chosen, false_alarms=rate or None, familiar=familiar, site=site)
@@ -130,7 +132,7 @@ class DetectorPlan:
         familiar: Familiar | None = None
         wanted = self.detector.familiar
         if wanted:
-            familiar = fit_familiar(model, shipped(), train, val, len(wanted.seen), wanted.rate, self.most_unfamiliar)
+            familiar = fit_familiar(model, shipped(), train, val, wanted, self.most_unfamiliar)
         return self.detector.model_copy(update={"threshold": threshold, "familiar": familiar})
 
     def original(self, subject: AnySubject, splits: Splits) -> AnySubject:

@@ -10,6 +10,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeAlias
@@ -23,7 +24,7 @@ from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.scaling import PAYLOAD_BYTES
 from prunelab.data.tables.sources import in_natural_order, is_folder, is_ignored, matching
 from prunelab.data.tables.table_file import ROWS_PER_CHUNK, open_maybe_gzipped
-from prunelab.intrusion.frames import RAW_LINKS, TYPED_LINKS, Skip, parse_frame, protocol_of
+from prunelab.intrusion.frames import FIVE_TUPLE, RAW_LINKS, TYPED_LINKS, Skip, five_tuple, parse_frame, protocol_of
 from prunelab.intrusion.packets import PacketStore
 from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError, explained, first_line, listing
@@ -34,14 +35,15 @@ NAME = re.compile(r"[^.].*\.(pcap|pcapng|cap)[._-]?\d*(\.gz)?", re.IGNORECASE | 
 SECTION = b"\x0a\x0d\x0d\x0a"
 MAGIC = {SECTION, *(magic.to_bytes(4) for magic in pcap.MAGIC_TO_PKT_HDR)}
 MOST_BLOCK_BYTES = 2**24
-# The codes of an interface's option if_fcslen, and of a packet's flags.
-FCS_LENGTH, FLAGS = 13, 2
+# The codes of an interface's options if_tsresol, if_fcslen and if_tsoffset, and of a packet's flags.
+RESOLUTION, FCS_LENGTH, TIME_OFFSET, FLAGS = 9, 13, 14, 2
+MICROSECONDS, NANOSECONDS = 10**6, 10**9
+# What goes beside a packet's answer.
+PASSED = ("time", *FIVE_TUPLE)
 PACKET_BLOCKS = {
     pcapng.PCAPNG_BT_EPB: (pcapng.EnhancedPacketBlock, pcapng.EnhancedPacketBlockLE),
     pcapng.PCAPNG_BT_PB: (pcapng.PacketBlock, pcapng.PacketBlockLE),
 }
-# Its number in the capture, its header features and its payload.
-Packet: TypeAlias = tuple[int, tuple[int, ...], bytes]
 
 
 def is_capture(path: Path) -> bool:
@@ -54,12 +56,44 @@ class Record(NamedTuple):
     link: int
     frame: bytes
     is_cut: bool  # whether the capture's snap length left out its end
+    time: tuple[int, int] | None  # the ticks since 1970, and those of a second
 
     @classmethod
-    def of(cls, link: int, captured: bytes, length: int, check_bytes: int) -> "Record":
+    def of(cls, link: int, captured: bytes, length: int, check_bytes: int, time: tuple[int, int] | None) -> "Record":
         """Make a record from the captured bytes of a frame that had `length` bytes on the wire."""
         end = max(max(length, len(captured)) - check_bytes, 0)
-        return cls(link, captured[:end], len(captured) < end)
+        return cls(link, captured[:end], len(captured) < end, time)
+
+    def passed(self) -> tuple[str, ...]:
+        """Return the texts of `PASSED`. The time is in seconds since 1970, as in Zeek's logs."""
+        time = ""
+        if self.time:
+            ticks, per_second = self.time
+            time = f"{Decimal(ticks) / per_second:.{6 if per_second <= MICROSECONDS else 9}f}"
+        return time, *five_tuple(self.frame, self.link)
+
+
+# Its number in the capture, its header features, its payload and its record.
+Packet: TypeAlias = tuple[int, tuple[int, ...], bytes, Record]
+
+
+class _Interface(NamedTuple):
+    """What a pcapng file says of all the packets from one interface."""
+
+    link: int
+    check_bytes: int
+    per_second: int
+    offset: int  # in seconds
+
+    @classmethod
+    def of(cls, block: bytes, order: str) -> "_Interface":
+        options = block[16:-4]
+        # The option if_fcslen is in bits by the specification, and some programs write bytes.
+        size = _option(options, order, FCS_LENGTH)
+        resolution = _option(options, order, RESOLUTION, default=6)
+        per_second = (2 if resolution >> 7 else 10) ** (resolution & 127)
+        offset = _option(options, order, TIME_OFFSET, signed=True)
+        return cls(struct.unpack_from(f"{order}H", block, 8)[0], size // 8 or size, per_second, offset)
 
 
 def frames(path: Path) -> Iterator[tuple[int, bytes]]:
@@ -109,44 +143,45 @@ def _pcap(stream: IO[bytes]) -> Iterator[Record]:
     # The link type's upper bits give the check sequence's 16-bit words: as libpcap has them, or as a draft did.
     link = header.linktype
     words = link >> 28 if link >> 26 & 1 else (link >> 29) * (link >> 28 & 1)
+    per_second = NANOSECONDS if header.magic == pcap.TCPDUMP_MAGIC_NANO else MICROSECONDS
     while content := _exactly(stream, record.__hdr_len__, or_end=True):
         packet = record(content)
-        yield Record.of(link & 0xFFFF, _exactly(stream, packet.caplen), packet.len, 2 * words)
+        time = packet.tv_sec * per_second + packet.tv_usec, per_second
+        yield Record.of(link & 0xFFFF, _exactly(stream, packet.caplen), packet.len, 2 * words, time)
 
 
 def _pcapng(stream: IO[bytes]) -> Iterator[Record]:
     order = "<"
-    links: list[tuple[int, int]] = []  # each interface's link type, and the bytes of its check sequence
+    interfaces: list[_Interface] = []
     while start := _exactly(stream, 12, or_end=True):
         if start[:4] == SECTION:
             order = "<" if start[8] == 0x4D else ">"
-            links = []
+            interfaces = []
         kind, length = struct.unpack_from(f"{order}II", start)
         block = start + _exactly(stream, length - 12)
         little = order == "<"
         if kind == pcapng.PCAPNG_BT_IDB:
-            # The option if_fcslen is in bits by the specification, and some programs write bytes.
-            size = _option(block[16:-4], order, FCS_LENGTH)
-            links.append((struct.unpack_from(f"{order}H", block, 8)[0], size // 8 or size))
+            interfaces.append(_Interface.of(block, order))
         elif kind in (pcapng.PCAPNG_BT_EPB, pcapng.PCAPNG_BT_PB):
             packet = PACKET_BLOCKS[kind][little](block)
-            link, check_bytes = links[packet.iface_id]
+            link, check_bytes, per_second, offset = interfaces[packet.iface_id]
             options_start = 28 + -(-packet.caplen // 4) * 4  # the frame is padded to a multiple of four bytes
             own = _option(block[options_start:-4], order, FLAGS) >> 5 & 15
-            yield Record.of(link, packet.pkt_data, packet.pkt_len, own or check_bytes)
+            time = (packet.ts_high << 32 | packet.ts_low) + offset * per_second, per_second
+            yield Record.of(link, packet.pkt_data, packet.pkt_len, own or check_bytes, time)
         elif kind == pcapng.PCAPNG_BT_SPB:
             (length,) = struct.unpack_from(f"{order}I", block, 8)
-            yield Record.of(links[0][0], block[12:-4][:length], length, links[0][1])
+            yield Record.of(interfaces[0].link, block[12:-4][:length], length, interfaces[0].check_bytes, None)
 
 
-def _option(options: bytes, order: str, wanted: int) -> int:
-    """Return the number that a block's option holds, or 0."""
+def _option(options: bytes, order: str, wanted: int, default: int = 0, signed: bool = False) -> int:
+    """Return the number that a block's option holds."""
     while len(options) >= 4:
         code, size = struct.unpack_from(f"{order}HH", options)
         if code == wanted:
-            return int.from_bytes(options[4 : 4 + size], "little" if order == "<" else "big")
+            return int.from_bytes(options[4 : 4 + size], "little" if order == "<" else "big", signed=signed)
         options = options[4 + -(-size // 4) * 4 :]
-    return 0
+    return default
 
 
 def capture_files(path: Path) -> list[Path]:
@@ -157,8 +192,8 @@ def capture_files(path: Path) -> list[Path]:
 class Captures:
     """Captures as a source of rows. A label is the first folder within `path`, or the parent if several are named."""
 
-    def __init__(self, path: Path, options: TableOptions) -> None:
-        self._path, self._options = path, options
+    def __init__(self, path: Path, options: TableOptions, passes: bool) -> None:
+        self._path, self._options, self._passes = path, options, passes
         files, in_folder = capture_files(path), is_folder(path)
         depth = min(len({file.parent for file in files}), 2)
         places = {file: file.relative_to(path).parts if in_folder else file.parts[-depth:] for file in files}
@@ -180,7 +215,7 @@ class Captures:
         for file, label in self.labels.items():
             packets = self._packets(file, tallies[file])
             while batch := list(islice(packets, ROWS_PER_CHUNK)):
-                yield chunk_of(batch, file, label, self._options.unused, self._options.ipv4_only)
+                yield chunk_of(batch, file, label, self._options.unused, self._options.ipv4_only, self._passes)
         report_tallies(self._path, self.labels, tallies, self._options)
 
     def _packets(self, file: Path, tally: "PacketCounts") -> Iterator[Packet]:
@@ -198,7 +233,8 @@ class PacketCounts:
 
 
 def packets_of(found: Iterable[Record], file: Path, tally: PacketCounts, ipv4_only: bool) -> Iterator[Packet]:
-    for number, (link, frame, is_cut) in enumerate(found, 1):
+    for number, record in enumerate(found, 1):
+        link, frame, is_cut, _ = record
         if link not in TYPED_LINKS and link not in RAW_LINKS:
             raise PrunelabError(
                 f"{file}, packet {number}: link type {link} is not read. Capture Ethernet, Linux cooked or raw IP."
@@ -211,13 +247,16 @@ def packets_of(found: Iterable[Record], file: Path, tally: PacketCounts, ipv4_on
             header, payload = parsed
             tally.read += 1
             tally.cut += is_cut and len(payload) < PAYLOAD_BYTES
-            yield number, header, payload[:PAYLOAD_BYTES]
+            yield number, header, payload[:PAYLOAD_BYTES], record
 
 
-def chunk_of(packets: list[Packet], file: Path, label: str | None, drop: tuple[str, ...], ipv4_only: bool) -> Chunk:
-    numbers, headers, payloads = zip(*packets, strict=True)
+def chunk_of(
+    packets: list[Packet], file: Path, label: str | None, drop: tuple[str, ...], ipv4_only: bool, passes: bool
+) -> Chunk:
+    numbers, headers, payloads, found = zip(*packets, strict=True)
     store = PacketStore(np.array(headers, np.uint16), np.array(payloads, object), drop, ipv4_only)
-    return Chunk(store, file, np.array(numbers), [label], np.zeros(len(packets), np.int64))
+    passed = dict(zip(PASSED, zip(*map(Record.passed, found), strict=True), strict=True)) if passes else {}
+    return Chunk(store, file, np.array(numbers), [label], np.zeros(len(packets), np.int64), passed)
 
 
 def report_tallies(

@@ -6,21 +6,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from prunelab.artifact.detector import Detector
+from prunelab.artifact.detector import Detector, benign_among
 from prunelab.data import Feed, Samples
 from prunelab.evaluation.measurement import AddedFigures
 from prunelab.intrusion.thresholds import margins_of, threshold_for
 
-BENIGN = ("benign", "normal")
 # The false-alarm rates at which the curve has its points.
 CURVE = tuple(step * 10.0**power for power in range(-4, 0) for step in (1, 1.5, 2, 3, 5, 7))
-
-
-def benign_among(classes: Sequence[str], names: Sequence[str] = ()) -> list[int]:
-    """Return the indices of the classes with these names, or by default with the usual names for benign traffic."""
-    if names:
-        return [number for number, name in enumerate(classes) if name in names]
-    return [number for number, name in enumerate(classes) if name.casefold() in BENIGN]
 
 
 def detector_figures(classes: Sequence[str], detector: Detector | None) -> AddedFigures | None:

@@ -1,5 +1,6 @@
 """From a link-layer frame to a packet's features, as the packet table has them. `frame.c.j2` is the same in C."""
 
+import socket
 import struct
 from enum import Enum
 from functools import reduce
@@ -21,6 +22,9 @@ ETHER_TYPES = {0x0806: "ARP", IPV6: "IPv6", MPLS[0]: "MPLS", PPPOE: "PPPoE", 0x8
 ICMP, TCP, UDP, FRAGMENT, AUTHENTICATION, ICMPV6 = 1, 6, 17, 44, 51, 58
 # With hop-by-hop, routing, destination options, mobility, HIP and Shim6 (RFC 8200). What follows ESP is encrypted.
 EXTENSIONS = (FRAGMENT, AUTHENTICATION, 0, 43, 60, 135, 139, 140)
+FIVE_TUPLE = ("srcip", "sport", "dstip", "dsport", "protocol")
+# As in Zeek's logs, where ICMPv6 is icmp too.
+PROTOCOL_NAMES = {ICMP: "icmp", TCP: "tcp", UDP: "udp"}
 # The last three of the header features.
 PROTOCOL_FLAGS = {"tcp": (1, 0, 0), "udp": (0, 1, 0), "other": (0, 0, 1)}
 
@@ -36,7 +40,8 @@ class _Network(NamedTuple):
 
     ttl: int
     length: int
-    addresses: bytes
+    source: bytes
+    destination: bytes
     protocol: int
     end: int  # the offset in the frame at which they end
     first: bool  # whether this is the first fragment, which alone has a transport header
@@ -48,23 +53,34 @@ def parse_frame(frame: bytes, link: int, ipv4_only: bool = False) -> tuple[tuple
     With `ipv4_only`, neither IPv6 nor PPPoE nor MPLS is read.
     """
     try:
-        kind, start = _after_link(frame, link)
-        if not ipv4_only:
-            kind, start = _after_mpls(frame, *_after_pppoe(frame, kind, start))
-        if kind != IPV4 and (ipv4_only or kind != IPV6):
+        network = _network(frame, link, ipv4_only)
+        if network is None:
             return Skip.NOT_IPV4 if ipv4_only else Skip.NOT_IP
-        network = (_ipv4 if kind == IPV4 else _ipv6)(frame, start)
-        ports, payload = _transport(frame, network) if network.first else ((0, 0), network.end)
+        ports, payload = _transport(frame, network)
     except (IndexError, ValueError, struct.error):
         return Skip.MALFORMED
     if len(frame) < payload:
         return Skip.MALFORMED
     flags = PROTOCOL_FLAGS["tcp" if network.protocol == TCP else "udp" if network.protocol == UDP else "other"]
-    return (*ports, network.ttl, network.length, *network.addresses, *flags), frame[payload:]
+    addresses = fold_address(network.source) + fold_address(network.destination)
+    return (*ports, network.ttl, network.length, *addresses, *flags), frame[payload:]
+
+
+def five_tuple(frame: bytes, link: int) -> tuple[str, ...]:
+    """Return the texts of `FIVE_TUPLE`, for a frame that `parse_frame` reads. Only TCP and UDP have ports."""
+    network = _network(frame, link, ipv4_only=False)
+    assert network
+    family = socket.AF_INET if len(network.source) == 4 else socket.AF_INET6
+    source, destination = (socket.inet_ntop(family, each) for each in (network.source, network.destination))
+    has_ports = network.first and network.protocol in (TCP, UDP)
+    ports = [str(each) if has_ports else "" for each in _transport(frame, network)[0]]
+    return source, ports[0], destination, ports[1], PROTOCOL_NAMES.get(network.protocol, str(network.protocol))
 
 
 def fold_address(address: bytes) -> bytes:
     """Return an address in four bytes: for IPv6, the exclusive or of its four words."""
+    if len(address) == 4:
+        return address
     words = struct.unpack(f">{len(address) // 4}I", address)
     return struct.pack(">I", reduce(xor, words))
 
@@ -75,6 +91,14 @@ def protocol_of(frame: bytes, link: int) -> str:
         return f"IP version {frame[RAW_LINKS[link]] >> 4}"
     kind, _ = _after_link(frame, link)
     return ETHER_TYPES.get(kind, "IEEE 802.3" if kind < 0x600 else f"EtherType {kind:#06x}")
+
+
+def _network(frame: bytes, link: int, ipv4_only: bool) -> _Network | None:
+    kind, start = _after_link(frame, link)
+    if ipv4_only:
+        return _ipv4(frame, start) if kind == IPV4 else None
+    kind, start = _after_mpls(frame, *_after_pppoe(frame, kind, start))
+    return _ipv4(frame, start) if kind == IPV4 else _ipv6(frame, start) if kind == IPV6 else None
 
 
 def _after_link(frame: bytes, link: int) -> tuple[int, int]:
@@ -104,10 +128,10 @@ def _after_mpls(frame: bytes, kind: int, start: int) -> tuple[int, int]:
 
 
 def _ipv4(frame: bytes, start: int) -> _Network:
-    first, length, fragment, ttl, protocol, addresses = struct.unpack_from(">BxHxxHBBxx8s", frame, start)
+    first, length, fragment, ttl, protocol, source, destination = struct.unpack_from(">BxHxxHBBxx4s4s", frame, start)
     if first >> 4 != 4 or first & 15 < 5:
         raise ValueError
-    return _Network(ttl, length, addresses, protocol, start + 4 * (first & 15), fragment & 0x1FFF == 0)
+    return _Network(ttl, length, source, destination, protocol, start + 4 * (first & 15), fragment & 0x1FFF == 0)
 
 
 def _ipv6(frame: bytes, start: int) -> _Network:
@@ -121,12 +145,13 @@ def _ipv6(frame: bytes, start: int) -> _Network:
         end += 8 + units * (0 if protocol == FRAGMENT else 4 if protocol == AUTHENTICATION else 8)
         protocol = following
     protocol = ICMP if protocol == ICMPV6 else protocol
-    addresses = fold_address(source) + fold_address(destination)
-    return _Network(hops, min(40 + length, 65535), addresses, protocol, end, is_first)
+    return _Network(hops, min(40 + length, 65535), source, destination, protocol, end, is_first)
 
 
 def _transport(frame: bytes, network: _Network) -> tuple[tuple[int, int], int]:
     """Return the ports, and where the payload starts."""
+    if not network.first:
+        return (0, 0), network.end
     if network.protocol not in (TCP, UDP):
         return (0, 0), network.end + 8 * (network.protocol == ICMP)
     size = 4 * (frame[network.end + 12] >> 4) if network.protocol == TCP else 8

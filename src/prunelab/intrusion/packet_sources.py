@@ -17,6 +17,7 @@ from prunelab.data.tables.sources import (
 )
 from prunelab.intrusion.captures import (
     MAGIC,
+    PASSED,
     Captures,
     PacketCounts,
     capture_files,
@@ -46,7 +47,7 @@ def _completed(options: TableOptions, screens: bool) -> TableOptions:
 
 
 def _open_captures(path: Path, options: TableOptions, labelled: bool) -> Source:
-    captures = Captures(path, options)
+    captures = Captures(path, options, passes=not labelled)
     loose = [file.name for file, label in captures.labels.items() if label is None]
     if labelled and loose:
         raise NoLabelsError(f"{listing(loose)} has no label. Put captures in one folder for each label.")
@@ -63,9 +64,9 @@ def _piped_capture(stream: IO[bytes], name: Path, options: TableOptions) -> Iter
             warn(
                 f"{name}: the capture's snap length cuts packets short, and the rest of their payloads counts as zeros."
             )
-        yield chunk_of(batch, name, None, options.drop, options.ipv4_only)
+        yield chunk_of(batch, name, None, options.drop, options.ipv4_only, passes=True)
     report_tallies(name, {name: None}, {name: tally}, options)
 
 
-register_source(FileFormat(capture_files, _completed, _open_captures, MAGIC, _piped_capture))
+register_source(FileFormat(capture_files, _completed, _open_captures, MAGIC, _piped_capture, PASSED))
 register_source(TableLayout(is_packet_table, _completed, PacketTable, COLUMNS, tuple(NUMBERS)))

@@ -38,6 +38,8 @@ class Price:
     fixed: float = 0.0
     storing: float = 0.0
     storing_steps: int = 0
+    # The most steps that are worth taking by default, if the usual limit on passes does not suit.
+    most_steps: int = 0
 
     def of(self, steps: int) -> float:
         return self.fixed + steps * self.step + min(steps, self.storing_steps) * self.storing
@@ -94,7 +96,7 @@ class Nominal(Allowance):
 
     def spend(self, price: Price, pace: Pace, journal: Journal) -> int:
         def afforded() -> tuple[int, float]:
-            most = max(MOST_PASSES * price.steps_per_epoch, ALWAYS_WORTH)
+            most = price.most_steps or max(MOST_PASSES * price.steps_per_epoch, ALWAYS_WORTH)
             steps = min(price.steps_within(self.seconds - self.used), most)
             return steps, price.of(steps) if steps else 0.0
 

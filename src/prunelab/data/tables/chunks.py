@@ -1,8 +1,8 @@
 """What every source of rows gives: chunks, in the file's order."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
@@ -45,6 +45,8 @@ class Chunk:
     numbers: np.ndarray  # of the rows or packets in the file, from 1
     labels: list[str | None]
     codes: np.ndarray
+    # By column key: the texts that go beside each row's answer.
+    passed: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 class Source(Protocol):

@@ -10,7 +10,8 @@ import numpy as np
 from prunelab.data.tables.chunks import Chunk, dictionary_of
 from prunelab.data.tables.columns import ColumnStore
 from prunelab.data.tables.options import TableOptions, folded
-from prunelab.data.tables.table_file import NO_NUMBER, TableFile
+from prunelab.data.tables.scaling import Column
+from prunelab.data.tables.table_file import NO_NUMBER, TableFile, TableInMemory
 from prunelab.support.console import warn
 from prunelab.support.errors import PrunelabError, listing
 
@@ -20,6 +21,9 @@ WITH_UNIT = r"-?\d+([.,]\d+)?\s?[a-zµ°/]{1,6}"
 # Numbers with a comma, by what it marks. 55,165 is both. Thousands may be grouped as in India.
 THOUSANDS = r"[-+]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?"
 DECIMAL = r"[-+]?[\d.]*,\d+([eE][-+]?\d+)?"
+
+# A number that means the same to Python and to DuckDB, and that float32 holds.
+PLAIN_NUMBER = re.compile(r"-?[0-9]{1,20}(\.[0-9]+)?([eE](-[0-9]{1,2}|\+?0?[0-9]))?")
 
 
 class GeneralTable:
@@ -136,6 +140,28 @@ class GeneralTable:
         if re.fullmatch(DECIMAL, text) and _has_local_numbers(self._table):
             readings["decimal-comma"] = text.replace(".", "").replace(",", ".")
         return "".join(f"If it means {number}, use `--{flag}`. " for flag, number in readings.items())
+
+
+def plain_store(table: TableInMemory, columns: Sequence[Column], may_be_empty: Collection[str]) -> ColumnStore | None:
+    """Return what `GeneralTable` would, or None unless every cell is a plain number or a category in ASCII.
+
+    A query takes ten milliseconds however few its rows, and this takes none.
+    """
+    values, spelt = {}, {}
+    for column in columns:
+        name = column.name
+        cells = table.cells(name) if name in table.columns else None
+        if cells is None or not (all(cells) or name in may_be_empty):
+            return None
+        if column.categories is None:
+            if not all(map(PLAIN_NUMBER.fullmatch, filter(None, cells))):
+                return None
+            values[name] = np.array([float(cell or "nan") for cell in cells], np.float32)
+        elif all(cell.isascii() and cell.isprintable() for cell in cells):
+            values[name], spelt[name] = np.array([cell.lower() for cell in cells], object), np.array(cells, object)
+        else:
+            return None
+    return ColumnStore(str(table.path), values, spelt, table.names)
 
 
 def listed_columns(table: TableFile, keys: Sequence[str]) -> str:

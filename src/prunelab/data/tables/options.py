@@ -73,7 +73,7 @@ class TableOptions(StoredSettings):
     @field_validator("drop", "use", "categorical", mode="before")
     @classmethod
     def _columns(cls, value: Any) -> Any:
-        return tuple(sorted({column_key(name) for name in _items(value) if name.strip()}))
+        return tuple(sorted({column_key(name) for name in comma_separated(value) if name.strip()}))
 
     @field_validator("encoding")
     @classmethod
@@ -88,12 +88,12 @@ class TableOptions(StoredSettings):
     @field_validator("columns", mode="before")
     @classmethod
     def _in_order(cls, value: Any) -> Any:
-        return tuple(_items(value))
+        return tuple(comma_separated(value))
 
     @field_validator("text", mode="before")
     @classmethod
     def _texts(cls, value: Any) -> Any:
-        return tuple(column_key(name) for name in _items(value) if name)
+        return tuple(column_key(name) for name in comma_separated(value) if name)
 
     @field_validator("label")
     @classmethod
@@ -105,12 +105,12 @@ class TableOptions(StoredSettings):
     def _groups(cls, value: Any) -> Any:
         """Parse "Flood=*Flood,Slowloris", or "Flood" for every label with that word in it. "Normal=" is no label."""
         if isinstance(value, Mapping):
-            return {name: tuple(_items(patterns)) for name, patterns in value.items()}
+            return {name: tuple(comma_separated(patterns)) for name, patterns in value.items()}
         groups: dict[str, tuple[str, ...]] = {}
         for text in [value] if isinstance(value, str) else value:
             names, equals, patterns = text.partition("=")
-            for name in [names.strip()] if equals else _items(names):
-                groups[name] = (*groups.get(name, ()), *(_items(patterns) if equals else [f"*{name}*"]))
+            for name in [names.strip()] if equals else comma_separated(names):
+                groups[name] = (*groups.get(name, ()), *(comma_separated(patterns) if equals else [f"*{name}*"]))
         return groups
 
     @field_validator("undersample", mode="before")
@@ -159,6 +159,6 @@ class TableOptions(StoredSettings):
         return TableOptions(**self.model_dump() | meaning)
 
 
-def _items(value: Any) -> list[str]:
+def comma_separated(value: Any) -> list[str]:
     texts = [value] if isinstance(value, str) else value
     return [item.strip() for text in texts for item in str(text).split(",")]

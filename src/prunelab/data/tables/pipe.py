@@ -9,7 +9,7 @@ import io
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -31,12 +31,20 @@ from prunelab.data.tables.formats import (
     without_bad_lines,
     wrong_count,
 )
-from prunelab.data.tables.general_table import GeneralTable
+from prunelab.data.tables.general_table import GeneralTable, plain_store
 from prunelab.data.tables.header import SEPARATORS, UNITS_LEFT_OUT, Header, are_units, count_named, find_header
 from prunelab.data.tables.options import TableOptions, column_key
 from prunelab.data.tables.reading import source_of
 from prunelab.data.tables.scaling import Column
-from prunelab.data.tables.sources import FileFormat, TableLayout, arriving_batches, layout_of, registered, then_closed
+from prunelab.data.tables.sources import (
+    PASS,
+    FileFormat,
+    TableLayout,
+    arriving_batches,
+    layout_of,
+    registered,
+    then_closed,
+)
 from prunelab.data.tables.table_file import (
     FIRST_LINES,
     LONGEST_LINE,
@@ -55,6 +63,8 @@ STDIN = Path("-")
 # So many bad rows are named. After them, only the counts 100, 1,000 and so on are.
 MOST_NAMED = 10
 MOST_LINES_IN_A_ROW = 1000
+# Up to so many rows are read faster without a query.
+FEW_ROWS = 256
 # Lone surrogates, which no text holds, stand for bytes that do not decode and for a line that is too long.
 BAD_BYTES, LONG_LINE = "\udcff", "\udcfe"
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -84,7 +94,12 @@ class BadRows:
 
 
 def piped_chunks(
-    path: Path, asked: TableOptions, earlier: TableOptions, columns: Sequence[Column] | None, bad: BadRows
+    path: Path,
+    asked: TableOptions,
+    earlier: TableOptions,
+    columns: Sequence[Column] | None,
+    passed: Sequence[str],
+    bad: BadRows,
 ) -> Iterator[Chunk]:
     """Yield chunks as they arrive. `columns` are those that a table's model reads. See `open_source`."""
     # The thread that reads may still be waiting when the program ends, so it gets a stream that nothing else closes.
@@ -93,11 +108,12 @@ def piped_chunks(
     start = stream.peek(4)[:4]
     for file_format in registered(FileFormat):
         if start in file_format.magic:
+            file_format.require_passed(passed, name)
             yield from file_format.piped(stream, name, asked.over(earlier))
             return
     text = io.TextIOWrapper(stream, asked.encoding, errors="prunelab-mark", newline="")
     try:
-        yield from _PipedTable(asked, earlier, columns, bad).chunks(then_closed(_lines(text, name), text))
+        yield from _PipedTable(asked, earlier, columns, passed, bad).chunks(then_closed(_lines(text, name), text))
     finally:
         # Also after Ctrl-C, which is how most streams end.
         if bad.count:
@@ -123,9 +139,15 @@ class _PipedTable:
     """Splits a stream into rows as it arrives, and reads the good ones as a file's rows are read."""
 
     def __init__(
-        self, asked: TableOptions, earlier: TableOptions, columns: Sequence[Column] | None, bad: BadRows
+        self,
+        asked: TableOptions,
+        earlier: TableOptions,
+        columns: Sequence[Column] | None,
+        passed: Sequence[str],
+        bad: BadRows,
     ) -> None:
         self._asked, self._earlier, self._bad, self._name = asked, earlier, bad, bad.name
+        self._columns, self._passed = columns, passed
         layouts = registered(TableLayout)
         if columns is None:
             self._only = None
@@ -135,16 +157,20 @@ class _PipedTable:
             self._numeric = [column.name for column in columns if column.categories is None]
         self._known = self._only or {name for layout in layouts for name in layout.columns}
         self._warned: set[str] = set()
+        # The columns whose empty cells have been warned of.
+        self._with_gaps: set[str] = set()
 
     def chunks(self, lines: Iterator[str]) -> Iterator[Chunk]:
         kind, names, rows = self._open(lines)
+        TableInMemory(self._name, kind, names, []).require(self._passed, PASS)
         total = 0
         for batch in arriving_batches(rows):
             numbered = dict(enumerate(batch, total + 1))
             total += len(batch)
             faults = {number: fault for number, row in numbered.items() if (fault := self._fault(row))}
             good = {number: row for number, row in numbered.items() if isinstance(row, list) and number not in faults}
-            if good:
+            chunks = self._plain(TableInMemory(self._name, kind, names, list(good.values())))
+            if good and not chunks:
                 numbers = list(good)
                 found = self._wrong_cells(TableInMemory(self._name, kind, names, list(good.values())))
                 faults |= {numbers[row - 1]: fault for row, fault in found.items()}
@@ -152,7 +178,9 @@ class _PipedTable:
             for number, fault in sorted(faults.items()):
                 self._bad.add(number, fault)
             if good:
-                yield from self._read(TableInMemory(self._name, kind, names, list(good.values())), np.array(list(good)))
+                table, numbers = TableInMemory(self._name, kind, names, list(good.values())), list(good)
+                for chunk in chunks or self._read(table, numbers[0]):
+                    yield self._numbered(chunk, table, numbers)
         if total == self._bad.count:
             raise PrunelabError(f"{self._name} has no rows{' that can be read' * bool(total)}.")
 
@@ -175,15 +203,31 @@ class _PipedTable:
         numeric = [name for name in self._numeric if name in table.columns and self._only]
         return GeneralTable(table, None, undecided, self._only).faults(numeric)
 
-    def _read(self, table: TableInMemory, numbers: np.ndarray) -> Iterator[Chunk]:
+    def _plain(self, table: TableInMemory) -> list[Chunk]:
+        """Return a few plain rows of a general table as a chunk, or else nothing."""
+        count = len(table.rows)
+        if not (self._columns and 0 < count <= FEW_ROWS) or self._asked.decimal_comma or layout_of(table):
+            return []
+        store = plain_store(table, self._columns, self._with_gaps)
+        return [Chunk(store, self._name, np.arange(count) + 1, [None], np.zeros(count, int))] if store else []
+
+    def _read(self, table: TableInMemory, first_row: int) -> list[Chunk]:
         with collected_warnings() as warnings:
             chunks = list(source_of([table], self._asked, self._earlier, False, self._only)[0].chunks())
         for message in warnings:
             kind = re.sub(r"[\d,]+", "", message)
             if kind not in self._warned:
                 self._warned.add(kind)
-                warn(f"{message} This is from row {numbers[0]:,} on, and is not said again.")
-        return (replace(chunk, numbers=numbers[chunk.numbers - 1]) for chunk in chunks)
+                warn(f"{message} This is from row {first_row:,} on, and is not said again.")
+        if len(table.rows) <= FEW_ROWS:
+            self._with_gaps |= {key for key in table.places.keys() & self._known if not all(table.cells(key))}
+        return chunks
+
+    def _numbered(self, chunk: Chunk, table: TableInMemory, numbers: list[int]) -> Chunk:
+        """Give a chunk of the table its rows' `numbers` in the stream, and their passed cells."""
+        rows = chunk.numbers - 1
+        passed = {key: np.array(table.cells(key), object)[rows].tolist() for key in self._passed}
+        return replace(chunk, numbers=np.array(numbers)[rows], passed=passed)
 
     def _open(self, lines: Iterator[str]) -> tuple[Format | None, list[str], Rows]:
         """Read no further than it takes to know the format and the columns. Return those, and the rows."""
@@ -195,7 +239,7 @@ class _PipedTable:
             # A stream that is joined late may start with half a line of JSON.
             kind = json_rows if format_of([line]) is json_rows else format_of(seen)
             if kind is json_rows:
-                names = sorted(self._known)
+                names = sorted({*self._known, *self._passed})
                 return kind, names, self._json_rows(chain(seen, lines), names)
             if kind:
                 rows = kind(self._name, lambda: chain(seen, lines), self._earlier.rules > 1)
@@ -257,7 +301,9 @@ class _PipedTable:
                 continue
             number, record = item
             cells = {column_key(key): json_cell(value) for key, value in record.items()}
-            has_begun = has_begun or not cells.keys().isdisjoint(names)
+            if not has_begun and not cells.keys().isdisjoint(self._known):
+                has_begun = True
+                self._require_passed_keys(cells)
             text = "".join(chain(cells, cells.values()))
             if not any(map(str.strip, cells.values())):
                 continue
@@ -265,7 +311,18 @@ class _PipedTable:
                 # JSON leaves out what is missing.
                 yield [cells.get(name, "") for name in names]
             else:
-                yield BadLine(text, f"line {number} has none of the columns that the model reads: {listing(names)}")
+                read = listing(sorted(self._known))
+                yield BadLine(text, f"line {number} has none of the columns that the model reads: {read}")
+
+    def _require_passed_keys(self, first: Collection[str]) -> None:
+        """JSON has no header, so a column to pass must be in the first row, or have been in the training data."""
+        earlier = self._earlier
+        known = {*first, *self._known, *earlier.unused, *earlier.categorical, earlier.label}
+        missing = [key for key in self._passed if key not in known]
+        if missing:
+            raise PrunelabError(
+                f"{self._name} has no column {listing(missing)}. Its first row has {listing(first, 12)}. {PASS}"
+            )
 
 
 def _csv_rows(lines: Iterator[tuple[int, str]], separator: str, width: int) -> Rows:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
@@ -18,7 +18,16 @@ from prunelab.data.tables.general_table import GeneralTable
 from prunelab.data.tables.labels import class_cap, class_names, in_order, natural_test_sizes
 from prunelab.data.tables.options import NonFeature, TableOptions
 from prunelab.data.tables.screening import described, screen
-from prunelab.data.tables.sources import Joined, NoLabelsError, format_at, layout_of, row_files, table_files
+from prunelab.data.tables.sources import (
+    PASS,
+    Joined,
+    NoLabelsError,
+    WithPassed,
+    format_at,
+    layout_of,
+    row_files,
+    table_files,
+)
 from prunelab.data.tables.table_file import TableFile
 from prunelab.support.console import note, warn
 from prunelab.support.errors import PrunelabError, explained, listing
@@ -49,19 +58,24 @@ def open_source(
     earlier: TableOptions | None = None,
     labelled: bool = True,
     only: Collection[str] | None = None,
+    passed: Sequence[str] = (),
 ) -> tuple[Source, TableOptions]:
     """Open files of rows. Return the source, and the options with what each column is for filled in.
 
     `earlier` is how a model's own training data was read; its columns and labels need not all be here. Of a general
-    table, `only` those columns are read.
+    table, `only` those columns are read. The chunks also have the texts of the `passed` columns.
     """
     options = asked.over(earlier)
     file_format = format_at(path)
     if file_format:
+        file_format.require_passed(passed, path)
         options = file_format.completed(options, _screens(options, earlier))
         return file_format.open(path, options, labelled), options
     tables = [TableFile(file, options, remembered=earlier, known=only or ()) for file in table_files(path)]
-    return source_of(tables, asked, earlier, labelled, only)
+    for table in tables:
+        table.require(passed, PASS)
+    source, options = source_of(tables, asked, earlier, labelled, only)
+    return WithPassed(source, tables, passed) if passed else source, options
 
 
 def source_of(

@@ -12,16 +12,16 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, Protocol, TypeVar
 
 from prunelab.data.tables.chunks import Chunk, Source
 from prunelab.data.tables.options import TableOptions
 from prunelab.data.tables.table_file import ROWS_PER_CHUNK, SUFFIXES, TableFile
-from prunelab.support.errors import PrunelabError
+from prunelab.support.errors import PrunelabError, listing
 from prunelab.support.output_paths import named_in
 
 Item = TypeVar("Item")
@@ -31,6 +31,7 @@ Item = TypeVar("Item")
 REGISTERING_MODULES = ("prunelab.intrusion.packet_sources",)
 # These may lie beside the tables. A folder with any other file holds another kind of data.
 NOTES = {".txt", ".md", ".pdf", ".html", ".names", ".md5"}
+PASS = "Check `--pass|pass_columns=`."
 
 
 class NoLabelsError(PrunelabError):
@@ -55,6 +56,13 @@ class FileFormat:
     # The four bytes that a stream of it may start with, and its reader of (stream, the stream's name, options).
     magic: Collection[bytes]
     piped: Callable[[IO[bytes], Path, TableOptions], Iterator[Chunk]]
+    # The columns that it passes on with rows that need no labels, whether they are asked for or not.
+    passes: tuple[str, ...] = ()
+
+    def require_passed(self, keys: Collection[str], path: Path) -> None:
+        missing = [key for key in keys if key not in self.passes]
+        if missing:
+            raise PrunelabError(f"{path} has no column {listing(missing)}. It has {listing(self.passes, 12)}. {PASS}")
 
 
 @dataclass(frozen=True)
@@ -153,6 +161,27 @@ class Joined:
 
     def label_counts(self) -> Counter[str | None]:
         return sum((source.label_counts() for source in self._sources), Counter())
+
+
+class WithPassed:
+    """A source of these tables' rows, whose chunks also have the cells of some columns, as they are written."""
+
+    def __init__(self, source: Source, tables: Sequence[TableFile], keys: Sequence[str]) -> None:
+        self._source, self._tables, self._keys = source, tables, keys
+
+    def chunks(self) -> Iterator[Chunk]:
+        rows = self._rows()
+        for chunk in self._source.chunks():
+            columns = zip(*islice(rows, len(chunk.numbers)), strict=True)
+            yield replace(chunk, passed=dict(zip(self._keys, columns, strict=True)))
+
+    def label_counts(self) -> Counter[str | None]:
+        return self._source.label_counts()
+
+    def _rows(self) -> Iterator[tuple[str, ...]]:
+        for table in self._tables:
+            for _, batch in table.chunks([f"trim(coalesce({table.columns[key]}, ''))" for key in self._keys]):
+                yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
 
 
 def then_closed(items: Iterable[Item], stream: IO[Any]) -> Iterator[Item]:

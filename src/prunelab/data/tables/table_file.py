@@ -10,7 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -114,6 +114,8 @@ def write_tidy(path: Path, encoding: str, kind: Format | None, decodes: bool, is
 
 ROWS_PER_CHUNK = 2**14
 SUFFIXES = {".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq", ".log", ".labeled", ".arff", ".jsonl", ".ndjson", ".json"}
+# Unicode's space separators.
+TRIMMED = " \xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 MOST_COLUMNS, MOST_BLANK_LINES = 50_000, 2**20
 NO_DOWNLOADS = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
@@ -159,6 +161,7 @@ class TableFile:
         self.declared: dict[str, Declared] = {}  # by column key, for the columns whose type the file gives
         self.names: dict[str, str] = {}  # by column key: the name as written
         self.columns: dict[str, str] = {}  # by column key: an SQL expression for its text
+        self.places: dict[str, int] = {}  # by column key: its index in a row
         seen: Counter[str] = Counter()
         for number, name in enumerate(names):
             # A column without a name is a row index, or comes from a separator at the end of each line.
@@ -167,6 +170,7 @@ class TableFile:
                 repeat = f".{seen[key]}" if seen[key] else ""
                 seen[key] += 1
                 self.names[key + repeat], self.columns[key + repeat] = name.strip() + repeat, f"c{number}::VARCHAR"
+                self.places[key + repeat] = number
                 if number < len(self._types) and (declared := self._types[number]):
                     self.declared[key + repeat] = declared
 
@@ -341,14 +345,22 @@ class TableInMemory(TableFile):
         self._set_defaults(path)
         self.kind = kind
         self._name_columns(names)
-        columns = (pa.array(cells, pa.large_string()) for cells in zip(*rows, strict=True))
-        self._rows = pa.table({f"c{number}": column for number, column in enumerate(columns)})
+        self.rows = rows
+
+    def cells(self, key: str) -> list[str]:
+        """Return a column's texts, as DuckDB's `trim` leaves them."""
+        return [row[self.places[key]].strip(TRIMMED) for row in self.rows]
+
+    @cached_property
+    def _arrow(self) -> pa.Table:
+        columns = (pa.array(cells, pa.large_string()) for cells in zip(*self.rows, strict=True))
+        return pa.table({f"c{number}": column for number, column in enumerate(columns)})
 
     def _select(self, expressions: Sequence[str]) -> str:
         return f"SELECT {', '.join(expressions)} FROM arrived"
 
     def _run(self, connection: Any, sql: str) -> Any:
-        return connection.register("arrived", self._rows).sql(sql)
+        return connection.register("arrived", self._arrow).sql(sql)
 
 
 def _normalised(text: str, is_row: bool = True) -> str:

@@ -3,22 +3,19 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from sklearn.metrics import f1_score
-
 from prunelab.evaluation.measurement import predictions
+from prunelab.evaluation.offsets import macro_f1
 from prunelab.methods import Candidate, Problem, register
 from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.methods.auto.cutting import DepthVariant, best_cut, depth_variants, nearness_scores
 from prunelab.methods.auto.distilling import distil
-from prunelab.methods.fresh.method import is_plain_mlp, largest_fresh, train_fresh
-from prunelab.methods.fresh.training import MlpShape, fresh_settings
+from prunelab.methods.fresh.method import afforded_steps, is_plain_mlp, largest_fresh, train_fresh
+from prunelab.methods.fresh.training import MlpShape, add_class_offsets, takes_rows
 from prunelab.methods.meters import MOST_TRIES, Meters
 from prunelab.methods.precision import at_precision
 from prunelab.methods.width.narrowing import APPLIES_TO
 from prunelab.support.console import note
 from prunelab.support.errors import OutOfReachError
-from prunelab.training import Turn, label_loss
-from prunelab.training.pricing import price_of_steps
 
 # A repaired model that agrees with the original this often leaves a fresh one nothing to win.
 FAITHFUL = 0.99
@@ -95,7 +92,13 @@ class Auto:
             return None
         if not is_plain_mlp(problem, self._variants[0].cuts.analysis.graph):
             return None
-        if cut and not problem.criterion and nearness_scores(problem, [cut.model])[0].accuracy >= FAITHFUL:
+        # A rare class of rows counts for much, and hardly shows in how often two models agree.
+        if (
+            cut
+            and not takes_rows(problem)
+            and not problem.criterion
+            and nearness_scores(problem, [cut.model])[0].accuracy >= FAITHFUL
+        ):
             return None
         return largest_fresh(problem, meters, options.inputs)
 
@@ -112,20 +115,21 @@ def _distilled(problem: Problem, cut: Candidate) -> Candidate:
 
 def _fresh(problem: Problem, shape: MlpShape) -> Candidate | None:
     """Train a fresh network with all that is left, unless that is too little."""
-    trainer, steps = problem.trainer, problem.trainer.remaining
-    if trainer.allowance:
-        model = shape.untrained(problem).model
-        turn = Turn(problem.train, fresh_settings(problem, "soap", weight_decay=0.0))
-        steps = trainer.steps_for(model, label_loss, turn, price_of_steps(model, turn))
+    steps = afforded_steps(problem, shape)
     return train_fresh(problem, shape, steps) if steps else None
 
 
 def _better_of_cut_and_fresh(problem: Problem, cut: Candidate, shape: MlpShape) -> Candidate:
     """Train both out of the same steps, and let the validation data decide."""
-    fresh = _fresh(replace(problem, trainer=problem.trainer.part(FRESH_SHARE)), shape)
+    distilling = problem.trainer.part(1 - FRESH_SHARE)
+    distil(replace(problem, trainer=distilling), cut)
+    training = problem.trainer.part(1)
+    fresh = _fresh(replace(problem, trainer=training), shape)
     if fresh is None:
         return distil(problem, cut)
-    pair = {"repaired": distil(problem, cut).model, "fresh": fresh.model}
+    if takes_rows(problem):
+        add_class_offsets(problem, cut.model)
+    pair = {"repaired": cut.model, "fresh": fresh.model}
     criterion = problem.criterion
     if criterion:
         key, title = criterion.name, criterion.title
@@ -133,12 +137,10 @@ def _better_of_cut_and_fresh(problem: Problem, cut: Candidate, shape: MlpShape) 
     else:
         key, title = "macro_f1", "Macro-F1"
         feed = problem.held_out
-        labels = feed.samples.labels
-        scores = {
-            name: float(f1_score(labels, predictions(model, feed), labels=labels.unique(), average="macro"))
-            for name, model in pair.items()
-        }
+        labels = feed.samples.labels.numpy()
+        scores = {name: macro_f1(labels, predictions(model, feed).numpy()) for name, model in pair.items()}
     note(f"{title} on validation data: {scores['repaired']:.3f} repaired, {scores['fresh']:.3f} for a fresh network")
     winner = fresh if scores["fresh"] > scores["repaired"] else cut
+    problem.trainer.diverged = (training if winner is fresh else distilling).diverged
     winner.details[f"validation_{key}"] = scores
     return winner

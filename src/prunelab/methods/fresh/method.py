@@ -1,6 +1,7 @@
 """A fresh, shallow network in the place of a plain MLP, for budgets at which little of the old one can survive."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from pydantic import Field
@@ -8,7 +9,18 @@ from torch import Tensor
 
 from prunelab.data.batch import called
 from prunelab.methods import Candidate, MethodOptions, Problem, register
-from prunelab.methods.fresh.training import MlpShape, fresh_for_arrays, fresh_for_rows, largest_shape
+from prunelab.methods.fresh.training import (
+    MOST_ROWS_PASSES,
+    MOST_ROWS_STEPS,
+    MlpShape,
+    fresh_for_arrays,
+    fresh_for_rows,
+    fresh_settings,
+    largest_shape,
+    ranked_by_trees,
+    settings_for_rows,
+    takes_rows,
+)
 from prunelab.methods.meters import MOST_TRIES, Meters
 from prunelab.methods.precision import at_precision
 from prunelab.structure.cost import measure_cost
@@ -16,6 +28,8 @@ from prunelab.structure.graph.capturing import Graph, capture
 from prunelab.structure.graph.plain_chain import plain_chain
 from prunelab.support.errors import OutOfReachError
 from prunelab.tasks import Classify
+from prunelab.training import Turn, label_loss
+from prunelab.training.pricing import price_of_steps
 
 # For packets and tables, a third hidden layer pays from this width on.
 NARROWEST_DEEP = 16
@@ -67,13 +81,28 @@ def is_plain_mlp(problem: Problem, graph: Graph) -> bool:
 def largest_fresh(problem: Problem, meters: Meters, cuts_inputs: bool) -> MlpShape | None:
     """Find the largest network within the budget, if any is."""
     inputs = _inputs_read(problem, cuts_inputs)
-    deep = largest_shape(problem, meters, inputs, layers=3) if _takes_rows(problem) else None
-    return deep if deep and deep.widths[0] >= NARROWEST_DEEP else largest_shape(problem, meters, inputs, layers=2)
+    # The flash of a table's C depends on which inputs it reads, so they are ranked first.
+    ranking = ranked_by_trees(problem) if inputs and takes_rows(problem) else ()
+    deep = largest_shape(problem, meters, inputs, 3, ranking) if takes_rows(problem) else None
+    return deep if deep and deep.widths[0] >= NARROWEST_DEEP else largest_shape(problem, meters, inputs, 2, ranking)
+
+
+def afforded_steps(problem: Problem, shape: MlpShape) -> int:
+    """Return the steps for a network of that shape, out of all the training that is left."""
+    trainer = problem.trainer
+    if trainer.allowance is None:
+        return trainer.remaining
+    model, is_for_rows = shape.untrained(problem).model, takes_rows(problem)
+    turn = Turn(problem.train, settings_for_rows(problem) if is_for_rows else fresh_settings(problem, "soap", 0.0))
+    price = price_of_steps(model, turn)
+    if is_for_rows:
+        price = replace(price, most_steps=min(MOST_ROWS_STEPS, MOST_ROWS_PASSES * price.steps_per_epoch))
+    return trainer.steps_for(model, label_loss, turn, price)
 
 
 def train_fresh(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
     """Choose the inputs of a network of that shape, and train it."""
-    return (fresh_for_rows if _takes_rows(problem) else fresh_for_arrays)(problem, shape, steps)
+    return (fresh_for_rows if takes_rows(problem) else fresh_for_arrays)(problem, shape, steps)
 
 
 def _inputs_read(problem: Problem, cuts_inputs: bool) -> Callable[[int], int] | None:
@@ -81,8 +110,4 @@ def _inputs_read(problem: Problem, cuts_inputs: bool) -> Callable[[int], int] | 
     if not cuts_inputs:
         return None
     # Beyond some dozens, more inputs let a network learn a table's few rare rows by heart.
-    return (lambda width: min(4 * width // 3, 24 + width // 4)) if _takes_rows(problem) else lambda width: 2 * width
-
-
-def _takes_rows(problem: Problem) -> bool:
-    return problem.train.preprocessing.kind in ("packets", "table")
+    return (lambda width: min(4 * width // 3, 24 + width // 4)) if takes_rows(problem) else lambda width: 2 * width

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
@@ -15,12 +16,16 @@ from torch.nn.functional import cross_entropy
 from prunelab.data import ArrayPreprocessing, Feed, Samples
 from prunelab.data.batch import first_tensor
 from prunelab.data.dataset import TensorStore
+from prunelab.evaluation.measurement import class_logits
+from prunelab.evaluation.offsets import class_offsets
 from prunelab.methods import Candidate, Problem
 from prunelab.methods.meters import Meters
 from prunelab.methods.search.bracket import Bracket, Outcome, halving, search
 from prunelab.structure.edits.kinds import ReplaceModel, Selection
 from prunelab.structure.modules.running import infer, logits_of
+from prunelab.structure.modules.scores import LastBias
 from prunelab.support import distributed
+from prunelab.support.errors import PrunelabError
 from prunelab.training import Hook, Loss, TrainingSettings, Turn
 
 
@@ -30,21 +35,32 @@ class MlpShape:
 
     inputs: int
     widths: tuple[int, ...]
+    # All inputs, with the most useful first, if that is known before training.
+    ranking: tuple[int, ...] = ()
     measured: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, problem: Problem, units: int, inputs: Callable[[int], int] | None, layers: int) -> "MlpShape":
+    def of(
+        cls,
+        problem: Problem,
+        units: int,
+        inputs: Callable[[int], int] | None,
+        layers: int,
+        ranking: tuple[int, ...] = (),
+    ) -> "MlpShape":
         """Return hidden layers of one width. At that width it reads `inputs` of the values, or else all."""
         width, size = units * (problem.round_to or 1), input_size(problem)
         classes = infer(problem.original, problem.example).shape[1]
-        return cls(min(size, inputs(width)) if inputs else size, (*[width] * layers, classes))
+        return cls(min(size, inputs(width)) if inputs else size, (*[width] * layers, classes), ranking)
+
+    def read(self, problem: Problem) -> np.ndarray:
+        """Return a mask of the inputs to read. Unranked ones are spread out, which gives the C its longest list."""
+        size = input_size(problem)
+        return np.isin(np.arange(size), self.ranking[: self.inputs] or np.linspace(size - 1, 0, self.inputs).round())
 
     def untrained(self, problem: Problem, kept: np.ndarray | None = None) -> Candidate:
         """Return a network of this shape with random weights, which reads the `kept` inputs."""
-        if kept is None:
-            # Spread out, so that the C export's list of their places is as long as it can get.
-            size = input_size(problem)
-            kept = np.isin(np.arange(size), np.linspace(size - 1, 0, self.inputs).round())
+        kept = self.read(problem) if kept is None else kept
         given = problem.given.with_fields(quantization=None)
         network = replace(given, origins={}, details={"fresh": True}, measured=dict(self.measured))
         network.apply(ReplaceModel(inputs=Selection.of(kept, []), widths=self.widths))
@@ -56,12 +72,12 @@ def input_size(problem: Problem) -> int:
 
 
 def largest_shape(
-    problem: Problem, meters: Meters, inputs: Callable[[int], int] | None, layers: int
+    problem: Problem, meters: Meters, inputs: Callable[[int], int] | None, layers: int, ranking: tuple[int, ...]
 ) -> MlpShape | None:
     """Find the widest shape within the budget, by bisection."""
 
     def attempt(units: float) -> Outcome[MlpShape]:
-        shape = MlpShape.of(problem, int(units), inputs, layers)
+        shape = MlpShape.of(problem, int(units), inputs, layers, ranking)
         network = shape.untrained(problem)
         return Outcome(units, meters.admits(network), replace(shape, measured=network.measured))
 
@@ -159,14 +175,27 @@ def _loss(problem: Problem, classes: int, prepared: Callable[[Tensor], Tensor]) 
 
 # The trees see at most so many values.
 MOST_VALUES = 2**25
+MOST_TUNING_ROWS = 200_000
 # This share of the values in a batch is taken from another row, so that no class rests on one input's quirk.
 SWAPPED = 0.01
+# So small a network goes on gaining long after a large one would have stopped: for so many steps, or passes.
+ROWS_BATCH, MOST_ROWS_STEPS, MOST_ROWS_PASSES = 512, 7500, 1000
+
+
+def takes_rows(problem: Problem) -> bool:
+    return problem.train.preprocessing.kind in ("packets", "table")
+
+
+def settings_for_rows(problem: Problem) -> TrainingSettings:
+    settings = fresh_settings(problem, "soap", weight_decay=0.1)
+    is_free = problem.trainer.allowance and "batch_size" not in problem.trainer.chosen
+    return replace(settings, batch_size=ROWS_BATCH) if is_free else settings
 
 
 def fresh_for_rows(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
-    kept, labels = _chosen_by_trees(problem, shape.inputs), problem.train.samples.labels
+    kept, labels = shape.read(problem), problem.train.samples.labels
     candidate = shape.untrained(problem, kept)
-    candidate.training = settings = fresh_settings(problem, "soap", weight_decay=0.1)
+    candidate.training = settings = settings_for_rows(problem)
     # A rare class's rows are repeated. Weighting them instead would make a few batches count for too much.
     sizes = labels.bincount().clamp(min=RAREST)
     rows = torch.arange(len(labels)).repeat_interleave((sizes.max() / sizes).sqrt().round().long()[labels])
@@ -179,13 +208,25 @@ def fresh_for_rows(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
 
     turn = Turn(feed, settings)
     problem.trainer.take_turns(candidate.model, steps, loss, [turn], keep_zeros=False, label="A fresh network")
+    add_class_offsets(problem, candidate.model)
     return candidate
 
 
-def _chosen_by_trees(problem: Problem, count: int) -> np.ndarray:
+def add_class_offsets(problem: Problem, model: nn.Module) -> None:
+    """Tune the last bias for macro-F1, unless something else judges the model."""
+    if problem.criterion or problem.val_metric:
+        return
+    feeds = [each.over(each.samples.limited(MOST_TUNING_ROWS, problem.seed)) for each in (problem.train, problem.val)]
+    logits = torch.cat([class_logits(model, each) for each in feeds if len(each)]).numpy()
+    offsets = class_offsets(logits, torch.cat([each.samples.labels for each in feeds]).numpy())
+    # A model without a last bias stays as it is.
+    with suppress(PrunelabError):
+        for number in offsets.nonzero()[0].tolist():
+            LastBias(model, problem.example, [number]).add(offsets[number])
+
+
+def ranked_by_trees(problem: Problem) -> tuple[int, ...]:
     size = input_size(problem)
-    if count >= size:
-        return np.ones(size, bool)
     sample = problem.balanced_sample(MOST_VALUES // size)
     x, y = (each.cpu().numpy() for each in sample.take(torch.arange(len(sample))))
     importance = np.zeros(size)
@@ -193,4 +234,4 @@ def _chosen_by_trees(problem: Problem, count: int) -> np.ndarray:
         tree = DecisionTreeClassifier(criterion=criterion, random_state=problem.seed)
         importance += tree.fit(x, y, np.bincount(y)[y] ** -balance).feature_importances_
     # Of those that no tree uses, the ones that vary come first.
-    return np.isin(np.arange(size), np.lexsort((-x.std(0), -importance))[:count])
+    return tuple(np.lexsort((-x.std(0), -importance)).tolist())

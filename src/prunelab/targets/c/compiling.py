@@ -27,7 +27,8 @@ def linked_bytes(header: str, source: str, precision: NumberFormat) -> int | Non
 
 @lru_cache(maxsize=16)
 def _linked(header: str, source: str, precision: NumberFormat) -> int | None:
-    kept = [f"-Wl,-u,{name}" for name in re.findall(r"(\w+_(?:predict|unfamiliar)\w*(?=\()|\w+_class_names)", header)]
+    declared = re.findall(r"^(?:int|extern const .*) (\w+)[(\[]", header, re.MULTILINE)
+    kept = [f"-Wl,-u,{name}" for name in declared]
     with scratch_folder() as folder:
         for name, text in (("model.h", header), ("model.c", source)):
             (folder / name).write_text(text, encoding="ascii")

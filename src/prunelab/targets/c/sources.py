@@ -12,11 +12,12 @@ import torch
 from prunelab.artifact.detector import BIN_BITS, HASH
 from prunelab.artifact.quantization import NumberFormat
 from prunelab.data.batch import Inputs, first_tensor
-from prunelab.data.tables.scaling import HEADER_FEATURES, PACKET_FEATURES, PacketPreprocessing
+from prunelab.data.tables.scaling import HEADER_FEATURES, PACKET_FEATURES, PacketPreprocessing, TablePreprocessing
 from prunelab.support.errors import PrunelabError
 from prunelab.targets.c import layouts
 from prunelab.targets.c.chain import ChainCode, chain_code, chain_of
 from prunelab.targets.c.compiling import linked_bytes
+from prunelab.targets.c.flow import Flow
 from prunelab.targets.c.graph import ENTRY, GraphCode, graph_code
 from prunelab.targets.c.integer_chain import BIAS_ROOM, INPUT_FRACTION, LOG_2
 from prunelab.targets.c.literals import Array, rendered
@@ -24,7 +25,7 @@ from prunelab.targets.deployed import Deployed, Runner
 
 FILES = ("model.h", "model.c", "main.c")
 PIECEWISE_LINEAR = {"relu", "relu6", "leaky_relu", "hardtanh"}
-POINTER_BYTES, UNFAMILIAR_CODE_BYTES = 8, 384
+POINTER_BYTES, UNFAMILIAR_CODE_BYTES, FLOW_CODE_BYTES = 8, 384, 192
 # What the templates need that is the same for every model.
 CONSTANTS: dict[str, object] = {
     "entry": ENTRY,
@@ -79,19 +80,31 @@ class CModel:
         return isinstance(self.deployed.preprocessing, PacketPreprocessing) and self.deployed.preprocessing.ipv4_only
 
     @cached_property
+    def flow(self) -> Flow | None:
+        """The struct of a table's row."""
+        preprocessing = self.deployed.preprocessing
+        if not isinstance(preprocessing, TablePreprocessing):
+            return None
+        return Flow.of(
+            preprocessing, self.code.places if isinstance(self.code, ChainCode) else range(*preprocessing.shape)
+        )
+
+    @cached_property
     def flash(self) -> int:
         """Bytes of flash, as linked for a Cortex-M. Without that compiler, the constants and an allowance for code."""
         sources = self.sources("model", abridged=True)
         names = sum(len(name.encode(errors="replace")) + 4 + POINTER_BYTES for name in self.deployed.class_names)
         signal = sum(array.values.nbytes for array in self._familiar_arrays)
         signal += UNFAMILIAR_CODE_BYTES if self.deployed.manifest.familiar else 0
-        return linked_bytes(sources["model.h"], sources["model.c"], self.precision) or self.code.flash + names + signal
+        flow = self.flow.constant_bytes + FLOW_CODE_BYTES if self.flow else 0
+        allowed = self.code.flash + names + signal + flow
+        return linked_bytes(sources["model.h"], sources["model.c"], self.precision) or allowed
 
     @property
     def ram(self) -> int:
         """Bytes of stack. There is no other state."""
         features = self.reads_packets and isinstance(self.code, GraphCode)
-        return self.code.ram + 4 * PACKET_FEATURES * features
+        return self.code.ram + 4 * PACKET_FEATURES * features + (4 * len(self.flow.inputs) if self.flow else 0)
 
     @property
     def _familiar_arrays(self) -> list[Array]:
@@ -126,6 +139,8 @@ class CModel:
             "one_score": self.deployed.one_score,
             "input_names": self.deployed.input_names(),
             "ipv4_only": self.ipv4_only,
+            "flow": self.flow,
+            "benign": self.deployed.manifest.benign(self.deployed.class_names),
             "familiar": self.deployed.manifest.familiar,
             "familiar_arrays": self._familiar_arrays,
             "ram": self.ram,
