@@ -321,7 +321,7 @@ def test_a_budget_of_flash_alone_gives_int8_c_with_a_smaller_signal(tmp_path, de
     result = prunelab.prune(base.artifact, table, keep="flash=4KB")
     assert (result.target, result.precision, result.budget["met"]) == ("c", "int8", True)
     assert result.steps > 1000
-    assert result.pruned.macro_f1 > base.pruned.macro_f1 - 0.1
+    assert result.pruned.macro_f1 > base.measurement.macro_f1 - 0.1
     assert len(result.artifact.manifest.familiar.places) < len(base.artifact.manifest.familiar.places)
     assert prunelab.export(result.artifact, tmp_path / "c").flash_bytes <= 4096
 

@@ -67,7 +67,7 @@ def initialiser(cells):
 
 
 class NoChain(nn.Module):
-    def __init__(self, inputs):
+    def __init__(self, inputs=12):
         super().__init__()
         self.first, self.second, self.head = nn.Linear(inputs, 16), nn.Linear(inputs, 16), nn.Linear(16, 3)
 
@@ -87,18 +87,17 @@ def test_a_zeek_stream_and_the_struct_give_the_same_alarms(cli, data, tmp_path, 
     settings = {"steps": 200, "training": {"lr": 0.02}, "unfamiliar": "5%"} | (
         {"preprocessing": "fit"} if kind == "graph" else {}
     )
-    result = prunelab.train(NoChain(12) if kind == "graph" else "mlp:16", data, **settings)
+    result = prunelab.train(NoChain() if kind == "graph" else "mlp:16", data, **settings)
     if kind.startswith("int8"):
         request = {"keep": "params=110", "method": "fresh", "target": "c", "precision": "int8", "steps": 100}
         result = prunelab.prune(result.artifact, data, **request)
         assert len(result.details["inputs_read"]) < 12
-    prunelab.export(result.save(tmp_path / "model"), tmp_path / "c", format="c", name="ids")
+    prunelab.export(result.artifact, tmp_path / "c", format="c", name="ids")
+    model = [result.save(tmp_path / "model"), *["--base", f"{__file__}:NoChain"] * (kind == "graph")]
 
     rows = list(rows_of(200, 1, strange=True))
     stream = piped(tmp_path, b"".join(encoded(zeek_log(rows))))
-    answers = list(
-        map(json.loads, cli("predict", tmp_path / "model", stream, "--pass", "uid", "--json").stdout.splitlines())
-    )
+    answers = list(map(json.loads, cli("predict", *model, stream, "--pass", "uid", "--json").stdout.splitlines()))
     assert [each["uid"] for each in answers] == [f"C{number:x}Zq{number}" for number in range(len(rows))]
 
     write_lines(tmp_path / "c/flows.c", [PROGRAM % ",\n".join(initialiser(cells) for cells, _ in rows)])
