@@ -162,23 +162,23 @@ class _PipedTable:
 
     def chunks(self, lines: Iterator[str]) -> Iterator[Chunk]:
         kind, names, rows = self._open(lines)
-        TableInMemory(self._name, kind, names, []).require(self._passed, PASS)
+        table_of = partial(TableInMemory, self._name, kind, names)
+        table_of([]).require(self._passed, PASS)
         total = 0
         for batch in arriving_batches(rows):
             numbered = dict(enumerate(batch, total + 1))
             total += len(batch)
             faults = {number: fault for number, row in numbered.items() if (fault := self._fault(row))}
             good = {number: row for number, row in numbered.items() if isinstance(row, list) and number not in faults}
-            chunks = self._plain(TableInMemory(self._name, kind, names, list(good.values())))
+            table, numbers = table_of(list(good.values())), list(good)
+            chunks = self._plain(table)
             if good and not chunks:
-                numbers = list(good)
-                found = self._wrong_cells(TableInMemory(self._name, kind, names, list(good.values())))
-                faults |= {numbers[row - 1]: fault for row, fault in found.items()}
-                good = {number: row for number, row in good.items() if number not in faults}
+                faults |= {numbers[row - 1]: fault for row, fault in self._wrong_cells(table).items()}
+                numbers = [number for number in numbers if number not in faults]
+                table = table_of([good[number] for number in numbers])
             for number, fault in sorted(faults.items()):
                 self._bad.add(number, fault)
-            if good:
-                table, numbers = TableInMemory(self._name, kind, names, list(good.values())), list(good)
+            if numbers:
                 for chunk in chunks or self._read(table, numbers[0]):
                     yield self._numbered(chunk, table, numbers)
         if total == self._bad.count:
