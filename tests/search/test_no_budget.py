@@ -223,6 +223,26 @@ def test_where_no_cut_passes_the_smallest_input_that_does_is_the_result(monkeypa
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("drop", "tried", "named"), [(1.0, [8, 7], ["an input of 7 x 7"]), (9.0, [8], [])])
+def test_a_smaller_input_that_is_too_slow_leads_to_the_next_unless_it_loses_much(drop, tried, named, monkeypatch):
+    """The cut takes half the time. So should 8 of 12 pixels a side, but only 7 do."""
+    sides = []
+
+    def side(candidate):
+        return candidate.data.example.shape[-1]
+
+    def size_of(search, candidate):
+        sides.append(side(candidate))
+        return 0.5 if candidate.new_edits else {12: 1.0, 8: 0.6, 7: 0.5}[side(candidate)]
+
+    monkeypatch.setattr(rounds.Search, "size_of", size_of)
+    judged_by(monkeypatch, lambda search, candidate: 10.0 if candidate.new_edits else drop)
+    result = prune(fitted(two_convolutions(16), IMAGES), IMAGES, keep="flops=50%", steps=0, latency=True)
+    assert [each for each in sides if each < 12] == tried
+    assert [each["name"] for each in result.details.get("little_to_spare", {"better": []})["better"]] == named
+
+
+@pytest.mark.slow
 def test_a_budget_that_loses_much_names_flags_that_do_better(cli, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("prunelab.targets.timing.TURN_SECONDS", 1.0)

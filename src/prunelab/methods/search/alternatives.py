@@ -20,6 +20,8 @@ MUCH, JUDGED_SAMPLES = 3.0, 500
 LESS = 0.75
 # A smaller input has at most this share of the pixels, and is repaired on so many inputs.
 MOST_PIXELS, ADAPTING_SAMPLES = 0.8, 384
+# So many are tried, for as long as they lose less and are too slow.
+MOST_SIZES = 3
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def little_to_spare(
         better.append({"name": "int8 alone", "flags": "--precision int8"} | Figures.of(int8).to_dict())
     # With `resize`, the cut has competed with a smaller input already.
     smaller = None if options.resize else _smaller_input(search, cut, int8 if gains else None)
-    if smaller and cut.is_behind(smaller):
+    if smaller:
         better.append(_described(search.root, smaller.candidate) | Figures.of(smaller).to_dict())
     return {"of": search.judge.metric, "cut": cut.to_dict(), "better": better}
 
@@ -101,15 +103,19 @@ def shrunk(problem: Problem, shape: Shape) -> Candidate:
 
 
 def _smaller_input(search: Search, cut: Figures, int8: Trial | None) -> Trial | None:
-    """Try the largest input that should be as fast as the cut: in int8 if that is given, and else in float32."""
-    # Time falls more slowly than the pixels do.
+    """Return the largest input that measures better than the cut: in int8 if that is given, and else in float32."""
+    # Time falls more slowly than the pixels do, and by steps, so this only says where to start.
     most = min(MOST_PIXELS, (cut.size / (int8.size if int8 else 1.0)) ** 1.1)
-    shape = next((shape for shape, share in pixel_shares(search.root).items() if share <= most), None)
-    if shape is None:
-        return None
+    shapes = [shape for shape, share in pixel_shares(search.root).items() if share <= most]
     precision = NumberFormat.INT8 if int8 else NumberFormat.FLOAT32
-    with quietly():
-        return search.tried(search.root, shrunk(search.root, shape), precision)
+    for shape in shapes[:MOST_SIZES]:
+        with quietly():
+            trial = search.tried(search.root, shrunk(search.root, shape), precision)
+        if cut.is_behind(trial):
+            return trial
+        if trial.drop > LESS * cut.drop:
+            break
+    return None
 
 
 def _described(problem: Problem, smaller: Candidate) -> dict[str, Any]:
