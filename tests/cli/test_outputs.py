@@ -201,3 +201,17 @@ def test_what_a_killed_run_left_is_removed_and_a_living_runs_is_not(project, cli
         assert (living.exists(), len(list(temporary.iterdir()))) == (True, 2)
     cli.json("predict", "model", "data/rows.npz", "--out", "p.csv")
     assert (list(temporary.iterdir()), set(project.iterdir()) - names) == ([], {project / "p.csv"})
+
+
+def test_a_run_ends_well_while_another_takes_its_folder_for_abandoned(tmp_path, monkeypatch):
+    remove = os.rmdir
+
+    def after_the_other_locks(path, **keywords):
+        if Path(path).name.startswith(PREFIX):
+            Path(path, "lock").touch()
+        remove(path, **keywords)
+
+    with scratch_folder(tmp_path) as folder:
+        (folder / "large").touch()
+        monkeypatch.setattr(os, "rmdir", after_the_other_locks)
+    assert [file.name for file in folder.parent.iterdir()] == ["lock"]

@@ -133,7 +133,9 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
             # A folder has its content only once it is locked.
             for content in (parent or Path(tempfile.gettempdir())).glob(f"{PREFIX}*/content"):
                 _remove_if_abandoned(content.parent)
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=PREFIX, dir=parent)))
+            # Once the lock is free, another run may make its file anew. That run then removes what is left.
+            temporary = tempfile.TemporaryDirectory(prefix=PREFIX, dir=parent, ignore_cleanup_errors=True)
+            folder = Path(stack.enter_context(temporary))
             stack.enter_context(FileLock(folder / "lock"))
             (folder / "content").mkdir()
         yield folder / "content"
