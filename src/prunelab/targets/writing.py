@@ -161,7 +161,7 @@ def write_c(
         (folder / file).write_text(source, encoding="ascii")
     facts: dict[str, Any] = {"flash_bytes": model.flash, "ram_bytes": model.ram}
     if isinstance(model.code, ChainCode):
-        facts["inputs_read"] = len(model.code.chain.inputs)
+        facts["inputs_read"] = len(model.code.places)
         facts["layers"] = ["sparse" if layer.sparse else "dense" for layer in model.code.layers]
     else:
         inputs = inputs[:MOST_INPUTS_FOR_GRAPH_C]

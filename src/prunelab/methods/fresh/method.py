@@ -13,6 +13,7 @@ from prunelab.methods.fresh.training import (
     MOST_ROWS_PASSES,
     MOST_ROWS_STEPS,
     MlpShape,
+    comparisons_of_trees,
     fresh_for_arrays,
     fresh_for_rows,
     fresh_settings,
@@ -81,10 +82,27 @@ def is_plain_mlp(problem: Problem, graph: Graph) -> bool:
 def largest_fresh(problem: Problem, meters: Meters, cuts_inputs: bool) -> MlpShape | None:
     """Find the largest network within the budget, if any is."""
     inputs = _inputs_read(problem, cuts_inputs)
+    comparisons = comparisons_of_trees(problem) if cuts_inputs and _compares(problem, meters) else []
+    if comparisons:
+        return largest_shape(problem, meters, lambda units: MlpShape.of(problem, units, None, 2).comparing(comparisons))
     # The flash of a table's C depends on which inputs it reads, so they are ranked first.
     ranking = ranked_by_trees(problem) if inputs and takes_rows(problem) else ()
-    deep = largest_shape(problem, meters, inputs, 3, ranking) if takes_rows(problem) else None
-    return deep if deep and deep.widths[0] >= NARROWEST_DEEP else largest_shape(problem, meters, inputs, 2, ranking)
+
+    def largest(layers: int) -> MlpShape | None:
+        return largest_shape(problem, meters, lambda units: MlpShape.of(problem, units, inputs, layers, ranking))
+
+    deep = largest(3) if takes_rows(problem) else None
+    return deep if deep and deep.widths[0] >= NARROWEST_DEEP else largest(2)
+
+
+def _compares(problem: Problem, meters: Meters) -> bool:
+    """Say whether the network gets comparisons of a packet's fields, since port 443 is no nearer to 444 than to 80.
+
+    They are neither parameters nor FLOPs, so only a budget of flash charges for them. They cannot be had from inputs
+    that were rounded to int8.
+    """
+    is_charged = "flash" in meters.resources
+    return problem.train.preprocessing.kind == "packets" and is_charged and not problem.target.fully_integer
 
 
 def afforded_steps(problem: Problem, shape: MlpShape) -> int:

@@ -1,7 +1,8 @@
 """The shape of a fresh network, and its training: for images and other arrays, and for packets and tables."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -16,6 +17,7 @@ from torch.nn.functional import cross_entropy
 from prunelab.data import ArrayPreprocessing, Feed, Samples
 from prunelab.data.batch import first_tensor
 from prunelab.data.dataset import TensorStore
+from prunelab.data.tables.scaling import PacketPreprocessing
 from prunelab.evaluation.measurement import class_logits
 from prunelab.evaluation.offsets import class_offsets
 from prunelab.methods import Candidate, Problem
@@ -28,6 +30,8 @@ from prunelab.support import distributed
 from prunelab.support.errors import PrunelabError
 from prunelab.training import Hook, Loss, TrainingSettings, Turn
 
+COMPARISONS_PER_UNIT = 5
+
 
 @dataclass(frozen=True)
 class MlpShape:
@@ -37,6 +41,8 @@ class MlpShape:
     widths: tuple[int, ...]
     # All inputs, with the most useful first, if that is known before training.
     ranking: tuple[int, ...] = ()
+    # If there are any, its first layer gets their results and nothing else. Each is an input and a threshold.
+    comparisons: tuple[tuple[int, float], ...] = ()
     measured: dict[str, float] = field(default_factory=dict)
 
     @classmethod
@@ -53,6 +59,12 @@ class MlpShape:
         classes = infer(problem.original, problem.example).shape[1]
         return cls(min(size, inputs(width)) if inputs else size, (*[width] * layers, classes), ranking)
 
+    def comparing(self, comparisons: Sequence[tuple[int, float]]) -> "MlpShape":
+        """Return the same layers, behind as many of the first comparisons as suit their width."""
+        chosen = tuple(sorted(comparisons[: COMPARISONS_PER_UNIT * self.widths[0]]))
+        read = tuple(dict.fromkeys(place for place, _ in chosen))
+        return replace(self, inputs=len(read), ranking=read, comparisons=chosen)
+
     def read(self, problem: Problem) -> np.ndarray:
         """Return a mask of the inputs to read. Unranked ones are spread out, which gives the C its longest list."""
         size = input_size(problem)
@@ -63,7 +75,8 @@ class MlpShape:
         kept = self.read(problem) if kept is None else kept
         given = problem.given.with_fields(quantization=None)
         network = replace(given, origins={}, details={"fresh": True}, measured=dict(self.measured))
-        network.apply(ReplaceModel(inputs=Selection.of(kept, []), widths=self.widths))
+        comparisons = tuple((int(kept[:place].sum()), threshold) for place, threshold in self.comparisons)
+        network.apply(ReplaceModel(inputs=Selection.of(kept, []), widths=self.widths, comparisons=comparisons))
         return network
 
 
@@ -71,13 +84,11 @@ def input_size(problem: Problem) -> int:
     return first_tensor(problem.example)[0].numel()
 
 
-def largest_shape(
-    problem: Problem, meters: Meters, inputs: Callable[[int], int] | None, layers: int, ranking: tuple[int, ...]
-) -> MlpShape | None:
+def largest_shape(problem: Problem, meters: Meters, with_units: Callable[[int], MlpShape]) -> MlpShape | None:
     """Find the widest shape within the budget, by bisection."""
 
     def attempt(units: float) -> Outcome[MlpShape]:
-        shape = MlpShape.of(problem, int(units), inputs, layers, ranking)
+        shape = with_units(int(units))
         network = shape.untrained(problem)
         return Outcome(units, meters.admits(network), replace(shape, measured=network.measured))
 
@@ -199,15 +210,21 @@ def fresh_for_rows(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
     # A rare class's rows are repeated. Weighting them instead would make a few batches count for too much.
     sizes = labels.bincount().clamp(min=RAREST)
     rows = torch.arange(len(labels)).repeat_interleave((sizes.max() / sizes).sqrt().round().long()[labels])
-    inputs = torch.cat([x[:, torch.from_numpy(kept)] for x, _ in problem.train.batches()])
-    feed = Feed(Samples(TensorStore(inputs), rows, labels[rows]), ArrayPreprocessing(), problem.train.device)
-    layers = nn.Sequential(*(each for each in candidate.model.children() if isinstance(each, nn.Linear | nn.ReLU)))
+    children = list(candidate.model.children())
+    first = next(number for number, each in enumerate(children) if isinstance(each, nn.Linear))
+    front, layers = nn.Sequential(*children[:first]), nn.Sequential(*children[first:])
+    inputs = torch.cat([front(x) for x, _ in problem.train.batches()])
+    # Comparisons are far from a mean of zero, which slows training. The first bias takes their mean over afterwards.
+    centre = inputs.mean(0) * bool(shape.comparisons)
+    feed = Feed(Samples(TensorStore(inputs - centre), rows, labels[rows]), ArrayPreprocessing(), problem.train.device)
 
     def loss(_: object, x: Tensor, classes: Tensor) -> Tensor:
         return cross_entropy(layers(x.where(torch.rand_like(x) > SWAPPED, x.roll(1, 0))).float(), classes)
 
     turn = Turn(feed, settings)
     problem.trainer.take_turns(candidate.model, steps, loss, [turn], keep_zeros=False, label="A fresh network")
+    with torch.no_grad():
+        layers.get_parameter("0.bias").sub_(layers.get_parameter("0.weight") @ centre)
     add_class_offsets(problem, candidate.model)
     return candidate
 
@@ -225,13 +242,39 @@ def add_class_offsets(problem: Problem, model: nn.Module) -> None:
             LastBias(model, problem.example, [number]).add(offsets[number])
 
 
-def ranked_by_trees(problem: Problem) -> tuple[int, ...]:
-    size = input_size(problem)
-    sample = problem.balanced_sample(MOST_VALUES // size)
+def _trees(problem: Problem) -> tuple[np.ndarray, list[DecisionTreeClassifier]]:
+    """Return a sample of the inputs, and trees of several kinds that were grown on it."""
+    sample = problem.balanced_sample(MOST_VALUES // input_size(problem))
     x, y = (each.cpu().numpy() for each in sample.take(torch.arange(len(sample))))
-    importance = np.zeros(size)
-    for criterion, balance in product(("gini", "entropy"), (0.0, 0.75)):
-        tree = DecisionTreeClassifier(criterion=criterion, random_state=problem.seed)
-        importance += tree.fit(x, y, np.bincount(y)[y] ** -balance).feature_importances_
+    trees = [
+        DecisionTreeClassifier(criterion=criterion, random_state=problem.seed).fit(x, y, np.bincount(y)[y] ** -balance)
+        for criterion, balance in product(("gini", "entropy"), (0.0, 0.75))
+    ]
+    return x, trees
+
+
+def ranked_by_trees(problem: Problem) -> tuple[int, ...]:
+    x, trees = _trees(problem)
+    importance = sum(tree.feature_importances_ for tree in trees)
     # Of those that no tree uses, the ones that vary come first.
     return tuple(np.lexsort((-x.std(0), -importance)).tolist())
+
+
+def comparisons_of_trees(problem: Problem) -> list[tuple[int, float]]:
+    """Return the trees' tests of a packet, each an input and a threshold, by the impurity that they take away."""
+    scaling = problem.train.preprocessing
+    assert isinstance(scaling, PacketPreprocessing)
+    mean, std = np.array(scaling.mean), np.array(scaling.std)
+    gains: dict[tuple[int, float], float] = defaultdict(float)
+    for tree in _trees(problem)[1]:
+        nodes = tree.tree_
+        splits = (nodes.children_left > 0).nonzero()[0]
+        impurity = nodes.weighted_n_node_samples * nodes.impurity
+        gain = impurity[splits] - impurity[nodes.children_left[splits]] - impurity[nodes.children_right[splits]]
+        places = nodes.feature[splits]
+        # A threshold goes halfway between two whole numbers, where no rounding changes its result.
+        whole = np.floor(nodes.threshold[splits] * std[places] + mean[places] + 0.25)
+        thresholds = (whole + 0.5 - mean[places]) / std[places]
+        for place, threshold, share in zip(places.tolist(), thresholds.tolist(), gain / gain.sum(), strict=True):
+            gains[place, threshold] += share
+    return sorted(gains, key=gains.__getitem__, reverse=True)

@@ -6,11 +6,12 @@ from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from prunelab.structure.edits.layers import MergingBlocks, SelectInputs, can_merge, can_split, factors_of
+from prunelab.data.stored import StoredSettings
+from prunelab.structure.edits.layers import CompareInputs, MergingBlocks, SelectInputs, can_merge, can_split, factors_of
 from prunelab.structure.modules.tensors import named_tensors, replace_tensors
 from prunelab.support.errors import PrunelabError
 
@@ -165,12 +166,17 @@ class KeepInputs(_Record):
         return model
 
 
-class ReplaceModel(_Record):
-    """Put an untrained ReLU network, which reads `inputs` of the flattened input, in the place of the whole model."""
+class ReplaceModel(StoredSettings):
+    """Put an untrained ReLU network, which reads `inputs` of the flattened input, in the place of the whole model.
 
+    With `comparisons`, its first layer gets only their results. Each is a place among those inputs, and a threshold.
+    """
+
+    newer_fields = ("comparisons",)
     kind: Literal["replace_model"] = "replace_model"
     inputs: Selection
     widths: tuple[Annotated[int, Field(ge=1, le=MOST_WIDTH)], ...] = Field(min_length=1, max_length=1000)
+    comparisons: tuple[tuple[NonNegativeInt, FiniteFloat], ...] = ()
 
     def apply(self, model: nn.Module) -> nn.Module:
         if self.inputs.size > MOST_WIDTH:
@@ -179,7 +185,12 @@ class ReplaceModel(_Record):
         layers: list[nn.Module] = [nn.Flatten()]
         if len(positions) < self.inputs.size:
             layers.append(SelectInputs(positions))
-        for inputs, outputs in pairwise([len(positions), *self.widths]):
+        if self.comparisons:
+            indices, thresholds = zip(*self.comparisons, strict=True)
+            if max(indices) >= len(positions):
+                raise PrunelabError(f"The network reads {len(positions)} inputs, so it cannot compare {max(indices)}.")
+            layers.append(CompareInputs(torch.tensor(indices), torch.tensor(thresholds)))
+        for inputs, outputs in pairwise([len(self.comparisons) or len(positions), *self.widths]):
             layers += [nn.Linear(inputs, outputs), nn.ReLU()]
         network = nn.Sequential(*layers[:-1]).train(model.training)
         return network if next(network.parameters()).is_meta else network.to(like)

@@ -1,4 +1,4 @@
-"""The layers that edits insert: one that selects inputs, two thin factors, and blocks that merge tokens."""
+"""The layers that edits insert: ones that select or compare inputs, two thin factors, and blocks that merge tokens."""
 
 import copy
 import inspect
@@ -35,6 +35,31 @@ class SelectInputs(nn.Module):
 
     def extra_repr(self) -> str:
         return f"kept={len(self.indices)}"
+
+
+class CompareInputs(nn.Module):
+    """A layer whose outputs are 1 where the input at one of `indices` is above its threshold, and else 0.
+
+    >>> CompareInputs(torch.tensor([0, 0, 1]), torch.tensor([4.5, 5.5, 0.5]))(torch.tensor([[5.0, 6.0]])).tolist()
+    [[1.0, 0.0, 1.0]]
+    """
+
+    indices: Tensor
+    thresholds: Tensor
+
+    def __init__(self, indices: Tensor, thresholds: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("indices", indices, persistent=False)
+        self.register_buffer("thresholds", thresholds, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        values = torch.index_select(x, -1, self.indices)
+        above = (values > self.thresholds).to(x.dtype)
+        # The gradient passes straight through. With none, every attack would fail, and no input would seem to matter.
+        return above + (values - values.detach()) if x.requires_grad else above
+
+    def extra_repr(self) -> str:
+        return f"comparisons={len(self.indices)}"
 
 
 def can_split(layer: Any, rank: int = 1) -> bool:

@@ -44,13 +44,19 @@ class Layer:
 
 @dataclass(frozen=True)
 class PlainChain:
-    """An MLP with its BatchNorms folded in, whose first layer reads the positions `inputs` of the flattened input."""
+    """An MLP with its BatchNorms folded in, whose first layer reads the positions `inputs` of the flattened input.
+
+    With `thresholds`, one for each of those, it reads 1 for an input that is above its own, and else 0.
+    """
 
     inputs: Tensor
     layers: tuple[Layer, ...]
+    thresholds: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x.flatten(1)[:, self.inputs]
+        if self.thresholds is not None:
+            x = (x > self.thresholds).to(x.dtype)
         for layer in self.layers:
             x = torch.addmm(layer.bias, x, layer.weight.T)
             for activation in layer.activations:
@@ -69,7 +75,8 @@ class PlainChain:
 
     def reading(self, kept: Tensor) -> "PlainChain":
         first, *rest = self.layers
-        return PlainChain(self.inputs[kept], (replace(first, weight=first.weight[:, kept]), *rest))
+        thresholds = None if self.thresholds is None else self.thresholds[kept]
+        return PlainChain(self.inputs[kept], (replace(first, weight=first.weight[:, kept]), *rest), thresholds)
 
 
 def plain_chain(graph: Graph) -> PlainChain | None:
@@ -81,6 +88,7 @@ def plain_chain(graph: Graph) -> PlainChain | None:
     batch, *input_shape = shape_of(graph.input)
     inputs = torch.arange(torch.Size(input_shape).numel())
     layers: list[Layer] = []
+    thresholds: Tensor | None = None
     # The scale and shift of a BatchNorm that follows no Linear layer directly. It is folded into the next one.
     pending: tuple[Tensor, Tensor] | None = None
     for node in path:
@@ -88,13 +96,18 @@ def plain_chain(graph: Graph) -> PlainChain | None:
         if shape_of(node)[:1] != (batch,):
             return None
         given = {key: state.get(arg, arg) if isinstance(arg, Node) else arg for key, arg in arguments(node).items()}
-        if (name in NO_EFFECT and node.meta["val"].dtype.is_floating_point) or name in RESHAPES:
+        if name in RESHAPES or (name in NO_EFFECT and node.meta["val"].dtype.is_floating_point):
             continue
         if name in ("dropout", "alpha_dropout") and not given["train"]:
             continue
         if name == "index_select" and flat and given["dim"] in (1, -1) and not layers:
             index = given["index"].cpu()
             inputs, pending = inputs[index], pending and (pending[0][index], pending[1][index])
+            thresholds = None if thresholds is None else thresholds[index]
+        elif name == "gt" and flat and not layers and pending is None and thresholds is None:
+            if given["self"] not in graph.fed:
+                return None
+            thresholds = torch.as_tensor(given["other"]).float().cpu().flatten().expand(len(inputs))
         elif name == "linear" and flat:
             weight = given["weight"].float().cpu()
             bias = torch.zeros(len(weight)) if given["bias"] is None else given["bias"].float().cpu()
@@ -112,7 +125,7 @@ def plain_chain(graph: Graph) -> PlainChain | None:
             if activation is None:
                 return None
             layers[-1] = replace(layers[-1], activations=(*layers[-1].activations, activation))
-    return PlainChain(inputs, tuple(layers)) if layers and pending is None else None
+    return PlainChain(inputs, tuple(layers), thresholds) if layers and pending is None else None
 
 
 def _only_path(graph: Graph) -> list[Node] | None:

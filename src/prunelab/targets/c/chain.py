@@ -34,6 +34,11 @@ class ChainCode:
     integers: IntegerChain | None
 
     @property
+    def comparisons(self) -> int:
+        """How many comparisons come before the first layer."""
+        return 0 if self.chain.thresholds is None else len(self.chain.thresholds)
+
+    @property
     def steps(self) -> list[tuple[Packed, tuple[Activation, ...]]]:
         return [(packed, layer.activations) for packed, layer in zip(self.layers, self.chain.layers, strict=True)]
 
@@ -57,14 +62,15 @@ class ChainCode:
 
     @property
     def ram(self) -> int:
-        return 4 * sum(self.buffers) + STACK_BYTES
+        return 4 * (sum(self.buffers) + len(self.places) * bool(self.comparisons)) + STACK_BYTES
 
 
 def chain_of(deployed: Deployed, precision: NumberFormat = NumberFormat.FLOAT32) -> PlainChain | None:
     """Return the model as a chain of Linear layers without its unread units, or None if it is not one."""
     assert deployed.preprocessing.shape is not None
     chain = plain_chain(capture(deployed.model, torch.zeros(2, *deployed.preprocessing.shape)))
-    if chain is None:
+    # The C compares whole numbers, which only a packet's features are sure to be.
+    if chain is None or (chain.thresholds is not None and deployed.preprocessing.kind != "packets"):
         return None
     chain = chain.without_unread_units()
     read = chain.layers[0].weight.any(0)
@@ -89,7 +95,12 @@ def chain_code(deployed: Deployed, chain: PlainChain, precision: NumberFormat, l
     places = chain.inputs if deployed.kept is None else deployed.kept[chain.inputs]
     if deployed.bgr:
         places = torch.arange(math.prod(deployed.shape)).view(deployed.shape).flip(0).flatten()[places]
-    integers = IntegerChain.of(chain, places, numbers) if precision.is_quantised else None
+    compared: dict[str, Tensor] = {}
+    if chain.thresholds is not None:
+        places, indices = places.unique(return_inverse=True)
+        compared = {"inputs": indices, "thresholds": _unscaled(chain.thresholds, numbers)}
+        numbers = {}
+    integers = IntegerChain.of(chain, places, numbers, compared) if precision.is_quantised else None
     if integers:
         # An appended −1 forces a signed type, so that C does not make their sums with other numbers unsigned.
         numbers = {
@@ -101,6 +112,7 @@ def chain_code(deployed: Deployed, chain: PlainChain, precision: NumberFormat, l
         weights = [(each.weight.numpy(), {"bias": each.bias.numpy()}) for each in chain.layers]
     varying = {name: values for name, values in numbers.items() if (values != values[0]).any()}
     arrays = [Array(f"input_{name}", values) for name, values in varying.items()] + _tables(integers)
+    arrays += [Array(f"compared_{name}", narrowest(values.numpy())) for name, values in compared.items()]
     literals = {name: (number if each.dtype.kind == "f" else str)(each[0]) for name, each in numbers.items()}
     scaling = literals | {name: f"input_{name}[i]" for name in varying}
     selects = not places.equal(torch.arange(len(places)))
@@ -110,6 +122,12 @@ def chain_code(deployed: Deployed, chain: PlainChain, precision: NumberFormat, l
     layers = sharing_weights(layers)
     arrays += {array.name: array for layer in layers for array in layer.arrays.values()}.values()
     return ChainCode(chain, layers, arrays, scaling, selects, places.tolist(), integers)
+
+
+def _unscaled(thresholds: Tensor, numbers: dict[str, np.ndarray]) -> Tensor:
+    """Return the largest value of a packet's feature that is not above each threshold once it is scaled."""
+    mean, gain = (torch.from_numpy(numbers[name]).double() for name in ("mean", "gain"))
+    return (thresholds / gain + mean).floor().clamp(-1, 2**16 - 1).long()
 
 
 def _tables(integers: IntegerChain | None) -> list[Array]:

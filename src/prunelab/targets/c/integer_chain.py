@@ -14,8 +14,7 @@ from prunelab.targets.c.layouts import quantised
 # The C's integer arithmetic, in PyTorch. Each function has a namesake there, with the same result.
 #
 # A vector is whole numbers with one `unit`: they stand for value x 2^unit. Before each layer they are shifted to as
-# many
-# bits as its sums allow, so no range has to be calibrated, and none can be exceeded.
+# many bits as its sums allow, so no range has to be calibrated, and none can be exceeded.
 
 # Two values of this size can be added or subtracted in 32 bits.
 MOST = 2**29 - 1
@@ -182,15 +181,18 @@ class IntegerChain:
 
     `scaling` has numbers for each of those, if the inputs are scaled. An input is taken in its `unit`, less its `mean`,
     times its `gain`, and moved up by the bits that a large mean has left it `short` of. `low` and `high` are the
-    results for infinities.
+    results for infinities. If the inputs are `compared`, that has each comparison's input and its whole threshold.
     """
 
     places: Tensor
     scaling: dict[str, Tensor]
     layers: tuple[IntegerLayer, ...]
+    compared: dict[str, Tensor]
 
     @classmethod
-    def of(cls, chain: PlainChain, places: Tensor, numbers: dict[str, np.ndarray]) -> "IntegerChain":
+    def of(
+        cls, chain: PlainChain, places: Tensor, numbers: dict[str, np.ndarray], compared: dict[str, Tensor]
+    ) -> "IntegerChain":
         """Convert a float chain, and the float `numbers` of its inputs' scaling, to fixed point."""
         given, scaling = {name: torch.from_numpy(each).double() for name, each in numbers.items()}, {}
         if given:
@@ -205,10 +207,13 @@ class IntegerChain:
         for end in given.keys() & {"low", "high"}:
             scaled = (given[end] - given["mean"]) * given["gain"] * 2**INPUT_FRACTION
             scaling[end] = scaled.round().clamp(-MOST, MOST).long()
-        return cls(places, dict(sorted(scaling.items())), tuple(map(IntegerLayer.of, chain.layers)))
+        return cls(places, dict(sorted(scaling.items())), tuple(map(IntegerLayer.of, chain.layers)), compared)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         y, unit = self._scaled_inputs(inputs.detach().flatten(1)[:, self.places].float())
+        if self.compared:
+            halves = shifted(y, -1 - unit)[:, self.compared["inputs"]]
+            y, unit = (halves > 2 * self.compared["thresholds"]).long(), torch.zeros_like(unit)
         for layer in self.layers:
             y, unit = layer(y, unit)
         y, unit = normalised(y, unit, SCORE_BITS)
