@@ -14,6 +14,7 @@ from statistics import fmean
 import torch
 from sklearn.ensemble import IsolationForest
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import StratifiedGroupKFold
 
 import prunelab
 from benchmarks.harness import data_folder, print_table
@@ -24,47 +25,63 @@ from prunelab.evaluation.measurement import class_logits
 UNSW, IOT = "flows/unsw-nb15.csv.gz", "packets/iot-devices.csv.gz"
 # Each has its file, how that is read, and the budget of flash.
 SETS = {
-    "UNSW-NB15": (UNSW, {"drop": ["id", "attack_cat"]}, "4KB"),
     "UNSW-NB15 by attack": (UNSW, {"label": "attack_cat", "drop": ["id", "label"]}, "4KB"),
     "CIC-IDS2017 sample": ("flows/cic-ids2017-sample.csv.gz", {}, "4KB"),
-    "iot-devices": (IOT, {"use": "addresses"}, "16KB"),
+    "iot-devices": (IOT, {}, "16KB"),
 }
-MODEL, TRAINING_STEPS, PRUNING_STEPS = "mlp:128,128", 2000, 7500
+MODEL, FOLDS = "mlp:128,128", 5
+ALARM_FLASHES, ALARM_SEEDS = ("2KB", "4KB", "16KB"), 3
 LEFT_OUT_MODEL, LEFT_OUT_STEPS = "mlp:64", 1000
 QUIETLY = {"threads": 1, "quiet": True}
 
 
-def pruned(name: str, seed: int, detector: dict) -> dict:
-    file, options, flash = SETS[name]
-    data, shared = prunelab.load_data(data_folder() / file, **options), {"seed": seed, **QUIETLY}
-    large = prunelab.train(MODEL, data, steps=TRAINING_STEPS, **detector, **shared)
-    request = {"keep": f"flash={flash}", "target": "c", "precision": "int8", "steps": PRUNING_STEPS}
-    request["training"] = {"batch_size": 512}
-    result = prunelab.prune(large.artifact, data, baselines=True if seed == 0 else "tree", **request, **shared)
-    return result.pruned.to_dict() | {"flash": result.budget["achieved"]["flash"], "seconds": result.seconds}
+def pruned(large: prunelab.Artifact, data: prunelab.Data, flash: str, seed: int, boosts: bool) -> dict:
+    """The default command's figures, with its baselines."""
+    result = prunelab.prune(large, data, keep=f"flash={flash}", baselines=boosts or "tree", seed=seed, **QUIETLY)
+    return result.pruned.to_dict() | {"seconds": result.seconds}
+
+
+def alarms(seed: int) -> list[dict]:
+    data = prunelab.load_data(data_folder() / UNSW, drop=["id", "attack_cat"])
+    large = prunelab.train(MODEL, data, benign="0", false_alarms="1%", seed=seed, **QUIETLY).artifact
+    return [pruned(large, data, flash, seed, boosts=flash == ALARM_FLASHES[-1]) for flash in ALARM_FLASHES]
+
+
+def with_each(scores: list[float], form: str) -> str:
+    return f"{fmean(scores):{form}} ({', '.join(format(score, form) for score in scores)})"
 
 
 def rate(pool: ProcessPoolExecutor) -> None:
-    runs = [pool.submit(pruned, "UNSW-NB15", seed, {"benign": "0", "false_alarms": "1%"}) for seed in range(10)]
-    found, keys = [run.result() for run in runs], ("false_alarm_rate", "detection_rate")
-    rows = [[100 * each[key] for each in (run, run["baselines"]["tree"]) for key in keys] for run in found]
-    rows = [*enumerate(rows), ("Mean", list(map(fmean, zip(*rows, strict=True))))]
-    headers = ["Seed", "False alarms", "Detection", "The tree's false alarms", "The tree's detection"]
-    print_table(headers, ([seed, *(f"{each:.2f}" for each in row)] for seed, row in rows))
-    boosting = found[0]["baselines"]["boosting"]
-    print(f"At most {max(run['flash'] for run in found):,} bytes, in {fmean(run['seconds'] for run in found):.0f} s.")
-    print("Boosting, seed 0: {detection_rate:.2%} at {false_alarm_rate:.2%}".format(**boosting))
+    def figures(runs: list[dict]) -> list[str]:
+        false_alarms = fmean(100 * run["false_alarm_rate"] for run in runs)
+        return [with_each([100 * run["detection_rate"] for run in runs], ".1f"), f"{false_alarms:.2f}"]
+
+    by_flash, rows = list(zip(*pool.map(alarms, range(ALARM_SEEDS)), strict=True)), []
+    for flash, runs in zip(ALARM_FLASHES, by_flash, strict=True):
+        trees = [run["baselines"]["tree"] for run in runs]
+        rows.append([flash, *figures(runs), *figures(trees), f"{fmean(run['seconds'] for run in runs):.0f}"])
+    print_table(["Flash", "Detection", "False alarms", "The tree's detection", "Its false alarms", "Seconds"], rows)
+    print("Boosting: {} at {}".format(*figures([run["baselines"]["boosting"] for run in by_flash[-1]])), flush=True)
+
+
+def one_fold(name: str, fold: int) -> dict:
+    """Identical rows stay in one fold."""
+    file, options, flash = SETS[name]
+    whole = prunelab.load_data(data_folder() / file, **options)
+    rows, folds = whole.main, StratifiedGroupKFold(FOLDS, shuffle=True, random_state=0)
+    rest, held = list(folds.split(rows.rows, rows.labels, rows.store.identities()[rows.rows]))[fold]
+    data = replace(whole, main=rows.subset(torch.from_numpy(rest)), test=rows.subset(torch.from_numpy(held)))
+    return pruned(prunelab.train(MODEL, data, seed=fold, **QUIETLY).artifact, data, flash, fold, boosts=False)
 
 
 def classes(pool: ProcessPoolExecutor) -> None:
-    def row(name: str, found: list[dict]) -> list[str]:
-        scores = [run["macro_f1"] for run in found], [run["baselines"]["tree"]["macro_f1"] for run in found]
-        shown = (f"{fmean(each):.3f} ({', '.join(f'{score:.3f}' for score in each)})" for each in scores)
-        boosting = found[0]["baselines"]["boosting"]["macro_f1"]
-        return [name, f"{max(run['flash'] for run in found):,}", *shown, f"{boosting:.3f}"]
+    def row(name: str, runs: list[dict]) -> list[str]:
+        ours, trees = [run["macro_f1"] for run in runs], [run["baselines"]["tree"]["macro_f1"] for run in runs]
+        seconds = fmean(run["seconds"] for run in runs)
+        return [name, SETS[name][2], with_each(ours, ".3f"), with_each(trees, ".3f"), f"{seconds:.0f}"]
 
-    runs = {name: [pool.submit(pruned, name, seed, {}) for seed in range(3)] for name in list(SETS)[1:]}
-    headers = ["Data", "Bytes", "Macro-F1", "The tree's", "Boosting, seed 0"]
+    runs = {name: [pool.submit(one_fold, name, fold) for fold in range(FOLDS)] for name in SETS}
+    headers = ["Data", "Flash", "Macro-F1", "The tree's", "Seconds"]
     print_table(headers, (row(name, [run.result() for run in each]) for name, each in runs.items()))
 
 
