@@ -96,7 +96,7 @@ def plain_chain(graph: Graph) -> PlainChain | None:
         if shape_of(node)[:1] != (batch,):
             return None
         given = {key: state.get(arg, arg) if isinstance(arg, Node) else arg for key, arg in arguments(node).items()}
-        if name in RESHAPES or (name in NO_EFFECT and node.meta["val"].dtype.is_floating_point):
+        if (name in NO_EFFECT and node.meta["val"].dtype.is_floating_point) or name in RESHAPES:
             continue
         if name in ("dropout", "alpha_dropout") and not given["train"]:
             continue

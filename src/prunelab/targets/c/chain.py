@@ -56,6 +56,11 @@ class ChainCode:
         return max(widths[::2]), max(widths[1::2])
 
     @property
+    def input_buffer(self) -> int:
+        """The length of the array that takes the inputs. It is the first of `buffers`, unless they are compared."""
+        return len(self.places) if self.comparisons else self.buffers[0]
+
+    @property
     def flash(self) -> int:
         constants = sum(-(-array.values.nbytes // 4) * 4 for array in self.arrays)
         return constants + CODE_BYTES + CODE_BYTES_PER_LAYER * len(self.layers)
