@@ -17,9 +17,10 @@ from prunelab.cli import app
 from prunelab.libraries.builtin import RESNET_DEPTHS
 from prunelab.methods.precision import NOTICEABLE
 from prunelab.targets.registry import TARGETS
+from prunelab.targets.timing import Stopwatch, interleaved
 from prunelab.training.allowance import DEFAULT_SECONDS
 from tests import savings
-from tests.simulated_runtime import SimulatedRuntime
+from tests.simulated_runtime import ConvertingRuntime, SimulatedRuntime
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -49,6 +50,20 @@ def integer_layers_stay():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_real_time_meets_a_budget():
+    """Such a search takes another course on each run, so a test that makes one would fail only now and then."""
+
+    def refusing(models, seconds):
+        if any(isinstance(model, Stopwatch) for model in models):
+            pytest.fail("A latency budget needs the fixture `simulated` or `converting`.")
+        return interleaved(models, seconds)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("prunelab.targets.latency.interleaved", refusing)
+        yield
+
+
 @pytest.fixture
 def default_steps(monkeypatch):
     monkeypatch.setattr("prunelab.training.allowance.DEFAULT_SECONDS", DEFAULT_SECONDS)
@@ -75,6 +90,12 @@ def simulated(monkeypatch, tmp_path, idle):
     monkeypatch.setenv("PRUNELAB_CACHE", str(tmp_path / "timings"))
     monkeypatch.setattr("prunelab.methods.precision.NOTICEABLE", NOTICEABLE)
     return runtime
+
+
+@pytest.fixture
+def converting(simulated, monkeypatch):
+    """As `simulated`, for a test that needs the real conversions too."""
+    monkeypatch.setitem(TARGETS, "onnxruntime", type("Runtime", (ConvertingRuntime,), {"asked": []}))
 
 
 @pytest.fixture(scope="session")

@@ -60,3 +60,17 @@ class SimulatedRuntime(OnnxRuntime):
 
     def time_conversion(self):
         return 1e-12
+
+
+class ConvertingRuntime(SimulatedRuntime):
+    """It also makes the real drafts and exports, and runs each once."""
+
+    check = OnnxRuntime.check
+
+    def timed(self, deployed):
+        OnnxRuntime.timed(self, deployed).once()
+        return super().timed(deployed)
+
+    def draft(self, deployed):
+        OnnxRuntime.draft(self, deployed).once()
+        return super().draft(deployed)

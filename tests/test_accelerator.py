@@ -36,7 +36,9 @@ def test_it_allows_what_a_gpu_allows():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FLOWS)
-def test_a_flow_runs_on_it_and_mixes_no_devices(name, idle):
+def test_a_flow_runs_on_it_and_mixes_no_devices(name, request):
+    if name in ("latency", "frontier"):
+        request.getfixturevalue("converting")
     originals()
     with pretend_accelerator() as accelerator:
         figure = FLOWS[name](DEVICE, STEPS)

@@ -116,7 +116,7 @@ def test_auto_without_steps_neither_surveys_nor_fits_a_layer_again(stopped, tmp_
 
 
 @pytest.mark.slow
-def test_a_latency_budget_keeps_the_times_that_it_measured(stopped, tmp_path, monkeypatch, idle):
+def test_a_latency_budget_keeps_the_times_that_it_measured(stopped, tmp_path, monkeypatch, simulated):
     def run(**settings):
         options = {"latency_options": {"seconds": 0.01}, "options": {"samples": 64, "depth": False}}
         return prunelab.prune("mlp:768,768", "digits", keep="latency=80%", steps=2, **options, **settings)

@@ -159,11 +159,9 @@ def test_a_model_that_the_target_cannot_run_is_refused_before_any_work(asked, mo
 
 
 @pytest.mark.slow
-def test_a_small_network_is_converted_for_its_drafts_and_its_two_exports_only(monkeypatch):
+def test_a_small_network_is_converted_for_its_drafts_and_its_two_exports_only(converting, monkeypatch):
     conversions, convert = [], torch.onnx.export
     monkeypatch.setattr(torch.onnx, "export", lambda *args, **kw: conversions.append(1) or convert(*args, **kw))
-    monkeypatch.setattr("prunelab.methods.auto.method.MOST_TRIES", 2)
-    options = {"samples": 64, "depth": False, "inputs": False}
-    prunelab.prune("mlp:1024,1024", "digits", keep="latency=60%", options=options, latency_options={"seconds": 0.01})
-    # A miss, which a busy machine can cause, adds one.
-    assert len(conversions) <= 4
+    options = {"samples": 64, "depth": False, "inputs": False, "low_rank": False}
+    prunelab.prune("mlp:1024,1024", "digits", keep="latency=60%", options=options, latency_options=QUICK)
+    assert len(conversions) == 3
