@@ -114,8 +114,10 @@ def test_too_short_a_time_is_refused_with_an_estimate_before_any_cut(monkeypatch
         pruned(time="1s")
 
 
-def test_a_run_uses_its_time_and_leaves_enough_to_measure_the_result(monkeypatch):
-    """The time passes only in steps, and in the measurements on the test split."""
+@pytest.fixture
+def clock(monkeypatch):
+    """Its `now` starts at 1, and passes only by `wait`, and by ten seconds in each measurement on the test split."""
+    trained()
     clock, measure = SimpleNamespace(now=1.0), Subject.measure
 
     def wait(seconds):
@@ -131,7 +133,20 @@ def test_a_run_uses_its_time_and_leaves_enough_to_measure_the_result(monkeypatch
     ):
         monkeypatch.setattr(f"prunelab.{module}.time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(Subject, "measure", lambda *arguments: wait(10) or measure(*arguments))
-    with register_optimizer_step_post_hook(lambda *_: wait(0.1)):
+    clock.wait = wait
+    return clock
+
+
+def test_steps_stop_in_time_on_a_machine_that_slows_down(clock, capsys):
+    with register_optimizer_step_post_hook(lambda *_: clock.wait(0.1 if clock.now < 50 else 0.3)):
+        result = pruned(time="1m30s")
+    assert 85 < clock.now - 1 <= 90
+    assert f"the time is up after step {result.steps} of" in capsys.readouterr().err
+    assert result.fidelity["output"] < pruned(steps=0).fidelity["output"]
+
+
+def test_a_run_uses_its_time_and_leaves_enough_to_measure_the_result(clock):
+    with register_optimizer_step_post_hook(lambda *_: clock.wait(0.1)):
         result = pruned(time="1m30s")
     assert 85 < clock.now - 1 <= 90
     assert same_weights(result, pruned(steps=result.steps, training={"batch_size": batch_size_of(result)}))

@@ -64,6 +64,10 @@ class Allowance(ABC):
     def is_empty(self) -> bool:
         """Whether it can give no more steps. The time of day never changes the answer."""
 
+    def is_overdue(self, journal: Journal) -> bool:
+        """Tell whether the steps that it gave take longer than was reckoned, and must stop."""
+        return False
+
     @abstractmethod
     def share_left(self, journal: Journal) -> float: ...
 
@@ -133,6 +137,9 @@ class Clock(Allowance):
 
     def seconds_left(self, journal: Journal) -> float:
         return max(self.end - self.now(journal), 0.0)
+
+    def is_overdue(self, journal: Journal) -> bool:
+        return distributed.from_rank_zero(not self.seconds_left(journal))
 
     def share_left(self, journal: Journal) -> float:
         return journal.once("Clock", lambda: self.seconds_left(journal) / max(self.end - self.start, INSTANT))

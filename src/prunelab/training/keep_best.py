@@ -134,6 +134,9 @@ class KeepBest(Hook):
             self._validate()
 
     def finish(self, advises: bool = True, margin: float = 0.0) -> None:
+        # A phase that the clock has stopped never came to its last step.
+        if self._done not in self._verdicts:
+            self._validate()
         best = self._best if self._restores else 0
         before, last = self._verdicts[best][1], self._verdicts[self._done][1]
         figures = f"{before:.1%} on validation data, against {last:.1%} at the end"

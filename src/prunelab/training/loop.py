@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -170,7 +170,8 @@ class Trainer:
         """Train for one phase in which the turns alternate, a step each.
 
         If none moves the weights, the model is in eval mode. With `validation`, the phase ends with the best weights
-        that it passed through, unless the settings want the last.
+        that it passed through, unless the settings want the last. Only such a phase stops when the run's time is up,
+        since any other may have a schedule of cuts to complete.
         """
         if steps > self.remaining:
             raise RuntimeError(f"A phase asks for {steps} steps, and {self.remaining} are left.")
@@ -196,7 +197,8 @@ class Trainer:
                 last.append(keeper)
             descents = [Descent(model, weights, loss, turn, [*turn.hooks, *last], steps) for turn in turns]
             phase = _Phase(model, descents, self.feed.device)
-            phase.run(self.journal.stage(f"{label}, {steps} steps", model), steps, label)
+            stage = self.journal.stage(f"{label}, {steps} steps", model)
+            phase.run(stage, steps, label, must_stop=lambda: keeper is not None and self._is_overdue())
         self._count(phase.done)
         if not phase.total.isfinite() or not all(weight.isfinite().all() for weight in weights):
             self.diverged = True
@@ -204,6 +206,11 @@ class Trainer:
         elif keeper and validation:
             # Who asked for no steps and no rate has no use for advice on them.
             keeper.finish(advises=self.allowance is None or "lr" in self.chosen, margin=validation.margin)
+
+    def _is_overdue(self) -> bool:
+        if self.whole:
+            return self.whole._is_overdue()
+        return self.allowance is not None and self.allowance.is_overdue(self.journal)
 
     def _count(self, steps: int) -> None:
         self.spent += steps
@@ -239,7 +246,7 @@ class _Phase:
         self._model, self._descents = model, descents
         self.done, self.total = 0, torch.zeros((), device=device)
 
-    def run(self, stage: Stage, steps: int, label: str) -> None:
+    def run(self, stage: Stage, steps: int, label: str, must_stop: Callable[[], bool]) -> None:
         state = stage.resume()
         if state:
             self._restore(state)
@@ -250,6 +257,9 @@ class _Phase:
             self.total += self._descents[step % len(self._descents)].take(step)
             self.done += 1
             if step % STEPS_BETWEEN_CHECKS == 0 and not self.total.isfinite():
+                break
+            if self.done < steps and must_stop():
+                note(f"{label}: the time is up after step {self.done:,} of {steps:,}")
                 break
             stage.save_if_due(partial(self._state, finished=False))
         stage.save(partial(self._state, finished=True))
