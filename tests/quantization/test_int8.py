@@ -191,6 +191,15 @@ def test_steps_that_harm_the_int8_model_are_undone(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("depth", "in_integers"), [(1, True), (10, False)])
+def test_a_patch_embedding_stays_in_floats_if_it_is_a_small_part_of_the_work(depth, in_integers):
+    # With one block, the embedding has a fifth of the layers' FLOPs, and with ten a fortieth.
+    result = int8(networks.small_vit(depth).eval(), networks.tinted(), test=None)
+    integer = result.artifact.manifest.quantization.integer_layers
+    assert ("patch_embed.proj.weight" in integer, "blocks.0.mlp.fc1.weight" in integer) == (in_integers, True)
+
+
+@pytest.mark.slow
 def test_any_method_takes_it_and_zeros_stay_zero(tmp_path):
     result = int8(trained(), method="class-blind", keep="weights=30%")
     assert result.artifact.precision == "int8"

@@ -34,6 +34,8 @@ CONVERSION_FACTORS = (1.0, 4.0)
 # A choice with fewer integer layers must be faster by this share and this many seconds.
 CLEARLY_FASTER, NOTICEABLE = 0.02, 5e-5
 SECONDS_TIMED = 0.5
+# Convolutions that stand alone among float operations stay floats, if they have at most this share of the FLOPs.
+LONE_SHARE = 0.03
 
 # Calibration takes the inputs that so many FLOPs pay for.
 FLOPS, FEWEST_SAMPLES, MOST_SAMPLES = 1e11, 128, 1024
@@ -124,13 +126,27 @@ def assign_precisions(quantizer: Quantizer, problem: Problem, looseness: float =
     if target.fully_integer or not isinstance(target, TimedTarget):
         return Assignment(floats=frozenset(), weights_only=frozenset())
     floats = {name for name in owners if quantizer.weight_loss(name, integer=False) > WEIGHT_SHARE * most}
-    graph = _PrecisionGraph(quantizer, target, floats)
+    lone = _lone_convolutions(quantizer) if looseness == 1 else set()
+    graph = _PrecisionGraph(quantizer, target, floats | lone)
     choices = [graph.within_loss(most, factor) for factor in (None, *CONVERSION_FACTORS)]
     integer = _fastest(quantizer, problem, target, list(dict.fromkeys([*choices, frozenset()])))
     weights_only = owners.keys() - floats - integer
     loss = graph.loss(integer) + sum(quantizer.weight_loss(name, False) for name in owners if name not in floats)
     in_floats, stored = (frozenset(owners[name] for name in names) for names in (floats, weights_only))
     return Assignment(in_floats, stored, loss)
+
+
+def _lone_convolutions(quantizer: Quantizer) -> set[str]:
+    """Name the convolutions that pass no bytes to or from another layer, if they are a small part of the work.
+
+    Such a layer's output would be rounded only because the kernel gives bytes. In DeiT-Tiny, the patch embedding has
+    a fortieth of the FLOPs, and in integers it makes two fifths of the divergence.
+    """
+    ops, links = quantizer.ops.values(), IntegerGraph(quantizer.graph, quantizer.layers).links
+    linked = {node for maker, _, taker in links for node in (maker, taker)}
+    lone = [op for op in ops if op.weight.ndim > 2 and op.node not in linked]
+    own, total = (sum(LayerShape.of(op).flops for op in each) for each in (lone, ops))
+    return {op.name for op in lone} if own <= LONE_SHARE * total else set()
 
 
 class _PrecisionGraph:
