@@ -147,10 +147,11 @@ def _int8_row(title: str, name: str) -> Row:
     return Row(f"{title}, `--precision int8`", partial(int8_alone, name=name), target, meets)
 
 
-def _beyond_int8_row(title: str, name: str, gain: float, points: float, time: str) -> Row:
+def _beyond_int8_row(title: str, name: str, gain: float, points: float, time: str, room: float = 1.0) -> Row:
+    """The budget asks for `room` times the gain. With none, the noise of two timings decides whether that is met."""
     return Row(
         f"{title}, int8 with a latency budget, `--time {time}`",
-        partial(beyond_int8, name=name, gain=gain, time=time),
+        partial(beyond_int8, name=name, gain=room * gain, time=time),
         f"{gain:g}x faster than the usual int8, within {points:g} point{'s' * (points != 1)}",
         lambda found: found.drop <= points and found.ours.speedup >= gain * found.rivals[0].speedup,
     )
@@ -229,7 +230,7 @@ ROWS = {
     "minilm-int8": _int8_row("MiniLM-L6, STS-B", "minilm"),
     "distilbert-int8": _int8_row("DistilBERT, SST-2", "distilbert"),
     "deit-int8": _int8_row("DeiT-Tiny, ImageNet sample", "deit"),
-    "minilm": _beyond_int8_row("MiniLM-L6, STS-B", "minilm", gain=1.7, points=1, time="10m"),
+    "minilm": _beyond_int8_row("MiniLM-L6, STS-B", "minilm", gain=1.7, points=1, time="10m", room=1.15),
     "distilbert": _beyond_int8_row("DistilBERT, SST-2", "distilbert", gain=3, points=1.5, time="15m"),
     "minilm-stock": _stock_row("MiniLM-L6, STS-B", "minilm"),
     "distilbert-stock": _stock_row("DistilBERT, SST-2", "distilbert"),
