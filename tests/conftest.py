@@ -50,8 +50,8 @@ def integer_layers_stay():
         yield
 
 
-@pytest.fixture(autouse=True, scope="session")
-def no_real_time_meets_a_budget():
+@pytest.fixture(autouse=True)
+def no_real_time_meets_a_budget(monkeypatch):
     """Such a search takes another course on each run, so a test that makes one would fail only now and then."""
 
     def refusing(models, seconds):
@@ -59,9 +59,7 @@ def no_real_time_meets_a_budget():
             pytest.fail("A latency budget needs the fixture `simulated` or `converting`.")
         return interleaved(models, seconds)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("prunelab.targets.latency.interleaved", refusing)
-        yield
+    monkeypatch.setattr("prunelab.targets.latency.interleaved", refusing)
 
 
 @pytest.fixture
