@@ -10,7 +10,8 @@ from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.methods.auto.cutting import DepthVariant, best_cut, depth_variants, nearness_scores
 from prunelab.methods.auto.distilling import distil
 from prunelab.methods.fresh.method import afforded_steps, is_plain_mlp, largest_fresh, train_fresh
-from prunelab.methods.fresh.training import MlpShape, add_class_offsets, takes_rows
+from prunelab.methods.fresh.network import MlpShape
+from prunelab.methods.fresh.rows import add_class_offsets, takes_rows
 from prunelab.methods.meters import MOST_TRIES, Meters
 from prunelab.methods.precision import at_precision
 from prunelab.methods.width.narrowing import APPLIES_TO

@@ -9,15 +9,13 @@ from torch import Tensor
 
 from prunelab.data.batch import called
 from prunelab.methods import Candidate, MethodOptions, Problem, register
-from prunelab.methods.fresh.training import (
+from prunelab.methods.fresh.arrays import fresh_for_arrays
+from prunelab.methods.fresh.network import MlpShape, fresh_settings, largest_shape
+from prunelab.methods.fresh.rows import (
     MOST_ROWS_PASSES,
     MOST_ROWS_STEPS,
-    MlpShape,
     comparisons_of_trees,
-    fresh_for_arrays,
     fresh_for_rows,
-    fresh_settings,
-    largest_shape,
     ranked_by_trees,
     settings_for_rows,
     takes_rows,
