@@ -21,3 +21,6 @@ class Criterion(Protocol):
 
     def passes(self, model: nn.Module, val: Feed) -> Tensor:
         """Return one boolean for each sample that counts. `val` feeds the validation samples at the model's size."""
+
+    def repeats(self, labels: Tensor, usual: Tensor) -> Tensor:
+        """Return how often to train on each sample with these labels, so as to pass, in place of the `usual` counts."""

@@ -22,6 +22,8 @@ RISK = 0.05
 # Rounding to int8 can leave a threshold a little short, and it is then raised again.
 MOST_TRIES = 12
 LEAST_RAISE = 0.01
+# A batch has up to so many benign rows for each attack.
+MOST_BENIGN_ODDS = 10
 
 
 def allowed_alarms(samples: Samples, rate: float, flag: str, kind: str) -> int:
@@ -92,6 +94,13 @@ class Alarms:
 
     def passes(self, model: nn.Module, val: Feed) -> Tensor:
         return torch.from_numpy(self.detected(class_logits(model, val).numpy()))
+
+    def repeats(self, labels: Tensor, usual: Tensor) -> Tensor:
+        """Repeat the benign rows more, since at a low rate only the few that look most like attacks decide."""
+        is_benign = torch.isin(labels, torch.tensor(self.benign))
+        odds = min(math.sqrt(self.is_benign.sum() / max(self.allowed, 1)), MOST_BENIGN_ODDS)
+        times = odds * int(usual[~is_benign].sum()) / max(int(usual[is_benign].sum()), 1)
+        return usual.where(~is_benign, usual * max(round(times), 1))
 
 
 def set_threshold(model: nn.Module, shipped: Callable[[], nn.Module], val: Feed, alarms: Alarms) -> float:

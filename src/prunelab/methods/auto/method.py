@@ -59,12 +59,12 @@ class Auto:
             cut = self._confirmed(problem, meters)
         except OutOfReachError:
             shape = self._fresh_shape(problem, meters, None)
-            best = _fresh(problem, shape) if shape else None
+            best = _fresh(problem, meters, shape) if shape else None
             if best is None:
                 raise
         else:
             shape = self._fresh_shape(problem, meters, cut)
-            best = _better_of_cut_and_fresh(problem, cut, shape) if shape else _distilled(problem, cut)
+            best = _better_of_cut_and_fresh(problem, meters, cut, shape) if shape else _distilled(problem, cut)
         best.details["calibration_samples"] = len(self._variants[0].cuts.calibration.feed)
         return meters.with_final_sizes(at_precision(problem, best))
 
@@ -114,18 +114,18 @@ def _distilled(problem: Problem, cut: Candidate) -> Candidate:
     return cut
 
 
-def _fresh(problem: Problem, shape: MlpShape) -> Candidate | None:
+def _fresh(problem: Problem, meters: Meters, shape: MlpShape) -> Candidate | None:
     """Train a fresh network with all that is left, unless that is too little."""
     steps = afforded_steps(problem, shape)
-    return train_fresh(problem, shape, steps) if steps else None
+    return train_fresh(problem, meters, shape, steps) if steps else None
 
 
-def _better_of_cut_and_fresh(problem: Problem, cut: Candidate, shape: MlpShape) -> Candidate:
+def _better_of_cut_and_fresh(problem: Problem, meters: Meters, cut: Candidate, shape: MlpShape) -> Candidate:
     """Train both out of the same steps, and let the validation data decide."""
     distilling = problem.trainer.part(1 - FRESH_SHARE)
     distil(replace(problem, trainer=distilling), cut)
     training = problem.trainer.part(1)
-    fresh = _fresh(replace(problem, trainer=training), shape)
+    fresh = _fresh(replace(problem, trainer=training), meters, shape)
     if fresh is None:
         return distil(problem, cut)
     if takes_rows(problem):

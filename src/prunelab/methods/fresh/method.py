@@ -10,6 +10,7 @@ from torch import Tensor
 from prunelab.data.batch import called
 from prunelab.methods import Candidate, MethodOptions, Problem, register
 from prunelab.methods.fresh.arrays import fresh_for_arrays
+from prunelab.methods.fresh.columns import CHOOSING, with_chosen_columns, within_flash
 from prunelab.methods.fresh.network import MlpShape, fresh_settings, largest_shape
 from prunelab.methods.fresh.rows import (
     MOST_ROWS_PASSES,
@@ -19,6 +20,7 @@ from prunelab.methods.fresh.rows import (
     ranked_by_trees,
     settings_for_rows,
     takes_rows,
+    takes_table,
 )
 from prunelab.methods.meters import MOST_TRIES, Meters
 from prunelab.methods.precision import at_precision
@@ -46,6 +48,7 @@ class FreshOptions(MethodOptions):
     must_train=True,
     from_scratch=True,
     keeps_layers=False,
+    edition=2,
 )
 def fresh(problem: Problem, options: FreshOptions) -> Candidate:
     """Train the largest shallow network that fits the budget from scratch, on the inputs that matter most."""
@@ -63,7 +66,8 @@ def fresh(problem: Problem, options: FreshOptions) -> Candidate:
         if meters.confirm(shape.untrained(problem)):
             break
     assert shape is not None
-    return meters.with_final_sizes(at_precision(problem, train_fresh(problem, shape, problem.trainer.remaining)))
+    trained = train_fresh(problem, meters, shape, problem.trainer.remaining)
+    return meters.with_final_sizes(at_precision(problem, trained))
 
 
 @torch.no_grad()
@@ -112,12 +116,17 @@ def afforded_steps(problem: Problem, shape: MlpShape) -> int:
     turn = Turn(problem.train, settings_for_rows(problem) if is_for_rows else fresh_settings(problem, "soap", 0.0))
     price = price_of_steps(model, turn)
     if is_for_rows:
-        price = replace(price, most_steps=min(MOST_ROWS_STEPS, MOST_ROWS_PASSES * price.steps_per_epoch))
+        most = min(MOST_ROWS_STEPS, MOST_ROWS_PASSES * price.steps_per_epoch)
+        price = replace(price, most_steps=round(most / (1 - CHOOSING)) if takes_table(problem) else most)
     return trainer.steps_for(model, label_loss, turn, price)
 
 
-def train_fresh(problem: Problem, shape: MlpShape, steps: int) -> Candidate:
+def train_fresh(problem: Problem, meters: Meters, shape: MlpShape, steps: int) -> Candidate:
     """Choose the inputs of a network of that shape, and train it."""
+    if takes_table(problem):
+        chosen, steps = with_chosen_columns(problem, shape, steps)
+        if chosen is not shape:
+            shape = within_flash(problem, meters, chosen) or shape
     return (fresh_for_rows if takes_rows(problem) else fresh_for_arrays)(problem, shape, steps)
 
 
