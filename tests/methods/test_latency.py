@@ -81,6 +81,14 @@ def test_one_unlucky_timing_cuts_no_deeper(simulated, model, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_slow_spell_of_several_timings_is_partly_taken_back(simulated, model, monkeypatch):
+    confirm, spell = Latency.confirm, iter([1.6] * 3)
+    monkeypatch.setattr(Latency, "confirm", lambda *arguments: confirm(*arguments) * next(spell, 1))
+    share = model_time(prune(model, "latency=70%").model, EXAMPLE) / model_time(model, EXAMPLE)
+    assert 0.7 / 1.6 < 0.48 < share <= 0.7
+
+
+@pytest.mark.slow
 def test_a_miss_is_reported_as_one(simulated, model, capsys):
     simulated.surprise = 1.0
     result = prune(model, "latency=50%")

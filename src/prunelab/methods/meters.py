@@ -1,5 +1,6 @@
 """Measuring the kinds of budget that no formula gives: latency, flash and RAM."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
@@ -19,6 +20,8 @@ from prunelab.targets.target import Resource
 MARGIN = 0.99
 # How many searches there may be for a model that also meets its ceiling when it is measured afresh.
 MOST_TRIES = 3
+# A model below this share of its ceiling was cut much further than it had to be.
+FAR_UNDER = 0.88
 
 
 class Meters:
@@ -38,6 +41,7 @@ class Meters:
                 self.resources[kind] = target.resources[kind](target, problem.given.deployed(), problem.precision)
         self.ceilings = {kind: self._ceiling(kind) for kind in self.resources}
         self._margins = {kind: MARGIN if each.noisy else 1.0 for kind, each in self.resources.items()}
+        self._confirmed_sizes: dict[str, float] = {}
         self.uncut_proxies: dict[str, float] = {}
         self.readings: dict[str, list[tuple[float, float]]] = {kind: [] for kind in self.resources}
 
@@ -64,12 +68,19 @@ class Meters:
         met = True
         for kind, resource in self.resources.items():
             if resource.noisy:
-                size = self._confirmed(kind, candidate.deployed())
+                size = self._confirmed_sizes[kind] = self._confirmed(kind, candidate.deployed())
                 self.ceilings[kind] = self._ceiling(kind)
                 if size > self.ceilings[kind]:
                     met = False
                     self._margins[kind] = MARGIN * min(candidate.measured[kind] / size, self._margins[kind])
         return met
+
+    def loosen(self) -> bool:
+        """If the last export was far under a ceiling, take back half of what the aim was lowered by, and say so."""
+        far_under = [kind for kind, size in self._confirmed_sizes.items() if size < FAR_UNDER * self.ceilings[kind]]
+        for kind in far_under:
+            self._margins[kind] = math.sqrt(self._margins[kind] * MARGIN)
+        return bool(far_under)
 
     def admits(self, candidate: Candidate) -> bool:
         """Measure a candidate, and say whether it meets the whole budget."""

@@ -76,8 +76,13 @@ class Auto:
 
         best = cut()
         with suppress(OutOfReachError):
-            for _ in range(MOST_TRIES - 1):
+            for misses in range(MOST_TRIES - 1):
                 if meters.confirm(best):
+                    # The miss may have come from a slow spell of the machine.
+                    if misses and meters.loosen():
+                        note("That model is much faster than was asked, so one between the two is tried.")
+                        between = cut()
+                        best = between if meters.confirm(between) else best
                     break
                 note("Timed afresh, the export misses the budget. A smaller model is tried.")
                 best = cut()
