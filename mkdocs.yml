@@ -53,6 +53,7 @@ nav:
   - Guides:
       - Your own images: guides/photos.md
       - A text model: guides/text.md
+      - A language model: guides/llama-cpp.md
       - A model of your own: guides/own-model.md
       - Without prunelab: guides/without-prunelab.md
       - From captures to C: guides/packets.md
@@ -64,6 +65,7 @@ nav:
       - Usage: usage.md
       - Data: data.md
       - Tasks: tasks.md
+      - Language models: language-models.md
       - Intrusion detectors: detectors.md
       - Speed: speed.md
       - auto: auto.md

@@ -12,7 +12,7 @@ import torch
 import prunelab
 from prunelab.methods import METHODS
 from prunelab.tasks.registry import TASKS
-from tests import any_models, networks
+from tests import any_models, decoders, networks
 from tests.flows import write_flows
 
 TRAIN, TEST = networks.digit_tensors()
@@ -43,6 +43,7 @@ def originals():
         "vit": (networks.fitted(networks.small_vit(depth=2), tints, steps=30), tints),
         "tints": (networks.fitted(networks.two_convolutions(16), tints, steps=20), tints),
         "texts": f"hf:{any_models.review_model(new_path('reviews'), layers=2)}",
+        "decoder": decoders.tuned(),
         "detector": (prunelab.train("mlp:32,16", table, steps=200, **on_cpu).artifact, table),
     }
 
@@ -60,6 +61,12 @@ def method(name, device, steps):
     keep = "weights=60%" if "weights" in METHODS[name].budgets else "flops=60%"
     options = {"samples": 8} if name == "obd" else {}
     return classifier(device, steps, "mlp" if name == "fresh" else "resnet", method=name, keep=keep, options=options)
+
+
+def generating(device, steps):
+    settings = {"keep": "params=30%", "steps": steps, "target": "transformers", "preprocessing": decoders.tokenizer()}
+    result = prunelab.prune(originals()["decoder"], decoders.TRAIN, limit=16, device=device, **settings, **QUIET)
+    return result.pruned.figures["token_accuracy"]
 
 
 def task(name, device, steps):
@@ -119,6 +126,7 @@ def frontier(device, steps):
 FLOWS = {
     **{name: partial(method, name) for name in METHODS},
     **{f"task {name}": partial(task, name) for name in TASKS},
+    "task generate": generating,
     "repair": partial(classifier, method="magnitude", keep="flops=60%", repair=True, recovery="distill"),
     "tofd": partial(classifier, method="magnitude", keep="flops=60%", recovery="tofd"),
     "int8": partial(classifier, keep="flops=70%", precision="int8"),

@@ -18,6 +18,7 @@ from PIL import Image
 
 import prunelab
 from prunelab.cli import app
+from tests import decoders
 from tests.any_models import review_model, reviews
 from tests.packets import ethernet, udp, write_capture
 
@@ -104,6 +105,21 @@ def test_the_quick_start_with_unlabelled_photos(follow, simulated, monkeypatch):
     follow("README.md", [("resnet18.a1_in1k", "test_resnet --input-shape 32")], [QUICK_START])
     assert prunelab.load("fast").precision == "int8"
     assert onnxruntime.InferenceSession("fast.onnx").get_outputs()[0].shape[1] == 1000
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("llama-cli"), reason="llama.cpp is not installed")
+def test_the_guide_from_a_checkpoint_to_llama_cpp(follow, capfd):
+    decoders.saved(Path("tuned"), decoders.tuned())
+    decoders.written(Path("train.jsonl"), decoders.TRAIN)
+    decoders.written(Path("test.jsonl"), decoders.TEST[:8])
+    respelt = [("params=24%", "params=50%"), ("--time 10m", "--steps 20 --no-latency")]
+    respelt += [
+        ("Where is my card?\\nIntent:", "What is my pear?\\nIt is"),
+        ("--single-turn", "--single-turn --offline"),
+    ]
+    follow("docs/guides/llama-cpp.md", respelt, ["Prune, export and run"])
+    assert "a fruit" in capfd.readouterr().out
 
 
 @pytest.mark.slow

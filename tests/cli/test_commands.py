@@ -18,7 +18,7 @@ from prunelab.libraries.builtin import CifarResNet
 from prunelab.methods import METHODS
 from prunelab.study import run_study
 from prunelab.targets.converting import FileTarget
-from prunelab.targets.registry import TARGETS
+from prunelab.targets.registry import TARGETS, TEXT_TARGETS
 from prunelab.targets.timing import LatencyOptions
 from prunelab.tasks.registry import TASKS
 from prunelab.training import TrainingOptions
@@ -113,7 +113,7 @@ def test_help_and_docstrings_name_every_task_target_and_format():
     helps = {(name, flag.name): flag.help for name in ("prune", "export") for flag in commands[name].params}
     for names, text in [
         (TASKS, helps["prune", "task"]),
-        (TARGETS, helps["prune", "target"]),
+        ([*TARGETS, *(name.partition(".")[0] for name in TEXT_TARGETS)], helps["prune", "target"]),
         (formats, helps["export", "format"]),
         (TASKS, re.search(r" task: .*", prunelab.prune.__doc__)[0]),
         (TASKS, re.search(r" task: .*", prunelab.frontier.__doc__)[0]),

@@ -165,12 +165,7 @@ def test_int8_under_a_latency_budget_is_scored_on_its_file(published, table, cli
     assert (found["budget"]["met"], found["details"]["int8"]["integer"] > 0) == (True, True)
 
 
-def test_generation_and_remote_code_are_refused_by_name(published, tmp_path):
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=32))
-    model.save_pretrained(tmp_path / "gpt")
-    for given in (model, f"hf:{tmp_path / 'gpt'}"):
-        with pytest.raises(PrunelabError, match=r"GPT2LMHeadModel,? generates text with a key-value cache"):
-            prunelab.prune(given, torch.ones(9, 4, dtype=torch.long), keep="flops=50%")
+def test_remote_code_is_refused_by_name(published, tmp_path):
     remote = shutil.copytree(published, tmp_path / "remote")
     (remote / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (remote / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))

@@ -15,7 +15,8 @@ from tests import toys
 from tests.any_models import UNet, smooth_images
 from tests.networks import fitted
 
-every_task = pytest.mark.parametrize("task", TASKS | toys.TASKS)
+# Only a language model can generate, and those have tests of their own.
+every_task = pytest.mark.parametrize("task", [name for name in TASKS | toys.TASKS if name != "generate"])
 
 
 @pytest.fixture(autouse=True)

@@ -102,7 +102,7 @@ def masking(body, fill):
 
 
 @pytest.mark.parametrize("fill", [-1e9, -torch.inf])
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", [name for name in TASKS if name != "generate"])
 def test_a_model_that_masks_its_outputs_is_pruned_and_honestly_measured(task, fill):
     model, inputs = masking(fitted(mlp(4), ROWS), fill), ROWS[0]
     result = prunelab.prune(model, inputs, test=inputs, keep="params=50%", task=task, steps=3)

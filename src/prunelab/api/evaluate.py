@@ -12,8 +12,9 @@ from prunelab.api.checks import require_class_labels
 from prunelab.api.comparing import warn_if_busy, with_nearness
 from prunelab.api.exported_file import ExportedFile, FileComparison, runtime_of
 from prunelab.api.keywords import EvaluateKeywords
+from prunelab.api.language import evaluate as language
 from prunelab.api.options import Options, takes
-from prunelab.api.reading import ModelLike
+from prunelab.api.reading import ModelLike, generates
 from prunelab.api.robustness import Benchmarks
 from prunelab.api.session import Session
 from prunelab.api.subject import Subject
@@ -50,6 +51,10 @@ def evaluate(model: ModelLike, data: DataLike, options: Options) -> Measurement 
         100
     """
     parse_requests(options.robustness)
+    models = [each for each in (model, options.against) if each is not None and not runtime_of(each)]
+    if language.is_gguf(model) or any(generates(each, options.task) for each in models):
+        with Session.open(options) as session:
+            return language.evaluate(session, model, data)
     runtime = runtime_of(model, None if options.target is None else options.chosen_target)
     if runtime:
         return _file_beside_original(Path(str(model)).expanduser(), runtime, data, options)

@@ -14,12 +14,14 @@ from torch import nn
 
 from prunelab.api.checks import require_class_list
 from prunelab.api.export_checks import check_c_options, check_export, check_written, library_formats, scales_of
+from prunelab.api.language import export as language
+from prunelab.api.language.subject import opened
 from prunelab.api.library_folder import write_library_folder
 from prunelab.api.load_model import load_model, taken_apart
 from prunelab.api.options import Options
 from prunelab.api.preprocessing import PreprocessingLike
 from prunelab.api.problems import problem_of
-from prunelab.api.reading import ModelLike, manifest_of
+from prunelab.api.reading import ModelLike, generates, manifest_of
 from prunelab.api.robustness import accuracy_of
 from prunelab.api.session import Session
 from prunelab.api.subject import Subject
@@ -69,7 +71,7 @@ class ExportResult:
         format: The format's name.
         int8: Whether the export computes in int8.
         bytes: The size of all its files.
-        checked: Whether it was run. C is not, where there is no compiler.
+        checked: Whether it was run. C is not where there is no compiler, nor a GGUF without llama.cpp.
         checked_inputs: On how many inputs it was run.
         max_difference: The largest difference from PyTorch in any score on those.
         flash_bytes: For C and TFLite Micro, the flash that it needs.
@@ -136,8 +138,8 @@ def export(
     Args:
         model: An artifact, a module, or a name that `load_model` takes. A module needs `data` or `input_shape`.
         path: The file to write; for C and transformers, a folder.
-        format: onnx, pt2, c, executorch, openvino, tflite or transformers. By default that of the path's suffix, or c
-            without one.
+        format: onnx, pt2, c, executorch, openvino, tflite, gguf or transformers. By default that of the path's
+            suffix, or c without one.
         int8: Quantise a float model as `prune(precision="int8")` does, and measure the loss on `data`.
         data: Inputs for the check and for `int8`. Without it the check uses made-up ones.
         val: As for `prune`. With `int8`, a detector's threshold is set again on it.
@@ -179,6 +181,10 @@ def export(
         quiet=quiet,
     )
     with Session.open(options) as session, scratch_folder() as scratch:
+        if generates(model, task):
+            return _export_generating(opened(model, preprocessing), kind, int8, scratch, destination, force)
+        if kind == "gguf":
+            raise PrunelabError("`--format gguf` is for models that generate text, and this is none.")
         manifest = manifest_of(model)
         tested = None
         if data is None:
@@ -216,6 +222,19 @@ def export(
         check_written(kind, destination, moves.values(), force)
         copy_together(moves)
     return result
+
+
+def _export_generating(
+    model: Artifact, kind: str, int8: bool, scratch: Path, destination: Path, force: bool
+) -> ExportResult:
+    if int8:
+        raise PrunelabError("A model that generates has no int8 form. Quantise it with `prune --precision q8_0`.")
+    written = language.write(model, kind, scratch, destination)
+    size, is_checked = sum(file.stat().st_size for file in written.moves), written.difference is not None
+    check_written(kind, destination, written.moves.values(), force)
+    copy_together(written.moves)
+    checked = len(language.CHECKED_TEXTS) * is_checked
+    return ExportResult(str(destination), kind, False, size, is_checked, checked, written.difference)
 
 
 # The model to write

@@ -99,7 +99,7 @@ def _require_free_folder(path: Path, force: bool) -> None:
 
 def _format(path: Path, format: str | None) -> str:
     # The ending of each format's file. C is a folder.
-    endings = {"onnx": ".onnx", "pt2": ".pt2", "c": ".c"}
+    endings = {"onnx": ".onnx", "pt2": ".pt2", "c": ".c", "gguf": ".gguf"}
     endings |= {each.format: each.endings[0] for each in TARGETS.values() if issubclass(each, FileTarget)}
     by_suffix = next((name for name, ending in endings.items() if ending == path.suffix.lower()), None)
     if format is None and path.suffix and by_suffix in (None, "c"):

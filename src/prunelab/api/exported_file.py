@@ -1,7 +1,7 @@
 """An exported file as a model to measure, whoever wrote it. Its original says how to feed it and what it gives."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -33,13 +33,6 @@ from prunelab.targets.timing import LatencyOptions, Stopwatch, Timed
 
 # So many inputs show whether a file does its own scaling.
 TRIED_SAMPLES = 8
-
-
-@dataclass(frozen=True)
-class FileMeasurement(Measurement):
-    """A file's measurement. It has a size in `bytes`, and no count of FLOPs or parameters."""
-
-    bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -89,9 +82,10 @@ class ExportedFile:
             return Stopwatch(partial(self._target.session(self._files).run, [each.numpy() for each in inputs.tensors]))
         return Stopwatch(_OnnxSession(self.path, self.deployed, timing.threads).prepared(self._sized(inputs)))
 
-    def measurement(self, scored: Measurement) -> FileMeasurement:
+    def measurement(self, scored: Measurement) -> Measurement:
+        """A file has a size in bytes, and no count of FLOPs or parameters."""
         unknown: dict[str, Any] = dict.fromkeys(("flops", "params", "nonzero_params"))
-        return FileMeasurement(**vars(scored) | unknown, bytes=self.bytes)
+        return replace(scored, **unknown, bytes=self.bytes)
 
     def _take_size_of(self, shape: tuple[int, ...] | None) -> None:
         own = self._original.preprocessing

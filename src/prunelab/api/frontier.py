@@ -13,10 +13,11 @@ from torch import nn
 from prunelab.api.comparing import PairedTiming, warn_if_busy
 from prunelab.api.frontier_folder import FrontierPoint, FrontierResult
 from prunelab.api.keywords import FrontierKeywords
+from prunelab.api.language import prune as language
 from prunelab.api.options import Options, takes
 from prunelab.api.outcome import ResultBuilder
 from prunelab.api.problems import check_task, check_validation_data, set_up
-from prunelab.api.reading import ModelLike
+from prunelab.api.reading import ModelLike, generates
 from prunelab.api.session import Session
 from prunelab.api.subject import Subject
 from prunelab.artifact.folder import claimed
@@ -62,43 +63,53 @@ def frontier(models: ModelLike | Sequence[ModelLike], data: DataLike, options: O
     listed = list(models) if isinstance(models, list | tuple) else [cast(ModelLike, models)]
     if not listed:
         raise PrunelabError("Give at least one model.")
-    precisions = [options.chosen_precision] if options.precision else list(options.chosen_target.precisions)
-    if options.stock and not options.precision:
-        # A library's own folder holds floats.
-        precisions = precisions[:1]
-    own = {"resize": not options.stock, **(options.options or {})}
-    options = replace(options, options=own, precision=precisions[0], latency=True)
-    auto_options, out = cast(AutoOptions, options.method_options), options.out
+    out = options.out
 
     def claim() -> AbstractContextManager[None]:
         inputs = [*listed, data, options.val, options.test]
         return nullcontext() if out is None else claimed(Path(out).expanduser(), options.force, inputs)
 
-    with Session.open(options) as session, only_on_rank_zero(claim):
-        started = time.perf_counter()
-        dataset = session.read(listed, data)
-        subjects = [session.subject(model, dataset) for model in listed]
-        builders = _set_up_all(session, subjects)
-        problems = [builder.problem for builder in builders]
-        first, cautions = problems[0], _cautions(problems[0])
-
-        digests = [weights_digest(subject.model) for subject in subjects]
-        run_key = *builders[0].run_key(), digests, options.points, precisions
-        with session.resumable(subjects[0], first.trainer, first.val, *run_key):
-            for problem in problems:
-                problem.trainer.journal = first.trainer.journal
-            swept = Sweep(problems, auto_options, precisions).run(options.points)
-
-        points, baselines = _measured(swept, builders, _names(subjects))
-        if not points:
-            cautions.append("No model was faster than the original without collapsing. Try more steps.")
-            warn(cautions[-1])
-        seconds = time.perf_counter() - started + first.trainer.journal.earlier_seconds
-        steps = first.trainer.spent
-        result = FrontierResult(points, baselines, swept.metric, first.target.name, steps, seconds, cautions)
+    with Session.open(replace(options, latency=True)) as session, only_on_rank_zero(claim):
+        if not any(generates(model, options.task) for model in listed):
+            result = _swept(session, listed, data)
+        elif len(listed) == 1:
+            result = language.frontier(session, listed[0], data)
+        else:
+            raise PrunelabError("A frontier takes one model that generates. Make one for each.")
         if out is not None and not rank():
             note(f"Saved {result.save(out, force=options.force)}")
     return result
+
+
+def _swept(session: Session, models: Sequence[ModelLike], data: DataLike) -> FrontierResult:
+    options, started = session.options, time.perf_counter()
+    precisions = [options.chosen_precision] if options.precision else list(options.chosen_target.precisions)
+    if options.stock and not options.precision:
+        # A library's own folder holds floats.
+        precisions = precisions[:1]
+    own = {"resize": not options.stock, **(options.options or {})}
+    options = replace(options, options=own, precision=precisions[0])
+    session, auto_options = replace(session, options=options), cast(AutoOptions, options.method_options)
+
+    dataset = session.read(models, data)
+    subjects = [session.subject(model, dataset) for model in models]
+    builders = _set_up_all(session, subjects)
+    problems = [builder.problem for builder in builders]
+    first, cautions = problems[0], _cautions(problems[0])
+
+    digests = [weights_digest(subject.model) for subject in subjects]
+    run_key = *builders[0].run_key(), digests, options.points, precisions
+    with session.resumable(subjects[0], first.trainer, first.val, *run_key):
+        for problem in problems:
+            problem.trainer.journal = first.trainer.journal
+        swept = Sweep(problems, auto_options, precisions).run(options.points)
+
+    points, baselines = _measured(swept, builders, _names(subjects))
+    if not points:
+        cautions.append("No model was faster than the original without collapsing. Try more steps.")
+        warn(cautions[-1])
+    seconds = time.perf_counter() - started + first.trainer.journal.earlier_seconds
+    return FrontierResult(points, baselines, swept.metric, first.target.name, first.trainer.spent, seconds, cautions)
 
 
 def _set_up_all(session: Session, subjects: Sequence[Subject]) -> list[ResultBuilder]:

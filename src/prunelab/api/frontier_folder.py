@@ -19,7 +19,7 @@ from prunelab.support.files import read_versioned, write_text
 from prunelab.support.output_paths import report_files
 
 INDEX, FORMAT_VERSION = "frontier.json", 1
-FOLDER_NAME = re.compile(r"original|int8|input-\d+x\d+|point-\d+")
+FOLDER_NAME = re.compile(r"original|int8|q8_0|q4_0|q4_k_m|input-\d+x\d+|point-\d+")
 
 
 @dataclass(frozen=True)

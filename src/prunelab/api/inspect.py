@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from prunelab.api.language import evaluate as language
+from prunelab.api.language.subject import opened
 from prunelab.api.load_model import load_model
 from prunelab.api.options import Options
 from prunelab.api.preprocessing import PreprocessingLike
-from prunelab.api.reading import ModelLike, manifest_of
+from prunelab.api.reading import ModelLike, generates, manifest_of
 from prunelab.api.session import Session
 from prunelab.api.task_detection import names_classes, require_one_pass
 from prunelab.artifact import Artifact
@@ -64,6 +66,9 @@ def inspect(
     """
     options = Options(preprocessing=preprocessing, task=task, seed=seed, threads=threads, device=device, quiet=quiet)
     with Session.open(options) as session:
+        if generates(model, task):
+            # The checks of each kind of cut need the real weights.
+            return language.inspect(opened(model, preprocessing, session.device, reads_texts=False), protect)
         dataset = None if data is None else session.read([model], data)
         if not isinstance(model, Artifact | nn.Module):
             model = load_model(model, dataset, pretrained=False, task=task, seed=seed)

@@ -130,7 +130,7 @@ class TrainingKeywords:
 class TaskKeywords:
     task: str | Task | None = option(
         None,
-        "classify, embed or match. By default the labels or the model's library say, or else match.",
+        "classify, embed, generate or match. By default the labels or the model's library say, or else match.",
         Flag(MODEL, str, "NAME"),
     )
     metric: Metric | None = option(
@@ -139,7 +139,8 @@ class TaskKeywords:
     target: str | PathLike[str] | None = option(
         None,
         "The runtime to time and quantise for: onnxruntime, executorch, openvino, litert, tflite-micro, c, or the "
-        "timings file of a probe. By default the one that the model was quantised for, or ONNX Runtime.",
+        "timings file of a probe. By default the one that the model was quantised for, or ONNX Runtime. For a model "
+        "that generates: llama.cpp, which is the default if it is installed, or transformers.",
         Flag(TIMING, str, "NAME"),
     )
     latency_options: Mapping[str, Any] | None = settings(
@@ -164,7 +165,8 @@ class CuttingKeywords:
     precision: str | None = option(
         None,
         "float32 or int8. A budget keeps float32 by default, unless it is the flash of a model of tables or packets. "
-        "int8 with no budget only quantises. With neither, and in frontier, both are tried.",
+        "int8 with no budget only quantises. With neither, and in frontier, both are tried. "
+        "For a model that generates: q8_0, q4_0 or q4_k_m.",
         Flag(MAIN, str, "NAME"),
     )
     options: Mapping[str, Any] | None = option(

@@ -23,10 +23,10 @@ from prunelab.data.tables.scaling import TablePreprocessing
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.libraries.checkpoints import read_checkpoint
 from prunelab.libraries.library import Library, OpenedModel, Opening
-from prunelab.libraries.registry import find_library, library_named, library_of, opener_of
+from prunelab.libraries.registry import find_library, library_named, library_of, names_generator, opener_of
 from prunelab.support.console import note, quietly
 from prunelab.support.errors import PrunelabError, validated
-from prunelab.tasks import Task
+from prunelab.tasks import Generate, Task
 from prunelab.tasks.registry import find_task
 
 Given = TypeVar("Given")
@@ -86,7 +86,8 @@ def load_model(
 
     library = find_library(name)
     dataset = None
-    if data is not None:
+    # The data says nothing about how to open a model that generates.
+    if data is not None and not (names_generator(name) and isinstance(find_task(task), Generate | None)):
         dataset = as_data(data, options=TableOptions(seed=seed), text_columns=() if library.reads_texts else None)
     checkpoint = None if weights is None else read_checkpoint(Path(weights).expanduser())
     may_have_own_weights = checkpoint is not None or library.runs_code
@@ -194,6 +195,8 @@ def _text_manifest(
             f"A model of texts takes no `--mean` or `--std`. Its `--input-shape` is 2 to {texts.max_length} tokens."
         )
     texts = texts.model_copy(update={"shape": tuple(shape or texts.shape)})
+    if library_of(opened.model).generates(opened.model):
+        return Manifest(base=opened.spec, preprocessing=texts, task=Generate.name)
     signature = Signature.of(opened.model, one_size([texts.encoded(["A text"] * 2)], texts.shape[0]))
     return Manifest(base=opened.spec, preprocessing=texts, classes=opened.classes, signature=signature)
 

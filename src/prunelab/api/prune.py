@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from prunelab.api.keywords import PruneKeywords
+from prunelab.api.language import prune as language
 from prunelab.api.options import Options, takes
 from prunelab.api.outcome import ResultBuilder
 from prunelab.api.problems import check_task, set_up
-from prunelab.api.reading import ModelLike
+from prunelab.api.reading import ModelLike, generates
 from prunelab.api.results import PruneResult
 from prunelab.api.session import Session
 from prunelab.api.subject import Subject
@@ -59,6 +60,8 @@ def prune(model: ModelLike, data: DataLike, options: Options) -> PruneResult:
     if options.sets_no_size:
         options = _within_one_point(options)
     with Session.open(options) as session:
+        if generates(model, options.task):
+            return language.prune(session, model, data, is_default=asked.sets_no_size)
         subject = session.subject(model, session.read([model], data))
         check_task(subject, options)
         if _needs_int8(subject, options):

@@ -14,9 +14,12 @@ from prunelab.artifact.folder import MANIFEST
 from prunelab.artifact.manifest import read_manifest
 from prunelab.data import Data, DataLike, TableOptions, as_data
 from prunelab.data.loading import without_labels
+from prunelab.data.prompts import prompt_data
 from prunelab.data.tokenising import TextPreprocessing, is_tokeniser
-from prunelab.libraries.registry import library_named, library_of, require_model_name
+from prunelab.libraries.registry import library_named, library_of, names_generator, require_model_name
 from prunelab.support.errors import PrunelabError
+from prunelab.tasks import Generate, Task
+from prunelab.tasks.registry import find_task
 
 ModelLike: TypeAlias = Artifact | nn.Module | str | PathLike[str]
 
@@ -29,12 +32,19 @@ def gather(
     options: TableOptions | None = None,
     labels_optional: bool = False,
     preprocessing: object = None,
+    task: str | Task | None = None,
 ) -> Data:
     """Read the data as these models' artifacts say that it must be; as texts if `preprocessing` is a tokeniser."""
     # How the data is read follows from the models, so a wrong name would be blamed on the data.
     for model in models:
         if isinstance(model, str | PathLike) and not is_artifact(Path(model).expanduser()):
             require_model_name(str(model))
+    if any(generates(model, task) for model in models):
+        if not labels_optional:
+            raise PrunelabError("This is for classifiers, and the model generates text. Tune it with its own library.")
+        asked = options or TableOptions()
+        val, test = (None if part is None else prompt_data(part, asked) for part in (val, test))
+        return as_data(prompt_data(data, asked), val, test)
     if labels_optional:
         data = without_labels(data) or data
     manifests = [manifest for manifest in map(manifest_of, models) if manifest]
@@ -55,6 +65,21 @@ def gather(
                 "other's test rows. Evaluate each by itself, or name separate data with `--test`."
             )
     return dataset
+
+
+def generates(model: ModelLike | Model, task: str | Task | None = None) -> bool:
+    """Say whether this is a model that generates text, and is to be used for that. Refuse that task for any other."""
+    asked, manifest = find_task(task), manifest_of(model)
+    if isinstance(model, Model | nn.Module):
+        module = model.model if isinstance(model, Model) else model
+        does = library_of(module).generates(module)
+    elif manifest:
+        does = manifest.generates
+    else:
+        does = isinstance(model, str) and names_generator(model)
+    if isinstance(asked, Generate) and not does:
+        raise PrunelabError("The task generate is for the causal language models of transformers, and this is none.")
+    return does and (asked is None or isinstance(asked, Generate))
 
 
 def _text_columns(

@@ -16,6 +16,7 @@ from prunelab.api.options import Options
 from prunelab.api.reading import ModelLike, gather
 from prunelab.api.seeding import seeded
 from prunelab.api.subject import Subject
+from prunelab.artifact import Model
 from prunelab.data import Data, DataLike, Feed, TableOptions
 from prunelab.structure.modules.tensors import weights_digest
 from prunelab.support import distributed
@@ -25,7 +26,7 @@ from prunelab.support.errors import PrunelabError
 from prunelab.support.files import locked
 from prunelab.support.version import __version__
 from prunelab.tasks import Task
-from prunelab.training import Journal, Trainer
+from prunelab.training import Journal, Trainer, TrainingSettings
 from prunelab.training.allowance import Allowance, Clock, Nominal
 
 RUNS = "run-" + "[0-9a-f]" * 16
@@ -60,7 +61,8 @@ class Session:
     def read(self, models: Sequence[ModelLike], data: DataLike, needs_labels: bool = False) -> Data:
         """Read the data, with any separate parts, as these models must have it."""
         options, reading = self.options, TableOptions(seed=self.options.seed)
-        return gather(models, data, options.val, options.test, reading, not needs_labels, options.preprocessing)
+        parts = data, options.val, options.test
+        return gather(models, *parts, reading, not needs_labels, options.preprocessing, options.task)
 
     def subject(
         self, model: ModelLike, data: Data, use: Use = "change", new_head: bool = False, task: Task | None = None
@@ -72,7 +74,7 @@ class Session:
 
     def trainer(self, subject: Subject, feed: Feed, from_scratch: bool) -> Trainer:
         """Return a trainer with the user's settings and steps, and defaults that suit the model and the data."""
-        options, chosen = self.options, self.options.training_options
+        chosen = self.options.training_options
         shape = subject.preprocessing.shape or ()
         if chosen.augment not in (None, "none") and len(shape) != 3:
             raise PrunelabError(f"`--augment {chosen.augment}` needs images. Use `--augment none`.")
@@ -85,6 +87,11 @@ class Session:
             device=feed.device,
             published=subject.is_published,
         )
+        return self.trainer_with(settings, feed)
+
+    def trainer_with(self, settings: TrainingSettings, feed: Feed) -> Trainer:
+        """Return a trainer with these settings, and the user's steps or time."""
+        options, chosen = self.options, self.options.training_options
         if options.per_phase and chosen.keep_best is None:
             # As in the papers.
             settings = replace(settings, keep_best=False)
@@ -101,7 +108,7 @@ class Session:
         return Nominal(options.default_seconds) if options.default_seconds else None
 
     @contextmanager
-    def resumable(self, subject: Subject, trainer: Trainer, val: Feed, *settings: object) -> Iterator[None]:
+    def resumable(self, subject: Model, trainer: Trainer, val: Feed, *settings: object) -> Iterator[None]:
         """Give the trainer a journal that the same run finds again. `settings` are all else that decides it."""
         if self.options.checkpoint is None and distributed.world_size() == 1:
             yield
@@ -111,14 +118,14 @@ class Session:
             samples = [(feed.samples.fingerprint(), feed.sample_digest()) for feed in (trainer.feed, val)]
         weights = weights_digest(subject.model)
         preprocessing = subject.preprocessing.model_dump()
-        software = [__version__, version("torch"), subject.device.type]
+        software = [__version__, version("torch"), self.device.type]
         length = trainer.allowed, self.options.seconds, self.options.default_seconds
         rest = [trainer.settings, length, settings, software]
         # A Dataset's transforms may have a generator of their own, so only the labels must agree.
         _require_alike([weights, [preprocessing, [fingerprint for fingerprint, _ in samples]], *rest])
         run = [weights, [preprocessing, samples], *rest]
         name = f"run-{hashlib.sha256(ascii(run).encode()).hexdigest()[:16]}"
-        with distributed.only_on_rank_zero(lambda: self._journal(name, trainer, str(subject.device))):
+        with distributed.only_on_rank_zero(lambda: self._journal(name, trainer, str(self.device))):
             yield
 
     @contextmanager

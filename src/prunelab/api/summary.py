@@ -29,6 +29,20 @@ def index_advice(likeness: dict[str, float | None] | None) -> list[str]:
     ]
 
 
+def quantising_alone(result: dict[str, Any]) -> list[str]:
+    """For a cut and quantised model that generates, return a paragraph on the unpruned one at the same precision."""
+    alone, pruned = result.get("details", {}).get("quantised_alone"), result.get("pruned", {})
+    if not alone:
+        return []
+    name, style = ("exact_match", ".1%") if "exact_match" in alone["figures"] else ("bits_per_byte", ".3f")
+    own, its = (format(each["figures"][name] or 0.0, style) for each in (pruned, alone))
+    speed = f", runs {alone['latency_ms'] / pruned['latency_ms']:.2f}x as fast" if alone.get("latency_ms") else ""
+    return [
+        f"Beside the unpruned model in {result['precision']}, the result has {pruned['bytes'] / alone['bytes']:.0%} of "
+        f"the size{speed}, and its {name.replace('_', ' ')} is {own} against {its}."
+    ]
+
+
 def _drop(search: dict[str, Any]) -> str:
     drop, margin, samples = search["drop_pp"], search["margin_pp"], search["validation_samples"]
     if search["of"] == "val_metric":

@@ -127,7 +127,11 @@ def _check_first_batch(model: nn.Module, feed: Feed, source: str) -> None:
 
 def require_one_pass(model: nn.Module) -> None:
     """Refuse a model that generates, and a detector in torchvision's style, which filters its own boxes."""
-    library_of(model).require_one_pass(model)
+    if library_of(model).generates(model):
+        raise PrunelabError(
+            f"{type(model).__name__} generates text, and this is for models that give their outputs in one pass. "
+            "With the task generate, it can be inspected, pruned, evaluated and exported."
+        )
     if hasattr(type(model), "eager_outputs"):
         raise _box_filtering_error(model)
 

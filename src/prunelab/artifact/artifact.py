@@ -31,7 +31,7 @@ from prunelab.libraries.factory import from_factory
 from prunelab.libraries.library import PREPROCESSOR_CONFIG, TOKENIZER
 from prunelab.libraries.registry import find_library
 from prunelab.structure.edits.kept_channels import KeptChannels, kept_channels
-from prunelab.structure.modules.building import parameters_on_meta
+from prunelab.structure.modules.building import LARGEST_DECODER, MOST_PARAMETERS, parameters_on_meta
 from prunelab.structure.modules.feature_info import feature_entries, refresh_feature_info
 from prunelab.structure.modules.running import clone
 from prunelab.structure.modules.tensors import replace_tensors
@@ -87,12 +87,14 @@ class Artifact(Model):
 
     @property
     def precision(self) -> str:
-        """The precision of the exports, "float32" or "int8". `model` is a float module either way."""
+        """The precision of the exports, such as "float32", "int8" or "q4_0". `model` is a float module either way."""
+        if self.manifest.generates and not self.quantization:
+            return str(next(self.model.parameters()).dtype).removeprefix("torch.")
         return self.number_format.value
 
     def kept_channels(self) -> dict[str, KeptChannels]:
         """Return, by layer, its `original` name and the unpruned model's `inputs` and `outputs` that it still has."""
-        return kept_channels(self.model, self.edits)
+        return kept_channels(self.model, (*self.manifest.built_in, *self.edits))
 
     def save(self, path: str | PathLike[str], *, force: bool = False) -> Path:
         """Write the artifact atomically, and return its folder.
@@ -103,7 +105,14 @@ class Artifact(Model):
         """
 
         def write(folder: Path) -> None:
-            write_tensors(self.model.state_dict(), folder / WEIGHTS)
+            state = self.model.state_dict()
+            if self.manifest.generates:
+                # A head that is the embedding table would be a large part of the file, twice.
+                tied = dict(self.model.named_parameters(remove_duplicate=False)).keys() - dict(
+                    self.model.named_parameters()
+                )
+                state = {name: tensor for name, tensor in state.items() if name not in tied}
+            write_tensors(state, folder / WEIGHTS)
             for name, settings in processor_files(self.manifest).items():
                 (folder / name).write_text(json.dumps(settings, indent=1), encoding="utf-8")
             if isinstance(self.preprocessing, TextPreprocessing):
@@ -162,7 +171,7 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
     with torch.inference_mode(False):
         if base is None:
             library = find_library(manifest.base.name)
-            with parameters_on_meta():
+            with parameters_on_meta(LARGEST_DECODER if manifest.generates else MOST_PARAMETERS):
                 model = library.build(manifest.base)
         else:
             model = _as_stored(from_factory(base) if isinstance(base, str) else base, folder).cpu()

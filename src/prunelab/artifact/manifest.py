@@ -12,6 +12,7 @@ from prunelab.artifact.quantization import Quantization
 from prunelab.data import ArrayPreprocessing, Preprocessing, SplitRecord, TableOptions
 from prunelab.data.preprocessing import stored_in_format
 from prunelab.data.signature import Signature
+from prunelab.data.stored import StoredSettings
 from prunelab.data.tables.scaling import PACKET_FEATURES, PacketPreprocessing
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.libraries.library import ModelSpec
@@ -19,6 +20,7 @@ from prunelab.structure.edits.kept_channels import inputs_read
 from prunelab.structure.edits.kinds import Edit, selections_of
 from prunelab.support.errors import validated
 from prunelab.support.files import read_versioned
+from prunelab.tasks import Generate
 
 FORMAT_VERSION = 3
 MOST_EDITS, MOST_POSITIONS = 10_000, 2**25
@@ -31,12 +33,16 @@ class Baseline(BaseModel, frozen=True, extra="forbid"):
     measurement: dict[str, Any]
 
 
-class Manifest(BaseModel, frozen=True, extra="forbid"):
+class Manifest(StoredSettings, frozen=True):
     """All that an artifact stores beside its weights: how to rebuild the model, feed it, and split its data again."""
+
+    newer_fields = ("built_in",)
 
     format_version: int = FORMAT_VERSION
     base: ModelSpec
     edits: tuple[Edit, ...] = Field((), max_length=MOST_EDITS)
+    # The edits that `base` has already. A model that generates is stored with the configuration of its cut.
+    built_in: tuple[Edit, ...] = Field((), max_length=MOST_EDITS)
     preprocessing: Preprocessing = Field(discriminator="kind")
     classes: tuple[str, ...] | None = None
     splits: tuple[SplitRecord, ...] = ()
@@ -56,7 +62,10 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
         # Each edit makes a list of its positions, which no tensor in the weights file has to stand for.
-        if sum(selection.size for edit in self.edits for selection in selections_of(edit)) > MOST_POSITIONS:
+        if (
+            sum(selection.size for edit in (*self.built_in, *self.edits) for selection in selections_of(edit))
+            > MOST_POSITIONS
+        ):
             raise ValueError(f"the edits choose among more than {MOST_POSITIONS:,} positions, which is the limit")
         return self
 
@@ -92,6 +101,10 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
         """Whether prunelab 0.1 stored or trained the model, even if it was saved again since."""
         versions = (step.get("versions", {}).get("prunelab", "") for step in self.provenance)
         return self.format_version < 3 or any(each.startswith("0.1.") for each in versions)
+
+    @property
+    def generates(self) -> bool:
+        return self.task == Generate.name
 
     def with_fields(self, **fields: Any) -> Self:
         return self.model_copy(update=fields)

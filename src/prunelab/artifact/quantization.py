@@ -16,6 +16,10 @@ class NumberFormat(StrEnum):
 
     FLOAT32 = "float32"
     INT8 = "int8"
+    # llama.cpp's: blocks of weights, each with a scale of its own.
+    Q8_0 = "q8_0"
+    Q4_0 = "q4_0"
+    Q4_K_M = "q4_k_m"
 
     @classmethod
     def named(cls, name: str) -> "NumberFormat":
@@ -28,7 +32,7 @@ class NumberFormat(StrEnum):
     @classmethod
     def of(cls, quantization: "Quantization | None") -> "NumberFormat":
         """Return the format of a model that has these scales, or none."""
-        return cls.FLOAT32 if quantization is None else cls.INT8
+        return cls.FLOAT32 if quantization is None else quantization.blocks or cls.INT8
 
     @property
     def is_quantised(self) -> bool:
@@ -66,15 +70,17 @@ class WeightScales(StoredSettings, frozen=True):
 class Quantization(StoredSettings, frozen=True):
     """A model's int8 scales for one target, by name in the model. A weight that is not listed stays in float32.
 
-    Each row of the embedding `tables` has the scale at which its largest value is 127 steps.
+    Each row of the embedding `tables` has the scale at which its largest value is 127 steps. A model that ships in
+    `blocks` has no scales here, since llama.cpp finds them.
     """
 
-    newer_fields = ("tables",)
+    newer_fields = ("tables", "blocks")
 
     target: str
     weights: dict[str, WeightScales]
     activations: dict[str, ActivationScale]
     tables: tuple[str, ...] = ()
+    blocks: NumberFormat | None = None
 
     @property
     def integer_layers(self) -> set[str]:

@@ -24,12 +24,15 @@ def evaluate(
 ) -> None:
     """Measure a model's accuracy and size on the test split, or an exported file's beside its original."""
     from prunelab.api.exported_file import runtime_of
+    from prunelab.api.language.evaluate import is_gguf
     from prunelab.artifact import is_artifact
 
-    task, is_file = keywords.get("task"), runtime_of(model) is not None
+    task, is_file = keywords.get("task"), runtime_of(model) is not None or is_gguf(model)
     if is_file and against is None:
         raise PrunelabError(f"{model} is an exported file. Name its original with `--against`, for its inputs' form.")
-    dataset = splits.read(data, common.seed, *filter(None, [against, None if is_file else model]), labels_optional=True)
+    dataset = splits.read(
+        data, common.seed, *filter(None, [against, None if is_file else model]), labels_optional=True, task=task
+    )
     if against is not None and (is_file or is_artifact(Path(model))) and against_weights is None:
         # An artifact or a file has its own weights, so --weights can only mean the original's.
         against_weights, source = source.weights, replace(source, weights=None)

@@ -13,7 +13,7 @@ def export(
     *,
     out: Annotated[Path, Option(help="The file to write; for C and transformers, a folder.")],
     format: Annotated[
-        str | None, Option(help="onnx, pt2, c, executorch, openvino, tflite or transformers. Default: by --out.")
+        str | None, Option(help="onnx, pt2, c, executorch, openvino, tflite, gguf or transformers. Default: by --out.")
     ] = None,
     int8: Annotated[
         bool, Option("--int8", help="Quantise a float model as prune does, and measure the loss on --data.")
@@ -33,7 +33,7 @@ def export(
 
     given = [model, data, *source.files, *splits.files]
     check_export(out.expanduser(), format, int8, data is not None, force, scales_of(model), given)
-    dataset = None if data is None else splits.read(data, common.seed, model, labels_optional=True)
+    dataset = None if data is None else splits.read(data, common.seed, model, labels_optional=True, task=task)
     result = prunelab.export(
         source.open(model, dataset, common.seed, task=task),
         out,
@@ -58,7 +58,7 @@ def _describe(found: dict[str, Any]) -> None:
         difference, count = found["max_difference"], found["checked_inputs"]
         typer.echo(f"Largest difference from PyTorch: {difference:.2g} in a value, on {count} inputs")
     else:
-        typer.echo("Unchecked: there is no C compiler here")
+        typer.echo(f"Unchecked: there is no {'llama.cpp' if found['format'] == 'gguf' else 'C compiler'} here")
     if "flash_bytes" in found:
         place = "as stack" if found["format"] == "c" else "as the arena"
         typer.echo(f"Needs about {found['flash_bytes']:,} bytes of flash, and {found['ram_bytes']:,} of RAM, {place}")

@@ -114,13 +114,15 @@ class DataFlags(TableFormatFlags):
     def files(self) -> list[object]:
         return [self.val, self.test]
 
-    def read(self, source: str, seed: int, *models: str, labels_optional: bool = False) -> "Data":
+    def read(
+        self, source: str, seed: int, *models: str, labels_optional: bool = False, task: str | None = None
+    ) -> "Data":
         from prunelab.api.reading import gather
         from prunelab.data import TableOptions
 
         given = {name: value for name, value in self.given().items() if name in TableOptions.model_fields}
         options = validated(TableOptions, given | {"seed": seed}, "data option")
-        return gather(models, source, self.val, self.test, options, labels_optional)
+        return gather(models, source, self.val, self.test, options, labels_optional, task=task)
 
 
 def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list[Number] | None:

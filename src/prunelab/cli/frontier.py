@@ -32,8 +32,8 @@ def frontier(
     if source.weights and len(models) > 1:
         raise PrunelabError("--weights is for one model. Make an artifact of each first, with `train --epochs 0`.")
     with destination.claimed(*models, data, *source.files, *splits.files):
-        dataset = splits.read(data, common.seed, *models, labels_optional=True)
         task = keywords.get("task")
+        dataset = splits.read(data, common.seed, *models, labels_optional=True, task=task)
         opened = [destination.with_room_for(source.open(model, dataset, common.seed, task=task)) for model in models]
         result = prunelab.frontier(opened, dataset, checkpoint=destination.checkpoints, **keywords)
         destination.save(result)

@@ -20,9 +20,12 @@ def inspect(
 ) -> None:
     """Show each layer's cost, what can be removed, and what cannot and why."""
     import prunelab
+    from prunelab.api.reading import generates
 
-    dataset = None if data is None else splits.read(data, common.seed, model, labels_optional=True)
-    opened = for_structure(source).open(model, dataset, common.seed, task=task)
+    dataset = None if data is None else splits.read(data, common.seed, model, labels_optional=True, task=task)
+    # The checks of a generating model's cuts need its real weights.
+    source = source if generates(model, task) else for_structure(source)
+    opened = source.open(model, dataset, common.seed, task=task)
     found = prunelab.inspect(opened, dataset, protect=protect or (), task=task, **common.settings())
     printing.show(found, common.json, _describe)
 

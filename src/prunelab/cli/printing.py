@@ -22,6 +22,7 @@ ROWS: dict[str, tuple[str, str]] = {
     "flops": ("FLOPs", ","),
     "params": ("Parameters", ","),
     "nonzero_params": ("Non-zero parameters", ","),
+    "bytes": ("Size (bytes)", ","),
     "latency_ms": ("Latency, median (ms)", ".4g"),
     "latency_p95_ms": ("Latency, p95 (ms)", ".4g"),
     "samples": ("Test samples", ","),
@@ -89,6 +90,11 @@ def how_timed(measured: dict[str, Any]) -> None:
     how = measured.get("latency_settings")
     if how:
         typer.echo(f"Latency is in {how['runtime']}, at batch {how['batch']} with {how['threads']} thread(s).")
+    if how and "prompt_tokens" in how:
+        typer.echo(
+            f"It is that of a whole answer: {how['reading_ms']:.3g} ms to read {how['prompt_tokens']} tokens, and "
+            f"{how['writing_ms']:.3g} ms to write {how['answer_tokens']}."
+        )
 
 
 def measurement(result: dict[str, Any]) -> None:
@@ -172,7 +178,7 @@ def comparison(result: dict[str, Any]) -> None:
 
 
 def pruning(result: dict[str, Any]) -> None:
-    from prunelab.api.summary import counted_points, search_summary
+    from prunelab.api.summary import counted_points, quantising_alone, search_summary
 
     comparison(result)
     budget = result["budget"]
@@ -191,6 +197,9 @@ def pruning(result: dict[str, Any]) -> None:
     shape = result["details"].get("input_shape")
     if shape:
         typer.echo(f"The input is now {' x '.join(map(str, shape))}")
+    kept = result["details"].get("kept")
+    if kept:
+        typer.echo("It keeps " + ", ".join(f"{left:,} of {whole:,} {name}" for name, (left, whole) in kept.items()))
     tokens = result["details"].get("vocabulary")
     if tokens:
         typer.echo(
@@ -206,5 +215,5 @@ def pruning(result: dict[str, Any]) -> None:
             f"only store them, and {layers['float32']} stay in float32"
         )
     typer.echo(f"{result['method']} took {result['steps']:,} steps and {result['seconds']:.1f} s")
-    for paragraph in search_summary(result["details"]):
+    for paragraph in [*search_summary(result["details"]), *quantising_alone(result)]:
         typer.echo(f"\n{paragraph}")

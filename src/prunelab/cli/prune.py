@@ -26,7 +26,7 @@ def prune(
     if options.sets_no_size and not options.latency:
         raise PrunelabError("With no budget, models are timed. Leave out `--no-latency`, or give `--max-drop 1`.")
     with destination.claimed(model, data, *source.files, *splits.files, *keywords.get("robustness", ())):
-        dataset = splits.read(data, common.seed, model, labels_optional=True)
+        dataset = splits.read(data, common.seed, model, labels_optional=True, task=keywords.get("task"))
         opened = destination.with_room_for(source.open(model, dataset, common.seed, task=keywords.get("task")))
         result = prunelab.prune(opened, dataset, checkpoint=destination.checkpoints, **keywords)
         destination.save(result)

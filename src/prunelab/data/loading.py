@@ -13,6 +13,7 @@ from prunelab.data.arrays import read_npy_pair, read_npz
 from prunelab.data.dataset import Classes, Data, DataLike, Samples, Store
 from prunelab.data.image_files import EXTENSIONS, FolderStore, image_files, read_folders
 from prunelab.data.in_memory import from_python, listed_classes
+from prunelab.data.prompts import has_prompt_keys, prompt_data
 from prunelab.data.published import DOWNLOADS, downloaded, read_cifar, read_digits, read_idx
 from prunelab.data.tables.labels import class_names
 from prunelab.data.tables.options import TableOptions
@@ -142,6 +143,8 @@ def _single_set(
     if len(named_in(path)) > 1 and not os.path.exists(path):  # noqa: PTH110
         if not holds_rows(path):
             raise PrunelabError(f"{data} names several data sets, and only tables or captures can be joined. Give one.")
+    elif path.is_file() and text_columns is None and has_prompt_keys(path, options):
+        return prompt_data(path, options)
     elif path.is_file() and (
         options.text or has_text_keys(path, options) or (text_columns is not None and holds_rows(path))
     ):

@@ -176,7 +176,7 @@ def read_texts(path: Path, options: TableOptions, usual: tuple[str, ...] = (), l
     if given:
         raise PrunelabError(f"`--{given[0]}` does not apply to texts.")
     if suffix_of(path) == ".txt":
-        lines = _lines(path, options)
+        lines = text_lines(path, options)
         if not _has_named_columns(lines, options):
             return _text_per_line(path, lines)
     read = _json_rows if suffix_of(path) in JSON_LINES else _table_rows
@@ -195,7 +195,7 @@ def has_text_keys(path: Path, options: TableOptions) -> bool:
     return len(keys) <= 1 or any(keys.issuperset(each) for each in USUAL_COLUMNS)
 
 
-def _lines(path: Path, options: TableOptions) -> list[str]:
+def text_lines(path: Path, options: TableOptions) -> list[str]:
     lines = [line.rstrip("\r\n") for line in lines_of(path, options.encoding)]
     require_no_nul(path, lines[:HEADER_LINES], options.encoding)
     return lines
@@ -237,7 +237,7 @@ def _choose_columns(
 
 def _table_rows(path: Path, options: TableOptions, usual: tuple[str, ...]) -> Rows:
     is_typed = path.suffix.lower() in (".parquet", ".pq")
-    lines = [] if is_typed else _lines(path, options)
+    lines = [] if is_typed else text_lines(path, options)
     known = {*(options.text or chain(usual, *USUAL_COLUMNS)), options.label or "label"}
     header = named_header(lines[:HEADER_LINES], known) if options.has_header else None
     if header and header.separator == ONE_COLUMN:
@@ -274,7 +274,7 @@ def _is_quoted(lines: list[str]) -> bool:
 
 
 def _json_rows(path: Path, options: TableOptions, usual: tuple[str, ...]) -> Rows:
-    found = without_bad_lines(path, json_records(_lines(path, options)))
+    found = without_bad_lines(path, json_records(text_lines(path, options)))
     records = {number: {column_key(key): value for key, value in record.items()} for number, record in found}
     if not records:
         raise PrunelabError(f"{path} is empty.")

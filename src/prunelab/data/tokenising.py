@@ -40,16 +40,19 @@ class TextPreprocessing(StoredSettings, frozen=True):
     std: ClassVar[None] = None
 
     @classmethod
-    def of(cls, tokenizer: Any, config: Any = None) -> "TextPreprocessing":
-        """Wrap a tokeniser of `transformers`, within the limits of the model's configuration if it has one."""
-        if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.pad_token_id is None:
+    def of(cls, tokenizer: Any, config: Any = None, generates: bool = False) -> "TextPreprocessing":
+        """Wrap a tokeniser of `transformers`, within the limits of the model's configuration if it has one.
+
+        A model that `generates` never reads its padding, so it needs no token for that.
+        """
+        if not hasattr(tokenizer, "backend_tokenizer") or (tokenizer.pad_token_id is None and not generates):
             raise PrunelabError(
                 f"{type(tokenizer).__name__} has no tokenizer.json or no padding token, so prunelab cannot read texts "
                 "with it. Give a DataLoader of token ids instead."
             )
         # Models of RoBERTa's family have two positions that no token takes.
         most = getattr(config, "max_position_embeddings", MOST_TOKENS + 2)
-        most = tokenizer.model_max_length if tokenizer.model_max_length <= most else most - 2
+        most = most if generates else tokenizer.model_max_length if tokenizer.model_max_length <= most else most - 2
         keywords = [name for name in FIELDS if name in tokenizer.model_input_names or name == "attention_mask"]
         if config is not None and not getattr(config, "type_vocab_size", 0) and "token_type_ids" in keywords:
             keywords.remove("token_type_ids")
@@ -57,7 +60,7 @@ class TextPreprocessing(StoredSettings, frozen=True):
             shape=(min(MEASURED_TOKENS, most),),
             max_length=min(most, MOST_TOKENS),
             keywords=tuple(keywords),
-            pad_id=tokenizer.pad_token_id,
+            pad_id=tokenizer.pad_token_id or 0,
             pads_left=tokenizer.padding_side == "left",
             tokenizer=tokenizer.backend_tokenizer.to_str(),
         )

@@ -1,6 +1,7 @@
 """Dropping tokens from a tokeniser. Texts that it has seen are split as before, and any other into smaller pieces."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -34,8 +35,13 @@ class Vocabulary:
         self._prefix: str = self._model.get("continuing_subword_prefix") or ""
         self._suffix: str = self._model.get("end_of_word_suffix") or ""
 
-    def needed_for(self, texts: Sequence[Any], pad_id: int, table: np.ndarray) -> list[int]:
-        """Return the ids to keep for texts like these, in rising order. `table` has each token's embedding."""
+    def needed_for(
+        self, texts: Sequence[Any], pad_id: int, table: np.ndarray, most_spare: float = math.inf
+    ) -> list[int]:
+        """Return the ids to keep for texts like these, in rising order.
+
+        `table` has each token's embedding. For each token that is used, at most `most_spare` unused ones stay.
+        """
         used = {number for each in self._tokenizer.encode_batch(texts) for number in each.ids}
         kept = used | {number for number, token in self.tokens.items() if self._is_smallest(token)}
         kept |= {*self._tokenizer.get_added_tokens_decoder(), *self._tokenizer.encode("", "").ids}
@@ -47,7 +53,7 @@ class Vocabulary:
         spare = np.array([n for n, token in sorted(self.tokens.items()) if n not in kept and set(token) <= letters])
         if len(spare):
             likeliest = spare[np.argsort(-_likeness(table[spare], table[sorted(used)]), kind="stable")]
-            kept.update(likeliest[: int(SPARE_SHARE * len(spare))].tolist())
+            kept.update(likeliest[: int(min(SPARE_SHARE * len(spare), most_spare * len(used)))].tolist())
         return sorted(self._with_parts(kept))
 
     def with_only(self, kept: Sequence[int]) -> str:

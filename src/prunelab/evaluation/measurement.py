@@ -26,7 +26,7 @@ NO_PREDICTION = -1
 # The fields that `to_dict` leaves out when they are None.
 OPTIONAL_FIELDS = (
     *("figures", "robustness", "mean_robust_accuracy", "by_corruption"),
-    *("latency_ms", "latency_p95_ms", "latency_settings", "detection", "unfamiliar_rate", "baselines"),
+    *("latency_ms", "latency_p95_ms", "latency_settings", "detection", "unfamiliar_rate", "baselines", "bytes"),
 )
 
 # From a feed, with its class logits and predicted classes, to further fields of a `Measurement`.
@@ -93,6 +93,7 @@ class Measurement:
         detection: The `curve` of (false-alarm rate, detection rate), and each attack's recall under `by_attack`.
         unfamiliar_rate: The share of samples that are flagged as unlike the training data.
         baselines: The figures of a decision `tree` and of gradient `boosting` on the same data.
+        bytes: The size of an exported file, or of a generating model in its runtime.
 
     Examples:
         >>> found = Measurement(accuracy=0.9, macro_f1=0.8, flops=400, params=50, nonzero_params=50, samples=10)
@@ -122,6 +123,7 @@ class Measurement:
     detection: dict[str, Any] | None = field(default=None, repr=False)
     unfamiliar_rate: float | None = None
     baselines: dict[str, dict[str, Any]] | None = field(default=None, repr=False)
+    bytes: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as a dict for JSON, without the optional ones that were not measured."""

@@ -27,6 +27,7 @@ LARGEST_ARGUMENTS: dict[Argument, int] = {"num_classes": 2**20, "in_chans": 2**1
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 PREPROCESSOR_CONFIG = "preprocessor_config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 
 class ModelSpec(BaseModel, frozen=True, extra="forbid"):
@@ -36,7 +37,9 @@ class ModelSpec(BaseModel, frozen=True, extra="forbid"):
     arguments: dict[Argument, Annotated[int, Field(ge=0, le=2**27)]] = {}
     custom: bool = False  # the name is only a label for the user's own class
     config: dict[str, Any] | None = None  # in the library's own form
-    processors: dict[Literal["tokenizer_config.json", "preprocessor_config.json"], dict[str, Any]] = {}
+    processors: dict[
+        Literal["tokenizer_config.json", "preprocessor_config.json", "generation_config.json"], dict[str, Any]
+    ] = {}
 
     @model_serializer(mode="wrap")
     def _without_newer_defaults(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -225,9 +228,9 @@ class Library(ABC):
         """Return whether the model was given its targets, and so computed its own loss."""
         return False
 
-    def require_one_pass(self, model: nn.Module) -> None:
-        """Refuse a model that does not give its outputs in one call."""
-        return
+    def generates(self, model: nn.Module | str) -> bool:
+        """Return whether this module, or the model of this name, writes text a token at a time."""
+        return False
 
     # Going back
 

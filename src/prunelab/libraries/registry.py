@@ -49,6 +49,12 @@ def opener_of(name: str) -> Library:
     return next((other for other in LIBRARIES.values() if other.claims(name)), library)
 
 
+def names_generator(name: str) -> bool:
+    """Say whether this is the name of a model that generates. An embedder may be made of one, and does not count."""
+    library = library_named(name)
+    return library is not None and library.generates(name) and opener_of(name) is library
+
+
 def require_model_name(name: str) -> None:
     """Refuse a name that is neither a model's nor that of a folder which may be an artifact."""
     if library_named(name) is None and Path(name).expanduser().is_dir():

@@ -28,6 +28,13 @@ from prunelab.libraries.configurations import (
     stock_widths,
     storable_config,
 )
+from prunelab.libraries.decoders import (
+    own_type,
+    require_decoder,
+    require_memory,
+    with_generation_files,
+    with_generation_settings,
+)
 from prunelab.libraries.library import (
     PREPROCESSOR_CONFIG,
     TOKENIZER,
@@ -93,10 +100,14 @@ class Transformers(Library):
             kind = getattr(transformers, class_name) if class_name else None
             if kind is None or (isinstance(opening.task, Embed) and not kind.__name__.endswith("EncoderModel")):
                 kind = transformers.MODEL_MAPPING[type(config)]
-            _require_no_generation(kind, f"{name}, a {kind.__name__},")
+            dtype: torch.dtype | str = torch.float32
+            if kind.can_generate():
+                require_decoder(config, f"{name}, a {kind.__name__},")
+                dtype = own_type(config) if opening.wants_published_weights else dtype
+                require_memory(kind, config, dtype, name)
 
             if opening.wants_published_weights:
-                model, missing = _download(kind, source, config)
+                model, missing = _download(kind, source, config, dtype)
             else:
                 model, missing = build_from(kind, storable_config(config)), []
             opened = _with_preprocessing(model, source, file_finder(name), opening.pretrained)
@@ -107,8 +118,9 @@ class Transformers(Library):
         return opened.with_weights(opening.checkpoint)
 
     def build(self, spec: ModelSpec) -> nn.Module:
+        model = _rebuild(spec)
         # Some classes parametrise their weights, as wav2vec 2.0 does, and an artifact stores plain ones.
-        return plain_copy(_rebuild(spec))
+        return with_generation_settings(model, spec.processors) if self.generates(model) else plain_copy(model)
 
     def made(self, model: nn.Module) -> bool:
         """Count a user's subclass too, although only the library's own classes say what their outputs mean."""
@@ -167,8 +179,14 @@ class Transformers(Library):
     def returns_loss(self, model: nn.Module, outputs: Outputs) -> bool:
         return _head_of(model) is not None and "loss" in outputs
 
-    def require_one_pass(self, model: nn.Module) -> None:
-        _require_no_generation(model, type(model).__name__)
+    def generates(self, model: nn.Module | str) -> bool:
+        kind: Any = model
+        if isinstance(model, str):
+            # `open` says what is wrong with a name.
+            kind = None
+            with suppress(Exception), silenced():
+                kind = getattr(from_extra("transformers", "hf"), _stored_class_name(model, source_of(model)) or "")
+        return kind is not None and bool(kind.can_generate())
 
     def stock(self, model: nn.Module) -> nn.Module:
         if _head_of(model) is None:
@@ -215,15 +233,6 @@ def _head_of(model: nn.Module) -> str | None:
     return kind.__name__.partition("For")[2] if kind.__module__.startswith("transformers.models.") else None
 
 
-def _require_no_generation(model: Any, name: str) -> None:
-    """Refuse a model, or a class of models, that generates text."""
-    if model.can_generate():
-        raise PrunelabError(
-            f"{name} generates text with a key-value cache, which prunelab does not prune. It takes encoders, and "
-            "models that give their outputs in one pass."
-        )
-
-
 # Published weights
 
 
@@ -258,11 +267,11 @@ def _require_only_new_head(name: str, model: Any, missing: list[str], new_head: 
     )
 
 
-def _download(kind: Any, source: str, config: Any) -> tuple[Any, list[str]]:
+def _download(kind: Any, source: str, config: Any, dtype: torch.dtype | str = torch.float32) -> tuple[Any, list[str]]:
     """Return the model with its published weights, and the names of the tensors that the checkpoint lacks."""
     # For a model with only .bin weights, transformers would have a service open a pull request on its repository.
     with mock.patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="true"):
-        model, found = kind.from_pretrained(source, config=config, dtype=torch.float32, output_loading_info=True)
+        model, found = kind.from_pretrained(source, config=config, dtype=dtype, output_loading_info=True)
     missing = sorted(found["missing_keys"])
     # The checkpoint of a model with a head often has no pooler, and the encoder then does without that output.
     if any(key.startswith("pooler.") for key in missing) and POOLER in inspect.signature(kind).parameters:
@@ -332,8 +341,10 @@ def _layers(model: nn.Module) -> list[tuple[str, str, list[torch.Size]]]:
 
 
 def with_tokenizer(model: Any, tokenizer: Any, trained: bool) -> OpenedModel:
-    texts = TextPreprocessing.of(tokenizer, model.config)
-    return OpenedModel(model, _spec_of(model, _tokenizer_files(tokenizer)), trained, tokeniser=texts)
+    texts, files = TextPreprocessing.of(tokenizer, model.config, model.can_generate()), _tokenizer_files(tokenizer)
+    if model.can_generate():
+        files = with_generation_files(files, model, tokenizer)
+    return OpenedModel(model, _spec_of(model, files), trained, tokeniser=texts)
 
 
 def _with_preprocessing(model: Any, source: str, find: Callable[[str], str | None], trained: bool) -> OpenedModel:

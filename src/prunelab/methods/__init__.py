@@ -25,7 +25,7 @@ __all__ = [
 # These import the names above, so they are loaded last.
 MODULES = {
     "auto": ["method"],
-    "depth": ["bert_theseus", "consensus.method", "controls"],
+    "depth": ["bert_theseus", "consensus.method", "controls", "scored"],
     "fresh": ["method"],
     "weights": ["magnitude", "obd", "percentile", "surgery"],
     "width": ["admm_joint", "dais", "iterative_theseus", "magnitude", "controls", "thinet"],

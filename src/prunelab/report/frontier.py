@@ -11,11 +11,11 @@ from prunelab.report.figures import Charts, Figure, Mark
 from prunelab.report.section import Section
 from prunelab.report.tables import Column, Table, Value
 from prunelab.targets.converting import FileTarget
-from prunelab.targets.registry import TARGETS
+from prunelab.targets.registry import find_target
 
 WORST_CLASSES = 3
 ADDED = {"splits": "{:,} split in two", "merges": "tokens merged at up to {} depths"}
-FILES = {"onnx": "model.onnx", "c": "model-c"}
+FILES = {"onnx": "model.onnx", "c": "model-c", "gguf": "model.gguf", "transformers": "model"}
 
 
 def frontier_note(content: dict[str, Any]) -> str:
@@ -33,15 +33,18 @@ def frontier_answers(content: dict[str, Any]) -> list[str]:
     original = content["baselines"][0]
     key = content["chosen_by"]
     found: dict[str, str] = {}
-    for most in DROPS if key in ("accuracy", "detection_rate") else ():
-        within = [each for each in content["points"] if each["validation_drop"] <= most]
+    for most in DROPS if key in ("accuracy", "detection_rate", "exact_match") else ():
+        # For a model that generates, quantising alone may be the best answer.
+        listed = content["points"] + content["baselines"][1:] * (key == "exact_match")
+        within = [each for each in listed if each["validation_drop"] <= most]
         if within:
-            best = within[-1]
+            best = max(within, key=lambda each: each["speedup"])
+            after, before = (each.get("figures", {}).get(key, each.get(key)) or 0 for each in (best, original))
             found.setdefault(
                 best["name"],
                 f"Within {counted_points(most)} on validation data, the fastest is {best['name']}: "
                 f"{best['speedup']:.3g}x faster, with a test {key.replace('_', ' ')} of "
-                f"{best[key] or 0:.1%} against {original[key] or 0:.1%}.",
+                f"{after:.1%} against {before:.1%}.",
             )
     if found or not content["points"]:
         return list(found.values())
@@ -83,7 +86,7 @@ def frontier_sections(content: dict[str, Any]) -> Iterator[Section]:
     yield Section("What each speed costs", [_picture(points, baselines, by), _table(points, baselines, by)])
     if points and baselines[0]["per_class"]:
         yield Section("The classes that suffer most", [_classes(points, baselines[0])])
-    target = TARGETS[content["target"]]
+    target = find_target(content["target"])
     kind = target.format
     out = f"model{target.endings[0]}" if issubclass(target, FileTarget) else FILES[kind]
     commands = (
@@ -120,7 +123,9 @@ def _table(points: list[dict[str, Any]], baselines: list[dict[str, Any]], chosen
     columns = [Column("Model"), Column("Time (ms)", ".3g"), Column("Speed-up", ".2f")]
     columns += [Column(score_of(baselines[0], chosen_by)[0], ".4g"), Column("95% interval of accuracy")]
     columns += [Column("Parameters", ","), Column("Steps", ","), Column("What is left")]
-    caption = "The baselines had no steps. Their smaller inputs were repaired in closed form, as the points' were."
+    caption = "The baselines had no steps."
+    if any(each["name"].startswith("input-") for each in baselines):
+        caption += " Their smaller inputs were repaired in closed form, as the points' were."
     return Table.of("frontier", caption, columns, map(cells, baselines + points))
 
 

@@ -10,10 +10,11 @@ from typing import Any, get_args
 import jinja2
 
 from prunelab.api.frontier_folder import is_frontier, read_frontier
-from prunelab.api.summary import index_advice, search_summary
+from prunelab.api.summary import index_advice, quantising_alone, search_summary
 from prunelab.artifact import Manifest, is_artifact
 from prunelab.artifact.folder import MANIFEST
 from prunelab.artifact.manifest import read_manifest
+from prunelab.artifact.quantization import NumberFormat
 from prunelab.report.figures import Charts, Figure
 from prunelab.report.frontier import frontier_answers, frontier_note, frontier_sections
 from prunelab.report.section import GIVEN, Section
@@ -137,6 +138,7 @@ def _of_results(source: Path, interval: str | None) -> Content:
         if manifest:
             answers += index_advice(manifest.measurements.get("likeness"))
             answers += search_summary(manifest.measurements.get("details", {}))
+            answers += quantising_alone(manifest.measurements)
         chapters = _chapters(results, settings, manifest)
     index = results.index
     seeds = len({cell.seed for cell in index.cells if cell.kind != "search"})
@@ -169,7 +171,7 @@ def _artifact_results(folder: Path) -> Results:
         if "pruned" in summary:
             otherwise = f"max-drop={step['max_drop']:g}" if step.get("max_drop") else "its own size"
             budget = " ".join(step["keep"]) or otherwise
-            budget = f"{budget}, int8" if manifest.quantization else budget
+            budget = f"{budget}, {NumberFormat.of(manifest.quantization)}" if manifest.quantization else budget
             own = {"key": "1", "kind": "prune", "label": summary["method"], "budget": budget}
             if summary.get("compared_with") == "given":
                 cells[0] = cells[0].model_copy(update={"label": GIVEN})

@@ -82,17 +82,17 @@ class DataSource(Source):
             path, val, test = (self.given.get(name or "", name) for name in (self.path, self.val, self.test))
             reader = model.given.model if model.given else model.name
             scaling = model.given and model.given.preprocessing
-            return gather([reader], path or "", val, test, self.table_options(seed), True, scaling)
+            return gather([reader], path or "", val, test, self.table_options(seed), True, scaling, model.named_task)
         library = library_named(model.name)
         decides_reading = Path(model.name).is_dir() or (library is not None and library.reads_texts)
-        return read_cached(self.model_dump_json(), model.name if decides_reading else "", seed)
+        return read_cached(self.model_dump_json(), model.name if decides_reading else "", seed, model.task)
 
 
 @lru_cache(maxsize=1)
-def read_cached(source: str, model: str, seed: int) -> Data:
+def read_cached(source: str, model: str, seed: int, task: str | None = None) -> Data:
     data = DataSource.model_validate_json(source)
     options = data.table_options(seed)
-    return gather([model] if model else [], data.path, data.val, data.test, options, labels_optional=True)
+    return gather([model] if model else [], data.path, data.val, data.test, options, labels_optional=True, task=task)
 
 
 class CellTask(Length, PassedOn):

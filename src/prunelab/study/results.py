@@ -13,7 +13,7 @@ from prunelab.api.session import discard_checkpoints
 from prunelab.artifact.folder import MANIFEST, WEIGHTS, write_folder
 from prunelab.data.tables.options import Rules
 from prunelab.evaluation.fidelity import Fidelity
-from prunelab.libraries.library import PREPROCESSOR_CONFIG, TOKENIZER, TOKENIZER_CONFIG
+from prunelab.libraries.library import GENERATION_CONFIG, PREPROCESSOR_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 from prunelab.study.cell import Kind
 from prunelab.study.study_file import IntervalKind, Metric
 from prunelab.support.errors import PrunelabError, explained, validated
@@ -135,7 +135,7 @@ def record_of(summary: dict[str, Any], warnings: list[str]) -> Record:
 
 INDEX = "study.json"
 LOCK = ".lock"
-ARTIFACT_FILES = (WEIGHTS, MANIFEST, TOKENIZER, TOKENIZER_CONFIG, PREPROCESSOR_CONFIG)
+ARTIFACT_FILES = (WEIGHTS, MANIFEST, TOKENIZER, TOKENIZER_CONFIG, PREPROCESSOR_CONFIG, GENERATION_CONFIG)
 
 
 def is_study(path: Path) -> bool:

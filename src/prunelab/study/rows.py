@@ -145,7 +145,7 @@ class SettingResults:
         """The metric to compare by: the study's, or for a model that lacks it its task's, or else the fidelity."""
         first = next(iter(self.baselines.values()))
         # Of any other figure, such as an error, it is not known that more is better.
-        names = self.index.metric, "accuracy", "psnr", "spearman", "fidelity"
+        names = self.index.metric, "accuracy", "psnr", "spearman", "exact_match", "token_accuracy", "fidelity"
         return next(name for name in names if score(name)(first, first) is not None)
 
     @property

@@ -9,7 +9,9 @@ from pathlib import Path
 import torch
 
 from prunelab.api.checks import require_class_labels
+from prunelab.api.language.job import require_method
 from prunelab.api.options import Options
+from prunelab.api.reading import generates
 from prunelab.api.robustness import Benchmarks
 from prunelab.api.seeding import seeded
 from prunelab.api.session import Session
@@ -198,6 +200,10 @@ class Sources:
                 data = source.read(model, seed)
             with self._at("models", number), seeded(seed, quiet=True):
                 opened = model.open(data, seed, new_head=any(spec.baseline.length().values()))
+                if generates(opened):
+                    trains = False
+                    _require_only_pruning(spec, source)
+                    continue
                 subject = Subject.of(opened, data, None, torch.device("cpu"), seed, task=model.named_task)
                 # Whether `train` takes this model with this data.
                 trains = subject.class_count is not None and subject.task.name == "classify" and subject.data.labelled
@@ -234,6 +240,14 @@ def _require_no_labels_needed(spec: Spec, subject: Subject) -> None:
             require_class_labels(subject.data, f"They are needed for {listing(needs)}.")
         name = subject.task.name
         raise PrunelabError(f"The model's task is {name}, and {listing(needs)} can only take a classifier.")
+
+
+def _require_only_pruning(spec: Spec, source: DataSource) -> None:
+    """Refuse what a study cannot do with a model that generates."""
+    if spec.baseline.from_scratch or any(spec.baseline.length().values()) or spec.search or source.robustness:
+        raise PrunelabError("A model that generates is pruned as it is. Leave out baseline, search and robustness.")
+    for entry in spec.methods:
+        require_method(find_method(entry.name).name)
 
 
 def _data_fingerprints(source: DataSource, model: ModelSource) -> list[object]:

@@ -27,7 +27,17 @@ Several: TypeAlias = Annotated[
 Count: TypeAlias = Annotated[int, Field(ge=0, strict=True)]
 Positive: TypeAlias = Annotated[int, Field(ge=1, strict=True)]
 Seed: TypeAlias = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
-Metric: TypeAlias = Literal["accuracy", "macro_f1", "detection_rate", "mean_iou", "psnr", "spearman", "fidelity"]
+Metric: TypeAlias = Literal[
+    "accuracy",
+    "macro_f1",
+    "detection_rate",
+    "mean_iou",
+    "psnr",
+    "spearman",
+    "exact_match",
+    "token_accuracy",
+    "fidelity",
+]
 BY_CLASS = ("accuracy", "macro_f1", "detection_rate")
 IntervalKind: TypeAlias = Literal["t", "normal"]
 

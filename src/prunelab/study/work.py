@@ -7,10 +7,14 @@ from typing import Any
 from torch import nn
 
 from prunelab.api.evaluate import evaluate
+from prunelab.api.language.evaluate import measured_unchanged
+from prunelab.api.options import Options
 from prunelab.api.prune import prune
+from prunelab.api.reading import generates
 from prunelab.api.results import Result, TrainResult, finished
 from prunelab.api.robustness import Benchmarks
 from prunelab.api.seeding import choose_device, seeded
+from prunelab.api.session import Session
 from prunelab.api.subject import Subject
 from prunelab.api.train import train
 from prunelab.artifact import Artifact, load
@@ -22,6 +26,7 @@ from prunelab.study.results import Record, artifact_files, is_study, record_of
 from prunelab.support.console import collected_warnings
 from prunelab.support.errors import ON_COMMAND_LINE, OutOfReachError, PrunelabError, command_line, first_line
 from prunelab.support.files import scratch_folder
+from prunelab.targets.transformers import Transformers
 
 ROBUSTNESS = ("robustness", "mean_robust_accuracy", "by_corruption")
 
@@ -104,14 +109,21 @@ def _run(request: CellRequest, device: str | None, scratch: Path) -> Result:
         model = task.model.open(data, task.seed, new_head=bool(task.steps or task.epochs))
     else:
         model = _load_artifact(baseline.files, task.model.code, scratch)
+    target = task.target.name if task.target else None
+    if generates(model):
+        # Nor may it depend on whether llama.cpp is installed there.
+        target = target or Transformers.name
     if baseline and task.kind == "prune":
         # Methods are compared at equal size, which fast widths would miss by more.
         original = Measurement.from_dict(baseline.record.measurement)
-        keywords |= {"task": task.model.named_task, "target": task.target and task.target.name}
+        keywords |= {"task": task.model.named_task, "target": target}
         # A cell has only the steps that its study gives it, where `auto` would take some by default.
         if task.steps is None and task.epochs is None:
             keywords["steps"] = 0
         return prune(model, data, original=original, round_to=1, **keywords)
+    if generates(model):
+        with Session.open(Options(seed=task.seed, limit=task.limit, target=target, device=device)) as session:
+            return measured_unchanged(session, model, data)
     if task.as_given:
         return _measure_unchanged(model, data, task, device)
     if task.kind == "search":

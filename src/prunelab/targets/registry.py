@@ -12,17 +12,22 @@ from prunelab.targets.converting import FileTarget
 from prunelab.targets.deployed import Deployed
 from prunelab.targets.executorch import ExecuTorch
 from prunelab.targets.litert.target import LiteRT
+from prunelab.targets.llama_cpp.target import LlamaCpp
 from prunelab.targets.onnx_runtime.target import OnnxRuntime
 from prunelab.targets.openvino.target import OpenVino
 from prunelab.targets.probing.target import device_of
 from prunelab.targets.target import Target, TimedTarget
+from prunelab.targets.text import TextTarget
 from prunelab.targets.tflite_micro.target import TfliteMicro
 from prunelab.targets.timing import LatencyOptions
+from prunelab.targets.transformers import Transformers
 
 # The first is the default.
 TARGETS: dict[str, type[Target]] = {
     target.name: target for target in (OnnxRuntime, C, ExecuTorch, OpenVino, LiteRT, TfliteMicro)
 }
+# The runtimes of models that generate, which run no others.
+TEXT_TARGETS: dict[str, type[TextTarget]] = {target.name: target for target in (LlamaCpp, Transformers)}
 
 
 def provider_of(kind: str, chosen: Target) -> Target | None:
@@ -66,9 +71,10 @@ def timer_for(target: Target) -> TimedTarget:
 def find_target(name: str | PathLike[str]) -> type[Target]:
     """Return the target of that name, or the one that a probe's timings file describes."""
     key = str(name).strip().lower().replace("_", "-")
-    if key in TARGETS:
-        return TARGETS[key]
+    named = {**TARGETS, **TEXT_TARGETS}
+    if key in named:
+        return named[key]
     file = Path(name).expanduser()
     if file.suffix.lower() == ".json" or file.is_file():
         return device_of(file, TARGETS)
-    raise unknown("target", str(name), TARGETS)
+    raise unknown("target", str(name), named)

@@ -2,7 +2,8 @@
 
 from prunelab.tasks.classify import Classify
 from prunelab.tasks.embed import Embed
+from prunelab.tasks.generate import Generate
 from prunelab.tasks.match import Match
 from prunelab.tasks.task import Task
 
-__all__ = ["Classify", "Embed", "Match", "Task"]
+__all__ = ["Classify", "Embed", "Generate", "Match", "Task"]

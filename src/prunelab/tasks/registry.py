@@ -3,10 +3,11 @@
 from prunelab.support.errors import PrunelabError, unknown
 from prunelab.tasks.classify import Classify
 from prunelab.tasks.embed import Embed
+from prunelab.tasks.generate import Generate
 from prunelab.tasks.match import Match
 from prunelab.tasks.task import Task
 
-TASKS: dict[str, Task] = {task.name: task for task in (Classify(), Embed(), Match())}
+TASKS: dict[str, Task] = {task.name: task for task in (Classify(), Embed(), Generate(), Match())}
 
 
 def find_task(task: str | Task | None) -> Task | None:

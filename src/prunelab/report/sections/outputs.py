@@ -45,6 +45,11 @@ def outputs(manifest: Manifest, charts: Charts) -> Iterator[Section]:
         rows = [[name, None if error is None else 100 * error] for name, error in errors.items()]
         caption = "Each output's change, relative to the original's output."
         items.append(Table.of("fidelity", caption, [Column("Output"), Column("Relative error (%)", ".3g")], rows))
+    answers = summary.get("details", {}).get("answers")
+    if answers:
+        columns = [Column(key.capitalize()) for key in answers[0]]
+        caption = "Held-out prompts with each model's greedy answer. Up to half are chosen because the two differ."
+        items.append(Table.of("answers", caption, columns, ([*each.values()] for each in answers)))
     if manifest.examples:
         pictures = [{title.capitalize(): _decoded(png) for title, png in each.items()} for each in manifest.examples]
         items.append(charts.pictures("examples", "Held-out inputs, and what each model makes of them.", pictures))

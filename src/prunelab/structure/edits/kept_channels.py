@@ -96,7 +96,8 @@ def _channels(layer: nn.Module, history: _History) -> KeptChannels:
         groups = (whole // (history.shape[0] // history.groups)).unique()
         other = (groups[:, None] * history.shape[1] + history.kept[1]).ravel()
         outputs, inputs = (other, whole) if layer.transposed else (whole, other)
-    elif isinstance(layer, nn.Embedding):
+    elif isinstance(layer, nn.Embedding) or type(layer).__name__ == "Conv1D":
+        # The second is GPT-2's Linear layer, whose matrix is transposed.
         inputs, outputs = history.kept
     else:
         outputs, inputs = (history.kept[axis] for axis in AXES[history.key])

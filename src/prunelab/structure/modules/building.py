@@ -10,16 +10,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from prunelab.support.errors import PrunelabError
 
-MOST_PARAMETERS = 2**31
+MOST_PARAMETERS, LARGEST_DECODER = 2**31, 2**40
 
 
-def require_within_limit(parameters: int) -> None:
-    if parameters > MOST_PARAMETERS:
-        raise PrunelabError(f"The model has more than {MOST_PARAMETERS:,} parameters, which is the limit.")
+def require_within_limit(parameters: int, most: int = MOST_PARAMETERS) -> None:
+    if parameters > most:
+        raise PrunelabError(f"The model has more than {most:,} parameters, which is the limit.")
 
 
 @contextmanager
-def parameters_on_meta() -> Iterator[None]:
+def parameters_on_meta(most: int = MOST_PARAMETERS) -> Iterator[None]:
     """Put new parameters on the meta device. Buffers stay real, since many models compute and never store them."""
     total = 0
     # One meta parameter for each real one, so that tied weights stay tied.
@@ -32,7 +32,7 @@ def parameters_on_meta() -> Iterator[None]:
         if parameter not in on_meta:
             total += parameter.numel()
             on_meta[parameter] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-        require_within_limit(total)
+        require_within_limit(total, most)
         replacement: nn.Parameter = on_meta[parameter]
         return replacement
 
