@@ -23,6 +23,8 @@ class Entry(BaseModel, frozen=True):
     speedup: float | None = None
     choice: str = ""
     megabytes: float | None = None
+    # Further figures, each with its name or unit.
+    others: dict[str, float] = {}
 
 
 class Contest(BaseModel, frozen=True):
@@ -155,4 +157,10 @@ def _speedup(entries: Sequence[Entry]) -> float | None:
 def _mean(entries: Sequence[Entry]) -> str:
     speedup = _speedup(entries)
     size = f", {fmean(each.megabytes for each in entries):.1f} MB" if entries[0].megabytes else ""
-    return f"{_score(entries):.1f}" + (f" at {speedup:.2f}x" if speedup else "") + size
+    others = ", ".join(f"{name} {fmean(each.others[name] for each in entries):.1f}" for name in entries[0].others)
+    return (
+        f"{_score(entries):.1f}"
+        + (f" at {speedup:.2f}x" if speedup else "")
+        + size
+        + (f" ({others})" if others else "")
+    )

@@ -89,7 +89,7 @@ def publish(folder: Path) -> Board:
     """Write the figures and the pages' tables. Rows that were not run keep their figures."""
     board = with_kept_records(Board.model_validate_json((ROOT / FIGURES).read_text()), folder)
     board.rows = {name: board.rows[name] for name in ROWS if name in board.rows}
-    write_text(ROOT / FIGURES, board.model_dump_json(indent=1) + "\n")
+    write_text(ROOT / FIGURES, board.model_dump_json(indent=1, exclude_defaults=True) + "\n")
     write_between(ROOT / "README.md", "scoreboard", f"\n\n{summary(ROWS, board)}\n\n")
     write_between(ROOT / "docs/measurements.md", "scoreboard", f"\n\n{summary(ROWS, board)}\n\n")
     write_between(ROOT / "docs/measurements.md", "seeds", f"\n\n{details(ROWS, board)}\n\n")
