@@ -145,6 +145,19 @@ def test_steps_stop_in_time_on_a_machine_that_slows_down(clock, capsys):
     assert result.fidelity["output"] < pruned(steps=0).fidelity["output"]
 
 
+def test_steps_that_run_out_of_time_still_end_at_a_low_rate(clock, capsys):
+    rates = []
+
+    def step(optimizer, *_):
+        rates.append(optimizer.param_groups[0]["lr"])
+        clock.wait(0.1 if clock.now < 30 else 0.4)
+
+    with register_optimizer_step_post_hook(step):
+        pruned(time="1m30s")
+    assert "the time is up" in capsys.readouterr().err
+    assert rates[-1] < 0.05 * max(rates)
+
+
 def test_a_run_uses_its_time_and_leaves_enough_to_measure_the_result(clock):
     with register_optimizer_step_post_hook(lambda *_: clock.wait(0.1)):
         result = pruned(time="1m30s")

@@ -3,6 +3,7 @@
 A phase has a `Price`, and an allowance turns that into steps. `Trainer` is the way in to both.
 """
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -64,9 +65,9 @@ class Allowance(ABC):
     def is_empty(self) -> bool:
         """Whether it can give no more steps. The time of day never changes the answer."""
 
-    def is_overdue(self, journal: Journal) -> bool:
-        """Tell whether the steps that it gave take longer than was reckoned, and must stop."""
-        return False
+    def seconds_to_deadline(self, journal: Journal) -> float:
+        """Return the real time within which the steps that it gave must end. It is the same on every rank."""
+        return math.inf
 
     @abstractmethod
     def share_left(self, journal: Journal) -> float: ...
@@ -138,8 +139,8 @@ class Clock(Allowance):
     def seconds_left(self, journal: Journal) -> float:
         return max(self.end - self.now(journal), 0.0)
 
-    def is_overdue(self, journal: Journal) -> bool:
-        return distributed.from_rank_zero(not self.seconds_left(journal))
+    def seconds_to_deadline(self, journal: Journal) -> float:
+        return distributed.from_rank_zero(self.seconds_left(journal))
 
     def share_left(self, journal: Journal) -> float:
         return journal.once("Clock", lambda: self.seconds_left(journal) / max(self.end - self.start, INSTANT))
@@ -150,7 +151,7 @@ class Clock(Allowance):
 
     def spend(self, price: Price, pace: Pace, journal: Journal) -> int:
         def afforded() -> int:
-            left = distributed.from_rank_zero(self.seconds_left(journal))
+            left = self.seconds_to_deadline(journal)
             tried = int(min(max(TRIAL_SHARE * left / (price.step + price.storing), FEWEST_TRIED), MOST_TRIED))
             if not left:
                 return 0

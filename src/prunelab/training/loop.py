@@ -198,7 +198,7 @@ class Trainer:
             descents = [Descent(model, weights, loss, turn, [*turn.hooks, *last], steps) for turn in turns]
             phase = _Phase(model, descents, self.feed.device)
             stage = self.journal.stage(f"{label}, {steps} steps", model)
-            phase.run(stage, steps, label, must_stop=lambda: keeper is not None and self._is_overdue())
+            phase.run(stage, steps, label, self._seconds_to_deadline if keeper else lambda: math.inf)
         self._count(phase.done)
         if not phase.total.isfinite() or not all(weight.isfinite().all() for weight in weights):
             self.diverged = True
@@ -207,10 +207,10 @@ class Trainer:
             # Who asked for no steps and no rate has no use for advice on them.
             keeper.finish(advises=self.allowance is None or "lr" in self.chosen, margin=validation.margin)
 
-    def _is_overdue(self) -> bool:
+    def _seconds_to_deadline(self) -> float:
         if self.whole:
-            return self.whole._is_overdue()
-        return self.allowance is not None and self.allowance.is_overdue(self.journal)
+            return self.whole._seconds_to_deadline()
+        return math.inf if self.allowance is None else self.allowance.seconds_to_deadline(self.journal)
 
     def _count(self, steps: int) -> None:
         self.spent += steps
@@ -246,19 +246,23 @@ class _Phase:
         self._model, self._descents = model, descents
         self.done, self.total = 0, torch.zeros((), device=device)
 
-    def run(self, stage: Stage, steps: int, label: str, must_stop: Callable[[], bool]) -> None:
+    def run(self, stage: Stage, steps: int, label: str, seconds_left: Callable[[], float]) -> None:
+        """Take the steps. Where they fall behind the clock, the rate follows the clock, and so still ends low."""
         state = stage.resume()
         if state:
             self._restore(state)
             if state["finished"]:
                 return
             note(f"{label}: going on after step {self.done:,} of {steps:,}")
-        for step in progress(range(self.done, steps), label, steps - self.done):
-            self.total += self._descents[step % len(self._descents)].take(step)
+        first, at_first = self.done, seconds_left()
+        left = at_first
+        for step in progress(range(first, steps), label, steps - first):
+            due = first + int((steps - first) * (1 - left / at_first)) if left < at_first else first
+            self.total += self._descents[step % len(self._descents)].take(step, max(step, due))
             self.done += 1
             if step % STEPS_BETWEEN_CHECKS == 0 and not self.total.isfinite():
                 break
-            if self.done < steps and must_stop():
+            if self.done < steps and not (left := seconds_left()):
                 note(f"{label}: the time is up after step {self.done:,} of {steps:,}")
                 break
             stage.save_if_due(partial(self._state, finished=False))
@@ -297,10 +301,10 @@ class Descent:
         self._half = torch.float16 if old_gpu else torch.bfloat16
         self._scaler = torch.GradScaler(self._device, enabled=turn.settings.mixed_precision and old_gpu)
 
-    def take(self, step: int) -> Tensor:
-        """Take one optimiser step, and return its loss."""
+    def take(self, step: int, scheduled: int) -> Tensor:
+        """Take one optimiser step, at the rate of the step `scheduled`, and return its loss."""
         for group in self._optimizer.param_groups:
-            group["lr"] = group["factor"] * self._settings.rate(step, self._steps)
+            group["lr"] = group["factor"] * self._settings.rate(scheduled, self._steps)
         for hook in self._hooks:
             hook.before_step(step)
         with torch.autocast(self._device, self._half, enabled=self._settings.mixed_precision):
