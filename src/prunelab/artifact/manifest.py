@@ -46,9 +46,10 @@ class Manifest(StoredSettings, frozen=True):
     preprocessing: Preprocessing = Field(discriminator="kind")
     classes: tuple[str, ...] | None = None
     splits: tuple[SplitRecord, ...] = ()
-    readings: dict[str, TableOptions] = {}  # how each table of the training data was read, by its digest
+    # How each table of the training data was read, by its digest.
+    readings: dict[str, TableOptions] = Field(default_factory=dict)
     baseline: Baseline | None = None
-    measurements: dict[str, Any] = {}
+    measurements: dict[str, Any] = Field(default_factory=dict)
     provenance: tuple[dict[str, Any], ...] = ()
     quantization: Quantization | None = None
     # A classifier of one tensor has neither.
@@ -57,15 +58,13 @@ class Manifest(StoredSettings, frozen=True):
     examples: tuple[dict[Literal["input", "original", "pruned"], str], ...] = Field((), max_length=8)
     detector: Detector | None = None
     # The SHA-256 of each file that is read beside the manifest. Formats 1 and 2 have none.
-    checksums: dict[Literal["model.safetensors", "tokenizer.json"], str] = {}
+    checksums: dict[Literal["model.safetensors", "tokenizer.json"], str] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
         # Each edit makes a list of its positions, which no tensor in the weights file has to stand for.
-        if (
-            sum(selection.size for edit in (*self.built_in, *self.edits) for selection in selections_of(edit))
-            > MOST_POSITIONS
-        ):
+        edits = *self.built_in, *self.edits
+        if sum(selection.size for edit in edits for selection in selections_of(edit)) > MOST_POSITIONS:
             raise ValueError(f"the edits choose among more than {MOST_POSITIONS:,} positions, which is the limit")
         return self
 
