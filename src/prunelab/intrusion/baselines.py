@@ -1,7 +1,7 @@
 """What a security team would try first: a decision tree of the same flash, and gradient boosting of any size.
 
-Both learn from the network's training rows, unscaled, are tuned on its validation rows, and get its threshold rule
-or its offsets for each class.
+Both learn from the network's training rows, unscaled, are tuned on its validation rows, and get its threshold rule.
+Without one, the tree gets its offsets for each class.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -115,8 +115,8 @@ class Baselines:
 
             return FittedBaseline(logits, {"trees": model.n_iter_ * model.n_trees_per_iteration_})
 
-        best = max(map(fitted, progress(CLASS_WEIGHT_POWERS[:2], "Gradient boosting", 2)), key=self._validation_score)
-        return max(best, self._with_offsets(best), key=self._validation_score)
+        # It has its training rows by heart, so offsets would rest on a few validation rows, and make it worse.
+        return max(map(fitted, progress(CLASS_WEIGHT_POWERS[:2], "Gradient boosting", 2)), key=self._validation_score)
 
     def measured(
         self, fitted: FittedBaseline, test: Feed, classes: Sequence[str], benign: Sequence[int]
