@@ -307,3 +307,8 @@ def test_other_models_and_commands_are_told_apart(tuned, files, cli, tmp_path):
         prune(torch.ones(9, 4, dtype=torch.long), keep="params=50%")
     with pytest.raises(PrunelabError, match="line 2: a chat is a list of messages"):
         prune([{"messages": [{"role": "user", "content": "a"}]}, {"messages": [{"from": "human"}]}], keep="params=50%")
+
+
+def test_a_mistyped_folder_is_not_blamed_on_the_prompts(files, tmp_path):
+    with pytest.raises(PrunelabError, match=r"Cannot open hf:.*tunde"):
+        prunelab.prune(f"hf:{tmp_path / 'tunde'}", files[1], keep="params=50%")

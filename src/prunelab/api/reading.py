@@ -16,7 +16,7 @@ from prunelab.data import Data, DataLike, TableOptions, as_data
 from prunelab.data.loading import without_labels
 from prunelab.data.prompts import prompt_data
 from prunelab.data.tokenising import TextPreprocessing, is_tokeniser
-from prunelab.libraries.registry import library_named, library_of, names_generator, require_model_name
+from prunelab.libraries.registry import library_named, library_of, names_generator, opener_of, require_model_name
 from prunelab.support.errors import PrunelabError
 from prunelab.tasks import Generate, Task
 from prunelab.tasks.registry import find_task
@@ -53,7 +53,14 @@ def gather(
     ways = [way for manifest in manifests for way in manifest.readings.values()]
     known = {str(number): way for number, way in enumerate(ways)}
     known |= {digest: way for manifest in manifests for digest, way in manifest.readings.items()}
-    dataset = as_data(data, val, test, options, known, text_columns, labels_optional)
+    try:
+        dataset = as_data(data, val, test, options, known, text_columns, labels_optional)
+    except PrunelabError:
+        # The data may suit the model that was meant.
+        for model in models:
+            if isinstance(model, str) and library_named(model):
+                opener_of(model).require_found(model)
+        raise
     if not labels_optional:
         require_class_labels(dataset, "This needs a class for each input.")
     reading = dataset.reading

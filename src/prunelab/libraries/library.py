@@ -228,6 +228,10 @@ class Library(ABC):
         """Return whether the model was given its targets, and so computed its own loss."""
         return False
 
+    def require_found(self, name: str) -> None:
+        """Refuse a name that has no model behind it, where only its files can show that."""
+        return
+
     def generates(self, model: nn.Module | str) -> bool:
         """Return whether this module, or the model of this name, writes text a token at a time."""
         return False

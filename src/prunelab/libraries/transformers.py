@@ -66,6 +66,7 @@ TASK_BY_HEAD: dict[str, Task] = {
 WHOLE_INPUT_HEADS = ("SequenceClassification", "ImageClassification", "AudioClassification")
 TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id")
 PROBE_SAMPLES_OF_SOUND = 16_000
+NAME_REMEDY = "Give a model's name on the Hugging Face hub, or its folder."
 
 
 class Transformers(Library):
@@ -93,8 +94,7 @@ class Transformers(Library):
         """Open a model from the hub or a folder. For the task `embed` it is the encoder alone, whatever its head."""
         transformers = from_extra("transformers", "hf")
         source = source_of(name)
-        remedy = "Give a model's name on the Hugging Face hub, or its folder."
-        with explained(f"Cannot open {name}", remedy), silenced():
+        with explained(f"Cannot open {name}", NAME_REMEDY), silenced():
             class_name = _stored_class_name(name, source)
             config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
             kind = getattr(transformers, class_name) if class_name else None
@@ -178,6 +178,10 @@ class Transformers(Library):
 
     def returns_loss(self, model: nn.Module, outputs: Outputs) -> bool:
         return _head_of(model) is not None and "loss" in outputs
+
+    def require_found(self, name: str) -> None:
+        with explained(f"Cannot open {name}", NAME_REMEDY), silenced():
+            _stored_class_name(name, source_of(name))
 
     def generates(self, model: nn.Module | str) -> bool:
         kind: Any = model
