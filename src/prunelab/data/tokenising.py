@@ -52,7 +52,8 @@ class TextPreprocessing(StoredSettings, frozen=True):
             )
         # Models of RoBERTa's family have two positions that no token takes.
         most = getattr(config, "max_position_embeddings", MOST_TOKENS + 2)
-        most = most if generates else tokenizer.model_max_length if tokenizer.model_max_length <= most else most - 2
+        if not generates:
+            most = tokenizer.model_max_length if tokenizer.model_max_length <= most else most - 2
         keywords = [name for name in FIELDS if name in tokenizer.model_input_names or name == "attention_mask"]
         if config is not None and not getattr(config, "type_vocab_size", 0) and "token_type_ids" in keywords:
             keywords.remove("token_type_ids")
