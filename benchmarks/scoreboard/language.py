@@ -26,8 +26,8 @@ from prunelab.targets.text import Lengths
 from prunelab.targets.timing import LatencyOptions
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"
-ONE_JOB = {"keep": "params=24%", "precision": "q8_0", "options": {"vocabulary": True}, "time": "10m"}
-GENERAL = {"keep": "params=80%", "time": "20m"}
+ONE_JOB = {"keep": "params=24%", "precision": "q8_0", "options": {"vocabulary": True}, "time": "19m"}
+GENERAL = {"keep": "params=80%", "time": "28m"}
 # The medians of Banking77's prompts and answers, and a short exchange.
 BANKING_LENGTHS, TEXT_LENGTHS = Lengths(15, 4), Lengths(128, 32)
 LONGEST_ANSWER, WIKITEXT_WINDOWS, LAMBADA_PASSAGES, TESTED_PASSAGES = 14, 24, 400, 4
@@ -131,7 +131,10 @@ def beats_quantising(found: Contest) -> bool:
 
 
 def usual_recipe(bench: Bench) -> Contest:
-    """The rival gets the depth of the other row's result, no fewer weights in its layers, and the same training."""
+    """The rival gets the depth of the other row's result, no fewer weights in its layers, and as many steps.
+
+    It keeps the rate of the tuning, since prunelab's low one suits only a model that was repaired.
+    """
     work = Banking(bench)
     if not work.artifact.exists():
         work.prune()
@@ -142,7 +145,7 @@ def usual_recipe(bench: Bench) -> Contest:
     )
     units = max(math.ceil((own - attention) / (3 * model.config.hidden_size) / 32), 1) * 32
     tuning.usual_cut(model, tokenizer, work.train, ours.model.config.num_hidden_layers, units)
-    tuning.train(model, tokenizer, work.train, step["steps"], step["training"]["batch_size"], step["training"]["lr"])
+    tuning.train(model, tokenizer, work.train, step["steps"], step["training"]["batch_size"])
     tuning.save(model, tokenizer, work.folder / "usual")
     file = as_gguf(f"hf:{work.folder / 'usual'}", work.folder / "usual.gguf", NumberFormat(ONE_JOB["precision"]))
     choice = f"{model.config.num_hidden_layers} layers, {units} units, {step['steps']} steps"

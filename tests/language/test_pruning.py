@@ -13,6 +13,7 @@ import prunelab
 from prunelab import PrunelabError
 from prunelab.language import distilling
 from prunelab.language.depth import DEPTH_METHODS
+from prunelab.language.examples import Corpus, Encoded, Example
 from prunelab.structure import decoder
 from tests import decoders
 from tests.decoders import END, TEST, TRAIN, greedy, tokenizer, untrained, written
@@ -65,6 +66,24 @@ def test_steps_bring_it_nearer():
 
     assert small(40).steps == 40
     assert divergence(small(40).model) < 0.8 * divergence(small().model)
+
+
+def test_a_rate_that_would_undo_the_repair_is_lowered_unless_it_was_given(monkeypatch):
+    def rate(**settings):
+        return prune(keep="params=30%", steps=2, **settings).artifact.manifest.provenance[-1]["training"]["lr"]
+
+    usual = rate()
+    monkeypatch.setattr(distilling, "RELATIVE_RATE", 100 * distilling.RELATIVE_RATE)
+    assert usual < rate() < 20 * usual
+    assert rate(training={"lr": 100 * usual}) == 100 * usual
+
+
+def test_batches_have_equal_numbers_of_tokens_and_every_text_once():
+    lengths = [3] * 60 + [30] * 6
+    corpus = Corpus([Encoded([1] * (length + 1), 1, length + 1, Example(None, "")) for length in lengths])
+    parts = corpus.parts(torch.arange(len(lengths)), size=11)
+    assert [int(corpus.lengths[each].sum()) for each in parts] == [60] * 6
+    assert sorted(torch.cat(parts).tolist()) == list(range(len(lengths)))
 
 
 @pytest.mark.parametrize("by_labels", [False, True])
@@ -247,7 +266,8 @@ def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         prune(**settings)
     resumed = prune(**settings).model.state_dict()
-    assert len(calls) == 41
+    # The step that was stopped, and the one that tried the rate.
+    assert len(calls) == 40 + 2
     for name, each in small(40).model.state_dict().items():
         torch.testing.assert_close(resumed[name], each)
 

@@ -64,13 +64,13 @@ class Auto:
         note(f"Keeping {described(plan)}")
         with problem.inference():
             cut = refitted(shapes, plan, problem.calibration(self.options.samples), problem.sensitivities)
-        Training(cut.model, problem.teacher, trainer, problem.recovery == "labels").finish()
+        training = Training(cut.model, problem.teacher, trainer, problem.recovery == "labels").finish()
         record = [
             {"layers": len(each.layers), **asdict(each.sizes), "divergence": loss} for each, loss in tried.items()
         ]
         removed = [f"{shapes.decoder.path}.{number}" for number in range(shapes.depth) if number not in plan.layers]
         details: dict[str, Any] = {"plans": record, "removed_layers": removed}
-        return Pruned(cut, details, trainer.spent)
+        return Pruned(cut, details, trainer.spent, training)
 
     def _tried(
         self, budget: Budget, count: int, trainer: Trainer, clocking: Clocking | None

@@ -117,9 +117,9 @@ def bert_theseus(problem: TextProblem, options: BertTheseusOptions) -> Pruned:
         return student.finish(ids, stream)
 
     training.phase(steps, mixed, [replacement], "Replacing")
-    training.finish()
+    settings = training.finish()
     removed = [_name(problem, number) for number in range(shapes.depth) if number not in layers]
-    return Pruned(cut, {"group": group, "removed_layers": removed}, trainer.spent)
+    return Pruned(cut, {"group": group, "removed_layers": removed}, trainer.spent, settings)
 
 
 def _remove(problem: TextProblem, options: RemovalOptions, choose: Choose) -> Pruned:
@@ -138,8 +138,8 @@ def _remove(problem: TextProblem, options: RemovalOptions, choose: Choose) -> Pr
             {"removed": _name(problem, number), "flops": cost.flops, "params": cost.params, "steps": 0} | record
         )
     cut = _cut(problem, layers)
-    Training(cut.model, problem.teacher, problem.trainer, problem.recovery == "labels").finish()
-    return Pruned(cut, {"rounds": rounds}, problem.trainer.spent)
+    settings = Training(cut.model, problem.teacher, problem.trainer, problem.recovery == "labels").finish()
+    return Pruned(cut, {"rounds": rounds}, problem.trainer.spent, settings)
 
 
 def _cut(problem: TextProblem, layers: Sequence[int]) -> Artifact:

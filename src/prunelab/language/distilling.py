@@ -26,6 +26,9 @@ from prunelab.training.soap import typical_size
 
 # The tokens of a step, and the peak rate as a share of the weights' typical size.
 STEP_TOKENS, RELATIVE_RATE = 768, 0.0016
+# That rate throws a model that is near the original out of its optimum. So it is lowered until one step would raise the
+# loss by this share. From a divergence of 0.037, 120 steps reach 0.026 at an eighth of it, and 0.029 at a third.
+MOST_RISE = 0.04
 # Steps are judged on so many tokens of validation texts: at the start, at the end, and at most once between.
 JUDGED_TOKENS, JUDGEMENTS = 6144, 3
 # The original's last hidden states are kept for later passes, up to so many bytes.
@@ -125,6 +128,17 @@ class _Judge(Validation):
         return Score(-self.loss(), math.nan)
 
 
+class _BeforeAndAfter(Hook):
+    def __init__(self, loss: Callable[[], float]) -> None:
+        self._loss, self.losses = loss, list[float]()
+
+    def before_step(self, step: int) -> None:
+        self.losses.append(self._loss())
+
+    def after_step(self, step: int) -> None:
+        self.losses.append(self._loss())
+
+
 def usual_settings(decoder: Decoder, train: Corpus) -> TrainingSettings:
     """Return the settings for those that the user did not choose."""
     is_large = count_params(decoder.model) >= FEWEST_BFLOAT16_FLOPS
@@ -152,25 +166,40 @@ class Training:
             trainer.feed, trainer.settings, frozen=[each for table in tables for each in table.parameters()]
         )
 
-    def finish(self) -> None:
-        """Spend all the training that is left, and end with the best weights on validation data."""
+    def finish(self) -> TrainingSettings | None:
+        """Spend all the training that is left, and end with the best weights on validation data.
+
+        Return the settings of the steps, if there were any.
+        """
         trainer = self._trainer
         if not trainer.trains or not self._fits_in_memory():
-            return
-        loss = self._teacher.loss(self.student, self._by_labels)
-        steps = trainer.steps_for(self._model, loss, self._turn, self._price(trainer.feed))
+            return None
+        loss, turn = self._teacher.loss(self.student, self._by_labels), self._turn
+        if "lr" not in trainer.chosen:
+            rate = trainer.journal.once("Choosing the rate", lambda: self._safe_rate(loss))
+            turn = replace(turn, settings=replace(turn.settings, lr=rate))
+        steps = trainer.steps_for(self._model, loss, turn, self._price(trainer.feed))
         if not steps:
             note("There is time for too few steps to help, so none is taken. Give more with `--time`.")
-            return
+            return None
         judge = _Judge(trainer.feed, loss=self._validation_loss, spacing=1 / (JUDGEMENTS - 1))
         label = "Fine-tuning" if self._by_labels else "Distilling"
-        trainer.take_turns(self._model, steps, loss, [self._turn], keep_zeros=False, label=label, validation=judge)
+        trainer.take_turns(self._model, steps, loss, [turn], keep_zeros=False, label=label, validation=judge)
+        return turn.settings
 
     def phase(self, steps: int, forward: Forward, hooks: Sequence[Hook], label: str) -> None:
         """Take so many steps of a method's own, in which `forward` runs the model."""
         if self._fits_in_memory():
             loss, turn = self._teacher.loss(self.student, self._by_labels, forward), replace(self._turn, hooks=hooks)
             self._trainer.take_turns(self._model, steps, loss, [turn], keep_zeros=False, label=label)
+
+    def _safe_rate(self, loss: Loss) -> float:
+        """Try one step at the usual rate. What it adds to the loss goes with the rate's square."""
+        watch, usual = _BeforeAndAfter(self._validation_loss), self._turn.settings.lr
+        self._trainer.try_out(self._model, loss, replace(self._turn, hooks=[watch]), 1)
+        before, after = watch.losses
+        allowed, rise = MOST_RISE * before, after - before
+        return usual * math.sqrt(allowed / rise) if 0 < allowed < rise < math.inf else usual
 
     def _validation_loss(self) -> float:
         device = self.student.weight.device

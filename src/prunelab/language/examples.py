@@ -182,7 +182,10 @@ class Corpus(BatchStore):
         return Samples.of(self, torch.zeros(len(self), dtype=torch.long))
 
     def parts(self, rows: Tensor, size: int) -> list[Tensor]:
-        return list(self.lengths[rows].argsort(stable=True).tensor_split(math.ceil(len(rows) / size)))
+        """Batches have `size` texts on average. They have equal numbers of tokens, so that steps take equal times."""
+        lengths, order = self.lengths[rows].sort(stable=True)
+        numbers = (lengths.cumsum(0) - lengths) * math.ceil(len(rows) / size) // lengths.sum()
+        return list(order.split(numbers.unique_consecutive(return_counts=True)[1].tolist()))
 
     def read_all(self, parts: Iterable[Tensor], preprocessing: Preprocessing) -> Iterator[Batch]:
         return (Batch(kwargs=vars(self.batch(rows))) for rows in parts)

@@ -19,7 +19,7 @@ from prunelab.methods import Budget
 from prunelab.methods.problem import Recovery
 from prunelab.structure.cost import count_params
 from prunelab.structure.modules.tensors import protected_modules
-from prunelab.training import Trainer
+from prunelab.training import Trainer, TrainingSettings
 from prunelab.training.pricing import FLOP
 
 # The tokens that show how much each branch matters, and those of one pass with gradients.
@@ -37,6 +37,7 @@ class Pruned:
     artifact: Artifact
     details: dict[str, Any] = field(default_factory=dict)
     steps: int = 0
+    training: TrainingSettings | None = None
 
 
 @dataclass(frozen=True)

@@ -108,19 +108,23 @@ class Trainer:
             self.allowed = self.spent + self.allowance.spend(price, pace, self.journal)
         return self.remaining
 
-    def _pace(self, model: nn.Module, loss: Loss, turn: Turn, steps: int) -> float:
-        """Return the seconds of a step, from a trial that leaves the weights and the random generators as they were."""
+    def try_out(self, model: nn.Module, loss: Loss, turn: Turn, steps: int) -> None:
+        """Take steps for the turn's hooks to watch. The weights and the random generators end as they were."""
         tensors = [*named_tensors(model).values(), *turn.aux]
         before = [tensor.detach().clone() for tensor in tensors]
-        generators, watch = distributed.generator_states(), _Stopwatch(model)
+        generators = distributed.generator_states()
         try:
             with quietly():
-                timed = replace(turn, hooks=[*turn.hooks, watch])
-                Trainer(self.feed, self.settings, steps).take_turns(model, steps, loss, [timed], label="Timing")
+                Trainer(self.feed, self.settings, steps).take_turns(model, steps, loss, [turn], label="Trying")
         finally:
             distributed.set_generator_states(generators)
             for tensor, values in zip(tensors, before, strict=True):
                 tensor.detach().copy_(values)
+
+    def _pace(self, model: nn.Module, loss: Loss, turn: Turn, steps: int) -> float:
+        """Return the seconds of a step."""
+        watch = _Stopwatch(model)
+        self.try_out(model, loss, replace(turn, hooks=[*turn.hooks, watch]), steps)
         return watch.seconds_per_step
 
     def settings_with(self, defaults: Mapping[str, Any]) -> TrainingSettings:

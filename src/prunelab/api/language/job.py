@@ -160,7 +160,8 @@ class Job:
         compared_with = "given" if self.given.manifest.built_in else "unpruned"
         summary = {"speedup": None} | comparison.to_dict() | {"compared_with": compared_with} | outcome
         step = self._provenance() | {"precision": outcome["precision"], "steps": pruned.steps}
-        step |= {"training": asdict(problem.trainer.settings), "data_fingerprint": self.subject.data.main.fingerprint()}
+        step["training"] = asdict(pruned.training or problem.trainer.settings)
+        step["data_fingerprint"] = self.subject.data.main.fingerprint()
         artifact = stored(measured.model, summary, step, self._splits.test.fingerprint())
         artifact.model.to(device_of(self.subject.given)).train(self.subject.given.training)
         return PruneResult(**vars(comparison), artifact=artifact, **outcome)

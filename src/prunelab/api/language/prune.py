@@ -61,7 +61,7 @@ def _within_drop(job: Job, points: float, by_time: bool) -> Pruned:
     best = found[sizes.index(min(sizes))]
     record: dict[str, Any] = {"points": points, "of": figure, "drop_pp": best.drop, "margin_pp": best.margin}
     record["validation_samples"] = len(bench.examples)
-    return Pruned(best.pruned.artifact, best.pruned.details | {"max_drop": record}, job.problem.trainer.spent)
+    return replace(best.pruned, details=best.pruned.details | {"max_drop": record}, steps=job.problem.trainer.spent)
 
 
 def frontier(session: Session, model: ModelLike, data: DataLike) -> FrontierResult:
