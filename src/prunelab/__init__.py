@@ -8,7 +8,6 @@ from prunelab.support.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from prunelab.api.evaluate import evaluate as evaluate
-    from prunelab.api.export import ExportResult as ExportResult
     from prunelab.api.export import export as export
     from prunelab.api.frontier import frontier as frontier
     from prunelab.api.frontier_folder import FrontierPoint as FrontierPoint
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from prunelab.api.probe import ProbeResult as ProbeResult
     from prunelab.api.probe import probe as probe
     from prunelab.api.prune import prune as prune
+    from prunelab.api.results import ExportResult as ExportResult
     from prunelab.api.results import PruneResult as PruneResult
     from prunelab.api.results import TrainResult as TrainResult
     from prunelab.api.train import train as train
@@ -50,7 +50,7 @@ _MODULES = {
     "Artifact": "artifact",
     "Batch": "data",
     "Data": "data",
-    "ExportResult": "api.export",
+    "ExportResult": "api.results",
     "FrontierPoint": "api.frontier_folder",
     "FrontierResult": "api.frontier_folder",
     "PercentilePruner": "methods",

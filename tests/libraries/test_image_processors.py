@@ -17,7 +17,7 @@ from prunelab import ArrayPreprocessing, PrunelabError
 from prunelab.data import Feed, Samples
 from prunelab.data.image_files import FolderStore
 from prunelab.evaluation.robustness.attacks import ValidRange
-from prunelab.libraries.transformers import image_fields
+from prunelab.libraries.processors import image_fields
 
 PHOTO = Image.fromarray(load_sample_image("china.jpg")).resize((150, 100))
 SIZES = {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}

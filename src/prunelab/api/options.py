@@ -94,6 +94,19 @@ class Options(PruneKeywords, FrontierKeywords, TrainKeywords, EvaluateKeywords):
     def patterns(self) -> tuple[str, ...]:
         return (self.protect,) if isinstance(self.protect, str) else tuple(self.protect)
 
+    def provenance(self) -> dict[str, Any]:
+        """Return the settings that decide any pruned model, as an artifact records them."""
+        return {
+            "command": "prune",
+            "method": self.chosen_method.name,
+            "options": self.method_options.model_dump(mode="json"),
+            "keep": [limit.text for limit in self.limits],
+            "max_drop": self.max_drop,
+            "protect": self.patterns,
+            "recovery": self.chosen_recovery,
+            "seed": self.seed,
+        }
+
     @cached_property
     def chosen_method(self) -> Method:
         return find_method(self.method)

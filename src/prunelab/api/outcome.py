@@ -88,20 +88,9 @@ class ResultBuilder:
     def _provenance(self) -> dict[str, Any]:
         """Return the settings that decide the result, as an artifact records them."""
         options, problem = self.options, self.problem
-        return {
-            "command": "prune",
-            "method": options.chosen_method.name,
-            "task": problem.task.name,
-            "options": options.method_options.model_dump(mode="json"),
-            "keep": [limit.text for limit in options.limits],
-            "max_drop": options.max_drop,
-            "protect": problem.protect,
-            "round_to": problem.round_to,
-            **problem.target.provenance(),
-            "precision": problem.precision.value,
-            "recovery": problem.recovery,
-            "seed": problem.seed,
-        } | {key: True for key, is_on in (("repair", options.adds_repair), ("stock", problem.stock)) if is_on}
+        switches = {key: True for key, is_on in (("repair", options.adds_repair), ("stock", problem.stock)) if is_on}
+        own = {"task": problem.task.name, "round_to": problem.round_to, "precision": problem.precision.value}
+        return options.provenance() | own | problem.target.provenance() | switches
 
     def _calibrate(self, final: Candidate, budget: Budget) -> None:
         """Set a detector's threshold, and measure its flash again."""

@@ -1,7 +1,7 @@
-"""What `train` and `prune` return."""
+"""What `train`, `prune` and `export` return."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
@@ -95,6 +95,57 @@ class PruneResult(Result, Comparison):
     def to_dict(self) -> dict[str, Any]:
         """Return the figures that `--json` prints, with the method's `details`."""
         return super().to_dict() | {"details": copy.deepcopy(self.details)}
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """What `export` wrote, and how it compares with the PyTorch model. A figure that does not apply is None.
+
+    Attributes:
+        path: The file, or for C and transformers the folder.
+        format: The format's name.
+        int8: Whether the export computes in int8.
+        bytes: The size of all its files.
+        checked: Whether it was run. C is not where there is no compiler, nor a GGUF without llama.cpp.
+        checked_inputs: On how many inputs it was run.
+        max_difference: The largest difference from PyTorch in any score on those.
+        flash_bytes: For C and TFLite Micro, the flash that it needs.
+        ram_bytes: For C and TFLite Micro, the RAM that it needs.
+        inputs_read: For a chain of layers in C, how many input values it reads.
+        layers: For a chain of layers in C, whether each is "dense" or "sparse".
+        accuracy: For int8 with labelled data, the float model's accuracy.
+        int8_accuracy: The export's accuracy on the same samples.
+        accuracy_lost_pp: The difference of the two, in percentage points.
+        samples: On how many samples the accuracies or the `fidelity` were measured.
+        fidelity: For int8 with data that has no classes, each output's relative error.
+        files: All the files of a converter, or of an ONNX model of over 2 GB.
+        operations: The operations to register with the runtime.
+        slow_operations: The operations that have no fast kernel.
+    """
+
+    path: str
+    format: str
+    int8: bool
+    bytes: int
+    checked: bool
+    checked_inputs: int
+    max_difference: float | None
+    flash_bytes: int | None = None
+    ram_bytes: int | None = None
+    inputs_read: int | None = None
+    layers: list[str] | None = None
+    accuracy: float | None = None
+    int8_accuracy: float | None = None
+    accuracy_lost_pp: float | None = None
+    samples: int | None = None
+    fidelity: dict[str, float | None] | None = None
+    files: list[str] | None = None
+    operations: list[str] | None = None
+    slow_operations: list[str] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the figures that apply, as `--json` prints them."""
+        return {key: value for key, value in asdict(self).items() if value is not None or key == "max_difference"}
 
 
 def has_collapsed(diverged: bool, measurement: Measurement) -> bool:

@@ -76,8 +76,6 @@ class Session:
         """Return a trainer with the user's settings and steps, and defaults that suit the model and the data."""
         chosen = self.options.training_options
         shape = subject.preprocessing.shape or ()
-        if chosen.augment not in (None, "none") and len(shape) != 3:
-            raise PrunelabError(f"`--augment {chosen.augment}` needs images. Use `--augment none`.")
         settings = chosen.filled_in(
             subject.model,
             fresh=from_scratch,
@@ -92,6 +90,8 @@ class Session:
     def trainer_with(self, settings: TrainingSettings, feed: Feed) -> Trainer:
         """Return a trainer with these settings, and the user's steps or time."""
         options, chosen = self.options, self.options.training_options
+        if chosen.augment not in (None, "none") and len(feed.preprocessing.shape or ()) != 3:
+            raise PrunelabError(f"`--augment {chosen.augment}` needs images. Use `--augment none`.")
         if options.per_phase and chosen.keep_best is None:
             # As in the papers.
             settings = replace(settings, keep_best=False)

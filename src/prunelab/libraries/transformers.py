@@ -18,7 +18,6 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils import _pytree as pytree
 
 from prunelab.data import ArrayPreprocessing, Batch, Preprocessing
-from prunelab.data.image_processors import CLASS_KEY, PROBE_SIDE, image_processor
 from prunelab.data.tokenising import TextPreprocessing, is_tokeniser
 from prunelab.libraries.configurations import (
     POOLER,
@@ -46,12 +45,18 @@ from prunelab.libraries.library import (
     ProcessorFiles,
     Width,
 )
+from prunelab.libraries.processors import (
+    image_fields,
+    image_shape,
+    processor_files,
+    processor_settings,
+    tokenizer_files,
+)
 from prunelab.structure.modules.building import parameters_on_meta
 from prunelab.structure.modules.outputs import Outputs
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.console import silenced
 from prunelab.support.errors import PrunelabError, explained, from_extra, listing
-from prunelab.support.files import scratch_folder
 from prunelab.tasks import Classify, Embed, Match, Task
 
 # A name on the hub has a publisher or a hyphen, as a rule.
@@ -143,9 +148,9 @@ class Transformers(Library):
         if hasattr(processor, "preprocess"):
             images = ArrayPreprocessing(**image_fields(processor, config))
             images.image_processor()  # refuses one that cannot prepare images
-            return images, _processor_files(processor)
+            return images, processor_files(processor)
         if is_tokeniser(processor):
-            files = _tokenizer_files(processor)
+            files = tokenizer_files(processor)
             return TextPreprocessing.of(processor, config), files
         return None
 
@@ -303,7 +308,7 @@ def _used(model: Any, names: list[str]) -> list[str]:
 
 def _probe_input(model: Any) -> torch.Tensor:
     if model.main_input_name == "pixel_values":
-        return torch.zeros(1, *_image_shape(model.config))
+        return torch.zeros(1, *image_shape(model.config))
     if model.main_input_name == "input_ids":
         return torch.zeros(1, 4, dtype=torch.long)
     return torch.zeros(1, PROBE_SAMPLES_OF_SOUND)
@@ -345,7 +350,7 @@ def _layers(model: nn.Module) -> list[tuple[str, str, list[torch.Size]]]:
 
 
 def with_tokenizer(model: Any, tokenizer: Any, trained: bool) -> OpenedModel:
-    texts, files = TextPreprocessing.of(tokenizer, model.config, model.can_generate()), _tokenizer_files(tokenizer)
+    texts, files = TextPreprocessing.of(tokenizer, model.config, model.can_generate()), tokenizer_files(tokenizer)
     if model.can_generate():
         files = with_generation_files(files, model, tokenizer)
     return OpenedModel(model, _spec_of(model, files), trained, tokeniser=texts)
@@ -360,7 +365,7 @@ def _with_preprocessing(model: Any, source: str, find: Callable[[str], str | Non
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         return with_tokenizer(model, tokenizer, trained)
 
-    settings = _processor_settings(find)
+    settings = processor_settings(find)
     if model.main_input_name != "pixel_values" or not (settings or model.config.model_type == "timm_wrapper"):
         files = {PREPROCESSOR_CONFIG: self_contained(settings)} if settings else {}
         return OpenedModel(model, _spec_of(model, files), trained)
@@ -370,46 +375,7 @@ def _with_preprocessing(model: Any, source: str, find: Callable[[str], str | Non
     except (ValueError, ImportError):
         # Tensors need no processor, so one that transformers lacks is refused only when an image needs it.
         settings = self_contained(settings)
-        fields = {"processor": json.dumps(settings), "shape": _image_shape(model.config)}
+        fields = {"processor": json.dumps(settings), "shape": image_shape(model.config)}
         return OpenedModel(model, _spec_of(model, {PREPROCESSOR_CONFIG: settings}), trained, fields)
     fields = image_fields(processor, model.config)
-    return OpenedModel(model, _spec_of(model, _processor_files(processor)), trained, fields)
-
-
-def _processor_settings(find: Callable[[str], str | None]) -> dict[str, Any]:
-    """Return the settings for images or sound. A processor of texts and images nests the images' in its own file."""
-    nested, plain = (find(name) for name in ("processor_config.json", PREPROCESSOR_CONFIG))
-    settings = json.loads(Path(nested).read_bytes()).get("image_processor") if nested else None
-    return settings or (json.loads(Path(plain).read_bytes()) if plain else {})
-
-
-def _processor_files(processor: Any) -> ProcessorFiles:
-    return {PREPROCESSOR_CONFIG: self_contained(json.loads(processor.to_json_string()))}
-
-
-def _tokenizer_files(tokenizer: Any) -> ProcessorFiles:
-    with scratch_folder() as folder:
-        tokenizer.save_pretrained(folder)
-        settings = self_contained(json.loads((folder / TOKENIZER_CONFIG).read_bytes()))
-    return {TOKENIZER_CONFIG: {key: value for key, value in settings.items() if not key.endswith(("_file", "_path"))}}
-
-
-def image_fields(own: Any, config: Any) -> dict[str, Any]:
-    """Return the fields of ArrayPreprocessing for an image processor. They have no mean if it will be refused."""
-    shape = _image_shape(config)
-    # The settings leave the backend out of the class's name, and the backends resize a little differently.
-    settings = _processor_files(own)[PREPROCESSOR_CONFIG] | {CLASS_KEY: type(own).__name__}
-    stored = json.dumps(settings, sort_keys=True)
-    try:
-        processor = image_processor(stored, shape[:1])
-        fields = {"shape": processor.shape, "resize": processor.has_one_size, **processor.resizing(processor.shape)}
-    except PrunelabError:
-        return {"processor": stored, "shape": shape}
-    return fields | {"processor": stored, "mean": processor.mean, "std": processor.std, "bgr": processor.bgr}
-
-
-def _image_shape(config: Any) -> tuple[int, ...]:
-    config = getattr(config, "vision_config", config)
-    side = getattr(config, "image_size", None) or PROBE_SIDE
-    sides = (side, side) if isinstance(side, int) else side
-    return getattr(config, "num_channels", 3), *sides
+    return OpenedModel(model, _spec_of(model, processor_files(processor)), trained, fields)

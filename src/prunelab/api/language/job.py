@@ -189,8 +189,6 @@ class Job:
         corpus, judged = (Corpus.of(encoded(each, tokeniser), seed) for each in (train, val))
         feed = Feed(corpus.samples(), start.preprocessing, self.session.device)
         chosen = options.training_options.model_dump(exclude_none=True, exclude={"decay_epochs"})
-        if chosen.get("augment", "none") != "none":
-            raise PrunelabError(f"`--augment {chosen['augment']}` needs images. Use `--augment none`.")
         return TextProblem(
             shapes=shapes,
             train=corpus,
@@ -246,22 +244,8 @@ class Job:
 
     def _provenance(self) -> dict[str, Any]:
         options = self.options
-        return {
-            "command": "prune",
-            "method": options.chosen_method.name,
-            "task": Generate.name,
-            "options": options.method_options.model_dump(mode="json"),
-            "keep": [limit.text for limit in options.limits],
-            "max_drop": options.max_drop,
-            "protect": options.patterns,
-            "round_to": options.round_to,
-            "target": self.target.name,
-            "precision": self.precision.value,
-            "recovery": options.chosen_recovery,
-            "repair": options.repair,
-            "stock": True,
-            "seed": options.seed,
-        }
+        own = {"task": Generate.name, "round_to": options.round_to, "precision": self.precision.value}
+        return options.provenance() | own | {"target": self.target.name, "repair": options.repair, "stock": True}
 
 
 def _allowed_ms(budget: Budget, original_ms: float) -> float:
