@@ -113,7 +113,7 @@ def test_the_guide_from_a_checkpoint_to_llama_cpp(follow, capfd):
     decoders.saved(Path("tuned"), decoders.tuned())
     decoders.written(Path("train.jsonl"), decoders.TRAIN)
     decoders.written(Path("test.jsonl"), decoders.TEST[:8])
-    respelt = [("params=24%", "params=50%"), ("--time 10m", "--steps 20 --no-latency")]
+    respelt = [("params=24%", "params=50%"), ("--time 19m", "--steps 20 --no-latency")]
     respelt += [
         ("Where is my card?\\nIntent:", "What is my pear?\\nIt is"),
         ("--single-turn", "--single-turn --offline"),
