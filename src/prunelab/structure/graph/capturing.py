@@ -1,8 +1,9 @@
 """A model's graph from `torch.export`, tied back to the model's own modules."""
 
+import inspect
 import re
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -119,10 +120,26 @@ def exported_program(model: nn.Module, example: Inputs, free: FreeAxes = ()) -> 
     shapes = torch.export.ShapesCollection()
     for tensor, axes in zip(batch.tensors, free, strict=False):
         shapes[tensor] = {axis: torch.export.Dim.AUTO if axis else torch.export.Dim.DYNAMIC for axis in axes}
-    with silenced(), exportable(), as_batch_norm(model):
+    with silenced(), exportable(), as_batch_norm(model), _free_lengths(model.modules() if free else ()):
         return torch.export.export(
             model, batch.args, dict(batch.kwargs), dynamic_shapes=shapes if free else None, strict=False
         )
+
+
+@contextmanager
+def _free_lengths(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Have `len(x)` give `x.shape[0]` in these modules' code. The usual one makes an int, which fixes the batch."""
+
+    def length(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)
+
+    with ExitStack() as stack:
+        for module in modules:
+            names = getattr(inspect.unwrap(type(module).forward), "__globals__", {})
+            if "len" not in names and not names.get("__name__", "torch.").startswith(("torch.", "prunelab.")):
+                names["len"] = length
+                stack.callback(names.pop, "len")
+        yield
 
 
 @contextmanager
