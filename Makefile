@@ -5,7 +5,7 @@ RUNTIMES := .venv/.runtimes
 LOWEST := .venv-lowest/.installed
 # uv unpacks each package once for all the environments, and compiles none: Python does, for the modules that it imports.
 INSTALL := $(BIN)/uv pip install --quiet
-EXTRAS := dev,c,corruptions,gguf,hf,lightning,ray
+EXTRAS := dev,c,corruptions,detect,gguf,hf,lightning,ray
 PARALLEL := --numprocesses 2 --dist worksteal
 # The quick tests that touch a dependency's edge: readers, stored files, other libraries' models, tracing and exports.
 AT_AN_EDGE := tests/artifact tests/callbacks tests/cli tests/data tests/libraries tests/released tests/report \

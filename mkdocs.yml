@@ -54,6 +54,7 @@ nav:
       - Your own images: guides/photos.md
       - A text model: guides/text.md
       - A language model: guides/llama-cpp.md
+      - A YOLO: guides/yolo.md
       - A model of your own: guides/own-model.md
       - Without prunelab: guides/without-prunelab.md
       - From captures to C: guides/packets.md
@@ -66,6 +67,7 @@ nav:
       - Data: data.md
       - Tasks: tasks.md
       - Language models: language-models.md
+      - Object detectors: object-detectors.md
       - Intrusion detectors: detectors.md
       - Speed: speed.md
       - auto: auto.md

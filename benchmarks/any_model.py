@@ -1,4 +1,4 @@
-"""A denoiser and a detector, pruned to a latency budget with no labels.
+"""A denoiser, pruned to a latency budget with no labels.
 
     python -m benchmarks.any_model FOLDER [ROW...]
 
@@ -17,13 +17,11 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
-from torchvision.ops import box_convert, box_iou
 
 import prunelab
 from benchmarks.harness import data_folder, print_table
 
 NOISE, CROP, CROPS = 25 / 255, 48, 2000
-DETECTOR_SIDE, DETECTOR_IMAGES = 384, 200
 
 
 def figures(result: prunelab.PruneResult, before: float, after: float) -> dict:
@@ -71,34 +69,9 @@ def denoiser(**request: object) -> dict:
     return figures(result, result.original.metric, result.pruned.metric)
 
 
-def detr() -> dict:
-    """The share of the original's boxes scored over 0.9 that the pruned model finds, counted without prunelab."""
-    data = prunelab.load_data(data_folder() / "imagenet-sample")
-    original = prunelab.load_model("hf:facebook/detr-resnet-50", data, input_shape=[DETECTOR_SIDE])
-    result = prunelab.prune(original, data, keep="latency=70%", limit=16)
-    test, found = (
-        prunelab.data.Feed(data.test.limited(DETECTOR_IMAGES, 0), original.preprocessing, torch.device("cpu")),
-        [],
-    )
-
-    @torch.no_grad()
-    def boxes(model: nn.Module, image: torch.Tensor, least: float) -> tuple[torch.Tensor, torch.Tensor]:
-        output = model.eval()(image)
-        scores, classes = output.logits[0].softmax(1)[:, :-1].max(1)
-        return classes[scores > least], box_convert(output.pred_boxes[0, scores > least], "cxcywh", "xyxy")
-
-    for image, _ in test.batches(1):
-        classes, places = boxes(original.model, image, 0.9)
-        if len(classes):
-            new_classes, new_places = boxes(result.model, image, 0.5)
-            found += ((classes[:, None] == new_classes) & (box_iou(places, new_places) >= 0.5)).any(1).tolist()
-    return figures(result, 100, 100 * float(np.mean(found))) | {"boxes": len(found)}
-
-
 ROWS = {
     "denoiser": partial(denoiser, keep="latency=50%"),
     "denoiser-500": partial(denoiser, keep="latency=25%", steps=500),
-    "detr": detr,
 }
 
 

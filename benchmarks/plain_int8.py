@@ -17,15 +17,15 @@ STRIDE = 16
 
 
 class Reader(quantization.CalibrationDataReader):
-    def __init__(self, inputs: torch.Tensor) -> None:
-        self._inputs = inputs
+    def __init__(self, inputs: torch.Tensor, name: str = "input") -> None:
+        self._inputs, self._name = inputs, name
         self.set_range(0, len(inputs))
 
     def __len__(self) -> int:
         return len(self._inputs)
 
     def set_range(self, start_index: int, end_index: int) -> None:
-        self._batches = ({"input": x.numpy()} for x in self._inputs[start_index:end_index].split(1))
+        self._batches = ({self._name: x.numpy()} for x in self._inputs[start_index:end_index].split(1))
 
     def get_next(self) -> dict | None:
         return next(self._batches, None)

@@ -20,6 +20,7 @@ from prunelab.targets.registry import TARGETS
 from prunelab.targets.timing import Stopwatch, interleaved
 from prunelab.training.allowance import DEFAULT_SECONDS
 from tests import savings
+from tests.boxes import keep_ultralytics_at_home
 from tests.simulated_runtime import ConvertingRuntime, SimulatedRuntime
 
 settings.register_profile(
@@ -163,3 +164,8 @@ def pytest_runtest_logfinish():
     """Later collections also skip what a test leaves for good, such as the runtimes that it imported."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ultralytics_stays_at_home(tmp_path_factory):
+    keep_ultralytics_at_home(tmp_path_factory.mktemp("settings"))

@@ -6,7 +6,7 @@ from functools import partial
 
 import prunelab
 from benchmarks.harness import open_model
-from benchmarks.scoreboard import language, rivals
+from benchmarks.scoreboard import boxes, language, rivals
 from benchmarks.scoreboard.bench import Bench, Scored, Work, contest, speedups
 from benchmarks.scoreboard.board import Contest, Row
 from benchmarks.scoreboard.texts import TextWork
@@ -241,4 +241,5 @@ ROWS = {
         lambda found: found.drop <= 0.3 and 3 * found.ours.megabytes <= found.original.megabytes,
     ),
     **language.ROWS,
+    **boxes.ROWS,
 }

@@ -26,8 +26,9 @@ def make():
 """
 PORTS = (["input"], ["scores"])
 SLOW = ("timm", "torchvision", "transformers")
-# sentence-transformers has no classifiers. See test_sentence_transformers.py.
-KEYS = [key for key in LIBRARIES | toys.LIBRARIES if key != "sentence-transformers"]
+# These have no classifiers. See test_sentence_transformers.py and tests/detection.
+OTHERS = "sentence-transformers", "torchvision-detectors", "ultralytics"
+KEYS = [key for key in LIBRARIES | toys.LIBRARIES if key not in OTHERS]
 every_library = pytest.mark.parametrize(
     "key", [pytest.param(key, marks=[pytest.mark.slow] if key in SLOW else []) for key in KEYS]
 )

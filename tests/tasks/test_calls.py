@@ -164,11 +164,11 @@ def test_an_ignored_output_is_named_and_measured(capsys):
 
 
 def test_a_detector_that_filters_its_boxes_is_told_what_to_pass():
-    from torchvision.models.detection import ssdlite320_mobilenet_v3_large
+    from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn
 
-    whole = ssdlite320_mobilenet_v3_large(weights=None, weights_backbone=None, num_classes=2)
+    whole = fasterrcnn_mobilenet_v3_large_320_fpn(weights=None, weights_backbone=None, num_classes=2)
     own = Net(lambda m, x: [{"boxes": each[each > 0]} for each in m.trunk(x)], trunk=nn.Conv2d(3, 4, 1))
-    for model, part in ((whole, r"`backbone`, or a module whose forward returns head\("), (own, "`trunk`")):
+    for model, part in ((whole, "`backbone`"), (own, "`trunk`")):
         with pytest.raises(PrunelabError, match=f"filters its own boxes.*{part}"):
             prunelab.prune(model, torch.rand(9, 3, 8, 8), keep="flops=50%")
 

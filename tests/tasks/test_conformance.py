@@ -15,8 +15,9 @@ from tests import toys
 from tests.any_models import UNet, smooth_images
 from tests.networks import fitted
 
-# Only a language model can generate, and those have tests of their own.
-every_task = pytest.mark.parametrize("task", [name for name in TASKS | toys.TASKS if name != "generate"])
+# Only a language model can generate, and only a detector detect. Those have tests of their own.
+OWN_MODELS = "generate", "detect"
+every_task = pytest.mark.parametrize("task", [name for name in TASKS | toys.TASKS if name not in OWN_MODELS])
 
 
 @pytest.fixture(autouse=True)

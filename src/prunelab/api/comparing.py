@@ -173,7 +173,7 @@ class Comparer:
         if self._metric:
             original = replace(original, metric=self._given_metric)
             pruned = replace(pruned, metric=finite(self._metric(shipped, resizing)))
-        with resizing_inputs(shipped, resizing) if resizing else nullcontext():
+        with resizing_inputs(shipped, resizing, subject.task.rescaled) if resizing else nullcontext():
             tested, comparison = self._tested, Comparison(original, pruned)
             examples = (
                 () if retokenised else picture_examples(shipped, subject.model, subject.feed(tested), subject.task)
@@ -232,7 +232,7 @@ class Comparer:
             return self._measured(), manifest, "given"
         if baseline.test_fingerprint == fingerprint:
             # Its benchmarks may have had other settings than this call's.
-            left_out = set(OPTIONAL_FIELDS) - {"figures", "detection"}
+            left_out = set(OPTIONAL_FIELDS) - {"figures", "detection", "map_by_class"}
             plain = {key: value for key, value in baseline.measurement.items() if key not in left_out}
             return Measurement.from_dict(plain), manifest, "unpruned"
         warn(

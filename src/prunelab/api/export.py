@@ -88,8 +88,8 @@ def export(
     Args:
         model: An artifact, a module, or a name that `load_model` takes. A module needs `data` or `input_shape`.
         path: The file to write; for C and transformers, a folder.
-        format: onnx, pt2, c, executorch, openvino, tflite, gguf or transformers. By default that of the path's
-            suffix, or c without one.
+        format: onnx, pt2, c, executorch, openvino, tflite, gguf, transformers or ultralytics. By default that of
+            the path's suffix, or c without one.
         int8: Quantise a float model as `prune(precision="int8")` does, and measure the loss on `data`.
         data: Inputs for the check and for `int8`. Without it the check uses made-up ones.
         val: As for `prune`. With `int8`, a detector's threshold is set again on it.
@@ -317,8 +317,10 @@ def _write(
             written = write_c(deployed, scratch, inputs, name, precision, layout, check_detector)
             return written, {scratch / file: destination / file for file in FILES}
         if kind in library_formats():
-            written = write_library_folder(deployed, scratch, inputs)
+            written = write_library_folder(deployed, kind, scratch, inputs)
             files = sorted(file for file in scratch.rglob("*") if file.is_file())
+            if library_formats()[kind]:
+                return written, {files[0]: destination}
             return written, {file: destination / file.relative_to(scratch) for file in files}
         if converter:
             target = converter(LatencyOptions(threads=torch.get_num_threads()))

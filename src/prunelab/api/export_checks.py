@@ -47,10 +47,10 @@ def check_export(
         raise PrunelabError(f"{kind} has no int8 form. Use `--format onnx` or `--format c`.")
     if int8 and not (has_data or scales):
         raise PrunelabError("`--int8` needs `--data`, to calibrate on and to measure the accuracy that it loses.")
-    is_folder = kind in ("c", *library_formats())
+    is_folder = kind in ("c", *_folder_formats())
     if path.exists() and path.is_dir() != is_folder:
         raise PrunelabError(f"{path} is a {'file' if is_folder else 'folder'}. Choose another `--out|path`.")
-    if kind in library_formats():
+    if kind in _folder_formats():
         _require_free_folder(path, force)
         return kind
 
@@ -77,15 +77,19 @@ def check_written(kind: str, path: Path, files: Collection[Path], force: bool) -
     """Refuse the `files` that an export turns out to have, if one is in the way or they would mix with others."""
     for file in files:
         require_free_file(file, force)
-    others = set(path.rglob("*")).difference(files) if kind in library_formats() else ()
+    others = set(path.rglob("*")).difference(files) if kind in _folder_formats() else ()
     read = sorted(str(each.relative_to(path)) for each in others if each.suffix in MODEL_FILE_ENDINGS)
     if read:
         raise PrunelabError(f"{path} has {listing(read)}, which could be read as part of the model. {OTHER_PATH}")
 
 
-def library_formats() -> list[str]:
-    """Return the formats that are a library's own folder."""
-    return list(dict.fromkeys(each.format for each in LIBRARIES.values() if each.format))
+def library_formats() -> dict[str, str | None]:
+    """Return the formats that are a library's own, each with its file's ending, or with None for a folder."""
+    return {each.format: each.ending for each in LIBRARIES.values() if each.format}
+
+
+def _folder_formats() -> list[str]:
+    return [kind for kind, ending in library_formats().items() if not ending]
 
 
 def _require_free_folder(path: Path, force: bool) -> None:
@@ -101,20 +105,22 @@ def _format(path: Path, format: str | None) -> str:
     # The ending of each format's file. C is a folder.
     endings = {"onnx": ".onnx", "pt2": ".pt2", "c": ".c", "gguf": ".gguf"}
     endings |= {each.format: each.endings[0] for each in TARGETS.values() if issubclass(each, FileTarget)}
+    endings |= {kind: ending for kind, ending in library_formats().items() if ending}
     by_suffix = next((name for name, ending in endings.items() if ending == path.suffix.lower()), None)
     if format is None and path.suffix and by_suffix in (None, "c"):
         raise PrunelabError(
-            f"The name {path} tells no format. Give `--format`, one of {listing([*endings, *library_formats()], 9)}."
+            f"The name {path} tells no format. Give `--format`, one of {listing([*endings, *_folder_formats()], 10)}."
         )
     kind = (by_suffix or "c") if format is None else format.strip().lower()
-    if kind in library_formats() and not by_suffix:
+    if kind in _folder_formats() and not by_suffix:
         return kind
-    if kind in library_formats():
+    if kind in _folder_formats():
         raise PrunelabError(f"`--format {kind}` writes a folder, and {path} is named like a file of another format.")
     if kind not in endings:
-        raise unknown("format", kind, [*endings, *library_formats()])
-    # OpenVINO finds its weights by the name of the .xml file.
-    if (by_suffix and (by_suffix != kind or kind == "c")) or (kind == "openvino" and not by_suffix):
+        raise unknown("format", kind, [*endings, *_folder_formats()])
+    # OpenVINO finds its weights by the name of the .xml file, and a library knows its own file by the ending.
+    needs_ending = kind in ("openvino", *library_formats())
+    if (by_suffix and (by_suffix != kind or kind == "c")) or (needs_ending and not by_suffix):
         wanted = "a folder for model.h and model.c" if kind == "c" else f"a {endings[kind]} file"
         raise PrunelabError(f"`--format {kind}` writes {wanted}, and {path} is named like something else.")
     return kind

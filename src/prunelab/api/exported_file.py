@@ -126,6 +126,8 @@ class ExportedFile:
         batch, deployed = Batch.of(inputs), self.deployed
         found = named_outputs(self._run(self._sized(deployed.scaled(batch) if scaled else batch)))
         found = library_of(deployed.model).completed(deployed.model, found, batch.mask)
+        if self._resizing:
+            found = dict(self._original.task.rescaled(found, self._resizing.shape or (), batch.tensors[0].shape))
         names = list(named_outputs(deployed.sample_output))
         if all(name in found for name in names):
             return {name: found[name] for name in names}

@@ -18,7 +18,7 @@ from prunelab.artifact import Artifact
 from prunelab.data import DataLike
 from prunelab.data.batch import Batch, Inputs, first_tensor
 from prunelab.data.signature import Signature
-from prunelab.libraries.registry import usual_task
+from prunelab.libraries.registry import unfiltered, usual_task
 from prunelab.structure.blocks.finding import BlockMap, find_blocks
 from prunelab.structure.channels.engine import ChannelEngine
 from prunelab.structure.cost import count_params, flops_by_module
@@ -103,7 +103,7 @@ def inspect(
 def _without_data(model: Artifact | nn.Module, device: torch.device) -> tuple[nn.Module, Inputs]:
     if not isinstance(model, Artifact) or model.preprocessing.shape is None:
         raise PrunelabError("The model's input shape is not known. Give `--data`, or `--input-shape 3,32,32`.")
-    module = plain_copy(model.model).to(device)
+    module = unfiltered(plain_copy(model.model)).to(device)
     signature = model.manifest.signature or simplest_signature(module, model.preprocessing)
     example = signature.random_inputs(2).to(device)
     require_one_pass(module)

@@ -130,7 +130,7 @@ class TrainingKeywords:
 class TaskKeywords:
     task: str | Task | None = option(
         None,
-        "classify, embed, generate or match. By default the labels or the model's library say, or else match.",
+        "classify, detect, embed, generate or match. By default the labels or the model's library say, or else match.",
         Flag(MODEL, str, "NAME"),
     )
     metric: Metric | None = option(

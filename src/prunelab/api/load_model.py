@@ -13,7 +13,7 @@ from prunelab.api.checks import require_several_classes
 from prunelab.api.preprocessing import fit_preprocessing
 from prunelab.api.seeding import seeded
 from prunelab.artifact import Artifact, Manifest, is_artifact, load
-from prunelab.artifact.artifact import RandomWeights
+from prunelab.artifact.artifact import RETURNED, RandomWeights
 from prunelab.data import ArrayPreprocessing, Data, DataLike, Preprocessing, TableOptions, as_data
 from prunelab.data.batch_stores import one_size
 from prunelab.data.image_files import FolderStore
@@ -48,6 +48,8 @@ def load_model(
     seed: int = 0,
 ) -> Artifact:
     """Open an artifact folder, a built-in, `timm:NAME`, `torchvision:NAME`, `hf:NAME` or `file.py:factory`.
+
+    `ultralytics:FILE.pt` opens a YOLO, and runs the code in that file.
 
     Args:
         name: The folder, or the model's name.
@@ -159,13 +161,18 @@ def load_for(name: str | PathLike[str], data: Data, preprocessing: Any, **option
         return load_model(name, data, mean=[0.0], std=[1.0], **options)
 
 
-def taken_apart(model: Given) -> Given | Artifact:
-    """Return an object that holds its own tokeniser, such as a `SentenceTransformer`, as an artifact of a copy."""
+def taken_apart(model: Given, data: Data | None = None) -> Given | Artifact:
+    """Return an object that knows its own inputs, such as a `SentenceTransformer` or a `YOLO`, as an artifact."""
     if not (isinstance(model, nn.Module) and library_of(model).takes_apart(model)):
         return model
-    opened = library_of(model).open_object(model)
-    assert opened.tokeniser
-    return Artifact(opened.model, _text_manifest(opened, opened.tokeniser, None, has_mean=False))
+    if model in RETURNED:
+        return Artifact(model, RETURNED[model].with_fields(quantization=None))
+    shape = data.main.store.shape() if data and data.kind == "tensors" else None
+    opened = library_of(model).open_object(model, shape)
+    if opened.tokeniser:
+        return Artifact(opened.model, _text_manifest(opened, opened.tokeniser, None, has_mean=False))
+    preprocessing = _array_preprocessing(opened.preprocessing, opened.spec.name)
+    return Artifact(opened.model, Manifest(base=opened.spec, classes=opened.classes, preprocessing=preprocessing))
 
 
 def _open_artifact(name: str, base: nn.Module | str | None, mean_std: dict[str, Any], normalise: bool) -> Artifact:

@@ -36,7 +36,7 @@ from prunelab.data.texts import (
 )
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.libraries.checkpoints import require_finite
-from prunelab.libraries.registry import library_of
+from prunelab.libraries.registry import library_of, unfiltered
 from prunelab.structure.edits.kept_channels import inputs_read
 from prunelab.structure.modules.running import infer, outputs_of
 from prunelab.structure.modules.scores import attach_class_scores, require_one_output
@@ -123,7 +123,7 @@ def predict(
         module, preprocessing = artifact, ArrayPreprocessing()
     else:
         raise PrunelabError("A bare module does not say how a file should be scaled. Pass an Artifact, or a tensor.")
-    module = plain_copy(module).to(where)
+    module = unfiltered(plain_copy(module)).to(where)
     require_finite(module)
     path = Path(inputs).expanduser() if isinstance(inputs, str | PathLike) else None
     bad = BadRows(path, on_bad_row) if path and is_pipe(path) else None

@@ -10,8 +10,7 @@ from torch import nn
 from prunelab.api.checks import require_binary, require_class_list, require_classes
 from prunelab.artifact import Artifact, Manifest
 from prunelab.artifact.artifact import RETURNED
-from prunelab.data import ArrayPreprocessing, Data, Feed, Preprocessing, Samples, SplitRecord, split
-from prunelab.data.batch_stores import BatchStore
+from prunelab.data import ArrayPreprocessing, Data, Feed, Preprocessing, SplitRecord, split
 from prunelab.data.tables.chunks import RowStore
 from prunelab.data.texts import TextStore
 from prunelab.data.tokenising import TextPreprocessing
@@ -101,14 +100,11 @@ def align_classes(
 
 def _require_labels_are_classes(data: Data) -> None:
     """Refuse batches whose labels are something other than classes."""
-
-    def has_labels(part: Samples) -> bool:
-        return isinstance(part.store, BatchStore) and part.store.has_labels
-
-    if not data.labelled and has_labels(data.main):
+    if not data.labelled and data.main.has_targets:
         raise PrunelabError(f"{data.no_classes} If the model is not a classifier, name the task match.")
     for name in sorted(data.unlabelled_parts):
-        if has_labels(getattr(data, name)):
+        part = getattr(data, name)
+        if part and part.has_targets:
             raise PrunelabError(
                 f"The labels of the {name} data are not all class numbers from 0. Mend them, or leave them out."
             )

@@ -13,10 +13,13 @@ from prunelab.api.subject import Subject
 from prunelab.artifact import Artifact, Model
 from prunelab.artifact.artifact import RETURNED
 from prunelab.evaluation import Comparison, Measurement
+from prunelab.libraries.registry import library_of
 from prunelab.structure.edits.kept_channels import KeptChannels
 from prunelab.structure.modules.feature_info import refresh_feature_info
 from prunelab.structure.modules.running import device_of
 from prunelab.structure.modules.scores import detach_class_scores
+from prunelab.structure.modules.tensors import sharing_copy
+from prunelab.structure.modules.unfiltered import Unfiltered, restore_classes
 from prunelab.support.console import note, warn
 from prunelab.support.version import __version__
 
@@ -166,6 +169,11 @@ def finished(subject: Subject, result: Model, measurements: dict[str, Any], step
         refresh_feature_info(model, replace(subject, manifest=manifest).example)
     for name, module in model.named_modules():
         module.training = subject.modes.get(name, subject.modes[""])
+    if isinstance(model, Unfiltered):
+        # A search may still use the unfiltered one.
+        model = sharing_copy(model)
+        restore_classes(model)
+        library_of(model).set_input_size(model, manifest.preprocessing.shape or ())
     versions = {"prunelab": __version__} | {package: version(package) for package in ("torch", "torchvision", "timm")}
     step = step | {"data_fingerprint": subject.data.main.fingerprint(), "versions": versions}
     if subject.quantization and not result.quantization:

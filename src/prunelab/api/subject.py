@@ -17,7 +17,7 @@ from prunelab.api.task_detection import detect_interface
 from prunelab.artifact import Artifact, Manifest, Model
 from prunelab.artifact.artifact import RandomWeights
 from prunelab.data import Data, Feed, Samples, SplitRecord, Splits, split
-from prunelab.data.batch_stores import BatchStore
+from prunelab.data.boxes import with_model_classes
 from prunelab.data.image_files import FolderStore
 from prunelab.data.splitting import MOST_VAL_SAMPLES, VAL_SHARE
 from prunelab.data.tables.columns import ColumnStore, warn_of_unseen
@@ -28,12 +28,12 @@ from prunelab.evaluation import Measurement, measure
 from prunelab.evaluation.measurement import predictions
 from prunelab.intrusion.figures import detector_figures
 from prunelab.libraries.checkpoints import require_finite
-from prunelab.libraries.registry import library_of, library_of_spec, needs_gentle_training
+from prunelab.libraries.registry import library_of, library_of_spec, needs_gentle_training, unfiltered
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.console import note, warn
 from prunelab.support.errors import PrunelabError, listing
 from prunelab.targets.deployed import Deployed
-from prunelab.tasks import Embed, Task
+from prunelab.tasks import Detect, Embed, Task
 from prunelab.tasks.registry import find_task
 
 
@@ -77,12 +77,13 @@ class Subject(Model):
         asked = find_task(task)
         if isinstance(model, str | PathLike):
             model = load_for(model, data, preprocessing, seed=seed, new_head=new_head, task=asked)
-        model = taken_apart(model)
+        model = taken_apart(model, data)
         bare = isinstance(model, nn.Module)
         artifact = as_artifact(model, data, preprocessing) if isinstance(model, nn.Module) else model
         if not isinstance(artifact, Artifact):
             raise PrunelabError(f"A model is an nn.Module, an Artifact or a name, not a {type(model).__name__}.")
         artifact, module = with_preprocessing(artifact, data, preprocessing, seed), plain_copy(artifact.model)
+        module = unfiltered(module)
         modes = {name: each.training for name, each in module.named_modules()}
         require_fit(artifact, replace(data, val=None, test=None), has_one_shape=not artifact.manifest.signature)
         require_finite(module.to(device).eval())
@@ -101,6 +102,11 @@ class Subject(Model):
         fields: dict[str, Any] = {"task": None if is_plain else found.task.name, "signature": found.signature}
         if found.classes:
             data, fields["classes"] = align_classes(artifact, module, data, found.task, found.classes)
+        if isinstance(found.task, Detect):
+            data, classes = with_model_classes(data, found.task.classes or (), found.task.first)
+            found = replace(found, task=replace(found.task, classes=classes))
+            if use == "change" and not (data.test or data.main).has_targets:
+                warn(f"{data.source} has no boxes to test on, so the original's stand in, and give `map_agreement`.")
         subject = cls(
             model=module,
             manifest=artifact.manifest.with_fields(**fields),
@@ -225,10 +231,10 @@ class Subject(Model):
 
     def warn_if_test_samples_may_be_known(self) -> None:
         """Warn if the weights were trained elsewhere, on what may be the labelled samples that are held out here."""
-        manifest, store = self.manifest, self.data.main.store
+        manifest = self.manifest
         is_trained_here = any(step.get("steps") for step in manifest.provenance)
         is_trained_elsewhere = (self.trained or manifest.base.custom) and not is_trained_here
-        has_labels = self.data.labelled or (isinstance(store, BatchStore) and store.has_labels)
+        has_labels = self.data.labelled or self.data.main.has_targets
         if is_trained_elsewhere and has_labels and not self.data.test:
             warn(
                 f"The test samples come out of {self.data.source}. If the model was trained on them, the figures are "

@@ -68,5 +68,5 @@ def _little_to_spare(found: dict[str, Any]) -> str:
 
 
 def _loses(drop: float, metric: str = "") -> str:
-    of = f" of {metric.replace('_', ' ')}" if metric else ""
+    of = f" of {metric.replace('_', ' ').replace('map', 'mAP')}" if metric else ""
     return f"{'gains' if round(drop, 2) < 0 else 'loses'} {abs(drop):.2f} points{of}"

@@ -13,15 +13,17 @@ from prunelab.artifact import Manifest
 from prunelab.data import Batch, Data, Feed
 from prunelab.data.batch import FORMS, Inputs, called, describe, first_tensor
 from prunelab.data.batch_stores import BatchStore
+from prunelab.data.boxes import BoxStore
 from prunelab.data.signature import Signature
 from prunelab.data.texts import TextStore
 from prunelab.libraries.registry import library_of, library_of_spec, usual_task
 from prunelab.structure.modules.outputs import Outputs, map_outputs, named_outputs
 from prunelab.structure.modules.running import WEIGHT_LAYERS, evaluating, outputs_of, record_calls
 from prunelab.structure.modules.scores import OneScore, attach_class_scores
+from prunelab.structure.modules.unfiltered import Unfiltered
 from prunelab.support.console import note
 from prunelab.support.errors import PrunelabError, explained, listing
-from prunelab.tasks import Classify, Match, Task
+from prunelab.tasks import Classify, Detect, Match, Task
 from prunelab.tasks.classify import labelled_axis
 from prunelab.tasks.registry import TASKS
 from prunelab.tasks.variation import FEWEST_INPUTS, MOST_VALUES
@@ -126,13 +128,13 @@ def _check_first_batch(model: nn.Module, feed: Feed, source: str) -> None:
 
 
 def require_one_pass(model: nn.Module) -> None:
-    """Refuse a model that generates, and a detector in torchvision's style, which filters its own boxes."""
+    """Refuse a model that generates, and a detector of two stages in torchvision's style, which filters its boxes."""
     if library_of(model).generates(model):
         raise PrunelabError(
             f"{type(model).__name__} generates text, and this is for models that give their outputs in one pass. "
             "With the task generate, it can be inspected, pruned, evaluated and exported."
         )
-    if hasattr(type(model), "eager_outputs"):
+    if hasattr(type(model), "eager_outputs") and not isinstance(model, Unfiltered):
         raise _box_filtering_error(model)
 
 
@@ -185,8 +187,6 @@ def _tensor_outputs(model: nn.Module, output: Any) -> dict[str, Tensor]:
 def _box_filtering_error(model: nn.Module) -> PrunelabError:
     parts = [name for name, child in model.named_children() if list(child.parameters())]
     choice = f"its submodule `{parts[0]}`" if parts else "the part before that"
-    if parts[:2] == ["backbone", "head"]:
-        choice += ", or a module whose forward returns head(list(backbone(x).values()))"
     return PrunelabError(
         f"{type(model).__name__} filters its own boxes, and prunelab needs raw outputs. Pass {choice}."
     )
@@ -220,6 +220,8 @@ def _default_task(
         # A head of one score that its library sets up for regression is one, unless its labels say otherwise.
         return Classify() if is_binary and (library.has_softmax(model) or data.class_count == 2) else Match()
     if library.task(model) is None:
+        if any(isinstance(part.store, BoxStore) and part.has_targets for part in data.parts()):
+            return Detect()
         if not changes and "logits" in outputs and outputs["logits"].ndim == 2:
             return Classify()
         by_labels = _task_by_labels(model, feed) if len(outputs) == 1 else None
@@ -250,6 +252,9 @@ def _task_by_labels(model: nn.Module, feed: Feed) -> Task | None:
 
 def _fitted_to(task: Task, model: nn.Module, inputs: Inputs, outputs: Outputs) -> Task:
     """Return the task with what the model says about its outputs, and they themselves do not."""
+    stated = library_of(model).task(model)
+    if isinstance(task, Detect) and isinstance(stated, Detect):
+        return stated
     if isinstance(task, Match) and not library_of(model).has_softmax(model):
         return replace(task, classifies=False)
     if isinstance(task, Classify) and not task.axis:

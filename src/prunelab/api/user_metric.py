@@ -32,7 +32,7 @@ def bound_metric(metric: Metric | None, subject: Subject, name: str) -> BoundMet
         given = model.as_raw() if isinstance(model, Shipped) else clone(model).to(device_of(subject.given))
         detach_class_scores(given)
         with (
-            resizing_inputs(given, resizing) if resizing else nullcontext(),
+            resizing_inputs(given, resizing, subject.task.rescaled) if resizing else nullcontext(),
             torch.no_grad(),
             torch.random.fork_rng([]),
             explained(f"{name} failed", "It takes a model, and returns a number."),

@@ -29,7 +29,7 @@ from prunelab.data.tokenising import TextPreprocessing
 from prunelab.libraries.checkpoints import mismatches, require_finite
 from prunelab.libraries.factory import from_factory
 from prunelab.libraries.library import PREPROCESSOR_CONFIG, TOKENIZER
-from prunelab.libraries.registry import find_library
+from prunelab.libraries.registry import find_library, library_of
 from prunelab.structure.edits.kept_channels import KeptChannels, kept_channels
 from prunelab.structure.modules.building import LARGEST_DECODER, MOST_PARAMETERS, parameters_on_meta
 from prunelab.structure.modules.feature_info import feature_entries, refresh_feature_info
@@ -180,6 +180,8 @@ def load(path: str | PathLike[str], base: nn.Module | str | None = None) -> Arti
         if manifest.edits and feature_entries(model) and shape and math.prod(shape) <= MOST_VALUES_RUN:
             with explained(f"The model in {folder} cannot run on inputs of its own shape {shape}"):
                 refresh_feature_info(model, next(model.parameters()).new_zeros(2, *shape))
+    if shape:
+        library_of(model).set_input_size(model, shape)
     RETURNED[model] = manifest
     return Artifact(model.eval(), manifest)
 

@@ -13,7 +13,10 @@ def export(
     *,
     out: Annotated[Path, Option(help="The file to write; for C and transformers, a folder.")],
     format: Annotated[
-        str | None, Option(help="onnx, pt2, c, executorch, openvino, tflite, gguf or transformers. Default: by --out.")
+        str | None,
+        Option(
+            help="onnx, pt2, c, executorch, openvino, tflite, gguf, transformers or ultralytics. Default: by --out."
+        ),
     ] = None,
     int8: Annotated[
         bool, Option("--int8", help="Quantise a float model as prune does, and measure the loss on --data.")

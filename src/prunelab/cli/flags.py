@@ -27,7 +27,7 @@ Model = Annotated[
     Argument(
         metavar="MODEL",
         help="An artifact folder, resnet20 to resnet110, mlp:256,128, ids-small, ids-big, "
-        "timm:NAME, torchvision:NAME, hf:NAME, hf:FOLDER or file.py:factory.",
+        "timm:NAME, torchvision:NAME, hf:NAME, hf:FOLDER, ultralytics:FILE.pt or file.py:factory.",
     ),
 ]
 DATA_HELP = "A path, or digits, mnist, fashion-mnist, cifar10 or cifar100."

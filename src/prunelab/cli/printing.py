@@ -68,8 +68,20 @@ def measurements(**named: dict[str, Any]) -> None:
     rows = [[title, *(format(m[key], style) for m in named.values())] for key, (title, style) in known.items()]
     table(["", *(name.capitalize() for name in named)], rows, right=range(1, len(named) + 1))
     last = list(named.values())[-1]
+    map_by_class(named)
     how_timed(last)
     baselines(last)
+
+
+def map_by_class(named: dict[str, dict[str, Any]]) -> None:
+    found = [each.get("map_by_class") or {} for each in named.values()]
+    if 0 < len(found[0]) <= MOST_CLASSES_SHOWN and all(each.keys() == found[0].keys() for each in found):
+        rows = [
+            [name, f"{first['support']:,}", *(f"{each[name]['map']:.4f}" for each in found)]
+            for name, first in found[0].items()
+        ]
+        typer.echo()
+        table(["mAP of", "Boxes", *map(str.capitalize, named)], rows, right=range(1, len(named) + 2))
 
 
 def baselines(measured: dict[str, Any]) -> None:

@@ -96,6 +96,11 @@ class Samples:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def has_targets(self) -> bool:
+        """Whether the store has labels of its own, such as masks or boxes."""
+        return bool(getattr(self.store, "has_labels", False))
+
     def subset(self, positions: Tensor | np.ndarray) -> "Samples":
         return replace(self, rows=self.rows[positions], labels=self.labels[positions])
 

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from prunelab.data.batch import Batch
 from prunelab.data.batch_stores import BatchStore, ListStore, LoaderStore, digest_of, one_size, sequence_lengths
+from prunelab.data.boxes import resized_labels
 from prunelab.data.dataset import GLIMPSED, DatasetStore, Samples, TensorStore
 from prunelab.data.image_files import FolderStore
 from prunelab.data.preprocessing import Preprocessing
@@ -122,7 +123,9 @@ class Feed:
         if not isinstance(stored, Batch):
             return self.preprocessing(augment(stored, augmentation, within)), labels
         first, *others = stored.tensors
-        return stored.with_tensors([self.preprocessing(augment(first, augmentation, within)), *others]), labels
+        prepared = self.preprocessing(augment(first, augmentation, within))
+        stored = replace(stored, labels=resized_labels(stored.labels, first.shape, prepared.shape))
+        return stored.with_tensors([prepared, *others]), labels
 
     @property
     def shape(self) -> tuple[int, ...]:

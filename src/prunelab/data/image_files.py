@@ -11,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, TiffImagePlugin
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from prunelab.data.dataset import Data, Samples, class_key
 from prunelab.data.preprocessing import ArrayPreprocessing, Preprocessing
@@ -33,6 +34,9 @@ FLOAT_WHITES = (1, 2**8 - 1, 2**16 - 1)
 # Filters take floating-point pixels a little outside their range.
 OVERSHOOT = 0.25
 UNSIGNED = (1,)  # TIFF's SampleFormat
+PADDED = ("border", "corner")
+# The orientations in EXIF that swap the sides.
+SIDEWAYS = (5, 6, 7, 8)
 PARTS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
@@ -179,21 +183,44 @@ def _decode(path: Path, shape: tuple[int, ...], preprocessing: ArrayPreprocessin
         )
     if preprocessing.processor:
         return preprocessing.processed(image)
-    image = image.resize(size, Image.Resampling[preprocessing.interpolation.upper()])
-    if preprocessing.crop_mode == "border":
-        colour = tuple(round(255 * mean) for mean in preprocessing.mean or [0.0])
+    if preprocessing.antialias:
+        image = image.resize(size, Image.Resampling[preprocessing.interpolation.upper()])
+    else:
+        values = interpolate(
+            functional.pil_to_tensor(image)[None].float(), size[::-1], mode=preprocessing.interpolation
+        )
+        image = functional.to_pil_image(values[0].round().clamp(0, 255).byte())
+    if preprocessing.crop_mode in PADDED:
+        colour = tuple(round(255 * each) for each in preprocessing.fill or preprocessing.mean or [0.0])
         canvas = Image.new(image.mode, (max(width, size[0]), max(height, size[1])), (colour * channels)[:channels])
-        canvas.paste(image, ((canvas.width - size[0]) // 2, (canvas.height - size[1]) // 2))
+        canvas.paste(image, _corner(size, canvas.size, preprocessing.crop_mode))
         image = canvas
     pixels: Tensor = functional.pil_to_tensor(functional.center_crop(image, [height, width]))
     return pixels
+
+
+def placement(path: Path, preprocessing: ArrayPreprocessing) -> tuple[int, int, int, int]:
+    """Return where a whole image lies in the model's input: its left, its top, its width and its height."""
+    assert preprocessing.shape
+    way, (_, height, width) = preprocessing.resizing(), preprocessing.shape
+    if preprocessing.processor and "crop_mode" not in way:
+        raise PrunelabError("This model's image processor does more than resize and crop, so boxes cannot follow it.")
+    with explained(f"Cannot read the image {path}", "Remove or replace it."), Image.open(path) as image:
+        own = image.size[::-1] if image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS else image.size
+    crop, crop_mode = way["crop"], way.get("crop_mode", "center")
+    size = _scaled_size(own[0], own[1], int(width / crop), int(height / crop), crop_mode)
+    return *_corner(size, (width, height), crop_mode), *size
+
+
+def _corner(size: tuple[int, int], frame: tuple[int, int], crop_mode: str) -> tuple[int, int]:
+    return (0, 0) if crop_mode == "corner" else ((frame[0] - size[0]) // 2, (frame[1] - size[1]) // 2)
 
 
 def _scaled_size(width: int, height: int, wide: int, tall: int, crop_mode: str) -> tuple[int, int]:
     """Return an image's width and height once it fills, fits within or covers a frame of `wide` by `tall`."""
     if crop_mode == "squash":
         return wide, tall
-    if crop_mode == "border":
+    if crop_mode in PADDED:
         ratio = max(width / wide, height / tall)
         return max(1, round(width / ratio)), max(1, round(height / ratio))
     return (width * tall // height, tall) if width * tall >= height * wide else (wide, height * wide // width)

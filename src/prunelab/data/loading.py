@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from prunelab.data.arrays import read_npy_pair, read_npz
+from prunelab.data.box_files import YAML_ENDINGS, read_boxes
 from prunelab.data.dataset import Classes, Data, DataLike, Samples, Store
 from prunelab.data.image_files import EXTENSIONS, FolderStore, image_files, read_folders
 from prunelab.data.in_memory import from_python, listed_classes
@@ -140,6 +141,8 @@ def _single_set(
     if not isinstance(data, str | PathLike):
         return from_python(data)
     path = Path(data).expanduser()
+    if path.suffix.lower() in YAML_ENDINGS:
+        return _read_images(path, str(data), options)
     if len(named_in(path)) > 1 and not os.path.exists(path):  # noqa: PTH110
         if not holds_rows(path):
             raise PrunelabError(f"{data} names several data sets, and only tables or captures can be joined. Give one.")
@@ -151,11 +154,7 @@ def _single_set(
         return read_texts(path, options, text_columns or ())
     if holds_rows(path):
         return _read_table(path, options, readings, labels_optional)
-    found = _read_images(path, str(data))
-    given = sorted(options.model_fields_set - {"seed", "rules"})
-    if given:
-        raise PrunelabError(f"{_flag(given[0])} applies to tables and captures, and {data} is neither.")
-    return found
+    return _read_images(path, str(data), options)
 
 
 def _with_held_parts(again: Data, earlier: Data) -> Data:
@@ -202,7 +201,15 @@ def _flag(option: str) -> str:
     return "`--no-header`" if option == "header" else f"`--{option.replace('_', '-')}`"
 
 
-def _read_images(path: Path, name: str) -> Data:
+def _read_images(path: Path, name: str, options: TableOptions) -> Data:
+    found = _read_files(path, name)
+    given = sorted(options.model_fields_set - {"seed", "rules"})
+    if given:
+        raise PrunelabError(f"{_flag(given[0])} applies to tables and captures, and {name} is neither.")
+    return found
+
+
+def _read_files(path: Path, name: str) -> Data:
     if not path.exists():
         if name == "digits":
             return read_digits()
@@ -210,13 +217,18 @@ def _read_images(path: Path, name: str) -> Data:
             raise PrunelabError(f"There is no data at {path}. Give a path, or one of digits, {', '.join(DOWNLOADS)}.")
         path = downloaded(name)
     if path.is_dir():
-        data = read_cifar(path) or read_idx(path) or read_folders(path) or read_npy_pair(path)
+        data = read_boxes(path) or read_cifar(path) or read_idx(path) or read_folders(path) or read_npy_pair(path)
     else:
-        data = read_npz(path) if path.suffix.lower() == ".npz" else read_npy_pair(path) or read_idx(path)
+        data = (
+            read_npz(path)
+            if path.suffix.lower() == ".npz"
+            else read_boxes(path) or read_npy_pair(path) or read_idx(path)
+        )
     if data is None:
         raise PrunelabError(
             f"{path} is not data that prunelab reads. Give a CSV, TSV, Parquet or .npz file, the folder that holds "
-            "CIFAR batches or IDX files, or a folder with one subfolder of images or captures for each class."
+            "CIFAR batches or IDX files, a folder with one subfolder of images or captures for each class, or boxes "
+            "as YOLO's data.yaml or COCO's folder."
         )
     return data
 

@@ -28,7 +28,10 @@ class ArrayPreprocessing(StoredSettings):
         crop: The share of an image file's sides that the central crop to `shape` keeps.
         interpolation: How images are resized.
         resize: Whether arrays of images are resized to `shape`. Image files always are.
-        crop_mode: As in timm: `"squash"` gives up the aspect ratio, and `"border"` pads with the mean colour.
+        crop_mode: As in timm: `"squash"` gives up the aspect ratio, and `"border"` pads around the image.
+            `"corner"` pads on the right and below.
+        fill: The colour of that padding, in 0..1. By default it is the `mean`.
+        antialias: Whether a smaller image averages all the pixels. YOLO's and torchvision's detectors read only four.
         bgr: Whether the model takes blue first. Inputs are still RGB, and `mean` and `std` are in the model's order.
         processor: The settings of a Hugging Face image processor, as JSON. It then resizes image files and 8-bit
             arrays. Floating-point arrays count as prepared by it.
@@ -41,7 +44,7 @@ class ArrayPreprocessing(StoredSettings):
         [[-2.0, 2.0]]
     """
 
-    newer_fields = ("crop_mode", "bgr", "processor", "legacy_decoding")
+    newer_fields = ("crop_mode", "bgr", "processor", "legacy_decoding", "fill", "antialias")
     kind: Literal["array"] = "array"
     shape: tuple[PositiveInt, ...] | None = None
     mean: tuple[FiniteFloat, ...] | None = None
@@ -49,11 +52,13 @@ class ArrayPreprocessing(StoredSettings):
     crop: float = Field(1.0, ge=0.1, le=2)
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     resize: bool = False
-    crop_mode: Literal["center", "squash", "border"] = "center"
+    crop_mode: Literal["center", "squash", "border", "corner"] = "center"
     # A stored study's keys hold the repr, so later fields stay out of it.
     bgr: bool = Field(False, repr=False)
     processor: str | None = Field(None, repr=False)
     legacy_decoding: bool = Field(False, repr=False)
+    fill: tuple[Annotated[float, Field(ge=0, le=1)], ...] | None = Field(None, repr=False, min_length=1)
+    antialias: bool = Field(True, repr=False)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -121,7 +126,7 @@ class ArrayPreprocessing(StoredSettings):
         processor = self.image_processor() if self.mean else None
         if processor and self.shape:
             return processor.resizing(self.shape) | {"image_processor": processor.resizing_settings()}
-        return self.model_dump(include={"crop", "crop_mode", "interpolation"})
+        return self.model_dump(include={"crop", "crop_mode", "interpolation", "fill", "antialias"})
 
     def resized(self, images: Tensor) -> Tensor:
         """Return images at `shape` if `resize` is set, and otherwise as they are.
@@ -131,7 +136,7 @@ class ArrayPreprocessing(StoredSettings):
         """
         if not (self.resize and self.shape) or images.shape[2:] == self.shape[1:]:
             return images
-        return interpolate(images.float(), self.shape[1:], mode=self.interpolation, antialias=True)
+        return interpolate(images.float(), self.shape[1:], mode=self.interpolation, antialias=self.antialias)
 
     def describe(self) -> str:
         """Return the normalisation in words."""

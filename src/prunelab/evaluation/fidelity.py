@@ -32,7 +32,7 @@ class Fidelity:
         first = next(iter(self.likeness.values()), None)
         if first is not None:
             return first
-        return 1 - max(math.inf if each is None else each for each in self.fidelity.values())
+        return 1 - max((math.inf if each is None else each for each in self.fidelity.values()), default=1.0)
 
 
 def nearness(model: nn.Module, original: nn.Module, feed: Feed, task: Task, own: Feed | None = None) -> Fidelity:
@@ -62,6 +62,9 @@ def nearness(model: nn.Module, original: nn.Module, feed: Feed, task: Task, own:
             if not len(batch):
                 continue
         for name, old in before.items():
+            if name in after and after[name].shape != old.shape and task.across_sizes():
+                # A smaller input has fewer anchors.
+                continue
             if name not in after or after[name].numel() != old.numel():
                 raise PrunelabError(f"The two models cannot be compared: their outputs `{name}` differ in shape.")
             new = after[name].reshape(old.shape)

@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from prunelab.data import Batch, Feed
+from prunelab.data import ArrayPreprocessing, Batch, Feed
 from prunelab.data.batch_stores import BatchStore
+from prunelab.data.boxes import BoxStore
 from prunelab.data.texts import TextStore
 from prunelab.structure.modules.running import outputs_of
 from prunelab.support.console import progress
-from prunelab.tasks import Match, Task
+from prunelab.tasks import Detect, Match, Task
 from prunelab.tasks.embed import PairLabels
 from prunelab.tasks.metrics import Metric, Tally
 from prunelab.tasks.registry import TASKS
@@ -49,6 +50,8 @@ def _has_targets(feed: Feed, task: Task) -> bool:
     store = feed.samples.store
     if isinstance(store, BatchStore):
         return store.has_labels
+    if isinstance(store, BoxStore):
+        return store.has_labels and isinstance(task, Detect)
     # What is stored as class numbers may be a regression's targets, such as ratings.
     return isinstance(task, Match) and bool((feed.samples.labels > 1).any())
 
@@ -57,7 +60,10 @@ def _labelled_batches(feed: Feed) -> Iterator[Batch]:
     """Yield the batches with their labels. Pairs of texts that are read apart give a batch for each side."""
     store = feed.samples.store
     parts = feed.parts()
-    if not (isinstance(store, TextStore) and store.apart):
+    if isinstance(store, BoxStore) and isinstance(feed.preprocessing, ArrayPreprocessing):
+        for positions, (images, _) in progress(zip(parts, feed.stream(parts), strict=True), "Evaluating", len(parts)):
+            yield Batch((images,), labels=store.placed(feed.samples.rows[positions], feed.preprocessing))
+    elif not (isinstance(store, TextStore) and store.apart):
         for inputs, numbers in progress(feed.batches(), "Evaluating", len(parts)):
             yield inputs if isinstance(inputs, Batch) else Batch((inputs,), labels=numbers)
     elif store.scores is not None and len(store.texts[0]) == 2:

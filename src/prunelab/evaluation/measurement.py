@@ -27,6 +27,7 @@ NO_PREDICTION = -1
 OPTIONAL_FIELDS = (
     *("figures", "robustness", "mean_robust_accuracy", "by_corruption"),
     *("latency_ms", "latency_p95_ms", "latency_settings", "detection", "unfamiliar_rate", "baselines", "bytes"),
+    "map_by_class",
 )
 
 # From a feed, with its class logits and predicted classes, to further fields of a `Measurement`.
@@ -94,6 +95,7 @@ class Measurement:
         unfamiliar_rate: The share of samples that are flagged as unlike the training data.
         baselines: The figures of a decision `tree` and of gradient `boosting` on the same data.
         bytes: The size of an exported file, or of a generating model in its runtime.
+        map_by_class: For a detector of boxes, each class's `map`, `map50` and `support`, by its name.
 
     Examples:
         >>> found = Measurement(accuracy=0.9, macro_f1=0.8, flops=400, params=50, nonzero_params=50, samples=10)
@@ -124,6 +126,7 @@ class Measurement:
     unfamiliar_rate: float | None = None
     baselines: dict[str, dict[str, Any]] | None = field(default=None, repr=False)
     bytes: int | None = None
+    map_by_class: dict[str, dict[str, float]] | None = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as a dict for JSON, without the optional ones that were not measured."""

@@ -1,17 +1,22 @@
 """What prunelab asks of a library that models come from, and how an artifact names one of its models."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
+import torch
 from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, field_validator, model_serializer
 from torch import Tensor, nn
 
 from prunelab.data import Batch, Preprocessing
 from prunelab.data.tokenising import TextPreprocessing
 from prunelab.libraries.checkpoints import Checkpoint, fill
+from prunelab.structure.edits.kinds import Edit
 from prunelab.structure.modules.outputs import Outputs
+from prunelab.structure.modules.running import all_close, outputs_of
 from prunelab.support.errors import PrunelabError
 from prunelab.tasks import Task
 
@@ -87,6 +92,8 @@ class OpenedModel:
     has_new_head: bool = False
     tokeniser: TextPreprocessing | None = None
     classes: tuple[str, ...] | None = None
+    # For `save`, those that were made since the model was opened.
+    edits: tuple[Edit, ...] = ()
 
     def with_weights(self, checkpoint: Checkpoint | None) -> "OpenedModel":
         """Load the checkpoint, if there is one. The normalisation that it states replaces the library's."""
@@ -124,6 +131,10 @@ class Library(ABC):
     names_ports: ClassVar[bool] = False
     # What `export` calls the folder that `save` writes. A library with one also has `stock` and `stock_widths`.
     format: ClassVar[str | None] = None
+    # Set if `save` writes one file, with this ending.
+    ending: ClassVar[str | None] = None
+    # Its format holds any cut, so `--stock` holds none back.
+    loads_any_cut: ClassVar[bool] = False
 
     # Names
 
@@ -174,9 +185,18 @@ class Library(ABC):
         """Return whether this object holds its preprocessing too, and so has to go through `open_object`."""
         return False
 
-    def open_object(self, model: nn.Module) -> OpenedModel:
-        """Return a copy of such an object as `open` returns a named one."""
+    def open_object(self, model: nn.Module, shape: Sequence[int] | None) -> OpenedModel:
+        """Return a copy of such an object as `open` returns a named one. `shape` is an input's, if they are tensors."""
         raise NotImplementedError
+
+    def confirmed(self, spec: ModelSpec, model: nn.Module, example: Tensor) -> ModelSpec:
+        """Return the spec if what it builds gives the model's outputs from its weights, and else a custom one."""
+        with suppress(PrunelabError, RuntimeError), torch.random.fork_rng([]):
+            rebuilt = self.build(spec).to(example)
+            rebuilt.load_state_dict(model.state_dict())
+            if all_close(*(outputs_of(self.unfiltered(each), example) for each in (rebuilt, model))):
+                return spec
+        return ModelSpec.of_own_class(model)
 
     def recognise(self, model: nn.Module, known: ModelSpec, example: Tensor | None) -> ModelSpec:
         """Return a spec that builds a bare module again, so that its artifact opens without `base=`; else a custom one.
@@ -203,7 +223,19 @@ class Library(ABC):
         """Return texts that the library itself adds to a model's inputs, such as prompts."""
         return []
 
+    def set_input_size(self, model: nn.Module, shape: Sequence[int]) -> None:
+        """Have a model that resizes its own inputs bring them to the shape at which it was measured."""
+        return
+
     # Outputs
+
+    def unfiltered(self, model: nn.Module) -> nn.Module:
+        """Return a detector as an `Unfiltered` copy that shares its tensors, and any other model as it is."""
+        return model
+
+    def metadata(self, model: nn.Module, shape: Sequence[int]) -> dict[str, str]:
+        """Return the entries that the library itself reads in an exported file."""
+        return {}
 
     def completed(self, model: nn.Module, outputs: dict[str, Tensor], mask: Tensor | None) -> dict[str, Tensor]:
         """Return the model's outputs from those of a file, which the library's own export may have ended sooner."""

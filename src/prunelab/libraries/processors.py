@@ -30,11 +30,14 @@ def tokenizer_files(tokenizer: Any) -> ProcessorFiles:
     return {TOKENIZER_CONFIG: {key: value for key, value in settings.items() if not key.endswith(("_file", "_path"))}}
 
 
-def image_fields(own: Any, config: Any) -> dict[str, Any]:
+def image_fields(own: Any, config: Any, detects: bool = False) -> dict[str, Any]:
     """Return the fields of ArrayPreprocessing for an image processor. They have no mean if it will be refused."""
     shape = image_shape(config)
     # The settings leave the backend out of the class's name, and the backends resize a little differently.
     settings = processor_files(own)[PREPROCESSOR_CONFIG] | {CLASS_KEY: type(own).__name__}
+    size = settings.get("size")
+    if detects and isinstance(size, dict):
+        settings |= _at_one_size(size)
     stored = json.dumps(settings, sort_keys=True)
     try:
         processor = image_processor(stored, shape[:1])
@@ -42,6 +45,16 @@ def image_fields(own: Any, config: Any) -> dict[str, Any]:
     except PrunelabError:
         return {"processor": stored, "shape": shape}
     return fields | {"processor": stored, "mean": processor.mean, "std": processor.std, "bgr": processor.bgr}
+
+
+def _at_one_size(size: dict[str, int | None]) -> dict[str, Any]:
+    """Return the settings with which a detector gets whole images at one size: that which it gives a photo of 4:3."""
+    short = size.get("shortest_edge")
+    if short:
+        height, width = short, min(size.get("longest_edge") or 2 * short, 4 * short // 3)
+    else:
+        height, width = (size.get(side) or size.get(f"max_{side}") or 0 for side in ("height", "width"))
+    return {"size": {"height": height, "width": width}, "pad_size": None} if height and width else {}
 
 
 def image_shape(config: Any) -> tuple[int, ...]:

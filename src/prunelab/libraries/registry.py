@@ -10,7 +10,9 @@ from prunelab.libraries.library import Library, ModelSpec
 from prunelab.libraries.sentence_transformers import SentenceTransformers
 from prunelab.libraries.timm import Timm
 from prunelab.libraries.torchvision import Torchvision
+from prunelab.libraries.torchvision_detectors import TorchvisionDetectors
 from prunelab.libraries.transformers import Transformers
+from prunelab.libraries.ultralytics import Ultralytics
 from prunelab.structure.modules.outputs import Outputs
 from prunelab.support.errors import PrunelabError, unknown
 from prunelab.tasks import Classify, Match, Task
@@ -19,9 +21,11 @@ from prunelab.tasks import Classify, Match, Task
 LIBRARIES: dict[str, Library] = {
     "builtin": Builtin(),
     "timm": Timm(),
+    "torchvision-detectors": TorchvisionDetectors(),
     "torchvision": Torchvision(),
     "transformers": Transformers(),
     "sentence-transformers": SentenceTransformers(),
+    "ultralytics": Ultralytics(),
     "factory": Factory(),
 }
 EXPORT_ENDINGS = (".onnx", ".pt2", ".pte", ".tflite", ".xml", ".gguf", ".engine")
@@ -68,6 +72,11 @@ def library_of(model: nn.Module) -> Library:
     return next((library for library in LIBRARIES.values() if library.made(model)), LIBRARIES["factory"])
 
 
+def unfiltered(model: nn.Module) -> nn.Module:
+    """Return the model as prunelab runs it: a detector without its box filtering, and any other as it is."""
+    return library_of(model).unfiltered(model)
+
+
 def library_of_spec(spec: ModelSpec) -> Library:
     """Return the library that builds a stored architecture. A custom one is the user's own."""
     return (None if spec.custom else library_named(spec.name)) or LIBRARIES["factory"]
@@ -103,7 +112,8 @@ def _unknown_model(name: str) -> PrunelabError:
     if ending in EXPORT_ENDINGS:
         return PrunelabError(f"{name} is an exported file. Give the PyTorch model or the artifact that it came from.")
     if ending in WEIGHT_ENDINGS:
-        return PrunelabError(f"{name} holds only weights. Name their model, and give the file with `--weights`.")
+        yolo = f" For a YOLO that you trust, write ultralytics:{name}, which runs its code." * (ending == ".pt")
+        return PrunelabError(f"{name} holds only weights. Name their model, and give the file with `--weights`.{yolo}")
     if ending == ".py":
         hint = f"Name the function that builds the model, as in {name}:factory."
     else:

@@ -4,6 +4,7 @@ Such a model is named as any `hf:` one is, or given as a `SentenceTransformer`. 
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -104,7 +105,7 @@ class SentenceTransformers(Library):
     def takes_apart(self, model: nn.Module) -> bool:
         return any(_full_name(kind).startswith("sentence_transformers.") for kind in type(model).__mro__)
 
-    def open_object(self, model: nn.Module) -> OpenedModel:
+    def open_object(self, model: nn.Module, shape: Sequence[int] | None = None) -> OpenedModel:
         name = f"The {type(model).__name__}"
         if not isinstance(model, from_extra("sentence_transformers", "hf").SentenceTransformer):
             raise PrunelabError(f"{name} is no SentenceTransformer. Save it, and name its folder as hf:FOLDER.")

@@ -57,7 +57,7 @@ from prunelab.structure.modules.outputs import Outputs
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.console import silenced
 from prunelab.support.errors import PrunelabError, explained, from_extra, listing
-from prunelab.tasks import Classify, Embed, Match, Task
+from prunelab.tasks import Classify, Detect, Embed, Match, Task
 
 # A name on the hub has a publisher or a hyphen, as a rule.
 HUB_NAME = re.compile(r"\w[\w.-]*[/-][\w.-]+")
@@ -146,7 +146,7 @@ class Transformers(Library):
     def wrap_processor(self, processor: Any, model: nn.Module) -> tuple[Preprocessing, ProcessorFiles] | None:
         config = getattr(model, "config", None)
         if hasattr(processor, "preprocess"):
-            images = ArrayPreprocessing(**image_fields(processor, config))
+            images = ArrayPreprocessing(**image_fields(processor, config, _detects(model)))
             images.image_processor()  # refuses one that cannot prepare images
             return images, processor_files(processor)
         if is_tokeniser(processor):
@@ -165,6 +165,9 @@ class Transformers(Library):
         head = _head_of(model)
         if head is None:
             return None
+        if _detects(model):
+            labels = getattr(model.config, "id2label", {})
+            return Detect(classes=tuple(str(labels[number]) for number in sorted(labels)), most_boxes=100)
         return TASK_BY_HEAD.get(head, Match()) if self.has_softmax(model) else Match()
 
     def has_softmax(self, model: nn.Module) -> bool:
@@ -240,6 +243,11 @@ def _head_of(model: nn.Module) -> str | None:
     """Return what follows "For" in the name of the model's class, or None for a class that a user wrote."""
     kind = type(model)
     return kind.__name__.partition("For")[2] if kind.__module__.startswith("transformers.models.") else None
+
+
+def _detects(model: nn.Module) -> bool:
+    """Tell whether it finds boxes of fixed classes, and not of those that a text names."""
+    return _head_of(model) == "ObjectDetection" and not hasattr(model.config, "text_config")
 
 
 # Published weights
@@ -377,5 +385,5 @@ def _with_preprocessing(model: Any, source: str, find: Callable[[str], str | Non
         settings = self_contained(settings)
         fields = {"processor": json.dumps(settings), "shape": image_shape(model.config)}
         return OpenedModel(model, _spec_of(model, {PREPROCESSOR_CONFIG: settings}), trained, fields)
-    fields = image_fields(processor, model.config)
+    fields = image_fields(processor, model.config, _detects(model))
     return OpenedModel(model, _spec_of(model, processor_files(processor)), trained, fields)

@@ -204,7 +204,7 @@ class Problem:
         """The judge of how near a model's outputs are to the original's, or to the teacher's. It reads no labels."""
         if self.uses_teacher:
             return self.teacher.validation(self.val)
-        return Validation(self.held_out, self.original, self.task)
+        return Validation(self.held_out, self.original, self.task.across_sizes() or self.task)
 
     def balanced_sample(self, samples: int) -> Feed:
         """Return a class-balanced sample of the training data."""

@@ -28,9 +28,10 @@ def adapt(model: nn.Module, calibration: Feed, teacher: Teacher, judge: Validati
     alone is not enough: it rises with a better temperature, also where the ranking gets worse.
     """
     rescale = partial(rescale_head, teacher=teacher, task=judge.task)
+    of_head = (rescale, partial(refit_head, teacher=teacher)) if teacher.storable else ()
     with channels_last(model, calibration.example()):
         best = judge(model)
-        for correction in (reestimate_batchnorm, rescale, partial(refit_head, teacher=teacher)):
+        for correction in (reestimate_batchnorm, *of_head):
             before = {key: value.clone() for key, value in model.state_dict().items()}
             correction(model, calibration)
             # Without classes the accuracy is NaN, which is never less.

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from prunelab.data import Feed, Samples
+from prunelab.data import ArrayPreprocessing, Feed, Samples
 from prunelab.data.batch import Batch, Inputs, called
 from prunelab.data.batch_stores import LoaderStore
 from prunelab.structure.cost import measure_cost
@@ -137,7 +137,7 @@ class Teacher:
     """
 
     def __init__(self, model: nn.Module, train: Feed, val: Feed, task: Task) -> None:
-        self.model, self.feed, self._task = model, train, task
+        self.model, self.feed, self._task, self._val_feed = model, train, task, val
         self._train, self._val = (StoredOutputs(self._targets, feed) for feed in (train, val))
 
     @cached_property
@@ -147,6 +147,12 @@ class Teacher:
         are_vectors = self._task.invariant and all(outputs[name].ndim == 2 for name in self._task.counted(outputs))
         # A loader's collate function may move the samples within a batch.
         return are_vectors and not isinstance(self.feed.samples.store, LoaderStore)
+
+    @property
+    def teaches_other_sizes(self) -> bool:
+        """Whether a student with a smaller input can learn from it."""
+        is_by_row = not isinstance(self.feed.samples.store, LoaderStore)
+        return self.storable or (is_by_row and self._task.across_sizes() is not None)
 
     @cached_property
     def _example(self) -> Inputs:
@@ -162,7 +168,8 @@ class Teacher:
         """Yield what a student trains on: the task's divergence, plus the error of a Linear head's inputs."""
         with channels_last(self.model, self._example):
             if not self.storable:
-                yield Lesson(feed, distillation(self.model, self._task))
+                is_smaller = feed.shape != self.feed.shape and self.teaches_other_sizes
+                yield self._at_two_sizes(feed) if is_smaller else Lesson(feed, distillation(self.model, self._task))
                 return
             flops = measure_cost(self.model, self._example).flops
             is_cheap = flops <= MOST_RELATIVE_FLOPS * measure_cost(student, feed.example()).flops
@@ -180,13 +187,35 @@ class Teacher:
 
                 yield Lesson(_numbered(feed), loss, [error.map] if error else [], None if is_live else self._train)
 
+    def _at_two_sizes(self, feed: Feed) -> Lesson:
+        """The teacher sees each augmented image at its own size, and the student the same image at the feed's."""
+        task, smaller = self._task.across_sizes(), feed.preprocessing
+        assert task
+        assert isinstance(smaller, ArrayPreprocessing)
+
+        def loss(model: Forward, inputs: Inputs, labels: Tensor) -> Tensor:
+            batch = Batch.of(inputs)
+            batch = batch.with_tensors([smaller.resized(batch.tensors[0])])
+            targets = task.rescaled(outputs_of(self.model, inputs), self.feed.shape, feed.shape)
+            return task.divergence(named_outputs(called(model, batch)), targets, batch)
+
+        return Lesson(self.feed.over(feed.samples), loss)
+
     def outputs_for(self, feed: Feed) -> Outputs:
         """Return the teacher's outputs for a feed of training rows, in the order of its batches."""
         return _without_features(self._train(_rows(feed)))
 
     def validation(self, feed: Feed) -> Validation:
-        stored = (lambda rows: _without_features(self._val(rows))) if self.storable else None
-        return Validation(feed, self.model, self._task, stored=stored)
+        if self.storable:
+            return Validation(feed, self.model, self._task, stored=lambda rows: _without_features(self._val(rows)))
+        task, own = self._task.across_sizes() or self._task, self._val_feed
+
+        def at_own_size(rows: Tensor) -> Outputs:
+            inputs, _ = own.over(Samples(own.samples.store, rows, rows)).take(torch.arange(len(rows)))
+            return task.rescaled(outputs_of(self.model, inputs), own.shape, feed.shape)
+
+        is_smaller = feed.shape != own.shape and self.teaches_other_sizes
+        return Validation(feed, self.model, task, stored=at_own_size if is_smaller else None)
 
     def _targets(self, inputs: Inputs) -> Outputs:
         with head_inputs(self._head) as seen:

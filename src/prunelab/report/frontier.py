@@ -33,7 +33,7 @@ def frontier_answers(content: dict[str, Any]) -> list[str]:
     original = content["baselines"][0]
     key = content["chosen_by"]
     found: dict[str, str] = {}
-    for most in DROPS if key in ("accuracy", "detection_rate", "exact_match") else ():
+    for most in DROPS if key in ("accuracy", "detection_rate", "exact_match", "map") else ():
         # For a model that generates, quantising alone may be the best answer.
         listed = content["points"] + content["baselines"][1:] * (key == "exact_match")
         within = [each for each in listed if each["validation_drop"] <= most]
@@ -43,7 +43,7 @@ def frontier_answers(content: dict[str, Any]) -> list[str]:
             found.setdefault(
                 best["name"],
                 f"Within {counted_points(most)} on validation data, the fastest is {best['name']}: "
-                f"{best['speedup']:.3g}x faster, with a test {key.replace('_', ' ')} of "
+                f"{best['speedup']:.3g}x faster, with a test {'mAP' if key == 'map' else key.replace('_', ' ')} of "
                 f"{after:.1%} against {before:.1%}.",
             )
     if found or not content["points"]:
@@ -65,7 +65,7 @@ def score_of(point: dict[str, Any], chosen_by: str = "") -> tuple[str, float | N
     for name, value in (point.get("figures") or point["likeness"] or {}).items():
         return title_of(name), value
     errors = list(point["fidelity"].values())
-    return "One less the relative error", None if None in errors else 1 - max(errors)
+    return "One less the relative error", None if None in errors or not errors else 1 - max(errors)
 
 
 def describe_changes(point: dict[str, Any], original: dict[str, Any]) -> str:
@@ -84,7 +84,7 @@ def describe_changes(point: dict[str, Any], original: dict[str, Any]) -> str:
 def frontier_sections(content: dict[str, Any]) -> Iterator[Section]:
     points, baselines, by = content["points"], content["baselines"], content["chosen_by"]
     yield Section("What each speed costs", [_picture(points, baselines, by), _table(points, baselines, by)])
-    if points and baselines[0]["per_class"]:
+    if points and (baselines[0]["per_class"] or baselines[0].get("map_by_class")):
         yield Section("The classes that suffer most", [_classes(points, baselines[0])])
     target = find_target(content["target"])
     kind = target.format
@@ -130,14 +130,14 @@ def _table(points: list[dict[str, Any]], baselines: list[dict[str, Any]], chosen
 
 
 def _classes(points: list[dict[str, Any]], original: dict[str, Any]) -> Table:
+    field, key = ("per_class", "recall") if original["per_class"] else ("map_by_class", "map")
+
     def worst(point: dict[str, Any]) -> list[Value]:
-        changes = {
-            name: 100 * (point["per_class"][name]["recall"] - before["recall"])
-            for name, before in original["per_class"].items()
-        }
+        changes = {name: 100 * (point[field][name][key] - before[key]) for name, before in original[field].items()}
         names = [name for name in sorted(changes, key=changes.__getitem__)[:WORST_CLASSES] if changes[name] < 0]
-        each = (f"{name}: {changes[name]:+z.1f} (of {original['per_class'][name]['support']:,})" for name in names)
+        each = (f"{name}: {changes[name]:+z.1f} (of {original[field][name]['support']:,})" for name in names)
         return [point["name"], "; ".join(each) or "none"]
 
-    caption = "The change in recall, in points, with the class's test samples."
+    figure, items = ("recall", "samples") if original["per_class"] else ("mAP", "boxes")
+    caption = f"The change in {figure}, in points, with the class's test {items}."
     return Table.of("classes", caption, [Column("Model"), Column("Classes")], map(worst, points))

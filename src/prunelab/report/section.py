@@ -11,7 +11,7 @@ GIVEN = "given"
 AXES = {"flops": "FLOPs", "nonzero_params": "non-zero parameters"}
 METRICS = {"accuracy": "accuracy", "macro_f1": "macro-F1", "detection_rate": "detection"}
 METRICS |= {"mean_iou": "mean IoU", "psnr": "PSNR", "spearman": "Spearman correlation", "fidelity": "fidelity"}
-METRICS |= {"exact_match": "exact match", "token_accuracy": "token accuracy"}
+METRICS |= {"exact_match": "exact match", "token_accuracy": "token accuracy", "map": "mAP"}
 METHOD_AND_BUDGET = (Column("Method"), Column("Budget"))
 
 

@@ -36,6 +36,7 @@ Metric: TypeAlias = Literal[
     "spearman",
     "exact_match",
     "token_accuracy",
+    "map",
     "fidelity",
 ]
 BY_CLASS = ("accuracy", "macro_f1", "detection_rate")

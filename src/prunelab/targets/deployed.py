@@ -24,11 +24,13 @@ from prunelab.data.tables.scaling import (
     kept_features,
 )
 from prunelab.libraries.library import ModelSpec
+from prunelab.libraries.registry import library_of, unfiltered
 from prunelab.structure.graph.capturing import FreeAxes
 from prunelab.structure.modules.outputs import map_outputs, named_outputs
 from prunelab.structure.modules.running import device_of, logits_of, runs
 from prunelab.structure.modules.scores import OneScore, attached_score, detach_class_scores
 from prunelab.structure.modules.tensors import sharing_copy
+from prunelab.structure.modules.unfiltered import Unfiltered
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.errors import PrunelabError
 
@@ -63,7 +65,7 @@ class Deployed(Model, nn.Module):
         super().__init__()
         if not isinstance(manifest, Manifest):
             manifest = Manifest(base=ModelSpec.of_own_class(model), preprocessing=manifest)
-        self.model = _ready_for_export(model)
+        self.model = unfiltered(_ready_for_export(model))
         preprocessing = manifest.preprocessing
         self.only_scores = manifest.signature is None
         self.signature = (manifest.signature or simplest_signature(self.model, preprocessing)).in_float32()
@@ -74,6 +76,9 @@ class Deployed(Model, nn.Module):
         self.bgr = isinstance(preprocessing, ArrayPreprocessing) and preprocessing.bgr
         # The shape of one input of the export. A packet's has all features, also those that were dropped.
         self.shape = (PACKET_FEATURES,) if isinstance(preprocessing, PacketPreprocessing) else preprocessing.shape
+        # These two stay when a target puts a rewritten model in this one's place.
+        self.is_unfiltered = isinstance(self.model, Unfiltered)
+        self._library_metadata = library_of(self.model).metadata(self.model, self.shape)
         for name, tensor in _scaling_buffers(preprocessing).items():
             self.register_buffer(name, tensor)
         if not self.only_scores:
@@ -174,7 +179,8 @@ class Deployed(Model, nn.Module):
     @cached_property
     def other_sizes(self) -> list[Batch]:
         """For each length or image side that the model lets vary, a batch in which it differs."""
-        if self.only_scores:
+        # With one size, a detector's anchors are constants of the file.
+        if self.only_scores or self.is_unfiltered:
             return []
         found = []
         free: set[tuple[str, int]] = set()
@@ -237,14 +243,15 @@ class Deployed(Model, nn.Module):
         return self.preprocessing.feature_names() if isinstance(self.preprocessing, TablePreprocessing) else None
 
     def metadata(self) -> dict[str, str]:
-        """Return the entries that an export stores about its classes and inputs. Each value is JSON."""
+        """Return the entries that an export stores about its classes and inputs. prunelab's own are JSON."""
         classes = self.manifest.classes or None
         entries: dict[str, Any] = {"classes": classes, "input_shape": self.shape, "inputs": self.input_names()}
         if isinstance(self.preprocessing, ArrayPreprocessing) and len(self.shape) == 3:
             entries |= self.preprocessing.resizing()
         if self.preprocessing.kind == "text":
             entries["tokens"] = self.preprocessing.token_count
-        return {key: json.dumps(value) for key, value in entries.items() if value is not None}
+        own = {key: json.dumps(value) for key, value in entries.items() if value is not None}
+        return own | self._library_metadata
 
 
 def simplest_signature(model: nn.Module, preprocessing: Preprocessing) -> Signature:

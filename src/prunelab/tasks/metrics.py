@@ -164,12 +164,13 @@ class PositionAccuracy(Metric):
 
 
 class Tally:
-    """One pass of a task's metrics over a data set: those of the labels, or those of likeness."""
+    """One pass of a task's metrics over a data set: those of the labels, or those of likeness. Or `only` one."""
 
-    def __init__(self, task: "Task", of_likeness: bool) -> None:
+    def __init__(self, task: "Task", of_likeness: bool, only: str | None = None) -> None:
         self._task = task
         self._of_likeness = of_likeness
-        self._metrics = [kind(task) for kind in task.metrics if kind.is_likeness == of_likeness]
+        kinds = (kind for kind in task.metrics if kind.is_likeness == of_likeness and only in (None, kind.name))
+        self._metrics = [kind(task) for kind in kinds]
         # What `Task.figures` or `Task.likeness` gave for each batch.
         self._own: list[dict[str, Tensor]] = []
 

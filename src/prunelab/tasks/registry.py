@@ -2,12 +2,13 @@
 
 from prunelab.support.errors import PrunelabError, unknown
 from prunelab.tasks.classify import Classify
+from prunelab.tasks.detect import Detect
 from prunelab.tasks.embed import Embed
 from prunelab.tasks.generate import Generate
 from prunelab.tasks.match import Match
 from prunelab.tasks.task import Task
 
-TASKS: dict[str, Task] = {task.name: task for task in (Classify(), Embed(), Generate(), Match())}
+TASKS: dict[str, Task] = {task.name: task for task in (Classify(), Detect(), Embed(), Generate(), Match())}
 
 
 def find_task(task: str | Task | None) -> Task | None:

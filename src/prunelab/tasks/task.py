@@ -1,6 +1,7 @@
 """The interface of a task."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import ClassVar, Self
 
 import torch
@@ -98,6 +99,20 @@ class Task(ABC):
             temperature: What the logits are divided by before the softmax.
         """
         return self
+
+    def across_sizes(self) -> Self | None:
+        """Return the task in a form that compares outputs for one image at two sizes, if it has one."""
+        return None
+
+    def rescaled(self, outputs: Outputs, before: Sequence[int], after: Sequence[int]) -> Outputs:
+        """Return the outputs for the same images at another size. Only values in pixels change.
+
+        Args:
+            outputs: A model's outputs, by name.
+            before: The shape of the images that gave them.
+            after: The other shape.
+        """
+        return outputs
 
     def scores(self, outputs: Outputs, batch: Batch) -> Tensor | None:
         """Return the class scores with the classes on the last axis, or None if the task has none.

@@ -92,7 +92,7 @@ class Validation:
             if number == len(self._teacher_outputs) and kept_bytes <= MOST_KEPT_BYTES:
                 self._teacher_outputs.append(target)
             compared = outputs_of(model, inputs), target, Batch.of(inputs)
-            likeness = Tally(self.task, of_likeness=True)
+            likeness = Tally(self.task, of_likeness=True, only="agreement")
             likeness.add(*compared)
             agreement = likeness.figures().get("agreement")
             divergence = float(self.task.divergence(*compared))

@@ -126,7 +126,7 @@ def _afforded(problem: Problem, candidate: Candidate, lesson: Lesson, judge: Val
     if trainer.allowance is None:
         return trainer.remaining, size
     teaching = pass_work(_teacher(problem), lesson.feed if lesson.stored is None else problem.teacher.feed, size)
-    forward = pass_work(model, lesson.feed, size) * (WITH_ROUNDING if candidate.quantization else 1)
+    forward = pass_work(model, problem.train, size) * (WITH_ROUNDING if candidate.quantization else 1)
     work = step_work(model, _turn(problem, candidate, lesson, 1, size), forward)
     if lesson.stored is None:
         work += teaching

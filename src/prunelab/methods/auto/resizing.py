@@ -21,13 +21,13 @@ ADAPTING_SAMPLES, JUDGING_SAMPLES = 1024, 256
 
 def at_smaller_sizes(problem: Problem, model: nn.Module) -> dict[Shape, nn.Module]:
     """Return the model at each smaller size that it can take, if the problem's data and task allow any."""
-    can_shrink = problem.train.preprocessing.kind == "array" and problem.teacher.storable
-    return smaller_sizes(model, problem.example) if can_shrink else {}
+    can_shrink = problem.train.preprocessing.kind == "array" and problem.teacher.teaches_other_sizes
+    return smaller_sizes(model, problem.example, any_outputs=not problem.teacher.storable) if can_shrink else {}
 
 
 def why_not_resized(problem: Problem) -> str:
-    if first_tensor(problem.example).ndim != 4 or not problem.teacher.storable:
-        return "The input is not resized: only an image classifier's or embedder's can be."
+    if first_tensor(problem.example).ndim != 4 or not problem.teacher.teaches_other_sizes:
+        return "The input is not resized: only an image classifier's, embedder's or detector's can be."
     return "The input is not resized: the model takes only its own size, or more than one image."
 
 

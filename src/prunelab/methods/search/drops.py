@@ -118,7 +118,7 @@ def _by_likeness(problem: Problem, val_of: ValidationOf) -> Judge:
     def drop_of(candidate: Candidate) -> tuple[float, float]:
         model = candidate.shipped(problem.target)
         smaller = _smaller_input(candidate, problem)
-        with resizing_inputs(model, smaller) if smaller else nullcontext():
+        with resizing_inputs(model, smaller, task.rescaled) if smaller else nullcontext():
             return 100 * min(1 - nearness(model, original, val, task).share_kept, 1), 0.0
 
     few = val.over(val.samples.limited(2, seed=0))

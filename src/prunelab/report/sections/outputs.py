@@ -15,6 +15,7 @@ from prunelab.report.section import Section
 from prunelab.report.tables import Column, Table, Value
 
 LARGEST_PICTURE = 1024
+MAPS = "map", "map50"
 
 
 def answer(manifest: Manifest) -> str:
@@ -24,7 +25,12 @@ def answer(manifest: Manifest) -> str:
     text = f"{manifest.base.name}: {summary['method']} leaves {summary['flops_reduction_pct']:.1f}% fewer FLOPs."
     for title, before, after in _paired(summary)[:1]:
         text += f" {title} goes from {before:.4g} to {after:.4g}."
-    text += f" The outputs differ from the original's by at most {max(errors):.1%}." if errors else ""
+    agreement = (summary.get("likeness") or {}).get("map_agreement")
+    if agreement is not None:
+        # Most of a detector's outputs are boxes that nobody sees, so their error says little.
+        text += f" With the original's boxes in the place of labels, its mAP is {agreement:.4g}."
+    elif errors:
+        text += f" The outputs differ from the original's by at most {max(errors):.1%}."
     if summary.get("speedup"):
         runtime = summary["pruned"]["latency_settings"]["runtime"]
         text += f" It runs at {summary['speedup']:.2f}x the speed in {runtime}."
@@ -39,7 +45,14 @@ def outputs(manifest: Manifest, charts: Charts) -> Iterator[Section]:
     rows += [[title_of(name), None, value] for name, value in (summary.get("likeness") or {}).items()]
     if rows:
         columns = [Column("Figure"), Column("Original", ".4g"), Column("Pruned", ".4g")]
-        items.append(Table.of("figures", f"For the task {summary.get('task')}, on held-out inputs.", columns, rows))
+        caption = f"For the task {summary.get('task')}, on {summary['pruned']['samples']:,} held-out samples."
+        items.append(Table.of("figures", caption, columns, rows))
+    before, after = (summary[key].get("map_by_class") or {} for key in ("original", "pruned"))
+    if before and before.keys() == after.keys():
+        columns = [Column("Class"), Column("Boxes", ",d")]
+        columns += [Column(f"{title_of(key)}, {side}", ".3f") for key in MAPS for side in ("original", "pruned")]
+        rows = [[n, before[n]["support"], *(each[n][key] for key in MAPS for each in (before, after))] for n in before]
+        items.append(Table.of("classes", "Each class's average precision.", columns, rows))
     errors = summary.get("fidelity")
     if errors:
         rows = [[name, None if error is None else 100 * error] for name, error in errors.items()]

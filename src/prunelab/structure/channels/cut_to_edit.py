@@ -16,6 +16,8 @@ from prunelab.structure.graph.capturing import WEIGHT_OPS, module_calls, module_
 WIDTH = re.compile(
     r"(\w+_)?(dim|channels?|chans|chs|features|planes|width|filters|units|hidden(_size)?)|d_\w+|all_head_size"
 )
+# Such a name means a width only if the module divides its channels into parts of that size, as YOLO's blocks do.
+TERSE_WIDTH = re.compile(r"c|c_|ch")
 NOT_A_WIDTH = re.compile(r"\w*(head_dim|dim_head|d_head|d_k|d_v|group_width|base_width|(image|img|input)_width)|_\w*")
 
 
@@ -74,6 +76,10 @@ def _width_attributes(deps: DependencyGraph) -> dict[tuple[str, str], tuple[int,
                         if vars(deps.graph.model.get_submodule(module))[key] == value
                     ]
                     found[name, attribute] = value, [heads]
+                elif TERSE_WIDTH.fullmatch(attribute):
+                    chunks = (node for node in nodes if operation(node) == "chunk" and module_of(node) == name)
+                    parts = (ids for node in chunks for part in node.users for ids in deps.of(part).values())
+                    found[name, attribute] = value, [[ids for ids in parts if len(ids) == value]]
                 elif WIDTH.fullmatch(attribute) and not NOT_A_WIDTH.fullmatch(attribute):
                     found[name, attribute] = value, _candidate_axes(deps, name, nodes, attribute, value)
     return found

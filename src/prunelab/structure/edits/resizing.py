@@ -1,7 +1,7 @@
 """The smaller image sizes that a model can take, and the edit that a vision transformer needs for each."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,10 +10,12 @@ from torch import nn
 from prunelab.data import ArrayPreprocessing
 from prunelab.data.batch import Batch, Inputs, first_tensor
 from prunelab.structure.edits.kinds import Attributes, Edit, ResizePositions
+from prunelab.structure.modules.outputs import Outputs, map_outputs, named_outputs
 from prunelab.structure.modules.running import outputs_of, record_calls, runs
 from prunelab.structure.modules.tensors import named_tensors, sharing_copy
 
 Shape = tuple[int, ...]
+Rescaling = Callable[[Outputs, Shape, Shape], Outputs]
 
 # Sides fall in steps of the largest of these that the image has eight of, since networks halve them several times.
 STEPS = (16, 8, 4, 2, 1)
@@ -22,10 +24,11 @@ FEWEST_STEPS, SMALLEST_SIDE = 8, 6
 MOST_EXTRA_TOKENS = 8
 
 
-def smaller_sizes(model: nn.Module, example: Inputs) -> dict[Shape, nn.Module]:
+def smaller_sizes(model: nn.Module, example: Inputs, any_outputs: bool = False) -> dict[Shape, nn.Module]:
     """Return the smaller shapes of one input, from the largest, at which the model's outputs keep their shapes.
 
-    Each comes with a model that takes it, and shares the other tensors with this one.
+    Each comes with a model that takes it, and shares the other tensors with this one. With `any_outputs`, their
+    shapes may change.
     """
     image, *others = Batch.of(example).tensors
     if others or image.ndim != 4 or not image.is_floating_point():
@@ -40,7 +43,7 @@ def smaller_sizes(model: nn.Module, example: Inputs) -> dict[Shape, nn.Module]:
         edited, inputs = sharing_copy(model), resized(example, shape)
         if patches:
             edited = _position_edit(model, patches, (height, width), shape[1:]).apply(edited)
-        if runs(edited, inputs) and output_shapes(edited, inputs) == expected:
+        if runs(edited, inputs) and (any_outputs or output_shapes(edited, inputs) == expected):
             found[shape] = edited
     return found
 
@@ -56,14 +59,24 @@ def resized(inputs: Inputs, shape: Shape) -> Inputs:
 
 
 @contextmanager
-def resizing_inputs(model: nn.Module, preprocessing: ArrayPreprocessing) -> Iterator[None]:
-    """Let the model take images of any size, scaled already, by resizing them to the preprocessing's."""
+def resizing_inputs(model: nn.Module, preprocessing: ArrayPreprocessing, rescaled: Rescaling) -> Iterator[None]:
+    """Let the model take images of any size, scaled already, by resizing them to the preprocessing's.
 
-    def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    `rescaled` brings its outputs back to the size that was given.
+    """
+    given: list[Shape] = []
+
+    def before(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        given[:] = [tuple(Batch(args, kwargs).tensors[0].shape)]
         batch = Batch.of(_resized(Batch(args, kwargs), preprocessing))
         return batch.args, batch.kwargs
 
-    with model.register_forward_pre_hook(hook, with_kwargs=True):
+    def after(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        own = named_outputs(output)
+        moved = rescaled(own, preprocessing.shape or (), given[0])
+        return output if moved is own else map_outputs(output, lambda name, _: moved[name], plain=False)
+
+    with model.register_forward_pre_hook(before, with_kwargs=True), model.register_forward_hook(after):
         yield
 
 

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from prunelab.data.batch import Batch
 from prunelab.structure.modules.tensors import named_tensors
 
+# A constant of at most so many values, such as a detector's strides, is part of the fingerprint.
+MOST_LISTED = 8
+
 
 def fingerprint(model: nn.Module, batch: Batch) -> Hashable | None:
     """Return all that a copy of the model and its inputs would hold, but for their tensors' values.
@@ -44,6 +47,8 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: object) -> object:
         if isinstance(value, Tensor):
+            if id(value) not in self._numbers and value.numel() <= MOST_LISTED and not value.is_meta:
+                return str((value.tolist(), value.shape, value.dtype, value.device))
             if id(value) not in self._numbers:
                 raise pickle.PicklingError("The tensor would be a constant of the graph.")
             layout = value.shape, value.stride(), value.dtype, value.device, value.requires_grad

@@ -49,7 +49,13 @@ def onnx_of(deployed: Deployed, batch: int | None = None) -> onnx.ModelProto:
     for each in parts:
         each.metadata_props.clear()
     converted.model.metadata_props.update(deployed.metadata())
-    return converted.model_proto
+    proto = converted.model_proto
+    if deployed.is_unfiltered:
+        # Ultralytics takes a batch with a name to mean that the image's size is free too, and then gives 640 pixels.
+        for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
+            for size in value.type.tensor_type.shape.dim:
+                size.ClearField("dim_param")
+    return proto
 
 
 def _axis_names(inputs: Any) -> dict[Any, str]:

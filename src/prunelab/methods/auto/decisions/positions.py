@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from prunelab.data.batch import Batch, Inputs
+from prunelab.data.batch import Batch, Inputs, first_tensor
 from prunelab.methods.auto.analysis import Analysis, Widths
 from prunelab.methods.auto.curves import LossCurve
 from prunelab.methods.auto.decisions.decision import Decision, Evidence
@@ -85,11 +85,16 @@ class FewerPositions(Decision):
         aims = _outputs(self.analysis.model, batches, task)
         losses = [0.0]
         for variant in progress(self._variants, self.activity, len(self._variants)):
-            found = _outputs(variant.model, list(map(variant.inputs, batches)), task)
-            # What is the same for every input, a bias mends.
-            found = {name: each - (each - aims[name]).mean(0) for name, each in found.items()}
+            inputs = list(map(variant.inputs, batches))
+            found, left = _outputs(variant.model, inputs, task), LOSS_LEFT
+            if self.analysis.problem.teacher.storable:
+                # What is the same for every input, a bias mends.
+                found = {name: each - (each - aims[name]).mean(0) for name, each in found.items()}
+            else:
+                # No head is refitted, so all of the loss is left.
+                found, left = task.rescaled(found, *(first_tensor(each[0]).shape for each in (inputs, batches))), 1.0
             # The other losses are quadratic forms of the Hessian, which are twice the divergence.
-            losses.append(2 * LOSS_LEFT * float(task.divergence(found, aims, Batch.of(batches[0])).nan_to_num(1e30)))
+            losses.append(2 * left * float(task.divergence(found, aims, Batch.of(batches[0])).nan_to_num(1e30)))
         return [LossCurve(np.arange(len(losses)), np.maximum.accumulate([*losses, losses[-1]]))]
 
     def leaves(self, remainder: Remainder, levels: np.ndarray) -> Remainder:
