@@ -48,8 +48,9 @@ def average_precisions(truths: Sequence[Boxes], found: Sequence[Boxes]) -> dict[
     coco, classes = evaluator(), sorted(counts)
     common = {"images": [{"id": n} for n in range(len(truths))], "categories": [{"id": n} for n in classes]}
     sets = (coco.COCO(common | {"annotations": rows}) for rows in (true_rows, found_rows))
-    run = coco.COCOeval_faster(*sets, "bbox", ranges={}, print_function=lambda *_: None)
+    run = coco.COCOeval_faster(*sets, "bbox", print_function=lambda *_: None)
     run.params.maxDets = [MOST_BOXES]
+    run.params.areaRng, run.params.areaRngLbl = run.params.areaRng[:1], ["all"]
     run.evaluate()
     run.accumulate()
     # (overlaps, classes), as the mean over the recalls
