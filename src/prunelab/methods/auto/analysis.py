@@ -29,6 +29,9 @@ NARROW_LINEAR = 64
 # Where each width has to be timed, a place gets the levels nearest to these shares of its units.
 TIMED_SHARES = np.array([1, 15 / 16, 7 / 8, 13 / 16, 3 / 4, 5 / 8, 1 / 2, 3 / 8, 1 / 4, 1 / 8, 1 / 32, 0])
 
+# A cut within this share of the task's tolerance is as good as the original. It takes no steps that were not asked for.
+NEAR_ENOUGH = 0.25
+
 # An operation with longer rows has a covariance too large to keep. It is priced without one, as grouped ones are.
 MOST_COLUMNS = 8192
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from prunelab.methods import Candidate, Problem, fine_tune
+from prunelab.methods.auto.analysis import NEAR_ENOUGH
 from prunelab.quantization.simulation import SimulatedInt8
 from prunelab.repair.distillation import Deterministic, distillation_with_hints
 from prunelab.repair.teacher import Lesson
@@ -39,8 +40,6 @@ MAP_RATE = 0.01
 # the start, at the end, and after epochs between them. A few inputs near the classes' border make most of a mean
 # divergence, so a small sample undoes steps that helped.
 JUDGING_SECONDS, FEWEST_JUDGED, JUDGEMENTS = 1.5, 64, 4
-# A cut within this share of the task's tolerance takes only the steps that the user counted out.
-NEAR_ENOUGH = 0.25
 
 
 def distil(problem: Problem, candidate: Candidate) -> Candidate:

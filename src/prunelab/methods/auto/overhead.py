@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from prunelab.methods.auto.allocation import Allocator, Choices
-from prunelab.methods.auto.analysis import FAST_MULTIPLE, Widths
+from prunelab.methods.auto.analysis import FAST_MULTIPLE, NEAR_ENOUGH, Widths
 from prunelab.methods.auto.cuts import Cuts
 from prunelab.structure.graph.linear_ops import find_linear_ops
 
@@ -22,6 +22,8 @@ FLOPS_PER_VALUE = 54
 FLOPS_PER_LAYER = 5e4
 # Whoever asks for half the FLOPs expects about half the time. So at this share of the FLOPs, overhead counts double.
 EXPECTED_OVERHEAD = 0.25
+# Where the loss is negligible, passing values on counts so many times, as a share of the FLOPs, against that loss.
+WRITING_WEIGHT = 12
 
 
 class Overhead:
@@ -45,7 +47,15 @@ class Overhead:
     def charged(self, choices: Choices) -> Choices:
         """Return the choices with a surcharge for each plan's overhead."""
         loss = Allocator(choices, self._ceilings).loss(self._reference)
-        return replace(choices, surcharge=lambda plans: loss * (self.slowness(plans) - 1))
+        negligible = 2 * NEAR_ENOUGH * self._cuts.analysis.problem.task.tolerance
+        if loss >= negligible or "flops" not in self._ceilings or not self._convolves.any():
+            return replace(choices, surcharge=lambda plans: loss * (self.slowness(plans) - 1))
+
+        # Every plan loses next to nothing, so the faster is the better. Then the values that it writes count too.
+        def surcharge(plans: np.ndarray) -> np.ndarray:
+            return negligible * (self.slowness(plans) - 1 + WRITING_WEIGHT * self._writing(plans) / self._flops)
+
+        return replace(choices, surcharge=surcharge)
 
     def slowness(self, plans: np.ndarray) -> np.ndarray:
         """Return the factor by which each plan's loss counts, for its overhead."""
@@ -71,6 +81,14 @@ class Overhead:
         splitting = (FLOPS_PER_VALUE * values + FLOPS_PER_LAYER) * (factored < 1) * (flops > 0)
 
         total: np.ndarray = (padding + splitting).sum(-1)
+        return total
+
+    def _writing(self, plans: np.ndarray) -> np.ndarray:
+        """Return the FLOPs that would take as long as each plan's layers take to pass on their outputs."""
+        remainder = self._cuts.remainder(plans)
+        is_kept = self._costs.products(remainder)[..., self._terms] > 0
+        values = self._widths(remainder)[1] * self._positions * remainder.positions[..., self._terms] * is_kept
+        total: np.ndarray = FLOPS_PER_VALUE * values.sum(-1)
         return total
 
     @cached_property
