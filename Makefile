@@ -8,8 +8,8 @@ INSTALL := $(BIN)/uv pip install --quiet
 EXTRAS := dev,c,corruptions,detect,gguf,hf,lightning,ray
 PARALLEL := --numprocesses 2 --dist worksteal
 # The quick tests that touch a dependency's edge: readers, stored files, other libraries' models, tracing and exports.
-AT_AN_EDGE := tests/artifact tests/callbacks tests/cli tests/data tests/libraries tests/released tests/report \
-	tests/structure tests/study tests/training tests/quantization tests/targets/test_files.py tests/test_devices.py
+AT_AN_EDGE := tests/artifact tests/callbacks tests/cli tests/data tests/detection tests/libraries tests/released \
+	tests/report tests/structure tests/study tests/training tests/quantization tests/targets/test_files.py tests/test_devices.py
 
 .PHONY: install demo docs lint scoreboard test test-full test-slow test-install test-lowest test-realdata
 
@@ -60,8 +60,10 @@ test: $(INSTALLED)
 test-full: $(INSTALLED)
 	$(MAKE) --jobs 2 test-slow test-install test-lowest
 
+# Ultralytics patches PyTorch, NumPy and Pillow, so its tests get processes of their own.
 test-slow: $(RUNTIMES)
-	$(BIN)/pytest $(PARALLEL) -m slow
+	$(BIN)/pytest $(PARALLEL) -m slow --ignore tests/detection
+	$(BIN)/pytest $(PARALLEL) -m slow tests/detection
 
 test-install: $(INSTALLED)
 	tests/install.sh

@@ -186,13 +186,14 @@ def test_an_artifact_runs_nothing_that_its_configuration_names(change, tmp_path,
 
 def test_opening_a_yolo_calls_nobody_and_leaves_stdout_and_the_environment_alone(trained, tmp_path):
     script = f"""
-import os, sys, prunelab
+import os, sys, prunelab, PIL.Image
 
 def refuse(event, _):
     assert event not in ("socket.getaddrinfo", "socket.connect"), event
 
 sys.addaudithook(refuse)
 prunelab.load_model({trained[0]!r})
+assert PIL.Image.open.__module__ == "PIL.Image"
 assert not os.environ.keys() & {{"OMP_NUM_THREADS", "YOLO_OFFLINE"}}
 """
     plain = {key: value for key, value in os.environ.items() if not key.startswith(("YOLO_", "OMP_"))}

@@ -108,7 +108,8 @@ def image_files(folder: Path, root: Path) -> list[str]:
 def _opens(path: Path) -> bool:
     try:
         Image.open(path).close()
-    except (OSError, ValueError, Image.DecompressionBombError):
+    # Ultralytics replaces `open` with one that then imports a further decoder.
+    except (OSError, ValueError, ImportError, Image.DecompressionBombError):
         return False
     return True
 

@@ -16,7 +16,9 @@ from types import ModuleType
 from typing import Annotated, Any, Literal, TypeAlias
 from unittest import mock
 
+import numpy as np
 import torch
+from PIL import Image
 from pydantic import BaseModel, Field, FiniteFloat, StrictBool, ValidationError, field_validator
 from torch import Tensor, nn
 
@@ -250,9 +252,15 @@ class Ultralytics(Library):
 
 
 def _imported(module: str) -> ModuleType:
-    """Import a part of Ultralytics. It sets variables such as OMP_NUM_THREADS, and logs to stdout, unless held back."""
+    """Import a part of Ultralytics, and undo what that does to the process. Its log goes to stderr."""
     try:
-        with mock.patch.dict(os.environ, NO_CALLING_OUT), redirect_stdout(sys.stderr):
+        with (
+            mock.patch.dict(os.environ, NO_CALLING_OUT),
+            # Its own would try to install a decoder for every damaged image.
+            mock.patch.object(Image, "open", Image.open),
+            np.printoptions(),
+            redirect_stdout(sys.stderr),
+        ):
             return import_module(f"ultralytics.{module}".rstrip("."))
     except ImportError as error:
         raise PrunelabError(

@@ -13,7 +13,7 @@ import torch
 
 from prunelab.data.batch import Batch
 from prunelab.data.boxes import Boxes
-from prunelab.structure.modules.outputs import Outputs
+from prunelab.structure.modules.outputs import Outputs, is_sound
 from prunelab.support.errors import from_extra
 from prunelab.tasks.metrics import Metric
 
@@ -83,6 +83,7 @@ class MeanAveragePrecision(Metric):
         self._detect = task
         self._truths: list[Boxes | None] = []
         self._found: list[Boxes] = []
+        self._is_sound = True
 
     def truths_of(self, target: Any, batch: Batch) -> Sequence[Boxes | None]:
         labels = target if isinstance(target, list | tuple) and len(target) == len(batch) else [None] * len(batch)
@@ -91,6 +92,7 @@ class MeanAveragePrecision(Metric):
     def add(self, outputs: Outputs, target: Any, batch: Batch) -> None:
         self._truths += self.truths_of(target, batch)
         self._found += self._detect.filtered(outputs, batch)
+        self._is_sound &= all(is_sound(outputs[name]) for name in self._detect.counted(outputs))
         vars(self).pop("_by_class", None)
 
     @cached_property
@@ -111,7 +113,7 @@ class MeanAveragePrecision(Metric):
         names = self._detect.classes or ()
         named = {n: names[n] if n < len(names) and names.count(names[n]) == 1 else str(n) for n in self._by_class}
         by_class = {named[number]: vars(each) for number, each in self._by_class.items()}
-        return {"map_by_class": by_class, "collapsed": not any(map(len, self._found))}
+        return {"map_by_class": by_class, "collapsed": not self._is_sound}
 
     def margin(self, original: Self) -> float:
         drops = []
