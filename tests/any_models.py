@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from prunelab.tasks.registry import TASKS
 from tests.networks import conv
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "fine", "bad", "dull", *"abcdefghijklmnopqrstuvw"]
@@ -181,3 +182,7 @@ class TwoByTwo(nn.Module):
 
 def smooth_images(count, height=16, width=16):
     return F.interpolate(torch.rand(count, 1, 4, 4), (height, width), mode="bicubic").clamp(0, 1)
+
+
+# A detector needs boxes, and has its tests in tests/detection.
+ON_ANY_OUTPUTS = {name: task for name, task in TASKS.items() if name != "detect"}

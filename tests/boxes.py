@@ -101,6 +101,19 @@ def photos(count, height=64, width=64):
     return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous() / 255
 
 
+class DenseDetector(nn.Module):
+    """A few convolutions that give a box and two scores for each cell, in YOLO's form."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(3, 24, 4, 4), nn.ReLU(), nn.Conv2d(24, 24, 3, 2), nn.ReLU())
+        self.head = nn.Conv2d(24, 6, 1)
+
+    def forward(self, images):
+        boxes, scores = self.head(self.layers(images)).flatten(2).sigmoid().split([4, 2], 1)
+        return torch.cat([images.shape[3] * boxes, scores], 1)
+
+
 def random_yolo(name):
     """Return a `YOLO` object for inputs of 64 pixels."""
     from ultralytics import YOLO

@@ -12,7 +12,7 @@ import torch
 import prunelab
 from prunelab.methods import METHODS
 from prunelab.tasks.registry import TASKS
-from tests import any_models, decoders, networks
+from tests import any_models, boxes, decoders, networks
 from tests.flows import write_flows
 
 TRAIN, TEST = networks.digit_tensors()
@@ -77,6 +77,13 @@ def task(name, device, steps):
     return figure(prunelab.prune(model, data, test=test, device=device, **settings, **QUIET))
 
 
+def detecting(device, steps):
+    torch.manual_seed(0)
+    settings = {"keep": "flops=30%", "round_to": 1, "steps": steps, "task": "detect", "options": {"resize": True}}
+    result = prunelab.prune(boxes.DenseDetector().eval(), boxes.photos(60, 32, 32), device=device, **settings, **QUIET)
+    return result.likeness["map_agreement"]
+
+
 def images(name, device, steps, **settings):
     model, data = originals()[name]
     return figure(prunelab.prune(model, data, steps=steps, round_to=1, device=device, **settings, **QUIET))
@@ -127,6 +134,7 @@ FLOWS = {
     **{name: partial(method, name) for name in METHODS},
     **{f"task {name}": partial(task, name) for name in TASKS},
     "task generate": generating,
+    "task detect": detecting,
     "repair": partial(classifier, method="magnitude", keep="flops=60%", repair=True, recovery="distill"),
     "tofd": partial(classifier, method="magnitude", keep="flops=60%", recovery="tofd"),
     "int8": partial(classifier, keep="flops=70%", precision="int8"),

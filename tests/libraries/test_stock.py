@@ -123,7 +123,7 @@ def test_other_models_and_methods_are_refused(cli, tmp_path):
     prune = "prune", "mlp:16", "--data", "digits", "--out", tmp_path / "a", "--keep", "flops=50%", "--stock"
     assert "no configuration to express a cut" in cli.refusal(*prune)
     assert "Only auto takes" in cli.refusal(*prune, "--method", "magnitude")
-    with pytest.raises(PrunelabError, match="stock"):
+    with pytest.raises(PrunelabError, match="own models, and mlp:16 is none"):
         prunelab.export("mlp:16", tmp_path / "hf", format="transformers", data="digits")
 
 

@@ -8,7 +8,7 @@ from torchvision.ops import box_convert
 from prunelab import Batch, Task
 from prunelab.tasks import Classify, Embed, Match
 from prunelab.tasks.match import Detections
-from prunelab.tasks.registry import TASKS
+from tests.any_models import ON_ANY_OUTPUTS
 
 MASK = torch.tensor([[1, 1, 1], [1, 1, 0]])
 TOKENS = Batch(kwargs={"input_ids": torch.ones(2, 3, dtype=torch.long), "attention_mask": MASK})
@@ -23,7 +23,7 @@ class FirstTwo(Task):
 
 @pytest.mark.parametrize("kind", SHAPES)
 @pytest.mark.parametrize(
-    "task", [*(each.softened(1.0) for each in TASKS.values()), FirstTwo()], ids=lambda task: task.name
+    "task", [*(each.softened(1.0) for each in ON_ANY_OUTPUTS.values()), FirstTwo()], ids=lambda task: task.name
 )
 def test_the_probes_covariance_is_the_hessian_of_the_divergence(task, kind):
     shape, batch = SHAPES[kind]
@@ -38,7 +38,7 @@ def test_the_probes_covariance_is_the_hessian_of_the_divergence(task, kind):
     assert (covariance - hessian).abs().max() < 0.2 * hessian.abs().max()
 
 
-@pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
+@pytest.mark.parametrize("task", ON_ANY_OUTPUTS.values(), ids=ON_ANY_OUTPUTS)
 def test_padding_does_not_count(task):
     teacher, student = torch.randn(2, 2, 3, 5)
     changed = [each.where(MASK[..., None] > 0, 99 * torch.randn(5)) for each in (student, teacher)]

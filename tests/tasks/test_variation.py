@@ -8,8 +8,8 @@ from torch import nn
 import prunelab
 from prunelab import Batch, PrunelabError
 from prunelab.tasks import Classify, Match
-from prunelab.tasks.registry import TASKS
 from prunelab.tasks.variation import RelativeError
+from tests.any_models import ON_ANY_OUTPUTS
 from tests.networks import Net, blobs, fitted
 
 SCALES = torch.tensor([300.0, 200.0, 1.0, 0.01, 0.02])
@@ -69,7 +69,7 @@ def test_batches_of_any_size_and_length_give_one_error(monkeypatch):
 
 
 @every_fill
-@pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
+@pytest.mark.parametrize("task", ON_ANY_OUTPUTS.values(), ids=ON_ANY_OUTPUTS)
 def test_masked_classes_count_as_if_they_were_not_there(task, fill):
     student, teacher = torch.randn(2, 32, 6)
     last = torch.arange(6) > 3
@@ -102,7 +102,7 @@ def masking(body, fill):
 
 
 @pytest.mark.parametrize("fill", [-1e9, -torch.inf])
-@pytest.mark.parametrize("task", [name for name in TASKS if name != "generate"])
+@pytest.mark.parametrize("task", [name for name in ON_ANY_OUTPUTS if name != "generate"])
 def test_a_model_that_masks_its_outputs_is_pruned_and_honestly_measured(task, fill):
     model, inputs = masking(fitted(mlp(4), ROWS), fill), ROWS[0]
     result = prunelab.prune(model, inputs, test=inputs, keep="params=50%", task=task, steps=3)

@@ -235,7 +235,7 @@ class Ultralytics(Library):
             if isinstance(module.bn, nn.Identity):
                 module.forward = module.forward_fuse
                 del module.bn
-        with explained("Ultralytics cannot fuse this cut", "Prune with `--set low_rank=false`."):
+        with explained("Ultralytics cannot fuse this cut", "Prune with the option low_rank set to false."):
             copy.deepcopy(model).fuse(verbose=False)
         if opened.edits:
             edits = [edit.model_dump(mode="json") for edit in opened.edits]
