@@ -53,7 +53,8 @@ class Overhead:
 
         # Every plan loses next to nothing, so the faster is the better. Then the values that it writes count too.
         def surcharge(plans: np.ndarray) -> np.ndarray:
-            return negligible * (self.slowness(plans) - 1 + WRITING_WEIGHT * self._writing(plans) / self._flops)
+            shares: np.ndarray = self.slowness(plans) - 1 + WRITING_WEIGHT * self._writing(plans) / self._flops
+            return negligible * shares
 
         return replace(choices, surcharge=surcharge)
 

@@ -12,7 +12,8 @@ class Unfiltered(nn.Module):
 def put_before(forward: type[Unfiltered], module: nn.Module) -> None:
     """Give the module a subclass of its class, under the same name. Its layers and their names stay."""
     if not isinstance(module, Unfiltered):
-        module.__class__ = _subclass((forward, type(module)))
+        bases: tuple[type, type] = forward, type(module)
+        module.__class__ = _subclass(bases)
 
 
 def restore_classes(model: nn.Module) -> None:
