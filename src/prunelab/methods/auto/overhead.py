@@ -15,6 +15,7 @@ from prunelab.methods.auto.allocation import Allocator, Choices
 from prunelab.methods.auto.analysis import FAST_MULTIPLE, NEAR_ENOUGH, Widths
 from prunelab.methods.auto.cuts import Cuts
 from prunelab.structure.graph.linear_ops import find_linear_ops
+from prunelab.tasks import Detect
 
 # In the time that one layer takes to write a value and the next to read it, a processor does so many FLOPs.
 FLOPS_PER_VALUE = 54
@@ -47,14 +48,17 @@ class Overhead:
     def charged(self, choices: Choices) -> Choices:
         """Return the choices with a surcharge for each plan's overhead."""
         loss = Allocator(choices, self._ceilings).loss(self._reference)
-        negligible = 2 * NEAR_ENOUGH * self._cuts.analysis.problem.task.tolerance
-        if loss >= negligible or "flops" not in self._ceilings or not self._convolves.any():
+        task = self._cuts.analysis.problem.task
+        # Other tasks may need outputs that are nearer than their divergence shows, as a saturated classifier does.
+        negligible = 2 * NEAR_ENOUGH * task.tolerance if isinstance(task, Detect) else 0.0
+        if loss >= negligible or "flops" not in self._ceilings:
             return replace(choices, surcharge=lambda plans: loss * (self.slowness(plans) - 1))
 
         # Every plan loses next to nothing, so the faster is the better. Then the values that it writes count too.
         def surcharge(plans: np.ndarray) -> np.ndarray:
-            shares: np.ndarray = self.slowness(plans) - 1 + WRITING_WEIGHT * self._writing(plans) / self._flops
-            return negligible * shares
+            shares = self.slowness(plans) - 1 + WRITING_WEIGHT * self._writing(plans) / self._flops
+            charge: np.ndarray = negligible * shares
+            return charge
 
         return replace(choices, surcharge=surcharge)
 
