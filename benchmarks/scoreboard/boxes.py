@@ -25,6 +25,7 @@ from benchmarks.scoreboard.bench import Bench, Scored, contest
 from benchmarks.scoreboard.board import Contest, Entry, Row
 from benchmarks.scoreboard.rivals import INT8_SAMPLES
 from prunelab.data import Feed
+from tests.boxes import keep_ultralytics_at_home
 
 TIME = "20m"
 DETR, DETR_SHAPE = "facebook/detr-resnet-50", (384, 512)
@@ -37,7 +38,7 @@ class Blood:
         self.seed, self.folder, kept = bench.seed, bench.folder / "yolo11n", bench.folder.parent.parent / "yolo11n"
         self.split = "val" if bench.validation else "test"
         self.folder.mkdir(parents=True, exist_ok=True)
-        yolo_tools.stay_at_home(kept)
+        keep_ultralytics_at_home(kept)
         # Ultralytics writes its caches among the labels.
         self.data, self.file = kept / "blood/data.yaml", kept / "best.pt"
         if not self.file.exists():

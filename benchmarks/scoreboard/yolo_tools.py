@@ -1,15 +1,13 @@
 """Training, scoring and exporting a YOLO with Ultralytics itself, and cutting one with Torch-Pruning.
 
-Ultralytics is imported only once `stay_at_home` has run.
+Ultralytics is imported only once `keep_ultralytics_at_home` has run.
 """
 
 import copy
-import os
 import shutil
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import torch
 import torch_pruning
 from torch import nn
@@ -18,13 +16,6 @@ SIDE, EPOCHS = 256, 60
 # For a few hundred images. With `amp`, Ultralytics would download a model to check it on.
 TRAINING = {"batch": 8, "nbs": 8, "optimizer": "AdamW", "lr0": 0.003, "warmup_bias_lr": 0, "amp": False}
 QUIETLY = {"device": "cpu", "plots": False, "workers": 0, "exist_ok": True, "verbose": False}
-
-
-def stay_at_home(folder: Path) -> None:
-    """Without these, Ultralytics sends usage data, installs packages and downloads a font."""
-    os.environ |= {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(folder)}
-    (folder / "Ultralytics").mkdir(parents=True, exist_ok=True)
-    shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), folder / "Ultralytics/Arial.ttf")
 
 
 def trained(source: str | Path, data: Path, folder: Path, model: nn.Module | None = None, **settings: object) -> Path:

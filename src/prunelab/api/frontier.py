@@ -36,7 +36,6 @@ from prunelab.support.distributed import only_on_rank_zero, rank
 from prunelab.support.errors import PrunelabError
 from prunelab.targets.registry import timer_for
 from prunelab.targets.timing import interleaved
-from prunelab.tasks import Detect
 
 # Neighbouring points are about so many points of accuracy apart, and answer about this share of the inputs otherwise.
 USUAL_GAP, USUAL_DISAGREEMENT = 2.0, 0.1
@@ -120,7 +119,7 @@ def _set_up_all(session: Session, subjects: Sequence[Subject]) -> list[ResultBui
     first, splits = subjects[0], planned[0][0]
     _require_one_task(subjects, [own for own, _ in planned], has_metric=bool(options.metric or options.val_metric))
     check_task(first, options)
-    if first.data.labelled or (isinstance(first.task, Detect) and first.data.main.has_targets):
+    if first.data.labelled or first.has_boxes:
         check_validation_data(first, untrained=False)
     val = first.labelled(splits.val)
     test = first.labelled(splits.test.limited(options.limit, options.seed))

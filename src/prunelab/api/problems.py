@@ -29,7 +29,6 @@ from prunelab.support.console import note, warn
 from prunelab.support.errors import PrunelabError
 from prunelab.targets.registry import timer_for
 from prunelab.targets.target import TimedTarget
-from prunelab.tasks import Detect
 
 
 def set_up(
@@ -145,8 +144,7 @@ def _check_start(subject: Subject, options: Options, untrained: bool) -> None:
         warn(f"{base.name} has no weights, so a random model is pruned. Give `--weights`, or train it.")
     if not untrained:
         subject.warn_if_test_samples_may_be_known()
-    is_of_boxes = isinstance(subject.task, Detect) and subject.data.main.has_targets
-    if options.max_drop is not None and (untrained or subject.has_classes(subject.data.main) or is_of_boxes):
+    if options.max_drop is not None and (untrained or subject.has_classes(subject.data.main) or subject.has_boxes):
         check_validation_data(subject, untrained)
 
 

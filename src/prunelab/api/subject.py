@@ -130,6 +130,11 @@ class Subject(Model):
         main = replace(data.main, labels=predictions(self.model, self.feed(data.main)).clamp(min=0))
         return replace(self, data=replace(data, main=main), has_pseudo_labels=True)
 
+    @property
+    def has_boxes(self) -> bool:
+        """Whether the model is an object detector, and the main part of the data has boxes."""
+        return isinstance(self.task, Detect) and self.data.main.has_targets
+
     def has_classes(self, samples: Samples) -> bool:
         """Return whether these samples' labels are classes that the model scores."""
         is_pseudo = self.has_pseudo_labels and samples.store is self.data.main.store

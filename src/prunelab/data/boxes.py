@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from prunelab.data.dataset import Data, class_key
-from prunelab.data.image_files import FolderStore, placement
+from prunelab.data.image_files import FolderStore, placements
 from prunelab.data.preprocessing import ArrayPreprocessing
 from prunelab.support.errors import PrunelabError, listing
 
@@ -102,9 +102,8 @@ class BoxStore(FolderStore):
         """Return these images' boxes in the pixels of the model's input, with the model's class numbers."""
         assert preprocessing.shape
         assert self.numbers is not None
-        found = []
-        for row in rows.tolist():
-            left, top, width, height = placement(self.root / self.files[row], preprocessing)
+        found, places = [], placements([self.root / self.files[row] for row in rows.tolist()], preprocessing)
+        for row, (left, top, width, height) in zip(rows.tolist(), places, strict=True):
             boxes = self.boxes[row]
             corners = boxes.corners * extent((height, width)) + torch.tensor([left, top, left, top])
             corners = corners.clamp(min=0).minimum(extent(preprocessing.shape))
@@ -144,12 +143,12 @@ def _are_named(classes: Sequence[str]) -> bool:
 
 def with_model_classes(data: Data, classes: Sequence[str], first: int) -> tuple[Data, tuple[str, ...]]:
     """Number the boxes as a detector's `classes`. Also return those, with the data's names if they have none."""
-    names, parts = list(classes), {}
+    names, parts, are_named = list(classes), {}, _are_named(classes)
     for key in ("main", "val", "test"):
         part = getattr(data, key)
         if part is not None and isinstance(part.store, BoxStore):
             store = part.store.numbered_as(classes, first, data.source)
             parts[key] = replace(part, store=store)
             for number, place in (store.numbers or {}).items():
-                names[place] = names[place] if _are_named(classes) else store.names[number]
+                names[place] = names[place] if are_named else store.names[number]
     return replace(data, **parts), tuple(names)

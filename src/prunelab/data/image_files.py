@@ -200,17 +200,19 @@ def _decode(path: Path, shape: tuple[int, ...], preprocessing: ArrayPreprocessin
     return pixels
 
 
-def placement(path: Path, preprocessing: ArrayPreprocessing) -> tuple[int, int, int, int]:
-    """Return where a whole image lies in the model's input: its left, its top, its width and its height."""
+def placements(paths: list[Path], preprocessing: ArrayPreprocessing) -> list[tuple[int, int, int, int]]:
+    """Return where each whole image lies in the model's input: its left, its top, its width and its height."""
     assert preprocessing.shape
     way, (_, height, width) = preprocessing.resizing(), preprocessing.shape
     if preprocessing.processor and "crop_mode" not in way:
         raise PrunelabError("This model's image processor does more than resize and crop, so boxes cannot follow it.")
-    with explained(f"Cannot read the image {path}", "Remove or replace it."), Image.open(path) as image:
-        own = image.size[::-1] if image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS else image.size
-    crop, crop_mode = way["crop"], way.get("crop_mode", "center")
-    size = _scaled_size(own[0], own[1], int(width / crop), int(height / crop), crop_mode)
-    return *_corner(size, (width, height), crop_mode), *size
+    crop, crop_mode, found = way["crop"], way.get("crop_mode", "center"), []
+    for path in paths:
+        with explained(f"Cannot read the image {path}", "Remove or replace it."), Image.open(path) as image:
+            own = image.size[::-1] if image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS else image.size
+        size = _scaled_size(own[0], own[1], int(width / crop), int(height / crop), crop_mode)
+        found.append((*_corner(size, (width, height), crop_mode), *size))
+    return found
 
 
 def _corner(size: tuple[int, int], frame: tuple[int, int], crop_mode: str) -> tuple[int, int]:
