@@ -116,6 +116,7 @@ def test_a_bad_label_is_named(row, cause, yolo, label):
         ("train: images/train", "has no `?names"),
         ("names: [a]", "names no images"),
         ("train: [", "Cannot read"),
+        ("val: images/val\nvalid: images/test\nnames: [a, b]", "names the part val twice"),
     ],
 )
 def test_a_bad_yaml_is_named(text, cause, yolo):
@@ -179,3 +180,28 @@ def test_boxes_lie_on_their_rectangles_in_the_models_input(crop_mode, is_turned,
             expected[kind, top:bottom, left:right] = True
         found = image[:2] > 0.56
         assert (found & expected).sum() / (found | expected).sum() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("data.yaml", "source: a camera"),
+        ("data.yaml", "not: ["),
+        ("data.yaml", "train: {epochs: 3}"),
+        ("data.yaml", "train: .\nnames: [cat, dog]"),
+        ("annotations/meta.json", '{"images": [], "categories": []}'),
+        ("annotations/train.json", None),
+    ],
+)
+def test_folders_of_classes_stay_classes_whatever_lies_beside_them(name, text, tmp_path):
+    for kind in ("cat", "dog"):
+        (tmp_path / kind).mkdir()
+        Image.new("RGB", (8, 8)).save(tmp_path / kind / "a.png")
+    with_boxes = {
+        "images": [{"id": 1, "file_name": "cat/a.png", "height": 8, "width": 8}],
+        "annotations": [{"image_id": 1, "category_id": 1, "bbox": [1, 1, 4, 4]}],
+        "categories": [{"id": 1, "name": "cat"}, {"id": 2, "name": "dog"}],
+    }
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(text or json.dumps(with_boxes))
+    assert prunelab.load_data(tmp_path).classes == ("cat", "dog")

@@ -31,7 +31,7 @@ def read_boxes(path: Path) -> Data | None:
     """Return None for a path that is in neither form."""
     if path.is_dir():
         own = [file for file in path.iterdir() if file.stem.lower() == "data" and file.suffix.lower() in YAML_ENDINGS]
-        stores = _read_yolo(min(own)) if own else _read_coco(path)
+        stores = _read_yolo(min(own)) if own and _is_yolos(min(own)) else _read_coco(path)
     else:
         stores = _read_yolo(path) if path.suffix.lower() in YAML_ENDINGS else {}
     if not stores:
@@ -63,6 +63,15 @@ def _store(images: list[Path], boxes: list[Boxes], names: Mapping[int, str], are
     return BoxStore(root, files, boxes=boxes, names=names, are_ids=are_ids)
 
 
+def _folders_in(folder: Path) -> set[str]:
+    return {each.name.lower() for pattern in ("*/", "*/*/") for each in folder.glob(pattern)}
+
+
+def _are_folders(names: Mapping[int, str], folder: Path) -> bool:
+    """Say whether the classes are those of whole images, each with a folder of its own."""
+    return len(names) > 1 and {str(name).lower() for name in names.values()} <= _folders_in(folder)
+
+
 def _inside(boxes: Boxes, place: str) -> Boxes:
     """Clip boxes, which are in shares, to their image, or refuse one that is far outside."""
     if not ((boxes.corners - 0.5).abs() <= 0.5 + OVERHANG).all():
@@ -73,17 +82,35 @@ def _inside(boxes: Boxes, place: str) -> Boxes:
 # YOLO's form
 
 
-def _read_yolo(file: Path) -> dict[str, BoxStore]:
+def _is_yolos(file: Path) -> bool:
+    """Say whether a folder's data.yaml is about boxes. Other data may have a file of that name too."""
+    if _folders_in(file.parent) & {"labels"}:
+        return True
+    try:
+        settings, names = _yolo_settings(file)
+    except PrunelabError:
+        return False
+    return bool(names and settings.keys() & PARTS.keys()) and not _are_folders(names, file.parent)
+
+
+def _yolo_settings(file: Path) -> tuple[dict[str, Any], dict[int, str]]:
     with explained(f"Cannot read {file}", "It should be YAML with the keys train, val and names."):
         # This loader leaves a class that is called "no" or "1" a text. A `download` entry is never looked at.
         stated = yaml.load(file.read_bytes(), yaml.BaseLoader)
         settings = {key.lower(): value for key, value in stated.items() if str(value).lower() not in NOTHING}
         listed = settings.get("names") or list(map(str, range(int(settings.get("nc", 0)))))
         names = dict(enumerate(listed)) if isinstance(listed, list) else {int(n): each for n, each in listed.items()}
+    return settings, names
+
+
+def _read_yolo(file: Path) -> dict[str, BoxStore]:
+    settings, names = _yolo_settings(file)
     if not names:
         raise PrunelabError(f"{file} has no `names`. List the classes there, in the order of their numbers.")
     stores = {}
-    for key in settings.keys() & PARTS.keys():
+    for key in filter(PARTS.__contains__, settings):
+        if PARTS[key] in stores:
+            raise PrunelabError(f"{file} names the part {PARTS[key]} twice, the second time as {key}. Keep one.")
         entries = settings[key] if isinstance(settings[key], list) else [settings[key]]
         images = [image for entry in entries for image in _images_at(file, settings.get("path", ""), key, str(entry))]
         boxes = [_yolo_boxes(_label_file(image), names, "kpt_shape" in settings) for image in images]
@@ -160,8 +187,9 @@ def _yolo_row(line: str, place: str, names: Mapping[int, str], has_keypoints: bo
 
 def _read_coco(folder: Path) -> dict[str, BoxStore]:
     files = [file for pattern in COCO_FILES for file in sorted(folder.glob(pattern))]
-    # COCO's own folder has captions and keypoints too.
-    files = [file for file in files if file.name.startswith("instances")] or files
+    # COCO's own folder has captions and keypoints too, and other data has annotations without boxes.
+    named = [file for file in files if file.name.startswith(("instances", "_annotations"))]
+    files = named or [file for file in files if all(key in file.read_bytes() for key in (b'"bbox"', b'"categories"'))]
     by_part: dict[str, Path] = {}
     for file in files:
         words = re.findall("[a-z]+", f"{file.parent.name} {file.stem}".lower())
@@ -169,7 +197,8 @@ def _read_coco(folder: Path) -> dict[str, BoxStore]:
         other = by_part.setdefault(part, file)
         if other != file:
             raise PrunelabError(f"Both {other} and {file} seem to be the part {part}. Keep one there.")
-    return {part: _coco_store(folder, file) for part, file in by_part.items()}
+    stores = {part: _coco_store(folder, file) for part, file in by_part.items()}
+    return {} if any(_are_folders(store.names, folder) for store in stores.values()) else stores
 
 
 def _coco_store(folder: Path, file: Path) -> BoxStore:
