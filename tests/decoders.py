@@ -33,6 +33,7 @@ FAMILIES = {
     "gemma2": GEMMA | {"sliding_window": 8, "query_pre_attn_scalar": 24},
     "gemma3_text": GEMMA | {"sliding_window": 8, "query_pre_attn_scalar": 24, "num_hidden_layers": 7},
     "gpt2": {"n_embd": 64, "n_layer": 4, "n_head": 4, "n_positions": 128},
+    "gpt_bigcode": {"n_embd": 64, "n_layer": 4, "n_head": 4, "n_positions": 128},
     "phi3": GROUPED,
     "gpt_neox": SIZES | {"max_position_embeddings": 128},
 }

@@ -22,7 +22,7 @@ every_family = pytest.mark.parametrize(
 )
 IDS = torch.randint(500, (2, 20), generator=torch.Generator().manual_seed(0))
 # Their heads share out the hidden size, and a LayerNorm would see a channel go.
-ONLY_DEPTH_AND_MLP = ("gpt2", "gpt_neox")
+ONLY_DEPTH_AND_MLP = ("gpt2", "gpt_neox", "gpt_bigcode")
 
 
 def prune(model, **settings):

@@ -17,7 +17,21 @@ from tests.decoders import TEST, TRAIN, greedy, tokenizer, untrained
 
 IDS = torch.randint(4, 500, (40,), generator=torch.Generator().manual_seed(0)).tolist()
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-CASES = {name: (name, {}) for name in ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "gpt2")}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
+LONG = {
+    "rope_type": "longrope",
+    "short_factor": [1, 2, 3, 1, 2, 3],
+    "long_factor": [9] * 6,
+    "partial_rotary_factor": 0.75,
+}
+CASES = {name: (name, {}) for name in decoders.FAMILIES if name != "gpt_bigcode"}
+CASES["yarn"] = "qwen3", {"rope_parameters": YARN}
+CASES["own-yarn"] = "llama", {"rope_parameters": YARN | {"attention_factor": 1.5, "beta_fast": 4}}
+CASES["longrope"] = (
+    "phi3",
+    {"rope_parameters": LONG, "original_max_position_embeddings": 256, "max_position_embeddings": 4096},
+)
+CASES["in-turn"] = "gpt_neox", {"use_parallel_residual": False}
 CASES["llama3"] = "llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 32}}
 CASES["linear"] = "llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}}
 
@@ -44,9 +58,10 @@ def test_without_llama_cpp_the_file_is_written_in_16_bits_and_the_message_says_h
 @pytest.mark.parametrize(
     ("family", "settings", "cause"),
     [
-        ("gpt_neox", {}, "no GGUF of a gpt_neox model"),
+        ("gpt_bigcode", {}, "no GGUF of a gpt_bigcode model"),
         ("llama", {"hidden_act": "relu"}, "with relu"),
-        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "with yarn"),
+        ("qwen2", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "with dynamic"),
+        ("qwen3", {"rope_parameters": YARN | {"beta_fast": 4}}, "with beta_fast"),
         ("gemma2", {"layer_types": ["full_attention"] * 4}, "one pattern of sliding windows"),
     ],
 )

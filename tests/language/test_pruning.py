@@ -3,6 +3,7 @@
 import json
 import math
 from functools import cache
+from itertools import cycle
 
 import pytest
 import torch
@@ -11,10 +12,14 @@ from torch.nn.functional import cross_entropy
 
 import prunelab
 from prunelab import PrunelabError
+from prunelab.api.language.subject import opened
 from prunelab.language import distilling
 from prunelab.language.depth import DEPTH_METHODS
-from prunelab.language.examples import Corpus, Encoded, Example
+from prunelab.language.examples import Corpus, Encoded, Example, encoded
+from prunelab.language.shapes import Shapes
+from prunelab.language.vocabulary import losses_of, trimmed, with_only
 from prunelab.structure import decoder
+from prunelab.targets.text import Tokeniser
 from tests import decoders
 from tests.decoders import END, TEST, TRAIN, greedy, tokenizer, untrained, written
 
@@ -177,6 +182,50 @@ def test_a_smaller_vocabulary_answers_alike_and_still_encodes_anything(tuned, tm
         assert own.decode(own(text).input_ids) == text
     assert (own.chat_template, own.eos_token) == (decoders.TEMPLATE, END)
     assert (model.generation_config.temperature, model.generation_config.eos_token_id) == (0.7, own.eos_token_id)
+
+
+def with_levels():
+    return trimmed(opened(decoders.tuned(), tokenizer()), [Example(*each.values()) for each in TRAIN])
+
+
+def test_a_budget_takes_tokens_that_no_text_needs_before_weights_and_leaves_those_that_new_texts_do():
+    start, levels = with_levels()
+    whole = decoders.tuned().config
+    keep = f"params={start.model.num_parameters() - 1}"
+    settings = {"keep": keep, "options": {"vocabulary": True, "plans": 1}, "test": TEST[:2]}
+    spare = prune(val=TEST, **settings).model.config
+    assert spare.vocab_size in map(len, levels)
+    assert (spare.num_hidden_layers, spare.intermediate_size) == (whole.num_hidden_layers, whole.intermediate_size)
+
+    own = Tokeniser(start.manifest).backend
+    words = [own.decode([number]) for number in range(start.model.config.vocab_size) if number not in levels[0]]
+    new = [
+        {"prompt": each["prompt"].replace("?", f"{word}?"), "completion": " a"}
+        for each, word in zip(TEST, cycle(words))
+    ]
+    needed = prune(val=new, **settings)
+    assert (needed.model.config.vocab_size, needed.budget["met"]) == (start.model.config.vocab_size, True)
+
+
+@torch.no_grad()
+def test_a_vocabulary_costs_what_the_library_finds_an_answer_to_lose():
+    start, levels = with_levels()
+    larger, smaller = (Tokeniser(each.manifest) for each in (start, with_only(start, levels[-1])))
+    example = Example(TEST[0]["prompt"], decoders.UNUSED_WORDS[:140])
+    corpus = Corpus(encoded([example], larger))
+
+    def nats(ids):
+        first = corpus.texts[0].start
+        return cross_entropy(start.model(ids[None]).logits[0, first - 1 : -1], ids[first:], reduction="sum")
+
+    text = example.prompt + example.answer
+    before, after = torch.tensor(larger.encode(text)), torch.tensor(levels[-1])[smaller.encode(text)]
+    losses = losses_of(levels, Shapes(start), corpus)
+    assert len(after) > len(before)
+    assert float(losses[-1]) == pytest.approx(
+        float(nats(after) - nats(before)) / (len(before) - corpus.texts[0].start), 1e-3
+    )
+    assert losses.tolist() == sorted(losses.tolist())
 
 
 @pytest.mark.parametrize("method", ["consensus", "cosine-blocks", "loss-blocks"])

@@ -12,7 +12,8 @@ from prunelab.language.distilling import Training
 from prunelab.language.planning import Planner
 from prunelab.language.problem import Pruned, TextProblem
 from prunelab.language.refitting import Plan, refitted
-from prunelab.language.shapes import Kept, Sizes
+from prunelab.language.shapes import Kept
+from prunelab.language.vocabulary import with_only
 from prunelab.methods import Budget, Limit
 from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.structure.cost import count_params
@@ -66,11 +67,17 @@ class Auto:
             cut = refitted(shapes, plan, problem.calibration(self.options.samples), problem.sensitivities)
         training = Training(cut.model, problem.teacher, trainer, problem.recovery == "labels").finish()
         record = [
-            {"layers": len(each.layers), **asdict(each.sizes), "divergence": loss} for each, loss in tried.items()
+            {"layers": len(each.layers), **asdict(each.sizes), "vocabulary": each.vocabulary, "divergence": loss}
+            for each, loss in tried.items()
         ]
         removed = [f"{shapes.decoder.path}.{number}" for number in range(shapes.depth) if number not in plan.layers]
         details: dict[str, Any] = {"plans": record, "removed_layers": removed}
-        return Pruned(cut, details, trainer.spent, training)
+        return Pruned(self._with_tokens(cut, plan), details, trainer.spent, training)
+
+    def _with_tokens(self, cut: Artifact, plan: Plan) -> Artifact:
+        if plan.vocabulary == self._shapes.vocabulary:
+            return cut
+        return with_only(cut, next(each for each in self._problem.vocabularies if len(each) == plan.vocabulary))
 
     def _tried(
         self, budget: Budget, count: int, trainer: Trainer, clocking: Clocking | None
@@ -122,6 +129,7 @@ class Auto:
             return min(problem.teacher.loss_on_validation(Decoder(rough.model)), 1e9)
 
         divergence = problem.trainer.journal.once("Trying a plan", measured)
+        divergence += self.planner.loss_of_tokens(plan.vocabulary)
         note(f"With {described(plan)}, the divergence is {divergence:.3g}")
         return divergence
 
@@ -132,7 +140,8 @@ class Auto:
         fast: Budget | None = None
         limited = budget
         for _ in range(1 + MOST_TIMINGS):
-            flops, share = shapes.cost(plan.sizes, len(plan.layers)).flops, self._time_of(plan, clocking)
+            flops = shapes.cost(plan.sizes, len(plan.layers), plan.vocabulary).flops
+            share = self._time_of(plan, clocking)
             if share <= LATENCY_MARGIN:
                 fast = limited
                 if limited is budget or share > LATENCY_MARGIN**3:
@@ -157,11 +166,16 @@ class Auto:
         own, sizes = self._shapes.sizes, plan.sizes
         heads = torch.arange(own.heads).view(own.groups, own.queries)[: sizes.groups, : sizes.queries].ravel()
         kept = Kept(torch.arange(sizes.mlp), heads, torch.tensor(plan.channels))
-        return self._problem.trainer.journal.once("Timing", lambda: clocking(self._shapes.sliced(plan.layers, kept)))
+
+        def timed() -> float:
+            return clocking(self._with_tokens(self._shapes.sliced(plan.layers, kept), plan))
+
+        return self._problem.trainer.journal.once("Timing", timed)
 
 
 def described(plan: Plan) -> str:
-    sizes: Sizes = plan.sizes
+    sizes = plan.sizes
     return (
-        f"{len(plan.layers)} layers, {sizes.mlp:,} MLP units, {sizes.heads} heads and a hidden size of {sizes.hidden:,}"
+        f"{len(plan.layers)} layers, {sizes.mlp:,} MLP units, {sizes.heads} heads, a hidden size of {sizes.hidden:,} "
+        f"and {plan.vocabulary:,} tokens"
     )

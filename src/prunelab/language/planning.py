@@ -1,4 +1,4 @@
-"""One allocation over a decoder's layers, MLP units, heads and hidden size: their prices, and the plans of a budget."""
+"""One allocation over a decoder's layers, MLP units, heads, hidden size and vocabulary, and their prices."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ from prunelab.language.refitting import Plan
 from prunelab.language.sensitivity import Step, divergences, without_each
 from prunelab.language.shapes import Sizes
 from prunelab.language.surgeon import Regression
+from prunelab.language.vocabulary import losses_of
 from prunelab.methods import Budget
 from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.structure.cost import Cost
@@ -33,6 +34,8 @@ NARROW = 256
 CHANNEL_DISCOUNT = 0.5
 # The hidden size has at most so many levels, and keeps at least half of its channels.
 HIDDEN_LEVELS = 16
+# The repair and the steps win back most of what the other cuts lose, and nothing of what a missing token does.
+VOCABULARY_WEIGHT = 10.0
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Prices:
     groups: Tensor  # (layers, groups + 1)
     queries: Tensor  # (layers, queries + 1), for so many fewer in every group
     channels: Tensor  # (hidden,), each channel's own for all layers
+    vocabularies: Tensor  # (levels,), for the problem's smaller ones
 
 
 def prices_of(problem: TextProblem) -> Prices:
@@ -56,7 +60,9 @@ def prices_of(problem: TextProblem) -> Prices:
     mlp, groups, queries, channels = (torch.stack(each) for each in zip(*_estimates(problem), strict=True))
     # A layer without any units and heads is one that is skipped.
     scale = median((skipping / (mlp[:, -1] + groups[:, -1]).clamp(min=1e-30)).tolist())
-    return Prices(skipping, scale * mlp, scale * groups, scale * queries, scale * CHANNEL_DISCOUNT * channels.sum(0))
+    channels = CHANNEL_DISCOUNT * channels.sum(0)
+    vocabularies = losses_of(problem.vocabularies, shapes, problem.val)
+    return Prices(skipping, scale * mlp, scale * groups, scale * queries, scale * channels, vocabularies)
 
 
 def _estimates(problem: TextProblem) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
@@ -104,12 +110,13 @@ class Planner:
     def __init__(self, problem: TextProblem, options: AutoOptions) -> None:
         self._problem, self._options, self._shapes = problem, options, problem.shapes
         self._can_build = cache(problem.shapes.can_build)
+        self._vocabularies = [problem.shapes.vocabulary, *map(len, problem.vocabularies)]
 
     @cached_property
     def smallest(self) -> Cost:
         """The cost of the smallest plan."""
         levels = (replace(each, mlp=self._mlp_levels[0]) for each in self._outer_levels)
-        costs = {each: self._shapes.cost(each, self._depths[-1]) for each in levels}
+        costs = {each: self._shapes.cost(each, self._depths[-1], self._vocabularies[-1]) for each in levels}
         return next(costs[each] for each in sorted(costs, key=lambda each: costs[each].params) if self._builds(each))
 
     def require_reachable(self, budget: Budget) -> None:
@@ -126,16 +133,23 @@ class Planner:
         With `narrows_stream`, only plans that do so are considered, or only those that do not.
         """
         own, found = self._shapes.sizes, []
-        for depth, outer in product(self._depths, self._outer_levels):
-            sizes = self._widest(budget, outer, depth)
-            if sizes and narrows_stream in (None, sizes.hidden < own.hidden):
+        outers = [each for each in self._outer_levels if narrows_stream in (None, each.hidden < own.hidden)]
+        for vocabulary, depth, outer in product(self._vocabularies, self._depths, outers):
+            sizes = self._widest(budget, outer, depth, vocabulary)
+            if sizes:
                 layers = self._by_depth[depth]
-                found.append((self._loss(layers, sizes, discount), layers, sizes))
-        for loss, layers, sizes in sorted(found, key=lambda each: each[0]):
+                loss = self._loss(layers, sizes, discount) + VOCABULARY_WEIGHT * self.loss_of_tokens(vocabulary)
+                found.append((loss, layers, sizes, vocabulary))
+        for loss, layers, sizes, vocabulary in sorted(found, key=lambda each: each[0]):
             if self._builds(sizes):
                 channels = self.prices.channels.topk(sizes.hidden).indices.sort().values
-                return Plan(layers, sizes, tuple(channels.tolist())), loss
+                return Plan(layers, sizes, tuple(channels.tolist()), vocabulary), loss
         return None
+
+    def loss_of_tokens(self, vocabulary: int) -> float:
+        """Return what keeping only so many tokens adds to the divergence."""
+        level = self._vocabularies.index(vocabulary)
+        return float(self.prices.vocabularies[level - 1]) if level else 0.0
 
     @cached_property
     def prices(self) -> Prices:
@@ -148,9 +162,9 @@ class Planner:
         outer = replace(sizes, mlp=self._shapes.sizes.mlp)
         return outer == self._shapes.sizes or self._can_build(outer)
 
-    def _widest(self, budget: Budget, outer: Sizes, depth: int) -> Sizes | None:
+    def _widest(self, budget: Budget, outer: Sizes, depth: int, vocabulary: int) -> Sizes | None:
         def is_over(units: int) -> bool:
-            return not budget.allows(self._shapes.cost(replace(outer, mlp=units), depth))
+            return not budget.allows(self._shapes.cost(replace(outer, mlp=units), depth, vocabulary))
 
         count = bisect_right(self._mlp_levels, False, key=is_over)
         return replace(outer, mlp=self._mlp_levels[count - 1]) if count else None

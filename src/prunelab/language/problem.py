@@ -1,6 +1,6 @@
 """What a method is given to prune a model that generates, and what it returns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +15,7 @@ from prunelab.language.distilling import Teacher
 from prunelab.language.examples import Corpus, Tokens
 from prunelab.language.sensitivity import Sensitivity, sensitivities
 from prunelab.language.shapes import Shapes
+from prunelab.language.vocabulary import Level
 from prunelab.methods import Budget
 from prunelab.methods.problem import Recovery
 from prunelab.structure.cost import count_params
@@ -46,6 +47,7 @@ class TextProblem:
 
     shapes: Shapes
     train: Corpus
+    val: Corpus
     teacher: Teacher
     budget: Budget
     precision: NumberFormat
@@ -57,6 +59,8 @@ class TextProblem:
     seed: int
     # The seconds that `--time` gives each cut, or 0.
     seconds: float = 0.0
+    # The smaller vocabularies that the model may be cut to.
+    vocabularies: Sequence[Level] = ()
 
     @contextmanager
     def inference(self) -> Iterator[None]:

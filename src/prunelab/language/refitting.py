@@ -23,15 +23,19 @@ from prunelab.support.console import progress
 
 @dataclass(frozen=True)
 class Plan:
-    """The layers that stay, their sizes, and the stream's channels. Units and heads are chosen as a layer is cut."""
+    """The layers that stay, their sizes, the stream's channels, and how many tokens the vocabulary keeps.
+
+    Units and heads are chosen as a layer is cut. The tokens go last, since no step changes their rows.
+    """
 
     layers: tuple[int, ...]
     sizes: Sizes
     channels: tuple[int, ...]
+    vocabulary: int
 
     @classmethod
     def whole(cls, shapes: Shapes) -> "Plan":
-        return cls(tuple(range(shapes.depth)), shapes.sizes, tuple(range(shapes.sizes.hidden)))
+        return cls(tuple(range(shapes.depth)), shapes.sizes, tuple(range(shapes.sizes.hidden)), shapes.vocabulary)
 
 
 @dataclass

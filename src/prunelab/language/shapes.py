@@ -1,7 +1,7 @@
 """The sizes that a decoder's configuration can express, what each costs, and cutting a model to them.
 
-What a setting means shows when it is doubled and the model is built again. Each kind of cut is then checked against
-the masked twin: the uncut layer with zeros in the place of what goes.
+A kind of cut is allowed if the configuration builds tensors of the shapes that the rules for operations give, and if
+the result equals its masked twin: the uncut layer with zeros in the place of what goes.
 """
 
 import copy
@@ -17,18 +17,18 @@ from torch import Tensor, nn
 
 from prunelab.artifact import Artifact, Model
 from prunelab.data.tokenising import MEASURED_TOKENS
+from prunelab.language.axes import Axis, Members, Width, members_by_axis
 from prunelab.libraries.configurations import Config
 from prunelab.libraries.decoders import on_meta, with_generation_settings
 from prunelab.structure.cost import Cost
 from prunelab.structure.decoder import ROUNDING, Decoder, is_projection, matrix_of
 from prunelab.structure.edits.kinds import Edit, KeepChannels, RemoveBlock, Selection
+from prunelab.structure.graph.capturing import ExportError
 from prunelab.structure.modules.tensors import named_tensors, replace_tensors, sharing_copy
 from prunelab.support.errors import PrunelabError, first_line
 
 Kind: TypeAlias = Literal["layers", "mlp", "heads", "hidden"]
 KINDS: tuple[Kind, ...] = ("layers", "mlp", "heads", "hidden")
-# A tensor's name and one of its dimensions.
-Axis: TypeAlias = tuple[str, int]
 KEY_VALUE_HEADS = "num_key_value_heads"
 # The MLP's width goes by one of these, and is None where it is four times the hidden size.
 MLP_SETTINGS = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
@@ -73,6 +73,9 @@ class Shapes:
         self.head_size = matrix_of(attention).shape[1] // heads
         self.measured_tokens = (given.preprocessing.shape or (MEASURED_TOKENS,))[0]
         self.depth = len(self.decoder.layers)
+        model = self.decoder.model
+        self.vocabulary = len(model.get_input_embeddings().weight)
+        self.tables = token_tables(model)
         self._shapes = self._shapes_at(self.sizes)
         stored = {name: each.shape for name, each in given.model.state_dict().items()}
         if any(stored.get(name) != shape for name, shape in self._shapes.items()):
@@ -98,8 +101,9 @@ class Shapes:
 
     def can_build(self, sizes: Sizes) -> bool:
         """Say whether the family builds a model of these sizes. Llama's hidden size must divide by its heads."""
+        expected = {name: self._shape(name, sizes) for name in self._shapes}
         try:
-            return self._shapes_at(sizes) == {name: self._shape(name, sizes) for name in self._shapes}
+            return self._shapes_at(sizes) == expected
         except Exception:  # a family rejects its settings in any way it likes
             return False
 
@@ -123,43 +127,31 @@ class Shapes:
         return {name: tuple(each.shape) for name, each in model.state_dict().items()}
 
     @cached_property
-    def _axes(self) -> dict[str, dict[Axis, int]]:
-        """For each of the sizes, the axes that grow with it, and by how much when it is doubled."""
-
-        def growth(name: str, start: Sizes) -> dict[Axis, int]:
-            try:
-                before, after = map(self._shapes_at, (start, replace(start, **{name: 2 * getattr(start, name)})))
-                pairs = ((key, enumerate(zip(before[key], after[key], strict=True))) for key in before)
-                return {(key, axis): new - old for key, sizes in pairs for axis, (old, new) in sizes if new != old}
-            except Exception:  # a family rejects its settings in any way it likes
-                return {}
-
-        # Twice the heads need a hidden size that they divide.
-        wide = replace(self.sizes, hidden=2 * self.sizes.hidden)
-        starts = {"hidden": self.sizes, "mlp": self.sizes, "groups": wide, "queries": wide}
-        return {name: growth(name, start) for name, start in starts.items()}
+    def _members(self) -> dict[Axis, dict[Width, Members]]:
+        """For each axis of a model with one layer, the positions that belong to each width."""
+        one_layer = rebuilt(self.given, self.config_for(self.sizes, [0]), self.given.model.state_dict(), [])
+        return members_by_axis(one_layer.model, self.decoder, self.sizes.heads, self.sizes.groups)
 
     def _shape(self, name: str, sizes: Sizes) -> tuple[int, ...]:
-        own, axes, shape = self.sizes, self._axes, list(self._shapes[name])
-        for axis, length in enumerate(shape):
-            for size in ("hidden", "mlp"):
-                if (name, axis) in axes[size]:
-                    shape[axis] = length * getattr(sizes, size) // getattr(own, size)
-            if (name, axis) in axes["groups"]:
-                queries = axes["queries"].get((name, axis), 0)
-                shape[axis] = queries * sizes.heads // own.heads + (length - queries) * sizes.groups // own.groups
+        shape = list(self._shapes[name])
+        for axis in range(len(shape) if sizes != self.sizes else 0):
+            for width, members in self._members.get((name, axis), {}).items():
+                whole, left = getattr(self.sizes, width), getattr(sizes, width)
+                shape[axis] -= len(members.positions) // whole * (whole - left)
         return tuple(shape)
 
     # Costs
 
-    def cost(self, sizes: Sizes, depth: int) -> Cost:
+    def cost(self, sizes: Sizes, depth: int, vocabulary: int | None = None) -> Cost:
         """Return the parameters, and the FLOPs of one text of the tokens that are measured."""
         tokens = self.measured_tokens
         flops = 2 * depth * tokens**2 * sizes.heads * self.head_size
         params = 0
         for name, (is_counted, multiplies) in self._roles.items():
-            size = math.prod(self._shapes[name] if sizes == self.sizes else self._shape(name, sizes))
+            size = math.prod(self._shape(name, sizes))
             size *= depth if name.startswith(self._first) else 1
+            if vocabulary and name in self.tables:
+                size = size // self.vocabulary * vocabulary
             params += size * is_counted
             flops += tokens * size * multiplies
         return Cost(flops, params)
@@ -234,25 +226,17 @@ class Shapes:
 
     def _selections(self, kept: Kept, within: str, prefix: str) -> Iterator[Selection]:
         """Yield the selections of the first layer's tensors, or without `within` of those outside the layers."""
-        own, sizes = self.sizes, self.sizes_of(kept)
-        if sizes == own:
+        if self.sizes_of(kept) == self.sizes:
             return
-        # An axis holds one or more runs of each kind. A fused projection has its queries before its keys and values.
-        queries = ones_at(self.columns_of(kept.heads), torch.empty(own.heads * self.head_size))
-        groups = queries.view(own.groups, own.queries, -1).amax(1).ravel()
-        runs = {"hidden": ones_at(kept.hidden, torch.empty(own.hidden)), "mlp": ones_at(kept.mlp, torch.empty(own.mlp))}
+        units = vars(kept) | {"groups": kept.heads // self.sizes.queries}
         by_mask: dict[bytes, list[Axis]] = {}
-        for size, run in (*runs.items(), ("groups", groups)):
-            for name, axis in self._axes[size]:
-                length = self._shapes[name][axis]
-                of_queries = self._axes["queries"].get((name, axis), 0) if size == "groups" else 0
-                mask = torch.cat(
-                    [queries.repeat(of_queries // len(queries)), run.repeat((length - of_queries) // len(run))]
-                )
-                if name.startswith(self._first) == bool(within) and not mask.all():
-                    by_mask.setdefault(mask.bool().numpy().tobytes(), []).append(
-                        (prefix + name.removeprefix(within), axis)
-                    )
+        for (name, axis), widths in self._members.items():
+            if name in self._shapes and name.startswith(self._first) == bool(within):
+                mask = np.ones(self._shapes[name][axis], bool)
+                for width, members in widths.items():
+                    mask[members.positions] = np.isin(members.units, units[width].cpu())
+                if not mask.all():
+                    by_mask.setdefault(mask.tobytes(), []).append((prefix + name.removeprefix(within), axis))
         yield from (Selection.of(np.frombuffer(mask, bool), axes) for mask, axes in by_mask.items())
 
     def _rescale_norms(self, part: nn.Module, kept: Kept) -> None:
@@ -263,7 +247,8 @@ class Shapes:
 
     def norms_in(self, part: nn.Module) -> list[nn.Module]:
         """Return the norms of the stream in a layer, or in `without_layers`."""
-        names = {name.removeprefix(self._first) for name, _ in self._axes["hidden"] if len(self._shapes[name]) == 1}
+        vectors = (name for name, shape in self._shapes.items() if len(shape) == 1)
+        names = {name.removeprefix(self._first) for name in vectors if "hidden" in self._members.get((name, 0), {})}
         return [module for name, module in part.named_modules() if f"{name}.weight" in names]
 
     @torch.no_grad()
@@ -284,12 +269,14 @@ class Shapes:
 
     def _fault_of(self, kind: Kind) -> str | None:
         """Try a cut of this kind on the last layer alone, and return why it fails, if it does."""
-        kept = self._trial_cut(kind)
-        if kept is None:
-            return f"the configuration of {self._kind.__name__} cannot express fewer"
         try:
+            kept = self._trial_cut(kind)
+            if kept is None:
+                return f"the configuration of {self._kind.__name__} cannot express fewer"
             with torch.no_grad(), self.decoder.arithmetic():
                 error = self._distance_from_twin(self.depth - 1 if kind == "layers" else 0, kept)
+        except ExportError as failure:
+            return str(failure).removesuffix(".")
         except Exception as failure:  # a family rejects a cut in any way it likes
             return f"the model does not run with fewer ({first_line(failure)})"
         return None if error <= ROUNDING else "a cut changes what the rest computes, as across a LayerNorm"
@@ -307,14 +294,11 @@ class Shapes:
             trials = [replace(whole, heads=heads[-groups:, -queries:].ravel()) for groups, queries in counts]
         else:
             trials = [replace(whole, hidden=whole.hidden[-(own.hidden // 2 // own.heads or 1) * own.heads :])]
-        is_known = bool(self._axes["groups" if kind == "heads" else kind])
-        return next((each for each in trials if is_known and self.can_build(self.sizes_of(each))), None)
+        return next((each for each in trials if self.can_build(self.sizes_of(each))), None)
 
     def _distance_from_twin(self, number: int, kept: Kept) -> float:
         decoder = self.decoder
-        ids = torch.arange(16, device=decoder.weight.device).view(2, 8) % len(
-            decoder.model.get_input_embeddings().weight
-        )
+        ids = torch.arange(16, device=decoder.weight.device).view(2, 8) % self.vocabulary
         twin = copy.deepcopy(decoder.layers[number])
         self.mask(twin, kept)
         stream, calls = decoder.start(ids)
@@ -322,6 +306,12 @@ class Shapes:
         expected = decoder.logits(decoder.finish(ids, stream).flatten(0, 1))
         found = self.sliced([number], kept).model(input_ids=ids, use_cache=False)[0].flatten(0, 1).float()
         return float((found - expected).norm() / expected.norm())
+
+
+def token_tables(model: Any) -> list[str]:
+    """Return the names of the tensors that have a row for each token."""
+    tables = {id(each) for each in (model.get_input_embeddings().weight, *model.get_output_embeddings().parameters())}
+    return [name for name, each in named_tensors(model).items() if id(each) in tables]
 
 
 def ones_at(positions: Tensor, like: Tensor) -> Tensor:

@@ -197,10 +197,14 @@ def is_projection(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
 
 
+def input_axis(projection: nn.Module) -> int:
+    return 1 if isinstance(projection, nn.Linear) else 0
+
+
 def matrix_of(projection: nn.Module) -> Tensor:
     """Return a view of a projection's weight as (outputs, inputs), which may be written to."""
     weight = projection.get_parameter("weight").detach()
-    return weight if isinstance(projection, nn.Linear) else weight.T
+    return weight.movedim(input_axis(projection), 1)
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -24,7 +24,7 @@ from prunelab.language.figures import Verdict, affordable, shown_answers, with_a
 from prunelab.language.problem import Pruned, TextProblem
 from prunelab.language.search import Search, at_precision
 from prunelab.language.shapes import Shapes
-from prunelab.language.vocabulary import with_fewer_tokens
+from prunelab.language.vocabulary import Level, trimmed
 from prunelab.methods import Budget
 from prunelab.methods.auto.analysis import AutoOptions
 from prunelab.structure.cost import Cost
@@ -181,17 +181,20 @@ class Job:
             note(f"The original wrote the answers to {len(written):,} of the {len(missing):,} prompts that had none.")
             train += written
         val, start, shapes = self._validation(2 * JUDGED_TOKENS), self.given, self._shapes
+        vocabularies: list[Level] = []
         if options.method_options.trims_vocabulary:
             if options.metric:
                 raise PrunelabError("The option vocabulary changes the tokens' ids, which your metric cannot know.")
-            start = with_fewer_tokens(start, [*train, *missing])
+            start, vocabularies = trimmed(start, [*train, *missing])
             shapes, tokeniser = Shapes(start), Tokeniser(start.manifest)
+            note(f"The vocabulary keeps at most {shapes.vocabulary:,} of {self._shapes.vocabulary:,} tokens.")
         corpus, judged = (Corpus.of(encoded(each, tokeniser), seed) for each in (train, val))
         feed = Feed(corpus.samples(), start.preprocessing, self.session.device)
         chosen = options.training_options.model_dump(exclude_none=True, exclude={"decay_epochs"})
         return TextProblem(
             shapes=shapes,
             train=corpus,
+            val=judged,
             teacher=Teacher(shapes.decoder, corpus, judged),
             budget=Budget(options.limits, self._shapes.cost(self._shapes.sizes, self._shapes.depth)),
             precision=self.precision,
@@ -202,6 +205,7 @@ class Job:
             repairs=options.repair,
             seed=seed,
             seconds=(options.seconds or 0.0) / self._cuts,
+            vocabularies=vocabularies,
         )
 
     def _validation(self, tokens: int) -> Sequence[Example]:
@@ -232,7 +236,7 @@ class Job:
 
     def _described(self, measured: Measured, original: Verdict) -> dict[str, Any]:
         before, after = self._shapes, Shapes(measured.model)
-        tokens, whole = (len(each.decoder.model.get_input_embeddings().weight) for each in (after, before))
+        tokens, whole = after.vocabulary, before.vocabulary
         kept = {
             "layers": [after.depth, before.depth],
             "MLP units": [after.sizes.mlp, before.sizes.mlp],

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 from torch import nn
 from torch.fx import Node
 
@@ -128,6 +130,13 @@ class DependencyGraph:
     def tie_along(self, node: Node, ids: Ids, axis: int) -> Ids:
         """Make a many-axis array of ids vary along `axis` alone."""
         return self.tie(node, list(np.moveaxis(ids, axis, -1).reshape(-1, ids.shape[axis])))
+
+    def tied_sets(self) -> tuple[int, np.ndarray]:
+        """Return how many sets of tied ids there are, and the number of each id's set."""
+        pairs = np.hstack([np.full((2, 1), FIXED), *(np.stack(pair) for pair in self.ties)])
+        links = sparse.coo_matrix((np.ones(pairs.shape[1], bool), tuple(pairs)), shape=(self.size, self.size))
+        count, numbers = connected_components(links, directed=False)
+        return count, numbers
 
     def freeze(self, node: Node, ids: Ids, reason: str) -> None:
         if ids.any():

@@ -9,7 +9,7 @@ from torch.fx import Node
 from prunelab.data.batch import Inputs
 from prunelab.structure.channels import axis_rules, layer_rules  # noqa: F401 (rules)
 from prunelab.structure.channels.cut_to_edit import edit_for
-from prunelab.structure.channels.dependencies import RULES, Axes, DependencyGraph, FrozenReason, Ids
+from prunelab.structure.channels.dependencies import RULES, Axes, DependencyGraph, FrozenReason, Ids, Rule
 from prunelab.structure.channels.elementwise_rules import POOLING, elementwise, is_elementwise, pooling
 from prunelab.structure.channels.groups import ChannelGroup, ChannelMap, FrozenChannels
 from prunelab.structure.channels.layer_rules import unknown_operation
@@ -23,11 +23,13 @@ from prunelab.support.errors import PrunelabError
 OUTPUT = FrozenReason("output", "", "they are the model's outputs")
 
 
-def trace(graph: Graph, readings: Mapping[Node, int], protected: Collection[nn.Module]) -> DependencyGraph:
+def trace(
+    graph: Graph, readings: Mapping[Node, int], protected: Collection[nn.Module], rules: Mapping[str, Rule] = RULES
+) -> DependencyGraph:
     """Apply each operation's rule in order. `readings` says how to read each ambiguous size."""
     deps = DependencyGraph(graph, readings)
     for node in graph.nodes:
-        layout = _apply_rule(deps, node)
+        layout = _apply_rule(deps, node, rules)
         deps.layouts[node] = list(map(_without_fixed, layout)) if isinstance(layout, list) else _without_fixed(layout)
     deps.frozen[:0] = [(ids, OUTPUT) for node in graph.outputs for ids in deps.of(node).values()]
     for node, (owner, _) in graph.owners.items():
@@ -38,13 +40,13 @@ def trace(graph: Graph, readings: Mapping[Node, int], protected: Collection[nn.M
     return deps
 
 
-def _apply_rule(deps: DependencyGraph, node: Node) -> Axes | list[Axes]:
+def _apply_rule(deps: DependencyGraph, node: Node, rules: Mapping[str, Rule]) -> Axes | list[Axes]:
     name = operation(node)
     sized_by_data = any(-1 in shape_of(each) for each in (node, *node.all_input_nodes))
     if sized_by_data or (name != "getitem" and not str(node.target).startswith("aten.")):
         return unknown_operation(deps, node)
-    if name in RULES:
-        return RULES[name](deps, node)
+    if name in rules:
+        return rules[name](deps, node)
     match = POOLING.fullmatch(name)
     if match:
         return pooling(deps, node, int(match[1]))

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torch.fx import Node
 
@@ -127,9 +126,7 @@ class ChannelMap:
 
     def __init__(self, deps: DependencyGraph, cost: Cost) -> None:
         self.deps, self.full_cost = deps, cost
-        pairs = np.hstack([np.full((2, 1), FIXED), *(np.stack(pair) for pair in deps.ties)])
-        links = sparse.coo_matrix((np.ones(pairs.shape[1], bool), tuple(pairs)), shape=(deps.size, deps.size))
-        self.unit_count, self.unit_of = connected_components(links, directed=False)
+        self.unit_count, self.unit_of = deps.tied_sets()
         self._causes = [cause for _, cause in deps.frozen]
         # For each unit, the number of the first cause that froze it, or -1.
         self._cause_of = np.full(self.unit_count, -1)

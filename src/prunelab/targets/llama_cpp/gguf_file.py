@@ -5,7 +5,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,19 +18,27 @@ from prunelab.targets.text import Tokeniser
 ARCHITECTURES = {
     "llama": "llama",
     "mistral": "llama",
+    "phi3": "llama",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "gemma": "gemma",
     "gemma2": "gemma2",
     "gemma3_text": "gemma3",
     "gpt2": "gpt2",
+    "gpt_neox": "gptneox",
 }
 # Of so many layers in turn, llama.cpp gives all but the last a sliding window.
 SLIDING_PERIODS = {"gemma2": 2, "gemma3": 6}
 # llama.cpp takes a Gemma of this depth for the largest, whose attention has another scale.
 LARGEST_GEMMAS = {"gemma2": 46, "gemma3": 62}
 # These graphs have one activation each.
-ACTIVATIONS = {"llama": "silu", "qwen": "silu", "gemma": "gelu", "gpt": "gelu"}
+ACTIVATIONS = {"llama": "silu", "qwen": "silu", "gemma": "gelu", "gpt": "gelu", "gptneox": "gelu"}
+# Llama's graph takes any fixed frequencies, as a factor for each. LongRoPE's are fixed within its original context.
+BY_FACTORS = {"llama3", "yarn", "longrope"}
+# The factor of a pair of channels that does not rotate.
+STANDING_STILL = 1e30
+# The other graphs have YaRN only with the usual values of these settings.
+USUAL_YARN = {"attention_factor": None, "mscale": None, "beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
 def gguf_package() -> ModuleType:
@@ -47,7 +54,7 @@ class GgufFile:
         self._tokeniser, self._config = Tokeniser(model.manifest), config
         if config.model_type not in ARCHITECTURES:
             raise PrunelabError(
-                f"prunelab writes no GGUF of a {config.model_type} model, only of {listing(ARCHITECTURES, 9)}. Export "
+                f"prunelab writes no GGUF of a {config.model_type} model, only of {listing(ARCHITECTURES, 10)}. Export "
                 "it with `--format transformers`, for llama.cpp's own converter."
             )
         self._heads = config.num_attention_heads
@@ -57,6 +64,8 @@ class GgufFile:
         if self._family == "qwen2" and self._heads * self._head_size != config.hidden_size:
             # Qwen2's graph needs heads that fill the hidden size. Llama's is the same graph without that need.
             self._family = "llama"
+        self._rope = self._ropes().get("full_attention") or self._ropes().get("sliding_attention", {})
+        self._rotated = int(self._head_size * self._rope.get("partial_rotary_factor", 1))
         gguf_package()
         require_known(self._tokeniser)
         self._require_same_graph()
@@ -93,7 +102,9 @@ class GgufFile:
                 "The method auto keeps to it."
             )
         ways = {each.get("rope_type", "default") for each in self._ropes().values()}
-        unknown = ways - {"default", "linear", *["llama3"] * (self._family == "llama")}
+        unknown = ways - {"default", "linear"} - (BY_FACTORS if self._family == "llama" else {"yarn"})
+        if self._family != "llama":
+            unknown |= {name for name, usual in USUAL_YARN.items() if self._rope.get(name) not in (None, usual)}
         names = ("hidden_activation", "hidden_act", "activation_function")
         activation = next(getattr(config, name) for name in names if getattr(config, name, None))
         if not activation.startswith(ACTIVATIONS[self._family.rstrip("23")]):
@@ -115,9 +126,13 @@ class GgufFile:
 
     def _add_sizes(self, writer: Any) -> None:
         config = self._config
-        window = getattr(config, "sliding_window", None) if config.model_type == "mistral" else None
-        # llama.cpp gives Mistral no sliding window, so the two agree only within it.
-        writer.add_context_length(min(config.max_position_embeddings, window or config.max_position_embeddings))
+        # Llama's graph has no sliding window, and no second set of frequencies, so it agrees only up to those.
+        contexts = [config.max_position_embeddings]
+        if self._family == "llama":
+            contexts.append(getattr(config, "sliding_window", None))
+        if self._rope.get("rope_type") == "longrope":
+            contexts.append(self._rope["original_max_position_embeddings"])
+        writer.add_context_length(min(filter(None, contexts)))
         writer.add_block_count(config.num_hidden_layers)
         writer.add_embedding_length(config.hidden_size)
         writer.add_head_count(self._heads)
@@ -126,6 +141,10 @@ class GgufFile:
             writer.add_layer_norm_eps(config.layer_norm_epsilon)
             return
         writer.add_feed_forward_length(config.intermediate_size)
+        if self._family == "gptneox":
+            writer.add_layer_norm_eps(config.layer_norm_eps)
+            writer.add_parallel_residual(config.use_parallel_residual)
+            return
         writer.add_head_count_kv(self._groups)
         writer.add_key_length(self._head_size)
         writer.add_value_length(self._head_size)
@@ -136,44 +155,72 @@ class GgufFile:
             writer.add_attn_logit_softcapping(config.attn_logit_softcapping or 1e4)
             writer.add_final_logit_softcapping(config.final_logit_softcapping or 1e4 * (self._family == "gemma2"))
 
+    @property
+    def _has_factors(self) -> bool:
+        is_usual = self._rope.get("rope_type") not in BY_FACTORS and self._rotated == self._head_size
+        return self._family == "llama" and not is_usual
+
     def _add_positions(self, writer: Any) -> None:
-        ropes = self._ropes()
-        if not ropes:
+        rope, kinds = self._rope, gguf_package().RopeScalingType
+        if not rope:
             return
-        full = ropes.get("full_attention") or ropes["sliding_attention"]
-        writer.add_rope_dimension_count(self._head_size)
-        writer.add_rope_freq_base(full["rope_theta"])
+        writer.add_rope_dimension_count(self._head_size if self._has_factors else self._rotated)
+        writer.add_rope_freq_base(rope["rope_theta"])
         if self._family in SLIDING_PERIODS:
-            writer.add_float32(f"{self._family}.rope.freq_base_swa", ropes.get("sliding_attention", full)["rope_theta"])
-        if full.get("rope_type") == "linear":
-            writer.add_rope_scaling_type(gguf_package().RopeScalingType.LINEAR)
-            writer.add_rope_scaling_factor(full["factor"])
+            sliding = self._ropes().get("sliding_attention", rope)
+            writer.add_float32(f"{self._family}.rope.freq_base_swa", sliding["rope_theta"])
+        if rope.get("rope_type") in ("linear", "yarn") and not self._has_factors:
+            writer.add_rope_scaling_type(kinds(rope["rope_type"]))
+            writer.add_rope_scaling_factor(rope["factor"])
+        if rope.get("rope_type") == "yarn" and not self._has_factors:
+            writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+
+    def _unfused(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the parameters by name, with matrices as (outputs, inputs), and Phi's fused ones in their parts."""
+        queries, keys = self._heads * self._head_size, self._groups * self._head_size
+        # A head that is the embedding table is not among the parameters, and llama.cpp then uses the table too.
+        for name, tensor in self._model.named_parameters():
+            module = self._model.get_submodule(name.rpartition(".")[0])
+            values = matrix_of(module) if is_projection(module) and tensor.ndim == 2 else tensor.detach()
+            if ".qkv_proj." in name:
+                names = [name.replace("qkv_proj", each) for each in ("q_proj", "k_proj", "v_proj")]
+                yield from zip(names, values.split([queries, keys, keys]), strict=True)
+            elif ".gate_up_proj." in name:
+                names = [name.replace("gate_up_proj", each) for each in ("gate_proj", "up_proj")]
+                yield from zip(names, values.chunk(2), strict=True)
+            else:
+                yield name, values
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         gguf, model = gguf_package(), self._model
         architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self._family)
         names = gguf.get_tensor_name_map(architecture, self._config.num_hidden_layers)
-        # A head that is the embedding table is not among the parameters, and llama.cpp then uses the table too.
-        for name, tensor in model.named_parameters():
+        for name, values in self._unfused():
             path, _, part = name.rpartition(".")
-            module, own = model.get_submodule(path), names.get_name(path)
+            own = names.get_name(path)
             if own is None:
                 raise PrunelabError(f"llama.cpp's {self._family} has no place for the tensor {name}.")
             if self._family in SLIDING_PERIODS and path.endswith(
                 ("post_attention_layernorm", "pre_feedforward_layernorm")
             ):
                 own = f"{own.rpartition('.')[0]}.{'ffn_norm' if 'pre_' in path else 'post_attention_norm'}"
-            values = matrix_of(module) if is_projection(module) and part == "weight" else tensor.detach()
             yield f"{own}.{part}", self._converted(own.rpartition(".")[2], values)
-        rope = self._ropes().get("full_attention", {})
-        if rope.get("rope_type") == "llama3":
-            plain = rope["rope_theta"] ** -(np.arange(0, self._head_size, 2) / self._head_size)
-            yield "rope_freqs.weight", torch.from_numpy(plain) / model.base_model.rotary_emb.inv_freq.cpu().double()
+        if self._has_factors:
+            plain = self._rope["rope_theta"] ** -(torch.arange(0, self._rotated, 2).double() / self._head_size)
+            factors = torch.full([self._head_size // 2], STANDING_STILL)
+            factors[: len(plain)] = plain / model.base_model.rotary_emb.original_inv_freq.cpu()
+            yield "rope_freqs.weight", factors
 
     def _converted(self, role: str, values: Tensor) -> Tensor:
         if self._family == "llama" and role in ("attn_q", "attn_k"):
+            by_head = torch.unflatten(values, 0, (-1, self._head_size))
             # transformers rotates each half of a head with the other, and this graph rotates neighbours.
-            return torch.unflatten(values, 0, (-1, 2, self._head_size // 2)).transpose(1, 2).flatten(0, 2)
+            rotated = torch.unflatten(by_head[:, : self._rotated], 1, (2, -1)).transpose(1, 2).flatten(1, 2)
+            rotated = rotated * self._model.base_model.rotary_emb.attention_scaling
+            return torch.cat([rotated, by_head[:, self._rotated :]], 1).flatten(0, 1)
+        if (self._family, role) == ("gptneox", "attn_qkv"):
+            # transformers keeps each head's query, key and value together.
+            return torch.unflatten(values, 0, (self._heads, 3, -1)).transpose(0, 1).flatten(0, 2)
         if self._family.startswith("gemma") and role.endswith("norm"):
             values = values.float() + 1
         if (self._family, role) in (("gemma2", "attn_q"), ("gemma3", "attn_q_norm")):
