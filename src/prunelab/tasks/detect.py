@@ -38,6 +38,7 @@ class Detect(Task):
 
     name = "detect"
     tolerance = 0.01
+    negligible = 0.0025
     metrics = (MeanAveragePrecision, MapAgreement, BoxesFound)
 
     # The classes by their numbers. Those before `first` are background.

@@ -24,6 +24,7 @@ class Task(ABC):
     Attributes:
         name: What the task is called.
         tolerance: The divergence that int8 may add.
+        negligible: Under this divergence no figure changes, so `auto` goes by speed too.
         hint_ratio: In distillation, inner feature maps count at most so many times as much as the outputs.
         invariant: Whether a vector for a whole image holds for that image shifted, mirrored or at another size too.
 
@@ -39,6 +40,7 @@ class Task(ABC):
 
     name: ClassVar[str] = "custom"
     tolerance: ClassVar[float] = 0.002
+    negligible: ClassVar[float] = 0.0
     hint_ratio: ClassVar[float] = 1.0
     invariant: ClassVar[bool] = False
     # In their order of precedence. `figures` and `likeness` are a short way to add means.

@@ -12,10 +12,9 @@ from functools import cached_property
 import numpy as np
 
 from prunelab.methods.auto.allocation import Allocator, Choices
-from prunelab.methods.auto.analysis import FAST_MULTIPLE, NEAR_ENOUGH, Widths
+from prunelab.methods.auto.analysis import FAST_MULTIPLE, Widths
 from prunelab.methods.auto.cuts import Cuts
 from prunelab.structure.graph.linear_ops import find_linear_ops
-from prunelab.tasks import Detect
 
 # In the time that one layer takes to write a value and the next to read it, a processor does so many FLOPs.
 FLOPS_PER_VALUE = 54
@@ -36,6 +35,7 @@ class Overhead:
 
     def __init__(self, cuts: Cuts, ceilings: Mapping[str, float]) -> None:
         self._cuts, self._ceilings, self._costs = cuts, ceilings, cuts.analysis.costs
+        self._negligible = cuts.analysis.problem.task.negligible
         ops = find_linear_ops(cuts.analysis.graph)
         self._widths = self._costs.widths_of(ops)
         self._full_inputs, self._full_outputs = self._widths(self._costs.whole())
@@ -47,20 +47,26 @@ class Overhead:
 
     def charged(self, choices: Choices) -> Choices:
         """Return the choices with a surcharge for each plan's overhead."""
+        if self._loses_next_to_nothing:
+            return replace(choices, surcharge=lambda plans: 2 * self._charge(plans))
         loss = Allocator(choices, self._ceilings).loss(self._reference)
-        task = self._cuts.analysis.problem.task
-        # Other tasks may need outputs that are nearer than their divergence shows, as a saturated classifier does.
-        negligible = 2 * NEAR_ENOUGH * task.tolerance if isinstance(task, Detect) else 0.0
-        if loss >= negligible or "flops" not in self._ceilings:
-            return replace(choices, surcharge=lambda plans: loss * (self.slowness(plans) - 1))
+        return replace(choices, surcharge=lambda plans: loss * (self.slowness(plans) - 1))
 
-        # Every plan loses next to nothing, so the faster is the better. Then the values that it writes count too.
-        def surcharge(plans: np.ndarray) -> np.ndarray:
-            shares = self.slowness(plans) - 1 + WRITING_WEIGHT * self._writing(plans) / self._flops
-            charge: np.ndarray = negligible * shares
-            return charge
+    def of(self, plan: np.ndarray) -> tuple[float, float]:
+        """Return how many times a plan's measured divergence counts, and what is then added to it."""
+        return (1.0, float(self._charge(plan))) if self._loses_next_to_nothing else (float(self.slowness(plan)), 0.0)
 
-        return replace(choices, surcharge=surcharge)
+    @cached_property
+    def _loses_next_to_nothing(self) -> bool:
+        # The losses are twice the divergence.
+        divergence = Allocator(self._whole_vectors, self._ceilings).loss(self._reference) / 2
+        return "flops" in self._ceilings and bool(divergence < self._negligible)
+
+    def _charge(self, plans: np.ndarray) -> np.ndarray:
+        """Return each plan's overhead as a divergence, where the faster plan is the better. Its writing counts too."""
+        shares = self.slowness(plans) - 1 + WRITING_WEIGHT * self._writing(plans) / self._flops
+        charge: np.ndarray = self._negligible * shares
+        return charge
 
     def slowness(self, plans: np.ndarray) -> np.ndarray:
         """Return the factor by which each plan's loss counts, for its overhead."""
@@ -97,9 +103,13 @@ class Overhead:
         return total
 
     @cached_property
+    def _whole_vectors(self) -> Choices:
+        return self._cuts.choices(Widths(fast=FAST_MULTIPLE), {})
+
+    @cached_property
     def _reference(self) -> np.ndarray:
         """The best plan in whole vectors, which says how many FLOPs stay and how much that loses."""
-        return Allocator(self._cuts.choices(Widths(fast=FAST_MULTIPLE), {}), self._ceilings).solve()
+        return Allocator(self._whole_vectors, self._ceilings).solve()
 
     @cached_property
     def _flops(self) -> float:

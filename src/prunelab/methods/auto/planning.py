@@ -238,8 +238,8 @@ class Planner:
         weighted = choices.weighted(factors)
         plan = Allocator(overhead.charged(weighted) if overhead else weighted, ceilings).solve()
         losses = Allocator(choices, ceilings).losses_by_place(plan)
-        slowness = float(overhead.slowness(plan)) if overhead else 1.0
-        return distributed.from_rank_zero(Proposal(plan, factors, losses, slowness))
+        slowness, surcharge = overhead.of(plan) if overhead else (1.0, 0.0)
+        return distributed.from_rank_zero(Proposal(plan, factors, losses, slowness, surcharge))
 
     def _smallest(self, widths: Widths) -> Cost:
         choices = self._cuts.choices(widths, {})

@@ -31,13 +31,18 @@ NO_LOSS = 1e-5
 class Proposal:
     """The `plan` that is best with these `factors` on the places' estimates.
 
-    `losses` are the estimates for its places, without the factors. Its loss counts `slowness` times.
+    `losses` are the estimates for its places, without the factors. Its loss counts `slowness` times, and the
+    `surcharge` is added.
     """
 
     plan: np.ndarray
     factors: np.ndarray
     losses: np.ndarray
     slowness: float = 1.0
+    surcharge: float = 0.0
+
+    def score(self, loss: float) -> float:
+        return loss * self.slowness + self.surcharge
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class Tried:
 
     @property
     def score(self) -> float:
-        return self.loss * self.proposal.slowness
+        return self.proposal.score(self.loss)
 
 
 class _FailedCheckError(Exception):
@@ -162,7 +167,7 @@ class Corrections:
         # The gradient of the logarithm of their sum.
         gradient = losses @ self._traits / losses.sum()
         deviation = np.sqrt(gradient @ self._covariance @ gradient + NOISE**2)
-        return float(losses.sum() * np.exp(-OPTIMISM * deviation) * proposal.slowness)
+        return proposal.score(float(losses.sum() * np.exp(-OPTIMISM * deviation)))
 
     def _losses(self, proposal: Proposal, theta: np.ndarray) -> np.ndarray:
         losses: np.ndarray = (proposal.losses + 1e-30) * np.exp(self._traits @ theta)
