@@ -62,6 +62,12 @@ def test_a_plan_without_loss_ends_the_trials_and_one_that_is_ruined_does_not(los
     assert len(try_plans(TRAITS, proposer(np.linspace(1, 1.2, 8)), lambda plan: loss, most=4)) == count
 
 
+def test_where_no_plan_loses_much_the_surcharge_decides():
+    faster, nearer = (Proposal(PLANS[0], np.ones(8), np.ones(8), surcharge=each) for each in (0.001, 0.002))
+    assert Tried(faster, 4e-4).score < Tried(nearer, 1e-4).score
+    assert Tried(faster, 4e-2).score > Tried(nearer, 1e-2).score
+
+
 def divergence(result, model):
     with torch.no_grad():
         after, before = ((each(TEST[0]) / 4).log_softmax(1) for each in (result.model, model))

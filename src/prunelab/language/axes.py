@@ -76,7 +76,7 @@ def _attention_operands(node: Node) -> list[Node]:
     return node.all_input_nodes[: ATTENTION.get(operation(node), 0)] if len(shape_of(node)) == 4 else []
 
 
-def _attention(deps: DependencyGraph, node: Node) -> Axes:
+def _attention(deps: DependencyGraph, node: Node) -> Axes | list[Axes]:
     """A query head may go while its key-value head stays."""
     operands = _attention_operands(node)
     return {HEADS: deps.ids(operands[0], HEADS)} if operands else RULES[operation(node)](deps, node)

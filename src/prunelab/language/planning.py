@@ -34,8 +34,6 @@ NARROW = 256
 CHANNEL_DISCOUNT = 0.5
 # The hidden size has at most so many levels, and keeps at least half of its channels.
 HIDDEN_LEVELS = 16
-# The repair and the steps win back most of what the other cuts lose, and nothing of what a missing token does.
-VOCABULARY_WEIGHT = 10.0
 
 
 @dataclass(frozen=True)
@@ -138,7 +136,7 @@ class Planner:
             sizes = self._widest(budget, outer, depth, vocabulary)
             if sizes:
                 layers = self._by_depth[depth]
-                loss = self._loss(layers, sizes, discount) + VOCABULARY_WEIGHT * self.loss_of_tokens(vocabulary)
+                loss = self._loss(layers, sizes, discount) + self.loss_of_tokens(vocabulary)
                 found.append((loss, layers, sizes, vocabulary))
         for loss, layers, sizes, vocabulary in sorted(found, key=lambda each: each[0]):
             if self._builds(sizes):
