@@ -74,6 +74,7 @@ def test_a_yaml_as_users_write_it(text, yolo, monkeypatch):
     [
         lambda text: text.replace(" ", ","),
         lambda text: text.replace(" ", ", "),
+        lambda text: text.replace(" ", ",").replace("\n", ",\n"),
         lambda text: text.replace(" ", "\t").replace(".", ","),
         lambda text: text.replace(" ", ";").replace(".", ","),
         lambda text: "\ufeff\n" + text.replace("\n", " \r\n\r\n") + text,
@@ -82,6 +83,24 @@ def test_a_yaml_as_users_write_it(text, yolo, monkeypatch):
 def test_labels_as_users_save_them(respelt, yolo, label):
     label.write_text(respelt(label.read_text()), encoding="utf-8")
     assert boxes_of(yolo) == drawn()
+
+
+def test_names_in_capitals_lose_no_boxes(yolo, label, coco):
+    label.rename(label.with_suffix(".TXT"))
+    (coco / "annotations/instances_train2017.json").rename(coco / "annotations/Instances_train2017.JSON")
+    (coco / "annotations").rename(coco / "Annotations")
+    assert boxes_of(yolo) == boxes_of(coco) == drawn()
+
+
+def test_numbers_as_texts_in_a_coco_file_and_boxes_of_no_image(coco, capsys):
+    file = coco / "annotations/instances_train2017.json"
+    content = json.loads(file.read_text(), parse_int=str)
+    content["images"][0]["id"] = int(content["images"][0]["id"])
+    content["annotations"].append(content["annotations"][0] | {"image_id": 404})
+    file.write_text(json.dumps(content))
+    assert boxes_of(coco) == drawn()
+    assert not any(boxes.crowds.any() for boxes in prunelab.load_data(coco).main.store.boxes)
+    assert "does not list, left out: 404" in capsys.readouterr().err
 
 
 def test_a_polygon_is_its_box_and_no_file_is_background_and_a_box_of_no_size_is_counted(yolo, label, capsys):
@@ -114,6 +133,7 @@ def test_a_bad_label_is_named(row, cause, yolo, label):
         ("train: gone\nnames: [a]\ndownload: x.zip", "train points to .*gone, which does not exist"),
         ("train: labels\nnames: [a]", "which has no images"),
         ("train: images/train", "has no `?names"),
+        ("", "has no `?names"),
         ("names: [a]", "names no images"),
         ("train: [", "Cannot read"),
         ("val: images/val\nvalid: images/test\nnames: [a, b]", "names the part val twice"),

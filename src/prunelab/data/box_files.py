@@ -24,7 +24,7 @@ NOTHING = ("", "~", "null", "none")
 OVERHANG = 0.05
 # No share is this large, and hardly any box in pixels lies within it.
 PIXELS = 2
-COCO_FILES = "annotations/*.json", "*/_annotations.coco.json"
+COCO_FILES = "[aA]nnotations/*.[jJ][sS][oO][nN]", "*/_annotations.coco.[jJ][sS][oO][nN]"
 
 
 def read_boxes(path: Path) -> Data | None:
@@ -96,7 +96,7 @@ def _is_yolos(file: Path) -> bool:
 def _yolo_settings(file: Path) -> tuple[dict[str, Any], dict[int, str]]:
     with explained(f"Cannot read {file}", "It should be YAML with the keys train, val and names."):
         # This loader leaves a class that is called "no" or "1" a text. A `download` entry is never looked at.
-        stated = yaml.load(file.read_bytes(), yaml.BaseLoader)
+        stated = dict(yaml.load(file.read_bytes(), yaml.BaseLoader) or {})
         settings = {key.lower(): value for key, value in stated.items() if str(value).lower() not in NOTHING}
         listed = settings.get("names") or list(map(str, range(int(settings.get("nc", 0)))))
         names = dict(enumerate(listed)) if isinstance(listed, list) else {int(n): each for n, each in listed.items()}
@@ -149,7 +149,8 @@ def _label_file(image: Path) -> Path:
         if parts[place].lower() == "images":
             parts[place] = "Labels" if Path(*parts[:place], "Labels").is_dir() else "labels"
             break
-    return Path(*parts)
+    file = Path(*parts)
+    return next(filter(Path.is_file, (file, file.with_suffix(".TXT"))), file)
 
 
 def _yolo_boxes(file: Path, names: Mapping[int, str], has_keypoints: bool) -> Boxes:
@@ -165,7 +166,8 @@ def _yolo_boxes(file: Path, names: Mapping[int, str], has_keypoints: bool) -> Bo
 
 
 def _yolo_row(line: str, place: str, names: Mapping[int, str], has_keypoints: bool) -> tuple[float, ...]:
-    fields = re.split(r"[,;]?\s+|;", line.strip())
+    line = line.strip().rstrip(",; ")
+    fields = re.split(r"[,;]?\s+|;", line)
     # Between spaces, a comma is a decimal one.
     fields = [each.replace(",", ".") for each in fields] if len(fields) > 1 else line.split(",")
     with explained(f"{place} is not a row of numbers", "Write a class number, a centre, a width and a height."):
@@ -188,7 +190,7 @@ def _yolo_row(line: str, place: str, names: Mapping[int, str], has_keypoints: bo
 def _read_coco(folder: Path) -> dict[str, BoxStore]:
     files = [file for pattern in COCO_FILES for file in sorted(folder.glob(pattern))]
     # COCO's own folder has captions and keypoints too, and other data has annotations without boxes.
-    named = [file for file in files if file.name.startswith(("instances", "_annotations"))]
+    named = [file for file in files if file.name.lower().startswith(("instances", "_annotations"))]
     files = named or [file for file in files if all(key in file.read_bytes() for key in (b'"bbox"', b'"categories"'))]
     by_part: dict[str, Path] = {}
     for file in files:
@@ -207,8 +209,12 @@ def _coco_store(folder: Path, file: Path) -> BoxStore:
         names = {int(each["id"]): str(each["name"]) for each in content["categories"]}
         by_image = defaultdict(list)
         for each in content.get("annotations", ()):
-            by_image[each["image_id"]].append(each)
-        boxes = [_coco_boxes(image, by_image[image["id"]], names, file) for image in content["images"]]
+            # Some tools write numbers as texts.
+            by_image[str(each["image_id"])].append(each | {"bbox": list(map(float, each["bbox"]))})
+        strays = by_image.keys() - {str(image["id"]) for image in content["images"]}
+        if strays:
+            warn(f"{file} has boxes for image ids that it does not list, left out: {listing(sorted(strays), 3)}.")
+        boxes = [_coco_boxes(image, by_image[str(image["id"])], names, file) for image in content["images"]]
         listed = [image["file_name"].replace("\\", "/") for image in content["images"]]
         largest = max((max(each["bbox"]) for own in by_image.values() for each in own), default=PIXELS)
         root = next((each for each in _image_folders(folder, file) if (each / listed[0]).is_file()), folder)
@@ -221,7 +227,7 @@ def _coco_store(folder: Path, file: Path) -> BoxStore:
 
 
 def _image_folders(folder: Path, file: Path) -> Iterator[Path]:
-    own = file.stem.removeprefix("instances_")
+    own = re.sub("(?i)^instances_", "", file.stem)
     yield from (file.parent, folder / own, folder / "images" / own, folder / "images")
 
 
@@ -233,6 +239,6 @@ def _coco_boxes(
     if not names.keys() >= set(classes):
         raise PrunelabError(f"{place} has a box of category {min(set(classes) - names.keys())}, which is not listed.")
     starts, sizes = torch.tensor([each["bbox"] for each in annotations], dtype=torch.float32).reshape(-1, 4).split(2, 1)
-    corners = torch.cat([starts, starts + sizes], 1) / extent((image["height"], image["width"]))
-    crowds = torch.tensor([bool(each.get("iscrowd")) for each in annotations], dtype=torch.bool)
+    corners = torch.cat([starts, starts + sizes], 1) / extent((int(image["height"]), int(image["width"])))
+    crowds = torch.tensor([bool(int(each.get("iscrowd") or 0)) for each in annotations], dtype=torch.bool)
     return _inside(Boxes(corners, torch.tensor(classes, dtype=torch.long), crowds=crowds), place)
