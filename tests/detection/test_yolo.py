@@ -152,6 +152,16 @@ def test_a_frontier_without_labels_goes_by_the_originals_boxes(trained, tmp_path
     assert "original's boxes" in prunelab.write_report(tmp_path / "f").path.read_text().replace("&#39;", "'")
 
 
+def test_a_study_compares_detectors_by_map(trained, small, tmp_path):
+    name, data = trained
+    study = {"models": name, "data": str(data), "methods": "magnitude", "budgets": "flops=50%", "seeds": [0]}
+    prunelab.run_study(study, tmp_path / "study", workers=0, trust_code=True)
+    page = prunelab.write_report(tmp_path / "study").path.read_text()
+    assert "points of mAP" in page
+    assert ">MAP<" not in page
+    assert f"{100 * small.original.figures['map']:.2f}" in page
+
+
 def test_an_object_that_has_predicted_is_fused_and_still_reopens(trained, tmp_path):
     from ultralytics import YOLO
 

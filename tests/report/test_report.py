@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
 import prunelab
+from prunelab.report.figures import Charts
 from prunelab.report.tables import Column, Table
 from prunelab.study.results import StudyFolder
 from prunelab.study.rows import Estimate
@@ -136,3 +137,9 @@ def test_a_weight_methods_report_has_the_course_of_its_training_and_its_classes(
     row = read_table(tmp_path / "a/tables/grid.csv")[1]
     assert float(row["Recovered in all"]) == sum(event["recovered"] for event in result.details["events"])
     assert [row["Class"] for row in read_table(tmp_path / "a/tables/classes.csv")] == ["'@SUM(1)", "Benign"]
+
+
+def test_runs_at_one_budget_are_drawn_at_that_size_and_not_by_its_last_digits():
+    series = {name: [(size, Estimate.of([1.0], "t"))] for name, size in [("a", 40.0), ("b", 40.0016)]}
+    svg = Charts(list(series)).curves("c", "", {"": series}, "x", "y").svg
+    assert {"38", "40", "42"} <= {each.text for each in ElementTree.fromstring(svg).iter()}

@@ -32,6 +32,7 @@ STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
     "grid.color": "#e6e6e6",
     "legend.frameon": False,
 }
@@ -195,6 +196,10 @@ class Charts:
 def _scale(axes: Axes, log: str, whole: bool) -> None:
     if whole:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    low, high = axes.get_xlim()
+    if "x" not in log and high - low < 0.02 * abs(high):
+        # Runs at one budget differ only in the last digits of their sizes.
+        axes.set_xlim(low - 0.1 * abs(low), high + 0.1 * abs(high))
     for name in log:
         axes.set(**{f"{name}scale": "log"})
         axis = getattr(axes, f"{name}axis")

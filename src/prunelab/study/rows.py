@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 from scipy import stats
 
 from prunelab.study.results import Cell, Index, Record, Results
-from prunelab.study.study_file import BY_CLASS, IntervalKind
+from prunelab.study.study_file import BY_CLASS, IntervalKind, Metric
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class SettingResults:
         """The metric to compare by: the study's, or for a model that lacks it its task's, or else the fidelity."""
         first = next(iter(self.baselines.values()))
         # Of any other figure, such as an error, it is not known that more is better.
-        names = self.index.metric, "accuracy", "psnr", "spearman", "exact_match", "token_accuracy", "fidelity"
+        names = self.index.metric, *get_args(Metric)
         return next(name for name in names if score(name)(first, first) is not None)
 
     @property

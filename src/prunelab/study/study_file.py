@@ -27,6 +27,7 @@ Several: TypeAlias = Annotated[
 Count: TypeAlias = Annotated[int, Field(ge=0, strict=True)]
 Positive: TypeAlias = Annotated[int, Field(ge=1, strict=True)]
 Seed: TypeAlias = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
+# A model that lacks the study's metric is compared by the first of these that it has.
 Metric: TypeAlias = Literal[
     "accuracy",
     "macro_f1",

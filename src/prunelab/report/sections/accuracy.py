@@ -51,7 +51,7 @@ def scores(setting: SettingResults, charts: Charts) -> Iterator[Section]:
     if setting.metric in BY_CLASS:
         return
     name, unit = METRICS[setting.metric], unit_of(setting.metric)
-    title = name[0].upper() + name[1:]
+    title = name if name[1].isupper() else name[0].upper() + name[1:]
     figures = _change_by_size(setting, charts, "score", setting.metric, gain(setting.metric), [])
 
     def cells(row: Row) -> list[Value]:
