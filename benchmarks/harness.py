@@ -1,5 +1,6 @@
 """What the benchmarks share: the data folder, models, timing and tables."""
 
+import json
 import os
 import re
 import sys
@@ -66,7 +67,11 @@ class OnnxFile:
         generator, self._inputs = np.random.RandomState(0), {}
         for port in self._session.get_inputs():
             if port.type == "tensor(float)":
-                self._inputs[port.name] = generator.rand(1, *port.shape[1:]).astype(np.float32)
+                # A file that takes images of any size says which it was made for.
+                is_fixed = all(isinstance(size, int) for size in port.shape[1:])
+                stated = self._session.get_modelmeta().custom_metadata_map
+                shape = port.shape[1:] if is_fixed else json.loads(stated["input_shape"])
+                self._inputs[port.name] = generator.rand(1, *shape).astype(np.float32)
             else:
                 ranges = {"input_ids": (100, 1000), "attention_mask": (1, 2), "token_type_ids": (0, 1)}
                 self._inputs[port.name] = generator.randint(*ranges[port.name], (1, TOKENS_TIMED))
