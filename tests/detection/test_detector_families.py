@@ -36,8 +36,8 @@ def rt_detr():
     return lively(transformers.RTDetrForObjectDetection(config), lambda model: model(photos(16)))
 
 
-def detr():
-    backbone = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[16, 32], depths=[1, 1], layer_type="basic")
+def detr(widths=(16, 32)):
+    backbone = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[*widths], depths=[1, 1], layer_type="basic")
     sizes = {"d_model": 32, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "encoder_layers": 1, "decoder_layers": 2}
     config = transformers.DetrConfig(backbone_config=backbone, id2label={0: "green", 1: "red"}, num_queries=8, **sizes)
     return transformers.DetrForObjectDetection(config).eval()
@@ -144,3 +144,28 @@ def test_other_heads_are_refused_by_name(name):
 
     with pytest.raises(PrunelabError, match=r"ends in (Segment|Pose|OBB|Classify)"):
         prunelab.prune(YOLO(f"{name}.yaml"), photos(9), keep="flops=50%")
+
+
+def transformer_of(model):
+    return {key: value for key, value in model.state_dict().items() if not key.startswith("model.backbone")}
+
+
+def test_detr_loses_only_its_backbones_channels_until_the_budget_needs_more():
+    model, images = detr(widths=(96, 128)), photos(24)
+    whole = transformer_of(model)
+    mild = prunelab.prune(model, images, keep="flops=60%", steps=0)
+    assert mild.pruned.flops <= 0.6 * mild.original.flops
+    kept = transformer_of(mild.model)
+    for key in (key for key in whole if "input_projection" not in key):
+        assert torch.equal(kept[key], whole[key]), key
+
+    # The transformer alone has more parameters than this allows.
+    count = sum(each.numel() for each in whole.values()) * 9 // 10
+    tight = prunelab.prune(model, images, keep=f"params={count}", steps=0)
+    assert tight.pruned.params <= count
+
+
+@pytest.mark.parametrize("size", [4, 16])
+def test_a_detector_with_queries_takes_a_lower_rate_in_small_batches(size):
+    result = prunelab.prune(detr(), photos(24), keep="flops=80%", steps=1, training={"batch_size": size})
+    assert result.artifact.manifest.provenance[-1]["training"]["lr"] == pytest.approx(1e-4 * size / 64)

@@ -268,6 +268,12 @@ class Library(ABC):
         """Return whether this module, or the model of this name, writes text a token at a time."""
         return False
 
+    # Cutting
+
+    def fragile_parts(self, model: nn.Module) -> list[str]:
+        """Name the modules that lose far more by a cut, or by a repair, than `auto` would estimate."""
+        return []
+
     # Going back
 
     def stock(self, model: nn.Module) -> nn.Module:

@@ -170,6 +170,18 @@ class Transformers(Library):
             return Detect(classes=tuple(str(labels[number]) for number in sorted(labels)), most_boxes=100)
         return TASK_BY_HEAD.get(head, Match()) if self.has_softmax(model) else Match()
 
+    def fragile_parts(self, model: nn.Module) -> list[str]:
+        """Name a detector's encoder, decoder and heads.
+
+        The least change to the features moves objects between the queries. A least-squares fit then blurs them.
+        """
+        base: Any = getattr(model, "base_model", None)
+        if not (_detects(model) and hasattr(base, "decoder")):
+            return []
+        parts = {part for name, part in base.named_children() if name in ("encoder", "decoder")}
+        heads = {head for head in model.children() if head is not base}
+        return [name for name, module in model.named_modules() if module in parts | heads]
+
     def has_softmax(self, model: nn.Module) -> bool:
         if not (_head_of(model) or "").endswith("Classification"):
             return True

@@ -19,6 +19,7 @@ Schedule: TypeAlias = Literal["cosine", "onecycle", "step", "constant"]
 
 # For timm's and torchvision's weights. Many were trained at scales that SGD's usual rate wrecks.
 PUBLISHED_RATE = 3e-4
+USUAL_BATCH = 64
 WEIGHT_DECAYS = {"sgd": 5e-4, "adamw": 0.01}
 # In a smaller model, converting to bfloat16 and back takes as long as it saves.
 FEWEST_BFLOAT16_FLOPS = 10**6
@@ -98,7 +99,7 @@ class TrainingOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
             schedule = "step"
         clip = 1.0 if rows and not fresh else 0.0
         return TrainingSettings(
-            batch_size=self.batch_size or (100 if rows else 64),
+            batch_size=self.batch_size or (100 if rows else USUAL_BATCH),
             lr=self.lr or lr,
             optimizer=optimizer,
             schedule=self.schedule or schedule,

@@ -13,6 +13,7 @@ from prunelab.methods.auto.analysis import Analysis, AutoOptions
 from prunelab.methods.auto.cuts import Cut, Cuts
 from prunelab.methods.auto.planning import Planned, Planner
 from prunelab.methods.auto.resizing import nearer_of_cut_and_resized, shrink
+from prunelab.methods.auto.sparing import sparing
 from prunelab.methods.auto.trials import Trials
 from prunelab.methods.meters import Meters
 from prunelab.methods.precision import planned_assignments
@@ -52,7 +53,8 @@ class DepthVariant:
 
 
 def depth_variants(problem: Problem, options: AutoOptions, meters: Meters) -> list[DepthVariant]:
-    """Analyse the original, and each shallower version of a plain MLP. None of this depends on the ceilings."""
+    """Analyse the original, and each shallower version of a plain MLP."""
+    problem = sparing(problem, meters)
     calibration = problem.calibration(options.samples)
     if len(calibration.feed) < FEW_SAMPLES:
         warn(f"There are only {len(calibration.feed)} inputs to calibrate on, so auto can repair little. Give more.")

@@ -16,11 +16,11 @@ from prunelab.structure.graph.capturing import capture
 from prunelab.structure.modules.tensors import prunable_weights, pruned_zeros
 from prunelab.support.console import note
 from prunelab.support.errors import first_line
-from prunelab.tasks import Classify
+from prunelab.tasks import Classify, Detect
 from prunelab.training import Turn
 from prunelab.training.keep_best import MOST_SAMPLES, Validation
 from prunelab.training.pricing import IN_FLOAT32, WITH_ROUNDING, pass_work, price_of_steps, step_work
-from prunelab.training.settings import attends, is_convolutional, suits_mixed_precision
+from prunelab.training.settings import USUAL_BATCH, attends, is_convolutional, suits_mixed_precision
 from prunelab.training.soap import typical_size
 
 # The repaired model is near an optimum, and a usual rate would throw it out. So the peak rate is this share of
@@ -181,10 +181,11 @@ def _defaults(problem: Problem, candidate: Candidate, lesson: Lesson, steps: int
     """Return the settings for those that the user did not choose: SOAP for a convolutional network, and a rate."""
     settings, model = problem.trainer.settings, candidate.model
     defaults: dict[str, Any] = {"batch_size": batch, "mixed_precision": suits_mixed_precision(model, problem.train)}
-    if isinstance(problem.task, Classify) and attends(problem.original):
+    if isinstance(problem.task, Classify | Detect) and attends(problem.original):
         # A few samples near the classes' border give most of the gradient, so a small batch needs a lower rate. With
-        # batches of 8, 1e-4 more than doubles a repaired DistilBERT's divergence, and 1e-5 lowers it by a sixth.
-        defaults["lr"] = settings.lr * batch / settings.batch_size
+        # batches of 8, 1e-4 more than doubles a repaired DistilBERT's divergence, and 1e-5 lowers it by a sixth. So it
+        # is with DETR's undecided queries.
+        defaults["lr"] = settings.lr * batch / max(settings.batch_size, USUAL_BATCH)
     if lesson.stored is not None:
         # A shifted image is no longer the one that the teacher saw.
         defaults["augment"] = "flip" if "flip" in settings.augment else "none"
