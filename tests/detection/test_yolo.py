@@ -152,6 +152,30 @@ def test_a_frontier_without_labels_goes_by_the_originals_boxes(trained, tmp_path
     assert "original's boxes" in prunelab.write_report(tmp_path / "f").path.read_text().replace("&#39;", "'")
 
 
+@pytest.mark.parametrize(
+    ("when_smaller", "when_cut", "expected"), [(5, 0.5, [False, False]), (5, 2, [False, True]), (2, 0.5, [True, True])]
+)
+def test_a_frontier_keeps_a_costly_input_size_until_a_point_is_lost(
+    trained, simulated, monkeypatch, when_smaller, when_cut, expected
+):
+    offered = []
+
+    class Unchanged:
+        def __init__(self, search, problem, options, last, precision):
+            offered.append(options.resize)
+            self.cut = lambda share: last.copy()
+
+    def drop_of(search, candidate):
+        is_smaller = candidate.data.train.shape != search.root.train.shape
+        return when_smaller if is_smaller else when_cut * bool(offered), 0.0
+
+    monkeypatch.setattr("prunelab.methods.search.frontier.Cutter", Unchanged)
+    monkeypatch.setattr("prunelab.methods.search.rounds.Search.drop_of", drop_of)
+    monkeypatch.setattr("prunelab.methods.search.rounds.Search.size_of", lambda *_: 0.8 ** len(offered))
+    prunelab.frontier(*trained, points=2, steps=0, precision="float32")
+    assert offered == expected
+
+
 def test_a_study_compares_detectors_by_map(trained, small, tmp_path):
     name, data = trained
     study = {"models": name, "data": str(data), "methods": "magnitude", "budgets": "flops=50%", "seeds": [0]}

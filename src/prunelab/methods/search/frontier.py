@@ -89,6 +89,7 @@ class Sweep:
         point = abs(self._search.judge.baseline) / 100 if self._root.val_metric else 1
         self._drops = [point * drop for drop in DROPS]
         self._baselines: dict[str, Trial] = {}
+        self._shrunk: list[Trial] = []
         self._trials: list[Trial] = []
 
     def run(self, count: int) -> Swept:
@@ -172,6 +173,7 @@ class Sweep:
         for shape in dict.fromkeys(nearest):
             trial = self._search.tried(branch.problem, shrunk(branch.problem, shape), branch.precision)
             self._baselines[f"input-{shape[1]}x{shape[2]}"] = self._kept(trial, 0)
+            self._shrunk.append(trial)
 
     def _wide_step(self, branch: Branch) -> int | None:
         """Return the place of the point after which one of the drops is passed in the widest step, if that is wide."""
@@ -208,9 +210,20 @@ class Sweep:
 
     def _round(self, branch: Branch, start: Trial, share: float, training: float) -> Trial | None:
         search, problem = self._search, branch.problem
-        cut = Cutter(search, problem, self._options, start.unrounded, branch.precision).cut(share)
+        options = self._options.model_copy(update={"resize": self._may_shrink(problem, start)})
+        cut = Cutter(search, problem, options, start.unrounded, branch.precision).cut(share)
         point = cut and search.tried(problem, cut, branch.precision, training)
         return self._kept(point, start.source) if point and not point.candidate.diverged else None
+
+    def _may_shrink(self, problem: Problem, start: Trial) -> bool:
+        """Return whether the round after `start` may shrink the input.
+
+        Training wins back what a detector loses by a cut, and little of what it loses by a smaller input. So where
+        that alone has cost much, the input stays until the first of the drops is passed.
+        """
+        if problem.teacher.storable or not self._options.resize:
+            return self._options.resize
+        return start.drop > self._drops[0] or any(each.drop <= self._drops[-1] for each in self._shrunk)
 
     def _news(self, point: Trial | None) -> str:
         if point is None:
