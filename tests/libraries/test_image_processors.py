@@ -90,6 +90,19 @@ def test_every_processor_gives_its_own_pixels_or_is_refused_by_name(photos, monk
     assert {f"{family}ImageProcessor" for family in USUAL.split()} <= set(same)
 
 
+@pytest.mark.parametrize(
+    ("side", "fails_on"), [(41, lambda image: image.width == 448), (43, lambda image: image.height == 512)]
+)
+def test_a_processor_that_fails_on_some_images_is_refused_and_not_used_unscaled(photos, monkeypatch, side, fails_on):
+    processor = transformers.ViTImageProcessor(size={"height": side, "width": side})
+    call = type(processor).__call__
+    monkeypatch.setattr(
+        type(processor), "__call__", lambda own, x, **more: 1 / 0 if fails_on(x) else call(own, x, **more)
+    )
+    with pytest.raises(PrunelabError, match=r"ViTImageProcessor\w* fails on an image"):
+        fed(ArrayPreprocessing(**image_fields(processor, None)), photos).example(1)
+
+
 @pytest.mark.parametrize("family", ["CLIP", "MobileViT"])
 def test_files_and_arrays_get_the_processors_pixels_after_saving(family, photos, tmp_path):
     processor = as_opened(getattr(transformers, f"{family}ImageProcessor")(**SIZES))

@@ -134,7 +134,10 @@ def image_processor(settings: str, shape: Shape) -> ImageProcessor:
         return image_processor(settings, shape[:1]).for_shape(shape)
     with explained("Cannot read the image processor's settings", "Copy or make the artifact again."):
         given = {key: value for key, value in json.loads(settings).items() if not key.endswith(OUTSIDE)}
-    return _with_scaling(ImageProcessor(given, _built(given), channels=shape[0]))
+    processor = _with_scaling(ImageProcessor(given, _built(given), channels=shape[0]))
+    # One that fails on any of the probes is refused here, or it would be used without what they measure.
+    _ = processor.has_one_size, processor.resizing(processor.shape)
+    return processor
 
 
 def _built(settings: dict[str, Any]) -> Any:
