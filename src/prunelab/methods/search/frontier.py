@@ -89,7 +89,6 @@ class Sweep:
         point = abs(self._search.judge.baseline) / 100 if self._root.val_metric else 1
         self._drops = [point * drop for drop in DROPS]
         self._baselines: dict[str, Trial] = {}
-        self._shrunk: list[Trial] = []
         self._trials: list[Trial] = []
 
     def run(self, count: int) -> Swept:
@@ -173,7 +172,6 @@ class Sweep:
         for shape in dict.fromkeys(nearest):
             trial = self._search.tried(branch.problem, shrunk(branch.problem, shape), branch.precision)
             self._baselines[f"input-{shape[1]}x{shape[2]}"] = self._kept(trial, 0)
-            self._shrunk.append(trial)
 
     def _wide_step(self, branch: Branch) -> int | None:
         """Return the place of the point after which one of the drops is passed in the widest step, if that is wide."""
@@ -223,7 +221,8 @@ class Sweep:
         """
         if problem.teacher.storable or not self._options.resize:
             return self._options.resize
-        return start.drop > self._drops[0] or any(each.drop <= self._drops[-1] for each in self._shrunk)
+        smaller = [each for name, each in self._baselines.items() if name.startswith("input-")]
+        return start.drop > self._drops[0] or any(each.drop <= self._drops[-1] for each in smaller)
 
     def _news(self, point: Trial | None) -> str:
         if point is None:
