@@ -73,7 +73,7 @@ def test_a_text_model_without_its_weights_is_marked_random(tmp_path):
 def test_old_weights_on_the_hub_start_no_conversion(tmp_path, monkeypatch):
     from transformers import modeling_utils
 
-    from prunelab.libraries.transformers import _download
+    from prunelab.libraries.pretrained import download
 
     model = encoder("BertModel")
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
@@ -88,7 +88,7 @@ def test_old_weights_on_the_hub_start_no_conversion(tmp_path, monkeypatch):
     monkeypatch.setattr(modeling_utils, "cached_file", on_the_hub)
     monkeypatch.setattr(modeling_utils, "has_file", lambda *_, **__: False)
     monkeypatch.setattr(modeling_utils, "Thread", thread := mock.Mock())
-    opened, _ = _download(transformers.BertModel, "nobody/old", model.config)
+    opened, _ = download(transformers.BertModel, "nobody/old", model.config)
     torch.testing.assert_close(opened.state_dict(), model.state_dict())
     assert (thread.call_count, "DISABLE_SAFETENSORS_CONVERSION" in os.environ) == (0, False)
     transformers.BertModel.from_pretrained("nobody/old", config=model.config)

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,17 +9,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
-from torch.utils import _pytree as pytree
 
 from prunelab.data import ArrayPreprocessing, Batch, Preprocessing
 from prunelab.data.tokenising import TextPreprocessing, is_tokeniser
 from prunelab.libraries.configurations import (
-    POOLER,
     build_from,
     self_contained,
     stock_model,
@@ -45,6 +41,7 @@ from prunelab.libraries.library import (
     ProcessorFiles,
     Width,
 )
+from prunelab.libraries.pretrained import download, require_only_new_head, stored_class_name, used_weights
 from prunelab.libraries.processors import (
     image_fields,
     image_shape,
@@ -56,7 +53,7 @@ from prunelab.structure.modules.building import parameters_on_meta
 from prunelab.structure.modules.outputs import Outputs
 from prunelab.structure.modules.unwrapping import plain_copy
 from prunelab.support.console import silenced
-from prunelab.support.errors import PrunelabError, explained, from_extra, listing
+from prunelab.support.errors import PrunelabError, explained, from_extra
 from prunelab.tasks import Classify, Detect, Embed, Match, Task
 
 # A name on the hub has a publisher or a hyphen, as a rule.
@@ -70,7 +67,6 @@ TASK_BY_HEAD: dict[str, Task] = {
 }
 WHOLE_INPUT_HEADS = ("SequenceClassification", "ImageClassification", "AudioClassification")
 TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id")
-PROBE_SAMPLES_OF_SOUND = 16_000
 NAME_REMEDY = "Give a model's name on the Hugging Face hub, or its folder."
 
 
@@ -100,7 +96,7 @@ class Transformers(Library):
         transformers = from_extra("transformers", "hf")
         source = source_of(name)
         with explained(f"Cannot open {name}", NAME_REMEDY), silenced():
-            class_name = _stored_class_name(name, source)
+            class_name = stored_class_name(name, source)
             config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
             kind = getattr(transformers, class_name) if class_name else None
             if kind is None or (isinstance(opening.task, Embed) and not kind.__name__.endswith("EncoderModel")):
@@ -112,13 +108,13 @@ class Transformers(Library):
                 require_memory(kind, config, dtype, name)
 
             if opening.wants_published_weights:
-                model, missing = _download(kind, source, config, dtype)
+                model, missing = download(kind, source, config, dtype)
             else:
                 model, missing = build_from(kind, storable_config(config)), []
             opened = _with_preprocessing(model, source, file_finder(name), opening.pretrained)
-            missing = _used(model, missing)
+            missing = used_weights(model, missing)
         if missing:
-            _require_only_new_head(name, model, missing, opening.new_head)
+            require_only_new_head(name, model, missing, opening.new_head)
         opened = replace(opened, classes=self.class_names(model), has_new_head=bool(missing))
         return opened.with_weights(opening.checkpoint)
 
@@ -201,7 +197,7 @@ class Transformers(Library):
 
     def require_found(self, name: str) -> None:
         with explained(f"Cannot open {name}", NAME_REMEDY), silenced():
-            _stored_class_name(name, source_of(name))
+            stored_class_name(name, source_of(name))
 
     def generates(self, model: nn.Module | str) -> bool:
         kind: Any = model
@@ -209,7 +205,7 @@ class Transformers(Library):
             # `open` says what is wrong with a name.
             kind = None
             with suppress(Exception), silenced():
-                kind = getattr(from_extra("transformers", "hf"), _stored_class_name(model, source_of(model)) or "")
+                kind = getattr(from_extra("transformers", "hf"), stored_class_name(model, source_of(model)) or "")
         return kind is not None and bool(kind.can_generate())
 
     def stock(self, model: nn.Module) -> nn.Module:
@@ -260,78 +256,6 @@ def _head_of(model: nn.Module) -> str | None:
 def _detects(model: nn.Module) -> bool:
     """Tell whether it finds boxes of fixed classes, and not of those that a text names."""
     return _head_of(model) == "ObjectDetection" and not hasattr(model.config, "text_config")
-
-
-# Published weights
-
-
-def _stored_class_name(name: str, source: str) -> str | None:
-    """Return the first class in config.json that `transformers` has. Refuse a model that needs remote code."""
-    transformers = from_extra("transformers", "hf")
-    stored = transformers.PretrainedConfig.get_config_dict(source)[0]
-    if not stored:
-        raise PrunelabError(f"{name} has no config.json. Give the folder that save_pretrained wrote.")
-    names = [each for each in stored.get("architectures") or () if hasattr(transformers, each)]
-    if stored.get("auto_map") and (not names or stored.get("model_type") not in transformers.CONFIG_MAPPING):
-        raise PrunelabError(
-            f"{name} needs remote code, which prunelab never runs. If you trust it, load the model yourself "
-            "with trust_remote_code=True, and pass it from Python."
-        )
-    return names[0] if names else None
-
-
-def _require_only_new_head(name: str, model: Any, missing: list[str], new_head: bool) -> None:
-    """Refuse weights that the checkpoint lacks, except with `new_head` those of a classifier that is to be trained."""
-    class_name = type(model).__name__
-    encoder_lacks_some = any(key.startswith(f"{model.base_model_prefix}.") for key in missing)
-    is_head = model.base_model is not model and not encoder_lacks_some
-    if is_head and new_head and class_name.endswith("Classification"):
-        return
-    if is_head:
-        remedy = "Use `--task embed` for its encoder alone, or a checkpoint whose head is trained."
-    else:
-        remedy = "Use a checkpoint that fits its config.json."
-    raise PrunelabError(
-        f"{name} has no weights for {listing(missing, 3)}, so a {class_name} would give random answers. {remedy}"
-    )
-
-
-def _download(kind: Any, source: str, config: Any, dtype: torch.dtype | str = torch.float32) -> tuple[Any, list[str]]:
-    """Return the model with its published weights, and the names of the tensors that the checkpoint lacks."""
-    # For a model with only .bin weights, transformers would have a service open a pull request on its repository.
-    with mock.patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="true"):
-        model, found = kind.from_pretrained(source, config=config, dtype=dtype, output_loading_info=True)
-    missing = sorted(found["missing_keys"])
-    # The checkpoint of a model with a head often has no pooler, and the encoder then does without that output.
-    if any(key.startswith("pooler.") for key in missing) and POOLER in inspect.signature(kind).parameters:
-        model.pooler = None
-        setattr(model.config, POOLER, False)
-        missing = [key for key in missing if not key.startswith("pooler.")]
-    return model, missing
-
-
-def _used(model: Any, names: list[str]) -> list[str]:
-    """Return those of the named weights and running statistics that reach the outputs, or all if that is not known."""
-    statistics = [name for name in names if name.endswith(("running_mean", "running_var"))]
-    weights = {name: each for name, each in model.named_parameters(remove_duplicate=False) if name in names}
-    if not weights:
-        return statistics
-    try:
-        with torch.enable_grad():
-            outputs = [each for each in pytree.tree_leaves(model(_probe_input(model))) if torch.is_tensor(each)]
-            total = torch.stack([each.sum() for each in outputs if each.requires_grad]).sum()
-            gradients = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
-    except (RuntimeError, TypeError, ValueError):
-        return [*weights, *statistics]
-    return [name for name, gradient in zip(weights, gradients, strict=True) if gradient is not None] + statistics
-
-
-def _probe_input(model: Any) -> torch.Tensor:
-    if model.main_input_name == "pixel_values":
-        return torch.zeros(1, *image_shape(model.config))
-    if model.main_input_name == "input_ids":
-        return torch.zeros(1, 4, dtype=torch.long)
-    return torch.zeros(1, PROBE_SAMPLES_OF_SOUND)
 
 
 # Stored configurations
