@@ -135,7 +135,10 @@ def test_a_bad_label_is_named(row, cause, yolo, label):
         ("train: images/train", "has no `?names"),
         ("", "has no `?names"),
         ("names: [a]", "names no images"),
-        ("train: [", "Cannot read"),
+        ("train: [", "Cannot read .*line 1: expected"),
+        ("train: images/train\nnames:\n\t0: a", "line 3: found character .* that cannot start"),
+        ('names: [a]\npath: "C:\\Users\\me"', "line 2: expected escape sequence"),
+        ("- images/train", "it has no keys"),
         ("val: images/val\nvalid: images/test\nnames: [a, b]", "names the part val twice"),
     ],
 )

@@ -95,8 +95,15 @@ def _is_yolos(file: Path) -> bool:
 
 def _yolo_settings(file: Path) -> tuple[dict[str, Any], dict[int, str]]:
     with explained(f"Cannot read {file}", "It should be YAML with the keys train, val and names."):
-        # This loader leaves a class that is called "no" or "1" a text. A `download` entry is never looked at.
-        stated = dict(yaml.load(file.read_bytes(), yaml.BaseLoader) or {})
+        try:
+            # This loader leaves a class that is called "no" or "1" a text. A `download` entry is never looked at.
+            stated = yaml.load(file.read_bytes(), yaml.BaseLoader) or {}
+        except yaml.MarkedYAMLError as error:
+            # Its message has the place and the cause on later lines.
+            place = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+            raise ValueError(f"{place}{error.problem}") from error
+        if not isinstance(stated, dict):
+            raise ValueError("it has no keys")
         settings = {key.lower(): value for key, value in stated.items() if str(value).lower() not in NOTHING}
         listed = settings.get("names") or list(map(str, range(int(settings.get("nc", 0)))))
         names = dict(enumerate(listed)) if isinstance(listed, list) else {int(n): each for n, each in listed.items()}
