@@ -63,6 +63,12 @@ class ImageProcessor:
         sizes = (2 * PROBE_SIDE, PROBE_SIDE), (PROBE_SIDE, 2 * PROBE_SIDE), (2 * PROBE_SIDE, 2 * PROBE_SIDE)
         return all(self.values(Image.new("RGB", size)).shape == self.shape for size in sizes)
 
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        """The fields of ArrayPreprocessing that say what it does."""
+        sizing = {"shape": self.shape, "resize": self.has_one_size, **self.resizing(self.shape)}
+        return sizing | {"mean": self.mean, "std": self.std, "bgr": self.bgr}
+
     def values(self, image: Image.Image) -> Tensor:
         """Return what the processor gives a model for this image, as (channels, height, width)."""
         with explained(f"{self.name} fails on an image", REMEDY):
@@ -136,7 +142,7 @@ def image_processor(settings: str, shape: Shape) -> ImageProcessor:
         given = {key: value for key, value in json.loads(settings).items() if not key.endswith(OUTSIDE)}
     processor = _with_scaling(ImageProcessor(given, _built(given), channels=shape[0]))
     # One that fails on any of the probes is refused here, or it would be used without what they measure.
-    _ = processor.has_one_size, processor.resizing(processor.shape)
+    _ = processor.fields
     return processor
 
 

@@ -40,11 +40,9 @@ def image_fields(own: Any, config: Any, detects: bool = False) -> dict[str, Any]
         settings |= _at_one_size(size)
     stored = json.dumps(settings, sort_keys=True)
     try:
-        processor = image_processor(stored, shape[:1])
-        fields = {"shape": processor.shape, "resize": processor.has_one_size, **processor.resizing(processor.shape)}
+        return {"processor": stored, **image_processor(stored, shape[:1]).fields}
     except PrunelabError:
         return {"processor": stored, "shape": shape}
-    return fields | {"processor": stored, "mean": processor.mean, "std": processor.std, "bgr": processor.bgr}
 
 
 def _at_one_size(size: dict[str, int | None]) -> dict[str, Any]:
