@@ -11,7 +11,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import prunelab
 from prunelab.methods.search import rounds
-from prunelab.methods.search.frontier import WIDEST_STEP
 from prunelab.report.frontier import describe_changes
 from tests import simulated_runtime
 from tests.any_models import UNet, smooth_images
@@ -150,17 +149,18 @@ def test_a_point_that_collapses_is_dropped_and_the_others_stand(monkeypatch, cap
 
 
 @pytest.mark.slow
-def test_rounds_go_to_the_step_in_which_the_first_and_third_point_are_lost(monkeypatch):
+@pytest.mark.parametrize(("edge", "first_share", "points"), [(5, 0.1, 4), (1.4, 0.67, 2)])
+def test_rounds_go_to_the_step_in_which_the_first_and_third_point_are_lost(edge, first_share, points, monkeypatch):
     def cliff(search, candidate):
         size = search.size_of(candidate)
-        return (0.0 if size > 0.2 else 8.0) + 1 - size, 0.0
+        return (0.0 if size > 1 / edge else 8.0) + 1 - size, 0.0
 
     monkeypatch.setattr(rounds.Search, "drop_of", cliff)
-    monkeypatch.setattr("prunelab.methods.search.frontier.UNTRAINED_SHARE", 0.1)
-    found = prunelab.frontier(mlp(512), ROWS, points=4, **FLOAT)
+    monkeypatch.setattr("prunelab.methods.search.frontier.UNTRAINED_SHARE", first_share)
+    found = prunelab.frontier(mlp(512), ROWS, points=points, **FLOAT)
     within = max(each.speedup for each in found.points if each.validation_drop <= 1)
     beyond = min(each.speedup for each in found.points if each.validation_drop > 3)
-    assert 5 / WIDEST_STEP < within < 5 < beyond < WIDEST_STEP * within
+    assert within < edge < beyond < 1.4 * within
 
 
 @pytest.mark.slow

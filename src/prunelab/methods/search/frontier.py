@@ -15,7 +15,7 @@ from prunelab.methods.search.rounds import SAME_TIME, Cutter, Search, Trial
 from prunelab.support.console import note
 
 # The drops, in points, at which users choose. The step across each is halved while it is wider than this factor.
-DROPS, WIDEST_STEP = (1, 3), 1.6
+DROPS, WIDEST_STEP = (1, 3), 1.4
 # A frontier trains for so many times as long as one cut does by default.
 LONGER = 4
 # Two points within this factor in time are at one place.
