@@ -68,6 +68,15 @@ def test_it_goes_seed_by_seed_and_resumes(scoreboard, tmp_path):
     assert scoreboard() == (0, [])
 
 
+def test_a_row_that_loses_a_thread_on_its_way_gives_no_figure(monkeypatch, tmp_path):
+    threads = [2]
+    monkeypatch.setattr(running, "machine", lambda: f"{threads[-1]} threads")
+    row = Row("Unfair", lambda _: threads.append(1) or made_up(90), "", bool)
+    monkeypatch.setattr(running, "ROWS", {"unfair": row})
+    with pytest.raises(RuntimeError, match="began on 2 threads and ended on 1"):
+        running.measure("unfair", bench.Bench(tmp_path, 0, False))
+
+
 def test_other_code_is_marked_and_another_processor_replaces_only_its_own_rows(
     scoreboard, tmp_path, monkeypatch, capsys
 ):

@@ -57,9 +57,11 @@ def code_digest() -> str:
 
 def measure(name: str, bench: Bench) -> Record:
     commit, code, started = git("rev-parse", "--short", "HEAD"), code_digest(), time.perf_counter()
-    contest = ROWS[name].run(bench)
+    before, contest = machine(), ROWS[name].run(bench)
     minutes = (time.perf_counter() - started) / 60
-    return Record(contest=contest, minutes=minutes, commit=commit, code=code, machine=machine(), finished=time.time())
+    if machine() != before:
+        raise RuntimeError(f"The row began on {before} and ended on {machine()}, so its contest was not fair.")
+    return Record(contest=contest, minutes=minutes, commit=commit, code=code, machine=before, finished=time.time())
 
 
 def measure_apart(name: str, bench: Bench) -> Record:

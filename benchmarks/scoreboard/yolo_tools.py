@@ -5,6 +5,8 @@ Ultralytics is imported only once `keep_ultralytics_at_home` has run.
 
 import copy
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,17 @@ TRAINING = {"batch": 8, "nbs": 8, "optimizer": "AdamW", "lr0": 0.003, "warmup_bi
 QUIETLY = {"device": "cpu", "plots": False, "workers": 0, "exist_ok": True, "verbose": False}
 
 
+@contextmanager
+def _keeping_threads() -> Iterator[None]:
+    """Ultralytics takes a thread from the process whenever it chooses a device, and the next rival would lack it."""
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_keeping_threads()
 def trained(source: str | Path, data: Path, folder: Path, model: nn.Module | None = None, **settings: object) -> Path:
     """Train, and return the best weights on validation data. A `model` takes the place of the source's."""
     from ultralytics import YOLO
@@ -36,16 +49,17 @@ def trained(source: str | Path, data: Path, folder: Path, model: nn.Module | Non
     return folder / "weights/best.pt"
 
 
+@_keeping_threads()
 def mean_average_precision(file: Path, data: Path, split: str, rect: bool = False) -> float:
     """In percent, for a `.pt` or an ONNX file. With `rect`, a `.pt` gets less padding than a square."""
     from ultralytics import YOLO
 
-    threads, own = torch.get_num_threads(), {"project": file.parent, "name": "scoring"}
+    own = {"project": file.parent, "name": "scoring"}
     found = YOLO(file, task="detect").val(data=data, split=split, rect=rect, **QUIETLY | own)
-    torch.set_num_threads(threads)
     return 100 * float(found.box.map)
 
 
+@_keeping_threads()
 def as_onnx(file: Path, out: Path) -> Path:
     from ultralytics import YOLO
 
