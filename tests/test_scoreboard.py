@@ -25,6 +25,12 @@ def made_up(score, speedup=2.0):
     return Contest(original=Entry(label="The original", score=92), ours=ours, rivals=[rival])
 
 
+@pytest.fixture(autouse=True)
+def without_git(monkeypatch):
+    """`make test` may not need git, and the copies of the pages are in no repository."""
+    monkeypatch.setattr(running, "git", lambda *words: "")
+
+
 @pytest.fixture
 def scoreboard(tmp_path, monkeypatch):
     """Run a board of two made-up rows in a copy of the pages. Return its exit status, and the runs that it made."""
@@ -45,8 +51,6 @@ def scoreboard(tmp_path, monkeypatch):
     monkeypatch.setattr(running, "ROOT", tmp_path)
     monkeypatch.setattr(running, "ROWS", {"quick": row("quick", 3), "long": row("long", 1)})
     monkeypatch.setattr(running, "measure_apart", running.measure)
-    # The copy is no repository.
-    monkeypatch.setattr(running, "git", lambda *words: "")
 
     def run(*words):
         runs.clear()
