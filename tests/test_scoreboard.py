@@ -100,6 +100,14 @@ def test_other_code_is_marked_and_another_processor_replaces_only_its_own_rows(
     assert "| Quick | 92.0 | 91.0 at 2.00x |" in between(tmp_path / "README.md", "scoreboard")
 
 
+def test_a_mean_never_mixes_seeds_of_different_code(scoreboard, tmp_path, monkeypatch):
+    scoreboard("long", "--seeds", "0", "4")
+    assert "| Long | 92.0 | 92.0 at 2.00x |" in between(tmp_path / "README.md", "scoreboard")
+    monkeypatch.setattr(running, "code_digest", lambda: "changed")
+    assert scoreboard("long", "--again") == (0, [("long", 0)])
+    assert "| Long | 92.0 | 90.0 at 2.00x |" in between(tmp_path / "README.md", "scoreboard")
+
+
 def test_validation_writes_no_page_and_is_not_taken_for_the_test(scoreboard, tmp_path, capsys):
     before = [(tmp_path / name).read_bytes() for name in WRITTEN]
     assert scoreboard("long", "--validation") == (0, [("long", 0)])

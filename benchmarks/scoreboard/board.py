@@ -51,14 +51,17 @@ class Record(BaseModel, frozen=True):
     machine: str
     finished: float
 
+    def is_comparable(self, other: "Record") -> bool:
+        return (self.machine, self.code) == (other.machine, other.code)
+
 
 class Board(BaseModel):
-    """The records by row and seed. All of one row's are from one machine."""
+    """The records by row and seed. All of one row's are from the same machine and code, since a cell is their mean."""
 
     rows: dict[str, dict[int, Record]] = {}
 
     def add(self, row: str, seed: int, record: Record) -> None:
-        kept = {number: each for number, each in self.rows.get(row, {}).items() if each.machine == record.machine}
+        kept = {number: each for number, each in self.rows.get(row, {}).items() if each.is_comparable(record)}
         self.rows[row] = dict(sorted((kept | {seed: record}).items()))
 
     @property
@@ -88,7 +91,7 @@ def summary(rows: Mapping[str, Row], board: Board) -> str:
         if not records:
             lines.append([row.title, "", NOT_MEASURED, "", row.target, ""])
             continue
-        is_older = any(record.code != newest.code for record in records)
+        is_older = records[0].code != newest.code
         has_older |= is_older
         contests = [record.contest for record in records]
         original = _mean([each.original for each in contests]) if contests[0].original else ""

@@ -79,9 +79,8 @@ def with_kept_records(board: Board, folder: Path) -> Board:
     for name in ROWS:
         for file in record_file(folder, name, 0).parent.glob("[0-9]*.json"):
             record, seed = Record.model_validate_json(file.read_text()), int(file.stem)
-            others = [
-                each for n, each in board.rows.get(name, {}).items() if n == seed or each.machine != record.machine
-            ]
+            seeds = board.rows.get(name, {})
+            others = [each for number, each in seeds.items() if number == seed or not each.is_comparable(record)]
             if all(each.finished < record.finished for each in others):
                 board.add(name, seed, record)
     return board
